@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.24)
+project(hptio LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# Off for users: a newer compiler's new warning must not stop an install.
+option(HPTIO_WERROR "Treat compiler warnings as errors" OFF)
+set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${HPTIO_WERROR}>:-Werror>)
+
+file(GLOB native_sources CONFIGURE_DEPENDS native/*/*.cpp)
+list(FILTER native_sources EXCLUDE REGEX "/native/bindings/")
+add_library(hptio_native STATIC ${native_sources})
+target_include_directories(hptio_native PUBLIC native)
+target_compile_options(hptio_native PRIVATE ${warnings})
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+target_link_libraries(_core PRIVATE hptio_native)
+target_compile_options(_core PRIVATE ${warnings})
+install(TARGETS _core LIBRARY DESTINATION hptio)

@@ -1,0 +1,203 @@
+"""Each library's way to save torch tensors, and to load them into memory that the caller owns."""
+
+import mmap
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+import zstandard
+
+import hptio
+from benchmarks.method import THREADS
+
+Tensors = dict[str, torch.Tensor]
+
+
+def as_bytes(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.reshape(-1).view(torch.uint8).numpy()
+
+
+class Weights:
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors = tensors
+        self.nbytes = sum(tensor.nbytes for tensor in tensors.values())
+        self.dtype = max(tensors.values(), key=torch.numel).dtype
+
+    @classmethod
+    def read(cls, path: Path) -> "Weights":
+        return cls(load_cloned(path))
+
+    @cached_property
+    def joined(self) -> bytes:
+        """For the compressors, which take one buffer."""
+        return b"".join(as_bytes(tensor) for tensor in self.tensors.values())
+
+    def match(self, loaded: Tensors) -> bool:
+        return loaded.keys() == self.tensors.keys() and all(
+            (loaded[name].dtype, loaded[name].shape) == (tensor.dtype, tensor.shape)
+            and np.array_equal(as_bytes(loaded[name]), as_bytes(tensor))
+            for name, tensor in self.tensors.items()
+        )
+
+    def match_joined(self, loaded: bytes) -> bool:
+        return np.array_equal(np.frombuffer(loaded, np.uint8), np.frombuffer(self.joined, np.uint8))
+
+
+@dataclass
+class Contender:
+    save: Callable[[], object]
+    load: Callable[[], object]
+    is_right: Callable[[object], bool]
+    stored_bytes: Callable[[], int]
+    before_save: Callable[[], object]
+    #: False where the saving is another contender's.
+    times_save: bool = True
+
+
+def load_cloned(path: Path) -> Tensors:
+    return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+
+
+def _on_file(
+    weights: Weights, path: Path, save: Callable, load: Callable, **more: bool
+) -> Contender:
+    return Contender(
+        partial(save, weights.tensors, path),
+        partial(load, path),
+        weights.match,
+        lambda: path.stat().st_size,
+        partial(path.unlink, missing_ok=True),
+        **more,
+    )
+
+
+def _in_memory(weights: Weights, compress: Callable, decompress: Callable) -> Contender:
+    held = {}
+
+    def before_save() -> None:
+        held.clear()
+        held["input"] = bytearray(weights.joined)  # ZipNN changes its input.
+
+    return Contender(
+        lambda: held.update(stored=compress(held["input"])),
+        lambda: decompress(held["stored"]),
+        weights.match_joined,
+        lambda: len(held["stored"]),
+        before_save,
+    )
+
+
+def _hptio(weights: Weights, path: Path, compress: object = None) -> Contender:
+    # No peer syncs what it writes.
+    save = partial(hptio.save, compress=compress, threads=THREADS, durable=False)
+    return _on_file(weights, path, save, partial(hptio.load, threads=THREADS))
+
+
+def _on_safetensors(
+    load: Callable, weights: Weights, path: Path, *, times_save: bool = False
+) -> Contender:
+    return _on_file(weights, path, safetensors.torch.save_file, load, times_save=times_save)
+
+
+def _zipnn(weights: Weights, path: Path) -> Contender:
+    from zipnn import ZipNN
+
+    codec = ZipNN(bytearray_dtype=str(weights.dtype).removeprefix("torch."), threads=THREADS)
+    return _in_memory(weights, codec.compress, codec.decompress)
+
+
+def _zstd(weights: Weights, path: Path) -> Contender:
+    return _in_memory(
+        weights, zstandard.ZstdCompressor(3, threads=THREADS).compress, zstandard.decompress
+    )
+
+
+def _lmz(weights: Weights, path: Path) -> Contender:
+    import lmz
+
+    source, restored = path.with_suffix(".safetensors"), path.with_suffix(".restored")
+    safetensors.torch.save_file(weights.tensors, source)
+    contender = _on_file(
+        weights,
+        path,
+        lambda _, archive: lmz.compress(str(source), str(archive), workers=THREADS),
+        lambda archive: lmz.decompress(
+            str(archive), str(restored), workers=THREADS, overwrite=True
+        ),
+    )
+    contender.is_right = lambda _: weights.match(load_cloned(restored))
+    return contender
+
+
+def _tensorizer(weights: Weights, path: Path) -> Contender:
+    from tensorizer import TensorDeserializer, TensorSerializer
+
+    def save(tensors: Tensors, file: Path) -> None:
+        serializer = TensorSerializer(str(file), limit_cpu_concurrency=THREADS)
+        serializer.write_state_dict(tensors)
+        serializer.close()
+
+    def load(file: Path) -> Tensors:
+        with TensorDeserializer(str(file), device="cpu", num_readers=THREADS) as tensors:
+            return dict(tensors)
+
+    return _on_file(weights, path, save, load)
+
+
+def _pread_limit(weights: Weights, path: Path) -> Contender:
+    """No format at all: the raw bytes, read into fresh huge pages."""
+    step = 8 << 20
+
+    def load(file: Path) -> memoryview:
+        memory = mmap.mmap(-1, weights.nbytes + -weights.nbytes % step, mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        view = memoryview(memory)[: weights.nbytes]
+        with file.open("rb") as raw, ThreadPoolExecutor(THREADS) as pool:
+            list(
+                pool.map(
+                    lambda at: os.preadv(raw.fileno(), [view[at : at + step]], at),
+                    range(0, len(view), step),
+                )
+            )
+        return view
+
+    contender = _on_file(weights, path, lambda _, file: file.write_bytes(weights.joined), load)
+    contender.is_right = weights.match_joined
+    return contender
+
+
+CONTENDERS: dict[str, Callable[[Weights, Path], Contender]] = {
+    "hptio": _hptio,
+    "hptio, level 9": partial(_hptio, compress=hptio.Compress(level=9)),
+    "hptio, uncompressed": partial(_hptio, compress="none"),
+    "hptio, reading safetensors": partial(
+        _on_safetensors, partial(hptio.load, framework="torch", threads=THREADS)
+    ),
+    "safetensors, mapped and cloned": partial(_on_safetensors, load_cloned, times_save=True),
+    "safetensors, pread": partial(
+        _on_safetensors, partial(safetensors.torch.load_file, backend="pread")
+    ),
+    "ZipNN, in memory": _zipnn,
+    "lmz, file to file": _lmz,
+    "zstd -3, in memory": _zstd,
+    "torch.save": lambda weights, path: _on_file(weights, path, torch.save, torch.load),
+    "tensorizer": _tensorizer,
+    "raw write and pread": _pread_limit,
+}
+
+
+def enter(weights: Weights, folder: Path, names: list[str]) -> dict[str, Contender]:
+    """The named contenders, each with its weights saved."""
+    contenders = {
+        name: CONTENDERS[name](weights, folder / str(number)) for number, name in enumerate(names)
+    }
+    for contender in contenders.values():
+        contender.before_save()
+        contender.save()
+    return contenders

@@ -1,0 +1,3 @@
+from hptio.cli import main
+
+main(prog_name="hptio")

@@ -1,0 +1,86 @@
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, Self
+
+from hptio.checkpoint.stored import StoredTensor
+from hptio.checkpoint.tree import Node, Path, dotted, leaves, plain
+from hptio.storage.folder import Folder
+
+
+class Checkpoint(Mapping[Any, StoredTensor]):
+    """An open checkpoint of any format: its tensors by dotted name, or by exact path as a tuple.
+
+    Paths whose dotted names collide have no name, and iterate as tuples.
+    Attributes with an underscore are shared within the package, and are not part of the API.
+    """
+
+    def __init__(
+        self,
+        root: Node,
+        *,
+        format: str,
+        name: str,
+        metadata: dict[str, str] | None = None,
+        stored_bytes: int = 0,
+        flat: bool = False,
+        checksums: bool = False,
+        safetensors_header: bytes | None = None,
+        close: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.format = format
+        self.metadata = metadata or {}
+        self._root = root
+        self._name = name
+        self._stored_bytes = stored_bytes
+        # Whether the format has only names, in which dots may stand for nesting.
+        self._flat = flat
+        self._checksums = checksums
+        # What is needed to write the safetensors file that this came from again, byte for byte.
+        self._safetensors_header = safetensors_header
+        self._close = close
+        self._folder: Folder | None = None
+
+    @cached_property
+    def tree(self) -> Any:
+        """The plain tree, with a `StoredTensor` for each tensor."""
+        return plain(self._root)
+
+    @cached_property
+    def _by_path(self) -> dict[Path, StoredTensor]:
+        return {path: leaf for path, leaf in leaves(self._root) if isinstance(leaf, StoredTensor)}
+
+    @cached_property
+    def _by_name(self) -> dict[Any, StoredTensor]:
+        root = self._root
+        if isinstance(root, dict) and all(
+            type(key) is str and isinstance(value, StoredTensor) for key, value in root.items()
+        ):
+            return dict(root)
+        names = [dotted(path) for path in self._by_path]
+        uses = Counter(names)
+        return {
+            name if uses[name] == 1 else path: tensor
+            for name, (path, tensor) in zip(names, self._by_path.items(), strict=True)
+        }
+
+    def __getitem__(self, key: Any) -> StoredTensor:
+        return (self._by_path if isinstance(key, tuple) else self._by_name)[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self._name!r}: {self.format}, {len(self)} tensors>"
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

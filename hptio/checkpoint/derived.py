@@ -1,0 +1,64 @@
+"""Tensors that are in no file, behind the same interface as those that are."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from hptio.checkpoint.selection import Selection, windows
+from hptio.checkpoint.stored import StoredTensor
+from hptio.runtime.scratch import Scratch
+from hptio.tensor import Tensor
+from hptio.tensor.frameworks import Framework
+from hptio.tensor.strided import boxes, bytes_of, gather
+
+
+class MemoryTensor(StoredTensor):
+    """A caller's tensor, on its way into a file."""
+
+    __slots__ = ("_storage",)
+
+    def __init__(self, value: Any, framework: Framework | None) -> None:
+        tensor = Tensor(value)
+        self._storage = storage = tensor.storage
+        self.dtype, self.shape, self.nbytes = tensor.dtype, tensor.shape, storage.nbytes
+        self.framework = framework
+
+    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        gather(self._storage, start // self._storage.itemsize, out)
+
+    def view(self, start: int, size: int, scratch: Scratch) -> memoryview:
+        storage = self._storage
+        if storage.flags.c_contiguous and storage.dtype.isnative:
+            return bytes_of(storage)[start : start + size]
+        return super().view(start, size, scratch)
+
+
+class SelectedTensor(StoredTensor):
+    """A slice or a transpose of another tensor."""
+
+    __slots__ = ("base", "selection")
+
+    def __init__(self, base: StoredTensor, selection: Selection) -> None:
+        if base.dtype.kind == "packed":
+            raise TypeError(f"{base.dtype} is packed and cannot be sliced or transposed")
+        self.base, self.selection = base, selection
+        self.dtype, self.shape, self.framework = base.dtype, selection.shape, base.framework
+        self.nbytes = self.dtype.nbytes(self.shape)
+
+    @property
+    def granule(self) -> int:
+        # Every range of a transpose draws on all of the base.
+        steps = [abs(stride) for stride in self.selection.strides if stride]
+        in_order = steps == sorted(steps, reverse=True)
+        return self.base.granule if in_order else self.nbytes
+
+    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        target = np.frombuffer(out, self.dtype.storage)
+        first = start // target.itemsize
+        for box in boxes(self.shape, first, first + target.size):
+            part = self.selection.select(box)
+            size = math.prod(part.shape)
+            for window in windows(self.base, part, target[:size].reshape(part.shape)):
+                window.read(self.base, scratch)
+            target = target[size:]

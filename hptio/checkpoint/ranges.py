@@ -1,0 +1,104 @@
+"""The one thing that a format implements for its tensors: reading byte ranges."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import TypeAlias, TypeVar
+
+from hptio.runtime.scratch import Scratch, allocate
+from hptio.runtime.workers import Workers
+from hptio.tensor.dtype import DType, Shape
+
+MIB = 1 << 20
+# Several huge pages, so that two threads seldom wait for the same page to be cleared.
+TASK_BYTES = 8 * MIB
+# What the handling of one more piece counts for, so that a batch of tiny ones stays short.
+_PIECE_COST = 256
+
+
+class Ranges(ABC):
+    """A tensor's bytes in C order and native byte order. Ranges hold whole elements."""
+
+    __slots__ = ("dtype", "nbytes", "shape")
+
+    dtype: DType
+    shape: Shape
+    nbytes: int
+
+    @property
+    def granule(self) -> int:
+        """Reading a byte costs as much as reading this many around it."""
+        return 64 << 10
+
+    @abstractmethod
+    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None: ...
+
+    def view(self, start: int, size: int, scratch: Scratch) -> memoryview:
+        """A range to look at, which need not be a copy."""
+        out = scratch.take(size)
+        self.read_into(start, out, scratch)
+        return out
+
+    def mapped(self) -> memoryview | None:
+        """All bytes, mapped copy-on-write, if they lie in a file as they would in memory."""
+        return None
+
+    @classmethod
+    def read_pieces(cls, pieces: Sequence["Piece"], scratch: Scratch) -> None:
+        """Read ranges of tensors of this class. A format may join neighbours into one request."""
+        for tensor, start, out in pieces:
+            tensor.read_into(start, out, scratch)
+
+
+Piece: TypeAlias = tuple[Ranges, int, memoryview]
+T = TypeVar("T", bound=Ranges)
+
+
+def batches(
+    tensors: Iterable[T], size: int, *, exact: bool = True
+) -> Iterator[list[tuple[T, int, int]]]:
+    """Ranges (tensor, start, length), cut at multiples of `size` and gathered up to about as much.
+
+    Unless `exact`, no cut falls inside a granule.
+    """
+    batch: list[tuple[T, int, int]] = []
+    held = 0
+    for tensor in tensors:
+        nbytes = tensor.nbytes
+        step = size if exact or nbytes <= size else size + -size % tensor.granule
+        for start in range(0, nbytes, step):
+            length = step if nbytes - start > step else nbytes - start
+            if batch and held + length > size:
+                yield batch
+                batch, held = [], 0
+            batch.append((tensor, start, length))
+            held += length + _PIECE_COST
+    if batch:
+        yield batch
+
+
+def read_all(tensors: Sequence[T], workers: Workers, *, mmap: bool = False) -> dict[T, memoryview]:
+    """The bytes of distinct tensors, each in memory of its own."""
+    results: dict[T, memoryview] = {}
+    workers.expect(sum(tensor.nbytes for tensor in tensors))
+    if mmap:
+        for tensor, mapped in zip(
+            tensors, workers.stream(lambda t, _: t.mapped(), tensors), strict=True
+        ):
+            if mapped:
+                results[tensor] = mapped
+                workers.advance(len(mapped))
+        tensors = [tensor for tensor in tensors if tensor not in results]
+    blocks = allocate([tensor.nbytes for tensor in tensors])
+    results.update(zip(tensors, blocks, strict=True))
+
+    def read(batch: list[tuple[T, int, int]], scratch: Scratch) -> None:
+        pieces = [
+            (tensor, start, results[tensor][start : start + size]) for tensor, start, size in batch
+        ]
+        for cls, alike in groupby(pieces, lambda piece: type(piece[0])):
+            cls.read_pieces(list(alike), scratch)
+        workers.advance(sum(size for _, _, size in batch))
+
+    workers.run(read, batches(tensors, TASK_BYTES, exact=False))
+    return results

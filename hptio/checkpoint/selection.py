@@ -1,0 +1,143 @@
+"""NumPy's basic indexing over a tensor that is not in memory."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hptio.checkpoint.ranges import TASK_BYTES, Ranges
+from hptio.runtime.scratch import Scratch
+from hptio.tensor.dtype import Array, Shape
+from hptio.tensor.strided import bytes_of, copy_into
+
+
+def basic_index(index: Any) -> tuple[Any, ...]:
+    """The index as a tuple of integers, slices, `...` and `None`."""
+
+    def basic(item: Any) -> Any:
+        if item is None or item is ... or isinstance(item, slice):
+            return item
+        if isinstance(item, bool | np.bool_) or np.ndim(item) > 0 or not hasattr(item, "__index__"):
+            raise IndexError(
+                f"expected integers, slices, ... or None, found {type(item).__name__}; "
+                "read the tensor first for other kinds of index"
+            )
+        return operator.index(item)
+
+    return tuple(map(basic, index if isinstance(index, tuple) else (index,)))
+
+
+class Selection(NamedTuple):
+    """Elements of a tensor in C order: where the first lies, and each axis's length and stride."""
+
+    offset: int
+    shape: Shape
+    strides: tuple[int, ...]
+
+    @classmethod
+    def everything(cls, shape: Shape) -> "Selection":
+        return cls(0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    def select(self, index: Any) -> "Selection":
+        items = basic_index(index)
+        if ... not in items:
+            items = (*items, ...)
+        # NumPy judges the index, on an array that takes no memory.
+        result_shape = np.broadcast_to(np.empty((), bool), self.shape)[items].shape
+        skipped = len(self.shape) - sum(item is not None and item is not ... for item in items)
+        axes = zip(self.shape, self.strides, strict=True)
+        offset, strides = self.offset, []
+        for item in items:
+            if item is None:
+                strides.append(0)
+            elif item is ...:
+                strides += [next(axes)[1] for _ in range(skipped)]
+            else:
+                length, stride = next(axes)
+                chosen = range(length)[item]
+                if isinstance(chosen, range):
+                    strides.append(chosen.step * stride if len(chosen) > 1 else 0)
+                    chosen = chosen.start
+                offset += chosen * stride
+        return Selection(offset, result_shape, tuple(strides))
+
+    def transposed(self) -> "Selection":
+        """With the last two axes swapped."""
+        *shape, rows, columns = self.shape
+        *strides, row_stride, column_stride = self.strides
+        return Selection(
+            self.offset, (*shape, columns, rows), (*strides, column_stride, row_stride)
+        )
+
+
+class Window(NamedTuple):
+    """A selection that one range covers without waste, and the array that it is to fill."""
+
+    offset: int
+    strides: tuple[int, ...]
+    out: Array
+
+    def read(self, tensor: Ranges, scratch: Scratch) -> None:
+        item, out = self.out.itemsize, self.out
+        size = _spans(out.shape, self.strides)[0] * item
+        if size == out.nbytes and out.flags.c_contiguous:
+            return tensor.read_into(self.offset * item, bytes_of(out), scratch)
+        with scratch.borrowed():
+            covered = tensor.view(self.offset * item, size, scratch)
+            strides = [stride * item for stride in self.strides]
+            copy_into(out, np.ndarray(out.shape, out.dtype, covered, strides=strides))
+
+
+def _spans(shape: Shape, strides: tuple[int, ...]) -> list[int]:
+    """The elements from first to last of the whole, of one row, and so on down to one element."""
+    spans = [1]
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        spans.insert(0, spans[0] + (length - 1) * stride)
+    return spans
+
+
+def windows(tensor: Ranges, selection: Selection, out: Array) -> Iterator[Window]:
+    """Cut a selection so that no window is large, or covers a granule that it does not need."""
+    if not out.size:
+        return
+    # Walk the tensor forwards and outermost axis first, turning `out` to match.
+    offset, shape, strides = selection
+    offset += sum(
+        (length - 1) * stride for length, stride in zip(shape, strides, strict=True) if stride < 0
+    )
+    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+    out = (
+        np.flip(out, tuple(axis for axis in order if strides[axis] < 0)).transpose(order)
+        if shape
+        else out
+    )
+    forwards = tuple(abs(strides[axis]) for axis in order if shape[axis] > 1)
+    item = out.itemsize
+    whole = Window(offset, forwards, out.squeeze())
+    if out.flags.c_contiguous and _spans(whole.out.shape, forwards)[0] == out.size:
+        whole = Window(offset, (1,), out.reshape(-1))
+    yield from _cut(whole, TASK_BYTES // item, tensor.granule // item)
+
+
+def _cut(window: Window, most: int, granule: int) -> Iterator[Window]:
+    offset, strides, out = window
+    spans = _spans(out.shape, strides)
+    gaps = [stride - span for stride, span in zip(strides, spans[1:], strict=True)]
+    dense = max(gaps, default=0) < granule
+    if dense and spans[0] <= most:
+        yield window
+    elif dense and spans[1] <= most:
+        # Cuts fall where the tensor reaches a multiple of `most`, between two chunks if they can.
+        row = 0
+        while row < len(out):
+            start = offset + row * strides[0]
+            count = -(-(most - start % most) // strides[0])
+            yield Window(start, strides, out[row : row + count])
+            row += count
+    else:
+        for row in range(len(out)):
+            yield from _cut(
+                Window(offset + row * strides[0], strides[1:], out[row, ...]), most, granule
+            )

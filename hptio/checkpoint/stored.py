@@ -1,0 +1,90 @@
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hptio.checkpoint.ranges import Ranges, read_all
+from hptio.checkpoint.selection import Selection, basic_index, windows
+from hptio.runtime import limits
+from hptio.runtime.workers import Workers
+from hptio.tensor import DType, Tensor
+from hptio.tensor.dtype import Array, Shape
+from hptio.tensor.frameworks import Framework, export
+from hptio.tensor.strided import empty
+
+
+@dataclass(frozen=True)
+class TensorMeta:
+    """What a checkpoint's header says about a tensor."""
+
+    shape: Shape
+    dtype: DType
+    nbytes: int
+    stored_bytes: int
+    algo: str = "none"
+    level: int = 0
+    endian: str = "little"
+
+
+class StoredTensor(Ranges):
+    """A tensor that is read when asked: whole with `read()`, or in part by basic indexing."""
+
+    __slots__ = ("framework",)
+
+    #: The kind that it is read as. None where the format records none.
+    framework: Framework | None
+
+    @property
+    def meta(self) -> TensorMeta:
+        return TensorMeta(self.shape, self.dtype, self.nbytes, self.nbytes)
+
+    @property
+    def default_framework(self) -> Framework:
+        return self.framework or ("hptio" if self.dtype.kind == "packed" else "numpy")
+
+    def __repr__(self) -> str:
+        return f"StoredTensor(shape={self.shape}, dtype={self.dtype})"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self._read_whole().numpy(), dtype)
+
+    def read(self) -> Any:
+        return export(self._read_whole(), self.default_framework)
+
+    def _read_whole(self) -> Tensor:
+        with Workers() as workers:
+            return Tensor.frombuffer(read_all([self], workers)[self], self.dtype, self.shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        everything = Selection.everything(self.shape)
+        selection = everything.select(index)
+        if self.dtype.kind == "packed":
+            if selection != everything.select(...) and selection != everything.select(slice(None)):
+                raise TypeError(f"{self.dtype} is packed and cannot be sliced; read it whole")
+            return self.read()
+        out = empty(selection.shape, self.dtype.storage)
+        with Workers() as workers:
+            workers.run(
+                lambda window, scratch: window.read(self, scratch), windows(self, selection, out)
+            )
+        result = export(Tensor._of(out, self.dtype), self.default_framework)
+        is_scalar = (
+            isinstance(result, np.ndarray) and not result.ndim and ... not in basic_index(index)
+        )
+        return result[()] if is_scalar else result
+
+
+def check_shapes(shapes: Iterable[Any], where: str) -> None:
+    """Raises `ValueError` unless each is a tuple of lengths, and `LimitError` if one is absurd."""
+    for shape in shapes:
+        if type(shape) is not tuple:
+            raise ValueError("a shape is not a list")
+        limits.RANK.check(len(shape), where)
+        # Zeros are passed over: NumPy cannot make an empty array whose other axes overflow.
+        elements = 1
+        for length in shape:
+            if type(length) is not int or length < 0:
+                raise ValueError(f"a shape has the length {length!r:.40}")
+            elements *= length or 1
+            limits.TENSOR_BYTES.check(elements, where)

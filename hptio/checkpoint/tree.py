@@ -1,0 +1,181 @@
+"""The tree of a checkpoint: plain values, containers, `Tagged` values and `StoredTensor`s.
+
+A tensor that stands at several places is one object.
+"""
+
+import pathlib
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from hptio.checkpoint.stored import StoredTensor
+from hptio.errors import SchemaError
+from hptio.tensor import DType
+
+Node: TypeAlias = Any
+Path: TypeAlias = tuple[Any, ...]
+TagKind: TypeAlias = Literal["record", "namedtuple", "custom", "enum", "scalar", "dtype", "path"]
+
+# A file chooses among these by name, and can name nothing else.
+DEFAULT_FACTORIES: dict[str, Any] = {
+    "": None,
+    **{
+        cls.__name__: cls
+        for cls in (bool, int, float, str, list, tuple, set, dict, OrderedDict, Counter)
+    },
+}
+PATH_CLASSES: dict[str, type[pathlib.PurePath]] = {
+    "local": pathlib.Path,
+    "posix": pathlib.PurePosixPath,
+    "windows": pathlib.PureWindowsPath,
+}
+DTYPE_FORMS: dict[str, Callable[[DType], Any]] = {
+    "hptio": lambda dtype: dtype,
+    "numpy": lambda dtype: dtype.numpy,
+    "numpy type": lambda dtype: dtype.numpy.type,
+    "torch": lambda dtype: dtype.torch,
+}
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Tagged:
+    """An instance of a class, as plain data and the name of what it was.
+
+    | kind | tag | value |
+    |---|---|---|
+    | record, namedtuple | class name | fields by name |
+    | custom | registered tag | what its `encode` gave |
+    | enum | class name | (member name or None, member value) |
+    | scalar | dtype name | little-endian bytes |
+    | dtype | key of `DTYPE_FORMS` | dtype name |
+    | path | key of `PATH_CLASSES` | text |
+    """
+
+    kind: TagKind
+    tag: str
+    value: Node
+    #: The names of a record's base classes, nearest first.
+    bases: tuple[str, ...] = ()
+
+    @property
+    def has_children(self) -> bool:
+        return self.kind in ("record", "namedtuple", "custom")
+
+
+def like(model: dict[Any, Any], items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """A dict of the model's class, with its default factory or its torch `_metadata`."""
+    result = defaultdict(model.default_factory) if isinstance(model, defaultdict) else type(model)()
+    for key, value in items:
+        result[key] = value
+    if hasattr(model, "_metadata"):
+        result._metadata = plain(model._metadata)  # type: ignore[attr-defined]
+    return result
+
+
+def plain_key(node: Node, custom: Callable[[str, Any], Any] | None = None) -> Any:
+    """Like `plain`, but hashable: a record is the tuple of its values."""
+    if isinstance(node, Tagged):
+        if node.kind == "custom" and custom:
+            value = plain(node, custom=custom)
+            return value if isinstance(value, Hashable) else plain_key(node)
+        if node.kind == "enum":
+            return plain_key(node.value[1], custom)
+        return plain_key(node.value, custom) if node.has_children else plain(node)
+    if isinstance(node, dict | list | tuple | set | frozenset):
+        items = (
+            plain_key(item, custom) for item in (node.values() if isinstance(node, dict) else node)
+        )
+        return frozenset(items) if isinstance(node, set | frozenset) else tuple(items)
+    return node
+
+
+def _untagged(node: Tagged, convert: Callable[[Node], Any]) -> Any:
+    if node.kind == "scalar":
+        return np.frombuffer(node.value, DType(node.tag).numpy)[0]
+    if node.kind == "dtype":
+        return DTYPE_FORMS[node.tag](DType(node.value))
+    if node.kind == "path":
+        return PATH_CLASSES[node.tag](node.value)
+    if node.kind == "enum":
+        return convert(node.value[1])
+    value = convert(node.value)
+    return tuple(value.values()) if node.kind == "namedtuple" else value
+
+
+def plain(
+    tree: Node,
+    tensor: Callable[[StoredTensor], Any] = lambda stored: stored,
+    custom: Callable[[str, Any], Any] = lambda tag, value: value,
+) -> Any:
+    """The tree as ordinary Python values: records as dicts, and enum members as their values."""
+
+    def convert(node: Node) -> Any:
+        if isinstance(node, StoredTensor):
+            return tensor(node)
+        if isinstance(node, Tagged):
+            value = _untagged(node, convert)
+            return custom(node.tag, value) if node.kind == "custom" else value
+        if isinstance(node, list | tuple):
+            return type(node)(map(convert, node))
+        if isinstance(node, dict):
+            keys = (key if type(key) is str else plain_key(key, custom) for key in node)
+            result: Any = like(node, zip(keys, map(convert, node.values()), strict=True))
+        elif isinstance(node, set | frozenset):
+            result = type(node)(plain_key(item, custom) for item in node)
+        else:
+            return node
+        if len(result) != len(node):
+            raise SchemaError("two keys are equal without their classes; load with a class")
+        return result
+
+    return convert(tree)
+
+
+def map_tensors(tree: Node, change: Callable[[StoredTensor], StoredTensor]) -> Node:
+    """The same tree with other tensors. Ties are kept."""
+    changed = {tensor: change(tensor) for tensor in tensors_of(tree)}
+
+    def convert(node: Node) -> Node:
+        if isinstance(node, StoredTensor):
+            return changed[node]
+        if isinstance(node, Tagged):
+            return replace(node, value=convert(node.value))
+        if isinstance(node, dict):
+            return like(node, ((key, convert(value)) for key, value in node.items()))
+        return type(node)(map(convert, node)) if isinstance(node, list | tuple) else node
+
+    return convert(tree)
+
+
+def _children(node: Node) -> Iterable[tuple[Any, Node]] | None:
+    if isinstance(node, dict):
+        return node.items()
+    return enumerate(node) if isinstance(node, list | tuple) else None
+
+
+def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    """Tensors and plain values with their paths, depth first."""
+    while isinstance(node, Tagged) and node.has_children:
+        node = node.value
+    children = _children(node)
+    if children is None:
+        yield path, node
+        return
+    for key, child in children:
+        inner = (*path, key if type(key) in (str, int) else plain_key(key))
+        if isinstance(child, StoredTensor):
+            yield inner, child
+        else:
+            yield from leaves(child, inner)
+
+
+def tensors_of(tree: Node) -> list[StoredTensor]:
+    """The distinct tensors, in order of first appearance."""
+    return list(dict.fromkeys(leaf for _, leaf in leaves(tree) if isinstance(leaf, StoredTensor)))
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))

@@ -1,0 +1,1 @@
+"""File formats: each reads into a `Checkpoint` and writes from a tree."""

@@ -1,0 +1,26 @@
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.tree import Node
+from hptio.compress.settings import Inherited, Settings
+
+
+@dataclass
+class Content:
+    """What a format is asked to write."""
+
+    root: Node
+    metadata: dict[str, str] = field(default_factory=dict)
+    #: For the tensors that have none of their own in `settings`.
+    default: Settings = field(default_factory=lambda: Inherited().settings)
+    settings: Mapping[StoredTensor, Settings] = field(default_factory=dict)
+    #: The header of the safetensors file that this came from.
+    safetensors_header: bytes | None = None
+
+
+def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
+    for key, value in (metadata or {}).items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise TypeError(f"metadata maps strings to strings, not {key!r} to {value!r}")
+    return {str.__str__(key): str.__str__(value) for key, value in (metadata or {}).items()}

@@ -1,0 +1,1 @@
+"""The `.hpt` format. docs/format.md specifies it."""

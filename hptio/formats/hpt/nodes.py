@@ -1,0 +1,174 @@
+"""The tree in the index. What msgpack has no type for is an array that starts with its kind."""
+
+import struct
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
+
+import msgpack
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.tree import (
+    DEFAULT_FACTORIES,
+    DTYPE_FORMS,
+    PATH_CLASSES,
+    Node,
+    Tagged,
+    TagKind,
+    tensors_of,
+)
+from hptio.runtime import limits
+from hptio.tensor import DType
+
+_SCALARS = (type(None), bool, int, float, str, bytes)
+_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_DICTS: dict[str, type] = {
+    "dict": dict,
+    "ordereddict": OrderedDict,
+    "counter": Counter,
+    "defaultdict": defaultdict,
+}
+_KIND_OF = {cls: kind for kind, cls in (_SEQUENCES | _DICTS).items()}
+_FACTORY_NAMES = {factory: name for name, factory in DEFAULT_FACTORIES.items()}
+_COMPLEX = struct.Struct("<dd")
+
+
+class UnknownIdError(Exception):
+    """The index uses something from a later release."""
+
+
+def known(name: Any, among: Any, what: str) -> Any:
+    if name not in among:
+        raise UnknownIdError(f"the {what} {name!r:.60}")
+    return name
+
+
+def dumps(value: Any) -> bytes:
+    # File names can hold lone surrogates, and so can the strings that are made from them.
+    return bytes(msgpack.packb(value, unicode_errors="surrogatepass"))
+
+
+def loads(data: bytes) -> Any:
+    return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
+
+
+def pack_tree(root: Node, numbers: Mapping[StoredTensor, int]) -> Any:
+    def pack(node: Node) -> Any:
+        if isinstance(node, StoredTensor):
+            return "tensor", numbers[node]
+        cls = type(node)
+        if cls is int and not -(2**63) <= node < 2**64:
+            return "int", node.to_bytes(node.bit_length() // 8 + 1, "little", signed=True)
+        if cls in _SCALARS:
+            return node
+        if cls is complex:
+            return "complex", _COMPLEX.pack(node.real, node.imag)
+        if cls is Tagged:
+            return node.kind, node.tag, pack(node.value), node.bases
+        if cls in (set, frozenset):
+            # The order of a set changes with the hash seed.
+            return _KIND_OF[cls], sorted(map(pack, node), key=dumps)
+        if cls in (list, tuple):
+            return _KIND_OF[cls], list(map(pack, node))
+        keys = [key if type(key) is str else pack(key) for key in node]
+        extra = (
+            _FACTORY_NAMES[node.default_factory]
+            if cls is defaultdict
+            else pack(getattr(node, "_metadata", None))
+        )
+        return _KIND_OF[cls], keys, list(map(pack, node.values())), extra
+
+    return pack(root)
+
+
+def pack_flat(names: Sequence[str]) -> Any:
+    return "dict", names, [("tensor", number) for number in range(len(names))], None
+
+
+def expect(value: Any, cls: type) -> Any:
+    if type(value) is not cls:
+        raise ValueError(f"expected {cls.__name__}, found {type(value).__name__}")
+    return value
+
+
+def _checked(node: Tagged) -> Tagged:
+    value = node.value
+    if node.kind in ("record", "namedtuple"):
+        for name in expect(value, dict):
+            expect(name, str)
+    elif node.kind == "enum":
+        name, _ = expect(value, tuple)
+        expect(name or "", str)
+        _without_tensors(value)
+    elif node.kind == "scalar":
+        dtype = DType(known(node.tag, DType.__members__, "dtype"))
+        if len(expect(value, bytes)) * 8 != dtype.bits:
+            raise ValueError("a scalar has the wrong size")
+    elif node.kind == "dtype":
+        known(node.tag, DTYPE_FORMS, "kind of dtype")
+        known(value, DType.__members__, "dtype")
+    elif node.kind == "path":
+        known(node.tag, PATH_CLASSES, "kind of path")
+        expect(value, str)
+    return node
+
+
+def _without_tensors(node: Node) -> Node:
+    if type(node) not in _SCALARS and tensors_of(node):
+        raise ValueError("a tensor stands where only a plain value may")
+    return node
+
+
+def unpack_tree(packed: Any, tensors: Sequence[StoredTensor], where: str) -> Node:
+    """Raises `ValueError`, `TypeError` or `LookupError` if the tree is malformed."""
+
+    def unpack(item: Any, depth: int) -> Node:
+        if type(item) is not tuple:
+            if type(item) not in _SCALARS:
+                raise ValueError(f"a tree node is a {type(item).__name__}")
+            return item
+        kind = item[0]
+        if kind == "tensor":
+            if item[1] < 0:
+                raise ValueError("a tensor's number is negative")
+            return tensors[item[1]]
+        # A record takes two levels here for one in the object that it came from.
+        limits.NESTING.check(depth // 2, where)
+        depth += 1
+        if kind in _DICTS:
+            return unpack_dict(kind, *item[1:], depth=depth)
+        if kind in ("list", "tuple"):
+            return _SEQUENCES[kind](unpack(child, depth) for child in expect(item[1], tuple))
+        if kind in _SEQUENCES:
+            return _SEQUENCES[kind](
+                _without_tensors(unpack(child, depth)) for child in expect(item[1], tuple)
+            )
+        if kind == "int":
+            return int.from_bytes(expect(item[1], bytes), "little", signed=True)
+        if kind == "complex":
+            return complex(*_COMPLEX.unpack(item[1]))
+        known(kind, get_args(TagKind), "kind of tree node")
+        _, tag, value, bases = item
+        bases = tuple(expect(base, str) for base in expect(bases, tuple))
+        return _checked(Tagged(kind, expect(tag, str), unpack(value, depth), bases))
+
+    def unpack_dict(kind: str, keys: Any, values: Any, extra: Any, *, depth: int) -> Node:
+        keys = [
+            key if type(key) is str else _without_tensors(unpack(key, depth))
+            for key in expect(keys, tuple)
+        ]
+        items = dict(
+            zip(keys, [unpack(value, depth) for value in expect(values, tuple)], strict=True)
+        )
+        if len(items) != len(keys):
+            raise ValueError("a key is repeated")
+        if kind == "defaultdict":
+            return defaultdict(
+                DEFAULT_FACTORIES[known(extra, DEFAULT_FACTORIES, "default factory")], items
+            )
+        result = items if kind == "dict" else _DICTS[kind](items)
+        if kind == "ordereddict" and extra is not None:
+            result._metadata = _without_tensors(unpack(extra, depth))  # type: ignore[union-attr]
+        return result
+
+    return unpack(packed, 0)

@@ -1,0 +1,136 @@
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hptio import _core
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.ranges import MIB, batches
+from hptio.checkpoint.tree import Node, tensors_of
+from hptio.compress.codecs import NONE, ChunkCodec
+from hptio.compress.settings import Settings
+from hptio.formats.content import Content
+from hptio.formats.hpt import container, nodes
+from hptio.runtime import limits
+from hptio.runtime.scratch import Scratch
+from hptio.runtime.workers import Workers
+from hptio.storage.sink import Sink
+from hptio.tensor import DType
+from hptio.tensor.dtype import Shape
+from hptio.tensor.frameworks import Framework
+
+CHUNK_BYTES = MIB
+
+_Batch = list[tuple[StoredTensor, int, int]]
+
+
+@dataclass
+class _Columns:
+    encoding: list[int] = field(default_factory=list)
+    shape: list[Shape] = field(default_factory=list)
+    offset: list[int] = field(default_factory=list)
+    codec: bytearray = field(default_factory=bytearray)
+    size: list[int] = field(default_factory=list)
+    crc: list[int] = field(default_factory=list)
+
+
+class HptWriter:
+    """Writes tensors as they come, and the index at the end. It keeps no tensor."""
+
+    def __init__(self, sink: Sink, workers: Workers) -> None:
+        self._sink, self._workers = sink, workers
+        self._columns = _Columns()
+        self._encodings: dict[tuple[DType, Framework | None, Settings], int] = {}
+        self._codecs: list[ChunkCodec] = []
+        sink.write(container.preamble())
+
+    def add(self, tensors: Iterable[tuple[StoredTensor, Settings]]) -> dict[StoredTensor, int]:
+        """Write distinct tensors, and return their numbers in the file."""
+        columns = self._columns
+        numbers = {}
+        for tensor, settings in tensors:
+            numbers[tensor] = len(columns.shape)
+            columns.encoding.append(self._encoding_number(tensor, settings))
+            columns.shape.append(tensor.shape)
+            columns.offset.append(0)
+        self._workers.expect(sum(tensor.nbytes for tensor in numbers))
+
+        def encode(
+            batch: _Batch, scratch: Scratch
+        ) -> tuple[_Batch, list[tuple[int, bytes | memoryview, int]]]:
+            chunks = []
+            for tensor, start, size in batch:
+                chunk_codec = self._codecs[columns.encoding[numbers[tensor]]]
+                codec, stored = chunk_codec.encode(tensor.view(start, size, scratch), scratch)
+                chunks.append((codec, stored, _core.crc32c(stored)))
+            return batch, chunks
+
+        for batch, chunks in self._workers.stream(encode, batches(numbers, CHUNK_BYTES)):
+            parts: list[bytes | memoryview] = []
+            position = self._sink.position
+            for (tensor, start, _), (codec, stored, crc) in zip(batch, chunks, strict=True):
+                if start == 0:
+                    if codec == NONE and (padding := -position % container.ALIGNMENT):
+                        parts.append(bytes(padding))
+                        position += padding
+                    columns.offset[numbers[tensor]] = position
+                parts.append(stored)
+                position += len(stored)
+                columns.codec.append(codec)
+                columns.size.append(len(stored))
+                columns.crc.append(crc)
+            self._sink.write_all(parts)
+            self._workers.advance(sum(size for _, _, size in batch))
+        return numbers
+
+    def _encoding_number(self, tensor: StoredTensor, settings: Settings) -> int:
+        key = tensor.dtype, tensor.framework, settings
+        if key not in self._encodings:
+            self._encodings[key] = len(self._codecs)
+            self._codecs.append(ChunkCodec(tensor.dtype, settings))
+        return self._encodings[key]
+
+    def finish_flat(self, names: list[str], metadata: dict[str, str]) -> None:
+        """End a file whose tree is a dict of all its tensors, in the order that they were added."""
+        self.finish(nodes.pack_flat(names), metadata)
+
+    def finish(
+        self, packed_tree: Node, metadata: dict[str, str], safetensors_header: bytes | None = None
+    ) -> None:
+        columns = self._columns
+        fields = {
+            "requires": [],
+            "metadata": dict(sorted(metadata.items())),
+            "chunk_bytes": CHUNK_BYTES,
+            "encodings": [
+                {"dtype": dtype.value, "framework": framework, **settings._asdict()}
+                for dtype, framework, settings in self._encodings
+            ],
+            "tensors": {
+                "encoding": columns.encoding,
+                "shape": columns.shape,
+                "offset": columns.offset,
+            },
+            "chunks": {
+                "codec": columns.codec,
+                "size": np.array(columns.size, "<u4").tobytes(),
+                "crc": np.array(columns.crc, "<u4").tobytes(),
+            },
+            "tree": packed_tree,
+        }
+        if safetensors_header is not None:
+            fields["safetensors_header"] = safetensors_header
+        index = nodes.dumps(fields)
+        limits.INDEX_BYTES.check(len(index), "the checkpoint (store large values as tensors)")
+        self._sink.write_all([index, container.trailer(self._sink.position, index)])
+
+
+def write(content: Content, sink: Sink, workers: Workers) -> None:
+    writer = HptWriter(sink, workers)
+    settings, default = content.settings, content.default
+    numbers = writer.add(
+        (tensor, settings.get(tensor, default)) for tensor in tensors_of(content.root)
+    )
+    writer.finish(
+        nodes.pack_tree(content.root, numbers), content.metadata, content.safetensors_header
+    )

@@ -1,0 +1,1 @@
+"""The safetensors format, streamed through our own I/O."""

@@ -1,0 +1,44 @@
+from hptio.checkpoint import Checkpoint
+from hptio.errors import CorruptError, warn
+from hptio.formats.raw import RawTensor
+from hptio.formats.safetensors.header import LENGTH, parse
+from hptio.runtime import limits
+from hptio.storage.source import Source
+
+
+def recognises(source: Source, head: bytes) -> bool:
+    # The top bytes of the length are zero, which sets it apart from text.
+    return head[5:8] == bytes(3) and head[LENGTH.size :].lstrip().startswith(b"{")
+
+
+def _check_size(source: Source, expected: int, at_least: str = "") -> None:
+    if source.size < expected:
+        raise CorruptError(
+            f"{source.name} is cut short: expected {at_least}{expected:,} bytes, found "
+            f"{source.size:,}. Download or copy it again"
+        )
+
+
+def read(source: Source, verify: bool) -> Checkpoint:
+    (length,) = LENGTH.unpack(source.read(0, LENGTH.size))
+    data_start = LENGTH.size + length
+    _check_size(source, data_start, "at least ")
+    limits.INDEX_BYTES.check(length, source.name)
+    text = source.read(LENGTH.size, length)
+    entries, metadata, data_bytes = parse(text, source.name)
+    _check_size(source, data_start + data_bytes)
+    if stray := source.size - data_start - data_bytes:
+        warn(f"{source.name}: ignoring {stray:,} bytes after the last tensor")
+    return Checkpoint(
+        {
+            name: RawTensor(source, data_start + start, dtype, shape, end - start)
+            for name, (start, end, dtype, shape) in entries.items()
+        },
+        format="safetensors",
+        name=source.name,
+        metadata=metadata,
+        stored_bytes=source.size,
+        flat=True,
+        safetensors_header=text,
+        close=source.close,
+    )

@@ -1,0 +1,81 @@
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.ranges import MIB, batches
+from hptio.errors import FormatError, HptioError, listing
+from hptio.formats.content import Content
+from hptio.formats.flat import flatten
+from hptio.formats.safetensors import header
+from hptio.runtime import limits
+from hptio.runtime.scratch import Scratch
+from hptio.runtime.workers import Workers
+from hptio.storage.sink import Sink
+
+
+def _check_holds(tensors: dict[str, StoredTensor]) -> None:
+    refused = [
+        f"{name!r}, which is {t.dtype}" for name, t in tensors.items() if not t.dtype.safetensors
+    ]
+    if header.METADATA_KEY in tensors:
+        refused.append(f"{header.METADATA_KEY!r}, which is a reserved name")
+    if refused:
+        raise FormatError(listing("safetensors cannot hold these tensors (.hpt can)", refused))
+
+
+def _original_layout(
+    content: Content, tensors: dict[str, StoredTensor]
+) -> tuple[bytes, list[str]] | None:
+    """The header that the content came with, and its order of data, if it is still true."""
+    if content.safetensors_header is None:
+        return None
+    try:
+        original = header.parse(content.safetensors_header, "")
+    except HptioError:
+        return None
+    described = {name: (entry.dtype, entry.shape) for name, entry in original.entries.items()}
+    found = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+    if described != found or original.metadata != content.metadata:
+        return None
+    return content.safetensors_header, original.names_by_offset()
+
+
+def _new_layout(content: Content, tensors: dict[str, StoredTensor]) -> tuple[bytes, list[str]]:
+    # With the widest elements first, every tensor is aligned although the format has no padding.
+    order = sorted(tensors, key=lambda name: -tensors[name].dtype.bits)
+    entries, position = {}, 0
+    for name in order:
+        tensor = tensors[name]
+        entries[name] = header.Entry(position, position + tensor.nbytes, tensor.dtype, tensor.shape)
+        position += tensor.nbytes
+    metadata = content.metadata
+    if any(tensor.framework == "torch" for tensor in tensors.values()):
+        metadata = {"format": "pt", **metadata}  # transformers looks for it.
+    return header.render({name: entries[name] for name in tensors}, metadata), order
+
+
+def _ask_reference_parser(path: str) -> None:
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "numpy", backend="pread"):
+            pass
+    except safetensors.SafetensorError as error:
+        raise FormatError(
+            f"the safetensors library refuses the file, so it was not saved: {error}"
+        ) from error
+
+
+def write(content: Content, sink: Sink, workers: Workers) -> None:
+    tensors = flatten(content.root, "safetensors")
+    _check_holds(tensors)
+    text, order = _original_layout(content, tensors) or _new_layout(content, tensors)
+    limits.INDEX_BYTES.check(len(text), "the safetensors header")
+    sink.write(header.LENGTH.pack(len(text)) + text)
+    workers.expect(sum(tensor.nbytes for tensor in tensors.values()))
+
+    def fetch(batch: list[tuple[StoredTensor, int, int]], scratch: Scratch) -> list[memoryview]:
+        return [tensor.view(start, size, scratch) for tensor, start, size in batch]
+
+    for parts in workers.stream(fetch, batches((tensors[name] for name in order), MIB)):
+        sink.write_all(parts)
+        workers.advance(sum(map(len, parts)))
+    if sink.preview:
+        _ask_reference_parser(sink.preview)

@@ -1,0 +1,83 @@
+"""Checkpoints in several files, joined by the Hub's JSON index."""
+
+import json
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import PurePosixPath
+from typing import Any
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.errors import CorruptError, FormatError, listing
+from hptio.runtime import limits
+from hptio.storage.folder import Folder
+from hptio.storage.source import Source
+
+INDEX_SUFFIX = ".index.json"
+
+
+def read_json(source: Source) -> Any:
+    limits.INDEX_BYTES.check(source.size, source.name)
+    try:
+        return json.loads(source.read(0, source.size))
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{source.name} is not valid JSON: {error}") from error
+
+
+def read_weight_map(source: Source) -> dict[str, str]:
+    """The shard of each tensor. No shard lies outside the index's folder."""
+    import pydantic
+
+    class Index(pydantic.BaseModel):
+        weight_map: dict[str, str]
+
+    try:
+        weight_map = Index.model_validate(read_json(source)).weight_map
+    except pydantic.ValidationError as error:
+        raise FormatError(
+            f"{source.name} is no index of shards: expected a weight_map from tensors to files"
+        ) from error
+    for shard in set(weight_map.values()):
+        path = PurePosixPath(shard)
+        if path.is_absolute() or ".." in path.parts or not path.parts or {"\\", "\0"} & set(shard):
+            raise FormatError(
+                f"{source.name} names the shard {shard!r}, which is outside its folder"
+            )
+    return weight_map
+
+
+def read_sharded(index: Source, folder: Folder, read: Callable[[Source], Checkpoint]) -> Checkpoint:
+    weight_map = read_weight_map(index)
+    with ExitStack() as opened:
+        shards: dict[str, Checkpoint] = {}
+        for name in sorted(set(weight_map.values())):
+            try:
+                shards[name] = opened.enter_context(read(folder.open(name)))
+            except FileNotFoundError as error:
+                raise CorruptError(
+                    f"{index.name} names the shard {name!r}, which is missing; download it"
+                ) from error
+        held = {(name, shard) for shard, checkpoint in shards.items() for name in checkpoint}
+        listed = set(weight_map.items())
+        problems = [f"{shard!r} lacks {name!r}" for name, shard in sorted(listed - held)]
+        problems += sorted(
+            f"{shard!r} holds the unlisted {name!r}"
+            for name, shard in held
+            if name not in weight_map
+        )
+        if problems:
+            raise CorruptError(listing(f"{index.name} does not describe its shards", problems))
+        tensors: dict[str, StoredTensor] = {
+            name: shards[shard][name] for name, shard in weight_map.items()
+        }
+        return Checkpoint(
+            tensors,
+            format=next((shard.format for shard in shards.values()), "safetensors"),
+            name=index.name,
+            metadata={
+                key: value for shard in shards.values() for key, value in shard.metadata.items()
+            },
+            stored_bytes=sum(shard._stored_bytes for shard in shards.values()),
+            flat=True,
+            checksums=all(shard._checksums for shard in shards.values()),
+            close=opened.pop_all().close,
+        )

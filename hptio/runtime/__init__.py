@@ -1,0 +1,19 @@
+"""The compiled core, threads, progress, limits and optional dependencies."""
+
+import importlib.util
+import os
+
+if importlib.util.find_spec("hptio._core") is None:
+    raise ImportError(
+        "hptio's compiled core is not built. In this checkout, run `make build` and use "
+        ".venv/bin/python, or run `pip install -e .` in an environment of your own. After a plain "
+        "`pip install .`, start Python from another folder."
+    )
+
+from hptio import _core
+
+if isa := os.environ.get("HPTIO_ISA"):
+    try:
+        _core.select_isa(isa)
+    except ValueError as error:
+        raise ImportError(f"HPTIO_ISA: {error}") from None

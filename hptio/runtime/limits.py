@@ -1,0 +1,20 @@
+"""Bounds on what a checkpoint may ask of us, each well above anything real."""
+
+from typing import NamedTuple
+
+from hptio.errors import LimitError
+
+
+class Limit(NamedTuple):
+    what: str
+    most: int
+
+    def check(self, found: int, where: str) -> None:
+        if found > self.most:
+            raise LimitError(f"{where}: {self.what} is {found:,}; the limit is {self.most:,}")
+
+
+INDEX_BYTES = Limit("the size of the index in bytes", 100_000_000)
+RANK = Limit("the rank of a tensor", 64)
+NESTING = Limit("the depth of nesting", 64)
+TENSOR_BYTES = Limit("the size of the tensors in bytes", 2**50)

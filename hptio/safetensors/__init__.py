@@ -1,0 +1,1 @@
+"""Flat tensor names to nested dataclasses, and back."""

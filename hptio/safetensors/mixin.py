@@ -1,0 +1,124 @@
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any, Self
+
+from hptio.checkpoint.derived import SelectedTensor
+from hptio.errors import SchemaError, listing
+from hptio.safetensors.export import flat_tensors
+from hptio.safetensors.fusing import remember_source
+from hptio.safetensors.matching import Findings, Matcher
+from hptio.safetensors.names import Names, nearest, prefix_fix
+from hptio.safetensors.sources import open_source, read_config
+from hptio.schema import api
+from hptio.schema.decode import Decoder
+from hptio.schema.delivery import Loading
+from hptio.schema.records import Record
+from hptio.storage.sink import Dest
+from hptio.tensor.frameworks import Framework
+
+
+def _missing_lines(findings: Findings, names: Names, path: str) -> list[str]:
+    # Finding nothing at all is a wrong path, even if every field is optional.
+    missing = list(
+        dict.fromkeys(findings.missing or (findings.excused if findings.in_vain else ()))
+    )
+    if not missing:
+        return []
+    real, used = names.tensor_names(), set(findings.used)
+    alike = nearest(missing, [name for name in real if name not in used] or real)
+    lines = [
+        f"{name!r} is missing" + (f"; the nearest is {alike[name]!r}" if name in alike else "")
+        for name in missing
+    ]
+    if fix := prefix_fix(missing, real):
+        old, new = fix
+        if findings.in_vain and old == (f"{path}." if path else ""):
+            lines.append(f"hint: path={new.removesuffix('.')!r} would find them all")
+        else:
+            lines.append(f"hint: all of them exist with the prefix {new!r} in place of {old!r}")
+    return lines
+
+
+def _unused_lines(findings: Findings, names: Names, path: str, ignore: Iterable[str]) -> list[str]:
+    used, globs = set(findings.used), [ignore] if isinstance(ignore, str) else list(ignore)
+    return [
+        f"{name!r} is unused"
+        for name in names.tensor_names()
+        if name not in used
+        and (not path or name.startswith(f"{path}."))
+        and not any(fnmatchcase(name, glob) for glob in globs)
+    ]
+
+
+class FromSafeTensors(Record):
+    """Lets a dataclass be filled from flat tensor names, as `Map` directs, and written back."""
+
+    __slots__ = ()
+
+    @classmethod
+    def from_safetensors(
+        cls,
+        src: Any,
+        path: str = "",
+        *,
+        strict: bool = False,
+        ignore: Iterable[str] = (),
+        config: Mapping[str, Any] | None = None,
+        framework: Framework | None = None,
+        device: Any = None,
+        mmap: bool = False,
+        verify: bool = True,
+        threads: int | None = None,
+        progress: bool = False,
+    ) -> Self:
+        """Read the tensors under the prefix `path`, and no others.
+
+        `src` is anything that `hptio.open` takes or gives, a `safetensors.safe_open` handle, or a
+        dict of arrays. `strict` refuses unused tensors under `path`, less those that match a glob
+        in `ignore`. `config` stands in for `config.json`. The rest is as for `hptio.load`.
+        """
+        hint, loading, path = api.hint_for(cls), Loading(framework, device), path.removesuffix(".")
+        with open_source(src, verify) as checkpoint:
+            names = Names(checkpoint._root)
+            matcher = Matcher(
+                names, cache(lambda: read_config(checkpoint) if config is None else config)
+            )
+            decoder = Decoder(loading)
+            build = decoder.plan(matcher.match(hint, path), hint)
+            findings = matcher.findings
+            problems = findings.problems + decoder.problems + _missing_lines(findings, names, path)
+            if strict:
+                problems += _unused_lines(findings, names, path, ignore)
+            if problems:
+                raise SchemaError(
+                    listing(f"{checkpoint._name} does not fit {cls.__name__}", problems)
+                )
+            instance: Self = loading.complete(build, threads=threads, progress=progress, mmap=mmap)
+        for (tensor, _), value in loading.made.items():
+            if isinstance(tensor, SelectedTensor):
+                remember_source(value, tensor.base.shape)
+        return instance
+
+    def to_safetensors(
+        self,
+        dest: Dest,
+        path: str = "",
+        *,
+        metadata: Mapping[str, str] | None = None,
+        durable: bool = True,
+        threads: int | None = None,
+        progress: bool = False,
+    ) -> None:
+        """Write the tensors under the names, and in the shapes, that `from_safetensors` reads."""
+        tensors, from_torch = flat_tensors(self, path.removesuffix("."))
+        metadata = {"format": "pt", **(metadata or {})} if from_torch else metadata
+        api.save(
+            tensors,
+            dest,
+            format="safetensors",
+            metadata=metadata,
+            durable=durable,
+            threads=threads,
+            progress=progress,
+        )

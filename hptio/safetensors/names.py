@@ -1,0 +1,89 @@
+"""The dotted names of a checkpoint, and advice about those that it lacks."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+from heapq import nsmallest
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.tree import Node, dotted, leaves
+from hptio.errors import SchemaError
+
+# Comparing every missing name with every real one is quadratic, so suggestions stop here.
+_MOST_COMPARISONS = 1_000_000
+_MOST_SUGGESTIONS = 1000
+_MOST_PREFIXES = 64
+
+
+class Names:
+    def __init__(self, root: Node) -> None:
+        #: Tensors, and plain values where the format has them.
+        self.leaves: dict[str, Node] = {}
+        self._ambiguous: set[str] = set()
+        for path, leaf in leaves(root):
+            if leaf is not None:
+                name = dotted(path)
+                if name in self.leaves:
+                    self._ambiguous.add(name)
+                self.leaves[name] = leaf
+        self._sorted = sorted(self.leaves)
+
+    def __getitem__(self, name: str) -> Node:
+        if name in self._ambiguous:
+            raise SchemaError(f"several entries are named {name!r}; load the checkpoint as a tree")
+        return self.leaves[name]
+
+    def tensor_names(self) -> list[str]:
+        return [name for name, leaf in self.leaves.items() if isinstance(leaf, StoredTensor)]
+
+    def _span(self, prefix: str) -> slice:
+        if not prefix:
+            return slice(0, len(self._sorted))
+        # "/" is the character after ".".
+        return slice(
+            bisect_left(self._sorted, prefix + "."), bisect_left(self._sorted, prefix + "/")
+        )
+
+    def has(self, name: str) -> bool:
+        """Whether it is a name or the prefix of one."""
+        span = self._span(name)
+        return name in self.leaves or bool(span.start < span.stop)
+
+    def below(self, prefix: str) -> list[str]:
+        """The rest of each name that starts with this prefix."""
+        skip = len(prefix) + bool(prefix)
+        return [name[skip:] for name in self._sorted[self._span(prefix)]]
+
+    def segments(self, prefix: str) -> list[str]:
+        return list(dict.fromkeys(rest.partition(".")[0] for rest in self.below(prefix)))
+
+
+def nearest(missing: Sequence[str], real: Sequence[str]) -> dict[str, str]:
+    """For missing names, the real one that looks most alike."""
+    segments = {name: frozenset(name.split(".")) for name in real}
+
+    def closest(name: str) -> str:
+        wanted = frozenset(name.split("."))
+        shortlist = nsmallest(12, real, lambda other: len(wanted ^ segments[other]))
+        return max(
+            shortlist, key=lambda other: SequenceMatcher(None, name[:200], other[:200]).ratio()
+        )
+
+    most = min(_MOST_SUGGESTIONS, _MOST_COMPARISONS // len(real) + 1) if real else 0
+    return {name: closest(name) for name in missing[:most]}
+
+
+def prefix_fix(missing: Sequence[str], real: Sequence[str]) -> tuple[str, str] | None:
+    """An old and a new prefix, each empty or ending in a dot, whose exchange finds every name."""
+    existing, segments = set(real), missing[0].split(".")
+    for cut in range(len(segments)):
+        old, rest = "".join(f"{segment}." for segment in segments[:cut]), ".".join(segments[cut:])
+        if not all(name.startswith(old) for name in missing):
+            break
+        prefixes = [
+            name.removesuffix(rest) for name in real if name == rest or name.endswith(f".{rest}")
+        ]
+        for new in prefixes[:_MOST_PREFIXES]:
+            if all(new + name.removeprefix(old) in existing for name in missing):
+                return old, new
+    return None

@@ -1,0 +1,1 @@
+"""Objects to trees and back."""

@@ -1,0 +1,97 @@
+from collections.abc import Mapping
+from typing import Any, TypeVar, Unpack, overload
+
+from hptio.checkpoint import Checkpoint
+from hptio.checkpoint.tree import Node
+from hptio.compress import Compress
+from hptio.errors import SchemaError, listing
+from hptio.formats import writing
+from hptio.formats.content import Content, checked_metadata
+from hptio.formats.opening import open_checkpoint
+from hptio.formats.registry import choose
+from hptio.runtime.workers import Workers
+from hptio.schema import records
+from hptio.schema.decode import Build, Decoder
+from hptio.schema.delivery import Delivery, Loading
+from hptio.schema.encode import Encoder
+from hptio.schema.flat import Flat
+from hptio.schema.hints import ANY, Hint, Scope, parse
+from hptio.schema.options import LoadOptions
+from hptio.storage.folder import Src
+from hptio.storage.sink import Dest
+from hptio.tensor.frameworks import Framework
+
+T = TypeVar("T")
+
+
+def save(
+    obj: Any,
+    dest: Dest,
+    *,
+    compress: Compress | str | None = None,
+    format: str | None = None,
+    metadata: Mapping[str, str] | None = None,
+    durable: bool = True,
+    threads: int | None = None,
+    progress: bool = False,
+) -> None:
+    """Save a dataclass, or any tree of tensors and plain values.
+
+    `dest` is replaced whole or not at all. Without `format`, a known suffix decides, and otherwise
+    it is hpt. With `durable`, the data is on the disk when this returns.
+    """
+    chosen = choose(dest, format)
+    encoder = Encoder()
+    root = encoder.encode(obj, chosen.outermost(compress))
+    content = Content(root, checked_metadata(metadata), settings=encoder.settings)
+    with Workers(threads, "Saving" if progress else None) as workers:
+        writing.write(content, dest, chosen, workers, durable=durable)
+
+
+def hint_for(cls: Any) -> Hint:
+    if isinstance(cls, type) and issubclass(cls, records.Record) and not any(records.family(cls)):
+        raise SchemaError(f"{cls.__qualname__} lacks the @dataclass decorator")
+    return ANY if cls is None else parse(cls, Scope())
+
+
+def _plan(checkpoint: Checkpoint, cls: Any, delivery: Delivery, strict: bool) -> Build:
+    decoder, hint = Decoder(delivery, strict=strict), hint_for(cls)
+    root: Node = Flat(checkpoint._root) if checkpoint._flat else checkpoint._root
+    build = decoder.plan(root, hint)
+    if decoder.problems:
+        target = "cannot be loaded" if cls is None else f"does not fit {hint}"
+        raise SchemaError(listing(f"{checkpoint._name} {target}", decoder.problems))
+    return build
+
+
+@overload
+def load(src: Src, cls: type[T], **options: Unpack[LoadOptions]) -> T: ...
+@overload
+def load(src: Src, cls: Any = None, **options: Unpack[LoadOptions]) -> Any: ...
+def load(
+    src: Src,
+    cls: Any = None,
+    *,
+    framework: Framework | None = None,
+    device: Any = None,
+    strict: bool = False,
+    mmap: bool = False,
+    verify: bool = True,
+    threads: int | None = None,
+    progress: bool = False,
+) -> Any:
+    """Load a checkpoint of any format as an instance of `cls`, or without one as a plain tree.
+
+    A field's annotation decides what kind of tensor it gets; elsewhere `framework` does, or else
+    the kind that was saved. `strict` refuses stored fields that the class lacks. `mmap` maps
+    uncompressed tensors copy-on-write instead of reading them.
+    """
+    loading = Loading(framework, device)
+    with open_checkpoint(src, verify=verify) as checkpoint:
+        build = _plan(checkpoint, cls, loading, strict)
+        return loading.complete(build, threads=threads, progress=progress, mmap=mmap)
+
+
+def read_meta(src: Src, cls: Any, *, strict: bool = False) -> Any:
+    with open_checkpoint(src) as checkpoint:
+        return _plan(checkpoint, cls, Delivery(), strict)()

@@ -1,0 +1,273 @@
+"""A tree as an object. The whole tree is matched to the class before any tensor is read."""
+
+import copy
+from collections import abc, defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, Union
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.tree import (
+    Node,
+    Path,
+    Tagged,
+    dotted,
+    leaves,
+    like,
+    plain,
+    plain_key,
+    tensors_of,
+)
+from hptio.schema import custom, records
+from hptio.schema.choices import choose_class, has_record_class, is_own_type, is_stored_record
+from hptio.schema.delivery import Delivery
+from hptio.schema.flat import Flat
+from hptio.schema.hints import ANY, Hint
+from hptio.schema.values import MismatchError, as_index, check_dtype, describe, fit_value
+
+#: Makes a value, once the tensors have been read.
+Build: TypeAlias = Callable[[], Any]
+
+
+class Given(NamedTuple):
+    """In a tree: a value that is to be taken as it is."""
+
+    value: Any
+
+
+class Chosen(NamedTuple):
+    """In a tree: a node whose member of a union is already known."""
+
+    hint: Hint
+    node: Node
+
+
+class Decoder:
+    def __init__(self, delivery: Delivery, *, strict: bool = False) -> None:
+        self.problems: list[str] = []
+        self._delivery, self._strict = delivery, strict
+
+    def plan(self, node: Node, hint: Hint, path: Path = ()) -> Build:
+        """Every mismatch is added to `problems`, and then the result must not be called."""
+        try:
+            return self._plan(node, hint, path)
+        except MismatchError as error:
+            found = "a group of tensors" if isinstance(node, Flat) else describe(node)
+            self._report(path, str(error) or f"expected {hint}, found {found}")
+            return lambda: None
+
+    def _report(self, path: Path, problem: str) -> None:
+        self.problems.append(f"{dotted(path)!r}: {problem}" if path else problem)
+
+    def _plan(self, node: Node, hint: Hint, path: Path) -> Build:
+        if isinstance(node, Given):
+            return lambda: copy.deepcopy(node.value)
+        if isinstance(node, Chosen):
+            return self.plan(node.node, node.hint, path)
+        if hint.origin is Any:
+            return self._untyped(node.tensors if isinstance(node, Flat) else node, path)
+        if hint.origin is Union:
+            return self._union(node, hint, path)
+        if isinstance(node, Tagged) and node.kind == "custom":
+            return self._custom(node, hint, path)
+        if hint.framework:
+            return self._tensor(node, hint)
+        if is_stored_record(node) and has_record_class(hint):
+            return self._stored_record(node, hint, path)
+        if records.is_record(hint.origin):
+            return self._unnamed_record(node, hint, path)
+        if isinstance(node, Flat):
+            node = node.shaped_for(hint)
+        if hint.is_mapping:
+            return self._mapping(node.value if is_stored_record(node) else node, hint, path)
+        if hint.is_collection:
+            return self._collection(node, hint, path)
+        value = fit_value(node, hint)
+        return lambda: value
+
+    def _untyped(self, node: Node, path: Path) -> Build:
+        delivery = self._delivery
+        for tensor in tensors_of(node):
+            try:
+                delivery.request(tensor)
+            except MismatchError as error:
+                self._report(
+                    path + next(at for at, leaf in leaves(node) if leaf is tensor), str(error)
+                )
+                break
+        return lambda: plain(node, delivery.tensor, delivery.custom)
+
+    def _tensor(self, node: Node, hint: Hint) -> Build:
+        if not isinstance(node, StoredTensor):
+            raise MismatchError
+        self._delivery.request(node, hint.framework)
+        check_dtype(node.dtype, hint)
+        return lambda: self._delivery.typed_tensor(node, hint)
+
+    def _custom(self, node: Tagged, hint: Hint, path: Path) -> Build:
+        if node.tag not in custom.BY_TAG:
+            raise MismatchError(
+                f"the type {node.tag!r:.80} is not registered; call hptio.register first"
+            )
+        if hint.origin not in custom.BY_TAG[node.tag].cls.__mro__:
+            raise MismatchError
+        return self._untyped(node, path)
+
+    def _union(self, node: Node, hint: Hint, path: Path) -> Build:
+        if node is None and hint.is_optional:
+            return lambda: None
+        if len(hint.members) == 1:
+            return self._plan(node, hint.members[0], path)
+        if is_stored_record(node) and has_record_class(hint):
+            return self._stored_record(node, hint, path)
+        reported, requested = len(self.problems), self._delivery.mark()
+        own = [member for member in hint.members if is_own_type(node, member)]
+        for member in own or hint.members:
+            build = self.plan(node, member, path)
+            if len(self.problems) == reported or len(own) == 1:
+                return build
+            del self.problems[reported:]
+            self._delivery.rewind(requested)
+        raise MismatchError
+
+    def _stored_record(self, node: Tagged, hint: Hint, path: Path) -> Build:
+        cls, member = choose_class(node, hint)
+        return self._record(cls, records.fields_for(cls, member), node.value, path, as_saved=True)
+
+    def _unnamed_record(self, node: Node, hint: Hint, path: Path) -> Build:
+        cls, fields = hint.origin, records.fields_for(hint.origin, hint)
+        if isinstance(node, Flat):
+            # A flat file has no entry for None.
+            absent = {
+                field.name: None
+                for field in fields
+                if field.required and field.hint.is_optional and not field.old_names
+            }
+            node = absent | node.segments()
+        elif records.is_model(cls) and _is_plain_data(node):
+            return _now(lambda: cls.model_validate(plain(node), by_name=True))
+        elif (
+            records.is_named_tuple(cls)
+            and isinstance(node, list | tuple)
+            and len(node) <= len(fields)
+        ):
+            node = {field.name: item for field, item in zip(fields, node, strict=False)}
+        if not isinstance(node, dict):
+            raise MismatchError
+        return self._record(cls, fields, node, path, as_saved=False)
+
+    def _record(
+        self,
+        cls: Any,
+        fields: tuple[records.Field, ...],
+        stored: dict[Any, Node],
+        path: Path,
+        *,
+        as_saved: bool,
+    ) -> Build:
+        reported, requested = len(self.problems), self._delivery.mark()
+        unclaimed = dict(stored)
+        # Old names are claimed first, since a new field may have taken one over.
+        nodes = {
+            field.name: unclaimed.pop(old)
+            for field in fields
+            if field.name not in stored
+            for old in [name for name in field.old_names if name in unclaimed][:1]
+        }
+        nodes |= {
+            field.name: unclaimed.pop(field.name) for field in fields if field.name in unclaimed
+        }
+        builds = {}
+        for field in fields:
+            if field.name in nodes and not field.skipped:
+                builds[field.name] = self.plan(nodes[field.name], field.hint, (*path, field.name))
+            elif field.required:
+                why = "is skipped" if field.skipped else "is not in the file"
+                self._report((*path, field.name), f"{why}, and {cls.__name__} gives it no default")
+        for name, node in unclaimed.items():
+            if records.is_model(cls) and cls.model_config.get("extra") == "allow":
+                builds[name] = self.plan(node, ANY, (*path, name))
+            elif self._strict:
+                self._report(
+                    (*path, plain_key(name)),
+                    f"is in the file, but {cls.__name__} has no such field",
+                )
+
+        def build() -> Any:
+            return self._delivery.record(
+                cls, {name: make() for name, make in builds.items()}, as_saved
+            )
+
+        validates_now = records.is_model(cls) and (len(self.problems), self._delivery.mark()) == (
+            reported,
+            requested,
+        )
+        return _now(build) if validates_now else build
+
+    def _mapping(self, node: Node, hint: Hint, path: Path) -> Build:
+        if not isinstance(node, dict) or not (isinstance(node, hint.origin) or hint.is_a(dict)):
+            raise MismatchError
+        reported = len(self.problems)
+        keys = [self._key(key, hint.arg(0), (*path, plain_key(key))) for key in node]
+        values = [
+            self.plan(value, hint.arg(1), (*path, plain_key(key))) for key, value in node.items()
+        ]
+        if len(self.problems) == reported and len({key() for key in keys}) < len(keys):
+            raise MismatchError(f"two keys are the same {hint.arg(0)}")
+
+        def build() -> Any:
+            result = like(node, ((key(), value()) for key, value in zip(keys, values, strict=True)))
+            if isinstance(result, hint.origin):
+                return result
+            return defaultdict(None, result) if hint.origin is defaultdict else hint.origin(result)
+
+        return build
+
+    def _key(self, node: Node, hint: Hint, path: Path) -> Build:
+        if hint.origin is Any:
+            return lambda: plain_key(node, self._delivery.custom)
+        # JSON and dotted names can only spell an integer key.
+        if hint.origin is int and (index := as_index(node)) is not None:
+            node = index
+        return self.plan(node, hint, path)
+
+    def _collection(self, node: Node, hint: Hint, path: Path) -> Build:
+        if isinstance(node, Tagged) and node.kind == "namedtuple":
+            node = tuple(node.value.values())
+        is_set = isinstance(node, set | frozenset)
+        if not (is_set or isinstance(node, list | tuple)) or (is_set and hint.is_a(abc.Sequence)):
+            raise MismatchError
+        if hint.fixed_length not in (None, len(node)):
+            raise MismatchError(f"expected {hint.fixed_length} items, found {len(node)}")
+        if is_set or hint.is_a(abc.Set):
+            if tensors_of(list(node)):
+                raise MismatchError
+            items = [self._key(item, hint.item(0), path) for item in node]
+        else:
+            items = [
+                self.plan(item, hint.item(index), (*path, index)) for index, item in enumerate(node)
+            ]
+        concrete = hint.origin.__module__ != abc.__name__
+        cls = (
+            hint.origin
+            if concrete
+            else type(node)
+            if isinstance(node, hint.origin)
+            else set
+            if hint.is_a(abc.Set)
+            else list
+        )
+        return lambda: cls([item() for item in items])
+
+
+def _is_plain_data(node: Node) -> bool:
+    children = node.values() if isinstance(node, dict) else [node]
+    return not tensors_of(node) and not any(isinstance(child, Given | Chosen) for child in children)
+
+
+def _now(build: Build) -> Build:
+    """Run a model's validation while mismatches are still being collected."""
+    try:
+        value = build()
+    except ValueError as error:
+        raise MismatchError(" ".join(str(error).split())) from error
+    return lambda: value

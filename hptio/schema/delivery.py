@@ -1,0 +1,104 @@
+"""What a decoded object is made of: real tensors, or only their descriptions."""
+
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.ranges import read_all
+from hptio.errors import warn
+from hptio.runtime.workers import Workers
+from hptio.schema import custom, records
+from hptio.schema.hints import Hint
+from hptio.schema.values import MismatchError
+from hptio.tensor.frameworks import Framework, check_framework, check_holds, from_bytes
+
+
+class Delivery:
+    """Gives a `TensorMeta` for each tensor, and runs none of the classes' code on them."""
+
+    def __init__(self) -> None:
+        self._requested: list[StoredTensor] = []
+
+    def request(self, tensor: StoredTensor, framework: Framework | None = None) -> None:
+        """Raises `MismatchError` if the tensor cannot be delivered."""
+        self._requested.append(tensor)
+
+    def mark(self) -> int:
+        return len(self._requested)
+
+    def rewind(self, mark: int) -> None:
+        del self._requested[mark:]
+
+    def tensor(self, tensor: StoredTensor) -> Any:
+        return tensor.meta
+
+    def typed_tensor(self, tensor: StoredTensor, hint: Hint) -> Any:
+        return tensor.meta
+
+    def custom(self, tag: str, value: Any) -> Any:
+        return value
+
+    def record(self, cls: type, values: dict[str, Any], as_saved: bool) -> Any:
+        return records.assemble(cls, values)
+
+
+class Loading(Delivery):
+    """Gives the tensors themselves, once `complete` has fetched those that were requested."""
+
+    def __init__(self, framework: Framework | None, device: Any) -> None:
+        super().__init__()
+        check_framework(framework)
+        self._framework, self._device = framework, device
+        self._bytes: dict[StoredTensor, memoryview] = {}
+        #: Each tensor as each kind, so that ties hold.
+        self.made: dict[tuple[StoredTensor, Hashable], Any] = {}
+
+    def _framework_for(self, tensor: StoredTensor) -> Framework:
+        return self._framework or tensor.default_framework
+
+    def request(self, tensor: StoredTensor, framework: Framework | None = None) -> None:
+        try:
+            check_holds(framework or self._framework_for(tensor), tensor.dtype, tensor.shape)
+        except TypeError as error:
+            raise MismatchError(str(error)) from error
+        self._requested.append(tensor)
+
+    def complete(
+        self, build: Callable[[], Any], *, threads: int | None, progress: bool, mmap: bool
+    ) -> Any:
+        with Workers(threads, "Loading" if progress else None) as workers:
+            self._bytes = read_all(list(dict.fromkeys(self._requested)), workers, mmap=mmap)
+        result = build()
+        # NumPy arrays stay in host memory, which is expected only beside tensors that do move.
+        on_host = self._device is None or str(self._device) == "cpu"
+        if not on_host and self.made and all(kind in ("numpy", "hptio") for _, kind in self.made):
+            raise ValueError(f'device={self._device!r} needs framework="torch" or "jax"')
+        return result
+
+    def tensor(self, tensor: StoredTensor, framework: Framework | None = None) -> Any:
+        key = tensor, (framework := framework or self._framework_for(tensor))
+        if key not in self.made:
+            self.made[key] = from_bytes(
+                self._bytes[tensor], tensor.dtype, tensor.shape, framework, self._device
+            )
+        return self.made[key]
+
+    def typed_tensor(self, tensor: StoredTensor, hint: Hint) -> Any:
+        value = self.tensor(tensor, hint.framework)
+        if hint.framework != "torch" or hint.origin is not sys.modules["torch"].nn.Parameter:
+            return value
+        if (tensor, hint.origin) not in self.made:
+            self.made[tensor, hint.origin] = hint.origin(
+                value, tensor.dtype.kind in ("float", "complex")
+            )
+        return self.made[tensor, hint.origin]
+
+    def custom(self, tag: str, value: Any) -> Any:
+        if tag in custom.BY_TAG:
+            return custom.BY_TAG[tag].decode(value)
+        warn(f"the type {tag!r:.80} is not registered, so it comes back as plain data")
+        return value
+
+    def record(self, cls: type, values: dict[str, Any], as_saved: bool) -> Any:
+        return records.construct(cls, values, as_saved=as_saved)

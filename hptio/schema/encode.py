@@ -1,0 +1,216 @@
+"""An object as a tree. Values decide what is stored; annotations add only their markers."""
+
+import enum
+import pathlib
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.tree import DEFAULT_FACTORIES, Node, Tagged, dotted, like, tensors_of
+from hptio.compress.settings import Compress, Inherited, Settings
+from hptio.errors import HptioError, LimitError, SchemaError
+from hptio.runtime import limits
+from hptio.schema import custom, records
+from hptio.schema.hints import ANY, Hint
+from hptio.tensor import DType
+from hptio.tensor.frameworks import Framework, framework_of, identity
+
+_PLAIN = {type(None), bool, int, float, complex, str, bytes}
+# Each gives the base type's value of a subclass's instance, whatever that overrides.
+_AS_PLAIN: dict[type, Any] = {
+    int: int.__int__,
+    float: float.__float__,
+    complex: complex.__complex__,
+    str: str.__str__,
+    bytes: bytes.__bytes__,
+}
+
+
+class _RefusedError(Exception):
+    """A value cannot be saved. The path is filled in on the way out."""
+
+    def __init__(self, reason: object, kind: type[HptioError] = SchemaError) -> None:
+        self.reason, self.kind = reason, kind
+        self.path: tuple[Any, ...] = ()
+
+
+def _dtype_node(value: Any) -> Tagged | None:
+    if isinstance(value, DType):
+        form = "hptio"
+    elif isinstance(value, np.dtype) and value.isnative:
+        form = "numpy"
+    elif isinstance(value, type) and (
+        issubclass(value, np.generic) or isinstance(getattr(value, "dtype", None), np.dtype)
+    ):
+        form = "numpy type"
+    elif (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
+        form = "torch"
+    else:
+        return None
+    return Tagged("dtype", form, DType(value).value)
+
+
+def _leaf(value: Any) -> Node:
+    if isinstance(value, np.generic) and not isinstance(value, str | bytes):
+        return Tagged("scalar", DType(value.dtype).value, np.asarray(value).tobytes())
+    if isinstance(value, pathlib.PurePath):
+        flavour = "windows" if isinstance(value, pathlib.PureWindowsPath) else "posix"
+        return Tagged("path", "local" if isinstance(value, pathlib.Path) else flavour, str(value))
+    if node := _dtype_node(value):
+        return node
+    for cls, as_plain in _AS_PLAIN.items():
+        if isinstance(value, cls):
+            return as_plain(value)
+    advice = (
+        "add @dataclass to its class"
+        if isinstance(value, records.Record)
+        else "mark its field with Skip(), or use hptio.register"
+    )
+    raise TypeError(f"a {type(value).__name__} is not plain data; {advice}")
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.settings: dict[StoredTensor, Settings] = {}
+        # The values are kept too: while they live, no other tensor can take their address.
+        self._seen: dict[Hashable, tuple[StoredTensor, Any]] = {}
+
+    def encode(self, value: Any, compress: Inherited) -> Node:
+        try:
+            return self._node(value, ANY, compress, 0)
+        except _RefusedError as refusal:
+            where = repr(dotted(refusal.path)) if refusal.path else "the object"
+            raise refusal.kind(f"cannot save {where}: {refusal.reason}") from refusal.__cause__
+
+    def _node(self, value: Any, hint: Hint, compress: Inherited, depth: int) -> Node:
+        cls = type(value)
+        if cls in _PLAIN:
+            return value
+        if hint is not ANY:
+            member = hint.narrowed(value)
+            for marker in hint.marked(Compress) + (
+                member.marked(Compress) if member is not hint else []
+            ):
+                compress = compress.then(marker)
+            hint = member
+        if registered := custom.BY_CLASS.get(cls):
+            return Tagged(
+                "custom",
+                registered.tag,
+                self._node(registered.encode(value), ANY, compress, _deeper(depth)),
+            )
+        if framework := framework_of(cls):
+            return self._tensor(value, framework, compress)
+        if isinstance(value, StoredTensor):
+            self.settings.setdefault(value, compress.settings)
+            return value
+        if isinstance(value, enum.Enum) and cls is not DType:
+            name = value.name if value.name in cls.__members__ else None
+            return Tagged("enum", cls.__name__, (name, self._key(value.value, _deeper(depth))))
+        if records.is_record(cls):
+            return self._record(value, hint, compress, depth)
+        if isinstance(value, Checkpoint):
+            self.settings = (
+                dict.fromkeys(tensors_of(value._root), compress.settings) | self.settings
+            )
+            return value._root
+        if isinstance(value, Mapping):
+            return self._mapping(value, hint.arg(1), compress, depth)
+        if isinstance(value, list | tuple):
+            items = self._children(
+                ((i, item, hint.item(i)) for i, item in enumerate(value)), compress, depth
+            )
+            return items if isinstance(value, list) else tuple(items)
+        if isinstance(value, set | frozenset):
+            return (set if isinstance(value, set) else frozenset)(
+                self._key(item, _deeper(depth)) for item in value
+            )
+        try:
+            return _leaf(value)
+        except (TypeError, ValueError) as error:
+            raise _RefusedError(error) from error
+
+    def _children(
+        self, children: Iterable[tuple[Any, Any, Hint]], compress: Inherited, depth: int
+    ) -> list[Node]:
+        nodes = []
+        depth = _deeper(depth)
+        for key, value, hint in children:
+            try:
+                nodes.append(self._node(value, hint, compress, depth))
+            except _RefusedError as refusal:
+                refusal.path = (key, *refusal.path)
+                raise
+        return nodes
+
+    def _tensor(self, value: Any, framework: Framework, compress: Inherited) -> StoredTensor:
+        try:
+            key = identity(value, framework)
+            if key in self._seen:
+                return self._seen[key][0]
+            tensor = MemoryTensor(value, framework)
+        except (TypeError, ValueError) as error:
+            raise _RefusedError(error) from error
+        if tensor.nbytes:
+            self._seen[key] = tensor, value
+        self.settings[tensor] = compress.settings
+        return tensor
+
+    def _key(self, value: Any, depth: int) -> Node:
+        node = self._node(value, ANY, Inherited(), depth)
+        if type(node) not in _PLAIN and tensors_of(node):
+            raise _RefusedError("a tensor cannot be a key, a member of a set or an enum's value")
+        return node
+
+    def _mapping(
+        self, value: Mapping[Any, Any], hint: Hint, compress: Inherited, depth: int
+    ) -> Node:
+        keys = [key if type(key) is str else self._key(key, _deeper(depth)) for key in value]
+        items = zip(
+            keys,
+            self._children(((key, item, hint) for key, item in value.items()), compress, depth),
+            strict=True,
+        )
+        if isinstance(value, defaultdict):
+            if value.default_factory not in DEFAULT_FACTORIES.values():
+                raise _RefusedError("its default factory is not a built-in type; make it a dict")
+            return defaultdict(value.default_factory, items)
+        if isinstance(value, OrderedDict):
+            ordered = OrderedDict(items)
+            if hasattr(value, "_metadata"):
+                ordered._metadata = self._key(value._metadata, _deeper(depth))  # type: ignore[attr-defined]
+            return ordered
+        return like(Counter(), items) if isinstance(value, Counter) else dict(items)
+
+    def _record(self, value: Any, hint: Hint, compress: Inherited, depth: int) -> Node:
+        cls: type = type(value)
+        fields = [
+            (field.name, getattr(value, field.name), field.hint)
+            for field in records.fields_for(cls, hint)
+            if not field.skipped and (field.required or hasattr(value, field.name))
+        ]
+        if records.is_model(cls):
+            fields += [(name, extra, ANY) for name, extra in (value.model_extra or {}).items()]
+        nodes = dict(
+            zip(
+                (name for name, _, _ in fields),
+                self._children(fields, compress, depth),
+                strict=True,
+            )
+        )
+        return Tagged(
+            "namedtuple" if isinstance(value, tuple) else "record",
+            cls.__name__,
+            nodes,
+            records.base_names(cls),
+        )
+
+
+def _deeper(depth: int) -> int:
+    if depth >= limits.NESTING.most:
+        raise _RefusedError(f"it contains itself, or is nested more than {depth} deep", LimitError)
+    return depth + 1

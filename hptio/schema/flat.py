@@ -1,0 +1,46 @@
+"""Dotted names seen as the nesting that they spell, as far as a class asks for it."""
+
+from dataclasses import dataclass
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.tree import Node
+from hptio.schema.hints import Hint
+from hptio.schema.values import MismatchError, as_index
+
+_MOST_GAPS = 10_000
+
+
+@dataclass
+class Flat:
+    """Tensors by the rest of their names."""
+
+    tensors: dict[str, StoredTensor]
+
+    def segments(self) -> dict[str, Node]:
+        groups: dict[str, dict[str, StoredTensor]] = {}
+        children: dict[str, Node] = {}
+        for name, tensor in self.tensors.items():
+            head, dot, rest = name.partition(".")
+            if dot:
+                groups.setdefault(head, {})[rest] = tensor
+            else:
+                children[head] = tensor
+        if both := children.keys() & groups.keys():
+            raise MismatchError(
+                f"{min(both)!r} is both a tensor and a prefix; use from_safetensors"
+            )
+        return children | {head: Flat(group) for head, group in groups.items()}
+
+    def shaped_for(self, hint: Hint) -> Node:
+        """As the dict or the list that the hint asks for."""
+        if hint.is_mapping:
+            values = hint.arg(1).members
+            nested = any(not value.framework and value.is_a(object) for value in values)
+            return self.segments() if nested else self.tensors
+        if not hint.is_collection:
+            return self.tensors
+        children = self.segments()
+        indices = [index for index in map(as_index, children) if index is not None]
+        if len(indices) != len(children) or max(indices, default=0) > len(indices) + _MOST_GAPS:
+            raise MismatchError(f"expected items numbered from 0, found {list(children)[:5]}")
+        return [children.get(str(index)) for index in range(max(indices, default=-1) + 1)]

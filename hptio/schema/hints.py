@@ -1,0 +1,163 @@
+"""Annotations in one normal form, whatever dialect they were written in."""
+
+import collections.abc
+import sys
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Annotated, Any, ForwardRef, Literal, TypeVar, Union, get_args, get_origin
+
+from hptio.errors import SchemaError
+from hptio.tensor.frameworks import Framework, framework_of
+
+M = TypeVar("M")
+
+_QUALIFIERS = (typing.Final, typing.Required, typing.NotRequired)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the names and the type variables in an annotation stand for."""
+
+    where: str = ""
+    names: dict[str, Any] = field(default_factory=dict)
+    variables: Mapping[Any, "Hint"] = field(default_factory=dict)
+
+    def evaluate(self, text: str) -> Any:
+        # The text is an annotation in the program's own source, never anything from a file.
+        try:
+            return eval(text, self.names)
+        except (NameError, AttributeError) as error:
+            raise SchemaError(
+                f"{self.where}: cannot resolve the annotation {text!r} ({error}); define or import "
+                "that name at module level, outside `if TYPE_CHECKING`"
+            ) from error
+
+
+@dataclass(frozen=True, eq=False)
+class Hint:
+    #: A class, or `Any`, `Union` or `Literal`.
+    origin: Any
+    raw_args: tuple[Any, ...] = ()
+    scope: Scope = field(default_factory=Scope)
+    markers: tuple[Any, ...] = ()
+
+    @cached_property
+    def args(self) -> tuple["Hint", ...]:
+        # Parsed only when needed, since an alias may contain itself.
+        return tuple(parse(arg, self.scope) for arg in self.raw_args if arg is not ...)
+
+    def arg(self, index: int) -> "Hint":
+        return self.args[index] if index < len(self.args) else ANY
+
+    def is_a(self, cls: type | types.UnionType) -> bool:
+        return (
+            isinstance(self.origin, type)
+            and self.origin is not Any
+            and issubclass(self.origin, cls)
+        )
+
+    @cached_property
+    def framework(self) -> Framework | None:
+        return framework_of(self.origin) if self.is_a(object) else None
+
+    @cached_property
+    def is_mapping(self) -> bool:
+        return self.is_a(Mapping)
+
+    @cached_property
+    def is_collection(self) -> bool:
+        abstract = self.origin in (collections.abc.Iterable, collections.abc.Collection)
+        return abstract or (
+            self.is_a(collections.abc.Sequence | collections.abc.Set) and not self.is_a(str | bytes)
+        )
+
+    @cached_property
+    def fixed_length(self) -> int | None:
+        return (
+            len(self.args)
+            if self.origin is tuple and self.raw_args and ... not in self.raw_args
+            else None
+        )
+
+    def item(self, index: int) -> "Hint":
+        return self.arg(0 if self.fixed_length is None else index)
+
+    @cached_property
+    def members(self) -> tuple["Hint", ...]:
+        """The alternatives other than None."""
+        alternatives = self.args if self.origin is Union else (self,)
+        return tuple(member for member in alternatives if member.origin is not types.NoneType)
+
+    @property
+    def is_optional(self) -> bool:
+        return self.origin is Union and len(self.members) < len(self.args)
+
+    def narrowed(self, value: object) -> "Hint":
+        """The member of a union that describes this value."""
+        if self.origin is not Union:
+            return self
+        fitting = [member for member in self.members if member.origin in type(value).__mro__]
+        return (fitting or self.members or (ANY,))[0] if len(self.members) == 1 or fitting else ANY
+
+    def marked(self, cls: type[M]) -> list[M]:
+        return [marker for marker in self.markers if isinstance(marker, cls)]
+
+    def __str__(self) -> str:
+        if self.origin is Union:
+            return " | ".join(map(str, self.args))
+        if self.origin is Literal:
+            return f"one of {', '.join(map(repr, self.raw_args))}"
+        return "None" if self.origin is types.NoneType else str(self.origin.__name__)
+
+
+ANY = Hint(Any)
+
+
+def _union(members: list[Hint], scope: Scope) -> Hint:
+    markers: tuple[Any, ...] = ()
+    present = [member for member in members if member.origin is not types.NoneType]
+    if len(present) == 1:
+        # Annotated[X, m] | None means Annotated[X | None, m].
+        markers = present[0].markers
+        members = [replace(member, markers=()) for member in members]
+    flat = [
+        each
+        for member in members
+        for each in (member.args if member.origin is Union and not member.markers else (member,))
+    ]
+    return Hint(Union, tuple(flat), scope, markers)
+
+
+def parse(annotation: Any, scope: Scope) -> Hint:
+    if isinstance(annotation, Hint):
+        return annotation
+    if isinstance(annotation, str | ForwardRef):
+        return parse(scope.evaluate(getattr(annotation, "__forward_arg__", annotation)), scope)  # type: ignore[arg-type]
+    if isinstance(annotation, TypeVar):
+        return scope.variables.get(annotation) or parse(annotation.__bound__ or Any, scope)
+    if isinstance(annotation, typing.NewType):
+        return parse(annotation.__supertype__, scope)
+    origin, args = get_origin(annotation) or annotation, get_args(annotation)
+    if origin is Annotated:
+        inner = parse(args[0], scope)
+        return replace(inner, markers=(*inner.markers, *args[1:]))
+    if any(origin is qualifier for qualifier in _QUALIFIERS):
+        return parse(args[0] if args else Any, scope)
+    if type(origin).__name__ == "TypeAliasType":
+        variables = dict(
+            zip(origin.__type_params__, (parse(arg, scope) for arg in args), strict=False)
+        )
+        names = scope.names | vars(sys.modules.get(origin.__module__, typing))
+        return parse(origin.__value__, Scope(scope.where, names, variables))
+    if origin is Union or origin is types.UnionType:
+        return _union([parse(arg, scope) for arg in args], scope)
+    if origin is None:
+        return Hint(types.NoneType)
+    if typing.is_typeddict(origin):
+        return Hint(dict)
+    if origin is Literal or (isinstance(origin, type) and origin not in (Any, object)):
+        return Hint(origin, args, scope)
+    return ANY

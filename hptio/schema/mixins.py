@@ -1,0 +1,40 @@
+from typing import Any, Self, Unpack
+
+from hptio.schema import api
+from hptio.schema.options import LoadOptions, SaveOptions
+from hptio.schema.records import Record
+from hptio.storage.folder import Src
+from hptio.storage.sink import Dest
+
+
+class Save(Record):
+    """Gives a dataclass `.save()`."""
+
+    __slots__ = ()
+
+    def save(self, dest: Dest, **options: Unpack[SaveOptions]) -> None:
+        """See `hptio.save`."""
+        api.save(self, dest, **options)
+
+
+class Load(Record):
+    """Gives a dataclass `.load()` and `.read_meta()`."""
+
+    __slots__ = ()
+
+    @classmethod
+    def load(cls, src: Src, **options: Unpack[LoadOptions]) -> Self:
+        """See `hptio.load`."""
+        instance: Self = api.load(src, cls, **options)
+        return instance
+
+    @classmethod
+    def read_meta(cls, src: Src, *, strict: bool = False) -> Any:
+        """An instance with a `TensorMeta` for each tensor. Reads no data; runs no `__init__`."""
+        return api.read_meta(src, cls, strict=strict)
+
+
+class Savable(Save, Load):
+    """Gives a dataclass `.save()`, `.load()` and `.read_meta()`."""
+
+    __slots__ = ()

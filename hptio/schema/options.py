@@ -1,0 +1,26 @@
+"""The keyword options of `save` and `load`, for the methods that pass them on."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from hptio.compress import Compress
+from hptio.tensor.frameworks import Framework
+
+
+class SaveOptions(TypedDict, total=False):
+    compress: Compress | str | None
+    format: str | None
+    metadata: Mapping[str, str] | None
+    durable: bool
+    threads: int | None
+    progress: bool
+
+
+class LoadOptions(TypedDict, total=False):
+    framework: Framework | None
+    device: Any
+    strict: bool
+    mmap: bool
+    verify: bool
+    threads: int | None
+    progress: bool

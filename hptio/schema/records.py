@@ -1,0 +1,231 @@
+"""Classes with named fields: dataclasses, named tuples and pydantic models."""
+
+import dataclasses
+import inspect
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple, get_args, get_origin
+from weakref import WeakKeyDictionary
+
+from hptio.errors import SchemaError
+from hptio.schema.hints import Hint, Scope, parse
+from hptio.schema.markers import Renamed, Skip
+
+_LOCAL_TYPES: WeakKeyDictionary[type, dict[str, Any]] = WeakKeyDictionary()
+
+
+class Field(NamedTuple):
+    name: str
+    hint: Hint
+    #: Whether an instance cannot be made without a value for it.
+    required: bool
+
+    @property
+    def skipped(self) -> bool:
+        return any(isinstance(marker, Skip) or marker is Skip for marker in self.hint.markers)
+
+    @property
+    def old_names(self) -> list[str]:
+        return [name for marker in self.hint.marked(Renamed) for name in marker.names]
+
+
+class Record:
+    """The base of the mixins. It lets a local class name the other types of its function."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame and frame.f_code.co_name in (
+            "__init_subclass__",
+            "__new__",
+            "_add_slots",
+            "_process_class",
+            "wrap",
+            "dataclass",
+        ):
+            frame = frame.f_back
+        if frame and frame.f_locals is not frame.f_globals:
+            _LOCAL_TYPES[cls] = {
+                name: value
+                for name, value in frame.f_locals.items()
+                if isinstance(value, type | types.ModuleType)
+                or get_origin(value)
+                or type(value).__module__ == "typing"
+            }
+
+
+def is_model(cls: Any) -> bool:
+    pydantic = sys.modules.get("pydantic.main")
+    return pydantic is not None and isinstance(cls, type) and issubclass(cls, pydantic.BaseModel)
+
+
+def is_named_tuple(cls: Any) -> bool:
+    return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+def is_record(cls: Any) -> bool:
+    return dataclasses.is_dataclass(cls) or is_named_tuple(cls) or is_model(cls)
+
+
+@lru_cache(maxsize=1024)
+def base_names(cls: type) -> tuple[str, ...]:
+    return tuple(
+        base.__name__
+        for base in cls.__mro__[1:]
+        if is_record(base) and base.__name__ != "BaseModel"
+    )
+
+
+def family(cls: type) -> list[type]:
+    """The class and its imported subclasses, as far as they are records."""
+
+    def descend(parent: type) -> Iterator[type]:
+        yield parent
+        children: list[type] = type.__subclasses__(parent)
+        for child in children:
+            yield from descend(child)
+
+    # A class that was defined again, as `slots=True` and notebooks do, replaces its earlier self.
+    latest = {
+        (each.__module__, each.__qualname__, base_names(each)): each
+        for each in descend(cls)
+        if is_record(each)
+    }
+    return list(latest.values())
+
+
+def _scope(cls: type, owner: type, variables: Mapping[Any, Hint]) -> Scope:
+    """For the annotations that `owner`, a base of `cls` or itself, declares."""
+    fields = getattr(cls, "__dataclass_fields__", ())
+    nested = {
+        name: value
+        for name, value in vars(owner).items()
+        if name not in fields and (isinstance(value, type) or get_origin(value))
+    }
+    parameters = {variable.__name__: variable for variable in getattr(owner, "__type_params__", ())}
+    module = vars(sys.modules[owner.__module__]) if owner.__module__ in sys.modules else {}
+    names = module | _LOCAL_TYPES.get(owner, {}) | nested | parameters | {owner.__name__: owner}
+    return Scope(owner.__qualname__, names, variables)
+
+
+def _scopes(cls: type, args: tuple[Hint, ...]) -> dict[type, Scope]:
+    """A scope for each base class, with the arguments that reach it through generic bases."""
+    arguments = {cls: args}
+    scopes = {}
+    for owner in cls.__mro__[:-1]:
+        variables = dict(
+            zip(getattr(owner, "__parameters__", ()), arguments.get(owner, ()), strict=False)
+        )
+        scopes[owner] = scope = _scope(cls, owner, variables)
+        for base in vars(owner).get("__orig_bases__", ()):
+            arguments.setdefault(
+                get_origin(base), tuple(parse(arg, scope) for arg in get_args(base))
+            )
+    return scopes
+
+
+def _check_decorated(cls: type) -> None:
+    for owner in cls.__mro__:
+        if "__dataclass_fields__" in vars(owner):
+            return
+        if any("ClassVar" not in str(each) for each in inspect.get_annotations(owner).values()):
+            raise SchemaError(
+                f"{owner.__qualname__} declares fields but lacks the @dataclass decorator"
+            )
+
+
+@lru_cache(maxsize=1024)
+def fields_of(cls: Any, args: tuple[Hint, ...] = ()) -> tuple[Field, ...]:
+    if is_model(cls):
+        scope = _scope(cls, cls, {})
+        return tuple(
+            Field(
+                name,
+                dataclasses.replace(parse(info.annotation, scope), markers=tuple(info.metadata)),
+                info.is_required(),
+            )
+            for name, info in cls.model_fields.items()
+        )
+    if is_named_tuple(cls):
+        required = {name: name not in cls._field_defaults for name in cls._fields}
+    else:
+        _check_decorated(cls)
+        required = {
+            each.name: each.init and each.default is each.default_factory is dataclasses.MISSING
+            for each in dataclasses.fields(cls)
+        }
+    declared = {
+        name: (annotation, dataclasses.replace(scope, where=f"{scope.where}.{name}"))
+        for owner, scope in reversed(_scopes(cls, args).items())
+        for name, annotation in inspect.get_annotations(owner).items()
+    }
+    return tuple(
+        Field(name, parse(*declared.get(name, (Any, Scope()))), needed)
+        for name, needed in required.items()
+    )
+
+
+def fields_for(cls: type, hint: Hint) -> tuple[Field, ...]:
+    """The fields of a class that stands where `hint` was declared."""
+    return fields_of(cls, hint.args if hint.origin is cls else ())
+
+
+@lru_cache(maxsize=1024)
+def _init_takes(cls: type, names: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(cls).bind(**dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
+
+
+def assemble(cls: Any, values: dict[str, Any]) -> Any:
+    """An instance with these values and its defaults, without running the class's own code."""
+    if is_named_tuple(cls):
+        return tuple.__new__(
+            cls, (values.get(name, cls._field_defaults.get(name)) for name in cls._fields)
+        )
+    if is_model(cls):
+        return cls.model_construct(**values)
+    instance = object.__new__(cls)
+    for each in dataclasses.fields(cls):
+        if each.name in values:
+            object.__setattr__(instance, each.name, values[each.name])
+        elif each.default is not dataclasses.MISSING:
+            object.__setattr__(instance, each.name, each.default)
+        elif each.default_factory is not dataclasses.MISSING:
+            object.__setattr__(instance, each.name, each.default_factory())
+    return instance
+
+
+def construct(cls: Any, values: dict[str, Any], *, as_saved: bool) -> Any:
+    """An instance made by the class's own constructor, where that takes the fields.
+
+    Values that were saved from an instance have been through `__post_init__` or the validators once
+    already. With `as_saved` they are put back afterwards, so that nothing is converted twice.
+    """
+    if is_named_tuple(cls):
+        return assemble(cls, values)
+    if is_model(cls):
+        given = values["root"] if cls.__pydantic_root_model__ else values
+        instance = cls.model_validate(given, by_alias=False, by_name=True)
+        arguments = tuple(values)
+    else:
+        arguments = tuple(
+            each.name for each in dataclasses.fields(cls) if each.init and each.name in values
+        )
+        if not _init_takes(cls, arguments):
+            return assemble(cls, values)
+        instance = cls(**{name: values[name] for name in arguments})
+    for each in (
+        fields_of(cls)
+        if as_saved
+        else (each for each in fields_of(cls) if each.name not in arguments)
+    ):
+        if each.name in values:
+            object.__setattr__(instance, each.name, values[each.name])
+    return instance

@@ -1,0 +1,111 @@
+"""Places that hold files side by side: weights, their shards and `config.json`."""
+
+import errno
+import os
+import re
+from abc import ABC, abstractmethod
+from typing import IO, NamedTuple, TypeAlias
+
+from hptio.runtime.extras import require
+from hptio.storage.source import BytesSource, Source, open_path, open_stream
+
+Src: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
+
+_HUB_URL = re.compile(
+    r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<file>.*))?"
+)
+
+
+class Folder(ABC):
+    name: str
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The files directly inside."""
+
+    @abstractmethod
+    def open(self, name: str) -> Source:
+        """Raises `FileNotFoundError`."""
+
+
+class LocalFolder(Folder):
+    def __init__(self, path: str) -> None:
+        self.name = path
+
+    def names(self) -> list[str]:
+        with os.scandir(self.name or ".") as entries:
+            return sorted(entry.name for entry in entries if not entry.is_dir())
+
+    def open(self, name: str) -> Source:
+        return open_path(os.path.join(self.name, name))
+
+
+class HubFolder(Folder):
+    """A folder of a model on the Hugging Face Hub. Files are fetched into its cache when opened."""
+
+    def __init__(self, repo: str, revision: str | None, subfolder: str) -> None:
+        self._hub = require("huggingface_hub", "hub")
+        self._repo, self._revision = repo, revision
+        self._prefix = f"{subfolder}/" if subfolder else ""
+        self.name = f"hf://{repo}{f'@{revision}' if revision else ''}/{self._prefix}"
+
+    def names(self) -> list[str]:
+        # Asking for the usual names first also works offline, from the cache.
+        for usual in ("model.safetensors", "model.safetensors.index.json"):
+            try:
+                self._fetch(usual)
+            except FileNotFoundError:
+                continue
+            return [usual]
+        files = self._hub.list_repo_files(self._repo, revision=self._revision)
+        inside = (
+            file.removeprefix(self._prefix) for file in files if file.startswith(self._prefix)
+        )
+        return sorted(name for name in inside if "/" not in name)
+
+    def open(self, name: str) -> Source:
+        source = open_path(self._fetch(name))
+        source.name = self.name + name
+        return source
+
+    def _fetch(self, name: str) -> str:
+        try:
+            return str(
+                self._hub.hf_hub_download(self._repo, self._prefix + name, revision=self._revision)
+            )
+        except self._hub.errors.RemoteEntryNotFoundError as error:
+            raise FileNotFoundError(
+                errno.ENOENT, os.strerror(errno.ENOENT), self.name + name
+            ) from error
+
+
+class Location(NamedTuple):
+    """A file, a folder, or a file and the folder that it was named in."""
+
+    source: Source | None
+    folder: Folder | None
+
+
+def _locate_on_hub(url: str) -> Location:
+    match = _HUB_URL.fullmatch(url)
+    if not match:
+        raise ValueError(f"expected hf://org/name[@revision][/file], found {url!r}")
+    subfolder, _, file = (match["file"] or "").rpartition("/")
+    if "." not in file:
+        subfolder, file = (match["file"] or "").rstrip("/"), ""
+    folder = HubFolder(match["repo"], match["revision"], subfolder)
+    return Location(folder.open(file) if file else None, folder)
+
+
+def locate(src: Src) -> Location:
+    if isinstance(src, bytes | bytearray | memoryview):
+        return Location(BytesSource(src), None)
+    if not isinstance(src, str | os.PathLike):
+        return Location(open_stream(src), None)
+    path = os.fspath(src)
+    if path.startswith("hf://"):
+        return _locate_on_hub(path)
+    if os.path.isdir(path):
+        return Location(None, LocalFolder(path))
+    # Links are left unresolved: in a Hub cache, the siblings lie beside the link.
+    return Location(open_path(path), LocalFolder(os.path.dirname(path)))

@@ -1,0 +1,6 @@
+"""Tensors in memory, their dtypes, and their passage to and from the frameworks."""
+
+from hptio.tensor.dtype import DType
+from hptio.tensor.tensor import Tensor
+
+__all__ = ["DType", "Tensor"]

@@ -1,0 +1,103 @@
+"""The one dtype table."""
+
+import math
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+from hptio.runtime.extras import require
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Shape: TypeAlias = tuple[int, ...]
+Kind: TypeAlias = Literal["bool", "int", "uint", "float", "complex", "packed"]
+
+
+class DType(StrEnum):
+    """An element type. `DType(x)` takes a name, or a dtype of NumPy, torch or JAX."""
+
+    kind: Kind
+    bits: int
+    safetensors: str | None
+    #: The NumPy dtype that holds the bits: the type itself, or an unsigned integer.
+    storage: np.dtype[Any]
+
+    def __new__(
+        cls, name: Any, kind: Kind = "packed", bits: int = 0, stored: str = "", code: str = ""
+    ) -> Self:
+        member = str.__new__(cls, name)
+        member._value_ = name
+        vars(member).update(
+            kind=kind, bits=bits, storage=np.dtype(stored), safetensors=code or None
+        )
+        return member
+
+    bool = "bool", "bool", 8, "?", "BOOL"
+    int8 = "int8", "int", 8, "i1", "I8"
+    int16 = "int16", "int", 16, "i2", "I16"
+    int32 = "int32", "int", 32, "i4", "I32"
+    int64 = "int64", "int", 64, "i8", "I64"
+    uint8 = "uint8", "uint", 8, "u1", "U8"
+    uint16 = "uint16", "uint", 16, "u2", "U16"
+    uint32 = "uint32", "uint", 32, "u4", "U32"
+    uint64 = "uint64", "uint", 64, "u8", "U64"
+    float16 = "float16", "float", 16, "f2", "F16"
+    bfloat16 = "bfloat16", "float", 16, "u2", "BF16"
+    float32 = "float32", "float", 32, "f4", "F32"
+    float64 = "float64", "float", 64, "f8", "F64"
+    complex64 = "complex64", "complex", 64, "c8", "C64"
+    complex128 = "complex128", "complex", 128, "c16"
+    float8_e4m3fn = "float8_e4m3fn", "float", 8, "u1", "F8_E4M3"
+    float8_e4m3fnuz = "float8_e4m3fnuz", "float", 8, "u1", "F8_E4M3FNUZ"
+    float8_e5m2 = "float8_e5m2", "float", 8, "u1", "F8_E5M2"
+    float8_e5m2fnuz = "float8_e5m2fnuz", "float", 8, "u1", "F8_E5M2FNUZ"
+    float8_e8m0fnu = "float8_e8m0fnu", "float", 8, "u1", "F8_E8M0"
+    # ml_dtypes has unpacked types of the same names without the suffix.
+    float4_e2m1fn_x2 = "float4_e2m1fn_x2", "packed", 4, "u1", "F4"
+    float6_e2m3fn_x4 = "float6_e2m3fn_x4", "packed", 6, "u1", "F6_E2M3"
+    float6_e3m2fn_x4 = "float6_e3m2fn_x4", "packed", 6, "u1", "F6_E3M2"
+
+    @classmethod
+    def _missing_(cls, value: Any) -> "DType | None":
+        if isinstance(value, str):
+            name = value
+        elif type(value).__module__ == "torch":
+            name = str(value).removeprefix("torch.")
+        elif isinstance(value, np.dtype | type):
+            name = np.dtype(value).name
+        else:
+            return None
+        if name not in cls.__members__:
+            raise ValueError(f"hptio has no dtype {name!r}; it has {', '.join(cls)}")
+        return cls[name]
+
+    @cached_property
+    def word(self) -> int:
+        """The bytes that a change of byte order reverses."""
+        return self.storage.itemsize // (2 if self.kind == "complex" else 1)
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self.kind == "packed":
+            raise TypeError(f"NumPy has no {self}; use hptio.Tensor")
+        if self.storage.name == self:
+            return self.storage
+        import ml_dtypes
+
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self))
+        return dtype
+
+    @cached_property
+    def torch(self) -> Any:
+        dtype = getattr(require("torch", "torch"), self, None)
+        if dtype is None:
+            raise TypeError(f"torch has no {self}; use hptio.Tensor")
+        return dtype
+
+    def nbytes(self, shape: Shape) -> int:
+        """Raises `ValueError` if packed elements do not fill whole bytes."""
+        nbytes, spare_bits = divmod(math.prod(shape) * self.bits, 8)
+        if spare_bits:
+            raise ValueError(f"{self} of shape {shape} does not fill whole bytes")
+        return nbytes

@@ -1,0 +1,80 @@
+"""Which library a tensor belongs to, without importing any that the program has not."""
+
+import sys
+from collections.abc import Hashable
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from hptio import _core
+from hptio.runtime.extras import require
+from hptio.tensor import torch_interop
+from hptio.tensor.dtype import DType, Shape
+from hptio.tensor.tensor import Tensor
+
+Framework: TypeAlias = Literal["numpy", "torch", "jax", "hptio"]
+FRAMEWORKS: tuple[Framework, ...] = get_args(Framework)
+
+
+def check_framework(framework: str | None) -> None:
+    if framework is not None and framework not in FRAMEWORKS:
+        raise ValueError(f"framework must be one of {', '.join(FRAMEWORKS)}, not {framework!r}")
+
+
+def framework_of(cls: type) -> Framework | None:
+    if issubclass(cls, np.ndarray):
+        return "numpy"
+    if issubclass(cls, Tensor):
+        return "hptio"
+    if (torch := sys.modules.get("torch")) and issubclass(cls, torch.Tensor):
+        return "torch"
+    if (jax := sys.modules.get("jax")) and issubclass(cls, jax.Array):
+        return "jax"
+    return None
+
+
+def identity(value: Any, framework: Framework) -> Hashable:
+    """Equal for two non-empty tensors just when they are the same view of the same memory."""
+    if framework == "torch":
+        return torch_interop.identity(value)
+    if framework == "numpy":
+        return _core.address(value), value.strides, value.shape, value.dtype
+    if framework == "hptio":
+        return identity(value.storage, "numpy"), value.dtype, value.shape
+    return id(value)
+
+
+def check_holds(framework: Framework, dtype: DType, shape: Shape) -> None:
+    """Raises `TypeError` if the framework cannot hold such a tensor exactly."""
+    if framework == "torch":
+        torch_interop.torch_shape(dtype, shape)
+    elif framework != "hptio" and dtype.kind == "packed":
+        raise TypeError(f"{framework} has no {dtype}; use hptio.Tensor")
+    elif (
+        framework == "jax"
+        and require("jax", "jax").dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy
+    ):
+        raise TypeError(f"JAX would narrow {dtype} to 32 bits; set jax_enable_x64")
+
+
+def export(tensor: Tensor, framework: Framework, device: Any = None) -> Any:
+    if framework == "numpy":
+        return tensor.numpy()
+    if framework == "torch":
+        return tensor.torch() if device is None else tensor.torch().to(device)
+    if framework == "jax":
+        check_holds(framework, tensor.dtype, tensor.shape)
+        jax = require("jax", "jax")
+        if isinstance(device, str):
+            platform, _, number = device.partition(":")
+            device = jax.devices(platform)[int(number or 0)]
+        return jax.device_put(tensor.numpy(), device)
+    return tensor
+
+
+def from_bytes(
+    data: memoryview, dtype: DType, shape: Shape, framework: Framework, device: Any
+) -> Any:
+    if framework == "numpy":
+        return np.ndarray(shape, dtype.numpy, data)
+    return export(Tensor.frombuffer(data, dtype, shape), framework, device)

@@ -1,0 +1,71 @@
+"""Copies between layouts and byte orders, in the core."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hptio import _core
+from hptio.runtime.scratch import allocate
+from hptio.tensor.dtype import Array, Shape
+
+
+def empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """Like `np.empty`, but aligned, and on huge pages when it is large."""
+    return np.ndarray(shape, dtype, allocate([math.prod(shape) * dtype.itemsize])[0])
+
+
+def bytes_of(array: Array) -> memoryview:
+    """The memory of a C-contiguous array."""
+    return array.data.cast("B") if array.size else memoryview(bytearray())
+
+
+def copy_into(target: Array, source: Array) -> None:
+    swap = target.dtype.isnative != source.dtype.isnative
+    if swap and source.dtype.kind == "c":
+        _core.copy(target.real, source.real, swap)
+        _core.copy(target.imag, source.imag, swap)
+    else:
+        _core.copy(target, source, swap)
+
+
+def packed_copy(array: Array) -> Array:
+    """A copy in C order and native byte order."""
+    result = empty(array.shape, array.dtype.newbyteorder("="))
+    copy_into(result, array)
+    return result
+
+
+def swap_words(target: memoryview, source: memoryview, word: int) -> None:
+    _core.copy(np.frombuffer(target, f"u{word}"), np.frombuffer(source, f"u{word}"), True)
+
+
+def boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[slice, ...]]:
+    """The few rectangular selections that make up elements `start` to `stop`, in C order."""
+    if start == stop:
+        return
+    if not shape:
+        yield ()
+        return
+    row = math.prod(shape[1:])
+    while start < stop:
+        index, inside = divmod(start, row)
+        whole_rows = 0 if inside else (stop - start) // row
+        if whole_rows:
+            yield (slice(index, index + whole_rows),)
+            start += whole_rows * row
+        else:
+            end = min(row, inside + stop - start)
+            for box in boxes(shape[1:], inside, end):
+                yield slice(index, index + 1), *box
+            start += end - inside
+
+
+def gather(array: Array, start: int, out: memoryview) -> None:
+    """Fill `out` with the elements from `start` on, in C order and native byte order."""
+    target = np.frombuffer(out, array.dtype.newbyteorder("="))
+    for box in boxes(array.shape, start, start + target.size):
+        part = array[box] if box else array
+        copy_into(target[: part.size].reshape(part.shape), part)
+        target = target[part.size :]

@@ -1,0 +1,20 @@
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/buffer.h"
+#include "kernels/isa.h"
+
+NB_MODULE(_core, module) {
+  using namespace hptio;
+  // Arrays that are still alive when the interpreter exits are no leak.
+  nb::set_leak_warnings(false);
+  module.def("active_isa", [] { return name_of(active_isa()); });
+  module.def("select_isa", select_isa);
+  module.def("supported_isas", [] {
+    std::vector<std::string_view> names;
+    for (Isa isa : supported_isas()) names.push_back(name_of(isa));
+    return names;
+  });
+  bind_codec(module);
+  bind_memory(module);
+}

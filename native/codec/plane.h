@@ -1,0 +1,26 @@
+// One plane of one block: stored, constant, or Huffman-coded with a bitmap for each tree node.
+#pragma once
+
+#include "codec/prefix_code.h"
+
+namespace hptio {
+
+constexpr size_t kBlockValues = 32768;
+// The odd multiple of 64 keeps buffers that lie side by side out of each other's cache sets.
+constexpr size_t kPlaneBytes = kBlockValues + 13 * kPlaneSlack;
+
+// The encoder needs room for a run of symbols on each level of the tree.
+constexpr size_t kEncodeScratchBytes = (PrefixCode::kMaxLength + 1) * kPlaneBytes;
+
+// A plane takes at most n + 1 bytes, but an attempt that is then dropped can reach this far.
+constexpr size_t plane_attempt_bytes(size_t n) { return 2 * n + 1024; }
+
+// `thorough` counts every symbol instead of a sample, and accepts any gain however slow to decode.
+// Returns the end of what it wrote.
+uint8_t* encode_plane(const uint8_t* symbols, size_t n, bool thorough, uint8_t* scratch,
+                      uint8_t* out);
+
+// Returns the symbols, in `buffer` or in the input itself. Both buffers hold kPlaneBytes.
+const uint8_t* decode_plane(Reader& input, size_t n, uint8_t* buffer, uint8_t* scratch);
+
+}  // namespace hptio

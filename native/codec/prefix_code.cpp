@@ -1,0 +1,103 @@
+#include "codec/prefix_code.h"
+
+#include <algorithm>
+
+namespace hptio {
+namespace {
+
+// Huffman's algorithm with two queues. `leaves` holds count << 8 | symbol, sorted.
+// Returns the greatest length.
+int assign_lengths(std::span<const uint32_t> leaves, uint32_t least_count, ByteMap& lengths) {
+  const size_t n = leaves.size(), root = 2 * n - 2;
+  uint32_t weight[511];
+  uint16_t parent[511];
+  for (size_t i = 0; i < n; ++i) weight[i] = std::max(leaves[i] >> 8, least_count);
+  for (size_t node = n, leaf = 0, inner = n; node <= root; ++node) {
+    weight[node] = 0;
+    for (int side = 0; side < 2; ++side) {
+      const bool take_leaf = leaf < n && (inner == node || weight[leaf] <= weight[inner]);
+      const size_t child = take_leaf ? leaf++ : inner++;
+      weight[node] += weight[child];
+      parent[child] = static_cast<uint16_t>(node);
+    }
+  }
+  uint8_t depth[511];
+  depth[root] = 0;
+  for (size_t node = root; node-- > 0;) depth[node] = static_cast<uint8_t>(depth[parent[node]] + 1);
+  for (size_t i = 0; i < n; ++i) lengths[leaves[i] & 255] = depth[i];
+  return *std::max_element(depth, depth + n);
+}
+
+}  // namespace
+
+PrefixCode::PrefixCode(const ByteMap& lengths, int lowest, int highest)
+    : lengths_(lengths), lowest_(lowest), highest_(highest) {
+  int per_length[kMaxLength + 1] = {}, next_rank[kMaxLength + 1], code_space = 0;
+  for (int symbol = lowest; symbol <= highest; ++symbol) ++per_length[lengths[symbol]];
+  for (int length = 1; length <= kMaxLength; ++length) {
+    next_rank[length] = size_;
+    size_ += per_length[length];
+    code_space += per_length[length] << (kMaxLength - length);
+  }
+  if (code_space != 1 << kMaxLength) throw DecodeError("the code lengths form no complete code");
+  for (int symbol = lowest; symbol <= highest; ++symbol) {
+    if (lengths[symbol]) symbols_[next_rank[lengths[symbol]]++] = static_cast<uint8_t>(symbol);
+  }
+}
+
+PrefixCode PrefixCode::fit(const Histogram& counts) {
+  uint32_t leaves[256];
+  size_t n = 0;
+  for (uint32_t symbol = 0; symbol < 256; ++symbol) {
+    if (counts[symbol]) leaves[n++] = counts[symbol] << 8 | symbol;
+  }
+  const int lowest = leaves[0] & 255, highest = leaves[n - 1] & 255;
+  std::sort(leaves, leaves + n);
+  // Overrating the rarest symbols costs almost nothing, and gathers them in a few flat subtrees.
+  ByteMap lengths{};
+  for (uint32_t least = 4; assign_lengths({leaves, n}, least, lengths) > kMaxLength;) least *= 2;
+  return {lengths, lowest, highest};
+}
+
+PrefixCode PrefixCode::read(Reader& input) {
+  const int lowest = input.read<uint8_t>(), highest = input.read<uint8_t>();
+  if (highest <= lowest) throw DecodeError("a code has fewer than two symbols");
+  const Bytes nibbles = input.take((highest - lowest) / 2 + 1);
+  ByteMap lengths{};
+  for (int i = 0; i <= highest - lowest; ++i)
+    lengths[lowest + i] = (nibbles[i / 2] >> (i % 2 * 4)) & 15;
+  return {lengths, lowest, highest};
+}
+
+uint8_t* PrefixCode::write(uint8_t* out) const {
+  *out++ = static_cast<uint8_t>(lowest_);
+  *out++ = static_cast<uint8_t>(highest_);
+  for (int symbol = lowest_; symbol <= highest_; symbol += 2) {
+    *out++ = static_cast<uint8_t>(lengths_[symbol] |
+                                  (symbol < highest_ ? lengths_[symbol + 1] << 4 : 0));
+  }
+  return out;
+}
+
+size_t PrefixCode::coded_bits(const Histogram& counts) const {
+  size_t bits = 0;
+  for (int symbol = lowest_; symbol <= highest_; ++symbol)
+    bits += counts[symbol] * lengths_[symbol];
+  return bits;
+}
+
+ByteMap PrefixCode::ranks() const {
+  ByteMap ranks{};
+  for (int rank = 0; rank < size_; ++rank) ranks[symbols_[rank]] = static_cast<uint8_t>(rank);
+  return ranks;
+}
+
+std::pair<PrefixCode::Node, PrefixCode::Node> PrefixCode::children(Node node) const {
+  int middle = node.first;
+  for (int space = 1 << (kMaxLength - node.depth - 1); space > 0; ++middle) {
+    space -= 1 << (kMaxLength - length(middle));
+  }
+  return {{node.first, middle, node.depth + 1}, {middle, node.end, node.depth + 1}};
+}
+
+}  // namespace hptio

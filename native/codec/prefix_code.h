@@ -1,0 +1,45 @@
+// A canonical Huffman code over bytes, seen as a tree.
+#pragma once
+
+#include "codec/reader.h"
+#include "kernels/planes.h"
+
+namespace hptio {
+
+class PrefixCode {
+ public:
+  static constexpr int kMaxLength = 15;
+
+  // Symbols are ranked by code length, then by value, so each subtree holds a range of ranks.
+  struct Node {
+    int first, end, depth;
+  };
+
+  // Needs at least two symbols with a count.
+  static PrefixCode fit(const Histogram& counts);
+  static PrefixCode read(Reader& input);
+  uint8_t* write(uint8_t* out) const;
+
+  size_t coded_bits(const Histogram& counts) const;
+  ByteMap ranks() const;
+
+  Node root() const { return {0, size_, 0}; }
+  std::pair<Node, Node> children(Node node) const;
+  // Whether all leaves lie on one level, near enough for a single table look-up.
+  bool is_flat(Node node) const {
+    return length(node.first) == length(node.end - 1) && flat_bits(node) <= kMaxDigitBits;
+  }
+  int flat_bits(Node node) const { return length(node.first) - node.depth; }
+  // At least 16 bytes can be read here.
+  const uint8_t* symbols(Node node) const { return &symbols_[node.first]; }
+
+ private:
+  PrefixCode(const ByteMap& lengths, int lowest, int highest);
+  int length(int rank) const { return lengths_[symbols_[rank]]; }
+
+  ByteMap lengths_;
+  int lowest_, highest_, size_ = 0;
+  std::array<uint8_t, 256 + 16> symbols_{};
+};
+
+}  // namespace hptio

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <stdexcept>
+
+#include "kernels/bytes.h"
+
+namespace hptio {
+
+struct DecodeError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// The decoder's only access to its input, so that every read is bounds-checked in one place.
+class Reader {
+ public:
+  explicit Reader(Bytes input) : rest_(input) {}
+
+  Bytes take(size_t size) {
+    if (size > rest_.size()) throw DecodeError("the data ends early");
+    const Bytes taken = rest_.first(size);
+    rest_ = rest_.subspan(size);
+    return taken;
+  }
+
+  template <class T>
+  T read() {
+    return load<T>(take(sizeof(T)).data());
+  }
+
+  void expect_end() const {
+    if (!rest_.empty()) throw DecodeError("bytes are left over");
+  }
+
+ private:
+  Bytes rest_;
+};
+
+}  // namespace hptio

@@ -1,0 +1,44 @@
+#include "kernels/isa.h"
+
+#include <atomic>
+#include <stdexcept>
+#include <string>
+
+namespace hptio {
+namespace {
+
+std::atomic<Isa>& selected() {
+  static std::atomic<Isa> isa{supported_isas().back()};
+  return isa;
+}
+
+}  // namespace
+
+std::string_view name_of(Isa isa) { return isa == Isa::kAvx2 ? "avx2" : "scalar"; }
+
+std::vector<Isa> supported_isas() {
+  std::vector<Isa> isas{Isa::kScalar};
+#if defined(__x86_64__)
+  // The builtin also asks whether the operating system saves the wide registers.
+  // Every processor with AVX2 has F16C and POPCNT.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
+      __builtin_cpu_supports("pclmul")) {
+    isas.push_back(Isa::kAvx2);
+  }
+#endif
+  return isas;
+}
+
+Isa active_isa() { return selected().load(std::memory_order_relaxed); }
+
+void select_isa(std::string_view name) {
+  std::string choices;
+  for (Isa isa : supported_isas()) {
+    if (name_of(isa) == name) return selected().store(isa);
+    choices += (choices.empty() ? "" : ", ") + std::string(name_of(isa));
+  }
+  throw std::invalid_argument("this machine runs the instruction sets " + choices + ", not '" +
+                              std::string(name) + "'");
+}
+
+}  // namespace hptio

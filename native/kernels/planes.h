@@ -1,0 +1,60 @@
+// The inner loops of the weights codec, which works on planes: byte k of every value in a block.
+#pragma once
+
+#include <array>
+
+#include "kernels/bytes.h"
+
+namespace hptio {
+
+// Kernels may read and write this far past the end of a run of symbols. They never overrun a
+// bitmap that they read, the values, or a plane that they join.
+constexpr size_t kPlaneSlack = 64;
+constexpr size_t kMaxWidth = 8;
+constexpr int kMaxDigitBits = 4;
+
+using Histogram = std::array<uint32_t, 256>;
+using ByteMap = std::array<uint8_t, 256>;
+
+struct ValueLayout {
+  size_t width;  // 1, 2, 4 or 8 bytes
+  bool rotate;   // Turn the top 16 bits left by one, which gives the exponent a plane of its own.
+};
+
+// Bit i of a bitmap is bit i % 8 of its byte i / 8. Spare bits are written as 0 and ignored.
+constexpr size_t bitmap_bytes(size_t bits) { return ceil_div(bits, 8); }
+
+struct PlaneKernels {
+  void (*split)(const uint8_t* values, size_t n, ValueLayout layout, uint8_t* const* planes);
+  void (*join)(const uint8_t* const* planes, size_t n, ValueLayout layout, uint8_t* values);
+
+  // Counts every occurrence of the symbols whose count is still 0.
+  void (*count_unseen)(const uint8_t* symbols, size_t n, Histogram& counts);
+  void (*translate)(const uint8_t* symbols, size_t n, const ByteMap& map, uint8_t* out);
+
+  // Moves the ranks of at least `pivot` to `right`, marks them in `bitmap` and returns their
+  // number. If `keep_left`, the others close up in place.
+  size_t (*partition)(uint8_t* ranks, size_t n, uint8_t pivot, bool keep_left, uint8_t* right,
+                      uint8_t* bitmap);
+  size_t (*count_ones)(const uint8_t* bitmap, size_t n);
+  // The inverse of `partition`. Without `left`, every symbol on that side is `left_symbol`.
+  void (*merge)(const uint8_t* bitmap, size_t n, const uint8_t* left, uint8_t left_symbol,
+                const uint8_t* right, uint8_t* out);
+
+  // Writes `bits` bitmaps one after another, which hold `rank - first` from its lowest bit up.
+  void (*pack)(const uint8_t* ranks, size_t n, uint8_t first, int bits, uint8_t* bitmaps);
+  // The inverse of `pack`, through a table of 16 symbols.
+  void (*unpack)(const uint8_t* bitmaps, size_t n, int bits, const uint8_t* table, uint8_t* out);
+};
+
+// Those of the active instruction set.
+const PlaneKernels& plane_kernels();
+
+namespace scalar {
+extern const PlaneKernels kPlaneKernels;
+}
+namespace avx2 {
+extern const PlaneKernels kPlaneKernels;
+}
+
+}  // namespace hptio

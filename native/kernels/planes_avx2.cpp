@@ -1,0 +1,286 @@
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include <algorithm>
+
+#include "kernels/isa.h"
+#include "kernels/planes.h"
+#include "kernels/shuffle_tables.h"
+
+HPTIO_BEGIN_AVX2
+namespace hptio::avx2 {
+namespace {
+
+using Vector = __m256i;
+constexpr size_t kStep = sizeof(Vector);
+
+__m128i load16(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
+Vector load32(const void* from) { return _mm256_loadu_si256(static_cast<const Vector*>(from)); }
+void store32(void* to, Vector value) { _mm256_storeu_si256(static_cast<Vector*>(to), value); }
+Vector load_halves(const void* low, const void* high) {
+  return _mm256_set_m128i(load16(high), load16(low));
+}
+Vector load_table(const void* from) { return _mm256_broadcastsi128_si256(load16(from)); }
+Vector splat(int byte) { return _mm256_set1_epi8(static_cast<char>(byte)); }
+uint32_t top_bits(Vector bytes) { return static_cast<uint32_t>(_mm256_movemask_epi8(bytes)); }
+
+// Ones for those of the next 32 positions that exist.
+uint32_t live_lanes(size_t remaining) { return remaining >= kStep ? ~0u : (1u << remaining) - 1; }
+
+// The last, partial word of a bitmap of n bits.
+uint32_t last_word(const uint8_t* bitmap, size_t n) {
+  uint32_t word = 0;
+  for (size_t i = n / kStep * 4; i < bitmap_bytes(n); ++i)
+    word |= uint32_t{bitmap[i]} << (i % 4 * 8);
+  return word & live_lanes(n % kStep);
+}
+
+// Splitting is log2(width) rounds of separating even bytes from odd ones; joining undoes them. Each
+// 128-bit lane works on 16 consecutive values, so that no round crosses lanes.
+template <size_t width>
+void separate(Vector (&v)[width]) {
+  const Vector even_then_odd = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15));
+  for (size_t round = 1; round < width; round *= 2) {
+    Vector sorted[width];
+    for (size_t k = 0; k < width; ++k) sorted[k] = _mm256_shuffle_epi8(v[k], even_then_odd);
+    for (size_t k = 0; k < width / 2; ++k) {
+      v[k] = _mm256_unpacklo_epi64(sorted[2 * k], sorted[2 * k + 1]);
+      v[k + width / 2] = _mm256_unpackhi_epi64(sorted[2 * k], sorted[2 * k + 1]);
+    }
+  }
+}
+
+template <size_t width>
+void interleave(Vector (&v)[width]) {
+  for (size_t round = 1; round < width; round *= 2) {
+    Vector mixed[width];
+    for (size_t k = 0; k < width / 2; ++k) {
+      mixed[2 * k] = _mm256_unpacklo_epi8(v[k], v[k + width / 2]);
+      mixed[2 * k + 1] = _mm256_unpackhi_epi8(v[k], v[k + width / 2]);
+    }
+    for (size_t k = 0; k < width; ++k) v[k] = mixed[k];
+  }
+}
+
+// Each byte of `bytes` moved by one bit, with the bit that `other` loses shifted in.
+Vector shift_up(Vector bytes, Vector other) {
+  return _mm256_sub_epi8(_mm256_add_epi8(bytes, bytes), _mm256_cmpgt_epi8(Vector{}, other));
+}
+Vector shift_down(Vector bytes, Vector other) {
+  return (_mm256_srli_epi16(bytes, 1) & splat(0x7F)) | (_mm256_slli_epi16(other, 7) & splat(0x80));
+}
+
+template <size_t width>
+void split_as(const uint8_t* values, size_t n, bool rotate, uint8_t* const* planes) {
+  uint8_t* to[width];
+  std::copy_n(planes, width, to);
+  for (; n >= kStep; n -= kStep, values += kStep * width) {
+    Vector v[width];
+    for (size_t k = 0; k < width; ++k)
+      v[k] = load_halves(values + 16 * k, values + 16 * (k + width));
+    separate(v);
+    if (rotate) {
+      const Vector low = v[width - 2], high = v[width - 1];
+      v[width - 2] = shift_up(low, high);
+      v[width - 1] = shift_up(high, low);
+    }
+    for (size_t k = 0; k < width; to[k++] += kStep) store32(to[k], v[k]);
+  }
+  scalar::kPlaneKernels.split(values, n, {width, rotate}, to);
+}
+
+template <size_t width>
+void join_as(const uint8_t* const* planes, size_t n, bool rotate, uint8_t* values) {
+  const uint8_t* from[width];
+  std::copy_n(planes, width, from);
+  size_t i = 0;
+  for (; i + kStep <= n; i += kStep, values += kStep * width) {
+    Vector v[width];
+    for (size_t k = 0; k < width; ++k) v[k] = load32(from[k] + i);
+    if (rotate) {
+      const Vector low = v[width - 2], high = v[width - 1];
+      v[width - 2] = shift_down(low, high);
+      v[width - 1] = shift_down(high, low);
+    }
+    interleave(v);
+    for (size_t k = 0; k < width; k += 2) {
+      store32(values + 16 * k, _mm256_permute2x128_si256(v[k], v[k + 1], 0x20));
+      store32(values + 16 * (k + width), _mm256_permute2x128_si256(v[k], v[k + 1], 0x31));
+    }
+  }
+  const uint8_t* rest[width];
+  for (size_t k = 0; k < width; ++k) rest[k] = from[k] + i;
+  scalar::kPlaneKernels.join(rest, n - i, {width, rotate}, values);
+}
+
+void split(const uint8_t* values, size_t n, ValueLayout layout, uint8_t* const* planes) {
+  if (layout.width == 2) return split_as<2>(values, n, layout.rotate, planes);
+  if (layout.width == 4) return split_as<4>(values, n, layout.rotate, planes);
+  if (layout.width == 8) return split_as<8>(values, n, layout.rotate, planes);
+  std::memcpy(planes[0], values, n);
+}
+
+void join(const uint8_t* const* planes, size_t n, ValueLayout layout, uint8_t* values) {
+  if (layout.width == 2) return join_as<2>(planes, n, layout.rotate, values);
+  if (layout.width == 4) return join_as<4>(planes, n, layout.rotate, values);
+  if (layout.width == 8) return join_as<8>(planes, n, layout.rotate, values);
+  std::memcpy(values, planes[0], n);
+}
+
+void count_unseen(const uint8_t* symbols, size_t n, Histogram& counts) {
+  // A set of 256 bits: the low nibble and the top bit choose a byte, the other three a bit of it.
+  uint8_t seen[2][16] = {};
+  for (int s = 0; s < 256; ++s) {
+    if (counts[s]) seen[s >> 7][s & 15] |= static_cast<uint8_t>(1 << ((s >> 4) & 7));
+  }
+  const Vector below_128 = load_table(seen[0]), from_128 = load_table(seen[1]);
+  const Vector single_bits = _mm256_set1_epi64x(0x8040201008040201);
+  for (size_t i = 0; i < n; i += kStep) {
+    const Vector v = load32(symbols + i);
+    const Vector byte =
+        _mm256_shuffle_epi8(below_128, v) | _mm256_shuffle_epi8(from_128, v ^ splat(0x80));
+    const Vector bit = _mm256_shuffle_epi8(single_bits, _mm256_srli_epi16(v, 4) & splat(7));
+    uint32_t unseen = top_bits(_mm256_cmpeq_epi8(byte & bit, Vector{}));
+    if (unseen == 0) continue;
+    for (unseen &= live_lanes(n - i); unseen; unseen &= unseen - 1) {
+      ++counts[symbols[i + _tzcnt_u32(unseen)]];
+    }
+  }
+}
+
+void translate(const uint8_t* symbols, size_t n, const ByteMap& map, uint8_t* out) {
+  // One shuffle covers a row of 16 entries, and exponents fill only two or three rows.
+  Vector tables[16], starts[16];
+  size_t rows = 0;
+  for (int start = 0; start < 256; start += 16) {
+    tables[rows] = load_table(&map[start]);
+    starts[rows] = splat(start);
+    rows += !_mm256_testz_si256(tables[rows], tables[rows]);
+  }
+  for (size_t i = 0; i < n; i += 2 * kStep) {
+    const Vector v[] = {load32(symbols + i), load32(symbols + i + kStep)};
+    Vector mapped[2] = {};
+    for (size_t row = 0; row < rows; ++row) {
+      for (size_t k = 0; k < 2; ++k) {
+        mapped[k] |=
+            _mm256_shuffle_epi8(tables[row], _mm256_adds_epu8(v[k] ^ starts[row], splat(0x70)));
+      }
+    }
+    for (size_t k = 0; k < 2; ++k) store32(out + i + k * kStep, mapped[k]);
+  }
+}
+
+template <bool keep_left>
+size_t partition_as(uint8_t* ranks, size_t n, uint8_t pivot, uint8_t* right, uint8_t* bitmap) {
+  const Vector pivots = splat(pivot);
+  size_t moved = 0;
+  for (size_t i = 0; i < n; i += kStep) {
+    const Vector v = load32(ranks + i);
+    const uint32_t marks =
+        top_bits(_mm256_cmpeq_epi8(_mm256_max_epu8(v, pivots), v)) & live_lanes(n - i);
+    store(bitmap + i / 8, marks);
+    const __m128i low = _mm256_castsi256_si128(v), high = _mm256_extracti128_si256(v, 1);
+    const __m128i groups[] = {low, _mm_srli_si128(low, 8), high, _mm_srli_si128(high, 8)};
+    for (size_t k = 0; k < 4; ++k) {
+      const uint32_t eight = (marks >> (8 * k)) & 255;
+      const __m128i sides = _mm_shuffle_epi8(groups[k], load16(&kPartitionShuffles[eight]));
+      if (keep_left) _mm_storeu_si64(ranks + i + 8 * k - moved, sides);
+      _mm_storeh_pi(reinterpret_cast<__m64*>(right + moved), _mm_castsi128_ps(sides));
+      moved += _mm_popcnt_u32(eight);
+    }
+  }
+  return moved;
+}
+
+size_t partition(uint8_t* ranks, size_t n, uint8_t pivot, bool keep_left, uint8_t* right,
+                 uint8_t* bitmap) {
+  return (keep_left ? partition_as<true> : partition_as<false>)(ranks, n, pivot, right, bitmap);
+}
+
+size_t count_ones(const uint8_t* bitmap, size_t n) {
+  size_t ones = _mm_popcnt_u32(last_word(bitmap, n));
+#pragma GCC unroll 4
+  for (size_t i = 0; i < n / 64; ++i) ones += _mm_popcnt_u64(load<uint64_t>(bitmap + 8 * i));
+  if (n & 32) ones += _mm_popcnt_u32(load<uint32_t>(bitmap + n / 64 * 8));
+  return ones;
+}
+
+template <bool has_left>
+void merge_as(const uint8_t* bitmap, size_t n, const uint8_t* left, uint8_t left_symbol,
+              const uint8_t* right, uint8_t* out) {
+  const __m128i constant = _mm_set1_epi8(static_cast<char>(left_symbol));
+  size_t taken = 0;
+  const auto merge16 = [&](size_t i, uint32_t marks) {
+    const __m128i control = _mm_add_epi8(load16(&kMergeShuffles[0][marks & 255]),
+                                         load16(&kMergeShuffles[1][marks >> 8]));
+    const __m128i lefts = has_left ? load16(left + i - taken) : constant;
+    _mm_storeu_si128(
+        reinterpret_cast<__m128i*>(out + i),
+        _mm_shuffle_epi8(load16(right + taken), control) | _mm_shuffle_epi8(lefts, ~control));
+    taken += _mm_popcnt_u32(marks);
+  };
+  const size_t whole = n - n % kStep;
+#pragma GCC unroll 4
+  for (size_t i = 0; i < whole; i += 16) merge16(i, load<uint16_t>(bitmap + i / 8));
+  const uint32_t last = last_word(bitmap, n);
+  merge16(whole, last & 0xFFFF);
+  merge16(whole + 16, last >> 16);
+}
+
+void merge(const uint8_t* bitmap, size_t n, const uint8_t* left, uint8_t left_symbol,
+           const uint8_t* right, uint8_t* out) {
+  (left ? merge_as<true> : merge_as<false>)(bitmap, n, left, left_symbol, right, out);
+}
+
+void pack(const uint8_t* ranks, size_t n, uint8_t first, int bits, uint8_t* bitmaps) {
+  const Vector firsts = splat(first);
+  for (int bit = 0; bit < bits; ++bit, bitmaps += bitmap_bytes(n)) {
+    for (size_t i = 0; i < n; i += kStep) {
+      const Vector digits = _mm256_sub_epi8(load32(ranks + i), firsts);
+      store(bitmaps + i / 8, top_bits(_mm256_slli_epi16(digits, 7 - bit)) & live_lanes(n - i));
+    }
+  }
+}
+
+// -1 in byte i where bit i is set, else 0.
+Vector spread(uint32_t word) {
+  const Vector byte_of_lane =
+      _mm256_setr_epi64x(0, 0x0101010101010101, 0x0202020202020202, 0x0303030303030303);
+  const Vector bit_of_lane = _mm256_set1_epi64x(0x8040201008040201);
+  const Vector bytes = _mm256_shuffle_epi8(_mm256_set1_epi32(static_cast<int>(word)), byte_of_lane);
+  return _mm256_cmpeq_epi8(bytes & bit_of_lane, bit_of_lane);
+}
+
+template <int bits>
+void unpack_as(const uint8_t* bitmaps, size_t n, const uint8_t* table, uint8_t* out) {
+  const Vector symbols = load_table(table);
+  const auto unpack32 = [&](size_t i, bool partial) {
+    Vector digits{};
+    for (int bit = bits - 1; bit >= 0; --bit) {
+      const uint8_t* bitmap = bitmaps + bit * bitmap_bytes(n);
+      const uint32_t word = partial ? last_word(bitmap, n) : load<uint32_t>(bitmap + i / 8);
+      digits = _mm256_sub_epi8(_mm256_add_epi8(digits, digits), spread(word));
+    }
+    store32(out + i, _mm256_shuffle_epi8(symbols, digits));
+  };
+  const size_t whole = n - n % kStep;
+#pragma GCC unroll 2
+  for (size_t i = 0; i < whole; i += kStep) unpack32(i, false);
+  unpack32(whole, true);
+}
+
+void unpack(const uint8_t* bitmaps, size_t n, int bits, const uint8_t* table, uint8_t* out) {
+  constexpr std::array kByBits = {unpack_as<0>, unpack_as<1>, unpack_as<2>, unpack_as<3>,
+                                  unpack_as<4>};
+  kByBits[bits](bitmaps, n, table, out);
+}
+
+}  // namespace
+
+const PlaneKernels kPlaneKernels = {split,      join,  count_unseen, translate, partition,
+                                    count_ones, merge, pack,         unpack};
+
+}  // namespace hptio::avx2
+HPTIO_END_AVX2
+#endif
