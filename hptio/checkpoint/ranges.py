@@ -1,10 +1,10 @@
 """The one thing that a format implements for its tensors: reading byte ranges."""
 
-from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
 from typing import TypeAlias, TypeVar
 
+from hptio.runtime.collector import collector_paused
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.workers import Workers
 from hptio.tensor.dtype import DType, Shape
@@ -13,10 +13,11 @@ MIB = 1 << 20
 # Several huge pages, so that two threads seldom wait for the same page to be cleared.
 TASK_BYTES = 8 * MIB
 # What the handling of one more piece counts for, so that a batch of tiny ones stays short.
-_PIECE_COST = 256
+_PIECE_COST = 4096
 
 
-class Ranges(ABC):
+# No ABC: its isinstance is slow enough to show with many tensors.
+class Ranges:
     """A tensor's bytes in C order and native byte order. Ranges hold whole elements."""
 
     __slots__ = ("dtype", "nbytes", "shape")
@@ -30,8 +31,8 @@ class Ranges(ABC):
         """Reading a byte costs as much as reading this many around it."""
         return 64 << 10
 
-    @abstractmethod
-    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None: ...
+    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        raise NotImplementedError
 
     def view(self, start: int, size: int, scratch: Scratch) -> memoryview:
         """A range to look at, which need not be a copy."""
@@ -66,13 +67,15 @@ def batches(
     for tensor in tensors:
         nbytes = tensor.nbytes
         step = size if exact or nbytes <= size else size + -size % tensor.granule
-        for start in range(0, nbytes, step):
+        start = 0
+        while start < nbytes:
             length = step if nbytes - start > step else nbytes - start
-            if batch and held + length > size:
+            if held + length > size and batch:
                 yield batch
                 batch, held = [], 0
             batch.append((tensor, start, length))
             held += length + _PIECE_COST
+            start += step
     if batch:
         yield batch
 
@@ -89,16 +92,19 @@ def read_all(tensors: Sequence[T], workers: Workers, *, mmap: bool = False) -> d
                 results[tensor] = mapped
                 workers.advance(len(mapped))
         tensors = [tensor for tensor in tensors if tensor not in results]
-    blocks = allocate([tensor.nbytes for tensor in tensors])
-    results.update(zip(tensors, blocks, strict=True))
+    with collector_paused():
+        results.update(zip(tensors, allocate([tensor.nbytes for tensor in tensors]), strict=True))
 
     def read(batch: list[tuple[T, int, int]], scratch: Scratch) -> None:
-        pieces = [
-            (tensor, start, results[tensor][start : start + size]) for tensor, start, size in batch
-        ]
-        for cls, alike in groupby(pieces, lambda piece: type(piece[0])):
-            cls.read_pieces(list(alike), scratch)
-        workers.advance(sum(size for _, _, size in batch))
+        pieces: dict[type[T], list[Piece]] = defaultdict(list)
+        for tensor, start, size in batch:
+            out = results[tensor]
+            pieces[type(tensor)].append(
+                (tensor, start, out if size == len(out) else out[start : start + size])
+            )
+        for cls, alike in pieces.items():
+            cls.read_pieces(alike, scratch)
+        workers.advance(sum([size for _, _, size in batch]))
 
     workers.run(read, batches(tensors, TASK_BYTES, exact=False))
     return results

@@ -1,4 +1,3 @@
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,16 +74,15 @@ class StoredTensor(Ranges):
         return result[()] if is_scalar else result
 
 
-def check_shapes(shapes: Iterable[Any], where: str) -> None:
-    """Raises `ValueError` unless each is a tuple of lengths, and `LimitError` if one is absurd."""
-    for shape in shapes:
-        if type(shape) is not tuple:
-            raise ValueError("a shape is not a list")
-        limits.RANK.check(len(shape), where)
-        # Zeros are passed over: NumPy cannot make an empty array whose other axes overflow.
-        elements = 1
-        for length in shape:
-            if type(length) is not int or length < 0:
-                raise ValueError(f"a shape has the length {length!r:.40}")
-            elements *= length or 1
-            limits.TENSOR_BYTES.check(elements, where)
+def check_shape(shape: Any, where: str) -> None:
+    """Raises `ValueError` unless it is a tuple of lengths, and `LimitError` if it is absurd."""
+    if type(shape) is not tuple:
+        raise ValueError("a shape is not a list")
+    limits.RANK.check(len(shape), where)
+    # Zeros are passed over: NumPy cannot make an empty array whose other axes overflow.
+    elements = 1
+    for length in shape:
+        if type(length) is not int or length < 0:
+            raise ValueError(f"a shape has the length {length!r:.40}")
+        elements *= length or 1
+        limits.TENSOR_BYTES.check(elements, where)

@@ -68,8 +68,8 @@ class Tagged:
 def like(model: dict[Any, Any], items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     """A dict of the model's class, with its default factory or its torch `_metadata`."""
     result = defaultdict(model.default_factory) if isinstance(model, defaultdict) else type(model)()
-    for key, value in items:
-        result[key] = value
+    # Counter's own update would count the items.
+    (OrderedDict if isinstance(result, OrderedDict) else dict).update(result, items)
     if hasattr(model, "_metadata"):
         result._metadata = plain(model._metadata)  # type: ignore[attr-defined]
     return result
@@ -121,7 +121,7 @@ def plain(
         if isinstance(node, list | tuple):
             return type(node)(map(convert, node))
         if isinstance(node, dict):
-            keys = (key if type(key) is str else plain_key(key, custom) for key in node)
+            keys = [key if type(key) is str else plain_key(key, custom) for key in node]
             result: Any = like(node, zip(keys, map(convert, node.values()), strict=True))
         elif isinstance(node, set | frozenset):
             result = type(node)(plain_key(item, custom) for item in node)
@@ -174,7 +174,21 @@ def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
 
 def tensors_of(tree: Node) -> list[StoredTensor]:
     """The distinct tensors, in order of first appearance."""
-    return list(dict.fromkeys(leaf for _, leaf in leaves(tree) if isinstance(leaf, StoredTensor)))
+    found: dict[StoredTensor, None] = {}
+
+    def collect(nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if isinstance(node, StoredTensor):
+                found[node] = None
+            elif isinstance(node, dict):
+                collect(node.values())
+            elif isinstance(node, list | tuple):
+                collect(node)
+            elif isinstance(node, Tagged):
+                collect([node.value])
+
+    collect([tree])
+    return list(found)
 
 
 def dotted(path: Path) -> str:

@@ -29,7 +29,7 @@ class DecodeError(ValueError):
 
 Encoded = tuple[int, bytes | memoryview]
 
-NONE, _WEIGHTS, _ZSTD = Codec.none.value, Codec.weights.value, Codec.zstd.value
+NONE, WEIGHTS, _ZSTD = Codec.none.value, Codec.weights.value, Codec.zstd.value
 _WINDOW_BITS: dict[int, int] = {Codec.gzip: 31, Codec.deflate: -15, Codec.zlib: 15}
 
 # Below this size `auto` stores a chunk as it is: coding it would cost more than it saves.
@@ -93,25 +93,21 @@ class ChunkCodec:
         if algo == "auto":
             return self._best(raw, scratch)
         if algo == "weights":
-            return _WEIGHTS, self._weights(raw, scratch)
+            return WEIGHTS, self._weights(raw, scratch)
         if algo == "zstd":
             return _ZSTD, _zstd_compress(self._ordered(raw, scratch), level)
         codec = Codec[algo]
         return codec, zlib.compress(self._ordered(raw, scratch), level, _WINDOW_BITS[codec])
 
     def decode(self, codec: int, stored: memoryview, out: memoryview) -> None:
-        if codec == _WEIGHTS:
-            try:
-                return _core.decode_weights(stored, out)
-            except _core.DecodeError as error:
-                raise DecodeError(str(error)) from error
+        """For every codec but `weights`, which the core decodes as it fetches."""
         if codec == _ZSTD:
             stored = memoryview(_zstd_decompress(stored, len(out)))
         elif codec != NONE:
             stored = memoryview(_inflate(stored, len(out), _WINDOW_BITS[codec]))
         if self.swaps:
             swap_words(out, stored, self.dtype.word)
-        elif stored is not out:
+        else:
             out[:] = stored
 
     def _ordered(self, raw: memoryview, scratch: Scratch) -> memoryview:
@@ -128,7 +124,7 @@ class ChunkCodec:
         )
 
     def _best(self, raw: memoryview, scratch: Scratch) -> Encoded:
-        best: Encoded = _WEIGHTS, self._weights(raw, scratch)
+        best: Encoded = WEIGHTS, self._weights(raw, scratch)
         if self._thorough or not self._floating or _core.looks_repetitive(raw):
             frame = _zstd_compress(self._ordered(raw, scratch), self.settings.level)
             # zstd is the slower to decode, so at the fast levels it has to win clearly.

@@ -9,6 +9,7 @@ from hptio.checkpoint.tree import tensors_of
 from hptio.errors import FormatError, listing
 from hptio.formats.registry import FORMATS, HEAD_BYTES, detect
 from hptio.formats.shards import INDEX_SUFFIX, read_sharded
+from hptio.runtime.collector import collector_paused
 from hptio.storage.folder import Folder, Src, locate
 from hptio.storage.source import Source
 from hptio.tensor.frameworks import Framework, check_framework
@@ -44,7 +45,8 @@ def _open_weights(folder: Folder) -> Source:
 
 def _read_file(source: Source, verify: bool) -> Checkpoint:
     try:
-        return detect(source, source.read(0, HEAD_BYTES)).read(source, verify)
+        with collector_paused():
+            return detect(source, source.read(0, HEAD_BYTES)).read(source, verify)
     except BaseException:
         source.close()
         raise

@@ -1,7 +1,9 @@
 import importlib
+from functools import cache
 from typing import Any
 
 
+@cache
 def require(module: str, extra: str) -> Any:
     """Import an optional dependency, or say which extra provides it."""
     try:

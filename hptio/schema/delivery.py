@@ -7,6 +7,7 @@ from typing import Any
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import read_all
 from hptio.errors import warn
+from hptio.runtime.collector import collector_paused
 from hptio.runtime.workers import Workers
 from hptio.schema import custom, records
 from hptio.schema.hints import Hint
@@ -54,14 +55,14 @@ class Loading(Delivery):
         #: Each tensor as each kind, so that ties hold.
         self.made: dict[tuple[StoredTensor, Hashable], Any] = {}
 
-    def _framework_for(self, tensor: StoredTensor) -> Framework:
-        return self._framework or tensor.default_framework
-
     def request(self, tensor: StoredTensor, framework: Framework | None = None) -> None:
-        try:
-            check_holds(framework or self._framework_for(tensor), tensor.dtype, tensor.shape)
-        except TypeError as error:
-            raise MismatchError(str(error)) from error
+        framework = framework or self._framework or tensor.framework
+        # Only JAX and the packed dtypes can fail.
+        if framework == "jax" or (framework and tensor.dtype.kind == "packed"):
+            try:
+                check_holds(framework, tensor.dtype, tensor.shape)
+            except TypeError as error:
+                raise MismatchError(str(error)) from error
         self._requested.append(tensor)
 
     def complete(
@@ -69,7 +70,8 @@ class Loading(Delivery):
     ) -> Any:
         with Workers(threads, "Loading" if progress else None) as workers:
             self._bytes = read_all(list(dict.fromkeys(self._requested)), workers, mmap=mmap)
-        result = build()
+        with collector_paused():
+            result = build()
         # NumPy arrays stay in host memory, which is expected only beside tensors that do move.
         on_host = self._device is None or str(self._device) == "cpu"
         if not on_host and self.made and all(kind in ("numpy", "hptio") for _, kind in self.made):
@@ -77,12 +79,13 @@ class Loading(Delivery):
         return result
 
     def tensor(self, tensor: StoredTensor, framework: Framework | None = None) -> Any:
-        key = tensor, (framework := framework or self._framework_for(tensor))
-        if key not in self.made:
-            self.made[key] = from_bytes(
+        framework = framework or self._framework or tensor.framework or tensor.default_framework
+        if (value := self.made.get((tensor, framework))) is None:
+            value = from_bytes(
                 self._bytes[tensor], tensor.dtype, tensor.shape, framework, self._device
             )
-        return self.made[key]
+            self.made[tensor, framework] = value
+        return value
 
     def typed_tensor(self, tensor: StoredTensor, hint: Hint) -> Any:
         value = self.tensor(tensor, hint.framework)

@@ -14,6 +14,7 @@ from hptio.checkpoint.tree import DEFAULT_FACTORIES, Node, Tagged, dotted, like,
 from hptio.compress.settings import Compress, Inherited, Settings
 from hptio.errors import HptioError, LimitError, SchemaError
 from hptio.runtime import limits
+from hptio.runtime.collector import collector_paused
 from hptio.schema import custom, records
 from hptio.schema.hints import ANY, Hint
 from hptio.tensor import DType
@@ -81,7 +82,8 @@ class Encoder:
 
     def encode(self, value: Any, compress: Inherited) -> Node:
         try:
-            return self._node(value, ANY, compress, 0)
+            with collector_paused():
+                return self._node(value, ANY, compress, 0)
         except _RefusedError as refusal:
             where = repr(dotted(refusal.path)) if refusal.path else "the object"
             raise refusal.kind(f"cannot save {where}: {refusal.reason}") from refusal.__cause__

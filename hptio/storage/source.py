@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from hptio.errors import CorruptError
+from hptio.runtime.scratch import Scratch
 
 
 class Source(ABC):
@@ -40,6 +41,17 @@ class Source(ABC):
         self.read_into(offset, memoryview(out))
         return bytes(out)
 
+    def view(self, offset: int, size: int, scratch: Scratch) -> memoryview:
+        """A range to look at, which need not be a copy."""
+        out = scratch.take(size)
+        self.read_into(offset, out)
+        return out
+
+    @property
+    def descriptor(self) -> int | None:
+        """Of a local file, which the core can read by itself."""
+        return None
+
     def mapped(self, offset: int, size: int) -> memoryview | None:
         """A copy-on-write view that outlives the source, where there can be one."""
         return None
@@ -53,6 +65,10 @@ class FileSource(Source):
 
     def _read_some(self, offset: int, out: memoryview) -> int:
         return os.preadv(self._file.fileno(), [out], offset)
+
+    @property
+    def descriptor(self) -> int:
+        return self._file.fileno()
 
     def mapped(self, offset: int, size: int) -> memoryview | None:
         if self._mapping is None:
@@ -79,6 +95,9 @@ class BytesSource(Source):
         part = self._data[offset : offset + len(out)]
         out[: len(part)] = part
         return len(part)
+
+    def view(self, offset: int, size: int, scratch: Scratch) -> memoryview:
+        return self._data[offset : offset + size]
 
     def close(self) -> None:
         self._data.release()

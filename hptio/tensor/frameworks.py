@@ -77,4 +77,6 @@ def from_bytes(
 ) -> Any:
     if framework == "numpy":
         return np.ndarray(shape, dtype.numpy, data)
+    if framework == "torch" and device is None and dtype.kind != "packed":
+        return torch_interop.wrap(np.ndarray(shape, dtype.storage, data), dtype, shape)
     return export(Tensor.frombuffer(data, dtype, shape), framework, device)

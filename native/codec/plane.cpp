@@ -6,11 +6,11 @@
 namespace hptio {
 namespace {
 
-enum Mode : uint8_t { kStored = 0, kConstant = 1, kTree = 2 };
+enum Mode : uint8_t { kStored = 0, kConstant = 1, kTree = 2, kSifted = 3 };
 using Node = PrefixCode::Node;
 
 // The stride is prime, so that the sample does not fall into step with the rows of a matrix.
-constexpr size_t kSampleRun = 8, kSampleStride = 127, kLeastSampled = 8192;
+constexpr size_t kSampleRun = 8, kSampleStride = 127, kLeastSampled = 4096;
 // With more symbols than this, a sample says too little about each.
 constexpr size_t kMostSampledSymbols = 40;
 
@@ -43,21 +43,47 @@ bool is_noise(const Histogram& counts) {
   return agreeing_pairs * 223 < total * (total - 1);
 }
 
-// Estimated counts that miss no symbol of the plane, or nothing if it is not worth coding.
-std::optional<Histogram> survey(const uint8_t* symbols, size_t n, bool thorough) {
+struct Survey {
+  Histogram counts;
+  bool sampled;  // Then a symbol with no count may still occur.
+};
+
+// Nothing if the plane is not worth coding.
+std::optional<Survey> survey(const uint8_t* symbols, size_t n, bool thorough) {
   if (!thorough && n >= kLeastSampled) {
     Histogram counts = count_runs(symbols, n, kSampleStride);
     if (is_noise(counts)) return std::nullopt;
     if (distinct(counts) <= kMostSampledSymbols) {
       for (uint32_t& count : counts)
         count = static_cast<uint32_t>(count * kSampleStride / kSampleRun);
-      plane_kernels().count_unseen(symbols, n, counts);
-      return counts;
+      return Survey{counts, true};
     }
   }
   const Histogram counts = count_runs(symbols, n, kSampleRun);
   if (!thorough && is_noise(counts)) return std::nullopt;
-  return counts;
+  return Survey{counts, false};
+}
+
+// The three commonest symbols, if they and the rest make four parts so even that two bits to tell
+// them apart waste little. Exponents of bell-shaped values nearly always do.
+std::optional<Commonest> even_quarters(const Histogram& counts) {
+  uint32_t top[3] = {};
+  int64_t total = 0;
+  for (uint32_t symbol = 0; symbol < 256; ++symbol) {
+    if (counts[symbol] == 0) continue;
+    total += counts[symbol];
+    uint32_t entry = counts[symbol] << 8 | symbol;
+    for (uint32_t& held : top) {
+      if (entry > held) std::swap(entry, held);
+    }
+  }
+  const int64_t parts[] = {top[0] >> 8, top[1] >> 8, top[2] >> 8,
+                           total - (top[0] >> 8) - (top[1] >> 8) - (top[2] >> 8)};
+  int64_t unevenness = 0;
+  for (int64_t part : parts) unevenness += (4 * part - total) * (4 * part - total);
+  if (unevenness * 3 > total * total) return std::nullopt;  // About 0.06 bits a symbol.
+  return Commonest{static_cast<uint8_t>(top[0]), static_cast<uint8_t>(top[1]),
+                   static_cast<uint8_t>(top[2])};
 }
 
 // `ranks` is used up. Everything from `spare` on is free.
@@ -99,19 +125,19 @@ void decode_node(const PrefixCode& code, Node node, Reader& input, size_t n, uin
                 out);
 }
 
-}  // namespace
-
-uint8_t* encode_plane(const uint8_t* symbols, size_t n, bool thorough, uint8_t* scratch,
-                      uint8_t* out) {
-  if (const std::optional<Histogram> counts = survey(symbols, n, thorough)) {
-    if (distinct(*counts) == 1) {
+// Stores the plane as it is unless a code takes at most `worthwhile` bytes.
+uint8_t* encode_unsifted(const uint8_t* symbols, size_t n, std::optional<Survey> found,
+                         size_t worthwhile, uint8_t* scratch, uint8_t* out) {
+  if (found && n > 0) {
+    Histogram& counts = found->counts;
+    if (found->sampled) plane_kernels().count_unseen(symbols, n, counts);
+    if (distinct(counts) == 1) {
       out[0] = kConstant;
       out[1] = symbols[0];
       return out + 2;
     }
-    const size_t worthwhile = thorough ? n : n - n / 32;
-    const PrefixCode code = PrefixCode::fit(*counts);
-    if (code.coded_bits(*counts) / 8 < worthwhile) {
+    const PrefixCode code = PrefixCode::fit(counts);
+    if (code.coded_bits(counts) / 8 < worthwhile) {
       out[0] = kTree;
       plane_kernels().translate(symbols, n, code.ranks(), scratch);
       uint8_t* end =
@@ -123,21 +149,65 @@ uint8_t* encode_plane(const uint8_t* symbols, size_t n, bool thorough, uint8_t* 
   return std::copy_n(symbols, n, out + 1);
 }
 
-const uint8_t* decode_plane(Reader& input, size_t n, uint8_t* buffer, uint8_t* scratch) {
-  switch (input.read<uint8_t>()) {
-    case kStored:
-      return input.take(n).data();
-    case kConstant:
-      std::fill_n(buffer, n, input.read<uint8_t>());
-      return buffer;
-    case kTree: {
-      const PrefixCode code = PrefixCode::read(input);
-      decode_node(code, code.root(), input, n, buffer, scratch);
-      return buffer;
-    }
-    default:
-      throw DecodeError("a plane has an unknown mode");
+uint8_t* encode_sifted(uint8_t* symbols, size_t n, Commonest commonest, uint8_t* scratch,
+                       uint8_t* out) {
+  const size_t groups = ceil_div(n, kDigitGroup);
+  std::fill(symbols + n, symbols + groups * kDigitGroup, commonest[0]);
+  uint8_t* digits = out + 1 + sizeof commonest + sizeof(uint16_t);
+  const size_t n_others = plane_kernels().sift(symbols, groups, commonest, digits, scratch);
+  out[0] = kSifted;
+  store(out + 1, commonest);
+  store(out + 1 + sizeof commonest, static_cast<uint16_t>(n_others));
+  return encode_unsifted(scratch, n_others, survey(scratch, n_others, false), n_others,
+                         scratch + kPlaneBytes, digits + digit_bytes(n));
+}
+
+const uint8_t* decode_unsifted(uint8_t mode, Reader& input, size_t n, uint8_t* buffer,
+                               uint8_t* scratch) {
+  if (mode == kStored) return input.take(n).data();
+  if (mode == kConstant) {
+    std::fill_n(buffer, n, input.read<uint8_t>());
+  } else if (mode == kTree) {
+    const PrefixCode code = PrefixCode::read(input);
+    decode_node(code, code.root(), input, n, buffer, scratch);
+  } else {
+    throw DecodeError("a plane has an unknown mode");
   }
+  return buffer;
+}
+
+const uint8_t* decode_sifted(Reader& input, size_t n, uint8_t* buffer, uint8_t* scratch) {
+  const auto commonest = input.read<Commonest>();
+  const size_t n_others = input.read<uint16_t>();
+  if (n_others > n) throw DecodeError("a plane has more rare symbols than symbols");
+  const uint8_t* digits = input.take(digit_bytes(n)).data();
+  const uint8_t* others = decode_unsifted(input.read<uint8_t>(), input, n_others, scratch, buffer);
+  // Wrong digits could ask for any number of others, so those must lie in a full-size buffer.
+  if (others != scratch) std::copy_n(others, n_others, scratch);
+  if (plane_kernels().unsift(digits, ceil_div(n, kDigitGroup), commonest, scratch, buffer) !=
+      n_others) {
+    throw DecodeError("a plane's digits disagree with its number of rare symbols");
+  }
+  return buffer;
+}
+
+}  // namespace
+
+uint8_t* encode_plane(uint8_t* symbols, size_t n, bool thorough, uint8_t* scratch, uint8_t* out) {
+  const std::optional<Survey> found = survey(symbols, n, thorough);
+  if (found && !thorough && n >= kLeastSampled) {
+    if (const std::optional<Commonest> commonest = even_quarters(found->counts)) {
+      uint8_t* end = encode_sifted(symbols, n, *commonest, scratch, out);
+      if (end <= out + n) return end;
+    }
+  }
+  return encode_unsifted(symbols, n, found, thorough ? n : n - n / 32, scratch, out);
+}
+
+const uint8_t* decode_plane(Reader& input, size_t n, uint8_t* buffer, uint8_t* scratch) {
+  const uint8_t mode = input.read<uint8_t>();
+  return mode == kSifted ? decode_sifted(input, n, buffer, scratch)
+                         : decode_unsifted(mode, input, n, buffer, scratch);
 }
 
 }  // namespace hptio

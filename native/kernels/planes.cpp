@@ -39,6 +39,38 @@ void join(const uint8_t* const* planes, size_t n, ValueLayout layout, uint8_t* v
   }
 }
 
+size_t digit_byte(size_t i) { return i / kDigitGroup * 32 + i % 32; }
+size_t digit_shift(size_t i) { return i % kDigitGroup / 32 * 2; }
+
+size_t sift(const uint8_t* symbols, size_t groups, Commonest commonest, uint8_t* digits,
+            uint8_t* others) {
+  ByteMap digit_of;
+  digit_of.fill(3);
+  for (uint8_t digit = 0; digit < 3; ++digit) digit_of[commonest[digit]] = digit;
+  std::fill_n(digits, digit_bytes(groups * kDigitGroup), 0);
+  size_t moved = 0;
+  for (size_t i = 0; i < groups * kDigitGroup; ++i) {
+    const uint8_t digit = digit_of[symbols[i]];
+    digits[digit_byte(i)] |= static_cast<uint8_t>(digit << digit_shift(i));
+    others[moved] = symbols[i];
+    moved += digit == 3;
+  }
+  return moved;
+}
+
+size_t unsift(const uint8_t* digits, size_t groups, Commonest commonest, const uint8_t* others,
+              uint8_t* out) {
+  uint8_t choices[] = {commonest[0], commonest[1], commonest[2], 0};
+  size_t taken = 0;
+  for (size_t i = 0; i < groups * kDigitGroup; ++i) {
+    const int digit = (digits[digit_byte(i)] >> digit_shift(i)) & 3;
+    choices[3] = others[taken];
+    out[i] = choices[digit];
+    taken += digit == 3;
+  }
+  return taken;
+}
+
 void count_unseen(const uint8_t* symbols, size_t n, Histogram& counts) {
   const Histogram before = counts;
   for (size_t i = 0; i < n; ++i) {
@@ -99,8 +131,8 @@ void unpack(const uint8_t* bitmaps, size_t n, int bits, const uint8_t* table, ui
 
 }  // namespace
 
-const PlaneKernels kPlaneKernels = {split,      join,  count_unseen, translate, partition,
-                                    count_ones, merge, pack,         unpack};
+const PlaneKernels kPlaneKernels = {split,     join,       sift,  unsift, count_unseen, translate,
+                                    partition, count_ones, merge, pack,   unpack};
 
 }  // namespace scalar
 

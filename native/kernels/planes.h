@@ -9,7 +9,7 @@ namespace hptio {
 
 // Kernels may read and write this far past the end of a run of symbols. They never overrun a
 // bitmap that they read, the values, or a plane that they join.
-constexpr size_t kPlaneSlack = 64;
+constexpr size_t kPlaneSlack = 128;
 constexpr size_t kMaxWidth = 8;
 constexpr int kMaxDigitBits = 4;
 
@@ -24,9 +24,32 @@ struct ValueLayout {
 // Bit i of a bitmap is bit i % 8 of its byte i / 8. Spare bits are written as 0 and ignored.
 constexpr size_t bitmap_bytes(size_t bits) { return ceil_div(bits, 8); }
 
+// Two-bit digits come in groups of 128 in 32 bytes: digit i is in byte i % 32, at bit i / 32 * 2.
+// The digits 0 to 2 stand for the three commonest symbols, and 3 for the next of the others.
+constexpr size_t kDigitGroup = 128;
+using Commonest = std::array<uint8_t, 3>;
+constexpr size_t digit_bytes(size_t n) { return ceil_div(n, kDigitGroup) * kDigitGroup / 4; }
+
+// For eight marks, the byte shuffle that brings the marked bytes to the front.
+inline constexpr auto kMarkedFirst = [] {
+  std::array<uint64_t, 256> orders{};
+  for (unsigned marks = 0; marks < 256; ++marks) {
+    for (int i = 7; i >= 0; --i) {
+      if ((marks >> i) & 1) orders[marks] = orders[marks] << 8 | i;
+    }
+  }
+  return orders;
+}();
+
 struct PlaneKernels {
   void (*split)(const uint8_t* values, size_t n, ValueLayout layout, uint8_t* const* planes);
   void (*join)(const uint8_t* const* planes, size_t n, ValueLayout layout, uint8_t* values);
+
+  // Both take whole groups, and return the number of other symbols.
+  size_t (*sift)(const uint8_t* symbols, size_t groups, Commonest commonest, uint8_t* digits,
+                 uint8_t* others);
+  size_t (*unsift)(const uint8_t* digits, size_t groups, Commonest commonest, const uint8_t* others,
+                   uint8_t* out);
 
   // Counts every occurrence of the symbols whose count is still 0.
   void (*count_unseen)(const uint8_t* symbols, size_t n, Histogram& counts);

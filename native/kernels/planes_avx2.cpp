@@ -5,7 +5,6 @@
 
 #include "kernels/isa.h"
 #include "kernels/planes.h"
-#include "kernels/shuffle_tables.h"
 
 HPTIO_BEGIN_AVX2
 namespace hptio::avx2 {
@@ -33,6 +32,12 @@ uint32_t last_word(const uint8_t* bitmap, size_t n) {
   for (size_t i = n / kStep * 4; i < bitmap_bytes(n); ++i)
     word |= uint32_t{bitmap[i]} << (i % 4 * 8);
   return word & live_lanes(n % kStep);
+}
+
+// The processor's own prefetching stops at the end of each small page.
+template <size_t width>
+void prefetch(const uint8_t* values) {
+  for (size_t at = 0; at < kStep * width; at += 64) __builtin_prefetch(values + 2048 + at);
 }
 
 // Splitting is log2(width) rounds of separating even bytes from odd ones; joining undoes them. Each
@@ -79,6 +84,7 @@ void split_as(const uint8_t* values, size_t n, bool rotate, uint8_t* const* plan
     Vector v[width];
     for (size_t k = 0; k < width; ++k)
       v[k] = load_halves(values + 16 * k, values + 16 * (k + width));
+    prefetch<width>(values);
     separate(v);
     if (rotate) {
       const Vector low = v[width - 2], high = v[width - 1];
@@ -104,6 +110,7 @@ void join_as(const uint8_t* const* planes, size_t n, bool rotate, uint8_t* value
       v[width - 1] = shift_down(high, low);
     }
     interleave(v);
+    prefetch<width>(values);
     for (size_t k = 0; k < width; k += 2) {
       store32(values + 16 * k, _mm256_permute2x128_si256(v[k], v[k + 1], 0x20));
       store32(values + 16 * (k + width), _mm256_permute2x128_si256(v[k], v[k + 1], 0x31));
@@ -126,6 +133,87 @@ void join(const uint8_t* const* planes, size_t n, ValueLayout layout, uint8_t* v
   if (layout.width == 4) return join_as<4>(planes, n, layout.rotate, values);
   if (layout.width == 8) return join_as<8>(planes, n, layout.rotate, values);
   std::memcpy(values, planes[0], n);
+}
+
+// -1 in byte i where bit i is set, else 0.
+Vector spread(uint32_t word) {
+  const Vector byte_of_lane =
+      _mm256_setr_epi64x(0, 0x0101010101010101, 0x0202020202020202, 0x0303030303030303);
+  const Vector bit_of_lane = _mm256_set1_epi64x(0x8040201008040201);
+  const Vector bytes = _mm256_shuffle_epi8(_mm256_set1_epi32(static_cast<int>(word)), byte_of_lane);
+  return _mm256_cmpeq_epi8(bytes & bit_of_lane, bit_of_lane);
+}
+
+// For each byte, the sum of those before it in its 128-bit lane. Four of them must fit a byte.
+Vector sums_before(Vector bytes) {
+  const Vector previous_four =
+      _mm256_setr_epi32(-1, 0x03030303, -1, 0x0B0B0B0B, -1, 0x03030303, -1, 0x0B0B0B0B);
+  const Vector previous_eight = _mm256_setr_epi64x(-1, 0x0707070707070707, -1, 0x0707070707070707);
+  Vector sums = _mm256_mullo_epi32(bytes, splat(1));
+  sums = _mm256_add_epi8(sums, _mm256_shuffle_epi8(sums, previous_four));
+  sums = _mm256_add_epi8(sums, _mm256_shuffle_epi8(sums, previous_eight));
+  return _mm256_sub_epi8(sums, bytes);
+}
+
+// Appends those of 32 symbols that are marked, and returns the new end.
+uint8_t* append_marked(const uint8_t* symbols, uint32_t marks, uint8_t* end) {
+  for (size_t k = 0; k < 4; ++k, marks >>= 8) {
+    const __m128i order = _mm_loadu_si64(&kMarkedFirst[marks & 255]);
+    _mm_storeu_si64(end, _mm_shuffle_epi8(_mm_loadu_si64(symbols + 8 * k), order));
+    end += _mm_popcnt_u32(marks & 255);
+  }
+  return end;
+}
+
+size_t sift(const uint8_t* symbols, size_t groups, Commonest commonest, uint8_t* digits,
+            uint8_t* others) {
+  const Vector first = splat(commonest[0]), second = splat(commonest[1]),
+               third = splat(commonest[2]);
+  uint8_t* end = others;
+  for (; groups; --groups, digits += kStep) {
+    Vector inverted{};
+    for (int k = 0; k < 4; ++k, symbols += kStep) {
+      const Vector v = load32(symbols), is_first = _mm256_cmpeq_epi8(v, first);
+      const Vector high_zero = is_first | _mm256_cmpeq_epi8(v, second);
+      const Vector low_zero = is_first | _mm256_cmpeq_epi8(v, third);
+      inverted |= (high_zero & splat(2 << (2 * k))) | (low_zero & splat(1 << (2 * k)));
+      end = append_marked(symbols, ~top_bits(high_zero | low_zero), end);
+    }
+    store32(digits, ~inverted);
+  }
+  return end - others;
+}
+
+Vector nibble(Vector bytes, bool upper) {
+  return (upper ? _mm256_srli_epi16(bytes, 4) : bytes) & splat(15);
+}
+
+size_t unsift(const uint8_t* digits, size_t groups, Commonest commonest, const uint8_t* others,
+              uint8_t* out) {
+  // A nibble holds two digits: one table looks at the lower, one at the upper.
+  uint8_t tables[2][16];
+  for (size_t nibble = 0; nibble < 16; ++nibble) {
+    tables[0][nibble] = commonest[nibble % 4 % 3];
+    tables[1][nibble] = commonest[nibble / 4 % 3];
+  }
+  const Vector by_digit[] = {load_table(tables[0]), load_table(tables[1])};
+  const uint8_t* next = others;
+  for (; groups; --groups, digits += kStep) {
+    const Vector packed = load32(digits), is_other = packed & _mm256_srli_epi16(packed, 1);
+    // No sum exceeds 15, so each of these counts for two vectors at once.
+    const Vector before[] = {sums_before(is_other & splat(0x11)),
+                             sums_before(_mm256_srli_epi16(is_other, 2) & splat(0x11))};
+    for (int k = 0; k < 4; ++k, out += kStep) {
+      const Vector marked = _mm256_slli_epi16(is_other, 7 - 2 * k);
+      const uint32_t marks = top_bits(marked);
+      const Vector rare = _mm256_shuffle_epi8(
+          load_halves(next, next + _mm_popcnt_u32(marks & 0xFFFF)), nibble(before[k % 2], k / 2));
+      next += _mm_popcnt_u32(marks);
+      store32(out, _mm256_blendv_epi8(_mm256_shuffle_epi8(by_digit[k % 2], nibble(packed, k / 2)),
+                                      rare, marked));
+    }
+  }
+  return next - others;
 }
 
 void count_unseen(const uint8_t* symbols, size_t n, Histogram& counts) {
@@ -171,31 +259,19 @@ void translate(const uint8_t* symbols, size_t n, const ByteMap& map, uint8_t* ou
   }
 }
 
-template <bool keep_left>
-size_t partition_as(uint8_t* ranks, size_t n, uint8_t pivot, uint8_t* right, uint8_t* bitmap) {
+size_t partition(uint8_t* ranks, size_t n, uint8_t pivot, bool keep_left, uint8_t* right,
+                 uint8_t* bitmap) {
   const Vector pivots = splat(pivot);
-  size_t moved = 0;
+  uint8_t *left_end = ranks, *right_end = right;
   for (size_t i = 0; i < n; i += kStep) {
     const Vector v = load32(ranks + i);
     const uint32_t marks =
         top_bits(_mm256_cmpeq_epi8(_mm256_max_epu8(v, pivots), v)) & live_lanes(n - i);
     store(bitmap + i / 8, marks);
-    const __m128i low = _mm256_castsi256_si128(v), high = _mm256_extracti128_si256(v, 1);
-    const __m128i groups[] = {low, _mm_srli_si128(low, 8), high, _mm_srli_si128(high, 8)};
-    for (size_t k = 0; k < 4; ++k) {
-      const uint32_t eight = (marks >> (8 * k)) & 255;
-      const __m128i sides = _mm_shuffle_epi8(groups[k], load16(&kPartitionShuffles[eight]));
-      if (keep_left) _mm_storeu_si64(ranks + i + 8 * k - moved, sides);
-      _mm_storeh_pi(reinterpret_cast<__m64*>(right + moved), _mm_castsi128_ps(sides));
-      moved += _mm_popcnt_u32(eight);
-    }
+    right_end = append_marked(ranks + i, marks, right_end);
+    if (keep_left) left_end = append_marked(ranks + i, ~marks, left_end);
   }
-  return moved;
-}
-
-size_t partition(uint8_t* ranks, size_t n, uint8_t pivot, bool keep_left, uint8_t* right,
-                 uint8_t* bitmap) {
-  return (keep_left ? partition_as<true> : partition_as<false>)(ranks, n, pivot, right, bitmap);
+  return right_end - right;
 }
 
 size_t count_ones(const uint8_t* bitmap, size_t n) {
@@ -209,23 +285,26 @@ size_t count_ones(const uint8_t* bitmap, size_t n) {
 template <bool has_left>
 void merge_as(const uint8_t* bitmap, size_t n, const uint8_t* left, uint8_t left_symbol,
               const uint8_t* right, uint8_t* out) {
-  const __m128i constant = _mm_set1_epi8(static_cast<char>(left_symbol));
-  size_t taken = 0;
-  const auto merge16 = [&](size_t i, uint32_t marks) {
-    const __m128i control = _mm_add_epi8(load16(&kMergeShuffles[0][marks & 255]),
-                                         load16(&kMergeShuffles[1][marks >> 8]));
-    const __m128i lefts = has_left ? load16(left + i - taken) : constant;
-    _mm_storeu_si128(
-        reinterpret_cast<__m128i*>(out + i),
-        _mm_shuffle_epi8(load16(right + taken), control) | _mm_shuffle_epi8(lefts, ~control));
-    taken += _mm_popcnt_u32(marks);
+  const Vector constant = splat(left_symbol);
+  const Vector place = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15));
+  const auto merge32 = [&](size_t i, uint32_t marks) {
+    const Vector marked = spread(marks), before = sums_before(_mm256_abs_epi8(marked));
+    const size_t in_low = _mm_popcnt_u32(marks & 0xFFFF), in_both = _mm_popcnt_u32(marks);
+    const Vector rights = _mm256_shuffle_epi8(load_halves(right, right + in_low), before);
+    right += in_both;
+    Vector lefts = constant;
+    if constexpr (has_left) {
+      lefts = _mm256_shuffle_epi8(load_halves(left, left + 16 - in_low),
+                                  _mm256_sub_epi8(place, before));
+      left += kStep - in_both;
+    }
+    store32(out + i, _mm256_blendv_epi8(lefts, rights, marked));
   };
   const size_t whole = n - n % kStep;
-#pragma GCC unroll 4
-  for (size_t i = 0; i < whole; i += 16) merge16(i, load<uint16_t>(bitmap + i / 8));
-  const uint32_t last = last_word(bitmap, n);
-  merge16(whole, last & 0xFFFF);
-  merge16(whole + 16, last >> 16);
+#pragma GCC unroll 2
+  for (size_t i = 0; i < whole; i += kStep) merge32(i, load<uint32_t>(bitmap + i / 8));
+  merge32(whole, last_word(bitmap, n));
 }
 
 void merge(const uint8_t* bitmap, size_t n, const uint8_t* left, uint8_t left_symbol,
@@ -241,15 +320,6 @@ void pack(const uint8_t* ranks, size_t n, uint8_t first, int bits, uint8_t* bitm
       store(bitmaps + i / 8, top_bits(_mm256_slli_epi16(digits, 7 - bit)) & live_lanes(n - i));
     }
   }
-}
-
-// -1 in byte i where bit i is set, else 0.
-Vector spread(uint32_t word) {
-  const Vector byte_of_lane =
-      _mm256_setr_epi64x(0, 0x0101010101010101, 0x0202020202020202, 0x0303030303030303);
-  const Vector bit_of_lane = _mm256_set1_epi64x(0x8040201008040201);
-  const Vector bytes = _mm256_shuffle_epi8(_mm256_set1_epi32(static_cast<int>(word)), byte_of_lane);
-  return _mm256_cmpeq_epi8(bytes & bit_of_lane, bit_of_lane);
 }
 
 template <int bits>
@@ -278,8 +348,8 @@ void unpack(const uint8_t* bitmaps, size_t n, int bits, const uint8_t* table, ui
 
 }  // namespace
 
-const PlaneKernels kPlaneKernels = {split,      join,  count_unseen, translate, partition,
-                                    count_ones, merge, pack,         unpack};
+const PlaneKernels kPlaneKernels = {split,     join,       sift,  unsift, count_unseen, translate,
+                                    partition, count_ones, merge, pack,   unpack};
 
 }  // namespace hptio::avx2
 HPTIO_END_AVX2

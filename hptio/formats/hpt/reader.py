@@ -7,19 +7,19 @@ import numpy as np
 
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.ranges import MIB
-from hptio.checkpoint.stored import check_shapes
+from hptio.checkpoint.stored import check_shape
 from hptio.compress.codecs import NONE, ChunkCodec, Codec
 from hptio.compress.settings import LEVELS, Settings
 from hptio.errors import HptioError
 from hptio.formats.content import checked_metadata
 from hptio.formats.hpt import container, nodes
 from hptio.formats.hpt.nodes import UnknownIdError, expect, known
-from hptio.formats.hpt.tensor import Chunks, HptTensor
+from hptio.formats.hpt.tensor import Chunks, HptTensor, Layout
 from hptio.runtime import limits
 from hptio.storage.source import Source
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array
-from hptio.tensor.frameworks import FRAMEWORKS, Framework
+from hptio.tensor.frameworks import FRAMEWORKS
 
 _LEAST_CHUNK_BYTES = 4096
 _MOST_STORED_BYTES = 2 * MIB
@@ -62,66 +62,51 @@ def read(source: Source, verify: bool) -> Checkpoint:
     )
 
 
-def _read_encoding(fields: Any) -> tuple[ChunkCodec, Framework | None]:
+def _read_layout(fields: Any, where: str) -> Layout:
     dtype = DType(known(expect(fields, dict)["dtype"], DType.__members__, "dtype"))
+    check_shape(shape := fields["shape"], where)
     algo = known(fields["algo"], LEVELS, "algorithm")
     endian = known(fields["endian"], ("little", "big"), "byte order")
     codec = ChunkCodec(dtype, Settings(algo, expect(fields["level"], int), endian))
     # The framework is only a preference, so one from a later release is no obstacle.
-    return codec, fields["framework"] if fields["framework"] in FRAMEWORKS else None
+    framework = fields["framework"] if fields["framework"] in FRAMEWORKS else None
+    return Layout(dtype, shape, dtype.nbytes(shape), framework, codec)
 
 
-def _integers(column: Any, end: int) -> Array:
-    if (
-        not set(map(type, expect(column, tuple))) <= {int}
-        or min(column, default=0) < 0
-        or max(column, default=-1) >= end
-    ):
-        raise ValueError("a column holds a number out of range")
-    return np.array(column, np.int64)
+def _columns(table: Any, **dtypes: str) -> list[Array]:
+    columns = [
+        np.frombuffer(expect(table[name], bytes), dtype).astype(np.int64)
+        for name, dtype in dtypes.items()
+    ]
+    if len(set(map(len, columns))) > 1:
+        raise ValueError("columns differ in length")
+    return columns
 
 
 def _read_tables(
     index: dict[str, Any], source: Source, data_end: int, verify: bool
 ) -> tuple[Chunks, list[HptTensor]]:
-    encodings = list(map(_read_encoding, expect(index["encodings"], tuple)))
-    table, chunk_bytes = index["tensors"], expect(index["chunk_bytes"], int)
+    chunk_bytes = expect(index["chunk_bytes"], int)
     if not _LEAST_CHUNK_BYTES <= chunk_bytes <= MIB or chunk_bytes.bit_count() != 1:
         raise ValueError(f"the chunk size is {chunk_bytes}")
-    shapes = expect(table["shape"], tuple)
-    check_shapes(shapes, source.name)
-    encoded = [
-        encodings[number] for number in _integers(table["encoding"], len(encodings)).tolist()
-    ]
-    nbytes = [codec.dtype.nbytes(shape) for (codec, _), shape in zip(encoded, shapes, strict=True)]
-    limits.TENSOR_BYTES.check(sum(nbytes), source.name)
-
-    codecs = expect(index["chunks"]["codec"], bytes)
-    for codec_id in set(codecs):
-        known(codec_id, list(Codec), "codec")
-    sizes, crcs = (
-        np.frombuffer(index["chunks"][name], "<u4").astype(np.int64) for name in ("size", "crc")
-    )
-    starts = _integers(table["offset"], data_end + 1)
-    if not len(codecs) == len(sizes) == len(crcs) or len(starts) != len(shapes):
-        raise ValueError("columns differ in length")
+    layouts = [_read_layout(fields, source.name) for fields in expect(index["layouts"], tuple)]
+    numbers, starts = _columns(index["tensors"], layout="<u4", offset="<u8")
+    nbytes = np.array([layout.nbytes for layout in layouts], np.int64)[numbers]
+    limits.TENSOR_BYTES.check(int(nbytes.sum(dtype=float)), source.name)
+    codecs, sizes, crcs = _columns(index["chunks"], codec="u1", size="<u4", crc="<u4")
+    for codec in set(index["chunks"]["codec"]):
+        known(codec, list(Codec), "codec")
     firsts, offsets = _place_chunks(
-        np.array(nbytes, np.int64),
-        starts,
-        np.frombuffer(codecs, np.uint8),
-        sizes,
-        chunk_bytes,
-        data_end,
+        nbytes, starts.clip(0, data_end), codecs, sizes, chunk_bytes, data_end
     )
 
+    checksums = crcs.tolist() if verify else [None] * len(crcs)
     chunks = Chunks(
-        source, verify, chunk_bytes, codecs, offsets.tolist(), sizes.tolist(), crcs.tolist()
+        source, chunk_bytes, index["chunks"]["codec"], offsets.tolist(), sizes.tolist(), checksums
     )
     return chunks, [
-        HptTensor(chunks, codec, framework, shape, size, first)
-        for (codec, framework), shape, size, first in zip(
-            encoded, shapes, nbytes, firsts.tolist(), strict=True
-        )
+        HptTensor(chunks, layouts[number], first)
+        for number, first in zip(numbers.tolist(), firsts.tolist(), strict=True)
     ]
 
 

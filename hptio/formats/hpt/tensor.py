@@ -2,56 +2,101 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple, TypeAlias
 
 from hptio import _core
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.tree import Node, dotted, leaves
-from hptio.compress.codecs import NONE, ChunkCodec, DecodeError
+from hptio.compress.codecs import NONE, WEIGHTS, ChunkCodec, DecodeError
 from hptio.errors import CorruptError
 from hptio.runtime.scratch import Scratch
 from hptio.storage.source import Source
-from hptio.tensor.dtype import Shape
+from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.frameworks import Framework
 
-# From this size on a chunk gets a request of its own; below it, neighbours share one.
-_LARGE_CHUNK = 128 << 10
 _MOST_GAP = 4096
 
+# For the core: offset, stored size, checksum, whether to decode as weights, and where to.
+_Request: TypeAlias = tuple[int, int, int | None, bool, memoryview]
 
-@dataclass
+
+class Layout(NamedTuple):
+    """What tensors of one kind and shape have in common."""
+
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    framework: Framework | None
+    codec: ChunkCodec
+
+
+@dataclass(eq=False)
 class Chunks:
     """A file's chunk table, by column."""
 
     source: Source
-    verify: bool
     raw_bytes: int
     codec: bytes
     offset: list[int]
     size: list[int]
-    crc: list[int]
+    #: None where checksums are not to be verified.
+    crc: Sequence[int | None]
     #: For naming a damaged tensor.
     root: Node = None
 
+    def fetch(self, requests: list[_Request], scratch: Scratch) -> tuple[int, str] | None:
+        """Returns the first damaged request and what is wrong with it."""
+        if (descriptor := self.source.descriptor) is not None:
+            return _core.fetch_chunks(descriptor, requests)
+        for first, run in _runs(requests):
+            begin, end = run[0][0], run[-1][0] + run[-1][1]
+            with scratch.borrowed():
+                if damage := _core.fetch_chunks(
+                    (begin, self.source.view(begin, end - begin, scratch)), run
+                ):
+                    return first + damage[0], damage[1]
+        return None
 
-# A chunk's tensor and number, the bytes of it to skip, and where the wanted ones go.
-_Request = tuple["HptTensor", int, int, memoryview]
+
+def _runs(requests: list[_Request]) -> Iterator[tuple[int, list[_Request]]]:
+    first = 0
+    for number, (offset, size, *_) in enumerate(requests, 1):
+        if number == len(requests) or not 0 <= requests[number][0] - offset - size <= _MOST_GAP:
+            yield first, requests[first:number]
+            first = number
+
+
+class _Unfinished(NamedTuple):
+    """A chunk that the core cannot put in place by itself: other codecs, swaps, or only a part."""
+
+    tensor: "HptTensor"
+    number: int
+    fetched: memoryview
+    raw_size: int
+    skip: int
+    out: memoryview
+
+    def finish(self, scratch: Scratch) -> None:
+        tensor, number, raw, raw_size, skip, out = self
+        codec = tensor._chunks.codec[number]
+        with scratch.borrowed():
+            if codec != WEIGHTS:
+                raw = out if len(out) == raw_size else scratch.take(raw_size)
+                try:
+                    tensor._codec.decode(codec, self.fetched, raw)
+                except DecodeError as error:
+                    raise tensor._damaged(tensor._chunks.offset[number], str(error)) from error
+            if raw is not out:
+                out[:] = raw[skip : skip + len(out)]
 
 
 class HptTensor(StoredTensor):
     __slots__ = ("_chunks", "_codec", "_first")
 
-    def __init__(
-        self,
-        chunks: Chunks,
-        codec: ChunkCodec,
-        framework: Framework | None,
-        shape: Shape,
-        nbytes: int,
-        first: int,
-    ) -> None:
-        self._chunks, self._codec, self._first = chunks, codec, first
-        self.dtype, self.framework, self.shape, self.nbytes = codec.dtype, framework, shape, nbytes
+    def __init__(self, chunks: Chunks, layout: Layout, first: int) -> None:
+        self._chunks, self._first = chunks, first
+        self.dtype, self.shape, self.nbytes, self.framework, self._codec = layout
 
     @property
     def granule(self) -> int:
@@ -74,12 +119,21 @@ class HptTensor(StoredTensor):
             or any(chunks.codec[n] != NONE for n in self._numbers)
         ):
             return None
-        view = chunks.source.mapped(chunks.offset[self._first], self.nbytes)
-        if view and chunks.verify:
-            for number, start in zip(
-                self._numbers, range(0, self.nbytes, self.granule), strict=True
-            ):
-                self._check(number, view[start : start + self.granule])
+        begin = chunks.offset[self._first]
+        view = chunks.source.mapped(begin, self.nbytes)
+        if view is not None:
+            requests = [
+                (
+                    chunks.offset[n],
+                    chunks.size[n],
+                    chunks.crc[n],
+                    False,
+                    view[at : at + self.granule],
+                )
+                for n, at in zip(self._numbers, range(0, self.nbytes, self.granule), strict=True)
+            ]
+            if damage := _core.fetch_chunks((begin, view), requests):
+                raise self._damaged(requests[damage[0]][0], damage[1])
         return view
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
@@ -87,70 +141,51 @@ class HptTensor(StoredTensor):
 
     @classmethod
     def read_pieces(cls, pieces: Sequence[Any], scratch: Scratch) -> None:
-        for chunks, begin, end, requests in _runs(pieces):
+        for _, of_one_file in groupby(pieces, lambda piece: piece[0]._chunks):
             with scratch.borrowed():
-                tensor, number, _, out = requests[0]
-                if chunks.codec[number] == NONE and end - begin == len(out):
-                    chunks.source.read_into(begin, out)
-                    tensor._decode(requests[0], out, scratch)
-                    continue
-                run = scratch.take(end - begin)
-                chunks.source.read_into(begin, run)
-                offsets, sizes = chunks.offset, chunks.size
-                for request in requests:
-                    at = offsets[request[1]] - begin
-                    request[0]._decode(request, run[at : at + sizes[request[1]]], scratch)
+                _read(list(of_one_file), scratch)
 
-    def _decode(self, request: _Request, stored: memoryview, scratch: Scratch) -> None:
-        _, number, skip, out = request
-        chunks = self._chunks
-        if chunks.verify:
-            self._check(number, stored)
-        raw_size = min(chunks.raw_bytes, self.nbytes - (number - self._first) * chunks.raw_bytes)
-        raw = out if len(out) == raw_size else scratch.take(raw_size)
-        try:
-            self._codec.decode(chunks.codec[number], stored, raw)
-        except DecodeError as error:
-            raise self._damaged(number, f"does not decode: {error}") from error
-        if raw is not out:
-            out[:] = raw[skip : skip + len(out)]
-
-    def _check(self, number: int, stored: memoryview) -> None:
-        expected, found = self._chunks.crc[number], _core.crc32c(stored)
-        if found != expected:
-            raise self._damaged(number, f"has the checksum {found:08x}, not {expected:08x}")
-
-    def _damaged(self, number: int, what: str) -> CorruptError:
+    def _damaged(self, offset: int, what: str) -> CorruptError:
         chunks = self._chunks
         names = [dotted(path) for path, leaf in leaves(chunks.root) if leaf is self]
         return CorruptError(
-            f"{chunks.source.name}: tensor {' = '.join(map(repr, names))} is damaged: its chunk at "
-            f"byte {chunks.offset[number]:,} {what}. Restore the file from another copy",
+            f"{chunks.source.name}: tensor {' = '.join(map(repr, names))} is damaged, in its chunk "
+            f"at byte {offset:,}: {what}. Restore the file from another copy",
             names,
         )
 
 
-def _runs(
-    pieces: Sequence[tuple[HptTensor, int, memoryview]],
-) -> Iterator[tuple[Chunks, int, int, list[_Request]]]:
-    """The chunks under the pieces, in runs that one request fetches, with the run's byte range."""
+def _read(pieces: list[tuple[HptTensor, int, memoryview]], scratch: Scratch) -> None:
+    chunks = pieces[0][0]._chunks
+    step = chunks.raw_bytes
     requests: list[_Request] = []
-    current, begin, end = pieces[0][0]._chunks, 0, 0
+    owners, unfinished = [], []
     for tensor, start, rest in pieces:
-        chunks = tensor._chunks
-        index, skip = divmod(start, chunks.raw_bytes)
-        number = tensor._first + index
-        while rest:
-            out, rest = rest[: chunks.raw_bytes - skip], rest[chunks.raw_bytes - skip :]
-            offset, size = chunks.offset[number], chunks.size[number]
-            joins = chunks is current and 0 <= offset - end <= _MOST_GAP and size < _LARGE_CHUNK
-            if requests and not (joins and end - begin < _LARGE_CHUNK):
-                yield current, begin, end, requests
-                requests = []
-            if not requests:
-                current, begin = chunks, offset
-            requests.append((tensor, number, skip, out))
-            end = offset + size
-            number, skip = number + 1, 0
-    if requests:
-        yield current, begin, end, requests
+        number, skip = tensor._first + start // step, start % step
+        ahead = tensor.nbytes - start + skip
+        while True:
+            codec, raw_size = chunks.codec[number], step if ahead > step else ahead
+            is_last = len(rest) <= raw_size - skip
+            target = out = rest if is_last else rest[: raw_size - skip]
+            if len(out) < raw_size or not (
+                codec == WEIGHTS or (codec == NONE and not tensor._codec.swaps)
+            ):
+                target = scratch.take(raw_size if codec == WEIGHTS else chunks.size[number])
+                unfinished.append(_Unfinished(tensor, number, target, raw_size, skip, out))
+            requests.append(
+                (
+                    chunks.offset[number],
+                    chunks.size[number],
+                    chunks.crc[number],
+                    codec == WEIGHTS,
+                    target,
+                )
+            )
+            owners.append(tensor)
+            if is_last:
+                break
+            number, skip, ahead, rest = number + 1, 0, ahead - step, rest[len(out) :]
+    if damage := chunks.fetch(requests, scratch):
+        raise owners[damage[0]]._damaged(requests[damage[0]][0], damage[1])
+    for chunk in unfinished:
+        chunk.finish(scratch)

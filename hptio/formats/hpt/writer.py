@@ -12,6 +12,7 @@ from hptio.compress.settings import Settings
 from hptio.formats.content import Content
 from hptio.formats.hpt import container, nodes
 from hptio.runtime import limits
+from hptio.runtime.collector import collector_paused
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.sink import Sink
@@ -26,8 +27,7 @@ _Batch = list[tuple[StoredTensor, int, int]]
 
 @dataclass
 class _Columns:
-    encoding: list[int] = field(default_factory=list)
-    shape: list[Shape] = field(default_factory=list)
+    layout: list[int] = field(default_factory=list)
     offset: list[int] = field(default_factory=list)
     codec: bytearray = field(default_factory=bytearray)
     size: list[int] = field(default_factory=list)
@@ -40,7 +40,7 @@ class HptWriter:
     def __init__(self, sink: Sink, workers: Workers) -> None:
         self._sink, self._workers = sink, workers
         self._columns = _Columns()
-        self._encodings: dict[tuple[DType, Framework | None, Settings], int] = {}
+        self._layouts: dict[tuple[DType, Shape, Framework | None, Settings], int] = {}
         self._codecs: list[ChunkCodec] = []
         sink.write(container.preamble())
 
@@ -49,9 +49,8 @@ class HptWriter:
         columns = self._columns
         numbers = {}
         for tensor, settings in tensors:
-            numbers[tensor] = len(columns.shape)
-            columns.encoding.append(self._encoding_number(tensor, settings))
-            columns.shape.append(tensor.shape)
+            numbers[tensor] = len(columns.layout)
+            columns.layout.append(self._layout_number(tensor, settings))
             columns.offset.append(0)
         self._workers.expect(sum(tensor.nbytes for tensor in numbers))
 
@@ -60,7 +59,7 @@ class HptWriter:
         ) -> tuple[_Batch, list[tuple[int, bytes | memoryview, int]]]:
             chunks = []
             for tensor, start, size in batch:
-                chunk_codec = self._codecs[columns.encoding[numbers[tensor]]]
+                chunk_codec = self._codecs[columns.layout[numbers[tensor]]]
                 codec, stored = chunk_codec.encode(tensor.view(start, size, scratch), scratch)
                 chunks.append((codec, stored, _core.crc32c(stored)))
             return batch, chunks
@@ -83,12 +82,13 @@ class HptWriter:
             self._workers.advance(sum(size for _, _, size in batch))
         return numbers
 
-    def _encoding_number(self, tensor: StoredTensor, settings: Settings) -> int:
-        key = tensor.dtype, tensor.framework, settings
-        if key not in self._encodings:
-            self._encodings[key] = len(self._codecs)
+    def _layout_number(self, tensor: StoredTensor, settings: Settings) -> int:
+        number = self._layouts.setdefault(
+            (tensor.dtype, tensor.shape, tensor.framework, settings), len(self._layouts)
+        )
+        if number == len(self._codecs):
             self._codecs.append(ChunkCodec(tensor.dtype, settings))
-        return self._encodings[key]
+        return number
 
     def finish_flat(self, names: list[str], metadata: dict[str, str]) -> None:
         """End a file whose tree is a dict of all its tensors, in the order that they were added."""
@@ -102,14 +102,13 @@ class HptWriter:
             "requires": [],
             "metadata": dict(sorted(metadata.items())),
             "chunk_bytes": CHUNK_BYTES,
-            "encodings": [
-                {"dtype": dtype.value, "framework": framework, **settings._asdict()}
-                for dtype, framework, settings in self._encodings
+            "layouts": [
+                {"dtype": dtype.value, "shape": shape, "framework": framework, **settings._asdict()}
+                for dtype, shape, framework, settings in self._layouts
             ],
             "tensors": {
-                "encoding": columns.encoding,
-                "shape": columns.shape,
-                "offset": columns.offset,
+                "layout": np.array(columns.layout, "<u4").tobytes(),
+                "offset": np.array(columns.offset, "<u8").tobytes(),
             },
             "chunks": {
                 "codec": columns.codec,
@@ -131,6 +130,7 @@ def write(content: Content, sink: Sink, workers: Workers) -> None:
     numbers = writer.add(
         (tensor, settings.get(tensor, default)) for tensor in tensors_of(content.root)
     )
-    writer.finish(
-        nodes.pack_tree(content.root, numbers), content.metadata, content.safetensors_header
-    )
+    with collector_paused():
+        writer.finish(
+            nodes.pack_tree(content.root, numbers), content.metadata, content.safetensors_header
+        )

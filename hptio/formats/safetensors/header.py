@@ -4,7 +4,7 @@ import json
 import struct
 from typing import Any, NamedTuple
 
-from hptio.checkpoint.stored import check_shapes
+from hptio.checkpoint.stored import check_shape
 from hptio.errors import CorruptError, FormatError, HptioError
 from hptio.formats.content import checked_metadata
 from hptio.tensor.dtype import DType, Shape
@@ -48,14 +48,20 @@ def parse(text: bytes, where: str) -> Header:
         fields = json.loads(text.decode())
         metadata = checked_metadata(fields.pop(METADATA_KEY, None))
         entries = {name: _entry(name, value, where) for name, value in fields.items()}
-        check_shapes([entry.shape for entry in entries.values()], where)
+        sizes = dict.fromkeys([entry[2:] for entry in entries.values()], 0)
+        for dtype, shape in sizes:
+            check_shape(shape, where)
+            sizes[dtype, shape] = dtype.nbytes(shape)
+        # A set of shapes takes 1.0 and True for 1.
+        if not {type(length) for entry in entries.values() for length in entry.shape} <= {int}:
+            raise ValueError("a shape holds something other than integers")
         position = 0
         for name in sorted(entries, key=entries.__getitem__):
             start, end, dtype, shape = entries[name]
-            if start != position or end - start != dtype.nbytes(shape):
+            if start != position or end - start != sizes[dtype, shape]:
                 raise ValueError(
                     f"tensor {name!r} should take bytes {position} to "
-                    f"{position + dtype.nbytes(shape)}, not {start} to {end}"
+                    f"{position + sizes[dtype, shape]}, not {start} to {end}"
                 )
             position = end
     except HptioError:
