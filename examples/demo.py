@@ -64,11 +64,11 @@ class AnyModel(Savable, FromSafeTensors):
     tensors: Annotated[dict[str, np.ndarray], Map("")]
 
 
-def seconds(load: Callable[[], object]) -> float:
+def seconds(load: Callable[[Path], object], path: Path) -> float:
     times = []
     for _ in range(5):
         started = time.perf_counter()
-        result = load()
+        result = load(path)
         times.append(time.perf_counter() - started)
         del result
     return statistics.median(times[2:])
@@ -105,10 +105,9 @@ def main(source: str = "hf://HuggingFaceTB/SmolLM2-135M") -> None:
             ("safetensors, into NumPy", original, safetensors.numpy.load_file),
             ("hptio, checksums on", saved, type(model).load),
         ):
-            size, taken = path.stat().st_size, seconds(lambda: load(path))  # noqa: B023
-            print(
-                f"{name:<24}{size / 1e6:8.1f} MB {size / original.stat().st_size:7.1%}   loads in {taken * 1000:4.0f} ms"
-            )
+            size, taken = path.stat().st_size, seconds(load, path)
+            share = size / original.stat().st_size
+            print(f"{name:<24}{size / 1e6:8.1f} MB {share:7.1%}   loads in {taken * 1000:4.0f} ms")
 
 
 if __name__ == "__main__":

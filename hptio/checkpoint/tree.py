@@ -1,11 +1,12 @@
 """The tree of a checkpoint: plain values, containers, `Tagged` values and `StoredTensor`s.
 
-A tensor that stands at several places is one object.
+A tensor that stands at several places is one object. No walk here is a closure that calls itself:
+that is a reference cycle, which would keep gigabytes alive until the collector next runs.
 """
 
 import pathlib
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -92,62 +93,68 @@ def plain_key(node: Node, custom: Callable[[str, Any], Any] | None = None) -> An
     return node
 
 
-def _untagged(node: Tagged, convert: Callable[[Node], Any]) -> Any:
+def _same(value: Any) -> Any:
+    return value
+
+
+def _untagged(tag: str, value: Any) -> Any:
+    return value
+
+
+def plain(
+    node: Node,
+    tensor: Callable[[StoredTensor], Any] = _same,
+    custom: Callable[[str, Any], Any] = _untagged,
+) -> Any:
+    """The tree as ordinary Python values: records as dicts, and enum members as their values."""
+    if isinstance(node, StoredTensor):
+        return tensor(node)
+    if isinstance(node, Tagged):
+        if not node.has_children:
+            return _plain_leaf(node, custom)
+        value = plain(node.value, tensor, custom)
+        if node.kind == "custom":
+            return custom(node.tag, value)
+        return tuple(value.values()) if node.kind == "namedtuple" else value
+    if isinstance(node, list | tuple):
+        return type(node)([plain(item, tensor, custom) for item in node])
+    if isinstance(node, dict):
+        keys = [key if type(key) is str else plain_key(key, custom) for key in node]
+        result: Any = like(
+            node, zip(keys, [plain(value, tensor, custom) for value in node.values()], strict=True)
+        )
+    elif isinstance(node, set | frozenset):
+        result = type(node)(plain_key(item, custom) for item in node)
+    else:
+        return node
+    if len(result) != len(node):
+        raise SchemaError("two keys are equal without their classes; load with a class")
+    return result
+
+
+def _plain_leaf(node: Tagged, custom: Callable[[str, Any], Any]) -> Any:
     if node.kind == "scalar":
         return np.frombuffer(node.value, DType(node.tag).numpy)[0]
     if node.kind == "dtype":
         return DTYPE_FORMS[node.tag](DType(node.value))
     if node.kind == "path":
         return PATH_CLASSES[node.tag](node.value)
-    if node.kind == "enum":
-        return convert(node.value[1])
-    value = convert(node.value)
-    return tuple(value.values()) if node.kind == "namedtuple" else value
+    return plain(node.value[1], custom=custom)
 
 
-def plain(
-    tree: Node,
-    tensor: Callable[[StoredTensor], Any] = lambda stored: stored,
-    custom: Callable[[str, Any], Any] = lambda tag, value: value,
-) -> Any:
-    """The tree as ordinary Python values: records as dicts, and enum members as their values."""
-
-    def convert(node: Node) -> Any:
-        if isinstance(node, StoredTensor):
-            return tensor(node)
-        if isinstance(node, Tagged):
-            value = _untagged(node, convert)
-            return custom(node.tag, value) if node.kind == "custom" else value
-        if isinstance(node, list | tuple):
-            return type(node)(map(convert, node))
-        if isinstance(node, dict):
-            keys = [key if type(key) is str else plain_key(key, custom) for key in node]
-            result: Any = like(node, zip(keys, map(convert, node.values()), strict=True))
-        elif isinstance(node, set | frozenset):
-            result = type(node)(plain_key(item, custom) for item in node)
-        else:
-            return node
-        if len(result) != len(node):
-            raise SchemaError("two keys are equal without their classes; load with a class")
-        return result
-
-    return convert(tree)
-
-
-def map_tensors(tree: Node, change: Callable[[StoredTensor], StoredTensor]) -> Node:
-    """The same tree with other tensors. Ties are kept."""
-    changed = {tensor: change(tensor) for tensor in tensors_of(tree)}
-
-    def convert(node: Node) -> Node:
-        if isinstance(node, StoredTensor):
-            return changed[node]
-        if isinstance(node, Tagged):
-            return replace(node, value=convert(node.value))
-        if isinstance(node, dict):
-            return like(node, ((key, convert(value)) for key, value in node.items()))
-        return type(node)(map(convert, node)) if isinstance(node, list | tuple) else node
-
-    return convert(tree)
+def replaced(node: Node, tensors: Mapping[StoredTensor, StoredTensor]) -> Node:
+    """The same tree, with other tensors in place of those that are keys of the mapping."""
+    if isinstance(node, StoredTensor):
+        return tensors.get(node, node)
+    if isinstance(node, Tagged):
+        return replace(node, value=replaced(node.value, tensors))
+    if isinstance(node, dict):
+        return like(node, ((key, replaced(value, tensors)) for key, value in node.items()))
+    return (
+        type(node)(replaced(item, tensors) for item in node)
+        if isinstance(node, list | tuple)
+        else node
+    )
 
 
 def _children(node: Node) -> Iterable[tuple[Any, Node]] | None:
@@ -172,22 +179,22 @@ def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
             yield from leaves(child, inner)
 
 
+def _collect(nodes: Iterable[Node], found: dict[StoredTensor, None]) -> None:
+    for node in nodes:
+        if isinstance(node, StoredTensor):
+            found[node] = None
+        elif isinstance(node, dict):
+            _collect(node.values(), found)
+        elif isinstance(node, list | tuple):
+            _collect(node, found)
+        elif isinstance(node, Tagged):
+            _collect([node.value], found)
+
+
 def tensors_of(tree: Node) -> list[StoredTensor]:
     """The distinct tensors, in order of first appearance."""
     found: dict[StoredTensor, None] = {}
-
-    def collect(nodes: Iterable[Node]) -> None:
-        for node in nodes:
-            if isinstance(node, StoredTensor):
-                found[node] = None
-            elif isinstance(node, dict):
-                collect(node.values())
-            elif isinstance(node, list | tuple):
-                collect(node)
-            elif isinstance(node, Tagged):
-                collect([node.value])
-
-    collect([tree])
+    _collect([tree], found)
     return list(found)
 
 

@@ -5,7 +5,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Generic, Self, TypeVar
 
 from hptio.runtime.progress import ProgressBar
@@ -24,22 +26,19 @@ def usable_cpus() -> int:
     return os.cpu_count() or 1
 
 
+@dataclass
 class _Job(Generic[R]):
     """Offered to the pool, but run by the caller if it gets there first."""
 
-    def __init__(self, run: Callable[[], R], pool: ThreadPoolExecutor | None) -> None:
-        self._run = run
-        self.future: Future[R] = Future()
-        # The pool refuses work once the interpreter is exiting, as in an atexit handler.
-        with suppress(RuntimeError):
-            if pool:
-                self.future = pool.submit(run)
+    call: Callable[[], R]
+    scratch: Scratch
+    future: Future[R]
 
     def steal(self) -> bool:
         if not self.future.cancel():
             return False
         self.future = Future()
-        self.future.set_result(self._run())
+        self.future.set_result(self.call())
         return True
 
 
@@ -51,7 +50,7 @@ class Workers:
             raise ValueError(f"threads must be at least 1, not {threads}")
         self.threads = threads or usable_cpus()
         self._pool: ThreadPoolExecutor | None = None
-        self._spare: deque[Scratch] = deque()
+        self._spare: list[Scratch] = []
         self._bar = ProgressBar.on_terminal(progress) if progress else None
 
     def __enter__(self) -> Self:
@@ -73,50 +72,52 @@ class Workers:
 
     def stream(self, work: Callable[[T, Scratch], R], items: Iterable[T]) -> Iterator[R]:
         """Results in order, computed a little ahead. Each keeps its scratch until the next."""
-        held: deque[Scratch] = deque()
-
-        def jobs() -> Iterator[Callable[[], R]]:
-            for item in items:
-                held.append(self._borrow())
-                yield partial(work, item, held[-1])
-
-        for result in self._in_order(jobs(), min(3 * self.threads, _MOST_AHEAD)):
-            yield result
-            self._spare.append(held.popleft())
-
-    def run(self, work: Callable[[T, Scratch], object], items: Iterable[T]) -> None:
-        """Do all the work, for its effects."""
-
-        def job(item: T) -> None:
-            scratch = self._borrow()
-            work(item, scratch)
-            self._spare.append(scratch)
-
-        for _ in self._in_order((partial(job, item) for item in items), 8 * self.threads):
-            pass
-
-    def _borrow(self) -> Scratch:
-        try:
-            scratch = self._spare.pop()
-        except IndexError:
-            return Scratch()
-        scratch.clear()
-        return scratch
-
-    def _in_order(self, calls: Iterator[Callable[[], R]], ahead: int) -> Iterator[R]:
         waiting: deque[_Job[R]] = deque()
-
-        def first_result() -> R:
+        ahead = min(3 * self.threads, _MOST_AHEAD) if self.threads > 1 else 1
+        numbered = enumerate(items)
+        while True:
+            for number, item in islice(numbered, ahead - len(waiting)):
+                scratch = self._spare.pop() if self._spare else Scratch()
+                call = partial(work, item, scratch)
+                # The first job is left to the caller, so a lone one starts no thread.
+                waiting.append(_Job(call, scratch, self._submit(call) if number else Future()))
+            if not waiting:
+                return
             while not waiting[0].future.done() and any(job.steal() for job in waiting):
                 pass
-            return waiting.popleft().future.result()
+            job = waiting.popleft()
+            yield job.future.result()
+            job.scratch.clear()
+            self._spare.append(job.scratch)
 
-        for number, call in enumerate(calls):
-            # The first job is the caller's, so a lone one starts no thread.
-            if number and not self._pool and self.threads > 1:
-                self._pool = ThreadPoolExecutor(self.threads - 1, "hptio")
-            waiting.append(_Job(call, self._pool if number else None))
-            if len(waiting) >= (ahead if self.threads > 1 else 1):
-                yield first_result()
-        while waiting:
-            yield first_result()
+    def run(self, work: Callable[[T, Scratch], object], items: Iterable[T]) -> None:
+        """Do all the work, for its effects. After a failure nothing more is started."""
+        waiting = deque(items)
+
+        def drain() -> None:
+            scratch = Scratch()
+            try:
+                while waiting:
+                    try:
+                        item = waiting.popleft()
+                    except IndexError:
+                        return
+                    work(item, scratch)
+                    scratch.clear()
+            finally:
+                waiting.clear()
+
+        helpers = [self._submit(drain) for _ in range(min(self.threads, len(waiting)) - 1)]
+        drain()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+
+    def _submit(self, call: Callable[[], R]) -> Future[R]:
+        """Without a pool to take it, the future stays pending and the caller does the work."""
+        if self.threads > 1:
+            self._pool = self._pool or ThreadPoolExecutor(self.threads - 1, "hptio")
+            # The pool refuses work once the interpreter is exiting, as in an atexit handler.
+            with suppress(RuntimeError):
+                return self._pool.submit(call)
+        return Future()

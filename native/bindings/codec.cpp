@@ -52,10 +52,10 @@ void bind_codec(nb::module_& module) {
   module.def("weights_bound", weights_bound);
 
   module.def("encode_weights",
-             [](nb::handle values, size_t width, bool rotate, bool thorough, nb::handle out) {
+             [](nb::handle values, size_t width, bool move_sign, bool thorough, nb::handle out) {
                const Buffer input(values, PyBUF_SIMPLE), output(out, PyBUF_WRITABLE);
                const Unlocked unlocked(input->len);
-               return encode_weights(input.bytes(), {width, rotate}, thorough, output.bytes());
+               return encode_weights(input.bytes(), {width, move_sign}, thorough, output.bytes());
              });
 
   module.def("fetch_chunks", fetch);

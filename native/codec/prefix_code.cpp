@@ -5,7 +5,11 @@
 namespace hptio {
 namespace {
 
-// Huffman's algorithm with two queues. `leaves` holds count << 8 | symbol, sorted.
+// Symbols are listed with their top bit counting least. That is where an exponent's lowest bit lies
+// once the sign has moved, so a plane of exponents needs only a short list.
+uint8_t symbol_at(int place) { return std::rotr(static_cast<uint8_t>(place), 1); }
+
+// Huffman's algorithm with two queues. `leaves` holds count << 8 | place, sorted.
 // Returns the greatest length.
 int assign_lengths(std::span<const uint32_t> leaves, uint32_t least_count, ByteMap& lengths) {
   const size_t n = leaves.size(), root = 2 * n - 2;
@@ -33,23 +37,26 @@ int assign_lengths(std::span<const uint32_t> leaves, uint32_t least_count, ByteM
 PrefixCode::PrefixCode(const ByteMap& lengths, int lowest, int highest)
     : lengths_(lengths), lowest_(lowest), highest_(highest) {
   int per_length[kMaxLength + 1] = {}, next_rank[kMaxLength + 1], code_space = 0;
-  for (int symbol = lowest; symbol <= highest; ++symbol) ++per_length[lengths[symbol]];
+  for (int place = lowest; place <= highest; ++place) ++per_length[lengths[place]];
   for (int length = 1; length <= kMaxLength; ++length) {
     next_rank[length] = size_;
     size_ += per_length[length];
     code_space += per_length[length] << (kMaxLength - length);
   }
   if (code_space != 1 << kMaxLength) throw DecodeError("the code lengths form no complete code");
-  for (int symbol = lowest; symbol <= highest; ++symbol) {
-    if (lengths[symbol]) symbols_[next_rank[lengths[symbol]]++] = static_cast<uint8_t>(symbol);
+  for (int place = lowest; place <= highest; ++place) {
+    if (lengths[place] == 0) continue;
+    const int rank = next_rank[lengths[place]]++;
+    symbols_[rank] = symbol_at(place);
+    ranked_lengths_[rank] = lengths[place];
   }
 }
 
 PrefixCode PrefixCode::fit(const Histogram& counts) {
   uint32_t leaves[256];
   size_t n = 0;
-  for (uint32_t symbol = 0; symbol < 256; ++symbol) {
-    if (counts[symbol]) leaves[n++] = counts[symbol] << 8 | symbol;
+  for (int place = 0; place < 256; ++place) {
+    if (const uint32_t count = counts[symbol_at(place)]) leaves[n++] = count << 8 | place;
   }
   const int lowest = leaves[0] & 255, highest = leaves[n - 1] & 255;
   std::sort(leaves, leaves + n);
@@ -72,17 +79,16 @@ PrefixCode PrefixCode::read(Reader& input) {
 uint8_t* PrefixCode::write(uint8_t* out) const {
   *out++ = static_cast<uint8_t>(lowest_);
   *out++ = static_cast<uint8_t>(highest_);
-  for (int symbol = lowest_; symbol <= highest_; symbol += 2) {
-    *out++ = static_cast<uint8_t>(lengths_[symbol] |
-                                  (symbol < highest_ ? lengths_[symbol + 1] << 4 : 0));
+  for (int place = lowest_; place <= highest_; place += 2) {
+    *out++ =
+        static_cast<uint8_t>(lengths_[place] | (place < highest_ ? lengths_[place + 1] << 4 : 0));
   }
   return out;
 }
 
 size_t PrefixCode::coded_bits(const Histogram& counts) const {
   size_t bits = 0;
-  for (int symbol = lowest_; symbol <= highest_; ++symbol)
-    bits += counts[symbol] * lengths_[symbol];
+  for (int rank = 0; rank < size_; ++rank) bits += counts[symbols_[rank]] * length(rank);
   return bits;
 }
 

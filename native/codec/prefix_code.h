@@ -10,7 +10,8 @@ class PrefixCode {
  public:
   static constexpr int kMaxLength = 15;
 
-  // Symbols are ranked by code length, then by value, so each subtree holds a range of ranks.
+  // Symbols are ranked by code length, then by their place in the stored list, so each subtree
+  // holds a range of ranks.
   struct Node {
     int first, end, depth;
   };
@@ -35,9 +36,9 @@ class PrefixCode {
 
  private:
   PrefixCode(const ByteMap& lengths, int lowest, int highest);
-  int length(int rank) const { return lengths_[symbols_[rank]]; }
+  int length(int rank) const { return ranked_lengths_[rank]; }
 
-  ByteMap lengths_;
+  ByteMap lengths_, ranked_lengths_;  // The first is in the order of the list.
   int lowest_, highest_, size_ = 0;
   std::array<uint8_t, 256 + 16> symbols_{};
 };

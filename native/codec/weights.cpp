@@ -8,7 +8,7 @@
 namespace hptio {
 namespace {
 
-constexpr uint8_t kRotateFlag = 0x10;
+constexpr uint8_t kMoveSignFlag = 0x10;
 
 struct Workspace {
   alignas(64) uint8_t planes[kMaxWidth][kPlaneBytes];
@@ -23,7 +23,7 @@ Workspace& workspace() {
 
 bool fits(ValueLayout layout, size_t raw_bytes) {
   return std::has_single_bit(layout.width) && layout.width <= kMaxWidth &&
-         !(layout.rotate && layout.width == 1) && raw_bytes % layout.width == 0;
+         !(layout.move_sign && layout.width == 1) && raw_bytes % layout.width == 0;
 }
 
 }  // namespace
@@ -43,7 +43,7 @@ size_t encode_weights(Bytes values, ValueLayout layout, bool thorough, MutableBy
   std::copy_n(work.planes, kMaxWidth, planes);
 
   const size_t count = values.size() / layout.width;
-  out[0] = static_cast<uint8_t>(layout.width | (layout.rotate ? kRotateFlag : 0));
+  out[0] = static_cast<uint8_t>(layout.width | (layout.move_sign ? kMoveSignFlag : 0));
   uint8_t* block_size = out.data() + 1;
   uint8_t* end = block_size + sizeof(uint32_t) * ceil_div(count, kBlockValues);
   for (size_t first = 0; first < count; first += kBlockValues, block_size += sizeof(uint32_t)) {
@@ -60,7 +60,8 @@ size_t encode_weights(Bytes values, ValueLayout layout, bool thorough, MutableBy
 void decode_weights(Bytes stored, MutableBytes values) {
   Reader input(stored);
   const uint8_t header = input.read<uint8_t>();
-  const ValueLayout layout{static_cast<size_t>(header & ~kRotateFlag), (header & kRotateFlag) != 0};
+  const ValueLayout layout{static_cast<size_t>(header & ~kMoveSignFlag),
+                           (header & kMoveSignFlag) != 0};
   if (!fits(layout, values.size())) throw DecodeError("the value layout does not fit the chunk");
   Workspace& work = workspace();
 

@@ -6,17 +6,17 @@
 
 // Code between these two may use AVX2. Headers are included before them, so that no shared inline
 // function is ever compiled for an instruction set that the machine may lack.
+#define HPTIO_PRAGMA(...) _Pragma(#__VA_ARGS__)
 #if defined(__clang__)
-#define HPTIO_BEGIN_AVX2                                                                \
-  _Pragma(                                                                              \
-      "clang attribute push(__attribute__((target(\"avx2,bmi,f16c,pclmul,popcnt\"))), " \
-      "apply_to=function)")
-#define HPTIO_END_AVX2 _Pragma("clang attribute pop")
+#define HPTIO_BEGIN_TARGET(features) \
+  HPTIO_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define HPTIO_END_AVX2 HPTIO_PRAGMA(clang attribute pop)
 #else
-#define HPTIO_BEGIN_AVX2 \
-  _Pragma("GCC push_options") _Pragma("GCC target(\"avx2,bmi,f16c,pclmul,popcnt\")")
-#define HPTIO_END_AVX2 _Pragma("GCC pop_options")
+#define HPTIO_BEGIN_TARGET(features) \
+  HPTIO_PRAGMA(GCC push_options) HPTIO_PRAGMA(GCC target(features))
+#define HPTIO_END_AVX2 HPTIO_PRAGMA(GCC pop_options)
 #endif
+#define HPTIO_BEGIN_AVX2 HPTIO_BEGIN_TARGET("avx2,bmi,f16c,pclmul,popcnt")
 
 namespace hptio {
 

@@ -11,32 +11,33 @@ namespace {
 
 bool bit_at(const uint8_t* bitmap, size_t i) { return (bitmap[i / 8] >> (i % 8)) & 1; }
 
+// Its own inverse.
+void exchange_top_bits(uint8_t& a, uint8_t& b) {
+  const uint8_t difference = (a ^ b) & 0x80;
+  a ^= difference;
+  b ^= difference;
+}
+
 void split(const uint8_t* values, size_t n, ValueLayout layout, uint8_t* const* planes) {
-  const size_t width = layout.width, plain = width - (layout.rotate ? 2 : 0);
-  for (size_t k = 0; k < plain; ++k) {
+  const size_t width = layout.width;
+  for (size_t k = 0; k < width; ++k) {
     uint8_t* plane = planes[k];
     for (size_t i = 0; i < n; ++i) plane[i] = values[i * width + k];
   }
-  if (!layout.rotate) return;
-  uint8_t *low = planes[plain], *high = planes[plain + 1];
-  for (size_t i = 0; i < n; ++i) {
-    const uint16_t top = std::rotl(load<uint16_t>(values + i * width + plain), 1);
-    low[i] = static_cast<uint8_t>(top);
-    high[i] = static_cast<uint8_t>(top >> 8);
-  }
+  if (!layout.move_sign) return;
+  uint8_t *low = planes[width - 2], *high = planes[width - 1];
+  for (size_t i = 0; i < n; ++i) exchange_top_bits(low[i], high[i]);
 }
 
 void join(const uint8_t* const* planes, size_t n, ValueLayout layout, uint8_t* values) {
-  const size_t width = layout.width, plain = width - (layout.rotate ? 2 : 0);
-  for (size_t k = 0; k < plain; ++k) {
+  const size_t width = layout.width;
+  for (size_t k = 0; k < width; ++k) {
     const uint8_t* plane = planes[k];
     for (size_t i = 0; i < n; ++i) values[i * width + k] = plane[i];
   }
-  if (!layout.rotate) return;
-  const uint8_t *low = planes[plain], *high = planes[plain + 1];
-  for (size_t i = 0; i < n; ++i) {
-    store(values + i * width + plain, std::rotr(static_cast<uint16_t>(high[i] << 8 | low[i]), 1));
-  }
+  if (!layout.move_sign) return;
+  for (size_t end = width; end <= n * width; end += width)
+    exchange_top_bits(values[end - 2], values[end - 1]);
 }
 
 size_t digit_byte(size_t i) { return i / kDigitGroup * 32 + i % 32; }

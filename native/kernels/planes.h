@@ -18,7 +18,8 @@ using ByteMap = std::array<uint8_t, 256>;
 
 struct ValueLayout {
   size_t width;  // 1, 2, 4 or 8 bytes
-  bool rotate;   // Turn the top 16 bits left by one, which gives the exponent a plane of its own.
+  // Exchange the top bits of the top two bytes: the sign leaves, and the exponent fills a plane.
+  bool move_sign;
 };
 
 // Bit i of a bitmap is bit i % 8 of its byte i / 8. Spare bits are written as 0 and ignored.

@@ -23,6 +23,9 @@ Vector load_table(const void* from) { return _mm256_broadcastsi128_si256(load16(
 Vector splat(int byte) { return _mm256_set1_epi8(static_cast<char>(byte)); }
 uint32_t top_bits(Vector bytes) { return static_cast<uint32_t>(_mm256_movemask_epi8(bytes)); }
 
+// Masking instead would give a 16-bit POPCNT, which waits for the old value of its register.
+size_t ones_in_low_half(uint32_t marks) { return _mm_popcnt_u32(marks << 16); }
+
 // Ones for those of the next 32 positions that exist.
 uint32_t live_lanes(size_t remaining) { return remaining >= kStep ? ~0u : (1u << remaining) - 1; }
 
@@ -68,16 +71,14 @@ void interleave(Vector (&v)[width]) {
   }
 }
 
-// Each byte of `bytes` moved by one bit, with the bit that `other` loses shifted in.
-Vector shift_up(Vector bytes, Vector other) {
-  return _mm256_sub_epi8(_mm256_add_epi8(bytes, bytes), _mm256_cmpgt_epi8(Vector{}, other));
-}
-Vector shift_down(Vector bytes, Vector other) {
-  return (_mm256_srli_epi16(bytes, 1) & splat(0x7F)) | (_mm256_slli_epi16(other, 7) & splat(0x80));
+void exchange_top_bits(Vector& a, Vector& b) {
+  const Vector difference = (a ^ b) & splat(0x80);
+  a ^= difference;
+  b ^= difference;
 }
 
 template <size_t width>
-void split_as(const uint8_t* values, size_t n, bool rotate, uint8_t* const* planes) {
+void split_as(const uint8_t* values, size_t n, bool move_sign, uint8_t* const* planes) {
   uint8_t* to[width];
   std::copy_n(planes, width, to);
   for (; n >= kStep; n -= kStep, values += kStep * width) {
@@ -86,29 +87,21 @@ void split_as(const uint8_t* values, size_t n, bool rotate, uint8_t* const* plan
       v[k] = load_halves(values + 16 * k, values + 16 * (k + width));
     prefetch<width>(values);
     separate(v);
-    if (rotate) {
-      const Vector low = v[width - 2], high = v[width - 1];
-      v[width - 2] = shift_up(low, high);
-      v[width - 1] = shift_up(high, low);
-    }
+    if (move_sign) exchange_top_bits(v[width - 2], v[width - 1]);
     for (size_t k = 0; k < width; to[k++] += kStep) store32(to[k], v[k]);
   }
-  scalar::kPlaneKernels.split(values, n, {width, rotate}, to);
+  scalar::kPlaneKernels.split(values, n, {width, move_sign}, to);
 }
 
 template <size_t width>
-void join_as(const uint8_t* const* planes, size_t n, bool rotate, uint8_t* values) {
+void join_as(const uint8_t* const* planes, size_t n, bool move_sign, uint8_t* values) {
   const uint8_t* from[width];
   std::copy_n(planes, width, from);
   size_t i = 0;
   for (; i + kStep <= n; i += kStep, values += kStep * width) {
     Vector v[width];
     for (size_t k = 0; k < width; ++k) v[k] = load32(from[k] + i);
-    if (rotate) {
-      const Vector low = v[width - 2], high = v[width - 1];
-      v[width - 2] = shift_down(low, high);
-      v[width - 1] = shift_down(high, low);
-    }
+    if (move_sign) exchange_top_bits(v[width - 2], v[width - 1]);
     interleave(v);
     prefetch<width>(values);
     for (size_t k = 0; k < width; k += 2) {
@@ -118,20 +111,20 @@ void join_as(const uint8_t* const* planes, size_t n, bool rotate, uint8_t* value
   }
   const uint8_t* rest[width];
   for (size_t k = 0; k < width; ++k) rest[k] = from[k] + i;
-  scalar::kPlaneKernels.join(rest, n - i, {width, rotate}, values);
+  scalar::kPlaneKernels.join(rest, n - i, {width, move_sign}, values);
 }
 
 void split(const uint8_t* values, size_t n, ValueLayout layout, uint8_t* const* planes) {
-  if (layout.width == 2) return split_as<2>(values, n, layout.rotate, planes);
-  if (layout.width == 4) return split_as<4>(values, n, layout.rotate, planes);
-  if (layout.width == 8) return split_as<8>(values, n, layout.rotate, planes);
+  if (layout.width == 2) return split_as<2>(values, n, layout.move_sign, planes);
+  if (layout.width == 4) return split_as<4>(values, n, layout.move_sign, planes);
+  if (layout.width == 8) return split_as<8>(values, n, layout.move_sign, planes);
   std::memcpy(planes[0], values, n);
 }
 
 void join(const uint8_t* const* planes, size_t n, ValueLayout layout, uint8_t* values) {
-  if (layout.width == 2) return join_as<2>(planes, n, layout.rotate, values);
-  if (layout.width == 4) return join_as<4>(planes, n, layout.rotate, values);
-  if (layout.width == 8) return join_as<8>(planes, n, layout.rotate, values);
+  if (layout.width == 2) return join_as<2>(planes, n, layout.move_sign, values);
+  if (layout.width == 4) return join_as<4>(planes, n, layout.move_sign, values);
+  if (layout.width == 8) return join_as<8>(planes, n, layout.move_sign, values);
   std::memcpy(values, planes[0], n);
 }
 
@@ -206,8 +199,8 @@ size_t unsift(const uint8_t* digits, size_t groups, Commonest commonest, const u
     for (int k = 0; k < 4; ++k, out += kStep) {
       const Vector marked = _mm256_slli_epi16(is_other, 7 - 2 * k);
       const uint32_t marks = top_bits(marked);
-      const Vector rare = _mm256_shuffle_epi8(
-          load_halves(next, next + _mm_popcnt_u32(marks & 0xFFFF)), nibble(before[k % 2], k / 2));
+      const Vector rare = _mm256_shuffle_epi8(load_halves(next, next + ones_in_low_half(marks)),
+                                              nibble(before[k % 2], k / 2));
       next += _mm_popcnt_u32(marks);
       store32(out, _mm256_blendv_epi8(_mm256_shuffle_epi8(by_digit[k % 2], nibble(packed, k / 2)),
                                       rare, marked));
@@ -290,7 +283,7 @@ void merge_as(const uint8_t* bitmap, size_t n, const uint8_t* left, uint8_t left
       _mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15));
   const auto merge32 = [&](size_t i, uint32_t marks) {
     const Vector marked = spread(marks), before = sums_before(_mm256_abs_epi8(marked));
-    const size_t in_low = _mm_popcnt_u32(marks & 0xFFFF), in_both = _mm_popcnt_u32(marks);
+    const size_t in_low = ones_in_low_half(marks), in_both = _mm_popcnt_u32(marks);
     const Vector rights = _mm256_shuffle_epi8(load_halves(right, right + in_low), before);
     right += in_both;
     Vector lefts = constant;

@@ -52,33 +52,27 @@ def loads(data: bytes) -> Any:
     return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
 
 
-def pack_tree(root: Node, numbers: Mapping[StoredTensor, int]) -> Any:
-    def pack(node: Node) -> Any:
-        if isinstance(node, StoredTensor):
-            return "tensor", numbers[node]
-        cls = type(node)
-        if cls is int and not -(2**63) <= node < 2**64:
-            return "int", node.to_bytes(node.bit_length() // 8 + 1, "little", signed=True)
-        if cls in _SCALARS:
-            return node
-        if cls is complex:
-            return "complex", _COMPLEX.pack(node.real, node.imag)
-        if cls is Tagged:
-            return node.kind, node.tag, pack(node.value), node.bases
-        if cls in (set, frozenset):
-            # The order of a set changes with the hash seed.
-            return _KIND_OF[cls], sorted(map(pack, node), key=dumps)
-        if cls in (list, tuple):
-            return _KIND_OF[cls], list(map(pack, node))
-        keys = [key if type(key) is str else pack(key) for key in node]
-        extra = (
-            _FACTORY_NAMES[node.default_factory]
-            if cls is defaultdict
-            else pack(getattr(node, "_metadata", None))
-        )
-        return _KIND_OF[cls], keys, list(map(pack, node.values())), extra
-
-    return pack(root)
+def pack_tree(node: Node, numbers: Mapping[StoredTensor, int]) -> Any:
+    if isinstance(node, StoredTensor):
+        return "tensor", numbers[node]
+    cls = type(node)
+    if cls is int and not -(2**63) <= node < 2**64:
+        return "int", node.to_bytes(node.bit_length() // 8 + 1, "little", signed=True)
+    if cls in _SCALARS:
+        return node
+    if cls is complex:
+        return "complex", _COMPLEX.pack(node.real, node.imag)
+    if cls is Tagged:
+        return node.kind, node.tag, pack_tree(node.value, numbers), node.bases
+    items = [item if type(item) is str else pack_tree(item, numbers) for item in node]
+    if not isinstance(node, dict):
+        # The order of a set changes with the hash seed.
+        return _KIND_OF[cls], sorted(items, key=dumps) if cls in (set, frozenset) else items
+    if isinstance(node, defaultdict):
+        extra = _FACTORY_NAMES[node.default_factory]
+    else:
+        extra = pack_tree(getattr(node, "_metadata", None), numbers)
+    return _KIND_OF[cls], items, [pack_tree(value, numbers) for value in node.values()], extra
 
 
 def pack_flat(names: Sequence[str]) -> Any:
