@@ -1,7 +1,8 @@
 """Trees in formats that have only names."""
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.tree import Node, Path, dotted, leaves
+from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.tree import Node, Path, Tagged, dotted, leaves, plain
 from hptio.errors import FormatError, warn
 
 
@@ -11,6 +12,8 @@ def flatten(root: Node, format: str) -> dict[str, StoredTensor]:
     tensors, left_out = {}, []
     for path, leaf in leaves(root):
         name = dotted(path)
+        if isinstance(leaf, Tagged) and leaf.kind == "scalar":
+            leaf = MemoryTensor(plain(leaf), "numpy")
         if isinstance(leaf, StoredTensor):
             if name in paths:
                 raise FormatError(

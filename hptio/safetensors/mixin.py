@@ -31,10 +31,10 @@ def _missing_lines(findings: Findings, names: Names, path: str) -> list[str]:
         f"{name!r} is missing" + (f"; the nearest is {alike[name]!r}" if name in alike else "")
         for name in missing
     ]
-    if fix := prefix_fix(missing, real):
+    if fix := prefix_fix(missing if findings.missing else missing[:1], real):
         old, new = fix
         if findings.in_vain and old == (f"{path}." if path else ""):
-            lines.append(f"hint: path={new.removesuffix('.')!r} would find them all")
+            lines.append(f"hint: path={new.removesuffix('.')!r} would find them")
         else:
             lines.append(f"hint: all of them exist with the prefix {new!r} in place of {old!r}")
     return lines

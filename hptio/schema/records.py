@@ -7,13 +7,10 @@ import types
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, get_args, get_origin
-from weakref import WeakKeyDictionary
 
 from hptio.errors import SchemaError
 from hptio.schema.hints import Hint, Scope, parse
 from hptio.schema.markers import Renamed, Skip
-
-_LOCAL_TYPES: WeakKeyDictionary[type, dict[str, Any]] = WeakKeyDictionary()
 
 
 class Field(NamedTuple):
@@ -38,24 +35,23 @@ class Record:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        frame: types.FrameType | None = sys._getframe(1)
-        while frame and frame.f_code.co_name in (
-            "__init_subclass__",
-            "__new__",
-            "_add_slots",
-            "_process_class",
-            "wrap",
-            "dataclass",
-        ):
+        function, _, _ = cls.__qualname__.rpartition(".<locals>.")
+        frame: types.FrameType | None = sys._getframe() if function else None
+        while frame and frame.f_code.co_qualname != function:
             frame = frame.f_back
-        if frame and frame.f_locals is not frame.f_globals:
-            _LOCAL_TYPES[cls] = {
-                name: value
-                for name, value in frame.f_locals.items()
-                if isinstance(value, type | types.ModuleType)
-                or get_origin(value)
-                or type(value).__module__ == "typing"
-            }
+        if frame:
+            # Types only: the function's other variables may be large.
+            names = {name: value for name, value in frame.f_locals.items() if _is_type(value)}
+            for each in (cls, *names.values()):
+                if isinstance(each, type) and each.__qualname__.startswith(f"{function}.<locals>."):
+                    each.__hptio_locals__ = names  # type: ignore[attr-defined]
+
+
+def _is_type(value: object) -> bool:
+    return (
+        isinstance(value, type | types.ModuleType | types.GenericAlias | types.UnionType)
+        or type(value).__module__ == "typing"
+    )
 
 
 def is_model(cls: Any) -> bool:
@@ -102,13 +98,17 @@ def _scope(cls: type, owner: type, variables: Mapping[Any, Hint]) -> Scope:
     """For the annotations that `owner`, a base of `cls` or itself, declares."""
     fields = getattr(cls, "__dataclass_fields__", ())
     nested = {
-        name: value
-        for name, value in vars(owner).items()
-        if name not in fields and (isinstance(value, type) or get_origin(value))
+        name: value for name, value in vars(owner).items() if name not in fields and _is_type(value)
     }
     parameters = {variable.__name__: variable for variable in getattr(owner, "__type_params__", ())}
     module = vars(sys.modules[owner.__module__]) if owner.__module__ in sys.modules else {}
-    names = module | _LOCAL_TYPES.get(owner, {}) | nested | parameters | {owner.__name__: owner}
+    names = (
+        module
+        | vars(owner).get("__hptio_locals__", {})
+        | nested
+        | parameters
+        | {owner.__name__: owner}
+    )
     return Scope(owner.__qualname__, names, variables)
 
 

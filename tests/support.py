@@ -1,0 +1,203 @@
+"""Values to test with, and ways to compare them."""
+
+import dataclasses
+import io
+import json
+import struct
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import msgpack
+import numpy as np
+from hypothesis import strategies as st
+
+import hptio
+from hptio import Compress, DType, _core
+
+MIB = 1 << 20
+NUMERIC = [dtype for dtype in DType if dtype.kind != "packed"]
+FLOATS = [dtype for dtype in DType if dtype.kind == "float"]
+ALGOS = ["auto", "weights", "zstd", "gzip", "deflate", "zlib", "none"]
+
+
+def weights(shape, dtype="float32", seed=0):
+    return (np.random.default_rng(seed).standard_normal(shape) * 0.02).astype(DType(dtype).numpy)
+
+
+def noise(shape, dtype, seed=0):
+    """Any bit pattern, NaN payloads included."""
+    dtype, rng = DType(dtype), np.random.default_rng(seed)
+    raw = rng.integers(0, 2 if dtype == "bool" else 256, dtype.nbytes(shape), np.uint8)
+    return raw.view(dtype.numpy).reshape(shape)
+
+
+def bits(array):
+    array = np.asarray(array)
+    native = array.dtype.newbyteorder("=")
+    return native, array.shape, (array if array.dtype.isnative else array.byteswap()).tobytes()
+
+
+def assert_same(found, expected):
+    """Equal in every type, key, order and bit."""
+    assert type(found) is type(expected)
+    if isinstance(expected, np.ndarray | np.generic):
+        assert bits(found) == bits(expected)
+    elif isinstance(expected, dict):
+        assert_same(list(found.items()), list(expected.items()))
+    elif isinstance(expected, list | tuple):
+        assert len(found) == len(expected)
+        for pair in zip(found, expected, strict=True):
+            assert_same(*pair)
+    elif dataclasses.is_dataclass(expected) and not isinstance(expected, type):
+        for field in dataclasses.fields(expected):
+            assert_same(getattr(found, field.name), getattr(expected, field.name))
+    elif isinstance(expected, float | complex):
+        assert bits(found) == bits(expected)
+    else:
+        assert found == expected
+
+
+def saved(obj, **options):
+    file = io.BytesIO()
+    hptio.save(obj, file, **options)
+    return file.getvalue()
+
+
+def round_trip(obj, cls=None, **options):
+    return hptio.load(saved(obj, **options), cls)
+
+
+@contextmanager
+def using_isa(name):
+    before = _core.active_isa()
+    _core.select_isa(name)
+    try:
+        yield
+    finally:
+        _core.select_isa(before)
+
+
+def run_python(code, *args, **options):
+    return subprocess.run(
+        [sys.executable, "-c", code, *map(str, args)],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        **options,
+    )
+
+
+class CountingFile(io.BytesIO):
+    def __init__(self, data):
+        super().__init__(data)
+        self.ranges = []
+
+    def read(self, size=-1):
+        start, data = self.tell(), super().read(size)
+        self.ranges.append((start, start + len(data)))
+        return data
+
+    def bytes_read(self):
+        return sum(end - start for start, end in self.ranges)
+
+
+def index_of(data):
+    offset, size = struct.unpack_from("<QQ", data, len(data) - 32)
+    return offset, msgpack.unpackb(data[offset : offset + size])
+
+
+def with_index(data, edit):
+    """The file with an edited index, and checksums to match."""
+    offset, index = index_of(data)
+    edit(index)
+    packed = msgpack.packb(index)
+    location = struct.pack("<QQI", offset, len(packed), _core.crc32c(packed))
+    return (
+        bytes(data[:offset])
+        + packed
+        + location
+        + struct.pack("<I", _core.crc32c(location))
+        + bytes(data[-8:])
+    )
+
+
+def chunk_ranges(data):
+    """Where the chunks of a file with one tensor lie."""
+    _, index = index_of(data)
+    (start,) = struct.unpack("<Q", index["tensors"]["offset"])
+    ends = (start + np.cumsum(np.frombuffer(index["chunks"]["size"], "<u4"))).tolist()
+    return list(zip([start, *ends], ends, strict=False))
+
+
+def safetensors_bytes(header, data=b"", padding=0):
+    text = json.dumps(header).encode() + b" " * padding
+    return struct.pack("<Q", len(text)) + text + data
+
+
+shapes = st.lists(st.integers(0, 6), max_size=4).map(tuple) | st.sampled_from(
+    [(700,), (70, 130), (40_000,), (3, 11_111), (257, 257)]
+)
+
+compressions = st.builds(
+    Compress, st.sampled_from(ALGOS), endian=st.sampled_from([None, "little", "big", "native"])
+) | st.builds(
+    Compress,
+    st.sampled_from(["auto", "weights", "zstd"]),
+    level=st.integers(1, 9),
+    endian=st.sampled_from(["little", "big"]),
+)
+
+
+@st.composite
+def arrays(draw, dtypes=NUMERIC, shapes=shapes):
+    dtype, shape, seed = draw(st.sampled_from(dtypes)), draw(shapes), draw(st.integers(0, 99))
+    rng = np.random.default_rng(seed)
+    content = draw(st.sampled_from(["noise", "bell", "few", "sparse", "skewed"]))
+    if content == "noise":
+        return noise(shape, dtype, seed)
+    values = {
+        "bell": lambda: rng.standard_normal(shape) * 3,
+        "few": lambda: rng.integers(0, seed % 19 + 1, shape),
+        "sparse": lambda: rng.standard_normal(shape) * (rng.random(shape) < 0.05),
+        "skewed": lambda: rng.geometric(0.5, shape),
+    }[content]()
+    with np.errstate(all="ignore"):
+        return np.asarray(values, np.float32).astype(dtype.numpy)
+
+
+@st.composite
+def views(draw, arrays):
+    array = draw(arrays)
+    for change in draw(
+        st.lists(
+            st.sampled_from(["permute", "step", "broadcast", "unaligned", "swap", "frozen"]),
+            max_size=3,
+        )
+    ):
+        if change == "permute":
+            array = array.transpose(draw(st.permutations(range(array.ndim))))
+        elif change == "step":
+            array = array[
+                (
+                    *(
+                        slice(None, None, draw(st.sampled_from([-2, -1, 1, 3])))
+                        for _ in array.shape
+                    ),
+                    ...,
+                )
+            ]
+        elif change == "broadcast":
+            array = np.broadcast_to(array, (2, *array.shape))
+        elif change == "unaligned":
+            array = (
+                np.frombuffer(b"." + array.tobytes(), np.uint8)[1:]
+                .view(array.dtype)
+                .reshape(array.shape)
+            )
+        elif change == "swap" and array.dtype.kind in "iufc" and array.itemsize > 1:
+            array = array.byteswap().view(array.dtype.newbyteorder())
+        elif change == "frozen":
+            array = array.view()
+            array.flags.writeable = False
+    return array

@@ -1,0 +1,123 @@
+import os
+import struct
+
+import numpy as np
+import pytest
+
+import hptio
+from hptio import CorruptError, FormatError, HptioError, LimitError, _core
+from tests.support import ALGOS, assert_same, index_of, saved, weights, with_index
+
+TREE = {"first": weights(300, "bfloat16"), "nested": {"second": np.arange(40)}, "step": 3}
+
+
+@pytest.mark.parametrize("algo", ALGOS)
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_flipped_bit_names_its_tensor(path, algo, mmap):
+    data = bytearray(saved(TREE, compress=algo))
+    data[index_of(data)[0] - 5] ^= 4
+    path.write_bytes(data)
+    with pytest.raises(CorruptError, match=r"model\.hpt: tensor 'nested\.second'") as caught:
+        hptio.load(path, mmap=mmap)
+    assert caught.value.tensors == ("nested.second",)
+    with hptio.open(path) as checkpoint:
+        assert_same(checkpoint["first"].read(), TREE["first"])
+
+
+def test_only_padding_can_change_unnoticed():
+    data = saved(TREE)
+    sizes = np.frombuffer(index_of(data)[1]["chunks"]["size"], "<u4")
+    unnoticed = 0
+    for at in range(len(data)):
+        damaged = bytearray(data)
+        damaged[at] ^= 1 << at % 8
+        try:
+            assert_same(hptio.load(damaged), TREE)
+            unnoticed += 1
+        except CorruptError:
+            pass
+    assert unnoticed == index_of(data)[0] - 16 - sizes.sum()
+
+
+@pytest.mark.parametrize("format", ["hpt", "safetensors"])
+def test_every_truncation_is_an_error(format):
+    data = saved({"x": TREE["first"]}, format=format)
+    for size in range(len(data)):
+        with pytest.raises(CorruptError if size > 8 else HptioError):
+            hptio.load(data[:size])
+
+
+@pytest.mark.parametrize("name", ["x.hpt", "x.safetensors"])
+def test_a_file_cut_short_while_open(tmp_path, name):
+    hptio.save({"x": weights(100_000)}, tmp_path / name)
+    with hptio.open(tmp_path / name) as checkpoint, pytest.raises(CorruptError, match="cut short"):
+        os.truncate(tmp_path / name, 5000)
+        checkpoint["x"].read()
+
+
+def test_verify_names_every_damaged_tensor():
+    tree = {name: np.full(100, number, np.uint8) for number, name in enumerate("abc", 1)}
+    data = bytearray(saved(tree, compress="none"))
+    assert hptio.verify(data).tensors == 3
+    for name in "ac":
+        data[data.index(tree[name].tobytes())] = 0
+    with pytest.raises(CorruptError) as caught:
+        hptio.verify(data)
+    assert caught.value.tensors == ("a", "c")
+    assert hptio.load(data, verify=False)["a"][0] == 0
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda index: index["requires"].append("teleport"),
+        lambda index: index["layouts"][0].update(dtype="float7"),
+        lambda index: index["chunks"].update(codec=b"\x63\x00"),
+        lambda index: index.update(tree=["hologram", "", None, []]),
+    ],
+)
+def test_an_unknown_id_says_to_upgrade(edit):
+    with pytest.raises(FormatError, match="upgrade"):
+        hptio.load(with_index(saved(TREE), edit))
+
+
+def test_a_later_version_says_to_upgrade():
+    data = saved(TREE)
+    head = data[:8] + struct.pack("<I", 2)
+    with pytest.raises(FormatError, match=r"version 2.*upgrade"):
+        hptio.load(head + struct.pack("<I", _core.crc32c(head)) + data[16:])
+
+
+def test_unknown_keys_are_ignored():
+    def edit(index):
+        for table in (index, index["layouts"][0], index["tensors"], index["chunks"]):
+            table["later"] = [1]
+
+    assert_same(hptio.load(with_index(saved(TREE), edit)), TREE)
+
+
+@pytest.mark.parametrize(
+    ("edit", "error"),
+    [
+        (lambda index: index.pop("tree"), CorruptError),
+        (lambda index: index.update(tree=["tensor", 2]), CorruptError),
+        (lambda index: index.update(tree=["tensor", -1]), CorruptError),
+        (lambda index: index.update(tree=["dict", ["a", "a"], [1, 2], None]), CorruptError),
+        (lambda index: index.update(tree=["set", [["tensor", 0]]]), CorruptError),
+        (lambda index: index.update(chunk_bytes=0), CorruptError),
+        (lambda index: index["layouts"][0].update(shape=[-1]), CorruptError),
+        (lambda index: index["layouts"][0].update(shape=[299]), CorruptError),
+        (lambda index: index["layouts"][1].update(shape=[41]), CorruptError),
+        (lambda index: index["layouts"][0].update(shape=[10**9]), CorruptError),
+        (lambda index: index["tensors"].update(offset=struct.pack("<QQ", 64, 64)), CorruptError),
+        (
+            lambda index: index["tensors"].update(offset=struct.pack("<QQ", 16, 2**64 - 64)),
+            CorruptError,
+        ),
+        (lambda index: index["layouts"][0].update(shape=[0, 2**62, 2**62]), LimitError),
+        (lambda index: index["layouts"][0].update(shape=[1] * 65), LimitError),
+    ],
+)
+def test_a_malformed_index_is_refused(edit, error):
+    with pytest.raises(error):
+        hptio.load(with_index(saved(TREE), edit))

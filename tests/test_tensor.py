@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import hptio
+from hptio import DType, SchemaError, Tensor
+from tests.support import NUMERIC, bits, noise, round_trip, run_python, safetensors_bytes, saved
+
+
+@pytest.mark.parametrize("dtype", NUMERIC)
+def test_one_table_agrees_with_numpy_and_torch(dtype):
+    assert (
+        DType(dtype.numpy)
+        is DType(dtype.numpy.type)
+        is DType(dtype.torch)
+        is DType(str(dtype))
+        is dtype
+    )
+    assert dtype.numpy.itemsize == dtype.torch.itemsize == dtype.bits // 8
+
+
+@pytest.mark.parametrize("dtype", NUMERIC)
+def test_no_copy_either_way(dtype):
+    array = noise((4, 6), dtype)[:, ::2]
+    as_torch = Tensor(array).torch()
+    back = Tensor(as_torch).numpy()
+    assert as_torch.dtype == dtype.torch
+    assert as_torch.data_ptr() == array.ctypes.data == back.ctypes.data
+    assert back.strides == array.strides and bits(back) == bits(array)
+
+
+@pytest.mark.parametrize(
+    "array", [np.arange(4)[::-1], np.arange(4, dtype=">i4"), np.broadcast_to(np.arange(2), (2, 2))]
+)
+def test_views_that_torch_lacks_are_copied(array):
+    assert Tensor(array).torch().tolist() == array.tolist()
+
+
+@pytest.mark.parametrize(("code", "size"), [("F4", 12), ("F6_E2M3", 18), ("F6_E3M2", 18)])
+def test_packed_floats_are_opaque_data(code, size):
+    payload = bytes(range(size))
+    file = safetensors_bytes(
+        {"x": {"dtype": code, "shape": [3, 8], "data_offsets": [0, size]}}, payload
+    )
+    tensor = round_trip(hptio.load(file))["x"]
+    assert (tensor.shape, tensor.tobytes()) == ((3, 8), payload)
+    ((_, reference),) = safetensors.deserialize(saved({"x": tensor}, format="safetensors"))
+    assert reference == {"dtype": code, "shape": [3, 8], "data": payload}
+    with pytest.raises(SchemaError, match=r"hptio\.Tensor"):
+        hptio.load(file, framework="numpy")
+    with hptio.open(file) as checkpoint, pytest.raises(TypeError, match="packed"):
+        checkpoint["x"][0]
+
+
+def test_torch_float4_pairs_match_the_reference(tmp_path):
+    pairs = torch.arange(12, dtype=torch.uint8).reshape(3, 4).view(torch.float4_e2m1fn_x2)
+    file = safetensors.torch.save({"x": pairs})
+    assert safetensors.deserialize(
+        saved({"x": pairs}, format="safetensors")
+    ) == safetensors.deserialize(file)
+    loaded = hptio.load(file, framework="torch")["x"]
+    assert loaded.dtype == pairs.dtype and torch.equal(
+        loaded.view(torch.uint8), pairs.view(torch.uint8)
+    )
+
+
+def test_a_survivor_pins_little_of_its_load(path):
+    hptio.save([np.zeros(1 << 18, np.float32) for _ in range(128)], path)
+    code = """
+import sys, hptio
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * 4096 >> 20
+before = resident()
+tensors = hptio.load(sys.argv[1])
+held = resident() - before
+survivor = tensors[50]
+del tensors
+print(held, resident() - before, survivor.any())
+"""
+    held, left, nonzero = run_python(code, path).stdout.split()
+    assert int(held) >= 128 and int(left) < 16 and nonzero == "False"
