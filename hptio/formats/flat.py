@@ -1,9 +1,12 @@
 """Trees in formats that have only names."""
 
+from collections.abc import Container, Mapping
+
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, leaves, plain
-from hptio.errors import FormatError, warn
+from hptio.errors import FormatError, listing, warn
+from hptio.tensor import DType
 
 
 def flatten(root: Node, format: str) -> dict[str, StoredTensor]:
@@ -28,3 +31,26 @@ def flatten(root: Node, format: str) -> dict[str, StoredTensor]:
             f"{format} holds only tensors (.hpt holds everything); left out: {', '.join(left_out)}"
         )
     return tensors
+
+
+def is_flat(root: Node) -> bool:
+    """Whether the tree is only names and tensors."""
+    return isinstance(root, dict) and all(
+        type(name) is str and isinstance(tensor, StoredTensor) for name, tensor in root.items()
+    )
+
+
+def report_metadata(metadata: Mapping[str, str], format: str) -> None:
+    """For formats that have no place for it. `format=pt` describes only a safetensors file."""
+    if lost := [repr(key) for key, value in metadata.items() if (key, value) != ("format", "pt")]:
+        warn(f"{format} holds no metadata (.hpt and safetensors do); left out: {', '.join(lost)}")
+
+
+def check_dtypes(root: Node, held: Container[DType], format: str) -> None:
+    refused = [
+        f"{dotted(path)!r}, which is {leaf.dtype}"
+        for path, leaf in leaves(root)
+        if isinstance(leaf, StoredTensor) and leaf.dtype not in held
+    ]
+    if refused:
+        raise FormatError(listing(f"{format} cannot hold these tensors (.hpt can)", refused))

@@ -7,31 +7,55 @@ from functools import partial
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import tensors_of
 from hptio.errors import FormatError, listing
-from hptio.formats.registry import FORMATS, HEAD_BYTES, detect
+from hptio.formats.registry import (
+    DEQUANTISED_GGUF,
+    GGUF,
+    HEAD_BYTES,
+    HPT,
+    READABLE,
+    SAFETENSORS,
+    detect,
+)
 from hptio.formats.shards import INDEX_SUFFIX, read_sharded
 from hptio.runtime.collector import collector_paused
 from hptio.storage.folder import Folder, Src, locate
 from hptio.storage.source import Source
 from hptio.tensor.frameworks import Framework, check_framework
 
-_SUFFIXES = tuple(format.suffix for format in FORMATS.values())
+_SUFFIXES = tuple(suffix for format in READABLE for suffix in format.suffixes)
+_PREFERRED = (HPT.suffix, SAFETENSORS.suffix)
 _SHARD = re.compile(r"-\d+-of-\d+\.\w+$")
+_TORCH_WEIGHTS = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
+# What transformers' Trainer and Accelerate leave beside the weights.
+_TRAINING_STATE = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.(bin|pt|pth)"
+)
+
+
+def _ending(names: list[str], suffixes: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name.lower().removesuffix(INDEX_SUFFIX).endswith(suffixes)]
 
 
 def weights_in(folder: Folder) -> list[str]:
-    """The files that each stand for a checkpoint: single files, and indexes in place of shards."""
-    names = [name for name in folder.names() if not name.startswith(".")]
-    indexes = [
-        name for name in names if name.lower().endswith(tuple(s + INDEX_SUFFIX for s in _SUFFIXES))
-    ]
-    files = [name for name in names if name.lower().endswith(_SUFFIXES)]
+    """The files that each stand for a checkpoint: single files, and indexes in place of shards.
+
+    safetensors and .hpt hide every other format, and `pytorch_model.bin` hides the rest.
+    """
+    names = _ending([name for name in folder.names() if not name.startswith(".")], _SUFFIXES)
+    names = (
+        _ending(names, _PREFERRED)
+        or [name for name in names if _TORCH_WEIGHTS.fullmatch(name)]
+        or [name for name in names if not _TRAINING_STATE.fullmatch(name)]
+    )
+    indexes = [name for name in names if name.lower().endswith(INDEX_SUFFIX)]
+    files = [name for name in names if name not in indexes]
     return indexes + [name for name in files if not (indexes and _SHARD.search(name))]
 
 
 def _open_weights(folder: Folder) -> Source:
     names = weights_in(folder)
     if not names:
-        raise FormatError(f"{folder.name} holds no {' or '.join(_SUFFIXES)} file")
+        raise FormatError(f"{folder.name} holds no weights: expected one of {' '.join(_SUFFIXES)}")
     if len(names) > 1:
         raise FormatError(
             listing(f"{folder.name} holds several checkpoints; name one", list(map(repr, names)))
@@ -43,25 +67,30 @@ def _open_weights(folder: Folder) -> Source:
     return folder.open(names[0])
 
 
-def _read_file(source: Source, verify: bool) -> Checkpoint:
+def _read_file(source: Source, verify: bool, dequantize: bool) -> Checkpoint:
     try:
         with collector_paused():
-            return detect(source, source.read(0, HEAD_BYTES)).read(source, verify)
+            format = detect(source, source.read(0, HEAD_BYTES))
+            if dequantize and format is GGUF:
+                format = DEQUANTISED_GGUF
+            return format.read(source, verify)
     except BaseException:
         source.close()
         raise
 
 
-def open_checkpoint(src: Src, *, verify: bool = True) -> Checkpoint:
+def open_checkpoint(src: Src, *, verify: bool = True, dequantize: bool = False) -> Checkpoint:
+    """With `dequantize`, the quantised tensors of a GGUF file read as float32."""
+    read = partial(_read_file, verify=verify, dequantize=dequantize)
     source, folder = locate(src)
     if source is None:
         assert folder is not None
         source = _open_weights(folder)
     if folder and source.name.lower().endswith(".json"):
         with closing(source):
-            checkpoint = read_sharded(source, folder, partial(_read_file, verify=verify))
+            checkpoint = read_sharded(source, folder, read)
     else:
-        checkpoint = _read_file(source, verify)
+        checkpoint = read(source)
     checkpoint._folder = folder
     return checkpoint
 

@@ -1,4 +1,8 @@
-from hptio.checkpoint import StoredTensor
+from dataclasses import replace
+
+import numpy as np
+
+from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.runtime.scratch import Scratch
 from hptio.storage.source import Source
 from hptio.tensor.dtype import DType, Shape
@@ -19,5 +23,44 @@ class RawTensor(StoredTensor):
         self._source.read_into(self._offset + start, out)
 
     def mapped(self) -> memoryview | None:
-        aligned = self._offset % self.dtype.storage.itemsize == 0
-        return self._source.mapped(self._offset, self.nbytes) if aligned else None
+        if self._offset % self.dtype.storage.itemsize:
+            return None
+        return self._source.mapped(self._offset, self.nbytes)
+
+
+class DenseTensor(RawTensor):
+    """A tensor in C order and either byte order, in a source that may be decompressing it."""
+
+    __slots__ = ("_algo", "_big_endian", "_stored_bytes")
+
+    def __init__(
+        self,
+        source: Source,
+        offset: int,
+        dtype: DType,
+        shape: Shape,
+        *,
+        big_endian: bool = False,
+        algo: str = "none",
+        stored_bytes: int = 0,
+    ) -> None:
+        super().__init__(source, offset, dtype, shape, dtype.nbytes(shape))
+        self._big_endian, self._algo = big_endian, algo
+        self._stored_bytes = self.nbytes if algo == "none" else stored_bytes
+
+    @property
+    def meta(self) -> TensorMeta:
+        endian = "big" if self._big_endian else "little"
+        return replace(
+            super().meta, stored_bytes=self._stored_bytes, algo=self._algo, endian=endian
+        )
+
+    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        super().read_into(start, out, scratch)
+        if self._big_endian:
+            np.frombuffer(out, f"u{self.dtype.word}").byteswap(inplace=True)
+
+    def mapped(self) -> memoryview | None:
+        view = None if self._big_endian else super().mapped()
+        # The source may itself start anywhere in its file.
+        return view if view and np.frombuffer(view, self.dtype.storage).flags.aligned else None

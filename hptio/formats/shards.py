@@ -1,13 +1,15 @@
 """Checkpoints in several files, joined by the Hub's JSON index."""
 
 import json
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import PurePosixPath
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.errors import CorruptError, FormatError, listing
+from hptio.checkpoint.tree import Node, dotted, leaves
+from hptio.errors import CorruptError, FormatError, listing, warn
 from hptio.runtime import limits
 from hptio.storage.folder import Folder
 from hptio.storage.source import Source
@@ -45,6 +47,31 @@ def read_weight_map(source: Source) -> dict[str, str]:
     return weight_map
 
 
+def _report_plain_values(shards: Iterable[Checkpoint]) -> None:
+    for shard in shards:
+        if not shard._flat and (
+            left_out := [
+                repr(dotted(path))
+                for path, leaf in leaves(shard._root)
+                if leaf is not None and not isinstance(leaf, StoredTensor)
+            ]
+        ):
+            warn(f"{shard._name}: an index lists only tensors; left out: {', '.join(left_out)}")
+
+
+def _as_state_dict(tensors: dict[str, StoredTensor], shards: Iterable[Checkpoint]) -> Node:
+    """With the `_metadata` of the shards, if they are torch state dicts that have some."""
+    parts = [getattr(shard._root, "_metadata", None) for shard in shards]
+    metadata = OrderedDict(
+        item for part in parts if isinstance(part, dict) for item in part.items()
+    )
+    if not metadata:
+        return tensors
+    state = OrderedDict(tensors)
+    state._metadata = metadata  # type: ignore[attr-defined]
+    return state
+
+
 def read_sharded(index: Source, folder: Folder, read: Callable[[Source], Checkpoint]) -> Checkpoint:
     weight_map = read_weight_map(index)
     with ExitStack() as opened:
@@ -66,11 +93,10 @@ def read_sharded(index: Source, folder: Folder, read: Callable[[Source], Checkpo
         )
         if problems:
             raise CorruptError(listing(f"{index.name} does not describe its shards", problems))
-        tensors: dict[str, StoredTensor] = {
-            name: shards[shard][name] for name, shard in weight_map.items()
-        }
+        tensors = {name: shards[shard][name] for name, shard in weight_map.items()}
+        _report_plain_values(shards.values())
         return Checkpoint(
-            tensors,
+            _as_state_dict(tensors, shards.values()),
             format=next((shard.format for shard in shards.values()), "safetensors"),
             name=index.name,
             metadata={

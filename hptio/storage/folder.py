@@ -14,6 +14,8 @@ Src: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[by
 _HUB_URL = re.compile(
     r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<file>.*))?"
 )
+# Only once the listing shows no safetensors, or cannot be had: they are large to fetch in vain.
+_TORCH_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 class Folder(ABC):
@@ -57,7 +59,13 @@ class HubFolder(Folder):
             except FileNotFoundError:
                 continue
             return [usual]
-        files = self._hub.list_repo_files(self._repo, revision=self._revision)
+        try:
+            files = self._hub.list_repo_files(self._repo, revision=self._revision)
+        except Exception:  # Offline, the type depends on the HTTP library.
+            files = [name for name in _TORCH_NAMES if self._is_cached(name)]
+            if not files:
+                raise
+            return files
         inside = (
             file.removeprefix(self._prefix) for file in files if file.startswith(self._prefix)
         )
@@ -67,6 +75,12 @@ class HubFolder(Folder):
         source = open_path(self._fetch(name))
         source.name = self.name + name
         return source
+
+    def _is_cached(self, name: str) -> bool:
+        path = self._hub.try_to_load_from_cache(
+            self._repo, self._prefix + name, revision=self._revision
+        )
+        return isinstance(path, str)
 
     def _fetch(self, name: str) -> str:
         try:

@@ -1,0 +1,47 @@
+"""What every reader says about a file that is not as its format demands."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hptio.errors import CorruptError, HptioError
+from hptio.storage.source import Source
+
+_SIGNS_OF_DAMAGE = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    struct.error,
+)
+
+
+def damaged(where: str, why: str) -> CorruptError:
+    return CorruptError(f"{where} is damaged: {why}. Restore it from another copy")
+
+
+def check_size(source: Source, expected: int) -> None:
+    if source.size < expected:
+        raise CorruptError(
+            f"{source.name} is cut short: expected at least {expected:,} bytes, found "
+            f"{source.size:,}. Download or copy it again"
+        )
+
+
+def read_exactly(source: Source, offset: int, size: int) -> bytes:
+    check_size(source, offset + size)
+    return source.read(offset, size)
+
+
+@contextmanager
+def parsing(where: str, what: str) -> Iterator[None]:
+    """Inside, a parser may trust the layout: whatever trips over it becomes a `CorruptError`."""
+    try:
+        yield
+    except HptioError:
+        raise
+    except _SIGNS_OF_DAMAGE as error:
+        why = f"{what} is malformed ({type(error).__name__}: {error!s:.300})"
+        raise damaged(where, why) from error

@@ -1,0 +1,46 @@
+"""For writers that lay tensors end to end."""
+
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.ranges import MIB, batches
+from hptio.formats.parts import WINDOW_BITS
+from hptio.runtime.scratch import Scratch
+from hptio.runtime.workers import Workers
+
+
+def _fetch(batch: list[tuple[StoredTensor, int, int]], scratch: Scratch) -> list[memoryview]:
+    return [tensor.view(start, size, scratch) for tensor, start, size in batch]
+
+
+class Feed:
+    """The bytes of tensors, one after the other, read a little ahead."""
+
+    def __init__(self, tensors: Collection[StoredTensor], workers: Workers) -> None:
+        workers.expect(sum(tensor.nbytes for tensor in tensors))
+        self._workers = workers
+        fetched = workers.stream(_fetch, batches(tensors, MIB))
+        self._parts = (part for parts in fetched for part in parts)
+        self._rest = memoryview(b"")
+
+    def take(self, size: int) -> Iterator[memoryview]:
+        """The next `size` bytes. Each part is valid until the next is asked for."""
+        while size:
+            rest = self._rest or next(self._parts)
+            part, self._rest = rest[:size], rest[size:]
+            size -= len(part)
+            self._workers.advance(len(part))
+            yield part
+
+
+def compressed(
+    parts: Iterable[bytes | memoryview], algo: str, level: int
+) -> Iterator[bytes | memoryview]:
+    """As one gzip, deflate or zlib stream, or with `none` as they are."""
+    if algo == "none":
+        yield from parts
+    else:
+        compressor = zlib.compressobj(level, wbits=WINDOW_BITS[algo])
+        yield from map(compressor.compress, parts)
+        yield compressor.flush()

@@ -1,0 +1,1 @@
+"""The FASTTENSOR format of the Rust library Hpt: chunks, and then one JSON document."""

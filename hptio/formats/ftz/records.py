@@ -1,0 +1,34 @@
+"""The container's fixed parts, and the names in a tensor's record."""
+
+from typing import Any
+
+from hptio.tensor import DType
+
+MAGIC = b"FASTTENSOR"
+#: The offset of the JSON follows the magic, in decimal digits.
+OFFSET_DIGITS = 20
+DATA_START = len(MAGIC) + OFFSET_DIGITS
+
+DTYPES = {
+    "bool": DType.bool,
+    **{f"i{bits}": DType(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": DType(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": DType(f"float{bits}") for bits in (16, 32, 64)},
+    "bf16": DType.bfloat16,
+    "c32": DType.complex64,
+    "c64": DType.complex128,
+}
+ALGOS = {"NoCompression": "none", "Gzip": "gzip", "Deflate": "deflate", "Zlib": "zlib"}
+SAVER_ALGO_KEY, STRUCT_ALGO_KEY = "compress_algo", "compression_algo"
+#: Ours, and ignored by Hpt, which has no rank 0: the shape is () although the record says [1].
+SCALAR_KEY = "hptio_scalar"
+
+_FIELD_TYPES = {"shape": list, "size": int, "dtype": str, "endian": str, "indices": list}
+
+
+def is_record(fields: dict[str, Any]) -> bool:
+    """A struct's fields can have any of these names, so the types must agree as well."""
+    return all(type(fields.get(key)) is cls for key, cls in _FIELD_TYPES.items()) and str in (
+        type(fields.get(SAVER_ALGO_KEY)),
+        type(fields.get(STRUCT_ALGO_KEY)),
+    )

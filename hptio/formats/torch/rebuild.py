@@ -1,0 +1,310 @@
+"""An inert pickle as a tree. Only the calls listed here mean anything; the rest are left out."""
+
+import importlib.util
+import pathlib
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.selection import Selection
+from hptio.checkpoint.stored import check_shape
+from hptio.checkpoint.tree import DEFAULT_FACTORIES, Node, Path, Tagged, dotted, tensors_of
+from hptio.errors import FormatError, warn
+from hptio.formats.numpy.header import dtype_of
+from hptio.formats.torch.storages import DTYPES, Storage, Storages
+from hptio.formats.torch.unpickle import Call, Global
+from hptio.runtime import limits
+from hptio.tensor import DType
+
+_MOST_LISTED = 100
+# A string, bytes or an integer counts as one more value for each so many bytes.
+_VALUE_BYTES = 16
+_MAPPINGS: dict[str, type] = {
+    "builtins.dict": dict,
+    "collections.OrderedDict": OrderedDict,
+    "collections.Counter": Counter,
+    "collections.defaultdict": defaultdict,
+}
+_FACTORIES = {f"{cls.__module__}.{name}": cls for name, cls in DEFAULT_FACTORIES.items() if cls} | {
+    "builtins.long": int,
+    "builtins.unicode": str,
+}
+_PATHS = {
+    "PosixPath": "local",
+    "PurePosixPath": "posix",
+    "WindowsPath": "windows",
+    "PureWindowsPath": "windows",
+}
+
+
+class _UnknownError(Exception):
+    """An object that cannot be rebuilt, and what it is."""
+
+
+def _name(value: Any) -> str:
+    return value.name if isinstance(value, Global | Call) else type(value).__name__
+
+
+def _pairs(call: Call) -> list[tuple[Any, Any]]:
+    return list(zip(call.items[::2], call.items[1::2], strict=True))
+
+
+def _bytes(value: Any) -> bytes:
+    """Before protocol 3, bytes are spelled as a call; in Python 2 they were strings."""
+    if isinstance(value, Call) and value.name in ("builtins.bytes", "builtins.bytearray"):
+        if len(value.args) < 2:
+            return _bytes(value.args[0]) if value.args else b""
+        value = Call("_codecs.encode", value.args)
+    if isinstance(value, Call) and value.name == "_codecs.encode":
+        text, encoding = value.args
+        if encoding in ("latin1", "latin-1"):
+            return str.encode(text, "latin-1")
+    if type(value) not in (bytes, str):
+        raise _UnknownError(_name(value))
+    return value.encode() if isinstance(value, str) else bytes(value)
+
+
+def _numpy_dtype(value: Any) -> tuple[DType, np.dtype[Any]]:
+    """The dtype, and how its elements are stored."""
+    if not isinstance(value, Call) or value.name != "numpy.dtype":
+        raise ValueError("a NumPy value has no dtype")
+    code = value.args[0]
+    if type(code) is not str or (dtype := dtype_of(code)) is None:
+        raise _UnknownError("NumPy data that is no numbers")
+    return dtype, dtype.storage.newbyteorder(">" if value.state[1] == ">" else "<")
+
+
+class _Builder:
+    def __init__(self, storages: Storages, where: str, pickle_bytes: int) -> None:
+        self.left_out: list[tuple[Path, str]] = []
+        self._storages, self._where = storages, where
+        # No pickle spells out more values than it has bytes.
+        self._repeated = -pickle_bytes
+        self._arrays: dict[Call, StoredTensor] = {}
+
+    def _spend(self, values: int) -> None:
+        self._repeated += values
+        limits.REPEATED_VALUES.check(self._repeated, self._where)
+
+    def node(self, value: Any, path: Path) -> Node:
+        """Raises `_UnknownError`."""
+        limits.NESTING.check(len(path), self._where)
+        self._spend(1)
+        if isinstance(value, str | bytes):
+            self._spend(len(value) // _VALUE_BYTES)
+        elif isinstance(value, int):
+            self._spend(value.bit_length() // 8 // _VALUE_BYTES)
+        elif isinstance(value, list | tuple):
+            return type(value)(self._item(item, (*path, at)) for at, item in enumerate(value))
+        elif isinstance(value, Call):
+            return self._call(value, path)
+        elif isinstance(value, Global) and value.name in DTYPES:
+            form = "torch" if importlib.util.find_spec("torch") else "hptio"
+            return Tagged("dtype", form, DTYPES[value.name].value)
+        elif isinstance(value, Global | Storage):
+            raise _UnknownError(_name(value))
+        return value
+
+    def _item(self, value: Any, path: Path) -> Node:
+        """None holds the place of what is left out, so that later items keep their numbers."""
+        try:
+            return self.node(value, path)
+        except _UnknownError as unknown:
+            self.left_out.append((path, str(unknown)))
+            return None
+
+    def _key(self, value: Any, path: Path) -> Node:
+        reported = len(self.left_out)
+        key = self.node(value, (*path, "<key>"))
+        if type(key) is not str and (tensors_of(key) or len(self.left_out) > reported):
+            del self.left_out[reported:]
+            raise _UnknownError("a key that is no plain value")
+        return key
+
+    def _entries(self, pairs: Iterable[Any], path: Path) -> list[tuple[Node, Node]]:
+        entries = []
+        for key, value in pairs:
+            inner = (*path, "<key>")
+            try:
+                key = self._key(key, path)
+                inner = (*path, key)
+                entries.append((key, self.node(value, inner)))
+            except _UnknownError as unknown:
+                self.left_out.append((inner, str(unknown)))
+        # Numbers can be chosen to share a hash, which would make filling a dict quadratic.
+        hashes = Counter(hash(key) for key, _ in entries if type(key) is not str)
+        limits.COLLIDING_KEYS.check(max(hashes.values(), default=0), self._where)
+        return entries
+
+    def _call(self, call: Call, path: Path) -> Node:
+        if call.name in _MAPPINGS:
+            return self._mapping(call, path)
+        if call.name in _REBUILDERS:
+            return _REBUILDERS[call.name](self, call, path)
+        if call.name.startswith("pathlib.") and call.name.rpartition(".")[2] in _PATHS:
+            form = _PATHS[call.name.rpartition(".")[2]]
+            cls = pathlib.PureWindowsPath if form == "windows" else pathlib.PurePosixPath
+            return Tagged("path", form, str(cls(*self.node(call.args, path))))
+        raise _UnknownError(call.name)
+
+    def _mapping(self, call: Call, path: Path) -> Node:
+        cls, pairs = _MAPPINGS[call.name], _pairs(call)
+        result = cls()
+        if cls is defaultdict:
+            result.default_factory = _FACTORIES.get(_name(call.args[0])) if call.args else None
+        elif call.args:
+            (initial,) = call.args
+            pairs = (_pairs(initial) if isinstance(initial, Call) else list(initial)) + pairs
+        for key, value in self._entries(pairs, path):
+            result[key] = value
+        for name, value in _pairs(call.state) if call.state else ():
+            self._spend(1)
+            if cls is OrderedDict and name == "_metadata":
+                result._metadata = self._item(value, (*path, name))
+                if tensors_of(result._metadata):
+                    del result._metadata
+                    self.left_out.append(((*path, name), "an attribute that holds tensors"))
+            else:
+                self.left_out.append(((*path, self._key(name, path)), "an attribute"))
+        return result
+
+    def _set(self, call: Call, path: Path) -> Node:
+        members = [*(call.args[0] if call.args else ()), *call.items]
+        entries = self._entries(((member, None) for member in members), path)
+        return (set if call.name == "builtins.set" else frozenset)(key for key, _ in entries)
+
+    def _complex(self, call: Call, path: Path) -> Node:
+        real, imaginary = call.args
+        return complex(real, imaginary)
+
+    def _binary(self, call: Call, path: Path) -> Node:
+        return self.node(_bytes(call), path)
+
+    def _size(self, call: Call, path: Path) -> Node:
+        return tuple(self.node(call.args[0], (*path, "size")))
+
+    def _tensor(self, call: Call, path: Path) -> Node:
+        storage, offset, shape, strides, *rest = call.args
+        if not isinstance(storage, Storage):
+            raise _UnknownError(f"a tensor over {_name(storage)}")
+        dtype, rest = storage.dtype, rest[2:]  # Past requires_grad and the backward hooks.
+        if call.name.endswith("v3"):
+            if (name := _name(rest.pop(0))) not in DTYPES:
+                raise _UnknownError(f"a tensor of {name}")
+            dtype = DTYPES[name]
+        flags = self.node(rest[0], (*path, "flags")) if rest and rest[0] is not None else {}
+        if flags.keys() - {"conj", "neg"}:
+            raise _UnknownError("a tensor with unknown flags")
+        shape, strides = (
+            self._size(axes, path) if isinstance(axes, Call) else tuple(axes)
+            for axes in (shape, strides)
+        )
+        # torch looks only at whether a flag is there.
+        layout = Selection(offset, shape, strides)
+        return self._storages.tensor(storage, dtype, layout, "conj" in flags, "neg" in flags)
+
+    def _wrapped(self, inner: Any, state: Any, path: Path) -> Node:
+        if _REBUILDERS.get(_name(inner)) is not _Builder._tensor:
+            raise _UnknownError(_name(inner))
+        tensor = self._tensor(inner, path)
+        if state is not None and not (isinstance(state, Call) and not state.items):
+            self.left_out.append((path, "only the attributes of the tensor"))
+        return tensor
+
+    def _parameter(self, call: Call, path: Path) -> Node:
+        with_state = call.name.endswith("with_state")
+        return self._wrapped(call.args[0], call.args[3] if with_state else None, path)
+
+    def _subclass(self, call: Call, path: Path) -> Node:
+        function, cls, args, state = call.args
+        tensor = self._wrapped(Call(_name(function), args), state, path)
+        if _name(cls) != "torch.Tensor":
+            self.left_out.append((path, f"only the class {_name(cls)} of the tensor"))
+        return tensor
+
+    def _from_device(self, call: Call, path: Path) -> Node:
+        """Devices without storages save a copy, in the nearest dtype that the copy can have."""
+        data, dtype = self.node(call.args[0], (*path, "data")), _name(call.args[1])
+        if not isinstance(data, StoredTensor) or data.dtype is not DTYPES.get(dtype):
+            raise _UnknownError(f"a tensor that is yet to be cast to {dtype}")
+        data.framework = "torch"
+        return data
+
+    def _numpy_scalar(self, call: Call, path: Path) -> Node:
+        dtype, stored = _numpy_dtype(call.args[0])
+        scalar = np.frombuffer(_bytes(call.args[1]), stored).reshape(())
+        little = scalar if stored.isnative else scalar.byteswap()
+        return Tagged("scalar", dtype.value, little.tobytes())
+
+    def _numpy_type(self, call: Call, path: Path) -> Node:
+        dtype, stored = _numpy_dtype(call)
+        if not stored.isnative:
+            raise _UnknownError("a big-endian dtype")
+        return Tagged("dtype", "numpy", dtype.value)
+
+    def _numpy_array(self, call: Call, path: Path) -> Node:
+        if call in self._arrays:
+            return self._arrays[call]
+        if call.name.endswith("_frombuffer"):
+            data, dtype, shape, order, *axes = call.args
+        elif _name(call.args[0]) == "numpy.ndarray":
+            shape, dtype, fortran_order, data = call.state[-4:]
+            order, axes = "F" if fortran_order else "C", []
+        else:
+            raise _UnknownError(_name(call.args[0]))
+        _, stored = _numpy_dtype(dtype)
+        check_shape(shape, self._where)
+        array = np.frombuffer(_bytes(data), stored)
+        self._spend(array.nbytes // _VALUE_BYTES)
+        if order == "K":
+            array = array.reshape(shape).transpose(self.node(axes[0], path))
+        else:
+            array = array.reshape(shape, order="F" if order == "F" else "C")
+        tensor = self._arrays[call] = MemoryTensor(array, "numpy")
+        return tensor
+
+
+_REBUILDERS: dict[str, Callable[[_Builder, Call, Path], Node]] = {
+    "_codecs.encode": _Builder._binary,
+    "builtins.bytearray": _Builder._binary,
+    "builtins.bytes": _Builder._binary,
+    "builtins.complex": _Builder._complex,
+    "builtins.frozenset": _Builder._set,
+    "builtins.set": _Builder._set,
+    "numpy._core.multiarray._reconstruct": _Builder._numpy_array,
+    "numpy._core.multiarray.scalar": _Builder._numpy_scalar,
+    "numpy._core.numeric._frombuffer": _Builder._numpy_array,
+    "numpy.dtype": _Builder._numpy_type,
+    "torch.Size": _Builder._size,
+    "torch._tensor._rebuild_from_type": _Builder._subclass,
+    "torch._tensor._rebuild_from_type_v2": _Builder._subclass,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _Builder._from_device,
+    "torch._utils._rebuild_device_tensor_from_numpy": _Builder._from_device,
+    "torch._utils._rebuild_parameter": _Builder._parameter,
+    "torch._utils._rebuild_parameter_with_state": _Builder._parameter,
+    "torch._utils._rebuild_tensor": _Builder._tensor,
+    "torch._utils._rebuild_tensor_v2": _Builder._tensor,
+    "torch._utils._rebuild_tensor_v3": _Builder._tensor,
+    "torch.nn.parameter.Parameter": _Builder._parameter,
+}
+
+
+def rebuild(pickled: Any, storages: Storages, where: str, pickle_bytes: int) -> Node:
+    builder = _Builder(storages, where, pickle_bytes)
+    try:
+        root = builder.node(pickled, ())
+    except _UnknownError as unknown:
+        raise FormatError(
+            f"{where} holds one object ({unknown}), which only its own code can rebuild; "
+            "save a state_dict() of dense tensors instead"
+        ) from None
+    if builder.left_out:
+        listed = [f"{dotted(at)!r:.200} ({what})" for at, what in builder.left_out[:_MOST_LISTED]]
+        if more := len(builder.left_out) - len(listed):
+            listed.append(f"and {more:,} more")
+        warn(f"{where}: hptio runs no code from a file; left out: {', '.join(listed)}")
+    return root

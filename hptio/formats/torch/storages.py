@@ -1,0 +1,188 @@
+"""Storages, which hold a file's bytes, and the tensors that are views of them."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hptio.checkpoint import StoredTensor, TensorMeta
+from hptio.checkpoint.selection import Selection
+from hptio.checkpoint.stored import check_shape
+from hptio.formats.raw import DenseTensor
+from hptio.formats.strided import Bands, is_contiguous, is_dense, span, view_of
+from hptio.formats.torch.unpickle import Call, Global
+from hptio.runtime import limits
+from hptio.runtime.scratch import Scratch
+from hptio.storage.source import Source
+from hptio.tensor import DType
+
+#: Later dtypes have no class of their own, and lie in an `UntypedStorage`.
+STORAGE_CLASSES = {
+    DType.bool: "BoolStorage",
+    DType.int8: "CharStorage",
+    DType.int16: "ShortStorage",
+    DType.int32: "IntStorage",
+    DType.int64: "LongStorage",
+    DType.uint8: "ByteStorage",
+    DType.float16: "HalfStorage",
+    DType.bfloat16: "BFloat16Storage",
+    DType.float32: "FloatStorage",
+    DType.float64: "DoubleStorage",
+    DType.complex64: "ComplexFloatStorage",
+    DType.complex128: "ComplexDoubleStorage",
+}
+DTYPES = {
+    f"torch.{dtype}": dtype
+    for dtype in DType
+    if dtype.kind != "packed" or dtype is DType.float4_e2m1fn_x2
+}
+
+_ELEMENTS = {name: dtype for dtype, name in STORAGE_CLASSES.items()} | {
+    "UntypedStorage": DType.uint8,
+    # Quantised tensors are left out, but a legacy file cannot be walked without their widths.
+    "QInt32Storage": DType.int32,
+    **dict.fromkeys(
+        ("QInt8Storage", "QUInt8Storage", "QUInt4x2Storage", "QUInt2x4Storage"), DType.uint8
+    ),
+}
+# Protocol 0 can only spell an identifier, as its repr.
+_SPELLED = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '[\w:]+', (\d+)(, None)?\)")
+
+
+@dataclass(frozen=True, slots=True)
+class Storage:
+    key: str
+    dtype: DType
+    #: In elements. Only the oldest files have storages that start inside another.
+    start: int
+    length: int
+
+
+class Data(NamedTuple):
+    """The bytes of a storage."""
+
+    source: Source
+    algo: str = "none"
+    stored_bytes: int = 0
+
+
+class _Reinterpreted(StoredTensor):
+    """Another tensor with torch's lazy flags resolved, or its bytes as pairs of 4-bit floats."""
+
+    __slots__ = ("_base", "_conjugated", "_negated")
+
+    def __init__(self, base: StoredTensor, dtype: DType, conjugated: bool, negated: bool) -> None:
+        self._base, self._conjugated, self._negated = base, conjugated, negated
+        self.dtype, self.shape, self.nbytes = dtype, base.shape, base.nbytes
+        if dtype.kind == "packed":
+            self.shape = (*base.shape[:-1], 2 * math.prod(base.shape[-1:]))
+        if negated and dtype.kind in ("bool", "packed"):
+            raise ValueError(f"{dtype} cannot be negated")
+
+    @property
+    def granule(self) -> int:
+        return self._base.granule
+
+    @property
+    def meta(self) -> TensorMeta:
+        return replace(self._base.meta, dtype=self.dtype, shape=self.shape)
+
+    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        self._base.read_into(start, out, scratch)
+        words = np.frombuffer(out, f"u{self.dtype.word}")
+        sign = words.dtype.type(1 << 8 * self.dtype.word - 1)
+        if self._negated and self.dtype.kind in ("int", "uint"):
+            np.negative(words, out=words)
+        elif self._negated:
+            words ^= sign
+        if self._conjugated and self.dtype.kind == "complex":
+            words[1::2] ^= sign
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise ValueError("a length, a stride or an offset is no natural number")
+    return value
+
+
+class Storages:
+    """Those that a pickle declares. The reader supplies `data` before any tensor is made."""
+
+    def __init__(self, where: str, *, big_endian: bool = False) -> None:
+        self.declared: dict[str, Storage] = {}
+        self.data: dict[str, Data] = {}
+        self._where, self._big_endian = where, big_endian
+        self._tensors: dict[tuple[Any, ...], StoredTensor] = {}
+        self._bands = Bands()
+        #: The tensors that hold all of a storage, and its key.
+        self._covers: dict[StoredTensor, str] = {}
+        self._repeated_bytes = 0
+
+    def declare(self, identifier: Any) -> Storage | Call:
+        """What stands in the pickle for one of its persistent identifiers."""
+        if type(identifier) is str and (spelled := _SPELLED.fullmatch(identifier)):
+            identifier = "storage", Global(spelled[1]), spelled[2], "", int(spelled[3])
+        if identifier[0] == "module":
+            return identifier[1]  # type: ignore[no-any-return]
+        kind, cls, key, _, length, *view = identifier
+        if kind != "storage" or type(key) is not str:
+            raise ValueError("a persistent identifier is no storage")
+        storage = Storage(key, _ELEMENTS[cls.name.rpartition(".")[2]], 0, _count(length))
+        # Only storages with no bytes may be seen as several types.
+        if self.declared.setdefault(key, storage) != storage and length:
+            raise ValueError(f"the storage {key!r:.40} is declared in two ways")
+        if view and view[0] is not None:
+            _, start, length = view[0]
+            if _count(start) + _count(length) > storage.length:
+                raise ValueError("a view reaches beyond its storage")
+            return Storage(key, storage.dtype, start, length)
+        return storage
+
+    def covered_by(self, tensors: Iterable[StoredTensor]) -> bool:
+        """Whether reading these reads every byte of every storage."""
+        covered = {self._covers.get(tensor) for tensor in tensors}
+        return all(key in covered or not data.source.size for key, data in self.data.items())
+
+    def tensor(
+        self, storage: Storage, dtype: DType, layout: Selection, conjugated: bool, negated: bool
+    ) -> StoredTensor:
+        """One object for all the tensors that are the same view."""
+        check_shape(layout.shape, self._where)
+        if len(layout.strides) != len(layout.shape):
+            raise ValueError("a tensor's shape and strides differ in length")
+        layout = Selection(_count(layout.offset), layout.shape, tuple(map(_count, layout.strides)))
+        identity = storage, dtype, layout, conjugated, negated
+        if identity in self._tensors:
+            return self._tensors[identity]
+        tensor = self._view(storage, DType.uint8 if dtype.kind == "packed" else dtype, layout)
+        if conjugated or negated or dtype.kind == "packed":
+            tensor = _Reinterpreted(tensor, dtype, conjugated, negated)
+        tensor.framework = "torch"
+        if tensor.nbytes == self.data[storage.key].source.size and is_dense(layout):
+            self._covers[tensor] = storage.key
+        if tensor.nbytes:
+            self._tensors[identity] = tensor
+        return tensor
+
+    def _view(self, storage: Storage, dtype: DType, layout: Selection) -> StoredTensor:
+        source, algo, stored_bytes = self.data[storage.key]
+        width, nbytes = dtype.storage.itemsize, dtype.nbytes(layout.shape)
+        length = span(layout.shape, layout.strides) if nbytes else 0
+        if nbytes and (layout.offset + length) * width > storage.dtype.nbytes((storage.length,)):
+            raise ValueError("a tensor reaches beyond its storage")
+        self._repeated_bytes += max(0, nbytes - source.size)
+        limits.REPEATED_BYTES.check(self._repeated_bytes, self._where)
+        contiguous = is_contiguous(layout)
+        dense = DenseTensor(
+            source,
+            storage.dtype.nbytes((storage.start,)) + layout.offset * width if nbytes else 0,
+            dtype,
+            layout.shape if contiguous else (length,),
+            big_endian=self._big_endian,
+            algo=algo,
+            stored_bytes=stored_bytes * length * width // max(source.size, 1),
+        )
+        return dense if contiguous else view_of(dense, layout._replace(offset=0), self._bands)

@@ -1,0 +1,197 @@
+"""Zip files whose pickle uses only what `torch.load(weights_only=True)` allows."""
+
+import pickle
+import struct
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from typing import Any
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.selection import Selection
+from hptio.checkpoint.tree import Node, Path, Tagged, dotted, plain
+from hptio.errors import FormatError, warn
+from hptio.formats.content import Content
+from hptio.formats.feed import Feed
+from hptio.formats.flat import check_dtypes, report_metadata
+from hptio.formats.torch.storages import DTYPES, STORAGE_CLASSES
+from hptio.formats.zip.writer import ZipWriter
+from hptio.runtime import limits
+from hptio.runtime.workers import Workers
+from hptio.storage.sink import Sink
+
+_FOLDER = "archive/"
+_LONGEST_INT_BYTES = 255
+_CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
+
+
+def _global(name: str) -> bytes:
+    module, _, name = name.rpartition(".")
+    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+
+
+def _tuple(items: Iterable[bytes]) -> bytes:
+    return pickle.MARK + b"".join(items) + pickle.TUPLE
+
+
+def _list(items: Iterable[bytes]) -> bytes:
+    return pickle.EMPTY_LIST + pickle.MARK + b"".join(items) + pickle.APPENDS
+
+
+def _call(name: str, *args: bytes) -> bytes:
+    return _global(name) + _tuple(args) + pickle.REDUCE
+
+
+def _str(text: str) -> bytes:
+    encoded = text.encode("utf-8", "surrogatepass")
+    return pickle.BINUNICODE + struct.pack("<I", len(encoded)) + encoded
+
+
+def _int(number: int) -> bytes:
+    if -(2**31) <= number < 2**31:
+        return pickle.BININT + struct.pack("<i", number)
+    encoded = number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True)
+    return pickle.LONG1 + bytes([len(encoded)]) + encoded
+
+
+def _float(number: float) -> bytes:
+    return pickle.BINFLOAT + struct.pack(">d", number)
+
+
+def _refusal(path: Path, why: str) -> FormatError:
+    return FormatError(f"torch cannot hold {dotted(path)!r} (.hpt can): {why}")
+
+
+class _Pickler:
+    def __init__(self) -> None:
+        #: Each tensor's number, which is both its storage's key and its place in the memo.
+        self.tensors: dict[StoredTensor, int] = {}
+        self.changed: list[str] = []
+
+    def dump(self, node: Node, path: Path) -> bytes:
+        if isinstance(node, StoredTensor):
+            return self._tensor(node, path)
+        if isinstance(node, Tagged):
+            return self._tagged(node, path)
+        if isinstance(node, dict):
+            return self._dict(node, path)
+        if isinstance(node, list | tuple):
+            items = [self.dump(item, (*path, index)) for index, item in enumerate(node)]
+            return _list(items) if isinstance(node, list) else _tuple(items)
+        if isinstance(node, set | frozenset):
+            if isinstance(node, frozenset):
+                self._report(path, "a set")
+            members = sorted(self.dump(key, path) for key in self._keys(node, path))
+            return _call("builtins.set", _list(members))
+        if isinstance(node, str):
+            return _str(node)
+        if isinstance(node, bytes):
+            return _call("_codecs.encode", _str(node.decode("latin-1")), _str("latin1"))
+        if isinstance(node, complex):
+            return _call("builtins.complex", _float(node.real), _float(node.imag))
+        if isinstance(node, float):
+            return _float(node)
+        if type(node) is not int:
+            return _CONSTANTS[node]
+        if node.bit_length() >= 8 * _LONGEST_INT_BYTES:
+            raise _refusal(path, f"it is an integer of {node.bit_length()} bits")
+        return _int(node)
+
+    def _report(self, path: Path, stored_as: str) -> None:
+        self.changed.append(f"{dotted(path)!r} as {stored_as}")
+
+    def _tagged(self, node: Tagged, path: Path) -> bytes:
+        match node.kind:
+            case "scalar":
+                self._report(path, "a tensor")
+                return self._tensor(MemoryTensor(plain(node), "numpy"), path)
+            case "dtype" if f"torch.{node.value}" in DTYPES:
+                if node.tag != "torch":
+                    self._report(path, "a torch dtype")
+                return _global(f"torch.{node.value}")
+            case "dtype" | "path":
+                self._report(path, "a string")
+            case "enum":
+                return self.dump(node.value[1], path)
+            case "namedtuple":
+                return self.dump(tuple(node.value.values()), path)
+        return self.dump(node.value, path)
+
+    def _key(self, node: Node, path: Path) -> Any:
+        if isinstance(node, tuple):
+            return tuple(self._key(item, path) for item in node)
+        if isinstance(node, Tagged) and node.kind == "enum":
+            return self._key(node.value[1], path)
+        if isinstance(node, Tagged) and node.kind == "scalar":
+            key = plain(node).item()
+            self._report((*path, key), "a Python number, in the key")
+            return key
+        if isinstance(node, Tagged | frozenset | list | dict | set):
+            raise _refusal(path, "one of its keys is no string, number or tuple")
+        return node
+
+    def _keys(self, nodes: Iterable[Node], path: Path) -> list[Any]:
+        keys = [self._key(node, path) for node in nodes]
+        if len(set(keys)) < len(keys):
+            raise _refusal(path, "two of its keys are equal without their classes")
+        return keys
+
+    def _dict(self, node: dict[Any, Node], path: Path) -> bytes:
+        entries = b"".join(
+            self.dump(key, path) + self.dump(value, (*path, key))
+            for key, value in zip(self._keys(node, path), node.values(), strict=True)
+        )
+        fill = pickle.MARK + entries + pickle.SETITEMS
+        if isinstance(node, Counter):
+            return _call("collections.Counter", pickle.EMPTY_DICT + fill)
+        if not isinstance(node, OrderedDict):
+            return pickle.EMPTY_DICT + fill
+        state = self.dump(vars(node), path) + pickle.BUILD if vars(node) else b""
+        return _call("collections.OrderedDict") + fill + state
+
+    def _tensor(self, tensor: StoredTensor, path: Path) -> bytes:
+        if tensor in self.tensors:
+            return pickle.LONG_BINGET + struct.pack("<I", self.tensors[tensor])
+        number = self.tensors[tensor] = len(self.tensors)
+        shape, dtype = tensor.shape, tensor.dtype
+        if dtype.kind == "packed":
+            if shape[-1] % 2:
+                raise _refusal(path, f"{dtype} needs an even last axis")
+            shape = (*shape[:-1], shape[-1] // 2)
+        if dtype in STORAGE_CLASSES:
+            version, cls, extra = 2, f"torch.{STORAGE_CLASSES[dtype]}", []
+            length = tensor.nbytes // dtype.storage.itemsize
+        else:
+            version, cls, extra = 3, "torch.storage.UntypedStorage", [_global(f"torch.{dtype}")]
+            length = tensor.nbytes
+        storage = _tuple(
+            [_str("storage"), _global(cls), _str(str(number)), _str("cpu"), _int(length)]
+        )
+        strides = Selection.everything(tuple(max(axis, 1) for axis in shape)).strides
+        rebuilt = _call(
+            f"torch._utils._rebuild_tensor_v{version}",
+            storage + pickle.BINPERSID,
+            _int(0),
+            _tuple(map(_int, shape)),
+            _tuple(map(_int, strides)),
+            pickle.NEWFALSE,
+            _call("collections.OrderedDict"),
+            *extra,
+        )
+        return rebuilt + pickle.LONG_BINPUT + struct.pack("<I", number)
+
+
+def write(content: Content, sink: Sink, workers: Workers) -> None:
+    check_dtypes(content.root, set(DTYPES.values()), "torch")
+    pickler = _Pickler()
+    pickled = pickle.PROTO + b"\2" + pickler.dump(content.root, ()) + pickle.STOP
+    limits.INDEX_BYTES.check(len(pickled), "the pickle (store large values as tensors)")
+    if pickler.changed:
+        warn(f"torch's safe loader lacks some types; stored {', '.join(pickler.changed)}")
+    report_metadata(content.metadata, "torch")
+    archive, feed = ZipWriter(sink), Feed(pickler.tensors, workers)
+    for name, data in {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}.items():
+        archive.add(_FOLDER + name, len(data), [data])
+    for tensor, number in pickler.tensors.items():
+        archive.add(f"{_FOLDER}data/{number}", tensor.nbytes, feed.take(tensor.nbytes))
+    archive.finish()
