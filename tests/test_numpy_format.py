@@ -140,9 +140,9 @@ def test_a_huge_transposed_tensor_converts_in_bounded_memory(tmp_path, suffix):
         np.savez(tmp_path / "x.npz", x=array)
     code = f"""
 import hptio, re
-hptio.convert("x.{suffix}", "y.ftz", threads=8, durable=False)
+hptio.convert("x.{suffix}", "y.hpt", threads=16, durable=False)
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
     assert int(run_python(code, cwd=tmp_path).stdout) < 256 << 10
-    with hptio.open(tmp_path / "y.ftz") as checkpoint:
+    with hptio.open(tmp_path / "y.hpt") as checkpoint:
         assert np.array_equal(checkpoint["x"][::97], array[::97])

@@ -1,6 +1,7 @@
 """Tensors that a file holds in another order than C's: stepped, broadcast or transposed."""
 
 import math
+import mmap
 import tempfile
 import threading
 import weakref
@@ -14,7 +15,7 @@ from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import MIB, TASK_BYTES
 from hptio.checkpoint.selection import Selection
 from hptio.formats.raw import DenseTensor
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.scratch import Scratch, allocate
 from hptio.storage.sink import Sink
 from hptio.storage.source import FileSource
 from hptio.tensor.dtype import Array, Shape
@@ -187,7 +188,8 @@ class TransposedTensor(StridedTensor):
             self._slabs = self._spool(Scratch())
         self._passes += 1
         start = number * BAND_BYTES
-        band = np.empty(min(BAND_BYTES, self.nbytes - start), np.uint8).data
+        # Not from malloc, which would keep a freed band for each thread that ever made one.
+        band = memoryview(mmap.mmap(-1, min(BAND_BYTES, self.nbytes - start), mmap.MAP_PRIVATE))
         # A scratch of its own, or that of every waiting job would grow to the size of a read.
         self._assemble(self._slabs, start, band, Scratch())
         return band, len(band)
@@ -201,17 +203,16 @@ class TransposedTensor(StridedTensor):
         spooled = DenseTensor(
             source := FileSource(file, "a temporary file"), 0, self.dtype, (count,)
         )
-        slabs = []
+        slabs, room = [], allocate([step * storage.itemsize])[0]
         for start in range(0, count, step):
             shape = tuple(self.shape[axis] for axis in order)
             for turned in _boxes(shape, start, min(start + step, count)):
                 box = tuple(turned[order.index(axis)] for axis in range(len(order)))
-                part = np.empty(tuple(map(len, box)), storage)
+                part = np.ndarray(tuple(map(len, box)), storage, room)
                 self._whole.copy_overlap(box, part, scratch)
                 strides = Selection.everything(part.shape).strides
                 slabs.append(_Slab(box, spooled, sink.position // storage.itemsize, strides))
                 sink.write(bytes_of(part))
-                del part
         source.size = sink.position
         return slabs
 
