@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
-NATIVE := $(wildcard native/*/*.cpp native/*/*.h)
+NATIVE := $(wildcard native/*/*.cpp native/*/*.h native/*/*.inc)
 WERROR := $(if $(CI),ON,OFF)
 
 .PHONY: build demo test test-all lint format bench clean

@@ -4,6 +4,7 @@
 from hptio import runtime  # noqa: F401  (first, since it explains a core that is not built)
 
 # isort: on
+from hptio import ops
 from hptio.checkpoint import Checkpoint, StoredTensor, TensorMeta
 from hptio.compress import Compress
 from hptio.errors import (
@@ -24,7 +25,9 @@ from hptio.schema.custom import register
 from hptio.schema.markers import Renamed, Skip
 from hptio.schema.mixins import Load, Savable, Save
 from hptio.tensor import DType, Tensor
+from hptio.tensor.expression.fuse import fuse
 from hptio.tools.convert import convert
+from hptio.tools.merge import merge
 from hptio.tools.verify import verify
 
 __version__ = "0.1.0"
@@ -52,8 +55,11 @@ __all__ = [
     "TensorMeta",
     "Writer",
     "convert",
+    "fuse",
     "load",
+    "merge",
     "open",
+    "ops",
     "register",
     "save",
     "verify",

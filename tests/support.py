@@ -88,6 +88,16 @@ def run_python(code, *args, **options):
     )
 
 
+def peak_mebibytes(*args):
+    """Of an hptio command. A child's peak starts at its parent's, so a bare one is between."""
+    code = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, "-m", "hptio", *sys.argv[1:]], stdout=sys.stderr, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
+    return float(run_python(code, *args, check=True).stdout)
+
+
 class CountingFile(io.BytesIO):
     def __init__(self, data):
         super().__init__(data)

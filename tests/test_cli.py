@@ -84,7 +84,7 @@ def test_verify_exit_codes(source, path):
         ["info", "absent"],
         ["verify", __file__],
         ["convert", __file__, "x.hpt", "--level", "99"],
-        ["convert", __file__, "x.pt"],
+        ["convert", __file__, "x.gguf"],
     ],
 )
 def test_failures_are_one_line(args):

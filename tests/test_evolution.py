@@ -61,6 +61,15 @@ def test_a_renamed_field_whose_name_is_taken_over():
     assert_same(New.load(saved(New(B, A))), New(B, A))
 
 
+def test_renames_in_a_chain():
+    @dataclass
+    class New(Savable):
+        b: Annotated[np.ndarray | None, Renamed("a")] = None
+        c: Annotated[np.ndarray | None, Renamed("b")] = None
+
+    assert_same(New.load(FILE), New(A, B))
+
+
 def test_edits_that_old_files_cannot_follow():
     @dataclass
     class New(Savable):

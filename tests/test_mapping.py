@@ -267,7 +267,12 @@ def test_fields_that_disagree_are_refused(tmp_path):
         exported(replace(net, b=net.b + 1), tmp_path)
 
 
-@given(basic_indices((3, 900, 1000), min_dims=2, allow_newaxis=True), st.booleans())
+@given(
+    basic_indices((3, 900, 1000), min_dims=2, allow_newaxis=True).filter(
+        lambda index: np.empty((3, 900, 1000), bool)[index].size
+    ),
+    st.booleans(),
+)
 def test_any_selection_of_a_large_tensor(index, transpose):
     whole = np.arange(2_700_000, dtype=np.int32).reshape(3, 900, 1000)
     part = fused(index, transpose=transpose).from_safetensors({"qkv": whole}).part0
@@ -303,7 +308,7 @@ def test_missing_tensors_come_with_advice():
     cls = model(h=list[Linear], norm=Norm)
     with pytest.raises(
         SchemaError,
-        match=r"(?s)'h\.1\.weight' is missing; the nearest is 'h\.1\.wieght'.*nearest is 'norm\.gamma'",
+        match=r"(?s)'h\.1\.weight' is missing; the nearest is 'h\.1\.wieght'.*'norm\.gamma'",
     ):
         cls.from_safetensors(named("h.0.weight", "h.1.wieght", "norm.gamma", "other.thing"))
     with pytest.raises(SchemaError, match="hint: path='transformer'"):
@@ -330,6 +335,44 @@ def test_only_mapped_tensors_are_read_and_only_once():
     file = CountingFile(saved({"a": weights(100_000), "b": weights(100_000)}, format="safetensors"))
     net = model(a=np.ndarray, again=Annotated[np.ndarray, Map("a")]).from_safetensors(file)
     assert net.a is net.again and file.bytes_read() < 402_000
+
+
+def test_a_containers_transpose_reaches_items_with_names(tmp_path):
+    cls = model(h=Annotated[list[Annotated[np.ndarray, Map("weight")]], Map(transpose=True)])
+    assert assert_inverts(cls, named("h.0.weight"), tmp_path).h[0].shape == (6, 2)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "message"),
+    [
+        (dict[int, Linear], "'01' is no plain number"),
+        (Annotated[Linear, Map("a")] | Annotated[Norm, Map("b")], "whole union"),
+        (Annotated[np.ndarray, Map("h.1.weight", select=np.s_[:, 6:12])], "selects nothing"),
+    ],
+)
+def test_what_would_be_dropped_is_refused(annotation, message):
+    with pytest.raises(SchemaError, match=message):
+        model(h=annotation).from_safetensors(named("h.01.weight", "h.1.weight"))
+
+
+def test_only_a_default_is_left_out_in_silence(tmp_path):
+    @dataclass
+    class Net(FromSafeTensors):
+        scale: np.ndarray | None = None
+        step: int = 0
+
+    assert exported(Net(np.float32(2)), tmp_path) == {"scale": bits(np.float32(2))}
+    with pytest.warns(hptio.HptioWarning, match="'step'"):
+        exported(Net(step=7), tmp_path)
+
+
+def test_mapped_loads_from_one_checkpoint_are_independent(path):
+    hptio.save(named("weight"), path, compress="none")
+    with hptio.open(path) as checkpoint:
+        Linear.from_safetensors(checkpoint, mmap=True).weight[:] = 9
+        assert_same(
+            Linear.from_safetensors(checkpoint, mmap=True).weight, named("weight")["weight"]
+        )
 
 
 def test_map_does_not_affect_save():

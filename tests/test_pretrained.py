@@ -14,8 +14,8 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from tests.reference_resnet import small_resnet18
+from tests.support import peak_mebibytes
 
-MIB = 1 << 20
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 GPT2 = "openai-community/gpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -38,22 +38,10 @@ SMALL_TRANSFORMERS = {
     ),
 }
 
-# A child's peak starts from its parent's, so a bare interpreter stands between pytest and it.
-PEAK_RSS = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
-unit = 1 if sys.platform == "darwin" else 1024
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit)
-"""
-
 
 def python(*args):
     command = [sys.executable, *args]
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-
-
-def peak_rss_of_convert(src, dest):
-    return int(python("-c", PEAK_RSS, sys.executable, "-m", "hptio", "convert", src, dest))
 
 
 def sha256(file):
@@ -115,7 +103,7 @@ def test_scaffold_of_a_real_model(repo, through_scaffold):
 def test_convert_there_and_back_in_little_memory(repo, largest_share, tmp_path):
     original = Path(hf_hub_download(repo, "model.safetensors"))
     packed, restored = tmp_path / "m.hpt", tmp_path / "m.safetensors"
-    assert peak_rss_of_convert(original, packed) < 256 * MIB
-    assert peak_rss_of_convert(packed, restored) < 256 * MIB
+    assert peak_mebibytes("convert", original, packed) < 256
+    assert peak_mebibytes("convert", packed, restored) < 256
     assert sha256(restored) == sha256(original)
     assert packed.stat().st_size <= largest_share * original.stat().st_size

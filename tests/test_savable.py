@@ -17,6 +17,7 @@ from typing import (
     NamedTuple,
     NewType,
     Optional,
+    TypedDict,
     TypeVar,
 )
 
@@ -112,6 +113,10 @@ def holder(annotation):
         (Final[int], 1),
         (NewType("Id", Key), Key("a")),
         (float | int, 1),
+        (list[float] | list[int], [1]),
+        (dict[int, int] | dict[str, int], {"0": 1}),
+        (list[Path] | list[str], ["a//b/"]),
+        (TypedDict("Typed", {"key": Key}), {"key": Key("a")}),
         (int | float, 1.0),
         (int | bool, True),
         (str | Path, Path("a")),
@@ -184,7 +189,7 @@ def test_ndarray_checks_the_dtype(annotation, fits):
         (list[int], {1}),
         (tuple[int, int], (1,)),
         (int, None),
-        (int, weights(())),
+        (int, np.ones(())),
         (np.ndarray, [1.0]),
         (dict[int, int], {1: 0, "1": 0}),
     ],
@@ -241,6 +246,11 @@ class Shelf(Box[list[T]]):
 
 
 @dataclass
+class Crate(Box[T]):
+    pass
+
+
+@dataclass
 class Tree(Savable):
     children: list["Tree"]
 
@@ -249,6 +259,9 @@ def test_generic_inherited_and_recursive_classes():
     shelf = Shelf([Colour.RED], Box(Colour.GREEN))
     assert_same(round_trip(shelf, Shelf[Colour]), shelf)
     assert isinstance(round_trip(Box(weights(2)), Box[torch.Tensor]).item, torch.Tensor)
+    assert_same(round_trip(Crate(Key("a")), Box[Key]), Crate(Key("a")))
+    with pytest.raises(SchemaError, match="type variable"):
+        Box.load(saved(Box(Key("a"))))
     tree = Tree([Tree([]), Tree([Tree([])])])
     assert round_trip(tree, Tree) == tree
 
@@ -338,14 +351,17 @@ def test_without_a_class_records_are_plain():
     )
 
 
-def test_a_class_loads_from_a_flat_file_that_it_saved():
+def test_a_class_loads_from_a_flat_file_that_it_saved(path):
+    point = make_dataclass("Pair", [("x", np.ndarray), ("y", np.ndarray | None)])
     cls = holder(
-        dict[
-            int, tuple[list[Box[np.ndarray] | None], Box[np.ndarray | None], dict[str, np.ndarray]]
-        ]
+        dict[int, tuple[list[point | None], np.float32, dict[str, np.ndarray], np.ndarray | None]]
     )
-    value = cls({3: ([None, Box(weights(2))], Box(weights(1)), {"a.b": weights(3)})})
-    assert_same(round_trip(value, cls, format="safetensors"), value)
+    value = cls({-3: ([None, point(weights(2), None)], np.float32(1), {"a.b": weights(3)}, None)})
+    data = saved(value, format="safetensors")
+    hptio.convert(data, path)
+    assert_same([cls.load(data), cls.load(path)], [value, value])
+    with pytest.raises(SchemaError, match="subclass of Dense"):
+        hptio.load(saved({"size": weights(1), "gate": weights(1)}, format="safetensors"), Dense)
 
 
 def test_a_missing_decorator_is_explained():

@@ -56,6 +56,7 @@ def file_of(names):
 @settings(max_examples=400)
 @given(st.lists(names, unique=True, max_size=8))
 @example(["a", "a.b", "0.x", "1", "h.0.0", "h.1.0.w", "h.1.2.w", ".".join("a" * 100)])
+@example(["x.2.w", "x.0."])
 @example(["h.0.a", "h.1.a.b", "h.2.0", "h.2.a.0"])
 def test_any_names_give_inert_code_that_loads_them(tmp_path_factory, names):
     data = file_of(names)

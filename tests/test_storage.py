@@ -135,7 +135,7 @@ def test_a_file_object_is_read_from_its_position_and_left_open():
     file = io.BytesIO(b"prefix" + saved(OLD))
     file.seek(6)
     assert_same(hptio.load(file), OLD)
-    assert not file.closed
+    assert file.tell() == 6
 
 
 def test_a_pipe_is_written_to_and_not_replaced(path):

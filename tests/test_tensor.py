@@ -2,10 +2,21 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from hypothesis import given, settings
 
 import hptio
 from hptio import DType, SchemaError, Tensor
-from tests.support import NUMERIC, bits, noise, round_trip, run_python, safetensors_bytes, saved
+from tests.support import (
+    NUMERIC,
+    arrays,
+    bits,
+    noise,
+    round_trip,
+    run_python,
+    safetensors_bytes,
+    saved,
+    views,
+)
 
 
 @pytest.mark.parametrize("dtype", NUMERIC)
@@ -80,3 +91,40 @@ print(held, resident() - before, survivor.any())
 """
     held, left, nonzero = run_python(code, path).stdout.split()
     assert int(held) >= 128 and int(left) < 16 and nonzero == "False"
+
+
+def test_views_share_memory():
+    array = noise((4, 6), "bfloat16")
+    tensor = Tensor(array)
+    for view in (
+        lambda x: x[1:, ::-2, None],
+        lambda x: x.T,
+        lambda x: x.reshape(2, -1, 3).transpose(1, 0, 2),
+        lambda x: x[1, 2, ...],
+    ):
+        assert bits(view(tensor)) == bits(view(array)) and np.shares_memory(
+            view(tensor).numpy(), array
+        )
+    assert bits(tensor.T.reshape(-1)) == bits(array.T.reshape(-1))
+
+
+@settings(max_examples=300)
+@given(views(arrays()))
+def test_a_native_copy_of_any_view(array):
+    assert bits(Tensor(array).copy()) == bits(array)
+
+
+class OnlyDlpack:
+    def __init__(self, inner):
+        self.__dlpack__, self.__dlpack_device__ = inner.__dlpack__, inner.__dlpack_device__
+
+
+@pytest.mark.parametrize("dtype", NUMERIC)
+def test_dlpack_both_ways(dtype):
+    array = noise((4, 6), dtype).T
+    expected, address = bits(array), array.ctypes.data
+    exported = torch.from_dlpack(Tensor(array))
+    assert (exported.dtype, exported.data_ptr()) == (dtype.torch, address)
+    imported = Tensor(OnlyDlpack(exported))
+    del array, exported
+    assert bits(imported) == expected and imported.storage.ctypes.data == address

@@ -45,6 +45,14 @@ def test_an_exception_leaves_the_old_file(path):
         writer.add("b", weights(3))
 
 
+def test_a_tensor_that_the_format_cannot_hold_is_refused_at_once(tmp_path):
+    with hptio.Writer(tmp_path / "x.safetensors") as writer:
+        writer.add("kept", weights(3))
+        with pytest.raises(hptio.FormatError, match="'z'"):
+            writer.add("z", np.ones(1, complex))
+    assert hptio.load(tmp_path / "x.safetensors").keys() == {"kept"}
+
+
 def test_a_swallowed_failure_publishes_nothing(path):
     data = bytearray(saved({"x": weights(900_000)}))
     data[-5000] ^= 1

@@ -1,7 +1,6 @@
 """NumPy's basic indexing over a tensor that is not in memory."""
 
 import math
-import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,23 +9,8 @@ import numpy as np
 from hptio.checkpoint.ranges import TASK_BYTES, Ranges
 from hptio.runtime.scratch import Scratch
 from hptio.tensor.dtype import Array, Shape
+from hptio.tensor.indexing import basic_index, keeping_rank, shape_after
 from hptio.tensor.strided import bytes_of, copy_into
-
-
-def basic_index(index: Any) -> tuple[Any, ...]:
-    """The index as a tuple of integers, slices, `...` and `None`."""
-
-    def basic(item: Any) -> Any:
-        if item is None or item is ... or isinstance(item, slice):
-            return item
-        if isinstance(item, bool | np.bool_) or np.ndim(item) > 0 or not hasattr(item, "__index__"):
-            raise IndexError(
-                f"expected integers, slices, ... or None, found {type(item).__name__}; "
-                "read the tensor first for other kinds of index"
-            )
-        return operator.index(item)
-
-    return tuple(map(basic, index if isinstance(index, tuple) else (index,)))
 
 
 class Selection(NamedTuple):
@@ -41,11 +25,8 @@ class Selection(NamedTuple):
         return cls(0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
     def select(self, index: Any) -> "Selection":
-        items = basic_index(index)
-        if ... not in items:
-            items = (*items, ...)
-        # NumPy judges the index, on an array that takes no memory.
-        result_shape = np.broadcast_to(np.empty((), bool), self.shape)[items].shape
+        items = keeping_rank(basic_index(index))
+        result_shape = shape_after(self.shape, items)
         skipped = len(self.shape) - sum(item is not None and item is not ... for item in items)
         axes = zip(self.shape, self.strides, strict=True)
         offset, strides = self.offset, []
@@ -118,7 +99,7 @@ def windows(tensor: Ranges, selection: Selection, out: Array) -> Iterator[Window
     whole = Window(offset, forwards, out.squeeze())
     if out.flags.c_contiguous and _spans(whole.out.shape, forwards)[0] == out.size:
         whole = Window(offset, (1,), out.reshape(-1))
-    yield from _cut(whole, TASK_BYTES // item, tensor.granule // item)
+    yield from _cut(whole, max(TASK_BYTES, tensor.granule) // item, tensor.granule // item)
 
 
 def _cut(window: Window, most: int, granule: int) -> Iterator[Window]:

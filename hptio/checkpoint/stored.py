@@ -4,12 +4,13 @@ from typing import Any
 import numpy as np
 
 from hptio.checkpoint.ranges import Ranges, read_all
-from hptio.checkpoint.selection import Selection, basic_index, windows
+from hptio.checkpoint.selection import Selection, windows
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array, Shape
 from hptio.tensor.frameworks import Framework, export
+from hptio.tensor.indexing import basic_index
 from hptio.tensor.strided import empty
 
 
@@ -55,19 +56,22 @@ class StoredTensor(Ranges):
         with Workers() as workers:
             return Tensor.frombuffer(read_all([self], workers)[self], self.dtype, self.shape)
 
-    def __getitem__(self, index: Any) -> Any:
+    def _select(self, index: Any) -> Tensor:
         everything = Selection.everything(self.shape)
         selection = everything.select(index)
         if self.dtype.kind == "packed":
             if selection != everything.select(...) and selection != everything.select(slice(None)):
                 raise TypeError(f"{self.dtype} is packed and cannot be sliced; read it whole")
-            return self.read()
+            return self._read_whole()
         out = empty(selection.shape, self.dtype.storage)
         with Workers() as workers:
             workers.run(
                 lambda window, scratch: window.read(self, scratch), windows(self, selection, out)
             )
-        result = export(Tensor._of(out, self.dtype), self.default_framework)
+        return Tensor._of(out, self.dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        result = export(self._select(index), self.default_framework)
         is_scalar = (
             isinstance(result, np.ndarray) and not result.ndim and ... not in basic_index(index)
         )

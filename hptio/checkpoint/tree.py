@@ -6,7 +6,7 @@ that is a reference cycle, which would keep gigabytes alive until the collector 
 
 import pathlib
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -142,19 +142,29 @@ def _plain_leaf(node: Tagged, custom: Callable[[str, Any], Any]) -> Any:
     return plain(node.value[1], custom=custom)
 
 
-def replaced(node: Node, tensors: Mapping[StoredTensor, StoredTensor]) -> Node:
-    """The same tree, with other tensors in place of those that are keys of the mapping."""
+def map_tensors(
+    node: Node, change: Callable[[Path, StoredTensor], StoredTensor | None], path: Path = ()
+) -> Node:
+    """The same tree with other tensors. One that becomes None leaves its dict."""
     if isinstance(node, StoredTensor):
-        return tensors.get(node, node)
+        return change(path, node)
     if isinstance(node, Tagged):
-        return replace(node, value=replaced(node.value, tensors))
+        return (
+            replace(node, value=map_tensors(node.value, change, path))
+            if node.has_children
+            else node
+        )
     if isinstance(node, dict):
-        return like(node, ((key, replaced(value, tensors)) for key, value in node.items()))
-    return (
-        type(node)(replaced(item, tensors) for item in node)
-        if isinstance(node, list | tuple)
-        else node
-    )
+        items = (
+            (key, old, map_tensors(old, change, (*path, plain_key(key))))
+            for key, old in node.items()
+        )
+        return like(node, ((key, new) for key, old, new in items if new is not None or old is None))
+    if isinstance(node, list | tuple):
+        return type(node)(
+            map_tensors(item, change, (*path, index)) for index, item in enumerate(node)
+        )
+    return node
 
 
 def _children(node: Node) -> Iterable[tuple[Any, Node]] | None:

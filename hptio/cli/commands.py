@@ -18,13 +18,20 @@ from hptio.cli.frame import (
 from hptio.errors import CorruptError
 from hptio.safetensors.scaffold import scaffold
 from hptio.storage.folder import Src
-from hptio.tools.convert import Written, convert
+from hptio.storage.sink import Dest
+from hptio.tools.convert import convert
 from hptio.tools.info import summarise
+from hptio.tools.merge import METHODS, merge
+from hptio.tools.output import Written
 from hptio.tools.verify import verify
 
 
 def _source(src: str) -> Src:
     return sys.stdin.buffer if src == "-" else src
+
+
+def _destination(dest: str) -> Dest:
+    return sys.stdout.buffer if dest == "-" else dest
 
 
 def _report(result: Written, dest: str, as_json: bool) -> None:
@@ -46,13 +53,41 @@ def main() -> None:
 @main.command("convert")
 @click.argument("src")
 @click.argument("dest")
+@click.option("--keep", multiple=True, metavar="GLOB", help="Leave these tensors out of --dtype.")
+@click.option("--dequantize", is_flag=True, help="Expand GGUF blocks and scaled float8 to float32.")
 @output_options
 def convert_command(src: str, dest: str, as_json: bool, **options: Any) -> None:
     """Write SRC as DEST, which appears whole or not at all."""
-    result = convert(
-        _source(src), sys.stdout.buffer if dest == "-" else dest, progress=True, **options
-    )
+    result = convert(_source(src), _destination(dest), progress=True, **options)
     _report(result, dest, as_json)
+
+
+def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> list[float] | None:
+    return None if text is None else [click.FLOAT(each, param, ctx) for each in text.split(",")]
+
+
+@main.command("merge")
+@click.argument("sources", nargs=-1, required=True)
+@click.option("-o", "--output", "dest", required=True, metavar="DEST", help="Where to write.")
+@click.option("--method", type=click.Choice(METHODS), default="linear", show_default=True)
+@click.option(
+    "--weights", metavar="W1,W2,...", callback=_numbers, help="One for each source or adapter."
+)
+@click.option("--base", metavar="SRC", help="The model that the sources were tuned from.")
+@output_options
+def merge_command(sources: tuple[str, ...], dest: str, as_json: bool, **options: Any) -> None:
+    """Combine checkpoints.
+
+    \b
+    linear  the weighted sum; by default the mean
+    task    the base plus the weighted differences from it
+    lora    the base (or first source) with PEFT adapters folded in
+    """
+    _report(
+        merge(list(map(_source, sources)), _destination(dest), progress=True, **options),
+        dest,
+        as_json,
+    )
 
 
 @main.command("info")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from hptio.tools.convert import Written
+from hptio.tools.output import Written
 from hptio.tools.verify import Verified
 
 

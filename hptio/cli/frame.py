@@ -88,6 +88,7 @@ def output_options(command: Any) -> Any:
                 type=click.Choice(ENDIANS, case_sensitive=False),
                 help="Byte order for .hpt.  [default: little]",
             ),
+            click.option("--dtype", metavar="DTYPE", help="Cast floating tensors, as to bfloat16."),
             click.option(
                 "--metadata",
                 multiple=True,

@@ -1,5 +1,6 @@
 """From tensors to a published file: all at once, or one at a time with `Writer`."""
 
+import io
 import os
 import tempfile
 import threading
@@ -20,6 +21,7 @@ from hptio.runtime.workers import Workers
 from hptio.storage.folder import LocalFolder
 from hptio.storage.sink import Dest, Sink, publish
 from hptio.storage.source import FileSource
+from hptio.tensor import Tensor
 from hptio.tensor.frameworks import framework_of
 
 
@@ -108,6 +110,10 @@ class Writer:
         self._format.outermost(compress)
         settings = self._compress.then(compress).settings
         stored = _as_stored(name, tensor)
+        if self._format is not HPT:
+            # A dry run without the data: a refusal at the exit would cost the whole file.
+            empty = MemoryTensor(Tensor.frombuffer(b"", stored.dtype, (0,)), None)
+            self._format.write(Content({name: empty}), Sink(io.BytesIO()), Workers(1))
         with self._lock:
             if self._file is None:
                 raise HptioError("this Writer is not open, or an earlier write failed")

@@ -1,8 +1,10 @@
 """The inverse of matching: an instance as flat names."""
 
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
+from hptio.checkpoint import StoredTensor
 from hptio.errors import SchemaError, listing
 from hptio.runtime import limits
 from hptio.safetensors.fusing import Part, fuse, same_bits
@@ -21,53 +23,72 @@ class _Walk:
         self.values: dict[str, Any] = {}
         self.problems: list[str] = []
 
-    def visit(
-        self, value: Any, hint: Hint, names: tuple[str, ...], arm: Map, field: str, required: bool
-    ) -> None:
+    def visit(self, value: Any, hint: Hint, names: tuple[str, ...], arm: Map, field: str) -> None:
         limits.NESTING.check(field.count(".") // 2, repr(field[:200]))
+        if isinstance(value, StoredTensor):
+            value = value.read()
         if framework_of(type(value)):
             self.parts.append((names, Part(field, value, arm)))
             return
         slots = _slots(value, hint.narrowed(value))
         if slots is None:
-            if required:
-                self.values[names[0]] = value
+            self.values[names[0]] = value
             return
         if arm.vec_len not in (None, len(slots)):
             self.problems.append(f"{field!r}: expected {arm.vec_len} items, found {len(slots)}")
-        is_record = records.is_record(type(value))
-        for label, child, child_hint, needed in slots:
+        is_item = not records.is_record(type(value))
+        for label, child, child_hint in slots:
             try:
                 inner = arm_for(child_hint, names[0])
+                if "." in label and _slots(child, ANY) is not None:
+                    raise MismatchError("a key with a dot could not be found again")
             except MismatchError as error:
                 self.problems.append(f"{join(field, label)!r}: {error}")
                 continue
             if inner.reads_tensors:
-                child_names = inner.tensor_name or tuple(
-                    inner.name_within(name, label, is_item=not is_record) for name in names
-                )
+                within = tuple(inner.name_within(name, label, is_item=is_item) for name in names)
                 self.visit(
                     child,
                     child_hint,
-                    child_names,
-                    inner if is_record else inner.under(arm),
+                    inner.tensor_name or within,
+                    inner.under(arm) if is_item else inner,
                     join(field, label),
-                    needed and required,
                 )
 
 
-def _slots(value: Any, hint: Hint) -> list[tuple[str, Any, Hint, bool]] | None:
+def _is_default(value: Any, default: Any) -> bool:
+    """Such a field needs no entry. Containers may hold tensors, which do not compare."""
+    if isinstance(value, list | tuple):
+        return (
+            type(value) is type(default)
+            and len(value) == len(default)
+            and all(map(_is_default, value, default))
+        )
+    return (
+        isinstance(value, int | float | str | bytes | Enum)
+        and type(value) is type(default)
+        and value == default
+    )
+
+
+def _slots(value: Any, hint: Hint) -> list[tuple[str, Any, Hint]] | None:
     if records.is_record(type(value)):
-        fields = records.fields_for(type(value), hint)
+        defaults = records.assemble(type(value), {})
         return [
-            (f.name, getattr(value, f.name, None), f.hint, f.required)
-            for f in fields
-            if not f.skipped
+            (field.name, child, field.hint)
+            for field in records.fields_for(type(value), hint)
+            if not field.skipped
+            and not _is_default(
+                child := getattr(value, field.name, None), getattr(defaults, field.name, None)
+            )
         ]
     if isinstance(value, Mapping):
-        return [(str(key), item, hint.arg(1), True) for key, item in value.items()]
+        return [
+            (str(key.value if isinstance(key, Enum) else key), item, hint.entry(key))
+            for key, item in value.items()
+        ]
     if isinstance(value, list | tuple):
-        return [(str(index), item, hint.item(index), True) for index, item in enumerate(value)]
+        return [(str(index), item, hint.item(index)) for index, item in enumerate(value)]
     return None
 
 
@@ -94,7 +115,7 @@ def _grouped(found: list[tuple[tuple[str, ...], Part]]) -> dict[str, list[Part]]
 def flat_tensors(instance: Any, path: str) -> tuple[dict[str, Any], bool]:
     """The instance's values by name, and whether any of them belongs to torch."""
     walk = _Walk()
-    walk.visit(instance, ANY, (path,), DEFAULT, "", True)
+    walk.visit(instance, ANY, (path,), DEFAULT, "")
     tensors = {}
     for name, parts in _grouped(walk.parts).items():
         try:

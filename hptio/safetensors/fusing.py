@@ -10,6 +10,7 @@ from hptio.safetensors.map import Map
 from hptio.schema.values import MismatchError
 from hptio.tensor import Tensor
 from hptio.tensor.dtype import Array, Shape
+from hptio.tensor.indexing import keeping_rank
 from hptio.tensor.strided import copy_into, empty
 
 # `[:768]` and `[768:1536]` look complete whether or not the tensor went on, so the shape that each
@@ -46,7 +47,7 @@ def same_bits(a: Array, b: Array) -> bool:
 
 def _by_axis(index: tuple[Any, ...], shape: Shape) -> list[tuple[int | slice, int]]:
     """For each axis of the whole: what selects from it, and how many elements that gave."""
-    items: list[Any] = list(index if ... in index else (*index, ...))
+    items: list[Any] = list(keeping_rank(index))
     spare = len(shape) - sum(item is None or isinstance(item, slice) for item in items)
     if spare < 0:
         raise MismatchError(f"a part of shape {shape} has too few axes for its selection")
@@ -112,7 +113,7 @@ def fuse(parts: Sequence[Part]) -> Tensor:
         raise MismatchError("one selection alone leaves a gap; map the rest of the tensor too")
 
     whole, covered = empty(shape, dtype.storage), np.zeros(shape, bool)
-    views = [index if ... in index else (*index, ...) for index in indices]
+    views = list(map(keeping_rank, indices))
     for view, tensor in zip(views, tensors, strict=True):
         copy_into(whole[view], tensor.storage)
         covered[view] = True

@@ -1,9 +1,10 @@
+import copy
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Union
 
-from hptio.checkpoint.selection import basic_index
 from hptio.schema.hints import Hint
 from hptio.schema.values import MismatchError
+from hptio.tensor.indexing import basic_index
 
 _UNSET: Any = object()
 
@@ -91,11 +92,11 @@ class Map:
         return join(path, label if self.name is None else self.name)
 
     def under(self, container: "Map") -> "Map":
-        """An item without a map of its own is selected and transposed as its container says."""
-        if self is not DEFAULT or not container.reshapes:
+        """An item is selected and transposed as its container says, unless it says so itself."""
+        if self.reshapes or not container.reshapes:
             return self
-        inherited = Map(transpose=container.transpose)
-        inherited.select = container.select
+        inherited = copy.copy(self)
+        inherited.transpose, inherited.select = container.transpose, container.select
         return inherited
 
     def __repr__(self) -> str:
@@ -123,6 +124,8 @@ DEFAULT = Map()
 
 def arm_for(hint: Hint, path: str) -> Map:
     """The one of a field's maps that applies within the struct at `path`."""
+    if hint.origin is Union and any(member.marked(Map) for member in hint.members):
+        raise MismatchError("a Map goes on a whole union, not on one of its members")
     arms = hint.marked(Map)
     if not arms:
         return DEFAULT

@@ -9,13 +9,14 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import SelectedTensor
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.tree import Node
+from hptio.errors import SchemaError
 from hptio.runtime import limits
 from hptio.safetensors.map import DEFAULT, Map, arm_for, join
 from hptio.safetensors.names import Names
 from hptio.schema import records
 from hptio.schema.decode import Chosen, Given
 from hptio.schema.hints import Hint
-from hptio.schema.values import MismatchError, as_index
+from hptio.schema.values import MismatchError, as_integer
 
 #: Stands for a field that takes its default.
 ABSENT: Any = object()
@@ -47,6 +48,7 @@ class Matcher:
         self.findings = Findings()
         self._names, self._config = names, config
         self._enclosing: list[tuple[type, str]] = []
+        self._trials: dict[tuple[Any, str, Map], tuple[Node, Findings]] = {}
         self._selected: dict[tuple[StoredTensor, Selection], StoredTensor] = {}
 
     def match(self, hint: Hint, name: str, arm: Map = DEFAULT) -> Node:
@@ -105,7 +107,10 @@ class Matcher:
             return Given(None)
 
     def _config_value(self, key: str, required: bool) -> Node:
-        value: Any = self._config()
+        try:
+            value: Any = self._config()
+        except MismatchError as error:
+            raise SchemaError(f"Map(config={key!r}): {error}") from None
         for part in [key] if key in value else key.split("."):
             if not isinstance(value, Mapping) or part not in value:
                 if required:
@@ -131,6 +136,8 @@ class Matcher:
                 if len(selection.shape) < 2:
                     raise IndexError("a transpose needs two axes")
                 selection = selection.transposed()
+            if tensor.nbytes and 0 in selection.shape:
+                raise IndexError("it selects nothing")
             return self._selected.setdefault((tensor, selection), SelectedTensor(tensor, selection))
         except (IndexError, TypeError) as error:
             raise MismatchError(f"{arm} does not fit the shape {tensor.shape}: {error}") from error
@@ -143,10 +150,7 @@ class Matcher:
                 records.is_record(m.origin) or m.is_collection or m.is_mapping for m in hint.members
             ):
                 return self._leaf(name, arm)
-            trials = [
-                (member, *self._apart(partial(self.match, member, name, arm)))
-                for member in hint.members
-            ]
+            trials = [(member, *self._trial(member, name, arm)) for member in hint.members]
             scores = [
                 (bool(f.used), not (f.missing or f.problems), len(f.used)) for _, _, f in trials
             ]
@@ -157,6 +161,13 @@ class Matcher:
             return Chosen(member, node)
 
         return self._unless_absent(best_member, None) if hint.is_optional else best_member()
+
+    def _trial(self, member: Hint, name: str, arm: Map) -> tuple[Node, Findings]:
+        # Without the memo, classes that hold unions of each other would take exponential time.
+        key = member.origin if not member.raw_args else member, name, arm
+        if key not in self._trials:
+            self._trials[key] = self._apart(partial(self.match, member, name, arm))
+        return self._trials[key]
 
     def _record(self, hint: Hint, path: str) -> Node:
         cls = hint.origin
@@ -177,10 +188,20 @@ class Matcher:
         self._enclosing.pop()
         return {name: node for name, node in nodes.items() if node is not ABSENT}
 
+    def _numbers(self, path: str) -> list[int]:
+        numbers = []
+        for segment in self._names.segments(path):
+            if (number := as_integer(segment)) is not None:
+                numbers.append(number)
+            elif segment.isdigit():
+                self.findings.used.append(join(path, segment))
+                raise MismatchError(
+                    f"{segment!r} is no plain number; declare the field as dict[str, T]"
+                )
+        return sorted(numbers)
+
     def _items(self, hint: Hint, path: str, arm: Map) -> Node:
-        present = {
-            index for index in map(as_index, self._names.segments(path)) if index is not None
-        }
+        present = {number for number in self._numbers(path) if number >= 0}
         found = max(present, default=-1) + 1
         length = hint.fixed_length if arm.vec_len is None else arm.vec_len
         if length is None and not present:
@@ -209,18 +230,18 @@ class Matcher:
     def _entries(self, hint: Hint, path: str, arm: Map) -> Node:
         keys, values = hint.arg(0), hint.arg(1)
         if keys.origin is int:
-            labels = sorted(
-                (s for s in self._names.segments(path) if as_index(s) is not None), key=int
-            )
-        elif all(member.framework or member.origin is Any for member in values.members) and not any(
-            each.name for each in values.marked(Map)
+            labels = list(map(str, self._numbers(path)))
+        elif (
+            not hint.keys
+            and all(member.framework or member.origin is Any for member in values.members)
+            and not any(each.name for each in values.marked(Map))
         ):
             labels = self._names.below(path)
         else:
             labels = self._names.segments(path)
         if not labels:
             return self._nothing_at(values, path, "0" if keys.origin is int else "*", arm)
-        return {label: self._slot(values, path, label, item=arm) for label in labels}
+        return {label: self._slot(hint.entry(label), path, label, item=arm) for label in labels}
 
     def _nothing_at(self, item: Hint, path: str, label: str, arm: Map) -> Node:
         """An empty container is far more often a wrong name than a model without layers."""

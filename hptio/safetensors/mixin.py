@@ -1,8 +1,8 @@
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, Self
 
+from hptio.checkpoint.computed import cast_floats, matching
 from hptio.checkpoint.derived import SelectedTensor
 from hptio.errors import SchemaError, listing
 from hptio.safetensors.export import flat_tensors
@@ -26,28 +26,29 @@ def _missing_lines(findings: Findings, names: Names, path: str) -> list[str]:
     if not missing:
         return []
     real, used = names.tensor_names(), set(findings.used)
-    alike = nearest(missing, [name for name in real if name not in used] or real)
+    alike = nearest(missing, sorted(real, key=used.__contains__))
     lines = [
         f"{name!r} is missing" + (f"; the nearest is {alike[name]!r}" if name in alike else "")
         for name in missing
     ]
     if fix := prefix_fix(missing if findings.missing else missing[:1], real):
         old, new = fix
-        if findings.in_vain and old == (f"{path}." if path else ""):
-            lines.append(f"hint: path={new.removesuffix('.')!r} would find them")
+        if (
+            all(name.startswith(new) for name in used)
+            and (new or not used)
+            and old == (f"{path}." if path else "")
+        ):
+            lines.insert(0, f"hint: path={new.removesuffix('.')!r} would find them")
         else:
-            lines.append(f"hint: all of them exist with the prefix {new!r} in place of {old!r}")
+            lines.insert(0, f"hint: the missing names exist with {new!r} in place of {old!r}")
     return lines
 
 
 def _unused_lines(findings: Findings, names: Names, path: str, ignore: Iterable[str]) -> list[str]:
-    used, globs = set(findings.used), [ignore] if isinstance(ignore, str) else list(ignore)
+    used, is_ignored = set(findings.used), matching(ignore)
+    under_path = (name for name in names.tensor_names() if not path or name.startswith(f"{path}."))
     return [
-        f"{name!r} is unused"
-        for name in names.tensor_names()
-        if name not in used
-        and (not path or name.startswith(f"{path}."))
-        and not any(fnmatchcase(name, glob) for glob in globs)
+        f"{name!r} is unused" for name in under_path if name not in used and not is_ignored(name)
     ]
 
 
@@ -67,6 +68,7 @@ class FromSafeTensors(Record):
         config: Mapping[str, Any] | None = None,
         framework: Framework | None = None,
         device: Any = None,
+        dtype: Any = None,
         mmap: bool = False,
         verify: bool = True,
         threads: int | None = None,
@@ -80,7 +82,7 @@ class FromSafeTensors(Record):
         """
         hint, loading, path = api.hint_for(cls), Loading(framework, device), path.removesuffix(".")
         with open_source(src, verify) as checkpoint:
-            names = Names(checkpoint._root)
+            names = Names(cast_floats(checkpoint._root, dtype))
             matcher = Matcher(
                 names, cache(lambda: read_config(checkpoint) if config is None else config)
             )

@@ -59,8 +59,9 @@ class _Struct:
 
 
 _Type: TypeAlias = _Leaf | _Repeat | _Struct
-#: The tensors under one prefix, by the remaining segments of their names.
-_Group: TypeAlias = list[tuple[list[str], StoredTensor]]
+#: The tensors under one prefix, by the remaining segments of their names. None stands for an entry
+#: that gets no field here, but that a list would stumble over.
+_Group: TypeAlias = list[tuple[list[str], StoredTensor | None]]
 
 
 def _leaf(tensors: list[StoredTensor]) -> _Leaf:
@@ -73,18 +74,25 @@ def _describe(places: list[_Group]) -> _Type:
     leaves: dict[str, list[StoredTensor]] = {}
     groups: dict[str, list[_Group]] = {}
     labels: list[set[str]] = []
+    may_repeat = True
     for place in places:
         inside: dict[str, _Group] = {}
         for (head, *rest), tensor in place:
             if rest:
                 inside.setdefault(head, []).append((rest, tensor))
-            else:
+            elif tensor is not None:
                 leaves.setdefault(head, []).append(tensor)
         for head, group in inside.items():
-            groups.setdefault(head, []).append(group)
-        labels.append({segments[0] for segments, _ in place})
+            if any(tensor is not None for _, tensor in group):
+                groups.setdefault(head, []).append(group)
+        labels.append({segments[0] for segments, tensor in place if tensor is not None})
+        may_repeat &= all(segments[0] in labels[-1] for segments, _ in place)
 
-    if not (leaves and groups) and all(as_index(label) is not None for label in (*leaves, *groups)):
+    if (
+        may_repeat
+        and not (leaves and groups)
+        and all(as_index(label) is not None for label in (*leaves, *groups))
+    ):
         gaps = any(max(map(int, each)) >= len(each) for each in labels)
         if leaves:
             return _Repeat(_leaf([tensor for each in leaves.values() for tensor in each]), gaps)
@@ -183,14 +191,14 @@ def _class_name(struct: _Struct, label: str) -> str:
     return f"{name}Module" if name == label else name
 
 
-def _root(tensors: Iterable[tuple[str, StoredTensor]]) -> _Struct:
+def _root(entries: Iterable[tuple[str, object]]) -> _Struct:
     regular: _Group = []
     odd = []
-    for name, tensor in tensors:
-        segments = name.split(".")
-        if all(segments) and len(segments) <= _DEEPEST:
-            regular.append((segments, tensor))
-        else:
+    for name, entry in entries:
+        segments, tensor = name.split("."), entry if isinstance(entry, StoredTensor) else None
+        is_regular = all(segments) and len(segments) <= _DEEPEST
+        regular.append((segments[:_DEEPEST], tensor if is_regular else None))
+        if tensor is not None and not is_regular:
             odd.append(_Member(name, _leaf([tensor]), absolute=True))
     described = _describe([regular]) if regular else _Struct(())
     return _Struct(
@@ -204,7 +212,7 @@ def scaffold(src: Src) -> str:
         names = Names(checkpoint._root)
     module = _Module()
     module.declare(
-        _root((name, names[name]) for name in names.tensor_names()),
+        _root((name, names[name]) for name in names.leaves),
         "Model",
         "(Savable, FromSafeTensors)",
     )

@@ -2,7 +2,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar, Unpack, overload
 
 from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.tree import Node
+from hptio.checkpoint.computed import cast_floats
 from hptio.compress import Compress
 from hptio.errors import SchemaError, listing
 from hptio.formats import writing
@@ -43,7 +43,8 @@ def save(
     chosen = choose(dest, format)
     encoder = Encoder()
     root = encoder.encode(obj, chosen.outermost(compress))
-    content = Content(root, checked_metadata(metadata), settings=encoder.settings)
+    kept = obj.metadata if isinstance(obj, Checkpoint) else {}
+    content = Content(root, kept | checked_metadata(metadata), settings=encoder.settings)
     with Workers(threads, "Saving" if progress else None) as workers:
         writing.write(content, dest, chosen, workers, durable=durable)
 
@@ -54,10 +55,19 @@ def hint_for(cls: Any) -> Hint:
     return ANY if cls is None else parse(cls, Scope())
 
 
-def _plan(checkpoint: Checkpoint, cls: Any, delivery: Delivery, strict: bool) -> Build:
+def _plan(
+    checkpoint: Checkpoint, cls: Any, delivery: Delivery, strict: bool, dtype: Any = None
+) -> Build:
     decoder, hint = Decoder(delivery, strict=strict), hint_for(cls)
-    root: Node = Flat(checkpoint._root) if checkpoint._flat else checkpoint._root
-    build = decoder.plan(root, hint)
+    root = cast_floats(checkpoint._root, dtype)
+    # No field's name has a dot, so such keys spell out the nesting in any format.
+    spelled = (
+        records.is_record(hint.origin)
+        and isinstance(root, dict)
+        and {type(key) for key in root} == {str}
+        and any("." in key for key in root)
+    )
+    build = decoder.plan(Flat(root) if checkpoint._flat or spelled else root, hint)
     if decoder.problems:
         target = "cannot be loaded" if cls is None else f"does not fit {hint}"
         raise SchemaError(listing(f"{checkpoint._name} {target}", decoder.problems))
@@ -74,6 +84,7 @@ def load(
     *,
     framework: Framework | None = None,
     device: Any = None,
+    dtype: Any = None,
     strict: bool = False,
     mmap: bool = False,
     verify: bool = True,
@@ -83,12 +94,12 @@ def load(
     """Load a checkpoint of any format as an instance of `cls`, or without one as a plain tree.
 
     A field's annotation decides what kind of tensor it gets; elsewhere `framework` does, or else
-    the kind that was saved. `strict` refuses stored fields that the class lacks. `mmap` maps
-    uncompressed tensors copy-on-write instead of reading them.
+    the kind that was saved. `dtype` casts the floating tensors. `strict` refuses stored fields that
+    the class lacks. `mmap` maps uncompressed tensors copy-on-write instead of reading them.
     """
     loading = Loading(framework, device)
     with open_checkpoint(src, verify=verify) as checkpoint:
-        build = _plan(checkpoint, cls, loading, strict)
+        build = _plan(checkpoint, cls, loading, strict, dtype)
         return loading.complete(build, threads=threads, progress=progress, mmap=mmap)
 
 

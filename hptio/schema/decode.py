@@ -3,9 +3,11 @@
 import copy
 from collections import abc, defaultdict
 from collections.abc import Callable
+from itertools import product
 from typing import Any, NamedTuple, TypeAlias, Union
 
 from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.tree import (
     Node,
     Path,
@@ -22,7 +24,7 @@ from hptio.schema.choices import choose_class, has_record_class, is_own_type, is
 from hptio.schema.delivery import Delivery
 from hptio.schema.flat import Flat
 from hptio.schema.hints import ANY, Hint
-from hptio.schema.values import MismatchError, as_index, check_dtype, describe, fit_value
+from hptio.schema.values import MismatchError, as_integer, check_dtype, describe, fit_value
 
 #: Makes a value, once the tensors have been read.
 Build: TypeAlias = Callable[[], Any]
@@ -45,6 +47,8 @@ class Decoder:
     def __init__(self, delivery: Delivery, *, strict: bool = False) -> None:
         self.problems: list[str] = []
         self._delivery, self._strict = delivery, strict
+        # While a union looks for the member that was saved, nothing may be converted or left over.
+        self._exact = False
 
     def plan(self, node: Node, hint: Hint, path: Path = ()) -> Build:
         """Every mismatch is added to `problems`, and then the result must not be called."""
@@ -64,6 +68,10 @@ class Decoder:
         if isinstance(node, Chosen):
             return self.plan(node.node, node.hint, path)
         if hint.origin is Any:
+            if hint.unbound and is_stored_record(node):
+                raise MismatchError(
+                    "its type is a type variable; give it, as in hptio.load(src, Box[Layer])"
+                )
             return self._untyped(node.tensors if isinstance(node, Flat) else node, path)
         if hint.origin is Union:
             return self._union(node, hint, path)
@@ -82,6 +90,8 @@ class Decoder:
         if hint.is_collection:
             return self._collection(node, hint, path)
         value = fit_value(node, hint)
+        if self._exact and not is_own_type(node, hint):
+            raise MismatchError
         return lambda: value
 
     def _untyped(self, node: Node, path: Path) -> Build:
@@ -97,6 +107,9 @@ class Decoder:
         return lambda: plain(node, delivery.tensor, delivery.custom)
 
     def _tensor(self, node: Node, hint: Hint) -> Build:
+        # Arithmetic on a NumPy array of rank 0 gives a scalar.
+        if isinstance(node, Tagged) and node.kind == "scalar" and not self._exact:
+            node = MemoryTensor(plain(node), "numpy")
         if not isinstance(node, StoredTensor):
             raise MismatchError
         self._delivery.request(node, hint.framework)
@@ -119,11 +132,15 @@ class Decoder:
             return self._plan(node, hint.members[0], path)
         if is_stored_record(node) and has_record_class(hint):
             return self._stored_record(node, hint, path)
-        reported, requested = len(self.problems), self._delivery.mark()
         own = [member for member in hint.members if is_own_type(node, member)]
-        for member in own or hint.members:
+        if len(own) == 1:
+            return self._plan(node, own[0], path)
+        reported, requested, was_exact = len(self.problems), self._delivery.mark(), self._exact
+        for exact, member in product(dict.fromkeys([True, was_exact]), own or hint.members):
+            self._exact = exact
             build = self.plan(node, member, path)
-            if len(self.problems) == reported or len(own) == 1:
+            self._exact = was_exact
+            if len(self.problems) == reported:
                 return build
             del self.problems[reported:]
             self._delivery.rewind(requested)
@@ -136,14 +153,12 @@ class Decoder:
     def _unnamed_record(self, node: Node, hint: Hint, path: Path) -> Build:
         cls, fields = hint.origin, records.fields_for(hint.origin, hint)
         if isinstance(node, Flat):
-            # A flat file has no entry for None.
-            absent = {
-                field.name: None
-                for field in fields
-                if field.required and field.hint.is_optional and not field.old_names
-            }
-            node = absent | node.segments()
-        elif records.is_model(cls) and _is_plain_data(node):
+            node = node.fields_for(cls, fields)
+        elif (
+            records.is_model(cls)
+            and _is_plain_data(node)
+            and not any(field.old_names for field in fields)
+        ):
             return _now(lambda: cls.model_validate(plain(node), by_name=True))
         elif (
             records.is_named_tuple(cls)
@@ -165,17 +180,7 @@ class Decoder:
         as_saved: bool,
     ) -> Build:
         reported, requested = len(self.problems), self._delivery.mark()
-        unclaimed = dict(stored)
-        # Old names are claimed first, since a new field may have taken one over.
-        nodes = {
-            field.name: unclaimed.pop(old)
-            for field in fields
-            if field.name not in stored
-            for old in [name for name in field.old_names if name in unclaimed][:1]
-        }
-        nodes |= {
-            field.name: unclaimed.pop(field.name) for field in fields if field.name in unclaimed
-        }
+        nodes, unclaimed = records.claim(fields, stored)
         builds = {}
         for field in fields:
             if field.name in nodes and not field.skipped:
@@ -186,7 +191,7 @@ class Decoder:
         for name, node in unclaimed.items():
             if records.is_model(cls) and cls.model_config.get("extra") == "allow":
                 builds[name] = self.plan(node, ANY, (*path, name))
-            elif self._strict:
+            elif self._strict or self._exact:
                 self._report(
                     (*path, plain_key(name)),
                     f"is in the file, but {cls.__name__} has no such field",
@@ -197,11 +202,9 @@ class Decoder:
                 cls, {name: make() for name, make in builds.items()}, as_saved
             )
 
-        validates_now = records.is_model(cls) and (len(self.problems), self._delivery.mark()) == (
-            reported,
-            requested,
-        )
-        return _now(build) if validates_now else build
+        is_sound = len(self.problems) == reported
+        has_tensors = self._delivery.mark() > requested
+        return _now(build) if records.is_model(cls) and is_sound and not has_tensors else build
 
     def _mapping(self, node: Node, hint: Hint, path: Path) -> Build:
         if not isinstance(node, dict) or not (isinstance(node, hint.origin) or hint.is_a(dict)):
@@ -209,7 +212,8 @@ class Decoder:
         reported = len(self.problems)
         keys = [self._key(key, hint.arg(0), (*path, plain_key(key))) for key in node]
         values = [
-            self.plan(value, hint.arg(1), (*path, plain_key(key))) for key, value in node.items()
+            self.plan(value, hint.entry(key), (*path, plain_key(key)))
+            for key, value in node.items()
         ]
         if len(self.problems) == reported and len({key() for key in keys}) < len(keys):
             raise MismatchError(f"two keys are the same {hint.arg(0)}")
@@ -226,7 +230,7 @@ class Decoder:
         if hint.origin is Any:
             return lambda: plain_key(node, self._delivery.custom)
         # JSON and dotted names can only spell an integer key.
-        if hint.origin is int and (index := as_index(node)) is not None:
+        if hint.origin is int and not self._exact and (index := as_integer(node)) is not None:
             node = index
         return self.plan(node, hint, path)
 
@@ -246,16 +250,10 @@ class Decoder:
             items = [
                 self.plan(item, hint.item(index), (*path, index)) for index, item in enumerate(node)
             ]
-        concrete = hint.origin.__module__ != abc.__name__
-        cls = (
-            hint.origin
-            if concrete
-            else type(node)
-            if isinstance(node, hint.origin)
-            else set
-            if hint.is_a(abc.Set)
-            else list
-        )
+        cls = hint.origin
+        if cls.__module__ == abc.__name__:
+            fallback = set if hint.is_a(abc.Set) else list
+            cls = type(node) if isinstance(node, cls) else fallback
         return lambda: cls([item() for item in items])
 
 

@@ -121,7 +121,7 @@ class Encoder:
             )
             return value._root
         if isinstance(value, Mapping):
-            return self._mapping(value, hint.arg(1), compress, depth)
+            return self._mapping(value, hint, compress, depth)
         if isinstance(value, list | tuple):
             items = self._children(
                 ((i, item, hint.item(i)) for i, item in enumerate(value)), compress, depth
@@ -174,7 +174,9 @@ class Encoder:
         keys = [key if type(key) is str else self._key(key, _deeper(depth)) for key in value]
         items = zip(
             keys,
-            self._children(((key, item, hint) for key, item in value.items()), compress, depth),
+            self._children(
+                ((key, item, hint.entry(key)) for key, item in value.items()), compress, depth
+            ),
             strict=True,
         )
         if isinstance(value, defaultdict):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import Node
 from hptio.schema.hints import Hint
+from hptio.schema.records import Field, family
 from hptio.schema.values import MismatchError, as_index
 
 _MOST_GAPS = 10_000
@@ -31,11 +32,31 @@ class Flat:
             )
         return children | {head: Flat(group) for head, group in groups.items()}
 
+    def fields_for(self, cls: type, fields: tuple[Field, ...]) -> dict[str, Node]:
+        """A flat file has no entry for None or for an empty container, and no class names."""
+        children = self.segments()
+        known = {name for field in fields for name in (field.name, *field.old_names)}
+        if (more := children.keys() - known) and len(family(cls)) > 1:
+            raise MismatchError(
+                f"{min(more)!r} may belong to a subclass of {cls.__name__}, which only .hpt records"
+            )
+        for field in fields:
+            if field.required and not children.keys() & {field.name, *field.old_names}:
+                if field.hint.is_optional:
+                    children[field.name] = None
+                elif field.hint.is_collection or field.hint.is_mapping:
+                    raise MismatchError(
+                        f"{field.name!r} is not in the file; if it may be empty, give it a default"
+                    )
+        return children
+
     def shaped_for(self, hint: Hint) -> Node:
         """As the dict or the list that the hint asks for."""
         if hint.is_mapping:
             values = hint.arg(1).members
-            nested = any(not value.framework and value.is_a(object) for value in values)
+            nested = any(not value.framework and value.is_a(object) for value in values) or bool(
+                hint.keys
+            )
             return self.segments() if nested else self.tensors
         if not hint.is_collection:
             return self.tensors
@@ -43,4 +64,7 @@ class Flat:
         indices = [index for index in map(as_index, children) if index is not None]
         if len(indices) != len(children) or max(indices, default=0) > len(indices) + _MOST_GAPS:
             raise MismatchError(f"expected items numbered from 0, found {list(children)[:5]}")
-        return [children.get(str(index)) for index in range(max(indices, default=-1) + 1)]
+        return [
+            children.get(str(index))
+            for index in range(max(max(indices, default=-1) + 1, hint.fixed_length or 0))
+        ]

@@ -43,6 +43,17 @@ class Hint:
     raw_args: tuple[Any, ...] = ()
     scope: Scope = field(default_factory=Scope)
     markers: tuple[Any, ...] = ()
+    #: The annotations of a TypedDict's keys.
+    keys: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether this `Any` stands for a type variable that was given no argument.
+    unbound: bool = False
+
+    def with_markers(self, *markers: Any) -> "Hint":
+        return replace(self, markers=(*self.markers, *markers))
+
+    def entry(self, key: Any) -> "Hint":
+        """For a mapping: the value under this key."""
+        return parse(self.keys[key], self.scope) if self.keys and key in self.keys else self.arg(1)
 
     @cached_property
     def args(self) -> tuple["Hint", ...]:
@@ -99,8 +110,15 @@ class Hint:
         """The member of a union that describes this value."""
         if self.origin is not Union:
             return self
-        fitting = [member for member in self.members if member.origin in type(value).__mro__]
-        return (fitting or self.members or (ANY,))[0] if len(self.members) == 1 or fitting else ANY
+        if len(self.members) == 1:
+            return self.members[0]
+        classes = type(value).__mro__
+        fitting = [member for member in self.members if member.origin in classes] or [
+            member
+            for member in self.members
+            if (member.is_collection or member.is_mapping) and isinstance(value, member.origin)
+        ]
+        return fitting[0] if fitting else ANY
 
     def marked(self, cls: type[M]) -> list[M]:
         return [marker for marker in self.markers if isinstance(marker, cls)]
@@ -114,6 +132,7 @@ class Hint:
 
 
 ANY = Hint(Any)
+UNBOUND = Hint(Any, unbound=True)
 
 
 def _union(members: list[Hint], scope: Scope) -> Hint:
@@ -137,13 +156,12 @@ def parse(annotation: Any, scope: Scope) -> Hint:
     if isinstance(annotation, str | ForwardRef):
         return parse(scope.evaluate(getattr(annotation, "__forward_arg__", annotation)), scope)  # type: ignore[arg-type]
     if isinstance(annotation, TypeVar):
-        return scope.variables.get(annotation) or parse(annotation.__bound__ or Any, scope)
+        return scope.variables.get(annotation) or parse(annotation.__bound__ or UNBOUND, scope)
     if isinstance(annotation, typing.NewType):
         return parse(annotation.__supertype__, scope)
     origin, args = get_origin(annotation) or annotation, get_args(annotation)
     if origin is Annotated:
-        inner = parse(args[0], scope)
-        return replace(inner, markers=(*inner.markers, *args[1:]))
+        return parse(args[0], scope).with_markers(*args[1:])
     if any(origin is qualifier for qualifier in _QUALIFIERS):
         return parse(args[0] if args else Any, scope)
     if type(origin).__name__ == "TypeAliasType":
@@ -157,7 +175,8 @@ def parse(annotation: Any, scope: Scope) -> Hint:
     if origin is None:
         return Hint(types.NoneType)
     if typing.is_typeddict(origin):
-        return Hint(dict)
+        names = scope.names | vars(sys.modules.get(origin.__module__, typing))
+        return Hint(dict, scope=replace(scope, names=names), keys=origin.__annotations__)
     if origin is Literal or (isinstance(origin, type) and origin not in (Any, object)):
         return Hint(origin, args, scope)
     return ANY

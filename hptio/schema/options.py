@@ -19,6 +19,7 @@ class SaveOptions(TypedDict, total=False):
 class LoadOptions(TypedDict, total=False):
     framework: Framework | None
     device: Any
+    dtype: Any
     strict: bool
     mmap: bool
     verify: bool

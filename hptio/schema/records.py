@@ -4,12 +4,12 @@ import dataclasses
 import inspect
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, get_args, get_origin
 
 from hptio.errors import SchemaError
-from hptio.schema.hints import Hint, Scope, parse
+from hptio.schema.hints import UNBOUND, Hint, Scope, parse
 from hptio.schema.markers import Renamed, Skip
 
 
@@ -85,13 +85,14 @@ def family(cls: type) -> list[type]:
         for child in children:
             yield from descend(child)
 
-    # A class that was defined again, as `slots=True` and notebooks do, replaces its earlier self.
-    latest = {
-        (each.__module__, each.__qualname__, base_names(each)): each
-        for each in descend(cls)
-        if is_record(each)
-    }
-    return list(latest.values())
+    # slots=True makes a class anew with the same fields, and a notebook's cell may be run twice.
+    # The earlier class lingers in either case.
+    def stands_for(each: type) -> Hashable:
+        if "<locals>" not in each.__qualname__:
+            return each.__module__, each.__qualname__, base_names(each)
+        return id(vars(each).get("__dataclass_fields__", each))
+
+    return list({stands_for(each): each for each in descend(cls) if is_record(each)}.values())
 
 
 def _scope(cls: type, owner: type, variables: Mapping[Any, Hint]) -> Scope:
@@ -145,7 +146,7 @@ def fields_of(cls: Any, args: tuple[Hint, ...] = ()) -> tuple[Field, ...]:
         return tuple(
             Field(
                 name,
-                dataclasses.replace(parse(info.annotation, scope), markers=tuple(info.metadata)),
+                parse(info.annotation, scope).with_markers(*info.metadata),
                 info.is_required(),
             )
             for name, info in cls.model_fields.items()
@@ -171,7 +172,35 @@ def fields_of(cls: Any, args: tuple[Hint, ...] = ()) -> tuple[Field, ...]:
 
 def fields_for(cls: type, hint: Hint) -> tuple[Field, ...]:
     """The fields of a class that stands where `hint` was declared."""
-    return fields_of(cls, hint.args if hint.origin is cls else ())
+    if hint.origin is cls or not hint.raw_args or hint.origin not in cls.__mro__:
+        return fields_of(cls, hint.args if hint.origin is cls else ())
+    # A generic subclass gets the arguments that it passes straight on to the base.
+    own = tuple(Hint(Any) for _ in getattr(cls, "__parameters__", ()))
+    passed = dict(zip(_scopes(cls, own)[hint.origin].variables.values(), hint.args, strict=False))
+    return fields_of(cls, tuple(passed.get(each, UNBOUND) for each in own))
+
+
+def claim(
+    fields: tuple[Field, ...], stored: dict[Any, Any]
+) -> tuple[dict[str, Any], dict[Any, Any]]:
+    """The stored value of each field, and the values that no field claims."""
+    claimed: dict[str, Any] = {}
+    rest = dict(stored)
+    # Old names go first, since another field may have taken one over; that one is then in need too.
+    while renamed := next(
+        (
+            (field.name, old)
+            for field in fields
+            if field.name not in rest and field.name not in claimed
+            for old in field.old_names
+            if old in rest
+        ),
+        None,
+    ):
+        claimed[renamed[0]] = rest.pop(renamed[1])
+    return claimed | {
+        field.name: rest.pop(field.name) for field in fields if field.name in rest
+    }, rest
 
 
 @lru_cache(maxsize=1024)

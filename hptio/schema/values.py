@@ -25,6 +25,13 @@ def as_index(segment: Any) -> int | None:
     return int(segment) if isinstance(segment, str) and _INDEX.fullmatch(segment) else None
 
 
+def as_integer(segment: Any) -> int | None:
+    """Like `as_index`, but negative numbers too."""
+    if isinstance(segment, str) and segment.startswith("-") and (index := as_index(segment[1:])):
+        return -index
+    return as_index(segment)
+
+
 def describe(node: Node) -> str:
     if isinstance(node, StoredTensor):
         return f"a {node.dtype} tensor of shape {node.shape}"
@@ -110,6 +117,9 @@ def _converted(value: Any, hint: Hint) -> Any:
 
 def fit_value(node: Node, hint: Hint) -> Any:
     """The plain value that a node gives for a leaf annotation. Raises `MismatchError`."""
+    # Flat formats hold a NumPy scalar as a tensor of rank 0.
+    if isinstance(node, StoredTensor) and not node.shape and hint.is_a(np.generic):
+        node = np.asarray(node)[()]
     if tensors_of(node):
         raise MismatchError
     try:

@@ -118,6 +118,13 @@ def _device(path: str) -> Iterator[Sink]:
         yield Sink(file)
 
 
+def is_stream(path: str) -> bool:
+    """Whether the path is a pipe or a device, which is written to instead of being replaced."""
+    return os.path.exists(path) and (
+        not os.path.isfile(path) or os.path.dirname(os.path.abspath(path)) in _STREAM_FOLDERS
+    )
+
+
 def publish(dest: Dest, *, durable: bool) -> AbstractContextManager[Sink]:
     """A sink whose content takes the place of `dest` on a clean exit."""
     if not isinstance(dest, str | os.PathLike):
@@ -125,10 +132,6 @@ def publish(dest: Dest, *, durable: bool) -> AbstractContextManager[Sink]:
             raise TypeError(f"expected a path or a binary file object, found {type(dest).__name__}")
         return _streaming(dest)
     path = os.fspath(dest)
-    try:
-        old = os.stat(path)
-    except FileNotFoundError:
-        return _replacing(path, None, durable)
-    if not stat.S_ISREG(old.st_mode) or os.path.dirname(os.path.abspath(path)) in _STREAM_FOLDERS:
+    if is_stream(path):
         return _device(path)
-    return _replacing(path, old, durable)
+    return _replacing(path, os.stat(path) if os.path.exists(path) else None, durable)

@@ -62,6 +62,8 @@ class FileSource(Source):
         self._file, self.name = file, name
         self.size = os.fstat(file.fileno()).st_size
         self._mapping: memoryview | None = None
+        self._handed_out: set[int] = set()
+        self._lock = threading.Lock()
 
     def _read_some(self, offset: int, out: memoryview) -> int:
         return os.preadv(self._file.fileno(), [out], offset)
@@ -71,15 +73,18 @@ class FileSource(Source):
         return self._file.fileno()
 
     def mapped(self, offset: int, size: int) -> memoryview | None:
-        if self._mapping is None:
-            self._mapping = memoryview(b"")
-            with suppress(OSError):
-                self._mapping = memoryview(
-                    mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
-                )
-        return (
-            self._mapping[offset : offset + size] if offset + size <= len(self._mapping) else None
-        )
+        with self._lock:
+            # Whoever got this range before may have written to it, so it needs a new mapping.
+            if self._mapping is None or offset in self._handed_out:
+                self._mapping, self._handed_out = memoryview(b""), set()
+                with suppress(OSError):
+                    self._mapping = memoryview(
+                        mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
+                    )
+            if not size or offset + size > len(self._mapping):
+                return None
+            self._handed_out.add(offset)
+            return self._mapping[offset : offset + size]
 
     def close(self) -> None:
         self._file.close()
@@ -104,11 +109,13 @@ class BytesSource(Source):
 
 
 class SeekableSource(Source):
-    """A caller's file object, from its present position on. It stays theirs to close."""
+    """A caller's file object, from its present position on. It is left open, at that position."""
 
     def __init__(self, file: Any, name: str) -> None:
         self._file, self.name = file, name
         self._start = file.tell()
+        if self._start:
+            self.name = f"{name}, from its position at byte {self._start:,},"
         file.seek(0, io.SEEK_END)
         self.size = file.tell() - self._start
         self._lock = threading.Lock()
@@ -121,7 +128,8 @@ class SeekableSource(Source):
         return len(data)
 
     def close(self) -> None:
-        pass
+        if not getattr(self._file, "closed", False):
+            self._file.seek(self._start)
 
 
 def _spooled(stream: IO[bytes], name: str) -> Source:

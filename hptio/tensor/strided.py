@@ -62,10 +62,20 @@ def boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[slice, ...]]:
             start += end - inside
 
 
-def gather(array: Array, start: int, out: memoryview) -> None:
-    """Fill `out` with the elements from `start` on, in C order and native byte order."""
-    target = np.frombuffer(out, array.dtype.newbyteorder("="))
-    for box in boxes(array.shape, start, start + target.size):
+def _paired(array: Array, start: int, run: memoryview) -> Iterator[tuple[Array, Array]]:
+    """Parts of the array from element `start` on, each with its place in a flat, native run."""
+    flat = np.frombuffer(run, array.dtype.newbyteorder("="))
+    for box in boxes(array.shape, start, start + flat.size):
         part = array[box] if box else array
-        copy_into(target[: part.size].reshape(part.shape), part)
-        target = target[part.size :]
+        yield part, flat[: part.size].reshape(part.shape)
+        flat = flat[part.size :]
+
+
+def gather(array: Array, start: int, out: memoryview) -> None:
+    for part, place in _paired(array, start, out):
+        copy_into(place, part)
+
+
+def scatter(array: Array, start: int, run: memoryview) -> None:
+    for part, place in _paired(array, start, run):
+        copy_into(part, place)

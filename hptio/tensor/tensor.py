@@ -1,12 +1,14 @@
-import math
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any, Self
 
 import numpy as np
 
-from hptio.tensor import torch_interop
+from hptio.tensor import dlpack, torch_interop
 from hptio.tensor.dtype import Array, DType, Shape
+from hptio.tensor.indexing import basic_index, keeping_rank
+from hptio.tensor.operators import Operators, eager
 from hptio.tensor.strided import bytes_of, packed_copy
 
 _dtype_of = cache(DType)
@@ -23,13 +25,19 @@ def _unwrap_numpy(array: Array) -> tuple[Array, DType, Shape]:
     return array, dtype, array.shape
 
 
-class Tensor:
+def _in_place(name: str) -> Callable[..., Any]:
+    def method(self: "Tensor", other: Any) -> "Tensor":
+        eager().apply_in_place(name, self, other)
+        return self
+
+    return method
+
+
+class Tensor(Operators):
     """An array of any `DType`. It shares memory with the NumPy array or CPU torch tensor given."""
 
     __slots__ = ("__weakref__", "dtype", "shape", "storage")
 
-    dtype: DType
-    shape: Shape
     #: The elements as `dtype.storage`; for a packed dtype, their bytes.
     storage: Array
 
@@ -40,6 +48,8 @@ class Tensor:
             parts = data.storage, data.dtype, data.shape
         elif (torch := sys.modules.get("torch")) and isinstance(data, torch.Tensor):
             parts = torch_interop.unwrap(data)
+        elif hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
+            parts = dlpack.unwrap(data)
         else:
             parts = _unwrap_numpy(np.asarray(data))
         self.storage, self.dtype, self.shape = parts
@@ -61,14 +71,6 @@ class Tensor:
         tensor.storage, tensor.dtype = storage, dtype
         tensor.shape = storage.shape if shape is None else shape
         return tensor
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
@@ -96,8 +98,8 @@ class Tensor:
         # ml_dtypes computes in native byte order only.
         return (self if self.storage.dtype.isnative else self.copy()).storage.view(dtype)
 
-    def torch(self) -> Any:
-        """A torch tensor over the same memory, or over a copy where torch has no such view."""
+    def _shareable(self) -> Array:
+        """The storage, or a copy where other libraries have no such view."""
         storage = self.storage
         viewable = (
             storage.flags.writeable
@@ -105,9 +107,70 @@ class Tensor:
             and storage.dtype.isnative
             and all(step >= 0 and step % storage.itemsize == 0 for step in storage.strides)
         )
-        return torch_interop.wrap(
-            storage if viewable else packed_copy(storage), self.dtype, self.shape
-        )
+        return storage if viewable else packed_copy(storage)
+
+    def torch(self) -> Any:
+        """A torch tensor over the same memory, or over a copy where torch has no such view."""
+        return torch_interop.wrap(self._shareable(), self.dtype, self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        storage = self.storage if options.get("copy") is False else self._shareable()
+        return dlpack.export(storage, self.dtype, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.storage.__dlpack_device__()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return (self.astype(DType.float64) if self.dtype.kind == "float" else self).numpy().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    @property
+    def _elements(self) -> Array:
+        if self.dtype.kind == "packed":
+            raise TypeError(f"{self.dtype} is opaque data, with no views")
+        return self.storage
+
+    def _view(self, items: tuple[Any, ...]) -> Self:
+        return self._of(self._elements[keeping_rank(items)], self.dtype)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        eager().assign(self._view(basic_index(index)), value)
+
+    def transpose(self, *axes: Any) -> Self:
+        """A view with the axes in this order, as in NumPy; reversed if none are given."""
+        return self._of(self._elements.transpose(*axes), self.dtype)
+
+    T = property(transpose)
+
+    def reshape(self, *shape: Any) -> Self:
+        """A view if the strides allow one, and else a copy."""
+        try:
+            return self._of(self._elements.reshape(*shape, copy=False), self.dtype)
+        except ValueError:
+            return self._of(packed_copy(self._elements).reshape(*shape), self.dtype)
+
+    def broadcast_to(self, shape: Shape) -> Self:
+        """A read-only view."""
+        return self._of(np.broadcast_to(self._elements, shape), self.dtype)
+
+    __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
+    __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")
+    __imod__, __ipow__ = _in_place("remainder"), _in_place("pow")
+    __iand__, __ior__, __ixor__ = (
+        _in_place("bitwise_and"),
+        _in_place("bitwise_or"),
+        _in_place("bitwise_xor"),
+    )
+    __ilshift__, __irshift__ = _in_place("left_shift"), _in_place("right_shift")

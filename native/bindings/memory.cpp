@@ -1,6 +1,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <string_view>
 
 #include "bindings/buffer.h"
 #include "kernels/strided.h"
@@ -28,6 +29,16 @@ void copy(nb::handle target, nb::handle source, bool swap) {
   copy_strided(to.data(), from.data(), std::move(axes), to->itemsize, swap);
 }
 
+// The type code of the tensor in an unused DLPack capsule. dlpack.h fixes these offsets: the code
+// follows a pointer and three ints, and a versioned tensor follows 32 bytes of its own.
+uint8_t& dlpack_code(nb::capsule capsule) {
+  const std::string_view name = capsule.name() ? capsule.name() : "";
+  if (name != "dltensor" && name != "dltensor_versioned")
+    throw std::invalid_argument("expected an unused DLPack capsule");
+  static_assert(sizeof(void*) == 8);
+  return static_cast<uint8_t*>(capsule.data())[(name == "dltensor" ? 0 : 32) + 20];
+}
+
 }  // namespace
 
 void bind_memory(nb::module_& module) {
@@ -39,6 +50,9 @@ void bind_memory(nb::module_& module) {
     return reinterpret_cast<uintptr_t>(Buffer(array, PyBUF_STRIDED_RO).data());
   });
   module.def("copy", copy);
+  module.def("dlpack_code", [](nb::capsule capsule) { return dlpack_code(capsule); });
+  module.def("set_dlpack_code",
+             [](nb::capsule capsule, uint8_t code) { dlpack_code(capsule) = code; });
 }
 
 }  // namespace hptio

@@ -16,5 +16,6 @@ NB_MODULE(_core, module) {
     return names;
   });
   bind_codec(module);
+  bind_elementwise(module);
   bind_memory(module);
 }

@@ -1,0 +1,119 @@
+"""Tensors that are computed from others, range by range, as they are read."""
+
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from hptio.checkpoint.ranges import MIB
+from hptio.checkpoint.stored import StoredTensor
+from hptio.checkpoint.tree import Node, dotted, leaves, map_tensors
+from hptio.errors import warn
+from hptio.runtime.scratch import Scratch
+from hptio.tensor import DType
+from hptio.tensor.expression.running import Streaming
+from hptio.tensor.expression.values import Value, elementwise, largest
+
+
+class ComputedTensor(StoredTensor):
+    """An elementwise function of tensors of one shape."""
+
+    __slots__ = ("_function", "_inputs")
+
+    def __init__(self, function: Streaming, inputs: Sequence[StoredTensor]) -> None:
+        self._function, self._inputs = function, inputs
+        self.dtype, self.shape, self.framework = (
+            function.dtype,
+            inputs[0].shape,
+            inputs[0].framework,
+        )
+        self.nbytes = self.dtype.nbytes(self.shape)
+
+    @property
+    def granule(self) -> int:
+        return max(each.granule * self.dtype.bits // each.dtype.bits for each in self._inputs)
+
+    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        item = self.dtype.bits // 8
+        first, stop = start // item, (start + len(out)) // item
+        # Each step covers whole chunks of every input, so that none is decoded twice.
+        step = max(MIB, self.granule) // item if self.granule <= 8 * MIB else stop
+        while first < stop:
+            count = min(step - first % step, stop - first)
+            with scratch.borrowed():
+                sizes = [each.dtype.bits // 8 for each in self._inputs]
+                inputs = [
+                    each.view(first * size, count * size, scratch)
+                    for each, size in zip(self._inputs, sizes, strict=True)
+                ]
+                self._compute(out[: count * item], inputs, count, scratch)
+            first, out = first + count, out[count * item :]
+
+    def _compute(
+        self, out: memoryview, inputs: list[memoryview], count: int, scratch: Scratch
+    ) -> None:
+        self._function(out, inputs, count)
+
+
+def _is_lost(value: Value) -> Any:
+    return elementwise("isinf", value) | elementwise("isnan", value)
+
+
+@cache
+def _routines(source: DType, target: DType) -> tuple[Streaming, Streaming | None]:
+    """The cast, and where it can overflow, a test of its input and output for that."""
+    can_overflow = largest(target) < largest(source) or target is DType.float8_e8m0fnu
+    test = (
+        Streaming(lambda old, new: _is_lost(new) & ~_is_lost(old), [source, target])
+        if can_overflow
+        else None
+    )
+    return Streaming(lambda value: value.astype(target), [source]), test
+
+
+class CastTensor(ComputedTensor):
+    __slots__ = ("_name", "_overflows")
+
+    def __init__(self, source: StoredTensor, dtype: DType, name: str) -> None:
+        cast, self._overflows = _routines(source.dtype, dtype)
+        super().__init__(cast, [source])
+        self._name = name
+
+    def _compute(
+        self, out: memoryview, inputs: list[memoryview], count: int, scratch: Scratch
+    ) -> None:
+        super()._compute(out, inputs, count, scratch)
+        if test := self._overflows:
+            flags = scratch.take(count)
+            test(flags, [*inputs, out], count)
+            if np.frombuffer(flags, bool).any():
+                self._overflows = None
+                warn(f"{self._name!r} has values that {self.dtype} cannot hold, now inf or NaN")
+
+
+def floating(dtype: Any) -> DType:
+    if (found := DType(dtype)).kind != "float":
+        raise ValueError(f"dtype casts floating tensors to another floating dtype, not to {found}")
+    return found
+
+
+def matching(globs: str | Iterable[str]) -> Callable[[str], bool]:
+    patterns = [globs] if isinstance(globs, str) else list(globs)
+    return lambda name: any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def cast_floats(root: Node, dtype: Any, keep: str | Iterable[str] = ()) -> Node:
+    """The tree with its floating tensors cast, but for those with a name that a glob matches."""
+    if dtype is None:
+        return root
+    target, is_kept = floating(dtype), matching(keep)
+    named = [(dotted(path), leaf) for path, leaf in leaves(root) if isinstance(leaf, StoredTensor)]
+    kept = {tensor for name, tensor in named if is_kept(name)}
+    casts = {
+        tensor: CastTensor(tensor, target, name)
+        for name, tensor in reversed(named)
+        if tensor.dtype.kind == "float" and tensor.dtype != target and tensor not in kept
+    }
+    return map_tensors(root, lambda _, tensor: casts.get(tensor, tensor))

@@ -1,0 +1,47 @@
+"""DLPack. NumPy makes and owns the capsules; for dtypes that it lacks, they pass as integers."""
+
+from typing import Any
+
+import numpy as np
+
+from hptio import _core
+from hptio.tensor.dtype import Array, DType
+
+_UNSIGNED = 1
+_CODES = {
+    DType.bfloat16: 4,
+    DType.float8_e4m3fn: 10,
+    DType.float8_e4m3fnuz: 11,
+    DType.float8_e5m2: 12,
+    DType.float8_e5m2fnuz: 13,
+    DType.float8_e8m0fnu: 14,
+}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+
+
+def export(storage: Array, dtype: DType, **options: Any) -> Any:
+    if dtype.kind == "packed":
+        raise BufferError(f"{dtype} is opaque data")
+    capsule = storage.__dlpack__(**options)
+    if dtype in _CODES:
+        _core.set_dlpack_code(capsule, _CODES[dtype])
+    return capsule
+
+
+class _Disguised:
+    def __init__(self, producer: Any) -> None:
+        self._producer = producer
+        self.dtype: DType | None = None
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._producer.__dlpack__(**options)
+        self.dtype = _DTYPES.get(_core.dlpack_code(capsule))
+        if self.dtype:
+            _core.set_dlpack_code(capsule, _UNSIGNED)
+        return capsule
+
+
+def unwrap(producer: Any) -> tuple[Array, DType, tuple[int, ...]]:
+    disguised: Any = _Disguised(producer)
+    storage = np.from_dlpack(disguised)
+    return storage, disguised.dtype or DType(storage.dtype), storage.shape

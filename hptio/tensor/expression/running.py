@@ -1,0 +1,145 @@
+"""Runs values over whole tensors on all threads."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from hptio import _core
+from hptio.runtime.scratch import Scratch
+from hptio.runtime.workers import Workers
+from hptio.tensor.dtype import Array, DType, Shape
+from hptio.tensor.expression import values
+from hptio.tensor.expression.lowering import Leaf, Routine, lower
+from hptio.tensor.expression.values import REDUCTIONS, Value
+from hptio.tensor.indexing import keeping_rank
+from hptio.tensor.strided import empty, gather, packed_copy, scatter
+from hptio.tensor.tensor import Tensor
+
+# A task fills whole huge pages. Operands that must be gathered go a cache-sized part at a time.
+_TASK_ELEMENTS, _GATHERED_ELEMENTS = 2 << 20, 256 << 10
+
+
+def _is_plain(array: Array) -> bool:
+    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+
+
+def _part(array: Array, start: int, count: int, scratch: Scratch) -> Array | memoryview:
+    if _is_plain(array):
+        return array.reshape(-1)[start : start + count]
+    part = scratch.take(count * array.itemsize)
+    gather(array, start, part)
+    return part
+
+
+class Evaluation:
+    def __init__(self, threads: int | None = None) -> None:
+        self._threads = threads
+        self._known: dict[Value, Tensor] = {}
+
+    def tensor(self, value: Value) -> Tensor:
+        """The value in memory, which for an input or a constant is the caller's own."""
+        if not value.operands:
+            given: Tensor = value.detail
+            return given
+        if value not in self._known:
+            self._known[value] = self.fresh(value)
+        return self._known[value]
+
+    def fresh(self, value: Value) -> Tensor:
+        if value.operation in REDUCTIONS:
+            return self._reduced(value)
+        out = empty(value.shape, value.dtype.storage)
+        self._run(lower(value), value.shape, out)
+        return Tensor._of(out, value.dtype)
+
+    def assign(self, target: Tensor, value: Value) -> None:
+        repeats = any(
+            step == 0 and length > 1
+            for step, length in zip(target.storage.strides, target.shape, strict=True)
+        )
+        if not target.storage.flags.writeable or (repeats and target.size):
+            raise ValueError("the tensor is read-only, or several of its elements share memory")
+        if np.broadcast_shapes(value.shape, target.shape) != target.shape:
+            raise ValueError(
+                f"a result of shape {value.shape} does not fit the shape {target.shape}"
+            )
+        self._run(lower(values.cast(value, target.dtype)), target.shape, target.storage)
+
+    def _reduced(self, value: Value) -> Tensor:
+        (operand,) = value.operands
+        blocks = -(-operand.size // _core.BLOCK_ELEMENTS)
+        partials = np.zeros(max(blocks, 1), value.detail.storage)
+        self._run(lower(value), operand.shape, partials, reduces=True)
+        if len(partials) > 1:
+            total = values.reduction(value.operation, values.constant(Tensor(partials)))
+        else:
+            total = values.constant(Tensor(partials.reshape(())))
+        return self.fresh(values.cast(total, value.dtype))
+
+    def _operand(self, leaf: Leaf, shape: Shape, out: Array) -> Array:
+        array = self.tensor(leaf.value).storage
+        for seen_as, index in leaf.views:
+            array = np.broadcast_to(array, seen_as)[keeping_rank(index)]
+        in_step = (
+            not leaf.whole
+            and array.shape == out.shape
+            and array.strides == out.strides
+            and array.dtype == out.dtype
+        )
+        # An operand that the output overlaps could be overwritten before it is read.
+        endangered = np.may_share_memory(array, out) and not (
+            in_step and _core.address(array) == _core.address(out)
+        )
+        if endangered or (leaf.whole and not _is_plain(array)):
+            array = packed_copy(array)
+        return array if leaf.whole else np.broadcast_to(array, shape)
+
+    def _run(self, routine: Routine, shape: Shape, out: Array, *, reduces: bool = False) -> None:
+        size = math.prod(shape)
+        operands = [(self._operand(leaf, shape, out), leaf.whole) for leaf in routine.leaves]
+        gathered = sum(not _is_plain(array) for array, _ in operands) + (not _is_plain(out))
+        step = (
+            max(_core.BLOCK_ELEMENTS, _GATHERED_ELEMENTS >> (gathered // 8).bit_length())
+            if gathered
+            else _TASK_ELEMENTS
+        )
+
+        def work(first: int, scratch: Scratch) -> None:
+            for start in range(first, min(first + _TASK_ELEMENTS, size), step):
+                scratch.clear()
+                count = min(step, size - start)
+                inputs = [
+                    array if whole else _part(array, start, count, scratch)
+                    for array, whole in operands
+                ]
+                if _is_plain(out):
+                    place = start // _core.BLOCK_ELEMENTS if reduces else start
+                    routine.program.run([out.reshape(-1)[place:], *inputs], count)
+                else:
+                    part = scratch.take(count * out.itemsize)
+                    routine.program.run([part, *inputs], count)
+                    scatter(out, start, part)
+
+        with Workers(self._threads) as workers:
+            workers.run(work, range(0, size, _TASK_ELEMENTS))
+
+
+class Streaming:
+    """An elementwise function of equally long runs of elements, traced once and run on many."""
+
+    def __init__(self, function: Callable[..., Value], dtypes: Sequence[DType]) -> None:
+        # Any length above 1 gives the same routine.
+        inputs = [Value("input", dtype, (2,), detail=place) for place, dtype in enumerate(dtypes)]
+        result = function(*inputs)
+        self.dtype = result.dtype
+        self._program, self._leaves = lower(result)
+
+    def __call__(self, out: memoryview, inputs: Sequence[memoryview], count: int) -> None:
+        buffers = [
+            inputs[leaf.value.detail]
+            if leaf.value.operation == "input"
+            else leaf.value.detail.storage
+            for leaf in self._leaves
+        ]
+        self._program.run([out, *buffers], count)

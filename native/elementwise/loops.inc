@@ -1,0 +1,87 @@
+// Kernels made from operations on single elements. This file is included inside the namespace of an
+// instruction set, after that has defined kIsa, kWidth and kAlignment, and is compiled once for
+// each.
+
+template <auto operation, unsigned scalars, class Out, class... In, size_t... i>
+void apply(Out* out, const void* const* inputs, size_t n, std::index_sequence<i...>) {
+  const std::tuple<const In*...> columns{static_cast<const In*>(inputs[i])...};
+  const std::tuple<In...> firsts{*std::get<i>(columns)...};
+  n -= n % kWidth;  // No change, but the compiler now knows that no remainder loop is needed.
+  HPTIO_INDEPENDENT_ITERATIONS
+  for (size_t at = 0; at < n; ++at) {
+    out[at] = to_stored(operation(
+        to_value((scalars >> i) & 1 ? std::get<i>(firsts) : std::get<i>(columns)[at])...));
+  }
+}
+
+template <auto operation, unsigned scalars, class Out, class... In>
+void loop(void* out, const void* const* inputs, size_t n) {
+  apply<operation, scalars, Out, In...>(
+      static_cast<Out*>(__builtin_assume_aligned(out, kAlignment)), inputs, n,
+      std::index_sequence_for<In...>{});
+}
+
+// Does nothing if the operation does not exist for these types.
+template <auto operation, unsigned scalars, class... In>
+void declare(Kernels& kernels, std::string_view name) {
+  if constexpr (requires(In... in) { operation(to_value(in)...); }) {
+    using Out = decltype(to_stored(operation(to_value(In{})...)));
+    kernels.push_back({name, kElementType<Out>, kElementTypes<In...>,
+                       loop<operation, scalars, Out, In...>, kIsa, kWidth, kAlignment, scalars});
+  }
+}
+
+template <auto operation, class... T>
+void declare_unary(Kernels& kernels, std::string_view name, Types<T...>) {
+  (declare<operation, 0, T>(kernels, name), ...);
+}
+
+// Tensor by tensor, and tensor by scalar. A scalar on the left is spread over a block first.
+template <auto operation, class... T>
+void declare_binary(Kernels& kernels, std::string_view name, Types<T...>) {
+  (declare<operation, 0, T, T>(kernels, name), ...);
+  (declare<operation, 0b10, T, T>(kernels, name), ...);
+}
+
+template <class To, class... From>
+void declare_casts_to(Kernels& kernels, Types<From...>) {
+  (declare<Cast<To>{}, 0, From>(kernels, "cast"), ...);
+}
+
+template <class... To, class From>
+void declare_cast_matrix(Kernels& kernels, From from, Types<To...>) {
+  (declare_casts_to<To>(kernels, from), ...);
+}
+
+// The operations that vector instructions can do.
+template <class... T>
+void declare_simple_operations(Kernels& kernels, Types<T...> types) {
+  declare_binary<op::add>(kernels, "add", types);
+  declare_binary<op::subtract>(kernels, "subtract", types);
+  declare_binary<op::multiply>(kernels, "multiply", types);
+  declare_binary<op::divide>(kernels, "divide", types);
+  declare_binary<op::minimum>(kernels, "minimum", types);
+  declare_binary<op::maximum>(kernels, "maximum", types);
+  declare_unary<op::negative>(kernels, "negative", types);
+  declare_unary<op::abs>(kernels, "abs", types);
+  declare_unary<op::floor>(kernels, "floor", types);
+  declare_unary<op::ceil>(kernels, "ceil", types);
+  declare_unary<op::sqrt>(kernels, "sqrt", types);
+  declare_binary<op::bitwise_and>(kernels, "bitwise_and", types);
+  declare_binary<op::bitwise_or>(kernels, "bitwise_or", types);
+  declare_binary<op::bitwise_xor>(kernels, "bitwise_xor", types);
+  declare_unary<op::bitwise_not>(kernels, "bitwise_not", types);
+  declare_binary<op::left_shift>(kernels, "left_shift", types);
+  declare_binary<op::right_shift>(kernels, "right_shift", types);
+  declare_binary<op::equal>(kernels, "equal", types);
+  declare_binary<op::not_equal>(kernels, "not_equal", types);
+  declare_binary<op::less>(kernels, "less", types);
+  declare_binary<op::less_equal>(kernels, "less_equal", types);
+  declare_binary<op::greater>(kernels, "greater", types);
+  declare_binary<op::greater_equal>(kernels, "greater_equal", types);
+  declare_unary<op::isnan>(kernels, "isnan", types);
+  declare_unary<op::isinf>(kernels, "isinf", types);
+  (declare<op::where, 0, Bool, T, T>(kernels, "where"), ...);
+  // Spreads a scalar over a block.
+  (declare<Cast<T>{}, 0b1, T>(kernels, "cast"), ...);
+}

@@ -1,0 +1,132 @@
+// What each operation does to one element. It exists for just the types that it can be called with.
+#pragma once
+
+#include <cmath>
+#include <utility>
+
+#include "elementwise/types.h"
+
+namespace hptio::op {
+
+template <class T>
+concept Boolean = std::same_as<T, bool>;
+template <class T>
+concept Bitwise = std::integral<T>;
+template <class T>
+concept Ordered = std::integral<T> || Real<T>;
+template <class T>
+concept Signable = Integer<T> || Inexact<T>;
+
+// Integers wrap around. Unsigned arithmetic, at least as wide as an int, makes that defined.
+template <class T>
+constexpr auto wrapping(T x) {
+  if constexpr (Integer<T>) {
+    return static_cast<std::common_type_t<unsigned, std::make_unsigned_t<T>>>(x);
+  } else {
+    return x;
+  }
+}
+
+template <Integer T>
+constexpr bool is_negative(T x) {
+  return std::cmp_less(x, 0);
+}
+template <Integer T>
+constexpr bool shifts_out(T count) {
+  return static_cast<std::make_unsigned_t<T>>(count) >= 8 * sizeof(T);
+}
+
+constexpr auto add = []<class T>(T a, T b) { return static_cast<T>(wrapping(a) + wrapping(b)); };
+constexpr auto subtract = []<Signable T>(T a, T b) {
+  return static_cast<T>(wrapping(a) - wrapping(b));
+};
+constexpr auto multiply = []<class T>(T a, T b) -> T {
+  if constexpr (Boolean<T>) {
+    return a && b;
+  } else {
+    return static_cast<T>(wrapping(a) * wrapping(b));
+  }
+};
+constexpr auto negative = []<Signable T>(T x) { return static_cast<T>(-wrapping(x)); };
+constexpr auto minimum = []<Ordered T>(T a, T b) { return a < b || a != a ? a : b; };
+constexpr auto maximum = []<Ordered T>(T a, T b) { return a > b || a != a ? a : b; };
+
+// With the sign of the divisor, as in Python. An integer divisor of 0 gives 0.
+constexpr auto remainder = []<Ordered T>(T a, T b) -> T
+  requires(!Boolean<T>)
+{
+  if constexpr (Real<T>) {
+    const T rest = std::fmod(a, b);
+    return rest == 0 ? std::copysign(T{0}, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+  } else {
+    if (b == 0 || std::cmp_equal(b, -1)) return 0;
+    const T rest = a % b;
+    return rest != 0 && is_negative(rest) != is_negative(b) ? rest + b : rest;
+  }
+};
+
+constexpr auto abs = []<class T>(T x) {
+  if constexpr (Inexact<T>) {
+    return std::abs(x);
+  } else if constexpr (std::is_signed_v<T>) {
+    return x < 0 ? negative(x) : x;
+  } else {
+    return x;
+  }
+};
+constexpr auto floor = []<Ordered T>(T x) -> T {
+  if constexpr (Real<T>) return std::floor(x);
+  return x;
+};
+constexpr auto ceil = []<Ordered T>(T x) -> T {
+  if constexpr (Real<T>) return std::ceil(x);
+  return x;
+};
+
+constexpr auto divide = []<Inexact T>(T a, T b) { return a / b; };
+constexpr auto pow = []<Inexact T>(T a, T b) -> T { return b == T{0} ? T{1} : std::pow(a, b); };
+constexpr auto hypot = []<Real T>(T a, T b) { return std::hypot(a, b); };
+constexpr auto log = []<Inexact T>(T x) { return std::log(x); };
+// Powers of 2 and of 10 give whole numbers.
+constexpr auto log_base = []<Inexact T>(T x, T base) -> T {
+  if constexpr (Complex<T>) {
+    return std::log(x) / std::log(base);
+  } else {
+    return static_cast<T>(base == 10 ? std::log10(double{x})
+                                     : std::log2(double{x}) / std::log2(double{base}));
+  }
+};
+constexpr auto exp = []<Inexact T>(T x) { return std::exp(x); };
+constexpr auto log1p = []<Real T>(T x) { return std::log1p(x); };
+constexpr auto sqrt = []<Inexact T>(T x) { return std::sqrt(x); };
+constexpr auto sin = []<Inexact T>(T x) { return std::sin(x); };
+constexpr auto cos = []<Inexact T>(T x) { return std::cos(x); };
+constexpr auto tanh = []<Inexact T>(T x) { return std::tanh(x); };
+constexpr auto erf = []<Real T>(T x) { return std::erf(x); };
+
+constexpr auto bitwise_and = []<Bitwise T>(T a, T b) { return static_cast<T>(a & b); };
+constexpr auto bitwise_or = []<Bitwise T>(T a, T b) { return static_cast<T>(a | b); };
+constexpr auto bitwise_xor = []<Bitwise T>(T a, T b) { return static_cast<T>(a ^ b); };
+constexpr auto bitwise_not = []<Bitwise T>(T x) { return static_cast<T>(x ^ static_cast<T>(-1)); };
+constexpr auto left_shift = []<Integer T>(T a, T count) {
+  return static_cast<T>(shifts_out(count) ? 0 : wrapping(a) << count);
+};
+constexpr auto right_shift = []<Integer T>(T a, T count) {
+  return static_cast<T>(shifts_out(count) ? -is_negative(a) : a >> count);
+};
+
+constexpr auto equal = []<class T>(T a, T b) { return a == b; };
+constexpr auto not_equal = []<class T>(T a, T b) { return a != b; };
+constexpr auto less = []<Ordered T>(T a, T b) { return a < b; };
+constexpr auto less_equal = []<Ordered T>(T a, T b) { return a <= b; };
+constexpr auto greater = []<Ordered T>(T a, T b) { return a > b; };
+constexpr auto greater_equal = []<Ordered T>(T a, T b) { return a >= b; };
+constexpr auto isnan = []<class T>(T x) { return x != x; };
+constexpr auto isinf = []<class T>(T x) -> bool {
+  if constexpr (Inexact<T>) return std::isinf(std::real(x)) || std::isinf(std::imag(x));
+  return false;
+};
+
+constexpr auto where = []<class T>(bool condition, T a, T b) { return condition ? a : b; };
+
+}  // namespace hptio::op

@@ -1,0 +1,77 @@
+#include "elementwise/program.h"
+
+#include <memory>
+#include <stdexcept>
+
+namespace hptio {
+namespace {
+
+struct alignas(kMostAlignment) Register {
+  uint8_t bytes[kBlockElements * kMostItemBytes + 3 * kMostAlignment];  // Odd, for the cache sets.
+};
+
+// Where an operand is for the first block, and how far it moves with each.
+struct Cursor {
+  uint8_t* start;
+  size_t stride;
+};
+
+struct BoundStep {
+  const Kernel* kernel;
+  bool once;
+  Cursor out, inputs[kMostInputs];
+};
+
+}  // namespace
+
+Program::Program(std::vector<Step> steps, size_t buffers)
+    : steps_(std::move(steps)), buffers_(buffers) {
+  for (const Step& step : steps_) {
+    if (step.out >= buffers) registers_ = std::max(registers_, step.out - buffers + 1);
+    if (step.kernel >= all_kernels().size() ||
+        step.inputs.size() != all_kernels()[step.kernel].inputs.size() ||
+        (step.out > 0 && step.out < buffers) ||
+        std::ranges::max(step.inputs) >= buffers + registers_) {
+      throw std::invalid_argument("a step does not fit its kernel");
+    }
+  }
+}
+
+void Program::run(std::span<const MutableBytes> buffers, size_t n) const {
+  if (buffers.size() != buffers_) throw std::invalid_argument("the number of buffers is wrong");
+  if (n == 0) return;
+  const size_t blocks = ceil_div(n, kBlockElements);
+  const std::unique_ptr<Register[]> registers(new Register[registers_]);
+  const auto cursor = [&](size_t slot, ElementType type, size_t count, size_t per_block) -> Cursor {
+    if (slot >= buffers_) return {registers[slot - buffers_].bytes, 0};
+    if (buffers[slot].size() / type.bytes < count)
+      throw std::invalid_argument("a buffer is too small");
+    return {buffers[slot].data(), per_block * type.bytes};
+  };
+
+  std::vector<BoundStep> bound;
+  for (const Step& step : steps_) {
+    const Kernel& kernel = all_kernels()[step.kernel];
+    const auto column = [&](size_t slot, ElementType type, bool single) {
+      return single ? cursor(slot, type, 1, 0) : cursor(slot, type, n, kBlockElements);
+    };
+    BoundStep& next = bound.emplace_back(BoundStep{&kernel, step.once, {}, {}});
+    next.out = kernel.reduces ? cursor(step.out, kernel.out, blocks, 1)
+                              : column(step.out, kernel.out, step.once);
+    for (size_t i = 0; i < step.inputs.size(); ++i) {
+      next.inputs[i] = column(step.inputs[i], kernel.inputs[i], step.once || kernel.is_scalar(i));
+    }
+  }
+
+  for (size_t block = 0; block < blocks; ++block) {
+    const size_t count = std::min(kBlockElements, n - block * kBlockElements);
+    for (const BoundStep& step : bound) {
+      const void* inputs[kMostInputs];
+      for (size_t i = 0; i < kMostInputs; ++i)
+        inputs[i] = step.inputs[i].start + block * step.inputs[i].stride;
+      step.kernel->run(step.out.start + block * step.out.stride, inputs, step.once ? 1 : count);
+    }
+  }
+}
+
+}  // namespace hptio

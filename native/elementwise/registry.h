@@ -1,0 +1,61 @@
+// Every elementwise kernel is one entry here. Listing it is all that it takes for programs to use
+// it, and for the tests to compare it with the portable kernel of the same signature.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "elementwise/types.h"
+#include "kernels/isa.h"
+
+namespace hptio {
+
+constexpr size_t kMostInputs = 3, kMostItemBytes = 16, kMostWidth = 32, kMostAlignment = 64;
+
+struct ElementType {
+  std::string_view name;
+  size_t bytes;
+};
+
+template <class T>
+constexpr ElementType kElementType{type_name<T>(), sizeof(T)};
+template <class... T>
+constexpr ElementType kElementTypes[] = {kElementType<T>...};
+
+// `out` may be the very same memory as an input of the same type.
+using Loop = void (*)(void* out, const void* const* inputs, size_t n);
+
+struct Kernel {
+  std::string_view operation;
+  ElementType out;
+  std::span<const ElementType> inputs;
+  Loop loop;
+  Isa isa = Isa::kScalar;
+  // The loop is only ever given a multiple of `width` elements, and an output aligned to
+  // `alignment`. Both are powers of two.
+  size_t width = 1, alignment = 1;
+  // Bit i is set if input i is one value for all elements.
+  unsigned scalars = 0;
+  // Whether the output is one value for all elements.
+  bool reduces = false;
+
+  bool is_scalar(size_t input) const { return (scalars >> input) & 1; }
+  // For any n, and buffers aligned only for their elements.
+  void run(void* result, const void* const* operands, size_t n) const;
+};
+
+using Kernels = std::vector<Kernel>;
+
+// Those that this machine can run. Of two with one signature, the later is the faster.
+const Kernels& all_kernels();
+
+namespace scalar {
+void declare_arithmetic(Kernels& kernels);
+void declare_casts(Kernels& kernels);
+void declare_gathers_and_reductions(Kernels& kernels);
+}  // namespace scalar
+namespace avx2 {
+void declare_kernels(Kernels& kernels);
+}
+
+}  // namespace hptio
