@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import hptio
 from hptio import Compress, CorruptError, Savable, _core
+from tests import plain_weights
 from tests.support import MIB, assert_same, chunk_ranges, noise, saved, weights
 
 DECODERS = {
@@ -167,3 +168,20 @@ def test_decoders_survive_damage_without_checksums(isa, compress, data):
         assert hptio.load(file, verify=False).shape == array.shape
     except CorruptError as error:
         assert "chunk" in str(error)
+
+
+def test_the_specification_describes_the_weights_codec():
+    modes = set()
+    halves = weights(40_000, "float16")
+    for array in (
+        weights(70_001, "bfloat16"),
+        halves,
+        halves.astype(np.float32),
+        weights(999, "float64"),
+        np.arange(5000, dtype=np.uint8) % 7,
+    ):
+        for level in (1, 9):
+            data = saved(array, compress=Compress("weights", level=level))
+            ((start, end),) = chunk_ranges(data)
+            assert plain_weights.decode(data[start:end], array.nbytes, modes) == array.tobytes()
+    assert modes == {0, 1, 2, 3}

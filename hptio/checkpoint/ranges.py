@@ -1,7 +1,9 @@
 """The one thing that a format implements for its tensors: reading byte ranges."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TypeAlias, TypeVar
 
 from hptio.runtime.collector import collector_paused
@@ -80,8 +82,17 @@ def batches(
         yield batch
 
 
-def read_all(tensors: Sequence[T], workers: Workers, *, mmap: bool = False) -> dict[T, memoryview]:
-    """The bytes of distinct tensors, each in memory of its own."""
+def read_all(
+    tensors: Sequence[T],
+    workers: Workers,
+    *,
+    mmap: bool = False,
+    meanwhile: Callable[[dict[T, memoryview]], object] | None = None,
+) -> dict[T, memoryview]:
+    """The bytes of distinct tensors, each in memory of its own.
+
+    In a large job, the first thread out of work gives `meanwhile` the buffers, perhaps unfilled.
+    """
     results: dict[T, memoryview] = {}
     workers.expect(sum(tensor.nbytes for tensor in tensors))
     if mmap:
@@ -106,5 +117,10 @@ def read_all(tensors: Sequence[T], workers: Workers, *, mmap: bool = False) -> d
             cls.read_pieces(alike, scratch)
         workers.advance(sum([size for _, _, size in batch]))
 
-    workers.run(read, batches(tensors, TASK_BYTES, exact=False))
+    tasks: list[Callable[[Scratch], object]] = [
+        partial(read, batch) for batch in batches(tensors, TASK_BYTES, exact=False)
+    ]
+    if meanwhile and len(tasks) > 1:
+        tasks.append(lambda _: meanwhile(results))
+    workers.run(operator.call, tasks)
     return results

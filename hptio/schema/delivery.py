@@ -19,11 +19,11 @@ class Delivery:
     """Gives a `TensorMeta` for each tensor, and runs none of the classes' code on them."""
 
     def __init__(self) -> None:
-        self._requested: list[StoredTensor] = []
+        self._requested: list[tuple[StoredTensor, Framework | None]] = []
 
     def request(self, tensor: StoredTensor, framework: Framework | None = None) -> None:
         """Raises `MismatchError` if the tensor cannot be delivered."""
-        self._requested.append(tensor)
+        self._requested.append((tensor, framework))
 
     def mark(self) -> int:
         return len(self._requested)
@@ -63,13 +63,14 @@ class Loading(Delivery):
                 check_holds(framework, tensor.dtype, tensor.shape)
             except TypeError as error:
                 raise MismatchError(str(error)) from error
-        self._requested.append(tensor)
+        self._requested.append((tensor, framework))
 
     def complete(
         self, build: Callable[[], Any], *, threads: int | None, progress: bool, mmap: bool
     ) -> Any:
+        tensors = list(dict.fromkeys([tensor for tensor, _ in self._requested]))
         with Workers(threads, "Loading" if progress else None) as workers:
-            self._bytes = read_all(list(dict.fromkeys(self._requested)), workers, mmap=mmap)
+            self._bytes = read_all(tensors, workers, mmap=mmap, meanwhile=self._wrap_early)
         with collector_paused():
             result = build()
         # NumPy arrays stay in host memory, which is expected only beside tensors that do move.
@@ -77,6 +78,15 @@ class Loading(Delivery):
         if not on_host and self.made and all(kind in ("numpy", "hptio") for _, kind in self.made):
             raise ValueError(f'device={self._device!r} needs framework="torch" or "jax"')
         return result
+
+    def _wrap_early(self, buffers: dict[StoredTensor, memoryview]) -> None:
+        """Tensors that only wrap their buffer need not wait for it to be filled."""
+        self._bytes = buffers
+        if self._device is None:
+            with collector_paused():
+                for tensor, framework in self._requested:
+                    if framework != "jax":
+                        self.tensor(tensor, framework)
 
     def tensor(self, tensor: StoredTensor, framework: Framework | None = None) -> Any:
         framework = framework or self._framework or tensor.framework or tensor.default_framework

@@ -19,6 +19,7 @@ template <class To, class From, bool (*fast)(To*, const From*)>
 void cast_loop(void* out, const void* const* inputs, size_t n) {
   To* to = static_cast<To*>(out);
   const From* from = static_cast<const From*>(inputs[0]);
+#pragma GCC unroll 2
   for (size_t i = 0; i < n; i += 16) {
     if (!fast(to + i, from + i)) [[unlikely]]
       std::transform(from + i, from + i + 16, to + i, Cast<To>{});
@@ -34,6 +35,15 @@ bool widen_float16(float* to, const Float16* from) {
   return !any_nan(a, b);
 }
 
+bool widen_bfloat16(float* to, const BFloat16* from) {
+  const __m256i halves = _mm256_permute4x64_epi64(
+      _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)), 0b11011000);
+  auto* wide = reinterpret_cast<__m256i*>(to);
+  _mm256_store_si256(wide, _mm256_unpacklo_epi16(__m256i{}, halves));
+  _mm256_store_si256(wide + 1, _mm256_unpackhi_epi16(__m256i{}, halves));
+  return true;
+}
+
 bool narrow_to_float16(Float16* to, const float* from) {
   const __m256 a = _mm256_loadu_ps(from), b = _mm256_loadu_ps(from + 8);
   auto* halves = reinterpret_cast<__m128i*>(to);
@@ -42,17 +52,20 @@ bool narrow_to_float16(Float16* to, const float* from) {
   return !any_nan(a, b);
 }
 
-__m256i rounded_top_halves(__m256 values) {
-  const __m256i bits = _mm256_castps_si256(values),
-                odd = _mm256_srli_epi32(bits, 16) & _mm256_set1_epi32(1);
-  return _mm256_srli_epi32(_mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7FFF)), odd),
-                           16);
-}
-
+// The halves of all 16 values are separated first, so that rounding takes one vector instead of
+// two.
 bool narrow_to_bfloat16(BFloat16* to, const float* from) {
   const __m256 a = _mm256_loadu_ps(from), b = _mm256_loadu_ps(from + 8);
-  const __m256i packed = _mm256_packus_epi32(rounded_top_halves(a), rounded_top_halves(b));
-  _mm256_store_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(packed, 0b11011000));
+  const __m256i by_half = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  const __m256i first = _mm256_shuffle_epi8(_mm256_castps_si256(a), by_half),
+                second = _mm256_shuffle_epi8(_mm256_castps_si256(b), by_half);
+  const __m256i low = _mm256_unpacklo_epi64(first, second),
+                high = _mm256_unpackhi_epi64(first, second);
+  // Up if the low half is above 0x8000, or equal to it under an odd high half.
+  const __m256i excess = (low | (high & _mm256_set1_epi16(1))) ^ _mm256_set1_epi16(-0x8000);
+  const __m256i rounded = _mm256_sub_epi16(high, _mm256_cmpgt_epi16(excess, __m256i{}));
+  _mm256_store_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(rounded, 0b11011000));
   return !any_nan(a, b);
 }
 
@@ -73,9 +86,9 @@ void declare_kernels(Kernels& kernels) {
   declare_simple_operations(kernels, OrderedTypes{});
   declare_cast_matrix(kernels, Types<Bool, int8_t, uint8_t, int32_t, float, double>{},
                       Types<float, double>{});
-  declare_cast_matrix(kernels, Types<BFloat16>{}, Types<float>{});
   declare_cast_matrix(kernels, Float8Types{}, Types<float>{});
   declare_cast_matrix(kernels, Types<float>{}, Float8Types{});
+  declare_cast<float, BFloat16, widen_bfloat16>(kernels);
   declare_cast<float, Float16, widen_float16>(kernels);
   declare_cast<Float16, float, narrow_to_float16>(kernels);
   declare_cast<BFloat16, float, narrow_to_bfloat16>(kernels);

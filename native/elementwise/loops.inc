@@ -62,6 +62,8 @@ void declare_simple_operations(Kernels& kernels, Types<T...> types) {
   declare_binary<op::divide>(kernels, "divide", types);
   declare_binary<op::minimum>(kernels, "minimum", types);
   declare_binary<op::maximum>(kernels, "maximum", types);
+  declare_binary<op::clamp>(kernels, "clamp", types);
+  (declare<op::multiply_add, 0b010, T, T, T>(kernels, "multiply_add"), ...);
   declare_unary<op::negative>(kernels, "negative", types);
   declare_unary<op::abs>(kernels, "abs", types);
   declare_unary<op::floor>(kernels, "floor", types);

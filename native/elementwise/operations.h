@@ -51,6 +51,12 @@ constexpr auto negative = []<Signable T>(T x) { return static_cast<T>(-wrapping(
 constexpr auto minimum = []<Ordered T>(T a, T b) { return a < b || a != a ? a : b; };
 constexpr auto maximum = []<Ordered T>(T a, T b) { return a > b || a != a ? a : b; };
 
+// Between -bound and bound. NaN stays.
+constexpr auto clamp = []<Real T>(T x, T bound) {
+  const T capped = bound < x ? bound : x;
+  return -bound > capped ? -bound : capped;
+};
+
 // With the sign of the divisor, as in Python. An integer divisor of 0 gives 0.
 constexpr auto remainder = []<Ordered T>(T a, T b) -> T
   requires(!Boolean<T>)
@@ -126,6 +132,9 @@ constexpr auto isinf = []<class T>(T x) -> bool {
   if constexpr (Inexact<T>) return std::isinf(std::real(x)) || std::isinf(std::imag(x));
   return false;
 };
+
+// Two steps of a weighted sum in one pass. Both are rounded, as they would be apart.
+constexpr auto multiply_add = []<Real T>(T x, T factor, T addend) { return x * factor + addend; };
 
 constexpr auto where = []<class T>(bool condition, T a, T b) { return condition ? a : b; };
 

@@ -41,6 +41,7 @@ void run_padded(const Kernel& kernel, uint8_t* out, const void* const* inputs, s
 void Kernel::run(void* result, const void* const* operands, size_t n) const {
   auto* bytes = static_cast<uint8_t*>(result);
   const size_t gap = -reinterpret_cast<uintptr_t>(result) & (alignment - 1);
+  if (gap == 0 && (n & (width - 1)) == 0) return loop(result, operands, n);
   const size_t head = gap == 0 ? 0 : gap % out.bytes ? n : std::min(n, gap / out.bytes);
   const size_t body = (n - head) & ~(width - 1);
   run_padded(*this, bytes, operands, 0, head);

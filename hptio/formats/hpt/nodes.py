@@ -3,6 +3,7 @@
 import struct
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, get_args
 
 import msgpack
@@ -113,10 +114,14 @@ def _without_tensors(node: Node) -> Node:
     return node
 
 
-def unpack_tree(packed: Any, tensors: Sequence[StoredTensor], where: str) -> Node:
-    """Raises `ValueError`, `TypeError` or `LookupError` if the tree is malformed."""
+@dataclass
+class Unpacker:
+    """Raises `ValueError`, `TypeError` or `LookupError` if a tree is malformed."""
 
-    def unpack(item: Any, depth: int) -> Node:
+    tensors: Sequence[StoredTensor]
+    where: str
+
+    def node(self, item: Any, depth: int = 0) -> Node:
         if type(item) is not tuple:
             if type(item) not in _SCALARS:
                 raise ValueError(f"a tree node is a {type(item).__name__}")
@@ -125,17 +130,17 @@ def unpack_tree(packed: Any, tensors: Sequence[StoredTensor], where: str) -> Nod
         if kind == "tensor":
             if item[1] < 0:
                 raise ValueError("a tensor's number is negative")
-            return tensors[item[1]]
+            return self.tensors[item[1]]
         # A record takes two levels here for one in the object that it came from.
-        limits.NESTING.check(depth // 2, where)
+        limits.NESTING.check(depth // 2, self.where)
         depth += 1
         if kind in _DICTS:
-            return unpack_dict(kind, *item[1:], depth=depth)
+            return self._dict(kind, *item[1:], depth=depth)
         if kind in ("list", "tuple"):
-            return _SEQUENCES[kind](unpack(child, depth) for child in expect(item[1], tuple))
+            return _SEQUENCES[kind](self.node(child, depth) for child in expect(item[1], tuple))
         if kind in _SEQUENCES:
             return _SEQUENCES[kind](
-                _without_tensors(unpack(child, depth)) for child in expect(item[1], tuple)
+                _without_tensors(self.node(child, depth)) for child in expect(item[1], tuple)
             )
         if kind == "int":
             return int.from_bytes(expect(item[1], bytes), "little", signed=True)
@@ -144,15 +149,15 @@ def unpack_tree(packed: Any, tensors: Sequence[StoredTensor], where: str) -> Nod
         known(kind, get_args(TagKind), "kind of tree node")
         _, tag, value, bases = item
         bases = tuple(expect(base, str) for base in expect(bases, tuple))
-        return _checked(Tagged(kind, expect(tag, str), unpack(value, depth), bases))
+        return _checked(Tagged(kind, expect(tag, str), self.node(value, depth), bases))
 
-    def unpack_dict(kind: str, keys: Any, values: Any, extra: Any, *, depth: int) -> Node:
+    def _dict(self, kind: str, keys: Any, values: Any, extra: Any, *, depth: int) -> Node:
         keys = [
-            key if type(key) is str else _without_tensors(unpack(key, depth))
+            key if type(key) is str else _without_tensors(self.node(key, depth))
             for key in expect(keys, tuple)
         ]
         items = dict(
-            zip(keys, [unpack(value, depth) for value in expect(values, tuple)], strict=True)
+            zip(keys, [self.node(value, depth) for value in expect(values, tuple)], strict=True)
         )
         if len(items) != len(keys):
             raise ValueError("a key is repeated")
@@ -162,7 +167,5 @@ def unpack_tree(packed: Any, tensors: Sequence[StoredTensor], where: str) -> Nod
             )
         result = items if kind == "dict" else _DICTS[kind](items)
         if kind == "ordereddict" and extra is not None:
-            result._metadata = _without_tensors(unpack(extra, depth))  # type: ignore[union-attr]
+            result._metadata = _without_tensors(self.node(extra, depth))  # type: ignore[union-attr]
         return result
-
-    return unpack(packed, 0)

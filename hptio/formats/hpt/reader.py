@@ -41,7 +41,7 @@ def read(source: Source, verify: bool) -> Checkpoint:
         for feature in expect(index["requires"], tuple):
             known(feature, (), "feature")
         chunks, tensors = _read_tables(index, source, data_end, verify)
-        chunks.root = nodes.unpack_tree(index["tree"], tensors, source.name)
+        chunks.root = nodes.Unpacker(tensors, source.name).node(index["tree"])
         metadata = checked_metadata(expect(index["metadata"], dict))
         header = expect(index.get("safetensors_header", b""), bytes)
     except HptioError:

@@ -1,12 +1,12 @@
 """From values to the core's steps: conversions are made explicit, and registers are shared."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from hptio import _core
 from hptio.tensor.dtype import DType, Shape
-from hptio.tensor.expression.kernels import find_kernel
+from hptio.tensor.expression.kernels import Kernel, find_kernel
 from hptio.tensor.expression.values import REDUCTIONS, Value, in_order
 from hptio.tensor.promotion import computed_as
 
@@ -41,7 +41,7 @@ class _Slot:
 
 
 class _Step(NamedTuple):
-    kernel: int
+    kernel: Kernel
     out: _Slot
     inputs: tuple[_Slot, ...]
 
@@ -49,6 +49,23 @@ class _Step(NamedTuple):
 def _is_leaf(value: Value) -> bool:
     # A reduction is computed by a routine of its own first, as is the table of a take.
     return not value.operands or value.operation in REDUCTIONS
+
+
+def _with_products_folded(steps: list[_Step]) -> list[_Step]:
+    """Merges `x * scalar` into the addition that is its only user, which saves a pass."""
+    uses = Counter(slot for step in steps for slot in step.inputs)
+    kept: dict[_Slot, _Step] = {}
+    for step in steps:
+        kept[step.out] = step
+        kernel = find_kernel("multiply_add", (step.out.dtype,) * 3, 0b010)
+        if not kernel or (step.kernel.operation, step.kernel.scalars) != ("add", 0):
+            continue
+        for addend, term in (step.inputs, step.inputs[::-1]):
+            product = kept.get(term) if uses[term] == 1 else None
+            if product and (product.kernel.operation, product.kernel.scalars) == ("multiply", 0b10):
+                kept[step.out] = _Step(kernel, step.out, (*kept.pop(term).inputs, addend))
+                break
+    return list(kept.values())
 
 
 class _Lowering:
@@ -124,7 +141,7 @@ class _Lowering:
         kernel = find_kernel(name, tuple(slot.dtype for slot in inputs), scalars, cast_to)
         assert kernel is not None
         out = _Slot(kernel.out, scalars != 0b1 and all(slot.single for slot in inputs))
-        self._steps.append(_Step(kernel.number, out, tuple(inputs)))
+        self._steps.append(_Step(kernel, out, tuple(inputs)))
         return out
 
     def spread(self, slot: _Slot) -> _Slot:
@@ -158,18 +175,19 @@ class _Lowering:
             carrier = DType(f"uint{result.dtype.bits}") if result.dtype.bits <= 64 else result.dtype
             kernel = find_kernel("cast", (carrier,), int(result.single), carrier)
             assert kernel is not None
-            self._steps.append(_Step(kernel.number, _Slot(carrier, False), (result,)))
+            self._steps.append(_Step(kernel, _Slot(carrier, False), (result,)))
+        self._steps = _with_products_folded(self._steps)
         buffers = 1 + len(self._leaves)
         numbers = {slot: number for number, slot in enumerate([self._steps[-1].out, *self._leaves])}
         last_use = {slot: at for at, step in enumerate(self._steps) for slot in step.inputs}
         free: list[int] = []
         fresh = iter(range(buffers, buffers + len(self._steps)))
         steps = []
-        for at, (kernel_number, out, inputs) in enumerate(self._steps):
+        for at, (kernel, out, inputs) in enumerate(self._steps):
             if out not in numbers:
                 numbers[out] = free.pop() if free else next(fresh)
             steps.append(
-                (kernel_number, out.single, numbers[out], [numbers[slot] for slot in inputs])
+                (kernel.number, out.single, numbers[out], [numbers[slot] for slot in inputs])
             )
             free += {
                 numbers[slot]

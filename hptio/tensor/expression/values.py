@@ -133,8 +133,7 @@ def cast(operand: Operand, dtype: DType, saturate: bool = False) -> Value:
                 dtype,
             )
         if computed_as(value.dtype).bits >= dtype.bits:
-            bound = largest(dtype)
-            value = elementwise("maximum", elementwise("minimum", value, bound), -bound)
+            value = elementwise("clamp", value, largest(dtype))
     return Value("cast", dtype, value.shape, (value,))
 
 
