@@ -27,6 +27,7 @@ from hptio.schema.mixins import Load, Savable, Save
 from hptio.tensor import DType, Tensor
 from hptio.tensor.expression.fuse import fuse
 from hptio.tools.convert import convert
+from hptio.tools.diff import diff
 from hptio.tools.merge import merge
 from hptio.tools.verify import verify
 
@@ -55,6 +56,7 @@ __all__ = [
     "TensorMeta",
     "Writer",
     "convert",
+    "diff",
     "fuse",
     "load",
     "merge",

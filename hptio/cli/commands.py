@@ -20,6 +20,7 @@ from hptio.safetensors.scaffold import scaffold
 from hptio.storage.folder import Src
 from hptio.storage.sink import Dest
 from hptio.tools.convert import convert
+from hptio.tools.diff import diff
 from hptio.tools.info import summarise
 from hptio.tools.merge import METHODS, merge
 from hptio.tools.output import Written
@@ -34,17 +35,33 @@ def _destination(dest: str) -> Dest:
     return sys.stdout.buffer if dest == "-" else dest
 
 
+def _width() -> int:
+    return shutil.get_terminal_size((sys.maxsize, 0)).columns
+
+
 def _report(result: Written, dest: str, as_json: bool) -> None:
-    if as_json and dest != "-":
-        say_json(vars(result))
+    is_piped = dest in ("-", "/dev/stdout") and result.plan is None
+    if as_json and not is_piped:
+        say_json(result)
+    elif result.plan is not None:
+        say(display.planned(result, _width()))
     else:
-        say(display.written(result), err=dest in ("-", "/dev/stdout"))
+        say(display.written(result), err=is_piped)
+
+
+def _renames(
+    ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]
+) -> list[tuple[str, str]]:
+    if any("=" not in text for text in texts):
+        raise click.BadParameter("expected REGEX=REPLACEMENT")
+    # The last one, since a lookahead has one too.
+    return [text.rpartition("=")[::2] for text in texts]
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message=f"hptio %(version)s ({_core.active_isa()})")
 def main() -> None:
-    """Convert, inspect and check deep-learning checkpoints.
+    """Convert, inspect, compare and check deep-learning checkpoints.
 
     A source is a file, a model's folder, hf://org/name, or - for standard input.
     """
@@ -53,6 +70,13 @@ def main() -> None:
 @main.command("convert")
 @click.argument("src")
 @click.argument("dest")
+@click.option("--subtree", metavar="NAME", help="Take only what lies under this name.")
+@click.option("--unwrap", is_flag=True, help="Remove the segments module and _orig_mod.")
+@click.option("--include", multiple=True, metavar="GLOB", help="Take only these names.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these names out.")
+@click.option(
+    "--rename", multiple=True, metavar="REGEX=REPLACEMENT", callback=_renames, help="Rewrite names."
+)
 @click.option("--keep", multiple=True, metavar="GLOB", help="Leave these tensors out of --dtype.")
 @click.option("--dequantize", is_flag=True, help="Expand GGUF blocks and scaled float8 to float32.")
 @output_options
@@ -92,14 +116,34 @@ def merge_command(sources: tuple[str, ...], dest: str, as_json: bool, **options:
 
 @main.command("info")
 @click.argument("src")
+@click.option("--stats", is_flag=True, help="Read the tensors, and describe their values.")
+@threads_option
 @json_option
-def info_command(src: str, as_json: bool) -> None:
+def info_command(src: str, as_json: bool, **options: Any) -> None:
     """List the tensors of SRC, from its header alone."""
-    summary = summarise(_source(src))
+    summary = summarise(_source(src), progress=True, **options)
     if as_json:
         say_json(summary)
     else:
-        say(display.info(summary, shutil.get_terminal_size((sys.maxsize, 0)).columns))
+        say(display.info(summary, _width()))
+
+
+@main.command("diff")
+@click.argument("a")
+@click.argument("b")
+@click.option("--atol", default=0.0, help="Absolute tolerance.  [default: 0]")
+@click.option("--rtol", default=0.0, help="Tolerance relative to B.  [default: 0]")
+@threads_option
+@json_option
+def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
+    """Compare A with B. Exits with 1 if they differ."""
+    result = diff(_source(a), _source(b), progress=True, **options)
+    if as_json:
+        say_json({"same": result.same, **vars(result)})
+    else:
+        say(display.difference(result, _width()))
+    if result:
+        sys.exit(FOUND_SOMETHING)
 
 
 @main.command("verify")

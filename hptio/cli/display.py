@@ -1,11 +1,16 @@
 """Text for people. Whatever came from a file goes through `printable`."""
 
-import re
+import math
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from hptio.cli.outline import outline
+from hptio.tools.diff import Difference
 from hptio.tools.output import Written
 from hptio.tools.verify import Verified
+
+_BARS = " ▁▂▃▄▅▆▇█"
 
 
 def printable(text: str) -> str:
@@ -47,75 +52,121 @@ def verified(result: Verified) -> str:
     return line
 
 
-def _folded(tensors: list[dict[str, Any]]) -> dict[tuple[Any, ...], list[dict[str, Any]]]:
-    """Tensors that differ only in the first number in their names, together."""
-    groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
-    for tensor in tensors:
-        before, number, after = (
-            *re.split(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])", tensor["name"], maxsplit=1),
-            "",
-            "",
-        )[:3]
-        key = (
-            before,
-            bool(number),
-            after,
-            tensor["dtype"],
-            tensor["shape"],
-            tensor["algo"],
-            tensor["tied_to"],
-        )
-        groups.setdefault(key, []).append(tensor | {"number": number})
-    return groups
+def _short(number: float) -> str:
+    for unit in ("", "k", "M", "B"):
+        if number < 999.95:
+            return f"{number:.1f}{unit}" if unit else str(number)
+        number /= 1000
+    return f"{number:.1f}T"
 
 
-def _rows(tensors: list[dict[str, Any]]) -> Iterator[list[str]]:
-    yield ["name", "dtype", "shape", "size", "stored"]
-    for (before, _, after, dtype, shape, _, tied_to), group in _folded(tensors).items():
-        numbers = group[0]["number"]
-        if numbers and len(group) > 1:
-            ordered = sorted(int(tensor["number"]) for tensor in group)
-            is_run = ordered == list(range(ordered[0], ordered[0] + len(ordered)))
-            numbers = (
-                f"{{{ordered[0]}..{ordered[-1]}}}"
-                if is_run
-                else f"{{{','.join(map(str, ordered))}}}"
-            )
-        nbytes, stored = (
-            sum(tensor[key] for tensor in group) for key in ("nbytes", "stored_bytes")
-        )
-        shown = "x".join(map(str, shape)) or "scalar"
-        yield [
-            printable(before + numbers + after),
-            dtype,
-            shown,
-            size(nbytes),
-            _share(stored, nbytes) if tied_to is None else "tied",
-        ]
+def _shape(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}"
+
+
+def _table(rows: list[list[str]], width: int) -> Iterator[str]:
+    """The first cell is a name, which gets a line to itself if it is too long."""
+    rows = [[printable(name), *cells] for name, *cells in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    name_width = max(4, min(widths[0], width - sum(widths[1:]) - 2 * len(widths[1:])))
+    for name, *cells in rows:
+        if len(name) > name_width:
+            yield name
+            name = ""
+        padded = (cell.rjust(w) for cell, w in zip(cells, widths[1:], strict=True))
+        if line := "  ".join([name.ljust(name_width), *padded]).rstrip():
+            yield line
+
+
+def _size_rows(tensors: list[dict[str, Any]]) -> Iterator[list[str]]:
+    yield ["name", "dtype", "shape", "params", "size", "stored"]
+    for label, group, is_leaf in outline(tensors, fold=True):
+        kind = [group[0]["dtype"], _shape(group[0]["shape"])] if is_leaf else ["", ""]
+        own = [tensor for tensor in group if tensor["tied_to"] is None]
+        nbytes, stored = (sum(tensor[key] for tensor in own) for key in ("nbytes", "stored_bytes"))
+        parameters = sum(math.prod(tensor["shape"]) for tensor in own)
+        sizes = [_short(parameters), size(nbytes), _share(stored, nbytes)]
+        yield [label, *kind, *(sizes if own else ["", "", "tied"])]
+
+
+def _statistics_rows(tensors: list[dict[str, Any]]) -> Iterator[list[str]]:
+    figures = ["min", "max", "mean", "std"]
+    # These columns take room, and most checkpoints have nothing to show in them.
+    counts = [k for k in ("nan", "inf") if any(t["stats"] and t["stats"][k] for t in tensors)]
+    yield ["name", *figures, *counts, "histogram"]
+    for label, group, is_leaf in outline(tensors, fold=False):
+        if is_leaf and (stats := group[0]["stats"]):
+            tallest = max(stats["histogram"], default=1)
+            bars = "".join(_BARS[math.ceil(8 * each / tallest)] for each in stats["histogram"])
+            cells = [_figure(stats[key]) for key in figures]
+            yield [label, *cells, *(_short(stats[key]) for key in counts), bars]
+        else:
+            yield [label, *[""] * (len(figures) + len(counts) + 1)]
+
+
+def _clipped(text: str, width: int) -> str:
+    text = printable(text)
+    return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
 def info(summary: dict[str, Any], width: int) -> str:
     tensors, raw, stored = summary["tensors"], summary["nbytes"], summary["stored_bytes"]
     counts = f"{count(len(tensors), 'tensor')}, {count(summary['parameters'], 'parameter')}"
+    dtypes = ", ".join(f"{_short(number)} {dtype}" for dtype, number in summary["dtypes"].items())
     lines = [
         f"{summary['format']}: {counts}",
         f"{size(raw)} raw, {size(stored)} stored ({_share(stored, raw)})",
-        *(f"{printable(key)} = {printable(value)}" for key, value in summary["metadata"].items()),
+        *textwrap.wrap(dtypes, width),
+        *(_clipped(f"{key} = {value}", width) for key, value in summary["metadata"].items()),
         "",
+        *_table(list(_size_rows(tensors)), width),
     ]
-    rows = list(_rows(tensors))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    name_width = max(12, min(widths[0], width - sum(widths[1:]) - 2 * len(widths[1:])))
-    for name, *cells in rows:
-        if len(name) > name_width:
-            lines.append(name)
-            name = ""
-        lines.append(
-            "  ".join(
-                [
-                    name.ljust(name_width),
-                    *(cell.rjust(w) for cell, w in zip(cells, widths[1:], strict=True)),
-                ]
-            )
+    if tensors and "stats" in tensors[0]:
+        nan, inf = (
+            sum(t["stats"][key] for t in tensors if t["stats"] and t["tied_to"] is None)
+            for key in ("nan", "inf")
         )
+        lines += ["", *_table(list(_statistics_rows(tensors)), width)]
+        lines += ["", f"{nan:,} NaN, {inf:,} infinite"]
     return "\n".join(lines)
+
+
+def planned(result: Written, width: int) -> str:
+    rows = [["name", "dtype", "shape", "size", "compress"]]
+    for tensor in result.plan or ():
+        level = f" {tensor['level']}" * (tensor["algo"] != "none")
+        settings = tensor["algo"] + level + " big" * (tensor["endian"] == "big")
+        kind = [tensor["dtype"], _shape(tensor["shape"])]
+        rows.append([tensor["name"], *kind, size(tensor["nbytes"]), settings])
+    total = f"Would write {count(result.tensors, 'tensor')}, {size(result.nbytes)} raw, as:"
+    files = (f"  {printable(name)}" for name in result.files)
+    return "\n".join([*_table(rows, width), "", total, *files])
+
+
+def difference(result: Difference, width: int) -> str:
+    lines = [
+        *(f"only in A: {name}" for name in result.only_in_a),
+        *(f"only in B: {name}" for name in result.only_in_b),
+        *(f"shape of {n}: {_shape(a)} -> {_shape(b)}" for n, (a, b) in result.shapes.items()),
+        *(f"dtype of {n}: {a} -> {b}" for n, (a, b) in result.dtypes.items()),
+        *(f"value of {n}: {a!r:.60} -> {b!r:.60}" for n, (a, b) in result.values.items()),
+    ]
+    lines = list(map(printable, lines))
+    beyond = {name: change for name, change in result.tensors.items() if change.beyond_tolerance}
+    if beyond:
+        rows = [
+            [name, _figure(c.max_error), _figure(c.relative_error), f"{100 * c.share:.3g}%"]
+            for name, c in beyond.items()
+        ]
+        lines += _table([["name", "max error", "relative", "changed"], *rows], width)
+    verdict = f"{'Same' if result.same else 'Different'}: {count(result.compared, 'tensor')}"
+    verdict += " in common" * (not result.same)
+    if beyond:
+        verdict += f", {len(beyond):,} with other values"
+    if tolerated := len(result.tensors) - len(beyond):
+        verdict += f", {tolerated:,} changed within the tolerance"
+    return "\n".join([*lines, verdict])

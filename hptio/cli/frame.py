@@ -1,8 +1,11 @@
 """What all commands share: how failures and warnings are shown, and the common options."""
 
 import json
+import math
 import sys
 import warnings
+from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import Any
 
 import click
@@ -19,8 +22,20 @@ def say(text: object, *, err: bool = False) -> None:
     click.echo("\n".join(map(printable, str(text).split("\n"))), err=err)
 
 
+def _as_json(value: Any) -> Any:
+    """What JSON has no form for, NaN and the infinities too, becomes its `repr`."""
+    if is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_number or isinstance(value, str | None) else repr(value)
+
+
 def say_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2))
+    click.echo(json.dumps(_as_json(value), indent=2))
 
 
 def _explain(error: Exception) -> str:
@@ -59,6 +74,16 @@ def _pairs(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) 
     return dict(value.split("=", 1) for value in values)
 
 
+def _by_glob(name: str, kind: Callable[..., Any], metavar: str, help: str) -> Any:
+    """An option that takes a value for all tensors, and GLOB=VALUE for some."""
+
+    def parse(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
+        parts = (text.rpartition("=") for text in texts)
+        return {glob or "*": kind(value, param, ctx) for glob, _, value in parts}
+
+    return click.option(name, multiple=True, metavar=f"[GLOB=]{metavar}", callback=parse, help=help)
+
+
 threads_option = click.option(
     "--threads", type=click.IntRange(1), help="Threads to use.  [default: one a core]"
 )
@@ -73,20 +98,21 @@ def output_options(command: Any) -> Any:
                 type=click.Choice(list(FORMATS), case_sensitive=False),
                 help="Format to write.  [default: by suffix, else hpt]",
             ),
-            click.option(
+            _by_glob(
                 "--compress",
-                type=click.Choice(list(LEVELS), case_sensitive=False),
-                help="Algorithm for .hpt.  [default: auto]",
+                click.Choice(list(LEVELS), case_sensitive=False),
+                "ALGO",
+                f"One of {', '.join(LEVELS)}.  [default: auto for .hpt]",
             ),
-            click.option(
-                "--level",
-                type=int,
-                help="Compression level; for auto, 1 is fastest and 9 smallest.",
-            ),
-            click.option(
+            _by_glob("--level", click.INT, "N", "For auto, 1 is fastest and 9 smallest."),
+            _by_glob(
                 "--endian",
-                type=click.Choice(ENDIANS, case_sensitive=False),
-                help="Byte order for .hpt.  [default: little]",
+                click.Choice(ENDIANS, case_sensitive=False),
+                "ORDER",
+                f"For .hpt: {', '.join(ENDIANS)}.  [default: little]",
+            ),
+            click.option(
+                "--max-shard-size", metavar="SIZE", help="Write a folder of shards, as of 5GB."
             ),
             click.option("--dtype", metavar="DTYPE", help="Cast floating tensors, as to bfloat16."),
             click.option(
@@ -96,6 +122,7 @@ def output_options(command: Any) -> Any:
                 callback=_pairs,
                 help="Add to the metadata. May be repeated.",
             ),
+            click.option("--dry-run", is_flag=True, help="Show what would be written."),
             click.option("--force", is_flag=True, help="Replace an existing destination."),
             threads_option,
             json_option,

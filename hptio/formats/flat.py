@@ -27,9 +27,8 @@ def flatten(root: Node, format: str) -> dict[str, StoredTensor]:
         elif leaf is not None:
             left_out.append(repr(name))
     if left_out:
-        warn(
-            f"{format} holds only tensors (.hpt holds everything); left out: {', '.join(left_out)}"
-        )
+        names = ", ".join(left_out)
+        warn(f"{format} holds only tensors (one .hpt file holds everything); left out: {names}")
     return tensors
 
 

@@ -1,61 +1,27 @@
-"""From tensors to a published file: all at once, or one at a time with `Writer`."""
+"""`Writer`: from tensors to a published checkpoint, one at a time."""
 
 import io
-import os
 import tempfile
 import threading
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Self
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.compress import Compress
-from hptio.errors import FormatError, HptioError, SchemaError, listing
+from hptio.compress.settings import Inherited, Settings
+from hptio.errors import HptioError, SchemaError
 from hptio.formats.content import Content, checked_metadata
+from hptio.formats.destination import Destination
 from hptio.formats.hpt.writer import HptWriter
-from hptio.formats.opening import weights_in
-from hptio.formats.registry import HPT, Format, choose
+from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import LocalFolder
-from hptio.storage.sink import Dest, Sink, publish
+from hptio.storage.sink import Dest, Sink
 from hptio.storage.source import FileSource
 from hptio.tensor import Tensor
 from hptio.tensor.frameworks import framework_of
-
-
-def file_for(dest: Dest, format: Format) -> Dest:
-    """`dest` itself, or the model file inside it if it is a folder."""
-    if not isinstance(dest, str | os.PathLike):
-        return dest
-    path = os.fspath(dest)
-    if "://" in path:
-        raise FormatError(f"cannot write to {path!r}: expected a local path or a file object")
-    if not (path.endswith("/") or os.path.isdir(path)):
-        return path
-    name = f"model{format.suffix}"
-    if os.path.isdir(path) and (
-        shards := [n for n in weights_in(LocalFolder(path)) if n.startswith(f"{name}.")]
-    ):
-        raise FormatError(
-            listing(f"{path} holds a sharded checkpoint, which would hide the new one", shards)
-        )
-    return os.path.join(path, name)
-
-
-def _publishing(dest: Dest, format: Format, durable: bool) -> AbstractContextManager[Sink]:
-    file = file_for(dest, format)
-    if isinstance(dest, str) and dest.endswith("/"):
-        os.makedirs(dest, exist_ok=True)
-    return publish(file, durable=durable)
-
-
-def write(content: Content, dest: Dest, format: Format, workers: Workers, *, durable: bool) -> int:
-    """Returns the size of the file."""
-    with _publishing(dest, format, durable) as sink:
-        format.write(content, sink, workers)
-    return sink.position
 
 
 class Writer:
@@ -73,30 +39,34 @@ class Writer:
         *,
         compress: Compress | str | None = None,
         format: str | None = None,
+        max_shard_size: int | str | None = None,
         metadata: Mapping[str, str] | None = None,
         durable: bool = True,
         threads: int | None = None,
         progress: bool = False,
     ) -> None:
-        self._dest, self._durable, self._threads, self._progress = dest, durable, threads, progress
-        self._format = choose(dest, format)
+        self._threads, self._progress = threads, progress
+        self._destination = Destination(dest, format, max_shard_size, durable)
+        self._format = self._destination.format
+        # Other formats start with their header, and shards are named by their number, so the
+        # tensors wait in a temporary .hpt.
+        self._spools = self._format is not HPT or self._destination.limit is not None
         self._compress = self._format.outermost(compress)
         self._metadata = checked_metadata(metadata)
         self._lock = threading.Lock()
         self._file: HptWriter | None = None
 
     def __enter__(self) -> Self:
-        self._names: dict[str, None] = {}
+        self._names: dict[str, Settings] = {}
         with ExitStack() as stack:
-            self._sink = stack.enter_context(_publishing(self._dest, self._format, self._durable))
+            if self._destination.limit is None:
+                sink = self._sink = stack.enter_context(self._destination.single_file())
             self._workers = stack.enter_context(
                 Workers(self._threads, "Saving" if self._progress else None)
             )
-            sink = self._sink
-            if self._format is not HPT:
-                # Other formats start with their header, so the tensors wait in a temporary .hpt.
+            if self._spools:
                 self._spool = stack.enter_context(
-                    tempfile.TemporaryFile(buffering=0, dir=sink.folder)
+                    tempfile.TemporaryFile(buffering=0, dir=self._destination.spool_folder())
                 )
                 sink = Sink(self._spool)
             self._file = HptWriter(sink, self._workers)
@@ -121,8 +91,8 @@ class Writer:
                 raise SchemaError(f"the tensor {name!r} has been added already")
             # Half a tensor cannot be taken back, so a failure here spoils the file for good.
             file, self._file = self._file, None
-            file.add([(stored, settings)])
-            self._file, self._names[str.__str__(name)] = file, None
+            file.add([(stored, Inherited("none").settings if self._spools else settings)])
+            self._file, self._names[str.__str__(name)] = file, settings
 
     def __exit__(
         self,
@@ -139,11 +109,17 @@ class Writer:
             if file is None:
                 raise HptioError("a write failed, so nothing was saved")
             file.finish_flat(list(self._names), self._metadata)
-            if self._format is not HPT:
-                spooled = HPT.read(FileSource(self._spool, "the temporary file"), True)
-                self._format.write(
-                    Content(spooled._root, self._metadata), self._sink, self._workers
-                )
+            if self._spools:
+                self._write_spooled()
+
+    def _write_spooled(self) -> None:
+        tensors = HPT.read(FileSource(self._spool, "the temporary file"), True)._root
+        settings = {tensors[name]: each for name, each in self._names.items()}
+        content = Content(tensors, self._metadata, self._compress.settings, settings)
+        if self._destination.limit is None:
+            self._format.write(content, self._sink, self._workers)
+        else:
+            self._destination.write(content, self._workers)
 
 
 def _as_stored(name: str, tensor: Any) -> StoredTensor:

@@ -5,10 +5,9 @@ from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import cast_floats
 from hptio.compress import Compress
 from hptio.errors import SchemaError, listing
-from hptio.formats import writing
 from hptio.formats.content import Content, checked_metadata
+from hptio.formats.destination import Destination
 from hptio.formats.opening import open_checkpoint
-from hptio.formats.registry import choose
 from hptio.runtime.workers import Workers
 from hptio.schema import records
 from hptio.schema.decode import Build, Decoder
@@ -30,6 +29,7 @@ def save(
     *,
     compress: Compress | str | None = None,
     format: str | None = None,
+    max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
     durable: bool = True,
     threads: int | None = None,
@@ -38,15 +38,16 @@ def save(
     """Save a dataclass, or any tree of tensors and plain values.
 
     `dest` is replaced whole or not at all. Without `format`, a known suffix decides, and otherwise
-    it is hpt. With `durable`, the data is on the disk when this returns.
+    it is hpt. With `max_shard_size`, such as "5GB", `dest` is a folder of shards. With `durable`,
+    the data is on the disk when this returns.
     """
-    chosen = choose(dest, format)
+    destination = Destination(dest, format, max_shard_size, durable)
     encoder = Encoder()
-    root = encoder.encode(obj, chosen.outermost(compress))
+    root = encoder.encode(obj, destination.format.outermost(compress))
     kept = obj.metadata if isinstance(obj, Checkpoint) else {}
     content = Content(root, kept | checked_metadata(metadata), settings=encoder.settings)
     with Workers(threads, "Saving" if progress else None) as workers:
-        writing.write(content, dest, chosen, workers, durable=durable)
+        destination.write(content, workers)
 
 
 def hint_for(cls: Any) -> Hint:

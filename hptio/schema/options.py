@@ -10,6 +10,7 @@ from hptio.tensor.frameworks import Framework
 class SaveOptions(TypedDict, total=False):
     compress: Compress | str | None
     format: str | None
+    max_shard_size: int | str | None
     metadata: Mapping[str, str] | None
     durable: bool
     threads: int | None

@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from typing import IO, NamedTuple, TypeAlias
 
+from hptio.errors import warn
 from hptio.runtime.extras import require
 from hptio.storage.source import BytesSource, Source, open_path, open_stream
 
@@ -23,7 +24,10 @@ class Folder(ABC):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """The files directly inside."""
+        """The files directly inside. Where listing is slow, the usual weights may stand for all."""
+
+    def all_names(self) -> list[str]:
+        return self.names()
 
     @abstractmethod
     def open(self, name: str) -> Source:
@@ -60,12 +64,22 @@ class HubFolder(Folder):
                 continue
             return [usual]
         try:
-            files = self._hub.list_repo_files(self._repo, revision=self._revision)
+            return self._listing()
         except Exception:  # Offline, the type depends on the HTTP library.
-            files = [name for name in _TORCH_NAMES if self._is_cached(name)]
-            if not files:
-                raise
-            return files
+            if files := [name for name in _TORCH_NAMES if self._is_cached(name)]:
+                return files
+            raise
+
+    def all_names(self) -> list[str]:
+        try:
+            return self._listing()
+        except Exception:
+            cached = os.path.dirname(self._fetch(self.names()[0]))
+            warn(f"{self.name} cannot be listed, so only its files in the cache are used")
+            return LocalFolder(cached).names()
+
+    def _listing(self) -> list[str]:
+        files = self._hub.list_repo_files(self._repo, revision=self._revision)
         inside = (
             file.removeprefix(self._prefix) for file in files if file.startswith(self._prefix)
         )

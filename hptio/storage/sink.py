@@ -55,7 +55,7 @@ def _link_unnamed(descriptor: int, path: str) -> None:
         os.close(descriptors)
 
 
-def _sync_folder(folder: str) -> None:
+def sync_folder(folder: str) -> None:
     try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -102,7 +102,7 @@ def _replacing(path: str, old: os.stat_result | None, durable: bool) -> Iterator
             os.unlink(temporary)
         raise
     if durable:
-        _sync_folder(folder)
+        sync_folder(folder)
 
 
 @contextmanager

@@ -1,30 +1,58 @@
-from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Unpack
 
+from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import cast_floats
+from hptio.checkpoint.tree import dotted, leaves
+from hptio.errors import warn
 from hptio.formats.opening import open_checkpoint
+from hptio.safetensors.sources import read_config
+from hptio.schema.values import MismatchError
 from hptio.storage.folder import Src
 from hptio.storage.sink import Dest
 from hptio.tools.dequantize import dequantized
+from hptio.tools.editing import Renames, filtered, renamed, subtree_of, unwrapped
 from hptio.tools.output import Output, OutputOptions, Written
+from hptio.tools.patterns import Globs, listed, matches
+
+
+def _report_quantised_config(source: Checkpoint) -> None:
+    with suppress(MismatchError):
+        if "quantization_config" in read_config(source):
+            warn("the copy of config.json still has its quantization_config; remove that")
 
 
 def convert(
     src: Src,
     dest: Dest,
     *,
-    dtype: Any = None,
-    keep: str | Iterable[str] = (),
     dequantize: bool = False,
+    subtree: str | None = None,
+    unwrap: bool = False,
+    include: Globs = (),
+    exclude: Globs = (),
+    rename: Renames = (),
+    dtype: Any = None,
+    keep: Globs = (),
     **options: Unpack[OutputOptions],
 ) -> Written:
     """Write a checkpoint in another format or with other settings, a few chunks at a time.
 
-    `dtype` casts the floating tensors, but for those that a glob in `keep` matches. `dequantize`
-    expands quantised weights first. `metadata` is added to that of the source. An existing `dest`
-    is replaced only with `force`.
+    The options apply in the order of the signature, each to the names that the one before left.
+    `dequantize` expands quantised weights. `unwrap` removes the segments `module` and `_orig_mod`.
+    `rename` maps regular expressions to replacements. `dtype` casts the floating tensors, but for
+    those that a glob in `keep` matches. `compress`, `level` and `endian` take a value, or values
+    by glob. `metadata` is added to that of the source. Only `force` replaces existing files.
     """
-    output = Output(dest, **options)
+    output, keep = Output(dest, **options), listed(keep)
     with open_checkpoint(src, dequantize=dequantize) as source:
         root = dequantized(source) if dequantize else source._root
-        return output.write(cast_floats(root, dtype, keep), source, "Converting")
+        root = root if subtree is None else subtree_of(root, subtree)
+        root = unwrapped(root) if unwrap else root
+        root = renamed(filtered(root, include, exclude), rename)
+        for glob in keep:
+            matches("keep", glob, [dotted(path) for path, _ in leaves(root)])
+        written = output.write(cast_floats(root, dtype, keep), source, "Converting")
+        if dequantize and "config.json" in written.files:
+            _report_quantised_config(source)
+        return written

@@ -6,24 +6,52 @@ from typing import Any
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import dotted, leaves
 from hptio.formats.opening import open_checkpoint
+from hptio.runtime.scratch import Scratch
+from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src
+from hptio.tools.statistics import statistics
 
 
-def summarise(src: Src) -> dict[str, Any]:
-    """Totals count tied tensors once."""
+def _measure(tensors: list[StoredTensor], workers: Workers) -> dict[StoredTensor, Any]:
+    results = {}
+    workers.expect(sum(tensor.nbytes for tensor in tensors))
+
+    def measure(tensor: StoredTensor, scratch: Scratch) -> None:
+        found = statistics(tensor)
+        results[tensor] = found and vars(found)
+        workers.advance(tensor.nbytes)
+
+    workers.run(measure, tensors)
+    return results
+
+
+def summarise(
+    src: Src, *, stats: bool = False, threads: int | None = None, progress: bool = False
+) -> dict[str, Any]:
+    """Totals count tied tensors once. Only `stats` reads more than the header."""
     with open_checkpoint(src) as checkpoint:
         first_names: dict[StoredTensor, str] = {}
-        tensors = []
+        rows = []
         for path, leaf in leaves(checkpoint._root):
             if isinstance(leaf, StoredTensor):
                 name = dotted(path)
-                tensors.append({"name": name, **vars(leaf.meta), "tied_to": first_names.get(leaf)})
+                row = {"name": name, **vars(leaf.meta), "tied_to": first_names.get(leaf)}
+                rows.append((leaf, row))
                 first_names.setdefault(leaf, name)
+        if stats:
+            with Workers(threads, "Measuring" if progress else None) as workers:
+                measured = _measure(list(first_names), workers)
+            for tensor, row in rows:
+                row["stats"] = measured[tensor]
+    dtypes: dict[str, int] = {}
+    for tensor in first_names:
+        dtypes[tensor.dtype] = dtypes.get(tensor.dtype, 0) + math.prod(tensor.shape)
     return {
         "format": checkpoint.format,
-        "parameters": sum(math.prod(tensor.shape) for tensor in first_names),
+        "parameters": sum(dtypes.values()),
+        "dtypes": dtypes,
         "nbytes": sum(tensor.nbytes for tensor in first_names),
         "stored_bytes": checkpoint._stored_bytes,
         "metadata": checkpoint.metadata,
-        "tensors": tensors,
+        "tensors": [row for _, row in rows],
     }

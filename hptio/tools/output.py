@@ -1,20 +1,20 @@
 """The writing half of `convert` and `merge`."""
 
 import errno
-import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
-from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.tree import Node, tensors_of
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.tree import Node, dotted, leaves, tensors_of
 from hptio.compress import Compress
-from hptio.formats import writing
 from hptio.formats.content import Content, checked_metadata
-from hptio.formats.registry import choose
+from hptio.formats.destination import Destination
 from hptio.runtime.workers import Workers
-from hptio.storage.sink import Dest, is_stream
+from hptio.storage.sink import Dest
+from hptio.tools.companions import companions_of
+from hptio.tools.patterns import ByGlob, CompressionRules
 
 
 @dataclass(frozen=True)
@@ -26,18 +26,32 @@ class Written:
     source_bytes: int
     stored_bytes: int
     seconds: float
+    files: list[str]
+    #: Only after a dry run: each tensor's name, dtype, shape, size and settings.
+    plan: list[dict[str, Any]] | None = None
 
 
 class OutputOptions(TypedDict, total=False):
     format: str | None
-    compress: Compress | str | None
-    level: int | None
-    endian: str | None
+    compress: ByGlob[Compress | str]
+    level: ByGlob[int]
+    endian: ByGlob[str]
+    max_shard_size: int | str | None
     metadata: Mapping[str, str] | None
     force: bool
+    dry_run: bool
     durable: bool
     threads: int | None
     progress: bool
+
+
+def _plan(content: Content) -> list[dict[str, Any]]:
+    return [
+        {"name": dotted(path), "dtype": leaf.dtype, "shape": leaf.shape, "nbytes": leaf.nbytes}
+        | content.settings.get(leaf, content.default)._asdict()
+        for path, leaf in leaves(content.root)
+        if isinstance(leaf, StoredTensor)
+    ]
 
 
 class Output:
@@ -48,42 +62,53 @@ class Output:
         dest: Dest,
         *,
         format: str | None = None,
-        compress: Compress | str | None = None,
-        level: int | None = None,
-        endian: str | None = None,
+        compress: ByGlob[Compress | str] = None,
+        level: ByGlob[int] = None,
+        endian: ByGlob[str] = None,
+        max_shard_size: int | str | None = None,
         metadata: Mapping[str, str] | None = None,
         force: bool = False,
+        dry_run: bool = False,
         durable: bool = True,
         threads: int | None = None,
         progress: bool = False,
     ) -> None:
         self._started = time.perf_counter()
-        self._dest, self._durable, self._threads, self._progress = dest, durable, threads, progress
-        self._format = choose(dest, format)
-        self._settings = self._format.outermost(compress, level, endian).settings
+        self._force, self._dry_run = force, dry_run
+        self._threads, self._progress = threads, progress
+        self._destination = Destination(dest, format, max_shard_size, durable)
+        self._rules = CompressionRules(self._destination.format, compress, level, endian)
         self._metadata = checked_metadata(metadata)
-        file = writing.file_for(dest, self._format)
-        if not force and isinstance(file, str) and os.path.lexists(file) and not is_stream(file):
-            raise FileExistsError(errno.EEXIST, "it exists, and only --force replaces it", file)
+        self._refuse_existing()
+
+    def _refuse_existing(self, companions: Iterable[str] = ()) -> None:
+        if not self._force and (files := self._destination.replaced(companions)):
+            raise FileExistsError(errno.EEXIST, "it exists, and only --force replaces it", files[0])
 
     def write(self, root: Node, source: Checkpoint, activity: str) -> Written:
-        """Write a tree that was made from `source`, whose metadata it keeps."""
+        """Write a tree that was made from `source`, whose metadata and companions it keeps."""
         content = Content(
             root,
             source.metadata | self._metadata,
-            self._settings,
-            safetensors_header=source._safetensors_header,
+            self._rules.default,
+            self._rules.settings(root),
+            source._safetensors_header,
         )
-        with Workers(self._threads, activity if self._progress else None) as workers:
-            stored_bytes = writing.write(
-                content, self._dest, self._format, workers, durable=self._durable
-            )
+        companions = companions_of(source, self._destination.folder)
+        copied = [name for _, name in companions]
+        self._refuse_existing(copied)
+        if self._dry_run:
+            sizes = dict.fromkeys(self._destination.rehearse(content), 0)
+        else:
+            with Workers(self._threads, activity if self._progress else None) as workers:
+                sizes = self._destination.write(content, workers, companions)
         tensors = tensors_of(root)
-        nbytes = sum(tensor.nbytes for tensor in tensors)
         return Written(
             len(tensors),
-            nbytes,
+            sum(tensor.nbytes for tensor in tensors),
             source._stored_bytes,
-            stored_bytes,
+            sum(sizes.values()),
             time.perf_counter() - self._started,
+            [*sizes, *copied],
+            _plan(content) if self._dry_run else None,
         )

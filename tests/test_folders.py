@@ -1,0 +1,262 @@
+"""Shards, and folders that change all at once."""
+
+import errno
+import io
+import json
+import os
+import stat
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import hptio
+from hptio import HptioWarning
+from hptio.storage import staging
+from tests.support import assert_same, peak_mebibytes, run_python, weights
+
+OLD, NEW = (
+    {f"layers.{n}.weight": weights((10, 25), seed=seed + n) for n in range(6)} for seed in (0, 9)
+)
+
+
+def shard_names(count, suffix="safetensors", stem="model"):
+    names = [f"{stem}-{n + 1:05}-of-{count:05}.{suffix}" for n in range(count)]
+    return [*names, f"{stem}.{suffix}.index.json"]
+
+
+def listed(folder):
+    return sorted(os.listdir(folder))
+
+
+def refuse(*args, **options):
+    raise OSError(errno.EINVAL, "not on this file system")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.mark.parametrize("size", [2000, "2kB", "2 KiB", "0.0025MB"])
+def test_shards_have_the_hubs_names_and_index(out, size):
+    hptio.save(OLD, out, format="safetensors", max_shard_size=size, metadata={"k": "v"})
+    assert listed(out) == shard_names(3) and listed(out.parent) == ["out"]
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    assert index["metadata"] == {"total_size": 6000} and list(index["weight_map"]) == list(OLD)
+    for name, file in index["weight_map"].items():
+        assert_same(safetensors.numpy.load_file(out / file)[name], OLD[name])
+    with hptio.open(out) as checkpoint:
+        assert checkpoint.metadata == {"k": "v"}
+
+
+def test_every_way_of_writing_shards(tmp_path, path):
+    @dataclass
+    class Pair(hptio.FromSafeTensors):
+        a: np.ndarray
+        b: np.ndarray
+
+    hptio.save(OLD, path)
+    hptio.convert(path, tmp_path / "converted", max_shard_size=3000)
+    hptio.merge([path, path], tmp_path / "merged", max_shard_size=3000)
+    with hptio.Writer(tmp_path / "written", max_shard_size=3000) as writer:
+        for name, tensor in OLD.items():
+            writer.add(name, tensor, "gzip")
+    for name in ("converted", "merged", "written"):
+        assert listed(tmp_path / name) == shard_names(2, "hpt")
+        assert_same(hptio.load(tmp_path / name), OLD)
+    with hptio.open(tmp_path / "written") as checkpoint:
+        assert {tensor.meta.algo for tensor in checkpoint.values()} == {"gzip"}
+    pair = Pair(weights(9), weights(9, seed=1))
+    pair.to_safetensors(tmp_path / "pair", max_shard_size=1)
+    assert listed(tmp_path / "pair") == shard_names(2)
+    assert_same(Pair.from_safetensors(tmp_path / "pair"), pair)
+
+
+@pytest.mark.parametrize("format", ["hpt", "safetensors", "torch"])
+def test_ties_load_under_every_name(out, format):
+    tree = OLD | {"head": OLD["layers.0.weight"]}
+    hptio.save(tree, out, format=format, max_shard_size=2000)
+    loaded = hptio.load(out, framework="numpy")
+    assert_same(loaded, tree)
+    assert (loaded["head"] is loaded["layers.0.weight"]) == (format != "safetensors")
+
+
+def test_torch_shards_keep_a_state_dicts_metadata(out):
+    state = torch.nn.BatchNorm1d(100).state_dict()
+    hptio.save(state, out, format="torch", max_shard_size=900)
+    assert listed(out) == shard_names(2, "bin", "pytorch_model")
+    first = torch.load(out / listed(out)[0], weights_only=True)
+    assert isinstance(first, OrderedDict) and first._metadata == state._metadata
+
+
+def test_plain_values_stay_in_one_file_and_are_named_with_shards(out):
+    tree = {"net": list(OLD.values()), "step": 7}
+    hptio.save(tree, out, max_shard_size="1GB")
+    assert listed(out) == ["model.hpt"]
+    assert_same(hptio.load(out), tree)
+    with pytest.warns(HptioWarning, match="left out: 'step'"):
+        hptio.save(tree, out, max_shard_size=3000)
+    assert list(hptio.load(out)) == [f"net.{n}" for n in range(6)]
+
+
+@pytest.mark.parametrize("size", [0, -1, "five", "5XB", True])
+def test_a_wrong_size_is_refused(out, size):
+    with pytest.raises(ValueError, match="such as '5GB'"):
+        hptio.save(OLD, out, max_shard_size=size)
+
+
+def test_what_cannot_be_sharded_is_refused(out, path):
+    with pytest.raises(ValueError, match="needs a folder"):
+        hptio.save(OLD, io.BytesIO(), max_shard_size=1)
+    with pytest.raises(hptio.FormatError, match="npz is never sharded"):
+        hptio.save(OLD, out, format="npz", max_shard_size=1)
+    path.touch()
+    with pytest.raises(NotADirectoryError):
+        hptio.save(OLD, path, max_shard_size=1)
+
+
+LAYOUTS = [("hpt", None), ("hpt", 2000), ("safetensors", 3000), ("torch", 1000), ("npz", None)]
+
+
+@pytest.mark.parametrize("before", LAYOUTS)
+@pytest.mark.parametrize("after", [*LAYOUTS, ("safetensors", 1000)])
+def test_nothing_stale_stays(tmp_path, out, before, after):
+    for tree, dest, (format, size) in [(OLD, out, before), (NEW, out, after), (NEW, "new", after)]:
+        hptio.save(tree, f"{tmp_path / dest}/", format=format, max_shard_size=size, durable=False)
+    assert listed(out) == listed(tmp_path / "new") and listed(tmp_path) == ["new", "out"]
+    assert_same(hptio.load(out, framework="numpy"), NEW)
+
+
+def test_the_folder_and_its_other_files_stay_the_same_ones(out, monkeypatch):
+    hptio.save(OLD, out, max_shard_size=2000)
+    (out / "logs").mkdir()
+    (out / "logs/loss.txt").write_text("0.1")
+    (out / "link").symlink_to("logs")
+    (out / "model.hpt.index.json").chmod(0o640)
+    kept = [out, out / "logs", out / "logs/loss.txt", out / "link"]
+    inodes = [each.lstat().st_ino for each in kept]
+    monkeypatch.chdir(out)
+    hptio.save(NEW, ".", max_shard_size=3000)
+    assert [each.lstat().st_ino for each in kept] == inodes
+    assert stat.S_IMODE((out / "model.hpt.index.json").stat().st_mode) == 0o640
+    assert_same(hptio.load("."), NEW)
+
+
+def test_a_file_written_during_the_swap_is_kept(out, monkeypatch):
+    hptio.save(OLD, out, max_shard_size=2000)
+    move_in = staging._move_in
+    monkeypatch.setattr(staging, "_move_in", lambda *a: ((out / "late").touch(), move_in(*a)))
+    hptio.save(NEW, out, max_shard_size=3000)
+    assert listed(out) == ["late", *shard_names(2, "hpt")]
+
+
+# Four files take three calls each, and the twin one. Then comes the first swap.
+@pytest.mark.parametrize("step", [2, 12, 13, 16, 19])
+def test_a_crash_leaves_the_old_weights_or_the_new(out, path, step):
+    hptio.save(OLD, out, max_shard_size=2000)
+    hptio.save(NEW, path)
+    code = """
+import itertools, os, sys, hptio
+calls = itertools.count()
+def dying(call):
+    return lambda *a, **k: os._exit(9) if next(calls) == int(sys.argv[3]) else call(*a, **k)
+os.fsync, os.replace = dying(os.fsync), dying(os.replace)
+hptio.convert(sys.argv[1], sys.argv[2], max_shard_size=2000, force=True)
+"""
+    assert run_python(code, path, out, step).returncode == 9
+    assert_same(hptio.load(out), OLD if step < 13 else NEW)
+
+
+def test_a_failure_leaves_no_trace(out):
+    with pytest.raises(hptio.FormatError, match="'z'"):
+        hptio.save(OLD | {"z": np.ones(1, complex)}, out, format="safetensors", max_shard_size=2000)
+    assert listed(out.parent) == []
+
+
+@pytest.mark.parametrize("missing", [(staging, "_exchange"), (os, "link")])
+def test_without_an_atomic_swap_shards_are_not_replaced(out, monkeypatch, missing):
+    monkeypatch.delattr(os, "O_TMPFILE")
+    monkeypatch.setattr(*missing, refuse)
+    hptio.save(NEW, f"{out}/")
+    hptio.save(OLD, out, max_shard_size=2000)
+    with pytest.raises(OSError, match="write to a new folder"):
+        hptio.save(NEW, out, max_shard_size=2000)
+    assert listed(out) == shard_names(3, "hpt") and listed(out.parent) == ["out"]
+    assert_same(hptio.load(out), OLD)
+
+
+def test_weights_under_other_names_are_kept_and_never_win(out):
+    out.mkdir()
+    hptio.save(OLD, out / "other.hpt")
+    with pytest.raises(hptio.FormatError, match=r"would hide the new:\n  'other\.hpt'"):
+        hptio.save(NEW, out, format="torch")
+    with pytest.warns(HptioWarning, match=r"also holds 'other\.hpt'"):
+        hptio.save(NEW, out)
+    assert listed(out) == ["model.hpt", "other.hpt"]
+
+
+def test_a_models_folder_converts_with_its_config_and_tokenizer(tmp_path, out):
+    cache, blobs = tmp_path / "cache", tmp_path / "blobs"
+    hptio.save(OLD, blobs, format="safetensors", max_shard_size=3000)
+    wanted = ["config.json", "merges.txt", "tokenizer.model", "tokenizer_config.json"]
+    for name in [*wanted, "pytorch_model.bin", "optimizer.pt", "model.onnx"]:
+        (blobs / name).write_text(name)
+    cache.mkdir()
+    for blob in blobs.iterdir():
+        (cache / blob.name).symlink_to(blob)
+    hptio.convert(cache, f"{out}/")
+    assert listed(out) == sorted([*wanted, "model.hpt"])
+    assert all((out / n).read_text() == n and not (out / n).is_symlink() for n in wanted)
+    with pytest.raises(FileExistsError, match="--force"):
+        hptio.convert(cache, out, format="safetensors")
+    # In place, the links go and their targets stay.
+    before = {blob: blob.read_bytes() for blob in blobs.iterdir()}
+    hptio.convert(
+        cache, cache, format="safetensors", max_shard_size=3000, dtype="float16", force=True
+    )
+    assert before == {blob: blob.read_bytes() for blob in blobs.iterdir()}
+    assert_same(hptio.load(cache), {name: t.astype(np.float16) for name, t in OLD.items()})
+
+
+@pytest.mark.network
+def test_transformers_gives_the_same_logits_after_a_round_trip(tmp_path, out):
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M"
+    hptio.convert(f"hf://{name}", f"{tmp_path}/packed/")
+    hptio.convert(tmp_path / "packed", out, format="safetensors", max_shard_size="100MB")
+    assert [each for each in listed(out) if each.startswith("model")] == shard_names(3)
+    logits = []
+    for src in (name, out):
+        tokens = transformers.AutoTokenizer.from_pretrained(src)("Hello there", return_tensors="pt")
+        with torch.no_grad():
+            logits.append(transformers.AutoModelForCausalLM.from_pretrained(src)(**tokens).logits)
+    assert torch.equal(*logits)
+
+
+@pytest.mark.large
+def test_three_gigabytes_convert_in_bounded_memory(tmp_path):
+    tree = {
+        "huge": np.broadcast_to(weights(1_000_003), (540, 1_000_003)),
+        "rest": np.broadcast_to(weights(1_000_003, seed=1), (210, 1_000_003)),
+    }
+    first = last = tmp_path / "first.hpt"
+    peaks = {}
+    try:
+        hptio.save(tree, first, durable=False)
+        for suffix in ("safetensors", "pt", "npz", "hpt"):
+            dest = tmp_path / f"next.{suffix}"
+            peaks[suffix] = peak_mebibytes("convert", last, dest)
+            if last != first:
+                last.unlink()
+            last = dest
+        peaks["diff"] = peak_mebibytes("diff", first, last)
+    finally:
+        for file in tmp_path.iterdir():
+            file.unlink()
+    print(peaks)
+    assert max(peaks.values()) < 256
