@@ -1,5 +1,7 @@
+import os
 import shutil
 import sys
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -36,7 +38,11 @@ def _destination(dest: str) -> Dest:
 
 
 def _width() -> int:
-    return shutil.get_terminal_size((sys.maxsize, 0)).columns
+    """Behind a pipe, as to a pager, standard error still knows the terminal."""
+    fallback = sys.maxsize
+    with suppress(OSError, ValueError):
+        fallback = os.get_terminal_size(sys.stderr.fileno()).columns or fallback
+    return shutil.get_terminal_size((fallback, 0)).columns
 
 
 def _report(result: Written, dest: str, as_json: bool) -> None:

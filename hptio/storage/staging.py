@@ -79,7 +79,7 @@ def _swap_in(new: str, folder: str, stale: Collection[str], durable: bool) -> bo
         return False
     try:
         known = _mirror(new, twin, (), False)
-        known |= _mirror(folder, twin, {*stale, *os.listdir(new)}, durable)
+        known |= _mirror(folder, twin, {*stale, *os.listdir(new), os.path.basename(new)}, durable)
         shutil.copymode(folder, twin)
         _exchange(twin, folder)
     except BaseException as error:
@@ -90,7 +90,7 @@ def _swap_in(new: str, folder: str, stale: Collection[str], durable: bool) -> bo
     # From here on the folder shows the new files. After a failure the original stays beside it.
     if durable:
         sync_folder(os.path.dirname(folder))
-    _move_in(new, twin, stale, durable)
+    _move_in(os.path.join(twin, os.path.basename(new)), twin, stale, durable)
     _exchange(twin, folder)
     if durable:
         sync_folder(os.path.dirname(folder))
@@ -127,26 +127,23 @@ def publish_folder(
     folder = os.path.realpath(path)
     parent = os.path.dirname(folder)
     _make_folders(parent, durable)
-    beside = not os.path.isdir(folder) or (
-        os.access(parent, os.W_OK) and not os.path.ismount(folder)
-    )
-    new = os.path.join(parent if beside else folder, f".hptio-{os.urandom(8).hex()}.tmp")
+    # Inside a folder that exists, the files are on its file system even if it is a mount point.
+    exists = os.path.isdir(folder)
+    new = os.path.join(folder if exists else parent, f".hptio-{os.urandom(8).hex()}.tmp")
     try:
         os.mkdir(new)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     try:
         yield new
-        if not os.path.isdir(folder):
+        if not exists:
             os.rename(new, folder)
             if durable:
                 sync_folder(parent)
             return
-        if not os.access(folder, os.W_OK):
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
         _keep_modes(new, folder)
         if len({*os.listdir(new), *stale}) > 1:
-            if beside and _swap_in(new, folder, stale, durable):
+            if _swap_in(new, folder, stale, durable):
                 return
             if only_atomically:
                 raise OSError(
