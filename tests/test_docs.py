@@ -13,7 +13,10 @@ EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if EXAMPLE.search(page.read_text())]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+README = pytest.param(ROOT / "README.md", marks=pytest.mark.network)
+
+
+@pytest.mark.parametrize("page", [*PAGES, README], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "example", types.ModuleType("example"))

@@ -10,21 +10,9 @@ namespace {
 constexpr Isa kIsa = Isa::kAvx2;
 constexpr size_t kWidth = 32, kAlignment = 32;
 #include "elementwise/loops.inc"
+#include "elementwise/vector_casts.inc"
 
 bool any_nan(__m256 a, __m256 b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)); }
-
-// `fast` converts 16 elements, unless there is a NaN among them: the instructions would change its
-// bits in another way than NumPy does.
-template <class To, class From, bool (*fast)(To*, const From*)>
-void cast_loop(void* out, const void* const* inputs, size_t n) {
-  To* to = static_cast<To*>(out);
-  const From* from = static_cast<const From*>(inputs[0]);
-#pragma GCC unroll 2
-  for (size_t i = 0; i < n; i += 16) {
-    if (!fast(to + i, from + i)) [[unlikely]]
-      std::transform(from + i, from + i + 16, to + i, Cast<To>{});
-  }
-}
 
 bool widen_float16(float* to, const Float16* from) {
   const auto* halves = reinterpret_cast<const __m128i*>(from);
@@ -67,17 +55,6 @@ bool narrow_to_bfloat16(BFloat16* to, const float* from) {
   const __m256i rounded = _mm256_sub_epi16(high, _mm256_cmpgt_epi16(excess, __m256i{}));
   _mm256_store_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(rounded, 0b11011000));
   return !any_nan(a, b);
-}
-
-template <class To, class From, bool (*fast)(To*, const From*)>
-void declare_cast(Kernels& kernels) {
-  kernels.push_back({.operation = "cast",
-                     .out = kElementType<To>,
-                     .inputs = kElementTypes<From>,
-                     .loop = cast_loop<To, From, fast>,
-                     .isa = kIsa,
-                     .width = 16,
-                     .alignment = 32});
 }
 
 }  // namespace

@@ -54,6 +54,9 @@ void declare_arithmetic(Kernels& kernels);
 void declare_casts(Kernels& kernels);
 void declare_gathers_and_reductions(Kernels& kernels);
 }  // namespace scalar
+namespace neon {
+void declare_kernels(Kernels& kernels);
+}
 namespace avx2 {
 void declare_kernels(Kernels& kernels);
 }

@@ -15,6 +15,9 @@ constexpr uint32_t crc_times_x(uint32_t remainder) {
 namespace scalar {
 uint32_t crc32c_update(uint32_t crc, Bytes data);
 }
+namespace neon {
+uint32_t crc32c_update(uint32_t crc, Bytes data);
+}
 namespace avx2 {
 uint32_t crc32c_update(uint32_t crc, Bytes data);
 }

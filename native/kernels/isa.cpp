@@ -4,6 +4,10 @@
 #include <stdexcept>
 #include <string>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace hptio {
 namespace {
 
@@ -14,7 +18,10 @@ std::atomic<Isa>& selected() {
 
 }  // namespace
 
-std::string_view name_of(Isa isa) { return isa == Isa::kAvx2 ? "avx2" : "scalar"; }
+std::string_view name_of(Isa isa) {
+  constexpr std::string_view names[] = {"scalar", "avx2", "neon"};
+  return names[static_cast<int>(isa)];
+}
 
 std::vector<Isa> supported_isas() {
   std::vector<Isa> isas{Isa::kScalar};
@@ -25,6 +32,10 @@ std::vector<Isa> supported_isas() {
       __builtin_cpu_supports("pclmul")) {
     isas.push_back(Isa::kAvx2);
   }
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_CRC32) isas.push_back(Isa::kNeon);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  isas.push_back(Isa::kNeon);
 #endif
   return isas;
 }

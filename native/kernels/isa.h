@@ -20,7 +20,7 @@
 
 namespace hptio {
 
-enum class Isa { kScalar, kAvx2 };
+enum class Isa { kScalar, kAvx2, kNeon };
 
 std::string_view name_of(Isa isa);
 

@@ -77,6 +77,9 @@ const PlaneKernels& plane_kernels();
 namespace scalar {
 extern const PlaneKernels kPlaneKernels;
 }
+namespace neon {
+extern const PlaneKernels kPlaneKernels;
+}
 namespace avx2 {
 extern const PlaneKernels kPlaneKernels;
 }

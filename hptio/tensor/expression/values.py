@@ -132,8 +132,9 @@ def cast(operand: Operand, dtype: DType, saturate: bool = False) -> Value:
                 ),
                 dtype,
             )
-        if computed_as(value.dtype).bits >= dtype.bits:
-            value = elementwise("clamp", value, largest(dtype))
+        value = elementwise(
+            "clamp", cast(value, dtype) if dtype is DType.float64 else value, largest(dtype)
+        )
     return Value("cast", dtype, value.shape, (value,))
 
 
