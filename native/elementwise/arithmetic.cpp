@@ -3,6 +3,8 @@
 void hptio::scalar::declare_arithmetic(Kernels& kernels) {
   constexpr ComputeTypes types;
   declare_simple_operations(kernels, types);
+  declare<op::widen_multiply, 0b10, BFloat16, float>(kernels, "multiply");
+  declare<op::widen_multiply_add, 0b010, BFloat16, float, float>(kernels, "multiply_add");
   declare_binary<op::remainder>(kernels, "remainder", types);
   declare_binary<op::pow>(kernels, "pow", types);
   declare_binary<op::hypot>(kernels, "hypot", types);

@@ -57,6 +57,36 @@ bool narrow_to_bfloat16(BFloat16* to, const float* from) {
   return !any_nan(a, b);
 }
 
+template <bool adds>
+void scale_bfloat16(void* out, const void* const* inputs, size_t n) {
+  const auto* halves = static_cast<const __m128i*>(inputs[0]);
+  const __m256 factor = _mm256_broadcast_ss(static_cast<const float*>(inputs[1]));
+  const auto* addends = adds ? static_cast<const float*>(inputs[2]) : nullptr;
+  // With the eight values in both lanes, one shuffle moves each to the top of a float.
+  const __m256i widening = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1,
+                                             0x0908, -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E);
+#pragma GCC unroll 4
+  for (size_t i = 0; i < n; i += 8) {
+    __builtin_prefetch(halves + i / 8 + 256);
+    const __m256i both = _mm256_broadcastsi128_si256(_mm_loadu_si128(halves + i / 8));
+    const __m256 product = _mm256_castsi256_ps(_mm256_shuffle_epi8(both, widening)) * factor;
+    _mm256_store_ps(static_cast<float*>(out) + i,
+                    adds ? product + _mm256_loadu_ps(addends + i) : product);
+  }
+}
+
+template <class... Addend>
+void declare_scaling(Kernels& kernels, std::string_view name) {
+  kernels.push_back({.operation = name,
+                     .out = kElementType<float>,
+                     .inputs = kElementTypes<BFloat16, float, Addend...>,
+                     .loop = scale_bfloat16<sizeof...(Addend) == 1>,
+                     .isa = kIsa,
+                     .width = 8,
+                     .alignment = kAlignment,
+                     .scalars = 0b10});
+}
+
 }  // namespace
 
 void declare_kernels(Kernels& kernels) {
@@ -65,6 +95,8 @@ void declare_kernels(Kernels& kernels) {
                       Types<float, double>{});
   declare_cast_matrix(kernels, Float8Types{}, Types<float>{});
   declare_cast_matrix(kernels, Types<float>{}, Float8Types{});
+  declare_scaling<>(kernels, "multiply");
+  declare_scaling<float>(kernels, "multiply_add");
   declare_cast<float, BFloat16, widen_bfloat16>(kernels);
   declare_cast<float, Float16, widen_float16>(kernels);
   declare_cast<Float16, float, narrow_to_float16>(kernels);

@@ -136,6 +136,12 @@ constexpr auto isinf = []<class T>(T x) -> bool {
 // Two steps of a weighted sum in one pass. Both are rounded, as they would be apart.
 constexpr auto multiply_add = []<Real T>(T x, T factor, T addend) { return x * factor + addend; };
 
+// The same two for bfloat16 weights, which saves the pass that would widen them.
+constexpr auto widen_multiply = [](BFloat16 x, float factor) { return x.widened() * factor; };
+constexpr auto widen_multiply_add = [](BFloat16 x, float factor, float addend) {
+  return x.widened() * factor + addend;
+};
+
 constexpr auto where = []<class T>(bool condition, T a, T b) { return condition ? a : b; };
 
 }  // namespace hptio::op

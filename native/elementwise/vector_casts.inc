@@ -8,6 +8,8 @@ void cast_loop(void* out, const void* const* inputs, size_t n) {
   const From* from = static_cast<const From*>(inputs[0]);
 #pragma GCC unroll 2
   for (size_t i = 0; i < n; i += 16) {
+    __builtin_prefetch(from + i + 1024);
+    __builtin_prefetch(to + i + 1024);
     if (!fast(to + i, from + i)) [[unlikely]] {
       std::transform(from + i, from + i + 16, to + i, Cast<To>{});
     }

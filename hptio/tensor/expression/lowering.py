@@ -51,19 +51,40 @@ def _is_leaf(value: Value) -> bool:
     return not value.operands or value.operation in REDUCTIONS
 
 
-def _with_products_folded(steps: list[_Step]) -> list[_Step]:
-    """Merges `x * scalar` into the addition that is its only user, which saves a pass."""
+def _joined(first: _Step, second: _Step) -> _Step | None:
+    """One step for a widening and the arithmetic on it, or for `x * scalar` and an addition."""
+    operation, scalars, inputs = second.kernel.operation, second.kernel.scalars, second.inputs
+    if first.kernel.operation == "cast" and not first.kernel.scalars and inputs[0] is first.out:
+        is_widening = (
+            first.inputs[0].dtype is not first.out.dtype is computed_as(first.inputs[0].dtype)
+        )
+        if not is_widening or operation not in ("multiply", "multiply_add"):
+            return None
+        inputs = (*first.inputs, *inputs[1:])
+    elif (first.kernel.operation, first.kernel.scalars, operation, scalars) == (
+        "multiply",
+        0b10,
+        "add",
+        0,
+    ):
+        operation, scalars = "multiply_add", 0b010
+        inputs = (*first.inputs, inputs[inputs[0] is first.out])
+    else:
+        return None
+    kernel = find_kernel(operation, tuple(slot.dtype for slot in inputs), scalars)
+    return _Step(kernel, second.out, inputs) if kernel else None
+
+
+def _with_fewer_passes(steps: list[_Step]) -> list[_Step]:
+    """Joins a step to its only user, where the core has one kernel for both."""
     uses = Counter(slot for step in steps for slot in step.inputs)
     kept: dict[_Slot, _Step] = {}
     for step in steps:
         kept[step.out] = step
-        kernel = find_kernel("multiply_add", (step.out.dtype,) * 3, 0b010)
-        if not kernel or (step.kernel.operation, step.kernel.scalars) != ("add", 0):
-            continue
-        for addend, term in (step.inputs, step.inputs[::-1]):
-            product = kept.get(term) if uses[term] == 1 else None
-            if product and (product.kernel.operation, product.kernel.scalars) == ("multiply", 0b10):
-                kept[step.out] = _Step(kernel, step.out, (*kept.pop(term).inputs, addend))
+        for slot in reversed(step.inputs):
+            if uses[slot] == 1 and slot in kept and (joined := _joined(kept[slot], step)):
+                del kept[slot]
+                kept[step.out] = joined
                 break
     return list(kept.values())
 
@@ -176,7 +197,7 @@ class _Lowering:
             kernel = find_kernel("cast", (carrier,), int(result.single), carrier)
             assert kernel is not None
             self._steps.append(_Step(kernel, _Slot(carrier, False), (result,)))
-        self._steps = _with_products_folded(self._steps)
+        self._steps = _with_fewer_passes(self._steps)
         buffers = 1 + len(self._leaves)
         numbers = {slot: number for number, slot in enumerate([self._steps[-1].out, *self._leaves])}
         last_use = {slot: at for at, step in enumerate(self._steps) for slot in step.inputs}
