@@ -124,9 +124,12 @@ LAYOUTS = [("hpt", None), ("hpt", 2000), ("safetensors", 3000), ("torch", 1000),
 
 @pytest.mark.parametrize("before", LAYOUTS)
 @pytest.mark.parametrize("after", [*LAYOUTS, ("safetensors", 1000)])
-def test_nothing_stale_stays(tmp_path, out, before, after):
+def test_nothing_stale_stays(tmp_path, out, recwarn, before, after):
     for tree, dest, (format, size) in [(OLD, out, before), (NEW, out, after), (NEW, "new", after)]:
         hptio.save(tree, f"{tmp_path / dest}/", format=format, max_shard_size=size, durable=False)
+    assert ["another format" in str(each.message) for each in recwarn] == [True] * (
+        before[0] != after[0]
+    )
     assert listed(out) == listed(tmp_path / "new") and listed(tmp_path) == ["new", "out"]
     assert_same(hptio.load(out, framework="numpy"), NEW)
 
@@ -215,9 +218,10 @@ def test_a_models_folder_converts_with_its_config_and_tokenizer(tmp_path, out):
         hptio.convert(cache, out, format="safetensors")
     # In place, the links go and their targets stay.
     before = {blob: blob.read_bytes() for blob in blobs.iterdir()}
-    hptio.convert(
-        cache, cache, format="safetensors", max_shard_size=3000, dtype="float16", force=True
-    )
+    with pytest.warns(HptioWarning, match="another format: pytorch_model.bin"):
+        hptio.convert(
+            cache, cache, format="safetensors", max_shard_size=3000, dtype="float16", force=True
+        )
     assert before == {blob: blob.read_bytes() for blob in blobs.iterdir()}
     assert_same(hptio.load(cache), {name: t.astype(np.float16) for name, t in OLD.items()})
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from functools import reduce
 from pathlib import Path
 from typing import Annotated
@@ -132,3 +132,11 @@ def test_what_json_or_hpt_cannot_hold_is_named():
         saved({0: 1, "0": 2}, format="ftz")
     with pytest.raises(FormatError, match=r"'x'.*taken for a tensor"):
         saved({"x": ftz_record([1], "u8", [])}, format="ftz")
+
+
+def test_half_precision_fields_are_bits():
+    file = FIXTURES / "08_v0_1_3_struct_half_scalars.ftz"
+    halves = make_dataclass("Halves", [("h", np.float16), ("b", hptio.DType.bfloat16.numpy.type)])
+    assert vars(hptio.load(file, halves)) == {"h": 1.5, "b": -2}
+    with pytest.raises(hptio.SchemaError, match="bits of a half"):
+        hptio.load(file, make_dataclass("Wide", [("h", float)]))

@@ -103,6 +103,12 @@ class Destination:
     def _staging(self, folder: str, names: list[str]) -> AbstractContextManager[str]:
         self._check_rivals(folder, names)
         stale = self._stale()
+        if foreign := [
+            name
+            for name in stale
+            if not name.removesuffix(INDEX_SUFFIX).endswith(self.format.suffixes)
+        ]:
+            warn(f"the new model in {folder} replaces one of another format: {', '.join(foreign)}")
         sharded = any("-of-" in name or name.endswith(INDEX_SUFFIX) for name in stale)
         return publish_folder(folder, stale, only_atomically=sharded, durable=self._durable)
 

@@ -59,7 +59,10 @@ def hint_for(cls: Any) -> Hint:
 def _plan(
     checkpoint: Checkpoint, cls: Any, delivery: Delivery, strict: bool, dtype: Any = None
 ) -> Build:
-    decoder, hint = Decoder(delivery, strict=strict), hint_for(cls)
+    decoder, hint = (
+        Decoder(delivery, strict=strict, halves_as_bits=checkpoint.format == "ftz"),
+        hint_for(cls),
+    )
     root = cast_floats(checkpoint._root, dtype)
     # No field's name has a dot, so such keys spell out the nesting in any format.
     spelled = (

@@ -4,6 +4,7 @@ import copy
 from collections import abc, defaultdict
 from collections.abc import Callable
 from itertools import product
+from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias, Union
 
 from hptio.checkpoint import StoredTensor
@@ -24,7 +25,14 @@ from hptio.schema.choices import choose_class, has_record_class, is_own_type, is
 from hptio.schema.delivery import Delivery
 from hptio.schema.flat import Flat
 from hptio.schema.hints import ANY, Hint
-from hptio.schema.values import MismatchError, as_integer, check_dtype, describe, fit_value
+from hptio.schema.values import (
+    MismatchError,
+    as_integer,
+    check_dtype,
+    describe,
+    fit_value,
+    half_from_bits,
+)
 
 #: Makes a value, once the tensors have been read.
 Build: TypeAlias = Callable[[], Any]
@@ -44,11 +52,14 @@ class Chosen(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, delivery: Delivery, *, strict: bool = False) -> None:
+    def __init__(
+        self, delivery: Delivery, *, strict: bool = False, halves_as_bits: bool = False
+    ) -> None:
         self.problems: list[str] = []
         self._delivery, self._strict = delivery, strict
         # While a union looks for the member that was saved, nothing may be converted or left over.
         self._exact = False
+        self._halves_as_bits = halves_as_bits
 
     def plan(self, node: Node, hint: Hint, path: Path = ()) -> Build:
         """Every mismatch is added to `problems`, and then the result must not be called."""
@@ -89,6 +100,8 @@ class Decoder:
             return self._mapping(node.value if is_stored_record(node) else node, hint, path)
         if hint.is_collection:
             return self._collection(node, hint, path)
+        if self._halves_as_bits and type(node) is int and not hint.is_a(Integral):
+            node = half_from_bits(node, hint)
         value = fit_value(node, hint)
         if self._exact and not is_own_type(node, hint):
             raise MismatchError

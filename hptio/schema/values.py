@@ -100,6 +100,21 @@ def _number(value: Any, cls: type) -> Any:
     return result
 
 
+def half_from_bits(bits: int, hint: Hint) -> Any:
+    """Hpt writes an f16 or bf16 field as the integer of its bits, and other floats with a point."""
+    if (
+        hint.is_a(np.generic)
+        and hint.origin.__name__ in ("float16", "bfloat16")
+        and 0 <= bits < 2**16
+    ):
+        return np.uint16(bits).view(hint.origin)
+    if hint.is_a(numbers.Number):
+        raise MismatchError(
+            f"{bits} may be the bits of a half; declare it as np.float16, bfloat16 or int"
+        )
+    return bits
+
+
 def _converted(value: Any, hint: Hint) -> Any:
     cls = hint.origin
     if hint.is_a(numbers.Number | np.bool_):

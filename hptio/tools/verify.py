@@ -26,7 +26,7 @@ def verify(src: Src, *, threads: int | None = None, progress: bool = False) -> V
     """Read and decode everything. Raises one `CorruptError` that names every damaged tensor."""
     started = time.perf_counter()
     with (
-        open_checkpoint(src) as checkpoint,
+        open_checkpoint(src, dequantize=True) as checkpoint,
         Workers(threads, "Verifying" if progress else None) as workers,
     ):
         tensors = dict.fromkeys(checkpoint.values())

@@ -176,19 +176,27 @@ const uint8_t* decode_unsifted(uint8_t mode, Reader& input, size_t n, uint8_t* b
   return buffer;
 }
 
-const uint8_t* decode_sifted(Reader& input, size_t n, uint8_t* buffer, uint8_t* scratch) {
-  const auto commonest = input.read<Commonest>();
-  const size_t n_others = input.read<uint16_t>();
-  if (n_others > n) throw DecodeError("a plane has more rare symbols than symbols");
-  const uint8_t* digits = input.take(digit_bytes(n)).data();
-  const uint8_t* others = decode_unsifted(input.read<uint8_t>(), input, n_others, scratch, buffer);
-  // Wrong digits could ask for any number of others, so those must lie in a full-size buffer.
-  if (others != scratch) std::copy_n(others, n_others, scratch);
-  if (plane_kernels().unsift(digits, ceil_div(n, kDigitGroup), commonest, scratch, buffer) !=
-      n_others) {
-    throw DecodeError("a plane's digits disagree with its number of rare symbols");
+// A sifted plane, decoded but for the last step. Its other symbols are in the caller's scratch.
+struct Sifted {
+  Commonest commonest;
+  size_t n_others;
+  const uint8_t* digits;
+
+  void expect_used(size_t used) const {
+    if (used != n_others)
+      throw DecodeError("a plane's digits disagree with its number of rare symbols");
   }
-  return buffer;
+};
+
+Sifted read_sifted(Reader& input, size_t n, uint8_t* buffer, uint8_t* scratch) {
+  const Sifted plane{input.read<Commonest>(), input.read<uint16_t>(),
+                     input.take(digit_bytes(n)).data()};
+  if (plane.n_others > n) throw DecodeError("a plane has more rare symbols than symbols");
+  const uint8_t* others =
+      decode_unsifted(input.read<uint8_t>(), input, plane.n_others, scratch, buffer);
+  // Wrong digits could ask for any number of others, so those must lie in a full-size buffer.
+  if (others != scratch) std::copy_n(others, plane.n_others, scratch);
+  return plane;
 }
 
 }  // namespace
@@ -204,10 +212,29 @@ uint8_t* encode_plane(uint8_t* symbols, size_t n, bool thorough, uint8_t* scratc
   return encode_unsifted(symbols, n, found, thorough ? n : n - n / 32, scratch, out);
 }
 
-const uint8_t* decode_plane(Reader& input, size_t n, uint8_t* buffer, uint8_t* scratch) {
-  const uint8_t mode = input.read<uint8_t>();
-  return mode == kSifted ? decode_sifted(input, n, buffer, scratch)
-                         : decode_unsifted(mode, input, n, buffer, scratch);
+void decode_block(Reader& input, size_t n, ValueLayout layout, uint8_t (*buffers)[kPlaneBytes],
+                  uint8_t* values) {
+  const PlaneKernels& kernels = plane_kernels();
+  const bool can_join_early =
+      kernels.unsift_floats && layout.move_sign && layout.width <= 4 && n % kDigitGroup == 0;
+  const size_t groups = ceil_div(n, kDigitGroup);
+  uint8_t* scratch = buffers[layout.width];
+  const uint8_t* planes[kMaxWidth];
+  for (size_t k = 0; k < layout.width; ++k) {
+    if (const uint8_t mode = input.read<uint8_t>(); mode != kSifted) {
+      planes[k] = decode_unsifted(mode, input, n, buffers[k], scratch);
+      continue;
+    }
+    const Sifted plane = read_sifted(input, n, buffers[k], scratch);
+    if (can_join_early && k + 1 == layout.width) {
+      planes[k] = scratch;
+      return plane.expect_used(kernels.unsift_floats(plane.digits, groups, plane.commonest, planes,
+                                                     layout.width, values));
+    }
+    plane.expect_used(kernels.unsift(plane.digits, groups, plane.commonest, scratch, buffers[k]));
+    planes[k] = buffers[k];
+  }
+  kernels.join(planes, n, layout, values);
 }
 
 }  // namespace hptio

@@ -20,7 +20,8 @@ constexpr size_t plane_attempt_bytes(size_t n) { return 3 * n + 1024; }
 // `symbols` lies in a buffer of kPlaneBytes. Returns the end of what it wrote.
 uint8_t* encode_plane(uint8_t* symbols, size_t n, bool thorough, uint8_t* scratch, uint8_t* out);
 
-// Returns the symbols, in `buffer` or in the input itself. Both buffers hold kPlaneBytes.
-const uint8_t* decode_plane(Reader& input, size_t n, uint8_t* buffer, uint8_t* scratch);
+// Decodes all planes of a block into its `n` values. `buffers` is one more than the planes.
+void decode_block(Reader& input, size_t n, ValueLayout layout, uint8_t (*buffers)[kPlaneBytes],
+                  uint8_t* values);
 
 }  // namespace hptio

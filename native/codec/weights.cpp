@@ -11,7 +11,7 @@ namespace {
 constexpr uint8_t kMoveSignFlag = 0x10;
 
 struct Workspace {
-  alignas(64) uint8_t planes[kMaxWidth][kPlaneBytes];
+  alignas(64) uint8_t planes[kMaxWidth + 1][kPlaneBytes];
   alignas(64) uint8_t scratch[kEncodeScratchBytes];
 };
 
@@ -70,11 +70,8 @@ void decode_weights(Bytes stored, MutableBytes values) {
   for (size_t first = 0; first < count; first += kBlockValues) {
     const size_t n = std::min(kBlockValues, count - first);
     Reader block(input.take(block_sizes.read<uint32_t>()));
-    const uint8_t* planes[kMaxWidth];
-    for (size_t k = 0; k < layout.width; ++k)
-      planes[k] = decode_plane(block, n, work.planes[k], work.scratch);
+    decode_block(block, n, layout, work.planes, &values[first * layout.width]);
     block.expect_end();
-    plane_kernels().join(planes, n, layout, &values[first * layout.width]);
   }
   input.expect_end();
 }

@@ -69,6 +69,11 @@ struct PlaneKernels {
   void (*pack)(const uint8_t* ranks, size_t n, uint8_t first, int bits, uint8_t* bitmaps);
   // The inverse of `pack`, through a table of 16 symbols.
   void (*unpack)(const uint8_t* bitmaps, size_t n, int bits, const uint8_t* table, uint8_t* out);
+
+  // Optional: `unsift` of the last plane and `join` in one pass, for floats of 2 or 4 bytes. The
+  // last of `planes` holds the other symbols.
+  size_t (*unsift_floats)(const uint8_t* digits, size_t groups, Commonest commonest,
+                          const uint8_t* const* planes, size_t width, uint8_t* values) = nullptr;
 };
 
 // Those of the active instruction set.

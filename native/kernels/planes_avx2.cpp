@@ -93,25 +93,31 @@ void split_as(const uint8_t* values, size_t n, bool move_sign, uint8_t* const* p
   scalar::kPlaneKernels.split(values, n, {width, move_sign}, to);
 }
 
+// Joins 32 values from one vector of each plane.
+template <size_t width>
+void store_joined(Vector (&v)[width], bool move_sign, uint8_t* values) {
+  if (move_sign) exchange_top_bits(v[width - 2], v[width - 1]);
+  interleave(v);
+  prefetch<width>(values);
+  for (size_t k = 0; k < width; k += 2) {
+    store32(values + 16 * k, _mm256_permute2x128_si256(v[k], v[k + 1], 0x20));
+    store32(values + 16 * (k + width), _mm256_permute2x128_si256(v[k], v[k + 1], 0x31));
+  }
+}
+
 template <size_t width>
 void join_as(const uint8_t* const* planes, size_t n, bool move_sign, uint8_t* values) {
   const uint8_t* from[width];
   std::copy_n(planes, width, from);
   size_t i = 0;
-  for (; i + kStep <= n; i += kStep, values += kStep * width) {
+  for (; i + kStep <= n; i += kStep) {
     Vector v[width];
     for (size_t k = 0; k < width; ++k) v[k] = load32(from[k] + i);
-    if (move_sign) exchange_top_bits(v[width - 2], v[width - 1]);
-    interleave(v);
-    prefetch<width>(values);
-    for (size_t k = 0; k < width; k += 2) {
-      store32(values + 16 * k, _mm256_permute2x128_si256(v[k], v[k + 1], 0x20));
-      store32(values + 16 * (k + width), _mm256_permute2x128_si256(v[k], v[k + 1], 0x31));
-    }
+    store_joined(v, move_sign, values + i * width);
   }
   const uint8_t* rest[width];
   for (size_t k = 0; k < width; ++k) rest[k] = from[k] + i;
-  scalar::kPlaneKernels.join(rest, n - i, {width, move_sign}, values);
+  scalar::kPlaneKernels.join(rest, n - i, {width, move_sign}, values + i * width);
 }
 
 void split(const uint8_t* values, size_t n, ValueLayout layout, uint8_t* const* planes) {
@@ -181,8 +187,10 @@ Vector nibble(Vector bytes, bool upper) {
   return (upper ? _mm256_srli_epi16(bytes, 4) : bytes) & splat(15);
 }
 
-size_t unsift(const uint8_t* digits, size_t groups, Commonest commonest, const uint8_t* others,
-              uint8_t* out) {
+// Hands each 32 symbols to `use`, with their place.
+template <class Use>
+size_t for_unsifted(const uint8_t* digits, size_t groups, Commonest commonest,
+                    const uint8_t* others, Use use) {
   // A nibble holds two digits: one table looks at the lower, one at the upper.
   uint8_t tables[2][16];
   for (size_t nibble = 0; nibble < 16; ++nibble) {
@@ -191,22 +199,51 @@ size_t unsift(const uint8_t* digits, size_t groups, Commonest commonest, const u
   }
   const Vector by_digit[] = {load_table(tables[0]), load_table(tables[1])};
   const uint8_t* next = others;
-  for (; groups; --groups, digits += kStep) {
+  for (size_t i = 0; groups; --groups, digits += kStep) {
     const Vector packed = load32(digits), is_other = packed & _mm256_srli_epi16(packed, 1);
     // No sum exceeds 15, so each of these counts for two vectors at once.
     const Vector before[] = {sums_before(is_other & splat(0x11)),
                              sums_before(_mm256_srli_epi16(is_other, 2) & splat(0x11))};
-    for (int k = 0; k < 4; ++k, out += kStep) {
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; ++k, i += kStep) {
       const Vector marked = _mm256_slli_epi16(is_other, 7 - 2 * k);
       const uint32_t marks = top_bits(marked);
       const Vector rare = _mm256_shuffle_epi8(load_halves(next, next + ones_in_low_half(marks)),
                                               nibble(before[k % 2], k / 2));
       next += _mm_popcnt_u32(marks);
-      store32(out, _mm256_blendv_epi8(_mm256_shuffle_epi8(by_digit[k % 2], nibble(packed, k / 2)),
-                                      rare, marked));
+      use(i, _mm256_blendv_epi8(_mm256_shuffle_epi8(by_digit[k % 2], nibble(packed, k / 2)), rare,
+                                marked));
     }
   }
   return next - others;
+}
+
+size_t unsift(const uint8_t* digits, size_t groups, Commonest commonest, const uint8_t* others,
+              uint8_t* out) {
+  return for_unsifted(digits, groups, commonest, others,
+                      [out](size_t i, Vector v) { store32(out + i, v); });
+}
+
+template <size_t width>
+size_t unsift_floats_as(const uint8_t* digits, size_t groups, Commonest commonest,
+                        const uint8_t* const* planes, uint8_t* values) {
+  std::array<const uint8_t*, width> from;
+  std::copy_n(planes, width, from.begin());
+  return for_unsifted(digits, groups, commonest, from.back(), [from, values](size_t i, Vector top) {
+    Vector v[width];
+    for (size_t k = 0; k + 1 < width; ++k) {
+      __builtin_prefetch(from[k] + i + 1024);
+      v[k] = load32(from[k] + i);
+    }
+    v[width - 1] = top;
+    store_joined(v, true, values + i * width);
+  });
+}
+
+size_t unsift_floats(const uint8_t* digits, size_t groups, Commonest commonest,
+                     const uint8_t* const* planes, size_t width, uint8_t* values) {
+  return (width == 2 ? unsift_floats_as<2> : unsift_floats_as<4>)(digits, groups, commonest, planes,
+                                                                  values);
 }
 
 void count_unseen(const uint8_t* symbols, size_t n, Histogram& counts) {
@@ -341,8 +378,9 @@ void unpack(const uint8_t* bitmaps, size_t n, int bits, const uint8_t* table, ui
 
 }  // namespace
 
-const PlaneKernels kPlaneKernels = {split,     join,       sift,  unsift, count_unseen, translate,
-                                    partition, count_ones, merge, pack,   unpack};
+const PlaneKernels kPlaneKernels = {split,        join,      sift,      unsift,
+                                    count_unseen, translate, partition, count_ones,
+                                    merge,        pack,      unpack,    unsift_floats};
 
 }  // namespace hptio::avx2
 HPTIO_END_AVX2
