@@ -375,6 +375,13 @@ def test_mapped_loads_from_one_checkpoint_are_independent(path):
         )
 
 
+def test_a_whole_number_in_a_config_may_have_a_point():
+    cls = model(n=Annotated[int, Map(config="n")])
+    assert_same(cls.from_safetensors({}, config={"n": 2048.0}).n, 2048)
+    with pytest.raises(SchemaError, match="expected int"):
+        cls.from_safetensors({}, config={"n": 0.5})
+
+
 def test_map_does_not_affect_save():
     net = model(a=Annotated[np.ndarray, Map("b", transpose=True)], n=Annotated[int, Map(value=1)])(
         weights((2, 3)), 5

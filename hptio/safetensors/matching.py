@@ -93,7 +93,7 @@ class Matcher:
             if arm.is_constant:
                 return Given(arm.value)
             if arm.config is not None:
-                return self._config_value(arm.config, required)
+                return self._config_value(arm.config, hint, required)
             if arm.tensor_name:
                 name = next(filter(self._names.has, arm.tensor_name), arm.tensor_name[0])
             else:
@@ -106,7 +106,7 @@ class Matcher:
             self.findings.problems.append(f"{join(struct, label)!r}: {error}")
             return Given(None)
 
-    def _config_value(self, key: str, required: bool) -> Node:
+    def _config_value(self, key: str, hint: Hint, required: bool) -> Node:
         try:
             value: Any = self._config()
         except MismatchError as error:
@@ -117,7 +117,11 @@ class Matcher:
                     raise MismatchError(f"the config has no key {key!r}")
                 return ABSENT
             value = value[part]
-        return value
+        # JSON has one kind of number, and some writers spell 2048 as 2048.0.
+        wants_int = all(member.origin is int for member in hint.members)
+        return (
+            int(value) if wants_int and isinstance(value, float) and value.is_integer() else value
+        )
 
     def _leaf(self, name: str, arm: Map) -> Node:
         if name not in self._names.leaves:
