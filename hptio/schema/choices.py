@@ -29,28 +29,26 @@ def has_record_class(hint: Hint) -> bool:
     return bool(_families(hint.members))
 
 
-def choose_class(node: Tagged, hint: Hint) -> tuple[type, Hint]:
+def choose_class(tag: str, bases: tuple[str, ...], hint: Hint) -> tuple[type, Hint]:
     """The class for a stored record, and the member of the hint that allows it."""
     candidates = dict(reversed(_families(hint.members)))
-    named = [cls for cls in candidates if cls.__name__ == node.tag]
+    named = [cls for cls in candidates if cls.__name__ == tag]
     if len(named) > 1:
-        named = [cls for cls in named if records.base_names(cls) == node.bases] or named
+        named = [cls for cls in named if records.base_names(cls) == bases] or named
     if len(named) == 1:
         return named[0], candidates[named[0]]
     if named:
         places = ", ".join(sorted(f"{cls.__module__}.{cls.__qualname__}" for cls in named))
-        raise MismatchError(
-            f"the stored class {node.tag!r:.80} could be any of {places}; rename one"
-        )
+        raise MismatchError(f"the stored class {tag!r:.80} could be any of {places}; rename one")
     # With nothing to choose among the name does not matter, so a class can be renamed. But a
     # subclass must not come back as its base just because nobody imported it.
     if len(candidates) == 1:
         ((cls, member),) = candidates.items()
-        if cls is member.origin and cls.__name__ not in node.bases:
+        if cls is member.origin and cls.__name__ not in bases:
             return cls, member
     names = ", ".join(sorted(cls.__name__ for cls in candidates))
     raise MismatchError(
-        f"expected one of {names}, found the class {node.tag!r:.80}; import it before loading"
+        f"expected one of {names}, found the class {tag!r:.80}; import it before loading"
     )
 
 

@@ -3,6 +3,7 @@
 import copy
 from collections import abc, defaultdict
 from collections.abc import Callable
+from functools import cache
 from itertools import product
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias, Union
@@ -59,6 +60,8 @@ class Decoder:
         self._delivery, self._strict = delivery, strict
         # While a union looks for the member that was saved, nothing may be converted or left over.
         self._exact = False
+        # Every layer of a model asks the same two questions, and both search the subclasses.
+        self._has_record_class, self._choose_class = cache(has_record_class), cache(choose_class)
         self._halves_as_bits = halves_as_bits
 
     def plan(self, node: Node, hint: Hint, path: Path = ()) -> Build:
@@ -90,7 +93,7 @@ class Decoder:
             return self._custom(node, hint, path)
         if hint.framework:
             return self._tensor(node, hint)
-        if is_stored_record(node) and has_record_class(hint):
+        if is_stored_record(node) and self._has_record_class(hint):
             return self._stored_record(node, hint, path)
         if records.is_record(hint.origin):
             return self._unnamed_record(node, hint, path)
@@ -143,7 +146,7 @@ class Decoder:
             return lambda: None
         if len(hint.members) == 1:
             return self._plan(node, hint.members[0], path)
-        if is_stored_record(node) and has_record_class(hint):
+        if is_stored_record(node) and self._has_record_class(hint):
             return self._stored_record(node, hint, path)
         own = [member for member in hint.members if is_own_type(node, member)]
         if len(own) == 1:
@@ -160,7 +163,7 @@ class Decoder:
         raise MismatchError
 
     def _stored_record(self, node: Tagged, hint: Hint, path: Path) -> Build:
-        cls, member = choose_class(node, hint)
+        cls, member = self._choose_class(node.tag, node.bases, hint)
         return self._record(cls, records.fields_for(cls, member), node.value, path, as_saved=True)
 
     def _unnamed_record(self, node: Node, hint: Hint, path: Path) -> Build:
