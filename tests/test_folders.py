@@ -264,3 +264,17 @@ def test_three_gigabytes_convert_in_bounded_memory(tmp_path):
             file.unlink()
     print(peaks)
     assert max(peaks.values()) < 256
+
+
+def test_transformers_loads_a_converted_torch_folder(tmp_path, out):
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=50, n_embd=32, n_layer=1, n_head=2)
+    model, tokens = transformers.GPT2LMHeadModel(config).eval(), torch.arange(5)[None]
+    config.save_pretrained(tmp_path / "old")
+    torch.save(model.state_dict(), tmp_path / "old/pytorch_model.bin")
+    hptio.convert(tmp_path / "old", out, format="safetensors")
+    with safetensors.safe_open(out / "model.safetensors", "pt") as file:
+        assert file.metadata() == {"format": "pt"}
+    loaded = transformers.GPT2LMHeadModel.from_pretrained(out)
+    assert torch.equal(loaded(tokens).logits, model(tokens).logits)
