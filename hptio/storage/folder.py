@@ -114,15 +114,22 @@ class Location(NamedTuple):
     folder: Folder | None
 
 
-def _locate_on_hub(url: str) -> Location:
+def _hub_parts(url: str) -> tuple[str, str | None, str, str]:
+    """The repository, the revision, the subfolder, and the file if one is named."""
     match = _HUB_URL.fullmatch(url)
     if not match:
         raise ValueError(f"expected hf://org/name[@revision][/file], found {url!r}")
     subfolder, _, file = (match["file"] or "").rpartition("/")
     if "." not in file:
         subfolder, file = (match["file"] or "").rstrip("/"), ""
-    folder = HubFolder(match["repo"], match["revision"], subfolder)
-    return Location(folder.open(file) if file else None, folder)
+    return match["repo"], match["revision"], subfolder, file
+
+
+def names_a_folder(src: Src) -> bool:
+    if not isinstance(src, str | os.PathLike):
+        return False
+    path = os.fspath(src)
+    return not _hub_parts(path)[-1] if path.startswith("hf://") else os.path.isdir(path)
 
 
 def locate(src: Src) -> Location:
@@ -132,7 +139,9 @@ def locate(src: Src) -> Location:
         return Location(open_stream(src), None)
     path = os.fspath(src)
     if path.startswith("hf://"):
-        return _locate_on_hub(path)
+        repo, revision, subfolder, file = _hub_parts(path)
+        folder = HubFolder(repo, revision, subfolder)
+        return Location(folder.open(file) if file else None, folder)
     if os.path.isdir(path):
         return Location(None, LocalFolder(path))
     # Links are left unresolved: in a Hub cache, the siblings lie beside the link.

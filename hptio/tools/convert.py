@@ -1,3 +1,4 @@
+import os
 from contextlib import suppress
 from typing import Any, Unpack
 
@@ -6,9 +7,10 @@ from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import dotted, leaves
 from hptio.errors import warn
 from hptio.formats.opening import open_checkpoint
+from hptio.formats.registry import READABLE
 from hptio.safetensors.sources import read_config
 from hptio.schema.values import MismatchError
-from hptio.storage.folder import Src
+from hptio.storage.folder import Src, names_a_folder
 from hptio.storage.sink import Dest
 from hptio.tools.dequantize import dequantized
 from hptio.tools.editing import Renames, filtered, renamed, subtree_of, unwrapped
@@ -20,6 +22,14 @@ def _report_quantised_config(source: Checkpoint) -> None:
     with suppress(MismatchError):
         if "quantization_config" in read_config(source):
             warn("the copy of config.json still has its quantization_config; remove that")
+
+
+def _like_source(dest: Dest, src: Src) -> Dest:
+    """A model's folder converts to a folder, unless `dest` is a file or is named like one."""
+    if not isinstance(dest, str | os.PathLike) or os.path.lexists(dest) or not names_a_folder(src):
+        return dest
+    suffixes = tuple(suffix for format in READABLE for suffix in format.suffixes)
+    return dest if os.fspath(dest).lower().endswith(suffixes) else os.path.join(dest, "")
 
 
 def convert(
@@ -44,7 +54,7 @@ def convert(
     those that a glob in `keep` matches. `compress`, `level` and `endian` take a value, or values
     by glob. `metadata` is added to that of the source. Only `force` replaces existing files.
     """
-    output, keep = Output(dest, **options), listed(keep)
+    output, keep = Output(_like_source(dest, src), **options), listed(keep)
     with open_checkpoint(src, dequantize=dequantize) as source:
         root = dequantized(source) if dequantize else source._root
         root = root if subtree is None else subtree_of(root, subtree)
