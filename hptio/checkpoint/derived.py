@@ -7,6 +7,7 @@ import numpy as np
 
 from hptio.checkpoint.selection import Selection, windows
 from hptio.checkpoint.stored import StoredTensor
+from hptio.checkpoint.tree import Node, Tagged, plain
 from hptio.runtime.scratch import Scratch
 from hptio.tensor import Tensor
 from hptio.tensor.frameworks import Framework
@@ -32,6 +33,12 @@ class MemoryTensor(StoredTensor):
         if storage.flags.c_contiguous and storage.dtype.isnative:
             return bytes_of(storage)[start : start + size]
         return super().view(start, size, scratch)
+
+
+def scalar_as_tensor(node: Node) -> Node:
+    """A NumPy scalar as a tensor of rank 0, and any other node as it is."""
+    is_scalar = isinstance(node, Tagged) and node.kind == "scalar"
+    return MemoryTensor(plain(node), "numpy") if is_scalar else node
 
 
 class SelectedTensor(StoredTensor):

@@ -3,8 +3,8 @@
 from collections.abc import Container, Mapping
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import MemoryTensor
-from hptio.checkpoint.tree import Node, Path, Tagged, dotted, leaves, plain
+from hptio.checkpoint.derived import scalar_as_tensor
+from hptio.checkpoint.tree import Node, Path, dotted, leaves
 from hptio.errors import FormatError, listing, warn
 from hptio.tensor import DType
 
@@ -15,8 +15,7 @@ def flatten(root: Node, format: str) -> dict[str, StoredTensor]:
     tensors, left_out = {}, []
     for path, leaf in leaves(root):
         name = dotted(path)
-        if isinstance(leaf, Tagged) and leaf.kind == "scalar":
-            leaf = MemoryTensor(plain(leaf), "numpy")
+        leaf = scalar_as_tensor(leaf)
         if isinstance(leaf, StoredTensor):
             if name in paths:
                 raise FormatError(

@@ -15,12 +15,12 @@ from hptio.safetensors.map import DEFAULT, Map, arm_for, join
 from hptio.safetensors.names import Names
 from hptio.schema import records
 from hptio.schema.decode import Chosen, Given
+from hptio.schema.flat import MOST_GAPS
 from hptio.schema.hints import Hint
 from hptio.schema.values import MismatchError, as_integer
 
 #: Stands for a field that takes its default.
 ABSENT: Any = object()
-_MOST_GAPS = 10_000
 
 
 @dataclass
@@ -216,7 +216,7 @@ class Matcher:
         if (
             length is None
             and len(present) < found
-            and not (hint.item(0).is_optional and found - len(present) <= _MOST_GAPS)
+            and not (hint.item(0).is_optional and found - len(present) <= MOST_GAPS)
         ):
             self.findings.used.append(join(path, str(found - 1)))
             gap = next(index for index in range(found) if index not in present)

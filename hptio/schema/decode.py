@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias, Union
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.derived import scalar_as_tensor
 from hptio.checkpoint.tree import (
     Node,
     Path,
@@ -124,8 +124,8 @@ class Decoder:
 
     def _tensor(self, node: Node, hint: Hint) -> Build:
         # Arithmetic on a NumPy array of rank 0 gives a scalar.
-        if isinstance(node, Tagged) and node.kind == "scalar" and not self._exact:
-            node = MemoryTensor(plain(node), "numpy")
+        if not self._exact:
+            node = scalar_as_tensor(node)
         if not isinstance(node, StoredTensor):
             raise MismatchError
         self._delivery.request(node, hint.framework)

@@ -8,7 +8,8 @@ from hptio.schema.hints import Hint
 from hptio.schema.records import Field, family
 from hptio.schema.values import MismatchError, as_index
 
-_MOST_GAPS = 10_000
+# In the numbering of one list. Each gap becomes a None, so one large number must not fill memory.
+MOST_GAPS = 10_000
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Flat:
             return self.tensors
         children = self.segments()
         indices = [index for index in map(as_index, children) if index is not None]
-        if len(indices) != len(children) or max(indices, default=0) > len(indices) + _MOST_GAPS:
+        if len(indices) != len(children) or max(indices, default=0) > len(indices) + MOST_GAPS:
             raise MismatchError(f"expected items numbered from 0, found {list(children)[:5]}")
         return [
             children.get(str(index))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.derived import MemoryTensor
-from hptio.checkpoint.tree import Node, Tagged, dotted, leaves, plain
+from hptio.checkpoint.derived import scalar_as_tensor
+from hptio.checkpoint.tree import Node, dotted, leaves, plain
 from hptio.formats.opening import open_checkpoint
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
@@ -58,11 +58,7 @@ def _named(checkpoint: Checkpoint) -> dict[str, Node]:
     found = [(dotted(path), path, leaf) for path, leaf in leaves(checkpoint._root)]
     uses = Counter(name for name, _, _ in found)
     return {
-        name if uses[name] == 1 else repr(path): (
-            MemoryTensor(plain(leaf), "numpy")
-            if isinstance(leaf, Tagged) and leaf.kind == "scalar"
-            else plain(leaf)
-        )
+        name if uses[name] == 1 else repr(path): plain(scalar_as_tensor(leaf))
         for name, path, leaf in found
     }
 
