@@ -15,7 +15,7 @@ from hptio.formats.registry import READABLE, choose
 from hptio.formats.shards import INDEX_SUFFIX
 from hptio.formats.splitting import model_name, shard_limit, split
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import Folder, LocalFolder
+from hptio.storage.folder import Folder, LocalFolder, StorageOptions
 from hptio.storage.sink import Dest, Sink, is_stream, publish
 from hptio.storage.staging import publish_folder
 
@@ -48,7 +48,12 @@ class Destination:
     """Made before any work is done, so that a wrong option fails at once."""
 
     def __init__(
-        self, dest: Dest, format: str | None, max_shard_size: int | str | None, durable: bool
+        self,
+        dest: Dest,
+        format: str | None,
+        max_shard_size: int | str | None,
+        durable: bool,
+        storage_options: StorageOptions = None,
     ) -> None:
         self.format = choose(dest, format)
         self.limit = shard_limit(max_shard_size, self.format)

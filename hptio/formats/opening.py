@@ -18,7 +18,7 @@ from hptio.formats.registry import (
 )
 from hptio.formats.shards import INDEX_SUFFIX, read_sharded
 from hptio.runtime.collector import collector_paused
-from hptio.storage.folder import Folder, Src, locate
+from hptio.storage.folder import Folder, Src, StorageOptions, locate
 from hptio.storage.source import Source
 from hptio.tensor.frameworks import Framework, check_framework
 
@@ -79,10 +79,16 @@ def _read_file(source: Source, verify: bool, dequantize: bool) -> Checkpoint:
         raise
 
 
-def open_checkpoint(src: Src, *, verify: bool = True, dequantize: bool = False) -> Checkpoint:
+def open_checkpoint(
+    src: Src,
+    *,
+    verify: bool = True,
+    dequantize: bool = False,
+    storage_options: StorageOptions = None,
+) -> Checkpoint:
     """With `dequantize`, the quantised tensors of a GGUF file read as float32."""
     read = partial(_read_file, verify=verify, dequantize=dequantize)
-    source, folder = locate(src)
+    source, folder = locate(src, storage_options)
     if source is None:
         assert folder is not None
         source = _open_weights(folder)
@@ -95,14 +101,16 @@ def open_checkpoint(src: Src, *, verify: bool = True, dequantize: bool = False) 
     return checkpoint
 
 
-def open(src: Src, *, framework: Framework | None = None) -> Checkpoint:
+def open(
+    src: Src, *, framework: Framework | None = None, storage_options: StorageOptions = None
+) -> Checkpoint:
     """Open a checkpoint of any format without reading its tensors.
 
     with hptio.open("net.hpt") as ckpt:
         rows = ckpt["layers.0.weight"][100:200]
     """
     check_framework(framework)
-    checkpoint = open_checkpoint(src)
+    checkpoint = open_checkpoint(src, storage_options=storage_options)
     if framework:
         for tensor in tensors_of(checkpoint._root):
             tensor.framework = framework

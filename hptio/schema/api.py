@@ -16,7 +16,7 @@ from hptio.schema.encode import Encoder
 from hptio.schema.flat import Flat
 from hptio.schema.hints import ANY, Hint, Scope, parse
 from hptio.schema.options import LoadOptions
-from hptio.storage.folder import Src
+from hptio.storage.folder import Src, StorageOptions
 from hptio.storage.sink import Dest
 from hptio.tensor.frameworks import Framework
 
@@ -34,6 +34,7 @@ def save(
     durable: bool = True,
     threads: int | None = None,
     progress: bool = False,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Save a dataclass, or any tree of tensors and plain values.
 
@@ -41,7 +42,7 @@ def save(
     it is hpt. With `max_shard_size`, such as "5GB", `dest` is a folder of shards. With `durable`,
     the data is on the disk when this returns.
     """
-    destination = Destination(dest, format, max_shard_size, durable)
+    destination = Destination(dest, format, max_shard_size, durable, storage_options)
     encoder = Encoder()
     root = encoder.encode(obj, destination.format.outermost(compress))
     kept = obj.metadata if isinstance(obj, Checkpoint) else {}
@@ -94,6 +95,7 @@ def load(
     verify: bool = True,
     threads: int | None = None,
     progress: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Any:
     """Load a checkpoint of any format as an instance of `cls`, or without one as a plain tree.
 
@@ -102,11 +104,13 @@ def load(
     the class lacks. `mmap` maps uncompressed tensors copy-on-write instead of reading them.
     """
     loading = Loading(framework, device)
-    with open_checkpoint(src, verify=verify) as checkpoint:
+    with open_checkpoint(src, verify=verify, storage_options=storage_options) as checkpoint:
         build = _plan(checkpoint, cls, loading, strict, dtype)
         return loading.complete(build, threads=threads, progress=progress, mmap=mmap)
 
 
-def read_meta(src: Src, cls: Any, *, strict: bool = False) -> Any:
-    with open_checkpoint(src) as checkpoint:
+def read_meta(
+    src: Src, cls: Any, *, strict: bool = False, storage_options: StorageOptions = None
+) -> Any:
+    with open_checkpoint(src, storage_options=storage_options) as checkpoint:
         return _plan(checkpoint, cls, Delivery(), strict)()

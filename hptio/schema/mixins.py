@@ -3,7 +3,7 @@ from typing import Any, Self, Unpack
 from hptio.schema import api
 from hptio.schema.options import LoadOptions, SaveOptions
 from hptio.schema.records import Record
-from hptio.storage.folder import Src
+from hptio.storage.folder import Src, StorageOptions
 from hptio.storage.sink import Dest
 
 
@@ -29,9 +29,11 @@ class Load(Record):
         return instance
 
     @classmethod
-    def read_meta(cls, src: Src, *, strict: bool = False) -> Any:
+    def read_meta(
+        cls, src: Src, *, strict: bool = False, storage_options: StorageOptions = None
+    ) -> Any:
         """An instance with a `TensorMeta` for each tensor. Reads no data; runs no `__init__`."""
-        return api.read_meta(src, cls, strict=strict)
+        return api.read_meta(src, cls, strict=strict, storage_options=storage_options)
 
 
 class Savable(Save, Load):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from hptio.compress import Compress
+from hptio.storage.folder import StorageOptions
 from hptio.tensor.frameworks import Framework
 
 
@@ -15,6 +16,7 @@ class SaveOptions(TypedDict, total=False):
     durable: bool
     threads: int | None
     progress: bool
+    storage_options: StorageOptions
 
 
 class LoadOptions(TypedDict, total=False):
@@ -26,3 +28,4 @@ class LoadOptions(TypedDict, total=False):
     verify: bool
     threads: int | None
     progress: bool
+    storage_options: StorageOptions

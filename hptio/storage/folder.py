@@ -4,13 +4,15 @@ import errno
 import os
 import re
 from abc import ABC, abstractmethod
-from typing import IO, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import IO, Any, NamedTuple, TypeAlias
 
 from hptio.errors import warn
 from hptio.runtime.extras import require
 from hptio.storage.source import BytesSource, Source, open_path, open_stream
 
 Src: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
+StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 _HUB_URL = re.compile(
     r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<file>.*))?"
@@ -132,7 +134,7 @@ def names_a_folder(src: Src) -> bool:
     return not _hub_parts(path)[-1] if path.startswith("hf://") else os.path.isdir(path)
 
 
-def locate(src: Src) -> Location:
+def locate(src: Src, storage_options: StorageOptions = None) -> Location:
     if isinstance(src, bytes | bytearray | memoryview):
         return Location(BytesSource(src), None)
     if not isinstance(src, str | os.PathLike):

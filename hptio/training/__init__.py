@@ -1,0 +1,1 @@
+"""Background saves, a folder of steps, and loading in place."""
