@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hptio.errors import CorruptError, HptioError
+from hptio.runtime import limits
+from hptio.runtime.text import printable
 from hptio.storage.source import Source
 
 _SIGNS_OF_DAMAGE = (
@@ -13,7 +15,6 @@ _SIGNS_OF_DAMAGE = (
     LookupError,
     AttributeError,
     OverflowError,
-    RecursionError,
     struct.error,
 )
 
@@ -42,6 +43,9 @@ def parsing(where: str, what: str) -> Iterator[None]:
         yield
     except HptioError:
         raise
+    except RecursionError:
+        raise limits.NESTING.exceeded(where) from None
     except _SIGNS_OF_DAMAGE as error:
-        why = f"{what} is malformed ({type(error).__name__}: {error!s:.300})"
+        # The message may quote the file, so it is escaped.
+        why = f"{what} is malformed ({type(error).__name__}: {printable(str(error)[:300])})"
         raise damaged(where, why) from error

@@ -9,6 +9,7 @@ from hptio.checkpoint import Checkpoint
 from hptio.compress import Compress
 from hptio.compress.settings import LEVELS, Inherited
 from hptio.errors import FormatError
+from hptio.formats.bounds import check_writable
 from hptio.formats.content import Content
 from hptio.formats.hpt import reader as hpt_reader
 from hptio.formats.hpt import writer as hpt_writer
@@ -26,7 +27,7 @@ class Format(NamedTuple):
     suffix: str
     recognises: Callable[[Source, bytes], bool]
     read: Callable[[Source, bool], Checkpoint]
-    write: Callable[[Content, Sink, Workers], None]
+    writer: Callable[[Content, Sink, Workers], None]
     #: The algorithms that it can be written with. The first is the default.
     algos: tuple[str, ...] = ("none",)
     other_suffixes: tuple[str, ...] = ()
@@ -34,6 +35,10 @@ class Format(NamedTuple):
     @property
     def suffixes(self) -> tuple[str, ...]:
         return self.suffix, *self.other_suffixes
+
+    def write(self, content: Content, sink: Sink, workers: Workers) -> None:
+        check_writable(content.root, keeps_ties=self in (HPT, TORCH))
+        self.writer(content, sink, workers)
 
     def outermost(
         self, compress: Compress | str | None, level: int | None = None, endian: str | None = None

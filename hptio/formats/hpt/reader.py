@@ -1,6 +1,5 @@
 """Opening a file: the index is validated in full before any of it is exposed."""
 
-import struct
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,11 @@ from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.stored import check_shape
 from hptio.compress.codecs import NONE, ChunkCodec, Codec
 from hptio.compress.settings import LEVELS, Settings
-from hptio.errors import HptioError
+from hptio.formats.bounds import check_tree
 from hptio.formats.content import checked_metadata
+from hptio.formats.damage import parsing
 from hptio.formats.hpt import container, nodes
+from hptio.formats.hpt.index import Index
 from hptio.formats.hpt.nodes import UnknownIdError, expect, known
 from hptio.formats.hpt.tensor import Chunks, HptTensor, Layout
 from hptio.runtime import limits
@@ -37,19 +38,17 @@ def recognises(source: Source, head: bytes) -> bool:
 def read(source: Source, verify: bool) -> Checkpoint:
     data_end, packed = container.read_index(source)
     try:
-        index = expect(nodes.loads(packed), dict)
-        for feature in expect(index["requires"], tuple):
-            known(feature, (), "feature")
-        chunks, tensors = _read_tables(index, source, data_end, verify)
-        chunks.root = nodes.Unpacker(tensors, source.name).node(index["tree"])
-        metadata = checked_metadata(expect(index["metadata"], dict))
-        header = expect(index.get("safetensors_header", b""), bytes)
-    except HptioError:
-        raise
+        with parsing(source.name, "its index"):
+            index = Index(packed, source.name)
+            for feature in expect(index["requires"], tuple):
+                known(feature, (), "feature")
+            chunks, tensors = _read_tables(index, source, data_end, verify)
+            chunks.root = nodes.Unpacker(tensors, source.name).node(index["tree"])
+            check_tree(chunks.root, source.name)
+            metadata = checked_metadata(expect(index["metadata"], dict))
+            header = expect(index.get("safetensors_header", b""), bytes)
     except UnknownIdError as error:
         raise container.too_new(source, str(error)) from None
-    except (ValueError, TypeError, LookupError, OverflowError, struct.error) as error:
-        raise container.damaged(source, f"its index is malformed ({error!r:.200})") from error
     return Checkpoint(
         chunks.root,
         format="hpt",
@@ -84,17 +83,19 @@ def _columns(table: Any, **dtypes: str) -> list[Array]:
 
 
 def _read_tables(
-    index: dict[str, Any], source: Source, data_end: int, verify: bool
+    index: Index, source: Source, data_end: int, verify: bool
 ) -> tuple[Chunks, list[HptTensor]]:
     chunk_bytes = expect(index["chunk_bytes"], int)
     if not _LEAST_CHUNK_BYTES <= chunk_bytes <= MIB or chunk_bytes.bit_count() != 1:
         raise ValueError(f"the chunk size is {chunk_bytes}")
+    tensor_table, chunk_table = index["tensors"], index["chunks"]
+    limits.TENSORS.check(len(tensor_table["layout"]) // 4, source.name)
     layouts = [_read_layout(fields, source.name) for fields in expect(index["layouts"], tuple)]
-    numbers, starts = _columns(index["tensors"], layout="<u4", offset="<u8")
+    numbers, starts = _columns(tensor_table, layout="<u4", offset="<u8")
     nbytes = np.array([layout.nbytes for layout in layouts], np.int64)[numbers]
     limits.TENSOR_BYTES.check(int(nbytes.sum(dtype=float)), source.name)
-    codecs, sizes, crcs = _columns(index["chunks"], codec="u1", size="<u4", crc="<u4")
-    for codec in set(index["chunks"]["codec"]):
+    codecs, sizes, crcs = _columns(chunk_table, codec="u1", size="<u4", crc="<u4")
+    for codec in set(chunk_table["codec"]):
         known(codec, list(Codec), "codec")
     firsts, offsets = _place_chunks(
         nbytes, starts.clip(0, data_end), codecs, sizes, chunk_bytes, data_end
@@ -102,7 +103,7 @@ def _read_tables(
 
     checksums = crcs.tolist() if verify else [None] * len(crcs)
     chunks = Chunks(
-        source, chunk_bytes, index["chunks"]["codec"], offsets.tolist(), sizes.tolist(), checksums
+        source, chunk_bytes, chunk_table["codec"], offsets.tolist(), sizes.tolist(), checksums
     )
     return chunks, [
         HptTensor(chunks, layouts[number], first)

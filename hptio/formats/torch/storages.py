@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,7 +120,11 @@ class Storages:
         self._bands = Bands()
         #: The tensors that hold all of a storage, and its key.
         self._covers: dict[StoredTensor, str] = {}
-        self._repeated_bytes = 0
+        self._view_bytes = 0
+
+    @cached_property
+    def _free_view_bytes(self) -> int:
+        return limits.FREE_VIEWS * sum(data.source.size for data in self.data.values())
 
     def declare(self, identifier: Any) -> Storage | Call:
         """What stands in the pickle for one of its persistent identifiers."""
@@ -173,8 +178,8 @@ class Storages:
         length = span(layout.shape, layout.strides) if nbytes else 0
         if nbytes and (layout.offset + length) * width > storage.dtype.nbytes((storage.length,)):
             raise ValueError("a tensor reaches beyond its storage")
-        self._repeated_bytes += max(0, nbytes - source.size)
-        limits.REPEATED_BYTES.check(self._repeated_bytes, self._where)
+        self._view_bytes += nbytes
+        limits.VIEW_BYTES.check(self._view_bytes - self._free_view_bytes, self._where)
         contiguous = is_contiguous(layout)
         dense = DenseTensor(
             source,
