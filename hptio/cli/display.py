@@ -6,16 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from hptio.cli.outline import outline
+from hptio.runtime.text import printable as printable
 from hptio.tools.diff import Difference
 from hptio.tools.output import Written
 from hptio.tools.verify import Verified
 
 _BARS = " ▁▂▃▄▅▆▇█"
-
-
-def printable(text: str) -> str:
-    """With control and formatting characters spelled out, so that no terminal acts on them."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def size(nbytes: float) -> str:
@@ -109,7 +105,7 @@ def _statistics_rows(tensors: list[dict[str, Any]]) -> Iterator[list[str]]:
 
 
 def _clipped(text: str, width: int) -> str:
-    text = printable(text)
+    text = printable(text[: width + 1])
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 

@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import scalar_as_tensor
-from hptio.checkpoint.tree import Node, Path, dotted, leaves
+from hptio.checkpoint.tree import Node, Path, dotted, leaves, tensors_of
 from hptio.errors import FormatError, listing, warn
 from hptio.tensor import DType
 
@@ -45,10 +45,11 @@ def report_metadata(metadata: Mapping[str, str], format: str) -> None:
 
 
 def check_dtypes(root: Node, held: Container[DType], format: str) -> None:
+    if all(tensor.dtype in held for tensor in tensors_of(root)):
+        return
     refused = [
         f"{dotted(path)!r}, which is {leaf.dtype}"
         for path, leaf in leaves(root)
         if isinstance(leaf, StoredTensor) and leaf.dtype not in held
     ]
-    if refused:
-        raise FormatError(listing(f"{format} cannot hold these tensors (.hpt can)", refused))
+    raise FormatError(listing(f"{format} cannot hold these tensors (.hpt can)", refused))

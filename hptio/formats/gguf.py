@@ -87,6 +87,13 @@ class _Header:
     def string(self) -> str:
         return self.cursor.read(self.number("Q")).decode("utf-8", "surrogateescape")
 
+    def count(self) -> int:
+        """Of items that take a byte each at least."""
+        count = self.number("Q")
+        check_size(self.cursor.source, self.cursor.position + count)
+        limits.INDEX_BYTES.check(self.cursor.position + count, self._where)
+        return count
+
     def value(self) -> Any:
         return self._values(self.number("I"), 1, 0)[0]
 
@@ -96,9 +103,7 @@ class _Header:
         if kind.name == "STRING":
             return [self.string() for _ in range(count)]
         if kind.name == "ARRAY":
-            return [
-                self._values(self.number("I"), self.number("Q"), depth + 1) for _ in range(count)
-            ]
+            return [self._values(self.number("I"), self.count(), depth + 1) for _ in range(count)]
         dtype = np.dtype(kind.name.lower()).newbyteorder(self._order)
         return list(np.frombuffer(self.cursor.read(count * dtype.itemsize), dtype).tolist())
 
@@ -126,12 +131,13 @@ def _stored_bytes(shape: Shape, kind: Any) -> int:
 
 def _contents(source: Source, dequantize: bool) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
     header = _Header(source)
-    tensor_count, field_count = header.number("Q"), header.number("Q")
+    tensor_count, field_count = header.count(), header.count()
+    limits.TENSORS.check(tensor_count, source.name)
     fields = {header.string(): header.value() for _ in range(field_count)}
     entries = [header.tensor() for _ in range(tensor_count)]
     alignment = fields.get("general.alignment", _library().GGUF_DEFAULT_ALIGNMENT)
-    if type(alignment) is not int or alignment < 1:
-        raise ValueError("its alignment is no positive integer")
+    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+        raise ValueError("its alignment is no power of two")
     refusal = None
     if header.big_endian:
         refusal = "big-endian blocks cannot be dequantised"

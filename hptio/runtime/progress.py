@@ -1,5 +1,7 @@
 import sys
 
+from hptio.runtime.text import printable
+
 
 class ProgressBar:
     """Bytes done, drawn on standard error if that is a terminal."""
@@ -9,7 +11,7 @@ class ProgressBar:
         from rich.console import Console
 
         self._bar = progress.Progress(
-            progress.TextColumn("{task.description}"),
+            progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
             progress.DownloadColumn(),
             progress.TransferSpeedColumn(),
@@ -18,7 +20,7 @@ class ProgressBar:
             transient=True,
             redirect_stdout=False,
         )
-        self._task = self._bar.add_task(label, total=None)
+        self._task = self._bar.add_task(printable(label), total=None)
         self._total = 0
         self._bar.start()
 

@@ -7,6 +7,7 @@ from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node
 from hptio.errors import CorruptError, FormatError
+from hptio.formats.bounds import check_tree
 from hptio.formats.damage import check_size, parsing, read_exactly
 from hptio.formats.flat import is_flat
 from hptio.formats.ftz import records
@@ -105,19 +106,6 @@ class _Records:
             start += stored
 
 
-def _check_nesting(root: Node, where: str) -> None:
-    level, depth = [root], 0
-    while level:
-        limits.NESTING.check(depth, where)
-        containers = (node for node in level if isinstance(node, dict | list))
-        level = [
-            child
-            for node in containers
-            for child in (node.values() if isinstance(node, dict) else node)
-        ]
-        depth += 1
-
-
 def read(source: Source, verify: bool) -> Checkpoint:
     offset, tensors = _json_offset(source), _Records(source)
     limits.INDEX_BYTES.check(source.size - offset, source.name)
@@ -126,7 +114,7 @@ def read(source: Source, verify: bool) -> Checkpoint:
         text = source.read(offset, source.size).decode()
         root = json.loads(text, object_hook=tensors, strict=False)
         tensors.check_fill(records.DATA_START if offset else 0, offset)
-    _check_nesting(root, source.name)
+    check_tree(root, source.name)
     return Checkpoint(
         root,
         format="ftz",

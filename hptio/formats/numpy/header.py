@@ -44,8 +44,9 @@ def parse(source: Source) -> Header:
         if not text.endswith("\n"):
             raise ValueError("it does not end its line")
         try:
-            # Python 2 put an L after long integers.
-            fields = ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text))
+            # Python 2 put an L after long integers. Python warns of an unknown escape, quoting it;
+            # only the names of fields, which are refused, can hold one.
+            fields = ast.literal_eval(re.sub(r"(?<=\d)L\b|\\.", "", text))
         except (SyntaxError, MemoryError) as error:
             raise ValueError("it is no Python literal") from error
         check_shape(fields["shape"], source.name)

@@ -17,7 +17,7 @@ def _tensor(
     source: Source, array: header.Header, bands: Bands, algo: str = "none", stored_bytes: int = 0
 ) -> StoredTensor:
     if (dtype := header.dtype_of(array.descr)) is None:
-        what = "Python objects" if array.descr == "|O" else f"the dtype {array.descr:.80}"
+        what = "Python objects" if array.descr == "|O" else f"the dtype {array.descr!r:.80}"
         raise FormatError(f"{source.name} is an array of {what}; hptio reads arrays of numbers")
     tensor = DenseTensor(
         source,

@@ -5,14 +5,17 @@ import struct
 from typing import Any, NamedTuple
 
 from hptio.checkpoint.stored import check_shape
-from hptio.errors import CorruptError, FormatError, HptioError
+from hptio.errors import FormatError
 from hptio.formats.content import checked_metadata
+from hptio.formats.damage import parsing
+from hptio.runtime import limits
 from hptio.tensor.dtype import DType, Shape
 
 LENGTH = struct.Struct("<Q")
 METADATA_KEY = "__metadata__"
 
 DTYPES = {dtype.safetensors: dtype for dtype in DType if dtype.safetensors}
+_FIELDS = ("dtype", "shape", "data_offsets")
 
 
 class Entry(NamedTuple):
@@ -32,45 +35,62 @@ class Header(NamedTuple):
 
 
 def _entry(name: str, fields: Any, where: str) -> Entry:
-    if fields["dtype"] not in DTYPES:
+    dtype, shape, (start, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+    if type(dtype) is str and dtype not in DTYPES:
         raise FormatError(
-            f"{where}: tensor {name!r} has the dtype {fields['dtype']!r:.40}, which this release "
-            "lacks; upgrade hptio"
+            f"{where}: tensor {name!r} has the dtype {dtype!r:.40}, which this release lacks; "
+            "upgrade hptio"
         )
-    start, end = fields["data_offsets"]
-    if type(start) is not int or type(end) is not int or type(fields["shape"]) is not list:
+    if type(start) is not int or type(end) is not int or type(shape) is not list:
         raise ValueError(f"tensor {name!r} has a malformed shape or offsets")
-    return Entry(start, end, DTYPES[fields["dtype"]], tuple(fields["shape"]))
+    return Entry(start, end, DTYPES[dtype], tuple(shape))
+
+
+def _check_strictly(text: str) -> None:
+    """For what Python's parser passes and the library's does not."""
+    pairs = json.loads(text, object_pairs_hook=tuple)
+    # Fails on NaN and the infinities, and on half of a surrogate pair.
+    json.dumps(pairs, ensure_ascii=False, allow_nan=False).encode()
+    keys = [key for key, _ in pairs if key == METADATA_KEY]
+    entries = ([key for key, _ in value] for name, value in pairs if name != METADATA_KEY)
+    if len(keys) > 1 or any(each.count(field) > 1 for each in entries for field in _FIELDS):
+        raise ValueError("a key is repeated")
+
+
+def _decode(text: bytes, where: str) -> tuple[dict[str, Entry], dict[str, str]]:
+    # Parsing a million entries takes seconds, so they are counted first.
+    limits.TENSORS.check(text.count(b'"data_offsets":'), where)
+    fields = json.loads(text.decode())
+    stored = fields.pop(METADATA_KEY, None)
+    metadata = checked_metadata(None if stored is None else dict(stored.items()))
+    limits.TENSORS.check(len(fields), where)
+    entries = {name: _entry(name, value, where) for name, value in fields.items()}
+    # Most headers have no escape, and no string but those that were just taken from them.
+    strings = 5 * len(entries) + 2 * len(metadata) + (stored is not None)
+    if b"\\" in text or text.count(b'"') != 2 * strings:
+        _check_strictly(text.decode())
+    return entries, metadata
 
 
 def parse(text: bytes, where: str) -> Header:
-    try:
-        fields = json.loads(text.decode())
-        metadata = checked_metadata(fields.pop(METADATA_KEY, None))
-        entries = {name: _entry(name, value, where) for name, value in fields.items()}
-        sizes = dict.fromkeys([entry[2:] for entry in entries.values()], 0)
-        for dtype, shape in sizes:
-            check_shape(shape, where)
-            sizes[dtype, shape] = dtype.nbytes(shape)
-        # A set of shapes takes 1.0 and True for 1.
+    with parsing(where, "its header"):
+        entries, metadata = _decode(text, where)
+        # A dict of shapes takes 1.0 and True for 1.
         if not {type(length) for entry in entries.values() for length in entry.shape} <= {int}:
             raise ValueError("a shape holds something other than integers")
+        sizes: dict[tuple[DType, Shape], int] = {}
         position = 0
         for name in sorted(entries, key=entries.__getitem__):
             start, end, dtype, shape = entries[name]
-            if start != position or end - start != sizes[dtype, shape]:
+            if (size := sizes.get((dtype, shape))) is None:
+                check_shape(shape, where)
+                size = sizes[dtype, shape] = dtype.nbytes(shape)
+            if start != position or end - start != size:
                 raise ValueError(
-                    f"tensor {name!r} should take bytes {position} to "
-                    f"{position + sizes[dtype, shape]}, not {start} to {end}"
+                    f"tensor {name!r} should take bytes {position} to {position + size}, "
+                    f"not {start} to {end}"
                 )
             position = end
-    except HptioError:
-        raise
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise CorruptError(
-            f"{where} is damaged: its header is malformed "
-            f"({type(error).__name__}: {error!s:.300}). Restore it from another copy"
-        ) from error
     return Header(entries, metadata, position)
 
 

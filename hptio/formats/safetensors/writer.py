@@ -1,23 +1,13 @@
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import MIB, batches
-from hptio.errors import FormatError, HptioError, listing
+from hptio.errors import FormatError, HptioError
 from hptio.formats.content import Content
-from hptio.formats.flat import flatten
+from hptio.formats.flat import check_dtypes, flatten
 from hptio.formats.safetensors import header
 from hptio.runtime import limits
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.sink import Sink
-
-
-def _check_holds(tensors: dict[str, StoredTensor]) -> None:
-    refused = [
-        f"{name!r}, which is {t.dtype}" for name, t in tensors.items() if not t.dtype.safetensors
-    ]
-    if header.METADATA_KEY in tensors:
-        refused.append(f"{header.METADATA_KEY!r}, which is a reserved name")
-    if refused:
-        raise FormatError(listing("safetensors cannot hold these tensors (.hpt can)", refused))
 
 
 def _original_layout(
@@ -65,7 +55,11 @@ def _ask_reference_parser(path: str) -> None:
 
 def write(content: Content, sink: Sink, workers: Workers) -> None:
     tensors = flatten(content.root, "safetensors")
-    _check_holds(tensors)
+    check_dtypes(tensors, set(header.DTYPES.values()), "safetensors")
+    if header.METADATA_KEY in tensors:
+        raise FormatError(
+            f"safetensors reserves the name {header.METADATA_KEY!r}. Rename it, or save as .hpt"
+        )
     text, order = _original_layout(content, tensors) or _new_layout(content, tensors)
     limits.INDEX_BYTES.check(len(text), "the safetensors header")
     sink.write(header.LENGTH.pack(len(text)) + text)

@@ -28,6 +28,11 @@ def _read_zip(source: Source, verify: bool) -> tuple[Node, bool]:
         )
     (pickle,) = pickles
     folder = pickle.name.removesuffix("data.pkl")
+    if f"{folder}constants.pkl" in members:
+        raise FormatError(
+            f"{source.name} is a TorchScript archive, which only its own code can rebuild; "
+            "save torch.jit.load(path).state_dict() instead"
+        )
     # torch can be told to write 0 for every CRC.
     verify = verify and any(member.crc for member in members.values())
 
@@ -39,6 +44,8 @@ def _read_zip(source: Source, verify: bool) -> tuple[Node, bool]:
     storages = Storages(source.name, big_endian=order == b"big")
 
     limits.INDEX_BYTES.check(pickle.size, source.name)
+    inflated = pickle.size - limits.FREE_INFLATION * pickle.stored_bytes
+    limits.INFLATED_BYTES.check(inflated, source.name)
     cursor = Cursor(archive.open(pickle, verify))
     cursor.read(pickle.size)  # All of it, so that the CRC is compared first.
     cursor.position = 0

@@ -4,7 +4,7 @@ import importlib.util
 import pathlib
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import DEFAULT_FACTORIES, Node, Path, Tagged, dotted, tensors_of
 from hptio.errors import FormatError, warn
+from hptio.formats.bounds import check_keys, check_tree
 from hptio.formats.numpy.header import dtype_of
 from hptio.formats.torch.storages import DTYPES, Storage, Storages
 from hptio.formats.torch.unpickle import Call, Global
@@ -73,9 +74,18 @@ def _numpy_dtype(value: Any) -> tuple[DType, np.dtype[Any]]:
     if not isinstance(value, Call) or value.name != "numpy.dtype":
         raise ValueError("a NumPy value has no dtype")
     code = value.args[0]
-    if type(code) is not str or (dtype := dtype_of(code)) is None:
+    if type(code) is not str or (dtype := dtype_of(code[:8])) is None:
         raise _UnknownError("NumPy data that is no numbers")
     return dtype, dtype.storage.newbyteorder(">" if value.state[1] == ">" else "<")
+
+
+class _Built(NamedTuple):
+    #: Kept so that no other takes its identity.
+    value: Any
+    node: Node
+    cost: int
+    #: The first thing that was left out of it.
+    lacking: str | None
 
 
 class _Builder:
@@ -85,6 +95,8 @@ class _Builder:
         # No pickle spells out more values than it has bytes.
         self._repeated = -pickle_bytes
         self._arrays: dict[Call, StoredTensor] = {}
+        #: By identity and depth.
+        self._built: dict[tuple[int, int], _Built] = {}
 
     def _spend(self, values: int) -> None:
         self._repeated += values
@@ -98,16 +110,31 @@ class _Builder:
             self._spend(len(value) // _VALUE_BYTES)
         elif isinstance(value, int):
             self._spend(value.bit_length() // 8 // _VALUE_BYTES)
-        elif isinstance(value, list | tuple):
-            return type(value)(self._item(item, (*path, at)) for at, item in enumerate(value))
-        elif isinstance(value, Call):
-            return self._call(value, path)
+        elif isinstance(value, list | tuple | Call):
+            return self._once(value, path)
         elif isinstance(value, Global) and value.name in DTYPES:
             form = "torch" if importlib.util.find_spec("torch") else "hptio"
             return Tagged("dtype", form, DTYPES[value.name].value)
         elif isinstance(value, Global | Storage):
             raise _UnknownError(_name(value))
         return value
+
+    def _once(self, value: list[Any] | tuple[Any, ...] | Call, path: Path) -> Node:
+        """A repeat is charged in full without being built again, so a limit is met at once."""
+        if built := self._built.get(key := (id(value), len(path))):
+            self._spend(built.cost)
+            if built.lacking is not None:
+                self.left_out.append(((*path, "*"), built.lacking))
+            return built.node
+        spent, reported = self._repeated, len(self.left_out)
+        if isinstance(value, Call):
+            node = self._call(value, path)
+        else:
+            node = type(value)([self._item(item, (*path, at)) for at, item in enumerate(value)])
+        cost = 0 if isinstance(node, StoredTensor) else self._repeated - spent
+        lacking = self.left_out[reported][1] if len(self.left_out) > reported else None
+        self._built[key] = _Built(value, node, cost, lacking)
+        return node
 
     def _item(self, value: Any, path: Path) -> Node:
         """None holds the place of what is left out, so that later items keep their numbers."""
@@ -135,9 +162,7 @@ class _Builder:
                 entries.append((key, self.node(value, inner)))
             except _UnknownError as unknown:
                 self.left_out.append((inner, str(unknown)))
-        # Numbers can be chosen to share a hash, which would make filling a dict quadratic.
-        hashes = Counter(hash(key) for key, _ in entries if type(key) is not str)
-        limits.COLLIDING_KEYS.check(max(hashes.values(), default=0), self._where)
+        check_keys([key for key, _ in entries], self._where)
         return entries
 
     def _call(self, call: Call, path: Path) -> Node:
@@ -188,7 +213,7 @@ class _Builder:
         return tuple(self.node(call.args[0], (*path, "size")))
 
     def _tensor(self, call: Call, path: Path) -> Node:
-        storage, offset, shape, strides, *rest = call.args
+        storage, offset, shape, strides, *rest = call.args[:8]
         if not isinstance(storage, Storage):
             raise _UnknownError(f"a tensor over {_name(storage)}")
         dtype, rest = storage.dtype, rest[2:]  # Past requires_grad and the backward hooks.
@@ -250,7 +275,7 @@ class _Builder:
         if call in self._arrays:
             return self._arrays[call]
         if call.name.endswith("_frombuffer"):
-            data, dtype, shape, order, *axes = call.args
+            data, dtype, shape, order, *axes = call.args[:5]
         elif _name(call.args[0]) == "numpy.ndarray":
             shape, dtype, fortran_order, data = call.state[-4:]
             order, axes = "F" if fortran_order else "C", []
@@ -302,6 +327,7 @@ def rebuild(pickled: Any, storages: Storages, where: str, pickle_bytes: int) -> 
             f"{where} holds one object ({unknown}), which only its own code can rebuild; "
             "save a state_dict() of dense tensors instead"
         ) from None
+    check_tree(root, where)
     if builder.left_out:
         listed = [f"{dotted(at)!r:.200} ({what})" for at, what in builder.left_out[:_MOST_LISTED]]
         if more := len(builder.left_out) - len(listed):

@@ -51,6 +51,8 @@ _ELEMENTS = {name: dtype for dtype, name in STORAGE_CLASSES.items()} | {
 }
 # Protocol 0 can only spell an identifier, as its repr.
 _SPELLED = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '[\w:]+', (\d+)(, None)?\)")
+# An identifier can be used again and again for two bytes each, so none may be long to go through.
+_LONGEST_TEXT = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,12 +130,12 @@ class Storages:
 
     def declare(self, identifier: Any) -> Storage | Call:
         """What stands in the pickle for one of its persistent identifiers."""
-        if type(identifier) is str and (spelled := _SPELLED.fullmatch(identifier)):
+        if type(identifier) is str and (spelled := _SPELLED.fullmatch(identifier[:_LONGEST_TEXT])):
             identifier = "storage", Global(spelled[1]), spelled[2], "", int(spelled[3])
         if identifier[0] == "module":
             return identifier[1]  # type: ignore[no-any-return]
-        kind, cls, key, _, length, *view = identifier
-        if kind != "storage" or type(key) is not str:
+        kind, cls, key, _, length, *view = identifier[:6]
+        if kind != "storage" or type(key) is not str or len(key) > _LONGEST_TEXT:
             raise ValueError("a persistent identifier is no storage")
         storage = Storage(key, _ELEMENTS[cls.name.rpartition(".")[2]], 0, _count(length))
         # Only storages with no bytes may be seen as several types.
@@ -159,7 +161,8 @@ class Storages:
         if len(layout.strides) != len(layout.shape):
             raise ValueError("a tensor's shape and strides differ in length")
         layout = Selection(_count(layout.offset), layout.shape, tuple(map(_count, layout.strides)))
-        identity = storage, dtype, layout, conjugated, negated
+        # As text, since numbers can be chosen to share a hash.
+        identity = storage.key, repr((storage.start, *layout)), dtype, conjugated, negated
         if identity in self._tensors:
             return self._tensors[identity]
         tensor = self._view(storage, DType.uint8 if dtype.kind == "packed" else dtype, layout)

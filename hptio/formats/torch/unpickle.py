@@ -1,12 +1,15 @@
 """A pickle as inert data. Nothing that it names is imported or called, and nothing is hashed."""
 
+import codecs
 import pickletools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 from hptio.formats.parts import Cursor
 from hptio.runtime import limits
+from hptio.runtime.text import printable
 
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
@@ -16,6 +19,8 @@ _LITERALS = {
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TUPLE_LENGTHS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "torch.tensor": "torch._tensor"}
+# Only the escapes that `repr` makes: the codec warns of others. Possessive, to keep no state.
+_QUOTED = re.compile(rb"""(['"])((?:(?!\1)[^\\]|\\[\\'"nrtx])*+)\1\n""")
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -40,7 +45,7 @@ def _global(module: Any, name: Any) -> Global:
     if type(module) is not str or type(name) is not str:
         raise ValueError("a global's name is no string")
     module = _OLD_MODULES.get(module, module[:200]).replace("numpy.core.", "numpy._core.")
-    return Global(f"{module}.{name[:200]}")
+    return Global(printable(f"{module}.{name[:200]}"))
 
 
 def _call(function: Any, args: Any) -> Call:
@@ -48,7 +53,7 @@ def _call(function: Any, args: Any) -> Call:
         raise ValueError("the arguments of a call are no tuple")
     # Protocols 0 and 1 make every plain object through this helper.
     if isinstance(function, Global) and function.name == "copyreg._reconstructor":
-        function, args = args[0], args[1:]
+        function, args = args[0], args[1:3]
     return Call(function.name if isinstance(function, Global) else "an object", args)
 
 
@@ -100,7 +105,7 @@ class _Machine:
                 self.stack.pop()
             case "POP" | "POP_MARK":
                 self._marked()
-            case "PROTO" | "FRAME" | "STOP":
+            case "PROTO" | "FRAME":
                 pass
             case _:
                 value = arg if opcode in _LITERALS else self._value(opcode, arg)
@@ -125,13 +130,13 @@ class _Machine:
             case "DICT" | "FROZENSET":
                 return Call(f"builtins.{opcode.lower()}", items=self._marked())
             case "GLOBAL":
-                return _global(*arg.split(" ", 1))
+                return _global(*arg)
             case "STACK_GLOBAL":
                 return _global(*self._top(2))
             case "NEWOBJ_EX":
                 return _call(*self._top(3)[:2])
             case "INST":
-                return _call(_global(*arg.split(" ", 1)), tuple(self._marked()))
+                return _call(_global(*arg), tuple(self._marked()))
             case "OBJ":
                 cls, *args = self._marked()
                 return _call(cls, tuple(args))
@@ -146,16 +151,42 @@ class _Machine:
         return _CONSTANTS[opcode]
 
 
+def _names(cursor: Cursor) -> tuple[str, str]:
+    return cursor.readline()[:-1].decode(), cursor.readline()[:-1].decode()
+
+
+def _quoted(cursor: Cursor) -> str:
+    if not (quoted := _QUOTED.fullmatch(cursor.readline())):
+        raise ValueError("a string is not as Python 2 wrote them")
+    return codecs.decode(quoted[2], "unicode_escape")
+
+
+# pickletools takes these for ASCII, which pickle does not.
+_OWN_READERS = {"GLOBAL": _names, "INST": _names, "STRING": _quoted}
+_OPCODES: dict[bytes, tuple[str, Any]] = {
+    op.code.encode("latin-1"): (op.name, _OWN_READERS.get(op.name, op.arg and op.arg.reader))
+    for op in pickletools.opcodes
+}
+
+
+def opcodes(cursor: Cursor) -> Iterator[tuple[str, Any]]:
+    """The name and the argument of each, up to the end of the pickle."""
+    for _ in range(limits.PICKLE_OPCODES.most):
+        name, read = _OPCODES[cursor.read(1)]
+        if name == "STOP":
+            return
+        yield name, read and read(cursor)
+    raise limits.PICKLE_OPCODES.exceeded(cursor.source.name)
+
+
 def _unexpected(identifier: Any) -> Any:
     raise ValueError("a storage stands outside the data")
 
 
 def unpickle(cursor: Cursor, persistent: Callable[[Any], Any] = _unexpected) -> Any:
     """The next pickle, as plain values, lists, tuples, `Global`s and `Call`s."""
-    machine, most = _Machine(persistent), limits.PICKLE_OPCODES.most
-    for count, (opcode, arg, _) in enumerate(pickletools.genops(cast(Any, cursor)), 1):
-        if count > most:
-            limits.PICKLE_OPCODES.check(count, cursor.source.name)
-        machine.step(opcode.name, arg)
+    machine = _Machine(persistent)
+    for opcode, arg in opcodes(cursor):
+        machine.step(opcode, arg)
     (value,) = machine.stack
     return value

@@ -14,11 +14,14 @@ from hptio.errors import FormatError, warn
 from hptio.formats.content import Content
 from hptio.formats.feed import Feed
 from hptio.formats.flat import check_dtypes, report_metadata
+from hptio.formats.parts import Cursor
 from hptio.formats.torch.storages import DTYPES, STORAGE_CLASSES
+from hptio.formats.torch.unpickle import opcodes
 from hptio.formats.zip.writer import ZipWriter
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
 from hptio.storage.sink import Sink
+from hptio.storage.source import BytesSource
 
 _FOLDER = "archive/"
 _LONGEST_INT_BYTES = 255
@@ -181,11 +184,20 @@ class _Pickler:
         return rebuilt + pickle.LONG_BINPUT + struct.pack("<I", number)
 
 
+def _check_size(pickled: bytes) -> None:
+    source = BytesSource(pickled)
+    source.name = "the checkpoint (store large values as tensors)"
+    limits.INDEX_BYTES.check(source.size, source.name)
+    if source.size > limits.PICKLE_OPCODES.most:
+        for _ in opcodes(Cursor(source)):  # As the reader would, which raises past the limit.
+            pass
+
+
 def write(content: Content, sink: Sink, workers: Workers) -> None:
     check_dtypes(content.root, set(DTYPES.values()), "torch")
     pickler = _Pickler()
     pickled = pickle.PROTO + b"\2" + pickler.dump(content.root, ()) + pickle.STOP
-    limits.INDEX_BYTES.check(len(pickled), "the pickle (store large values as tensors)")
+    _check_size(pickled)
     if pickler.changed:
         warn(f"torch's safe loader lacks some types; stored {', '.join(pickler.changed)}")
     report_metadata(content.metadata, "torch")

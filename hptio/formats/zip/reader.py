@@ -1,5 +1,6 @@
 import struct
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from hptio.errors import CorruptError, FormatError
@@ -106,7 +107,8 @@ class Archive:
         with parsing(source.name, "its zip directory"):
             count, size, end = _directory(source)
             limits.INDEX_BYTES.check(size, source.name)
-            members = list(_members(source, source.read(end, size)))
+            limits.TENSORS.check(count, source.name)
+            members = list(islice(_members(source, source.read(end, size)), count + 1))
             self.members = {member.name: member for member in members}
             if len(self.members) != len(members) or len(members) != count:
                 raise ValueError("a member is repeated or missing")

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from hptio.formats.feed import compressed
 from hptio.formats.zip import records
+from hptio.runtime import limits
 from hptio.storage.sink import Sink
 
 #: Sizes and offsets from here on go into zip64 fields. Some readers take 32 bits as signed.
@@ -77,6 +78,7 @@ class ZipWriter:
     def finish(self) -> None:
         offset, directory, count = self._position, b"".join(self._entries), len(self._entries)
         size, end = len(directory), b""
+        limits.INDEX_BYTES.check(size, "the zip directory")
         if count >= _MANY_MEMBERS or offset + size >= ZIP64_FROM:
             versions = _ZIP64_VERSION, _ZIP64_VERSION
             end = records.END64.pack(
