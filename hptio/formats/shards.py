@@ -1,20 +1,24 @@
 """Checkpoints in several files, joined by the Hub's JSON index."""
 
+import errno
 import json
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import PurePosixPath
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import Node, dotted, leaves
-from hptio.errors import CorruptError, FormatError, listing, warn
+from hptio.errors import CorruptError, FormatError, HptioError, listing, warn
 from hptio.runtime import limits
-from hptio.storage.folder import Folder
+from hptio.storage.folder import Folder, LocalFolder
+from hptio.storage.locks import is_at
 from hptio.storage.source import Source
 
 INDEX_SUFFIX = ".index.json"
+_MOST_ATTEMPTS = 10
 
 
 def read_json(source: Source) -> Any:
@@ -72,7 +76,7 @@ def _as_state_dict(tensors: dict[str, StoredTensor], shards: Iterable[Checkpoint
     return state
 
 
-def read_sharded(index: Source, folder: Folder, read: Callable[[Source], Checkpoint]) -> Checkpoint:
+def _join(index: Source, folder: Folder, read: Callable[[Source], Checkpoint]) -> Checkpoint:
     weight_map = read_weight_map(index)
     with ExitStack() as opened:
         shards: dict[str, Checkpoint] = {}
@@ -107,3 +111,30 @@ def read_sharded(index: Source, folder: Folder, read: Callable[[Source], Checkpo
             checksums=all(shard._checksums for shard in shards.values()),
             close=opened.pop_all().close,
         )
+
+
+def _was_replaced(index: Source, folder: Folder) -> bool:
+    """Each save brings a new index, so shards opened while one stays in place belong together."""
+    if not isinstance(folder, LocalFolder) or index.descriptor is None:
+        return False
+    return not is_at(index.descriptor, index.name)
+
+
+def read_sharded(index: Source, folder: Folder, read: Callable[[Source], Checkpoint]) -> Checkpoint:
+    """The shards of one save, even if another replaces them meanwhile."""
+    with ExitStack() as reopened:
+        for _ in range(_MOST_ATTEMPTS):
+            try:
+                checkpoint = _join(index, folder, read)
+            except HptioError:
+                if not _was_replaced(index, folder):
+                    raise
+            else:
+                if not _was_replaced(index, folder):
+                    return checkpoint
+                checkpoint.close()
+            try:
+                index = reopened.enter_context(closing(folder.open(os.path.basename(index.name))))
+            except FileNotFoundError:
+                break
+    raise OSError(errno.ESTALE, "it was replaced while being opened; open it again", index.name)

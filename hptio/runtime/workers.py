@@ -107,8 +107,11 @@ class Workers:
             finally:
                 waiting.clear()
 
-        helpers = [self._submit(drain) for _ in range(min(self.threads, len(waiting)) - 1)]
-        drain()
+        try:
+            helpers = [self._submit(drain) for _ in range(min(self.threads, len(waiting)) - 1)]
+            drain()
+        finally:
+            waiting.clear()  # Ctrl-C may come while the helpers start.
         for helper in helpers:
             if not helper.cancel():
                 helper.result()

@@ -5,13 +5,19 @@ import io
 import os
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from typing import IO, Any, TypeAlias
+
+from hptio.storage import litter
+from hptio.storage.locks import hold
 
 Dest: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 # Links in these folders stand for open streams, as /dev/stdout does, and must never be replaced.
 _STREAM_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
+_MOST_PARTS = 1024  # IOV_MAX on Linux and macOS.
+_WRITE_BACK_BYTES = 8 << 20
 
 
 class Sink:
@@ -36,6 +42,35 @@ class Sink:
 
     def write_all(self, parts: Sequence[bytes | memoryview]) -> None:
         self.write(parts[0] if len(parts) == 1 else b"".join(parts))
+
+
+class _FileSink(Sink):
+    """A new local file. If it is to be synced, the disk starts on each part as it comes."""
+
+    def __init__(self, file: IO[bytes], folder: str, preview: str, durable: bool) -> None:
+        super().__init__(file, folder, preview)
+        self._writes_back = durable and hasattr(os, "posix_fadvise")
+        self._written_back = 0
+
+    def write(self, data: bytes | memoryview) -> None:
+        self.write_all([data])
+
+    def write_all(self, parts: Sequence[bytes | memoryview]) -> None:
+        size = sum(map(len, parts))
+        if len(parts) > _MOST_PARTS:
+            parts = [b"".join(parts)]
+        count = os.writev(self._file.fileno(), parts)
+        self.position += count
+        if count < size:
+            for part in parts:
+                super().write(memoryview(part)[count:])
+                count = max(0, count - len(part))
+        start, end = self._written_back, self.position - self.position % _WRITE_BACK_BYTES
+        if self._writes_back and start < end:
+            # Linux starts to write the dirty pages of the range, and keeps them in its cache.
+            with suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
+            self._written_back = end
 
 
 def _open_unnamed(folder: str, mode: int) -> int | None:
@@ -68,39 +103,56 @@ def sync_folder(folder: str) -> None:
 
 
 @contextmanager
-def _replacing(path: str, old: os.stat_result | None, durable: bool) -> Iterator[Sink]:
-    folder = os.path.dirname(os.path.join(os.getcwd(), path))
-    path = os.path.join(folder, os.path.basename(path))
-    temporary = os.path.join(folder, f".hptio-{os.urandom(8).hex()}.tmp")
-    mode = stat.S_IMODE(old.st_mode) & 0o777 if old else 0o666
-    unnamed = _open_unnamed(folder, mode)
+def blaming(path: str) -> Iterator[None]:
+    """Inside, an `OSError` names the destination instead of a temporary."""
     try:
-        descriptor = (
-            os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode)
-            if unnamed is None
-            else unnamed
-        )
+        yield
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
+
+
+@contextmanager
+def _temporary(folder: str, mode: int) -> Iterator[tuple[str, int, bool]]:
+    """A path, a file's descriptor, and whether the file is at that path yet."""
+    descriptor = _open_unnamed(folder, mode)
+    if descriptor is None:
+        create = partial(os.open, flags=os.O_CREAT | os.O_EXCL | os.O_RDWR, mode=mode)
+        with litter.claimed(folder, create) as (path, descriptor):
+            yield path, descriptor, True
+        return
+    path = litter.new_name(folder)
     try:
-        with open(descriptor, "wb", buffering=0) as file:
-            yield Sink(
-                file, folder, temporary if unnamed is None else f"/proc/self/fd/{descriptor}"
-            )
-            if old:
-                with suppress(PermissionError):
-                    os.fchown(descriptor, -1, old.st_gid)
-                with suppress(PermissionError):
-                    os.fchmod(descriptor, mode)
+        hold(descriptor)
+        yield path, descriptor, False
+    finally:
+        litter.discard(path)
+        os.close(descriptor)
+
+
+@contextmanager
+def _replacing(path: str, old: os.stat_result | None, durable: bool) -> Iterator[Sink]:
+    folder, name = os.path.split(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
+    path = os.path.join(folder, name)
+    mode = stat.S_IMODE(old.st_mode) & 0o777 if old else 0o666
+    litter.sweep(folder)
+    with ExitStack() as stack:
+        with blaming(path):
+            temporary, descriptor, is_named = stack.enter_context(_temporary(folder, mode))
+        # Closing a copy reports a network file system's late errors before the file is published.
+        with open(os.dup(descriptor), "wb", buffering=0) as file:
+            preview = temporary if is_named else f"/proc/self/fd/{descriptor}"
+            yield _FileSink(file, folder, preview, durable)
+        if old:
+            with suppress(PermissionError):
+                os.fchown(descriptor, -1, old.st_gid)
+            with suppress(PermissionError):
+                os.fchmod(descriptor, mode)
+        with blaming(path):
             if durable:
                 os.fsync(descriptor)
-            if unnamed is not None:
+            if not is_named:
                 _link_unnamed(descriptor, temporary)
-        os.replace(temporary, path)
-    except BaseException:
-        with suppress(FileNotFoundError):
-            os.unlink(temporary)
-        raise
+            os.replace(temporary, path)
     if durable:
         sync_folder(folder)
 
