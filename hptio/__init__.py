@@ -30,12 +30,16 @@ from hptio.tools.convert import convert
 from hptio.tools.diff import diff
 from hptio.tools.merge import merge
 from hptio.tools.verify import verify
+from hptio.training.background import save_async
+from hptio.training.in_place import load_into
+from hptio.training.manager import CheckpointManager
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BaseMismatchError",
     "Checkpoint",
+    "CheckpointManager",
     "Compress",
     "CorruptError",
     "DType",
@@ -59,10 +63,12 @@ __all__ = [
     "diff",
     "fuse",
     "load",
+    "load_into",
     "merge",
     "open",
     "ops",
     "register",
     "save",
+    "save_async",
     "verify",
 ]

@@ -9,8 +9,9 @@ from hptio.checkpoint.selection import Selection, windows
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.tree import Node, Tagged, plain
 from hptio.runtime.scratch import Scratch
-from hptio.tensor import Tensor
+from hptio.tensor import Tensor, torch_interop
 from hptio.tensor.frameworks import Framework
+from hptio.tensor.ring import Ring, Rings
 from hptio.tensor.strided import boxes, bytes_of, gather
 
 
@@ -33,6 +34,27 @@ class MemoryTensor(StoredTensor):
         if storage.flags.c_contiguous and storage.dtype.isnative:
             return bytes_of(storage)[start : start + size]
         return super().view(start, size, scratch)
+
+
+class DeviceTensor(StoredTensor):
+    """A caller's torch tensor on an accelerator, fetched range by range."""
+
+    __slots__ = ("_ring", "_tensor")
+
+    def __init__(self, value: Any, ring: Ring) -> None:
+        self._ring, self._tensor = ring, ring.admit(torch_interop.resolved(value))
+        self.dtype, self.shape = torch_interop.layout(value)
+        self.nbytes, self.framework = self.dtype.nbytes(self.shape), "torch"
+
+    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        self._ring.download(self._tensor, start, out)
+
+
+def callers_tensor(value: Any, framework: Framework, rings: Rings) -> StoredTensor:
+    if framework == "torch" and (ring := rings.of(value.device)):
+        torch_interop.check_dense(value)
+        return DeviceTensor(value, ring)
+    return MemoryTensor(value, framework)
 
 
 def scalar_as_tensor(node: Node) -> Node:

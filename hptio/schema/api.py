@@ -1,26 +1,67 @@
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar, Unpack, overload
 
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import cast_floats
+from hptio.checkpoint.tree import Node
 from hptio.compress import Compress
 from hptio.errors import SchemaError, listing
 from hptio.formats.content import Content, checked_metadata
 from hptio.formats.destination import Destination
+from hptio.formats.flat import is_flat
 from hptio.formats.opening import open_checkpoint
 from hptio.runtime.workers import Workers
 from hptio.schema import records
-from hptio.schema.decode import Build, Decoder
+from hptio.schema.decode import Build
 from hptio.schema.delivery import Delivery, Loading
 from hptio.schema.encode import Encoder
 from hptio.schema.flat import Flat
 from hptio.schema.hints import ANY, Hint, Scope, parse
 from hptio.schema.options import LoadOptions
+from hptio.schema.order import wait_for_background
+from hptio.schema.template import Imitator, is_template
 from hptio.storage.folder import Src, StorageOptions
 from hptio.storage.sink import Dest
 from hptio.tensor.frameworks import Framework
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Saving:
+    """A save whose options and values have been accepted. Its tensors are still the caller's."""
+
+    destination: Destination
+    content: Content
+    threads: int | None
+    progress: bool
+
+    def write(self) -> None:
+        with Workers(self.threads, "Saving" if self.progress else None) as workers:
+            self.destination.write(self.content, workers)
+
+
+def prepare(
+    obj: Any,
+    dest: Dest,
+    *,
+    compress: Compress | str | None = None,
+    format: str | None = None,
+    max_shard_size: int | str | None = None,
+    metadata: Mapping[str, str] | None = None,
+    durable: bool = True,
+    threads: int | None = None,
+    progress: bool = False,
+    storage_options: StorageOptions = None,
+) -> Saving:
+    """The first half of `save` and of `save_async`."""
+    destination = Destination(dest, format, max_shard_size, durable, storage_options)
+    encoder = Encoder()
+    root = encoder.encode(obj, destination.format.outermost(compress))
+    kept = obj.metadata if isinstance(obj, Checkpoint) else {}
+    content = Content(root, kept | checked_metadata(metadata), settings=encoder.settings)
+    return Saving(destination, content, threads, progress)
 
 
 def save(
@@ -42,13 +83,19 @@ def save(
     it is hpt. With `max_shard_size`, such as "5GB", `dest` is a folder of shards. With `durable`,
     the data is on the disk when this returns.
     """
-    destination = Destination(dest, format, max_shard_size, durable, storage_options)
-    encoder = Encoder()
-    root = encoder.encode(obj, destination.format.outermost(compress))
-    kept = obj.metadata if isinstance(obj, Checkpoint) else {}
-    content = Content(root, kept | checked_metadata(metadata), settings=encoder.settings)
-    with Workers(threads, "Saving" if progress else None) as workers:
-        destination.write(content, workers)
+    wait_for_background(dest)
+    prepare(
+        obj,
+        dest,
+        compress=compress,
+        format=format,
+        max_shard_size=max_shard_size,
+        metadata=metadata,
+        durable=durable,
+        threads=threads,
+        progress=progress,
+        storage_options=storage_options,
+    ).write()
 
 
 def hint_for(cls: Any) -> Hint:
@@ -57,25 +104,31 @@ def hint_for(cls: Any) -> Hint:
     return ANY if cls is None else parse(cls, Scope())
 
 
-def _plan(
-    checkpoint: Checkpoint, cls: Any, delivery: Delivery, strict: bool, dtype: Any = None
-) -> Build:
-    decoder, hint = (
-        Decoder(delivery, strict=strict, halves_as_bits=checkpoint.format == "ftz"),
-        hint_for(cls),
-    )
-    root = cast_floats(checkpoint._root, dtype)
-    # No field's name has a dot, so such keys spell out the nesting in any format.
-    spelled = (
-        records.is_record(hint.origin)
-        and isinstance(root, dict)
+def _is_spelled(root: Node) -> bool:
+    return (
+        isinstance(root, dict)
         and {type(key) for key in root} == {str}
         and any("." in key for key in root)
     )
-    build = decoder.plan(Flat(root) if checkpoint._flat or spelled else root, hint)
+
+
+def _plan(
+    checkpoint: Checkpoint, cls: Any, delivery: Delivery, strict: bool, dtype: Any = None
+) -> Build:
+    decoder = Imitator(delivery, strict=strict, halves_as_bits=checkpoint.format == "ftz")
+    root = cast_floats(checkpoint._root, dtype)
+    if is_template(cls):
+        by_name = is_flat(root) and (checkpoint._flat or _is_spelled(root))
+        build = decoder.imitate_flat(root, cls) if by_name else decoder.imitate(root, cls)
+        verdict = "does not fit the template"
+    else:
+        hint = hint_for(cls)
+        # No field's name has a dot, so such keys spell out the nesting in any format.
+        by_name = checkpoint._flat or (records.is_record(hint.origin) and _is_spelled(root))
+        build = decoder.plan(Flat(root) if by_name else root, hint)
+        verdict = "cannot be loaded" if cls is None else f"does not fit {hint}"
     if decoder.problems:
-        target = "cannot be loaded" if cls is None else f"does not fit {hint}"
-        raise SchemaError(listing(f"{checkpoint._name} {target}", decoder.problems))
+        raise SchemaError(listing(f"{checkpoint._name} {verdict}", decoder.problems))
     return build
 
 
@@ -99,6 +152,7 @@ def load(
 ) -> Any:
     """Load a checkpoint of any format as an instance of `cls`, or without one as a plain tree.
 
+    `cls` may also be an instance, such as a fresh Optax state, whose structure the result takes.
     A field's annotation decides what kind of tensor it gets; elsewhere `framework` does, or else
     the kind that was saved. `dtype` casts the floating tensors. `strict` refuses stored fields that
     the class lacks. `mmap` maps uncompressed tensors copy-on-write instead of reading them.

@@ -8,10 +8,21 @@ from hptio.checkpoint.tree import Node, Tagged, plain
 from hptio.schema import custom, records
 from hptio.schema.hints import Hint
 from hptio.schema.values import MismatchError
+from hptio.tensor import jax_interop
 
 
 def is_stored_record(node: Node) -> bool:
     return isinstance(node, Tagged) and node.kind in ("record", "namedtuple")
+
+
+def is_tagged_array(node: Node) -> bool:
+    """Whether it is a JAX key or a weakly typed array."""
+    return (
+        isinstance(node, Tagged)
+        and node.kind == "custom"
+        and jax_interop.is_tag(node.tag)
+        and isinstance(node.value, StoredTensor)
+    )
 
 
 def _families(members: tuple[Hint, ...]) -> list[tuple[type, Hint]]:
@@ -54,6 +65,8 @@ def choose_class(tag: str, bases: tuple[str, ...], hint: Hint) -> tuple[type, Hi
 
 def is_own_type(node: Node, member: Hint) -> bool:
     """Whether the node was saved from just this type, rather than being convertible to it."""
+    if is_tagged_array(node):
+        node = node.value
     if isinstance(node, StoredTensor):
         return member.framework == node.default_framework
     if not isinstance(node, Tagged):

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from hptio.tensor import jax_interop
+
 T = TypeVar("T")
 
 
@@ -31,6 +33,8 @@ def register(
         raise TypeError(f"register takes a class and a string tag, not {cls!r} and {tag!r}")
     if cls in (type(None), bool, int, float, complex, str, bytes, list, tuple, dict):
         raise ValueError(f"{cls.__name__} is built in and cannot be registered")
+    if jax_interop.is_tag(tag):
+        raise ValueError(f"the tag {tag!r} is reserved for JAX arrays")
     # The same class may come again, as when a notebook's cell is run twice.
     taken = BY_TAG.get(tag)
     if taken and (taken.cls.__module__, taken.cls.__qualname__) != (

@@ -22,7 +22,13 @@ from hptio.checkpoint.tree import (
     tensors_of,
 )
 from hptio.schema import custom, records
-from hptio.schema.choices import choose_class, has_record_class, is_own_type, is_stored_record
+from hptio.schema.choices import (
+    choose_class,
+    has_record_class,
+    is_own_type,
+    is_stored_record,
+    is_tagged_array,
+)
 from hptio.schema.delivery import Delivery
 from hptio.schema.flat import Flat
 from hptio.schema.hints import ANY, Hint
@@ -89,12 +95,19 @@ class Decoder:
             return self._untyped(node.tensors if isinstance(node, Flat) else node, path)
         if hint.origin is Union:
             return self._union(node, hint, path)
+        if hint.is_protocol and not is_stored_record(node):
+            return self._plan(node, ANY, path)
+        if is_tagged_array(node):
+            build = self._plan(node.value, hint, path)
+            return lambda: self._delivery.custom(node.tag, build())
         if isinstance(node, Tagged) and node.kind == "custom":
             return self._custom(node, hint, path)
         if hint.framework:
             return self._tensor(node, hint)
         if is_stored_record(node) and self._has_record_class(hint):
             return self._stored_record(node, hint, path)
+        if hint.is_protocol:
+            raise MismatchError(f"{node.tag!r:.80} must inherit from {hint} to be found by it")
         if records.is_record(hint.origin):
             return self._unnamed_record(node, hint, path)
         if isinstance(node, Flat):

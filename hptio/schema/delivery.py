@@ -5,14 +5,23 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.filling import fill
 from hptio.checkpoint.ranges import read_all
-from hptio.errors import warn
+from hptio.errors import SchemaError, warn
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.workers import Workers
 from hptio.schema import custom, records
 from hptio.schema.hints import Hint
 from hptio.schema.values import MismatchError
-from hptio.tensor.frameworks import Framework, check_framework, check_holds, from_bytes
+from hptio.tensor import jax_interop, torch_interop
+from hptio.tensor.frameworks import (
+    Framework,
+    check_framework,
+    check_holds,
+    framework_of,
+    from_bytes,
+)
+from hptio.tensor.ring import is_linked
 
 
 class Delivery:
@@ -68,6 +77,8 @@ class Loading(Delivery):
     def complete(
         self, build: Callable[[], Any], *, threads: int | None, progress: bool, mmap: bool
     ) -> Any:
+        if self._device is not None:
+            self._send_to_device(threads, progress)
         tensors = list(dict.fromkeys([tensor for tensor, _ in self._requested]))
         with Workers(threads, "Loading" if progress else None) as workers:
             self._bytes = read_all(tensors, workers, mmap=mmap, meanwhile=self._wrap_early)
@@ -78,6 +89,15 @@ class Loading(Delivery):
         if not on_host and self.made and all(kind in ("numpy", "hptio") for _, kind in self.made):
             raise ValueError(f'device={self._device!r} needs framework="torch" or "jax"')
         return result
+
+    def _send_to_device(self, threads: int | None, progress: bool) -> None:
+        """Where there is a link to the device, torch tensors are never whole on the host."""
+        tensors = dict.fromkeys(tensor for tensor, kind in self._requested if kind == "torch")
+        if tensors and is_linked(self._device):
+            sent = {t: torch_interop.empty(t.dtype, t.shape, self._device) for t in tensors}
+            fill(sent.items(), threads=threads, progress=progress)
+            self.made.update({(tensor, "torch"): value for tensor, value in sent.items()})
+            self._requested = [each for each in self._requested if each[1] != "torch"]
 
     def _wrap_early(self, buffers: dict[StoredTensor, memoryview]) -> None:
         """Tensors that only wrap their buffer need not wait for it to be filled."""
@@ -108,6 +128,13 @@ class Loading(Delivery):
         return self.made[tensor, hint.origin]
 
     def custom(self, tag: str, value: Any) -> Any:
+        if jax_interop.is_tag(tag):
+            try:
+                return (
+                    jax_interop.retag(value, tag) if framework_of(type(value)) == "jax" else value
+                )
+            except (TypeError, ValueError) as error:
+                raise SchemaError(f"JAX cannot make a {tag!r:.80} of what is stored") from error
         if tag in custom.BY_TAG:
             return custom.BY_TAG[tag].decode(value)
         warn(f"the type {tag!r:.80} is not registered, so it comes back as plain data")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.derived import callers_tensor
 from hptio.checkpoint.tree import DEFAULT_FACTORIES, Node, Tagged, dotted, like, tensors_of
 from hptio.compress.settings import Compress, Inherited, Settings
 from hptio.errors import HptioError, LimitError, SchemaError
@@ -17,8 +17,9 @@ from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
 from hptio.schema import custom, records
 from hptio.schema.hints import ANY, Hint
-from hptio.tensor import DType
+from hptio.tensor import DType, jax_interop
 from hptio.tensor.frameworks import Framework, framework_of, identity
+from hptio.tensor.ring import Rings
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 # Each gives the base type's value of a subclass's instance, whatever that overrides.
@@ -78,7 +79,8 @@ class Encoder:
     def __init__(self) -> None:
         self.settings: dict[StoredTensor, Settings] = {}
         # The values are kept too: while they live, no other tensor can take their address.
-        self._seen: dict[Hashable, tuple[StoredTensor, Any]] = {}
+        self._seen: dict[Hashable, tuple[Node, Any]] = {}
+        self._rings = Rings()
 
     def encode(self, value: Any, compress: Inherited) -> Node:
         try:
@@ -149,18 +151,20 @@ class Encoder:
                 raise
         return nodes
 
-    def _tensor(self, value: Any, framework: Framework, compress: Inherited) -> StoredTensor:
+    def _tensor(self, value: Any, framework: Framework, compress: Inherited) -> Node:
         try:
             key = identity(value, framework)
             if key in self._seen:
                 return self._seen[key][0]
-            tensor = MemoryTensor(value, framework)
+            elements, tag = jax_interop.untag(value) if framework == "jax" else (value, None)
+            tensor = callers_tensor(elements, framework, self._rings)
         except (TypeError, ValueError) as error:
             raise _RefusedError(error) from error
+        node = Tagged("custom", tag, tensor) if tag else tensor
         if tensor.nbytes:
-            self._seen[key] = tensor, value
+            self._seen[key] = node, value
         self.settings[tensor] = compress.settings
-        return tensor
+        return node
 
     def _key(self, value: Any, depth: int) -> Node:
         node = self._node(value, ANY, Inherited(), depth)
@@ -192,13 +196,7 @@ class Encoder:
 
     def _record(self, value: Any, hint: Hint, compress: Inherited, depth: int) -> Node:
         cls: type = type(value)
-        fields = [
-            (field.name, getattr(value, field.name), field.hint)
-            for field in records.fields_for(cls, hint)
-            if not field.skipped and (field.required or hasattr(value, field.name))
-        ]
-        if records.is_model(cls):
-            fields += [(name, extra, ANY) for name, extra in (value.model_extra or {}).items()]
+        fields = records.saved_fields(value, hint)
         nodes = dict(
             zip(
                 (name for name, _, _ in fields),

@@ -17,6 +17,15 @@ M = TypeVar("M")
 _QUALIFIERS = (typing.Final, typing.Required, typing.NotRequired)
 
 
+def _recursive_alias(name: str) -> Any:
+    """An imported alias that names itself, as Optax's ArrayTree does, wherever it was defined."""
+    for module in list(sys.modules.values()):
+        alias = vars(module).get(name) if type(module) is types.ModuleType else None
+        if get_origin(alias) and repr(name) in repr(alias):
+            return alias
+    return None
+
+
 @dataclass(frozen=True)
 class Scope:
     """What the names and the type variables in an annotation stand for."""
@@ -30,6 +39,9 @@ class Scope:
         try:
             return eval(text, self.names)
         except (NameError, AttributeError) as error:
+            if alias := _recursive_alias(text):
+                self.names[text] = alias
+                return alias
             raise SchemaError(
                 f"{self.where}: cannot resolve the annotation {text!r} ({error}); define or import "
                 "that name at module level, outside `if TYPE_CHECKING`"
@@ -73,6 +85,10 @@ class Hint:
     @cached_property
     def framework(self) -> Framework | None:
         return framework_of(self.origin) if self.is_a(object) else None
+
+    @cached_property
+    def is_protocol(self) -> bool:
+        return self.is_a(object) and typing.Protocol in self.origin.__bases__
 
     @cached_property
     def is_mapping(self) -> bool:
@@ -172,6 +188,9 @@ def parse(annotation: Any, scope: Scope) -> Hint:
         return parse(origin.__value__, Scope(scope.where, names, variables))
     if origin is Union or origin is types.UnionType:
         return _union([parse(arg, scope) for arg in args], scope)
+    if type(origin).__name__ == "tensortype":
+        # torch.FloatTensor and its like are no subclasses of Tensor, and stand for any precision.
+        return Hint(sys.modules["torch"].Tensor)
     if origin is None:
         return Hint(types.NoneType)
     if typing.is_typeddict(origin):

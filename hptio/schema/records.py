@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, get_args, get_origin
 
 from hptio.errors import SchemaError
-from hptio.schema.hints import UNBOUND, Hint, Scope, parse
+from hptio.schema.hints import ANY, UNBOUND, Hint, Scope, parse
 from hptio.schema.markers import Renamed, Skip
 
 
@@ -178,6 +178,18 @@ def fields_for(cls: type, hint: Hint) -> tuple[Field, ...]:
     own = tuple(Hint(Any) for _ in getattr(cls, "__parameters__", ()))
     passed = dict(zip(_scopes(cls, own)[hint.origin].variables.values(), hint.args, strict=False))
     return fields_of(cls, tuple(passed.get(each, UNBOUND) for each in own))
+
+
+def saved_fields(record: Any, hint: Hint) -> list[tuple[str, Any, Hint]]:
+    """The name, the value and the hint of all that is saved of an instance."""
+    fields = [
+        (field.name, getattr(record, field.name), field.hint)
+        for field in fields_for(type(record), hint)
+        if not field.skipped and (field.required or hasattr(record, field.name))
+    ]
+    if is_model(type(record)):
+        fields += [(name, extra, ANY) for name, extra in (record.model_extra or {}).items()]
+    return fields
 
 
 def claim(

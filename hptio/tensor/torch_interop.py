@@ -26,37 +26,48 @@ class _Exported:
         }
 
 
-def _check_dense(tensor: Any) -> None:
+def check_plain(tensor: Any) -> None:
     torch = require("torch", "torch")
-    if tensor.is_meta:
-        raise TypeError("a tensor on the meta device has no values")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError("a sparse or nested tensor is not supported; make it dense")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"a {type(tensor).__name__} is not supported; make it a plain tensor")
+
+
+def check_dense(tensor: Any) -> None:
+    if tensor.is_meta:
+        raise TypeError("a tensor on the meta device has no values")
+    check_plain(tensor)
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise TypeError("the tensor's storage has been freed")
 
 
 def identity(tensor: Any) -> Hashable:
-    _check_dense(tensor)
+    check_dense(tensor)
     where = tensor.device, tensor.data_ptr(), tensor.stride()
     return *where, tensor.dtype, tensor.shape, tensor.is_conj(), tensor.is_neg()
 
 
-def unwrap(tensor: Any) -> tuple[Array, DType, Shape]:
-    _check_dense(tensor)
+def layout(tensor: Any) -> tuple[DType, Shape]:
     dtype, shape = _dtype_of(tensor.dtype), tuple(tensor.shape)
     if dtype.kind == "packed":
         # torch counts pairs of 4-bit values where files count the values.
         shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
+    return dtype, shape
+
+
+def resolved(tensor: Any) -> Any:
+    """The tensor without lazy flags, so that its memory holds its values."""
+    tensor = tensor.detach()
+    return tensor.clone() if tensor._is_zerotensor() else tensor.resolve_conj().resolve_neg()
+
+
+def unwrap(tensor: Any) -> tuple[Array, DType, Shape]:
+    check_dense(tensor)
+    dtype, shape = layout(tensor)
     if not tensor.numel():
         return np.empty(tuple(tensor.shape), dtype.storage), dtype, shape
-    tensor = tensor.detach()
-    if tensor._is_zerotensor():
-        tensor = tensor.clone()
-    resolved = tensor.cpu().resolve_conj().resolve_neg()
-    return np.asarray(_Exported(resolved, dtype.storage)), dtype, shape
+    return np.asarray(_Exported(resolved(tensor).cpu(), dtype.storage)), dtype, shape
 
 
 def torch_shape(dtype: DType, shape: Shape) -> Shape:
@@ -68,10 +79,15 @@ def torch_shape(dtype: DType, shape: Shape) -> Shape:
     return (*shape[:-1], shape[-1] // 2)
 
 
+def empty(dtype: DType, shape: Shape, device: Any) -> Any:
+    torch = require("torch", "torch")
+    return torch.empty(torch_shape(dtype, shape), dtype=dtype.torch, device=device)
+
+
 def wrap(storage: Array, dtype: DType, shape: Shape) -> Any:
     torch = require("torch", "torch")
     if not storage.size:
-        return torch.empty(torch_shape(dtype, shape), dtype=dtype.torch)
+        return empty(dtype, shape, "cpu")
     if dtype.kind == "packed":
         storage = storage.reshape(torch_shape(dtype, shape))
     tensor = torch.from_numpy(storage)

@@ -1,0 +1,69 @@
+"""Reading into memory that is already there, on the host or on a device."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from hptio.checkpoint.ranges import MIB, TASK_BYTES, Piece, Ranges, batches
+from hptio.checkpoint.stored import StoredTensor
+from hptio.runtime.scratch import Scratch
+from hptio.runtime.workers import Workers
+from hptio.tensor import Tensor
+from hptio.tensor.frameworks import framework_of
+from hptio.tensor.ring import Rings
+from hptio.tensor.strided import bytes_of, scatter
+
+
+class _Route(Ranges):
+    """A stored tensor and the place for it. One tensor may go to several places."""
+
+    def __init__(self, source: StoredTensor, target: Any, rings: Rings) -> None:
+        self.source, self.nbytes = source, source.nbytes
+        self._ring = rings.of(target.device) if framework_of(type(target)) == "torch" else None
+        self._target = self._ring.admit(target) if self._ring else Tensor(target).storage
+        is_plain = not self._ring and self._target.flags.carray and self._target.dtype.isnative
+        #: The target's memory, if the source can be read straight into it.
+        self.memory = bytes_of(self._target) if is_plain else None
+
+    @property
+    def granule(self) -> int:
+        return self.source.granule
+
+    def relay(self, start: int, size: int, scratch: Scratch) -> None:
+        """Move a range by way of a small buffer."""
+        if self._ring:
+            read = partial(self.source.read_into, scratch=scratch)
+            self._ring.upload(self._target, start, size, read)
+            return
+        for at in range(start, start + size, MIB):
+            with scratch.borrowed():
+                run = self.source.view(at, min(MIB, start + size - at), scratch)
+                scatter(self._target, at // self._target.itemsize, run)
+
+
+def fill(pairs: Iterable[tuple[StoredTensor, Any]], *, threads: int | None, progress: bool) -> None:
+    """Each target has its source's dtype and shape, and is on the host or on a linked device."""
+    rings = Rings()
+    routes = [_Route(source, target, rings) for source, target in pairs if source.nbytes]
+    workers = Workers(threads, "Loading" if progress else None)
+
+    def move(batch: list[tuple[_Route, int, int]], scratch: Scratch) -> None:
+        pieces: dict[type[StoredTensor], list[Piece]] = defaultdict(list)
+        for route, start, size in batch:
+            if route.memory is None:
+                route.relay(start, size, scratch)
+            else:
+                piece = route.source, start, route.memory[start : start + size]
+                pieces[type(route.source)].append(piece)
+        for cls, alike in pieces.items():
+            cls.read_pieces(alike, scratch)
+        workers.advance(sum(size for _, _, size in batch))
+
+    try:
+        with workers:
+            workers.expect(sum(route.nbytes for route in routes))
+            workers.run(move, batches(routes, TASK_BYTES, exact=False))
+    finally:
+        # Also after a failure: a copy in flight must not outlive the memory at its ends.
+        rings.drain()

@@ -1,0 +1,68 @@
+"""Saves to one destination land in the order of their calls, even from the background."""
+
+import os
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from hptio.storage.sink import Dest
+
+# For each destination, an event that is set when its last background save has ended.
+_last: dict[Hashable, threading.Event] = {}
+_lock = threading.Lock()
+
+
+def _forget_the_parents() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _last.clear()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents)
+
+
+def anchored(dest: Dest) -> Dest:
+    """The same destination, whatever the working folder will be."""
+    if not isinstance(dest, str | os.PathLike):
+        return dest
+    path = os.fspath(dest)
+    return path if "://" in path or os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def _identity(dest: Dest) -> Hashable:
+    if not isinstance(dest, str | os.PathLike):
+        return id(dest)
+    path = os.fspath(dest).rstrip("/")
+    if "://" in path:
+        return path
+    if os.path.isdir(path):
+        return os.path.realpath(path)
+    # A link to a file is replaced, not followed.
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+
+
+def wait_for_background(dest: Dest) -> None:
+    if _last and (ended := _last.get(_identity(dest))):
+        ended.wait()
+
+
+class Turn:
+    """A place in a destination's queue. It must be `taken`, or later saves wait for ever."""
+
+    def __init__(self, dest: Dest) -> None:
+        self._key, self._ended = _identity(dest), threading.Event()
+        with _lock:
+            self._before = _last.get(self._key)
+            _last[self._key] = self._ended
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        try:
+            if self._before:
+                self._before.wait()
+            yield
+        finally:
+            with _lock:
+                if _last.get(self._key) is self._ended:
+                    del _last[self._key]
+            self._ended.set()

@@ -1,0 +1,107 @@
+"""Saves that go on after the call has returned."""
+
+import logging
+import os
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Unpack
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.ranges import read_all
+from hptio.checkpoint.tree import map_tensors, tensors_of
+from hptio.errors import HptioError
+from hptio.runtime.workers import Workers
+from hptio.schema.api import Saving, prepare
+from hptio.schema.options import SaveOptions
+from hptio.schema.order import Turn, anchored
+from hptio.storage.sink import Dest
+from hptio.tensor import Tensor
+
+_unfinished: set[Future[None]] = set()
+
+
+def _disown_the_parents() -> None:
+    """A forked child has the futures but not their threads, and must not wait for ever."""
+    while _unfinished:
+        future = _unfinished.pop()
+        Future.__init__(future)  # A new lock, and none of the parent's callbacks.
+        future.set_exception(HptioError("this save runs in the parent process; wait for it there"))
+
+
+os.register_at_fork(after_in_child=_disown_the_parents)
+
+
+class _Snapshot:
+    """A save with its own copy of the tensors. Encoding has already copied everything else."""
+
+    def __init__(self, saving: Saving) -> None:
+        with Workers(saving.threads) as workers:
+            self._parts = [(saving, read_all(tensors_of(saving.content.root), workers))]
+
+    def _take(self) -> Saving:
+        """Only once, so that nothing here keeps the copy or the caller's tensors alive."""
+        saving, data = self._parts.pop()
+        copies: dict[StoredTensor, StoredTensor] = {
+            old: MemoryTensor(Tensor.frombuffer(data[old], old.dtype, old.shape), old.framework)
+            for old in data
+        }
+        content = replace(
+            saving.content,
+            root=map_tensors(saving.content.root, lambda _, old: copies[old]),
+            settings={new: saving.content.settings[old] for old, new in copies.items()},
+        )
+        return replace(saving, content=content)
+
+    def write(self) -> None:
+        self._take().write()
+
+
+def start(
+    obj: Any, dest: Dest, options: SaveOptions, afterwards: Callable[[], None] = lambda: None
+) -> Future[None]:
+    """`afterwards` runs in the background too, if the save succeeds."""
+    dest = anchored(dest)
+    snapshot = _Snapshot(prepare(obj, dest, **options))
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            with turn.taken():
+                snapshot.write()
+                afterwards()
+        except BaseException as error:
+            # The future may never be looked at, or only after days of training.
+            logging.getLogger("hptio").error("the background save to %r failed: %r", dest, error)
+            traceback.clear_frames(error.__traceback__)  # They hold the snapshot.
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+        finally:
+            _unfinished.discard(future)
+
+    # The interpreter waits for such a thread, unless it is already past that point in its exit.
+    thread = threading.Thread(target=run, name="hptio-save", daemon=False)
+    _unfinished.add(future)
+    turn = Turn(dest)
+    if threading.main_thread().is_alive():
+        with suppress(RuntimeError):  # There is no thread to be had.
+            thread.start()
+            return future
+    run()
+    return future
+
+
+def save_async(obj: Any, dest: Dest, **options: Unpack[SaveOptions]) -> Future[None]:
+    """Like `save`, but return as soon as `obj` has been copied, and write in the background.
+
+    Later changes to `obj` do not reach the file. A failure is raised by the future's `result()`,
+    and is also logged. Saves to one destination land in the order of their calls, and the
+    interpreter's exit waits for them.
+    """
+    return start(obj, dest, options)

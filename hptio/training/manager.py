@@ -1,0 +1,163 @@
+"""A folder of numbered checkpoints."""
+
+import errno
+import operator
+import os
+import re
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Self, TypeVar, Unpack, overload
+
+from hptio.compress import Compress
+from hptio.errors import CorruptError, FormatError, listing, warn
+from hptio.schema.api import load
+from hptio.schema.options import LoadOptions, SaveOptions
+from hptio.storage.sink import sync_folder
+from hptio.training import background
+
+T = TypeVar("T")
+
+_STEP_FILE = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.hpt")
+_ABANDONED = "abandoned"
+
+
+def _file_name(step: int) -> str:
+    return f"step-{step:08}.hpt"
+
+
+def _make_durably(folder: str) -> None:
+    if not os.path.isdir(folder):
+        _make_durably(parent := os.path.dirname(folder))
+        os.makedirs(folder, exist_ok=True)
+        sync_folder(parent)
+
+
+class CheckpointManager:
+    """Saves the steps of a run in the background, and keeps the last `keep`, or with None all.
+
+        with hptio.CheckpointManager("run") as manager:
+            manager.save(step, state)
+
+    The other options are those of `save`. Only one manager may save to a folder at a time.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        keep: int | None = 3,
+        *,
+        compress: Compress | str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if "://" in os.fspath(folder):
+            raise ValueError(
+                f"CheckpointManager needs a local folder, not {folder!r}; save_async takes URLs"
+            )
+        if keep is not None and operator.index(keep) < 1:
+            raise ValueError(f"keep must be at least 1, or None for all, not {keep}")
+        self._folder, self._keep = os.path.realpath(folder), keep
+        self._options = SaveOptions(compress=compress, metadata=metadata, threads=threads)
+        self._lock = threading.RLock()
+        #: The save that nobody has waited for, by process: a forked child has none.
+        self._pending: dict[int, Future[None]] = {}
+        self._damaged: set[int] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.wait()
+
+    def steps(self) -> list[int]:
+        """The steps that are in the folder now, oldest first."""
+        try:
+            names = os.listdir(self._folder)
+        except FileNotFoundError:
+            return []
+        return sorted(int(match[1]) for match in map(_STEP_FILE.fullmatch, names) if match)
+
+    def wait(self) -> None:
+        """Wait for the save in progress. If it failed, raise its error, once."""
+        with self._lock:
+            if future := self._pending.get(os.getpid()):
+                future.exception()  # If this is interrupted, the save is still pending.
+                self._pending.pop(os.getpid()).result()
+
+    def save(self, step: int, state: Any) -> None:
+        """Copy the state and write it in the background.
+
+        This first calls `wait`, so there is never more than one copy in memory. Saving a step
+        that is earlier than others rolls the run back: they move to the subfolder `abandoned`.
+        """
+        if (step := operator.index(step)) < 0:
+            raise ValueError(f"a step must not be negative, and this is {step}")
+        with self._lock:
+            self.wait()
+            if later := [each for each in self.steps() if each > step]:
+                aside = os.path.join(self._folder, _ABANDONED)
+                warn(f"step {step} rolls the run back, so the steps {later} will move to {aside}")
+            _make_durably(self._folder)
+            self._pending[os.getpid()] = background.start(
+                state, self._path(step), self._options, lambda: self._tidy(step, later)
+            )
+
+    @overload
+    def restore(
+        self, step: int | None = None, *, cls: type[T], **options: Unpack[LoadOptions]
+    ) -> T: ...
+    @overload
+    def restore(
+        self, step: int | None = None, cls: Any = None, **options: Unpack[LoadOptions]
+    ) -> Any: ...
+    def restore(
+        self, step: int | None = None, cls: Any = None, **options: Unpack[LoadOptions]
+    ) -> Any:
+        """Load this step, or else the newest intact one. `cls` and the options are for `load`."""
+        with self._lock:
+            # A failed save is no obstacle to going back; the next `save` or `wait` raises it.
+            if future := self._pending.get(os.getpid()):
+                future.exception()
+            steps = self.steps()
+            if step is None and steps:
+                return self._newest_intact(steps, cls, options)
+            if step not in steps:
+                found = f"there is no step {step}, only {steps}" if steps else "there are no steps"
+                raise FileNotFoundError(errno.ENOENT, found, self._folder)
+            return load(self._path(operator.index(step)), cls, **options)
+
+    def _newest_intact(self, steps: list[int], cls: Any, options: LoadOptions) -> Any:
+        passed: list[str] = []
+        for step in reversed(steps):
+            try:
+                state = load(self._path(step), cls, **options)
+            except (CorruptError, FormatError) as error:
+                self._damaged.add(step)
+                passed.append(f"step {step}: {error}")
+            else:
+                if passed:
+                    warn(listing(f"restored step {step}, and passed over", passed))
+                return state
+        raise CorruptError(listing(f"{self._folder} has no intact step", passed))
+
+    def _path(self, step: int) -> str:
+        return os.path.join(self._folder, _file_name(step))
+
+    def _tidy(self, saved: int, later: list[int]) -> None:
+        """Runs once `saved` is durable, and always keeps it."""
+        self._damaged.discard(saved)
+        if later:
+            aside = os.path.join(self._folder, _ABANDONED)
+            os.makedirs(aside, exist_ok=True)
+            for step in later:
+                os.replace(self._path(step), os.path.join(aside, _file_name(step)))
+            sync_folder(aside)
+            sync_folder(self._folder)
+        steps = self.steps()
+        counted = [step for step in steps if step <= saved and step not in self._damaged]
+        if self._keep is not None and len(counted) >= self._keep:
+            for step in steps[: steps.index(counted[-self._keep])]:
+                with suppress(FileNotFoundError):
+                    os.unlink(self._path(step))
