@@ -3,12 +3,15 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
+from itertools import chain
 from typing import TypeAlias, TypeVar
 
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.workers import Workers
+from hptio.storage.prefetch import OPEN_SOURCES, Extent, Plan
 from hptio.tensor.dtype import DType, Shape
 
 MIB = 1 << 20
@@ -27,6 +30,8 @@ class Ranges:
     dtype: DType
     shape: Shape
     nbytes: int
+    #: The tensors that this one is computed from, element by element.
+    _inputs: Sequence["Ranges"] = ()
 
     @property
     def granule(self) -> int:
@@ -41,6 +46,13 @@ class Ranges:
         out = scratch.take(size)
         self.read_into(start, out, scratch)
         return out
+
+    def extents(self, start: int, size: int) -> Iterable[Extent]:
+        """What reading this range would fetch from afar. Too little is slow, but never wrong."""
+        for each in self._inputs:
+            yield from each.extents(
+                start * each.nbytes // self.nbytes, size * each.nbytes // self.nbytes
+            )
 
     def mapped(self) -> memoryview | None:
         """All bytes, mapped copy-on-write, if they lie in a file as they would in memory."""
@@ -57,13 +69,28 @@ Piece: TypeAlias = tuple[Ranges, int, memoryview]
 T = TypeVar("T", bound=Ranges)
 
 
+def foresee(ranges: Iterable[tuple[Ranges, int, int]]) -> Plan:
+    """Announce ranges (tensor, start, length) in the order that they are about to be read."""
+    ranges = ranges if OPEN_SOURCES else ()
+    return Plan(extent for tensor, start, size in ranges for extent in tensor.extents(start, size))
+
+
 def batches(
     tensors: Iterable[T], size: int, *, exact: bool = True
 ) -> Iterator[list[tuple[T, int, int]]]:
     """Ranges (tensor, start, length), cut at multiples of `size` and gathered up to about as much.
 
-    Unless `exact`, no cut falls inside a granule.
+    Unless `exact`, no cut falls inside a granule. Remote ranges are foreseen, in this order.
     """
+    cut = _batches(tensors, size, exact)
+    if OPEN_SOURCES:
+        known = list(cut)
+        foresee(chain.from_iterable(known))
+        return iter(known)
+    return cut
+
+
+def _batches(tensors: Iterable[T], size: int, exact: bool) -> Iterator[list[tuple[T, int, int]]]:
     batch: list[tuple[T, int, int]] = []
     held = 0
     for tensor in tensors:
@@ -117,10 +144,10 @@ def read_all(
             cls.read_pieces(alike, scratch)
         workers.advance(sum([size for _, _, size in batch]))
 
-    tasks: list[Callable[[Scratch], object]] = [
-        partial(read, batch) for batch in batches(tensors, TASK_BYTES, exact=False)
-    ]
+    cut = list(_batches(tensors, TASK_BYTES, exact=False))
+    tasks: list[Callable[[Scratch], object]] = [partial(read, batch) for batch in cut]
     if meanwhile and len(tasks) > 1:
         tasks.append(lambda _: meanwhile(results))
-    workers.run(operator.call, tasks)
+    with closing(foresee(chain.from_iterable(cut))):
+        workers.run(operator.call, tasks)
     return results

@@ -60,13 +60,18 @@ class Window(NamedTuple):
     strides: tuple[int, ...]
     out: Array
 
+    def covered(self) -> tuple[int, int]:
+        """The start and the length of that range, in bytes."""
+        item = self.out.itemsize
+        return self.offset * item, _spans(self.out.shape, self.strides)[0] * item
+
     def read(self, tensor: Ranges, scratch: Scratch) -> None:
         item, out = self.out.itemsize, self.out
-        size = _spans(out.shape, self.strides)[0] * item
+        start, size = self.covered()
         if size == out.nbytes and out.flags.c_contiguous:
-            return tensor.read_into(self.offset * item, bytes_of(out), scratch)
+            return tensor.read_into(start, bytes_of(out), scratch)
         with scratch.borrowed():
-            covered = tensor.view(self.offset * item, size, scratch)
+            covered = tensor.view(start, size, scratch)
             strides = [stride * item for stride in self.strides]
             copy_into(out, np.ndarray(out.shape, out.dtype, covered, strides=strides))
 

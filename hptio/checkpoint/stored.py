@@ -1,9 +1,10 @@
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from hptio.checkpoint.ranges import Ranges, read_all
+from hptio.checkpoint.ranges import Ranges, foresee, read_all
 from hptio.checkpoint.selection import Selection, windows
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
@@ -64,10 +65,9 @@ class StoredTensor(Ranges):
                 raise TypeError(f"{self.dtype} is packed and cannot be sliced; read it whole")
             return self._read_whole()
         out = empty(selection.shape, self.dtype.storage)
-        with Workers() as workers:
-            workers.run(
-                lambda window, scratch: window.read(self, scratch), windows(self, selection, out)
-            )
+        parts = list(windows(self, selection, out))
+        with closing(foresee((self, *part.covered()) for part in parts)), Workers() as workers:
+            workers.run(lambda window, scratch: window.read(self, scratch), parts)
         return Tensor._of(out, self.dtype)
 
     def __getitem__(self, index: Any) -> Any:

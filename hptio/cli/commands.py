@@ -15,6 +15,7 @@ from hptio.cli.frame import (
     output_options,
     say,
     say_json,
+    storage_option,
     threads_option,
 )
 from hptio.errors import CorruptError
@@ -69,7 +70,7 @@ def _renames(
 def main() -> None:
     """Convert, inspect, compare and check deep-learning checkpoints.
 
-    A source is a file, a model's folder, hf://org/name, or - for standard input.
+    A source is a file, a model's folder, a URL, hf://org/name, or - for standard input.
     """
 
 
@@ -123,6 +124,7 @@ def merge_command(sources: tuple[str, ...], dest: str, as_json: bool, **options:
 @main.command("info")
 @click.argument("src")
 @click.option("--stats", is_flag=True, help="Read the tensors, and describe their values.")
+@storage_option
 @threads_option
 @json_option
 def info_command(src: str, as_json: bool, **options: Any) -> None:
@@ -139,6 +141,7 @@ def info_command(src: str, as_json: bool, **options: Any) -> None:
 @click.argument("b")
 @click.option("--atol", default=0.0, help="Absolute tolerance.  [default: 0]")
 @click.option("--rtol", default=0.0, help="Tolerance relative to B.  [default: 0]")
+@storage_option
 @threads_option
 @json_option
 def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
@@ -154,12 +157,13 @@ def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
 
 @main.command("verify")
 @click.argument("src")
+@storage_option
 @threads_option
 @json_option
-def verify_command(src: str, threads: int | None, as_json: bool) -> None:
+def verify_command(src: str, as_json: bool, **options: Any) -> None:
     """Check every byte of SRC. Exits with 1 if it is damaged."""
     try:
-        result = verify(_source(src), threads=threads, progress=True)
+        result = verify(_source(src), progress=True, **options)
     except CorruptError as error:
         if as_json:
             say_json({"ok": False, "damaged": list(map(str, error.tensors)), "message": str(error)})

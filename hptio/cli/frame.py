@@ -5,6 +5,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -74,6 +75,14 @@ def _pairs(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) 
     return dict(value.split("=", 1) for value in values)
 
 
+def _settings(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
+    settings = _pairs(ctx, param, texts)
+    for key, text in settings.items():
+        with suppress(ValueError):
+            settings[key] = json.loads(text)
+    return settings
+
+
 def _by_glob(name: str, kind: Callable[..., Any], metavar: str, help: str) -> Any:
     """An option that takes a value for all tensors, and GLOB=VALUE for some."""
 
@@ -86,6 +95,14 @@ def _by_glob(name: str, kind: Callable[..., Any], metavar: str, help: str) -> An
 
 threads_option = click.option(
     "--threads", type=click.IntRange(1), help="Threads to use.  [default: one a core]"
+)
+storage_option = click.option(
+    "--storage-option",
+    "storage_options",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_settings,
+    help="For the file system of a URL. VALUE is JSON, or else text. May be repeated.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
@@ -124,6 +141,7 @@ def output_options(command: Any) -> Any:
             ),
             click.option("--dry-run", is_flag=True, help="Show what would be written."),
             click.option("--force", is_flag=True, help="Replace an existing destination."),
+            storage_option,
             threads_option,
             json_option,
         ]

@@ -2,8 +2,8 @@
 
 import threading
 import zlib
-from bisect import bisect_right
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from hptio.checkpoint.ranges import MIB
 from hptio.formats.damage import check_size, damaged
 from hptio.runtime import limits
+from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
 
 WINDOW_BITS = {"gzip": 31, "deflate": -15, "zlib": 15}
@@ -48,6 +49,12 @@ class Cursor:
 
 
 class Part(Source):
+    #: What it reads from, at the same offsets unless it overrides `extents`.
+    _source: Source
+
+    def extents(self, offset: int, size: int) -> Iterable[Extent]:
+        return self._source.extents(offset, size)
+
     def close(self) -> None:
         pass
 
@@ -61,6 +68,9 @@ class Span(Part):
     def _read_some(self, offset: int, out: memoryview) -> int:
         self._source.read_into(self._offset + offset, out)
         return len(out)
+
+    def extents(self, offset: int, size: int) -> Iterable[Extent]:
+        return self._source.extents(self._offset + offset, size)
 
     def mapped(self, offset: int, size: int) -> memoryview | None:
         return self._source.mapped(self._offset + offset, size)
@@ -79,6 +89,13 @@ class Joined(Part):
         out = out[: part.size - inside]
         part.read_into(inside, out)
         return len(out)
+
+    def extents(self, offset: int, size: int) -> Iterable[Extent]:
+        end = offset + size
+        for number in range(bisect_right(self._starts, offset) - 1, bisect_left(self._starts, end)):
+            part, start = self._parts[number], self._starts[number]
+            inside = max(0, offset - start)
+            yield from part.extents(inside, min(end - start, part.size) - inside)
 
 
 @dataclass
@@ -144,6 +161,11 @@ class Inflated(Part):
             if end == self.size:
                 self._finish(place)
         return len(out)
+
+    def extents(self, offset: int, size: int) -> Iterable[Extent]:
+        """A guess, from an even ratio. Ranges that add up to the whole give the whole."""
+        start, end = (at * self._stored.size // (self.size or 1) for at in (offset, offset + size))
+        return self._stored.extents(start, end - start)
 
     def _inflate(self, place: _Place, size: int) -> bytearray:
         """Fewer bytes than `size` only where the stream ends."""

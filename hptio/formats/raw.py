@@ -1,9 +1,11 @@
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.runtime.scratch import Scratch
+from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
 from hptio.tensor.dtype import DType, Shape
 
@@ -21,6 +23,9 @@ class RawTensor(StoredTensor):
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         self._source.read_into(self._offset + start, out)
+
+    def extents(self, start: int, size: int) -> Iterable[Extent]:
+        return self._source.extents(self._offset + start, size)
 
     def mapped(self) -> memoryview | None:
         if self._offset % self.dtype.storage.itemsize:

@@ -5,7 +5,7 @@ import mmap
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from hptio.checkpoint.ranges import MIB, TASK_BYTES
 from hptio.checkpoint.selection import Selection
 from hptio.formats.raw import DenseTensor
 from hptio.runtime.scratch import Scratch, allocate
+from hptio.storage.prefetch import Extent
 from hptio.storage.sink import Sink
 from hptio.storage.source import FileSource
 from hptio.tensor.dtype import Array, Shape
@@ -118,6 +119,11 @@ class StridedTensor(StoredTensor):
     def meta(self) -> TensorMeta:
         meta = replace(self._whole.base.meta, shape=self.shape, nbytes=self.nbytes)
         return replace(meta, stored_bytes=min(meta.stored_bytes, self.nbytes))
+
+    def extents(self, start: int, size: int) -> Iterable[Extent]:
+        # Only the whole of a dense view is sure to read all that it spans.
+        base = self._whole.base
+        return base.extents(0, size) if size == self.nbytes == base.nbytes else ()
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         self._assemble(self._slabs, start, out, scratch)

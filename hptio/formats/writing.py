@@ -18,6 +18,7 @@ from hptio.formats.destination import Destination
 from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
+from hptio.storage.folder import StorageOptions
 from hptio.storage.sink import Dest, Sink
 from hptio.storage.source import FileSource
 from hptio.tensor import Tensor
@@ -44,9 +45,10 @@ class Writer:
         durable: bool = True,
         threads: int | None = None,
         progress: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
         self._threads, self._progress = threads, progress
-        self._destination = Destination(dest, format, max_shard_size, durable)
+        self._destination = Destination(dest, format, max_shard_size, durable, storage_options)
         self._format = self._destination.format
         # Other formats start with their header, and shards are named by their number, so the
         # tensors wait in a temporary .hpt.

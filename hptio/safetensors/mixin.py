@@ -14,6 +14,7 @@ from hptio.schema import api
 from hptio.schema.decode import Decoder
 from hptio.schema.delivery import Loading
 from hptio.schema.records import Record
+from hptio.storage.folder import StorageOptions
 from hptio.storage.sink import Dest
 from hptio.tensor.frameworks import Framework
 
@@ -73,6 +74,7 @@ class FromSafeTensors(Record):
         verify: bool = True,
         threads: int | None = None,
         progress: bool = False,
+        storage_options: StorageOptions = None,
     ) -> Self:
         """Read the tensors under the prefix `path`, and no others.
 
@@ -81,7 +83,7 @@ class FromSafeTensors(Record):
         in `ignore`. `config` stands in for `config.json`. The rest is as for `hptio.load`.
         """
         hint, loading, path = api.hint_for(cls), Loading(framework, device), path.removesuffix(".")
-        with open_source(src, verify) as checkpoint:
+        with open_source(src, verify, storage_options) as checkpoint:
             names = Names(cast_floats(checkpoint._root, dtype))
             matcher = Matcher(
                 names, cache(lambda: read_config(checkpoint) if config is None else config)
@@ -112,6 +114,7 @@ class FromSafeTensors(Record):
         durable: bool = True,
         threads: int | None = None,
         progress: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
         """Write the tensors under the names, and in the shapes, that `from_safetensors` reads."""
         tensors, from_torch = flat_tensors(self, path.removesuffix("."))
@@ -125,4 +128,5 @@ class FromSafeTensors(Record):
             durable=durable,
             threads=threads,
             progress=progress,
+            storage_options=storage_options,
         )

@@ -15,6 +15,7 @@ from hptio.formats.shards import read_json
 from hptio.runtime.scratch import Scratch
 from hptio.schema.encode import Encoder
 from hptio.schema.values import MismatchError
+from hptio.storage.folder import StorageOptions
 
 
 class _HandleTensor(StoredTensor):
@@ -47,7 +48,9 @@ def _is_handle(src: Any) -> bool:
     return library is not None and isinstance(src, library.safe_open)
 
 
-def open_source(src: Any, verify: bool) -> AbstractContextManager[Checkpoint]:
+def open_source(
+    src: Any, verify: bool, storage_options: StorageOptions = None
+) -> AbstractContextManager[Checkpoint]:
     if isinstance(src, Checkpoint):
         return nullcontext(src)
     if isinstance(src, Mapping):
@@ -59,7 +62,7 @@ def open_source(src: Any, verify: bool) -> AbstractContextManager[Checkpoint]:
             format="safetensors",
             name="the handle",
         )
-    return open_checkpoint(src, verify=verify)
+    return open_checkpoint(src, verify=verify, storage_options=storage_options)
 
 
 def read_config(checkpoint: Checkpoint) -> Mapping[str, Any]:

@@ -2,14 +2,18 @@
 
 import errno
 import os
+import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import IO, Any, NamedTuple, TypeAlias
 
 from hptio.errors import warn
 from hptio.runtime.extras import require
+from hptio.storage.remote import Store, store_at
 from hptio.storage.source import BytesSource, Source, open_path, open_stream
+from hptio.storage.urls import as_path, is_url
 
 Src: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
@@ -35,6 +39,10 @@ class Folder(ABC):
     def open(self, name: str) -> Source:
         """Raises `FileNotFoundError`."""
 
+    def at(self, relative: str) -> "Folder":
+        """Another folder of the same file system. `relative` is a path, whatever it looks like."""
+        raise FileNotFoundError(errno.ENOENT, f"{relative!r} cannot be reached from it", self.name)
+
 
 class LocalFolder(Folder):
     def __init__(self, path: str) -> None:
@@ -46,6 +54,23 @@ class LocalFolder(Folder):
 
     def open(self, name: str) -> Source:
         return open_path(os.path.join(self.name, name))
+
+    def at(self, relative: str) -> Folder:
+        return LocalFolder(os.path.join(self.name, relative))
+
+
+class RemoteFolder(Folder):
+    def __init__(self, store: Store, path: str) -> None:
+        self.store, self.path, self.name = store, path, store.name(path)
+
+    def names(self) -> list[str]:
+        return self.store.names(self.path)
+
+    def open(self, name: str) -> Source:
+        return self.store.open(self.store.join(self.path, name))
+
+    def at(self, relative: str) -> Folder:
+        return RemoteFolder(self.store, self.store.join(self.path, relative))
 
 
 class HubFolder(Folder):
@@ -92,6 +117,12 @@ class HubFolder(Folder):
         source.name = self.name + name
         return source
 
+    def at(self, relative: str) -> Folder:
+        path = posixpath.normpath(self._prefix + relative)
+        if path.partition("/")[0] in ("..", ""):
+            return super().at(relative)
+        return HubFolder(self._repo, self._revision, "" if path == "." else path)
+
     def _is_cached(self, name: str) -> bool:
         path = self._hub.try_to_load_from_cache(
             self._repo, self._prefix + name, revision=self._revision
@@ -127,11 +158,16 @@ def _hub_parts(url: str) -> tuple[str, str | None, str, str]:
     return match["repo"], match["revision"], subfolder, file
 
 
-def names_a_folder(src: Src) -> bool:
+def names_a_folder(src: Src, storage_options: StorageOptions = None) -> bool:
     if not isinstance(src, str | os.PathLike):
         return False
-    path = os.fspath(src)
-    return not _hub_parts(path)[-1] if path.startswith("hf://") else os.path.isdir(path)
+    path = as_path(src)
+    if path.startswith("hf://"):
+        return not _hub_parts(path)[-1]
+    if is_url(path):
+        store, path = store_at(path, storage_options)
+        return store.kind(path) == "directory"
+    return os.path.isdir(path)
 
 
 def locate(src: Src, storage_options: StorageOptions = None) -> Location:
@@ -139,11 +175,16 @@ def locate(src: Src, storage_options: StorageOptions = None) -> Location:
         return Location(BytesSource(src), None)
     if not isinstance(src, str | os.PathLike):
         return Location(open_stream(src), None)
-    path = os.fspath(src)
+    path = as_path(src)
     if path.startswith("hf://"):
         repo, revision, subfolder, file = _hub_parts(path)
         folder = HubFolder(repo, revision, subfolder)
         return Location(folder.open(file) if file else None, folder)
+    if is_url(path):
+        store, path = store_at(path, storage_options)
+        with suppress(IsADirectoryError):
+            return Location(store.open(path), RemoteFolder(store, posixpath.dirname(path)))
+        return Location(None, RemoteFolder(store, path))
     if os.path.isdir(path):
         return Location(None, LocalFolder(path))
     # Links are left unresolved: in a Hub cache, the siblings lie beside the link.

@@ -7,17 +7,21 @@ import shutil
 import tempfile
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from typing import IO, Any
 
 from hptio.errors import CorruptError
 from hptio.runtime.scratch import Scratch
+from hptio.storage.prefetch import Extent
 
 
 class Source(ABC):
     #: For messages.
     name: str
     size: int
+    #: Of a remote file: its store's identity and its path.
+    address: Hashable = None
 
     @abstractmethod
     def _read_some(self, offset: int, out: memoryview) -> int: ...
@@ -46,6 +50,10 @@ class Source(ABC):
         out = scratch.take(size)
         self.read_into(offset, out)
         return out
+
+    def extents(self, offset: int, size: int) -> Iterable[Extent]:
+        """What reading this range would fetch from afar."""
+        return ()
 
     @property
     def descriptor(self) -> int | None:

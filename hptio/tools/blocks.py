@@ -1,12 +1,14 @@
 """A tensor's values, a block at a time, for measuring."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.ranges import MIB
+from hptio.checkpoint.ranges import MIB, foresee
 from hptio.runtime.scratch import Scratch
+from hptio.storage.prefetch import Plan
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array
 
@@ -14,13 +16,27 @@ from hptio.tensor.dtype import Array
 _READ, _BLOCK = MIB, 1 << 15
 
 
+def _step(tensor: StoredTensor) -> int:
+    return _READ * tensor.dtype.storage.itemsize
+
+
+def foresee_short(tensors: Iterable[StoredTensor]) -> closing[Plan]:
+    """Those that take one read are fetched together. `blocks` sees to the others."""
+    return closing(foresee((t, 0, t.nbytes) for t in tensors if 0 < t.nbytes <= _step(t)))
+
+
+def _reads(tensor: StoredTensor) -> Iterator[memoryview]:
+    scratch, step = Scratch(), _step(tensor)
+    with closing(foresee([(tensor, 0, tensor.nbytes)] if tensor.nbytes > step else [])):
+        for start in range(0, tensor.nbytes, step):
+            scratch.clear()
+            yield tensor.view(start, min(step, tensor.nbytes - start), scratch)
+
+
 def blocks(tensor: StoredTensor, *, raw: bool = False) -> Iterator[Array]:
     """Each is valid until the next. Floats that NumPy lacks come as float32, unless `raw`."""
-    scratch, dtype = Scratch(), tensor.dtype
-    step = _READ * dtype.storage.itemsize
-    for start in range(0, tensor.nbytes, step):
-        scratch.clear()
-        data = tensor.view(start, min(step, tensor.nbytes - start), scratch)
+    dtype = tensor.dtype
+    for data in _reads(tensor):
         values = np.frombuffer(data, dtype.storage)
         if raw:
             yield values

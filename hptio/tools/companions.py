@@ -6,6 +6,7 @@ import re
 from hptio.checkpoint import Checkpoint
 from hptio.formats.opening import weights_in
 from hptio.storage.folder import Folder
+from hptio.storage.relative import relative_path
 
 _COMPANION = re.compile(
     r"""(\w+_)?config(_\w+)?\.json
@@ -17,11 +18,11 @@ _COMPANION = re.compile(
 )
 
 
-def companions_of(source: Checkpoint, dest: str | None) -> list[tuple[Folder, str]]:
+def companions_of(source: Checkpoint, dest: Folder | None) -> list[tuple[Folder, str]]:
     """What goes along into the folder `dest`, if the source is the model of another folder."""
     folder = source._folder
-    if folder is None or dest is None or os.path.realpath(folder.name) == os.path.realpath(dest):
+    if folder is None or dest is None or relative_path(dest, folder) == ".":
         return []
-    if os.path.basename(source._name) not in weights_in(folder):
+    if os.path.basename(source._name.partition("::")[0]) not in weights_in(folder):
         return []
     return [(folder, name) for name in folder.all_names() if _COMPANION.fullmatch(name)]

@@ -10,8 +10,10 @@ from hptio.formats.opening import open_checkpoint
 from hptio.formats.registry import READABLE
 from hptio.safetensors.sources import read_config
 from hptio.schema.values import MismatchError
-from hptio.storage.folder import Src, names_a_folder
+from hptio.storage.folder import Src, StorageOptions, names_a_folder
+from hptio.storage.remote import store_at
 from hptio.storage.sink import Dest
+from hptio.storage.urls import as_path, is_url
 from hptio.tools.dequantize import dequantized
 from hptio.tools.editing import Renames, filtered, renamed, subtree_of, unwrapped
 from hptio.tools.output import Output, OutputOptions, Written
@@ -24,12 +26,23 @@ def _report_quantised_config(source: Checkpoint) -> None:
             warn("the copy of config.json still has its quantization_config; remove that")
 
 
-def _like_source(dest: Dest, src: Src) -> Dest:
+def _exists(path: str, storage_options: StorageOptions) -> bool:
+    if not is_url(path):
+        return os.path.lexists(path)
+    store, path = store_at(path, storage_options)
+    return store.kind(path) is not None
+
+
+def _like_source(dest: Dest, src: Src, storage_options: StorageOptions) -> Dest:
     """A model's folder converts to a folder, unless `dest` is a file or is named like one."""
-    if not isinstance(dest, str | os.PathLike) or os.path.lexists(dest) or not names_a_folder(src):
+    if not isinstance(dest, str | os.PathLike):
         return dest
+    path = as_path(dest)
     suffixes = tuple(suffix for format in READABLE for suffix in format.suffixes)
-    return dest if os.fspath(dest).lower().endswith(suffixes) else os.path.join(dest, "")
+    if path.lower().endswith(suffixes) or path.startswith("hf://"):
+        return dest
+    is_new_folder = names_a_folder(src, storage_options) and not _exists(path, storage_options)
+    return os.path.join(path, "") if is_new_folder else dest
 
 
 def convert(
@@ -54,8 +67,9 @@ def convert(
     those that a glob in `keep` matches. `compress`, `level` and `endian` take a value, or values
     by glob. `metadata` is added to that of the source. Only `force` replaces existing files.
     """
-    output, keep = Output(_like_source(dest, src), **options), listed(keep)
-    with open_checkpoint(src, dequantize=dequantize) as source:
+    storage_options = options.get("storage_options")
+    output, keep = Output(_like_source(dest, src, storage_options), **options), listed(keep)
+    with open_checkpoint(src, dequantize=dequantize, storage_options=storage_options) as source:
         root = dequantized(source) if dequantize else source._root
         root = root if subtree is None else subtree_of(root, subtree)
         root = unwrapped(root) if unwrap else root

@@ -11,9 +11,9 @@ from hptio.checkpoint.tree import Node, dotted, leaves, plain
 from hptio.formats.opening import open_checkpoint
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import Src
+from hptio.storage.folder import Src, StorageOptions
 from hptio.tensor.dtype import Array, Shape
-from hptio.tools.blocks import blocks
+from hptio.tools.blocks import blocks, foresee_short
 
 
 @dataclass
@@ -132,6 +132,7 @@ def diff(
     rtol: float = 0.0,
     threads: int | None = None,
     progress: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Difference:
     """Compare checkpoints of any two formats, a few chunks at a time. True if they differ.
 
@@ -141,8 +142,8 @@ def diff(
     if not (atol >= 0 and rtol >= 0):
         raise ValueError(f"atol and rtol must be at least 0, not {atol} and {rtol}")
     with (
-        open_checkpoint(a) as first,
-        open_checkpoint(b) as second,
+        open_checkpoint(a, storage_options=storage_options) as first,
+        open_checkpoint(b, storage_options=storage_options) as second,
         Workers(threads, "Comparing" if progress else None) as workers,
     ):
         left, right = _named(first), _named(second)
@@ -173,6 +174,7 @@ def diff(
                 distinct[pair] = _compare_packed(*pair) if packed else _compare(*pair, atol, rtol)
             workers.advance(pair[0].nbytes)
 
-        workers.run(compare, distinct)
+        with foresee_short(tensor for pair in distinct for tensor in pair):
+            workers.run(compare, distinct)
     result.tensors = {name: distinct[p] for name, p in pairs.items() if distinct[p].changed}
     return result

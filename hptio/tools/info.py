@@ -8,7 +8,8 @@ from hptio.checkpoint.tree import dotted, leaves
 from hptio.formats.opening import open_checkpoint
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import Src
+from hptio.storage.folder import Src, StorageOptions
+from hptio.tools.blocks import foresee_short
 from hptio.tools.statistics import statistics
 
 
@@ -21,15 +22,21 @@ def _measure(tensors: list[StoredTensor], workers: Workers) -> dict[StoredTensor
         results[tensor] = found and vars(found)
         workers.advance(tensor.nbytes)
 
-    workers.run(measure, tensors)
+    with foresee_short(tensors):
+        workers.run(measure, tensors)
     return results
 
 
 def summarise(
-    src: Src, *, stats: bool = False, threads: int | None = None, progress: bool = False
+    src: Src,
+    *,
+    stats: bool = False,
+    threads: int | None = None,
+    progress: bool = False,
+    storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
     """Totals count tied tensors once. Only `stats` reads more than the header."""
-    with open_checkpoint(src) as checkpoint:
+    with open_checkpoint(src, storage_options=storage_options) as checkpoint:
         first_names: dict[StoredTensor, str] = {}
         rows = []
         for path, leaf in leaves(checkpoint._root):

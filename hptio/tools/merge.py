@@ -196,7 +196,9 @@ def merge(
     output, target = Output(dest, **options), None if dtype is None else floating(dtype)
     with ExitStack() as stack:
         inputs = [
-            stack.enter_context(open_checkpoint(src))
+            stack.enter_context(
+                open_checkpoint(src, storage_options=options.get("storage_options"))
+            )
             for src in (*sources, *([] if base is None else [base]))
         ]
         ones = factors or (1.0,) * len(sources)

@@ -12,6 +12,7 @@ from hptio.compress import Compress
 from hptio.formats.content import Content, checked_metadata
 from hptio.formats.destination import Destination
 from hptio.runtime.workers import Workers
+from hptio.storage.folder import StorageOptions
 from hptio.storage.sink import Dest
 from hptio.tools.companions import companions_of
 from hptio.tools.patterns import ByGlob, CompressionRules
@@ -43,6 +44,7 @@ class OutputOptions(TypedDict, total=False):
     durable: bool
     threads: int | None
     progress: bool
+    storage_options: StorageOptions
 
 
 def _plan(content: Content) -> list[dict[str, Any]]:
@@ -72,11 +74,12 @@ class Output:
         durable: bool = True,
         threads: int | None = None,
         progress: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
         self._started = time.perf_counter()
         self._force, self._dry_run = force, dry_run
         self._threads, self._progress = threads, progress
-        self._destination = Destination(dest, format, max_shard_size, durable)
+        self._destination = Destination(dest, format, max_shard_size, durable, storage_options)
         self._rules = CompressionRules(self._destination.format, compress, level, endian)
         self._metadata = checked_metadata(metadata)
         self._refuse_existing()

@@ -8,7 +8,7 @@ from hptio.errors import CorruptError, listing
 from hptio.formats.opening import open_checkpoint
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import Src
+from hptio.storage.folder import Src, StorageOptions
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,17 @@ class Verified:
     seconds: float
 
 
-def verify(src: Src, *, threads: int | None = None, progress: bool = False) -> Verified:
+def verify(
+    src: Src,
+    *,
+    threads: int | None = None,
+    progress: bool = False,
+    storage_options: StorageOptions = None,
+) -> Verified:
     """Read and decode everything. Raises one `CorruptError` that names every damaged tensor."""
     started = time.perf_counter()
     with (
-        open_checkpoint(src, dequantize=True) as checkpoint,
+        open_checkpoint(src, dequantize=True, storage_options=storage_options) as checkpoint,
         Workers(threads, "Verifying" if progress else None) as workers,
     ):
         tensors = dict.fromkeys(checkpoint.values())

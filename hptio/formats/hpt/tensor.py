@@ -1,6 +1,6 @@
 """Reading a tensor's chunks: fetch, check, decode."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
@@ -11,6 +11,7 @@ from hptio.checkpoint.tree import Node, dotted, leaves
 from hptio.compress.codecs import NONE, WEIGHTS, ChunkCodec, DecodeError
 from hptio.errors import CorruptError
 from hptio.runtime.scratch import Scratch
+from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
 from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.frameworks import Framework
@@ -110,6 +111,11 @@ class HptTensor(StoredTensor):
     def meta(self) -> TensorMeta:
         stored_bytes = sum(self._chunks.size[number] for number in self._numbers)
         return TensorMeta(self.shape, self.dtype, self.nbytes, stored_bytes, *self._codec.settings)
+
+    def extents(self, start: int, size: int) -> Iterable[Extent]:
+        chunks, step = self._chunks, self.granule
+        for number in self._numbers[start // step : -(-(start + size) // step)]:
+            yield from chunks.source.extents(chunks.offset[number], chunks.size[number])
 
     def mapped(self) -> memoryview | None:
         chunks = self._chunks

@@ -1,0 +1,177 @@
+"""Ranges that are about to be read from afar: joined into large requests, and fetched early.
+
+A plan is only advice. A read that it did not foresee is fetched by itself, with the same result.
+"""
+
+import threading
+import weakref
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol, TypeAlias, TypeVar
+
+R = TypeVar("R")
+
+#: No request is larger, or crosses a multiple of this.
+BLOCK_BYTES = 8 << 20
+#: As many as botocore keeps connections.
+IN_FLIGHT = 10
+_MOST_GAP = 16 << 10
+# Ranges are joined only if they are read this close together, so that no block is kept for long.
+_GROUP_BYTES = 8 * BLOCK_BYTES
+_MOST_HELD = 2 * IN_FLIGHT * BLOCK_BYTES
+
+
+class Distant(Protocol):
+    """A source in which each request takes long."""
+
+    plans: list["Plan"]
+
+    def fetch(self, start: int, stop: int) -> bytes: ...
+
+
+#: A source, an offset and a size.
+Extent: TypeAlias = tuple[Distant, int, int]
+#: While there are none, nobody need spend time on a plan.
+OPEN_SOURCES: weakref.WeakSet[Distant] = weakref.WeakSet()
+
+
+def in_background(call: Callable[[], R]) -> Future[R]:
+    """A thread costs little beside a request. A pool would outlive the call, and not a `fork`."""
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name="hptio-request", daemon=True).start()
+    except RuntimeError:  # The interpreter is exiting, and a last save must still finish.
+        run()
+    return future
+
+
+@dataclass(eq=False)
+class _Block:
+    """One request."""
+
+    source: Distant
+    start: int
+    stop: int
+    #: Its place in the order of reading.
+    turn: int
+    #: A byte counts as often as it is to be read.
+    unread: int
+    gaps: list[tuple[int, int]] = field(default_factory=list)
+
+    def count(self, start: int, stop: int) -> None:
+        gaps = self.gaps[bisect_left(self.gaps, (start,)) : bisect_left(self.gaps, (stop,))]
+        self.unread -= stop - start - sum(min(end, stop) - begin for begin, end in gaps)
+
+
+def _groups(extents: Iterable[Extent]) -> Iterator[list[_Block]]:
+    group: list[_Block] = []
+    held = 0
+    for source, start, size in extents:
+        end = start + size
+        while start < end:
+            stop = min(end, start - start % BLOCK_BYTES + BLOCK_BYTES)
+            group.append(_Block(source, start, stop, len(group), stop - start))
+            held, start = held + stop - start, stop
+            if held >= _GROUP_BYTES:
+                yield group
+                group, held = [], 0
+    yield group
+
+
+def _page(source: Distant, offset: int) -> tuple[int, int]:
+    return id(source), offset // BLOCK_BYTES
+
+
+def _joined(group: list[_Block]) -> list[_Block]:
+    blocks: list[_Block] = []
+    for block in sorted(group, key=lambda block: (id(block.source), block.start)):
+        last = blocks[-1] if blocks else None
+        if (
+            last is None
+            or _page(last.source, last.start) != _page(block.source, block.start)
+            or block.start - last.stop > _MOST_GAP
+        ):
+            blocks.append(block)
+            continue
+        if block.start > last.stop:
+            last.gaps.append((last.stop, block.start))
+        last.stop, last.turn = max(last.stop, block.stop), min(last.turn, block.turn)
+        last.unread += block.unread
+    return sorted(blocks, key=lambda block: block.turn)
+
+
+class Plan:
+    """Extents in the order of reading. It starts with the first read, and ends with the last."""
+
+    def __init__(self, extents: Iterable[Extent]) -> None:
+        self._lock = threading.Lock()
+        self._blocks = [block for group in _groups(extents) for block in _joined(group)]
+        self._pages: dict[tuple[int, int], list[_Block]] = defaultdict(list)
+        for turn, block in enumerate(self._blocks):
+            block.turn = turn
+            self._pages[_page(block.source, block.start)].append(block)
+        self._remaining = set(self._blocks)
+        self._requests: dict[_Block, Future[bytes]] = {}
+        self._sources = {block.source for block in self._blocks}
+        for source in self._sources:
+            source.plans.append(self)
+
+    def take(self, source: Distant, offset: int, size: int) -> memoryview | None:
+        """The start of a range, if that was foreseen."""
+        with self._lock:
+            page = self._pages.get(_page(source, offset), ())
+            block = next((each for each in page if each.start <= offset < each.stop), None)
+            if block is None:
+                return None
+            request = self._request(block)
+            stop = min(offset + size, block.stop)
+            block.count(offset, stop)
+            if block.unread <= 0:
+                self._drop(block)
+        try:
+            return memoryview(request.result())[offset - block.start : stop - block.start]
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            if not self._remaining:
+                self.close()
+
+    def _request(self, wanted: _Block) -> Future[bytes]:
+        ahead = self._blocks[wanted.turn : wanted.turn + IN_FLIGHT]
+        for block in ahead:
+            if block in self._remaining and block not in self._requests:
+                fetch = partial(block.source.fetch, block.start, block.stop)
+                self._requests[block] = in_background(fetch)
+                self._trim(ahead)
+        return self._requests[wanted]
+
+    def _trim(self, kept: list[_Block]) -> None:
+        """Bounds the memory of a reader that skips what it announced."""
+        while sum(block.stop - block.start for block in self._requests) > _MOST_HELD:
+            self._drop(next(block for block in self._requests if block not in kept))
+
+    def _drop(self, block: _Block) -> None:
+        self._remaining.remove(block)
+        self._pages[_page(block.source, block.start)].remove(block)
+        del self._requests[block]
+
+    def close(self) -> None:
+        with self._lock:
+            self._pages.clear()
+            self._requests.clear()
+            for source in self._sources:
+                with suppress(ValueError):
+                    source.plans.remove(self)

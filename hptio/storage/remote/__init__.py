@@ -1,0 +1,32 @@
+"""Files behind fsspec URLs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hptio.runtime.extras import require
+from hptio.storage.remote.http import HttpStore
+from hptio.storage.remote.s3 import S3Store
+from hptio.storage.remote.store import Store
+from hptio.storage.urls import failures_at, redacted
+
+__all__ = ["Store", "store_at"]
+
+_STORES = {"s3": S3Store, "s3a": S3Store, "http": HttpStore, "https": HttpStore}
+
+
+def store_at(url: str, options: Mapping[str, Any] | None) -> tuple[Store, str]:
+    """The file system of a URL, and the path in it."""
+    fsspec = require("fsspec", "s3")
+    protocols = [link.partition("://")[0] for link in url.split("::")]
+    if {"s3", "s3a"} & set(protocols):
+        require("s3fs", "s3")
+    # Options under the name of a protocol are for it alone, so one call can serve two stores.
+    others = set(fsspec.available_protocols()) - set(protocols)
+    own = {
+        key: value
+        for key, value in (options or {}).items()
+        if not (key in others and isinstance(value, Mapping))
+    }
+    with failures_at(redacted(url)):
+        store = _STORES.get(protocols[0], Store)(url, own)
+    return store, store.path

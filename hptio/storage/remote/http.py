@@ -1,0 +1,148 @@
+"""Web servers, for reading. fsspec's own reads take a whole file for the range that they asked."""
+
+import errno
+import posixpath
+import re
+import tempfile
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Mapping
+from contextlib import ExitStack, asynccontextmanager
+from functools import partial
+from typing import Any, Never, TypeVar
+from urllib.parse import quote, unquote, urlsplit
+
+from hptio.runtime.extras import require
+from hptio.storage.prefetch import in_background
+from hptio.storage.remote.source import HEAD_BYTES, RemoteSource
+from hptio.storage.remote.store import Store
+from hptio.storage.source import FileSource, Source
+from hptio.storage.urls import failures_at, redacted
+
+R = TypeVar("R")
+
+_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+_CODES = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
+_WEIGHTS = ("model.hpt", "model.safetensors", "pytorch_model.bin")
+# A server has no listing, so a folder is asked for these.
+_USUAL_NAMES = (
+    *_WEIGHTS,
+    *(f"{name}.index.json" for name in _WEIGHTS),
+    *("adapter_model.safetensors", "config.json", "generation_config.json", "tokenizer.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "tokenizer.model", "vocab.json"),
+    *("vocab.txt", "merges.txt", "chat_template.jinja", "preprocessor_config.json"),
+)
+
+
+def _version(response: Any) -> tuple[str | None, ...]:
+    headers = response.headers
+    size = headers.get("Content-Range", "").rpartition("/")[2]
+    return size, headers.get("ETag") or headers.get("Last-Modified")
+
+
+def _is_range_from(response: Any, start: int) -> bool:
+    match = _RANGE.fullmatch(response.headers.get("Content-Range", ""))
+    return response.status == 206 and match is not None and int(match[1]) == start
+
+
+class HttpStore(Store):
+    """Paths are unquoted, and every request carries the credentials and the query of the URL."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._parts = urlsplit(url)
+        super().__init__(url, options)
+
+    def _connect(self) -> None:
+        super()._connect()
+        self.path = unquote(self._parts.path) or "/"
+
+    @property
+    def identity(self) -> Hashable:
+        return self._parts.scheme, self._parts.hostname, self._parts.port
+
+    def _address(self, path: str) -> str:
+        return self._url if path == self.path else self._parts._replace(path=quote(path)).geturl()
+
+    def name(self, path: str) -> str:
+        return redacted(self._parts._replace(path=path, query="", fragment="").geturl())
+
+    def _run(self, call: Callable[..., Coroutine[Any, Any, R]], *arguments: Any) -> R:
+        result: R = require("fsspec.asyn", "s3").sync(self.fs.loop, call, *arguments)
+        return result
+
+    @asynccontextmanager
+    async def _get(self, path: str, span: tuple[int, int] | None) -> AsyncIterator[Any]:
+        options = dict(self.fs.kwargs)
+        headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
+        if span:
+            headers["Range"] = f"bytes={span[0]}-{span[1] - 1}"
+        else:  # aiohttp's limit is five minutes for the whole body.
+            options.setdefault("timeout", require("aiohttp", "s3").ClientTimeout(sock_read=300))
+        session = await self.fs.set_session()
+        url = self.fs.encode_url(self._address(path))
+        async with session.get(url, headers=headers, **options) as response:
+            if response.status >= 400 and not (span and response.status == 416):
+                code = _CODES.get(response.status, errno.EIO)
+                raise OSError(code, f"the server answers {response.status} {response.reason}")
+            yield response
+
+    def kind(self, path: str) -> str | None:
+        async def ask() -> None:
+            async with self._get(path, (0, 1)):
+                pass
+
+        if path.endswith("/"):
+            return "directory"
+        try:
+            with failures_at(self.name(path)):
+                self._run(ask)
+        except FileNotFoundError:
+            return None
+        return "file"
+
+    def names(self, folder: str) -> list[str]:
+        asked = {
+            name: in_background(partial(self.kind, posixpath.join(folder, name)))
+            for name in _USUAL_NAMES
+        }
+        # A bucket that may not be listed answers 403 for what it lacks.
+        refused = [n for n, kind in asked.items() if isinstance(kind.exception(), PermissionError)]
+        if len(refused) == len(asked):
+            refused = []
+        return sorted(name for name, kind in asked.items() if name not in refused and kind.result())
+
+    def open(self, path: str) -> Source:
+        with failures_at(self.name(path)):
+            if path.endswith("/"):
+                raise OSError(errno.EISDIR, "it is a folder")
+            return self._run(self._open_ranges, path) or self._run(self._download, path)
+
+    async def _open_ranges(self, path: str) -> Source | None:
+        """None unless the server sends ranges, and tells the versions of a file apart."""
+        async with self._get(path, (0, HEAD_BYTES)) as response:
+            size, mark = version = _version(response)
+            if not (_is_range_from(response, 0) and size and mark):
+                return None
+            fetch = partial(self._run, self._range, path, version)
+            head = await response.read()
+            return RemoteSource(self.name(path), (self.identity, path), int(size), fetch, head)
+
+    async def _range(self, path: str, version: object, start: int, stop: int) -> bytes | None:
+        async with self._get(path, (start, stop)) as response:
+            if response.status == 200:
+                raise OSError(errno.EIO, "the server has stopped sending ranges")
+            is_same = _is_range_from(response, start) and _version(response) == version
+            return await response.read() if is_same else None
+
+    async def _download(self, path: str) -> Source:
+        with ExitStack() as stack:
+            spool = stack.enter_context(tempfile.TemporaryFile())
+            async with self._get(path, None) as response:
+                async for data in response.content.iter_any():
+                    spool.write(data)
+            spool.flush()
+            stack.pop_all()
+        source = FileSource(spool, self.name(path))
+        source.address = self.identity, path
+        return source
+
+    def upload(self, path: str) -> Never:
+        raise OSError(errno.EROFS, "hptio reads from web servers but does not write to them")

@@ -1,0 +1,163 @@
+"""S3 and its likes: conditional range requests, and multipart uploads."""
+
+import errno
+import posixpath
+from collections import deque
+from collections.abc import Hashable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from hptio.runtime.extras import require
+from hptio.storage.prefetch import in_background
+from hptio.storage.remote.store import Store, Upload
+
+MOST_PARTS = 10_000
+_FIRST_PART_BYTES = 8 << 20
+_SENDING_BYTES = 64 << 20
+_ATTEMPTS = 3
+
+
+def part_bytes(number: int) -> int:
+    """The size is not known beforehand, so parts grow: 10,000 of them hold over 7 TiB."""
+    return _FIRST_PART_BYTES << (number - 1) // 1000
+
+
+class S3Store(Store):
+    @property
+    def identity(self) -> Hashable:
+        return "s3", self.fs.endpoint_url or self.fs.client_kwargs.get("endpoint_url")
+
+    def join(self, folder: str, relative: str) -> str:
+        bucket, _, prefix = folder.partition("/")
+        if posixpath.normpath(posixpath.join(prefix, relative)).partition("/")[0] == "..":
+            raise FileNotFoundError(
+                errno.ENOENT, f"{relative!r} leads out of the bucket", self.name(folder)
+            )
+        return posixpath.join(bucket, super().join(prefix, relative)).removesuffix("/")
+
+    def call(self, method: str, path: str, **arguments: Any) -> Any:
+        bucket, key, _ = self.fs.split_path(path)
+        return self.fs.call_s3(method, Bucket=bucket, Key=key, **arguments)
+
+    def _info(self, path: str) -> Any:
+        return self.fs.info(path, refresh=True)
+
+    def _fetch(self, path: str, info: Any, start: int, stop: int) -> bytes | None:
+        # s3fs tries a request again, but not the reading of its body.
+        cut_short = require("aiohttp", "s3").ClientPayloadError
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(*require("s3fs.core", "s3").S3_RETRYABLE_ERRORS, cut_short):
+                return self._get(path, info, start, stop)
+        return self._get(path, info, start, stop)
+
+    def _get(self, path: str, info: Any, start: int, stop: int) -> bytes | None:
+        which = {"IfMatch": info["ETag"]} if info["ETag"] else {}
+        if self.fs.version_aware and info["VersionId"]:
+            which["VersionId"] = info["VersionId"]
+        try:
+            response = self.call("get_object", path, Range=f"bytes={start}-{stop - 1}", **which)
+        except OSError as error:
+            code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+            if code in ("PreconditionFailed", "412", "InvalidRange"):
+                return None
+            raise
+
+        async def read() -> bytes | None:
+            try:
+                # Some servers ignore If-Match.
+                is_same = response.get("ETag", "") == info["ETag"]
+                return await response["Body"].read() if is_same else None
+            finally:
+                response["Body"].close()
+
+        data: bytes | None = require("fsspec.asyn", "s3").sync(self.fs.loop, read)
+        return data
+
+    def upload(self, path: str) -> Upload:
+        return _Multipart(self, path)
+
+    def make_folder(self, path: str) -> None:
+        """There are no folders, and s3fs would create a bucket."""
+
+
+class _Multipart(Upload):
+    """Not s3fs's file, which sends one part at a time, and commits when it is collected."""
+
+    def __init__(self, store: S3Store, path: str) -> None:
+        self._store, self._path = store, path
+        self._buffer = bytearray()
+        self._created: Future[Any] | None = None
+        self._sending: deque[Future[dict[str, Any]]] = deque()
+        self._parts: list[dict[str, Any]] = []
+
+    @property
+    def _number(self) -> int:
+        return len(self._parts) + len(self._sending) + 1
+
+    @property
+    def _part_bytes(self) -> int:
+        fs = self._store.fs
+        return int(fs.default_block_size) if fs.fixed_upload_size else part_bytes(self._number)
+
+    def write(self, data: memoryview) -> None:
+        while data:
+            if len(self._buffer) == self._part_bytes:
+                self._send()
+            room = self._part_bytes - len(self._buffer)
+            self._buffer += data[:room]
+            data = data[room:]
+
+    def _send(self) -> None:
+        if self._number > MOST_PARTS:
+            raise OSError(
+                errno.EFBIG, f"an object has at most {MOST_PARTS:,} parts; use max_shard_size"
+            )
+        if self._created is None:
+            # In the background, so that `abort` learns the id even after Ctrl-C.
+            create = partial(self._store.call, "create_multipart_upload", self._path)
+            self._created = in_background(create)
+        self._collect(max(1, _SENDING_BYTES // self._part_bytes) - 1)
+        send = partial(self._send_part, self._created.result(), self._number, self._buffer)
+        self._sending.append(in_background(send))
+        self._buffer = bytearray()
+
+    def _send_part(self, upload: Any, number: int, body: bytearray) -> dict[str, Any]:
+        part = {"PartNumber": number}
+        response = self._store.call(
+            "upload_part", self._path, UploadId=upload["UploadId"], Body=body, **part
+        )
+        checksum = f"Checksum{upload.get('ChecksumAlgorithm')}"
+        return part | {key: response[key] for key in ("ETag", checksum) if key in response}
+
+    def _collect(self, left: int) -> None:
+        while len(self._sending) > left:
+            self._parts.append(self._sending[0].result())
+            self._sending.popleft()
+
+    def park(self) -> None:
+        if self._buffer:
+            self._send()
+        self._collect(0)
+
+    def commit(self) -> None:
+        if self._created is None:
+            self._store.call("put_object", self._path, Body=self._buffer)
+        else:
+            self.park()
+            self._store.call(
+                "complete_multipart_upload",
+                self._path,
+                UploadId=self._created.result()["UploadId"],
+                MultipartUpload={"Parts": self._parts},
+            )
+            self._created = None
+        self._store.fs.invalidate_cache(self._path)
+
+    def abort(self) -> None:
+        if self._created and not self._created.exception():
+            wait(self._sending)  # A part that arrives after the abort may be kept, and billed.
+            with suppress(FileNotFoundError):
+                upload = self._created.result()["UploadId"]
+                self._store.call("abort_multipart_upload", self._path, UploadId=upload)

@@ -1,0 +1,97 @@
+"""One version of a remote file, read by ranges."""
+
+import errno
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import closing
+
+from hptio.storage.prefetch import BLOCK_BYTES, OPEN_SOURCES, Extent, Plan
+from hptio.storage.source import Source
+from hptio.storage.urls import failures_at
+
+#: Headers lie at the start of a file, and indexes at its end.
+HEAD_BYTES, _TAIL_BYTES = 64 << 10, 128 << 10
+_LEAST_BYTES, _MOST_AHEAD = 4 << 10, 4 << 20
+_NEAR = 16 << 10
+_SPANS_KEPT = 3
+
+#: From a start and a stop to the bytes, or to None if the file is no longer the same.
+Fetch = Callable[[int, int], bytes | None]
+
+
+class RemoteSource(Source):
+    def __init__(
+        self, name: str, address: Hashable, size: int, fetch: Fetch, head: bytes = b""
+    ) -> None:
+        self.name, self.address, self.size, self._fetch = name, address, size, fetch
+        self.plans: list[Plan] = []
+        #: What the latest short reads fetched, by offset.
+        self._spans = [(0, head)]
+        self._closed = False
+        OPEN_SOURCES.add(self)
+
+    def extents(self, offset: int, size: int) -> Iterable[Extent]:
+        return [(self, offset, min(size, self.size - offset))]
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        with failures_at(self.name):
+            try:
+                data = self._fetch(start, stop)
+            except FileNotFoundError:
+                data = None
+            if data is None:
+                raise OSError(
+                    errno.ESTALE, "it was replaced or removed while being read; open it again"
+                )
+            if len(data) != stop - start:
+                raise OSError(
+                    errno.EIO, f"expected {stop - start:,} bytes at {start:,}, got {len(data):,}"
+                )
+        return data
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        if self._closed:
+            raise ValueError(f"{self.name} is closed")
+        size = min(len(out), self.size - offset)
+        if size <= 0:
+            return 0
+        data = self._foreseen(offset, size) or self._kept(offset, size)
+        if not data and size > BLOCK_BYTES:
+            with closing(Plan(self.extents(offset, size))):
+                self.read_into(offset, out[:size])
+            return size
+        data = data or self._unforeseen(offset, size)
+        out[: len(data)] = data
+        return len(data)
+
+    def _foreseen(self, offset: int, size: int) -> memoryview | None:
+        for plan in self.plans[::-1]:
+            if data := plan.take(self, offset, size):
+                return data
+        return None
+
+    def _kept(self, offset: int, size: int) -> memoryview | None:
+        for start, data in self._spans:
+            if start <= offset < start + len(data):
+                return memoryview(data)[offset - start :][:size]
+        return None
+
+    def _unforeseen(self, offset: int, size: int) -> memoryview:
+        """A short read fetches more than it needs, and the more the longer a parser reads on."""
+        if size > _TAIL_BYTES:
+            return memoryview(self.fetch(offset, offset + size))
+        before = [len(data) for at, data in self._spans if 0 <= offset - at - len(data) < _NEAR]
+        ahead = min(4 * max(before, default=0), _MOST_AHEAD) if offset else HEAD_BYTES
+        tail = max(0, self.size - _TAIL_BYTES)
+        if offset >= tail:
+            start, stop = tail, self.size
+        else:
+            start, stop = offset, min(self.size, offset + max(size, ahead, _LEAST_BYTES))
+        data = self.fetch(start, stop)
+        self._spans = [(start, data), *self._spans][:_SPANS_KEPT]
+        return memoryview(data)[offset - start :][:size]
+
+    def close(self) -> None:
+        self._closed, self._spans = True, []
+        OPEN_SOURCES.discard(self)
+        for plan in self.plans[:]:
+            plan.close()

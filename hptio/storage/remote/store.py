@@ -1,0 +1,182 @@
+"""Any fsspec file system, through the methods that all of them have."""
+
+import copy
+import errno
+import os
+import posixpath
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+from hptio.runtime.extras import require
+from hptio.storage.remote.source import RemoteSource
+from hptio.storage.source import Source
+from hptio.storage.urls import failures_at, redacted
+
+# What file systems call the marks of a version. Not all of `info`: that may hold the access time.
+_VERSION_KEYS = frozenset(
+    {"size", "etag", "generation", "ino", "mtime", "created", "modify", "modificationtime"}
+    | {"updated", "lastmodified", "last_modified", "sha", "md5", "crc"}
+)
+_LOCKS: dict[Hashable, threading.RLock] = {}
+
+
+class Upload(ABC):
+    """A file that nobody sees until it is committed."""
+
+    @abstractmethod
+    def write(self, data: memoryview) -> None: ...
+
+    @abstractmethod
+    def park(self) -> None:
+        """After the last write: send everything, to free its memory while the commit waits."""
+
+    @abstractmethod
+    def commit(self) -> None: ...
+
+    @abstractmethod
+    def abort(self) -> None: ...
+
+
+class Store:
+    """Paths are the file system's own, and are never parsed as URLs or expanded as globs."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._url, self._options = url, options
+        self._connect()
+        self._shown = redacted(url)
+
+    def _connect(self) -> None:
+        # fsspec changes the nested options.
+        options = {k: copy.copy(v) if type(v) is dict else v for k, v in self._options.items()}
+        self._fs, self.path = require("fsspec", "s3").url_to_fs(self._url, **options)
+        self._pid = os.getpid()
+
+    @property
+    def turn(self) -> AbstractContextManager[Any]:
+        """A file system that is not asynchronous may have a single connection, as FTP does."""
+        if self.fs.async_impl:
+            return nullcontext()
+        return _LOCKS.setdefault((self._pid, self.identity), threading.RLock())
+
+    @property
+    def fs(self) -> Any:
+        if self._pid != os.getpid():  # Connections do not survive a fork.
+            self._connect()
+        return self._fs
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two stores in which equal paths are the same file."""
+        return repr((type(self._fs), self._fs.storage_args, self._fs.storage_options))
+
+    def name(self, path: str) -> str:
+        """For messages: the URL of another path, spelled like the one that was given."""
+        *outer, inner = self._shown.partition("://")
+        inner, chain, rest = inner.partition("::")
+        host = inner.rstrip("/").removesuffix(self.path.strip("/"))
+        return f"{''.join(outer)}{host and host.rstrip('/') + '/'}{path.lstrip('/')}{chain}{rest}"
+
+    def join(self, folder: str, relative: str) -> str:
+        path = posixpath.normpath(posixpath.join(folder.lstrip("/"), relative))
+        if path.partition("/")[0] in ("..", ""):
+            raise FileNotFoundError(
+                errno.ENOENT, f"{relative!r} leads out of the file system", self.name(folder)
+            )
+        return "/" * (folder or self.path).startswith("/") + ("" if path == "." else path)
+
+    def _info(self, path: str) -> Any:
+        with self.turn:
+            self.fs.invalidate_cache(path)
+            self.fs.invalidate_cache(posixpath.dirname(path))
+            return self.fs.info(path)
+
+    def kind(self, path: str) -> str | None:
+        """One of "file" and "directory", or None where there is nothing."""
+        with suppress(FileNotFoundError), failures_at(self.name(path)):
+            return "directory" if self._info(path)["type"] == "directory" else "file"
+        return None
+
+    def names(self, folder: str) -> list[str]:
+        """The files directly inside, as they are now."""
+        with failures_at(self.name(folder)), self.turn:
+            self.fs.invalidate_cache(folder)
+            entries = self.fs.ls(folder, detail=True)
+        names = (
+            posixpath.basename(each["name"]) for each in entries if each["type"] != "directory"
+        )
+        return sorted(filter(None, names))
+
+    def open(self, path: str) -> Source:
+        """Raises `FileNotFoundError` or `IsADirectoryError`."""
+        with failures_at(name := self.name(path)):
+            info = self._info(path)
+            if info["type"] == "directory":
+                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+            fetch = partial(self._fetch, path, info)
+            return RemoteSource(name, (self.identity, path), int(info["size"]), fetch)
+
+    def _fetch(self, path: str, info: Any, start: int, stop: int) -> bytes | None:
+        with self.turn:
+            data: bytes = self.fs.cat_file(path, start=start, end=stop)
+        # Asked afterwards, so the bytes are older than the answer.
+        return data if _version(self._info(path)) == _version(info) else None
+
+    def upload(self, path: str) -> Upload:
+        return _Renamed(self, path)
+
+    def make_folder(self, path: str) -> None:
+        with failures_at(self.name(path)), self.turn:
+            self.fs.makedirs(path, exist_ok=True)
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError), failures_at(self.name(path)), self.turn:
+            self.fs.rm_file(path)
+
+
+def _version(info: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in info.items() if key.lower() in _VERSION_KEYS}
+
+
+class _Renamed(Upload):
+    """Written under another name, since an fsspec file commits when it is closed or collected."""
+
+    def __init__(self, store: Store, path: str) -> None:
+        self._store, self._path = store, path
+        self._temporary = posixpath.join(
+            posixpath.dirname(path), f".hptio-{os.urandom(8).hex()}.tmp"
+        )
+        self._file: Any = None
+
+    def write(self, data: memoryview) -> None:
+        with self._store.turn:
+            if self._file is None:
+                self._file = self._store.fs.open(self._temporary, "wb")
+            self._file.write(bytes(data))
+
+    def park(self) -> None:
+        self.write(memoryview(b""))
+        with self._store.turn:
+            self._file.close()
+
+    def commit(self) -> None:
+        if self._file is None or not self._file.closed:
+            self.park()
+        fs = self._store.fs
+        with self._store.turn:
+            if type(fs).mv is require("fsspec", "s3").AbstractFileSystem.mv:
+                # The same steps, but `mv` would take brackets in a path for a glob.
+                fs.cp_file(self._temporary, self._path)
+                fs.rm_file(self._temporary)
+            else:
+                fs.mv(self._temporary, self._path)
+            fs.invalidate_cache(posixpath.dirname(self._path))
+
+    def abort(self) -> None:
+        if self._file is not None:
+            with suppress(Exception), self._store.turn:
+                self._file.close()
+            self._store.remove(self._temporary)
