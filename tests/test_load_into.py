@@ -66,6 +66,20 @@ def test_meta_parameters_stay_the_same_objects():
     assert torch.equal(target.embed.weight.grad, torch.ones(9, 4))
 
 
+def test_a_meta_module_that_keeps_references_to_its_weights():
+    source, target = nn.LSTM(2, 2), on_meta(lambda: nn.LSTM(2, 2))
+    view = target.weight_hh_l0.T
+    hptio.load_into(target, saved(source.state_dict()))
+    assert torch.equal(target(torch.ones(1, 2))[0], source(torch.ones(1, 2))[0])
+    assert view.is_meta
+
+
+def test_tensors_in_memory_are_no_source():
+    first, second = np.zeros(1), np.ones(1)
+    with pytest.raises(TypeError, match="in memory"):
+        hptio.load_into({"a": first, "b": second}, {"a": second, "b": first})
+
+
 def test_buffers_that_no_checkpoint_holds_are_reported_if_on_meta():
     def make():
         net = Net(1)
@@ -147,6 +161,7 @@ def test_only_the_views_own_elements_are_written():
     [
         (np.frombuffer(bytes(8), "f4"), "read-only"),
         (torch.zeros(1).expand(2), "broadcast"),
+        (torch.zeros(3).unfold(0, 2, 1), "overlapping"),
         (torch.zeros(2, dtype=torch.complex64).conj().imag, "lazy view"),
         (torch.zeros(2).to_sparse(), "sparse"),
         (jnp.zeros(2), "template"),

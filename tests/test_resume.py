@@ -186,6 +186,13 @@ def test_a_key_of_an_unknown_generator_is_an_error():
         hptio.load(with_index(saved(jax.random.key(0)), edit))
 
 
+def test_a_deleted_array_is_named():
+    array = jnp.ones(2)
+    array.delete()
+    with pytest.raises(hptio.SchemaError, match="'old': the array has been deleted"):
+        saved({"old": array})
+
+
 def test_weak_types():
     weak = [jnp.asarray(-0.0), jnp.asarray(3), jnp.asarray(1j), jnp.full((2, 3), np.nan)]
     weak += [jnp.full((0, 2), 1.0)]
@@ -282,6 +289,12 @@ def test_a_templates_values_never_stand_in_for_those_that_a_flat_file_lacks():
     data = saved({"pair.0": np.ones(1)}, format="safetensors")
     with pytest.raises(hptio.SchemaError, match=r"'pair.1': is not in the file\n.*'losses'"):
         hptio.load(data, {"pair": (np.ones(1), 0), "losses": [0.0]})
+
+
+def test_a_flat_files_further_tensors_are_kept():
+    tensors = {"a.b": np.ones(1), "c.d": np.ones(2)}
+    found = round_trip(tensors, {"a": {"b": np.zeros(1)}}, format="safetensors")
+    assert_same(found, {"a": {"b": np.ones(1)}, "c.d": np.ones(2)})
 
 
 class Shaped(Protocol):

@@ -85,7 +85,10 @@ class Imitator(Decoder):
 
     def imitate_flat(self, tensors: dict[str, StoredTensor], template: Any) -> Build:
         rest = dict(tensors)
-        build = self.imitate(_nested(rest, template, ()), template)
+        root = _nested(rest, template, ())
+        if isinstance(root, dict):
+            return self.imitate(rest | root, template)
+        build = self.imitate(root, template)
         for name in rest if self._strict else ():
             self._report((name,), "is in the file, but not in the template")
         return build

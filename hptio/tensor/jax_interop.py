@@ -22,6 +22,8 @@ def is_key(array: Any) -> bool:
 def untag(array: Any) -> tuple[Any, str | None]:
     """The elements as an ordinary array, and the tag if there is more to it."""
     jax = require("jax", "jax")
+    if array.is_deleted():
+        raise TypeError("the array has been deleted, perhaps by donating it to a jitted function")
     if not is_key(array):
         return array, _WEAK if array.weak_type else None
     if not isinstance(generator := jax.random.key_impl(array), str):

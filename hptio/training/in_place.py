@@ -29,7 +29,7 @@ from hptio.storage.folder import Src, StorageOptions
 from hptio.tensor import torch_interop
 from hptio.tensor.frameworks import from_bytes
 from hptio.tensor.ring import is_linked
-from hptio.training.targets import Assign, Targets, TensorSlot, ValueSlot
+from hptio.training.targets import Assign, Targets, TensorSlot, ValueSlot, is_plain
 
 
 class Unmatched(NamedTuple):
@@ -197,11 +197,10 @@ def _places(slots: list[TensorSlot], device: Any) -> list[Any]:
 
 def _materialise(meta: Any, values: Any) -> None:
     """The object stays the same one, so ties hold, and so does an optimizer that was given it."""
-    torch = require("torch", "torch")
-    new = torch.nn.Parameter(values, meta.requires_grad)
-    new.__class__ = type(meta)
-    vars(new).update(vars(meta))
-    torch.utils.swap_tensors(meta, new)
+    # The last step of torch.utils.swap_tensors, which itself refuses the weights of an RNN, since
+    # that keeps weak references to them.
+    new = values.detach().requires_grad_(meta.requires_grad)
+    require("torch", "torch")._C._swap_tensor_impl(meta, new)
 
 
 def load_into(
@@ -221,6 +220,9 @@ def load_into(
     only one side has are returned instead. Floating tensors are cast to the target's dtype, and
     those on the meta device get memory on `device`. A damaged file leaves the target partly filled.
     """
+    if isinstance(src, Mapping) and not is_plain(src):
+        # They might be the target's own, and be overwritten before they are read.
+        raise TypeError("expected a checkpoint or a part of its .tree, found tensors in memory")
     targets = Targets(target)
     with (
         open_source(src, verify)

@@ -57,11 +57,12 @@ def _is_stateful(value: Any) -> bool:
     return hasattr(value, "load_state_dict") and type(value) not in custom.BY_CLASS
 
 
-def _is_plain(value: Any, depth: int) -> bool:
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether nothing in it could be filled in place."""
     limits.NESTING.check(depth, "the target")
     if framework_of(type(value)) or _is_stateful(value):
         return False
-    return all(_is_plain(child, depth + 1) for child in (children_of(value) or {}).values())
+    return all(is_plain(child, depth + 1) for child in (children_of(value) or {}).values())
 
 
 def _setter(
@@ -82,6 +83,15 @@ def _setter(
     return set_item
 
 
+def _overlaps_itself(shape: Shape, strides: Shape) -> bool:
+    reach = 0
+    for step, length in sorted(zip(map(abs, strides), shape, strict=True)):
+        if length > 1 and step <= reach:
+            return True
+        reach += step * (length - 1)
+    return False
+
+
 def _writable_layout(value: Any) -> tuple[Hashable, DType, Shape]:
     """Its identity, dtype and shape. Raises `TypeError` or `ValueError` if it cannot be filled."""
     framework = framework_of(type(value))
@@ -96,17 +106,17 @@ def _writable_layout(value: Any) -> tuple[Hashable, DType, Shape]:
             torch_interop.check_plain(value)
             return id(value), dtype, shape
         torch_interop.check_dense(value)
-        strides = value.stride()
+        held, strides = tuple(value.shape), value.stride()
         writable = not (value.is_conj() or value.is_neg() or value._is_zerotensor())
     else:
         tensor = Tensor(value)
-        dtype, shape, strides = tensor.dtype, tensor.shape, tensor.storage.strides
+        dtype, shape = tensor.dtype, tensor.shape
+        held, strides = tensor.storage.shape, tensor.storage.strides
         writable = tensor.storage.flags.writeable
     if 0 in shape:
         return id(value), dtype, shape
-    repeats = any(step == 0 and length > 1 for step, length in zip(strides, shape, strict=False))
-    if repeats or not writable:
-        raise TypeError("it is read-only, broadcast or a lazy view; give it memory of its own")
+    if not writable or _overlaps_itself(held, strides):
+        raise TypeError("it is read-only, broadcast, overlapping or a lazy view; pass a copy")
     return identity(value, framework), dtype, shape
 
 
@@ -139,7 +149,7 @@ class Targets:
             self._add_module(value, path)
         elif _is_stateful(value):
             self.values.append(ValueSlot(path, None, value.load_state_dict))
-        elif (children := children_of(value)) is None or (assign and _is_plain(value, len(path))):
+        elif (children := children_of(value)) is None or (assign and is_plain(value, len(path))):
             self.values.append(ValueSlot(path, value, assign, is_plain=True))
         else:
             limits.NESTING.check(len(path), "the target")
