@@ -75,6 +75,15 @@ def test_metadata_alignment_and_byte_order(path, endianess):
     }
 
 
+@pytest.mark.parametrize("alignment", [0, 24])
+def test_an_alignment_that_the_package_refuses(path, alignment):
+    write_gguf({}, path, lambda writer: writer.add_uint32("general.alignment", alignment))
+    with pytest.raises(ValueError, match="power of two"):
+        gguf.GGUFReader(path)
+    with pytest.raises(hptio.CorruptError, match="power of two"):
+        hptio.open(path)
+
+
 def test_123_tensors_are_not_taken_for_safetensors(path):
     write_gguf({str(number): weights(1) for number in range(ord("{"))}, path)
     assert len(hptio.load(path)) == 123

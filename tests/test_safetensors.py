@@ -10,6 +10,7 @@ import torch
 
 import hptio
 from hptio import CorruptError, FormatError, HptioWarning
+from tests import excessive
 from tests.support import (
     NUMERIC,
     assert_same,
@@ -125,6 +126,39 @@ def test_we_refuse_what_the_library_refuses(header):
         safetensors.deserialize(data)
     with pytest.raises(CorruptError, match="malformed"):
         hptio.load(data)
+
+
+FIELDS = '"dtype":"U8","shape":[1],"data_offsets":[0,1]'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"a":{%s},"__metadata__":[]}',
+        '{"a":{%s},"__metadata__":0}',
+        '{"a":{%s},"__metadata__":{},"__metadata__":{}}',
+        '{"a":{%s},"__metadata__":{"k":"1","k":"2"}}',
+        r'{"a":{%s},"__metadata__":{"k":"\udc80"}}',
+        r'{"\ud800":{%s}}',
+        r'{"\ud83d\ude00\"\u0000":{%s}}',
+        '{"a":{"dtype":"I8",%s}}',
+        '{"a":{"dtype":"I8","shape":[1],"data_offsets":[0,1]},"a":{%s}}',
+        '{"a":{%s,"later":NaN}}',
+        '{"a":{%s,"later":1e999}}',
+        '{"a":{%s,"later":[{"x":1}],"later":2}}',
+        ' \n{"a":{%s}}\t\r\n',
+        '{"a":{%s}}\0',
+    ],
+)
+def test_the_json_is_judged_as_the_library_judges_it(text):
+    data = excessive.safetensors((text % FIELDS).encode()) + b"\7"
+    try:
+        ((name, fields),) = safetensors.deserialize(data)
+    except safetensors.SafetensorError:
+        with pytest.raises(CorruptError, match="malformed"):
+            hptio.open(data)
+    else:
+        assert hptio.open(data)[name].dtype.safetensors == fields["dtype"]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import pathlib
-import pickle
 import zipfile
 from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hptio
-from hptio import CorruptError, FormatError, HptioWarning, LimitError
+from hptio import CorruptError, FormatError, HptioWarning
 from hptio.formats import strided
 from hptio.formats.zip import writer as zip_writer
 from hptio.runtime import limits
@@ -208,23 +207,42 @@ def test_a_tensors_attributes_are_reported():
     assert comparable(loaded) == comparable([tensor, parameter])
 
 
-@pytest.mark.parametrize(
-    "pickled",
-    [
-        b"]q\0h\0a.",
-        b"]" * 100_000 + b"a" * 99_999 + b".",
-        b"N" + b"2\x86" * 60 + b".",
-        b"}N" + b"2\x86" * 60 + b"Ns.",
-        b"(" + pickle.dumps("x" * 60_000, 2)[2:-1] + b"2" * 60_000 + b"l.",
-        b"}(" + b"".join(b"I%d\nN" % (n * (2**61 - 1)) for n in range(2000)) + b"u.",
-        torch.ones(1).expand(2**40),
-    ],
-    ids=["cycle", "depth", "doubling", "doubling key", "long alias", "collisions", "broadcast"],
-)
-def test_a_small_file_cannot_cost_much(monkeypatch, pickled):
-    monkeypatch.setattr(limits, "REPEATED_VALUES", limits.REPEATED_VALUES._replace(most=10_000))
-    with pytest.raises(LimitError):
-        hptio.open(with_pickle(pickled) if isinstance(pickled, bytes) else torch_bytes(pickled))
+def test_shared_containers_come_back_at_each_place():
+    shared = [torch.ones(1), {"unknown": print, "n": 1}]
+    with pytest.warns(HptioWarning, match=r"'a\.1\.unknown' \(.*print\), 'b\.\*' \(.*print\)"):
+        loaded = hptio.load(torch_bytes({"a": shared, "b": shared}))
+    assert loaded["a"][0] is loaded["b"][0] and loaded["a"][1] == loaded["b"][1] == {"n": 1}
+
+
+def test_a_flat_buffer_beside_its_views_is_within_the_limit(monkeypatch):
+    monkeypatch.setattr(limits, "VIEW_BYTES", limits.VIEW_BYTES._replace(most=0))
+    flat = torch.arange(100.0)
+    state = [flat, *flat.split(10), *(part.view(2, 5) for part in flat.split(10))]
+    assert comparable(hptio.load(torch_bytes(state))) == comparable(state)
+
+
+@pytest.mark.parametrize("text", [rb"'caf\xc3\xa9'", rb'"it\'s\n"', rb"'\\ \'\"'", b"''"])
+def test_python_2_strings(text):
+    data = with_pickle(b"S%b\n." % text)
+    assert hptio.load(data) == torch_load(data, weights_only=False)
+
+
+def test_a_class_may_have_a_name_in_any_script():
+    with pytest.warns(HptioWarning, match="模型.设置"):
+        assert hptio.load(with_pickle("(c模型\n设置\n)RK\1l.".encode())) == [None, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_archive_is_explained():
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)), file)
+    with pytest.raises(FormatError, match=r"TorchScript.*torch\.jit\.load"):
+        hptio.load(file.getvalue())
+
+
+def test_every_dtype_passes_the_safe_loader():
+    dtypes = [dtype.torch for dtype in ALL]
+    assert torch_load(saved(dtypes, format="torch")) == dtypes
 
 
 def test_declared_sizes_are_checked():

@@ -1,6 +1,7 @@
 """The JSON header, held to the rules of the reference library."""
 
 import json
+import re
 import struct
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ METADATA_KEY = "__metadata__"
 
 DTYPES = {dtype.safetensors: dtype for dtype in DType if dtype.safetensors}
 _FIELDS = ("dtype", "shape", "data_offsets")
+_OFFSETS = re.compile(rb'"data_offsets"\s*:\s*(\[)')
 
 
 class Entry(NamedTuple):
@@ -59,7 +61,7 @@ def _check_strictly(text: str) -> None:
 
 def _decode(text: bytes, where: str) -> tuple[dict[str, Entry], dict[str, str]]:
     # Parsing a million entries takes seconds, so they are counted first.
-    limits.TENSORS.check(text.count(b'"data_offsets":'), where)
+    limits.TENSORS.check(len(_OFFSETS.findall(text)), where)
     fields = json.loads(text.decode())
     stored = fields.pop(METADATA_KEY, None)
     metadata = checked_metadata(None if stored is None else dict(stored.items()))
