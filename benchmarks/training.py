@@ -31,14 +31,15 @@ def _report_blocking(model: str, tensors: Tensors, path: Path) -> None:
 
     trials = {
         "clone of every tensor": Trial(lambda: [tensor.clone() for tensor in tensors.values()]),
+        "NumPy copy, one thread": Trial(lambda: [as_bytes(t).copy() for t in tensors.values()]),
         "save_async": Trial(
             lambda: pending.append(hptio.save_async(tensors, path, threads=THREADS)), wait, is_saved
         ),
     }
     seconds = median_seconds(trials)
-    plain = seconds["clone of every tensor"]
+    plain = min(taken for name, taken in seconds.items() if name != "save_async")
     rows = [[name, f"{each * 1000:.1f}", f"{each / plain:.2f}x"] for name, each in seconds.items()]
-    print_table(f"Time blocked, {model}", ["", "ms", "Of a plain copy"], rows)
+    print_table(f"Time blocked, {model}", ["", "ms", "Of the faster plain copy"], rows)
 
 
 def _peak_mebibytes() -> float:

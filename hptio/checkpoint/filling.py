@@ -19,7 +19,7 @@ class _Route(Ranges):
     """A stored tensor and the place for it. One tensor may go to several places."""
 
     def __init__(self, source: StoredTensor, target: Any, rings: Rings) -> None:
-        self.source, self.nbytes = source, source.nbytes
+        self.source, self.nbytes, self._inputs = source, source.nbytes, (source,)
         self._ring = rings.of(target.device) if framework_of(type(target)) == "torch" else None
         self._target = self._ring.admit(target) if self._ring else Tensor(target).storage
         is_plain = not self._ring and self._target.flags.carray and self._target.dtype.isnative
