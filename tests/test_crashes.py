@@ -18,6 +18,7 @@ import pytest
 
 import hptio
 from hptio.runtime.workers import Workers
+from hptio.storage import disk
 from hptio.storage.source import FileSource
 from tests.faults import (
     CASES,
@@ -146,10 +147,10 @@ def test_a_file_size_limit(tmp_path, case, unnamed):
         assert case.holds(root) == "old" and litter_in(root) == []
 
 
-def fill_a_small_disk(disk):
+def fill_a_small_disk(mount):
     """Save with ever more free pages, and then ever more free inodes, until it works."""
     for case, scarce in itertools.product(CASES, ["pages", "inodes"]):
-        root, ballast = case.prepare(disk / "root"), disk / "ballast"
+        root, ballast = case.prepare(mount / "root"), mount / "ballast"
         ballast.mkdir()
         with pytest.raises(OSError, match="No space"):
             for number in itertools.count():
@@ -211,12 +212,47 @@ def test_whatever_is_shown_was_synced_first_and_its_folder_afterwards(tmp_path, 
         case.write(OLD, root, durable=False)
 
 
-def test_the_disk_starts_on_a_durable_file_as_it_comes(path, monkeypatch):
-    started = []
-    monkeypatch.setattr(os, "posix_fadvise", lambda _, *span: started.append(span[:2]), False)
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sync_file_range")
+def test_the_disk_stays_close_behind_a_durable_file(path, monkeypatch):
+    calls, sync_range = [], disk._sync_range
+    monkeypatch.setattr(disk, "_BACKLOG_BYTES", 8 * MIB)
+    monkeypatch.setattr(disk, "_sync_range", lambda *a: (calls.append(a[1:]), sync_range(*a)))
     for durable in (True, False):
         hptio.save(weights(5 * MIB), path, compress="none", durable=durable)
-    assert started == [(0, 8 * MIB), (8 * MIB, 8 * MIB)]
+    first, second = (0, 8 * MIB), (8 * MIB, 16 * MIB)
+    assert calls == [(*first, disk._START), (*second, disk._START), (*first, disk._WAIT)]
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        disk.write_back(-1, 0, 8 * MIB)
+
+
+@every_case
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_only_ctrl_c_leaves_large_files_to_be_freed(tmp_path, monkeypatch, case, interrupted):
+    root, close = case.prepare(tmp_path / "root"), os.close
+    allowed, freed = threading.Event(), []
+
+    def close_slowly(descriptor):
+        if threading.current_thread() is not threading.main_thread():
+            assert not interrupted or allowed.wait(60)
+            freed.append(os.fstat(descriptor).st_nlink)
+        close(descriptor)
+
+    monkeypatch.setattr(disk, "_LARGE_BYTES", 1000)
+    monkeypatch.setattr(os, "close", close_slowly)
+    if interrupted:
+        with (
+            pytest.raises(KeyboardInterrupt),
+            before_each_call(lambda *_: signal.raise_signal(signal.SIGINT), ["fsync"]),
+        ):
+            case.write(NEW, root)
+        assert not freed and litter_in(root) == []
+        allowed.set()
+        for thread in threading.enumerate():
+            if thread.name == "hptio-free":
+                thread.join()
+    else:
+        case.write(NEW, root)
+    assert freed == [0] * (1 if interrupted else case.shards[0])
 
 
 @pytest.mark.parametrize("command", ["save", "load", "convert", "verify"])

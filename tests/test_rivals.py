@@ -79,7 +79,6 @@ def test_threads_take_turns_too(root):
     assert SHARDS.holds(root) in ("new", "third") and litter_in(root) == []
 
 
-@pytest.mark.xfail(reason="Destination lists the stale files before its turn")
 @pytest.mark.parametrize(
     "shards", list(itertools.product([0, 1, 2], [1, 2, 4], [1, 2, 4])), ids=str
 )

@@ -10,6 +10,7 @@ from functools import partial
 from typing import IO, Any, TypeAlias
 
 from hptio.storage import litter
+from hptio.storage.disk import freeing, write_back
 from hptio.storage.locks import hold
 
 Dest: TypeAlias = str | os.PathLike[str] | IO[bytes]
@@ -17,7 +18,6 @@ Dest: TypeAlias = str | os.PathLike[str] | IO[bytes]
 # Links in these folders stand for open streams, as /dev/stdout does, and must never be replaced.
 _STREAM_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
 _MOST_PARTS = 1024  # IOV_MAX on Linux and macOS.
-_WRITE_BACK_BYTES = 8 << 20
 
 
 class Sink:
@@ -49,8 +49,7 @@ class _FileSink(Sink):
 
     def __init__(self, file: IO[bytes], folder: str, preview: str, durable: bool) -> None:
         super().__init__(file, folder, preview)
-        self._writes_back = durable and hasattr(os, "posix_fadvise")
-        self._written_back = 0
+        self._durable = durable
 
     def write(self, data: bytes | memoryview) -> None:
         self.write_all([data])
@@ -65,12 +64,8 @@ class _FileSink(Sink):
             for part in parts:
                 super().write(memoryview(part)[count:])
                 count = max(0, count - len(part))
-        start, end = self._written_back, self.position - self.position % _WRITE_BACK_BYTES
-        if self._writes_back and start < end:
-            # Linux starts to write the dirty pages of the range, and keeps them in its cache.
-            with suppress(OSError):
-                os.posix_fadvise(self._file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
-            self._written_back = end
+        if self._durable:
+            write_back(self._file.fileno(), self.position - size, self.position)
 
 
 def _open_unnamed(folder: str, mode: int) -> int | None:
@@ -135,26 +130,31 @@ def _replacing(path: str, old: os.stat_result | None, durable: bool) -> Iterator
     path = os.path.join(folder, name)
     mode = stat.S_IMODE(old.st_mode) & 0o777 if old else 0o666
     litter.sweep(folder)
-    with ExitStack() as stack:
+    with freeing() as pin, ExitStack() as stack:
         with blaming(path):
             temporary, descriptor, is_named = stack.enter_context(_temporary(folder, mode))
-        # Closing a copy reports a network file system's late errors before the file is published.
-        with open(os.dup(descriptor), "wb", buffering=0) as file:
-            preview = temporary if is_named else f"/proc/self/fd/{descriptor}"
-            yield _FileSink(file, folder, preview, durable)
-        if old:
-            with suppress(PermissionError):
-                os.fchown(descriptor, -1, old.st_gid)
-            with suppress(PermissionError):
-                os.fchmod(descriptor, mode)
-        with blaming(path):
-            if durable:
-                os.fsync(descriptor)
-            if not is_named:
-                _link_unnamed(descriptor, temporary)
-            os.replace(temporary, path)
-    if durable:
-        sync_folder(folder)
+        preview = temporary if is_named else f"/proc/self/fd/{descriptor}"
+        try:
+            # Closing a copy reports a network file system's late errors before the rename.
+            with open(os.dup(descriptor), "wb", buffering=0) as file:
+                yield _FileSink(file, folder, preview, durable)
+            if old:
+                with suppress(PermissionError):
+                    os.fchown(descriptor, -1, old.st_gid)
+                with suppress(PermissionError):
+                    os.fchmod(descriptor, mode)
+            with blaming(path):
+                if durable:
+                    os.fsync(descriptor)
+                pin(path)
+                if not is_named:
+                    _link_unnamed(descriptor, temporary)
+                os.replace(temporary, path)
+        except BaseException:
+            pin(preview)
+            raise
+        if durable:
+            sync_folder(folder)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from hptio.storage import journal, litter
+from hptio.storage.disk import freeing
 from hptio.storage.locks import turn
 from hptio.storage.sink import blaming, sync_folder
 
@@ -194,11 +195,16 @@ def publish_folder(
     litter.sweep(folder)
     is_fixed = os.path.ismount(folder) or not os.access(parent, os.W_OK)
     home = folder if is_fixed and os.path.isdir(folder) else parent
-    with ExitStack() as stack:
+    with freeing() as pin, ExitStack() as stack:
         with blaming(path):
             work = stack.enter_context(_work_folder(folder, home))
             os.mkdir(new := os.path.join(work, ".hptio-new"))
-        yield new
+        try:
+            yield new
+        except KeyboardInterrupt:
+            for file in Path(new).glob("*"):
+                pin(str(file))
+            raise
         with turn(home, name):
             if not os.path.isdir(folder):
                 os.rename(new, folder)
@@ -207,6 +213,8 @@ def publish_folder(
                 return
             _keep_modes(new, folder)
             names, old = set(os.listdir(new)), set(stale() if callable(stale) else stale)
+            for each in old:
+                pin(os.path.join(folder, each))
             if len(names | old) > 1:
                 if os.path.dirname(work) == parent and _swap_in(new, folder, old - names, durable):
                     journal.dissolve_aside(work)

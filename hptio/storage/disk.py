@@ -1,0 +1,74 @@
+"""Keeps each wait for the disk short, since Ctrl-C cannot end one."""
+
+import errno
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+_STEP_BYTES = 8 << 20
+_BACKLOG_BYTES = 64 << 20
+_WAIT, _START = 1, 2  # SYNC_FILE_RANGE_WAIT_BEFORE and SYNC_FILE_RANGE_WRITE.
+
+_LARGE_BYTES = 64 << 20
+_MOST_PINNED = 64
+
+
+@cache
+def _libc_function() -> Callable[..., int]:
+    import ctypes
+
+    return ctypes.CDLL(None, use_errno=True).sync_file_range
+
+
+def _sync_range(descriptor: int, start: int, end: int, flags: int) -> None:
+    import ctypes
+
+    if _libc_function()(descriptor, ctypes.c_int64(start), ctypes.c_int64(end - start), flags):
+        code = ctypes.get_errno()
+        # A failed write is reported once, so the final fsync would not know of it.
+        if code not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ESPIPE, errno.EPERM):
+            raise OSError(code, os.strerror(code))
+
+
+def write_back(descriptor: int, before: int, size: int) -> None:
+    """Keep the disk close behind a file that has grown, so that its fsync has little to do."""
+    start, end = before - before % _STEP_BYTES, size - size % _STEP_BYTES
+    if start < end and sys.platform == "linux":
+        _sync_range(descriptor, start, end, _START)
+        if end > _BACKLOG_BYTES:
+            _sync_range(descriptor, max(0, start - _BACKLOG_BYTES), end - _BACKLOG_BYTES, _WAIT)
+
+
+@contextmanager
+def freeing() -> Iterator[Callable[[str], None]]:
+    """Gives a function to call on files that are about to go.
+
+    Freeing a file takes up to a second a gigabyte, in the call that drops the last reference. So
+    large ones are held open until the exit, and closed by a thread that Ctrl-C does not wait for.
+    """
+    pinned: list[int] = []
+
+    def pin(path: str) -> None:
+        with suppress(OSError):
+            if len(pinned) < _MOST_PINNED and os.stat(path).st_size >= _LARGE_BYTES:
+                pinned.append(os.open(path, os.O_RDONLY))
+
+    def close() -> None:
+        for descriptor in pinned:
+            os.close(descriptor)
+
+    try:
+        yield pin
+    finally:
+        if pinned:
+            closer = threading.Thread(target=close, name="hptio-free", daemon=True)
+            try:
+                closer.start()
+            except RuntimeError:  # The interpreter is exiting.
+                close()
+            else:
+                if not isinstance(sys.exception(), KeyboardInterrupt):
+                    closer.join()
