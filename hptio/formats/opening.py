@@ -7,6 +7,8 @@ from functools import partial
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import tensors_of
 from hptio.errors import FormatError, listing
+from hptio.formats.ranks.manifest import MANIFEST, RANK_FILE
+from hptio.formats.ranks.reader import is_manifest, read_ranks
 from hptio.formats.registry import (
     DEQUANTISED_GGUF,
     GGUF,
@@ -37,13 +39,14 @@ def _ending(names: list[str], suffixes: tuple[str, ...]) -> list[str]:
 
 
 def weights_in(folder: Folder) -> list[str]:
-    """The files that each stand for a checkpoint: single files, and indexes in place of shards.
+    """The files that each stand for a checkpoint: single files, indexes and manifests.
 
-    safetensors and .hpt hide every other format, and `pytorch_model.bin` hides the rest.
+    safetensors, .hpt and ranks hide every other format, and `pytorch_model.bin` hides the rest.
     """
-    names = _ending([name for name in folder.names() if not name.startswith(".")], _SUFFIXES)
+    present = [n for n in folder.names() if not (n.startswith(".") or RANK_FILE.fullmatch(n))]
+    names = _ending(present, _SUFFIXES)
     names = (
-        _ending(names, _PREFERRED)
+        _ending(names, _PREFERRED) + [name for name in present if name == MANIFEST]
         or [name for name in names if _TORCH_WEIGHTS.fullmatch(name)]
         or [name for name in names if not _TRAINING_STATE.fullmatch(name)]
     )
@@ -54,6 +57,11 @@ def weights_in(folder: Folder) -> list[str]:
 
 def _open_weights(folder: Folder) -> Source:
     names = weights_in(folder)
+    if not names and any(map(RANK_FILE.fullmatch, folder.names())):
+        raise FormatError(
+            f"{folder.name} holds the files of ranks but no {MANIFEST}: its save never finished, "
+            "or this copy is incomplete"
+        )
     if not names:
         raise FormatError(f"{folder.name} holds no weights: expected one of {' '.join(_SUFFIXES)}")
     if len(names) > 1:
@@ -67,10 +75,15 @@ def _open_weights(folder: Folder) -> Source:
     return folder.open(names[0])
 
 
-def _read_file(source: Source, verify: bool, dequantize: bool) -> Checkpoint:
+def _read_file(
+    source: Source, folder: Folder | None = None, *, verify: bool, dequantize: bool, lazy: bool
+) -> Checkpoint:
     try:
         with collector_paused():
-            format = detect(source, source.read(0, HEAD_BYTES))
+            head = source.read(0, HEAD_BYTES)
+            if is_manifest(source, head):
+                return read_ranks(source, folder, verify, lazy)
+            format = detect(source, head)
             if dequantize and format is GGUF:
                 format = DEQUANTISED_GGUF
             return format.read(source, verify)
@@ -84,10 +97,14 @@ def open_checkpoint(
     *,
     verify: bool = True,
     dequantize: bool = False,
+    lazy: bool = False,
     storage_options: StorageOptions = None,
 ) -> Checkpoint:
-    """With `dequantize`, the quantised tensors of a GGUF file read as float32."""
-    read = partial(_read_file, verify=verify, dequantize=dequantize)
+    """With `dequantize`, the quantised tensors of a GGUF file read as float32.
+
+    With `lazy`, the file of a rank is opened only once a read needs it.
+    """
+    read = partial(_read_file, verify=verify, dequantize=dequantize, lazy=lazy)
     source, folder = locate(src, storage_options)
     if source is None:
         assert folder is not None
@@ -96,7 +113,7 @@ def open_checkpoint(
         with closing(source):
             checkpoint = read_sharded(source, folder, read)
     else:
-        checkpoint = read(source)
+        checkpoint = read(source, folder)
     checkpoint._folder = folder
     return checkpoint
 
