@@ -1,0 +1,144 @@
+"""The planner and the writer for `dcp.save`. torch passes some of their arguments by name."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
+from torch.distributed.checkpoint.storage import WriteResult
+
+from hptio.compress import Compress
+from hptio.compress.settings import Inherited
+from hptio.distributed.holdings import Holdings
+from hptio.distributed.joining import Joined, Task
+from hptio.distributed.summary import summary
+from hptio.formats.content import Content, checked_metadata
+from hptio.formats.ranks.manifest import Grid, Manifest, new_save_id, rank_file, rank_metadata
+from hptio.formats.ranks.writer import RanksWriter, writable_place
+from hptio.formats.registry import HPT
+from hptio.runtime.workers import Workers
+from hptio.storage.folder import StorageOptions
+
+
+@dataclass
+class _Options(StorageMeta):  # type: ignore[misc]
+    """What the writer tells the planner, which also knows it by this."""
+
+    compress: Inherited = field(default_factory=Inherited)
+
+
+class _Offer(NamedTuple):
+    """What a rank sends to the coordinator."""
+
+    tree: Any
+
+
+class _Outline(NamedTuple):
+    """What the planner knows of the manifest."""
+
+    grids: list[Grid]
+    packed_tree: Any
+
+
+class SavePlanner(dcp.SavePlanner):  # type: ignore[misc]
+    """Goes with `StorageWriter`. Its plans list no `WriteItem`s, which only torch's writers use."""
+
+    def set_up_planner(
+        self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False
+    ) -> None:
+        if not isinstance(storage_meta, _Options):
+            raise TypeError("this planner needs storage_writer=hptio.distributed.StorageWriter(…)")
+        self._holdings = Holdings(state_dict, storage_meta.compress)
+
+    def create_local_plan(self) -> Any:
+        return dcp.SavePlan([], planner_data=_Offer(self._holdings.tree))
+
+    def create_global_plan(self, all_plans: list[Any]) -> tuple[list[Any], Any]:
+        joined = Joined([plan.planner_data.tree for plan in all_plans])
+        plans = [dcp.SavePlan([], planner_data=tasks) for tasks in joined.tasks]
+        return plans, summary(joined.root, _Outline(joined.grids, joined.packed_tree))
+
+    def finish_plan(self, new_plan: Any) -> Any:
+        return new_plan
+
+    def resolve_data(self, write_item: Any) -> Any:
+        raise TypeError("this planner makes no WriteItems")
+
+    def _content(self, tasks: list[Task], metadata: dict[str, str]) -> Content:
+        """The rank's file. The state is let go of, so that a kept planner holds no snapshot."""
+        pieces, settings = {}, {}
+        for place, task in enumerate(tasks):
+            name = task.name
+            while name in pieces:
+                name = f"{name}#{place}"
+            piece, piece_settings = self._holdings.piece(task.number, task.box)
+            pieces[name], settings[piece] = piece, piece_settings
+        del self._holdings
+        return Content(pieces, metadata, settings=settings)
+
+
+class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
+    """Writes a .hpt file for each rank, and then the manifest. It needs `SavePlanner`."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        compress: Compress | str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        durable: bool = True,
+        threads: int | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self._compress, self._metadata = HPT.outermost(compress), checked_metadata(metadata)
+        self._durable, self._threads, self._storage_options = durable, threads, storage_options
+        self._place = writable_place(folder)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return True
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self._place = writable_place(checkpoint_id or self._place)
+
+    def storage_meta(self) -> Any:
+        return _Options(compress=self._compress)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise ValueError("use_collectives=False leaves no rank to commit the checkpoint")
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        if not isinstance(plan.planner_data, _Offer):
+            raise TypeError(
+                "this writer needs planner=hptio.distributed.SavePlanner(): torch's planners "
+                "pickle whatever is not a tensor"
+            )
+        return plan
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        self._save_id = new_save_id()
+        return [replace(plan, storage_data=(self._save_id, at)) for at, plan in enumerate(plans)]
+
+    def write_data(self, plan: Any, planner: SavePlanner) -> Any:
+        save_id, rank = plan.storage_data
+        content = planner._content(plan.planner_data, rank_metadata(save_id, rank))
+        with Workers(self._threads) as workers:
+            size, trailer = self._writer().write_rank(save_id, rank, content, workers)
+        done = torch.futures.Future()
+        done.set_result([WriteResult(MetadataIndex(rank_file(save_id, rank)), size, trailer)])
+        return done
+
+    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        trailers = [result.storage_data for (result,) in results]
+        grids, packed_tree = metadata.planner_data
+        manifest = Manifest(self._save_id, trailers, grids, packed_tree, self._metadata)
+        with Workers(self._threads) as workers:
+            self._writer().commit(manifest, workers)
+
+    def _writer(self) -> RanksWriter:
+        """Not kept: this object is pickled for a background process, and a connection cannot be."""
+        return RanksWriter(self._place, self._durable, self._storage_options)
