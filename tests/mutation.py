@@ -77,7 +77,7 @@ def in_values(draw, document, words):
                 parent[ESCAPES] = copy.deepcopy(old)
 
 
-def _opcodes(data, pickles):
+def split_opcodes(data, pickles):
     """The bytes of each opcode, and then whatever follows the pickles."""
     file = io.BytesIO(data)
     starts = [at for _ in range(pickles) for _, _, at in pickletools.genops(file)]
@@ -92,7 +92,7 @@ _OPERATIONS += [b"c" + ESCAPES.encode() + b"\nx\n", b"S'\\xff\\n'\n", b"S'\\\x1b
 
 
 def in_pickle(draw, data, pickles=1):
-    *codes, rest = _opcodes(data, pickles)
+    *codes, rest = split_opcodes(data, pickles)
     for _ in range(draw(st.integers(1, 3))):
         at, other = (_position(draw, len(codes)) for _ in range(2))
         match draw(st.sampled_from(["alike", "alike", "literal", "operation", "any", "drop"])):

@@ -217,6 +217,17 @@ def test_torch_zip_pickles(protocol, part, method, data):
     survives(mutation.zipped(members, method))
 
 
+@pytest.mark.parametrize("part", range(4))
+def test_an_endless_tuple_in_place_of_each_value_of_a_pickle(part):
+    """Nothing may print, hash or compare a value before its size is known."""
+    members = mutation.members_of(torch_file(False, 2, part))
+    codes = mutation.split_opcodes(members["archive/data.pkl"], pickles=1)
+    for at in range(len(codes)):
+        members["archive/data.pkl"] = b"".join([*codes[:at], b"0N" + b"2\x86" * 60, *codes[at:]])
+        with suppress(HptioError, HptioWarning):
+            assert hptio.open(mutation.zipped(members)).format == "torch"
+
+
 @fuzz
 @given(protocols, torch_parts, st.data())
 def test_legacy_torch_pickles(protocol, part, data):

@@ -11,8 +11,9 @@ import pytest
 from click.testing import CliRunner
 
 import hptio
-from hptio.cli import main
+from hptio.cli import display, main
 from hptio.runtime.progress import ProgressBar
+from hptio.tools.info import summarise
 from tests import excessive
 from tests.foreign import write_gguf
 from tests.mutation import ESCAPES, zipped
@@ -72,6 +73,11 @@ def test_in_json(command):
     text = run(*command.split(), "--json").stdout
     assert_inert(text)
     assert text.isascii() and json.dumps(NAME) in json.dumps(json.loads(text))
+
+
+def test_one_long_name_does_not_pad_every_row():
+    hptio.save({name: np.ones(1) for name in ["x" * 10_000, *"abcdefgh"]}, "long.hpt")
+    assert len(display.info(summarise("long.hpt"), sys.maxsize)) < 15_000
 
 
 def test_in_scaffolded_code():

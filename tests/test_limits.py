@@ -180,3 +180,9 @@ def test_only_tensors_count_as_tensors(monkeypatch):
     metadata = {"header": json.dumps([{"data_offsets": 0}] * 2)}
     data = saved({"data_offsets": np.ones(1)}, format="safetensors", metadata=metadata)
     assert hptio.open(data).metadata == metadata
+
+
+def test_numpy_scalars_count_where_they_become_tensors(monkeypatch):
+    lower(monkeypatch, "TENSORS", 1)
+    with past("TENSORS"):
+        saved([np.int8(1), np.int8(2)], format="safetensors")

@@ -245,6 +245,15 @@ def test_every_dtype_passes_the_safe_loader():
     assert torch_load(saved(dtypes, format="torch")) == dtypes
 
 
+def test_a_tensor_does_not_pass_for_a_size():
+    class Size:
+        def __reduce__(self):
+            return torch.Size, (torch.ones(2),)
+
+    with pytest.raises(CorruptError, match="no list of integers"):
+        hptio.open(torch_bytes(Size()))
+
+
 def test_declared_sizes_are_checked():
     with pytest.raises(CorruptError, match="cut short"):
         hptio.open(with_pickle(b"\x8e" + (2**60).to_bytes(8, "little")))

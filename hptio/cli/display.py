@@ -12,6 +12,8 @@ from hptio.tools.output import Written
 from hptio.tools.verify import Verified
 
 _BARS = " ▁▂▃▄▅▆▇█"
+# Behind a pipe there is no width, and one long name would pad every row.
+_WIDEST_NAME = 200
 
 
 def size(nbytes: float) -> str:
@@ -68,7 +70,8 @@ def _table(rows: list[list[str]], width: int) -> Iterator[str]:
     """The first cell is a name, which gets a line to itself if it is too long."""
     rows = [[printable(name), *cells] for name, *cells in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    name_width = max(4, min(widths[0], width - sum(widths[1:]) - 2 * len(widths[1:])))
+    room = width - sum(widths[1:]) - 2 * len(widths[1:])
+    name_width = max(4, min(widths[0], room, _WIDEST_NAME))
     for name, *cells in rows:
         if len(name) > name_width:
             yield name

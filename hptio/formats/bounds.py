@@ -9,7 +9,9 @@ from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, Tagged, plain_key
 from hptio.runtime import limits
 
-_CONTAINERS = (dict, list, tuple, set, frozenset, Tagged)
+_PLAIN = {type(None), bool, int, float, str, bytes}
+_COLLECTIONS = list, tuple, set, frozenset
+_HASHED = dict, set, frozenset
 
 
 def check_keys(keys: Collection[Node], where: str) -> None:
@@ -26,39 +28,37 @@ class _Survey:
         self._where, self._repeated_names = where, 0
 
     def visit(self, node: Node, depth: int, name_length: int) -> None:
-        while isinstance(node, Tagged):
+        while type(node) is Tagged:
             node = node.value[1] if node.kind == "enum" else node.value
-        if isinstance(node, StoredTensor):
-            self.tensors.append(node)
-        if hasattr(node, "_metadata"):
-            self.visit(node._metadata, depth + 1, 0)
-        if not (isinstance(node, _CONTAINERS) and node):
-            return
-        limits.NESTING.check(depth + 1, self._where)
-        self._repeated_names += len(node) * max(0, name_length - limits.FREE_NAME_LENGTH)
-        limits.REPEATED_NAMES.check(self._repeated_names, self._where)
-        lengths: Iterable[int] = repeat(0)
         if isinstance(node, dict):
-            lengths, node = self._key_lengths(node, depth + 1), node.values()
-        elif isinstance(node, set | frozenset):
+            self._entries(node.items(), depth + 1, name_length)
+            if hasattr(node, "_metadata"):
+                self.visit(node._metadata, depth + 1, 0)
+        elif isinstance(node, _COLLECTIONS):
+            self._entries(zip(repeat(""), node), depth + 1, name_length)
+        else:
+            if isinstance(node, StoredTensor):
+                self.tensors.append(node)
+            return
+        if isinstance(node, _HASHED):
             check_keys(node, self._where)
-        # Most containers hold only tensors or only numbers, and need no loop in Python.
-        classes = set(map(type, node))
-        if all(issubclass(cls, StoredTensor) for cls in classes):
-            self.tensors += node
-        elif any(issubclass(cls, (StoredTensor, *_CONTAINERS)) for cls in classes):
-            for child, length in zip(node, lengths, strict=False):
-                self.visit(child, depth + 1, name_length + length + 1)
-        limits.TENSORS.check(len(self.tensors), self._where)
+        if name_length > limits.FREE_NAME_LENGTH:
+            self._repeated_names += len(node) * (name_length - limits.FREE_NAME_LENGTH)
+            limits.REPEATED_NAMES.check(self._repeated_names, self._where)
 
-    def _key_lengths(self, keys: Collection[Node], depth: int) -> Iterable[int]:
-        if set(map(type, keys)) == {str}:
-            return map(len, keys)
-        for key in keys:
-            self.visit(key, depth, 0)
-        check_keys(keys, self._where)
+    def _entries(self, entries: Iterable[tuple[Node, Node]], depth: int, name_length: int) -> None:
+        limits.NESTING.check(depth, self._where)
+        for key, child in entries:
+            name = key if type(key) is str else self._name(key, depth)
+            if isinstance(child, StoredTensor):
+                self.tensors.append(child)
+            elif type(child) not in _PLAIN:
+                self.visit(child, depth, name_length + len(name) + 1)
+
+    def _name(self, key: Node, depth: int) -> str:
+        self.visit(key, depth, 0)
         try:
-            return [len(str(plain_key(key))) for key in keys]
+            return str(key if type(key) is int else plain_key(key))
         except ValueError:
             raise limits.KEY_DIGITS.exceeded(self._where) from None
 
@@ -67,6 +67,7 @@ def check_tree(root: Node, where: str) -> list[StoredTensor]:
     """Returns the tensor at each place in the tree."""
     survey = _Survey(where)
     survey.visit(root, 0, 0)
+    limits.TENSORS.check(len(survey.tensors), where)
     return survey.tensors
 
 

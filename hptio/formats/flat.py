@@ -6,6 +6,7 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import scalar_as_tensor
 from hptio.checkpoint.tree import Node, Path, dotted, leaves, tensors_of
 from hptio.errors import FormatError, listing, warn
+from hptio.runtime import limits
 from hptio.tensor import DType
 
 
@@ -25,6 +26,7 @@ def flatten(root: Node, format: str) -> dict[str, StoredTensor]:
             paths[name], tensors[name] = path, leaf
         elif leaf is not None:
             left_out.append(repr(name))
+    limits.TENSORS.check(len(tensors), "the checkpoint, with its NumPy scalars")
     if left_out:
         names = ", ".join(left_out)
         warn(f"{format} holds only tensors (one .hpt file holds everything); left out: {names}")

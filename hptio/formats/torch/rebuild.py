@@ -11,15 +11,13 @@ import numpy as np
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.selection import Selection
-from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import DEFAULT_FACTORIES, Node, Path, Tagged, dotted, tensors_of
 from hptio.errors import FormatError, warn
 from hptio.formats.bounds import check_keys, check_tree
-from hptio.formats.numpy.header import dtype_of
-from hptio.formats.torch.storages import DTYPES, Storage, Storages
+from hptio.formats.torch.spelling import UnknownError, bytes_in, name_of, numpy_dtype, pairs_of
+from hptio.formats.torch.storages import DTYPES, Storage, Storages, check_pickled_shape
 from hptio.formats.torch.unpickle import Call, Global
 from hptio.runtime import limits
-from hptio.tensor import DType
 
 _MOST_LISTED = 100
 # A string, bytes or an integer counts as one more value for each so many bytes.
@@ -40,43 +38,6 @@ _PATHS = {
     "WindowsPath": "windows",
     "PureWindowsPath": "windows",
 }
-
-
-class _UnknownError(Exception):
-    """An object that cannot be rebuilt, and what it is."""
-
-
-def _name(value: Any) -> str:
-    return value.name if isinstance(value, Global | Call) else type(value).__name__
-
-
-def _pairs(call: Call) -> list[tuple[Any, Any]]:
-    return list(zip(call.items[::2], call.items[1::2], strict=True))
-
-
-def _bytes(value: Any) -> bytes:
-    """Before protocol 3, bytes are spelled as a call; in Python 2 they were strings."""
-    if isinstance(value, Call) and value.name in ("builtins.bytes", "builtins.bytearray"):
-        if len(value.args) < 2:
-            return _bytes(value.args[0]) if value.args else b""
-        value = Call("_codecs.encode", value.args)
-    if isinstance(value, Call) and value.name == "_codecs.encode":
-        text, encoding = value.args
-        if encoding in ("latin1", "latin-1"):
-            return str.encode(text, "latin-1")
-    if type(value) not in (bytes, str):
-        raise _UnknownError(_name(value))
-    return value.encode() if isinstance(value, str) else bytes(value)
-
-
-def _numpy_dtype(value: Any) -> tuple[DType, np.dtype[Any]]:
-    """The dtype, and how its elements are stored."""
-    if not isinstance(value, Call) or value.name != "numpy.dtype":
-        raise ValueError("a NumPy value has no dtype")
-    code = value.args[0]
-    if type(code) is not str or (dtype := dtype_of(code[:8])) is None:
-        raise _UnknownError("NumPy data that is no numbers")
-    return dtype, dtype.storage.newbyteorder(">" if value.state[1] == ">" else "<")
 
 
 class _Built(NamedTuple):
@@ -103,7 +64,7 @@ class _Builder:
         limits.REPEATED_VALUES.check(self._repeated, self._where)
 
     def node(self, value: Any, path: Path) -> Node:
-        """Raises `_UnknownError`."""
+        """Raises `UnknownError`."""
         limits.NESTING.check(len(path), self._where)
         self._spend(1)
         if isinstance(value, str | bytes):
@@ -116,7 +77,7 @@ class _Builder:
             form = "torch" if importlib.util.find_spec("torch") else "hptio"
             return Tagged("dtype", form, DTYPES[value.name].value)
         elif isinstance(value, Global | Storage):
-            raise _UnknownError(_name(value))
+            raise UnknownError(name_of(value))
         return value
 
     def _once(self, value: list[Any] | tuple[Any, ...] | Call, path: Path) -> Node:
@@ -140,7 +101,7 @@ class _Builder:
         """None holds the place of what is left out, so that later items keep their numbers."""
         try:
             return self.node(value, path)
-        except _UnknownError as unknown:
+        except UnknownError as unknown:
             self.left_out.append((path, str(unknown)))
             return None
 
@@ -149,7 +110,7 @@ class _Builder:
         key = self.node(value, (*path, "<key>"))
         if type(key) is not str and (tensors_of(key) or len(self.left_out) > reported):
             del self.left_out[reported:]
-            raise _UnknownError("a key that is no plain value")
+            raise UnknownError("a key that is no plain value")
         return key
 
     def _entries(self, pairs: Iterable[Any], path: Path) -> list[tuple[Node, Node]]:
@@ -160,7 +121,7 @@ class _Builder:
                 key = self._key(key, path)
                 inner = (*path, key)
                 entries.append((key, self.node(value, inner)))
-            except _UnknownError as unknown:
+            except UnknownError as unknown:
                 self.left_out.append((inner, str(unknown)))
         check_keys([key for key, _ in entries], self._where)
         return entries
@@ -174,19 +135,19 @@ class _Builder:
             form = _PATHS[call.name.rpartition(".")[2]]
             cls = pathlib.PureWindowsPath if form == "windows" else pathlib.PurePosixPath
             return Tagged("path", form, str(cls(*self.node(call.args, path))))
-        raise _UnknownError(call.name)
+        raise UnknownError(call.name)
 
     def _mapping(self, call: Call, path: Path) -> Node:
-        cls, pairs = _MAPPINGS[call.name], _pairs(call)
+        cls, pairs = _MAPPINGS[call.name], pairs_of(call)
         result = cls()
         if cls is defaultdict:
-            result.default_factory = _FACTORIES.get(_name(call.args[0])) if call.args else None
+            result.default_factory = _FACTORIES.get(name_of(call.args[0])) if call.args else None
         elif call.args:
             (initial,) = call.args
-            pairs = (_pairs(initial) if isinstance(initial, Call) else list(initial)) + pairs
+            pairs = (pairs_of(initial) if isinstance(initial, Call) else list(initial)) + pairs
         for key, value in self._entries(pairs, path):
             result[key] = value
-        for name, value in _pairs(call.state) if call.state else ():
+        for name, value in pairs_of(call.state) if call.state else ():
             self._spend(1)
             if cls is OrderedDict and name == "_metadata":
                 result._metadata = self._item(value, (*path, name))
@@ -207,23 +168,30 @@ class _Builder:
         return complex(real, imaginary)
 
     def _binary(self, call: Call, path: Path) -> Node:
-        return self.node(_bytes(call), path)
+        return self.node(bytes_in(call), path)
 
     def _size(self, call: Call, path: Path) -> Node:
-        return tuple(self.node(call.args[0], (*path, "size")))
+        return self._integers(call.args[0], path)
+
+    def _integers(self, value: Any, path: Path) -> tuple[int, ...]:
+        # A tensor can be iterated too, which would read it.
+        items = self.node(value, path)
+        if not isinstance(items, list | tuple) or set(map(type, items)) - {int}:
+            raise ValueError("a size or an order of axes is no list of integers")
+        return tuple(items)
 
     def _tensor(self, call: Call, path: Path) -> Node:
         storage, offset, shape, strides, *rest = call.args[:8]
         if not isinstance(storage, Storage):
-            raise _UnknownError(f"a tensor over {_name(storage)}")
+            raise UnknownError(f"a tensor over {name_of(storage)}")
         dtype, rest = storage.dtype, rest[2:]  # Past requires_grad and the backward hooks.
         if call.name.endswith("v3"):
-            if (name := _name(rest.pop(0))) not in DTYPES:
-                raise _UnknownError(f"a tensor of {name}")
+            if (name := name_of(rest.pop(0))) not in DTYPES:
+                raise UnknownError(f"a tensor of {name}")
             dtype = DTYPES[name]
         flags = self.node(rest[0], (*path, "flags")) if rest and rest[0] is not None else {}
         if flags.keys() - {"conj", "neg"}:
-            raise _UnknownError("a tensor with unknown flags")
+            raise UnknownError("a tensor with unknown flags")
         shape, strides = (
             self._size(axes, path) if isinstance(axes, Call) else tuple(axes)
             for axes in (shape, strides)
@@ -233,8 +201,8 @@ class _Builder:
         return self._storages.tensor(storage, dtype, layout, "conj" in flags, "neg" in flags)
 
     def _wrapped(self, inner: Any, state: Any, path: Path) -> Node:
-        if _REBUILDERS.get(_name(inner)) is not _Builder._tensor:
-            raise _UnknownError(_name(inner))
+        if _REBUILDERS.get(name_of(inner)) is not _Builder._tensor:
+            raise UnknownError(name_of(inner))
         tensor = self._tensor(inner, path)
         if state is not None and not (isinstance(state, Call) and not state.items):
             self.left_out.append((path, "only the attributes of the tensor"))
@@ -246,29 +214,29 @@ class _Builder:
 
     def _subclass(self, call: Call, path: Path) -> Node:
         function, cls, args, state = call.args
-        tensor = self._wrapped(Call(_name(function), args), state, path)
-        if _name(cls) != "torch.Tensor":
-            self.left_out.append((path, f"only the class {_name(cls)} of the tensor"))
+        tensor = self._wrapped(Call(name_of(function), args), state, path)
+        if name_of(cls) != "torch.Tensor":
+            self.left_out.append((path, f"only the class {name_of(cls)} of the tensor"))
         return tensor
 
     def _from_device(self, call: Call, path: Path) -> Node:
         """Devices without storages save a copy, in the nearest dtype that the copy can have."""
-        data, dtype = self.node(call.args[0], (*path, "data")), _name(call.args[1])
+        data, dtype = self.node(call.args[0], (*path, "data")), name_of(call.args[1])
         if not isinstance(data, StoredTensor) or data.dtype is not DTYPES.get(dtype):
-            raise _UnknownError(f"a tensor that is yet to be cast to {dtype}")
+            raise UnknownError(f"a tensor that is yet to be cast to {dtype}")
         data.framework = "torch"
         return data
 
     def _numpy_scalar(self, call: Call, path: Path) -> Node:
-        dtype, stored = _numpy_dtype(call.args[0])
-        scalar = np.frombuffer(_bytes(call.args[1]), stored).reshape(())
+        dtype, stored = numpy_dtype(call.args[0])
+        scalar = np.frombuffer(bytes_in(call.args[1]), stored).reshape(())
         little = scalar if stored.isnative else scalar.byteswap()
         return Tagged("scalar", dtype.value, little.tobytes())
 
     def _numpy_type(self, call: Call, path: Path) -> Node:
-        dtype, stored = _numpy_dtype(call)
+        dtype, stored = numpy_dtype(call)
         if not stored.isnative:
-            raise _UnknownError("a big-endian dtype")
+            raise UnknownError("a big-endian dtype")
         return Tagged("dtype", "numpy", dtype.value)
 
     def _numpy_array(self, call: Call, path: Path) -> Node:
@@ -276,17 +244,17 @@ class _Builder:
             return self._arrays[call]
         if call.name.endswith("_frombuffer"):
             data, dtype, shape, order, *axes = call.args[:5]
-        elif _name(call.args[0]) == "numpy.ndarray":
+        elif name_of(call.args[0]) == "numpy.ndarray":
             shape, dtype, fortran_order, data = call.state[-4:]
             order, axes = "F" if fortran_order else "C", []
         else:
-            raise _UnknownError(_name(call.args[0]))
-        _, stored = _numpy_dtype(dtype)
-        check_shape(shape, self._where)
-        array = np.frombuffer(_bytes(data), stored)
+            raise UnknownError(name_of(call.args[0]))
+        _, stored = numpy_dtype(dtype)
+        check_pickled_shape(shape, self._where)
+        array = np.frombuffer(bytes_in(data), stored)
         self._spend(array.nbytes // _VALUE_BYTES)
         if order == "K":
-            array = array.reshape(shape).transpose(self.node(axes[0], path))
+            array = array.reshape(shape).transpose(self._integers(axes[0], path))
         else:
             array = array.reshape(shape, order="F" if order == "F" else "C")
         tensor = self._arrays[call] = MemoryTensor(array, "numpy")
@@ -322,7 +290,7 @@ def rebuild(pickled: Any, storages: Storages, where: str, pickle_bytes: int) -> 
     builder = _Builder(storages, where, pickle_bytes)
     try:
         root = builder.node(pickled, ())
-    except _UnknownError as unknown:
+    except UnknownError as unknown:
         raise FormatError(
             f"{where} holds one object ({unknown}), which only its own code can rebuild; "
             "save a state_dict() of dense tensors instead"

@@ -111,6 +111,13 @@ def _count(value: Any) -> int:
     return value
 
 
+def check_pickled_shape(shape: Any, where: str) -> None:
+    """`check_shape` quotes a wrong length, and a pickle's tuples can be endless to print."""
+    for length in shape:
+        _count(length)
+    check_shape(shape, where)
+
+
 class Storages:
     """Those that a pickle declares. The reader supplies `data` before any tensor is made."""
 
@@ -157,7 +164,7 @@ class Storages:
         self, storage: Storage, dtype: DType, layout: Selection, conjugated: bool, negated: bool
     ) -> StoredTensor:
         """One object for all the tensors that are the same view."""
-        check_shape(layout.shape, self._where)
+        check_pickled_shape(layout.shape, self._where)
         if len(layout.strides) != len(layout.shape):
             raise ValueError("a tensor's shape and strides differ in length")
         layout = Selection(_count(layout.offset), layout.shape, tuple(map(_count, layout.strides)))
