@@ -5,6 +5,10 @@ import io
 import json
 import os
 import re
+import signal
+import threading
+import time
+import zipfile
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -172,8 +176,6 @@ def test_options_under_a_protocol_serve_two_stores(s3, memory):
 
 
 def test_a_chain(memory):
-    import zipfile
-
     with zipfile.ZipFile(archive := io.BytesIO(), "w") as members:
         members.writestr("net/model.safetensors", saved(model(), format="safetensors"))
         members.writestr("net/config.json", '{"heads": 3}')
@@ -216,6 +218,33 @@ def test_a_refused_step_aborts_the_upload(s3, calls, step):
         hptio.save(model(rows=1500), s3 / "m.safetensors", **s3.keywords)
     assert calls[-1] == "abort_multipart_upload"
     assert not s3.contents()
+
+
+def test_ctrl_c_while_the_upload_is_being_created(s3, calls):
+    def interrupt(method, arguments):
+        if method == "create_multipart_upload":
+            time.sleep(0.1)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    calls.before = interrupt
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            hptio.save(model(rows=1000), s3 / "m.safetensors", **s3.keywords)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert calls[-2:] == ["create_multipart_upload", "abort_multipart_upload"]
+
+
+def test_a_file_system_that_shows_files_as_they_grow(tmp_path):
+    url = f"dir://m.hpt::file://{tmp_path}"
+    hptio.save(model(), url)
+    with pytest.raises(RuntimeError), hptio.Writer(url) as writer:
+        writer.add("x", weights((MIB,)))
+        assert len(os.listdir(tmp_path)) == 2
+        raise RuntimeError
+    assert os.listdir(tmp_path) == ["m.hpt"]
+    assert_same(hptio.load(url), model())
 
 
 def test_a_large_file_takes_few_requests(s3, calls):

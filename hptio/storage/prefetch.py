@@ -47,7 +47,7 @@ def in_background(call: Callable[[], R]) -> Future[R]:
     def run() -> None:
         try:
             future.set_result(call())
-        except Exception as error:
+        except BaseException as error:
             future.set_exception(error)
 
     try:
@@ -124,6 +124,7 @@ class Plan:
             self._pages[_page(block.source, block.start)].append(block)
         self._remaining = set(self._blocks)
         self._requests: dict[_Block, Future[bytes]] = {}
+        self._held = 0
         self._sources = {block.source for block in self._blocks}
         for source in self._sources:
             source.plans.append(self)
@@ -155,18 +156,20 @@ class Plan:
             if block in self._remaining and block not in self._requests:
                 fetch = partial(block.source.fetch, block.start, block.stop)
                 self._requests[block] = in_background(fetch)
+                self._held += block.stop - block.start
                 self._trim(ahead)
         return self._requests[wanted]
 
     def _trim(self, kept: list[_Block]) -> None:
         """Bounds the memory of a reader that skips what it announced."""
-        while sum(block.stop - block.start for block in self._requests) > _MOST_HELD:
+        while self._held > _MOST_HELD:
             self._drop(next(block for block in self._requests if block not in kept))
 
     def _drop(self, block: _Block) -> None:
         self._remaining.remove(block)
         self._pages[_page(block.source, block.start)].remove(block)
         del self._requests[block]
+        self._held -= block.stop - block.start
 
     def close(self) -> None:
         with self._lock:
