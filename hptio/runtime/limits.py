@@ -31,7 +31,7 @@ COLLIDING_KEYS = Limit("the number of keys in one dict or set that share a hash"
 NPY_HEADER_BYTES = Limit("the size of an array's header in bytes", 10_000)
 
 # Ways for a few bytes to stand for many. Each is free up to a point, and counted from there.
-FREE_VIEWS, FREE_TIES, FREE_INFLATION, FREE_NAME_LENGTH = 16, 1000, 32, 256
+FREE_VIEWS, FREE_TIES, FREE_INFLATION, FREE_NAME_LENGTH = 16, 1000, 64, 256
 VIEW_BYTES = Limit(f"the size of the views beyond {FREE_VIEWS} times their storages", 2**27)
 TIED_BYTES = Limit(f"the size of the tied tensors beyond {FREE_TIES:,} copies", 2**30)
 INFLATED_BYTES = Limit(
