@@ -69,7 +69,7 @@ def decode(chunk, raw_size, modes):
     stream = io.BytesIO(chunk)
     moved, width = divmod(number(stream, 1), 16)
     counts = [min(32768, raw_size // width - first) for first in range(0, raw_size // width, 32768)]
-    blocks = [io.BytesIO(stream.read(size)) for size in [number(stream, 4) for _ in counts]]
+    blocks = [io.BytesIO(stream.read(number(stream, 4))) for _ in counts]
     values = np.concatenate(
         [
             np.stack([plane(block, count, modes) for _ in range(width)], 1)

@@ -127,6 +127,37 @@ def test_constant_bits_cost_nothing(half):
     )
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64", "complex64"])
+@pytest.mark.parametrize("shape", [(700, 1001), (20_000, 3, 3, 4), (9, 70_000)])
+def test_level_9_learns_the_scale_of_rows_and_columns(isa, dtype, shape):
+    random = np.random.default_rng(0)
+    flat = random.normal(size=(shape[0], np.prod(shape[1:])))
+    flat *= 2 ** random.uniform(-4, 4, (shape[0], 1)) * 2 ** random.uniform(-1, 1, flat.shape[1])
+    array = (flat * (1 + 1j) if dtype == "complex64" else flat).astype(hptio.DType(dtype).numpy)
+    array = array.reshape(shape)
+    fast, small = (saved(array, compress=Compress("weights", level=level)) for level in (1, 9))
+    assert_same(hptio.load(small), array)
+    assert 8 * (len(fast) - len(small)) / array.size > (0.05 if shape[0] == 9 else 0.5)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_level_9_keeps_every_bit_pattern(isa, dtype):
+    scales = 2.0 ** (np.arange(500) % 8)
+    array = (weights(500_000).reshape(500, -1) * scales[:, None]).astype(hptio.DType(dtype).numpy)
+    array.reshape(-1)[:65536] = np.arange(65536, dtype=np.uint16).view(array.dtype)
+    data = saved(array, compress=Compress("weights", level=9))
+    assert data[chunk_ranges(data)[0][0]] == 32 + 2
+    assert_same(hptio.load(data), array)
+
+
+def test_a_few_values_among_zeros_cost_little():
+    array = weights(500_000, "bfloat16") * (np.random.default_rng(0).random(500_000) < 0.01)
+    array[array == 0] = 0
+    data = saved(array, compress="weights")
+    assert len(data) < 0.025 * array.nbytes
+    assert_same(hptio.load(data), array)
+
+
 def test_auto_picks_per_chunk_and_never_expands():
     mask = np.tril(np.ones((512, 512), np.float32)).ravel()
     data = saved(np.concatenate([weights(MIB // 4), mask, noise((MIB // 4,), "float32")]))
@@ -180,8 +211,7 @@ def test_the_specification_describes_the_weights_codec():
         weights(999, "float64"),
         np.arange(5000, dtype=np.uint8) % 7,
     ):
-        for level in (1, 9):
-            data = saved(array, compress=Compress("weights", level=level))
-            ((start, end),) = chunk_ranges(data)
-            assert plain_weights.decode(data[start:end], array.nbytes, modes) == array.tobytes()
+        data = saved(array, compress="weights")
+        ((start, end),) = chunk_ranges(data)
+        assert plain_weights.decode(data[start:end], array.nbytes, modes) == array.tobytes()
     assert modes == {0, 1, 2, 3}

@@ -1,5 +1,6 @@
 """One chunk in, one chunk out."""
 
+import math
 import threading
 import zlib
 from enum import IntEnum
@@ -9,6 +10,7 @@ from hptio import _core
 from hptio.compress.settings import Settings
 from hptio.runtime.scratch import Scratch
 from hptio.tensor import DType
+from hptio.tensor.dtype import Shape
 from hptio.tensor.strided import swap_words
 
 
@@ -21,6 +23,9 @@ class Codec(IntEnum):
     gzip = 3
     deflate = 4
     zlib = 5
+    #: The weights codec, over the same chunk of a base.
+    delta = 6
+    unchanged = 7
 
 
 class DecodeError(ValueError):
@@ -30,12 +35,16 @@ class DecodeError(ValueError):
 Encoded = tuple[int, bytes | memoryview]
 
 NONE, WEIGHTS, _ZSTD = Codec.none.value, Codec.weights.value, Codec.zstd.value
+DELTA, UNCHANGED = Codec.delta.value, Codec.unchanged.value
 _WINDOW_BITS: dict[int, int] = {Codec.gzip: 31, Codec.deflate: -15, Codec.zlib: 15}
 
 # Below this size `auto` stores a chunk as it is: coding it would cost more than it saves.
 _LEAST_WORTH_CODING = 512
 # From this level on `auto` and `weights` spend time for size.
 _THOROUGH_LEVEL = 5
+
+# How many of the top 16 bits of a float belong to its mantissa, by the size of its words.
+_TOP_MANTISSA_BITS = {1: 0, 2: 7, 4: 7, 8: 4}
 
 _zstd_contexts = threading.local()
 
@@ -78,29 +87,42 @@ def _inflate(stored: memoryview, size: int, window_bits: int) -> bytes:
 
 
 class ChunkCodec:
-    """Codes the chunks of tensors of one dtype. Raw data is always in native byte order."""
+    """Codes the chunks of tensors of one dtype and shape. Raw data is always in native byte order."""
 
-    def __init__(self, dtype: DType, settings: Settings) -> None:
-        self.dtype, self.settings = dtype, settings
+    def __init__(self, dtype: DType, shape: Shape, settings: Settings) -> None:
+        self.dtype, self._shape, self.settings = dtype, shape, settings
         self.swaps = settings.endian == "big" and dtype.word > 1
         self._floating = dtype.kind in ("float", "complex")
         self._thorough = settings.level >= _THOROUGH_LEVEL
 
-    def encode(self, raw: memoryview, scratch: Scratch) -> Encoded:
+    def encode(self, raw: memoryview, start: int, scratch: Scratch) -> Encoded:
+        """`raw` is the chunk at byte `start` of its tensor."""
         algo, level, _ = self.settings
         if algo == "none" or (algo == "auto" and len(raw) < _LEAST_WORTH_CODING):
             return NONE, self._ordered(raw, scratch)
         if algo == "auto":
-            return self._best(raw, scratch)
+            return self._best(raw, start, scratch)
         if algo == "weights":
-            return WEIGHTS, self._weights(raw, scratch)
+            return WEIGHTS, self._weights(raw, start, scratch)
         if algo == "zstd":
             return _ZSTD, _zstd_compress(self._ordered(raw, scratch), level)
         codec = Codec[algo]
         return codec, zlib.compress(self._ordered(raw, scratch), level, _WINDOW_BITS[codec])
 
+    def encode_over(
+        self, base: memoryview, raw: memoryview, start: int, scratch: Scratch
+    ) -> Encoded:
+        """Like `encode`, but as a difference from `base` where that is smaller."""
+        if _core.same_bytes(raw, base):
+            return UNCHANGED, b""
+        if self.settings.algo == "none":
+            return self.encode(raw, start, scratch)
+        delta = self._weights(raw, start, scratch, base)
+        alone = self.encode(raw, start, scratch)
+        return (DELTA, delta) if len(delta) < len(alone[1]) else alone
+
     def decode(self, codec: int, stored: memoryview, out: memoryview) -> None:
-        """For every codec but `weights`, which the core decodes as it fetches."""
+        """For the codecs that the core does not decode as it fetches."""
         if codec == _ZSTD:
             stored = memoryview(_zstd_decompress(stored, len(out)))
         elif codec != NONE:
@@ -117,14 +139,21 @@ class ChunkCodec:
         swap_words(swapped, raw, self.dtype.word)
         return swapped
 
-    def _weights(self, raw: memoryview, scratch: Scratch) -> memoryview:
-        word, room = self.dtype.word, scratch.peek(_core.weights_bound(len(raw)))
+    def _weights(
+        self, raw: memoryview, start: int, scratch: Scratch, base: memoryview | bytes = b""
+    ) -> memoryview:
+        dtype, word = self.dtype, self.dtype.word
+        mantissa_bits = 10 if dtype is DType.float16 else _TOP_MANTISSA_BITS[word] * self._floating
+        columns = math.prod(self._shape[1:]) * dtype.bits // (8 * word) if self._shape[1:] else 0
+        room = scratch.peek(_core.weights_bound(len(raw)))
         return scratch.take(
-            _core.encode_weights(raw, word, self._floating and word > 1, self._thorough, room)
+            _core.encode_weights(
+                raw, word, mantissa_bits, self._thorough, columns, start // word, base, room
+            )
         )
 
-    def _best(self, raw: memoryview, scratch: Scratch) -> Encoded:
-        best: Encoded = WEIGHTS, self._weights(raw, scratch)
+    def _best(self, raw: memoryview, start: int, scratch: Scratch) -> Encoded:
+        best: Encoded = WEIGHTS, self._weights(raw, start, scratch)
         if self._thorough or not self._floating or _core.looks_repetitive(raw):
             frame = _zstd_compress(self._ordered(raw, scratch), self.settings.level)
             # zstd is the slower to decode, so at the fast levels it has to win clearly.

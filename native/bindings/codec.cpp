@@ -6,6 +6,7 @@
 #include "codec/fetch.h"
 #include "codec/weights.h"
 #include "kernels/crc32c.h"
+#include "kernels/isa.h"
 
 namespace hptio {
 namespace {
@@ -24,7 +25,7 @@ nb::object fetch(nb::handle source, nb::list requests) {
     const nb::object crc = request[2];
     parsed.push_back({nb::cast<uint64_t>(request[0]), nb::cast<size_t>(request[1]),
                       crc.is_none() ? std::nullopt : std::optional(nb::cast<uint32_t>(crc)),
-                      nb::cast<bool>(request[3]),
+                      static_cast<Decoding>(nb::cast<int>(request[3])),
                       buffers.emplace_back(request[4], PyBUF_WRITABLE).bytes()});
   }
   std::optional<Damage> damage;
@@ -51,12 +52,22 @@ void bind_codec(nb::module_& module) {
 
   module.def("weights_bound", weights_bound);
 
-  module.def("encode_weights",
-             [](nb::handle values, size_t width, bool move_sign, bool thorough, nb::handle out) {
-               const Buffer input(values, PyBUF_SIMPLE), output(out, PyBUF_WRITABLE);
-               const Unlocked unlocked(input->len);
-               return encode_weights(input.bytes(), {width, move_sign}, thorough, output.bytes());
-             });
+  module.def("encode_weights", [](nb::handle values, size_t width, int mantissa_bits, bool thorough,
+                                  size_t columns, size_t first, nb::handle base, nb::handle out) {
+    const Buffer input(values, PyBUF_SIMPLE), before(base, PyBUF_SIMPLE),
+        output(out, PyBUF_WRITABLE);
+    const Unlocked unlocked(input->len);
+    const EncodeOptions options{width, mantissa_bits, thorough, {columns, first}, before.bytes()};
+    return encode_weights(input.bytes(), options, output.bytes());
+  });
+
+  module.def("same_bytes", [](nb::handle a, nb::handle b) {
+    const Buffer first(a, PyBUF_SIMPLE), second(b, PyBUF_SIMPLE);
+    const Unlocked unlocked(first->len);
+    return std::ranges::equal(first.bytes(), second.bytes());
+  });
+
+  module.def("use_gathers", use_gathers);
 
   module.def("fetch_chunks", fetch);
 

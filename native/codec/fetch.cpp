@@ -48,7 +48,7 @@ Fetched read_run(int file, std::span<const ChunkRequest> requests) {
   const ChunkRequest& first = requests[0];
   const size_t size = end_of_run(requests) - first.offset;
   // At the file's own place within a page, the kernel's copy is aligned on both sides.
-  const MutableBytes run = size == first.size && !first.decode_weights
+  const MutableBytes run = size == first.size && first.decoding == Decoding::kNone
                                ? first.out
                                : MutableBytes(staging->bytes + first.offset % kPage, size);
   read_exactly(file, first.offset, run);
@@ -69,7 +69,7 @@ std::optional<Damage> fetch_chunks(std::variant<int, Fetched> source,
   for (size_t i = 0; i < requests.size(); ++i) {
     const ChunkRequest& request = requests[i];
     if (request.size > kMostStoredBytes ||
-        (!request.decode_weights && request.size != request.out.size()) ||
+        (request.decoding == Decoding::kNone && request.size != request.out.size()) ||
         !(file || holds(fetched, request))) {
       throw std::invalid_argument("a chunk does not fit its buffers");
     }
@@ -77,8 +77,8 @@ std::optional<Damage> fetch_chunks(std::variant<int, Fetched> source,
       if (file && !holds(fetched, request)) fetched = read_run(*file, requests.subspan(i));
       const Bytes stored = fetched.bytes.subspan(request.offset - fetched.offset, request.size);
       if (request.crc && crc32c(stored) != *request.crc) throw DecodeError("it fails its checksum");
-      if (request.decode_weights) {
-        decode_weights(stored, request.out);
+      if (request.decoding != Decoding::kNone) {
+        decode_weights(stored, request.decoding == Decoding::kDelta, request.out);
       } else if (stored.data() != request.out.data()) {
         std::ranges::copy(stored, request.out.begin());
       }

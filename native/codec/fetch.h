@@ -9,13 +9,15 @@
 
 namespace hptio {
 
+// What becomes of the stored bytes. For kDelta, `out` holds the base at first.
+enum class Decoding { kNone, kWeights, kDelta };
+
 struct ChunkRequest {
   uint64_t offset;
   size_t size;
   std::optional<uint32_t> crc;
-  // Otherwise `out` gets the stored bytes, and must have their size.
-  bool decode_weights;
-  MutableBytes out;
+  Decoding decoding;
+  MutableBytes out;  // Of the stored size, if there is no decoding.
 };
 
 // Bytes of a file, from `offset` on, that are in memory already.

@@ -1,18 +1,36 @@
 #include "codec/plane.h"
 
 #include <algorithm>
+#include <memory>
 #include <optional>
 
 namespace hptio {
 namespace {
 
-enum Mode : uint8_t { kStored = 0, kConstant = 1, kTree = 2, kSifted = 3 };
+enum Mode : uint8_t { kStored = 0, kConstant = 1, kTree = 2, kSifted = 3, kSparse = 4 };
 using Node = PrefixCode::Node;
+
+// The odd multiple of 64 keeps buffers that lie side by side out of each other's cache sets.
+constexpr size_t kPlaneBytes = kBlockValues + 13 * 64;
+
+struct Workspace {
+  alignas(64) uint8_t planes[kMaxWidth][kPlaneBytes];
+  // The encoder needs room for a run of symbols on each level of the tree.
+  alignas(64) uint8_t scratch[(PrefixCode::kMaxLength + 3) * kPlaneBytes];
+};
+
+// Left uninitialised, so that a thread pays only for the pages that it uses.
+Workspace& workspace() {
+  thread_local const std::unique_ptr<Workspace> mine(new Workspace);
+  return *mine;
+}
 
 // The stride is prime, so that the sample does not fall into step with the rows of a matrix.
 constexpr size_t kSampleRun = 8, kSampleStride = 127, kLeastSampled = 4096;
 // With more symbols than this, a sample says too little about each.
 constexpr size_t kMostSampledSymbols = 40;
+// In a sparse plane, this byte announces a gap of two bytes.
+constexpr size_t kLongGap = 255;
 
 // Counts runs of kSampleRun symbols, one every `stride`. Four tables spare repeated symbols from
 // waiting for each other's increments.
@@ -62,6 +80,16 @@ std::optional<Survey> survey(const uint8_t* symbols, size_t n, bool thorough) {
   const Histogram counts = count_runs(symbols, n, kSampleRun);
   if (!thorough && is_noise(counts)) return std::nullopt;
   return Survey{counts, false};
+}
+
+std::optional<uint8_t> nearly_all(const Histogram& counts) {
+  uint32_t most = 0, total = 0;
+  for (const uint32_t count : counts) {
+    most = std::max(most, count);
+    total += count;
+  }
+  if (most * 16 <= total * 15) return std::nullopt;
+  return static_cast<uint8_t>(std::ranges::find(counts, most) - counts.begin());
 }
 
 // The three commonest symbols, if they and the rest make four parts so even that two bits to tell
@@ -162,11 +190,48 @@ uint8_t* encode_sifted(uint8_t* symbols, size_t n, Commonest commonest, uint8_t*
                          scratch + kPlaneBytes, digits + digit_bytes(n));
 }
 
+// Lists the symbols other than `usual`, each after the gap before it. Nothing if they are so many
+// that a tree, which takes at least a bit for every symbol, might do better.
+uint8_t* encode_sparse(const uint8_t* symbols, size_t n, uint8_t usual, uint8_t* out) {
+  const uint64_t eight_usual = usual * 0x0101010101010101u;
+  uint8_t* end = out + 2 + sizeof(uint16_t);
+  uint16_t count = 0;
+  for (size_t i = 0, next = 0; i < n; ++i) {
+    while (i + 8 < n && load<uint64_t>(symbols + i) == eight_usual) i += 8;
+    if (symbols[i] == usual) continue;
+    if (end > out + n / 8) return nullptr;
+    *end++ = static_cast<uint8_t>(std::min(i - next, kLongGap));
+    if (i - next >= kLongGap) {
+      store(end, static_cast<uint16_t>(i - next));
+      end += sizeof(uint16_t);
+    }
+    *end++ = symbols[i];
+    next = i + 1;
+    ++count;
+  }
+  out[0] = count ? kSparse : kConstant;
+  out[1] = usual;
+  store(out + 2, count);
+  return count ? end : out + 2;
+}
+
+void decode_sparse(Reader& input, size_t n, uint8_t* out) {
+  std::fill_n(out, n, input.read<uint8_t>());
+  for (size_t count = input.read<uint16_t>(), i = 0; count > 0; --count, ++i) {
+    const size_t gap = input.read<uint8_t>();
+    i += gap == kLongGap ? input.read<uint16_t>() : gap;
+    if (i >= n) throw DecodeError("a gap leads past the end of its plane");
+    out[i] = input.read<uint8_t>();
+  }
+}
+
 const uint8_t* decode_unsifted(uint8_t mode, Reader& input, size_t n, uint8_t* buffer,
                                uint8_t* scratch) {
   if (mode == kStored) return input.take(n).data();
   if (mode == kConstant) {
     std::fill_n(buffer, n, input.read<uint8_t>());
+  } else if (mode == kSparse) {
+    decode_sparse(input, n, buffer);
   } else if (mode == kTree) {
     const PrefixCode code = PrefixCode::read(input);
     decode_node(code, code.root(), input, n, buffer, scratch);
@@ -199,10 +264,12 @@ Sifted read_sifted(Reader& input, size_t n, uint8_t* buffer, uint8_t* scratch) {
   return plane;
 }
 
-}  // namespace
-
+// `symbols` lies in a buffer of kPlaneBytes. Returns the end of what it wrote.
 uint8_t* encode_plane(uint8_t* symbols, size_t n, bool thorough, uint8_t* scratch, uint8_t* out) {
   const std::optional<Survey> found = survey(symbols, n, thorough);
+  if (const std::optional<uint8_t> usual = found ? nearly_all(found->counts) : std::nullopt) {
+    if (uint8_t* end = encode_sparse(symbols, n, *usual, out)) return end;
+  }
   if (found && !thorough && n >= kLeastSampled) {
     if (const std::optional<Commonest> commonest = even_quarters(found->counts)) {
       uint8_t* end = encode_sifted(symbols, n, *commonest, scratch, out);
@@ -212,29 +279,53 @@ uint8_t* encode_plane(uint8_t* symbols, size_t n, bool thorough, uint8_t* scratc
   return encode_unsifted(symbols, n, found, thorough ? n : n - n / 32, scratch, out);
 }
 
-void decode_block(Reader& input, size_t n, ValueLayout layout, uint8_t (*buffers)[kPlaneBytes],
-                  uint8_t* values) {
+}  // namespace
+
+void encode_planes(Bytes values, ValueLayout layout, size_t planes, bool thorough, Output& out) {
+  Workspace& work = workspace();
+  uint8_t* buffers[kMaxWidth];
+  std::copy_n(work.planes, kMaxWidth, buffers);
+  const size_t n = values.size() / layout.width;
+  plane_kernels().split(values.data(), n, layout, buffers);
+  for (size_t k = 0; k < planes; ++k)
+    out.end_at(
+        encode_plane(buffers[k], n, thorough, work.scratch, out.room(plane_attempt_bytes(n))));
+}
+
+const uint8_t* decode_plane(Reader& input, size_t n, size_t k) {
+  Workspace& work = workspace();
+  const uint8_t mode = input.read<uint8_t>();
+  if (mode != kSifted) return decode_unsifted(mode, input, n, work.planes[k], work.scratch);
+  const Sifted plane = read_sifted(input, n, work.planes[k], work.scratch);
+  plane.expect_used(plane_kernels().unsift(plane.digits, ceil_div(n, kDigitGroup), plane.commonest,
+                                           work.scratch, work.planes[k]));
+  return work.planes[k];
+}
+
+void decode_block(Reader& input, ValueLayout layout, MutableBytes values) {
   const PlaneKernels& kernels = plane_kernels();
+  const size_t n = values.size() / layout.width, last = layout.width - 1;
+  const uint8_t* planes[kMaxWidth];
+  for (size_t k = 0; k < last; ++k) planes[k] = decode_plane(input, n, k);
   const bool can_join_early =
       kernels.unsift_floats && layout.move_sign && layout.width <= 4 && n % kDigitGroup == 0;
-  const size_t groups = ceil_div(n, kDigitGroup);
-  uint8_t* scratch = buffers[layout.width];
-  const uint8_t* planes[kMaxWidth];
-  for (size_t k = 0; k < layout.width; ++k) {
-    if (const uint8_t mode = input.read<uint8_t>(); mode != kSifted) {
-      planes[k] = decode_unsifted(mode, input, n, buffers[k], scratch);
-      continue;
-    }
-    const Sifted plane = read_sifted(input, n, buffers[k], scratch);
-    if (can_join_early && k + 1 == layout.width) {
-      planes[k] = scratch;
-      return plane.expect_used(kernels.unsift_floats(plane.digits, groups, plane.commonest, planes,
-                                                     layout.width, values));
-    }
-    plane.expect_used(kernels.unsift(plane.digits, groups, plane.commonest, scratch, buffers[k]));
-    planes[k] = buffers[k];
+  if (Reader ahead = input; can_join_early && ahead.read<uint8_t>() == kSifted) {
+    Workspace& work = workspace();
+    const Sifted plane = read_sifted(input = ahead, n, work.planes[last], work.scratch);
+    planes[last] = work.scratch;
+    return plane.expect_used(kernels.unsift_floats(plane.digits, n / kDigitGroup, plane.commonest,
+                                                   planes, layout.width, values.data()));
   }
-  kernels.join(planes, n, layout, values);
+  planes[last] = decode_plane(input, n, last);
+  kernels.join(planes, n, layout, values.data());
+}
+
+void write_plane(Bytes symbols, Output& out) { encode_planes(symbols, {1, false}, 1, true, out); }
+
+std::vector<uint8_t> read_plane(Reader& input, size_t n) {
+  if (n > kBlockValues) throw DecodeError("a list is longer than a plane");
+  const uint8_t* symbols = decode_plane(input, n, 0);
+  return {symbols, symbols + n};
 }
 
 }  // namespace hptio

@@ -2,7 +2,7 @@
 
 #include <stdexcept>
 
-#include "kernels/bytes.h"
+#include "codec/output.h"
 
 namespace hptio {
 
@@ -26,6 +26,9 @@ class Reader {
   T read() {
     return load<T>(take(sizeof(T)).data());
   }
+
+  // Bytes that follow their number.
+  Bytes take_sized() { return take(read<uint32_t>()); }
 
   void expect_end() const {
     if (!rest_.empty()) throw DecodeError("bytes are left over");

@@ -3,27 +3,42 @@
 #include <algorithm>
 #include <memory>
 
+#include "codec/modelled.h"
 #include "codec/plane.h"
+#include "codec/residual.h"
 
 namespace hptio {
 namespace {
 
-constexpr uint8_t kMoveSignFlag = 0x10;
+constexpr uint8_t kWidthMask = 0x0F, kMovedSign = 0x10, kModelled = 0x20;
+// A model takes some hundreds of bytes, and its decoder is slow on what is nearly constant.
+constexpr size_t kLeastModelledValues = 2048, kLeastModelledBitsPerValue = 1;
 
-struct Workspace {
-  alignas(64) uint8_t planes[kMaxWidth + 1][kPlaneBytes];
-  alignas(64) uint8_t scratch[kEncodeScratchBytes];
-};
-
-// Left uninitialised, so that a thread pays only for the pages that it uses.
-Workspace& workspace() {
-  thread_local const std::unique_ptr<Workspace> mine(new Workspace);
-  return *mine;
+bool fits(size_t width, bool are_floats, size_t raw_bytes) {
+  return std::has_single_bit(width) && width <= kMaxWidth && !(are_floats && width == 1) &&
+         raw_bytes % width == 0 && raw_bytes <= kMostChunkBytes;
 }
 
-bool fits(ValueLayout layout, size_t raw_bytes) {
-  return std::has_single_bit(layout.width) && layout.width <= kMaxWidth &&
-         !(layout.move_sign && layout.width == 1) && raw_bytes % layout.width == 0;
+void encode_blocks(Bytes values, ValueLayout layout, bool thorough, Output& out) {
+  out.write(static_cast<uint8_t>(layout.width | (layout.move_sign ? kMovedSign : 0)));
+  for (size_t at = 0, step = kBlockValues * layout.width; at < values.size(); at += step) {
+    const size_t begin = out.begin_sized();
+    encode_planes(values.subspan(at, std::min(step, values.size() - at)), layout, layout.width,
+                  thorough, out);
+    out.end_sized(begin);
+  }
+}
+
+void decode_blocks(Reader& input, ValueLayout layout, bool over_base, MutableBytes values) {
+  const size_t step = kBlockValues * layout.width;
+  const auto residuals = over_base ? std::make_unique_for_overwrite<uint8_t[]>(step) : nullptr;
+  for (size_t at = 0; at < values.size(); at += step) {
+    const MutableBytes block = values.subspan(at, std::min(step, values.size() - at));
+    Reader stored(input.take_sized());
+    decode_block(stored, layout, over_base ? MutableBytes(residuals.get(), block.size()) : block);
+    stored.expect_end();
+    if (over_base) add_residuals(residuals.get(), layout.width, block);
+  }
 }
 
 }  // namespace
@@ -34,44 +49,53 @@ size_t weights_bound(size_t raw_bytes) {
          plane_attempt_bytes(std::min(raw_bytes, kBlockValues));
 }
 
-size_t encode_weights(Bytes values, ValueLayout layout, bool thorough, MutableBytes out) {
-  if (!fits(layout, values.size())) throw std::invalid_argument("the layout does not fit the data");
-  if (out.size() < weights_bound(values.size()))
-    throw std::invalid_argument("the output is too small");
-  Workspace& work = workspace();
-  uint8_t* planes[kMaxWidth];
-  std::copy_n(work.planes, kMaxWidth, planes);
+size_t encode_weights(Bytes values, const EncodeOptions& options, MutableBytes out) {
+  const size_t width = options.width;
+  const bool are_floats = options.mantissa_bits != 0, over_base = !options.base.empty();
+  if (!fits(width, are_floats, values.size()) || options.mantissa_bits < 0 ||
+      options.mantissa_bits > kMostMantissaBits ||
+      (over_base && options.base.size() != values.size()))
+    throw std::invalid_argument("the options do not fit the data");
+  std::vector<uint8_t> residuals(options.base.size());
+  if (over_base) subtract_base(values, options.base, width, residuals.data());
 
-  const size_t count = values.size() / layout.width;
-  out[0] = static_cast<uint8_t>(layout.width | (layout.move_sign ? kMoveSignFlag : 0));
-  uint8_t* block_size = out.data() + 1;
-  uint8_t* end = block_size + sizeof(uint32_t) * ceil_div(count, kBlockValues);
-  for (size_t first = 0; first < count; first += kBlockValues, block_size += sizeof(uint32_t)) {
-    const size_t n = std::min(kBlockValues, count - first);
-    const uint8_t* block = end;
-    plane_kernels().split(&values[first * layout.width], n, layout, planes);
-    for (size_t k = 0; k < layout.width; ++k)
-      end = encode_plane(planes[k], n, thorough, work.scratch, end);
-    store(block_size, static_cast<uint32_t>(end - block));
-  }
-  return end - out.data();
+  const auto as_planes = [&](size_t bytes) {
+    Output planes(out);
+    encode_blocks((over_base ? Bytes(residuals) : values).first(bytes),
+                  {width, are_floats && !over_base}, options.thorough, planes);
+    return planes.size();
+  };
+  const size_t count = values.size() / width;
+  if (!are_floats || !(options.thorough || over_base) || count < kLeastModelledValues)
+    return as_planes(values.size());
+
+  // One block tells whether planes stand a chance, unless every byte counts.
+  const size_t sample = options.thorough ? count : std::min(count, kBlockValues);
+  const size_t expected = as_planes(sample * width) * count / sample;
+  const auto all_as_planes = [&] { return sample == count ? expected : as_planes(values.size()); };
+  if (8 * expected < kLeastModelledBitsPerValue * count) return all_as_planes();
+
+  // A token and its extra bits can take more than the 16 bits that they stand for.
+  const size_t room = 2 * weights_bound(values.size()) + (64 << 10);
+  const auto buffer = std::make_unique_for_overwrite<uint8_t[]>(room);
+  Output modelled({buffer.get(), room});
+  modelled.write(static_cast<uint8_t>(width | kModelled));
+  encode_modelled(values, residuals, options, modelled);
+  if (modelled.size() >= std::min(expected, values.size())) return all_as_planes();
+  std::copy_n(buffer.get(), modelled.size(), out.data());
+  return modelled.size();
 }
 
-void decode_weights(Bytes stored, MutableBytes values) {
+void decode_weights(Bytes stored, bool over_base, MutableBytes values) {
   Reader input(stored);
-  const uint8_t header = input.read<uint8_t>();
-  const ValueLayout layout{static_cast<size_t>(header & ~kMoveSignFlag),
-                           (header & kMoveSignFlag) != 0};
-  if (!fits(layout, values.size())) throw DecodeError("the value layout does not fit the chunk");
-  Workspace& work = workspace();
-
-  const size_t count = values.size() / layout.width;
-  Reader block_sizes(input.take(sizeof(uint32_t) * ceil_div(count, kBlockValues)));
-  for (size_t first = 0; first < count; first += kBlockValues) {
-    const size_t n = std::min(kBlockValues, count - first);
-    Reader block(input.take(block_sizes.read<uint32_t>()));
-    decode_block(block, n, layout, work.planes, &values[first * layout.width]);
-    block.expect_end();
+  const uint8_t header = input.read<uint8_t>(), form = header & ~kWidthMask;
+  const size_t width = header & kWidthMask;
+  if (!fits(width, form != 0, values.size()) || form > kModelled)
+    throw DecodeError("the value layout does not fit the chunk");
+  if (form == kModelled) {
+    decode_modelled(input, width, over_base, values);
+  } else {
+    decode_blocks(input, {width, form == kMovedSign}, over_base, values);
   }
   input.expect_end();
 }

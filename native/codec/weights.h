@@ -1,19 +1,31 @@
 // The lossless `weights` codec, one chunk at a time. docs/format.md specifies the bytes.
 #pragma once
 
-#include "codec/reader.h"
-#include "kernels/planes.h"
+#include "codec/scales.h"
 
 namespace hptio {
+
+constexpr size_t kMostChunkBytes = 1 << 20;
+
+struct EncodeOptions {
+  size_t width;  // 1, 2, 4 or 8 bytes
+  // How many of a float's top 16 bits belong to its mantissa. 0 for other values, and for bytes.
+  int mantissa_bits = 0;
+  bool thorough = false;
+  Grid grid = {};
+  // Empty, or as many values, of which only the differences are stored.
+  Bytes base = {};
+};
 
 // The room that encode_weights needs, which is more than it ever returns.
 size_t weights_bound(size_t raw_bytes);
 
 // Returns the size of the result. Every instruction set gives the same bytes.
-size_t encode_weights(Bytes values, ValueLayout layout, bool thorough, MutableBytes out);
+size_t encode_weights(Bytes values, const EncodeOptions& options, MutableBytes out);
 
-// Fills `values` exactly, or throws DecodeError. Safe on any input.
-void decode_weights(Bytes stored, MutableBytes values);
+// Fills `values` exactly, or throws DecodeError. Safe on any input. With `over_base`, `values`
+// holds the base at first.
+void decode_weights(Bytes stored, bool over_base, MutableBytes values);
 
 // A quick guess at whether a dictionary coder would find more than an entropy coder can.
 bool looks_repetitive(Bytes data);

@@ -16,6 +16,8 @@ std::atomic<Isa>& selected() {
   return isa;
 }
 
+std::atomic<bool> gathers_chosen{false};
+
 }  // namespace
 
 std::string_view name_of(Isa isa) {
@@ -51,5 +53,9 @@ void select_isa(std::string_view name) {
   throw std::invalid_argument("this machine runs the instruction sets " + choices + ", not '" +
                               std::string(name) + "'");
 }
+
+bool uses_gathers() { return gathers_chosen.load(std::memory_order_relaxed); }
+
+void use_gathers(bool gathers) { gathers_chosen.store(gathers); }
 
 }  // namespace hptio

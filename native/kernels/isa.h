@@ -32,4 +32,9 @@ Isa active_isa();
 // Throws std::invalid_argument unless `name` is among the supported ones.
 void select_isa(std::string_view name);
 
+// Whether AVX2 kernels look up tables with the gather instruction, which is fast on some
+// processors and slower than plain loads on others.
+bool uses_gathers();
+void use_gathers(bool gathers);
+
 }  // namespace hptio

@@ -1,26 +1,16 @@
 #if defined(__x86_64__)
-#include <immintrin.h>
-
 #include <algorithm>
 
-#include "kernels/isa.h"
 #include "kernels/planes.h"
+#include "kernels/vectors_avx2.h"
 
 HPTIO_BEGIN_AVX2
 namespace hptio::avx2 {
 namespace {
 
-using Vector = __m256i;
 constexpr size_t kStep = sizeof(Vector);
 
-__m128i load16(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
-Vector load32(const void* from) { return _mm256_loadu_si256(static_cast<const Vector*>(from)); }
-void store32(void* to, Vector value) { _mm256_storeu_si256(static_cast<Vector*>(to), value); }
-Vector load_halves(const void* low, const void* high) {
-  return _mm256_set_m128i(load16(high), load16(low));
-}
 Vector load_table(const void* from) { return _mm256_broadcastsi128_si256(load16(from)); }
-Vector splat(int byte) { return _mm256_set1_epi8(static_cast<char>(byte)); }
 uint32_t top_bits(Vector bytes) { return static_cast<uint32_t>(_mm256_movemask_epi8(bytes)); }
 
 // Masking instead would give a 16-bit POPCNT, which waits for the old value of its register.

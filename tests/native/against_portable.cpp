@@ -14,7 +14,7 @@ using namespace hptio;
 using Buffer = std::vector<uint8_t>;
 
 std::mt19937 generator(1);
-int passed = 0, failed = 0;
+int passed = 0, failed = 0, modelled = 0;
 
 void expect(bool holds, std::string_view what) {
   ++(holds ? passed : failed);
@@ -30,31 +30,59 @@ auto on(Isa isa, Work work) {
 // Each of the kinds leads to another mode of plane, or another shape of tree.
 uint8_t symbol(unsigned kind) {
   const unsigned r = generator(), rare = std::countr_zero(r >> 2 | 1u << 28);
-  const unsigned by_kind[] = {r, 7, r % 4 < 3 ? r % 4 : 3 + rare, rare * 9, r % 16, r % 37 + rare};
+  const unsigned by_kind[] = {
+      r, 7, r % 4 < 3 ? r % 4 : 3 + rare, rare * 9, r % 16, r % 37 + rare, r % 300 ? 7 : r >> 16};
   return static_cast<uint8_t>(by_kind[kind % std::size(by_kind)]);
 }
 
 void check_codec(Isa isa) {
-  const size_t width = size_t{1} << generator() % 4,
-               count = generator() % (generator() % 2 ? 300 : 70000);
-  const ValueLayout layout{width, width > 1 && generator() % 2};
-  const unsigned kind = generator() % 6;
-  const bool thorough = generator() % 4 == 0;
-  Buffer values(count * width);
+  const size_t width = size_t{1} << generator() % 4;
+  const size_t count =
+      generator() % (generator() % 2 ? 300 : (1 << 20) / std::max<size_t>(width, 6));
+  const unsigned kind = generator() % 7;
+  Buffer values(count * width), base;
   for (size_t i = 0; i < values.size(); ++i) values[i] = symbol(kind + i % width);
+  const Grid grid{generator() % 700 + 1, generator()};
+  // Rows of several scales, which only a model can make use of.
+  for (size_t i = 0, scaled = generator() % 2; scaled && i < count; ++i)
+    values[(i + 1) * width - 1] =
+        static_cast<uint8_t>(symbol(3) + (grid.first + i) / grid.columns % 9 * 4);
+  if (generator() % 3 == 0) {
+    base = values;
+    const unsigned change = generator() % 7;
+    for (size_t i = 0; i < base.size(); i += width) base[i] += symbol(change) - 7;
+  }
+  const int mantissa_bits = width > 1 ? static_cast<int>(generator() % 3 * 5) : 0;
+  const EncodeOptions options{width, mantissa_bits, generator() % 2 == 0, grid, base};
+  use_gathers(generator() % 2);
 
   const auto encode = [&] {
     Buffer stored(weights_bound(values.size()));
-    stored.resize(encode_weights(values, layout, thorough, stored));
-    return stored;
+    stored.resize(encode_weights(values, options, stored));
+    return Buffer(stored);  // Of the exact size, for a sanitiser to watch.
   };
-  const Buffer stored = on(Isa::kScalar, encode);
+  Buffer stored = on(Isa::kScalar, encode);
+  modelled += (stored[0] & 0x20) != 0;
   expect(on(isa, encode) == stored, "encoding");
-  Buffer decoded(values.size());
-  on(isa, [&] { decode_weights(stored, decoded); });
-  expect(decoded == values, "decoding");
+  // Empty if the decoder refuses.
+  const auto decode = [&] {
+    Buffer decoded = base;
+    decoded.resize(values.size());
+    try {
+      decode_weights(stored, !base.empty(), decoded);
+    } catch (const DecodeError&) {
+      decoded.clear();
+    }
+    return decoded;
+  };
+  expect(on(isa, decode) == values && on(Isa::kScalar, decode) == values, "decoding");
   const auto checksum = [&] { return crc32c(Bytes(stored).subspan(1)); };
   expect(on(isa, checksum) == on(Isa::kScalar, checksum), "CRC32C");
+
+  stored[generator() % std::min<size_t>(stored.size(), 1 << generator() % 20)] ^=
+      1 << generator() % 8;
+  const Buffer found = on(isa, decode);
+  expect(found == on(Isa::kScalar, decode), "decoding damage");
 }
 
 void check_cast(const Kernel& kernel) {
@@ -78,6 +106,7 @@ int main() {
   const Isa isa = supported_isas().back();
   expect(isa != Isa::kScalar, "this machine has vector kernels");
   for (int round = 0; round < 500; ++round) check_codec(isa);
+  expect(modelled > 30, "enough chunks are modelled");
   for (const Kernel& kernel : all_kernels()) {
     if (kernel.isa == isa && kernel.operation == "cast") check_cast(kernel);
   }

@@ -66,7 +66,7 @@ def _read_layout(fields: Any, where: str) -> Layout:
     check_shape(shape := fields["shape"], where)
     algo = known(fields["algo"], LEVELS, "algorithm")
     endian = known(fields["endian"], ("little", "big"), "byte order")
-    codec = ChunkCodec(dtype, Settings(algo, expect(fields["level"], int), endian))
+    codec = ChunkCodec(dtype, shape, Settings(algo, expect(fields["level"], int), endian))
     # The framework is only a preference, so one from a later release is no obstacle.
     framework = fields["framework"] if fields["framework"] in FRAMEWORKS else None
     return Layout(dtype, shape, dtype.nbytes(shape), framework, codec)

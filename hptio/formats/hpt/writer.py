@@ -60,7 +60,9 @@ class HptWriter:
             chunks = []
             for tensor, start, size in batch:
                 chunk_codec = self._codecs[columns.layout[numbers[tensor]]]
-                codec, stored = chunk_codec.encode(tensor.view(start, size, scratch), scratch)
+                codec, stored = chunk_codec.encode(
+                    tensor.view(start, size, scratch), start, scratch
+                )
                 chunks.append((codec, stored, _core.crc32c(stored)))
             return batch, chunks
 
@@ -87,7 +89,7 @@ class HptWriter:
             (tensor.dtype, tensor.shape, tensor.framework, settings), len(self._layouts)
         )
         if number == len(self._codecs):
-            self._codecs.append(ChunkCodec(tensor.dtype, settings))
+            self._codecs.append(ChunkCodec(tensor.dtype, tensor.shape, settings))
         return number
 
     def finish_flat(self, names: list[str], metadata: dict[str, str]) -> None:

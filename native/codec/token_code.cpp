@@ -1,0 +1,113 @@
+#include "codec/token_code.h"
+
+#include <numeric>
+
+#include "codec/plane.h"
+
+namespace hptio {
+namespace {
+
+// One token of each table has this grade, and takes the slots that the others leave.
+constexpr uint8_t kRest = 255, kHighestGrade = 71;
+
+uint32_t frequency_of(uint8_t grade) {
+  return grade < 8 ? grade : (8 + grade % 8) << (grade / 8 - 1);
+}
+
+// The nearest to count * slots / total, and at least 1.
+uint8_t nearest_grade(uint64_t count, uint64_t slots, uint64_t total) {
+  uint8_t grade = 1;
+  while ((frequency_of(grade) + frequency_of(grade + 1)) * total < 2 * count * slots) ++grade;
+  return grade;
+}
+
+// The rarest go first, so that the common ones share what rounding up has left.
+void fit_table(const uint32_t* counts, int precision, uint8_t* grades) {
+  std::array<uint8_t, kTokens> order;
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](uint8_t token) { return counts[token]; });
+  uint64_t slots = 1 << precision, total = std::accumulate(counts, counts + kTokens, uint64_t{0});
+  for (const uint8_t token : std::span(order).first(kTokens - 1)) {
+    if (counts[token] == 0) continue;
+    grades[token] = nearest_grade(counts[token], slots, total);
+    slots -= frequency_of(grades[token]);
+    total -= counts[token];
+  }
+  grades[order.back()] = kRest;
+}
+
+}  // namespace
+
+TokenCode::TokenCode(std::vector<uint8_t> grades, int precision)
+    : grades_(std::move(grades)), frequencies_(grades_.size()), precision_(precision) {
+  for (size_t first = 0; first < grades_.size(); first += kTokens) {
+    int left = 1 << precision, rests = 0;
+    size_t rest = 0;
+    for (size_t symbol = first; symbol < first + kTokens; ++symbol) {
+      if (grades_[symbol] == kRest) {
+        rest = symbol;
+        ++rests;
+      } else {
+        frequencies_[symbol] = static_cast<uint16_t>(
+            frequency_of(std::min<uint8_t>(grades_[symbol], kHighestGrade + 1)));
+        left -= frequencies_[symbol];
+      }
+    }
+    if (rests != 1 || left < 1) throw DecodeError("the frequencies do not fill their table");
+    frequencies_[rest] = static_cast<uint16_t>(left);
+  }
+}
+
+TokenCode TokenCode::fit(std::span<const uint16_t> symbols, size_t tables, int precision) {
+  std::vector<uint32_t> counts(tables * kTokens);
+  for (const uint16_t symbol : symbols) ++counts[symbol];
+  std::vector<uint8_t> grades(counts.size());
+  for (size_t first = 0; first < counts.size(); first += kTokens)
+    fit_table(&counts[first], precision, &grades[first]);
+  return {std::move(grades), precision};
+}
+
+TokenCode TokenCode::read(Reader& input) {
+  const size_t tables = input.read<uint8_t>();
+  const int precision = input.read<uint8_t>();
+  if (tables < 1 || tables > kMostTables || precision < kLeastPrecision ||
+      precision > kMostPrecision)
+    throw DecodeError("the tables have an impossible size");
+  return {read_plane(input, tables * kTokens), precision};
+}
+
+void TokenCode::write(Output& out) const {
+  out.write(static_cast<uint8_t>(tables()));
+  out.write(static_cast<uint8_t>(precision_));
+  write_plane(grades_, out);
+}
+
+void TokenCode::encode(std::span<const uint16_t> symbols, Output& out) const {
+  std::vector<uint32_t> steps;
+  for (uint32_t start = 0; const uint32_t frequency : frequencies_) {
+    steps.push_back(make_step(start % (1 << precision_), frequency));
+    start += frequency;
+  }
+  const size_t room = symbols.size_bytes() + 16;
+  const auto words = std::make_unique_for_overwrite<uint8_t[]>(room);
+  uint8_t* const end = words.get() + room;
+  States states;
+  states.fill(kLeastState);
+  const uint8_t* begin =
+      token_kernels().encode(states, steps.data(), precision_, symbols.data(), symbols.size(), end);
+  out.write(states);
+  out.write_sized({begin, end});
+}
+
+std::unique_ptr<uint32_t[]> TokenCode::slots() const {
+  auto slots = std::make_unique_for_overwrite<uint32_t[]>(tables() << precision_);
+  uint32_t* next = slots.get();
+  for (size_t symbol = 0; symbol < frequencies_.size(); ++symbol) {
+    const uint32_t frequency = frequencies_[symbol];
+    for (uint32_t place = 0; place < frequency; ++place)
+      *next++ = make_slot(static_cast<uint32_t>(symbol % kTokens), frequency, place);
+  }
+  return slots;
+}
+
+}  // namespace hptio

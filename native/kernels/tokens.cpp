@@ -1,0 +1,96 @@
+// The portable reference.
+#include "kernels/tokens.h"
+
+#include <algorithm>
+
+#include "kernels/isa.h"
+
+namespace hptio {
+namespace scalar {
+namespace {
+
+template <class T>
+T load_padded(Bytes bytes, size_t at) {
+  if (at + sizeof(T) <= bytes.size()) return load<T>(&bytes[at]);
+  T value = 0;
+  if (at < bytes.size()) std::memcpy(&value, &bytes[at], bytes.size() - at);
+  return value;
+}
+
+void predict(Run run, TableChoice choice, uint16_t* tables, uint8_t* predicted) {
+  for (size_t i = 0; i < run.n; ++i) {
+    const auto scale = static_cast<uint16_t>(run.row_term + run.column_terms[i]);
+    tables[i] = static_cast<uint16_t>(std::min(scale & 3, choice.last_table) << choice.stride_bits);
+    store(predicted + 2 * i, static_cast<uint16_t>(scale >> 2 << choice.mantissa_bits));
+  }
+}
+
+void classify(Run run, TableChoice choice, const uint8_t* bases, uint16_t* tables) {
+  for (size_t i = 0; i < run.n; ++i) {
+    const auto scale = static_cast<int16_t>(run.row_term + run.column_terms[i]);
+    const int exponent = (load<uint16_t>(bases + 2 * i) & 0x7FFF) >> choice.mantissa_bits;
+    const int table = std::min(std::max(exponent - (scale >> 2), 0), choice.last_table);
+    tables[i] = static_cast<uint16_t>(table << choice.stride_bits);
+  }
+}
+
+uint8_t* encode(States& states, const uint32_t* steps, int precision, const uint16_t* symbols,
+                size_t n, uint8_t* end) {
+  for (size_t i = n; i-- > 0;) {
+    const uint32_t start = steps[symbols[i]] >> 16, frequency = steps[symbols[i]] & 0xFFFF;
+    uint32_t state = states[i % kLanes];
+    const uint32_t is_full = state >> (32 - precision) >= frequency;
+    store(end - 2, static_cast<uint16_t>(state));
+    end -= 2 * is_full;
+    state >>= 16 * is_full;
+    states[i % kLanes] = (state / frequency << precision) + state % frequency + start;
+  }
+  return end;
+}
+
+void decode(Lanes& lanes, const uint32_t* slots, int precision, const uint16_t* tables, size_t n,
+            uint8_t* tokens) {
+  auto [states, words, used] = lanes;
+  for (size_t i = 0; i < n; ++i) {
+    uint32_t& state = states[i % kLanes];
+    const uint32_t slot = slots[tables[i] + (state & ((1u << precision) - 1))];
+    tokens[i] = static_cast<uint8_t>(slot >> 12);
+    state = (slot & 0xFFF) * (state >> precision) + (slot >> 20);
+    // Arithmetic, since a branch here could not be predicted.
+    const uint32_t is_low = state < kLeastState;
+    state = state << 16 * is_low | load_padded<uint16_t>(words, used) * is_low;
+    used += 2 * is_low;
+  }
+  lanes = {states, words, used};
+}
+
+void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* predicted,
+            uint8_t* tops) {
+  auto [bytes, used] = extra;
+  for (size_t i = 0; i < n; ++i) {
+    const unsigned count = extra_bits(tokens[i]);
+    const uint32_t bits = load_padded<uint16_t>(bytes, used / 8) >> used % 8 & ((1u << count) - 1);
+    store(tops + 2 * i, static_cast<uint16_t>(load<uint16_t>(predicted + 2 * i) +
+                                              least_residual(tokens[i]) + bits));
+    used += count;
+  }
+  extra.used_bits = used;
+}
+
+}  // namespace
+
+const TokenKernels kTokenKernels = {predict, classify, encode, decode, expand};
+
+}  // namespace scalar
+
+const TokenKernels& token_kernels() {
+#if defined(__x86_64__)
+  if (active_isa() == Isa::kAvx2)
+    return uses_gathers() ? avx2::kGatheringTokenKernels : avx2::kTokenKernels;
+#elif defined(__aarch64__)
+  if (active_isa() == Isa::kNeon) return neon::kTokenKernels;
+#endif
+  return scalar::kTokenKernels;
+}
+
+}  // namespace hptio

@@ -1,0 +1,236 @@
+#if defined(__x86_64__)
+#include "kernels/tokens.h"
+#include "kernels/vectors_avx2.h"
+
+HPTIO_BEGIN_AVX2
+namespace hptio::avx2 {
+namespace {
+
+Vector words(int value) { return _mm256_set1_epi16(static_cast<short>(value)); }
+
+// Calls `work` for every 16 values. The last call overlaps the one before it.
+template <class Work>
+void for_scales(Run run, Work work) {
+  const Vector row = words(run.row_term);
+  const auto at = [&](size_t i) {
+    work(i, _mm256_add_epi16(row, _mm256_cvtepu8_epi16(load16(run.column_terms + i))));
+  };
+  for (size_t i = 0; i + 16 < run.n; i += 16) at(i);
+  at(run.n - 16);
+}
+
+void predict(Run run, TableChoice choice, uint16_t* tables, uint8_t* predicted) {
+  if (run.n < 16) return scalar::kTokenKernels.predict(run, choice, tables, predicted);
+  const Vector last = words(choice.last_table), stride = words(1 << choice.stride_bits);
+  const Vector octave = words(1 << choice.mantissa_bits);
+  for_scales(run, [=](size_t i, Vector scale) {
+    store32(tables + i, _mm256_mullo_epi16(_mm256_min_epi16(scale & words(3), last), stride));
+    store32(predicted + 2 * i, _mm256_mullo_epi16(_mm256_srli_epi16(scale, 2), octave));
+  });
+}
+
+void classify(Run run, TableChoice choice, const uint8_t* bases, uint16_t* tables) {
+  if (run.n < 16) return scalar::kTokenKernels.classify(run, choice, bases, tables);
+  const Vector last = words(choice.last_table), stride = words(1 << choice.stride_bits);
+  const Vector per_octave = words(1 << (16 - choice.mantissa_bits));
+  for_scales(run, [=](size_t i, Vector scale) {
+    const Vector exponent = _mm256_mulhi_epu16(load32(bases + 2 * i) & words(0x7FFF), per_octave);
+    const Vector above = _mm256_sub_epi16(exponent, _mm256_srai_epi16(scale, 2));
+    const Vector table = _mm256_min_epi16(_mm256_max_epi16(above, Vector{}), last);
+    store32(tables + i, _mm256_mullo_epi16(table, stride));
+  });
+}
+
+constexpr size_t kVectors = kLanes / 8;
+
+// On many processors, loading the slots one by one beats the gather instruction.
+[[gnu::always_inline]] inline void load_each(const uint32_t* slots, Vector (&places)[kVectors]) {
+  alignas(32) uint64_t stored[kLanes / 2];
+  for (size_t k = 0; k < kVectors; ++k) store32(stored + 4 * k, places[k]);
+  // Otherwise the compiler would extract them from the registers, which is slower.
+  const volatile uint64_t* pairs = stored;
+  const auto pair = [slots](uint64_t both) {
+    return _mm256_blend_epi32(_mm256_set1_epi32(static_cast<int>(slots[both & 0xFFFFFFFF])),
+                              _mm256_set1_epi32(static_cast<int>(slots[both >> 32])), 0xAA);
+  };
+#pragma GCC unroll 4
+  for (size_t k = 0; k < kVectors; ++k, pairs += 4) {
+    const Vector low = _mm256_blend_epi32(pair(pairs[0]), pair(pairs[1]), 0x0C);
+    const Vector high = _mm256_blend_epi32(pair(pairs[2]), pair(pairs[3]), 0xC0);
+    places[k] = _mm256_blend_epi32(low, high, 0xF0);
+  }
+}
+
+[[gnu::always_inline]] inline void gather(const uint32_t* slots, Vector (&places)[kVectors]) {
+  for (Vector& place : places)
+    place = _mm256_i32gather_epi32(reinterpret_cast<const int*>(slots), place, sizeof *slots);
+}
+
+// For eight marks, the byte shuffle that brings the marked 16-bit words to the end.
+constexpr auto kMarkedLast = [] {
+  std::array<std::array<uint16_t, 8>, 256> shuffles{};
+  for (unsigned marks = 0; marks < 256; ++marks) {
+    for (unsigned lane = 0, place = 8 - std::popcount(marks); lane < 8; ++lane) {
+      if (marks >> lane & 1)
+        shuffles[marks][place++] = static_cast<uint16_t>(0x0100 + 0x0202 * lane);
+    }
+  }
+  return shuffles;
+}();
+
+// Exact for quotients below 2^23: a float gives nearly the right one, and a second corrects it.
+Vector divide(Vector dividend, Vector divisor) {
+  const __m256 by = _mm256_cvtepi32_ps(divisor),
+               half = _mm256_cvtepi32_ps(_mm256_srli_epi32(dividend, 1));
+  const Vector nearly = _mm256_cvttps_epi32((half + half) / by);
+  const Vector left = _mm256_sub_epi32(dividend, _mm256_mullo_epi32(nearly, divisor));
+  return _mm256_add_epi32(nearly,
+                          _mm256_cvttps_epi32(_mm256_floor_ps(_mm256_cvtepi32_ps(left) / by)));
+}
+
+template <auto look_up>
+uint8_t* encode(States& states, const uint32_t* steps, int precision, const uint16_t* symbols,
+                size_t n, uint8_t* end) {
+  size_t i = n - n % kLanes;
+  end = scalar::kTokenKernels.encode(states, steps, precision, symbols + i, n - i, end);
+  const Vector low_half = _mm256_set1_epi32(0xFFFF), slots = _mm256_set1_epi32(1 << precision);
+  const Vector shift = _mm256_set1_epi32(32 - precision);
+  for (; i > 0; i -= kLanes) {
+    Vector step[kVectors];
+    for (size_t k = 0; k < kVectors; ++k)
+      step[k] = _mm256_cvtepu16_epi32(load16(symbols + i - kLanes + 8 * k));
+    look_up(steps, step);
+#pragma GCC unroll 4
+    for (size_t done = 1; done <= kVectors; ++done) {
+      const size_t k = kVectors - done;
+      Vector state = load32(&states[8 * k]);
+      const Vector frequency = step[k] & low_half, low = state & low_half;
+      const Vector has_room = _mm256_cmpgt_epi32(frequency, _mm256_srlv_epi32(state, shift));
+      const unsigned marks = _mm256_movemask_ps(_mm256_castsi256_ps(has_room)) ^ 255;
+      const __m128i lows =
+          _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(end) - 1,
+                       _mm_shuffle_epi8(lows, load16(&kMarkedLast[marks])));
+      end -= 2 * _mm_popcnt_u64(marks);
+      state = _mm256_blendv_epi8(_mm256_srli_epi32(state, 16), state, has_room);
+      const Vector growth =
+          _mm256_mullo_epi32(divide(state, frequency), _mm256_sub_epi32(slots, frequency));
+      store32(&states[8 * k],
+              _mm256_add_epi32(_mm256_add_epi32(state, _mm256_srli_epi32(step[k], 16)), growth));
+    }
+  }
+  return end;
+}
+
+// Each stage is done for all four vectors before the next, so that their latencies overlap.
+template <auto look_up>
+void decode(Lanes& lanes, const uint32_t* slots, int precision, const uint16_t* tables, size_t n,
+            uint8_t* tokens) {
+  const Vector shift = _mm256_set1_epi32(precision), mask = _mm256_set1_epi32((1 << precision) - 1);
+  Vector states[kVectors];
+  for (size_t k = 0; k < kVectors; ++k) states[k] = load32(&lanes.states[8 * k]);
+  const Bytes stream = lanes.words;
+  size_t i = 0, used = lanes.used_bytes;
+  for (; i + kLanes <= n && used + 2 * kLanes <= stream.size(); i += kLanes) {
+    Vector found[kVectors], is_low[kVectors];
+    for (size_t k = 0; k < kVectors; ++k)
+      found[k] = _mm256_cvtepu16_epi32(load16(tables + i + 8 * k)) | (states[k] & mask);
+    look_up(slots, found);
+#pragma GCC unroll 4
+    for (size_t k = 0; k < kVectors; ++k) {
+      states[k] = _mm256_add_epi32(_mm256_mullo_epi32(found[k] & _mm256_set1_epi32(0xFFF),
+                                                      _mm256_srlv_epi32(states[k], shift)),
+                                   _mm256_srli_epi32(found[k], 20));
+      is_low[k] = _mm256_cmpeq_epi32(states[k] & _mm256_set1_epi32(-0x10000), Vector{});
+      found[k] = _mm256_srli_epi32(found[k], 12) & _mm256_set1_epi32(0xFF);
+    }
+#pragma GCC unroll 4
+    for (size_t k = 0; k < kVectors; ++k) {
+      const unsigned marks = _mm256_movemask_ps(_mm256_castsi256_ps(is_low[k]));
+      const Vector next = _mm256_broadcastsi128_si256(load16(&stream[used]));
+      states[k] = _mm256_sllv_epi32(states[k], is_low[k] & _mm256_set1_epi32(16)) |
+                  _mm256_shuffle_epi8(next, load32(&kDealWords[marks]));
+      used += 2 * _mm_popcnt_u64(marks);
+    }
+    const Vector packed = _mm256_packus_epi16(_mm256_packus_epi32(found[0], found[1]),
+                                              _mm256_packus_epi32(found[2], found[3]));
+    store32(tokens + i,
+            _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  }
+  for (size_t k = 0; k < kVectors; ++k) store32(&lanes.states[8 * k], states[k]);
+  lanes.used_bytes = used;
+  scalar::kTokenKernels.decode(lanes, slots, precision, tables + i, n - i, tokens + i);
+}
+
+constexpr WordTable kUnits([](size_t band) { return 1 << kBands[band].extra_bits; });
+constexpr WordTable kBitToTop([](size_t bit) { return 0x8000 >> bit; });
+
+struct Words {
+  Vector half[2];
+};
+Words widen(Vector low, Vector high) {
+  return {_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)};
+}
+Words look_up(const WordTable& table, Vector index) {
+  return widen(_mm256_shuffle_epi8(load32(table.low), index),
+               _mm256_shuffle_epi8(load32(table.high), index));
+}
+
+// Takes four groups of eight tokens at a time. The extra bits of a group lie within 16 bytes.
+void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* predicted,
+            uint8_t* tops) {
+  const Vector fourth_byte =
+      _mm256_setr_epi32(-1, 0x03030303, -1, 0x0B0B0B0B, -1, 0x03030303, -1, 0x0B0B0B0B);
+  const Bytes bytes = extra.bytes;
+  size_t i = 0, used = extra.used_bits;
+  for (; i + 32 <= n && used / 8 + 48 <= bytes.size(); i += 32) {
+    // In the order 0, 2, 1, 3, which widening puts right.
+    const Vector token = _mm256_permute4x64_epi64(load32(tokens + i), 0xD8);
+    const Vector band = _mm256_srli_epi16(token, 4) & splat(15);
+    const Vector count = _mm256_shuffle_epi8(load32(kBandBits.low), band);
+    Vector ends = _mm256_mullo_epi32(count, splat(1));
+    ends = _mm256_add_epi8(ends, _mm256_shuffle_epi8(ends, fourth_byte));
+    alignas(32) uint8_t stored[32];
+    store32(stored, ends);
+    const volatile uint8_t* totals = stored;
+    const size_t at[] = {used, at[0] + totals[7], at[1] + totals[23], at[2] + totals[15]};
+    used = at[3] + totals[31];
+
+    const auto phases =
+        static_cast<int>(at[0] % 8 | at[2] % 8 << 8 | at[1] % 8 << 16 | at[3] % 8 << 24);
+    const Vector phase = _mm256_shuffle_epi8(
+        _mm256_set1_epi32(phases),
+        _mm256_setr_epi64x(0, 0x0101010101010101, 0x0202020202020202, 0x0303030303030303));
+    const Vector start = _mm256_add_epi8(_mm256_sub_epi8(ends, count), phase);
+    const Vector byte = _mm256_srli_epi16(start, 3) & splat(15);
+    const Vector last_bit = _mm256_add_epi8(start & splat(7), _mm256_sub_epi8(count, splat(1)));
+    const Words window = widen(byte, _mm256_add_epi8(byte, splat(1)));
+    const Words to_top = look_up(kBitToTop, last_bit), unit = look_up(kUnits, band);
+    const Words least = look_up(kBandStarts, band), part = widen(token & splat(15), Vector{});
+#pragma GCC unroll 2
+    for (size_t k = 0; k < 2; ++k) {
+      const Vector source = load_halves(&bytes[at[2 * k] / 8], &bytes[at[2 * k + 1] / 8]);
+      const Vector raised =
+          _mm256_mullo_epi16(_mm256_shuffle_epi8(source, window.half[k]), to_top.half[k]);
+      const Vector within =
+          _mm256_mullo_epi16(part.half[k], unit.half[k]) | _mm256_mulhi_epu16(raised, unit.half[k]);
+      const size_t offset = 2 * i + 32 * k;
+      store32(
+          tops + offset,
+          _mm256_add_epi16(_mm256_add_epi16(load32(predicted + offset), least.half[k]), within));
+    }
+  }
+  extra.used_bits = used;
+  scalar::kTokenKernels.expand(tokens + i, n - i, extra, predicted + 2 * i, tops + 2 * i);
+}
+
+}  // namespace
+
+const TokenKernels kTokenKernels = {predict, classify, encode<load_each>, decode<load_each>,
+                                    expand};
+const TokenKernels kGatheringTokenKernels = {predict, classify, encode<gather>, decode<gather>,
+                                             expand};
+
+}  // namespace hptio::avx2
+HPTIO_END_AVX2
+#endif

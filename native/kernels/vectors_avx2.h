@@ -1,0 +1,28 @@
+// What the AVX2 kernels share.
+#pragma once
+
+#include <immintrin.h>
+
+#include "kernels/isa.h"
+
+HPTIO_BEGIN_AVX2
+namespace hptio::avx2 {
+
+using Vector = __m256i;
+
+inline __m128i load16(const void* from) {
+  return _mm_loadu_si128(static_cast<const __m128i*>(from));
+}
+inline Vector load32(const void* from) {
+  return _mm256_loadu_si256(static_cast<const Vector*>(from));
+}
+inline void store32(void* to, Vector value) {
+  _mm256_storeu_si256(static_cast<Vector*>(to), value);
+}
+inline Vector load_halves(const void* low, const void* high) {
+  return _mm256_set_m128i(load16(high), load16(low));
+}
+inline Vector splat(int byte) { return _mm256_set1_epi8(static_cast<char>(byte)); }
+
+}  // namespace hptio::avx2
+HPTIO_END_AVX2
