@@ -104,6 +104,8 @@ def test_unknown_keys_are_ignored():
         (lambda index: index.update(tree=["tensor", -1]), CorruptError),
         (lambda index: index.update(tree=["dict", ["a", "a"], [1, 2], None]), CorruptError),
         (lambda index: index.update(tree=["set", [["tensor", 0]]]), CorruptError),
+        (lambda index: index.update(tree=["dtype", "numpy", "float4_e2m1fn_x2", []]), CorruptError),
+        (lambda index: index.update(tree=["dtype", "torch", "float6_e2m3fn_x4", []]), CorruptError),
         (lambda index: index.update(chunk_bytes=0), CorruptError),
         (lambda index: index["layouts"][0].update(shape=[-1]), CorruptError),
         (lambda index: index["layouts"][0].update(shape=[299]), CorruptError),

@@ -125,3 +125,12 @@ def test_in_a_progress_bar(monkeypatch):
     monkeypatch.setattr(sys, "stderr", io.StringIO())
     ProgressBar(NAME).close()
     assert repr(NAME)[1:-1] in sys.stderr.getvalue()
+
+
+def test_in_the_name_of_a_shard(tmp_path):
+    name = NAME.replace("/", "")
+    (tmp_path / name).write_bytes(b"")
+    (tmp_path / "x.index.json").write_text(json.dumps({"weight_map": {"x": name}}))
+    with pytest.raises(hptio.FormatError) as caught:
+        hptio.open("x.index.json")
+    assert_inert(str(caught.value))

@@ -186,3 +186,21 @@ def test_numpy_scalars_count_where_they_become_tensors(monkeypatch):
     lower(monkeypatch, "TENSORS", 1)
     with past("TENSORS"):
         saved([np.int8(1), np.int8(2)], format="safetensors")
+
+
+def test_a_writer_keeps_to_the_limits(monkeypatch, path):
+    lower(monkeypatch, "TENSORS", 1)
+    with past("TENSORS"), hptio.Writer(path) as writer:
+        writer.add("a", np.ones(1))
+        writer.add("b", np.ones(1))
+    with past("TENSOR_BYTES"), hptio.Writer(path) as writer:
+        writer.add("a", np.empty((0, 2**51), np.uint8))
+    assert not path.exists()
+
+
+def test_more_than_can_be_allocated_is_a_limit(monkeypatch):
+    data = saved(np.zeros(MIB, np.uint8))
+    allocate = _core.allocate
+    monkeypatch.setattr(_core, "allocate", lambda sizes: allocate([2**59]))
+    with pytest.raises(LimitError, match="1,048,576 bytes"):
+        hptio.load(data)

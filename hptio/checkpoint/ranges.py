@@ -8,6 +8,7 @@ from functools import partial
 from itertools import chain
 from typing import TypeAlias, TypeVar
 
+from hptio.errors import LimitError
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.workers import Workers
@@ -109,6 +110,18 @@ def _batches(tensors: Iterable[T], size: int, exact: bool) -> Iterator[list[tupl
         yield batch
 
 
+def _room_for(tensors: Sequence[Ranges]) -> list[memoryview]:
+    """Pages that cost nothing until data reaches them, so a false size takes no memory."""
+    sizes = [tensor.nbytes for tensor in tensors]
+    try:
+        return allocate(sizes)
+    except MemoryError:
+        raise LimitError(
+            f"the tensors take {sum(sizes):,} bytes, more than this process can allocate; "
+            "read them in parts through hptio.open"
+        ) from None
+
+
 def read_all(
     tensors: Sequence[T],
     workers: Workers,
@@ -131,7 +144,7 @@ def read_all(
                 workers.advance(len(mapped))
         tensors = [tensor for tensor in tensors if tensor not in results]
     with collector_paused():
-        results.update(zip(tensors, allocate([tensor.nbytes for tensor in tensors]), strict=True))
+        results.update(zip(tensors, _room_for(tensors), strict=True))
 
     def read(batch: list[tuple[T, int, int]], scratch: Scratch) -> None:
         pieces: dict[type[T], list[Piece]] = defaultdict(list)

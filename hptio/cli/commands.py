@@ -178,6 +178,7 @@ def verify_command(src: str, as_json: bool, **options: Any) -> None:
 
 @main.command("scaffold")
 @click.argument("src")
-def scaffold_command(src: str) -> None:
+@storage_option
+def scaffold_command(src: str, **options: Any) -> None:
     """Print a Python module of dataclasses that fit SRC."""
-    click.echo(scaffold(_source(src)), nl=False)
+    click.echo(scaffold(_source(src), **options), nl=False)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hptio.cli.outline import outline
-from hptio.runtime.text import printable as printable
+from hptio.runtime.text import printable
 from hptio.tools.diff import Difference
 from hptio.tools.output import Written
 from hptio.tools.verify import Verified

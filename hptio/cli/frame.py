@@ -11,10 +11,10 @@ from typing import Any
 
 import click
 
-from hptio.cli.display import printable
 from hptio.compress.settings import ENDIANS, LEVELS
 from hptio.errors import HptioError
 from hptio.formats.registry import FORMATS
+from hptio.runtime.text import printable
 
 FOUND_SOMETHING, FAILED, INTERRUPTED = 1, 2, 130
 

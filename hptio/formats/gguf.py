@@ -7,6 +7,7 @@ makes two arrays for each token of a vocabulary.
 import json
 import math
 import struct
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from hptio.formats.raw import DenseTensor
 from hptio.runtime import limits
 from hptio.runtime.extras import require
 from hptio.runtime.scratch import Scratch
+from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
 from hptio.tensor.dtype import DType, Shape
 
@@ -50,6 +52,10 @@ class _QuantisedTensor(StoredTensor):
     @property
     def meta(self) -> TensorMeta:
         return replace(super().meta, stored_bytes=self._blocks.size, algo=self._kind.name)
+
+    def extents(self, start: int, size: int) -> Iterable[Extent]:
+        first, end = (at * self._blocks.size // self.nbytes for at in (start, start + size))
+        return self._blocks.extents(first, end - first)
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         what = f"{self._blocks.name} is quantised as {self._kind.name}"

@@ -43,8 +43,10 @@ def read_weight_map(source: Source) -> dict[str, str]:
             f"{source.name} is no index of shards: expected a weight_map from tensors to files"
         ) from error
     for shard in set(weight_map.values()):
+        if not shard.isprintable():
+            raise FormatError(f"{source.name} names the shard {shard!r}, which is not printable")
         path = PurePosixPath(shard)
-        if path.is_absolute() or ".." in path.parts or not path.parts or {"\\", "\0"} & set(shard):
+        if path.is_absolute() or ".." in path.parts or not path.parts or "\\" in shard:
             raise FormatError(
                 f"{source.name} names the shard {shard!r}, which is outside its folder"
             )

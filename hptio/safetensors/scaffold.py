@@ -14,7 +14,7 @@ from hptio.checkpoint import StoredTensor
 from hptio.formats.opening import open_checkpoint
 from hptio.safetensors.names import Names
 from hptio.schema.values import as_index
-from hptio.storage.folder import Src
+from hptio.storage.folder import Src, StorageOptions
 
 _DEEPEST = 24
 _FROM_HPTIO = {"FromSafeTensors", "Map", "Savable", "Tensor"}
@@ -206,9 +206,9 @@ def _root(entries: Iterable[tuple[str, object]]) -> _Struct:
     )
 
 
-def scaffold(src: Src) -> str:
+def scaffold(src: Src, storage_options: StorageOptions = None) -> str:
     """A module whose class `Model` loads every tensor of `src` with `from_safetensors`."""
-    with open_checkpoint(src) as checkpoint:
+    with open_checkpoint(src, storage_options=storage_options) as checkpoint:
         names = Names(checkpoint._root)
     module = _Module()
     module.declare(

@@ -21,6 +21,7 @@ from hptio.checkpoint.tree import (
     plain_key,
     tensors_of,
 )
+from hptio.runtime.text import printable
 from hptio.schema import custom, records
 from hptio.schema.choices import (
     choose_class,
@@ -296,5 +297,5 @@ def _now(build: Build) -> Build:
     try:
         value = build()
     except ValueError as error:
-        raise MismatchError(" ".join(str(error).split())) from error
+        raise MismatchError(printable(" ".join(str(error).split()))) from error
     return lambda: value

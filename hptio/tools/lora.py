@@ -12,6 +12,7 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.errors import FormatError
 from hptio.formats.shards import read_json
 from hptio.runtime.scratch import Scratch
+from hptio.runtime.text import printable
 from hptio.schema.values import MismatchError
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array, Shape
@@ -97,7 +98,7 @@ def _read_config(adapter: Checkpoint) -> Any:
         ) from None
     except pydantic.ValidationError as error:
         raise FormatError(
-            f"{source.name} is no LoRA configuration: {' '.join(str(error).split())}"
+            f"{source.name} is no LoRA configuration: {printable(' '.join(str(error).split()))}"
         ) from error
     other = [option for option in _OTHER_MERGES if getattr(config, option, None)]
     other += [f"peft_type={config.peft_type!r}"] * (config.peft_type.upper() != "LORA")

@@ -18,6 +18,7 @@ from hptio.checkpoint.tree import (
     TagKind,
     tensors_of,
 )
+from hptio.formats.bounds import check_keys
 from hptio.runtime import limits
 from hptio.tensor import DType
 
@@ -101,7 +102,10 @@ def _checked(node: Tagged) -> Tagged:
             raise ValueError("a scalar has the wrong size")
     elif node.kind == "dtype":
         known(node.tag, DTYPE_FORMS, "kind of dtype")
-        known(value, DType.__members__, "dtype")
+        dtype = DType(known(value, DType.__members__, "dtype"))
+        in_torch = node.tag == "torch" and dtype is DType.float4_e2m1fn_x2
+        if dtype.kind == "packed" and node.tag != "hptio" and not in_torch:
+            raise ValueError(f"{node.tag} has no {dtype}")
     elif node.kind == "path":
         known(node.tag, PATH_CLASSES, "kind of path")
         expect(value, str)
@@ -139,9 +143,7 @@ class Unpacker:
         if kind in ("list", "tuple"):
             return _SEQUENCES[kind](self.node(child, depth) for child in expect(item[1], tuple))
         if kind in _SEQUENCES:
-            return _SEQUENCES[kind](
-                _without_tensors(self.node(child, depth)) for child in expect(item[1], tuple)
-            )
+            return _SEQUENCES[kind](self._keys(item[1], depth))
         if kind == "int":
             return int.from_bytes(expect(item[1], bytes), "little", signed=True)
         if kind == "complex":
@@ -151,11 +153,16 @@ class Unpacker:
         bases = tuple(expect(base, str) for base in expect(bases, tuple))
         return _checked(Tagged(kind, expect(tag, str), self.node(value, depth), bases))
 
-    def _dict(self, kind: str, keys: Any, values: Any, extra: Any, *, depth: int) -> Node:
+    def _keys(self, items: Any, depth: int) -> list[Node]:
         keys = [
             key if type(key) is str else _without_tensors(self.node(key, depth))
-            for key in expect(keys, tuple)
+            for key in expect(items, tuple)
         ]
+        check_keys(keys, self.where)
+        return keys
+
+    def _dict(self, kind: str, keys: Any, values: Any, extra: Any, *, depth: int) -> Node:
+        keys = self._keys(keys, depth)
         items = dict(
             zip(keys, [self.node(value, depth) for value in expect(values, tuple)], strict=True)
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
@@ -45,6 +46,14 @@ class Chunks:
     crc: Sequence[int | None]
     #: For naming a damaged tensor.
     root: Node = None
+
+    @cached_property
+    def names(self) -> dict[StoredTensor, list[str]]:
+        names: dict[StoredTensor, list[str]] = {}
+        for path, leaf in leaves(self.root):
+            if isinstance(leaf, StoredTensor):
+                names.setdefault(leaf, []).append(dotted(path))
+        return names
 
     def fetch(self, requests: list[_Request], scratch: Scratch) -> tuple[int, str] | None:
         """Returns the first damaged request and what is wrong with it."""
@@ -153,7 +162,7 @@ class HptTensor(StoredTensor):
 
     def _damaged(self, offset: int, what: str) -> CorruptError:
         chunks = self._chunks
-        names = [dotted(path) for path, leaf in leaves(chunks.root) if leaf is self]
+        names = chunks.names.get(self, [])
         return CorruptError(
             f"{chunks.source.name}: tensor {' = '.join(map(repr, names))} is damaged, in its chunk "
             f"at byte {offset:,}: {what}. Restore the file from another copy",

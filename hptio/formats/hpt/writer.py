@@ -6,6 +6,7 @@ import numpy as np
 from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import MIB, batches
+from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, tensors_of
 from hptio.compress.codecs import NONE, ChunkCodec
 from hptio.compress.settings import Settings
@@ -52,6 +53,7 @@ class HptWriter:
             numbers[tensor] = len(columns.layout)
             columns.layout.append(self._layout_number(tensor, settings))
             columns.offset.append(0)
+        limits.TENSORS.check(len(columns.layout), "the checkpoint")
         self._workers.expect(sum(tensor.nbytes for tensor in numbers))
 
         def encode(
@@ -89,6 +91,7 @@ class HptWriter:
             (tensor.dtype, tensor.shape, tensor.framework, settings), len(self._layouts)
         )
         if number == len(self._codecs):
+            check_shape(tensor.shape, "the checkpoint")
             self._codecs.append(ChunkCodec(tensor.dtype, tensor.shape, settings))
         return number
 

@@ -1,4 +1,5 @@
 import re
+from contextlib import closing
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.selection import Selection
@@ -8,6 +9,7 @@ from hptio.formats.numpy import header
 from hptio.formats.raw import DenseTensor
 from hptio.formats.strided import Bands, is_contiguous, view_of
 from hptio.formats.zip.reader import Archive, first_name
+from hptio.storage.prefetch import Plan
 from hptio.storage.source import Source
 
 _TEXT_OR_TIME = re.compile(r"[<>|=]?[USMm]\d")
@@ -54,22 +56,31 @@ def holds_arrays(source: Source) -> bool:
     return not names or any(name.endswith(".npy") for name in names)
 
 
+def _foresee_headers(source: Source, archive: Archive) -> Plan:
+    starts = (
+        (each.offset, min(each.stored_bytes, 32 << 10 if each.algo != "none" else 4096))
+        for each in archive.members.values()
+    )
+    return Plan(extent for start in starts for extent in source.extents(*start))
+
+
 def read_npz(source: Source, verify: bool) -> Checkpoint:
     archive, bands = Archive(source), Bands()
     tensors, left_out = {}, []
-    for name, member in archive.members.items():
-        if name.endswith("/") and not member.size:
-            continue
-        data = archive.open(member, verify)
-        array = header.parse(data) if name.endswith(".npy") else None
-        name = name.removesuffix(".npy")
-        if array is None or _TEXT_OR_TIME.match(array.descr):
-            left_out.append(repr(name))
-            continue
-        tensors[name] = _tensor(data, array, bands, member.algo, member.stored_bytes)
-        # Bytes that nobody reads would keep the CRC from ever being compared.
-        if array.data_offset + tensors[name].nbytes != member.size:
-            raise damaged(data.name, "it is longer than its array")
+    with closing(_foresee_headers(source, archive)):
+        for name, member in archive.members.items():
+            if name.endswith("/") and not member.size:
+                continue
+            data = archive.open(member, verify)
+            array = header.parse(data) if name.endswith(".npy") else None
+            name = name.removesuffix(".npy")
+            if array is None or _TEXT_OR_TIME.match(array.descr):
+                left_out.append(repr(name))
+                continue
+            tensors[name] = _tensor(data, array, bands, member.algo, member.stored_bytes)
+            # Bytes that nobody reads would keep the CRC from ever being compared.
+            if array.data_offset + tensors[name].nbytes != member.size:
+                raise damaged(data.name, "it is longer than its array")
     if left_out:
         warn(f"{source.name}: left out what is no array of numbers: {', '.join(left_out)}")
     return Checkpoint(

@@ -1,5 +1,6 @@
 import struct
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from hptio.formats.parts import Bookmarks, Inflated, Span
 from hptio.formats.zip import records
 from hptio.formats.zip.crc import Checked
 from hptio.runtime import limits
+from hptio.storage.prefetch import Plan
 from hptio.storage.source import Source
 
 _LONGEST_COMMENT = 0xFFFF
@@ -68,7 +70,8 @@ def _data_offset(source: Source, header: int, name: bytes) -> int:
     return header + len(local) + int(extra_length)
 
 
-def _members(source: Source, directory: bytes) -> Iterator[Member]:
+def _entries(source: Source, directory: bytes) -> Iterator[tuple[Member, bytes]]:
+    """Each member, with the offset of its local header for now, and its encoded name."""
     at = 0
     while at < len(directory):
         magic, _, _, flags, method, _, _, crc, stored, size, *lengths, header = (
@@ -89,7 +92,17 @@ def _members(source: Source, directory: bytes) -> Iterator[Member]:
             )
         if method == records.STORED and stored != size:
             raise ValueError(f"{name!r} has two sizes")
-        yield Member(name, _ALGOS[method], crc, _data_offset(source, header, encoded), stored, size)
+        yield Member(name, _ALGOS[method], crc, header, stored, size), encoded
+
+
+def _members(source: Source, directory: bytes, most: int) -> list[Member]:
+    entries = list(islice(_entries(source, directory), most))
+    headers = ((member.offset, records.LOCAL.size + len(name)) for member, name in entries)
+    with closing(Plan(extent for each in headers for extent in source.extents(*each))):
+        return [
+            member._replace(offset=_data_offset(source, member.offset, name))
+            for member, name in entries
+        ]
 
 
 def first_name(source: Source) -> bytes:
@@ -108,7 +121,7 @@ class Archive:
             count, size, end = _directory(source)
             limits.INDEX_BYTES.check(size, source.name)
             limits.TENSORS.check(count, source.name)
-            members = list(islice(_members(source, source.read(end, size)), count + 1))
+            members = _members(source, source.read(end, size), count + 1)
             self.members = {member.name: member for member in members}
             if len(self.members) != len(members) or len(members) != count:
                 raise ValueError("a member is repeated or missing")
