@@ -90,6 +90,8 @@ def test_a_signal_at_a_random_moment(tmp_path, case, unnamed, number):
 
     def save_for_ever():
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)  # A swallowed Ctrl-C is a failure, not a hang.
         # Python drops a KeyboardInterrupt that comes in a finaliser.
         sys.unraisablehook = lambda _: os._exit(130)
         os.write(writing, b".")

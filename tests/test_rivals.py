@@ -276,3 +276,12 @@ def test_a_crowded_folder_is_not_listed_by_every_save(tmp_path, monkeypatch):
     for _ in range(12):
         hptio.save(OLD, tmp_path / "x.hpt", durable=False)
     assert len(listings) == 2
+
+
+def test_a_spool_leaves_nothing_that_a_sweep_would_miss(tmp_path):
+    with litter.spool(str(tmp_path)) as file:
+        assert file.write(b"data") == 4 and os.listdir(tmp_path) == []
+    assert killed(partial(litter.spool, str(tmp_path)), lambda _, name, args: name == "unlink")
+    assert os.listdir(tmp_path)
+    litter.sweep(str(tmp_path))
+    assert os.listdir(tmp_path) == []

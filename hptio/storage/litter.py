@@ -2,11 +2,14 @@
 
 import os
 import re
-import shutil
+import stat
+import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from typing import IO
 
 from hptio.storage.journal import dissolve_aside
 from hptio.storage.locks import hold, is_at, seized
@@ -28,14 +31,22 @@ def new_name(folder: str) -> str:
     return os.path.join(folder, f".hptio-{_host()}{os.urandom(8).hex()}.tmp")
 
 
+def _remove(path: str) -> None:
+    # Not shutil.rmtree, which can turn Ctrl-C into an OSError by closing a descriptor twice.
+    if stat.S_ISDIR(os.lstat(path).st_mode):
+        for name in os.listdir(path):
+            _remove(os.path.join(path, name))
+        os.rmdir(path)
+    else:
+        os.unlink(path)
+
+
 def discard(path: str) -> None:
     """Whatever cannot be removed now is left for a later sweep."""
     with suppress(OSError):
         if os.path.isdir(path):
             dissolve_aside(path)
-            shutil.rmtree(path)
-        else:
-            os.unlink(path)
+        _remove(path)
 
 
 @contextmanager
@@ -56,6 +67,13 @@ def claimed(folder: str, create: Callable[[str], int | None]) -> Iterator[tuple[
             discard(path)
             if descriptor is not None:
                 os.close(descriptor)
+
+
+def spool(folder: str | None) -> IO[bytes]:
+    """A file without a name. Unlike with `tempfile`, a sweep knows the one it has for a moment."""
+    create = partial(os.open, flags=os.O_CREAT | os.O_EXCL | os.O_RDWR, mode=0o600)
+    with claimed(folder or tempfile.gettempdir(), create) as (_, descriptor):
+        return open(os.dup(descriptor), "w+b", buffering=0)
 
 
 def _remove_if_abandoned(path: str, host: str | None) -> None:

@@ -217,7 +217,7 @@ def publish_folder(
                 pin(os.path.join(folder, each))
             if len(names | old) > 1:
                 if os.path.dirname(work) == parent and _swap_in(new, folder, old - names, durable):
-                    journal.dissolve_aside(work)
+                    litter.discard(work)  # While it is still our turn.
                     return
                 if only_atomically or any(map(_is_index, old)):
                     raise OSError(
