@@ -1,7 +1,14 @@
+import os
+import tempfile
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from hptio import _core
+
+# Before anything reads it, and for child processes too: no test sees the user's own tuning.
+_cache = tempfile.TemporaryDirectory()
+os.environ["HPTIO_CACHE"] = _cache.name
 
 settings.register_profile(
     "seeded",
