@@ -389,9 +389,11 @@ def test_relative_paths(anywhere):
     assert found.source.read(0, source.size) == source.read(0, source.size)
     assert found.folder.names() == locate_beside(home, "../base").folder.names() == ["model.hpt"]
     for name in ("base/model.hpt", "base", "base/"):
-        assert destination(name).replaces(source) and destination(name).replaces(found.source)
+        for opened in (source, found.source):
+            with pytest.raises(hptio.FormatError, match="needs as its base"):
+                destination(name).spare([opened])
     for name in ("base/other.hpt", "tuned/model.hpt", "tuned", "new/"):
-        assert not destination(name).replaces(source)
+        destination(name).spare([source])
     for hostile in ("memory://x", "zip::memory://x", "/etc/hostname", "file:x", "../" * 40 + "x"):
         with pytest.raises(FileNotFoundError):
             locate_beside(home, hostile)

@@ -3,6 +3,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self
 
+from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.tree import Node, Path, dotted, leaves, plain
 from hptio.storage.folder import Folder
@@ -26,6 +27,7 @@ class Checkpoint(Mapping[Any, StoredTensor]):
         flat: bool = False,
         checksums: bool = False,
         safetensors_header: bytes | None = None,
+        lineage: Lineage | None = None,
         close: Callable[[], object] = lambda: None,
     ) -> None:
         self.format = format
@@ -40,6 +42,7 @@ class Checkpoint(Mapping[Any, StoredTensor]):
         self._safetensors_header = safetensors_header
         self._close = close
         self._folder: Folder | None = None
+        self._lineage = lineage or Lineage()
 
     @cached_property
     def tree(self) -> Any:
@@ -63,6 +66,11 @@ class Checkpoint(Mapping[Any, StoredTensor]):
             name if uses[name] == 1 else path: tensor
             for name, (path, tensor) in zip(names, self._by_path.items(), strict=True)
         }
+
+    def _replace_root(self, root: Node) -> None:
+        self._root = root
+        for cached in ("tree", "_by_path", "_by_name"):
+            vars(self).pop(cached, None)
 
     def __getitem__(self, key: Any) -> StoredTensor:
         return (self._by_path if isinstance(key, tuple) else self._by_name)[key]

@@ -1,11 +1,10 @@
 """The one thing that a format implements for its tensors: reading byte ranges."""
 
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from typing import TypeAlias, TypeVar
 
 from hptio.errors import LimitError
@@ -68,6 +67,12 @@ class Ranges:
 
 Piece: TypeAlias = tuple[Ranges, int, memoryview]
 T = TypeVar("T", bound=Ranges)
+
+
+def read_pieces(pieces: Iterable[Piece], scratch: Scratch) -> None:
+    """Read ranges of tensors of any classes, so that neighbours can be joined."""
+    for cls, alike in groupby(pieces, lambda piece: type(piece[0])):
+        cls.read_pieces(list(alike), scratch)
 
 
 def foresee(ranges: Iterable[tuple[Ranges, int, int]]) -> Plan:
@@ -147,14 +152,11 @@ def read_all(
         results.update(zip(tensors, _room_for(tensors), strict=True))
 
     def read(batch: list[tuple[T, int, int]], scratch: Scratch) -> None:
-        pieces: dict[type[T], list[Piece]] = defaultdict(list)
+        pieces: list[Piece] = []
         for tensor, start, size in batch:
             out = results[tensor]
-            pieces[type(tensor)].append(
-                (tensor, start, out if size == len(out) else out[start : start + size])
-            )
-        for cls, alike in pieces.items():
-            cls.read_pieces(alike, scratch)
+            pieces.append((tensor, start, out if size == len(out) else out[start : start + size]))
+        read_pieces(pieces, scratch)
         workers.advance(sum([size for _, _, size in batch]))
 
     cut = list(_batches(tensors, TASK_BYTES, exact=False))

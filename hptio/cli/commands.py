@@ -11,6 +11,7 @@ from hptio.cli import display
 from hptio.cli.frame import (
     FOUND_SOMETHING,
     Commands,
+    base_option,
     json_option,
     output_options,
     say,
@@ -77,6 +78,9 @@ def main() -> None:
 @main.command("convert")
 @click.argument("src")
 @click.argument("dest")
+@click.option("--base", metavar="SRC", help="The base of an .hpt DEST, or else of SRC.")
+@click.option("--source-base", metavar="SRC", help="The base of SRC, if that is a delta.")
+@click.option("--skip-damaged", is_flag=True, help="Leave out the tensors that are damaged.")
 @click.option("--subtree", metavar="NAME", help="Take only what lies under this name.")
 @click.option("--unwrap", is_flag=True, help="Remove the segments module and _orig_mod.")
 @click.option("--include", multiple=True, metavar="GLOB", help="Take only these names.")
@@ -139,6 +143,7 @@ def info_command(src: str, as_json: bool, **options: Any) -> None:
 @main.command("diff")
 @click.argument("a")
 @click.argument("b")
+@base_option
 @click.option("--atol", default=0.0, help="Absolute tolerance.  [default: 0]")
 @click.option("--rtol", default=0.0, help="Tolerance relative to B.  [default: 0]")
 @storage_option
@@ -157,6 +162,7 @@ def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
 
 @main.command("verify")
 @click.argument("src")
+@base_option
 @storage_option
 @threads_option
 @json_option

@@ -119,6 +119,7 @@ def info(summary: dict[str, Any], width: int) -> str:
     lines = [
         f"{summary['format']}: {counts}",
         f"{size(raw)} raw, {size(stored)} stored ({_share(stored, raw)})",
+        *([_clipped(f"a delta over {summary['base']}", width)] if summary["base"] else []),
         *textwrap.wrap(dtypes, width),
         *(_clipped(f"{key} = {value}", width) for key, value in summary["metadata"].items()),
         "",

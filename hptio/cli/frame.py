@@ -104,6 +104,7 @@ storage_option = click.option(
     callback=_settings,
     help="For the file system of a URL. VALUE is JSON, or else text. May be repeated.",
 )
+base_option = click.option("--base", metavar="SRC", help="The base of a delta, if it has moved.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 

@@ -2,6 +2,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.tree import Node
 from hptio.compress.settings import Inherited, Settings
 
@@ -17,6 +18,8 @@ class Content:
     settings: Mapping[StoredTensor, Settings] = field(default_factory=dict)
     #: The header of the safetensors file that this came from.
     safetensors_header: bytes | None = None
+    #: An open base, to store differences from.
+    base: BaseLink | None = None
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:

@@ -6,18 +6,22 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Never
 
+from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.ranges import MIB
 from hptio.errors import FormatError, listing, warn
 from hptio.formats.content import Content
-from hptio.formats.opening import weights_in
-from hptio.formats.registry import READABLE, choose
+from hptio.formats.folders import weights_in
+from hptio.formats.hpt.delta import check_matches
+from hptio.formats.opening import open_base
+from hptio.formats.registry import HPT, READABLE, choose
 from hptio.formats.shards import INDEX_SUFFIX
 from hptio.formats.splitting import model_name, shard_limit, split
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import Folder, LocalFolder, RemoteFolder, StorageOptions
-from hptio.storage.relative import is_same_file
+from hptio.storage.folder import Folder, LocalFolder, RemoteFolder, Src, StorageOptions, locate
+from hptio.storage.relative import is_same_file, relative_path
 from hptio.storage.remote import Store, store_at
 from hptio.storage.remote.publishing import NewFile, upload, upload_folder
 from hptio.storage.sink import Dest, Sink, is_stream, publish
@@ -91,7 +95,9 @@ class Destination:
         max_shard_size: int | str | None,
         durable: bool,
         storage_options: StorageOptions = None,
+        base: Src | None = None,
     ) -> None:
+        self._base, self._storage_options = base, storage_options
         self._store: Store | None = None
         self._path = path = as_path(dest) if isinstance(dest, str | os.PathLike) else None
         if path and path.startswith(("hf://", "http://", "https://")):
@@ -102,6 +108,8 @@ class Destination:
             self._store, self._path = store_at(path, storage_options)
         self._dest, self._durable = dest if self._path is None else self._path, durable
         self.format = choose(self._dest, format)
+        if base is not None and self.format is not HPT:
+            raise FormatError(f"only hpt can be stored over a base, not {self.format.name}")
         self.limit = shard_limit(max_shard_size, self.format)
         #: Where its files will lie. None for a file object.
         self.home: Folder | None = None
@@ -141,10 +149,34 @@ class Destination:
             return [self._store.name(path)] if self._store.kind(path) else []
         return [path] if path and os.path.lexists(path) and not is_stream(path) else []
 
-    def replaces(self, source: Source) -> bool:
-        """Whether writing would replace or remove the file that `source` reads."""
+    def spare(self, base_files: Iterable[Source]) -> None:
+        """Refuse to replace or remove a file that a delta needs."""
         names = self._stale() if self.folder else [os.path.basename(self._path or "")]
-        return self.home is not None and any(is_same_file(self.home, n, source) for n in names)
+        for source in base_files:
+            if self.home and any(is_same_file(self.home, name, source) for name in names):
+                raise FormatError(
+                    f"this would replace {source.name}, which the delta needs as its base; "
+                    "write somewhere else"
+                )
+
+    @contextmanager
+    def opened_base(self) -> Iterator[BaseLink | None]:
+        if self._base is None:
+            yield None
+            return
+        source, folder = place = locate(self._base, self._storage_options)
+        with open_base(place, self._storage_options) as base:
+            self.spare(base._lineage.files + base._lineage.base_files)
+            file = os.path.basename(source.name) if source else ""
+            location = relative_path(self.home, folder, file) if self.home and folder else None
+            # A whole local path would make the file's bytes depend on where it was made.
+            is_local = isinstance(folder, LocalFolder)
+            name = (
+                os.path.basename(os.path.abspath(os.path.join(folder.name, file)))
+                if folder and is_local
+                else base._name
+            )
+            yield BaseLink(location, name, base)
 
     def spool_folder(self) -> str | None:
         """A place for temporary data that is on the destination's disk."""
@@ -214,6 +246,8 @@ class Destination:
         files, index = self._files(content)
         if self.folder is not None:
             self._check_rivals(self.folder.name, [*files, *index])
+        with self.opened_base() as base:
+            check_matches(content.root, base)
         for part in files.values():
             with suppress(_AcceptedError):
                 self.format.write(part, Sink(_Nowhere()), Workers(1))
@@ -223,6 +257,13 @@ class Destination:
         self, content: Content, workers: Workers, companions: Iterable[tuple[Folder, str]] = ()
     ) -> dict[str, int]:
         """Returns the sizes of the files that make up the checkpoint. `companions` are copied."""
+        with self.opened_base() as base:
+            check_matches(content.root, base)
+            return self._write(replace(content, base=base), workers, companions)
+
+    def _write(
+        self, content: Content, workers: Workers, companions: Iterable[tuple[Folder, str]]
+    ) -> dict[str, int]:
         files, index = self._files(content)
         if self.folder is None:
             with self.single_file() as sink:

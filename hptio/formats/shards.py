@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.tree import Node, dotted, leaves
 from hptio.errors import CorruptError, FormatError, HptioError, listing, warn
 from hptio.runtime import limits
@@ -111,6 +112,10 @@ def _join(index: Source, folder: Folder, read: Callable[[Source], Checkpoint]) -
             stored_bytes=sum(shard._stored_bytes for shard in shards.values()),
             flat=True,
             checksums=all(shard._checksums for shard in shards.values()),
+            lineage=Lineage(
+                [file for shard in shards.values() for file in shard._lineage.files],
+                [link for shard in shards.values() for link in shard._lineage.links],
+            ),
             close=opened.pop_all().close,
         )
 

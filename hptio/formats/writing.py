@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.derived import MemoryTensor, callers_tensor
 from hptio.compress import Compress
 from hptio.compress.settings import Inherited, Settings
 from hptio.errors import HptioError, SchemaError
@@ -18,11 +18,12 @@ from hptio.formats.destination import Destination
 from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import StorageOptions
+from hptio.storage.folder import Src, StorageOptions
 from hptio.storage.sink import Dest, Sink
 from hptio.storage.source import FileSource
 from hptio.tensor import Tensor
 from hptio.tensor.frameworks import framework_of
+from hptio.tensor.ring import Rings
 
 
 class Writer:
@@ -42,25 +43,30 @@ class Writer:
         format: str | None = None,
         max_shard_size: int | str | None = None,
         metadata: Mapping[str, str] | None = None,
+        base: Src | None = None,
         durable: bool = True,
         threads: int | None = None,
         progress: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         self._threads, self._progress = threads, progress
-        self._destination = Destination(dest, format, max_shard_size, durable, storage_options)
+        self._destination = Destination(
+            dest, format, max_shard_size, durable, storage_options, base
+        )
         self._format = self._destination.format
         # Other formats start with their header, and shards are named by their number, so the
         # tensors wait in a temporary .hpt.
         self._spools = self._format is not HPT or self._destination.limit is not None
         self._compress = self._format.outermost(compress)
         self._metadata = checked_metadata(metadata)
+        self._rings = Rings()
         self._lock = threading.Lock()
         self._file: HptWriter | None = None
 
     def __enter__(self) -> Self:
         self._names: dict[str, Settings] = {}
         with ExitStack() as stack:
+            base = stack.enter_context(self._destination.opened_base())
             if self._destination.limit is None:
                 sink = self._sink = stack.enter_context(self._destination.single_file())
             self._workers = stack.enter_context(
@@ -71,7 +77,7 @@ class Writer:
                     tempfile.TemporaryFile(buffering=0, dir=self._destination.spool_folder())
                 )
                 sink = Sink(self._spool)
-            self._file = HptWriter(sink, self._workers)
+            self._file = HptWriter(sink, self._workers, None if self._spools else base)
             self._stack = stack.pop_all()
         return self
 
@@ -81,7 +87,7 @@ class Writer:
             raise TypeError(f"a tensor's name must be a string, not {name!r}")
         self._format.outermost(compress)
         settings = self._compress.then(compress).settings
-        stored = _as_stored(name, tensor)
+        stored = _as_stored(name, tensor, self._rings)
         if self._format is not HPT:
             # A dry run without the data: a refusal at the exit would cost the whole file.
             empty = MemoryTensor(Tensor.frombuffer(b"", stored.dtype, (0,)), None)
@@ -93,7 +99,10 @@ class Writer:
                 raise SchemaError(f"the tensor {name!r} has been added already")
             # Half a tensor cannot be taken back, so a failure here spoils the file for good.
             file, self._file = self._file, None
-            file.add([(stored, Inherited("none").settings if self._spools else settings)])
+            file.add(
+                [(stored, Inherited("none").settings if self._spools else settings)],
+                {stored: [str.__str__(name)]},
+            )
             self._file, self._names[str.__str__(name)] = file, settings
 
     def __exit__(
@@ -124,12 +133,12 @@ class Writer:
             self._destination.write(content, self._workers)
 
 
-def _as_stored(name: str, tensor: Any) -> StoredTensor:
+def _as_stored(name: str, tensor: Any, rings: Rings) -> StoredTensor:
     if isinstance(tensor, StoredTensor):
         return tensor
     try:
         if not (framework := framework_of(type(tensor))):
             raise TypeError(f"expected a tensor, found {type(tensor).__name__}")
-        return MemoryTensor(tensor, framework)
+        return callers_tensor(tensor, framework, rings)
     except (TypeError, ValueError) as error:
         raise SchemaError(f"cannot save {name!r}: {error}") from error

@@ -14,7 +14,7 @@ from hptio.schema import api
 from hptio.schema.decode import Decoder
 from hptio.schema.delivery import Loading
 from hptio.schema.records import Record
-from hptio.storage.folder import StorageOptions
+from hptio.storage.folder import Src, StorageOptions
 from hptio.storage.sink import Dest
 from hptio.tensor.frameworks import Framework
 
@@ -70,6 +70,7 @@ class FromSafeTensors(Record):
         framework: Framework | None = None,
         device: Any = None,
         dtype: Any = None,
+        base: Src | None = None,
         mmap: bool = False,
         verify: bool = True,
         threads: int | None = None,
@@ -83,7 +84,7 @@ class FromSafeTensors(Record):
         in `ignore`. `config` stands in for `config.json`. The rest is as for `hptio.load`.
         """
         hint, loading, path = api.hint_for(cls), Loading(framework, device), path.removesuffix(".")
-        with open_source(src, verify, storage_options) as checkpoint:
+        with open_source(src, verify, storage_options, base) as checkpoint:
             names = Names(cast_floats(checkpoint._root, dtype))
             matcher = Matcher(
                 names, cache(lambda: read_config(checkpoint) if config is None else config)

@@ -15,7 +15,7 @@ from hptio.formats.shards import read_json
 from hptio.runtime.scratch import Scratch
 from hptio.schema.encode import Encoder
 from hptio.schema.values import MismatchError
-from hptio.storage.folder import StorageOptions
+from hptio.storage.folder import Src, StorageOptions
 
 
 class _HandleTensor(StoredTensor):
@@ -49,7 +49,7 @@ def _is_handle(src: Any) -> bool:
 
 
 def open_source(
-    src: Any, verify: bool, storage_options: StorageOptions = None
+    src: Any, verify: bool, storage_options: StorageOptions = None, base: Src | None = None
 ) -> AbstractContextManager[Checkpoint]:
     if isinstance(src, Checkpoint):
         return nullcontext(src)
@@ -62,7 +62,7 @@ def open_source(
             format="safetensors",
             name="the handle",
         )
-    return open_checkpoint(src, verify=verify, storage_options=storage_options)
+    return open_checkpoint(src, base=base, verify=verify, storage_options=storage_options)
 
 
 def read_config(checkpoint: Checkpoint) -> Mapping[str, Any]:

@@ -50,13 +50,14 @@ def prepare(
     format: str | None = None,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
+    base: Src | None = None,
     durable: bool = True,
     threads: int | None = None,
     progress: bool = False,
     storage_options: StorageOptions = None,
 ) -> Saving:
     """The first half of `save` and of `save_async`."""
-    destination = Destination(dest, format, max_shard_size, durable, storage_options)
+    destination = Destination(dest, format, max_shard_size, durable, storage_options, base)
     encoder = Encoder()
     root = encoder.encode(obj, destination.format.outermost(compress))
     kept = obj.metadata if isinstance(obj, Checkpoint) else {}
@@ -72,6 +73,7 @@ def save(
     format: str | None = None,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
+    base: Src | None = None,
     durable: bool = True,
     threads: int | None = None,
     progress: bool = False,
@@ -80,10 +82,12 @@ def save(
     """Save a dataclass, or any tree of tensors and plain values.
 
     `dest` is replaced whole or not at all. Without `format`, a known suffix decides, and otherwise
-    it is hpt. With `max_shard_size`, such as "5GB", `dest` is a folder of shards. With `durable`,
-    the data is on the disk when this returns.
+    it is hpt. With `max_shard_size`, such as "5GB", `dest` is a folder of shards. With `base`,
+    only the differences from that checkpoint are stored. With `durable`, the data is on the disk
+    when this returns.
     """
     wait_for_background(dest)
+    wait_for_background(base)
     prepare(
         obj,
         dest,
@@ -91,6 +95,7 @@ def save(
         format=format,
         max_shard_size=max_shard_size,
         metadata=metadata,
+        base=base,
         durable=durable,
         threads=threads,
         progress=progress,
@@ -143,6 +148,7 @@ def load(
     framework: Framework | None = None,
     device: Any = None,
     dtype: Any = None,
+    base: Src | None = None,
     strict: bool = False,
     mmap: bool = False,
     verify: bool = True,
@@ -156,9 +162,12 @@ def load(
     A field's annotation decides what kind of tensor it gets; elsewhere `framework` does, or else
     the kind that was saved. `dtype` casts the floating tensors. `strict` refuses stored fields that
     the class lacks. `mmap` maps uncompressed tensors copy-on-write instead of reading them.
+    `base` stands in for the base that a delta records.
     """
     loading = Loading(framework, device)
-    with open_checkpoint(src, verify=verify, storage_options=storage_options) as checkpoint:
+    with open_checkpoint(
+        src, base=base, verify=verify, storage_options=storage_options
+    ) as checkpoint:
         build = _plan(checkpoint, cls, loading, strict, dtype)
         return loading.complete(build, threads=threads, progress=progress, mmap=mmap)
 

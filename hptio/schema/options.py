@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from hptio.compress import Compress
-from hptio.storage.folder import StorageOptions
+from hptio.storage.folder import Src, StorageOptions
 from hptio.tensor.frameworks import Framework
 
 
@@ -13,6 +13,7 @@ class SaveOptions(TypedDict, total=False):
     format: str | None
     max_shard_size: int | str | None
     metadata: Mapping[str, str] | None
+    base: Src | None
     durable: bool
     threads: int | None
     progress: bool
@@ -23,6 +24,7 @@ class LoadOptions(TypedDict, total=False):
     framework: Framework | None
     device: Any
     dtype: Any
+    base: Src | None
     strict: bool
     mmap: bool
     verify: bool

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from hptio.storage.sink import Dest
 
@@ -21,15 +22,15 @@ def _forget_the_parents() -> None:
 os.register_at_fork(after_in_child=_forget_the_parents)
 
 
-def anchored(dest: Dest) -> Dest:
-    """The same destination, whatever the working folder will be."""
+def anchored(dest: Any) -> Any:
+    """The same source or destination, whatever the working folder will be."""
     if not isinstance(dest, str | os.PathLike):
         return dest
     path = os.fspath(dest)
     return path if "://" in path or os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
-def _identity(dest: Dest) -> Hashable:
+def _identity(dest: object) -> Hashable:
     if not isinstance(dest, str | os.PathLike):
         return id(dest)
     path = os.fspath(dest).rstrip("/")
@@ -41,7 +42,7 @@ def _identity(dest: Dest) -> Hashable:
     return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
-def wait_for_background(dest: Dest) -> None:
+def wait_for_background(dest: object) -> None:
     if _last and (ended := _last.get(_identity(dest))):
         ended.wait()
 
@@ -49,17 +50,18 @@ def wait_for_background(dest: Dest) -> None:
 class Turn:
     """A place in a destination's queue. It must be `taken`, or later saves wait for ever."""
 
-    def __init__(self, dest: Dest) -> None:
+    def __init__(self, dest: Dest, base: object = None) -> None:
+        """It also comes after the saves to `base` that have been started so far."""
         self._key, self._ended = _identity(dest), threading.Event()
         with _lock:
-            self._before = _last.get(self._key)
+            self._before = [_last.get(self._key), _last.get(_identity(base))]
             _last[self._key] = self._ended
 
     @contextmanager
     def taken(self) -> Iterator[None]:
         try:
-            if self._before:
-                self._before.wait()
+            for ended in filter(None, self._before):
+                ended.wait()
             yield
         finally:
             with _lock:

@@ -9,6 +9,11 @@ from hptio.storage.folder import Folder, LocalFolder, Location, RemoteFolder
 from hptio.storage.source import Source
 
 
+def _is_special(path: str) -> bool:
+    """A pipe or a device, which could block whoever opens it."""
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
 def locate_beside(folder: Folder, relative: str) -> Location:
     """What a path such as "../base/model.safetensors" names, on the folder's own file system.
 
@@ -19,6 +24,10 @@ def locate_beside(folder: Folder, relative: str) -> Location:
     parent, name = posixpath.split(relative)
     if name not in ("", ".", ".."):
         home = folder.at(parent) if parent else folder
+        if isinstance(home, LocalFolder) and _is_special(os.path.join(home.name, name)):
+            raise FileNotFoundError(
+                errno.ENOENT, f"{relative!r:.200} is no plain file", folder.name
+            )
         with suppress(IsADirectoryError):
             return Location(home.open(name), home)
     return Location(None, folder.at(relative))

@@ -4,10 +4,11 @@ from typing import Any, Unpack
 
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import cast_floats
-from hptio.checkpoint.tree import dotted, leaves
-from hptio.errors import warn
+from hptio.checkpoint.tree import dotted, leaves, map_tensors
+from hptio.errors import FormatError, listing, warn
 from hptio.formats.opening import open_checkpoint
-from hptio.formats.registry import READABLE
+from hptio.formats.registry import HPT, READABLE, choose
+from hptio.runtime.workers import Workers
 from hptio.safetensors.sources import read_config
 from hptio.schema.values import MismatchError
 from hptio.storage.folder import Src, StorageOptions, names_a_folder
@@ -18,6 +19,7 @@ from hptio.tools.dequantize import dequantized
 from hptio.tools.editing import Renames, filtered, renamed, subtree_of, unwrapped
 from hptio.tools.output import Output, OutputOptions, Written
 from hptio.tools.patterns import Globs, listed, matches
+from hptio.tools.verify import find_damaged
 
 
 def _report_quantised_config(source: Checkpoint) -> None:
@@ -45,10 +47,25 @@ def _like_source(dest: Dest, src: Src, storage_options: StorageOptions) -> Dest:
     return os.path.join(path, "") if is_new_folder else dest
 
 
+def _drop_damaged(source: Checkpoint, threads: int | None, progress: bool) -> None:
+    """A damaged tensor leaves its dict. Anywhere else it becomes None, so that no index shifts."""
+    with Workers(threads, "Verifying" if progress else None) as workers:
+        damaged = find_damaged(source, workers)
+    if damaged:
+        names = [repr(name) for name, tensor in source.items() if tensor in damaged]
+        warn(listing(f"{source._name}: these tensors are damaged, and are left out", names))
+        source._replace_root(
+            map_tensors(source._root, lambda _, tensor: None if tensor in damaged else tensor)
+        )
+
+
 def convert(
     src: Src,
     dest: Dest,
     *,
+    base: Src | None = None,
+    source_base: Src | None = None,
+    skip_damaged: bool = False,
     dequantize: bool = False,
     subtree: str | None = None,
     unwrap: bool = False,
@@ -61,15 +78,29 @@ def convert(
 ) -> Written:
     """Write a checkpoint in another format or with other settings, a few chunks at a time.
 
-    The options apply in the order of the signature, each to the names that the one before left.
+    An .hpt `dest` is stored as a delta over `base`. `source_base` stands in for the base that `src`
+    records, and so does `base` if `dest` has another format. `skip_damaged` leaves out the tensors
+    that fail their checks, with a warning that names them.
+
+    The other options apply in the order of the signature, each to the names left by those before.
     `dequantize` expands quantised weights. `unwrap` removes the segments `module` and `_orig_mod`.
     `rename` maps regular expressions to replacements. `dtype` casts the floating tensors, but for
     those that a glob in `keep` matches. `compress`, `level` and `endian` take a value, or values
     by glob. `metadata` is added to that of the source. Only `force` replaces existing files.
     """
     storage_options = options.get("storage_options")
-    output, keep = Output(_like_source(dest, src, storage_options), **options), listed(keep)
-    with open_checkpoint(src, dequantize=dequantize, storage_options=storage_options) as source:
+    dest = _like_source(dest, src, storage_options)
+    base_is_the_sources = source_base is None and choose(dest, options.get("format")) is not HPT
+    if base_is_the_sources:
+        base, source_base = None, base
+    output, keep = Output(dest, base, **options), listed(keep)
+    with open_checkpoint(
+        src, base=source_base, dequantize=dequantize, storage_options=storage_options
+    ) as source:
+        if base_is_the_sources and source_base is not None and not source._lineage.links:
+            raise FormatError(f"{source._name} is no delta, and only hpt can be stored over a base")
+        if skip_damaged:
+            _drop_damaged(source, options.get("threads"), options.get("progress", False))
         root = dequantized(source) if dequantize else source._root
         root = root if subtree is None else subtree_of(root, subtree)
         root = unwrapped(root) if unwrap else root

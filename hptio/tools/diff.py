@@ -132,6 +132,7 @@ def diff(
     rtol: float = 0.0,
     threads: int | None = None,
     progress: bool = False,
+    base: Src | None = None,
     storage_options: StorageOptions = None,
 ) -> Difference:
     """Compare checkpoints of any two formats, a few chunks at a time. True if they differ.
@@ -142,8 +143,8 @@ def diff(
     if not (atol >= 0 and rtol >= 0):
         raise ValueError(f"atol and rtol must be at least 0, not {atol} and {rtol}")
     with (
-        open_checkpoint(a, storage_options=storage_options) as first,
-        open_checkpoint(b, storage_options=storage_options) as second,
+        open_checkpoint(a, base=base, storage_options=storage_options) as first,
+        open_checkpoint(b, base=base, storage_options=storage_options) as second,
         Workers(threads, "Comparing" if progress else None) as workers,
     ):
         left, right = _named(first), _named(second)

@@ -59,6 +59,7 @@ def summarise(
         "dtypes": dtypes,
         "nbytes": sum(tensor.nbytes for tensor in first_names),
         "stored_bytes": checkpoint._stored_bytes,
+        "base": next((link.location or link.name for link in checkpoint._lineage.links), None),
         "metadata": checkpoint.metadata,
         "tensors": [row for _, row in rows],
     }

@@ -12,7 +12,7 @@ from hptio.compress import Compress
 from hptio.formats.content import Content, checked_metadata
 from hptio.formats.destination import Destination
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import StorageOptions
+from hptio.storage.folder import Src, StorageOptions
 from hptio.storage.sink import Dest
 from hptio.tools.companions import companions_of
 from hptio.tools.patterns import ByGlob, CompressionRules
@@ -62,6 +62,7 @@ class Output:
     def __init__(
         self,
         dest: Dest,
+        base: Src | None = None,
         *,
         format: str | None = None,
         compress: ByGlob[Compress | str] = None,
@@ -79,7 +80,9 @@ class Output:
         self._started = time.perf_counter()
         self._force, self._dry_run = force, dry_run
         self._threads, self._progress = threads, progress
-        self._destination = Destination(dest, format, max_shard_size, durable, storage_options)
+        self._destination = Destination(
+            dest, format, max_shard_size, durable, storage_options, base
+        )
         self._rules = CompressionRules(self._destination.format, compress, level, endian)
         self._metadata = checked_metadata(metadata)
         self._refuse_existing()
@@ -97,6 +100,7 @@ class Output:
             self._rules.settings(root),
             source._safetensors_header,
         )
+        self._destination.spare(source._lineage.base_files)
         companions = companions_of(source, self._destination.folder)
         copied = [name for _, name in companions]
         self._refuse_existing(copied)

@@ -65,8 +65,8 @@ def start(
     obj: Any, dest: Dest, options: SaveOptions, afterwards: Callable[[], None] = lambda: None
 ) -> Future[None]:
     """`afterwards` runs in the background too, if the save succeeds."""
-    dest = anchored(dest)
-    snapshot = _Snapshot(prepare(obj, dest, **options))
+    dest, base = anchored(dest), anchored(options.get("base"))
+    snapshot = _Snapshot(prepare(obj, dest, **(options | {"base": base})))
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
 
@@ -88,7 +88,7 @@ def start(
     # The interpreter waits for such a thread, unless it is already past that point in its exit.
     thread = threading.Thread(target=run, name="hptio-save", daemon=False)
     _unfinished.add(future)
-    turn = Turn(dest)
+    turn = Turn(dest, base)
     if threading.main_thread().is_alive():
         with suppress(RuntimeError):  # There is no thread to be had.
             thread.start()

@@ -209,6 +209,7 @@ def load_into(
     *,
     strict: bool = True,
     device: Any = "cpu",
+    base: Src | None = None,
     verify: bool = True,
     threads: int | None = None,
     progress: bool = False,
@@ -227,7 +228,7 @@ def load_into(
     with (
         open_source(src, verify)
         if isinstance(src, Mapping)
-        else open_checkpoint(src, verify=verify, storage_options=storage_options)
+        else open_checkpoint(src, base=base, verify=verify, storage_options=storage_options)
     ) as checkpoint:
         plan = _Plan(targets, checkpoint, strict, threads)
         if plan.problems:

@@ -5,14 +5,16 @@ from typing import Any
 import numpy as np
 
 from hptio.checkpoint import Checkpoint
+from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.stored import check_shape
-from hptio.compress.codecs import NONE, ChunkCodec, Codec
+from hptio.compress.codecs import DELTA, NONE, UNCHANGED, ChunkCodec, Codec
 from hptio.compress.settings import LEVELS, Settings
 from hptio.formats.bounds import check_tree
 from hptio.formats.content import checked_metadata
 from hptio.formats.damage import parsing
 from hptio.formats.hpt import container, nodes
+from hptio.formats.hpt.delta import Delta
 from hptio.formats.hpt.index import Index
 from hptio.formats.hpt.nodes import UnknownIdError, expect, known
 from hptio.formats.hpt.tensor import Chunks, HptTensor, Layout
@@ -57,6 +59,7 @@ def read(source: Source, verify: bool) -> Checkpoint:
         stored_bytes=source.size,
         checksums=True,
         safetensors_header=header or None,
+        lineage=Lineage(links=[chunks.delta.link] if chunks.delta else []),
         close=source.close,
     )
 
@@ -97,13 +100,23 @@ def _read_tables(
     codecs, sizes, crcs = _columns(chunk_table, codec="u1", size="<u4", crc="<u4")
     for codec in set(chunk_table["codec"]):
         known(codec, list(Codec), "codec")
-    firsts, offsets = _place_chunks(
+    firsts, owners, offsets = _place_chunks(
         nbytes, starts.clip(0, data_end), codecs, sizes, chunk_bytes, data_end
     )
 
+    delta = None
+    if len(over_base := np.flatnonzero((codecs == DELTA) | (codecs == UNCHANGED))):
+        delta = Delta(index["base"], source.name, owners.tolist(), over_base.tolist())
+
     checksums = crcs.tolist() if verify else [None] * len(crcs)
     chunks = Chunks(
-        source, chunk_bytes, chunk_table["codec"], offsets.tolist(), sizes.tolist(), checksums
+        source,
+        chunk_bytes,
+        chunk_table["codec"],
+        offsets.tolist(),
+        sizes.tolist(),
+        checksums,
+        delta,
     )
     return chunks, [
         HptTensor(chunks, layouts[number], first)
@@ -113,8 +126,8 @@ def _read_tables(
 
 def _place_chunks(
     nbytes: Array, starts: Array, codecs: Array, sizes: Array, chunk_bytes: int, data_end: int
-) -> tuple[Array, Array]:
-    """Each tensor's first chunk and each chunk's offset, if they lie in order within the data."""
+) -> tuple[Array, Array, Array]:
+    """Each tensor's first chunk, and each chunk's tensor and offset, if all lie in order."""
     counts = -(-nbytes // chunk_bytes)
     if counts.sum() != len(sizes):
         raise ValueError(f"the tensors need {counts.sum()} chunks, not {len(sizes)}")
@@ -127,9 +140,13 @@ def _place_chunks(
     place = np.arange(len(sizes)) - firsts[owner]
     raw_sizes = np.minimum(chunk_bytes, nbytes[owner] - place * chunk_bytes)
     if np.any(
-        np.where(codecs == NONE, sizes != raw_sizes, (sizes == 0) | (sizes > _MOST_STORED_BYTES))
+        np.where(
+            codecs == NONE,
+            sizes != raw_sizes,
+            ((sizes == 0) != (codecs == UNCHANGED)) | (sizes > _MOST_STORED_BYTES),
+        )
     ):
         raise ValueError("a chunk has an impossible size")
     if np.any((codecs == NONE) & (place == 0) & (offsets % container.ALIGNMENT != 0)):
         raise ValueError("an uncompressed tensor is not aligned")
-    return firsts, offsets
+    return firsts, owner, offsets

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from hptio import _core
 from hptio.checkpoint import StoredTensor, TensorMeta
-from hptio.checkpoint.tree import Node, dotted, leaves
-from hptio.compress.codecs import NONE, WEIGHTS, ChunkCodec, DecodeError
+from hptio.checkpoint.tree import Node, names_of
+from hptio.compress.codecs import DELTA, NONE, UNCHANGED, WEIGHTS, ChunkCodec, DecodeError
 from hptio.errors import CorruptError
+from hptio.formats.hpt.delta import Delta
 from hptio.runtime.scratch import Scratch
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
@@ -19,8 +20,11 @@ from hptio.tensor.frameworks import Framework
 
 _MOST_GAP = 4096
 
-# For the core: offset, stored size, checksum, whether to decode as weights, and where to.
-_Request: TypeAlias = tuple[int, int, int | None, bool, memoryview]
+# For the core: offset, stored size, checksum, how to decode, and where to.
+_Request: TypeAlias = tuple[int, int, int | None, int, memoryview]
+_AS_STORED = 0
+# The codecs whose chunks the core gives decoded, and how it is asked to.
+_DECODINGS = {WEIGHTS: 1, DELTA: 2, UNCHANGED: _AS_STORED}
 
 
 class Layout(NamedTuple):
@@ -44,16 +48,13 @@ class Chunks:
     size: list[int]
     #: None where checksums are not to be verified.
     crc: Sequence[int | None]
+    delta: Delta | None
     #: For naming a damaged tensor.
     root: Node = None
 
     @cached_property
     def names(self) -> dict[StoredTensor, list[str]]:
-        names: dict[StoredTensor, list[str]] = {}
-        for path, leaf in leaves(self.root):
-            if isinstance(leaf, StoredTensor):
-                names.setdefault(leaf, []).append(dotted(path))
-        return names
+        return names_of(self.root)
 
     def fetch(self, requests: list[_Request], scratch: Scratch) -> tuple[int, str] | None:
         """Returns the first damaged request and what is wrong with it."""
@@ -91,7 +92,7 @@ class _Unfinished(NamedTuple):
         tensor, number, raw, raw_size, skip, out = self
         codec = tensor._chunks.codec[number]
         with scratch.borrowed():
-            if codec != WEIGHTS:
+            if codec not in _DECODINGS:
                 raw = out if len(out) == raw_size else scratch.take(raw_size)
                 try:
                     tensor._codec.decode(codec, self.fetched, raw)
@@ -124,7 +125,12 @@ class HptTensor(StoredTensor):
     def extents(self, start: int, size: int) -> Iterable[Extent]:
         chunks, step = self._chunks, self.granule
         for number in self._numbers[start // step : -(-(start + size) // step)]:
-            yield from chunks.source.extents(chunks.offset[number], chunks.size[number])
+            if chunks.codec[number] in (DELTA, UNCHANGED) and chunks.delta:
+                at = (number - self._first) * step
+                counterpart = chunks.delta.counterpart(self, number)
+                yield from counterpart.extents(at, min(step, self.nbytes - at))
+            if chunks.size[number]:
+                yield from chunks.source.extents(chunks.offset[number], chunks.size[number])
 
     def mapped(self) -> memoryview | None:
         chunks = self._chunks
@@ -142,7 +148,7 @@ class HptTensor(StoredTensor):
                     chunks.offset[n],
                     chunks.size[n],
                     chunks.crc[n],
-                    False,
+                    _AS_STORED,
                     view[at : at + self.granule],
                 )
                 for n, at in zip(self._numbers, range(0, self.nbytes, self.granule), strict=True)
@@ -174,7 +180,7 @@ def _read(pieces: list[tuple[HptTensor, int, memoryview]], scratch: Scratch) -> 
     chunks = pieces[0][0]._chunks
     step = chunks.raw_bytes
     requests: list[_Request] = []
-    owners, unfinished = [], []
+    owners, unfinished, over_base = [], [], []
     for tensor, start, rest in pieces:
         number, skip = tensor._first + start // step, start % step
         ahead = tensor.nbytes - start + skip
@@ -182,24 +188,21 @@ def _read(pieces: list[tuple[HptTensor, int, memoryview]], scratch: Scratch) -> 
             codec, raw_size = chunks.codec[number], step if ahead > step else ahead
             is_last = len(rest) <= raw_size - skip
             target = out = rest if is_last else rest[: raw_size - skip]
-            if len(out) < raw_size or not (
-                codec == WEIGHTS or (codec == NONE and not tensor._codec.swaps)
-            ):
-                target = scratch.take(raw_size if codec == WEIGHTS else chunks.size[number])
+            decoded = codec in _DECODINGS
+            if len(out) < raw_size or not (decoded or (codec == NONE and not tensor._codec.swaps)):
+                target = scratch.take(raw_size if decoded else chunks.size[number])
                 unfinished.append(_Unfinished(tensor, number, target, raw_size, skip, out))
-            requests.append(
-                (
-                    chunks.offset[number],
-                    chunks.size[number],
-                    chunks.crc[number],
-                    codec == WEIGHTS,
-                    target,
-                )
-            )
-            owners.append(tensor)
+            if codec in (DELTA, UNCHANGED):
+                over_base.append((tensor, number, (number - tensor._first) * step, target))
+            if codec != UNCHANGED:
+                place = chunks.offset[number], chunks.size[number], chunks.crc[number]
+                requests.append((*place, _DECODINGS.get(codec, _AS_STORED), target))
+                owners.append(tensor)
             if is_last:
                 break
             number, skip, ahead, rest = number + 1, 0, ahead - step, rest[len(out) :]
+    if chunks.delta:
+        chunks.delta.fill(over_base, scratch)
     if damage := chunks.fetch(requests, scratch):
         raise owners[damage[0]]._damaged(requests[damage[0]][0], damage[1])
     for chunk in unfinished:

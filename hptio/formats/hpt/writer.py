@@ -1,17 +1,19 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from hptio import _core
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.ranges import MIB, batches
+from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.ranges import MIB, batches, foresee
 from hptio.checkpoint.stored import check_shape
-from hptio.checkpoint.tree import Node, tensors_of
-from hptio.compress.codecs import NONE, ChunkCodec
+from hptio.checkpoint.tree import Node, names_of, tensors_of
+from hptio.compress.codecs import DELTA, NONE, UNCHANGED, ChunkCodec
 from hptio.compress.settings import Settings
 from hptio.formats.content import Content
 from hptio.formats.hpt import container, nodes
+from hptio.formats.hpt.delta import DeltaColumns
 from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.scratch import Scratch
@@ -24,6 +26,8 @@ from hptio.tensor.frameworks import Framework
 CHUNK_BYTES = MIB
 
 _Batch = list[tuple[StoredTensor, int, int]]
+# Its codec, its bytes, their checksum, and that of the base.
+_Chunk = tuple[int, bytes | memoryview, int, int]
 
 
 @dataclass
@@ -38,40 +42,52 @@ class _Columns:
 class HptWriter:
     """Writes tensors as they come, and the index at the end. It keeps no tensor."""
 
-    def __init__(self, sink: Sink, workers: Workers) -> None:
+    def __init__(self, sink: Sink, workers: Workers, base: BaseLink | None = None) -> None:
         self._sink, self._workers = sink, workers
         self._columns = _Columns()
+        self._delta = base and DeltaColumns(base)
         self._layouts: dict[tuple[DType, Shape, Framework | None, Settings], int] = {}
         self._codecs: list[ChunkCodec] = []
         sink.write(container.preamble())
 
-    def add(self, tensors: Iterable[tuple[StoredTensor, Settings]]) -> dict[StoredTensor, int]:
-        """Write distinct tensors, and return their numbers in the file."""
-        columns = self._columns
-        numbers = {}
+    def add(
+        self,
+        tensors: Iterable[tuple[StoredTensor, Settings]],
+        names: Mapping[StoredTensor, list[str]],
+    ) -> dict[StoredTensor, int]:
+        """Write distinct tensors, and return their numbers. Only a delta needs their `names`."""
+        columns, delta = self._columns, self._delta
+        numbers, counterparts = {}, {}
         for tensor, settings in tensors:
             numbers[tensor] = len(columns.layout)
             columns.layout.append(self._layout_number(tensor, settings))
             columns.offset.append(0)
+            if delta and (counterpart := delta.match(tensor, names[tensor])):
+                counterparts[tensor] = counterpart
         limits.TENSORS.check(len(columns.layout), "the checkpoint")
         self._workers.expect(sum(tensor.nbytes for tensor in numbers))
+        foresee((each, 0, each.nbytes) for each in counterparts.values() if each.nbytes)
 
-        def encode(
-            batch: _Batch, scratch: Scratch
-        ) -> tuple[_Batch, list[tuple[int, bytes | memoryview, int]]]:
+        def encode(batch: _Batch, scratch: Scratch) -> tuple[_Batch, list[_Chunk]]:
             chunks = []
             for tensor, start, size in batch:
                 chunk_codec = self._codecs[columns.layout[numbers[tensor]]]
-                codec, stored = chunk_codec.encode(
-                    tensor.view(start, size, scratch), start, scratch
-                )
-                chunks.append((codec, stored, _core.crc32c(stored)))
+                raw, base_crc = tensor.view(start, size, scratch), 0
+                if tensor in counterparts:
+                    base = counterparts[tensor].view(start, size, scratch)
+                    codec, stored = chunk_codec.encode_over(base, raw, start, scratch)
+                    base_crc = _core.crc32c(base) if codec in (DELTA, UNCHANGED) else 0
+                else:
+                    codec, stored = chunk_codec.encode(raw, start, scratch)
+                chunks.append((codec, stored, _core.crc32c(stored), base_crc))
             return batch, chunks
 
         for batch, chunks in self._workers.stream(encode, batches(numbers, CHUNK_BYTES)):
             parts: list[bytes | memoryview] = []
             position = self._sink.position
-            for (tensor, start, _), (codec, stored, crc) in zip(batch, chunks, strict=True):
+            for (tensor, start, _), (codec, stored, crc, base_crc) in zip(
+                batch, chunks, strict=True
+            ):
                 if start == 0:
                     if codec == NONE and (padding := -position % container.ALIGNMENT):
                         parts.append(bytes(padding))
@@ -82,6 +98,8 @@ class HptWriter:
                 columns.codec.append(codec)
                 columns.size.append(len(stored))
                 columns.crc.append(crc)
+                if delta:
+                    delta.crc.append(base_crc)
             self._sink.write_all(parts)
             self._workers.advance(sum(size for _, _, size in batch))
         return numbers
@@ -122,6 +140,8 @@ class HptWriter:
             },
             "tree": packed_tree,
         }
+        if self._delta and (DELTA in columns.codec or UNCHANGED in columns.codec):
+            fields["base"] = self._delta.packed()
         if safetensors_header is not None:
             fields["safetensors_header"] = safetensors_header
         index = nodes.dumps(fields)
@@ -130,10 +150,11 @@ class HptWriter:
 
 
 def write(content: Content, sink: Sink, workers: Workers) -> None:
-    writer = HptWriter(sink, workers)
+    writer = HptWriter(sink, workers, content.base)
     settings, default = content.settings, content.default
     numbers = writer.add(
-        (tensor, settings.get(tensor, default)) for tensor in tensors_of(content.root)
+        ((tensor, settings.get(tensor, default)) for tensor in tensors_of(content.root)),
+        names_of(content.root) if content.base else {},
     )
     with collector_paused():
         writer.finish(

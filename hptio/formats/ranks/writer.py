@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, closing, suppress
 
 from hptio.errors import FormatError, warn
 from hptio.formats.content import Content
-from hptio.formats.opening import weights_in
+from hptio.formats.folders import weights_in
 from hptio.formats.ranks.manifest import MANIFEST, RANK_FILE, Manifest, rank_file, trailer_of
 from hptio.formats.ranks.reader import open_rank_file
 from hptio.formats.registry import HPT

@@ -1,0 +1,29 @@
+"""Which files a checkpoint is made of, and which base it needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from hptio.checkpoint.stored import StoredTensor
+from hptio.storage.source import Source
+
+
+@dataclass(eq=False)
+class BaseLink:
+    """What a delta's file says about its base, and then what was found."""
+
+    #: Relative to the file's folder.
+    location: str | None
+    name: str
+    #: None until the base is open. Only reading a tensor needs it.
+    tensors: Mapping[Any, StoredTensor] | None = None
+    #: Why it is not open.
+    trouble: str = "it was not looked for"
+
+
+@dataclass
+class Lineage:
+    files: list[Source] = field(default_factory=list)
+    links: list[BaseLink] = field(default_factory=list)
+    #: Those of its bases, and of theirs.
+    base_files: list[Source] = field(default_factory=list)

@@ -1,0 +1,105 @@
+"""The `base` entry of the index: which tensors and chunks lean on another checkpoint."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hptio import _core
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.ranges import read_pieces
+from hptio.checkpoint.tree import Node, names_of
+from hptio.errors import BaseMismatchError, warn
+from hptio.formats.hpt.nodes import expect
+from hptio.runtime.scratch import Scratch
+
+
+def _fits(tensor: StoredTensor, other: StoredTensor | None) -> bool:
+    return other is not None and (other.dtype, other.shape) == (tensor.dtype, tensor.shape)
+
+
+@dataclass
+class DeltaColumns:
+    """What a writer gathers for the entry."""
+
+    link: BaseLink
+    names: list[str | None] = field(default_factory=list)
+    crc: list[int] = field(default_factory=list)
+
+    def match(self, tensor: StoredTensor, names: Iterable[str]) -> StoredTensor | None:
+        """The next tensor's counterpart. A base may hold tied tensors under one of their names."""
+        base = self.link.tensors or {}
+        name = next((name for name in names if _fits(tensor, base.get(name))), None)
+        self.names.append(name)
+        return None if name is None else base[name]
+
+    def packed(self) -> dict[str, Any]:
+        return {
+            "location": self.link.location,
+            "name": self.link.name,
+            "tensors": self.names,
+            "crc": np.array(self.crc, "<u4").tobytes(),
+        }
+
+
+def check_matches(root: Node, base: BaseLink | None) -> None:
+    if base and (names := names_of(root)):
+        columns = DeltaColumns(base)
+        if not any(columns.match(tensor, each) for tensor, each in names.items()):
+            warn(f"no tensor has the name, dtype and shape of one in {base.name}, so all are whole")
+
+
+class Delta:
+    """The entry of an open file. Chunks go by their number in the file."""
+
+    def __init__(self, fields: Any, where: str, owners: Sequence[int], needed: Iterable[int]):
+        """`owners` has the tensor of each chunk, and `needed` the chunks that lean on the base."""
+        location = expect(fields, dict)["location"]
+        self.link = BaseLink(
+            None if location is None else expect(location, str), expect(fields["name"], str)
+        )
+        names = expect(fields["tensors"], tuple)
+        self._names = {number: expect(names[owners[number]], str) for number in needed}
+        self._crc = np.frombuffer(expect(fields["crc"], bytes), "<u4").tolist()
+        if len(self._crc) != len(owners):
+            raise ValueError("the base has checksums for another number of chunks")
+        self._where = where
+
+    def counterpart(self, tensor: StoredTensor, number: int) -> StoredTensor:
+        link, name = self.link, self._names[number]
+        if link.tensors is None:
+            raise BaseMismatchError(
+                f"{self._where} is a delta over {link.name!r:.200}, but {link.trouble}. Name the "
+                "base with base= or --base (in a conversion to .hpt, --source-base)"
+            )
+        found = link.tensors.get(name)
+        if found is None or not _fits(tensor, found):
+            what = "none" if found is None else f"{found.dtype} of shape {found.shape}"
+            raise self._mismatch(name, f"{tensor.dtype} of shape {tensor.shape}, found {what}")
+        return found
+
+    def fill(
+        self, chunks: Sequence[tuple[StoredTensor, int, int, memoryview]], scratch: Scratch
+    ) -> None:
+        """Read and check the base's bytes for whole chunks (tensor, number, start, out)."""
+        read_pieces(
+            [
+                (self.counterpart(tensor, number), start, out)
+                for tensor, number, start, out in chunks
+            ],
+            scratch,
+        )
+        for _, number, start, out in chunks:
+            if _core.crc32c(out) != self._crc[number]:
+                raise self._mismatch(
+                    self._names[number], f"other values in the {len(out):,} bytes from {start:,}"
+                )
+
+    def _mismatch(self, name: str, expected: str) -> BaseMismatchError:
+        return BaseMismatchError(
+            f"{self._where} has the wrong base, or one that has changed: in {name!r:.200} it "
+            f"expected {expected}. It was saved over {self.link.name!r:.200}; name that with base= "
+            "or --base"
+        )
