@@ -1,7 +1,6 @@
 """`Writer`: from tensors to a published checkpoint, one at a time."""
 
 import io
-import tempfile
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -18,6 +17,7 @@ from hptio.formats.destination import Destination
 from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
+from hptio.storage import litter
 from hptio.storage.folder import Src, StorageOptions
 from hptio.storage.sink import Dest, Sink
 from hptio.storage.source import FileSource
@@ -73,9 +73,7 @@ class Writer:
                 Workers(self._threads, "Saving" if self._progress else None)
             )
             if self._spools:
-                self._spool = stack.enter_context(
-                    tempfile.TemporaryFile(buffering=0, dir=self._destination.spool_folder())
-                )
+                self._spool = stack.enter_context(litter.spool(self._destination.spool_folder()))
                 sink = Sink(self._spool)
             self._file = HptWriter(sink, self._workers, None if self._spools else base)
             self._stack = stack.pop_all()

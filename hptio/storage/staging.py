@@ -129,9 +129,9 @@ def _keep_modes(new: str, folder: str) -> None:
             shutil.copymode(old, os.path.join(new, name))
 
 
-def _make_folders(path: str, durable: bool) -> None:
+def make_folders(path: str, durable: bool) -> None:
     if not os.path.isdir(path):
-        _make_folders(os.path.dirname(path), durable)
+        make_folders(os.path.dirname(path), durable)
         os.makedirs(path, exist_ok=True)
         if durable:
             sync_folder(os.path.dirname(path))
@@ -190,7 +190,7 @@ def publish_folder(
     """
     folder = _real_place(path)
     parent, name = os.path.split(folder)
-    _make_folders(parent, durable)
+    make_folders(parent, durable)
     litter.sweep(parent)
     litter.sweep(folder)
     is_fixed = os.path.ismount(folder) or not os.access(parent, os.W_OK)

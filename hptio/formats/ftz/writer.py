@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +18,7 @@ from hptio.formats.flat import check_dtypes, is_flat, report_metadata
 from hptio.formats.ftz import records
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
+from hptio.storage import litter
 from hptio.storage.sink import Sink
 
 _DTYPE_NAMES = {dtype: name for name, dtype in records.DTYPES.items()}
@@ -154,7 +154,7 @@ def write(content: Content, sink: Sink, workers: Workers) -> None:
         _write_chunks(entries, sink, workers)
     else:
         # The file starts with the length of its data, so compressed chunks wait in a spool.
-        with tempfile.TemporaryFile(buffering=0, dir=sink.folder) as spool:
+        with litter.spool(sink.folder) as spool:
             _write_chunks(entries, Sink(spool), workers)
             sink.write(_preamble(spool.tell()))
             spool.seek(0)
