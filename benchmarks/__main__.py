@@ -1,13 +1,26 @@
 import argparse
-import tempfile
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatch
-from pathlib import Path
 
 import torch
 
-from benchmarks import core, sizes, speed
+from benchmarks import (
+    chart,
+    conditions,
+    core,
+    deltas,
+    memory,
+    page,
+    scale,
+    sizes,
+    speed,
+    startup,
+    training,
+)
 from benchmarks.contenders import CONTENDERS
-from benchmarks.method import THREADS
+from benchmarks.method import SETTINGS, THREADS
 
 SMOLLM, DISTILBERT = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilbert-base-uncased"
 SIZE_MODELS = [
@@ -18,27 +31,77 @@ SIZE_MODELS = [
     "google-t5/t5-small",
     "openai-community/gpt2",
     DISTILBERT,
+    "google/flan-t5-small",
+    "facebook/dinov2-small",
+    "microsoft/resnet-50",
 ]
-SUITES = ["speed", "sizes", "core"]
+
+Options = argparse.Namespace
+
+
+def _speed(options: Options) -> Iterator[str]:
+    names = [name for name in CONTENDERS if any(fnmatch(name, glob) for glob in options.only)]
+    for model in options.model or [SMOLLM, DISTILBERT]:
+        results = speed.measure(model, names)
+        yield speed.tabulate(model, results)
+        if options.write and model == SMOLLM:
+            caption = f"SmolLM2-135M in bfloat16, {THREADS} threads, on tmpfs, into owned memory"
+            page.CHART.write_text(chart.draw(caption, results))
+
+
+def _first(options: Options, default: str = SMOLLM) -> str:
+    return (options.model or [default])[0]
+
+
+SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
+    "speed": _speed,
+    "heap": lambda o: conditions.report_heap(_first(o)),
+    "disk": lambda o: conditions.report_disk(_first(o)),
+    "deltas": lambda o: deltas.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
+    "memory": lambda o: memory.report(_first(o)),
+    "growth": lambda o: scale.report_growth(_first(o), 3e8 if o.quick else 3e9),
+    "many": lambda o: scale.report_many(100_000),
+    "startup": lambda o: startup.report(),
+    "training": lambda o: training.report(_first(o)),
+    "core": lambda o: core.report(_first(o, DISTILBERT)),
+    # Last, since it imports transformers, which slows every later garbage collection.
+    "sizes": lambda o: sizes.report(o.model or SIZE_MODELS, adam=not o.model),
+}
+
+
+def _parse() -> Options:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    add = parser.add_argument
+    add("--suite", nargs="+", choices=SUITES, default=list(SUITES))
+    add("--model", nargs="+", help="Hub names or safetensors files; for deltas, base and result")
+    add("--only", nargs="+", default=["*"], help="globs for the speed contenders")
+    add("--quick", action="store_true", help="one call each: a check, and no measurement")
+    add("--write", action="store_true", help="put the tables and the chart into docs/")
+    add("--tmpfs", default=SETTINGS.tmpfs, help="a folder in memory")
+    add("--disk", default=SETTINGS.disk, help="a folder on a disk")
+    options = parser.parse_args()
+    if options.write and (options.model or options.quick or options.only != ["*"]):
+        parser.error("--write takes the usual models, contenders and method")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("--suite", nargs="+", choices=SUITES, default=SUITES)
-    parser.add_argument("--model", nargs="+", help="Hub names or safetensors files")
-    parser.add_argument("--only", nargs="+", default=["*"], help="globs for the speed contenders")
-    parser.add_argument("--tmpfs", default="/dev/shm", help="where the files go")
-    options = parser.parse_args()
+    options = _parse()
+    SETTINGS.tmpfs, SETTINGS.disk = options.tmpfs, options.disk
+    if options.quick:
+        SETTINGS.rounds = SETTINGS.calls = SETTINGS.counted = 1
     torch.set_num_threads(THREADS)
-    if "speed" in options.suite:
-        names = [name for name in CONTENDERS if any(fnmatch(name, glob) for glob in options.only)]
-        for model in options.model or [SMOLLM, DISTILBERT]:
-            with tempfile.TemporaryDirectory(dir=options.tmpfs) as folder:
-                speed.report(model, speed.measure(model, Path(folder), names))
-    if "sizes" in options.suite:
-        sizes.report(options.model or SIZE_MODELS, options.tmpfs)
-    if "core" in options.suite:
-        core.report((options.model or [DISTILBERT])[0])
+
+    def show(part: str, text: str) -> None:
+        print(text, end="\n\n", flush=True)
+        if options.write:
+            page.PAGE.write_text(page.replaced(page.PAGE.read_text(), part, text))
+
+    show("machine", page.machine())
+    for name in options.suite:
+        started = time.perf_counter()
+        show(name, "\n\n".join(SUITES[name](options)))
+        print(f"{name} took {time.perf_counter() - started:.0f} s\n", file=sys.stderr)
 
 
 main()

@@ -14,9 +14,10 @@ import torch
 import zstandard
 
 import hptio
-from benchmarks.method import THREADS
+from benchmarks.method import THREADS, Trial
 
 Tensors = dict[str, torch.Tensor]
+LEVEL_9 = hptio.Compress(level=9)
 
 
 def as_bytes(tensor: torch.Tensor) -> np.ndarray:
@@ -58,6 +59,14 @@ class Contender:
     before_save: Callable[[], object]
     #: False where the saving is another contender's.
     times_save: bool = True
+    #: None where it works in memory.
+    path: Path | None = None
+
+    def saving(self) -> Trial:
+        return Trial(self.save, self.before_save)
+
+    def loading(self) -> Trial:
+        return Trial(self.load, check=self.is_right)
 
 
 def load_cloned(path: Path) -> Tensors:
@@ -73,6 +82,7 @@ def _on_file(
         weights.match,
         lambda: path.stat().st_size,
         partial(path.unlink, missing_ok=True),
+        path=path,
         **more,
     )
 
@@ -93,9 +103,9 @@ def _in_memory(weights: Weights, compress: Callable, decompress: Callable) -> Co
     )
 
 
-def _hptio(weights: Weights, path: Path, compress: object = None) -> Contender:
-    # No peer syncs what it writes.
-    save = partial(hptio.save, compress=compress, threads=THREADS, durable=False)
+def with_hptio(weights: Weights, path: Path, durable: bool = False, **options: object) -> Contender:
+    """Not durable by default, since no peer syncs what it writes."""
+    save = partial(hptio.save, threads=THREADS, durable=durable, **options)
     return _on_file(weights, path, save, partial(hptio.load, threads=THREADS))
 
 
@@ -173,9 +183,9 @@ def _pread_limit(weights: Weights, path: Path) -> Contender:
 
 
 CONTENDERS: dict[str, Callable[[Weights, Path], Contender]] = {
-    "hptio": _hptio,
-    "hptio, level 9": partial(_hptio, compress=hptio.Compress(level=9)),
-    "hptio, uncompressed": partial(_hptio, compress="none"),
+    "hptio": with_hptio,
+    "hptio, level 9": partial(with_hptio, compress=LEVEL_9),
+    "hptio, uncompressed": partial(with_hptio, compress="none"),
     "hptio, reading safetensors": partial(
         _on_safetensors, partial(hptio.load, framework="torch", threads=THREADS)
     ),

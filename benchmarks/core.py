@@ -1,11 +1,13 @@
 """Casts and fused arithmetic, with the result allocated in each call."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
 import hptio
 from benchmarks.contenders import Weights
-from benchmarks.method import THREADS, Trial, median_seconds, model_file, print_table
+from benchmarks.method import THREADS, Trial, median_seconds, model_file, table
 from hptio import DType, Tensor
 
 ELEMENTS = 32_000_000
@@ -26,7 +28,8 @@ def _row(name: str, ours: Trial, peers: dict[str, Trial]) -> list[str]:
 
 def _cast_row(values: torch.Tensor, dtype: DType, saturate: bool = False) -> list[str]:
     cast = hptio.fuse(lambda x: x.astype(dtype, saturate=saturate), threads=THREADS)
-    expected = values.numpy().astype(dtype.numpy).tobytes()
+    most = torch.finfo(dtype.torch).max if saturate else torch.inf
+    expected = values.clamp(-most, most).numpy().astype(dtype.numpy).tobytes()
     peers = {"torch": Trial(lambda: values.to(dtype.torch))}
     if dtype.bits == 8:
         peers["ml_dtypes"] = Trial(lambda: values.numpy().astype(dtype.numpy))
@@ -34,7 +37,7 @@ def _cast_row(values: torch.Tensor, dtype: DType, saturate: bool = False) -> lis
     return _row(f"float32 to {dtype}{', saturating' * saturate}", ours, peers)
 
 
-def report(model: str) -> None:
+def report(model: str) -> Iterator[str]:
     first, last = _real_values(model)
     rows = [
         _cast_row(first, dtype) for dtype in (DType.bfloat16, DType.float16, DType.float8_e4m3fn)
@@ -55,4 +58,4 @@ def report(model: str) -> None:
             {"torch.lerp": Trial(lambda: torch.lerp(a, b, 0.3))},
         )
     )
-    print_table(f"{len(first):,} values of {model}", ["", "ms", "Speed"], rows)
+    yield table(f"{len(first):,} values of {model}", ["", "ms", "Speed"], rows)

@@ -1,15 +1,33 @@
-"""How everything is timed. docs/performance.md gives the reasons."""
+"""How everything is measured. docs/performance.md gives the reasons."""
 
 import ctypes
 import gc
+import multiprocessing
+import re
 import statistics
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 THREADS = 2
-ROUNDS, CALLS, COUNTED = 3, 5, 3
+
+
+@dataclass
+class Settings:
+    rounds: int = 3
+    #: The calls of a turn, and how many of the last of them count.
+    calls: int = 5
+    counted: int = 3
+    tmpfs: str = "/dev/shm"
+    disk: str = "/var/tmp"
+
+
+SETTINGS = Settings()
 
 
 @dataclass
@@ -21,27 +39,59 @@ class Trial:
     check: Callable[[object], bool] | None = None
 
 
+def insist(is_right: bool, name: str) -> None:
+    if not is_right:
+        raise SystemExit(f"{name} gave a wrong result")
+
+
 def trim_heap() -> None:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def median_seconds(trials: dict[str, Trial], *, fresh_heap: bool = True) -> dict[str, float]:
+def median_seconds(
+    trials: dict[str, Trial], *, fresh_heap: bool = True, brief: bool = False
+) -> dict[str, float]:
+    """`brief` is for calls that take about a second: a turn is two, and the second counts."""
+    calls, counted = (min(2, SETTINGS.calls), 1) if brief else (SETTINGS.calls, SETTINGS.counted)
     times: dict[str, list[float]] = {name: [] for name in trials}
-    for _ in range(ROUNDS):
+    for _ in range(SETTINGS.rounds):
         for name, trial in trials.items():
-            for call in range(CALLS):
+            for call in range(calls):
                 result = None
                 trial.prepare()
                 if fresh_heap:
                     trim_heap()
                 started = time.perf_counter()
                 result = trial.call()
-                if call >= CALLS - COUNTED:
+                if call >= calls - counted:
                     times[name].append(time.perf_counter() - started)
-            if trial.check and not trial.check(result):
-                raise SystemExit(f"{name} gave a wrong result")
+            insist(not trial.check or trial.check(result), name)
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def _peak_mebibytes() -> float:
+    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def extra_peak_mebibytes(call: Callable[[], object]) -> tuple[float, Any]:
+    """With the call's result."""
+    trim_heap()
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from the present size.
+    before = _peak_mebibytes()
+    result = call()
+    return _peak_mebibytes() - before, result
+
+
+def in_new_process(function: Callable[..., Any], *args: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+@contextmanager
+def scratch_folder(*, on_disk: bool = False) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=SETTINGS.disk if on_disk else SETTINGS.tmpfs) as folder:
+        yield Path(folder)
 
 
 def model_file(model: str) -> Path:
@@ -51,7 +101,6 @@ def model_file(model: str) -> Path:
     return Path(model if Path(model).is_file() else hf_hub_download(model, "model.safetensors"))
 
 
-def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
-    print(f"\n### {title}\n")
-    for row in (header, ["---"] + ["--:"] * (len(header) - 1), *rows):
-        print(f"| {' | '.join(row)} |", flush=True)
+def table(title: str, header: list[str], rows: list[list[str]]) -> str:
+    lines = (header, ["---"] + ["--:"] * (len(header) - 1), *rows)
+    return f"### {title}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,10 +1,9 @@
 """Size, save speed and load speed of one model."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-from benchmarks.contenders import Weights, enter
-from benchmarks.method import Trial, median_seconds, model_file, print_table
+from benchmarks.contenders import Contender, Weights, enter
+from benchmarks.method import median_seconds, model_file, scratch_folder, table
 
 
 @dataclass
@@ -16,15 +15,16 @@ class Result:
     load: float
 
 
-def measure(model: str, folder: Path, names: list[str]) -> dict[str, Result]:
+def measure(model: str, names: list[str]) -> dict[str, Result]:
     weights = Weights.read(model_file(model))
-    contenders = enter(weights, folder, names)
-    saves = median_seconds(
-        {name: Trial(c.save, c.before_save) for name, c in contenders.items() if c.times_save}
-    )
-    loads = median_seconds(
-        {name: Trial(c.load, check=c.is_right) for name, c in contenders.items()}
-    )
+    with scratch_folder() as folder:
+        return compare(weights, enter(weights, folder, names))
+
+
+def compare(weights: Weights, contenders: dict[str, Contender]) -> dict[str, Result]:
+    """Each load reads what the last timed save wrote, so its check covers both."""
+    saves = median_seconds({name: c.saving() for name, c in contenders.items() if c.times_save})
+    loads = median_seconds({name: c.loading() for name, c in contenders.items()})
     gigabytes = weights.nbytes / 1e9
     return {
         name: Result(
@@ -36,7 +36,9 @@ def measure(model: str, folder: Path, names: list[str]) -> dict[str, Result]:
     }
 
 
-def report(model: str, results: dict[str, Result]) -> None:
+def tabulate(
+    title: str, results: dict[str, Result], peers: tuple[str, ...] = ("safetensors", "ZipNN")
+) -> str:
     def ratio(speed: float | None, peer: str, kind: str) -> str:
         best = max(
             (getattr(r, kind) or 0 for name, r in results.items() if name.startswith(peer)),
@@ -46,15 +48,11 @@ def report(model: str, results: dict[str, Result]) -> None:
 
     def cells(result: Result, kind: str) -> list[str]:
         speed = getattr(result, kind)
-        return [
-            f"{speed:.2f}" if speed else "",
-            ratio(speed, "safetensors", kind),
-            ratio(speed, "ZipNN", kind),
-        ]
+        return [f"{speed:.2f}" if speed else "", *(ratio(speed, peer, kind) for peer in peers)]
 
-    ratios = ["vs safetensors", "vs ZipNN"]
-    print_table(
-        model,
+    ratios = [f"vs {peer}" for peer in peers]
+    return table(
+        title,
         ["", "Size, %", "Load, GB/s", *ratios, "Save, GB/s", *ratios],
         [
             [name, f"{r.size:.2f}", *cells(r, "load"), *cells(r, "save")]

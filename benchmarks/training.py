@@ -1,8 +1,6 @@
 """How long `save_async` holds up training, and the memory that `load_into` needs."""
 
-import re
-import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -11,14 +9,22 @@ import torch
 
 import hptio
 from benchmarks.contenders import Tensors, Weights, as_bytes
-from benchmarks.method import THREADS, Trial, median_seconds, model_file, print_table, trim_heap
+from benchmarks.method import (
+    THREADS,
+    Trial,
+    extra_peak_mebibytes,
+    median_seconds,
+    model_file,
+    scratch_folder,
+    table,
+)
 
 
 def _are_equal(found: Tensors, expected: Tensors) -> bool:
     return all((as_bytes(found[name]) == as_bytes(expected[name])).all() for name in expected)
 
 
-def _report_blocking(model: str, tensors: Tensors, path: Path) -> None:
+def _blocking(model: str, tensors: Tensors, path: Path) -> str:
     pending: list[Future[None]] = []
 
     def wait() -> None:
@@ -39,22 +45,10 @@ def _report_blocking(model: str, tensors: Tensors, path: Path) -> None:
     seconds = median_seconds(trials)
     plain = min(taken for name, taken in seconds.items() if name != "save_async")
     rows = [[name, f"{each * 1000:.1f}", f"{each / plain:.2f}x"] for name, each in seconds.items()]
-    print_table(f"Time blocked, {model}", ["", "ms", "Of the faster plain copy"], rows)
+    return table(f"Time blocked, {model}", ["", "ms", "Of the faster plain copy"], rows)
 
 
-def _peak_mebibytes() -> float:
-    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-
-def _extra_peak_mebibytes(call: Callable[[], object]) -> float:
-    trim_heap()
-    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from the present size.
-    before = _peak_mebibytes()
-    call()
-    return _peak_mebibytes() - before
-
-
-def _report_loading(model: str, weights: Weights, path: Path) -> None:
+def _loading(model: str, weights: Weights, path: Path) -> str:
     original = model_file(model)
     target = {name: torch.zeros_like(tensor) for name, tensor in weights.tensors.items()}
 
@@ -78,19 +72,18 @@ def _report_loading(model: str, weights: Weights, path: Path) -> None:
             for name, call in calls.items()
         }
     )
-    print_table(
+    return table(
         f"Filling {weights.nbytes / 2**20:.0f} MiB of existing tensors, {model}",
         ["", "ms", "Extra peak MiB, with mapped pages"],
         [
-            [name, f"{seconds[name] * 1000:.1f}", f"{_extra_peak_mebibytes(call):.1f}"]
+            [name, f"{seconds[name] * 1000:.1f}", f"{extra_peak_mebibytes(call)[0]:.1f}"]
             for name, call in calls.items()
         ],
     )
 
 
-def report(model: str, tmpfs: str = "/dev/shm") -> None:
+def report(model: str) -> Iterator[str]:
     weights = Weights.read(model_file(model))
-    with tempfile.TemporaryDirectory(dir=tmpfs) as folder:
-        path = Path(folder, "model.hpt")
-        _report_blocking(model, weights.tensors, path)
-        _report_loading(model, weights, path)
+    with scratch_folder() as folder:
+        yield _blocking(model, weights.tensors, folder / "model.hpt")
+        yield _loading(model, weights, folder / "model.hpt")

@@ -1,0 +1,27 @@
+"""The parts of docs/performance.md that a run writes: each lies between two comments."""
+
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+from hptio import _core
+from hptio.runtime.workers import usable_cpus
+
+PAGE = Path(__file__).parent.parent / "docs/performance.md"
+CHART = PAGE.with_suffix(".svg")
+PEERS = ["safetensors", "torch", "zipnn", "lmzip", "tensorizer", "zstandard"]
+
+
+def machine() -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    peers = ", ".join(f"{name} {version(name)}" for name in PEERS)
+    return (
+        f"Measured on {usable_cpus()} cores of {(names or [platform.machine()])[0]} "
+        f"({_core.active_isa()}), with Python {platform.python_version()},\n{peers}."
+    )
+
+
+def replaced(page: str, part: str, text: str) -> str:
+    opening, closing = f"<!-- {part} -->\n", f"<!-- /{part} -->"
+    return f"{page[: page.index(opening)]}{opening}\n{text}\n\n{page[page.index(closing) :]}"
