@@ -15,6 +15,7 @@ from hptio.errors import CorruptError, FormatError, listing, warn
 from hptio.schema.api import load
 from hptio.schema.options import LoadOptions, SaveOptions
 from hptio.storage.sink import sync_folder
+from hptio.storage.staging import make_folders
 from hptio.training import background
 
 T = TypeVar("T")
@@ -25,13 +26,6 @@ _ABANDONED = "abandoned"
 
 def _file_name(step: int) -> str:
     return f"step-{step:08}.hpt"
-
-
-def _make_durably(folder: str) -> None:
-    if not os.path.isdir(folder):
-        _make_durably(parent := os.path.dirname(folder))
-        os.makedirs(folder, exist_ok=True)
-        sync_folder(parent)
 
 
 class CheckpointManager:
@@ -99,7 +93,7 @@ class CheckpointManager:
             if later := [each for each in self.steps() if each > step]:
                 aside = os.path.join(self._folder, _ABANDONED)
                 warn(f"step {step} rolls the run back, so the steps {later} will move to {aside}")
-            _make_durably(self._folder)
+            make_folders(self._folder, durable=True)
             self._pending[os.getpid()] = background.start(
                 state, self._path(step), self._options, lambda: self._tidy(step, later)
             )
