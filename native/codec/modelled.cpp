@@ -123,6 +123,7 @@ class SpanDecoder {
         ceil_div(extra_.used_bits, 8) != extra_.bytes.size() ||
         std::ranges::count(lanes_.states, kLeastState) != kLanes)
       throw DecodeError("the tokens do not end with their data");
+    expect_zero_fill(extra_.bytes, extra_.used_bits);
   }
 
  private:

@@ -132,6 +132,14 @@ uint8_t* encode_node(const PrefixCode& code, Node node, uint8_t* ranks, size_t n
   return encode_node(code, right, spare, n_right, next_spare, out);
 }
 
+// `count` bitmaps of `n` bits, one after another.
+const uint8_t* take_bitmaps(Reader& input, size_t count, size_t n) {
+  const size_t size = bitmap_bytes(n);
+  const Bytes bitmaps = input.take(count * size);
+  for (size_t k = 0; k < count; ++k) expect_zero_fill(bitmaps.subspan(k * size, size), n);
+  return bitmaps.data();
+}
+
 // The children are decoded side by side into `scratch`, with `out` as their scratch. The left one
 // goes first, so a kernel's overrun only ever lands on bytes that are yet to be written.
 void decode_node(const PrefixCode& code, Node node, Reader& input, size_t n, uint8_t* out,
@@ -140,12 +148,11 @@ void decode_node(const PrefixCode& code, Node node, Reader& input, size_t n, uin
   const PlaneKernels& kernels = plane_kernels();
   if (code.is_flat(node)) {
     const int bits = code.flat_bits(node);
-    return kernels.unpack(input.take(bits * bitmap_bytes(n)).data(), n, bits, code.symbols(node),
-                          out);
+    return kernels.unpack(take_bitmaps(input, bits, n), n, bits, code.symbols(node), out);
   }
   const auto [left, right] = code.children(node);
   const bool left_is_leaf = left.end - left.first == 1;
-  const uint8_t* bitmap = input.take(bitmap_bytes(n)).data();
+  const uint8_t* bitmap = take_bitmaps(input, 1, n);
   const size_t n_left = n - kernels.count_ones(bitmap, n);
   if (!left_is_leaf) decode_node(code, left, input, n_left, scratch, out);
   decode_node(code, right, input, n - n_left, scratch + n_left, out + n_left);
@@ -257,6 +264,9 @@ Sifted read_sifted(Reader& input, size_t n, uint8_t* buffer, uint8_t* scratch) {
   const Sifted plane{input.read<Commonest>(), input.read<uint16_t>(),
                      input.take(digit_bytes(n)).data()};
   if (plane.n_others > n) throw DecodeError("a plane has more rare symbols than symbols");
+  for (size_t i = n; i % kDigitGroup != 0; ++i) {
+    if (digit_at(plane.digits, i) != 0) throw DecodeError("a spare digit is set");
+  }
   const uint8_t* others =
       decode_unsifted(input.read<uint8_t>(), input, plane.n_others, scratch, buffer);
   // Wrong digits could ask for any number of others, so those must lie in a full-size buffer.

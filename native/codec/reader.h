@@ -10,6 +10,11 @@ struct DecodeError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// `bytes` are just enough for `bits` bits, and must be filled up with zeros.
+inline void expect_zero_fill(Bytes bytes, size_t bits) {
+  if (bits % 8 != 0 && bytes.back() >> bits % 8 != 0) throw DecodeError("a spare bit is set");
+}
+
 // The decoder's only access to its input, so that every read is bounds-checked in one place.
 class Reader {
  public:

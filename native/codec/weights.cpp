@@ -75,14 +75,15 @@ size_t encode_weights(Bytes values, const EncodeOptions& options, MutableBytes o
   const auto all_as_planes = [&] { return sample == count ? expected : as_planes(values.size()); };
   if (8 * expected < kLeastModelledBitsPerValue * count) return all_as_planes();
 
-  // A token and its extra bits can take more than the 16 bits that they stand for.
-  const size_t room = 2 * weights_bound(values.size()) + (64 << 10);
+  // A token and its extra bits can take more than the 16 bits that they stand for, and a short
+  // chunk can lie in the longest of rows.
+  const size_t room = 2 * weights_bound(values.size()) + plane_attempt_bytes(kBlockValues);
   const auto buffer = std::make_unique_for_overwrite<uint8_t[]>(room);
   Output modelled({buffer.get(), room});
   modelled.write(static_cast<uint8_t>(width | kModelled));
   encode_modelled(values, residuals, options, modelled);
   if (modelled.size() >= std::min(expected, values.size())) return all_as_planes();
-  std::copy_n(buffer.get(), modelled.size(), out.data());
+  std::copy_n(buffer.get(), modelled.size(), Output(out).room(modelled.size()));
   return modelled.size();
 }
 

@@ -40,9 +40,6 @@ void join(const uint8_t* const* planes, size_t n, ValueLayout layout, uint8_t* v
     exchange_top_bits(values[end - 2], values[end - 1]);
 }
 
-size_t digit_byte(size_t i) { return i / kDigitGroup * 32 + i % 32; }
-size_t digit_shift(size_t i) { return i % kDigitGroup / 32 * 2; }
-
 size_t sift(const uint8_t* symbols, size_t groups, Commonest commonest, uint8_t* digits,
             uint8_t* others) {
   ByteMap digit_of;
@@ -64,7 +61,7 @@ size_t unsift(const uint8_t* digits, size_t groups, Commonest commonest, const u
   uint8_t choices[] = {commonest[0], commonest[1], commonest[2], 0};
   size_t taken = 0;
   for (size_t i = 0; i < groups * kDigitGroup; ++i) {
-    const int digit = (digits[digit_byte(i)] >> digit_shift(i)) & 3;
+    const int digit = digit_at(digits, i);
     choices[3] = others[taken];
     out[i] = choices[digit];
     taken += digit == 3;

@@ -22,7 +22,7 @@ struct ValueLayout {
   bool move_sign;
 };
 
-// Bit i of a bitmap is bit i % 8 of its byte i / 8. Spare bits are written as 0 and ignored.
+// Bit i of a bitmap is bit i % 8 of its byte i / 8. Spare bits are 0.
 constexpr size_t bitmap_bytes(size_t bits) { return ceil_div(bits, 8); }
 
 // Two-bit digits come in groups of 128 in 32 bytes: digit i is in byte i % 32, at bit i / 32 * 2.
@@ -30,6 +30,11 @@ constexpr size_t bitmap_bytes(size_t bits) { return ceil_div(bits, 8); }
 constexpr size_t kDigitGroup = 128;
 using Commonest = std::array<uint8_t, 3>;
 constexpr size_t digit_bytes(size_t n) { return ceil_div(n, kDigitGroup) * kDigitGroup / 4; }
+constexpr size_t digit_byte(size_t i) { return i / kDigitGroup * 32 + i % 32; }
+constexpr size_t digit_shift(size_t i) { return i % kDigitGroup / 32 * 2; }
+constexpr int digit_at(const uint8_t* digits, size_t i) {
+  return digits[digit_byte(i)] >> digit_shift(i) & 3;
+}
 
 // For eight marks, the byte shuffle that brings the marked bytes to the front.
 inline constexpr auto kMarkedFirst = [] {

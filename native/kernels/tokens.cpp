@@ -19,7 +19,7 @@ T load_padded(Bytes bytes, size_t at) {
 
 void predict(Run run, TableChoice choice, uint16_t* tables, uint8_t* predicted) {
   for (size_t i = 0; i < run.n; ++i) {
-    const auto scale = static_cast<uint16_t>(run.row_term + run.column_terms[i]);
+    const auto scale = static_cast<int16_t>(run.row_term + run.column_terms[i]);
     tables[i] = static_cast<uint16_t>(std::min(scale & 3, choice.last_table) << choice.stride_bits);
     store(predicted + 2 * i, static_cast<uint16_t>(scale >> 2 << choice.mantissa_bits));
   }

@@ -25,7 +25,7 @@ void predict(Run run, TableChoice choice, uint16_t* tables, uint8_t* predicted) 
   const Vector octave = words(1 << choice.mantissa_bits);
   for_scales(run, [=](size_t i, Vector scale) {
     store32(tables + i, _mm256_mullo_epi16(_mm256_min_epi16(scale & words(3), last), stride));
-    store32(predicted + 2 * i, _mm256_mullo_epi16(_mm256_srli_epi16(scale, 2), octave));
+    store32(predicted + 2 * i, _mm256_mullo_epi16(_mm256_srai_epi16(scale, 2), octave));
   });
 }
 
