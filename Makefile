@@ -1,13 +1,15 @@
 # Each target creates the environment and builds whatever it needs.
 PYTHON ?= python3
 VENV ?= .venv
+BUILD ?= build
+FUZZ_SECONDS ?= 300
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 NATIVE := $(wildcard native/*/*.cpp native/*/*.h native/*/*.inc)
-NATIVE_TESTS := $(wildcard tests/native/*.cpp)
+NATIVE_TESTS := $(wildcard tests/native/*.cpp tests/native/*.h)
 WERROR := $(if $(CI),ON,OFF)
 
-.PHONY: build demo test test-all test-arm lint format bench clean
+.PHONY: build demo test test-all test-light test-faults test-native test-arm fuzz lint format bench clean
 
 build: $(VENV)/.built
 
@@ -21,12 +23,27 @@ test: build $(VENV)/.test
 test-all: build $(VENV)/.test
 	$(BIN)/python -m pytest -m "" $(ARGS)
 
+# What runs without torch, JAX and the like, in an environment of its own for each PYTHON.
+test-light: LIGHT = $(BUILD)/venvs/$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
+test-light:
+	$(MAKE) VENV=$(LIGHT) build $(LIGHT)/.light
+	$(LIGHT)/bin/python -m pytest -p tests.light $(ARGS)
+
+test-faults: build $(VENV)/.test
+	HPTIO_FAULT_SCALE=10 $(BIN)/python -m pytest $(shell grep -lwE 'SCALE|HPTIO_FAULT_SCALE' tests/test_*.py) $(ARGS)
+
+test-native: $(BUILD)/sanitised/against_portable
+	$<
+
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
-test-arm:
-	mkdir -p build
-	aarch64-linux-gnu-g++ -std=c++20 -O2 -Wall -Wextra -Werror -ffp-contract=off -static -Inative -o build/test-arm \
-		$(NATIVE_TESTS) $(wildcard native/codec/*.cpp native/kernels/*.cpp native/elementwise/*.cpp)
-	qemu-aarch64 build/test-arm
+test-arm: $(BUILD)/arm/against_portable
+	qemu-aarch64 $<
+
+# Needs clang and its libFuzzer. The corpus is kept, so that each run goes on from the last.
+fuzz: $(BUILD)/fuzz/fuzz_codec $(BUILD)/fuzz/write_seeds
+	$(BUILD)/fuzz/write_seeds $(BUILD)/fuzz/corpus
+	$< $(BUILD)/fuzz/corpus -max_total_time=$(FUZZ_SECONDS) -timeout=60 -entropic_scale_per_exec_time=1 \
+		-artifact_prefix=$(BUILD)/fuzz/ $(ARGS)
 
 lint: build $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -44,7 +61,7 @@ bench: build $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist
+	rm -rf $(VENV) $(BUILD) dist
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
@@ -52,10 +69,35 @@ $(VENV)/.created:
 	touch $@
 
 $(VENV)/.built: $(VENV)/.created pyproject.toml CMakeLists.txt $(NATIVE)
-	$(INSTALL) --no-build-isolation --editable ".[hub]" --config-settings build-dir=build/$(notdir $(VENV)) \
+	$(INSTALL) --no-build-isolation --editable ".[hub]" --config-settings build-dir=$(BUILD)/$(notdir $(VENV)) \
 		--config-settings cmake.define.HPTIO_WERROR=$(WERROR)
 	touch $@
 
 $(VENV)/.%: requirements/%.txt $(VENV)/.created
 	$(INSTALL) --requirement $<
 	touch $@
+
+$(VENV)/.test: requirements/light.txt
+
+# The native tests are built without Python, in a folder for each compiler.
+CODEC := $(patsubst %.cpp,%.o,$(wildcard native/codec/*.cpp native/kernels/*.cpp))
+ELEMENTWISE := $(patsubst %.cpp,%.o,$(wildcard native/elementwise/*.cpp))
+FLAGS := -std=c++20 -Wall -Wextra -Werror -ffp-contract=off -Inative
+SANITISE := -O1 -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+# Tracing every comparison in the kernels would take most of the time.
+COVERAGE := -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp
+
+define native_tests
+$(BUILD)/$1/%.o: %.cpp $(filter-out %.cpp,$(NATIVE) $(NATIVE_TESTS))
+	@mkdir -p $$(@D)
+	$2 $$(FLAGS) -c -o $$@ $$<
+$(BUILD)/$1/against_portable: $(addprefix $(BUILD)/$1/,$(ELEMENTWISE))
+$(addprefix $(BUILD)/$1/,$3): $(BUILD)/$1/%: $(addprefix $(BUILD)/$1/,tests/native/%.o $(CODEC))
+	$2 $$(LINK_FLAGS) -o $$@ $$^
+endef
+$(eval $(call native_tests,sanitised,g++ $(SANITISE),against_portable))
+$(eval $(call native_tests,arm,aarch64-linux-gnu-g++ -O2 -static,against_portable))
+$(eval $(call native_tests,fuzz,clang++ $(SANITISE) $(COVERAGE),fuzz_codec write_seeds))
+$(BUILD)/fuzz/fuzz_codec: LINK_FLAGS = -fsanitize=fuzzer
+# Optimising their many instances with a sanitiser would take minutes.
+$(BUILD)/sanitised/native/elementwise/%.o: FLAGS += -O0

@@ -1,88 +1,72 @@
-// The best instruction set against the portable kernels, without Python, so that it can be
-// cross-compiled and run under an emulator.
-#include <algorithm>
-#include <cstdio>
-#include <random>
-
-#include "codec/weights.h"
+// The best instruction set against the portable kernels, without Python, so that it can run under
+// sanitisers or an emulator.
+#include "codec_checks.h"
 #include "elementwise/registry.h"
 #include "kernels/crc32c.h"
+#include "kernels/planes.h"
+#include "samples.h"
 
+namespace hptio {
 namespace {
 
-using namespace hptio;
-using Buffer = std::vector<uint8_t>;
-
-std::mt19937 generator(1);
-int passed = 0, failed = 0, modelled = 0;
-
-void expect(bool holds, std::string_view what) {
-  ++(holds ? passed : failed);
-  if (!holds) std::printf("failed: %.*s\n", static_cast<int>(what.size()), what.data());
-}
-
-template <class Work>
-auto on(Isa isa, Work work) {
-  select_isa(name_of(isa));
-  return work();
-}
-
-// Each of the kinds leads to another mode of plane, or another shape of tree.
-uint8_t symbol(unsigned kind) {
-  const unsigned r = generator(), rare = std::countr_zero(r >> 2 | 1u << 28);
-  const unsigned by_kind[] = {
-      r, 7, r % 4 < 3 ? r % 4 : 3 + rare, rare * 9, r % 16, r % 37 + rare, r % 300 ? 7 : r >> 16};
-  return static_cast<uint8_t>(by_kind[kind % std::size(by_kind)]);
-}
-
-void check_codec(Isa isa) {
-  const size_t width = size_t{1} << generator() % 4;
-  const size_t count =
-      generator() % (generator() % 2 ? 300 : (1 << 20) / std::max<size_t>(width, 6));
-  const unsigned kind = generator() % 7;
-  Buffer values(count * width), base;
-  for (size_t i = 0; i < values.size(); ++i) values[i] = symbol(kind + i % width);
-  const Grid grid{generator() % 700 + 1, generator()};
-  // Rows of several scales, which only a model can make use of.
-  for (size_t i = 0, scaled = generator() % 2; scaled && i < count; ++i)
-    values[(i + 1) * width - 1] =
-        static_cast<uint8_t>(symbol(3) + (grid.first + i) / grid.columns % 9 * 4);
-  if (generator() % 3 == 0) {
-    base = values;
-    const unsigned change = generator() % 7;
-    for (size_t i = 0; i < base.size(); i += width) base[i] += symbol(change) - 7;
-  }
-  const int mantissa_bits = width > 1 ? static_cast<int>(generator() % 3 * 5) : 0;
-  const EncodeOptions options{width, mantissa_bits, generator() % 2 == 0, grid, base};
-  use_gathers(generator() % 2);
-
-  const auto encode = [&] {
-    Buffer stored(weights_bound(values.size()));
-    stored.resize(encode_weights(values, options, stored));
-    return Buffer(stored);  // Of the exact size, for a sanitiser to watch.
-  };
-  Buffer stored = on(Isa::kScalar, encode);
-  modelled += (stored[0] & 0x20) != 0;
-  expect(on(isa, encode) == stored, "encoding");
-  // Empty if the decoder refuses.
-  const auto decode = [&] {
-    Buffer decoded = base;
-    decoded.resize(values.size());
-    try {
-      decode_weights(stored, !base.empty(), decoded);
-    } catch (const DecodeError&) {
-      decoded.clear();
-    }
-    return decoded;
-  };
-  expect(on(isa, decode) == values && on(Isa::kScalar, decode) == values, "decoding");
-  const auto checksum = [&] { return crc32c(Bytes(stored).subspan(1)); };
-  expect(on(isa, checksum) == on(Isa::kScalar, checksum), "CRC32C");
-
+// Returns whether the chunk is modelled.
+bool check_codec(const Sample& sample) {
+  Buffer stored = check_round_trips(sample.values, sample.options());
+  const bool is_modelled = stored[0] & kModelledForm;
+  agreed("CRC32C", [&] { return crc32c(Bytes(stored).subspan(1)); });
   stored[generator() % std::min<size_t>(stored.size(), 1 << generator() % 20)] ^=
       1 << generator() % 8;
-  const Buffer found = on(isa, decode);
-  expect(found == on(Isa::kScalar, decode), "decoding damage");
+  decoded(stored, sample.base, sample.values.size());
+  return is_modelled;
+}
+
+// The shortest and longest rows in the shortest and longest chunks, with the fewest and most
+// tokens.
+void check_extremes() {
+  for (const size_t count : {size_t{2048}, kMostChunkBytes / 2}) {
+    for (const size_t columns : {32, 32768}) {
+      for (const unsigned kind : {kNoise, kConstant}) {
+        const Buffer values = symbols(kind, 2 * count), base = symbols(kind, 2 * count);
+        check_round_trips(values, {2, 10, true, {columns, columns - 1}});
+        check_round_trips(values, {2, 7, false, {columns, columns - 1}, base});
+      }
+    }
+  }
+}
+
+// One value of scale -4. Its token, the only one, has nine extra bits and a least residual of 0.
+Buffer handmade_model(uint8_t mantissa_bits, uint8_t extra_high_byte) {
+  Buffer chunk = {0x22, mantissa_bits, 0xFC, 0xFF, 32, 0, 0, 0, 1, 0, 1, 0, 1, 9};
+  chunk.insert(chunk.end(), {4, 0, 1, 0, 0x08, 255, 138, 0, 0, 0});
+  for (size_t lane = 0; lane < kLanes; ++lane) chunk.insert(chunk.end(), {0, 0, 1, 0});
+  chunk.insert(chunk.end(), {0, 0, 0, 0, 2, 0, 0, 0, 0, extra_high_byte});
+  return chunk;
+}
+
+Buffer handmade_block(const Buffer& plane) {
+  Buffer chunk = {1, static_cast<uint8_t>(plane.size()), 0, 0, 0};
+  std::ranges::copy(plane, std::back_inserter(chunk));
+  return chunk;
+}
+
+// Corners of the specification that the encoder never visits.
+void check_handmade() {
+  expect(decoded(handmade_model(1, 0), {}, 2).values == Buffer{0xFE, 0xFF}, "a negative scale");
+  expect(decoded(handmade_model(1, 2), {}, 2).error == "a spare bit is set", "spare extra bits");
+
+  const auto tree = [](uint8_t bitmap) {
+    return decoded(handmade_block({2, 0, 1, 0x11, bitmap}), {}, 2);
+  };
+  expect(tree(0b010).values == Buffer{0, 0x80}, "a tree");
+  expect(tree(0b110).error == "a spare bit is set", "spare bits of a bitmap");
+
+  const auto sifted = [](uint8_t first_digits) {
+    Buffer plane = {3, 7, 8, 9, 0, 0, first_digits};
+    plane.resize(6 + digit_bytes(1) + 1);
+    return decoded(handmade_block(plane), {}, 1);
+  };
+  expect(sifted(0b0001).values == Buffer{8}, "a sifted plane");
+  expect(sifted(0b0101).error == "a spare digit is set", "spare digits");
 }
 
 void check_cast(const Kernel& kernel) {
@@ -93,7 +77,7 @@ void check_cast(const Kernel& kernel) {
   constexpr size_t n = 300001;
   Buffer input(n * kernel.inputs[0].bytes), found((n + 1) * kernel.out.bytes), expected = found;
   // Runs of zero bytes make ties.
-  for (uint8_t& byte : input) byte = generator() % 4 ? symbol(0) : 0;
+  for (uint8_t& byte : input) byte = generator() % 4 ? symbol(kNoise) : 0;
   const void* inputs[] = {input.data()};
   kernel.run(&found[kernel.out.bytes], inputs, n);
   reference.run(&expected[kernel.out.bytes], inputs, n);
@@ -101,15 +85,21 @@ void check_cast(const Kernel& kernel) {
 }
 
 }  // namespace
+}  // namespace hptio
 
 int main() {
+  using namespace hptio;
   const Isa isa = supported_isas().back();
   expect(isa != Isa::kScalar, "this machine has vector kernels");
-  for (int round = 0; round < 500; ++round) check_codec(isa);
-  expect(modelled > 30, "enough chunks are modelled");
+  check_handmade();
+  check_extremes();
+  int modelled = 0;
+  for (int round = 0; round < 200; ++round)
+    modelled += check_codec(random_sample(round % 8 ? 10'000 : kMostChunkBytes / 6));
+  expect(modelled >= 5, "enough chunks are modelled");
   for (const Kernel& kernel : all_kernels()) {
     if (kernel.isa == isa && kernel.operation == "cast") check_cast(kernel);
   }
-  std::printf("%s: %d passed, %d failed\n", name_of(isa).data(), passed, failed);
-  return failed != 0;
+  std::printf("%s agrees with the portable kernels; %d random chunks were modelled\n",
+              name_of(isa).data(), modelled);
 }

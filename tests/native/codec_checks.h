@@ -1,0 +1,88 @@
+// What must hold for the codec on any input, with every variant of the kernels.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+
+#include "codec/modelled.h"
+#include "codec/residual.h"
+#include "kernels/isa.h"
+
+namespace hptio {
+
+using Buffer = std::vector<uint8_t>;
+
+constexpr uint8_t kModelledForm = 32;
+
+inline void expect(bool holds, std::string_view what) {
+  if (holds) return;
+  std::fprintf(stderr, "failed: %.*s\n", static_cast<int>(what.size()), what.data());
+  std::abort();
+}
+
+// The result of `work`, which must be the same with every variant.
+auto agreed(std::string_view what, auto work) {
+  select_isa(name_of(Isa::kScalar));
+  const auto expected = work();
+  select_isa(name_of(supported_isas().back()));
+  for (const bool gathers : {false, true}) {
+    use_gathers(gathers);
+    expect(work() == expected, what);
+    if (active_isa() != Isa::kAvx2) break;
+  }
+  return expected;
+}
+
+struct Decoded {
+  Buffer values;
+  std::string error;
+
+  bool operator==(const Decoded&) const = default;
+};
+
+inline Decoded decoded(Bytes stored, Bytes base, size_t size) {
+  // Buffers have their exact sizes, for a sanitiser to watch.
+  const Buffer input(stored.begin(), stored.end());
+  return agreed("every variant decodes alike", [&] {
+    Decoded found{base.empty() ? Buffer(size) : Buffer(base.begin(), base.end()), ""};
+    try {
+      decode_weights(input, !base.empty(), found.values);
+    } catch (const DecodeError& error) {
+      found.error = error.what();
+      // Damaged tokens are noticed only once they are decoded, and must agree too.
+      if (input.empty() || !(input[0] & kModelledForm)) found.values.clear();
+    }
+    return found;
+  });
+}
+
+inline Buffer encoded(Bytes values, const EncodeOptions& options) {
+  Buffer stored(weights_bound(values.size()));
+  stored.resize(encode_weights(values, options, stored));
+  return stored;
+}
+
+// Even where the encoder would choose planes.
+inline Buffer encoded_with_model(Bytes values, const EncodeOptions& options) {
+  Buffer residuals(options.base.size()), stored(2 * values.size() + (128 << 10));
+  if (!residuals.empty()) subtract_base(values, options.base, options.width, residuals.data());
+  Output out(stored);
+  out.write(static_cast<uint8_t>(options.width | kModelledForm));
+  encode_modelled(values, residuals, options, out);
+  stored.resize(out.size());
+  return stored;
+}
+
+// Returns the chunk in the form that the encoder chose.
+inline Buffer check_round_trips(const Buffer& values, const EncodeOptions& options) {
+  const auto round_trip = [&](auto encode) {
+    Buffer stored = agreed("every variant encodes alike", [&] { return encode(values, options); });
+    expect(decoded(stored, options.base, values.size()) == Decoded{values, ""}, "a round trip");
+    return stored;
+  };
+  if (options.mantissa_bits != 0 && !values.empty()) round_trip(encoded_with_model);
+  return round_trip(encoded);
+}
+
+}  // namespace hptio

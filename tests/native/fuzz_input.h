@@ -1,0 +1,16 @@
+// An input of the fuzzer is this header, and then a chunk to decode or values to encode.
+#pragma once
+
+#include <cstdint>
+
+namespace hptio {
+
+struct FuzzHeader {
+  uint32_t raw_bytes;
+  uint16_t columns, first;
+  // Of each flag, only the lowest bit counts.
+  uint8_t encodes, over_base, thorough, width;
+  uint32_t mantissa_bits;
+};
+
+}  // namespace hptio

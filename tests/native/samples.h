@@ -1,0 +1,66 @@
+// Seeded values that lead to every form of chunk and every mode of plane.
+#pragma once
+
+#include <random>
+
+#include "codec_checks.h"
+
+namespace hptio {
+
+inline std::mt19937 generator(1);
+
+constexpr unsigned kNoise = 0, kConstant = 1, kKinds = 7;
+
+// Each of the kinds leads to another mode of plane, or another shape of tree.
+inline uint8_t symbol(unsigned kind) {
+  const unsigned r = generator(), rare = std::countr_zero(r >> 2 | 1u << 28);
+  const unsigned by_kind[kKinds] = {
+      r, 7, r % 4 < 3 ? r % 4 : 3 + rare, rare * 9, r % 16, r % 37 + rare, r % 300 ? 7 : r >> 16};
+  return static_cast<uint8_t>(by_kind[kind % kKinds]);
+}
+
+inline Buffer symbols(unsigned kind, size_t n) {
+  Buffer drawn(n);
+  for (uint8_t& byte : drawn) byte = symbol(kind);
+  return drawn;
+}
+
+struct Sample {
+  Buffer values, base;
+  EncodeOptions without_base;
+
+  EncodeOptions options() const {
+    EncodeOptions all = without_base;
+    all.base = base;
+    return all;
+  }
+};
+
+inline Sample random_sample(size_t most_values) {
+  const size_t width = size_t{1} << generator() % 4;
+  size_t count =
+      generator() % std::min(generator() % 4 ? most_values : 300, kMostChunkBytes / width);
+  // Whole groups of digits take a path of their own.
+  if (generator() % 3 == 0) count -= count % 128;
+  const unsigned kind = generator() % kKinds;
+  Buffer values(count * width), base;
+  for (size_t i = 0; i < values.size(); ++i) values[i] = symbol(kind + i % width);
+  const Grid grid{generator() % 700 + 1, generator()};
+  constexpr int kMantissaBits[] = {0, 4, 7, 7, 10};
+  const int mantissa_bits = width > 1 ? kMantissaBits[generator() % std::size(kMantissaBits)] : 0;
+  // Floats in rows of several scales, which only a model can make use of.
+  for (size_t i = 0, scaled = mantissa_bits && generator() % 2; scaled && i < count; ++i) {
+    const size_t exponent = 16 + (grid.first + i) / grid.columns % 9 + symbol(2) % 2;
+    const size_t sign_and_mantissa = generator() & (0x8000 | ((1 << mantissa_bits) - 1));
+    store(&values[(i + 1) * width - 2],
+          static_cast<uint16_t>(exponent << mantissa_bits | sign_and_mantissa));
+  }
+  if (generator() % 3 == 0) {
+    base = values;
+    const unsigned change = generator() % kKinds;
+    for (size_t i = 0; i < base.size(); i += width) base[i] += symbol(change) - 7;
+  }
+  return {values, base, {width, mantissa_bits, generator() % 2 == 0, grid}};
+}
+
+}  // namespace hptio

@@ -1,0 +1,38 @@
+// Fills a folder with inputs for the fuzzer: valid chunks of every form, and their values.
+#include <filesystem>
+#include <fstream>
+
+#include "fuzz_input.h"
+#include "samples.h"
+
+int main(int, char** arguments) {
+  using namespace hptio;
+  const std::filesystem::path folder = arguments[1];
+  std::filesystem::create_directories(folder);
+  for (int number = 0; number < 150; ++number) {
+    const Sample sample = random_sample(number % 2 ? 300 : 6000);
+    const EncodeOptions options = sample.options();
+    const auto write = [&](const char* name, bool encodes, const Buffer& body) {
+      const FuzzHeader header{static_cast<uint32_t>(sample.values.size()),
+                              static_cast<uint16_t>(options.grid.columns),
+                              static_cast<uint16_t>(options.grid.first),
+                              encodes,
+                              !sample.base.empty(),
+                              options.thorough,
+                              static_cast<uint8_t>(options.width - 1),
+                              static_cast<uint32_t>(options.mantissa_bits)};
+      std::ofstream(folder / (name + std::to_string(number)), std::ios::binary)
+          .write(reinterpret_cast<const char*>(&header), sizeof header)
+          .write(reinterpret_cast<const char*>(body.data()), body.size());
+    };
+    write("chunk-", false, encoded(sample.values, options));
+    if (options.mantissa_bits != 0 && !sample.values.empty())
+      write("modelled-", false, encoded_with_model(sample.values, options));
+    if (number % 3 == 0) {
+      Buffer halves = sample.values;
+      std::ranges::copy(sample.base.empty() ? sample.values : sample.base,
+                        std::back_inserter(halves));
+      write("values-", true, halves);
+    }
+  }
+}
