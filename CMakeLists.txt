@@ -21,7 +21,7 @@ target_compile_options(hptio_native PRIVATE ${warnings} -ffp-contract=off -fno-m
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
-nanobind_add_module(_core NOSTRIP NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE hptio_native)
 target_compile_options(_core PRIVATE ${warnings})
 install(TARGETS _core LIBRARY DESTINATION hptio)
