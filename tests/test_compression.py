@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import hptio
 from hptio import Compress, CorruptError, Savable, _core
-from tests import plain_weights
+from tests import plain
 from tests.support import MIB, assert_same, chunk_ranges, noise, saved, weights
 
 DECODERS = {
@@ -201,17 +201,15 @@ def test_decoders_survive_damage_without_checksums(isa, compress, data):
         assert "chunk" in str(error)
 
 
-def test_the_specification_describes_the_weights_codec():
-    modes = set()
-    halves = weights(40_000, "float16")
-    for array in (
-        weights(70_001, "bfloat16"),
-        halves,
-        halves.astype(np.float32),
-        weights(999, "float64"),
-        np.arange(5000, dtype=np.uint8) % 7,
-    ):
-        data = saved(array, compress="weights")
-        ((start, end),) = chunk_ranges(data)
-        assert plain_weights.decode(data[start:end], array.nbytes, modes) == array.tobytes()
-    assert modes == {0, 1, 2, 3}
+@pytest.mark.parametrize(("level", "form"), [(1, 16), (9, 32)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+def test_the_specification_describes_the_weights_codec(tmp_path, dtype, level, form):
+    values = weights((141, 501), "float64") * 2 ** (np.arange(141)[:, None] % 19 / 3)
+    changed = values + weights(values.shape, seed=1) / 50
+    met, base = set(), None
+    for name, array in [("base.hpt", values), ("delta.hpt", changed)]:
+        array, path = array.astype(hptio.DType(dtype).numpy), tmp_path / name
+        hptio.save(array, path, compress=Compress("weights", level=level), base=base)
+        assert plain.read_file(path, met).tree == plain.Tensor(dtype, array.shape, array.tobytes())
+        base = path
+    assert {("form", 1, form, array.itemsize), ("form", 6, 32, array.itemsize)} <= met

@@ -1,0 +1,44 @@
+"""A whole file, with its chain of bases."""
+
+import json
+from dataclasses import dataclass
+
+from tests.plain.container import Tensor, read_index, read_tensors
+from tests.plain.tree import named_tensors, read_node
+from tests.plain.wire import Cursor
+
+SAFETENSORS_DTYPES = {"U8": "uint8", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
+
+
+@dataclass
+class Contents:
+    tree: object
+    index: dict  # or the body of a manifest
+
+
+def read_file(path, met):
+    data = path.read_bytes()
+    index, index_offset = read_index(data)
+    counterparts = {}
+    if "base" in index:
+        counterparts = _read_base(path.parent / index["base"]["location"], met)
+    tensors = read_tensors(data, index, index_offset, counterparts, met)
+    return Contents(read_node(index["tree"], tensors, met), index)
+
+
+def _read_base(path, met):
+    met.add(("base", path.suffix))
+    if path.suffix == ".hpt":
+        return dict(named_tensors(read_file(path, met).tree))
+    cursor = Cursor(path.read_bytes())
+    header = json.loads(cursor.take(cursor.integer(8)))
+    header.pop("__metadata__", None)
+    data = cursor.data[cursor.at :]
+    return {
+        name: Tensor(
+            SAFETENSORS_DTYPES[entry["dtype"]],
+            tuple(entry["shape"]),
+            data[slice(*entry["data_offsets"])],
+        )
+        for name, entry in header.items()
+    }
