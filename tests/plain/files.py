@@ -1,4 +1,4 @@
-"""A whole file, with its chain of bases."""
+"""A whole file with its chain of bases, and a set of shards."""
 
 import json
 from dataclasses import dataclass
@@ -24,6 +24,14 @@ def read_file(path, met):
         counterparts = _read_base(path.parent / index["base"]["location"], met)
     tensors = read_tensors(data, index, index_offset, counterparts, met)
     return Contents(read_node(index["tree"], tensors, met), index)
+
+
+def read_shards(folder, met):
+    """The tensors by name."""
+    weight_map = json.loads((folder / "model.hpt.index.json").read_text())["weight_map"]
+    shards = {file: read_file(folder / file, met).tree for file in set(weight_map.values())}
+    assert all(name in weight_map for shard in shards.values() for name in shard)
+    return {name: shards[file][name] for name, file in weight_map.items()}
 
 
 def _read_base(path, met):

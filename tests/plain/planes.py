@@ -5,7 +5,6 @@ import numpy as np
 
 def read_plane(cursor, n, met):
     mode = cursor.integer(1)
-    met.add(("mode", mode))
     return (_stored, _constant, _tree, _sifted, _sparse)[mode](cursor, n, met)
 
 

@@ -25,7 +25,9 @@ def decode(stored, nbytes, base, met):
         for number, block in enumerate(_cut(planes, BLOCK)):
             met.add(("block", number))
             part = cursor.sized()
-            _read_block(part, block, met)
+            for byte in range(w):
+                met.add(("mode", part.data[part.at], form, w))
+                block[:, byte] = read_plane(part, len(block), met)
             part.finish()
     cursor.finish()
     if form == 16:
@@ -37,12 +39,6 @@ def decode(stored, nbytes, base, met):
 
 def _cut(values, size):
     return [values[start : start + size] for start in range(0, len(values), size)]
-
-
-def _read_block(cursor, block, met):
-    for byte in range(block.shape[1]):
-        met.add(("mode at width", cursor.data[cursor.at], block.shape[1]))
-        block[:, byte] = read_plane(cursor, len(block), met)
 
 
 def _read_spans(cursor, planes, base, met):
