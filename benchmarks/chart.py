@@ -1,8 +1,10 @@
 """Size beside load and save speed, as an SVG whose colours suit light and dark pages alike."""
 
 from html import escape
+from typing import TYPE_CHECKING
 
-from benchmarks.speed import Result
+if TYPE_CHECKING:
+    from benchmarks.speed import Result
 
 #: Each row's label, and its contenders, of which the fastest is shown.
 ROWS = {
@@ -29,7 +31,7 @@ def _text(x: float, y: float, text: str, style: str) -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(text)}</text>'
 
 
-def draw(caption: str, results: dict[str, Result]) -> str:
+def draw(caption: str, results: dict[str, "Result"]) -> str:
     values = {
         label: {kind: max(getattr(results[name], kind) or 0 for name in names) for kind in HEADINGS}
         for label, names in ROWS.items()

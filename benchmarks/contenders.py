@@ -61,9 +61,10 @@ class Contender:
     times_save: bool = True
     #: None where it works in memory.
     path: Path | None = None
+    saves_slowly: bool = False
 
     def saving(self) -> Trial:
-        return Trial(self.save, self.before_save)
+        return Trial(self.save, self.before_save, is_slow=self.saves_slowly)
 
     def loading(self) -> Trial:
         return Trial(self.load, check=self.is_right)
@@ -106,7 +107,8 @@ def _in_memory(weights: Weights, compress: Callable, decompress: Callable) -> Co
 def with_hptio(weights: Weights, path: Path, durable: bool = False, **options: object) -> Contender:
     """Not durable by default, since no peer syncs what it writes."""
     save = partial(hptio.save, threads=THREADS, durable=durable, **options)
-    return _on_file(weights, path, save, partial(hptio.load, threads=THREADS))
+    slow = options.get("compress") is LEVEL_9 or "base" in options
+    return _on_file(weights, path, save, partial(hptio.load, threads=THREADS), saves_slowly=slow)
 
 
 def _on_safetensors(

@@ -1,5 +1,6 @@
 """Peak memory, each call in a process of its own, where no earlier call has left it buffers."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -18,18 +19,25 @@ from benchmarks.method import (
 )
 from hptio import load, save
 
-MANY_THREADS = 64
+MANY_CPUS = 64
 
 
-def _saving(original: Path, path: Path, transposed: bool, options: dict) -> float:
+def _pretend(cpus: int) -> None:
+    """The threads are real, however few processors there are to run them."""
+    os.sched_getaffinity = lambda pid: set(range(cpus))
+
+
+def _saving(original: Path, path: Path, transposed: bool, cpus: int, options: dict) -> float:
+    _pretend(cpus)
     tensors = Weights.read(original).tensors
     if transposed:
         tensors = {"all": _as_matrix(tensors).T}
     return extra_peak_mebibytes(partial(save, tensors, path, durable=False, **options))[0]
 
 
-def _loading(original: Path, path: Path, transposed: bool, threads: int) -> float:
-    peak, loaded = extra_peak_mebibytes(partial(load, path, threads=threads))
+def _loading(original: Path, path: Path, transposed: bool, cpus: int) -> float:
+    _pretend(cpus)
+    peak, loaded = extra_peak_mebibytes(partial(load, path))
     weights = Weights.read(original)
     if transposed:
         weights = Weights({"all": _as_matrix(weights.tensors).T.contiguous()})
@@ -46,21 +54,19 @@ def _as_matrix(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
 def report(model: str) -> Iterator[str]:
     original, rows = model_file(model), []
     cases = [
-        ("Default", False, None, THREADS),
-        ("Level 9", False, LEVEL_9, THREADS),
-        ("As one transposed tensor", True, None, THREADS),
-        ("Default", False, None, MANY_THREADS),
-        ("As one transposed tensor, level 9", True, LEVEL_9, MANY_THREADS),
+        ("Default", False, {}, THREADS),
+        ("As one transposed tensor", True, {}, THREADS),
+        ("As one transposed tensor", True, {}, MANY_CPUS),
+        ("As one transposed tensor, level 9", True, {"compress": LEVEL_9}, MANY_CPUS),
     ]
     with scratch_folder() as folder:
         job = original, folder / "model.hpt"
-        for name, transposed, compress, threads in cases:
-            options = {"compress": compress, "threads": threads}
-            saving = in_new_process(_saving, *job, transposed, options)
-            loading = in_new_process(_loading, *job, transposed, threads)
-            rows.append([name, str(threads), f"{saving:.0f}", f"{loading:.0f}"])
+        for name, transposed, options, cpus in cases:
+            saving = in_new_process(_saving, *job, transposed, cpus, options)
+            loading = in_new_process(_loading, *job, transposed, cpus)
+            rows.append([name, str(cpus), f"{saving:.0f}", f"{loading:.0f}"])
     yield table(
         f"Peak memory above what the process holds, {model}",
-        ["", "Threads", "Save, MiB", "Load, MiB beyond the result"],
+        ["", "CPUs", "Save, MiB", "Load, MiB beyond the result"],
         rows,
     )

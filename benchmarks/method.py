@@ -37,6 +37,8 @@ class Trial:
     prepare: Callable[[], object] = lambda: None
     #: Judges the result of the last call of each turn.
     check: Callable[[object], bool] | None = None
+    #: For calls of a second or so: a turn is two, and the second counts.
+    is_slow: bool = False
 
 
 def insist(is_right: bool, name: str) -> None:
@@ -49,14 +51,12 @@ def trim_heap() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def median_seconds(
-    trials: dict[str, Trial], *, fresh_heap: bool = True, brief: bool = False
-) -> dict[str, float]:
-    """`brief` is for calls that take about a second: a turn is two, and the second counts."""
-    calls, counted = (min(2, SETTINGS.calls), 1) if brief else (SETTINGS.calls, SETTINGS.counted)
+def median_seconds(trials: dict[str, Trial], *, fresh_heap: bool = True) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in trials}
     for _ in range(SETTINGS.rounds):
         for name, trial in trials.items():
+            calls = min(2, SETTINGS.calls) if trial.is_slow else SETTINGS.calls
+            counted = 1 if trial.is_slow else SETTINGS.counted
             for call in range(calls):
                 result = None
                 trial.prepare()

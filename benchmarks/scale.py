@@ -1,6 +1,7 @@
 """Checkpoints of gigabytes, and of very many tensors."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import safetensors
@@ -11,13 +12,17 @@ from benchmarks.contenders import Weights, enter, with_hptio
 from benchmarks.method import Trial, median_seconds, model_file, scratch_folder, table
 
 
+def _seconds(trials: dict[str, Trial]) -> dict[str, float]:
+    return median_seconds({name: replace(trial, is_slow=True) for name, trial in trials.items()})
+
+
 def _growth_row(original: Weights, copies: int) -> list[str]:
     weights = Weights(
         {f"{copy}.{n}": t.clone() for copy in range(copies) for n, t in original.tensors.items()}
     )
     with scratch_folder() as folder:
         ours = with_hptio(weights, folder / "model.hpt")
-        seconds = median_seconds({"save": ours.saving(), "load": ours.loading()}, brief=True)
+        seconds = _seconds({"save": ours.saving(), "load": ours.loading()})
     gigabytes = weights.nbytes / 1e9
     cells = (f"{cell:.2f}" for taken in seconds.values() for cell in (taken, gigabytes / taken))
     return [f"{gigabytes:.2f} GB", *cells]
@@ -57,7 +62,7 @@ def report_many(count: int) -> Iterator[str]:
             for name, list_names in [(names[0], _names_by_hptio), (names[1], _names_by_safetensors)]
         }
         columns = [
-            median_seconds(trials, brief=True)
+            _seconds(trials)
             for trials in (
                 {name: c.saving() for name, c in contenders.items() if c.times_save},
                 {name: c.loading() for name, c in contenders.items()},

@@ -17,7 +17,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # Bounds the memory of results that wait for their turn.
-_MOST_AHEAD = 16
+_MOST_AHEAD = 12
 
 
 def usable_cpus() -> int:
@@ -49,6 +49,7 @@ class Workers:
         if threads is not None and threads < 1:
             raise ValueError(f"threads must be at least 1, not {threads}")
         self.threads = threads or usable_cpus()
+        self._is_callers_choice = threads is not None
         self._pool: ThreadPoolExecutor | None = None
         self._spare: list[Scratch] = []
         self._bar = ProgressBar.on_terminal(progress) if progress else None
@@ -62,6 +63,13 @@ class Workers:
         if self._bar:
             self._bar.close()
 
+    def at_most(self, threads: int) -> None:
+        """Use no more from now on, unless the caller named a number. Not for use in mid-job."""
+        if threads < self.threads and not self._is_callers_choice:
+            if self._pool:
+                self._pool.shutdown()
+            self.threads, self._pool, self._spare = threads, None, []
+
     def expect(self, nbytes: int) -> None:
         if self._bar:
             self._bar.expect(nbytes)
@@ -73,7 +81,7 @@ class Workers:
     def stream(self, work: Callable[[T, Scratch], R], items: Iterable[T]) -> Iterator[R]:
         """Results in order, computed a little ahead. Each keeps its scratch until the next."""
         waiting: deque[_Job[R]] = deque()
-        ahead = min(3 * self.threads, _MOST_AHEAD) if self.threads > 1 else 1
+        ahead = min(self.threads + 4, _MOST_AHEAD) if self.threads > 1 else 1
         numbered = enumerate(items)
         while True:
             for number, item in islice(numbered, ahead - len(waiting)):
