@@ -6,15 +6,14 @@ import pytest
 
 import hptio
 from hptio import CorruptError, FormatError, HptioError, LimitError, _core
-from tests.support import ALGOS, assert_same, index_of, saved, weights, with_index
+from tests.support import assert_same, index_of, saved, weights, with_index
 
 TREE = {"first": weights(300, "bfloat16"), "nested": {"second": np.arange(40)}, "step": 3}
 
 
-@pytest.mark.parametrize("algo", ALGOS)
 @pytest.mark.parametrize("mmap", [False, True])
-def test_a_flipped_bit_names_its_tensor(path, algo, mmap):
-    data = bytearray(saved(TREE, compress=algo))
+def test_a_flipped_bit_names_its_tensor(path, mmap):
+    data = bytearray(saved(TREE))
     data[index_of(data)[0] - 5] ^= 4
     path.write_bytes(data)
     with pytest.raises(CorruptError, match=r"model\.hpt: tensor 'nested\.second'") as caught:

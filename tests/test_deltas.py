@@ -1,16 +1,22 @@
+import gc
 import io
 import os
 import shutil
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 from click.testing import CliRunner
 
 import hptio
 from hptio import BaseMismatchError, Compress, FormatError, HptioWarning, LimitError
 from hptio.cli import main
+from hptio.tools.info import summarise
 from tests.support import MIB, assert_same, noise, saved, weights
+from tests.test_ranks_format import ARRAYS, file_of, write_folder
 
 
 def tuned_from(array, share=1.0, seed=1):
@@ -159,7 +165,7 @@ def test_a_location_that_is_no_relative_file_is_refused(pair, monkeypatch, locat
     hptio.save(pair[0], "memory://named/base.hpt")
     os.mkfifo("pipe")
     location = location.replace("ABSOLUTE", os.path.abspath("base.safetensors"))
-    monkeypatch.setattr("hptio.formats.destination.relative_path", lambda *_: location)
+    monkeypatch.setattr("hptio.formats.bases.relative_path", lambda *_: location)
     hptio.save(pair[1], "forged.hpt", base="base.safetensors")
     with pytest.raises(BaseMismatchError, match=r"is no (relative path|plain file)"):
         hptio.load("forged.hpt")
@@ -246,3 +252,89 @@ def test_the_command_line_goes_there_and_back(pair):
     assert_same(hptio.load("whole.hpt"), hptio.load("in.safetensors"))
     with open("in.safetensors", "rb") as before, open("out.safetensors", "rb") as after:
         assert before.read() == after.read()
+
+
+@pytest.mark.parametrize("format", ["safetensors", "torch"])
+def test_a_delta_inside_the_folder_of_its_base(pair, format):
+    hptio.save(pair[0], "model/", format=format)
+    hptio.save(pair[1], "model/tuned.hpt", base="model")
+    assert_same(hptio.load("model/tuned.hpt"), pair[1])
+
+
+def test_a_delta_folder_moved_onto_its_base_says_so(pair):
+    hptio.save(pair[0], "model/")
+    hptio.save(pair[1], "tuned/", base="model", max_shard_size="1MB")
+    shutil.rmtree("model")
+    os.rename("tuned", "model")
+    with pytest.raises(BaseMismatchError, match="the delta itself"):
+        hptio.load("model")
+
+
+def test_a_base_is_spared_however_it_is_named(pair):
+    base, tuned = pair
+    write_folder(Path("ranks"))
+    hptio.save(base, "base.hpt")
+    hptio.save(base, "model/", max_shard_size="1MB")
+    with open("base.hpt", "rb") as file:
+        for write in (
+            lambda: hptio.save(tuned, "base.hpt", base=file),
+            lambda: hptio.save(tuned, "model/model.hpt.index.json", base="model"),
+            lambda: hptio.save(ARRAYS, file_of(Path("ranks"), 1), base="ranks"),
+            lambda: hptio.save(ARRAYS, "ranks/ranks.manifest", base="ranks"),
+            lambda: hptio.merge(["base.hpt", "tuned.hpt"], "base.safetensors", force=True),
+        ):
+            with pytest.raises(FormatError, match="needs as its base"):
+                write()
+
+
+def test_a_sharding_writer_reads_a_file_object_once(pair):
+    base = io.BytesIO(saved(pair[0]))
+    with hptio.Writer("out/", base=base, max_shard_size="1MB") as writer:
+        for name, array in pair[1].items():
+            writer.add(name, array)
+    assert_same(hptio.load("out", base="base.safetensors"), pair[1])
+
+
+def test_closing_frees_what_a_transposed_base_spooled(pair, monkeypatch):
+    monkeypatch.setattr("hptio.formats.strided.BAND_BYTES", MIB // 4)
+    torch.save({"w": torch.from_numpy(pair[0]["w"].T.copy()).T}, "base.pt")
+    gc.collect()
+    before = len(os.listdir("/dev/fd"))
+    with hptio.open("tuned.hpt", base="base.pt") as checkpoint:
+        assert_same(checkpoint["w"][:3], pair[1]["w"][:3])
+        assert len(os.listdir("/dev/fd")) == before + 3
+    assert len(os.listdir("/dev/fd")) == before
+
+
+def test_merge_and_statistics_with_a_base_that_moved(pair):
+    hptio.convert("tuned.hpt", "whole.hpt")
+    os.rename("base.safetensors", "moved")
+    for name in ("whole", "tuned"):
+        hptio.merge([f"{name}.hpt"], f"{name}.npz", method="task", weights=[0.5], base="moved")
+    assert_same(hptio.load("tuned.npz"), hptio.load("whole.npz"))
+    found, expected = (
+        [row["stats"] for row in summarise(name, stats=True, base="moved")["tensors"]]
+        for name in ("tuned.hpt", "whole.hpt")
+    )
+    assert found == expected
+
+
+def test_a_models_folder_becomes_a_delta_folder_and_maps(pair):
+    @dataclass
+    class Net(hptio.FromSafeTensors):
+        w: np.ndarray
+        b: np.ndarray
+
+    hptio.save(pair[1], "model/", format="safetensors")
+    Path("model/config.json").write_text("{}")
+    hptio.convert("model", "delta", base="base.safetensors")
+    assert sorted(os.listdir("delta")) == ["config.json", "model.hpt"]
+    assert_same(Net.from_safetensors("delta"), Net(**pair[1]))
+
+
+def test_a_missing_base_spoils_no_plan_for_remote_reads(pair):
+    hptio.save({**pair[1], "new": weights(9)}, "memory://plans/tuned.hpt", base="base.safetensors")
+    hptio.save({"b": pair[0]["b"]}, "partial.hpt")
+    with pytest.raises(BaseMismatchError) as caught:
+        hptio.verify("memory://plans/tuned.hpt", base="partial.hpt")
+    assert caught.value.tensors == ("w",)

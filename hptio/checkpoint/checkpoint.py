@@ -67,11 +67,6 @@ class Checkpoint(Mapping[Any, StoredTensor]):
             for name, (path, tensor) in zip(names, self._by_path.items(), strict=True)
         }
 
-    def _replace_root(self, root: Node) -> None:
-        self._root = root
-        for cached in ("tree", "_by_path", "_by_name"):
-            vars(self).pop(cached, None)
-
     def __getitem__(self, key: Any) -> StoredTensor:
         return (self._by_path if isinstance(key, tuple) else self._by_name)[key]
 

@@ -1,15 +1,18 @@
 """Tensors that are in no file, behind the same interface as those that are."""
 
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from hptio.checkpoint.selection import Selection, windows
+from hptio.checkpoint.selection import Selection, Window, windows
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.tree import Node, Tagged, plain
+from hptio.errors import CorruptError
 from hptio.runtime.scratch import Scratch
-from hptio.tensor import Tensor, torch_interop
+from hptio.storage.prefetch import Extent
+from hptio.tensor import DType, Tensor, torch_interop
 from hptio.tensor.frameworks import Framework
 from hptio.tensor.ring import Ring, Rings
 from hptio.tensor.strided import boxes, bytes_of, gather
@@ -63,6 +66,19 @@ def scalar_as_tensor(node: Node) -> Node:
     return MemoryTensor(plain(node), "numpy") if is_scalar else node
 
 
+class LostTensor(StoredTensor):
+    """Stands for a tensor whose file cannot be opened, so that only its name is known."""
+
+    __slots__ = ("why",)
+
+    def __init__(self, why: str) -> None:
+        self.why = why
+        self.dtype, self.shape, self.nbytes, self.framework = DType.uint8, (1,), 1, None
+
+    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        raise CorruptError(self.why)
+
+
 class SelectedTensor(StoredTensor):
     """A slice or a transpose of another tensor."""
 
@@ -82,12 +98,24 @@ class SelectedTensor(StoredTensor):
         in_order = steps == sorted(steps, reverse=True)
         return self.base.granule if in_order else self.nbytes
 
+    def extents(self, start: int, size: int) -> Iterable[Extent]:
+        for window in self._windows(start, untouched(size)):
+            yield from self.base.extents(*window.covered())
+
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        for window in self._windows(start, out):
+            window.read(self.base, scratch)
+
+    def _windows(self, start: int, out: memoryview) -> Iterator[Window]:
         target = np.frombuffer(out, self.dtype.storage)
         first = start // target.itemsize
         for box in boxes(self.shape, first, first + target.size):
             part = self.selection.select(box)
             size = math.prod(part.shape)
-            for window in windows(self.base, part, target[:size].reshape(part.shape)):
-                window.read(self.base, scratch)
+            yield from windows(self.base, part, target[:size].reshape(part.shape))
             target = target[size:]
+
+
+def untouched(size: int) -> memoryview:
+    """Room to plan a read with. Pages that are never written cost nothing."""
+    return np.empty(size, np.uint8).data

@@ -5,7 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hptio.checkpoint.stored import StoredTensor
+from hptio.errors import BaseMismatchError
 from hptio.storage.source import Source
+
+
+class ChangedBaseError(BaseMismatchError):
+    """The base is there, but lacks what one tensor needs. Others may still be readable."""
 
 
 @dataclass(eq=False)
@@ -19,6 +24,12 @@ class BaseLink:
     tensors: Mapping[Any, StoredTensor] | None = None
     #: Why it is not open.
     trouble: str = "it was not looked for"
+    #: Whether it was found, but is too damaged to open.
+    is_damaged: bool = False
+
+    def release(self) -> None:
+        """The base's tensors may hold buffers and temporary files, which go with them."""
+        self.tensors, self.trouble = None, "it has been closed"
 
 
 @dataclass

@@ -1,14 +1,15 @@
 """From whatever names a checkpoint to a `Checkpoint`."""
 
-import posixpath
+import os
+from collections.abc import Hashable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.tree import tensors_of
-from hptio.errors import FormatError, HptioError, LimitError
+from hptio.errors import CorruptError, FormatError, HptioError, LimitError
 from hptio.formats.folders import open_weights
 from hptio.formats.ranks.reader import is_manifest, read_ranks
 from hptio.formats.registry import DEQUANTISED_GGUF, GGUF, HEAD_BYTES, detect
@@ -17,9 +18,16 @@ from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.text import printable
 from hptio.storage.folder import Folder, Location, Src, StorageOptions, locate
-from hptio.storage.relative import is_same_file, locate_beside
+from hptio.storage.relative import locate_beside
 from hptio.storage.source import Source
 from hptio.tensor.frameworks import Framework, check_framework
+
+
+def _identities(checkpoint: Checkpoint) -> set[Hashable]:
+    """Equal for one file, by whatever path it was opened."""
+    files = checkpoint._lineage.files
+    local = [os.fstat(file.descriptor) for file in files if file.descriptor is not None]
+    return {(s.st_dev, s.st_ino) for s in local} | {file.address for file in files if file.address}
 
 
 @dataclass
@@ -28,13 +36,15 @@ class _Opener:
 
     verify: bool
     storage_options: StorageOptions
+    salvage: bool = False
     bases: int = 0
-    #: The files of the deltas whose base is being looked for.
-    waiting: list[Source] = field(default_factory=list)
 
     def open(
         self, place: Location, base: Src | None = None, dequantize: bool = False, lazy: bool = False
     ) -> Checkpoint:
+        return self._linked(self._read(place, dequantize, lazy), base, set())
+
+    def _read(self, place: Location, dequantize: bool = False, lazy: bool = False) -> Checkpoint:
         source, folder = place
         if source is None:
             assert folder is not None
@@ -42,15 +52,10 @@ class _Opener:
         read = partial(self._read_file, dequantize=dequantize, lazy=lazy)
         if folder and source.name.lower().endswith(".json"):
             with closing(source):
-                checkpoint = read_sharded(source, folder, read)
+                checkpoint = read_sharded(source, folder, read, self.salvage)
         else:
             checkpoint = read(source, folder)
         checkpoint._folder = folder
-        if checkpoint._lineage.links:
-            with ExitStack() as opened:
-                opened.callback(checkpoint._close)
-                self._link(checkpoint, base, opened)
-                checkpoint._close = opened.pop_all().close
         return checkpoint
 
     def _read_file(
@@ -60,7 +65,7 @@ class _Opener:
             with collector_paused():
                 head = source.read(0, HEAD_BYTES)
                 if is_manifest(source, head):
-                    return read_ranks(source, folder, self.verify, lazy)
+                    return read_ranks(source, folder, self.verify, lazy, self.salvage)
                 format = detect(source, head)
                 if dequantize and format is GGUF:
                     format = DEQUANTISED_GGUF
@@ -71,41 +76,52 @@ class _Opener:
         checkpoint._lineage.files.append(source)
         return checkpoint
 
-    def _link(self, delta: Checkpoint, given: Src | None, opened: ExitStack) -> None:
-        """A base that cannot be had is no error yet, since the header can be read without it."""
+    def _linked(self, delta: Checkpoint, given: Src | None, waiting: set[Hashable]) -> Checkpoint:
+        """With its bases open, if it has any. `waiting` has the files of the deltas over it."""
         lineage = delta._lineage
+        if not lineage.links:
+            return delta
         groups: dict[str | None, list[BaseLink]] = {}
         for link in lineage.links:
             groups.setdefault(link.location if given is None else None, []).append(link)
-        self.waiting += lineage.files
-        for location, links in groups.items():
-            self.bases += 1
-            limits.BASES.check(self.bases, delta._name)
-            base, trouble = None, "it does not say where that lies"
-            if given is not None:
-                base = self.open(locate(given, self.storage_options))
-            elif location is not None:
-                try:
-                    base = self._open_beside(delta._folder, location)
-                except LimitError:
-                    raise
-                except (OSError, HptioError) as error:
-                    trouble = f"{location!r:.200} cannot be opened ({printable(str(error))})"
-            if base is not None:
-                opened.enter_context(base)
-                lineage.base_files += base._lineage.files + base._lineage.base_files
-            for link in links:
-                link.tensors, link.trouble = base, trouble
+        with ExitStack() as opened:
+            opened.callback(delta._close)
+            if waiting & (own := _identities(delta)):
+                raise FormatError("it is the delta itself, or one that depends on it")
+            for links in groups.values():
+                self.bases += 1
+                limits.BASES.check(self.bases, delta._name)
+                if given is None:
+                    base = self._find(links, delta._folder, waiting | own)
+                else:
+                    base = self.open(locate(given, self.storage_options))
+                if base is not None:
+                    opened.enter_context(base)
+                    lineage.base_files += base._lineage.files + base._lineage.base_files
+                for link in links:
+                    link.tensors = base
+                    opened.callback(link.release)
+            delta._close = opened.pop_all().close
+        return delta
 
-    def _open_beside(self, folder: Folder | None, location: str) -> Checkpoint:
-        if folder is None:
-            raise FormatError("the delta has no folder to start from")
-        source, home = place = locate_beside(folder, location)
-        name = posixpath.basename(location)
-        if source and home and any(is_same_file(home, name, each) for each in self.waiting):
-            source.close()
-            raise FormatError("it is the delta itself, or one that depends on it")
-        return self.open(place)
+    def _find(
+        self, links: list[BaseLink], folder: Folder | None, waiting: set[Hashable]
+    ) -> Checkpoint | None:
+        """A base that cannot be had is no error yet, since the header can be read without it."""
+        trouble, is_damaged = "it does not say where that lies", False
+        if (location := links[0].location) is not None:
+            try:
+                if folder is None:
+                    raise FormatError("the delta has no folder to start from")
+                return self._linked(self._read(locate_beside(folder, location)), None, waiting)
+            except LimitError:
+                raise
+            except (OSError, UnicodeError, HptioError) as error:
+                trouble = f"{location!r:.200} cannot be opened ({printable(str(error))})"
+                is_damaged = isinstance(error, CorruptError)
+        for link in links:
+            link.trouble, link.is_damaged = trouble, is_damaged
+        return None
 
 
 def open_checkpoint(
@@ -115,13 +131,15 @@ def open_checkpoint(
     verify: bool = True,
     dequantize: bool = False,
     lazy: bool = False,
+    salvage: bool = False,
     storage_options: StorageOptions = None,
 ) -> Checkpoint:
     """With `dequantize`, the quantised tensors of a GGUF file read as float32.
 
-    With `lazy`, the file of a rank is opened only once a read needs it.
+    With `lazy`, the file of a rank is opened only once a read needs it. With `salvage`, a shard or
+    a rank's file that cannot be opened is an error only for reads of its tensors.
     """
-    opener = _Opener(verify, storage_options)
+    opener = _Opener(verify, storage_options, salvage)
     return opener.open(locate(src, storage_options), base, dequantize, lazy)
 
 

@@ -3,13 +3,14 @@
 import errno
 import json
 import os
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from pathlib import PurePosixPath
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.derived import LostTensor
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.tree import Node, dotted, leaves
 from hptio.errors import CorruptError, FormatError, HptioError, listing, warn
@@ -20,14 +21,25 @@ from hptio.storage.source import Source
 
 INDEX_SUFFIX = ".index.json"
 _MOST_ATTEMPTS = 10
+_NO_SUCH_FILE = (errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
+
+_Read = Callable[[Source], Checkpoint]
 
 
-def read_json(source: Source) -> Any:
+def read_json(source: Source, make_object: Callable[[Any], Any] | None = None) -> Any:
     limits.INDEX_BYTES.check(source.size, source.name)
     try:
-        return json.loads(source.read(0, source.size))
+        return json.loads(source.read(0, source.size), object_pairs_hook=make_object)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{source.name} is not valid JSON: {error}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """One flipped bit can turn a name into its neighbour's, and would hide a shard."""
+    if len(fields := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"it repeats the key {key!r:.200}")
+    return fields
 
 
 def read_weight_map(source: Source) -> dict[str, str]:
@@ -38,7 +50,7 @@ def read_weight_map(source: Source) -> dict[str, str]:
         weight_map: dict[str, str]
 
     try:
-        weight_map = Index.model_validate(read_json(source)).weight_map
+        weight_map = Index.model_validate(read_json(source, _without_repeats)).weight_map
     except pydantic.ValidationError as error:
         raise FormatError(
             f"{source.name} is no index of shards: expected a weight_map from tensors to files"
@@ -79,19 +91,31 @@ def _as_state_dict(tensors: dict[str, StoredTensor], shards: Iterable[Checkpoint
     return state
 
 
-def _join(index: Source, folder: Folder, read: Callable[[Source], Checkpoint]) -> Checkpoint:
+def _open_shard(index: Source, folder: Folder, name: str) -> Source:
+    try:
+        return folder.open(name)
+    except OSError as error:
+        if error.errno not in _NO_SUCH_FILE and not isinstance(error, FileNotFoundError):
+            raise
+        raise CorruptError(
+            f"{index.name} names the shard {name!r}, which is missing; download it"
+        ) from error
+
+
+def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoint:
     weight_map = read_weight_map(index)
     with ExitStack() as opened:
         shards: dict[str, Checkpoint] = {}
+        lost: dict[str, str] = {}
         for name in sorted(set(weight_map.values())):
             try:
-                shards[name] = opened.enter_context(read(folder.open(name)))
-            except FileNotFoundError as error:
-                raise CorruptError(
-                    f"{index.name} names the shard {name!r}, which is missing; download it"
-                ) from error
+                shards[name] = opened.enter_context(read(_open_shard(index, folder, name)))
+            except (CorruptError, FormatError) as error:
+                if not salvage:
+                    raise
+                lost[name] = str(error)
         held = {(name, shard) for shard, checkpoint in shards.items() for name in checkpoint}
-        listed = set(weight_map.items())
+        listed = {(name, shard) for name, shard in weight_map.items() if shard in shards}
         problems = [f"{shard!r} lacks {name!r}" for name, shard in sorted(listed - held)]
         problems += sorted(
             f"{shard!r} holds the unlisted {name!r}"
@@ -100,7 +124,10 @@ def _join(index: Source, folder: Folder, read: Callable[[Source], Checkpoint]) -
         )
         if problems:
             raise CorruptError(listing(f"{index.name} does not describe its shards", problems))
-        tensors = {name: shards[shard][name] for name, shard in weight_map.items()}
+        tensors = {
+            name: LostTensor(lost[shard]) if shard in lost else shards[shard][name]
+            for name, shard in weight_map.items()
+        }
         _report_plain_values(shards.values())
         return Checkpoint(
             _as_state_dict(tensors, shards.values()),
@@ -127,12 +154,12 @@ def _was_replaced(index: Source, folder: Folder) -> bool:
     return not is_at(index.descriptor, index.name)
 
 
-def read_sharded(index: Source, folder: Folder, read: Callable[[Source], Checkpoint]) -> Checkpoint:
+def read_sharded(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoint:
     """The shards of one save, even if another replaces them meanwhile."""
     with ExitStack() as reopened:
         for _ in range(_MOST_ATTEMPTS):
             try:
-                checkpoint = _join(index, folder, read)
+                checkpoint = _join(index, folder, read, salvage)
             except HptioError:
                 if not _was_replaced(index, folder):
                     raise

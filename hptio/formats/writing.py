@@ -66,7 +66,7 @@ class Writer:
     def __enter__(self) -> Self:
         self._names: dict[str, Settings] = {}
         with ExitStack() as stack:
-            base = stack.enter_context(self._destination.opened_base())
+            base = self._base = stack.enter_context(self._destination.opened_base())
             if self._destination.limit is None:
                 sink = self._sink = stack.enter_context(self._destination.single_file())
             self._workers = stack.enter_context(
@@ -124,7 +124,9 @@ class Writer:
     def _write_spooled(self) -> None:
         tensors = HPT.read(FileSource(self._spool, "the temporary file"), True)._root
         settings = {tensors[name]: each for name, each in self._names.items()}
-        content = Content(tensors, self._metadata, self._compress.settings, settings)
+        content = Content(
+            tensors, self._metadata, self._compress.settings, settings, base=self._base
+        )
         if self._destination.limit is None:
             self._format.write(content, self._sink, self._workers)
         else:

@@ -1,11 +1,12 @@
 import os
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Unpack
 
-from hptio.checkpoint import Checkpoint
+from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import cast_floats
-from hptio.checkpoint.tree import dotted, leaves, map_tensors
-from hptio.errors import FormatError, listing, warn
+from hptio.checkpoint.tree import Node, Tagged, dotted, leaves, like
+from hptio.errors import FormatError, warn
 from hptio.formats.opening import open_checkpoint
 from hptio.formats.registry import HPT, READABLE, choose
 from hptio.runtime.workers import Workers
@@ -19,7 +20,7 @@ from hptio.tools.dequantize import dequantized
 from hptio.tools.editing import Renames, filtered, renamed, subtree_of, unwrapped
 from hptio.tools.output import Output, OutputOptions, Written
 from hptio.tools.patterns import Globs, listed, matches
-from hptio.tools.verify import find_damaged
+from hptio.tools.verify import find_damage
 
 
 def _report_quantised_config(source: Checkpoint) -> None:
@@ -47,16 +48,29 @@ def _like_source(dest: Dest, src: Src, storage_options: StorageOptions) -> Dest:
     return os.path.join(path, "") if is_new_folder else dest
 
 
-def _drop_damaged(source: Checkpoint, threads: int | None, progress: bool) -> None:
+def _without(node: Node, damaged: set[StoredTensor], by_position: bool = False) -> Node:
     """A damaged tensor leaves its dict. Anywhere else it becomes None, so that no index shifts."""
-    with Workers(threads, "Verifying" if progress else None) as workers:
-        damaged = find_damaged(source, workers)
-    if damaged:
-        names = [repr(name) for name, tensor in source.items() if tensor in damaged]
-        warn(listing(f"{source._name}: these tensors are damaged, and are left out", names))
-        source._replace_root(
-            map_tensors(source._root, lambda _, tensor: None if tensor in damaged else tensor)
+    if isinstance(node, Tagged) and node.has_children:
+        return replace(node, value=_without(node.value, damaged, node.kind == "namedtuple"))
+    if isinstance(node, dict):
+        items = ((key, old, _without(old, damaged)) for key, old in node.items())
+        return like(
+            node, ((k, n) for k, old, n in items if by_position or n is not None or old is None)
         )
+    if isinstance(node, list | tuple):
+        return type(node)(_without(item, damaged) for item in node)
+    return None if isinstance(node, StoredTensor) and node in damaged else node
+
+
+def _intact_part(whole: Checkpoint, threads: int | None, progress: bool) -> Node:
+    with Workers(threads, "Verifying" if progress else None) as workers:
+        damage = find_damage(whole, workers)
+    if damage is None:
+        return whole._root
+    if len(damage.tensors) == len(whole):
+        raise damage
+    warn(f"damaged tensors are left out. {damage}")
+    return _without(whole._root, {whole[name] for name in damage.tensors})
 
 
 def convert(
@@ -65,8 +79,8 @@ def convert(
     *,
     base: Src | None = None,
     source_base: Src | None = None,
-    skip_damaged: bool = False,
     dequantize: bool = False,
+    skip_damaged: bool = False,
     subtree: str | None = None,
     unwrap: bool = False,
     include: Globs = (),
@@ -95,13 +109,19 @@ def convert(
         base, source_base = None, base
     output, keep = Output(dest, base, **options), listed(keep)
     with open_checkpoint(
-        src, base=source_base, dequantize=dequantize, storage_options=storage_options
+        src,
+        base=source_base,
+        dequantize=dequantize,
+        salvage=skip_damaged,
+        storage_options=storage_options,
     ) as source:
         if base_is_the_sources and source_base is not None and not source._lineage.links:
             raise FormatError(f"{source._name} is no delta, and only hpt can be stored over a base")
-        if skip_damaged:
-            _drop_damaged(source, options.get("threads"), options.get("progress", False))
         root = dequantized(source) if dequantize else source._root
+        if skip_damaged:
+            # After dequantising, so that a weight goes with its damaged scale.
+            whole = Checkpoint(root, format=source.format, name=source._name)
+            root = _intact_part(whole, options.get("threads"), options.get("progress", False))
         root = root if subtree is None else subtree_of(root, subtree)
         root = unwrapped(root) if unwrap else root
         root = renamed(filtered(root, include, exclude), rename)

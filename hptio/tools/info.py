@@ -31,12 +31,13 @@ def summarise(
     src: Src,
     *,
     stats: bool = False,
+    base: Src | None = None,
     threads: int | None = None,
     progress: bool = False,
     storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
     """Totals count tied tensors once. Only `stats` reads more than the header."""
-    with open_checkpoint(src, storage_options=storage_options) as checkpoint:
+    with open_checkpoint(src, base=base, storage_options=storage_options) as checkpoint:
         first_names: dict[StoredTensor, str] = {}
         rows = []
         for path, leaf in leaves(checkpoint._root):

@@ -166,6 +166,17 @@ def _checked_weights(weights: Sequence[float] | None, count: int) -> tuple[float
     return None if weights is None else tuple(map(float, weights))
 
 
+def _share_bases(inputs: list[Checkpoint], has_base: bool) -> None:
+    """The merge's base stands in for any that a delta misses, and no input's may be replaced."""
+    needed = [file for each in inputs for file in each._lineage.base_files]
+    for each in inputs:
+        for link in each._lineage.links:
+            if has_base and link.tensors is None and each is not inputs[-1]:
+                link.tensors = inputs[-1]
+                needed += inputs[-1]._lineage.files
+        each._lineage.base_files = needed
+
+
 def merge(
     sources: Sequence[Src],
     dest: Dest,
@@ -201,6 +212,7 @@ def merge(
             )
             for src in (*sources, *([] if base is None else [base]))
         ]
+        _share_bases(inputs, base is not None)
         ones = factors or (1.0,) * len(sources)
         if method == "lora":
             model, root = inputs[-1], _fold(inputs[-1], inputs[:-1], ones, target)

@@ -3,12 +3,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.lineage import ChangedBaseError
 from hptio.checkpoint.ranges import MIB, batches
-from hptio.errors import CorruptError, listing
+from hptio.errors import BaseMismatchError, CorruptError, listing
 from hptio.formats.opening import open_checkpoint
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
+
+_MOST_CAUSES = 3
 
 
 @dataclass(frozen=True)
@@ -22,23 +25,36 @@ class Verified:
     seconds: float
 
 
-def find_damaged(checkpoint: Checkpoint, workers: Workers) -> set[StoredTensor]:
-    """Reads and decodes everything."""
+class _DamagedBaseError(CorruptError, BaseMismatchError):
+    """Nothing tells a damaged base from a wrong one."""
+
+
+def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None:
+    """Reads and decodes everything. The error's `tensors` are keys of the checkpoint."""
     tensors = dict.fromkeys(checkpoint.values())
     workers.expect(sum(tensor.nbytes for tensor in tensors))
-    damaged: set[StoredTensor] = set()
+    causes: dict[StoredTensor, str] = {}
+    kind = CorruptError
 
     def check(batch: list[tuple[StoredTensor, int, int]], scratch: Scratch) -> None:
+        nonlocal kind
         for tensor, start, size in batch:
             try:
-                if tensor not in damaged:
+                if tensor not in causes:
                     tensor.view(start, size, scratch)
-            except CorruptError:
-                damaged.add(tensor)
+            except CorruptError as error:
+                causes[tensor] = str(error)
+            except ChangedBaseError as error:
+                causes[tensor], kind = str(error), _DamagedBaseError
             workers.advance(size)
 
     workers.run(check, batches(tensors, MIB))
-    return damaged
+    if not causes:
+        return None
+    names: list[Any] = [name for name, tensor in checkpoint.items() if tensor in causes]
+    heading = f"{checkpoint._name} is damaged, in {len(causes)} of its {len(tensors)} tensors"
+    first_causes = list(dict.fromkeys(causes[checkpoint[name]] for name in names))[:_MOST_CAUSES]
+    return kind("\n".join([listing(heading, list(map(repr, names))), *first_causes]), names)
 
 
 def verify(
@@ -53,16 +69,13 @@ def verify(
     started = time.perf_counter()
     with (
         open_checkpoint(
-            src, base=base, dequantize=True, storage_options=storage_options
+            src, base=base, dequantize=True, salvage=True, storage_options=storage_options
         ) as checkpoint,
         Workers(threads, "Verifying" if progress else None) as workers,
     ):
-        damaged = find_damaged(checkpoint, workers)
+        if damage := find_damage(checkpoint, workers):
+            raise damage
     tensors = set(checkpoint.values())
-    if damaged:
-        names: list[Any] = [name for name, tensor in checkpoint.items() if tensor in damaged]
-        heading = f"{checkpoint._name} is damaged, in {len(damaged)} of its {len(tensors)} tensors"
-        raise CorruptError(listing(heading, list(map(repr, names))), names)
     return Verified(
         checkpoint.format,
         checkpoint._checksums,

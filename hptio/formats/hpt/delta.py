@@ -8,7 +8,8 @@ import numpy as np
 
 from hptio import _core
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.derived import LostTensor
+from hptio.checkpoint.lineage import BaseLink, ChangedBaseError
 from hptio.checkpoint.ranges import read_pieces
 from hptio.checkpoint.tree import Node, names_of
 from hptio.errors import BaseMismatchError, warn
@@ -70,11 +71,13 @@ class Delta:
     def counterpart(self, tensor: StoredTensor, number: int) -> StoredTensor:
         link, name = self.link, self._names[number]
         if link.tensors is None:
-            raise BaseMismatchError(
+            raise (ChangedBaseError if link.is_damaged else BaseMismatchError)(
                 f"{self._where} is a delta over {link.name!r:.200}, but {link.trouble}. Name the "
                 "base with base= or --base (in a conversion to .hpt, --source-base)"
             )
         found = link.tensors.get(name)
+        if isinstance(found, LostTensor):
+            raise ChangedBaseError(found.why)
         if found is None or not _fits(tensor, found):
             what = "none" if found is None else f"{found.dtype} of shape {found.shape}"
             raise self._mismatch(name, f"{tensor.dtype} of shape {tensor.shape}, found {what}")
@@ -97,8 +100,8 @@ class Delta:
                     self._names[number], f"other values in the {len(out):,} bytes from {start:,}"
                 )
 
-    def _mismatch(self, name: str, expected: str) -> BaseMismatchError:
-        return BaseMismatchError(
+    def _mismatch(self, name: str, expected: str) -> ChangedBaseError:
+        return ChangedBaseError(
             f"{self._where} has the wrong base, or one that has changed: in {name!r:.200} it "
             f"expected {expected}. It was saved over {self.link.name!r:.200}; name that with base= "
             "or --base"

@@ -1,6 +1,7 @@
 """Reading a tensor's chunks: fetch, check, decode."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -10,7 +11,7 @@ from hptio import _core
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.tree import Node, names_of
 from hptio.compress.codecs import DELTA, NONE, UNCHANGED, WEIGHTS, ChunkCodec, DecodeError
-from hptio.errors import CorruptError
+from hptio.errors import BaseMismatchError, CorruptError
 from hptio.formats.hpt.delta import Delta
 from hptio.runtime.scratch import Scratch
 from hptio.storage.prefetch import Extent
@@ -127,8 +128,9 @@ class HptTensor(StoredTensor):
         for number in self._numbers[start // step : -(-(start + size) // step)]:
             if chunks.codec[number] in (DELTA, UNCHANGED) and chunks.delta:
                 at = (number - self._first) * step
-                counterpart = chunks.delta.counterpart(self, number)
-                yield from counterpart.extents(at, min(step, self.nbytes - at))
+                with suppress(BaseMismatchError):  # That is for the read to report.
+                    counterpart = chunks.delta.counterpart(self, number)
+                    yield from counterpart.extents(at, min(step, self.nbytes - at))
             if chunks.size[number]:
                 yield from chunks.source.extents(chunks.offset[number], chunks.size[number])
 

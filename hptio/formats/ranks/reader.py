@@ -2,13 +2,14 @@
 
 import posixpath
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.lineage import Lineage
 from hptio.errors import CorruptError, FormatError
 from hptio.formats.bounds import check_tree
 from hptio.formats.damage import damaged, parsing
@@ -63,7 +64,8 @@ class _RankFiles:
         self._manifest, self._folder, self._verify = manifest, folder, verify
         self._lock, self._opened, self._closed = threading.Lock(), ExitStack(), False
         self._pieces: dict[int, list[StoredTensor]] = {}
-        self.stored_bytes = 0
+        self._faults: dict[int, str] = {}
+        self.sources: list[Source] = []
         # A file holds its pieces in the order in which the manifest lists them.
         ranks = np.concatenate([np.empty(0, np.int64), *(grid.ranks for grid in manifest.grids)])
         self._counts = counts = np.bincount(ranks, minlength=len(manifest.trailers))
@@ -81,9 +83,21 @@ class _RankFiles:
         with self._lock:
             if self._closed:
                 raise ValueError("I/O operation on closed file")
+            if rank in self._faults:
+                raise CorruptError(self._faults[rank])
             if rank not in self._pieces:
-                self._pieces[rank] = self._open(rank)
+                try:
+                    self._pieces[rank] = self._open(rank)
+                except CorruptError as error:
+                    self._faults[rank] = str(error)
+                    raise
             return self._pieces[rank]
+
+    def open_all(self, salvage: bool) -> None:
+        for rank, count in enumerate(self._counts):
+            # No read would ever report a file without pieces.
+            with suppress(*[CorruptError] if salvage and count else []):
+                self.pieces_of(rank)
 
     def _open(self, rank: int) -> list[StoredTensor]:
         source = open_rank_file(self._folder, self._manifest, rank)
@@ -96,7 +110,7 @@ class _RankFiles:
             and all(isinstance(piece, StoredTensor) for piece in pieces)
         ):
             raise _wrong_file(source, rank)
-        self.stored_bytes += source.size
+        self.sources.append(source)
         return pieces
 
     def piece(self, grid: Grid, first: int, number: int) -> StoredTensor:
@@ -120,7 +134,9 @@ class RanksCheckpoint(Checkpoint):
     _save_id: bytes
 
 
-def read_ranks(source: Source, folder: Folder | None, verify: bool, lazy: bool) -> Checkpoint:
+def read_ranks(
+    source: Source, folder: Folder | None, verify: bool, lazy: bool, salvage: bool
+) -> Checkpoint:
     """Unless `lazy`, every file is opened at once, and outlasts a later save to the folder."""
     with closing(source):
         if folder is None:
@@ -141,8 +157,8 @@ def read_ranks(source: Source, folder: Folder | None, verify: bool, lazy: bool) 
         opened.callback(files.close)
         opened.callback(band.cache_clear)
         if not lazy:
-            for rank in range(len(manifest.trailers)):
-                files.pieces_of(rank)
+            files.open_all(salvage)
+        if not (lazy or salvage):
             for tensor in tensors:
                 tensor.pieces()
         checkpoint = RanksCheckpoint(
@@ -150,8 +166,9 @@ def read_ranks(source: Source, folder: Folder | None, verify: bool, lazy: bool) 
             format=HPT.name,
             name=source.name,
             metadata=manifest.metadata,
-            stored_bytes=source.size + files.stored_bytes,
+            stored_bytes=source.size + sum(file.size for file in files.sources),
             checksums=True,
+            lineage=Lineage(files.sources),
             close=opened.pop_all().close,
         )
     checkpoint._save_id = manifest.save_id

@@ -3,7 +3,8 @@
 import math
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, product
 from typing import Any, TypeAlias
@@ -11,11 +12,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hptio.checkpoint import StoredTensor, TensorMeta
+from hptio.checkpoint.derived import untouched
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.selection import Selection, Window, windows
+from hptio.errors import CorruptError
 from hptio.formats.ranks.manifest import Grid
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.workers import Workers
+from hptio.storage.prefetch import Extent
 from hptio.tensor import Tensor
 from hptio.tensor.dtype import Array, Shape
 from hptio.tensor.indexing import basic_index
@@ -120,6 +124,11 @@ class JoinedTensor(StoredTensor):
         first = pieces[0] if pieces else super().meta
         return replace(first, shape=self.shape, nbytes=self.nbytes, stored_bytes=stored_bytes)
 
+    def extents(self, start: int, size: int) -> Iterable[Extent]:
+        with suppress(CorruptError):  # That is for the read to report.
+            for piece, window in self._range_reads(start, untouched(size)):
+                yield from piece.extents(*window.covered())
+
     def mapped(self) -> memoryview | None:
         return self._piece(0).mapped() if self.piece_count == 1 else None
 
@@ -134,14 +143,17 @@ class JoinedTensor(StoredTensor):
             start, out = start + len(part), out[len(part) :]
 
     def _gather(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        for piece, window in self._range_reads(start, out):
+            window.read(piece, scratch)
+
+    def _range_reads(self, start: int, out: memoryview) -> Iterator[Read]:
         target = np.frombuffer(out, self.dtype.storage)
         first = start // target.itemsize
         for box in boxes(self.shape, first, first + target.size):
             chosen = _chosen(self.shape, box)
             shape = tuple(map(len, chosen))
             size = math.prod(shape)
-            for piece, window in self._reads(chosen, target[:size].reshape(shape)):
-                window.read(piece, scratch)
+            yield from self._reads(chosen, target[:size].reshape(shape))
             target = target[size:]
 
     def _select(self, index: Any) -> Tensor:
