@@ -4,10 +4,11 @@ Tests import a stand-in for each. It stays out of sys.modules, so hptio finds th
 """
 
 import builtins
+import os
 
 import pytest
 
-HEAVY = {"boto3", "jax", "moto", "optax", "peft", "s3fs", "torch", "transformers"}
+HEAVY = {"boto3", "jax", "moto", "optax", "peft", "s3fs", "tokenizers", "torch", "transformers"}
 real_import = builtins.__import__
 
 
@@ -19,7 +20,13 @@ class Absent:
         # pytest and inspect ask such names of everything in a module.
         if name.startswith(("_", "pytest")):
             raise AttributeError(name)
+        # A module may name what only some of its tests use.
+        return self._skip() if "PYTEST_CURRENT_TEST" in os.environ else self
+
+    def _skip(self, *args, **options):
         pytest.skip(f"needs {self._package}", allow_module_level=True)
+
+    __call__ = __mro_entries__ = __or__ = _skip
 
 
 def import_or_stand_in(name, globals=None, locals=None, fromlist=(), level=0):

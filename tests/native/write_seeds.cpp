@@ -29,10 +29,9 @@ int main(int, char** arguments) {
     if (options.mantissa_bits != 0 && !sample.values.empty())
       write("modelled-", false, encoded_with_model(sample.values, options));
     if (number % 3 == 0) {
-      Buffer halves = sample.values;
-      std::ranges::copy(sample.base.empty() ? sample.values : sample.base,
-                        std::back_inserter(halves));
-      write("values-", true, halves);
+      Buffer body = sample.values;
+      std::ranges::copy(sample.base, std::back_inserter(body));
+      write("values-", true, body);
     }
   }
 }
