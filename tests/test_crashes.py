@@ -178,6 +178,7 @@ def test_a_really_full_disk(tmp_path):
         pytest.skip("mounting is not permitted")
     code = """
 import pathlib, sys
+import tests.light  # For where torch is absent.
 from tests.test_crashes import fill_a_small_disk
 fill_a_small_disk(pathlib.Path(sys.argv[1]))
 """
