@@ -12,10 +12,12 @@ from hptio.runtime.collector import collector_paused
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.workers import Workers
 from hptio.storage.prefetch import OPEN_SOURCES, Extent, Plan
+from hptio.tensor.choices import ReadSize
 from hptio.tensor.dtype import DType, Shape
+from hptio.tensor.winners import chosen
 
 MIB = 1 << 20
-# Several huge pages, so that two threads seldom wait for the same page to be cleared.
+# What a thread takes on at once. For fresh memory, `ReadSize` decides instead.
 TASK_BYTES = 8 * MIB
 # What the handling of one more piece counts for, so that a batch of tiny ones stays short.
 _PIECE_COST = 4096
@@ -139,7 +141,8 @@ def read_all(
     In a large job, the first thread out of work gives `meanwhile` the buffers, perhaps unfilled.
     """
     results: dict[T, memoryview] = {}
-    workers.expect(sum(tensor.nbytes for tensor in tensors))
+    nbytes = sum(tensor.nbytes for tensor in tensors)
+    workers.expect(nbytes)
     if mmap:
         for tensor, mapped in zip(
             tensors, workers.stream(lambda t, _: t.mapped(), tensors), strict=True
@@ -159,7 +162,7 @@ def read_all(
         read_pieces(pieces, scratch)
         workers.advance(sum([size for _, _, size in batch]))
 
-    cut = list(_batches(tensors, TASK_BYTES, exact=False))
+    cut = list(_batches(tensors, chosen(ReadSize(nbytes, workers.threads)), exact=False))
     tasks: list[Callable[[Scratch], object]] = [partial(read, batch) for batch in cut]
     if meanwhile and len(tasks) > 1:
         tasks.append(lambda _: meanwhile(results))

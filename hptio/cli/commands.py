@@ -1,11 +1,14 @@
+"""Each command imports its tool as it runs, so that none pays for the others."""
+
 import os
 import shutil
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+import hptio
 from hptio import __version__, _core
 from hptio.cli import display
 from hptio.cli.frame import (
@@ -20,15 +23,11 @@ from hptio.cli.frame import (
     threads_option,
 )
 from hptio.errors import CorruptError
-from hptio.safetensors.scaffold import scaffold
 from hptio.storage.folder import Src
 from hptio.storage.sink import Dest
-from hptio.tools.convert import convert
-from hptio.tools.diff import diff
-from hptio.tools.info import summarise
-from hptio.tools.merge import METHODS, merge
-from hptio.tools.output import Written
-from hptio.tools.verify import verify
+
+if TYPE_CHECKING:
+    from hptio.tools.output import Written
 
 
 def _source(src: str) -> Src:
@@ -47,7 +46,7 @@ def _width() -> int:
     return shutil.get_terminal_size((fallback, 0)).columns
 
 
-def _report(result: Written, dest: str, as_json: bool) -> None:
+def _report(result: "Written", dest: str, as_json: bool) -> None:
     is_piped = dest in ("-", "/dev/stdout") and result.plan is None
     if as_json and not is_piped:
         say_json(result)
@@ -93,7 +92,7 @@ def main() -> None:
 @output_options
 def convert_command(src: str, dest: str, as_json: bool, **options: Any) -> None:
     """Write SRC as DEST, which appears whole or not at all."""
-    result = convert(_source(src), _destination(dest), progress=True, **options)
+    result = hptio.convert(_source(src), _destination(dest), progress=True, **options)
     _report(result, dest, as_json)
 
 
@@ -104,7 +103,9 @@ def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> li
 @main.command("merge")
 @click.argument("sources", nargs=-1, required=True)
 @click.option("-o", "--output", "dest", required=True, metavar="DEST", help="Where to write.")
-@click.option("--method", type=click.Choice(METHODS), default="linear", show_default=True)
+@click.option(
+    "--method", type=click.Choice(["linear", "task", "lora"]), default="linear", show_default=True
+)
 @click.option(
     "--weights", metavar="W1,W2,...", callback=_numbers, help="One for each source or adapter."
 )
@@ -119,7 +120,7 @@ def merge_command(sources: tuple[str, ...], dest: str, as_json: bool, **options:
     lora    the base (or first source) with PEFT adapters folded in
     """
     _report(
-        merge(list(map(_source, sources)), _destination(dest), progress=True, **options),
+        hptio.merge(list(map(_source, sources)), _destination(dest), progress=True, **options),
         dest,
         as_json,
     )
@@ -133,6 +134,8 @@ def merge_command(sources: tuple[str, ...], dest: str, as_json: bool, **options:
 @json_option
 def info_command(src: str, as_json: bool, **options: Any) -> None:
     """List the tensors of SRC, from its header alone."""
+    from hptio.tools.info import summarise
+
     summary = summarise(_source(src), progress=True, **options)
     if as_json:
         say_json(summary)
@@ -151,7 +154,7 @@ def info_command(src: str, as_json: bool, **options: Any) -> None:
 @json_option
 def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
     """Compare A with B. Exits with 1 if they differ."""
-    result = diff(_source(a), _source(b), progress=True, **options)
+    result = hptio.diff(_source(a), _source(b), progress=True, **options)
     if as_json:
         say_json({"same": result.same, **vars(result)})
     else:
@@ -169,7 +172,7 @@ def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
 def verify_command(src: str, as_json: bool, **options: Any) -> None:
     """Check every byte of SRC. Exits with 1 if it is damaged."""
     try:
-        result = verify(_source(src), progress=True, **options)
+        result = hptio.verify(_source(src), progress=True, **options)
     except CorruptError as error:
         if as_json:
             say_json({"ok": False, "damaged": list(map(str, error.tensors)), "message": str(error)})
@@ -187,4 +190,19 @@ def verify_command(src: str, as_json: bool, **options: Any) -> None:
 @storage_option
 def scaffold_command(src: str, **options: Any) -> None:
     """Print a Python module of dataclasses that fit SRC."""
+    from hptio.safetensors.scaffold import scaffold
+
     click.echo(scaffold(_source(src), **options), nl=False)
+
+
+@main.command("tune")
+@json_option
+def tune_command(as_json: bool) -> None:
+    """Time kernels, threads and read sizes on this machine, and keep the winners."""
+    from hptio.tools.tune import tune
+
+    result = tune(progress=True)
+    if as_json:
+        say_json(result)
+    else:
+        say(display.tuned(result))

@@ -1,15 +1,20 @@
 """Text for people. Whatever came from a file goes through `printable`."""
 
+from __future__ import annotations
+
 import math
 import textwrap
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hptio.cli.outline import outline
 from hptio.runtime.text import printable
-from hptio.tools.diff import Difference
-from hptio.tools.output import Written
-from hptio.tools.verify import Verified
+
+if TYPE_CHECKING:
+    from hptio.tools.diff import Difference
+    from hptio.tools.output import Written
+    from hptio.tools.tune import Tuned
+    from hptio.tools.verify import Verified
 
 _BARS = " ▁▂▃▄▅▆▇█"
 # Behind a pipe there is no width, and one long name would pad every row.
@@ -48,6 +53,15 @@ def verified(result: Verified) -> str:
     if not result.checksums:
         line += f"\n{result.format} has no checksums, so only the structure was checked."
     return line
+
+
+def tuned(result: Tuned) -> str:
+    lines = [result.cpu]
+    for each in result.outcomes:
+        gain = f"{each.gain:.2f} times as fast as {each.default}"
+        verdict = "the default" if each.winner == each.default else gain
+        lines.append(f"{each.key} -> {each.winner} ({verdict})")
+    return "\n".join([*lines, f"Kept in {result.cache}"])
 
 
 def _short(number: float) -> str:

@@ -3,7 +3,7 @@
 import operator
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import cache
-from typing import get_type_hints
+from typing import cast, get_type_hints
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class AutotuneKey:
     """The base of frozen dataclasses whose `Anchor` fields are anchored as they are set."""
 
     def __post_init__(self) -> None:
-        for name, anchor in _anchors(type(self)):
+        for name, anchor in _anchors(cast(type, type(self))):
             object.__setattr__(self, name, anchor(getattr(self, name)))
 
     def __str__(self) -> str:

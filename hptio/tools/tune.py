@@ -1,0 +1,140 @@
+"""Timing each choice's candidates in real saves and loads, and keeping the winners."""
+
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hptio import _core
+from hptio.compress import Compress
+from hptio.runtime.workers import Workers, usable_cpus
+from hptio.schema.api import load, save
+from hptio.storage.sink import publish
+from hptio.tensor import DType, Tensor
+from hptio.tensor.choices import JOB_SIZES, Choice, Gathers, LoadThreads, ReadSize, SaveThreads
+from hptio.tensor.winners import adopt, cache_path, cpu_name, read_cache, trying
+
+_ROUNDS = 9
+# To replace the default, a candidate must be this much faster in all rounds but one.
+_MARGIN = 1.05
+# A small job is repeated, so that one sample is not all noise.
+_SAMPLE_BYTES = 32 << 20
+_TENSOR_SHAPE = (1024, 1024)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    key: str
+    default: int
+    winner: int
+    #: The winner's speed over the default's.
+    gain: float
+
+
+@dataclass(frozen=True)
+class Tuned:
+    cpu: str
+    cache: str
+    outcomes: list[Outcome]
+
+
+class _Contest(NamedTuple):
+    choice: Choice
+    nbytes: int
+    job: Callable[[], object]
+    #: Runs before each job, outside the clock.
+    prepare: Callable[[], object] = lambda: None
+
+
+def _weights(nbytes: int) -> list[Tensor]:
+    """Normal values in bfloat16, in separate tensors of 2 MiB."""
+    values = np.random.default_rng(0).standard_normal(_TENSOR_SHAPE, np.float32)
+    bits = (values.view(np.uint32) >> 16).astype(np.uint16)
+    return [
+        Tensor.frombuffer(bits.tobytes(), DType.bfloat16, _TENSOR_SHAPE)
+        for _ in range(nbytes // bits.nbytes)
+    ]
+
+
+def _contests(path: Path, sizes: tuple[int, ...]) -> Iterator[_Contest]:
+    """As each is yielded, the file that it loads is in place."""
+    cpus, remove = usable_cpus(), partial(path.unlink, missing_ok=True)
+    if _core.active_isa() == "avx2":
+        save(_weights(sizes[0]), path, compress=Compress(level=9), durable=False)
+        yield _Contest(Gathers(), sizes[0], partial(load, path, threads=1))
+    for nbytes in sizes:
+        weights = _weights(nbytes)
+        for algo, level in [("auto", 1), ("none", 0)]:
+            write = partial(save, weights, path, compress=algo, durable=False)
+            yield _Contest(SaveThreads(nbytes, algo, level, cpus), nbytes, write, remove)
+            remove()
+            write()
+            # First, since the best number of threads depends on it.
+            if algo == "auto":
+                yield _Contest(ReadSize(nbytes, cpus), nbytes, partial(load, path, threads=cpus))
+            yield _Contest(LoadThreads(nbytes, algo, level, cpus), nbytes, partial(load, path))
+
+
+def _seconds(contest: _Contest) -> float:
+    total = 0.0
+    for _ in range(max(1, _SAMPLE_BYTES // contest.nbytes)):
+        contest.prepare()
+        started = time.perf_counter()
+        contest.job()
+        total += time.perf_counter() - started
+    return total
+
+
+def _time(contest: _Contest, winners: dict[str, Any]) -> dict[int, list[float]]:
+    """The candidates take turns, so that a drift in the machine's speed touches all alike."""
+    times: dict[int, list[float]] = {each: [] for each in contest.choice.candidates}
+    _seconds(contest)
+    for number in range(_ROUNDS):
+        for candidate in reversed(times) if number % 2 else times:
+            with trying(winners | {str(contest.choice): candidate}):
+                times[candidate].append(_seconds(contest))
+    return times
+
+
+def judge(choice: Choice, times: dict[int, list[float]]) -> Outcome:
+    default = choice.candidates[0]
+    gains = {default: 1.0}
+    for candidate, own in times.items():
+        ratios = [theirs / ours for theirs, ours in zip(times[default], own, strict=True)]
+        if sum(ratio < _MARGIN for ratio in ratios) <= 1:
+            gains[candidate] = statistics.median(ratios)
+    winner = max(gains, key=gains.__getitem__)
+    return Outcome(str(choice), default, winner, gains[winner])
+
+
+def tune(*, progress: bool = False) -> Tuned:
+    """What the cache has for other processors, or for other numbers of them, stays."""
+    cpu, cache = cpu_name(), cache_path()
+    os.makedirs(os.path.dirname(cache), exist_ok=True)
+    outcomes: list[Outcome] = []
+    winners: dict[str, Any] = {}
+    # The cache is opened first, so that a folder that cannot be written to fails at once.
+    with (
+        publish(cache, durable=True) as sink,
+        tempfile.TemporaryDirectory() as folder,
+        Workers(1, "Tuning" if progress else None) as bar,
+    ):
+        bar.expect(5 * sum(JOB_SIZES))
+        for contest in _contests(Path(folder, "trial.hpt"), JOB_SIZES):
+            if len(contest.choice.candidates) > 1:
+                outcomes.append(judge(contest.choice, _time(contest, winners)))
+                winners[outcomes[-1].key] = outcomes[-1].winner
+            bar.advance(contest.nbytes)
+        kept = read_cache()
+        kept[cpu] = kept.get(cpu, {}) | winners
+        sink.write(json.dumps(kept, indent=2).encode() + b"\n")
+    adopt(kept[cpu])
+    return Tuned(cpu, cache, outcomes)
