@@ -21,6 +21,7 @@ from hptio.schema.hints import ANY, Hint, Scope, parse
 from hptio.schema.options import LoadOptions
 from hptio.schema.order import wait_for_background
 from hptio.schema.template import Imitator, is_template
+from hptio.schema.threads import fit_to_save
 from hptio.storage.folder import Src, StorageOptions
 from hptio.storage.sink import Dest
 from hptio.tensor.frameworks import Framework
@@ -39,6 +40,7 @@ class Saving:
 
     def write(self) -> None:
         with Workers(self.threads, "Saving" if self.progress else None) as workers:
+            fit_to_save(workers, self.content)
             self.destination.write(self.content, workers)
 
 

@@ -12,6 +12,7 @@ from hptio.runtime.collector import collector_paused
 from hptio.runtime.workers import Workers
 from hptio.schema import custom, records
 from hptio.schema.hints import Hint
+from hptio.schema.threads import fit_to_load
 from hptio.schema.values import MismatchError
 from hptio.tensor import jax_interop, torch_interop
 from hptio.tensor.frameworks import (
@@ -81,6 +82,7 @@ class Loading(Delivery):
             self._send_to_device(threads, progress)
         tensors = list(dict.fromkeys([tensor for tensor, _ in self._requested]))
         with Workers(threads, "Loading" if progress else None) as workers:
+            fit_to_load(workers, tensors)
             self._bytes = read_all(tensors, workers, mmap=mmap, meanwhile=self._wrap_early)
         with collector_paused():
             result = build()

@@ -24,6 +24,8 @@ from hptio.tensor.dtype import Shape
 from hptio.tensor.frameworks import Framework
 
 CHUNK_BYTES = MIB
+# As many as keep a save within 64 MiB. From level 5 on, each may take 15 MiB for its tables.
+_THREADS, _THREADS_OVER_A_BASE, _THREADS_FROM_LEVEL_5 = 8, 4, 2
 
 _Batch = list[tuple[StoredTensor, int, int]]
 # Its codec, its bytes, their checksum, and that of the base.
@@ -48,6 +50,7 @@ class HptWriter:
         self._delta = base and DeltaColumns(base)
         self._layouts: dict[tuple[DType, Shape, Framework | None, Settings], int] = {}
         self._codecs: list[ChunkCodec] = []
+        workers.at_most(_THREADS_OVER_A_BASE if base else _THREADS)
         sink.write(container.preamble())
 
     def add(
@@ -111,6 +114,8 @@ class HptWriter:
         if number == len(self._codecs):
             check_shape(tensor.shape, "the checkpoint")
             self._codecs.append(ChunkCodec(tensor.dtype, tensor.shape, settings))
+            if settings.level >= 5 and settings.algo in ("auto", "weights", "zstd"):
+                self._workers.at_most(_THREADS_FROM_LEVEL_5)
         return number
 
     def finish_flat(self, names: list[str], metadata: dict[str, str]) -> None:

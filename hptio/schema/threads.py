@@ -1,0 +1,26 @@
+"""The tuned number of threads for a job, whose largest tensor stands for its compression."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.tree import tensors_of
+from hptio.formats.content import Content
+from hptio.runtime.workers import Workers, usable_cpus
+from hptio.tensor.choices import LoadThreads, SaveThreads
+from hptio.tensor.winners import WINNERS, chosen
+
+_nbytes = attrgetter("nbytes")
+
+
+def fit_to_load(workers: Workers, tensors: Sequence[StoredTensor]) -> None:
+    if WINNERS and tensors:
+        meta, nbytes = max(tensors, key=_nbytes).meta, sum(map(_nbytes, tensors))
+        workers.at_most(chosen(LoadThreads(nbytes, meta.algo, meta.level, usable_cpus())))
+
+
+def fit_to_save(workers: Workers, content: Content) -> None:
+    if WINNERS and (tensors := tensors_of(content.root)):
+        algo, level, _ = content.settings.get(max(tensors, key=_nbytes), content.default)
+        nbytes = sum(map(_nbytes, tensors))
+        workers.at_most(chosen(SaveThreads(nbytes, algo, level, usable_cpus())))
