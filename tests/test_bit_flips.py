@@ -81,7 +81,10 @@ def by_rescue(victim, lost):
         except HptioError:
             assert named in (None, set(victim.tree))
             return
-    assert all(any(repr(name) in str(each.message) for each in caught) for name in named)
+    report = "".join(str(each.message) for each in caught)
+    assert all(repr(name) in report for name in named)
+    # A flip in an index of shards leaves a tensor's true name unlisted.
+    named |= {name for name in victim.tree if f"unlisted {name!r}" in report}
     rest = {name: array for name, array in victim.tree.items() if name not in named}
     assert_same(hptio.load(out.getvalue()), rest)
 
@@ -161,13 +164,17 @@ def test_a_missing_file_costs_only_its_tensors(tmp_path, kind):
         hptio.verify(victim.src)
 
 
-@pytest.mark.parametrize("fault", [os.unlink, lambda path: os.truncate(path, 100)])
+def misnamed(path):
+    path.write_bytes(path.read_bytes().replace(b'"b"', b'"f"', 1))
+
+
+@pytest.mark.parametrize("fault", [os.unlink, lambda path: os.truncate(path, 100), misnamed])
 def test_the_command_line_rescues_other_shards_and_deltas_over_them(tmp_path, monkeypatch, fault):
     monkeypatch.chdir(tmp_path)
     tree = {name: weights(200, seed=seed) for seed, name in enumerate("abc")}
     hptio.save(tree, "base", format="safetensors", max_shard_size=800)
     hptio.save(tree, "delta.hpt", base="base")
-    fault("base/model-00002-of-00003.safetensors")
+    fault(tmp_path / "base/model-00002-of-00003.safetensors")
     for src in ("base", "delta.hpt"):
         result = CliRunner().invoke(main, ["verify", "--json", src])
         assert (result.exit_code, json.loads(result.output)["damaged"]) == (1, ["b"])

@@ -122,10 +122,12 @@ def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoi
             for name, shard in held
             if name not in weight_map
         )
-        if problems:
-            raise CorruptError(listing(f"{index.name} does not describe its shards", problems))
+        why = listing(f"{index.name} does not describe its shards", problems)
+        # Only a lost tensor would carry the news to a salvager.
+        if problems and not (salvage and listed - held):
+            raise CorruptError(why)
         tensors = {
-            name: LostTensor(lost[shard]) if shard in lost else shards[shard][name]
+            name: shards[shard][name] if (name, shard) in held else LostTensor(lost.get(shard, why))
             for name, shard in weight_map.items()
         }
         _report_plain_values(shards.values())

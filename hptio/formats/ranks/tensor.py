@@ -125,6 +125,10 @@ class JoinedTensor(StoredTensor):
         return replace(first, shape=self.shape, nbytes=self.nbytes, stored_bytes=stored_bytes)
 
     def extents(self, start: int, size: int) -> Iterable[Extent]:
+        if (granule := self.granule) > MIB:
+            # A band is read once, so it counts for the range that it starts in.
+            start, stop = (min(at + -at % granule, self.nbytes) for at in (start, start + size))
+            size = stop - start
         with suppress(CorruptError):  # That is for the read to report.
             for piece, window in self._range_reads(start, untouched(size)):
                 yield from piece.extents(*window.covered())

@@ -1,0 +1,57 @@
+"""Tensors that are made of others fetch from afar in few requests, and each byte once."""
+
+from dataclasses import dataclass
+from typing import Annotated
+from unittest import mock
+
+import numpy as np
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+import hptio
+from hptio import Map
+from tests.support import assert_same, weights
+from tests.test_ranks_format import write_folder
+
+ARRAY = weights((1536, 1024))
+
+
+@pytest.fixture
+def fetched():
+    """The size of each request."""
+    sizes, original = [], MemoryFileSystem.cat_file
+
+    def cat_file(*arguments, **options):
+        data = original(*arguments, **options)
+        sizes.append(len(data))
+        return data
+
+    with mock.patch.object(MemoryFileSystem, "cat_file", cat_file):
+        yield sizes
+
+
+def large(sizes):
+    return [size for size in sizes if size > 200_000]
+
+
+@pytest.mark.parametrize("cuts", [[[768, 768], [1024]], [[1536], [512, 512]]])
+def test_ranks(tmp_path, fetched, cuts):
+    write_folder(tmp_path / "ranks", {"w": ARRAY}, {"w": cuts})
+    MemoryFileSystem().put(str(tmp_path / "ranks"), f"/{tmp_path.name}", recursive=True)
+    hptio.convert(f"memory://{tmp_path.name}", tmp_path / "whole.npz")
+    assert_same(np.load(tmp_path / "whole.npz")["w"], ARRAY)
+    assert len(large(fetched)) == 2 and sum(fetched) < 1.1 * ARRAY.nbytes
+
+
+def test_selections(fetched):
+    @dataclass
+    class Net(hptio.FromSafeTensors):
+        a: Annotated[np.ndarray, Map("w", select=np.s_[:512])]
+        b: Annotated[np.ndarray, Map("w", select=np.s_[512:1024])]
+        c: Annotated[np.ndarray, Map("w", select=np.s_[1024:], transpose=True)]
+
+    hptio.save({"w": ARRAY}, "memory://selections/x.safetensors")
+    fetched.clear()
+    net = Net.from_safetensors("memory://selections/x.safetensors")
+    assert_same(net, Net(ARRAY[:512], ARRAY[512:1024], ARRAY[1024:].T))
+    assert len(large(fetched)) == 1 and sum(fetched) < 1.1 * ARRAY.nbytes
