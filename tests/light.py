@@ -18,7 +18,7 @@ class Absent:
 
     def __getattr__(self, name):
         # pytest and inspect ask such names of everything in a module.
-        if name.startswith(("_", "pytest")):
+        if name.startswith(("__", "_pytest", "pytest")):
             raise AttributeError(name)
         # A module may name what only some of its tests use.
         return self._skip() if "PYTEST_CURRENT_TEST" in os.environ else self
@@ -54,4 +54,9 @@ def pytest_runtest_call():
     except ModuleNotFoundError as error:
         if error.name in HEAVY:
             pytest.skip(f"needs {error.name}")
+        raise
+    except KeyError as error:
+        # This is how safetensors.safe_open misses it.
+        if error.args == ("torch",):
+            pytest.skip("needs torch")
         raise
