@@ -71,9 +71,10 @@ void write_extra_bits(const uint16_t* symbols, std::span<const uint16_t> residua
 }
 
 void write_low_planes(Bytes values, size_t width, bool thorough, Output& out) {
+  PlaneEncoder encoder({width, false}, width - 2, thorough);
   for (size_t at = 0; width > 2 && at < values.size(); at += kBlockValues * width) {
     const Bytes block = values.subspan(at, std::min(kBlockValues * width, values.size() - at));
-    encode_planes(block, {width, false}, width - 2, thorough, out);
+    encoder.encode(block, out);
   }
 }
 

@@ -61,6 +61,18 @@ bool is_noise(const Histogram& counts) {
   return agreeing_pairs * 223 < total * (total - 1);
 }
 
+// A glance at a few symbols, which settles most planes of mantissas at a fraction of the cost.
+bool is_clearly_noise(const uint8_t* symbols, size_t n) {
+  constexpr size_t kRuns = 64, kTaken = kRuns * kSampleRun;
+  if (n < kLeastSampled) return false;
+  uint16_t counts[256] = {};
+  size_t agreeing_pairs = 0;
+  for (size_t run = 0, stride = (n / kRuns - 2) | 1; run < kRuns; ++run) {
+    for (size_t k = 0; k < kSampleRun; ++k) agreeing_pairs += counts[symbols[run * stride + k]]++;
+  }
+  return agreeing_pairs * 237 < kTaken * (kTaken - 1) / 2;
+}
+
 struct Survey {
   Histogram counts;
   bool sampled;  // Then a symbol with no count may still occur.
@@ -291,15 +303,26 @@ uint8_t* encode_plane(uint8_t* symbols, size_t n, bool thorough, uint8_t* scratc
 
 }  // namespace
 
-void encode_planes(Bytes values, ValueLayout layout, size_t planes, bool thorough, Output& out) {
+void PlaneEncoder::encode(Bytes values, Output& out) {
   Workspace& work = workspace();
+  const size_t n = values.size() / layout_.width;
   uint8_t* buffers[kMaxWidth];
   std::copy_n(work.planes, kMaxWidth, buffers);
-  const size_t n = values.size() / layout.width;
-  plane_kernels().split(values.data(), n, layout, buffers);
-  for (size_t k = 0; k < planes; ++k)
-    out.end_at(
-        encode_plane(buffers[k], n, thorough, work.scratch, out.room(plane_attempt_bytes(n))));
+  // Planes that were noise in the last block are split straight to where they would be stored.
+  uint8_t* const start = out.room(noisy_ * (n + 1) + kPlaneSlack);
+  for (size_t k = 0; k < noisy_; ++k) buffers[k] = start + k * (n + 1) + 1;
+  plane_kernels().split(values.data(), n, layout_, buffers);
+  size_t done = 0;
+  for (; done < noisy_ && is_clearly_noise(buffers[done], n); ++done) buffers[done][-1] = kStored;
+  for (size_t k = done; k < noisy_; ++k) std::copy_n(buffers[k], n, work.planes[k]);
+  out.end_at(start + done * (n + 1));
+
+  noisy_ = done;
+  for (size_t k = done; k < planes_; ++k) {
+    uint8_t* const plane = out.room(plane_attempt_bytes(n));
+    out.end_at(encode_plane(work.planes[k], n, thorough_, work.scratch, plane));
+    if (!thorough_ && noisy_ == k && *plane == kStored) ++noisy_;
+  }
 }
 
 const uint8_t* decode_plane(Reader& input, size_t n, size_t k) {
@@ -330,7 +353,9 @@ void decode_block(Reader& input, ValueLayout layout, MutableBytes values) {
   kernels.join(planes, n, layout, values.data());
 }
 
-void write_plane(Bytes symbols, Output& out) { encode_planes(symbols, {1, false}, 1, true, out); }
+void write_plane(Bytes symbols, Output& out) {
+  PlaneEncoder({1, false}, 1, true).encode(symbols, out);
+}
 
 std::vector<uint8_t> read_plane(Reader& input, size_t n) {
   if (n > kBlockValues) throw DecodeError("a list is longer than a plane");

@@ -13,9 +13,21 @@ constexpr size_t kBlockValues = 32768;
 // A plane takes at most n + 1 bytes, but an attempt that is then dropped can reach this far.
 constexpr size_t plane_attempt_bytes(size_t n) { return 3 * n + 1024; }
 
-// Writes the lowest `planes` planes of a block's values. `thorough` counts every symbol instead of
-// a sample, and accepts any gain however slow to decode.
-void encode_planes(Bytes values, ValueLayout layout, size_t planes, bool thorough, Output& out);
+// Writes the lowest `planes` planes of each block of a chunk. `thorough` counts every symbol
+// instead of a sample, and accepts any gain however slow to decode.
+class PlaneEncoder {
+ public:
+  PlaneEncoder(ValueLayout layout, size_t planes, bool thorough)
+      : layout_(layout), planes_(planes), thorough_(thorough) {}
+
+  void encode(Bytes values, Output& out);
+
+ private:
+  ValueLayout layout_;
+  size_t planes_;
+  bool thorough_;
+  size_t noisy_ = 0;  // How many planes, from the lowest on, the last block stored as they were.
+};
 
 // Decodes all planes of a block.
 void decode_block(Reader& input, ValueLayout layout, MutableBytes values);

@@ -21,10 +21,10 @@ bool fits(size_t width, bool are_floats, size_t raw_bytes) {
 
 void encode_blocks(Bytes values, ValueLayout layout, bool thorough, Output& out) {
   out.write(static_cast<uint8_t>(layout.width | (layout.move_sign ? kMovedSign : 0)));
+  PlaneEncoder encoder(layout, layout.width, thorough);
   for (size_t at = 0, step = kBlockValues * layout.width; at < values.size(); at += step) {
     const size_t begin = out.begin_sized();
-    encode_planes(values.subspan(at, std::min(step, values.size() - at)), layout, layout.width,
-                  thorough, out);
+    encoder.encode(values.subspan(at, std::min(step, values.size() - at)), out);
     out.end_sized(begin);
   }
 }

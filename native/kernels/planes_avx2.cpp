@@ -85,7 +85,8 @@ void split_as(const uint8_t* values, size_t n, bool move_sign, uint8_t* const* p
 
 // Joins 32 values from one vector of each plane.
 template <size_t width>
-void store_joined(Vector (&v)[width], bool move_sign, uint8_t* values) {
+[[gnu::always_inline]] inline void store_joined(Vector (&v)[width], bool move_sign,
+                                                uint8_t* values) {
   if (move_sign) exchange_top_bits(v[width - 2], v[width - 1]);
   interleave(v);
   prefetch<width>(values);
