@@ -1,3 +1,4 @@
+import enum
 import os
 import struct
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 
 import hptio
-from hptio import CorruptError, FormatError, HptioError, LimitError, _core
+from hptio import CorruptError, FormatError, HptioError, LimitError, SchemaError, _core
 from tests.support import assert_same, index_of, saved, weights, with_index
 
 TREE = {"first": weights(300, "bfloat16"), "nested": {"second": np.arange(40)}, "step": 3}
@@ -122,3 +123,34 @@ def test_unknown_keys_are_ignored():
 def test_a_malformed_index_is_refused(edit, error):
     with pytest.raises(error):
         hptio.load(with_index(saved(TREE), edit))
+
+
+def test_a_shard_of_another_save_is_refused(tmp_path):
+    for seed in (0, 1):
+        tree = {name: weights(500, seed=10 * seed + ord(name)) for name in "ab"}
+        hptio.save(tree, tmp_path / str(seed), max_shard_size=2000)
+    os.replace(*(tmp_path / seed / "model-00002-of-00002.hpt" for seed in "10"))
+    with pytest.raises(CorruptError, match="is not the shard"):
+        hptio.load(tmp_path / "0")
+    with pytest.raises(CorruptError) as caught:
+        hptio.verify(tmp_path / "0")
+    assert caught.value.tensors == ("b",)
+
+
+def test_keys_that_only_their_classes_tell_apart_hide_no_tensor():
+    first, second = (enum.Enum(name, "A") for name in ("First", "Second"))
+    data = saved({first.A: weights(300), second.A: weights(300, seed=1)})
+    assert hptio.verify(data).tensors == 2
+    with hptio.open(data) as checkpoint, pytest.raises(SchemaError, match="two keys are equal"):
+        len(checkpoint)
+    for start in struct.unpack("<2Q", index_of(data)[1]["tensors"]["offset"]):
+        with pytest.raises(HptioError):
+            hptio.verify(data[:start] + bytes([data[start] ^ 1]) + data[start + 1 :])
+
+
+@pytest.mark.parametrize("node", [["tensor", 0], ["list", []], ["set", []], ["int", b"1"]])
+def test_a_node_with_a_further_part_is_refused(node):
+    data = saved(weights(9))
+    hptio.load(with_index(data, lambda index: index.update(tree=node)))
+    with pytest.raises(CorruptError, match="3 parts"):
+        hptio.load(with_index(data, lambda index: index.update(tree=[*node, "scale"])))

@@ -96,6 +96,12 @@ def test_tensors_match_by_name_shape_and_dtype():
     assert_same(hptio.load(delta, base=base), tree)
 
 
+def test_only_strings_and_integers_make_a_name():
+    tree = {key: weights(9, seed=n) for n, key in enumerate([frozenset("abc"), (1, 2), None, 5])}
+    with hptio.open(saved(tree, base=saved(tree))) as checkpoint:
+        assert [bool(each.meta.stored_bytes) for each in checkpoint.values()] == [1, 1, 1, 0]
+
+
 def test_a_base_with_nothing_in_common_is_reported():
     with pytest.warns(HptioWarning, match="no tensor has the name"):
         data = saved({"module.w": weights(9)}, base=saved({"w": weights(9)}))

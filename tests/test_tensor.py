@@ -82,8 +82,9 @@ def test_a_survivor_pins_little_of_its_load(path):
 import sys, hptio
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * 4096 >> 20
+load = hptio.load  # Its modules are imported now.
 before = resident()
-tensors = hptio.load(sys.argv[1])
+tensors = load(sys.argv[1])
 held = resident() - before
 survivor = tensors[50]
 del tensors

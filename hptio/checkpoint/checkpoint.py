@@ -6,6 +6,7 @@ from typing import Any, Self
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.tree import Node, Path, dotted, leaves, plain
+from hptio.errors import SchemaError
 from hptio.storage.folder import Folder
 
 
@@ -51,7 +52,10 @@ class Checkpoint(Mapping[Any, StoredTensor]):
 
     @cached_property
     def _by_path(self) -> dict[Path, StoredTensor]:
-        return {path: leaf for path, leaf in leaves(self._root) if isinstance(leaf, StoredTensor)}
+        found = [pair for pair in leaves(self._root) if isinstance(pair[1], StoredTensor)]
+        if len(by_path := dict(found)) < len(found):
+            raise SchemaError("two keys are equal without their classes; load with a class")
+        return by_path
 
     @cached_property
     def _by_name(self) -> dict[Any, StoredTensor]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from hptio.checkpoint.stored import StoredTensor
 from hptio.errors import BaseMismatchError
@@ -21,7 +20,7 @@ class BaseLink:
     location: str | None
     name: str
     #: None until the base is open. Only reading a tensor needs it.
-    tensors: Mapping[Any, StoredTensor] | None = None
+    tensors: Mapping[str, StoredTensor] | None = None
     #: Why it is not open.
     trouble: str = "it was not looked for"
     #: Whether it was found, but is too damaged to open.

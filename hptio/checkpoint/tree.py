@@ -142,15 +142,6 @@ def _plain_leaf(node: Tagged, custom: Callable[[str, Any], Any]) -> Any:
     return plain(node.value[1], custom=custom)
 
 
-def names_of(root: Node) -> dict[StoredTensor, list[str]]:
-    """The dotted names of each tensor: several if it is tied."""
-    names: dict[StoredTensor, list[str]] = {}
-    for path, leaf in leaves(root):
-        if isinstance(leaf, StoredTensor):
-            names.setdefault(leaf, []).append(dotted(path))
-    return names
-
-
 def map_tensors(
     node: Node, change: Callable[[Path, StoredTensor], StoredTensor | None], path: Path = ()
 ) -> Node:

@@ -128,6 +128,7 @@ def merge_command(sources: tuple[str, ...], dest: str, as_json: bool, **options:
 
 @main.command("info")
 @click.argument("src")
+@base_option
 @click.option("--stats", is_flag=True, help="Read the tensors, and describe their values.")
 @storage_option
 @threads_option

@@ -87,7 +87,7 @@ def _inflate(stored: memoryview, size: int, window_bits: int) -> bytes:
 
 
 class ChunkCodec:
-    """Codes the chunks of tensors of one dtype and shape. Raw data is always in native byte order."""
+    """Codes the chunks of tensors of one dtype and shape. Raw data is in native byte order."""
 
     def __init__(self, dtype: DType, shape: Shape, settings: Settings) -> None:
         self.dtype, self._shape, self.settings = dtype, shape, settings

@@ -7,6 +7,7 @@ from typing import IO, NamedTuple, cast
 
 from hptio.checkpoint.lineage import BaseLink
 from hptio.errors import FormatError
+from hptio.formats.hpt.delta import counterparts_in
 from hptio.formats.opening import open_base
 from hptio.storage.folder import Folder, LocalFolder, Src, StorageOptions, locate
 from hptio.storage.relative import is_same_file, relative_path
@@ -58,4 +59,4 @@ def linked_base(src: Src, save: Footprint, storage_options: StorageOptions) -> I
             name = base._name
         elif folder and source is None:
             name = os.path.basename(os.path.abspath(folder.name))
-        yield BaseLink(location, name, base)
+        yield BaseLink(location, name, counterparts_in(base._root))

@@ -1,11 +1,12 @@
 """Where a checkpoint goes: a file, a stream, or a model's folder."""
 
 import errno
+import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Never
+from typing import Any, Never
 
 from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.ranges import MIB
@@ -148,7 +149,7 @@ class Destination:
             with publish(self._dest, durable=self._durable) as sink:
                 yield sink
 
-    def _files(self, content: Content) -> tuple[dict[str, Content], dict[str, bytes]]:
+    def _files(self, content: Content) -> tuple[dict[str, Content], dict[str, Any]]:
         if self.folder is None:
             return {os.path.basename(self._path or "-"): content}, {}
         shards, index = split(content, self.format, self.limit)
@@ -182,7 +183,7 @@ class Destination:
             with self.single_file() as sink:
                 self.format.write(content, sink, workers)
             return dict.fromkeys(files, sink.position)
-        sizes = {}
+        sizes, trailers = {}, {}
         with new_model(self.folder, [*files, *index], self.format, self._durable) as new_file:
             for origin, name in companions:
                 with closing(origin.open(name)) as source, new_file(name) as sink:
@@ -191,9 +192,11 @@ class Destination:
             for name, part in files.items():
                 with new_file(name) as sink:
                     self.format.write(part, sink, workers)
-                sizes[name] = sink.position
-            for name, text in index.items():
+                sizes[name], trailers[name] = sink.position, sink.trailer.hex()
+            for name, fields in index.items():
+                if self.format is HPT:
+                    fields["trailers"] = trailers
                 with new_file(name) as sink:
-                    sink.write(text)
+                    sink.write(json.dumps(fields, indent=2).encode() + b"\n")
                 sizes[name] = sink.position
         return sizes

@@ -1,10 +1,10 @@
 """Replacing the model in a folder, while its other files stay."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from hptio.errors import FormatError, listing, warn
 from hptio.formats.content import Content
@@ -34,17 +34,16 @@ class _Afterwards(LocalFolder):
 
 
 def with_fresh_names(
-    shards: dict[str, Content], index: dict[str, bytes]
-) -> tuple[dict[str, Content], dict[str, bytes]]:
+    shards: dict[str, Content], index: dict[str, Any]
+) -> tuple[dict[str, Content], dict[str, Any]]:
     """No remote shard is ever overwritten, so an index can only name those of its own save."""
     save = os.urandom(8).hex()
     fresh = {name: name.replace("-", f"-{save}-", 1) for name in shards}
-    ((index_name, text),) = index.items()
-    fields = json.loads(text)
+    ((index_name, fields),) = index.items()
     fields["weight_map"] = {tensor: fresh[name] for tensor, name in fields["weight_map"].items()}
     return (
         {fresh[name]: shard for name, shard in shards.items()},
-        {index_name: json.dumps(fields, indent=2).encode() + b"\n"},
+        {index_name: fields},
     )
 
 

@@ -11,6 +11,7 @@ from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.tree import tensors_of
 from hptio.errors import CorruptError, FormatError, HptioError, LimitError
 from hptio.formats.folders import open_weights
+from hptio.formats.hpt.delta import counterparts_in
 from hptio.formats.ranks.reader import is_manifest, read_ranks
 from hptio.formats.registry import DEQUANTISED_GGUF, GGUF, HEAD_BYTES, detect
 from hptio.formats.shards import read_sharded
@@ -95,11 +96,12 @@ class _Opener:
                     base = self._find(links, delta._folder, waiting | own)
                 else:
                     base = self.open(locate(given, self.storage_options))
+                tensors = None
                 if base is not None:
-                    opened.enter_context(base)
+                    tensors = counterparts_in(opened.enter_context(base)._root)
                     lineage.base_files += base._lineage.files + base._lineage.base_files
                 for link in links:
-                    link.tensors = base
+                    link.tensors = tensors
                     opened.callback(link.release)
             delta._close = opened.pop_all().close
         return delta

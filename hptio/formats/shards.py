@@ -14,6 +14,7 @@ from hptio.checkpoint.derived import LostTensor
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.tree import Node, dotted, leaves
 from hptio.errors import CorruptError, FormatError, HptioError, listing, warn
+from hptio.formats.hpt.container import trailer_of
 from hptio.runtime import limits
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.locks import is_at
@@ -42,20 +43,21 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def read_weight_map(source: Source) -> dict[str, str]:
-    """The shard of each tensor. No shard lies outside the index's folder."""
+def _read_index(source: Source) -> tuple[dict[str, str], dict[str, str]]:
+    """The shard of each tensor, and the trailer of each .hpt shard. None is outside the folder."""
     import pydantic
 
     class Index(pydantic.BaseModel):
         weight_map: dict[str, str]
+        trailers: dict[str, str] = {}
 
     try:
-        weight_map = Index.model_validate(read_json(source, _without_repeats)).weight_map
+        index = Index.model_validate(read_json(source, _without_repeats))
     except pydantic.ValidationError as error:
         raise FormatError(
             f"{source.name} is no index of shards: expected a weight_map from tensors to files"
         ) from error
-    for shard in set(weight_map.values()):
+    for shard in set(index.weight_map.values()):
         if not shard.isprintable():
             raise FormatError(f"{source.name} names the shard {shard!r}, which is not printable")
         path = PurePosixPath(shard)
@@ -63,7 +65,7 @@ def read_weight_map(source: Source) -> dict[str, str]:
             raise FormatError(
                 f"{source.name} names the shard {shard!r}, which is outside its folder"
             )
-    return weight_map
+    return index.weight_map, index.trailers
 
 
 def _report_plain_values(shards: Iterable[Checkpoint]) -> None:
@@ -103,13 +105,19 @@ def _open_shard(index: Source, folder: Folder, name: str) -> Source:
 
 
 def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoint:
-    weight_map = read_weight_map(index)
+    weight_map, trailers = _read_index(index)
     with ExitStack() as opened:
         shards: dict[str, Checkpoint] = {}
         lost: dict[str, str] = {}
         for name in sorted(set(weight_map.values())):
             try:
-                shards[name] = opened.enter_context(read(_open_shard(index, folder, name)))
+                read_shard = opened.enter_context(read(source := _open_shard(index, folder, name)))
+                if name in trailers and trailer_of(source).hex() != trailers[name]:
+                    raise CorruptError(
+                        f"{source.name} is not the shard that {index.name} was saved with; "
+                        "copy all the files of one save"
+                    )
+                shards[name] = read_shard
             except (CorruptError, FormatError) as error:
                 if not salvage:
                     raise

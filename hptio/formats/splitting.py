@@ -1,9 +1,9 @@
 """Cuts a checkpoint into shards, with the Hub's file names and index."""
 
-import json
 import re
 from dataclasses import replace
 from fractions import Fraction
+from typing import Any
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import leaves, like
@@ -51,7 +51,7 @@ def _shard_numbers(tensors: list[StoredTensor], limit: int, keeps_ties: bool) ->
 
 def split(
     content: Content, format: Format, limit: int | None
-) -> tuple[dict[str, Content], dict[str, bytes]]:
+) -> tuple[dict[str, Content], dict[str, Any]]:
     """The shards and the index, by name. What fits into one keeps its tree, and has no index."""
     whole, root, keeps_ties = model_name(format), content.root, format is not SAFETENSORS
     found = [leaf for _, leaf in leaves(root) if isinstance(leaf, StoredTensor)]
@@ -76,5 +76,5 @@ def split(
             file: replace(content, root=shard, safetensors_header=None)
             for file, shard in shards.items()
         },
-        {whole + INDEX_SUFFIX: json.dumps(index, indent=2).encode() + b"\n"},
+        {whole + INDEX_SUFFIX: index},
     )

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from hptio.tensor import jax_interop
-
 T = TypeVar("T")
+
+_RESERVED = ("hptio.", "jax.")
 
 
 class Custom(NamedTuple):
@@ -33,8 +33,8 @@ def register(
         raise TypeError(f"register takes a class and a string tag, not {cls!r} and {tag!r}")
     if cls in (type(None), bool, int, float, complex, str, bytes, list, tuple, dict):
         raise ValueError(f"{cls.__name__} is built in and cannot be registered")
-    if jax_interop.is_tag(tag):
-        raise ValueError(f"the tag {tag!r} is reserved for JAX arrays")
+    if tag.startswith(_RESERVED):
+        raise ValueError(f"the tag {tag!r} is reserved, like all under {' and '.join(_RESERVED)}")
     # The same class may come again, as when a notebook's cell is run twice.
     taken = BY_TAG.get(tag)
     if taken and (taken.cls.__module__, taken.cls.__qualname__) != (

@@ -26,6 +26,8 @@ class Sink:
         #: Where the file will lie, if it is local.
         self.folder = folder
         self.position = 0
+        #: Left by a format whose last bytes stand for the whole file.
+        self.trailer = b""
         #: A path at which what has been written can be read before it is published.
         self.preview = preview
 

@@ -5,6 +5,7 @@ from typing import Any
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.lineage import ChangedBaseError
 from hptio.checkpoint.ranges import MIB, batches
+from hptio.checkpoint.tree import tensors_of
 from hptio.errors import BaseMismatchError, CorruptError, listing
 from hptio.formats.opening import open_checkpoint
 from hptio.runtime.scratch import Scratch
@@ -31,7 +32,7 @@ class _DamagedBaseError(CorruptError, BaseMismatchError):
 
 def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None:
     """Reads and decodes everything. The error's `tensors` are keys of the checkpoint."""
-    tensors = dict.fromkeys(checkpoint.values())
+    tensors = tensors_of(checkpoint._root)
     workers.expect(sum(tensor.nbytes for tensor in tensors))
     causes: dict[StoredTensor, str] = {}
     kind = CorruptError
@@ -75,7 +76,7 @@ def verify(
     ):
         if damage := find_damage(checkpoint, workers):
             raise damage
-    tensors = set(checkpoint.values())
+    tensors = tensors_of(checkpoint._root)
     return Verified(
         checkpoint.format,
         checkpoint._checksums,

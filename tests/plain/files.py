@@ -28,7 +28,10 @@ def read_file(path, met):
 
 def read_shards(folder, met):
     """The tensors by name."""
-    weight_map = json.loads((folder / "model.hpt.index.json").read_text())["weight_map"]
+    index = json.loads((folder / "model.hpt.index.json").read_text())
+    weight_map = index["weight_map"]
+    for file, trailer in index.get("trailers", {}).items():
+        assert (folder / file).read_bytes()[-32:].hex() == trailer
     shards = {file: read_file(folder / file, met).tree for file in set(weight_map.values())}
     assert all(name in weight_map for shard in shards.values() for name in shard)
     return {name: shards[file][name] for name, file in weight_map.items()}

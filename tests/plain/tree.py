@@ -71,4 +71,5 @@ def named_tensors(value, path=()):
         yield from named_tensors(value.value, path)
     elif isinstance(value, dict | list | tuple):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from named_tensors(child, (*path, key))
+            if type(key) in (str, int):
+                yield from named_tensors(child, (*path, key))

@@ -16,7 +16,7 @@ _PREAMBLE = struct.Struct("<8sI")
 _LOCATION = struct.Struct("<QQI")
 _CRC = struct.Struct("<I")
 PREAMBLE_BYTES = _PREAMBLE.size + _CRC.size
-_TRAILER_BYTES = _LOCATION.size + _CRC.size + len(END_MAGIC)
+TRAILER_BYTES = _LOCATION.size + _CRC.size + len(END_MAGIC)
 
 
 def _sealed(data: bytes) -> bytes:
@@ -31,6 +31,11 @@ def trailer(index_offset: int, index: bytes) -> bytes:
     return _sealed(_LOCATION.pack(index_offset, len(index), _core.crc32c(index))) + END_MAGIC
 
 
+def trailer_of(source: Source) -> bytes:
+    """It fixes the size of a file and its index, and through the index every chunk."""
+    return source.read(max(0, source.size - TRAILER_BYTES), TRAILER_BYTES)
+
+
 def damaged(source: Source, what: str) -> CorruptError:
     return CorruptError(f"{source.name} is damaged: {what}. Restore it from another copy")
 
@@ -41,7 +46,7 @@ def too_new(source: Source, what: str) -> FormatError:
 
 def read_index(source: Source) -> tuple[int, bytes]:
     """The offset and the bytes of the index, after checking the frame and the index's checksum."""
-    least = PREAMBLE_BYTES + _TRAILER_BYTES
+    least = PREAMBLE_BYTES + TRAILER_BYTES
     if source.size < least:
         raise damaged(
             source, f"it is cut short, to {source.size} bytes where an empty one has over {least}"
@@ -53,7 +58,7 @@ def read_index(source: Source) -> tuple[int, bytes]:
     if version != VERSION:
         raise too_new(source, f"format version {version}")
 
-    tail = source.read(source.size - _TRAILER_BYTES, _TRAILER_BYTES)
+    tail = source.read(source.size - TRAILER_BYTES, TRAILER_BYTES)
     if not tail.endswith(END_MAGIC):
         raise damaged(
             source, f"no trailer ends its {source.size:,} bytes, so it is probably cut short"
@@ -61,7 +66,7 @@ def read_index(source: Source) -> tuple[int, bytes]:
     if tail != _sealed(tail[: _LOCATION.size]) + END_MAGIC:
         raise damaged(source, "its trailer fails its checksum")
     offset, size, crc = _LOCATION.unpack_from(tail)
-    expected = offset + size + _TRAILER_BYTES
+    expected = offset + size + TRAILER_BYTES
     if expected != source.size or offset < PREAMBLE_BYTES:
         raise damaged(source, f"expected {expected:,} bytes, found {source.size:,}")
     limits.INDEX_BYTES.check(size, source.name)

@@ -1,5 +1,6 @@
 """The `base` entry of the index: which tensors and chunks lean on another checkpoint."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import LostTensor
 from hptio.checkpoint.lineage import BaseLink, ChangedBaseError
 from hptio.checkpoint.ranges import read_pieces
-from hptio.checkpoint.tree import Node, names_of
+from hptio.checkpoint.tree import Node, dotted, leaves
 from hptio.errors import BaseMismatchError, warn
 from hptio.formats.hpt.nodes import expect
 from hptio.runtime.scratch import Scratch
@@ -19,6 +20,22 @@ from hptio.runtime.scratch import Scratch
 
 def _fits(tensor: StoredTensor, other: StoredTensor | None) -> bool:
     return other is not None and (other.dtype, other.shape) == (tensor.dtype, tensor.shape)
+
+
+def delta_names(root: Node) -> dict[StoredTensor, list[str]]:
+    """Only strings and integers make a name: the text of other keys can change between runs."""
+    names: dict[StoredTensor, list[str]] = {}
+    for path, leaf in leaves(root):
+        if isinstance(leaf, StoredTensor) and all(type(step) in (str, int) for step in path):
+            names.setdefault(leaf, []).append(dotted(path))
+    return names
+
+
+def counterparts_in(base: Node) -> dict[str, StoredTensor]:
+    """A name that two places share names neither."""
+    named = [(name, tensor) for tensor, names in delta_names(base).items() for name in names]
+    uses = Counter(name for name, _ in named)
+    return {name: tensor for name, tensor in named if uses[name] == 1}
 
 
 @dataclass
@@ -46,7 +63,7 @@ class DeltaColumns:
 
 
 def check_matches(root: Node, base: BaseLink | None) -> None:
-    if base and (names := names_of(root)):
+    if base and (names := delta_names(root)):
         columns = DeltaColumns(base)
         if not any(columns.match(tensor, each) for tensor, each in names.items()):
             warn(f"no tensor has the name, dtype and shape of one in {base.name}, so all are whole")

@@ -30,6 +30,7 @@ _DICTS: dict[str, type] = {
     "counter": Counter,
     "defaultdict": defaultdict,
 }
+_PAIRS = {"tensor", "int", "complex", *_SEQUENCES}
 _KIND_OF = {cls: kind for kind, cls in (_SEQUENCES | _DICTS).items()}
 _FACTORY_NAMES = {factory: name for name, factory in DEFAULT_FACTORIES.items()}
 _COMPLEX = struct.Struct("<dd")
@@ -131,6 +132,8 @@ class Unpacker:
                 raise ValueError(f"a tree node is a {type(item).__name__}")
             return item
         kind = item[0]
+        if kind in _PAIRS and len(item) != 2:
+            raise ValueError(f"a node of the kind {kind} has {len(item)} parts")
         if kind == "tensor":
             if item[1] < 0:
                 raise ValueError("a tensor's number is negative")

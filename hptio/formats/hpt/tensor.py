@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from hptio import _core
 from hptio.checkpoint import StoredTensor, TensorMeta
-from hptio.checkpoint.tree import Node, names_of
+from hptio.checkpoint.tree import Node, dotted, leaves
 from hptio.compress.codecs import DELTA, NONE, UNCHANGED, WEIGHTS, ChunkCodec, DecodeError
 from hptio.errors import BaseMismatchError, CorruptError
 from hptio.formats.hpt.delta import Delta
@@ -55,7 +55,11 @@ class Chunks:
 
     @cached_property
     def names(self) -> dict[StoredTensor, list[str]]:
-        return names_of(self.root)
+        names: dict[StoredTensor, list[str]] = {}
+        for path, leaf in leaves(self.root):
+            if isinstance(leaf, StoredTensor):
+                names.setdefault(leaf, []).append(dotted(path))
+        return names
 
     def fetch(self, requests: list[_Request], scratch: Scratch) -> tuple[int, str] | None:
         """Returns the first damaged request and what is wrong with it."""

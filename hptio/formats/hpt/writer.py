@@ -8,12 +8,12 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.ranges import MIB, batches, foresee
 from hptio.checkpoint.stored import check_shape
-from hptio.checkpoint.tree import Node, names_of, tensors_of
+from hptio.checkpoint.tree import Node, tensors_of
 from hptio.compress.codecs import DELTA, NONE, UNCHANGED, ChunkCodec
 from hptio.compress.settings import Settings
 from hptio.formats.content import Content
 from hptio.formats.hpt import container, nodes
-from hptio.formats.hpt.delta import DeltaColumns
+from hptio.formats.hpt.delta import DeltaColumns, delta_names
 from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.scratch import Scratch
@@ -65,7 +65,7 @@ class HptWriter:
             numbers[tensor] = len(columns.layout)
             columns.layout.append(self._layout_number(tensor, settings))
             columns.offset.append(0)
-            if delta and (counterpart := delta.match(tensor, names[tensor])):
+            if delta and (counterpart := delta.match(tensor, names.get(tensor, ()))):
                 counterparts[tensor] = counterpart
         limits.TENSORS.check(len(columns.layout), "the checkpoint")
         self._workers.expect(sum(tensor.nbytes for tensor in numbers))
@@ -151,7 +151,8 @@ class HptWriter:
             fields["safetensors_header"] = safetensors_header
         index = nodes.dumps(fields)
         limits.INDEX_BYTES.check(len(index), "the checkpoint (store large values as tensors)")
-        self._sink.write_all([index, container.trailer(self._sink.position, index)])
+        self._sink.trailer = container.trailer(self._sink.position, index)
+        self._sink.write_all([index, self._sink.trailer])
 
 
 def write(content: Content, sink: Sink, workers: Workers) -> None:
@@ -159,7 +160,7 @@ def write(content: Content, sink: Sink, workers: Workers) -> None:
     settings, default = content.settings, content.default
     numbers = writer.add(
         ((tensor, settings.get(tensor, default)) for tensor in tensors_of(content.root)),
-        names_of(content.root) if content.base else {},
+        delta_names(content.root) if content.base else {},
     )
     with collector_paused():
         writer.finish(

@@ -14,7 +14,7 @@ from hptio.checkpoint.stored import check_shape
 from hptio.formats.content import checked_metadata
 from hptio.formats.damage import damaged, parsing, read_exactly
 from hptio.formats.hpt import nodes
-from hptio.formats.hpt.container import too_new
+from hptio.formats.hpt.container import TRAILER_BYTES, too_new
 from hptio.formats.hpt.index import Index
 from hptio.formats.hpt.nodes import UnknownIdError, expect, known
 from hptio.runtime import limits
@@ -32,7 +32,6 @@ _FIELDS = struct.Struct("<8sIQI")
 _CRC = struct.Struct("<I")
 _HEADER_BYTES = _FIELDS.size + _CRC.size
 _ID_BYTES = 8
-_TRAILER_BYTES = 32
 _DTYPES = {dtype.value for dtype in DType if dtype.kind != "packed"}
 
 
@@ -47,11 +46,6 @@ def rank_file(save_id: bytes, rank: int) -> str:
 
 def rank_metadata(save_id: bytes, rank: int) -> dict[str, str]:
     return {"save": save_id.hex(), "rank": str(rank)}
-
-
-def trailer_of(source: Source) -> bytes:
-    """It fixes the size of a .hpt file and its index, and through the index every chunk."""
-    return source.read(max(0, source.size - _TRAILER_BYTES), _TRAILER_BYTES)
 
 
 class Grid(NamedTuple):
@@ -147,7 +141,7 @@ def read_manifest(source: Source) -> Manifest:
             if len(save_id := expect(fields["save"], bytes)) != _ID_BYTES:
                 raise ValueError(f"the id of the save has {len(save_id)} bytes")
             trailers = [expect(each, bytes) for each in expect(fields["trailers"], tuple)]
-            if any(len(each) != _TRAILER_BYTES for each in trailers):
+            if any(len(each) != TRAILER_BYTES for each in trailers):
                 raise ValueError("a trailer has the wrong size")
             tensors = expect(fields["tensors"], tuple)
             limits.TENSORS.check(len(tensors), source.name)

@@ -14,7 +14,7 @@ from hptio.errors import CorruptError, FormatError
 from hptio.formats.bounds import check_tree
 from hptio.formats.damage import damaged, parsing
 from hptio.formats.hpt import nodes
-from hptio.formats.hpt.container import too_new
+from hptio.formats.hpt.container import too_new, trailer_of
 from hptio.formats.ranks import manifest as manifests
 from hptio.formats.ranks.manifest import MAGIC, MANIFEST, Grid, Manifest
 from hptio.formats.ranks.tensor import Band, JoinedTensor
@@ -43,7 +43,7 @@ def open_rank_file(folder: Folder, manifest: Manifest, rank: int) -> Source:
         ) from error
     with ExitStack() as failing:
         failing.callback(source.close)
-        if manifests.trailer_of(source) != manifest.trailers[rank]:
+        if trailer_of(source) != manifest.trailers[rank]:
             raise _wrong_file(source, rank)
         failing.pop_all()
     return source

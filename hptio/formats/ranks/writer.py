@@ -1,12 +1,12 @@
 """Writing a folder of ranks. No file is ever overwritten but the manifest, which comes last."""
 
 import os
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import AbstractContextManager, suppress
 
 from hptio.errors import FormatError, warn
 from hptio.formats.content import Content
 from hptio.formats.folders import weights_in
-from hptio.formats.ranks.manifest import MANIFEST, RANK_FILE, Manifest, rank_file, trailer_of
+from hptio.formats.ranks.manifest import MANIFEST, RANK_FILE, Manifest, rank_file
 from hptio.formats.ranks.reader import open_rank_file
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
@@ -45,8 +45,7 @@ class RanksWriter:
             os.makedirs(folder.name, exist_ok=True)
         with self._new_file(name) as sink:
             HPT.write(content, sink, workers)
-        with closing(folder.open(name)) as source:
-            return source.size, trailer_of(source)
+        return sink.position, sink.trailer
 
     def commit(self, manifest: Manifest, workers: Workers) -> None:
         """Once every rank has written its file. Then the files of all other saves are removed."""
