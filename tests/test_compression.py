@@ -212,4 +212,7 @@ def test_the_specification_describes_the_weights_codec(tmp_path, dtype, level, f
         hptio.save(array, path, compress=Compress("weights", level=level), base=base)
         assert plain.read_file(path, met).tree == plain.Tensor(dtype, array.shape, array.tobytes())
         base = path
-    assert {("form", 1, form, array.itemsize), ("form", 6, 32, array.itemsize)} <= met
+    assert {
+        ("form", 1, form, array.itemsize),
+        ("form", 6, 32 if level == 9 else 48, array.itemsize),
+    } <= met

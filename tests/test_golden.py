@@ -155,12 +155,14 @@ def test_the_golden_files_cover_the_format():
     }
     assert met["framework"] == every(["numpy", "torch", "jax", "hptio", None])
     assert met["node"] == every([*KINDS, type(None), bool, int, float, str, bytes])
-    assert met["form"] == {(codec, *form) for codec in (1, 6) for form in forms}
+    assert met["form"] == {(codec, *form) for codec in (1, 6) for form in forms} | every(
+        [6], [48], [2, 4, 8]
+    )
     assert met["mode"] == {(mode, *form) for mode in range(5) for form in blocks}
     assert met["inner mode"] == every([0, 1, 2, 4])
     assert met["flat"] == every(range(5))
     assert met["gap"] == every(["short", "long"])
-    assert met["band"] == every(range(16))
+    assert met["band"] == every([32, 48], range(16))
     assert met["precision"] == every([9, 10, 11])
     assert met["starts within a row"] == every([False, True])
     assert met["chunk_bytes"] == every([4096, 1 << 20])

@@ -37,7 +37,9 @@ int assign_lengths(std::span<const uint32_t> leaves, uint32_t least_count, ByteM
 PrefixCode::PrefixCode(const ByteMap& lengths, int lowest, int highest)
     : lengths_(lengths), lowest_(lowest), highest_(highest) {
   int per_length[kMaxLength + 1] = {}, next_rank[kMaxLength + 1], code_space = 0;
-  for (int place = lowest; place <= highest; ++place) ++per_length[lengths[place]];
+  for (int place = lowest; place <= highest; ++place) {
+    if (lengths[place] != 0) ++per_length[lengths[place]];
+  }
   for (int length = 1; length <= kMaxLength; ++length) {
     next_rank[length] = size_;
     size_ += per_length[length];

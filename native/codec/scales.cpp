@@ -31,13 +31,14 @@ int typical_exponent(std::span<const uint16_t> tops, int mantissa_bits) {
 struct Relative {
   int exponent, mantissa_bits;
 
+  // In 16 bits, which every instruction set can clamp as vectors.
   float operator()(uint16_t top) const {
-    const int reach = kReachInOctaves << mantissa_bits;
-    const int code =
-        std::min(std::max((top & 0x7FFF) - (exponent << mantissa_bits), -reach), reach);
-    return std::bit_cast<float>((top & 0x8000u) << 16 |
-                                static_cast<uint32_t>(code + (127 << mantissa_bits))
-                                    << (23 - mantissa_bits));
+    const auto reach = static_cast<int16_t>(std::min(kReachInOctaves << mantissa_bits, 0x7FFF));
+    const auto code = static_cast<int16_t>((top & 0x7FFF) - (exponent << mantissa_bits));
+    const int16_t clamped = std::min(std::max(code, static_cast<int16_t>(-reach)), reach);
+    const uint32_t magnitude =
+        (static_cast<uint32_t>(clamped) << (23 - mantissa_bits)) + (127 << 23);
+    return std::bit_cast<float>((top & 0x8000u) << 16 | magnitude);
   }
 };
 

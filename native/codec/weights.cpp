@@ -10,7 +10,7 @@
 namespace hptio {
 namespace {
 
-constexpr uint8_t kWidthMask = 0x0F, kMovedSign = 0x10, kModelled = 0x20;
+constexpr uint8_t kWidthMask = 0x0F;
 // A model takes some hundreds of bytes, and its decoder is slow on what is nearly constant.
 constexpr size_t kLeastModelledValues = 2048, kLeastModelledBitsPerValue = 1;
 
@@ -20,7 +20,7 @@ bool fits(size_t width, bool are_floats, size_t raw_bytes) {
 }
 
 void encode_blocks(Bytes values, ValueLayout layout, bool thorough, Output& out) {
-  out.write(static_cast<uint8_t>(layout.width | (layout.move_sign ? kMovedSign : 0)));
+  out.write(static_cast<uint8_t>(layout.width | (layout.move_sign ? kMovedSign : kBlocks)));
   PlaneEncoder encoder(layout, layout.width, thorough);
   for (size_t at = 0, step = kBlockValues * layout.width; at < values.size(); at += step) {
     const size_t begin = out.begin_sized();
@@ -80,7 +80,6 @@ size_t encode_weights(Bytes values, const EncodeOptions& options, MutableBytes o
   const size_t room = 2 * weights_bound(values.size()) + plane_attempt_bytes(kBlockValues);
   const auto buffer = std::make_unique_for_overwrite<uint8_t[]>(room);
   Output modelled({buffer.get(), room});
-  modelled.write(static_cast<uint8_t>(width | kModelled));
   encode_modelled(values, residuals, options, modelled);
   if (modelled.size() >= std::min(expected, values.size())) return all_as_planes();
   std::copy_n(buffer.get(), modelled.size(), Output(out).room(modelled.size()));
@@ -89,12 +88,14 @@ size_t encode_weights(Bytes values, const EncodeOptions& options, MutableBytes o
 
 void decode_weights(Bytes stored, bool over_base, MutableBytes values) {
   Reader input(stored);
-  const uint8_t header = input.read<uint8_t>(), form = header & ~kWidthMask;
+  const uint8_t header = input.read<uint8_t>();
+  const auto form = static_cast<Form>(header & ~kWidthMask);
   const size_t width = header & kWidthMask;
-  if (!fits(width, form != 0, values.size()) || form > kModelled)
+  if (!fits(width, form != kBlocks, values.size()) ||
+      form > (over_base ? kPlaneTokens : kRansTokens))
     throw DecodeError("the value layout does not fit the chunk");
-  if (form == kModelled) {
-    decode_modelled(input, width, over_base, values);
+  if (form >= kRansTokens) {
+    decode_modelled(input, form, width, over_base, values);
   } else {
     decode_blocks(input, {width, form == kMovedSign}, over_base, values);
   }

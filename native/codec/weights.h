@@ -7,6 +7,9 @@ namespace hptio {
 
 constexpr size_t kMostChunkBytes = 1 << 20;
 
+// A chunk's first byte is its width plus one of these.
+enum Form : uint8_t { kBlocks = 0x00, kMovedSign = 0x10, kRansTokens = 0x20, kPlaneTokens = 0x30 };
+
 struct EncodeOptions {
   size_t width;  // 1, 2, 4 or 8 bytes
   // How many of a float's top 16 bits belong to its mantissa. 0 for other values, and for bytes.

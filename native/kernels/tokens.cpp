@@ -17,7 +17,9 @@ T load_padded(Bytes bytes, size_t at) {
   return value;
 }
 
-void predict(Run run, TableChoice choice, uint16_t* tables, uint8_t* predicted) {
+void predict(const Run& given, const TableChoice& chosen, uint16_t* tables, uint8_t* predicted) {
+  // Copies, which no store can change, so that the loop is vectorised.
+  const auto [run, choice] = std::pair(given, chosen);
   for (size_t i = 0; i < run.n; ++i) {
     const auto scale = static_cast<int16_t>(run.row_term + run.column_terms[i]);
     tables[i] = static_cast<uint16_t>(std::min(scale & 3, choice.last_table) << choice.stride_bits);
@@ -25,7 +27,8 @@ void predict(Run run, TableChoice choice, uint16_t* tables, uint8_t* predicted) 
   }
 }
 
-void classify(Run run, TableChoice choice, const uint8_t* bases, uint16_t* tables) {
+void classify(const Run& given, const TableChoice& chosen, const uint8_t* bases, uint16_t* tables) {
+  const auto [run, choice] = std::pair(given, chosen);
   for (size_t i = 0; i < run.n; ++i) {
     const auto scale = static_cast<int16_t>(run.row_term + run.column_terms[i]);
     const int exponent = (load<uint16_t>(bases + 2 * i) & 0x7FFF) >> choice.mantissa_bits;
@@ -66,12 +69,12 @@ void decode(Lanes& lanes, const uint32_t* slots, int precision, const uint16_t* 
 
 void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* predicted,
             uint8_t* tops) {
-  auto [bytes, used] = extra;
+  auto [bands, bytes, used] = extra;
   for (size_t i = 0; i < n; ++i) {
-    const unsigned count = extra_bits(tokens[i]);
+    const unsigned count = bands.extra_bits(tokens[i]);
     const uint32_t bits = load_padded<uint16_t>(bytes, used / 8) >> used % 8 & ((1u << count) - 1);
     store(tops + 2 * i, static_cast<uint16_t>(load<uint16_t>(predicted + 2 * i) +
-                                              least_residual(tokens[i]) + bits));
+                                              bands.least_residual(tokens[i]) + bits));
     used += count;
   }
   extra.used_bits = used;

@@ -1,52 +1,10 @@
 // The inner loops of modelled chunks. A 16-bit residual is a token, which says roughly how large it
-// is and is coded with rANS, and extra bits, which are noise and are stored as they are.
+// is and is entropy-coded, and extra bits, which are noise and are stored as they are.
 #pragma once
 
-#include <array>
-
-#include "kernels/bytes.h"
+#include "kernels/bands.h"
 
 namespace hptio {
-
-constexpr size_t kTokens = 256;
-
-// The high half of a token names a band, and the low half one of its 16 equal parts.
-struct Band {
-  uint16_t start;
-  uint8_t extra_bits;
-};
-constexpr Band band_around(int middle, uint8_t extra_bits) {
-  return {static_cast<uint16_t>(middle - (8 << extra_bits)), extra_bits};
-}
-
-// The first eight cover everything. Each later one refines those before it, around 0 or, for a
-// change of sign, around 0x8000. No part has over 9 bits, which always lie within two bytes.
-inline constexpr Band kBands[16] = {
-    band_around(0x0000, 9), band_around(0x2000, 9), band_around(0x4000, 9), band_around(0x6000, 9),
-    band_around(0x8000, 9), band_around(0xA000, 9), band_around(0xC000, 9), band_around(0xE000, 9),
-    band_around(0x0000, 7), band_around(0x8000, 7), band_around(0x0000, 5), band_around(0x8000, 5),
-    band_around(0x0000, 4), band_around(0x0000, 3), band_around(0x0000, 2), band_around(0x0000, 0)};
-
-constexpr unsigned extra_bits(uint8_t token) { return kBands[token >> 4].extra_bits; }
-
-// The residual whose extra bits are all zero.
-constexpr uint16_t least_residual(uint8_t token) {
-  return static_cast<uint16_t>(kBands[token >> 4].start + ((token & 15) << extra_bits(token)));
-}
-
-// A table of 16 words, as their low bytes and their high bytes, twice each.
-struct WordTable {
-  uint8_t low[32], high[32];
-
-  constexpr explicit WordTable(auto entry) {
-    for (size_t i = 0; i < 32; ++i) {
-      low[i] = static_cast<uint8_t>(entry(i % 16));
-      high[i] = static_cast<uint8_t>(entry(i % 16) >> 8);
-    }
-  }
-};
-inline constexpr WordTable kBandBits([](size_t band) { return kBands[band].extra_bits; });
-inline constexpr WordTable kBandStarts([](size_t band) { return kBands[band].start; });
 
 // Some neighbours in a row. The scale of each is `row_term` plus the term of its column.
 struct Run {
@@ -92,6 +50,7 @@ struct Lanes {
 };
 
 struct ExtraBits {
+  const Bands& bands;
   Bytes bytes;
   size_t used_bits = 0;
 };
@@ -99,10 +58,11 @@ struct ExtraBits {
 // `bases`, `predicted` and `tops` are 16-bit words at any alignment.
 struct TokenKernels {
   // The whole octaves of a scale are the prediction, and its quarters choose the table.
-  void (*predict)(Run run, TableChoice choice, uint16_t* tables, uint8_t* predicted);
+  void (*predict)(const Run& run, const TableChoice& choice, uint16_t* tables, uint8_t* predicted);
   // A change of one size is more steps where the base is small, so the table is chosen by the
   // base's exponent less the scale.
-  void (*classify)(Run run, TableChoice choice, const uint8_t* bases, uint16_t* tables);
+  void (*classify)(const Run& run, const TableChoice& choice, const uint8_t* bases,
+                   uint16_t* tables);
   // Writes words backwards from `end`, at most 2n + 16 bytes, and returns where they begin.
   uint8_t* (*encode)(States& states, const uint32_t* steps, int precision, const uint16_t* symbols,
                      size_t n, uint8_t* end);

@@ -1,4 +1,6 @@
 #if defined(__x86_64__)
+#include <algorithm>
+
 #include "kernels/tokens.h"
 #include "kernels/vectors_avx2.h"
 
@@ -10,16 +12,18 @@ Vector words(int value) { return _mm256_set1_epi16(static_cast<short>(value)); }
 
 // Calls `work` for every 16 values. The last call overlaps the one before it.
 template <class Work>
-void for_scales(Run run, Work work) {
+void for_scales(const Run& run, Work work) {
   const Vector row = words(run.row_term);
-  const auto at = [&](size_t i) {
-    work(i, _mm256_add_epi16(row, _mm256_cvtepu8_epi16(load16(run.column_terms + i))));
+  const auto at = [=, terms = run.column_terms](size_t i) {
+    work(i, _mm256_add_epi16(row, _mm256_cvtepu8_epi16(load16(terms + i))));
   };
-  for (size_t i = 0; i + 16 < run.n; i += 16) at(i);
-  at(run.n - 16);
+  const size_t last = run.n - 16;
+#pragma GCC unroll 2
+  for (size_t i = 0; i < last; i += 16) at(i);
+  at(last);
 }
 
-void predict(Run run, TableChoice choice, uint16_t* tables, uint8_t* predicted) {
+void predict(const Run& run, const TableChoice& choice, uint16_t* tables, uint8_t* predicted) {
   if (run.n < 16) return scalar::kTokenKernels.predict(run, choice, tables, predicted);
   const Vector last = words(choice.last_table), stride = words(1 << choice.stride_bits);
   const Vector octave = words(1 << choice.mantissa_bits);
@@ -29,7 +33,7 @@ void predict(Run run, TableChoice choice, uint16_t* tables, uint8_t* predicted) 
   });
 }
 
-void classify(Run run, TableChoice choice, const uint8_t* bases, uint16_t* tables) {
+void classify(const Run& run, const TableChoice& choice, const uint8_t* bases, uint16_t* tables) {
   if (run.n < 16) return scalar::kTokenKernels.classify(run, choice, bases, tables);
   const Vector last = words(choice.last_table), stride = words(1 << choice.stride_bits);
   const Vector per_octave = words(1 << (16 - choice.mantissa_bits));
@@ -162,7 +166,6 @@ void decode(Lanes& lanes, const uint32_t* slots, int precision, const uint16_t* 
   scalar::kTokenKernels.decode(lanes, slots, precision, tables + i, n - i, tokens + i);
 }
 
-constexpr WordTable kUnits([](size_t band) { return 1 << kBands[band].extra_bits; });
 constexpr WordTable kBitToTop([](size_t bit) { return 0x8000 >> bit; });
 
 struct Words {
@@ -176,40 +179,53 @@ Words look_up(const WordTable& table, Vector index) {
                _mm256_shuffle_epi8(load32(table.high), index));
 }
 
-// Takes four groups of eight tokens at a time. The extra bits of a group lie within 16 bytes.
-void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* predicted,
-            uint8_t* tops) {
+// 32 tokens are four groups of eight, and the extra bits of a group lie within 16 bytes. Groups are
+// held in the order 0, 2, 1, 3, which widening puts right.
+Vector load_groups(const uint8_t* tokens) { return _mm256_permute4x64_epi64(load32(tokens), 0xD8); }
+Vector band_of(Vector token) { return _mm256_srli_epi16(token, 4) & splat(15); }
+
+constexpr size_t kMostExpanded = 1024;
+
+// Three short loops, since in one each step would wait for the one before.
+void expand_in_bounds(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* predicted,
+                      uint8_t* tops) {
+  const Bands bands = extra.bands;
+  const uint8_t* const bytes = extra.bytes.data();
   const Vector fourth_byte =
       _mm256_setr_epi32(-1, 0x03030303, -1, 0x0B0B0B0B, -1, 0x03030303, -1, 0x0B0B0B0B);
-  const Bytes bytes = extra.bytes;
-  size_t i = 0, used = extra.used_bits;
-  for (; i + 32 <= n && used / 8 + 48 <= bytes.size(); i += 32) {
-    // In the order 0, 2, 1, 3, which widening puts right.
-    const Vector token = _mm256_permute4x64_epi64(load32(tokens + i), 0xD8);
-    const Vector band = _mm256_srli_epi16(token, 4) & splat(15);
-    const Vector count = _mm256_shuffle_epi8(load32(kBandBits.low), band);
-    Vector ends = _mm256_mullo_epi32(count, splat(1));
-    ends = _mm256_add_epi8(ends, _mm256_shuffle_epi8(ends, fourth_byte));
-    alignas(32) uint8_t stored[32];
-    store32(stored, ends);
-    const volatile uint8_t* totals = stored;
-    const size_t at[] = {used, at[0] + totals[7], at[1] + totals[23], at[2] + totals[15]};
-    used = at[3] + totals[31];
+  // For each token, where its bits end within its group.
+  alignas(32) uint8_t ends[kMostExpanded];
+  for (size_t i = 0; i < n; i += 32) {
+    const Vector count =
+        _mm256_shuffle_epi8(load32(bands.bits.low), band_of(load_groups(tokens + i)));
+    const Vector sums = _mm256_mullo_epi32(count, splat(1));
+    store32(ends + i, _mm256_add_epi8(sums, _mm256_shuffle_epi8(sums, fourth_byte)));
+  }
+  alignas(32) uint64_t begins[kMostExpanded / 8];
+  uint64_t used = extra.used_bits;
+  for (size_t group = 0; group < n / 8; group += 4) {
+    for (const size_t k : {0, 2, 1, 3}) {
+      begins[group + k] = used;
+      used += ends[8 * (group + k) + 7];
+    }
+  }
+  extra.used_bits = used;
 
-    const auto phases =
-        static_cast<int>(at[0] % 8 | at[2] % 8 << 8 | at[1] % 8 << 16 | at[3] % 8 << 24);
-    const Vector phase = _mm256_shuffle_epi8(
-        _mm256_set1_epi32(phases),
-        _mm256_setr_epi64x(0, 0x0101010101010101, 0x0202020202020202, 0x0303030303030303));
-    const Vector start = _mm256_add_epi8(_mm256_sub_epi8(ends, count), phase);
+  const Vector first_byte = _mm256_setr_epi64x(0, 0x0808080808080808, 0, 0x0808080808080808);
+  for (size_t i = 0; i < n; i += 32) {
+    const uint64_t* begin = begins + i / 8;
+    const Vector token = load_groups(tokens + i), band = band_of(token);
+    const Vector count = _mm256_shuffle_epi8(load32(bands.bits.low), band);
+    const Vector phase = _mm256_shuffle_epi8(load32(begin), first_byte) & splat(7);
+    const Vector start = _mm256_add_epi8(_mm256_sub_epi8(load32(ends + i), count), phase);
     const Vector byte = _mm256_srli_epi16(start, 3) & splat(15);
     const Vector last_bit = _mm256_add_epi8(start & splat(7), _mm256_sub_epi8(count, splat(1)));
     const Words window = widen(byte, _mm256_add_epi8(byte, splat(1)));
-    const Words to_top = look_up(kBitToTop, last_bit), unit = look_up(kUnits, band);
-    const Words least = look_up(kBandStarts, band), part = widen(token & splat(15), Vector{});
+    const Words to_top = look_up(kBitToTop, last_bit), unit = look_up(bands.units, band);
+    const Words least = look_up(bands.starts, band), part = widen(token & splat(15), Vector{});
 #pragma GCC unroll 2
     for (size_t k = 0; k < 2; ++k) {
-      const Vector source = load_halves(&bytes[at[2 * k] / 8], &bytes[at[2 * k + 1] / 8]);
+      const Vector source = load_halves(bytes + begin[k] / 8, bytes + begin[k + 2] / 8);
       const Vector raised =
           _mm256_mullo_epi16(_mm256_shuffle_epi8(source, window.half[k]), to_top.half[k]);
       const Vector within =
@@ -220,7 +236,19 @@ void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* pr
           _mm256_add_epi16(_mm256_add_epi16(load32(predicted + offset), least.half[k]), within));
     }
   }
-  extra.used_bits = used;
+}
+
+void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* predicted,
+            uint8_t* tops) {
+  size_t i = 0;
+  // 32 tokens take at most 36 bytes, and the last group's load goes a little further.
+  while (extra.used_bits / 8 + 16 <= extra.bytes.size()) {
+    const size_t safe = (extra.bytes.size() - extra.used_bits / 8 - 16) / 36 * 32;
+    const size_t count = std::min({(n - i) / 32 * 32, safe, kMostExpanded});
+    if (count == 0) break;
+    expand_in_bounds(tokens + i, count, extra, predicted + 2 * i, tops + 2 * i);
+    i += count;
+  }
   scalar::kTokenKernels.expand(tokens + i, n - i, extra, predicted + 2 * i, tops + 2 * i);
 }
 

@@ -8,10 +8,10 @@ namespace {
 
 // The compiler vectorises the portable forms of these well enough, or they are not on the way of a
 // load.
-void predict(Run run, TableChoice choice, uint16_t* tables, uint8_t* predicted) {
+void predict(const Run& run, const TableChoice& choice, uint16_t* tables, uint8_t* predicted) {
   scalar::kTokenKernels.predict(run, choice, tables, predicted);
 }
-void classify(Run run, TableChoice choice, const uint8_t* bases, uint16_t* tables) {
+void classify(const Run& run, const TableChoice& choice, const uint8_t* bases, uint16_t* tables) {
   scalar::kTokenKernels.classify(run, choice, bases, tables);
 }
 uint8_t* encode(States& states, const uint32_t* steps, int precision, const uint16_t* symbols,
@@ -58,7 +58,7 @@ void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* pr
   size_t i = 0, used = extra.used_bits;
   for (; i + 8 <= n && used / 8 + 16 <= bytes.size(); i += 8) {
     const uint8x8_t token = vld1_u8(tokens + i), band = token >> 4;
-    const uint64_t counts = vreinterpret_u64_u8(vqtbl1_u8(vld1q_u8(kBandBits.low), band))[0];
+    const uint64_t counts = vreinterpret_u64_u8(vqtbl1_u8(vld1q_u8(extra.bands.bits.low), band))[0];
     const uint64_t ends = (counts + used % 8) * 0x0101010101010101u;
     const uint16x8_t start = vmovl_u8(vcreate_u8(ends - counts));
     const uint8x16_t places = vreinterpretq_u8_u16((start >> 3) * 0x0101 + 0x0100);
@@ -66,7 +66,8 @@ void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* pr
     const uint16x8_t unit = vdupq_n_u16(1) << vmovl_u8(vcreate_u8(counts));
     const uint16x8_t within = vmovl_u8(token & 15) * unit | (window >> (start & 7) & (unit - 1));
     const uint16x8_t prediction = vreinterpretq_u16_u8(vld1q_u8(predicted + 2 * i));
-    vst1q_u8(tops + 2 * i, vreinterpretq_u8_u16(prediction + look_up(kBandStarts, band) + within));
+    vst1q_u8(tops + 2 * i,
+             vreinterpretq_u8_u16(prediction + look_up(extra.bands.starts, band) + within));
     used = used / 8 * 8 + (ends >> 56);
   }
   extra.used_bits = used;

@@ -42,12 +42,14 @@ SAVES = {
     "base.hpt": (FAST, None),
     "delta_level_1.hpt": (FAST, "base.hpt"),
     "delta_level_9.hpt": (SMALLEST, "base.hpt"),
+    "delta_token_planes.hpt": (FAST, "base.hpt"),
     "delta_big_endian.hpt": (Compress(endian="big"), "base.hpt"),
     "delta_few_changes.hpt": (FAST, "base.hpt"),
     "delta_chain.hpt": (SMALLEST, "delta_level_1.hpt"),
     "delta_over_safetensors.hpt": (FAST, "base.safetensors"),
     "long_base.hpt": ("zstd", None),
     "delta_several_chunks.hpt": (SMALLEST, "long_base.hpt"),
+    "delta_token_planes_several_chunks.hpt": (FAST, "long_base.hpt"),
 }
 REJECTED = {
     "feature": lambda index: index.update(requires=["from the future"]),

@@ -50,6 +50,13 @@ def _every_plane(dtype):
     }
 
 
+def _changed_by_row(tensor):
+    """Each row by another amount, so that every band is met."""
+    versions = [bits_of(nudged(tensor, 1 << power)) for power in range(9)]
+    rows = [versions[row % 9][row] for row in range(tensor.shape[0])]
+    return with_every_top(of_bits(tensor.dtype, np.stack(rows)))
+
+
 def _few_changed(tensor):
     bits = bits_of(tensor).copy()
     bits.ravel()[3::400] ^= 0x55
@@ -90,6 +97,8 @@ CONTENTS = {
     "base.hpt": BASE,
     "delta_level_1.hpt": TUNED,
     "delta_level_9.hpt": TUNED,
+    "delta_token_planes.hpt": {name: _changed_by_row(BASE[name]) for name in FLOATS},
+    "delta_token_planes_several_chunks.hpt": {"w": nudged(LONG_BASE, 1)},
     "delta_big_endian.hpt": BASE | {"int32": TUNED["int32"]},
     "delta_few_changes.hpt": {name: _few_changed(tensor) for name, tensor in BASE.items()},
     "delta_sign_moved.hpt": {name: TUNED[name] for name in FLOATS},

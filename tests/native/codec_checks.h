@@ -13,7 +13,8 @@ namespace hptio {
 
 using Buffer = std::vector<uint8_t>;
 
-constexpr uint8_t kModelledForm = 32;
+// Both forms with a model have this bit.
+constexpr uint8_t kModelledForm = kRansTokens & kPlaneTokens;
 
 inline void expect(bool holds, std::string_view what) {
   if (holds) return;
@@ -68,7 +69,6 @@ inline Buffer encoded_with_model(Bytes values, const EncodeOptions& options) {
   Buffer residuals(options.base.size()), stored(2 * values.size() + (128 << 10));
   if (!residuals.empty()) subtract_base(values, options.base, options.width, residuals.data());
   Output out(stored);
-  out.write(static_cast<uint8_t>(options.width | kModelledForm));
   encode_modelled(values, residuals, options, out);
   stored.resize(out.size());
   return stored;

@@ -4,13 +4,16 @@ import numpy as np
 
 from tests.plain.planes import read_plane
 
-MIDDLES = np.array([8192 * band for band in range(8)] + [0, 32768, 0, 32768, 0, 0, 0, 0])
-EXTRA_BITS = np.array([9] * 8 + [7, 7, 5, 5, 4, 3, 2, 0])
+# The middle and the number of extra bits of each band, by form.
+BANDS = {
+    32: ([0, 32768, 0, 32768, 0, 0, 0, 0], [7, 7, 5, 5, 4, 3, 2, 0]),
+    48: ([32768, 0, 0, 0, 0, 0, 0, 0], [7, 7, 6, 5, 4, 3, 2, 0]),
+}
 
 
 class Model:
-    def __init__(self, cursor, count, met):
-        self.m = cursor.integer(1)
+    def __init__(self, cursor, form, count, met):
+        self.form, self.m = form, cursor.integer(1)
         origin, columns, first = (cursor.integer(2) for _ in range(3))
         rows = -(-(first + count) // columns)
         assert 1 <= self.m <= 12 and 32 <= columns <= 32_768 and first < columns and rows <= 32_768
@@ -21,6 +24,9 @@ class Model:
         scales = origin + row_terms[row] + column_terms[column]
         self.scales = (scales + 32_768) % 65_536 - 32_768
 
+        if form == 48:
+            self.T = 7
+            return
         self.T, self.P = cursor.take(2)
         assert 1 <= self.T <= 16 and 9 <= self.P <= 11
         met.add(("precision", self.P))
@@ -35,20 +41,20 @@ class Model:
         e = (base_tops.astype(int) % 32_768) >> self.m
         return np.clip(e - (self.scales >> 2), 0, self.T - 1), np.zeros_like(e)
 
-    def read_residuals(self, cursor, tables, met):
-        tokens = self._read_tokens(cursor, tables)
+    def residuals(self, tokens, packed, met):
+        middles = np.array([8192 * band for band in range(8)] + BANDS[self.form][0])
         bands = tokens // 16
-        met.update(("band", band) for band in np.unique(bands).tolist())
-        k = EXTRA_BITS[bands]
-        packed, total = cursor.sized().data, k.sum()
+        met.update(("band", self.form, band) for band in np.unique(bands).tolist())
+        k = np.array([9] * 8 + BANDS[self.form][1])[bands]
+        total = k.sum()
         bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little").astype(int)
         assert len(packed) == -(-total // 8) and not bits[total:].any()
-        residuals, starts = MIDDLES[bands] + (tokens % 16 - 8) * 2**k, np.cumsum(k) - k
+        residuals, starts = middles[bands] + (tokens % 16 - 8) * 2**k, np.cumsum(k) - k
         for j in range(9):
             residuals[k > j] += bits[starts[k > j] + j] << j
         return residuals
 
-    def _read_tokens(self, cursor, tables):
+    def read_tokens(self, cursor, tables):
         states = [cursor.integer(4) for _ in range(32)]
         words, tokens = cursor.sized(), []
         for i, table in enumerate(tables.tolist()):

@@ -15,12 +15,13 @@ def decode(stored, nbytes, base, met):
     cursor = Cursor(stored)
     head = cursor.integer(1)
     form, w = head & 0xF0, head & 15
-    assert w in BIAS and form in (0, 16, 32) and (form == 0 or w > 1) and nbytes % w == 0
+    assert w in BIAS and (form == 0 or w > 1) and nbytes % w == 0
+    assert form in (0, 16, 32) or (form == 48 and base is not None)
     met.add(("form", 1 if base is None else 6, form, w))
     # A row for each value, and a column for each of its bytes.
     planes = np.empty((nbytes // w, w), np.uint8)
-    if form == 32:
-        _read_spans(cursor, planes, base, met)
+    if form >= 32:
+        _read_spans(cursor, form, planes, base, met)
     else:
         for number, block in enumerate(_cut(planes, BLOCK)):
             met.add(("block", number))
@@ -41,8 +42,8 @@ def _cut(values, size):
     return [values[start : start + size] for start in range(0, len(values), size)]
 
 
-def _read_spans(cursor, planes, base, met):
-    model = Model(cursor, len(planes), met)
+def _read_spans(cursor, form, planes, base, met):
+    model = Model(cursor, form, len(planes), met)
     if base is None:
         tables, predictions = model.for_values()
     else:
@@ -52,9 +53,15 @@ def _read_spans(cursor, planes, base, met):
     for number, (span, span_tables, span_predictions) in enumerate(spans):
         met.add(("span", number))
         part = cursor.sized()
-        tops = span_predictions + model.read_residuals(part, span_tables, met)
-        span[:, -2], span[:, -1] = tops & 255, tops >> 8 & 255
+        tokens = model.read_tokens(part, span_tables) if form == 32 else None
+        extra_bits, symbols = part.sized().data, []
         for block in _cut(span[:, :-2], BLOCK):
             for byte in range(block.shape[1]):
                 block[:, byte] = read_plane(part, len(block), met)
+            if form == 48:
+                symbols.append(read_plane(part, len(block), met))
         part.finish()
+        if form == 48:
+            tokens = (np.concatenate(symbols) + 16 * span_tables) % 256
+        tops = span_predictions + model.residuals(tokens, extra_bits, met)
+        span[:, -2], span[:, -1] = tops & 255, tops >> 8 & 255

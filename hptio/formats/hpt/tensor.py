@@ -168,9 +168,11 @@ class HptTensor(StoredTensor):
 
     @classmethod
     def read_pieces(cls, pieces: Sequence[Any], scratch: Scratch) -> None:
-        for _, of_one_file in groupby(pieces, lambda piece: piece[0]._chunks):
-            with scratch.borrowed():
-                _read(list(of_one_file), scratch)
+        for chunks, of_one_file in groupby(pieces, lambda piece: piece[0]._chunks):
+            # A base's bytes should still be in the cache when the differences are added.
+            for run in _by_chunk(of_one_file) if chunks.delta else [list(of_one_file)]:
+                with scratch.borrowed():
+                    _read(run, scratch)
 
     def _damaged(self, offset: int, what: str) -> CorruptError:
         chunks = self._chunks
@@ -182,7 +184,26 @@ class HptTensor(StoredTensor):
         )
 
 
-def _read(pieces: list[tuple[HptTensor, int, memoryview]], scratch: Scratch) -> None:
+_Piece: TypeAlias = tuple[HptTensor, int, memoryview]
+
+
+def _by_chunk(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    """The pieces, cut where chunks end and gathered up to about the size of one."""
+    run: list[_Piece] = []
+    held = 0
+    for tensor, start, rest in pieces:
+        while rest:
+            part = rest[: tensor.granule - start % tensor.granule]
+            run.append((tensor, start, part))
+            start, rest, held = start + len(part), rest[len(part) :], held + len(part)
+            if held >= tensor.granule // 2:
+                yield run
+                run, held = [], 0
+    if run:
+        yield run
+
+
+def _read(pieces: list[_Piece], scratch: Scratch) -> None:
     chunks = pieces[0][0]._chunks
     step = chunks.raw_bytes
     requests: list[_Request] = []
