@@ -116,7 +116,7 @@ def test_verify_says_whether_there_were_checksums(written, source):
     assert verified.checksums == (source not in ("safetensors", "legacy torch", "gguf"))
 
 
-@pytest.mark.parametrize("source", [name for name in LIBRARIES if name != "hpt"])
+@pytest.mark.parametrize("source", LIBRARIES)
 def test_no_tensor_waits_for_the_cycle_collector(written, source):
     path = written(source, {"x": weights(9)})
     gc.collect()

@@ -12,10 +12,11 @@ from hptio.checkpoint.tree import Node, Tagged, plain
 from hptio.errors import CorruptError
 from hptio.runtime.scratch import Scratch
 from hptio.storage.prefetch import Extent
-from hptio.tensor import DType, Tensor, torch_interop
+from hptio.tensor import DType, torch_interop
 from hptio.tensor.frameworks import Framework
 from hptio.tensor.ring import Ring, Rings
 from hptio.tensor.strided import boxes, bytes_of, gather
+from hptio.tensor.tensor import unwrap
 
 
 class MemoryTensor(StoredTensor):
@@ -24,10 +25,8 @@ class MemoryTensor(StoredTensor):
     __slots__ = ("_storage",)
 
     def __init__(self, value: Any, framework: Framework | None) -> None:
-        tensor = Tensor(value)
-        self._storage = storage = tensor.storage
-        self.dtype, self.shape, self.nbytes = tensor.dtype, tensor.shape, storage.nbytes
-        self.framework = framework
+        self._storage, self.dtype, self.shape = unwrap(value)
+        self.nbytes, self.framework = self._storage.nbytes, framework
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         gather(self._storage, start // self._storage.itemsize, out)

@@ -164,7 +164,7 @@ def read_all(
 
     cut = list(_batches(tensors, chosen(ReadSize(nbytes, workers.threads)), exact=False))
     tasks: list[Callable[[Scratch], object]] = [partial(read, batch) for batch in cut]
-    if meanwhile and len(tasks) > 1:
+    if meanwhile and min(len(tasks), workers.threads) > 1:
         tasks.append(lambda _: meanwhile(results))
     with closing(foresee(chain.from_iterable(cut))):
         workers.run(operator.call, tasks)

@@ -1,6 +1,6 @@
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 
 @contextmanager
@@ -16,3 +16,8 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def collector_paused_if_short(nbytes: int) -> AbstractContextManager[None]:
+    """For a whole job, if it moves so few bytes that other threads' garbage can wait."""
+    return collector_paused() if nbytes <= 256 << 20 else nullcontext()

@@ -11,6 +11,7 @@ from hptio.formats.content import Content, checked_metadata
 from hptio.formats.destination import Destination
 from hptio.formats.flat import is_flat
 from hptio.formats.opening import open_checkpoint
+from hptio.runtime.collector import collector_paused_if_short
 from hptio.runtime.workers import Workers
 from hptio.schema import records
 from hptio.schema.decode import Build
@@ -39,7 +40,11 @@ class Saving:
     progress: bool
 
     def write(self) -> None:
-        with Workers(self.threads, "Saving" if self.progress else None) as workers:
+        nbytes = sum([tensor.nbytes for tensor in self.content.settings])
+        with (
+            collector_paused_if_short(nbytes),
+            Workers(self.threads, "Saving" if self.progress else None) as workers,
+        ):
             fit_to_save(workers, self.content)
             self.destination.write(self.content, workers)
 
@@ -167,9 +172,8 @@ def load(
     `base` stands in for the base that a delta records.
     """
     loading = Loading(framework, device)
-    with open_checkpoint(
-        src, base=base, verify=verify, storage_options=storage_options
-    ) as checkpoint:
+    checkpoint = open_checkpoint(src, base=base, verify=verify, storage_options=storage_options)
+    with collector_paused_if_short(checkpoint._stored_bytes), checkpoint:
         build = _plan(checkpoint, cls, loading, strict, dtype)
         return loading.complete(build, threads=threads, progress=progress, mmap=mmap)
 

@@ -4,6 +4,7 @@ import enum
 import pathlib
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -176,13 +177,9 @@ class Encoder:
         self, value: Mapping[Any, Any], hint: Hint, compress: Inherited, depth: int
     ) -> Node:
         keys = [key if type(key) is str else self._key(key, _deeper(depth)) for key in value]
-        items = zip(
-            keys,
-            self._children(
-                ((key, item, hint.entry(key)) for key, item in value.items()), compress, depth
-            ),
-            strict=True,
-        )
+        hints = repeat(ANY) if hint is ANY else map(hint.entry, value)
+        children = self._children(zip(value, value.values(), hints, strict=False), compress, depth)
+        items = zip(keys, children, strict=True)
         if isinstance(value, defaultdict):
             if value.default_factory not in DEFAULT_FACTORIES.values():
                 raise _RefusedError("its default factory is not a built-in type; make it a dict")

@@ -1,4 +1,4 @@
-"""The tuned number of threads for a job, whose largest tensor stands for its compression."""
+"""The number of threads for a job. In tuning, its largest tensor stands for its compression."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -11,16 +11,25 @@ from hptio.tensor.choices import LoadThreads, SaveThreads
 from hptio.tensor.winners import WINNERS, chosen
 
 _nbytes = attrgetter("nbytes")
+# With smaller tensors the time goes on Python, and threads would only wait for its lock.
+_LEAST_MEAN_BYTES = 1024
+
+
+def _fit_to_sizes(workers: Workers, tensors: Sequence[StoredTensor]) -> None:
+    if sum(map(_nbytes, tensors)) < _LEAST_MEAN_BYTES * len(tensors):
+        workers.at_most(1)
 
 
 def fit_to_load(workers: Workers, tensors: Sequence[StoredTensor]) -> None:
+    _fit_to_sizes(workers, tensors)
     if WINNERS and tensors:
         meta, nbytes = max(tensors, key=_nbytes).meta, sum(map(_nbytes, tensors))
         workers.at_most(chosen(LoadThreads(nbytes, meta.algo, meta.level, usable_cpus())))
 
 
 def fit_to_save(workers: Workers, content: Content) -> None:
-    if WINNERS and (tensors := tensors_of(content.root)):
+    _fit_to_sizes(workers, tensors := tensors_of(content.root))
+    if WINNERS and tensors:
         algo, level, _ = content.settings.get(max(tensors, key=_nbytes), content.default)
         nbytes = sum(map(_nbytes, tensors))
         workers.at_most(chosen(SaveThreads(nbytes, algo, level, usable_cpus())))

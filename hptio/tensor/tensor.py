@@ -25,6 +25,19 @@ def _unwrap_numpy(array: Array) -> tuple[Array, DType, Shape]:
     return array, dtype, array.shape
 
 
+def unwrap(data: Any) -> tuple[Array, DType, Shape]:
+    """The storage, dtype and shape of a tensor of any library."""
+    if isinstance(data, np.ndarray):
+        return _unwrap_numpy(data)
+    if isinstance(data, Tensor):
+        return data.storage, data.dtype, data.shape
+    if (torch := sys.modules.get("torch")) and isinstance(data, torch.Tensor):
+        return torch_interop.unwrap(data)
+    if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
+        return dlpack.unwrap(data)
+    return _unwrap_numpy(np.asarray(data))
+
+
 def _in_place(name: str) -> Callable[..., Any]:
     def method(self: "Tensor", other: Any) -> "Tensor":
         eager().apply_in_place(name, self, other)
@@ -42,17 +55,7 @@ class Tensor(Operators):
     storage: Array
 
     def __init__(self, data: Any) -> None:
-        if isinstance(data, np.ndarray):
-            parts = _unwrap_numpy(data)
-        elif isinstance(data, Tensor):
-            parts = data.storage, data.dtype, data.shape
-        elif (torch := sys.modules.get("torch")) and isinstance(data, torch.Tensor):
-            parts = torch_interop.unwrap(data)
-        elif hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
-            parts = dlpack.unwrap(data)
-        else:
-            parts = _unwrap_numpy(np.asarray(data))
-        self.storage, self.dtype, self.shape = parts
+        self.storage, self.dtype, self.shape = unwrap(data)
 
     @classmethod
     def frombuffer(cls, buffer: Any, dtype: Any, shape: Shape) -> Self:

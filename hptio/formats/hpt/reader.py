@@ -60,7 +60,7 @@ def read(source: Source, verify: bool) -> Checkpoint:
         checksums=True,
         safetensors_header=header or None,
         lineage=Lineage(links=[chunks.delta.link] if chunks.delta else []),
-        close=source.close,
+        close=chunks.close,
     )
 
 

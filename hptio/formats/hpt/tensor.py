@@ -61,6 +61,12 @@ class Chunks:
                 names.setdefault(leaf, []).append(dotted(path))
         return names
 
+    def close(self) -> None:
+        self.source.close()
+        # The tensors refer to this table, and with that cycle gone they are freed at once.
+        self.root = None
+        vars(self).pop("names", None)
+
     def fetch(self, requests: list[_Request], scratch: Scratch) -> tuple[int, str] | None:
         """Returns the first damaged request and what is wrong with it."""
         if (descriptor := self.source.descriptor) is not None:

@@ -88,9 +88,7 @@ class HptWriter:
         for batch, chunks in self._workers.stream(encode, batches(numbers, CHUNK_BYTES)):
             parts: list[bytes | memoryview] = []
             position = self._sink.position
-            for (tensor, start, _), (codec, stored, crc, base_crc) in zip(
-                batch, chunks, strict=True
-            ):
+            for (tensor, start, _), (codec, stored, _, _) in zip(batch, chunks, strict=True):
                 if start == 0:
                     if codec == NONE and (padding := -position % container.ALIGNMENT):
                         parts.append(bytes(padding))
@@ -98,12 +96,13 @@ class HptWriter:
                     columns.offset[numbers[tensor]] = position
                 parts.append(stored)
                 position += len(stored)
-                columns.codec.append(codec)
-                columns.size.append(len(stored))
-                columns.crc.append(crc)
-                if delta:
-                    delta.crc.append(base_crc)
             self._sink.write_all(parts)
+            codecs, all_stored, crcs, base_crcs = zip(*chunks, strict=True)
+            columns.codec.extend(codecs)
+            columns.size += map(len, all_stored)
+            columns.crc += crcs
+            if delta:
+                delta.crc += base_crcs
             self._workers.advance(sum(size for _, _, size in batch))
         return numbers
 
