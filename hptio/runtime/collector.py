@@ -10,8 +10,10 @@ def collector_paused() -> Iterator[None]:
     With 100,000 tensors the cycle collector would take longer than the work itself.
     """
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        # Or a pause that another thread has just ended would be renewed for good.
+        if was_enabled:
+            gc.disable()
         yield
     finally:
         if was_enabled:

@@ -1,8 +1,5 @@
 """Temporary buffers that are used again, since fresh pages cost more than the work done in them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from hptio import _core
 
 
@@ -31,12 +28,24 @@ class Scratch:
         self._used += size + -size % 64
         return part
 
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Whatever is taken inside is given back at the end."""
-        buffer, used = self._buffer, self._used
-        yield
-        self._used = used if self._buffer is buffer else 0
+    def borrowed(self) -> "_Loan":
+        """Whatever is taken inside the `with` is given back at its end."""
+        return _Loan(self)
 
     def clear(self) -> None:
         self._used = 0
+
+
+class _Loan:
+    """Not a generator, which costs more and can lose a Ctrl-C as it is finalised."""
+
+    __slots__ = ("_buffer", "_scratch", "_used")
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch, self._buffer, self._used = scratch, scratch._buffer, scratch._used
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self._scratch._used = self._used if self._scratch._buffer is self._buffer else 0

@@ -26,6 +26,15 @@ def usable_cpus() -> int:
     return os.cpu_count() or 1
 
 
+def fulfil(future: Future[R], call: Callable[[], R]) -> None:
+    """Give the future the outcome of the call, unless it has been cancelled."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+
 @dataclass
 class _Job(Generic[R]):
     """Offered to the pool, but run by the caller if it gets there first."""
@@ -125,10 +134,12 @@ class Workers:
                 helper.result()
 
     def _submit(self, call: Callable[[], R]) -> Future[R]:
-        """Without a pool to take it, the future stays pending and the caller does the work."""
+        """Without a thread to take it, the future stays pending and the caller does the work."""
+        future: Future[R] = Future()
         if self.threads > 1:
             self._pool = self._pool or ThreadPoolExecutor(self.threads - 1, "hptio")
-            # The pool refuses work once the interpreter is exiting, as in an atexit handler.
+            # The interpreter may be exiting, or the system out of threads. In the second case the
+            # pool has queued the work all the same, so the future must be one that we can cancel.
             with suppress(RuntimeError):
-                return self._pool.submit(call)
-        return Future()
+                self._pool.submit(fulfil, future, call)
+        return future

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol, TypeAlias, TypeVar
 
+from hptio.runtime.workers import fulfil
+
 R = TypeVar("R")
 
 #: No request is larger, or crosses a multiple of this.
@@ -43,13 +45,7 @@ OPEN_SOURCES: weakref.WeakSet[Distant] = weakref.WeakSet()
 def in_background(call: Callable[[], R]) -> Future[R]:
     """A thread costs little beside a request. A pool would outlive the call, and not a `fork`."""
     future: Future[R] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
+    run = partial(fulfil, future, call)
     try:
         threading.Thread(target=run, name="hptio-request", daemon=True).start()
     except RuntimeError:  # The interpreter is exiting, and a last save must still finish.
