@@ -24,7 +24,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import hptio
 import hptio.distributed as hd
-from hptio.formats.hpt.tensor import Chunks
+from hptio.formats.hpt.chunks import Chunks
 from hptio.storage.folder import LocalFolder
 from tests.ranks import LOOPBACK_ONLY, launch, mesh_of, run, spread
 from tests.servers import KEY, SECRET, s3_server

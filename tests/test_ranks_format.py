@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import basic_indices
 
 import hptio
 from hptio._core import crc32c
-from hptio.formats.hpt.tensor import Chunks
+from hptio.formats.hpt.chunks import Chunks
 from hptio.tools.info import summarise
 from tests.support import assert_same, run_python, weights
 

@@ -1,5 +1,6 @@
 """Tensors that are made of others fetch from afar in few requests, and each byte once."""
 
+import threading
 from dataclasses import dataclass
 from typing import Annotated
 from unittest import mock
@@ -10,6 +11,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import hptio
 from hptio import Map
+from hptio.storage.prefetch import OPEN_SOURCES
+from hptio.storage.remote import Store
 from tests.support import assert_same, weights
 from tests.test_ranks_format import write_folder
 
@@ -41,6 +44,28 @@ def test_ranks(tmp_path, fetched, cuts):
     hptio.convert(f"memory://{tmp_path.name}", tmp_path / "whole.npz")
     assert_same(np.load(tmp_path / "whole.npz")["w"], ARRAY)
     assert len(large(fetched)) == 2 and sum(fetched) < 1.1 * ARRAY.nbytes
+
+
+def test_shards_are_opened_together_and_all_closed_after_a_failure(monkeypatch):
+    tree, url = {name: np.full(4, ord(name)) for name in "abc"}, "memory://together/"
+    hptio.save(tree, url, max_shard_size=1)
+    together, open_file, sources = threading.Barrier(3, timeout=60), Store.open, []
+
+    def open_together(store, path):
+        if "-of-" in path:
+            together.wait()
+        sources.append(source := open_file(store, path))
+        return source
+
+    monkeypatch.setattr(Store, "open", open_together)
+    assert_same(hptio.load(url), tree)
+    MemoryFileSystem().rm(f"{url}*-00001-of-*")
+    with pytest.raises(hptio.CorruptError, match="missing"):
+        hptio.open(url)
+    for thread in threading.enumerate():
+        if thread.name == "hptio-request":
+            thread.join()
+    assert len(sources) == 4 + 3 and not set(sources) & set(OPEN_SOURCES)
 
 
 def test_selections(fetched):

@@ -26,6 +26,7 @@ from hptio.formats.destination import Destination
 from hptio.storage.folder import locate
 from hptio.storage.relative import locate_beside, relative_path
 from hptio.storage.remote import s3 as s3_module
+from hptio.storage.remote import store_at
 from tests.servers import KEY, SECRET, s3_server
 from tests.support import MIB, assert_same, run_python, saved, weights
 
@@ -182,6 +183,21 @@ def test_a_chain(memory):
     memory.put("all.zip", archive.getvalue())
     net = Net.from_safetensors(f"zip://net::{memory / 'all.zip'}")
     assert_same(vars(net), {"a": model()["a"], "heads": 3})
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_a_cache_is_read_through_but_not_written_through(memory, cache):
+    hptio.save(model(), memory / "m", max_shard_size=1)
+    url, before = f"{cache}::{memory / 'm'}", memory.contents()
+    assert_same(hptio.load(url), model())
+    with pytest.raises(hptio.FormatError, match="old file"):
+        hptio.save(model(seed=1), url)
+    assert memory.contents() == before
+
+
+def test_a_chain_takes_turns_although_it_claims_to_be_asynchronous(tmp_path):
+    store, _ = store_at(f"dir://m.hpt::file://{tmp_path}", None)
+    assert store.fs.async_impl and store.turn is store.turn
 
 
 def test_file_urls_are_local_paths(tmp_path):
@@ -359,6 +375,11 @@ atexit.register(hptio.save, checkpoint, {s3 / "last/"!r}, **options)
 """
     run_python(code)
     assert_loads(s3, "last", {"a": np.arange(5)})
+
+
+def test_a_missing_file_is_not_taken_for_a_missing_bucket(s3):
+    with pytest.raises(FileNotFoundError, match="No such file"):
+        hptio.load(s3 / "bucket.hpt", **s3.keywords)
 
 
 def test_a_missing_bucket_is_not_created(s3):

@@ -36,7 +36,8 @@ Encoded = tuple[int, bytes | memoryview]
 
 NONE, WEIGHTS, _ZSTD = Codec.none.value, Codec.weights.value, Codec.zstd.value
 DELTA, UNCHANGED = Codec.delta.value, Codec.unchanged.value
-_WINDOW_BITS: dict[int, int] = {Codec.gzip: 31, Codec.deflate: -15, Codec.zlib: 15}
+#: What selects each of its three framings in the zlib module.
+WINDOW_BITS = {"gzip": 31, "deflate": -15, "zlib": 15}
 
 # Below this size `auto` stores a chunk as it is: coding it would cost more than it saves.
 _LEAST_WORTH_CODING = 512
@@ -95,6 +96,11 @@ class ChunkCodec:
         self._floating = dtype.kind in ("float", "complex")
         self._thorough = settings.level >= _THOROUGH_LEVEL
 
+    @property
+    def has_large_tables(self) -> bool:
+        """Whether a thread may take up to 15 MiB to encode."""
+        return self._thorough and self.settings.algo not in WINDOW_BITS
+
     def encode(self, raw: memoryview, start: int, scratch: Scratch) -> Encoded:
         """`raw` is the chunk at byte `start` of its tensor."""
         algo, level, _ = self.settings
@@ -106,8 +112,7 @@ class ChunkCodec:
             return WEIGHTS, self._weights(raw, start, scratch)
         if algo == "zstd":
             return _ZSTD, _zstd_compress(self._ordered(raw, scratch), level)
-        codec = Codec[algo]
-        return codec, zlib.compress(self._ordered(raw, scratch), level, _WINDOW_BITS[codec])
+        return Codec[algo], zlib.compress(self._ordered(raw, scratch), level, WINDOW_BITS[algo])
 
     def encode_over(
         self, base: memoryview, raw: memoryview, start: int, scratch: Scratch
@@ -126,7 +131,7 @@ class ChunkCodec:
         if codec == _ZSTD:
             stored = memoryview(_zstd_decompress(stored, len(out)))
         elif codec != NONE:
-            stored = memoryview(_inflate(stored, len(out), _WINDOW_BITS[codec]))
+            stored = memoryview(_inflate(stored, len(out), WINDOW_BITS[Codec(codec).name]))
         if self.swaps:
             swap_words(out, stored, self.dtype.word)
         else:

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hptio.errors import CorruptError, HptioError
+from hptio.errors import CorruptError, FormatError, HptioError
 from hptio.runtime import limits
 from hptio.runtime.text import printable
 from hptio.storage.source import Source
@@ -21,6 +21,10 @@ _SIGNS_OF_DAMAGE = (
 
 def damaged(where: str, why: str) -> CorruptError:
     return CorruptError(f"{where} is damaged: {why}. Restore it from another copy")
+
+
+def too_new(source: Source, what: str) -> FormatError:
+    return FormatError(f"{source.name} uses {what}, which this release lacks; upgrade hptio")
 
 
 def check_size(source: Source, expected: int) -> None:

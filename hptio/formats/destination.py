@@ -29,7 +29,7 @@ from hptio.storage.remote import Store, store_at
 from hptio.storage.remote.publishing import upload
 from hptio.storage.sink import Dest, Sink, is_stream, publish
 from hptio.storage.source import Source
-from hptio.storage.urls import as_path, is_url, redacted
+from hptio.storage.urls import is_url, writable_path
 
 
 class _AcceptedError(Exception):
@@ -70,11 +70,7 @@ class Destination:
     ) -> None:
         self._base, self._storage_options = base, storage_options
         self._store: Store | None = None
-        self._path = path = as_path(dest) if isinstance(dest, str | os.PathLike) else None
-        if path and path.startswith(("hf://", "http://", "https://")):
-            raise FormatError(
-                f"cannot write to {redacted(path)!r}: the Hub and web servers are only read from"
-            )
+        self._path = path = writable_path(dest) if isinstance(dest, str | os.PathLike) else None
         if path and is_url(path):
             self._store, self._path = store_at(path, storage_options)
         self._dest, self._durable = dest if self._path is None else self._path, durable
@@ -191,8 +187,8 @@ class Destination:
                         sink.write(source.read(start, MIB))
             for name, part in files.items():
                 with new_file(name) as sink:
-                    self.format.write(part, sink, workers)
-                sizes[name], trailers[name] = sink.position, sink.trailer.hex()
+                    trailers[name] = self.format.write(part, sink, workers).hex()
+                sizes[name] = sink.position
             for name, fields in index.items():
                 if self.format is HPT:
                     fields["trailers"] = trailers

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import MIB, batches
-from hptio.formats.parts import WINDOW_BITS
+from hptio.compress.codecs import WINDOW_BITS
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 
@@ -14,14 +14,18 @@ def _fetch(batch: list[tuple[StoredTensor, int, int]], scratch: Scratch) -> list
     return [tensor.view(start, size, scratch) for tensor, start, size in batch]
 
 
+def read_ahead(tensors: Collection[StoredTensor], workers: Workers) -> Iterator[list[memoryview]]:
+    """The bytes of tensors, one after the other. Each batch is valid until the next."""
+    workers.expect(sum(tensor.nbytes for tensor in tensors))
+    return workers.stream(_fetch, batches(tensors, MIB))
+
+
 class Feed:
-    """The bytes of tensors, one after the other, read a little ahead."""
+    """`read_ahead`, cut where the writer likes."""
 
     def __init__(self, tensors: Collection[StoredTensor], workers: Workers) -> None:
-        workers.expect(sum(tensor.nbytes for tensor in tensors))
         self._workers = workers
-        fetched = workers.stream(_fetch, batches(tensors, MIB))
-        self._parts = (part for parts in fetched for part in parts)
+        self._parts = (part for parts in read_ahead(tensors, workers) for part in parts)
         self._rest = memoryview(b"")
 
     def take(self, size: int) -> Iterator[memoryview]:

@@ -9,12 +9,11 @@ from itertools import accumulate
 from typing import Any
 
 from hptio.checkpoint.ranges import MIB
+from hptio.compress.codecs import WINDOW_BITS
 from hptio.formats.damage import check_size, damaged
 from hptio.runtime import limits
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
-
-WINDOW_BITS = {"gzip": 31, "deflate": -15, "zlib": 15}
 
 _READ_AHEAD = 64 << 10
 _INPUT_BYTES = 32 << 10

@@ -27,7 +27,7 @@ class Format(NamedTuple):
     suffix: str
     recognises: Callable[[Source, bytes], bool]
     read: Callable[[Source, bool], Checkpoint]
-    writer: Callable[[Content, Sink, Workers], None]
+    writer: Callable[[Content, Sink, Workers], bytes | None]
     #: The algorithms that it can be written with. The first is the default.
     algos: tuple[str, ...] = ("none",)
     other_suffixes: tuple[str, ...] = ()
@@ -36,9 +36,14 @@ class Format(NamedTuple):
     def suffixes(self) -> tuple[str, ...]:
         return self.suffix, *self.other_suffixes
 
-    def write(self, content: Content, sink: Sink, workers: Workers) -> None:
-        check_writable(content.root, keeps_ties=self in (HPT, TORCH))
-        self.writer(content, sink, workers)
+    @property
+    def keeps_ties(self) -> bool:
+        return self in (HPT, TORCH)
+
+    def write(self, content: Content, sink: Sink, workers: Workers) -> bytes:
+        """Returns the trailer that stands for the whole file, in a format that has one."""
+        check_writable(content.root, keeps_ties=self.keeps_ties)
+        return self.writer(content, sink, workers) or b""
 
     def outermost(
         self, compress: Compress | str | None, level: int | None = None, endian: str | None = None

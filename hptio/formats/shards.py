@@ -4,8 +4,10 @@ import errno
 import json
 import os
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -16,8 +18,10 @@ from hptio.checkpoint.tree import Node, dotted, leaves
 from hptio.errors import CorruptError, FormatError, HptioError, listing, warn
 from hptio.formats.hpt.container import trailer_of
 from hptio.runtime import limits
-from hptio.storage.folder import Folder, LocalFolder
+from hptio.runtime.workers import fulfil
+from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
 from hptio.storage.locks import is_at
+from hptio.storage.prefetch import IN_FLIGHT, in_background
 from hptio.storage.source import Source
 
 INDEX_SUFFIX = ".index.json"
@@ -93,15 +97,49 @@ def _as_state_dict(tensors: dict[str, StoredTensor], shards: Iterable[Checkpoint
     return state
 
 
-def _open_shard(index: Source, folder: Folder, name: str) -> Source:
+def _open_shard(
+    index: Source, folder: Folder, read: _Read, trailers: dict[str, str], name: str
+) -> Checkpoint:
     try:
-        return folder.open(name)
+        source = folder.open(name)
     except OSError as error:
         if error.errno not in _NO_SUCH_FILE and not isinstance(error, FileNotFoundError):
             raise
         raise CorruptError(
             f"{index.name} names the shard {name!r}, which is missing; download it"
         ) from error
+    with ExitStack() as failing:
+        shard = failing.enter_context(read(source))
+        if name in trailers and trailer_of(source).hex() != trailers[name]:
+            raise CorruptError(
+                f"{source.name} is not the shard that {index.name} was saved with; "
+                "copy all the files of one save"
+            )
+        failing.pop_all()
+    return shard
+
+
+def _close_if_opened(opening: Future[Checkpoint]) -> None:
+    if not opening.exception():
+        opening.result().close()
+
+
+def _openings(
+    names: list[str], open_shard: Callable[[str], Checkpoint], is_remote: bool, stack: ExitStack
+) -> Iterator[tuple[str, Future[Checkpoint]]]:
+    """Remote shards are opened several at a time. After a failure, late ones close themselves."""
+    start, step = (in_background, IN_FLIGHT) if is_remote else (_at_once, 1)
+    for first in range(0, len(names), step):
+        group = {name: start(partial(open_shard, name)) for name in names[first : first + step]}
+        for opening in group.values():
+            stack.callback(opening.add_done_callback, _close_if_opened)
+        yield from group.items()
+
+
+def _at_once(call: Callable[[], Checkpoint]) -> Future[Checkpoint]:
+    opening: Future[Checkpoint] = Future()
+    fulfil(opening, call)
+    return opening
 
 
 def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoint:
@@ -109,15 +147,11 @@ def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoi
     with ExitStack() as opened:
         shards: dict[str, Checkpoint] = {}
         lost: dict[str, str] = {}
-        for name in sorted(set(weight_map.values())):
+        names = sorted(set(weight_map.values()))
+        open_shard = partial(_open_shard, index, folder, read, trailers)
+        for name, opening in _openings(names, open_shard, isinstance(folder, RemoteFolder), opened):
             try:
-                read_shard = opened.enter_context(read(source := _open_shard(index, folder, name)))
-                if name in trailers and trailer_of(source).hex() != trailers[name]:
-                    raise CorruptError(
-                        f"{source.name} is not the shard that {index.name} was saved with; "
-                        "copy all the files of one save"
-                    )
-                shards[name] = read_shard
+                shards[name] = opening.result()
             except (CorruptError, FormatError) as error:
                 if not salvage:
                     raise

@@ -53,7 +53,7 @@ def split(
     content: Content, format: Format, limit: int | None
 ) -> tuple[dict[str, Content], dict[str, Any]]:
     """The shards and the index, by name. What fits into one keeps its tree, and has no index."""
-    whole, root, keeps_ties = model_name(format), content.root, format is not SAFETENSORS
+    whole, root, keeps_ties = model_name(format), content.root, format.keeps_ties
     found = [leaf for _, leaf in leaves(root) if isinstance(leaf, StoredTensor)]
     if limit is None or not any(_shard_numbers(found, limit, keeps_ties)):
         return {whole: content}, {}

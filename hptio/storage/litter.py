@@ -7,7 +7,7 @@ import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import IO
 
@@ -69,10 +69,13 @@ def claimed(folder: str, create: Callable[[str], int | None]) -> Iterator[tuple[
                 os.close(descriptor)
 
 
+def claimed_file(folder: str, mode: int) -> AbstractContextManager[tuple[str, int]]:
+    return claimed(folder, partial(os.open, flags=os.O_CREAT | os.O_EXCL | os.O_RDWR, mode=mode))
+
+
 def spool(folder: str | None) -> IO[bytes]:
     """A file without a name. Unlike with `tempfile`, a sweep knows the one it has for a moment."""
-    create = partial(os.open, flags=os.O_CREAT | os.O_EXCL | os.O_RDWR, mode=0o600)
-    with claimed(folder or tempfile.gettempdir(), create) as (_, descriptor):
+    with claimed_file(folder or tempfile.gettempdir(), 0o600) as (_, descriptor):
         return open(os.dup(descriptor), "w+b", buffering=0)
 
 

@@ -6,7 +6,6 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import partial
 from typing import IO, Any, TypeAlias
 
 from hptio.storage import litter
@@ -26,8 +25,6 @@ class Sink:
         #: Where the file will lie, if it is local.
         self.folder = folder
         self.position = 0
-        #: Left by a format whose last bytes stand for the whole file.
-        self.trailer = b""
         #: A path at which what has been written can be read before it is published.
         self.preview = preview
 
@@ -113,8 +110,7 @@ def _temporary(folder: str, mode: int) -> Iterator[tuple[str, int, bool]]:
     """A path, a file's descriptor, and whether the file is at that path yet."""
     descriptor = _open_unnamed(folder, mode)
     if descriptor is None:
-        create = partial(os.open, flags=os.O_CREAT | os.O_EXCL | os.O_RDWR, mode=mode)
-        with litter.claimed(folder, create) as (path, descriptor):
+        with litter.claimed_file(folder, mode) as (path, descriptor):
             yield path, descriptor, True
         return
     path = litter.new_name(folder)

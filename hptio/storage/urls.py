@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import unquote
 
-from hptio.errors import HptioError
+from hptio.errors import FormatError, HptioError
 
 _URL = re.compile(r"([\w+.-]+::)*[a-zA-Z][\w+.-]*://")
+_CHAIN = re.compile(r"::[\w+.-]+://")
 _FILE_URL = re.compile(r"(file|local)://(localhost(?=/))?", re.IGNORECASE)
+_CACHE = re.compile(r"(^|::)(simplecache|filecache|blockcache|cached)(::|://)")
 # The second form is a password with a slash that should have been escaped.
 _USER = re.compile(r"(?<=://)([^/?\s]*@|[^/:@\[\s]*:(?!:|\d*(?:[/?:]|$))[^@\s]*@)")
 _QUERY = re.compile(r"(://[^?]*)\?(?:(?!::)[^\s'\"])*")
@@ -29,11 +31,29 @@ def is_url(path: str) -> bool:
     return bool(_URL.match(path))
 
 
+def is_chain(url: str) -> bool:
+    return bool(_CHAIN.search(url))
+
+
 def as_path(name: str | os.PathLike[str]) -> str:
     """A file:// URL becomes its local path, and any other name stays as it is."""
     path = os.fspath(name)
     match = _FILE_URL.match(path)
     return unquote(path[match.end() :], errors="surrogateescape") if match else path
+
+
+def writable_path(name: str | os.PathLike[str]) -> str:
+    path = as_path(name)
+    if path.startswith(("hf://", "http://", "https://")):
+        raise FormatError(
+            f"cannot write to {redacted(path)!r}: the Hub and web servers are only read from"
+        )
+    if is_url(path) and _CACHE.search(path):
+        raise FormatError(
+            f"cannot write to {redacted(path)!r}: its cache would go on giving the old file; "
+            "leave the cache out of the URL"
+        )
+    return path
 
 
 def redacted(text: str) -> str:
@@ -54,6 +74,7 @@ def failures_at(name: str) -> Iterator[None]:
     except Exception as error:
         code = _CODES.get(type(error)) or (isinstance(error, OSError) and error.errno) or errno.EIO
         text = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        if code == errno.ENOENT and "bucket" not in text:
+        # Most give only the path. S3 says whether the bucket, the key or the upload is missing.
+        if code == errno.ENOENT and "does not exist" not in text:
             text = os.strerror(code)
         raise OSError(code, redacted(text), name) from None

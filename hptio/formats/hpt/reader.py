@@ -12,12 +12,13 @@ from hptio.compress.codecs import DELTA, NONE, UNCHANGED, ChunkCodec, Codec
 from hptio.compress.settings import LEVELS, Settings
 from hptio.formats.bounds import check_tree
 from hptio.formats.content import checked_metadata
-from hptio.formats.damage import parsing
+from hptio.formats.damage import parsing, too_new
 from hptio.formats.hpt import container, nodes
+from hptio.formats.hpt.chunks import Chunks
 from hptio.formats.hpt.delta import Delta
 from hptio.formats.hpt.index import Index
 from hptio.formats.hpt.nodes import UnknownIdError, expect, known
-from hptio.formats.hpt.tensor import Chunks, HptTensor, Layout
+from hptio.formats.hpt.tensor import HptTensor, Layout
 from hptio.runtime import limits
 from hptio.storage.source import Source
 from hptio.tensor import DType
@@ -50,7 +51,7 @@ def read(source: Source, verify: bool) -> Checkpoint:
             metadata = checked_metadata(expect(index["metadata"], dict))
             header = expect(index.get("safetensors_header", b""), bytes)
     except UnknownIdError as error:
-        raise container.too_new(source, str(error)) from None
+        raise too_new(source, str(error)) from None
     return Checkpoint(
         chunks.root,
         format="hpt",

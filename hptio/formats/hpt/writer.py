@@ -24,8 +24,8 @@ from hptio.tensor.dtype import Shape
 from hptio.tensor.frameworks import Framework
 
 CHUNK_BYTES = MIB
-# As many as keep a save within 64 MiB. From level 5 on, each may take 15 MiB for its tables.
-_THREADS, _THREADS_OVER_A_BASE, _THREADS_FROM_LEVEL_5 = 8, 4, 2
+# As many as keep a save within 64 MiB.
+_THREADS, _THREADS_OVER_A_BASE, _THREADS_WITH_LARGE_TABLES = 8, 4, 2
 
 _Batch = list[tuple[StoredTensor, int, int]]
 # Its codec, its bytes, their checksum, and that of the base.
@@ -113,8 +113,8 @@ class HptWriter:
         if number == len(self._codecs):
             check_shape(tensor.shape, "the checkpoint")
             self._codecs.append(ChunkCodec(tensor.dtype, tensor.shape, settings))
-            if settings.level >= 5 and settings.algo in ("auto", "weights", "zstd"):
-                self._workers.at_most(_THREADS_FROM_LEVEL_5)
+            if self._codecs[number].has_large_tables:
+                self._workers.at_most(_THREADS_WITH_LARGE_TABLES)
         return number
 
     def finish_flat(self, names: list[str], metadata: dict[str, str]) -> None:
@@ -123,7 +123,8 @@ class HptWriter:
 
     def finish(
         self, packed_tree: Node, metadata: dict[str, str], safetensors_header: bytes | None = None
-    ) -> None:
+    ) -> bytes:
+        """Returns the trailer."""
         columns = self._columns
         fields = {
             "requires": [],
@@ -150,11 +151,12 @@ class HptWriter:
             fields["safetensors_header"] = safetensors_header
         index = nodes.dumps(fields)
         limits.INDEX_BYTES.check(len(index), "the checkpoint (store large values as tensors)")
-        self._sink.trailer = container.trailer(self._sink.position, index)
-        self._sink.write_all([index, self._sink.trailer])
+        trailer = container.trailer(self._sink.position, index)
+        self._sink.write_all([index, trailer])
+        return trailer
 
 
-def write(content: Content, sink: Sink, workers: Workers) -> None:
+def write(content: Content, sink: Sink, workers: Workers) -> bytes:
     writer = HptWriter(sink, workers, content.base)
     settings, default = content.settings, content.default
     numbers = writer.add(
@@ -162,6 +164,6 @@ def write(content: Content, sink: Sink, workers: Workers) -> None:
         delta_names(content.root) if content.base else {},
     )
     with collector_paused():
-        writer.finish(
+        return writer.finish(
             nodes.pack_tree(content.root, numbers), content.metadata, content.safetensors_header
         )

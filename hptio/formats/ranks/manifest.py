@@ -12,9 +12,9 @@ import numpy as np
 from hptio import _core
 from hptio.checkpoint.stored import check_shape
 from hptio.formats.content import checked_metadata
-from hptio.formats.damage import damaged, parsing, read_exactly
+from hptio.formats.damage import damaged, parsing, read_exactly, too_new
 from hptio.formats.hpt import nodes
-from hptio.formats.hpt.container import TRAILER_BYTES, too_new
+from hptio.formats.hpt.container import TRAILER_BYTES, sealed
 from hptio.formats.hpt.index import Index
 from hptio.formats.hpt.nodes import UnknownIdError, expect, known
 from hptio.runtime import limits
@@ -29,8 +29,7 @@ VERSION = 1
 RANK_FILE = re.compile(r"rank-[0-9]{5,}-[0-9a-f]{16}\.hpt")
 
 _FIELDS = struct.Struct("<8sIQI")
-_CRC = struct.Struct("<I")
-_HEADER_BYTES = _FIELDS.size + _CRC.size
+_HEADER_BYTES = len(sealed(bytes(_FIELDS.size)))
 _ID_BYTES = 8
 _DTYPES = {dtype.value for dtype in DType if dtype.kind != "packed"}
 
@@ -94,14 +93,14 @@ class Manifest:
         )
         limits.INDEX_BYTES.check(len(body), "the checkpoint (store large values as tensors)")
         fields = _FIELDS.pack(MAGIC, VERSION, len(body), _core.crc32c(body))
-        return fields + _CRC.pack(_core.crc32c(fields)) + body
+        return sealed(fields) + body
 
 
 def _read_body(source: Source) -> bytes:
     header = read_exactly(source, 0, _HEADER_BYTES)
     fields = header[: _FIELDS.size]
     magic, version, size, crc = _FIELDS.unpack(fields)
-    if magic != MAGIC or header != fields + _CRC.pack(_core.crc32c(fields)):
+    if magic != MAGIC or header != sealed(fields):
         raise damaged(source.name, "its header fails its checksum")
     if version != VERSION:
         raise too_new(source, f"manifest version {version}")

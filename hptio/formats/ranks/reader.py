@@ -12,9 +12,9 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.lineage import Lineage
 from hptio.errors import CorruptError, FormatError
 from hptio.formats.bounds import check_tree
-from hptio.formats.damage import damaged, parsing
+from hptio.formats.damage import damaged, parsing, too_new
 from hptio.formats.hpt import nodes
-from hptio.formats.hpt.container import too_new, trailer_of
+from hptio.formats.hpt.container import trailer_of
 from hptio.formats.ranks import manifest as manifests
 from hptio.formats.ranks.manifest import MAGIC, MANIFEST, Grid, Manifest
 from hptio.formats.ranks.tensor import Band, JoinedTensor

@@ -3,7 +3,7 @@
 import os
 from contextlib import AbstractContextManager, suppress
 
-from hptio.errors import FormatError, warn
+from hptio.errors import warn
 from hptio.formats.content import Content
 from hptio.formats.folders import weights_in
 from hptio.formats.ranks.manifest import MANIFEST, RANK_FILE, Manifest, rank_file
@@ -14,16 +14,12 @@ from hptio.storage.folder import Folder, LocalFolder, RemoteFolder, StorageOptio
 from hptio.storage.remote import store_at
 from hptio.storage.remote.publishing import upload
 from hptio.storage.sink import Sink, publish, sync_folder
-from hptio.storage.urls import as_path, is_url, redacted
+from hptio.storage.urls import is_url, writable_path
 
 
 def writable_place(folder: str | os.PathLike[str]) -> str:
     """A URL or an absolute path, which means the same in a background process."""
-    path = as_path(folder)
-    if path.startswith(("hf://", "http://", "https://")):
-        raise FormatError(
-            f"cannot write to {redacted(path)!r}: the Hub and web servers are only read from"
-        )
+    path = writable_path(folder)
     return path if is_url(path) else os.path.join(os.getcwd(), path)
 
 
@@ -44,8 +40,8 @@ class RanksWriter:
         else:
             os.makedirs(folder.name, exist_ok=True)
         with self._new_file(name) as sink:
-            HPT.write(content, sink, workers)
-        return sink.position, sink.trailer
+            trailer = HPT.write(content, sink, workers)
+        return sink.position, trailer
 
     def commit(self, manifest: Manifest, workers: Workers) -> None:
         """Once every rank has written its file. Then the files of all other saves are removed."""

@@ -1,11 +1,10 @@
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.ranges import MIB, batches
 from hptio.errors import FormatError, HptioError
 from hptio.formats.content import Content
+from hptio.formats.feed import read_ahead
 from hptio.formats.flat import check_dtypes, flatten
 from hptio.formats.safetensors import header
 from hptio.runtime import limits
-from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.sink import Sink
 
@@ -63,12 +62,7 @@ def write(content: Content, sink: Sink, workers: Workers) -> None:
     text, order = _original_layout(content, tensors) or _new_layout(content, tensors)
     limits.INDEX_BYTES.check(len(text), "the safetensors header")
     sink.write(header.LENGTH.pack(len(text)) + text)
-    workers.expect(sum(tensor.nbytes for tensor in tensors.values()))
-
-    def fetch(batch: list[tuple[StoredTensor, int, int]], scratch: Scratch) -> list[memoryview]:
-        return [tensor.view(start, size, scratch) for tensor, start, size in batch]
-
-    for parts in workers.stream(fetch, batches((tensors[name] for name in order), MIB)):
+    for parts in read_ahead([tensors[name] for name in order], workers):
         sink.write_all(parts)
         workers.advance(sum(map(len, parts)))
     if sink.preview:

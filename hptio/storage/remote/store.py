@@ -14,7 +14,7 @@ from typing import Any
 from hptio.runtime.extras import require
 from hptio.storage.remote.source import RemoteSource
 from hptio.storage.source import Source
-from hptio.storage.urls import failures_at, redacted
+from hptio.storage.urls import failures_at, is_chain, redacted
 
 # What file systems call the marks of a version. Not all of `info`: that may hold the access time.
 _VERSION_KEYS = frozenset(
@@ -57,8 +57,11 @@ class Store:
 
     @property
     def turn(self) -> AbstractContextManager[Any]:
-        """A file system that is not asynchronous may have a single connection, as FTP does."""
-        if self.fs.async_impl:
+        """A file system that is not asynchronous may have a single connection, as FTP does.
+
+        In a chain the flag is not to be trusted: `dir` always has it, and caches borrow it.
+        """
+        if self.fs.async_impl and not is_chain(self._url):
             return nullcontext()
         return _LOCKS.setdefault((self._pid, self.identity), threading.RLock())
 

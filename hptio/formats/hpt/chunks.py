@@ -1,0 +1,82 @@
+"""A file's chunk table, and fetching the chunks that it locates."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from hptio import _core
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.tree import Node, dotted, leaves
+from hptio.compress.codecs import DELTA, UNCHANGED, WEIGHTS
+from hptio.errors import CorruptError
+from hptio.formats.hpt.delta import Delta
+from hptio.runtime.scratch import Scratch
+from hptio.storage.source import Source
+
+_MOST_GAP = 4096
+
+#: For the core: offset, stored size, checksum, how to decode, and where to.
+Request: TypeAlias = tuple[int, int, int | None, int, memoryview]
+AS_STORED = 0
+#: The codecs whose chunks the core gives decoded, and how it is asked to.
+DECODINGS = {WEIGHTS: 1, DELTA: 2, UNCHANGED: AS_STORED}
+
+
+@dataclass(eq=False)
+class Chunks:
+    """A file's chunk table, by column."""
+
+    source: Source
+    raw_bytes: int
+    codec: bytes
+    offset: list[int]
+    size: list[int]
+    #: None where checksums are not to be verified.
+    crc: Sequence[int | None]
+    delta: Delta | None
+    #: For naming a damaged tensor.
+    root: Node = None
+
+    @cached_property
+    def _names(self) -> dict[StoredTensor, list[str]]:
+        names: dict[StoredTensor, list[str]] = {}
+        for path, leaf in leaves(self.root):
+            if isinstance(leaf, StoredTensor):
+                names.setdefault(leaf, []).append(dotted(path))
+        return names
+
+    def close(self) -> None:
+        self.source.close()
+        # The tensors refer to this table, and with that cycle gone they are freed at once.
+        self.root = None
+        vars(self).pop("_names", None)
+
+    def damaged(self, tensor: StoredTensor, offset: int, what: str) -> CorruptError:
+        names = self._names.get(tensor, [])
+        return CorruptError(
+            f"{self.source.name}: tensor {' = '.join(map(repr, names))} is damaged, in its chunk "
+            f"at byte {offset:,}: {what}. Restore the file from another copy",
+            names,
+        )
+
+    def fetch(self, requests: list[Request], scratch: Scratch) -> tuple[int, str] | None:
+        """Returns the first damaged request and what is wrong with it."""
+        if (descriptor := self.source.descriptor) is not None:
+            return _core.fetch_chunks(descriptor, requests)
+        for first, run in _runs(requests):
+            begin, end = run[0][0], run[-1][0] + run[-1][1]
+            with scratch.borrowed():
+                if damage := _core.fetch_chunks(
+                    (begin, self.source.view(begin, end - begin, scratch)), run
+                ):
+                    return first + damage[0], damage[1]
+        return None
+
+
+def _runs(requests: list[Request]) -> Iterator[tuple[int, list[Request]]]:
+    first = 0
+    for number, (offset, size, *_) in enumerate(requests, 1):
+        if number == len(requests) or not 0 <= requests[number][0] - offset - size <= _MOST_GAP:
+            yield first, requests[first:number]
+            first = number
