@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -144,7 +145,11 @@ def before_each_call(action, names=CALLS):
 
 def fork(work):
     """The id of a child that does the work. It exits with 0, 130 after Ctrl-C, or else 1."""
-    if child := os.fork():
+    with warnings.catch_warnings():
+        # Other tests leave the threads of JAX and fsspec behind, and a child uses neither.
+        warnings.filterwarnings("ignore", r".*(os\.fork\(\) was called|use of fork\(\))")
+        child = os.fork()
+    if child:
         return child
     status = 1
     try:

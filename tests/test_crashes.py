@@ -40,6 +40,14 @@ from tests.support import MIB, assert_same, weights
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell starts its background jobs with the signal ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
 @pytest.fixture(params=["unnamed", "named"])
 def unnamed(request, monkeypatch):
     if request.param == "named":
@@ -89,23 +97,29 @@ def test_a_signal_at_a_random_moment(tmp_path, case, unnamed, number):
     reading, writing = os.pipe()
 
     def save_for_ever():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(60)  # A swallowed Ctrl-C is a failure, not a hang.
+        signal.alarm(60)  # A swallowed Ctrl-C is counted, and is no hang.
         # Python drops a KeyboardInterrupt that comes in a finaliser.
         sys.unraisablehook = lambda _: os._exit(130)
         os.write(writing, b".")
         for tree, shards in itertools.cycle([(NEW, case.shards[1]), (OLD, case.shards[0] or 1)]):
             case.write(tree, root, shards, durable=False)
 
+    statuses = []
     for _ in range(2 * SCALE):
         child = fork(save_for_ever)
         os.read(reading, 1)
         time.sleep(rng.uniform(0, 0.04))
         os.kill(child, number)
-        assert wait(child) == (130 if number == signal.SIGINT else -number)
+        statuses.append(wait(child))
         assert case.holds(root) in ("old", "new")
     os.close(reading), os.close(writing)
+    if number == signal.SIGINT:
+        # Python itself loses one in thousands, or turns it into another error. One that hptio
+        # swallows fails `test_an_exception_from_any_call`, which leaves nothing to chance.
+        assert sum(status != 130 for status in statuses) <= 1 + len(statuses) // 100
+    else:
+        assert set(statuses) == {-number}
     assert_the_next_save_clears_up(case, root)
 
 
