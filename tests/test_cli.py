@@ -124,3 +124,26 @@ def test_version_names_the_instruction_set():
         text=True,
     )
     assert result.stdout == f"hptio {hptio.__version__} (scalar)\n"
+
+
+def test_keep_without_a_dtype_is_a_warning(source, path):
+    assert "no dtype" in run("convert", source, path, "--keep", "*").stderr
+
+
+def test_a_model_merges_to_a_folder_as_it_converts(tmp_path):
+    model, merged = tmp_path / "model", tmp_path / "merged"
+    hptio.save(TREE, f"{model}/")
+    (model / "config.json").write_text("{}")
+    assert run("merge", model, model, "-o", merged).exit_code == 0
+    assert sorted(os.listdir(merged)) == ["config.json", "model.hpt"]
+
+
+def test_a_delta_whose_base_has_moved(source, path, tmp_path):
+    tuned = {name: each * np.float32(1 + 2**-20) for name, each in TREE.items()}
+    hptio.save(tuned, path, base=source)
+    merging = ["merge", path, path, "-o", tmp_path / "mean.hpt", "--base"]
+    assert "takes no base" in run(*merging, source).stderr
+    assert run(*merging, source.rename(tmp_path / "moved")).exit_code == 0
+    assert_same(hptio.load(tmp_path / "mean.hpt"), tuned)
+    wrong = run("verify", path, "--base", tmp_path / "mean.hpt")
+    assert wrong.exit_code == 1 and "has a wrong or damaged base" in wrong.stdout

@@ -1,10 +1,12 @@
 import json
 import math
 
+import gguf
 import numpy as np
 import pytest
 
 import hptio
+from tests.foreign import write_gguf
 from tests.support import NUMERIC, noise, saved, weights
 from tests.test_cli import run
 
@@ -83,3 +85,29 @@ def test_exit_codes(tmp_path):
     hptio.save({"x": np.array([101.0])}, b)
     flags = [[], ["--atol", 1], ["--rtol", 0.01], ["--rtol", 0.001], ["--atol", -1]]
     assert [run("diff", a, b, *each).exit_code for each in flags] == [1, 0, 0, 1, 2]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_relative_error_counts_the_identical_stretches_too(threads):
+    b = weights(900_000)
+    a = b.copy()
+    a[400_000] += 1
+    found, error = change(a, b, threads=threads), abs(float(a[400_000]) - float(b[400_000]))
+    assert (found.changed, found.max_error) == (1, error)
+    assert found.relative_error == pytest.approx(error / np.linalg.norm(b.astype(float)))
+
+
+def test_a_quantised_file_compares_and_is_measured_by_its_values(tmp_path):
+    kind, path = gguf.GGMLQuantizationType.Q8_0, tmp_path / "model.gguf"
+    blocks = gguf.quantize(weights((4, 64)), kind)
+    write_gguf({"q": (blocks, kind)}, path)
+    values = gguf.dequantize(blocks, kind)
+    assert hptio.diff(path, saved({"q": values})).same
+    assert hptio.diff(saved({"q": 0 * values}), path).tensors["q"].max_error == abs(values).max()
+    (row,) = json.loads(run("info", path, "--stats", "--json").stdout)["tensors"]
+    assert (row["algo"], row["stats"]["max"]) == ("Q8_0", values.max())
+
+
+def test_standard_input_is_only_one_source():
+    result = run("diff", "-", "-")
+    assert result.exit_code == 2 and "only one" in result.stderr

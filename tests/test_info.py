@@ -66,3 +66,8 @@ def test_any_bits_fit_80_columns_and_json(path, monkeypatch):
     for tensor in summary["tensors"][:-2]:
         found = tensor["stats"]
         assert sum(found["histogram"]) + found["nan"] + found["inf"] == 999
+
+
+def test_a_stretch_without_finite_values_changes_no_statistic():
+    found = stats(np.concatenate([np.full(200_000, np.nan), [1.0, 3.0]]))
+    assert (found["nan"], found["mean"], found["std"]) == (200_000, 2, 1)

@@ -85,7 +85,7 @@ def test_every_difference_is_listed_before_writing(path):
         {"weights": [1]},
         {"weights": [1, np.nan]},
         {"method": "task"},
-        {"base": b""},
+        {"base": saved({})},
         {"method": "slerp"},
     ],
 )

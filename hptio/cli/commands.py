@@ -25,6 +25,7 @@ from hptio.cli.frame import (
 from hptio.errors import CorruptError
 from hptio.storage.folder import Src
 from hptio.storage.sink import Dest
+from hptio.tools import METHODS
 
 if TYPE_CHECKING:
     from hptio.tools.output import Written
@@ -32,6 +33,12 @@ if TYPE_CHECKING:
 
 def _source(src: str) -> Src:
     return sys.stdin.buffer if src == "-" else src
+
+
+def _sources(*names: str) -> list[Src]:
+    if names.count("-") > 1:
+        raise click.UsageError("standard input can be only one of the sources")
+    return list(map(_source, names))
 
 
 def _destination(dest: str) -> Dest:
@@ -77,8 +84,12 @@ def main() -> None:
 @main.command("convert")
 @click.argument("src")
 @click.argument("dest")
-@click.option("--base", metavar="SRC", help="The base of an .hpt DEST, or else of SRC.")
-@click.option("--source-base", metavar="SRC", help="The base of SRC, if that is a delta.")
+@click.option(
+    "--base",
+    metavar="BASE",
+    help="Store an .hpt DEST as a delta over this. For other formats, as --source-base.",
+)
+@click.option("--source-base", metavar="BASE", help="The base of a delta SRC, if it has moved.")
 @click.option("--skip-damaged", is_flag=True, help="Leave out the tensors that are damaged.")
 @click.option("--subtree", metavar="NAME", help="Take only what lies under this name.")
 @click.option("--unwrap", is_flag=True, help="Remove the segments module and _orig_mod.")
@@ -103,13 +114,11 @@ def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> li
 @main.command("merge")
 @click.argument("sources", nargs=-1, required=True)
 @click.option("-o", "--output", "dest", required=True, metavar="DEST", help="Where to write.")
-@click.option(
-    "--method", type=click.Choice(["linear", "task", "lora"]), default="linear", show_default=True
-)
+@click.option("--method", type=click.Choice(METHODS), default="linear", show_default=True)
 @click.option(
     "--weights", metavar="W1,W2,...", callback=_numbers, help="One for each source or adapter."
 )
-@click.option("--base", metavar="SRC", help="The model that the sources were tuned from.")
+@click.option("--base", metavar="BASE", help="The model that the sources were tuned from.")
 @output_options
 def merge_command(sources: tuple[str, ...], dest: str, as_json: bool, **options: Any) -> None:
     """Combine checkpoints.
@@ -119,11 +128,8 @@ def merge_command(sources: tuple[str, ...], dest: str, as_json: bool, **options:
     task    the base plus the weighted differences from it
     lora    the base (or first source) with PEFT adapters folded in
     """
-    _report(
-        hptio.merge(list(map(_source, sources)), _destination(dest), progress=True, **options),
-        dest,
-        as_json,
-    )
+    result = hptio.merge(_sources(*sources), _destination(dest), progress=True, **options)
+    _report(result, dest, as_json)
 
 
 @main.command("info")
@@ -155,7 +161,7 @@ def info_command(src: str, as_json: bool, **options: Any) -> None:
 @json_option
 def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
     """Compare A with B. Exits with 1 if they differ."""
-    result = hptio.diff(_source(a), _source(b), progress=True, **options)
+    result = hptio.diff(*_sources(a, b), progress=True, **options)
     if as_json:
         say_json({"same": result.same, **vars(result)})
     else:
@@ -199,7 +205,7 @@ def scaffold_command(src: str, **options: Any) -> None:
 @main.command("tune")
 @json_option
 def tune_command(as_json: bool) -> None:
-    """Time kernels, threads and read sizes on this machine, and keep the winners."""
+    """Find and keep the fastest settings for this machine."""
     from hptio.tools.tune import tune
 
     result = tune(progress=True)

@@ -94,7 +94,7 @@ def _by_glob(name: str, kind: Callable[..., Any], metavar: str, help: str) -> An
 
 
 threads_option = click.option(
-    "--threads", type=click.IntRange(1), help="Threads to use.  [default: one a core]"
+    "--threads", type=click.IntRange(1), metavar="N", help="Threads to use.  [default: one a core]"
 )
 storage_option = click.option(
     "--storage-option",
@@ -104,7 +104,7 @@ storage_option = click.option(
     callback=_settings,
     help="For the file system of a URL. VALUE is JSON, or else text. May be repeated.",
 )
-base_option = click.option("--base", metavar="SRC", help="The base of a delta, if it has moved.")
+base_option = click.option("--base", metavar="BASE", help="The base of a delta, if it has moved.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
@@ -130,9 +130,13 @@ def output_options(command: Any) -> Any:
                 f"For .hpt: {', '.join(ENDIANS)}.  [default: little]",
             ),
             click.option(
-                "--max-shard-size", metavar="SIZE", help="Write a folder of shards, as of 5GB."
+                "--max-shard-size",
+                metavar="SIZE",
+                help="Write a folder of shards of at most, say, 5GB.",
             ),
-            click.option("--dtype", metavar="DTYPE", help="Cast floating tensors, as to bfloat16."),
+            click.option(
+                "--dtype", metavar="DTYPE", help="Cast floating tensors to, say, bfloat16."
+            ),
             click.option(
                 "--metadata",
                 multiple=True,

@@ -1,47 +1,59 @@
-"""A tensor's values, a block at a time, for measuring."""
+"""Tensors' values, a block at a time, for measuring."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import MIB, foresee
 from hptio.runtime.scratch import Scratch
-from hptio.storage.prefetch import Plan
+from hptio.runtime.workers import Workers
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array
 
-# A read covers whole chunks of any dtype. A block is short enough for NumPy to stay in the cache.
-_READ, _BLOCK = MIB, 1 << 15
+#: Tensors of one length, which are read side by side.
+Group: TypeAlias = tuple[StoredTensor, ...]
+_Stretch: TypeAlias = list[tuple[StoredTensor, int, int]]
+R = TypeVar("R")
+
+# Short enough for NumPy to stay in the cache.
+_BLOCK = 1 << 15
 
 
-def _step(tensor: StoredTensor) -> int:
-    return _READ * tensor.dtype.storage.itemsize
+def _stretches(groups: Collection[Group]) -> Iterator[_Stretch]:
+    """The same elements of each tensor in a group, as whole chunks of every one."""
+    for group in groups:
+        widths = [tensor.dtype.storage.itemsize for tensor in group]
+        length, step = group[0].nbytes // widths[0], MIB // min(widths)
+        for first in range(0, length, step):
+            count = min(step, length - first)
+            yield [(t, first * w, count * w) for t, w in zip(group, widths, strict=True)]
 
 
-def foresee_short(tensors: Iterable[StoredTensor]) -> closing[Plan]:
-    """Those that take one read are fetched together. `blocks` sees to the others."""
-    return closing(foresee((t, 0, t.nbytes) for t in tensors if 0 < t.nbytes <= _step(t)))
+def survey(
+    measure: Callable[[Group, list[memoryview]], R], groups: Collection[Group], workers: Workers
+) -> dict[Group, list[R]]:
+    """The results for each stretch, in order. Threads share even a single large tensor."""
+
+    def work(stretch: _Stretch, scratch: Scratch) -> tuple[Group, R]:
+        group = tuple(tensor for tensor, _, _ in stretch)
+        result = measure(group, [t.view(start, size, scratch) for t, start, size in stretch])
+        workers.advance(stretch[0][2])
+        return group, result
+
+    results: dict[Group, list[R]] = {group: [] for group in groups}
+    with closing(foresee(each for stretch in _stretches(groups) for each in stretch)):
+        for group, result in workers.stream(work, _stretches(groups)):
+            results[group].append(result)
+    return results
 
 
-def _reads(tensor: StoredTensor) -> Iterator[memoryview]:
-    scratch, step = Scratch(), _step(tensor)
-    with closing(foresee([(tensor, 0, tensor.nbytes)] if tensor.nbytes > step else [])):
-        for start in range(0, tensor.nbytes, step):
-            scratch.clear()
-            yield tensor.view(start, min(step, tensor.nbytes - start), scratch)
-
-
-def blocks(tensor: StoredTensor, *, raw: bool = False) -> Iterator[Array]:
-    """Each is valid until the next. Floats that NumPy lacks come as float32, unless `raw`."""
-    dtype = tensor.dtype
-    for data in _reads(tensor):
-        values = np.frombuffer(data, dtype.storage)
-        if raw:
-            yield values
-            continue
-        if dtype.kind == "float" and dtype.storage.kind != "f":
-            values = Tensor.frombuffer(data, dtype, values.shape).astype(DType.float32).numpy()
-        for first in range(0, values.size, _BLOCK):
-            yield values[first : first + _BLOCK]
+def blocks(data: memoryview, dtype: DType) -> Iterator[Array]:
+    """Floats that NumPy lacks come as float32."""
+    values = np.frombuffer(data, dtype.storage)
+    if dtype.kind == "float" and dtype.storage.kind != "f":
+        values = Tensor.frombuffer(data, dtype, values.shape).astype(DType.float32).numpy()
+    for first in range(0, values.size, _BLOCK):
+        yield values[first : first + _BLOCK]

@@ -1,4 +1,3 @@
-import os
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Unpack
@@ -8,17 +7,15 @@ from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node, Tagged, dotted, leaves, like
 from hptio.errors import FormatError, warn
 from hptio.formats.opening import open_checkpoint
-from hptio.formats.registry import HPT, READABLE, choose
+from hptio.formats.registry import HPT, choose
 from hptio.runtime.workers import Workers
 from hptio.safetensors.sources import read_config
 from hptio.schema.values import MismatchError
-from hptio.storage.folder import Src, StorageOptions, names_a_folder
-from hptio.storage.remote import store_at
+from hptio.storage.folder import Src
 from hptio.storage.sink import Dest
-from hptio.storage.urls import as_path, is_url
 from hptio.tools.dequantize import dequantized
 from hptio.tools.editing import Renames, filtered, renamed, subtree_of, unwrapped
-from hptio.tools.output import Output, OutputOptions, Written
+from hptio.tools.output import Output, OutputOptions, Written, like_source
 from hptio.tools.patterns import Globs, listed, matches
 from hptio.tools.verify import find_damage
 
@@ -27,25 +24,6 @@ def _report_quantised_config(source: Checkpoint) -> None:
     with suppress(MismatchError):
         if "quantization_config" in read_config(source):
             warn("the copy of config.json still has its quantization_config; remove that")
-
-
-def _exists(path: str, storage_options: StorageOptions) -> bool:
-    if not is_url(path):
-        return os.path.lexists(path)
-    store, path = store_at(path, storage_options)
-    return store.kind(path) is not None
-
-
-def _like_source(dest: Dest, src: Src, storage_options: StorageOptions) -> Dest:
-    """A model's folder converts to a folder, unless `dest` is a file or is named like one."""
-    if not isinstance(dest, str | os.PathLike):
-        return dest
-    path = as_path(dest)
-    suffixes = tuple(suffix for format in READABLE for suffix in format.suffixes)
-    if path.lower().endswith(suffixes) or path.startswith("hf://"):
-        return dest
-    is_new_folder = names_a_folder(src, storage_options) and not _exists(path, storage_options)
-    return os.path.join(path, "") if is_new_folder else dest
 
 
 def _without(node: Node, damaged: set[StoredTensor], by_position: bool = False) -> Node:
@@ -103,11 +81,13 @@ def convert(
     by glob. `metadata` is added to that of the source. Only `force` replaces existing files.
     """
     storage_options = options.get("storage_options")
-    dest = _like_source(dest, src, storage_options)
+    dest = like_source(dest, src, storage_options)
     base_is_the_sources = source_base is None and choose(dest, options.get("format")) is not HPT
     if base_is_the_sources:
         base, source_base = None, base
     output, keep = Output(dest, base, **options), listed(keep)
+    if keep and dtype is None:
+        warn("keep only leaves tensors out of a cast, and no dtype is given")
     with open_checkpoint(
         src,
         base=source_base,

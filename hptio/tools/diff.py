@@ -1,6 +1,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,10 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.derived import scalar_as_tensor
 from hptio.checkpoint.tree import Node, dotted, leaves, plain
 from hptio.formats.opening import open_checkpoint
-from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
 from hptio.tensor.dtype import Array, Shape
-from hptio.tools.blocks import blocks, foresee_short
+from hptio.tools.blocks import Group, blocks, survey
 
 
 @dataclass
@@ -69,13 +69,6 @@ def _same_value(a: Any, b: Any) -> bool:
     )
 
 
-def _same_bits(a: StoredTensor, b: StoredTensor) -> bool:
-    return a.dtype == b.dtype and all(
-        np.array_equal(x.view(np.uint8), y.view(np.uint8))
-        for x, y in zip(blocks(a, raw=True), blocks(b, raw=True), strict=True)
-    )
-
-
 def _distances(a: Array, b: Array) -> Array:
     """Zero exactly where the values are equal, or both NaN."""
     if a.dtype == b.dtype and a.dtype.kind in "iu":
@@ -102,37 +95,81 @@ def _norm(sizes: Array) -> float:
     return largest * math.sqrt(np.square(sizes / largest).sum())
 
 
-def _compare_packed(a: StoredTensor, b: StoredTensor) -> Change:
-    pairs = zip(blocks(a, raw=True), blocks(b, raw=True), strict=True)
-    changed = sum(int(np.count_nonzero(x != y)) for x, y in pairs)
-    return Change(a.nbytes, changed, changed, changed / a.nbytes)
+@dataclass
+class _Errors:
+    """In one stretch of a pair of tensors."""
+
+    changed: int = 0
+    beyond_tolerance: int = 0
+    largest: float = 0.0
+    norm: float = 0.0
+    norm_of_b: float = 0.0
 
 
-def _compare(a: StoredTensor, b: StoredTensor, atol: float, rtol: float) -> Change:
-    change, largest, error_norm, norm = Change(math.prod(a.shape)), 0.0, 0.0, 0.0
+def _errors(atol: float, rtol: float, pair: Group, data: list[memoryview]) -> _Errors:
+    found, (a, b) = _Errors(), pair
     with np.errstate(all="ignore"):
-        for x, y in zip(blocks(a), blocks(b), strict=True):
+        for x, y in zip(blocks(data[0], a.dtype), blocks(data[1], b.dtype), strict=True):
+            if a.dtype.kind == "packed":
+                found.changed += int(np.count_nonzero(x != y))
+                continue
             errors, sizes = _distances(x, y), np.abs(y.astype(np.result_type(y, np.float64)))
             sizes[~np.isfinite(sizes)] = 0
-            change.changed += int(np.count_nonzero(errors))
+            found.changed += int(np.count_nonzero(errors))
             beyond = (errors > atol + rtol * sizes) | np.isinf(errors)
-            change.beyond_tolerance += int(np.count_nonzero(beyond))
-            largest = max(largest, (int if errors.dtype.kind == "u" else float)(errors.max()))
-            error_norm, norm = math.hypot(error_norm, _norm(errors)), math.hypot(norm, _norm(sizes))
-    change.share, change.max_error = change.changed / (change.elements or 1), largest
-    change.relative_error = error_norm / norm if norm and error_norm < math.inf else math.inf
-    return change
+            found.beyond_tolerance += int(np.count_nonzero(beyond))
+            largest = (int if errors.dtype.kind == "u" else float)(errors.max())
+            found.largest = max(found.largest, largest)
+            found.norm = math.hypot(found.norm, _norm(errors))
+            found.norm_of_b = math.hypot(found.norm_of_b, _norm(sizes))
+    return found
+
+
+def _change(tensor: StoredTensor, parts: list[_Errors]) -> Change:
+    changed = sum(part.changed for part in parts)
+    if tensor.dtype.kind == "packed":
+        return Change(tensor.nbytes, changed, changed, changed / tensor.nbytes)
+    elements = math.prod(tensor.shape)
+    norm = math.hypot(*(part.norm for part in parts))
+    norm_of_b = math.hypot(*(part.norm_of_b for part in parts))
+    return Change(
+        elements,
+        changed,
+        sum(part.beyond_tolerance for part in parts),
+        changed / elements,
+        max(part.largest for part in parts),
+        norm / norm_of_b if norm_of_b and norm < math.inf else math.inf,
+    )
+
+
+def _changes(pairs: list[Group], atol: float, rtol: float, workers: Workers) -> dict[Group, Change]:
+    """Of the pairs that have changed elements."""
+    errors = partial(_errors, atol, rtol)
+
+    def unless_identical(pair: Group, data: list[memoryview]) -> _Errors | None:
+        x, y = (np.frombuffer(each, np.uint8) for each in data)
+        is_identical = pair[0].dtype == pair[1].dtype and np.array_equal(x, y)
+        return None if is_identical else errors(pair, data)
+
+    workers.expect(sum(a.nbytes for a, _ in pairs))
+    found = survey(unless_identical, pairs, workers)
+    changed = [pair for pair in pairs if any(part and part.changed for part in found[pair])]
+    # The relative error needs the norm of the identical stretches too.
+    again = [pair for pair in changed if None in found[pair]]
+    workers.expect(sum(a.nbytes for a, _ in again))
+    found.update(survey(errors, again, workers))
+    return {pair: _change(pair[0], list(filter(None, found[pair]))) for pair in changed}
 
 
 def diff(
     a: Src,
     b: Src,
     *,
+    base: Src | None = None,
     atol: float = 0.0,
     rtol: float = 0.0,
     threads: int | None = None,
     progress: bool = False,
-    base: Src | None = None,
     storage_options: StorageOptions = None,
 ) -> Difference:
     """Compare checkpoints of any two formats, a few chunks at a time. True if they differ.
@@ -142,9 +179,10 @@ def diff(
     """
     if not (atol >= 0 and rtol >= 0):
         raise ValueError(f"atol and rtol must be at least 0, not {atol} and {rtol}")
+    opened = partial(open_checkpoint, base=base, dequantize=True, storage_options=storage_options)
     with (
-        open_checkpoint(a, base=base, storage_options=storage_options) as first,
-        open_checkpoint(b, base=base, storage_options=storage_options) as second,
+        opened(a) as first,
+        opened(b) as second,
         Workers(threads, "Comparing" if progress else None) as workers,
     ):
         left, right = _named(first), _named(second)
@@ -152,7 +190,7 @@ def diff(
             [name for name in left if name not in right and left[name] is not None],
             [name for name in right if name not in left and right[name] is not None],
         )
-        pairs: dict[str, tuple[StoredTensor, StoredTensor]] = {}
+        pairs: dict[str, Group] = {}
         for name in filter(right.__contains__, left):
             x, y = left[name], right[name]
             if not (isinstance(x, StoredTensor) and isinstance(y, StoredTensor)):
@@ -166,16 +204,6 @@ def diff(
                 result.shapes[name] = x.shape, y.shape
             elif x.dtype == y.dtype or "packed" not in (x.dtype.kind, y.dtype.kind):
                 pairs[name] = x, y
-        distinct = dict.fromkeys(pairs.values(), Change(0))
-        workers.expect(sum(x.nbytes for x, _ in distinct))
-
-        def compare(pair: tuple[StoredTensor, StoredTensor], scratch: Scratch) -> None:
-            if not _same_bits(*pair):
-                packed = pair[0].dtype.kind == "packed"
-                distinct[pair] = _compare_packed(*pair) if packed else _compare(*pair, atol, rtol)
-            workers.advance(pair[0].nbytes)
-
-        with foresee_short(tensor for pair in distinct for tensor in pair):
-            workers.run(compare, distinct)
-    result.tensors = {name: distinct[p] for name, p in pairs.items() if distinct[p].changed}
+        changes = _changes(list(dict.fromkeys(pairs.values())), atol, rtol, workers)
+    result.tensors = {name: changes[pair] for name, pair in pairs.items() if pair in changes}
     return result

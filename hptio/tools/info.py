@@ -6,25 +6,9 @@ from typing import Any
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import dotted, leaves
 from hptio.formats.opening import open_checkpoint
-from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
-from hptio.tools.blocks import foresee_short
 from hptio.tools.statistics import statistics
-
-
-def _measure(tensors: list[StoredTensor], workers: Workers) -> dict[StoredTensor, Any]:
-    results = {}
-    workers.expect(sum(tensor.nbytes for tensor in tensors))
-
-    def measure(tensor: StoredTensor, scratch: Scratch) -> None:
-        found = statistics(tensor)
-        results[tensor] = found and vars(found)
-        workers.advance(tensor.nbytes)
-
-    with foresee_short(tensors):
-        workers.run(measure, tensors)
-    return results
 
 
 def summarise(
@@ -37,7 +21,9 @@ def summarise(
     storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
     """Totals count tied tensors once. Only `stats` reads more than the header."""
-    with open_checkpoint(src, base=base, storage_options=storage_options) as checkpoint:
+    with open_checkpoint(
+        src, base=base, dequantize=True, storage_options=storage_options
+    ) as checkpoint:
         first_names: dict[StoredTensor, str] = {}
         rows = []
         for path, leaf in leaves(checkpoint._root):
@@ -48,9 +34,9 @@ def summarise(
                 first_names.setdefault(leaf, name)
         if stats:
             with Workers(threads, "Measuring" if progress else None) as workers:
-                measured = _measure(list(first_names), workers)
+                measured = statistics(first_names, workers)
             for tensor, row in rows:
-                row["stats"] = measured[tensor]
+                row["stats"] = vars(measured[tensor]) if tensor in measured else None
     dtypes: dict[str, int] = {}
     for tensor in first_names:
         dtypes[tensor.dtype] = dtypes.get(tensor.dtype, 0) + math.prod(tensor.shape)

@@ -2,9 +2,10 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cache, reduce
+from functools import lru_cache, reduce
 from operator import add, and_
-from typing import Any, Literal, Unpack, get_args
+from os import PathLike
+from typing import Any, Unpack
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import CastTensor, ComputedTensor, cast_floats, floating
@@ -17,11 +18,9 @@ from hptio.tensor import DType
 from hptio.tensor.expression.running import Streaming
 from hptio.tensor.expression.values import Value, elementwise
 from hptio.tensor.promotion import computed_as
+from hptio.tools import METHODS, Method
 from hptio.tools.lora import Adapter
-from hptio.tools.output import Output, OutputOptions, Written
-
-Method = Literal["linear", "task", "lora"]
-METHODS = get_args(Method)
+from hptio.tools.output import Output, OutputOptions, Written, like_source
 
 
 def _linear(weights: tuple[float, ...] | None, *values: Value) -> Any:
@@ -37,7 +36,7 @@ def _task(weights: tuple[float, ...], *values: Value) -> Any:
     )
 
 
-@cache
+@lru_cache
 def _routine(
     formula: Callable[..., Any], weights: tuple[float, ...] | None, dtypes: tuple[DType, ...]
 ) -> Streaming:
@@ -166,6 +165,10 @@ def _checked_weights(weights: Sequence[float] | None, count: int) -> tuple[float
     return None if weights is None else tuple(map(float, weights))
 
 
+def _misses_base(checkpoint: Checkpoint) -> bool:
+    return any(link.tensors is None for link in checkpoint._lineage.links)
+
+
 def _share_bases(inputs: list[Checkpoint], has_base: bool) -> None:
     """The merge's base stands in for any that a delta misses, and no input's may be replaced."""
     needed = [file for each in inputs for file in each._lineage.base_files]
@@ -195,23 +198,30 @@ def merge(
 
     Integer tensors, plain values and metadata come from the first source; for lora, from the base.
     """
-    if isinstance(sources, str | bytes):
+    if isinstance(sources, str | bytes | PathLike):
         raise TypeError("sources must be a list of checkpoints")
     if method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
     if method == "lora" and base is None and sources:
         base, *sources = sources
     factors = _checked_weights(weights, len(sources))
-    if (base is None) != (method == "linear"):
-        raise ValueError(f"the {method} method {'needs a' if base is None else 'takes no'} base")
+    if base is None and method != "linear":
+        raise ValueError(f"the {method} method needs a base")
+    storage_options = options.get("storage_options")
+    # The output has the form of this input, and its metadata and companions.
+    first = base if base is not None and method == "lora" else sources[0]
+    dest = like_source(dest, first, storage_options)
     output, target = Output(dest, **options), None if dtype is None else floating(dtype)
     with ExitStack() as stack:
         inputs = [
-            stack.enter_context(
-                open_checkpoint(src, storage_options=options.get("storage_options"))
-            )
+            stack.enter_context(open_checkpoint(src, storage_options=storage_options))
             for src in (*sources, *([] if base is None else [base]))
         ]
+        if method == "linear" and base is not None and not any(map(_misses_base, inputs[:-1])):
+            raise ValueError(
+                "the linear method takes no base, unless a delta misses its own; "
+                "the task method adds differences to a base"
+            )
         _share_bases(inputs, base is not None)
         ones = factors or (1.0,) * len(sources)
         if method == "lora":
@@ -219,5 +229,5 @@ def merge(
         elif method == "task":
             model, root = inputs[0], _blend(inputs, _task, ones, target)
         else:
-            model, root = inputs[0], _blend(inputs, _linear, factors, target)
+            model, root = inputs[0], _blend(inputs[: len(sources)], _linear, factors, target)
         return output.write(root, model, "Merging")

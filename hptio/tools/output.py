@@ -1,6 +1,7 @@
 """The writing half of `convert` and `merge`."""
 
 import errno
+import os
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,9 +12,12 @@ from hptio.checkpoint.tree import Node, dotted, leaves, tensors_of
 from hptio.compress import Compress
 from hptio.formats.content import Content, checked_metadata
 from hptio.formats.destination import Destination
+from hptio.formats.registry import READABLE
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import Src, StorageOptions
+from hptio.storage.folder import Src, StorageOptions, names_a_folder
+from hptio.storage.remote import store_at
 from hptio.storage.sink import Dest
+from hptio.storage.urls import as_path, is_url
 from hptio.tools.companions import companions_of
 from hptio.tools.patterns import ByGlob, CompressionRules
 
@@ -45,6 +49,25 @@ class OutputOptions(TypedDict, total=False):
     threads: int | None
     progress: bool
     storage_options: StorageOptions
+
+
+def _exists(path: str, storage_options: StorageOptions) -> bool:
+    if not is_url(path):
+        return os.path.lexists(path)
+    store, path = store_at(path, storage_options)
+    return store.kind(path) is not None
+
+
+def like_source(dest: Dest, src: Src, storage_options: StorageOptions) -> Dest:
+    """A model's folder converts to a folder, unless `dest` is a file or is named like one."""
+    if not isinstance(dest, str | os.PathLike):
+        return dest
+    path = as_path(dest)
+    suffixes = tuple(suffix for format in READABLE for suffix in format.suffixes)
+    if path.lower().endswith(suffixes) or path.startswith("hf://"):
+        return dest
+    is_new_folder = names_a_folder(src, storage_options) and not _exists(path, storage_options)
+    return os.path.join(path, "") if is_new_folder else dest
 
 
 def _plan(content: Content) -> list[dict[str, Any]]:

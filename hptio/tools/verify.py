@@ -53,7 +53,8 @@ def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None
     if not causes:
         return None
     names: list[Any] = [name for name, tensor in checkpoint.items() if tensor in causes]
-    heading = f"{checkpoint._name} is damaged, in {len(causes)} of its {len(tensors)} tensors"
+    fault = "is damaged" if kind is CorruptError else "has a wrong or damaged base"
+    heading = f"{checkpoint._name} {fault}, in {len(causes)} of its {len(tensors)} tensors"
     first_causes = list(dict.fromkeys(causes[checkpoint[name]] for name in names))[:_MOST_CAUSES]
     return kind("\n".join([listing(heading, list(map(repr, names))), *first_causes]), names)
 
