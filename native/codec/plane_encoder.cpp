@@ -1,36 +1,17 @@
-#include "codec/plane.h"
-
 #include <algorithm>
-#include <memory>
 #include <optional>
+
+#include "codec/plane_shared.h"
 
 namespace hptio {
 namespace {
 
-enum Mode : uint8_t { kStored = 0, kConstant = 1, kTree = 2, kSifted = 3, kSparse = 4 };
 using Node = PrefixCode::Node;
-
-// The odd multiple of 64 keeps buffers that lie side by side out of each other's cache sets.
-constexpr size_t kPlaneBytes = kBlockValues + 13 * 64;
-
-struct Workspace {
-  alignas(64) uint8_t planes[kMaxWidth][kPlaneBytes];
-  // The encoder needs room for a run of symbols on each level of the tree.
-  alignas(64) uint8_t scratch[(PrefixCode::kMaxLength + 3) * kPlaneBytes];
-};
-
-// Left uninitialised, so that a thread pays only for the pages that it uses.
-Workspace& workspace() {
-  thread_local const std::unique_ptr<Workspace> mine(new Workspace);
-  return *mine;
-}
 
 // The stride is prime, so that the sample does not fall into step with the rows of a matrix.
 constexpr size_t kSampleRun = 8, kSampleStride = 127, kLeastSampled = 4096;
 // With more symbols than this, a sample says too little about each.
 constexpr size_t kMostSampledSymbols = 40;
-// In a sparse plane, this byte announces a gap of two bytes.
-constexpr size_t kLongGap = 255;
 
 // Counts runs of kSampleRun symbols, one every `stride`. Four tables spare repeated symbols from
 // waiting for each other's increments.
@@ -144,34 +125,6 @@ uint8_t* encode_node(const PrefixCode& code, Node node, uint8_t* ranks, size_t n
   return encode_node(code, right, spare, n_right, next_spare, out);
 }
 
-// `count` bitmaps of `n` bits, one after another.
-const uint8_t* take_bitmaps(Reader& input, size_t count, size_t n) {
-  const size_t size = bitmap_bytes(n);
-  const Bytes bitmaps = input.take(count * size);
-  for (size_t k = 0; k < count; ++k) expect_zero_fill(bitmaps.subspan(k * size, size), n);
-  return bitmaps.data();
-}
-
-// The children are decoded side by side into `scratch`, with `out` as their scratch. The left one
-// goes first, so a kernel's overrun only ever lands on bytes that are yet to be written.
-void decode_node(const PrefixCode& code, Node node, Reader& input, size_t n, uint8_t* out,
-                 uint8_t* scratch) {
-  if (n == 0) return;
-  const PlaneKernels& kernels = plane_kernels();
-  if (code.is_flat(node)) {
-    const int bits = code.flat_bits(node);
-    return kernels.unpack(take_bitmaps(input, bits, n), n, bits, code.symbols(node), out);
-  }
-  const auto [left, right] = code.children(node);
-  const bool left_is_leaf = left.end - left.first == 1;
-  const uint8_t* bitmap = take_bitmaps(input, 1, n);
-  const size_t n_left = n - kernels.count_ones(bitmap, n);
-  if (!left_is_leaf) decode_node(code, left, input, n_left, scratch, out);
-  decode_node(code, right, input, n - n_left, scratch + n_left, out + n_left);
-  kernels.merge(bitmap, n, left_is_leaf ? nullptr : scratch, *code.symbols(left), scratch + n_left,
-                out);
-}
-
 // Stores the plane as it is unless a code takes at most `worthwhile` bytes.
 uint8_t* encode_unsifted(const uint8_t* symbols, size_t n, std::optional<Survey> found,
                          size_t worthwhile, uint8_t* scratch, uint8_t* out) {
@@ -234,58 +187,6 @@ uint8_t* encode_sparse(const uint8_t* symbols, size_t n, uint8_t usual, uint8_t*
   return count ? end : out + 2;
 }
 
-void decode_sparse(Reader& input, size_t n, uint8_t* out) {
-  std::fill_n(out, n, input.read<uint8_t>());
-  for (size_t count = input.read<uint16_t>(), i = 0; count > 0; --count, ++i) {
-    const size_t gap = input.read<uint8_t>();
-    i += gap == kLongGap ? input.read<uint16_t>() : gap;
-    if (i >= n) throw DecodeError("a gap leads past the end of its plane");
-    out[i] = input.read<uint8_t>();
-  }
-}
-
-const uint8_t* decode_unsifted(uint8_t mode, Reader& input, size_t n, uint8_t* buffer,
-                               uint8_t* scratch) {
-  if (mode == kStored) return input.take(n).data();
-  if (mode == kConstant) {
-    std::fill_n(buffer, n, input.read<uint8_t>());
-  } else if (mode == kSparse) {
-    decode_sparse(input, n, buffer);
-  } else if (mode == kTree) {
-    const PrefixCode code = PrefixCode::read(input);
-    decode_node(code, code.root(), input, n, buffer, scratch);
-  } else {
-    throw DecodeError("a plane has an unknown mode");
-  }
-  return buffer;
-}
-
-// A sifted plane, decoded but for the last step. Its other symbols are in the caller's scratch.
-struct Sifted {
-  Commonest commonest;
-  size_t n_others;
-  const uint8_t* digits;
-
-  void expect_used(size_t used) const {
-    if (used != n_others)
-      throw DecodeError("a plane's digits disagree with its number of rare symbols");
-  }
-};
-
-Sifted read_sifted(Reader& input, size_t n, uint8_t* buffer, uint8_t* scratch) {
-  const Sifted plane{input.read<Commonest>(), input.read<uint16_t>(),
-                     input.take(digit_bytes(n)).data()};
-  if (plane.n_others > n) throw DecodeError("a plane has more rare symbols than symbols");
-  for (size_t i = n; i % kDigitGroup != 0; ++i) {
-    if (digit_at(plane.digits, i) != 0) throw DecodeError("a spare digit is set");
-  }
-  const uint8_t* others =
-      decode_unsifted(input.read<uint8_t>(), input, plane.n_others, scratch, buffer);
-  // Wrong digits could ask for any number of others, so those must lie in a full-size buffer.
-  if (others != scratch) std::copy_n(others, plane.n_others, scratch);
-  return plane;
-}
-
 // `symbols` lies in a buffer of kPlaneBytes. Returns the end of what it wrote.
 uint8_t* encode_plane(uint8_t* symbols, size_t n, bool thorough, uint8_t* scratch, uint8_t* out) {
   const std::optional<Survey> found = survey(symbols, n, thorough);
@@ -325,42 +226,8 @@ void PlaneEncoder::encode(Bytes values, Output& out) {
   }
 }
 
-const uint8_t* decode_plane(Reader& input, size_t n, size_t k) {
-  Workspace& work = workspace();
-  const uint8_t mode = input.read<uint8_t>();
-  if (mode != kSifted) return decode_unsifted(mode, input, n, work.planes[k], work.scratch);
-  const Sifted plane = read_sifted(input, n, work.planes[k], work.scratch);
-  plane.expect_used(plane_kernels().unsift(plane.digits, ceil_div(n, kDigitGroup), plane.commonest,
-                                           work.scratch, work.planes[k]));
-  return work.planes[k];
-}
-
-void decode_block(Reader& input, ValueLayout layout, MutableBytes values) {
-  const PlaneKernels& kernels = plane_kernels();
-  const size_t n = values.size() / layout.width, last = layout.width - 1;
-  const uint8_t* planes[kMaxWidth];
-  for (size_t k = 0; k < last; ++k) planes[k] = decode_plane(input, n, k);
-  const bool can_join_early =
-      kernels.unsift_floats && layout.move_sign && layout.width <= 4 && n % kDigitGroup == 0;
-  if (Reader ahead = input; can_join_early && ahead.read<uint8_t>() == kSifted) {
-    Workspace& work = workspace();
-    const Sifted plane = read_sifted(input = ahead, n, work.planes[last], work.scratch);
-    planes[last] = work.scratch;
-    return plane.expect_used(kernels.unsift_floats(plane.digits, n / kDigitGroup, plane.commonest,
-                                                   planes, layout.width, values.data()));
-  }
-  planes[last] = decode_plane(input, n, last);
-  kernels.join(planes, n, layout, values.data());
-}
-
 void write_plane(Bytes symbols, Output& out) {
   PlaneEncoder({1, false}, 1, true).encode(symbols, out);
-}
-
-std::vector<uint8_t> read_plane(Reader& input, size_t n) {
-  if (n > kBlockValues) throw DecodeError("a list is longer than a plane");
-  const uint8_t* symbols = decode_plane(input, n, 0);
-  return {symbols, symbols + n};
 }
 
 }  // namespace hptio

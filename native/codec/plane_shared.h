@@ -1,0 +1,30 @@
+// What the encoder and the decoder of planes share.
+#pragma once
+
+#include <memory>
+
+#include "codec/plane.h"
+
+namespace hptio {
+
+enum Mode : uint8_t { kStored = 0, kConstant = 1, kTree = 2, kSifted = 3, kSparse = 4 };
+
+// In a sparse plane, this byte announces a gap of two bytes.
+constexpr size_t kLongGap = 255;
+
+// The odd multiple of 64 keeps buffers that lie side by side out of each other's cache sets.
+constexpr size_t kPlaneBytes = kBlockValues + 13 * 64;
+
+struct Workspace {
+  alignas(64) uint8_t planes[kMaxWidth][kPlaneBytes];
+  // The encoder needs room for a run of symbols on each level of the tree.
+  alignas(64) uint8_t scratch[(PrefixCode::kMaxLength + 3) * kPlaneBytes];
+};
+
+// Left uninitialised, so that a thread pays only for the pages that it uses.
+inline Workspace& workspace() {
+  thread_local const std::unique_ptr<Workspace> mine(new Workspace);
+  return *mine;
+}
+
+}  // namespace hptio
