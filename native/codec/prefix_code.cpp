@@ -72,6 +72,7 @@ PrefixCode PrefixCode::read(Reader& input) {
   const int lowest = input.read<uint8_t>(), highest = input.read<uint8_t>();
   if (highest <= lowest) throw DecodeError("a code has fewer than two symbols");
   const Bytes nibbles = input.take((highest - lowest) / 2 + 1);
+  expect_zero_fill(nibbles, 4 * (highest - lowest + 1));
   ByteMap lengths{};
   for (int i = 0; i <= highest - lowest; ++i)
     lengths[lowest + i] = (nibbles[i / 2] >> (i % 2 * 4)) & 15;

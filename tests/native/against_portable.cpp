@@ -60,6 +60,12 @@ void check_handmade() {
   expect(tree(0b010).values == Buffer{0, 0x80}, "a tree");
   expect(tree(0b110).error == "a spare bit is set", "spare bits of a bitmap");
 
+  const auto three_lengths = [](uint8_t last) {
+    return decoded(handmade_block({2, 0, 2, 0x01, last, 0b10}), {}, 2);
+  };
+  expect(three_lengths(0x01).values == Buffer{0, 1}, "an odd number of lengths");
+  expect(three_lengths(0x11).error == "a spare bit is set", "a spare length");
+
   const auto sifted = [](uint8_t first_digits) {
     Buffer plane = {3, 7, 8, 9, 0, 0, first_digits};
     plane.resize(6 + digit_bytes(1) + 1);
