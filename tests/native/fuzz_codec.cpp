@@ -5,13 +5,15 @@
 namespace hptio {
 namespace {
 
-void decode(FuzzHeader header, Bytes chunk) {
+// The body is the chunk, and then its base if it has one. A base that is not there is all zeros.
+void decode(FuzzHeader header, Bytes body) {
   // Long chunks are slow, so most mutations of the size should not lead to one.
   const size_t size =
       header.raw_bytes <= kMostChunkBytes ? header.raw_bytes : header.raw_bytes % 5000;
   Buffer base(header.over_base % 2 ? size : 0);
-  std::copy_n(chunk.begin(), std::min(chunk.size(), base.size()), base.begin());
-  decoded(chunk, base, size);
+  const size_t given = base.size() < body.size() ? base.size() : 0;
+  std::ranges::copy(body.last(given), base.begin());
+  decoded(body.first(body.size() - given), base, size);
 }
 
 // The body is the values, and then their base if they have one.

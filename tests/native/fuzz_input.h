@@ -1,4 +1,4 @@
-// An input of the fuzzer is this header, and then a chunk to decode or values to encode.
+// An input of the fuzzer is this header, a chunk to decode or values to encode, and their base.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,7 @@
 // Fills a folder with inputs for the fuzzer: valid chunks of every form, and their values.
 #include <filesystem>
 #include <fstream>
+#include <set>
 
 #include "fuzz_input.h"
 #include "samples.h"
@@ -9,10 +10,13 @@ int main(int, char** arguments) {
   using namespace hptio;
   const std::filesystem::path folder = arguments[1];
   std::filesystem::create_directories(folder);
-  for (int number = 0; number < 150; ++number) {
+  std::set<std::pair<int, bool>> seen;  // First bytes of chunks, and whether they have a base.
+  for (int number = 0; number < 300; ++number) {
     const Sample sample = random_sample(number % 2 ? 300 : 6000);
     const EncodeOptions options = sample.options();
-    const auto write = [&](const char* name, bool encodes, const Buffer& body) {
+    const auto write = [&](const char* name, bool encodes, Buffer body) {
+      if (!encodes) seen.emplace(body[0], !sample.base.empty());
+      std::ranges::copy(sample.base, std::back_inserter(body));
       const FuzzHeader header{static_cast<uint32_t>(sample.values.size()),
                               static_cast<uint16_t>(options.grid.columns),
                               static_cast<uint16_t>(options.grid.first),
@@ -28,10 +32,12 @@ int main(int, char** arguments) {
     write("chunk-", false, encoded(sample.values, options));
     if (options.mantissa_bits != 0 && !sample.values.empty())
       write("modelled-", false, encoded_with_model(sample.values, options));
-    if (number % 3 == 0) {
-      Buffer body = sample.values;
-      std::ranges::copy(sample.base, std::back_inserter(body));
-      write("values-", true, body);
-    }
+    if (number % 3 == 0) write("values-", true, sample.values);
+  }
+  for (const int width : {2, 4, 8}) {
+    for (const Form form : {kBlocks, kMovedSign, kRansTokens})
+      expect(seen.contains({width | form, false}), "the seeds have every form without a base");
+    for (const Form form : {kBlocks, kRansTokens, kPlaneTokens})
+      expect(seen.contains({width | form, true}), "the seeds have every form over a base");
   }
 }
