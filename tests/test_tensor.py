@@ -1,3 +1,5 @@
+import ctypes
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -129,3 +131,47 @@ def test_dlpack_both_ways(dtype):
     imported = Tensor(OnlyDlpack(exported))
     del array, exported
     assert bits(imported) == expected and imported.storage.ctypes.data == address
+
+
+class VersionedHeader(ctypes.Structure):
+    """The start of dlpack.h's DLManagedTensorVersioned."""
+
+    READ_ONLY, IS_COPIED = 1, 2
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("context_and_deleter", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+    )
+
+    @classmethod
+    def of(cls, capsule):
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        pointer_of = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
+        return cls.from_address(pointer_of(capsule, b"dltensor_versioned"))
+
+
+def test_a_capsule_says_whether_it_is_a_copy_or_read_only():
+    def flags(array, copy=None):
+        capsule = Tensor(array).__dlpack__(max_version=(1, 0), copy=copy)
+        return VersionedHeader.of(capsule).flags
+
+    array = np.arange(6, dtype=np.float32)
+    read_only = np.broadcast_to(array, (2, 6))
+    assert flags(array) == 0
+    assert flags(array, copy=True) == VersionedHeader.IS_COPIED
+    assert flags(read_only, copy=False) == VersionedHeader.READ_ONLY
+    unaligned = np.frombuffer(bytearray(b"?" + array.tobytes()), np.float32, offset=1)
+    for view in (read_only, array[::-1], array.astype(">f4"), unaligned):
+        assert flags(view) == VersionedHeader.IS_COPIED
+        assert torch.from_dlpack(Tensor(view)).tolist() == view.tolist()
+        assert torch.from_dlpack(Tensor(view).__dlpack__()).tolist() == view.tolist()
+
+
+def test_a_capsule_of_another_major_version_is_not_looked_into():
+    producer = OnlyDlpack(torch.ones(2, dtype=torch.bfloat16))
+    capsule = producer.__dlpack__(max_version=(1, 0))
+    producer.__dlpack__ = lambda **options: capsule
+    VersionedHeader.of(capsule).major = 2
+    with pytest.raises(BufferError, match="DLPack version 1"):
+        Tensor(producer)

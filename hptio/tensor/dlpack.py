@@ -19,10 +19,13 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
-def export(storage: Array, dtype: DType, **options: Any) -> Any:
+def export(storage: Array, dtype: DType, *, copy: bool, **options: Any) -> Any:
     if dtype.kind == "packed":
         raise BufferError(f"{dtype} is opaque data")
-    capsule = storage.__dlpack__(**options)
+    if copy:
+        # NumPy flags the capsule only if it makes the copy itself, and does not swap bytes for it.
+        storage = storage.astype(dtype.storage, copy=False)
+    capsule = storage.__dlpack__(copy=copy, **options)
     if dtype in _CODES:
         _core.set_dlpack_code(capsule, _CODES[dtype])
     return capsule

@@ -101,27 +101,28 @@ class Tensor(Operators):
         # ml_dtypes computes in native byte order only.
         return (self if self.storage.dtype.isnative else self.copy()).storage.view(dtype)
 
-    def _shareable(self) -> Array:
-        """The storage, or a copy where other libraries have no such view."""
+    def _is_shareable(self) -> bool:
+        """Whether other libraries have such a view."""
         storage = self.storage
-        viewable = (
+        return (
             storage.flags.writeable
             and storage.flags.aligned
             and storage.dtype.isnative
             and all(step >= 0 and step % storage.itemsize == 0 for step in storage.strides)
         )
-        return storage if viewable else packed_copy(storage)
 
     def torch(self) -> Any:
         """A torch tensor over the same memory, or over a copy where torch has no such view."""
-        return torch_interop.wrap(self._shareable(), self.dtype, self.shape)
+        storage = self.storage if self._is_shareable() else packed_copy(self.storage)
+        return torch_interop.wrap(storage, self.dtype, self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype, copy=copy)
 
-    def __dlpack__(self, **options: Any) -> Any:
-        storage = self.storage if options.get("copy") is False else self._shareable()
-        return dlpack.export(storage, self.dtype, **options)
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is None:
+            copy = not self._is_shareable()
+        return dlpack.export(self.storage, self.dtype, copy=copy, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.storage.__dlpack_device__()

@@ -35,6 +35,9 @@ uint8_t& dlpack_code(nb::capsule capsule) {
   const std::string_view name = capsule.name() ? capsule.name() : "";
   if (name != "dltensor" && name != "dltensor_versioned")
     throw std::invalid_argument("expected an unused DLPack capsule");
+  // Only the version and the deleter keep their places from one major version to the next.
+  if (name != "dltensor" && load<uint32_t>(capsule.data()) != 1)
+    throw nb::buffer_error("expected a capsule of DLPack version 1");
   static_assert(sizeof(void*) == 8);
   return static_cast<uint8_t*>(capsule.data())[(name == "dltensor" ? 0 : 32) + 20];
 }
