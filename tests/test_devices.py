@@ -10,7 +10,7 @@ import torch
 import hptio
 from hptio import DType
 from hptio.tensor import ring
-from tests.support import MIB, chunk_ranges, noise, saved
+from tests.support import MIB, chunk_ranges, noise, run_python, saved
 
 
 class LazyLink:
@@ -165,3 +165,14 @@ def test_a_save_waits_for_kernels_on_the_callers_stream():
         torch.cuda._sleep(10**8)
         data = saved(tensor.add_(1))
     assert torch.equal(hptio.load(data), torch.ones(MIB))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_the_threads_make_no_context_on_another_gpu():
+    run_python(
+        "import io, torch, hptio\n"
+        "torch.cuda.set_device(1)\n"
+        "hptio.save(torch.ones(1 << 24, device='cuda'), io.BytesIO(), threads=4)\n"
+        "assert not torch._C._cuda_hasPrimaryContext(0)",
+        check=True,
+    )

@@ -31,9 +31,12 @@ class CudaLink:
 
     def copy(self, target: Any, source: Any) -> Any:
         """Queue a copy. Returns an event to `synchronize` with."""
-        with self._torch.cuda.stream(self._stream):
+        cuda = self._torch.cuda
+        # A new thread is on GPU 0. `stream` alone would select that again as it ends, and since
+        # CUDA 12 that creates a context there, for every rank of a job.
+        with cuda.device(self._stream.device), cuda.stream(self._stream):
             target.copy_(source, non_blocking=True)
-        return self._stream.record_event()
+            return self._stream.record_event()
 
 
 #: By type of device.
