@@ -274,6 +274,12 @@ def test_indices_out_of_range(indices, axis):
         ops.take(np.ones((2, 3)), indices, axis)
 
 
+@pytest.mark.parametrize("axis", [None, 0])
+def test_no_index_is_in_the_range_of_an_empty_tensor(axis):
+    with pytest.raises(IndexError):
+        ops.take(np.ones((0, 3)), [0], axis)
+
+
 @pytest.mark.parametrize("dtype", NUMERIC)
 @pytest.mark.parametrize("size", [1, 17, 1025, 2_200_000])
 def test_reductions(dtype, size):

@@ -156,6 +156,8 @@ def take(table: Operand, indices: Operand, axis: int | None = None) -> Value:
         raise IndexError(f"axis {axis} is out of range for the shape {table.shape}")
     if axis is not None and table.ndim > 1:
         indices = _flat_indices(table.shape, indices, axis % table.ndim, beyond)
+    if indices.size and not table.size:
+        raise IndexError(f"every index is out of range for the shape {table.shape}")
     return Value("take", table.dtype, indices.shape, (indices, table), as_value(table.size))
 
 
