@@ -7,6 +7,7 @@ import threading
 import weakref
 from dataclasses import dataclass
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -14,6 +15,7 @@ import torch
 import hptio
 from hptio import CheckpointManager, Compress
 from hptio.schema.api import Saving
+from tests.servers import HOST, KEY, SECRET, s3_server
 from tests.support import MIB, assert_same, chunk_ranges, noise, run_python, saved, weights
 
 
@@ -94,11 +96,17 @@ def test_a_failure_is_raised_and_logged(caplog):
     assert "No space" in caplog.text
 
 
+def test_the_log_has_no_password(caplog, monkeypatch):
+    monkeypatch.setattr(Saving, "write", lambda saving: FullDisk().write(b""))
+    assert hptio.save_async(1, "memory://user:secret@host/a.hpt").exception()
+    assert "'memory://host/a.hpt' failed" in caplog.text
+
+
 def test_saves_land_in_the_order_of_their_calls(tmp_path, gate, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "link").symlink_to(tmp_path)
     first = hptio.save_async(1, "a.hpt")
-    second = hptio.save_async(2, tmp_path / "link/a.hpt")
+    second = hptio.save_async(2, (tmp_path / "link/a.hpt").as_uri())
     with pytest.raises(TimeoutError):
         second.result(0.1)
     threading.Timer(0.1, gate.set).start()
@@ -270,5 +278,50 @@ def test_refusals(tmp_path):
         manager.save(-1, {})
     with pytest.raises(ValueError, match="keep"):
         CheckpointManager(tmp_path, keep=0)
-    with pytest.raises(ValueError, match="local folder"):
-        CheckpointManager("memory://run")
+    with pytest.raises(hptio.FormatError, match="only read from"):
+        CheckpointManager("http://127.0.0.1/run")
+
+
+@pytest.fixture(scope="module")
+def s3_options(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, s3_server(tmp_path_factory.mktemp("s3")) as url:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("no_proxy", "127.0.0.1,localhost")
+        options = {"endpoint_url": url, "key": KEY, "secret": SECRET}
+        fsspec.filesystem("s3", **options).mkdir("steps")
+        yield options
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://steps/run", "memory://steps/", "file://{}/run", "dir://run::file://{}"]
+)
+def test_steps_at_a_url(url, tmp_path, request):
+    url = url.format(tmp_path)
+    options = request.getfixturevalue("s3_options") if url.startswith("s3") else {}
+    assert CheckpointManager(url, storage_options=options).steps() == []
+    manager = filled(url, [1, 2, 30, 40], storage_options=options)
+    assert manager.steps() == [2, 30, 40]
+    fs, folder = fsspec.url_to_fs(url, **options)
+    fs.pipe_file(f"{folder}/step-00000040.hpt", b"damaged")
+    with pytest.warns(hptio.HptioWarning, match="restored step 30"):
+        assert_same(manager.restore(), state_at(30))
+    with pytest.warns(hptio.HptioWarning, match="will move to .*/abandoned"):
+        manager.save(3, state_at(3))
+    assert_same(manager.restore(), state_at(3))
+    assert manager.steps() == [2, 3]
+    assert_same(hptio.load(fs.cat_file(f"{folder}/abandoned/step-00000030.hpt")), state_at(30))
+    fs.rm(folder, recursive=True)
+
+
+def test_exit_waits_for_an_object_store(tmp_path, s3_options):
+    # A name must be looked up during the exit, as in any long upload to a real endpoint.
+    options = s3_options | {"endpoint_url": s3_options["endpoint_url"].replace(HOST, "localhost")}
+    options["config_kwargs"] = {"connector_args": {"use_dns_cache": False}}
+    code = f"""
+manager = hptio.CheckpointManager("s3://steps/exit", compress="none", storage_options={options})
+manager.save(1, numpy.arange(3_000_000))
+"""
+    result = run_python(SLOWLY + code, tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    restored = CheckpointManager("s3://steps/exit", storage_options=s3_options).restore()
+    assert_same(restored, np.arange(3_000_000))

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from hptio.storage.sink import Dest
+from hptio.storage.urls import as_path, is_url
 
 # For each destination, an event that is set when its last background save has ended.
 _last: dict[Hashable, threading.Event] = {}
@@ -26,15 +27,15 @@ def anchored(dest: Any) -> Any:
     """The same source or destination, whatever the working folder will be."""
     if not isinstance(dest, str | os.PathLike):
         return dest
-    path = os.fspath(dest)
-    return path if "://" in path or os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    path = as_path(dest)
+    return path if is_url(path) or os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 def _identity(dest: object) -> Hashable:
     if not isinstance(dest, str | os.PathLike):
         return id(dest)
-    path = os.fspath(dest).rstrip("/")
-    if "://" in path:
+    path = as_path(dest).rstrip("/")
+    if is_url(path):
         return path
     if os.path.isdir(path):
         return os.path.realpath(path)

@@ -5,7 +5,7 @@ import os
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Unpack
@@ -20,6 +20,7 @@ from hptio.schema.api import Saving, prepare
 from hptio.schema.options import SaveOptions
 from hptio.schema.order import Turn, anchored
 from hptio.storage.sink import Dest
+from hptio.storage.urls import redacted
 from hptio.tensor import Tensor
 
 _unfinished: set[Future[None]] = set()
@@ -34,6 +35,10 @@ def _disown_the_parents() -> None:
 
 
 os.register_at_fork(after_in_child=_disown_the_parents)
+# Python shuts all thread pools before it joins threads or runs `atexit`, and asyncio needs one to
+# look up an object store's host. This hook, which the pools use too, runs before theirs.
+with suppress(RuntimeError):  # The exit has begun.
+    threading._register_atexit(lambda: wait(list(_unfinished)))  # type: ignore[attr-defined]
 
 
 class _Snapshot:
@@ -77,7 +82,8 @@ def start(
                 afterwards()
         except BaseException as error:
             # The future may never be looked at, or only after days of training.
-            logging.getLogger("hptio").error("the background save to %r failed: %r", dest, error)
+            where = redacted(dest) if isinstance(dest, str) else dest
+            logging.getLogger("hptio").error("the background save to %r failed: %r", where, error)
             traceback.clear_frames(error.__traceback__)  # They hold the snapshot.
             future.set_exception(error)
         else:

@@ -7,16 +7,15 @@ import re
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from hptio.compress import Compress
 from hptio.errors import CorruptError, FormatError, listing, warn
 from hptio.schema.api import load
 from hptio.schema.options import LoadOptions, SaveOptions
-from hptio.storage.sink import sync_folder
-from hptio.storage.staging import make_folders
+from hptio.storage.folder import StorageOptions
 from hptio.training import background
+from hptio.training.places import place_at
 
 T = TypeVar("T")
 
@@ -45,15 +44,15 @@ class CheckpointManager:
         compress: Compress | str | None = None,
         metadata: Mapping[str, str] | None = None,
         threads: int | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
-        if "://" in os.fspath(folder):
-            raise ValueError(
-                f"CheckpointManager needs a local folder, not {folder!r}; save_async takes URLs"
-            )
         if keep is not None and operator.index(keep) < 1:
             raise ValueError(f"keep must be at least 1, or None for all, not {keep}")
-        self._folder, self._keep = os.path.realpath(folder), keep
-        self._options = SaveOptions(compress=compress, metadata=metadata, threads=threads)
+        self._place, self._keep = place_at(folder, storage_options), keep
+        self._name = self._place.folder.name
+        self._options = SaveOptions(
+            compress=compress, metadata=metadata, threads=threads, storage_options=storage_options
+        )
         self._lock = threading.RLock()
         #: The save that nobody has waited for, by process: a forked child has none.
         self._pending: dict[int, Future[None]] = {}
@@ -68,7 +67,7 @@ class CheckpointManager:
     def steps(self) -> list[int]:
         """The steps that are in the folder now, oldest first."""
         try:
-            names = os.listdir(self._folder)
+            names = self._place.folder.names()
         except FileNotFoundError:
             return []
         return sorted(int(match[1]) for match in map(_STEP_FILE.fullmatch, names) if match)
@@ -91,9 +90,9 @@ class CheckpointManager:
         with self._lock:
             self.wait()
             if later := [each for each in self.steps() if each > step]:
-                aside = os.path.join(self._folder, _ABANDONED)
+                aside = self._place.folder.at(_ABANDONED).name
                 warn(f"step {step} rolls the run back, so the steps {later} will move to {aside}")
-            make_folders(self._folder, durable=True)
+            self._place.create()
             self._pending[os.getpid()] = background.start(
                 state, self._path(step), self._options, lambda: self._tidy(step, later)
             )
@@ -110,6 +109,7 @@ class CheckpointManager:
         self, step: int | None = None, cls: Any = None, **options: Unpack[LoadOptions]
     ) -> Any:
         """Load this step, or else the newest intact one. `cls` and the options are for `load`."""
+        options.setdefault("storage_options", self._options["storage_options"])
         with self._lock:
             # A failed save is no obstacle to going back; the next `save` or `wait` raises it.
             if future := self._pending.get(os.getpid()):
@@ -119,7 +119,7 @@ class CheckpointManager:
                 return self._newest_intact(steps, cls, options)
             if step not in steps:
                 found = f"there is no step {step}, only {steps}" if steps else "there are no steps"
-                raise FileNotFoundError(errno.ENOENT, found, self._folder)
+                raise FileNotFoundError(errno.ENOENT, found, self._name)
             return load(self._path(operator.index(step)), cls, **options)
 
     def _newest_intact(self, steps: list[int], cls: Any, options: LoadOptions) -> Any:
@@ -134,24 +134,19 @@ class CheckpointManager:
                 if passed:
                     warn(listing(f"restored step {step}, and passed over", passed))
                 return state
-        raise CorruptError(listing(f"{self._folder} has no intact step", passed))
+        raise CorruptError(listing(f"{self._name} has no intact step", passed))
 
     def _path(self, step: int) -> str:
-        return os.path.join(self._folder, _file_name(step))
+        return self._place.address(_file_name(step))
 
     def _tidy(self, saved: int, later: list[int]) -> None:
         """Runs once `saved` is durable, and always keeps it."""
         self._damaged.discard(saved)
         if later:
-            aside = os.path.join(self._folder, _ABANDONED)
-            os.makedirs(aside, exist_ok=True)
-            for step in later:
-                os.replace(self._path(step), os.path.join(aside, _file_name(step)))
-            sync_folder(aside)
-            sync_folder(self._folder)
+            # The newest goes last: if this is cut short, `restore` finds the old run's end.
+            self._place.move(list(map(_file_name, later)), _ABANDONED)
         steps = self.steps()
         counted = [step for step in steps if step <= saved and step not in self._damaged]
         if self._keep is not None and len(counted) >= self._keep:
             for step in steps[: steps.index(counted[-self._keep])]:
-                with suppress(FileNotFoundError):
-                    os.unlink(self._path(step))
+                self._place.remove(_file_name(step))
