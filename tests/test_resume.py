@@ -285,6 +285,14 @@ def test_every_difference_from_a_template_is_listed():
     ]
 
 
+@pytest.mark.parametrize("format", ["hpt", "safetensors"])
+def test_a_template_that_contains_itself(format):
+    template = {}
+    template["a"] = template
+    with pytest.raises(hptio.LimitError, match="the template"):
+        hptio.load(saved({"a": np.ones(1)}, format=format), template)
+
+
 def test_a_templates_values_never_stand_in_for_those_that_a_flat_file_lacks():
     data = saved({"pair.0": np.ones(1)}, format="safetensors")
     with pytest.raises(hptio.SchemaError, match=r"'pair.1': is not in the file\n.*'losses'"):

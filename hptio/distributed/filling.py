@@ -20,7 +20,7 @@ from hptio.schema.decode import Build
 from hptio.schema.delivery import Loading
 from hptio.schema.hints import ANY, Hint
 from hptio.schema.records import is_record
-from hptio.schema.template import Imitator, children_of, stored_children, stored_key
+from hptio.schema.template import Imitator, check_nesting, children_of, stored_children, stored_key
 from hptio.schema.values import describe
 from hptio.tensor import DType, Tensor, torch_interop
 
@@ -62,6 +62,7 @@ def _bits(values: Any) -> Any:
 
 class Filling(Imitator):
     def __init__(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:
+        check_nesting(state, "the state")
         self._loading = Loading(None, None)
         super().__init__(self._loading)
         self._name = checkpoint._name

@@ -21,7 +21,7 @@ from hptio.schema.flat import Flat
 from hptio.schema.hints import ANY, Hint, Scope, parse
 from hptio.schema.options import LoadOptions
 from hptio.schema.order import wait_for_background
-from hptio.schema.template import Imitator, is_template
+from hptio.schema.template import Imitator, check_nesting, is_template
 from hptio.schema.threads import fit_to_save
 from hptio.storage.folder import Src, StorageOptions
 from hptio.storage.sink import Dest
@@ -130,6 +130,7 @@ def _plan(
     decoder = Imitator(delivery, strict=strict, halves_as_bits=checkpoint.format == "ftz")
     root = cast_floats(checkpoint._root, dtype)
     if is_template(cls):
+        check_nesting(cls, "the template")
         by_name = is_flat(root) and (checkpoint._flat or _is_spelled(root))
         build = decoder.imitate_flat(root, cls) if by_name else decoder.imitate(root, cls)
         verdict = "does not fit the template"

@@ -8,6 +8,7 @@ from typing import Any
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import scalar_as_tensor
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, like, plain_key
+from hptio.runtime import limits
 from hptio.schema import custom, records
 from hptio.schema.choices import is_stored_record, is_tagged_array
 from hptio.schema.decode import Build, Decoder
@@ -35,6 +36,13 @@ def children_of(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, Mapping):
         return dict(value)
     return dict(enumerate(value)) if isinstance(value, list | tuple) else None
+
+
+def check_nesting(value: Any, where: str, depth: int = 0) -> None:
+    """Raises `LimitError` for one that contains itself, so that other walks need not count."""
+    limits.NESTING.check(depth, where)
+    for child in (children_of(value) or {}).values():
+        check_nesting(child, where, depth + 1)
 
 
 def stored_children(node: Node) -> dict[Any, Node] | None:
