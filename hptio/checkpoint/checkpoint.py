@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.stored import StoredTensor
-from hptio.checkpoint.tree import Node, Path, dotted, leaves, plain
+from hptio.checkpoint.tree import Node, Path, dotted, is_flat, leaves, plain
 from hptio.errors import SchemaError
 from hptio.storage.folder import Folder
 
@@ -59,11 +59,8 @@ class Checkpoint(Mapping[Any, StoredTensor]):
 
     @cached_property
     def _by_name(self) -> dict[Any, StoredTensor]:
-        root = self._root
-        if isinstance(root, dict) and all(
-            type(key) is str and isinstance(value, StoredTensor) for key, value in root.items()
-        ):
-            return dict(root)
+        if is_flat(self._root):
+            return dict(self._root)
         names = [dotted(path) for path in self._by_path]
         uses = Counter(names)
         return {

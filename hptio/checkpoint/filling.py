@@ -1,11 +1,10 @@
 """Reading into memory that is already there, on the host or on a device."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from hptio.checkpoint.ranges import MIB, TASK_BYTES, Piece, Ranges, batches
+from hptio.checkpoint.ranges import MIB, TASK_BYTES, Piece, Ranges, batches, read_pieces
 from hptio.checkpoint.stored import StoredTensor
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
@@ -49,15 +48,13 @@ def fill(pairs: Iterable[tuple[StoredTensor, Any]], *, threads: int | None, prog
     workers = Workers(threads, "Loading" if progress else None)
 
     def move(batch: list[tuple[_Route, int, int]], scratch: Scratch) -> None:
-        pieces: dict[type[StoredTensor], list[Piece]] = defaultdict(list)
+        pieces: list[Piece] = []
         for route, start, size in batch:
             if route.memory is None:
                 route.relay(start, size, scratch)
             else:
-                piece = route.source, start, route.memory[start : start + size]
-                pieces[type(route.source)].append(piece)
-        for cls, alike in pieces.items():
-            cls.read_pieces(alike, scratch)
+                pieces.append((route.source, start, route.memory[start : start + size]))
+        read_pieces(pieces, scratch)
         workers.advance(sum(size for _, _, size in batch))
 
     try:

@@ -208,5 +208,12 @@ def tensors_of(tree: Node) -> list[StoredTensor]:
     return list(found)
 
 
+def is_flat(root: Node) -> bool:
+    """Whether the tree is only names and tensors."""
+    return isinstance(root, dict) and all(
+        type(name) is str and isinstance(tensor, StoredTensor) for name, tensor in root.items()
+    )
+
+
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))

@@ -33,13 +33,6 @@ def flatten(root: Node, format: str) -> dict[str, StoredTensor]:
     return tensors
 
 
-def is_flat(root: Node) -> bool:
-    """Whether the tree is only names and tensors."""
-    return isinstance(root, dict) and all(
-        type(name) is str and isinstance(tensor, StoredTensor) for name, tensor in root.items()
-    )
-
-
 def report_metadata(metadata: Mapping[str, str], format: str) -> None:
     """For formats that have no place for it. `format=pt` describes only a safetensors file."""
     if lost := [repr(key) for key, value in metadata.items() if (key, value) != ("format", "pt")]:

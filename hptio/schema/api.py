@@ -4,12 +4,11 @@ from typing import Any, TypeVar, Unpack, overload
 
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import cast_floats
-from hptio.checkpoint.tree import Node
+from hptio.checkpoint.tree import Node, is_flat
 from hptio.compress import Compress
 from hptio.errors import SchemaError, listing
 from hptio.formats.content import Content, checked_metadata
 from hptio.formats.destination import Destination
-from hptio.formats.flat import is_flat
 from hptio.formats.opening import open_checkpoint
 from hptio.runtime.collector import collector_paused_if_short
 from hptio.runtime.workers import Workers

@@ -11,9 +11,8 @@ from hptio.checkpoint.computed import CastTensor
 from hptio.checkpoint.derived import scalar_as_tensor
 from hptio.checkpoint.filling import fill
 from hptio.checkpoint.ranges import MIB, batches
-from hptio.checkpoint.tree import Node, Path, dotted, leaves, plain, tensors_of
+from hptio.checkpoint.tree import Node, Path, dotted, is_flat, leaves, plain, tensors_of
 from hptio.errors import SchemaError, listing, warn
-from hptio.formats.flat import is_flat
 from hptio.formats.opening import open_checkpoint
 from hptio.runtime.extras import require
 from hptio.runtime.scratch import Scratch, allocate

@@ -5,11 +5,10 @@ from typing import Any
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.stored import check_shape
-from hptio.checkpoint.tree import Node
+from hptio.checkpoint.tree import Node, is_flat
 from hptio.errors import CorruptError, FormatError
 from hptio.formats.bounds import check_tree
 from hptio.formats.damage import check_size, parsing, read_exactly
-from hptio.formats.flat import is_flat
 from hptio.formats.ftz import records
 from hptio.formats.parts import Bookmarks, Inflated, Joined, Span
 from hptio.formats.raw import DenseTensor

@@ -10,11 +10,11 @@ from typing import Any
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.selection import Selection
-from hptio.checkpoint.tree import Node, Path, Tagged, dotted, plain, plain_key
+from hptio.checkpoint.tree import Node, Path, Tagged, dotted, is_flat, plain, plain_key
 from hptio.errors import FormatError, warn
 from hptio.formats.content import Content
 from hptio.formats.feed import Feed, compressed
-from hptio.formats.flat import check_dtypes, is_flat, report_metadata
+from hptio.formats.flat import check_dtypes, report_metadata
 from hptio.formats.ftz import records
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers

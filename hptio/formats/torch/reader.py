@@ -1,10 +1,9 @@
 import re
 
 from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.tree import Node, tensors_of
+from hptio.checkpoint.tree import Node, is_flat, tensors_of
 from hptio.errors import FormatError, warn
 from hptio.formats.damage import check_size, parsing, read_exactly
-from hptio.formats.flat import is_flat
 from hptio.formats.parts import Cursor, Span
 from hptio.formats.torch.rebuild import rebuild
 from hptio.formats.torch.storages import Data, Storages
