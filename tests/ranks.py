@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 import hptio
 
@@ -65,3 +65,22 @@ def mesh_of(*shape):
 
 def spread(tensor, mesh, *placements):
     return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+
+
+def tensors(seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    shapes = {"even": (6, 12), "uneven": (7, 5), "one row": (1, 2), "empty": (0, 3)}
+    found = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    found["cube"] = torch.randn(5, 4, 3, generator=generator).bfloat16()
+    found["flags"] = torch.randn(3, 5, generator=generator) > 0
+    found["complex"] = torch.randn(3, 2, generator=generator, dtype=torch.complex64)
+    return found
+
+
+def assert_equal(found, expected):
+    """Of dicts of tensors, sharded or not."""
+    assert list(found) == list(expected)
+    for name, tensor in found.items():
+        tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        assert tensor.dtype == expected[name].dtype, name
+        assert torch.equal(tensor, expected[name]), name

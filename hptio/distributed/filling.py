@@ -10,6 +10,9 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.computed import CastTensor
+from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.ranges import read_all
 from hptio.checkpoint.tree import Node, Path, dotted, like, tensors_of
 from hptio.distributed.shards import Shard, local_shards, slices
 from hptio.errors import SchemaError, listing
@@ -23,6 +26,7 @@ from hptio.schema.records import is_record
 from hptio.schema.template import Imitator, check_nesting, children_of, stored_children, stored_key
 from hptio.schema.values import describe
 from hptio.tensor import DType, Tensor, torch_interop
+from hptio.tensor.frameworks import from_bytes
 
 
 def _torch_tensors(value: Any) -> Iterator[Any]:
@@ -32,10 +36,14 @@ def _torch_tensors(value: Any) -> Iterator[Any]:
         yield from _torch_tensors(child)
 
 
-def _updated(old: Any, new: Any) -> Any:
-    """The caller may hold on to any container of the state, as to those of `get_state_dict`."""
-    if type(new) is not type(old):
+def _updated(old: Any, new: Any, done: set[int]) -> Any:
+    """The caller may hold on to any container of the state, as to those of `get_state_dict`.
+
+    One that stands at several places, as in `[{}] * 2`, can take the values of only the first.
+    """
+    if type(new) is not type(old) or id(old) in done:
         return new
+    done.add(id(old))
     if isinstance(old, list):
         old[:] = new
     elif isinstance(old, dict):
@@ -49,11 +57,15 @@ def _updated(old: Any, new: Any) -> Any:
     return old
 
 
-def _in_memory(tensor: StoredTensor, shard: Shard, workers: Workers) -> Any:
+def _in_memory(tensor: StoredTensor, shard: Shard, path: Path, workers: Workers) -> Any:
     """The shard's saved values, in its dtype and on its device."""
     values = torch.empty(shard.values.shape, dtype=tensor.dtype.torch, device="cpu")
     run_reads(list(reads(tensor, slices(shard.box), Tensor(values).storage)), workers)
-    return values.to(shard.values.device, shard.values.dtype)
+    if (dtype := DType(shard.values.dtype)) != tensor.dtype:
+        # Unlike torch's cast, this one tells of an overflow.
+        cast = CastTensor(MemoryTensor(values, None), dtype, dotted(path))
+        values = from_bytes(read_all([cast], workers)[cast], dtype, cast.shape, "torch", None)
+    return values.to(shard.values.device)
 
 
 def _bits(values: Any) -> Any:
@@ -74,6 +86,7 @@ class Filling(Imitator):
         self._targets: dict[Hashable, tuple[StoredTensor, Shard, Path]] = {}
         #: Shards that are tied to a target here, but not in the checkpoint.
         self._untied: list[tuple[StoredTensor, Shard, Path, Path]] = []
+        self._updated: set[int] = set()
         #: The paths that this rank has, and those with tensors that it leaves in the checkpoint.
         self.taken: set[Path] = set()
         self.left: set[Path] = set()
@@ -100,7 +113,7 @@ class Filling(Imitator):
         else:
             self._report(path, f"expected a {type(template).__name__}, found {describe(node)}")
             return lambda: template
-        return lambda: _updated(template, build())
+        return lambda: _updated(template, build(), self._updated)
 
     def plan(self, node: Node, hint: Hint, path: Path = ()) -> Build:
         """For what the state has no tensor for, and which is therefore loaded whole."""
@@ -165,7 +178,7 @@ class Filling(Imitator):
     def carry_out(self, threads: int | None) -> None:
         direct: list[Read] = []
         indirect = []
-        for tensor, shard, _ in self._targets.values():
+        for tensor, shard, path in self._targets.values():
             values = shard.values
             is_plain = values.is_cpu and not (values.is_conj() or values.is_neg())
             if is_plain and values.is_contiguous() and values.dtype == tensor.dtype.torch:
@@ -173,13 +186,14 @@ class Filling(Imitator):
                 # Autograd must learn that values which it has saved are gone.
                 torch.autograd.graph.increment_version(values)
             else:
-                indirect.append((tensor, shard))
+                indirect.append((tensor, shard, path))
         with Workers(threads) as workers, torch.no_grad():
             run_reads(direct, workers)
-            for tensor, shard in indirect:
-                shard.values.copy_(_in_memory(tensor, shard, workers))
+            for tensor, shard, path in indirect:
+                shard.values.copy_(_in_memory(tensor, shard, path, workers))
             for tensor, shard, path, first_path in self._untied:
-                if not torch.equal(_bits(_in_memory(tensor, shard, workers)), _bits(shard.values)):
+                saved = _in_memory(tensor, shard, path, workers)
+                if not torch.equal(_bits(saved), _bits(shard.values)):
                     raise SchemaError(
                         f"{dotted(path)!r} is tied to {dotted(first_path)!r} in the state, but "
                         f"they differ in {self._name}"
