@@ -24,6 +24,13 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
+def _reduction(name: str) -> Callable[..., Any]:
+    def method(self: "Operators") -> Any:
+        return eager().apply(name, self)
+
+    return method
+
+
 class Operators:
     __slots__ = ()
     # NumPy then leaves `array + tensor` to us.
@@ -48,7 +55,7 @@ class Operators:
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("bitwise_not")
-    sum, min, max = _operator("sum"), _operator("min"), _operator("max")
+    sum, min, max = _reduction("sum"), _reduction("min"), _reduction("max")
 
     @property
     def ndim(self) -> int:
