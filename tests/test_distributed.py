@@ -28,6 +28,8 @@ from tests.ranks import LOOPBACK_ONLY, assert_equal, launch, mesh_of, run, sprea
 from tests.servers import KEY, SECRET, s3_server
 from tests.support import assert_same
 
+# The ranks are new processes, which would fail where this one skips.
+pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 MIB = 1 << 20

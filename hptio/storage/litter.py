@@ -64,9 +64,12 @@ def claimed(folder: str, create: Callable[[str], int | None]) -> Iterator[tuple[
                     yield path, descriptor
                     return
         finally:
-            discard(path)
-            if descriptor is not None:
-                os.close(descriptor)
+            try:
+                discard(path)
+            finally:
+                # Even after Ctrl-C, or its lock would keep every sweep away.
+                if descriptor is not None:
+                    os.close(descriptor)
 
 
 def claimed_file(folder: str, mode: int) -> AbstractContextManager[tuple[str, int]]:
