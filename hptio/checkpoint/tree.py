@@ -215,5 +215,14 @@ def is_flat(root: Node) -> bool:
     )
 
 
+def names_by_tensor(found: Iterable[tuple[Path, Node]]) -> dict[StoredTensor, list[str]]:
+    """The dotted names of each tensor among some `leaves`: several if it is tied."""
+    names: dict[StoredTensor, list[str]] = {}
+    for path, leaf in found:
+        if isinstance(leaf, StoredTensor):
+            names.setdefault(leaf, []).append(dotted(path))
+    return names
+
+
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))

@@ -15,21 +15,24 @@ _nbytes = attrgetter("nbytes")
 _LEAST_MEAN_BYTES = 1024
 
 
-def _fit_to_sizes(workers: Workers, tensors: Sequence[StoredTensor]) -> None:
-    if sum(map(_nbytes, tensors)) < _LEAST_MEAN_BYTES * len(tensors):
+def _fit_to_sizes(workers: Workers, tensors: Sequence[StoredTensor]) -> int:
+    """Returns the job's size in bytes."""
+    nbytes: int = sum(map(_nbytes, tensors))
+    if nbytes < _LEAST_MEAN_BYTES * len(tensors):
         workers.at_most(1)
+    return nbytes
 
 
 def fit_to_load(workers: Workers, tensors: Sequence[StoredTensor]) -> None:
-    _fit_to_sizes(workers, tensors)
+    nbytes = _fit_to_sizes(workers, tensors)
     if WINNERS and tensors:
-        meta, nbytes = max(tensors, key=_nbytes).meta, sum(map(_nbytes, tensors))
+        meta = max(tensors, key=_nbytes).meta
         workers.at_most(chosen(LoadThreads(nbytes, meta.algo, meta.level, usable_cpus())))
 
 
 def fit_to_save(workers: Workers, content: Content) -> None:
-    _fit_to_sizes(workers, tensors := tensors_of(content.root))
+    tensors = tensors_of(content.root)
+    nbytes = _fit_to_sizes(workers, tensors)
     if WINNERS and tensors:
         algo, level, _ = content.settings.get(max(tensors, key=_nbytes), content.default)
-        nbytes = sum(map(_nbytes, tensors))
         workers.at_most(chosen(SaveThreads(nbytes, algo, level, usable_cpus())))

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from hptio import _core
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.tree import Node, dotted, leaves
+from hptio.checkpoint.tree import Node, leaves, names_by_tensor
 from hptio.compress.codecs import DELTA, UNCHANGED, WEIGHTS
 from hptio.errors import CorruptError
 from hptio.formats.hpt.delta import Delta
@@ -40,11 +40,7 @@ class Chunks:
 
     @cached_property
     def _names(self) -> dict[StoredTensor, list[str]]:
-        names: dict[StoredTensor, list[str]] = {}
-        for path, leaf in leaves(self.root):
-            if isinstance(leaf, StoredTensor):
-                names.setdefault(leaf, []).append(dotted(path))
-        return names
+        return names_by_tensor(leaves(self.root))
 
     def close(self) -> None:
         self.source.close()

@@ -12,7 +12,7 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import LostTensor
 from hptio.checkpoint.lineage import BaseLink, ChangedBaseError
 from hptio.checkpoint.ranges import read_pieces
-from hptio.checkpoint.tree import Node, dotted, leaves
+from hptio.checkpoint.tree import Node, leaves, names_by_tensor
 from hptio.errors import BaseMismatchError, warn
 from hptio.formats.hpt.nodes import expect
 from hptio.runtime.scratch import Scratch
@@ -24,11 +24,11 @@ def _fits(tensor: StoredTensor, other: StoredTensor | None) -> bool:
 
 def delta_names(root: Node) -> dict[StoredTensor, list[str]]:
     """Only strings and integers make a name: the text of other keys can change between runs."""
-    names: dict[StoredTensor, list[str]] = {}
-    for path, leaf in leaves(root):
-        if isinstance(leaf, StoredTensor) and all(type(step) in (str, int) for step in path):
-            names.setdefault(leaf, []).append(dotted(path))
-    return names
+    return names_by_tensor(
+        (path, leaf)
+        for path, leaf in leaves(root)
+        if all(type(step) in (str, int) for step in path)
+    )
 
 
 def counterparts_in(base: Node) -> dict[str, StoredTensor]:
