@@ -1,4 +1,4 @@
-"""The parts of docs/performance.md that a run writes: each lies between two comments."""
+"""The parts of docs/reference/performance.md that a run writes: each lies between two comments."""
 
 import platform
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from hptio import _core
 from hptio.runtime.workers import usable_cpus
 
-PAGE = Path(__file__).parent.parent / "docs/performance.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/performance.md"
 CHART = PAGE.with_suffix(".svg")
 PEERS = ["safetensors", "torch", "zipnn", "lmzip", "tensorizer", "zstandard"]
 
