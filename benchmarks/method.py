@@ -1,4 +1,4 @@
-"""How everything is measured. docs/performance.md gives the reasons."""
+"""How everything is measured. docs/reference/performance.md gives the reasons."""
 
 import ctypes
 import gc

@@ -63,23 +63,23 @@ _EXPORTS = {
     "ops": ["ops"],
     "checkpoint": ["Checkpoint", "StoredTensor", "TensorMeta"],
     "compress": ["Compress"],
-    "formats.opening": ["open"],
-    "formats.writing": ["Writer"],
+    "files.opening": ["open"],
+    "api.writer": ["Writer"],
     "safetensors.map": ["Map"],
     "safetensors.mixin": ["FromSafeTensors"],
-    "schema.api": ["load", "save"],
+    "api.saving": ["load", "save"],
     "schema.custom": ["register"],
     "schema.markers": ["Renamed", "Skip"],
-    "schema.mixins": ["Load", "Savable", "Save"],
+    "api.mixins": ["Load", "Savable", "Save"],
     "tensor": ["DType", "Tensor"],
-    "tensor.autotune": ["Anchor", "AutotuneKey"],
+    "tuning.keys": ["Anchor", "AutotuneKey"],
     "tensor.expression.fuse": ["fuse"],
     "tools.convert": ["convert"],
     "tools.diff": ["diff"],
-    "tools.merge": ["merge"],
+    "tools.merge.merge": ["merge"],
     "tools.verify": ["verify"],
     "training.background": ["save_async"],
-    "training.in_place": ["load_into"],
+    "schema.in_place": ["load_into"],
     "training.manager": ["CheckpointManager"],
 }
 # Threads that entered one package by two of its modules would wait for each other.
@@ -87,26 +87,26 @@ _importing = threading.RLock()
 
 if TYPE_CHECKING:
     from hptio import ops
+    from hptio.api.mixins import Load, Savable, Save
+    from hptio.api.saving import load, save
+    from hptio.api.writer import Writer
     from hptio.checkpoint import Checkpoint, StoredTensor, TensorMeta
     from hptio.compress import Compress
-    from hptio.formats.opening import open
-    from hptio.formats.writing import Writer
+    from hptio.files.opening import open
     from hptio.safetensors.map import Map
     from hptio.safetensors.mixin import FromSafeTensors
-    from hptio.schema.api import load, save
     from hptio.schema.custom import register
+    from hptio.schema.in_place import load_into
     from hptio.schema.markers import Renamed, Skip
-    from hptio.schema.mixins import Load, Savable, Save
     from hptio.tensor import DType, Tensor
-    from hptio.tensor.autotune import Anchor, AutotuneKey
     from hptio.tensor.expression.fuse import fuse
     from hptio.tools.convert import convert
     from hptio.tools.diff import diff
-    from hptio.tools.merge import merge
+    from hptio.tools.merge.merge import merge
     from hptio.tools.verify import verify
     from hptio.training.background import save_async
-    from hptio.training.in_place import load_into
     from hptio.training.manager import CheckpointManager
+    from hptio.tuning.keys import Anchor, AutotuneKey
 else:
 
     def __getattr__(name):

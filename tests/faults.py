@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import hptio
-from hptio.storage import staging
+from hptio.storage.publish import folder as staging
 from tests.support import bits, saved, weights
 
 SCALE = int(os.environ.get("HPTIO_FAULT_SCALE", "1"))

@@ -14,7 +14,7 @@ import torch
 
 import hptio
 from hptio import CheckpointManager, Compress
-from hptio.schema.api import Saving
+from hptio.api.saving import Saving
 from tests.servers import HOST, KEY, SECRET, s3_server
 from tests.support import MIB, assert_same, chunk_ranges, noise, run_python, saved, weights
 
@@ -128,7 +128,7 @@ def test_a_relative_path_survives_chdir(tmp_path, gate, monkeypatch):
 
 SLOWLY = """
 import atexit, os, sys, threading, time, numpy, hptio
-from hptio.schema.api import Saving
+from hptio.api.saving import Saving
 os.chdir(sys.argv[1])
 write = Saving.write
 Saving.write = lambda saving: (time.sleep(0.2), write(saving))

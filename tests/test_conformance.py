@@ -202,5 +202,11 @@ def test_unrelated_candidates_in_a_folder_are_listed(tmp_path):
 
 
 def test_importing_hptio_imports_no_other_format():
-    late = {"gguf", "pickletools", "hptio.formats.zip", "hptio.formats.torch", "hptio.formats.ftz"}
+    late = {
+        "gguf",
+        "pickletools",
+        "hptio.formats.common.zip",
+        "hptio.formats.torch",
+        "hptio.formats.ftz",
+    }
     assert run_python(f"import sys, hptio; print({late} & set(sys.modules))").stdout == "set()\n"

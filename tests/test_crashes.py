@@ -18,7 +18,7 @@ import pytest
 
 import hptio
 from hptio.runtime.workers import Workers
-from hptio.storage import disk
+from hptio.storage import platform as disk
 from hptio.storage.source import FileSource
 from tests.faults import (
     CASES,

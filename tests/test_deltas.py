@@ -171,7 +171,7 @@ def test_a_location_that_is_no_relative_file_is_refused(pair, monkeypatch, locat
     hptio.save(pair[0], "memory://named/base.hpt")
     os.mkfifo("pipe")
     location = location.replace("ABSOLUTE", os.path.abspath("base.safetensors"))
-    monkeypatch.setattr("hptio.formats.bases.relative_path", lambda *_: location)
+    monkeypatch.setattr("hptio.files.bases.relative_path", lambda *_: location)
     hptio.save(pair[1], "forged.hpt", base="base.safetensors")
     with pytest.raises(BaseMismatchError, match=r"is no (relative path|plain file)"):
         hptio.load("forged.hpt")
@@ -302,7 +302,7 @@ def test_a_sharding_writer_reads_a_file_object_once(pair):
 
 
 def test_closing_frees_what_a_transposed_base_spooled(pair, monkeypatch):
-    monkeypatch.setattr("hptio.formats.strided.BAND_BYTES", MIB // 4)
+    monkeypatch.setattr("hptio.formats.common.strided.BAND_BYTES", MIB // 4)
     torch.save({"w": torch.from_numpy(pair[0]["w"].T.copy()).T}, "base.pt")
     gc.collect()
     before = len(os.listdir("/dev/fd"))

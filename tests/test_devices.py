@@ -9,7 +9,7 @@ import torch
 
 import hptio
 from hptio import DType
-from hptio.tensor import ring
+from hptio.devices import ring
 from tests.support import MIB, chunk_ranges, noise, run_python, saved
 
 

@@ -1,4 +1,4 @@
-"""Edits to a class that keep old files loading, as docs/models.md lists them."""
+"""Edits to a class that keep old files loading, as docs/reference/models.md lists them."""
 
 import enum
 from dataclasses import dataclass, field

@@ -15,7 +15,7 @@ import torch
 
 import hptio
 from hptio import HptioWarning
-from hptio.storage import staging
+from hptio.storage.publish import folder as staging
 from tests.support import assert_same, peak_mebibytes, run_python, weights
 
 OLD, NEW = (

@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Kind
 
 import hptio
 from hptio import FormatError, HptioWarning
-from hptio.formats.opening import open_checkpoint
+from hptio.files.opening import open_checkpoint
 from tests.foreign import write_gguf
 from tests.support import bits, noise, saved, weights
 

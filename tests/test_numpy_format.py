@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import hptio
 from hptio import CorruptError, FormatError, HptioWarning
-from hptio.formats import strided
-from hptio.formats.zip.crc import Checked
+from hptio.formats.common import strided
+from hptio.formats.common.zip.crc import Checked
 from hptio.runtime.workers import Workers
 from hptio.storage.source import BytesSource
 from tests.foreign import NUMPY

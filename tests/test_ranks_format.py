@@ -1,4 +1,4 @@
-"""Folders of ranks, made here from the text of docs/format.md. NumPy is the oracle."""
+"""Folders of ranks, made here from the text of docs/reference/format.md. NumPy is the oracle."""
 
 import itertools
 import struct

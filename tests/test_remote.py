@@ -22,7 +22,7 @@ from s3fs import S3FileSystem
 import hptio
 from hptio import Map
 from hptio.cli import main
-from hptio.formats.destination import Destination
+from hptio.files.destination import Destination
 from hptio.storage.folder import locate
 from hptio.storage.relative import locate_beside, relative_path
 from hptio.storage.remote import s3 as s3_module

@@ -12,8 +12,8 @@ from functools import partial
 import pytest
 
 import hptio
-from hptio.storage import litter
 from hptio.storage.folder import LocalFolder
+from hptio.storage.publish import temporaries as litter
 from tests.faults import (
     CASES,
     NEW,

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import hptio
-from hptio.storage import sink
+from hptio.storage.publish import file as sink
 from tests.support import assert_same, run_python, saved, weights
 
 OLD, NEW = {"x": weights(5000, seed=1)}, {"x": weights(700_000, seed=2)}

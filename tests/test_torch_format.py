@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 
 import hptio
 from hptio import CorruptError, FormatError, HptioWarning
-from hptio.formats import strided
-from hptio.formats.zip import writer as zip_writer
+from hptio.formats.common import strided
+from hptio.formats.common.zip import writer as zip_writer
 from hptio.runtime import limits
 from hptio.runtime.scratch import Scratch
 from hptio.storage.folder import HubFolder

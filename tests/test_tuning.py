@@ -16,10 +16,10 @@ import hptio
 from hptio import Anchor, AutotuneKey, Compress
 from hptio.cli import main
 from hptio.runtime.workers import Workers
-from hptio.tensor import winners
-from hptio.tensor.choices import Gathers, LoadThreads, ReadSize, SaveThreads
-from hptio.tensor.winners import chosen, cpu_name, read_cache, trying
 from hptio.tools import tune
+from hptio.tuning import winners
+from hptio.tuning.choices import Gathers, LoadThreads, ReadSize, SaveThreads
+from hptio.tuning.winners import chosen, cpu_name, read_cache, trying
 from tests.support import assert_same, run_python, weights
 
 MIB = 1 << 20
@@ -128,7 +128,8 @@ calls = []
 _core.use_gathers = calls.append
 from hptio import load
 print(calls, end=" ")
-from hptio.tensor import choices, winners
+from hptio.tuning import choices
+from hptio.tuning import winners
 print(winners.chosen(choices.ReadSize(10**7, 2)) >> 20)
 """
     assert run_python(code, check=True).stdout.strip() == expected

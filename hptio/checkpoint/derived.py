@@ -9,12 +9,13 @@ import numpy as np
 from hptio.checkpoint.selection import Selection, Window, windows
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.tree import Node, Tagged, plain
+from hptio.devices.ring import Ring, Rings
 from hptio.errors import CorruptError
 from hptio.runtime.scratch import Scratch
 from hptio.storage.prefetch import Extent
-from hptio.tensor import DType, torch_interop
+from hptio.tensor import DType
 from hptio.tensor.frameworks import Framework
-from hptio.tensor.ring import Ring, Rings
+from hptio.tensor.interop import torch_interop
 from hptio.tensor.strided import boxes, bytes_of, gather
 from hptio.tensor.tensor import unwrap
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from hptio.checkpoint.ranges import MIB, TASK_BYTES, Piece, Ranges, batches, read_pieces
 from hptio.checkpoint.stored import StoredTensor
+from hptio.devices.ring import Rings
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import Tensor
 from hptio.tensor.frameworks import framework_of
-from hptio.tensor.ring import Rings
 from hptio.tensor.strided import bytes_of, scatter
 
 

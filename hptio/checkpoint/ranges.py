@@ -12,9 +12,9 @@ from hptio.runtime.collector import collector_paused
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.workers import Workers
 from hptio.storage.prefetch import OPEN_SOURCES, Extent, Plan
-from hptio.tensor.choices import ReadSize
 from hptio.tensor.dtype import DType, Shape
-from hptio.tensor.winners import chosen
+from hptio.tuning.choices import ReadSize
+from hptio.tuning.winners import chosen
 
 MIB = 1 << 20
 # What a thread takes on at once. For fresh memory, `ReadSize` decides instead.

@@ -24,7 +24,7 @@ from hptio.cli.frame import (
 )
 from hptio.errors import CorruptError
 from hptio.storage.folder import Src
-from hptio.storage.sink import Dest
+from hptio.storage.publish.file import Dest
 from hptio.tools import METHODS
 
 if TYPE_CHECKING:

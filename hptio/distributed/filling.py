@@ -16,17 +16,18 @@ from hptio.checkpoint.ranges import read_all
 from hptio.checkpoint.tree import Node, Path, dotted, like, tensors_of
 from hptio.distributed.shards import Shard, local_shards, slices
 from hptio.errors import SchemaError, listing
-from hptio.formats.ranks.tensor import JoinedTensor, Read, reads, run_reads
+from hptio.files.ranks.tensor import JoinedTensor, Read, reads, run_reads
 from hptio.runtime.workers import Workers
 from hptio.schema.choices import is_stored_record
 from hptio.schema.decode import Build
 from hptio.schema.delivery import Loading
 from hptio.schema.hints import ANY, Hint
+from hptio.schema.matching import Imitator, check_nesting, children_of, stored_children, stored_key
 from hptio.schema.records import is_record
-from hptio.schema.template import Imitator, check_nesting, children_of, stored_children, stored_key
 from hptio.schema.values import describe
-from hptio.tensor import DType, Tensor, torch_interop
+from hptio.tensor import DType, Tensor
 from hptio.tensor.frameworks import from_bytes
+from hptio.tensor.interop import torch_interop
 
 
 def _torch_tensors(value: Any) -> Iterator[Any]:

@@ -8,14 +8,15 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import callers_tensor
 from hptio.checkpoint.tree import Node, Path, dotted, map_tensors
 from hptio.compress.settings import Inherited, Settings
+from hptio.devices.ring import Rings
 from hptio.distributed.shards import Box, Shard, local_shards, shape_of, slices, whole
 from hptio.errors import SchemaError
 from hptio.runtime.scratch import Scratch
 from hptio.schema.encode import Encoder
-from hptio.tensor import DType, torch_interop
+from hptio.tensor import DType
 from hptio.tensor.dtype import Shape
 from hptio.tensor.frameworks import Framework
-from hptio.tensor.ring import Rings
+from hptio.tensor.interop import torch_interop
 
 # Replicas up to this size are compared. It covers generators' states and running statistics.
 _COMPARED_BYTES = 64 << 10

@@ -14,9 +14,9 @@ from hptio.checkpoint.tree import Node, Path, Tagged, dotted, like, plain_key
 from hptio.distributed.holdings import Held, Part
 from hptio.distributed.shards import Box, shape_of
 from hptio.errors import SchemaError, listing, warn
-from hptio.formats.bounds import check_writable
+from hptio.files.ranks.manifest import Grid
+from hptio.formats.common.bounds import check_writable
 from hptio.formats.hpt import nodes
-from hptio.formats.ranks.manifest import Grid
 from hptio.runtime.collector import collector_paused
 from hptio.schema.values import describe
 

@@ -12,8 +12,8 @@ from hptio.checkpoint.tree import Path, dotted
 from hptio.distributed.filling import Filling
 from hptio.distributed.summary import summary
 from hptio.errors import CorruptError, warn
-from hptio.formats.opening import open_checkpoint
-from hptio.formats.ranks.reader import RanksCheckpoint
+from hptio.files.opening import open_checkpoint
+from hptio.files.ranks.reader import RanksCheckpoint
 from hptio.storage.folder import StorageOptions
 from hptio.storage.urls import redacted
 

@@ -7,8 +7,8 @@ from torch.distributed.checkpoint.default_planner import create_default_local_sa
 from torch.distributed.checkpoint.utils import find_tensor_shard
 from torch.distributed.tensor import DTensor
 
-from hptio.tensor import torch_interop
 from hptio.tensor.dtype import Shape
+from hptio.tensor.interop import torch_interop
 
 #: The start and the stop on each axis.
 Box: TypeAlias = tuple[tuple[int, int], ...]

@@ -9,14 +9,14 @@ from hptio.checkpoint import Checkpoint
 from hptio.compress import Compress
 from hptio.compress.settings import LEVELS, Inherited
 from hptio.errors import FormatError
-from hptio.formats.bounds import check_writable
-from hptio.formats.content import Content
+from hptio.formats.common.bounds import check_writable
+from hptio.formats.common.content import Content
 from hptio.formats.hpt import reader as hpt_reader
 from hptio.formats.hpt import writer as hpt_writer
 from hptio.formats.safetensors import reader as safetensors_reader
 from hptio.formats.safetensors import writer as safetensors_writer
 from hptio.runtime.workers import Workers
-from hptio.storage.sink import Dest, Sink
+from hptio.storage.publish.file import Dest, Sink
 from hptio.storage.source import Source
 
 HEAD_BYTES = 512
@@ -82,7 +82,7 @@ def _is_torch(source: Source, head: bytes) -> bool:
 
 
 def _is_npz(source: Source, head: bytes) -> bool:
-    return _is_zip(source, head) and bool(_late("numpy.reader", "holds_arrays")(source))
+    return _is_zip(source, head) and bool(_late("npy.reader", "holds_arrays")(source))
 
 
 def _is_ftz(source: Source, head: bytes) -> bool:
@@ -115,16 +115,16 @@ NPZ = Format(
     "npz",
     ".npz",
     _is_npz,
-    _late("numpy.reader", "read_npz"),
-    _late("numpy.writer", "write_npz"),
+    _late("npy.reader", "read_npz"),
+    _late("npy.writer", "write_npz"),
     ("none", "deflate"),
 )
 NPY = Format(
     "npy",
     ".npy",
     _starts_with(b"\x93NUMPY"),
-    _late("numpy.reader", "read_npy"),
-    _late("numpy.writer", "write_npy"),
+    _late("npy.reader", "read_npy"),
+    _late("npy.writer", "write_npy"),
 )
 FTZ = Format(
     "ftz",
@@ -134,8 +134,8 @@ FTZ = Format(
     _late("ftz.writer", "write"),
     ("none", "gzip", "deflate", "zlib"),
 )
-GGUF = Format("gguf", ".gguf", _starts_with(b"GGUF"), _late("gguf", "read"), _refuse_gguf)
-DEQUANTISED_GGUF = GGUF._replace(read=_late("gguf", "read_dequantised"))
+GGUF = Format("gguf", ".gguf", _starts_with(b"GGUF"), _late("gguf.reader", "read"), _refuse_gguf)
+DEQUANTISED_GGUF = GGUF._replace(read=_late("gguf.reader", "read_dequantised"))
 
 #: Those that can be written, by name.
 FORMATS = {format.name: format for format in (HPT, SAFETENSORS, TORCH, NPZ, NPY, FTZ)}

@@ -2,6 +2,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, Self
 
+from hptio.api import saving as api
 from hptio.checkpoint.computed import cast_floats, matching
 from hptio.checkpoint.derived import SelectedTensor
 from hptio.errors import SchemaError, listing
@@ -10,12 +11,11 @@ from hptio.safetensors.fusing import remember_source
 from hptio.safetensors.matching import Findings, Matcher
 from hptio.safetensors.names import Names, nearest, prefix_fix
 from hptio.safetensors.sources import open_source, read_config
-from hptio.schema import api
 from hptio.schema.decode import Decoder
 from hptio.schema.delivery import Loading
 from hptio.schema.records import Record
 from hptio.storage.folder import Src, StorageOptions
-from hptio.storage.sink import Dest
+from hptio.storage.publish.file import Dest
 from hptio.tensor.frameworks import Framework
 
 

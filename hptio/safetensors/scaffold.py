@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from hptio.checkpoint import StoredTensor
-from hptio.formats.opening import open_checkpoint
+from hptio.files.opening import open_checkpoint
 from hptio.safetensors.names import Names
 from hptio.schema.values import as_index
 from hptio.storage.folder import Src, StorageOptions

@@ -8,7 +8,7 @@ from hptio.checkpoint.tree import Node, Tagged, plain
 from hptio.schema import custom, records
 from hptio.schema.hints import Hint
 from hptio.schema.values import MismatchError
-from hptio.tensor import jax_interop
+from hptio.tensor.interop import jax_interop
 
 
 def is_stored_record(node: Node) -> bool:

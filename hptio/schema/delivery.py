@@ -7,14 +7,14 @@ from typing import Any
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.filling import fill
 from hptio.checkpoint.ranges import read_all
+from hptio.checkpoint.threads import fit_to_load
+from hptio.devices.ring import is_linked
 from hptio.errors import SchemaError, warn
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.workers import Workers
 from hptio.schema import custom, records
 from hptio.schema.hints import Hint
-from hptio.schema.threads import fit_to_load
 from hptio.schema.values import MismatchError
-from hptio.tensor import jax_interop, torch_interop
 from hptio.tensor.frameworks import (
     Framework,
     check_framework,
@@ -22,7 +22,7 @@ from hptio.tensor.frameworks import (
     framework_of,
     from_bytes,
 )
-from hptio.tensor.ring import is_linked
+from hptio.tensor.interop import jax_interop, torch_interop
 
 
 class Delivery:

@@ -13,14 +13,15 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.derived import callers_tensor
 from hptio.checkpoint.tree import DEFAULT_FACTORIES, Node, Tagged, dotted, like, tensors_of
 from hptio.compress.settings import Compress, Inherited, Settings
+from hptio.devices.ring import Rings
 from hptio.errors import HptioError, LimitError, SchemaError
 from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
 from hptio.schema import custom, records
 from hptio.schema.hints import ANY, Hint
-from hptio.tensor import DType, jax_interop
+from hptio.tensor import DType
 from hptio.tensor.frameworks import Framework, framework_of, identity
-from hptio.tensor.ring import Rings
+from hptio.tensor.interop import jax_interop
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 # Each gives the base type's value of a subclass's instance, whatever that overrides.

@@ -8,8 +8,8 @@ import numpy as np
 
 from hptio import _core
 from hptio.runtime.extras import require
-from hptio.tensor import torch_interop
 from hptio.tensor.dtype import DType, Shape
+from hptio.tensor.interop import torch_interop
 from hptio.tensor.tensor import Tensor
 
 Framework: TypeAlias = Literal["numpy", "torch", "jax", "hptio"]

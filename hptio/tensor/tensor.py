@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from hptio.tensor import dlpack, torch_interop
 from hptio.tensor.dtype import Array, DType, Shape
 from hptio.tensor.indexing import basic_index, keeping_rank
+from hptio.tensor.interop import dlpack, torch_interop
 from hptio.tensor.operators import Operators, eager
 from hptio.tensor.strided import bytes_of, packed_copy
 

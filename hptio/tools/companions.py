@@ -4,7 +4,7 @@ import os
 import re
 
 from hptio.checkpoint import Checkpoint
-from hptio.formats.folders import weights_in
+from hptio.files.weights import weights_in
 from hptio.storage.folder import Folder
 from hptio.storage.relative import relative_path
 

@@ -6,17 +6,17 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node, Tagged, dotted, leaves, like
 from hptio.errors import FormatError, warn
-from hptio.formats.opening import open_checkpoint
+from hptio.files.opening import open_checkpoint
 from hptio.formats.registry import HPT, choose
 from hptio.runtime.workers import Workers
 from hptio.safetensors.sources import read_config
 from hptio.schema.values import MismatchError
 from hptio.storage.folder import Src
-from hptio.storage.sink import Dest
-from hptio.tools.dequantize import dequantized
+from hptio.storage.publish.file import Dest
 from hptio.tools.editing import Renames, filtered, renamed, subtree_of, unwrapped
 from hptio.tools.output import Output, OutputOptions, Written, like_source
 from hptio.tools.patterns import Globs, listed, matches
+from hptio.tools.quantised.float8 import dequantized
 from hptio.tools.verify import find_damage
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.derived import scalar_as_tensor
 from hptio.checkpoint.tree import Node, dotted, leaves, plain
-from hptio.formats.opening import open_checkpoint
+from hptio.files.opening import open_checkpoint
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
 from hptio.tensor.dtype import Array, Shape

@@ -5,7 +5,7 @@ from typing import Any
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import dotted, leaves
-from hptio.formats.opening import open_checkpoint
+from hptio.files.opening import open_checkpoint
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
 from hptio.tools.statistics import statistics

@@ -10,13 +10,13 @@ from typing import Any, TypedDict
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import Node, dotted, leaves, tensors_of
 from hptio.compress import Compress
-from hptio.formats.content import Content, checked_metadata
-from hptio.formats.destination import Destination
+from hptio.files.destination import Destination
+from hptio.formats.common.content import Content, checked_metadata
 from hptio.formats.registry import READABLE
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions, names_a_folder
+from hptio.storage.publish.file import Dest
 from hptio.storage.remote import store_at
-from hptio.storage.sink import Dest
 from hptio.storage.urls import as_path, is_url
 from hptio.tools.companions import companions_of
 from hptio.tools.patterns import ByGlob, CompressionRules

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hptio import _core
+from hptio.api.saving import load, save
 from hptio.compress import Compress
 from hptio.runtime.workers import Workers, usable_cpus
-from hptio.schema.api import load, save
-from hptio.storage.sink import publish
+from hptio.storage.publish.file import publish
 from hptio.tensor import DType, Tensor
-from hptio.tensor.choices import JOB_SIZES, Choice, Gathers, LoadThreads, ReadSize, SaveThreads
-from hptio.tensor.winners import adopt, cache_path, cpu_name, read_cache, trying
+from hptio.tuning.choices import JOB_SIZES, Choice, Gathers, LoadThreads, ReadSize, SaveThreads
+from hptio.tuning.winners import adopt, cache_path, cpu_name, read_cache, trying
 
 _ROUNDS = 9
 # To replace the default, a candidate must be this much faster in all rounds but one.

@@ -7,7 +7,7 @@ from hptio.checkpoint.lineage import ChangedBaseError
 from hptio.checkpoint.ranges import MIB, batches
 from hptio.checkpoint.tree import tensors_of
 from hptio.errors import BaseMismatchError, CorruptError, listing
-from hptio.formats.opening import open_checkpoint
+from hptio.files.opening import open_checkpoint
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions

@@ -10,16 +10,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
+from hptio.api.keywords import SaveOptions
+from hptio.api.saving import Saving, prepare
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.ranges import read_all
 from hptio.checkpoint.tree import map_tensors, tensors_of
 from hptio.errors import HptioError
+from hptio.files.order import Turn, anchored
 from hptio.runtime.workers import Workers
-from hptio.schema.api import Saving, prepare
-from hptio.schema.options import SaveOptions
-from hptio.schema.order import Turn, anchored
-from hptio.storage.sink import Dest
+from hptio.storage.publish.file import Dest
 from hptio.storage.urls import redacted
 from hptio.tensor import Tensor
 

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar, Unpack, overload
 
+from hptio.api.keywords import LoadOptions, SaveOptions
+from hptio.api.saving import load
 from hptio.compress import Compress
 from hptio.errors import CorruptError, FormatError, listing, warn
-from hptio.schema.api import load
-from hptio.schema.options import LoadOptions, SaveOptions
 from hptio.storage.folder import StorageOptions
 from hptio.training import background
 from hptio.training.places import place_at

@@ -6,10 +6,10 @@ from contextlib import closing, suppress
 
 from hptio.checkpoint.ranges import TASK_BYTES
 from hptio.storage.folder import Folder, LocalFolder, RemoteFolder, StorageOptions
+from hptio.storage.publish.file import sync_folder
+from hptio.storage.publish.folder import make_folders
 from hptio.storage.remote import store_at
 from hptio.storage.remote.publishing import upload
-from hptio.storage.sink import sync_folder
-from hptio.storage.staging import make_folders
 from hptio.storage.urls import is_url, writable_path
 
 

@@ -1,4 +1,4 @@
-// The lossless `weights` codec, one chunk at a time. docs/format.md specifies the bytes.
+// The lossless `weights` codec, one chunk at a time. docs/reference/format.md specifies the bytes.
 #pragma once
 
 #include "codec/scales.h"

@@ -1,4 +1,4 @@
-"""A slow reader that follows docs/format.md and shares no code with hptio.
+"""A slow reader that follows docs/reference/format.md and shares no code with hptio.
 
 It asserts what the specification requires. Each function notes the parts of the format that it
 meets in the set `met`, so that tests can tell what their files cover.

@@ -7,11 +7,11 @@ from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, is_flat
 from hptio.errors import CorruptError, FormatError
-from hptio.formats.bounds import check_tree
-from hptio.formats.damage import check_size, parsing, read_exactly
+from hptio.formats.common.bounds import check_tree
+from hptio.formats.common.damage import check_size, parsing, read_exactly
+from hptio.formats.common.parts import Bookmarks, Inflated, Joined, Span
+from hptio.formats.common.raw import DenseTensor
 from hptio.formats.ftz import records
-from hptio.formats.parts import Bookmarks, Inflated, Joined, Span
-from hptio.formats.raw import DenseTensor
 from hptio.runtime import limits
 from hptio.storage.source import Source
 from hptio.tensor import DType

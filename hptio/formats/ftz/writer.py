@@ -12,14 +12,14 @@ from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, is_flat, plain, plain_key
 from hptio.errors import FormatError, warn
-from hptio.formats.content import Content
-from hptio.formats.feed import Feed, compressed
-from hptio.formats.flat import check_dtypes, report_metadata
+from hptio.formats.common.content import Content
+from hptio.formats.common.feed import Feed, compressed
+from hptio.formats.common.flat import check_dtypes, report_metadata
 from hptio.formats.ftz import records
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
-from hptio.storage import litter
-from hptio.storage.sink import Sink
+from hptio.storage.publish import temporaries as litter
+from hptio.storage.publish.file import Sink
 
 _DTYPE_NAMES = {dtype: name for name, dtype in records.DTYPES.items()}
 _ALGO_NAMES = {algo: name for name, algo in records.ALGOS.items()}

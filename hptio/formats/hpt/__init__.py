@@ -1,1 +1,1 @@
-"""The `.hpt` format. docs/format.md specifies it."""
+"""The `.hpt` format. docs/reference/format.md specifies it."""

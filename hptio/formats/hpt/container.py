@@ -3,7 +3,7 @@
 import struct
 
 from hptio import _core
-from hptio.formats.damage import damaged, too_new
+from hptio.formats.common.damage import damaged, too_new
 from hptio.runtime import limits
 from hptio.storage.source import Source
 

@@ -18,7 +18,7 @@ from hptio.checkpoint.tree import (
     TagKind,
     tensors_of,
 )
-from hptio.formats.bounds import check_keys
+from hptio.formats.common.bounds import check_keys
 from hptio.runtime import limits
 from hptio.tensor import DType
 

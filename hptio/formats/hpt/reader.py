@@ -10,9 +10,9 @@ from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.stored import check_shape
 from hptio.compress.codecs import DELTA, NONE, UNCHANGED, ChunkCodec, Codec
 from hptio.compress.settings import LEVELS, Settings
-from hptio.formats.bounds import check_tree
-from hptio.formats.content import checked_metadata
-from hptio.formats.damage import parsing, too_new
+from hptio.formats.common.bounds import check_tree
+from hptio.formats.common.content import checked_metadata
+from hptio.formats.common.damage import parsing, too_new
 from hptio.formats.hpt import container, nodes
 from hptio.formats.hpt.chunks import Chunks
 from hptio.formats.hpt.delta import Delta

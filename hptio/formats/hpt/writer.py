@@ -11,14 +11,14 @@ from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, tensors_of
 from hptio.compress.codecs import DELTA, NONE, UNCHANGED, ChunkCodec
 from hptio.compress.settings import Settings
-from hptio.formats.content import Content
+from hptio.formats.common.content import Content
 from hptio.formats.hpt import container, nodes
 from hptio.formats.hpt.delta import DeltaColumns, delta_names
 from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
-from hptio.storage.sink import Sink
+from hptio.storage.publish.file import Sink
 from hptio.tensor import DType
 from hptio.tensor.dtype import Shape
 from hptio.tensor.frameworks import Framework

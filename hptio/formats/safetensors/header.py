@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from hptio.checkpoint.stored import check_shape
 from hptio.errors import FormatError
-from hptio.formats.content import checked_metadata
-from hptio.formats.damage import parsing
+from hptio.formats.common.content import checked_metadata
+from hptio.formats.common.damage import parsing
 from hptio.runtime import limits
 from hptio.tensor.dtype import DType, Shape
 

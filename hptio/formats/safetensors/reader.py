@@ -1,6 +1,6 @@
 from hptio.checkpoint import Checkpoint
 from hptio.errors import CorruptError, warn
-from hptio.formats.raw import RawTensor
+from hptio.formats.common.raw import RawTensor
 from hptio.formats.safetensors.header import LENGTH, parse
 from hptio.runtime import limits
 from hptio.storage.source import Source

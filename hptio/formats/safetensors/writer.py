@@ -1,12 +1,12 @@
 from hptio.checkpoint import StoredTensor
 from hptio.errors import FormatError, HptioError
-from hptio.formats.content import Content
-from hptio.formats.feed import read_ahead
-from hptio.formats.flat import check_dtypes, flatten
+from hptio.formats.common.content import Content
+from hptio.formats.common.feed import read_ahead
+from hptio.formats.common.flat import check_dtypes, flatten
 from hptio.formats.safetensors import header
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
-from hptio.storage.sink import Sink
+from hptio.storage.publish.file import Sink
 
 
 def _original_layout(

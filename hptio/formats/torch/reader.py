@@ -3,12 +3,12 @@ import re
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import Node, is_flat, tensors_of
 from hptio.errors import FormatError, warn
-from hptio.formats.damage import check_size, parsing, read_exactly
-from hptio.formats.parts import Cursor, Span
+from hptio.formats.common.damage import check_size, parsing, read_exactly
+from hptio.formats.common.parts import Cursor, Span
+from hptio.formats.common.zip.reader import Archive
 from hptio.formats.torch.rebuild import rebuild
 from hptio.formats.torch.storages import Data, Storages
 from hptio.formats.torch.unpickle import unpickle
-from hptio.formats.zip.reader import Archive
 from hptio.runtime import limits
 from hptio.storage.source import Source
 

@@ -13,7 +13,7 @@ from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.tree import DEFAULT_FACTORIES, Node, Path, Tagged, dotted, tensors_of
 from hptio.errors import FormatError, warn
-from hptio.formats.bounds import check_keys, check_tree
+from hptio.formats.common.bounds import check_keys, check_tree
 from hptio.formats.torch.spelling import UnknownError, bytes_in, name_of, numpy_dtype, pairs_of
 from hptio.formats.torch.storages import DTYPES, Storage, Storages, check_pickled_shape
 from hptio.formats.torch.unpickle import Call, Global

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hptio.formats.numpy.header import dtype_of
+from hptio.formats.npy.header import dtype_of
 from hptio.formats.torch.unpickle import Call, Global
 from hptio.tensor import DType
 

@@ -12,8 +12,8 @@ import numpy as np
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.stored import check_shape
-from hptio.formats.raw import DenseTensor
-from hptio.formats.strided import Bands, is_contiguous, is_dense, span, view_of
+from hptio.formats.common.raw import DenseTensor
+from hptio.formats.common.strided import Bands, is_contiguous, is_dense, span, view_of
 from hptio.formats.torch.unpickle import Call, Global
 from hptio.runtime import limits
 from hptio.runtime.scratch import Scratch

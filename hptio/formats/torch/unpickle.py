@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from hptio.formats.parts import Cursor
+from hptio.formats.common.parts import Cursor
 from hptio.runtime import limits
 from hptio.runtime.text import printable
 

@@ -11,16 +11,16 @@ from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, plain
 from hptio.errors import FormatError, warn
-from hptio.formats.content import Content
-from hptio.formats.feed import Feed
-from hptio.formats.flat import check_dtypes, report_metadata
-from hptio.formats.parts import Cursor
+from hptio.formats.common.content import Content
+from hptio.formats.common.feed import Feed
+from hptio.formats.common.flat import check_dtypes, report_metadata
+from hptio.formats.common.parts import Cursor
+from hptio.formats.common.zip.writer import ZipWriter
 from hptio.formats.torch.storages import DTYPES, STORAGE_CLASSES
 from hptio.formats.torch.unpickle import opcodes
-from hptio.formats.zip.writer import ZipWriter
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
-from hptio.storage.sink import Sink
+from hptio.storage.publish.file import Sink
 from hptio.storage.source import BytesSource
 
 _FOLDER = "archive/"

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TypeAlias
 
+from hptio.storage.publish.file import Sink
 from hptio.storage.remote.store import Store, Upload
-from hptio.storage.sink import Sink
 from hptio.storage.urls import failures_at
 
 #: From a name to the sink of a new file.

@@ -1,0 +1,144 @@
+"""`Writer`: from tensors to a published checkpoint, one at a time."""
+
+import io
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any, Self
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.derived import MemoryTensor, callers_tensor
+from hptio.compress import Compress
+from hptio.compress.settings import Inherited, Settings
+from hptio.devices.ring import Rings
+from hptio.errors import HptioError, SchemaError
+from hptio.files.destination import Destination
+from hptio.formats.common.content import Content, checked_metadata
+from hptio.formats.hpt.writer import HptWriter
+from hptio.formats.registry import HPT
+from hptio.runtime.workers import Workers
+from hptio.storage.folder import Src, StorageOptions
+from hptio.storage.publish import temporaries as litter
+from hptio.storage.publish.file import Dest, Sink
+from hptio.storage.source import FileSource
+from hptio.tensor import Tensor
+from hptio.tensor.frameworks import framework_of
+
+
+class Writer:
+    """Writes tensors one at a time, so that they need never be in memory together.
+
+        with hptio.Writer("model.hpt") as writer:
+            writer.add("wte.weight", tensor)
+
+    The file appears on a clean exit. The options are those of `save`.
+    """
+
+    def __init__(
+        self,
+        dest: Dest,
+        *,
+        compress: Compress | str | None = None,
+        format: str | None = None,
+        max_shard_size: int | str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        base: Src | None = None,
+        durable: bool = True,
+        threads: int | None = None,
+        progress: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self._threads, self._progress = threads, progress
+        self._destination = Destination(
+            dest, format, max_shard_size, durable, storage_options, base
+        )
+        self._format = self._destination.format
+        # Other formats start with their header, and shards are named by their number, so the
+        # tensors wait in a temporary .hpt.
+        self._spools = self._format is not HPT or self._destination.limit is not None
+        self._compress = self._format.outermost(compress)
+        self._metadata = checked_metadata(metadata)
+        self._rings = Rings()
+        self._lock = threading.Lock()
+        self._file: HptWriter | None = None
+
+    def __enter__(self) -> Self:
+        self._names: dict[str, Settings] = {}
+        with ExitStack() as stack:
+            base = self._base = stack.enter_context(self._destination.opened_base())
+            if self._destination.limit is None:
+                sink = self._sink = stack.enter_context(self._destination.single_file())
+            self._workers = stack.enter_context(
+                Workers(self._threads, "Saving" if self._progress else None)
+            )
+            if self._spools:
+                self._spool = stack.enter_context(litter.spool(self._destination.spool_folder()))
+                sink = Sink(self._spool)
+            self._file = HptWriter(sink, self._workers, None if self._spools else base)
+            self._stack = stack.pop_all()
+        return self
+
+    def add(self, name: str, tensor: Any, compress: Compress | str | None = None) -> None:
+        """Write a tensor. It may be changed or freed as soon as this returns, and is never tied."""
+        if not isinstance(name, str):
+            raise TypeError(f"a tensor's name must be a string, not {name!r}")
+        self._format.outermost(compress)
+        settings = self._compress.then(compress).settings
+        stored = _as_stored(name, tensor, self._rings)
+        if self._format is not HPT:
+            # A dry run without the data: a refusal at the exit would cost the whole file.
+            empty = MemoryTensor(Tensor.frombuffer(b"", stored.dtype, (0,)), None)
+            self._format.write(Content({name: empty}), Sink(io.BytesIO()), Workers(1))
+        with self._lock:
+            if self._file is None:
+                raise HptioError("this Writer is not open, or an earlier write failed")
+            if name in self._names:
+                raise SchemaError(f"the tensor {name!r} has been added already")
+            # Half a tensor cannot be taken back, so a failure here spoils the file for good.
+            file, self._file = self._file, None
+            file.add(
+                [(stored, Inherited("none").settings if self._spools else settings)],
+                {stored: [str.__str__(name)]},
+            )
+            self._file, self._names[str.__str__(name)] = file, settings
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        with self._lock:
+            file, self._file = self._file, None
+        if error is not None:
+            self._stack.__exit__(kind, error, traceback)
+            return
+        with self._stack:
+            if file is None:
+                raise HptioError("a write failed, so nothing was saved")
+            file.finish_flat(list(self._names), self._metadata)
+            if self._spools:
+                self._write_spooled()
+
+    def _write_spooled(self) -> None:
+        tensors = HPT.read(FileSource(self._spool, "the temporary file"), True)._root
+        settings = {tensors[name]: each for name, each in self._names.items()}
+        content = Content(
+            tensors, self._metadata, self._compress.settings, settings, base=self._base
+        )
+        if self._destination.limit is None:
+            self._format.write(content, self._sink, self._workers)
+        else:
+            self._destination.write(content, self._workers)
+
+
+def _as_stored(name: str, tensor: Any, rings: Rings) -> StoredTensor:
+    if isinstance(tensor, StoredTensor):
+        return tensor
+    try:
+        if not (framework := framework_of(type(tensor))):
+            raise TypeError(f"expected a tensor, found {type(tensor).__name__}")
+        return callers_tensor(tensor, framework, rings)
+    except (TypeError, ValueError) as error:
+        raise SchemaError(f"cannot save {name!r}: {error}") from error

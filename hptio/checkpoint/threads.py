@@ -1,0 +1,38 @@
+"""The number of threads for a job. In tuning, its largest tensor stands for its compression."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.tree import tensors_of
+from hptio.formats.common.content import Content
+from hptio.runtime.workers import Workers, usable_cpus
+from hptio.tuning.choices import LoadThreads, SaveThreads
+from hptio.tuning.winners import WINNERS, chosen
+
+_nbytes = attrgetter("nbytes")
+# With smaller tensors the time goes on Python, and threads would only wait for its lock.
+_LEAST_MEAN_BYTES = 1024
+
+
+def _fit_to_sizes(workers: Workers, tensors: Sequence[StoredTensor]) -> int:
+    """Returns the job's size in bytes."""
+    nbytes: int = sum(map(_nbytes, tensors))
+    if nbytes < _LEAST_MEAN_BYTES * len(tensors):
+        workers.at_most(1)
+    return nbytes
+
+
+def fit_to_load(workers: Workers, tensors: Sequence[StoredTensor]) -> None:
+    nbytes = _fit_to_sizes(workers, tensors)
+    if WINNERS and tensors:
+        meta = max(tensors, key=_nbytes).meta
+        workers.at_most(chosen(LoadThreads(nbytes, meta.algo, meta.level, usable_cpus())))
+
+
+def fit_to_save(workers: Workers, content: Content) -> None:
+    tensors = tensors_of(content.root)
+    nbytes = _fit_to_sizes(workers, tensors)
+    if WINNERS and tensors:
+        algo, level, _ = content.settings.get(max(tensors, key=_nbytes), content.default)
+        workers.at_most(chosen(SaveThreads(nbytes, algo, level, usable_cpus())))

@@ -1,0 +1,1 @@
+"""A path, a folder or a URL to a `Checkpoint`, and back."""

@@ -1,0 +1,62 @@
+"""The base of a delta that is being written: what to record of it, and how to keep it safe."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, NamedTuple, cast
+
+from hptio.checkpoint.lineage import BaseLink
+from hptio.errors import FormatError
+from hptio.files.opening import open_base
+from hptio.formats.hpt.delta import counterparts_in
+from hptio.storage.folder import Folder, LocalFolder, Src, StorageOptions, locate
+from hptio.storage.relative import is_same_file, relative_path
+from hptio.storage.source import FileSource, Source
+
+
+class Footprint(NamedTuple):
+    """The folder that a save writes in, if any, and the files there that it replaces or removes."""
+
+    home: Folder | None
+    names: list[str]
+
+    def spare(self, base_files: Iterable[Source]) -> None:
+        for source in base_files:
+            if self.home and any(is_same_file(self.home, name, source) for name in self.names):
+                raise _needed(source.name)
+
+
+def _needed(name: str) -> FormatError:
+    return FormatError(
+        f"this would replace {name}, which the delta needs as its base; write somewhere else"
+    )
+
+
+def _behind(stream: Src, name: str) -> list[Source]:
+    """The local file that a file object reads, if it has one."""
+    with suppress(AttributeError, OSError):
+        return [FileSource(cast(IO[bytes], stream), name)]
+    return []
+
+
+@contextmanager
+def linked_base(src: Src, save: Footprint, storage_options: StorageOptions) -> Iterator[BaseLink]:
+    source, folder = place = locate(src, storage_options)
+    with open_base(place, storage_options) as base:
+        save.spare(base._lineage.files + base._lineage.base_files + _behind(src, base._name))
+        # A whole local path would make the file's bytes depend on where it was made.
+        name = file = os.path.basename(base._name)
+        location = None
+        if folder and save.home:
+            location = relative_path(save.home, folder, file)
+            # An index or a manifest is closed by now, so only its name can tell.
+            if location in save.names:
+                raise _needed(base._name)
+            # A folder stays the base when its model is converted, but not once the delta joins it.
+            if source is None and location != file:
+                location = relative_path(save.home, folder)
+        if folder and not isinstance(folder, LocalFolder):
+            name = base._name
+        elif folder and source is None:
+            name = os.path.basename(os.path.abspath(folder.name))
+        yield BaseLink(location, name, counterparts_in(base._root))

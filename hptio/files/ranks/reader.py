@@ -1,0 +1,175 @@
+"""Opening a folder of ranks. No piece is used before its file is known to be the right one."""
+
+import posixpath
+import threading
+from contextlib import ExitStack, closing, suppress
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.lineage import Lineage
+from hptio.errors import CorruptError, FormatError
+from hptio.files.ranks import manifest as manifests
+from hptio.files.ranks.manifest import MAGIC, MANIFEST, Grid, Manifest
+from hptio.files.ranks.tensor import Band, JoinedTensor
+from hptio.formats.common.bounds import check_tree
+from hptio.formats.common.damage import damaged, parsing, too_new
+from hptio.formats.hpt import nodes
+from hptio.formats.hpt.container import trailer_of
+from hptio.formats.registry import HPT
+from hptio.storage.folder import Folder
+from hptio.storage.source import Source
+
+# Enough for threads that read a little ahead of each other.
+_KEPT_BANDS = 4
+
+
+def is_manifest(source: Source, head: bytes) -> bool:
+    # The name will do too, so that damage to the magic is reported as damage.
+    return head.startswith(MAGIC) or posixpath.basename(source.name) == MANIFEST
+
+
+def open_rank_file(folder: Folder, manifest: Manifest, rank: int) -> Source:
+    """Raises `CorruptError` unless it is the very file that the manifest was written for."""
+    name = manifests.rank_file(manifest.save_id, rank)
+    try:
+        source = folder.open(name)
+    except FileNotFoundError as error:
+        raise CorruptError(
+            f"{folder.name or '.'} lacks {name!r}, the file of rank {rank}. Every rank must write "
+            "to one shared folder, a copy needs all of its files, and a later save removes them"
+        ) from error
+    with ExitStack() as failing:
+        failing.callback(source.close)
+        if trailer_of(source) != manifest.trailers[rank]:
+            raise _wrong_file(source, rank)
+        failing.pop_all()
+    return source
+
+
+def _wrong_file(source: Source, rank: int) -> CorruptError:
+    return damaged(
+        source.name,
+        f"it is not what rank {rank} wrote for {MANIFEST}: it is cut short, changed, or from "
+        "another rank or save",
+    )
+
+
+class _RankFiles:
+    """The files of one save, each opened when it is first needed."""
+
+    def __init__(self, manifest: Manifest, folder: Folder, verify: bool) -> None:
+        self._manifest, self._folder, self._verify = manifest, folder, verify
+        self._lock, self._opened, self._closed = threading.Lock(), ExitStack(), False
+        self._pieces: dict[int, list[StoredTensor]] = {}
+        self._faults: dict[int, str] = {}
+        self.sources: list[Source] = []
+        # A file holds its pieces in the order in which the manifest lists them.
+        ranks = np.concatenate([np.empty(0, np.int64), *(grid.ranks for grid in manifest.grids)])
+        self._counts = counts = np.bincount(ranks, minlength=len(manifest.trailers))
+        self._places = np.empty_like(ranks)
+        self._places[np.argsort(ranks, kind="stable")] = np.arange(len(ranks)) - np.repeat(
+            np.cumsum(counts) - counts, counts
+        )
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._opened.close()
+
+    def pieces_of(self, rank: int) -> list[StoredTensor]:
+        with self._lock:
+            if self._closed:
+                raise ValueError("I/O operation on closed file")
+            if rank in self._faults:
+                raise CorruptError(self._faults[rank])
+            if rank not in self._pieces:
+                try:
+                    self._pieces[rank] = self._open(rank)
+                except CorruptError as error:
+                    self._faults[rank] = str(error)
+                    raise
+            return self._pieces[rank]
+
+    def open_all(self, salvage: bool) -> None:
+        for rank, count in enumerate(self._counts):
+            # No read would ever report a file without pieces.
+            with suppress(*[CorruptError] if salvage and count else []):
+                self.pieces_of(rank)
+
+    def _open(self, rank: int) -> list[StoredTensor]:
+        source = open_rank_file(self._folder, self._manifest, rank)
+        self._opened.callback(source.close)
+        file = HPT.read(source, self._verify)
+        pieces: list[Any] = list(file._root.values()) if isinstance(file._root, dict) else [None]
+        if not (
+            manifests.rank_metadata(self._manifest.save_id, rank).items() <= file.metadata.items()
+            and len(pieces) == self._counts[rank]
+            and all(isinstance(piece, StoredTensor) for piece in pieces)
+        ):
+            raise _wrong_file(source, rank)
+        self.sources.append(source)
+        return pieces
+
+    def piece(self, grid: Grid, first: int, number: int) -> StoredTensor:
+        """`first` counts the pieces of the tensors before this one."""
+        rank = int(grid.ranks[number])
+        piece = self.pieces_of(rank)[int(self._places[first + number])]
+        shape: tuple[int, ...] = ()
+        for lengths in reversed(grid.cuts):
+            number, stretch = divmod(number, len(lengths))
+            shape = (lengths[stretch], *shape)
+        if (piece.dtype, piece.shape) != (grid.dtype, shape):
+            raise damaged(
+                f"the checkpoint in {self._folder.name or '.'}",
+                f"expected a {grid.dtype} piece of shape {shape} from rank {rank}, found "
+                f"{piece.dtype} of shape {piece.shape}",
+            )
+        return piece
+
+
+class RanksCheckpoint(Checkpoint):
+    _save_id: bytes
+
+
+def read_ranks(
+    source: Source, folder: Folder | None, verify: bool, lazy: bool, salvage: bool
+) -> Checkpoint:
+    """Unless `lazy`, every file is opened at once, and outlasts a later save to the folder."""
+    with closing(source):
+        if folder is None:
+            raise FormatError(f"{source.name} is only the manifest of a folder; name the folder")
+        manifest = manifests.read_manifest(source)
+    files, band = _RankFiles(manifest, folder, verify), lru_cache(_KEPT_BANDS)(Band)
+    tensors, first = [], 0
+    for grid in manifest.grids:
+        tensors.append(JoinedTensor(grid, partial(files.piece, grid, first), band))
+        first += len(grid.ranks)
+    try:
+        with parsing(source.name, "its tree"):
+            root = nodes.Unpacker(tensors, source.name).node(manifest.packed_tree)
+            check_tree(root, source.name)
+    except nodes.UnknownIdError as error:
+        raise too_new(source, str(error)) from None
+    with ExitStack() as opened:
+        opened.callback(files.close)
+        opened.callback(band.cache_clear)
+        if not lazy:
+            files.open_all(salvage)
+        if not (lazy or salvage):
+            for tensor in tensors:
+                tensor.pieces()
+        checkpoint = RanksCheckpoint(
+            root,
+            format=HPT.name,
+            name=source.name,
+            metadata=manifest.metadata,
+            stored_bytes=source.size + sum(file.size for file in files.sources),
+            checksums=True,
+            lineage=Lineage(files.sources),
+            close=opened.pop_all().close,
+        )
+    checkpoint._save_id = manifest.save_id
+    return checkpoint

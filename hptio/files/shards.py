@@ -1,0 +1,218 @@
+"""Checkpoints in several files, joined by the Hub's JSON index."""
+
+import errno
+import json
+import os
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.derived import LostTensor
+from hptio.checkpoint.lineage import Lineage
+from hptio.checkpoint.tree import Node, dotted, leaves
+from hptio.errors import CorruptError, FormatError, HptioError, listing, warn
+from hptio.formats.hpt.container import trailer_of
+from hptio.runtime import limits
+from hptio.runtime.workers import fulfil
+from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
+from hptio.storage.prefetch import IN_FLIGHT, in_background
+from hptio.storage.publish.locks import is_at
+from hptio.storage.source import Source
+
+INDEX_SUFFIX = ".index.json"
+_MOST_ATTEMPTS = 10
+_NO_SUCH_FILE = (errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
+
+_Read = Callable[[Source], Checkpoint]
+
+
+def read_json(source: Source, make_object: Callable[[Any], Any] | None = None) -> Any:
+    limits.INDEX_BYTES.check(source.size, source.name)
+    try:
+        return json.loads(source.read(0, source.size), object_pairs_hook=make_object)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{source.name} is not valid JSON: {error}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """One flipped bit can turn a name into its neighbour's, and would hide a shard."""
+    if len(fields := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"it repeats the key {key!r:.200}")
+    return fields
+
+
+def _read_index(source: Source) -> tuple[dict[str, str], dict[str, str]]:
+    """The shard of each tensor, and the trailer of each .hpt shard. None is outside the folder."""
+    import pydantic
+
+    class Index(pydantic.BaseModel):
+        weight_map: dict[str, str]
+        trailers: dict[str, str] = {}
+
+    try:
+        index = Index.model_validate(read_json(source, _without_repeats))
+    except pydantic.ValidationError as error:
+        raise FormatError(
+            f"{source.name} is no index of shards: expected a weight_map from tensors to files"
+        ) from error
+    for shard in set(index.weight_map.values()):
+        if not shard.isprintable():
+            raise FormatError(f"{source.name} names the shard {shard!r}, which is not printable")
+        path = PurePosixPath(shard)
+        if path.is_absolute() or ".." in path.parts or not path.parts or "\\" in shard:
+            raise FormatError(
+                f"{source.name} names the shard {shard!r}, which is outside its folder"
+            )
+    return index.weight_map, index.trailers
+
+
+def _report_plain_values(shards: Iterable[Checkpoint]) -> None:
+    for shard in shards:
+        if not shard._flat and (
+            left_out := [
+                repr(dotted(path))
+                for path, leaf in leaves(shard._root)
+                if leaf is not None and not isinstance(leaf, StoredTensor)
+            ]
+        ):
+            warn(f"{shard._name}: an index lists only tensors; left out: {', '.join(left_out)}")
+
+
+def _as_state_dict(tensors: dict[str, StoredTensor], shards: Iterable[Checkpoint]) -> Node:
+    """With the `_metadata` of the shards, if they are torch state dicts that have some."""
+    parts = [getattr(shard._root, "_metadata", None) for shard in shards]
+    metadata = OrderedDict(
+        item for part in parts if isinstance(part, dict) for item in part.items()
+    )
+    if not metadata:
+        return tensors
+    state = OrderedDict(tensors)
+    state._metadata = metadata  # type: ignore[attr-defined]
+    return state
+
+
+def _open_shard(
+    index: Source, folder: Folder, read: _Read, trailers: dict[str, str], name: str
+) -> Checkpoint:
+    try:
+        source = folder.open(name)
+    except OSError as error:
+        if error.errno not in _NO_SUCH_FILE and not isinstance(error, FileNotFoundError):
+            raise
+        raise CorruptError(
+            f"{index.name} names the shard {name!r}, which is missing; download it"
+        ) from error
+    with ExitStack() as failing:
+        shard = failing.enter_context(read(source))
+        if name in trailers and trailer_of(source).hex() != trailers[name]:
+            raise CorruptError(
+                f"{source.name} is not the shard that {index.name} was saved with; "
+                "copy all the files of one save"
+            )
+        failing.pop_all()
+    return shard
+
+
+def _close_if_opened(opening: Future[Checkpoint]) -> None:
+    if not opening.exception():
+        opening.result().close()
+
+
+def _openings(
+    names: list[str], open_shard: Callable[[str], Checkpoint], is_remote: bool, stack: ExitStack
+) -> Iterator[tuple[str, Future[Checkpoint]]]:
+    """Remote shards are opened several at a time. After a failure, late ones close themselves."""
+    start, step = (in_background, IN_FLIGHT) if is_remote else (_at_once, 1)
+    for first in range(0, len(names), step):
+        group = {name: start(partial(open_shard, name)) for name in names[first : first + step]}
+        for opening in group.values():
+            stack.callback(opening.add_done_callback, _close_if_opened)
+        yield from group.items()
+
+
+def _at_once(call: Callable[[], Checkpoint]) -> Future[Checkpoint]:
+    opening: Future[Checkpoint] = Future()
+    fulfil(opening, call)
+    return opening
+
+
+def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoint:
+    weight_map, trailers = _read_index(index)
+    with ExitStack() as opened:
+        shards: dict[str, Checkpoint] = {}
+        lost: dict[str, str] = {}
+        names = sorted(set(weight_map.values()))
+        open_shard = partial(_open_shard, index, folder, read, trailers)
+        for name, opening in _openings(names, open_shard, isinstance(folder, RemoteFolder), opened):
+            try:
+                shards[name] = opening.result()
+            except (CorruptError, FormatError) as error:
+                if not salvage:
+                    raise
+                lost[name] = str(error)
+        held = {(name, shard) for shard, checkpoint in shards.items() for name in checkpoint}
+        listed = {(name, shard) for name, shard in weight_map.items() if shard in shards}
+        problems = [f"{shard!r} lacks {name!r}" for name, shard in sorted(listed - held)]
+        problems += sorted(
+            f"{shard!r} holds the unlisted {name!r}"
+            for name, shard in held
+            if name not in weight_map
+        )
+        why = listing(f"{index.name} does not describe its shards", problems)
+        # Only a lost tensor would carry the news to a salvager.
+        if problems and not (salvage and listed - held):
+            raise CorruptError(why)
+        tensors = {
+            name: shards[shard][name] if (name, shard) in held else LostTensor(lost.get(shard, why))
+            for name, shard in weight_map.items()
+        }
+        _report_plain_values(shards.values())
+        return Checkpoint(
+            _as_state_dict(tensors, shards.values()),
+            format=next((shard.format for shard in shards.values()), "safetensors"),
+            name=index.name,
+            metadata={
+                key: value for shard in shards.values() for key, value in shard.metadata.items()
+            },
+            stored_bytes=sum(shard._stored_bytes for shard in shards.values()),
+            flat=True,
+            checksums=all(shard._checksums for shard in shards.values()),
+            lineage=Lineage(
+                [file for shard in shards.values() for file in shard._lineage.files],
+                [link for shard in shards.values() for link in shard._lineage.links],
+            ),
+            close=opened.pop_all().close,
+        )
+
+
+def _was_replaced(index: Source, folder: Folder) -> bool:
+    """Each save brings a new index, so shards opened while one stays in place belong together."""
+    if not isinstance(folder, LocalFolder) or index.descriptor is None:
+        return False
+    return not is_at(index.descriptor, index.name)
+
+
+def read_sharded(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoint:
+    """The shards of one save, even if another replaces them meanwhile."""
+    with ExitStack() as reopened:
+        for _ in range(_MOST_ATTEMPTS):
+            try:
+                checkpoint = _join(index, folder, read, salvage)
+            except HptioError:
+                if not _was_replaced(index, folder):
+                    raise
+            else:
+                if not _was_replaced(index, folder):
+                    return checkpoint
+                checkpoint.close()
+            try:
+                index = reopened.enter_context(closing(folder.open(os.path.basename(index.name))))
+            except FileNotFoundError:
+                break
+    raise OSError(errno.ESTALE, "it was replaced while being opened; open it again", index.name)

@@ -1,0 +1,196 @@
+"""GGUF, read only. The gguf package supplies the types and the dequantisation.
+
+Its own reader is not used: it takes only paths, believes any count that a file declares, and
+makes two arrays for each token of a vocabulary.
+"""
+
+import json
+import math
+import struct
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hptio.checkpoint import Checkpoint, StoredTensor, TensorMeta
+from hptio.checkpoint.ranges import MIB
+from hptio.checkpoint.stored import check_shape
+from hptio.errors import FormatError, warn
+from hptio.formats.common.damage import check_size, parsing
+from hptio.formats.common.parts import Cursor, Span
+from hptio.formats.common.raw import DenseTensor
+from hptio.runtime import limits
+from hptio.runtime.extras import require
+from hptio.runtime.scratch import Scratch
+from hptio.storage.prefetch import Extent
+from hptio.storage.source import Source
+from hptio.tensor.dtype import DType, Shape
+
+_VERSIONS = (2, 3)
+_PLAIN = {
+    "BF16": DType.bfloat16,
+    **{f"F{bits}": DType(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": DType(f"int{bits}") for bits in (8, 16, 32, 64)},
+}
+
+
+def _library() -> Any:
+    return require("gguf", "gguf")
+
+
+class _QuantisedTensor(StoredTensor):
+    """Blocks that read as float32, or that raise `refusal` if there is one."""
+
+    __slots__ = ("_blocks", "_kind", "_refusal")
+
+    def __init__(self, blocks: Source, kind: Any, shape: Shape, refusal: str | None) -> None:
+        self._blocks, self._kind, self._refusal = blocks, kind, refusal
+        self.dtype, self.shape, self.framework = DType.float32, shape, None
+        self.nbytes = self.dtype.nbytes(shape)
+
+    @property
+    def meta(self) -> TensorMeta:
+        return replace(super().meta, stored_bytes=self._blocks.size, algo=self._kind.name)
+
+    def extents(self, start: int, size: int) -> Iterable[Extent]:
+        first, end = (at * self._blocks.size // self.nbytes for at in (start, start + size))
+        return self._blocks.extents(first, end - first)
+
+    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        what = f"{self._blocks.name} is quantised as {self._kind.name}"
+        if self._refusal:
+            raise FormatError(f"{what}; {self._refusal}")
+        elements, block_bytes = _library().GGML_QUANT_SIZES[self._kind]
+        for at in range(0, len(out), MIB):
+            target = np.frombuffer(out[at : at + MIB], np.float32)
+            first, skipped = divmod((start + at) // target.itemsize, elements)
+            count = -(-(skipped + target.size) // elements)
+            blocks = self._blocks.read(first * block_bytes, count * block_bytes)
+            try:
+                with np.errstate(all="ignore"):
+                    values = _library().dequantize(np.frombuffer(blocks, np.uint8), self._kind)
+            except NotImplementedError as error:
+                raise FormatError(f"{what}, which the gguf package cannot dequantise") from error
+            target[:] = values[skipped : skipped + target.size]
+
+
+class _Header:
+    """Reads the fields at the start of a file in turn."""
+
+    def __init__(self, source: Source) -> None:
+        self.cursor, self._where = Cursor(source), source.name
+        encoded = self.cursor.read(8)[4:]
+        self.big_endian = encoded.startswith(bytes(2))
+        self._order = ">" if self.big_endian else "<"
+        if (version := struct.unpack(f"{self._order}I", encoded)[0]) not in _VERSIONS:
+            raise FormatError(f"{source.name} has GGUF version {version}; hptio reads 2 and 3")
+
+    def number(self, code: str) -> int:
+        code = self._order + code
+        return int(struct.unpack(code, self.cursor.read(struct.calcsize(code)))[0])
+
+    def string(self) -> str:
+        return self.cursor.read(self.number("Q")).decode("utf-8", "surrogateescape")
+
+    def count(self) -> int:
+        """Of items that take a byte each at least."""
+        count = self.number("Q")
+        check_size(self.cursor.source, self.cursor.position + count)
+        limits.INDEX_BYTES.check(self.cursor.position + count, self._where)
+        return count
+
+    def value(self) -> Any:
+        return self._values(self.number("I"), 1, 0)[0]
+
+    def _values(self, number: int, count: int, depth: int) -> list[Any]:
+        limits.NESTING.check(depth, self._where)
+        kind = _library().GGUFValueType(number)
+        if kind.name == "STRING":
+            return [self.string() for _ in range(count)]
+        if kind.name == "ARRAY":
+            return [self._values(self.number("I"), self.count(), depth + 1) for _ in range(count)]
+        dtype = np.dtype(kind.name.lower()).newbyteorder(self._order)
+        return list(np.frombuffer(self.cursor.read(count * dtype.itemsize), dtype).tolist())
+
+    def tensor(self) -> tuple[str, Shape, Any, int]:
+        name, rank = self.string(), self.number("I")
+        limits.RANK.check(rank, self._where)
+        shape = tuple(self.number("Q") for _ in range(rank))[::-1]
+        check_shape(shape, self._where)
+        number = self.number("I")
+        try:
+            kind = _library().GGMLQuantizationType(number)
+        except ValueError:
+            raise FormatError(
+                f"{self._where}: tensor {name!r} has the type {number}; upgrade the gguf package"
+            ) from None
+        return name, shape, kind, self.number("Q")
+
+
+def _stored_bytes(shape: Shape, kind: Any) -> int:
+    elements, block_bytes = _library().GGML_QUANT_SIZES[kind]
+    if math.prod(shape[-1:]) % elements:
+        raise ValueError(f"rows of shape {shape} are no whole blocks of {kind.name}")
+    return int(math.prod(shape) // elements * block_bytes)
+
+
+def _contents(source: Source, dequantize: bool) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
+    header = _Header(source)
+    tensor_count, field_count = header.count(), header.count()
+    limits.TENSORS.check(tensor_count, source.name)
+    fields = {header.string(): header.value() for _ in range(field_count)}
+    entries = [header.tensor() for _ in range(tensor_count)]
+    alignment = fields.get("general.alignment", _library().GGUF_DEFAULT_ALIGNMENT)
+    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+        raise ValueError("its alignment is no power of two")
+    refusal = None
+    if header.big_endian:
+        refusal = "big-endian blocks cannot be dequantised"
+    elif not dequantize:
+        refusal = "`hptio convert --dequantize` gives it as float32"
+
+    start = header.cursor.position + -header.cursor.position % alignment
+    tensors: dict[str, StoredTensor] = {}
+    sizes = []
+    for name, shape, kind, offset in entries:
+        size = _stored_bytes(shape, kind)
+        sizes.append((offset, size))
+        data = Span(source, start + offset, size, f"{source.name}: tensor {name!r}")
+        tensors[name] = (
+            DenseTensor(data, 0, _PLAIN[kind.name], shape, big_endian=header.big_endian)
+            if kind.name in _PLAIN
+            else _QuantisedTensor(data, kind, shape, refusal)
+        )
+    if len(fields) != field_count or len(tensors) != tensor_count:
+        raise ValueError("a name is repeated")
+    end = 0
+    for offset, size in sorted(sizes):
+        if offset < end or offset % alignment:
+            raise ValueError(f"the tensor at {offset:,} is unaligned, or overlaps another")
+        end = offset + size
+    check_size(source, start + end if end else 0)
+    return tensors, fields
+
+
+def read(source: Source, verify: bool, dequantize: bool = False) -> Checkpoint:
+    with parsing(source.name, "its header"):
+        tensors, fields = _contents(source, dequantize)
+    if type(parts := fields.get("split.count")) is int and parts > 1:
+        warn(f"{source.name} is one of {parts} parts of a model; only its own tensors are read")
+    return Checkpoint(
+        tensors,
+        format="gguf",
+        name=source.name,
+        metadata={
+            key: value if isinstance(value, str) else json.dumps(value)
+            for key, value in fields.items()
+        },
+        stored_bytes=source.size,
+        flat=True,
+        close=source.close,
+    )
+
+
+def read_dequantised(source: Source, verify: bool) -> Checkpoint:
+    return read(source, verify, dequantize=True)

@@ -1,0 +1,1 @@
+"""Local files and folders that appear whole or not at all."""

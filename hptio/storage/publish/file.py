@@ -1,0 +1,187 @@
+"""Destinations, written front to back. A file appears whole or not at all."""
+
+import errno
+import io
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import IO, Any, TypeAlias
+
+from hptio.storage.platform import freeing, write_back
+from hptio.storage.publish import temporaries as litter
+from hptio.storage.publish.locks import hold
+
+Dest: TypeAlias = str | os.PathLike[str] | IO[bytes]
+
+# Links in these folders stand for open streams, as /dev/stdout does, and must never be replaced.
+_STREAM_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
+_MOST_PARTS = 1024  # IOV_MAX on Linux and macOS.
+
+
+class Sink:
+    def __init__(self, file: Any, folder: str | None = None, preview: str | None = None) -> None:
+        self._file = file
+        #: Where the file will lie, if it is local.
+        self.folder = folder
+        self.position = 0
+        #: A path at which what has been written can be read before it is published.
+        self.preview = preview
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        self.position += len(rest)
+        while rest:
+            count = self._file.write(rest)
+            if count is None and not isinstance(self._file, io.RawIOBase):
+                return  # Many hand-written file objects take everything and say nothing.
+            if not count:
+                raise BlockingIOError(errno.EAGAIN, "the destination takes no more bytes")
+            rest = rest[count:]
+
+    def write_all(self, parts: Sequence[bytes | memoryview]) -> None:
+        self.write(parts[0] if len(parts) == 1 else b"".join(parts))
+
+
+class _FileSink(Sink):
+    """A new local file. If it is to be synced, the disk starts on each part as it comes."""
+
+    def __init__(self, file: IO[bytes], folder: str, preview: str, durable: bool) -> None:
+        super().__init__(file, folder, preview)
+        self._durable = durable
+
+    def write(self, data: bytes | memoryview) -> None:
+        self.write_all([data])
+
+    def write_all(self, parts: Sequence[bytes | memoryview]) -> None:
+        size = sum(map(len, parts))
+        if len(parts) > _MOST_PARTS:
+            parts = [b"".join(parts)]
+        count = os.writev(self._file.fileno(), parts)
+        self.position += count
+        if count < size:
+            for part in parts:
+                super().write(memoryview(part)[count:])
+                count = max(0, count - len(part))
+        if self._durable:
+            write_back(self._file.fileno(), self.position - size, self.position)
+
+
+def _open_unnamed(folder: str, mode: int) -> int | None:
+    """A file that vanishes with the process unless it is linked, if the system has those."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+        with suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
+    return None
+
+
+def _link_unnamed(descriptor: int, path: str) -> None:
+    # Only with a folder descriptor does Python call linkat, which can follow the link in /proc.
+    descriptors = os.open("/proc/self/fd", os.O_RDONLY)
+    try:
+        os.link(str(descriptor), path, src_dir_fd=descriptors)
+    finally:
+        os.close(descriptors)
+
+
+def sync_folder(folder: str) -> None:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EACCES):
+            raise
+
+
+@contextmanager
+def blaming(path: str) -> Iterator[None]:
+    """Inside, an `OSError` names the destination instead of a temporary."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+
+
+@contextmanager
+def _temporary(folder: str, mode: int) -> Iterator[tuple[str, int, bool]]:
+    """A path, a file's descriptor, and whether the file is at that path yet."""
+    descriptor = _open_unnamed(folder, mode)
+    if descriptor is None:
+        with litter.claimed_file(folder, mode) as (path, descriptor):
+            yield path, descriptor, True
+        return
+    path = litter.new_name(folder)
+    try:
+        hold(descriptor)
+        yield path, descriptor, False
+    finally:
+        litter.discard(path)
+        os.close(descriptor)
+
+
+@contextmanager
+def _replacing(path: str, old: os.stat_result | None, durable: bool) -> Iterator[Sink]:
+    folder, name = os.path.split(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
+    path = os.path.join(folder, name)
+    mode = stat.S_IMODE(old.st_mode) & 0o777 if old else 0o666
+    litter.sweep(folder)
+    with freeing() as pin, ExitStack() as stack:
+        with blaming(path):
+            temporary, descriptor, is_named = stack.enter_context(_temporary(folder, mode))
+        preview = temporary if is_named else f"/proc/self/fd/{descriptor}"
+        try:
+            # Closing a copy reports a network file system's late errors before the rename.
+            with open(os.dup(descriptor), "wb", buffering=0) as file:
+                yield _FileSink(file, folder, preview, durable)
+            if old:
+                with suppress(PermissionError):
+                    os.fchown(descriptor, -1, old.st_gid)
+                with suppress(PermissionError):
+                    os.fchmod(descriptor, mode)
+            with blaming(path):
+                if durable:
+                    os.fsync(descriptor)
+                pin(path)
+                if not is_named:
+                    _link_unnamed(descriptor, temporary)
+                os.replace(temporary, path)
+        except BaseException:
+            pin(preview)
+            raise
+        if durable:
+            sync_folder(folder)
+
+
+@contextmanager
+def _streaming(file: Any) -> Iterator[Sink]:
+    yield Sink(file)
+    if hasattr(file, "flush"):
+        file.flush()
+
+
+@contextmanager
+def _device(path: str) -> Iterator[Sink]:
+    with open(path, "wb", buffering=0) as file:
+        yield Sink(file)
+
+
+def is_stream(path: str) -> bool:
+    """Whether the path is a pipe or a device, which is written to instead of being replaced."""
+    return os.path.exists(path) and (
+        not os.path.isfile(path) or os.path.dirname(os.path.abspath(path)) in _STREAM_FOLDERS
+    )
+
+
+def publish(dest: Dest, *, durable: bool) -> AbstractContextManager[Sink]:
+    """A sink whose content takes the place of `dest` on a clean exit."""
+    if not isinstance(dest, str | os.PathLike):
+        if isinstance(dest, io.TextIOBase) or not hasattr(dest, "write"):
+            raise TypeError(f"expected a path or a binary file object, found {type(dest).__name__}")
+        return _streaming(dest)
+    path = os.fspath(dest)
+    if is_stream(path):
+        return _device(path)
+    return _replacing(path, os.stat(path) if os.path.exists(path) else None, durable)

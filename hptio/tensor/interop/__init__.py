@@ -1,0 +1,1 @@
+"""Other libraries' tensors as NumPy arrays of the storage dtype, and back."""

@@ -1,0 +1,233 @@
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import lru_cache, reduce
+from operator import add, and_
+from os import PathLike
+from typing import Any, Unpack
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.computed import CastTensor, ComputedTensor, cast_floats, floating
+from hptio.checkpoint.tree import Node, dotted, map_tensors
+from hptio.errors import SchemaError, listing, warn
+from hptio.files.opening import open_checkpoint
+from hptio.storage.folder import Src
+from hptio.storage.publish.file import Dest
+from hptio.tensor import DType
+from hptio.tensor.expression.running import Streaming
+from hptio.tensor.expression.values import Value, elementwise
+from hptio.tensor.promotion import computed_as
+from hptio.tools import METHODS, Method
+from hptio.tools.merge.lora import Adapter
+from hptio.tools.output import Output, OutputOptions, Written, like_source
+
+
+def _linear(weights: tuple[float, ...] | None, *values: Value) -> Any:
+    if weights is None:
+        return reduce(add, values) / len(values)
+    return reduce(add, (weight * value for weight, value in zip(weights, values, strict=True)))
+
+
+def _task(weights: tuple[float, ...], *values: Value) -> Any:
+    *tuned, base = values
+    return reduce(
+        add, (weight * (value - base) for weight, value in zip(weights, tuned, strict=True)), base
+    )
+
+
+@lru_cache
+def _routine(
+    formula: Callable[..., Any], weights: tuple[float, ...] | None, dtypes: tuple[DType, ...]
+) -> Streaming:
+    def merged(*values: Value) -> Value:
+        first = values[0]
+        result = formula(weights, *(value.astype(computed_as(value.dtype)) for value in values))
+        # An attention mask of -inf is the same in every input, and must not turn into NaN.
+        same_infinity = reduce(
+            and_, (first == value for value in values[1:]), elementwise("isinf", first)
+        )
+        return elementwise("where", same_infinity, first, result)
+
+    return Streaming(merged, dtypes)
+
+
+def _combined(
+    formula: Callable[..., Any],
+    weights: tuple[float, ...] | None,
+    tensors: Sequence[StoredTensor],
+    dtype: DType,
+    name: str,
+) -> StoredTensor:
+    wide = ComputedTensor(
+        _routine(formula, weights, tuple(tensor.dtype for tensor in tensors)), tensors
+    )
+    return wide if wide.dtype == dtype else CastTensor(wide, dtype, name)
+
+
+def _is_mergeable(tensor: StoredTensor) -> bool:
+    return tensor.dtype.kind in ("float", "complex")
+
+
+def _mismatch(first: StoredTensor, other: StoredTensor) -> str | None:
+    if other.shape != first.shape:
+        return f"has the shape {other.shape}, not {first.shape}"
+    if other.dtype.kind in ("float", "packed") and other.dtype.bits <= 8:
+        return f"is quantised as {other.dtype}; convert with --dequantize first"
+    if other.dtype.kind != first.dtype.kind and (_is_mergeable(first) or _is_mergeable(other)):
+        return f"is {other.dtype}, not {first.dtype}"
+    return None
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        raise SchemaError(listing("cannot merge these checkpoints", problems))
+
+
+def _blend(
+    inputs: list[Checkpoint],
+    formula: Callable[..., Any],
+    weights: tuple[float, ...] | None,
+    dtype: DType | None,
+) -> Node:
+    first, problems = inputs[0], []
+    for other in inputs:
+        problems += [f"{other._name} lacks {name!r}" for name in first if name not in other]
+        for name, tensor in other.items():
+            problem = (
+                _mismatch(first[name], tensor) if name in first else f"is not in {first._name}"
+            )
+            problems += [f"{other._name}: {name!r} {problem}"] if problem else []
+    _refuse(problems)
+    merged: dict[tuple[StoredTensor, ...], StoredTensor] = {}
+
+    def blend(path: tuple[Any, ...], tensor: StoredTensor) -> StoredTensor:
+        if not _is_mergeable(tensor):
+            return tensor
+        name = dotted(path)
+        # Names stay tied only if they are tied in every input.
+        group = tuple(each[name if name in first else path] for each in inputs)
+        target = dtype if dtype and tensor.dtype.kind == "float" else tensor.dtype
+        return merged.setdefault(group, _combined(formula, weights, group, target, name))
+
+    return map_tensors(first._root, blend)
+
+
+def _fold(
+    base: Checkpoint, adapters: list[Checkpoint], weights: tuple[float, ...], dtype: DType | None
+) -> Node:
+    additions: dict[StoredTensor, list[tuple[float, StoredTensor]]] = defaultdict(list)
+    replacements: dict[str, StoredTensor] = {}
+    problems = []
+    for checkpoint, weight in zip(adapters, weights, strict=True):
+        adapter = Adapter(checkpoint, base)
+        for name, tensor, factor in adapter.changes():
+            if factor is None and name in replacements:
+                adapter.problems.append(f"replaces {name!r}, as another adapter does")
+            elif factor is None:
+                replacements[name] = tensor
+            elif problem := _mismatch(tensor, base[name]):
+                adapter.problems.append(f"the base's {name!r} {problem}")
+            else:
+                additions[base[name]].append((weight * factor, tensor))
+        problems += [f"{checkpoint._name}: {problem}" for problem in adapter.problems]
+    new = {name: tensor for name, tensor in replacements.items() if name not in base}
+    problems += [
+        f"{name!r} has the shape {t.shape}, not {base[name].shape}"
+        for name, t in replacements.items()
+        if name in base and t.shape != base[name].shape
+    ]
+    problems += [f"the base lacks {name!r}" for name in new if not isinstance(base._root, dict)]
+    _refuse(problems)
+    folded: dict[tuple[StoredTensor, StoredTensor], StoredTensor] = {}
+
+    def fold(path: tuple[Any, ...], tensor: StoredTensor) -> StoredTensor:
+        start = replacements.get(name := dotted(path), tensor)
+        start.framework = tensor.framework
+        if (start is tensor and tensor not in additions) or tensor.dtype.kind != "float":
+            return start
+        factors, terms = zip((1.0, start), *additions.get(tensor, ()), strict=True)
+        return folded.setdefault(
+            (tensor, start), _combined(_linear, factors, terms, dtype or tensor.dtype, name)
+        )
+
+    root = map_tensors(base._root, fold)
+    if new:
+        warn(f"the adapter adds tensors that the base lacks: {', '.join(map(repr, new))}")
+    return cast_floats(root | new if new else root, dtype)
+
+
+def _checked_weights(weights: Sequence[float] | None, count: int) -> tuple[float, ...] | None:
+    if not count:
+        raise ValueError("there is nothing to merge")
+    if weights is not None and (len(weights) != count or not all(map(math.isfinite, weights))):
+        raise ValueError(f"expected {count} finite weights, found {list(weights)}")
+    return None if weights is None else tuple(map(float, weights))
+
+
+def _misses_base(checkpoint: Checkpoint) -> bool:
+    return any(link.tensors is None for link in checkpoint._lineage.links)
+
+
+def _share_bases(inputs: list[Checkpoint], has_base: bool) -> None:
+    """The merge's base stands in for any that a delta misses, and no input's may be replaced."""
+    needed = [file for each in inputs for file in each._lineage.base_files]
+    for each in inputs:
+        for link in each._lineage.links:
+            if has_base and link.tensors is None and each is not inputs[-1]:
+                link.tensors = inputs[-1]
+                needed += inputs[-1]._lineage.files
+        each._lineage.base_files = needed
+
+
+def merge(
+    sources: Sequence[Src],
+    dest: Dest,
+    *,
+    method: Method = "linear",
+    weights: Sequence[float] | None = None,
+    base: Src | None = None,
+    dtype: Any = None,
+    **options: Unpack[OutputOptions],
+) -> Written:
+    """Combine checkpoints of any formats, a few chunks at a time, rounding each value once.
+
+    linear: the weighted sum, by default the mean.
+    task: `base` plus the weighted differences from it, by default with weights of 1.
+    lora: `base`, or else the first source, with the PEFT adapters folded in.
+
+    Integer tensors, plain values and metadata come from the first source; for lora, from the base.
+    """
+    if isinstance(sources, str | bytes | PathLike):
+        raise TypeError("sources must be a list of checkpoints")
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
+    if method == "lora" and base is None and sources:
+        base, *sources = sources
+    factors = _checked_weights(weights, len(sources))
+    if base is None and method != "linear":
+        raise ValueError(f"the {method} method needs a base")
+    storage_options = options.get("storage_options")
+    # The output has the form of this input, and its metadata and companions.
+    first = base if base is not None and method == "lora" else sources[0]
+    dest = like_source(dest, first, storage_options)
+    output, target = Output(dest, **options), None if dtype is None else floating(dtype)
+    with ExitStack() as stack:
+        inputs = [
+            stack.enter_context(open_checkpoint(src, storage_options=storage_options))
+            for src in (*sources, *([] if base is None else [base]))
+        ]
+        if method == "linear" and base is not None and not any(map(_misses_base, inputs[:-1])):
+            raise ValueError(
+                "the linear method takes no base, unless a delta misses its own; "
+                "the task method adds differences to a base"
+            )
+        _share_bases(inputs, base is not None)
+        ones = factors or (1.0,) * len(sources)
+        if method == "lora":
+            model, root = inputs[-1], _fold(inputs[-1], inputs[:-1], ones, target)
+        elif method == "task":
+            model, root = inputs[0], _blend(inputs, _task, ones, target)
+        else:
+            model, root = inputs[0], _blend(inputs[: len(sources)], _linear, factors, target)
+        return output.write(root, model, "Merging")

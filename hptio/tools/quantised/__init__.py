@@ -1,0 +1,1 @@
+"""Quantised weights, one module for each scheme."""
