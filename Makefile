@@ -5,6 +5,7 @@ BUILD ?= build
 FUZZ_SECONDS ?= 300
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist loadfile
 NATIVE := $(wildcard native/*/*.cpp native/*/*.h native/*/*.inc)
 NATIVE_TESTS := $(wildcard tests/native/*.cpp tests/native/*.h)
 WERROR := $(if $(CI),ON,OFF)
@@ -17,20 +18,20 @@ demo: build
 	$(BIN)/python examples/demo.py $(MODEL)
 
 test: build $(VENV)/.test
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Also downloads real models, builds wheels and writes gigabytes.
 test-all: build $(VENV)/.test
-	$(BIN)/python -m pytest -m "" $(ARGS)
+	$(PYTEST) -m "" $(ARGS)
 
 # What runs without torch, JAX and the like, in an environment of its own for each PYTHON.
 test-light: LIGHT = $(BUILD)/venvs/$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
 test-light:
 	$(MAKE) VENV=$(LIGHT) build $(LIGHT)/.light
-	$(LIGHT)/bin/python -m pytest -p tests.light $(ARGS)
+	$(LIGHT)/bin/python -m pytest -p tests.support.light $(ARGS)
 
 test-faults: build $(VENV)/.test
-	HPTIO_FAULT_SCALE=10 $(BIN)/python -m pytest $(shell grep -lwE 'SCALE|HPTIO_FAULT_SCALE' tests/test_*.py) $(ARGS)
+	HPTIO_FAULT_SCALE=10 $(PYTEST) $(shell grep -lwE 'SCALE|HPTIO_FAULT_SCALE' tests/*/test_*.py) $(ARGS)
 
 test-native: $(BUILD)/sanitised/against_portable
 	$<

@@ -1,0 +1,191 @@
+"""Reading from a web server, which also counts the requests and the bytes of every format."""
+
+import random
+import threading
+import traceback
+
+import numpy as np
+import pytest
+
+import hptio
+from hptio.storage import prefetch
+from hptio.storage.folder import locate
+from hptio.storage.urls import redacted
+from tests.support import MIB, assert_same, chunk_ranges, saved, weights
+from tests.support.servers import WebServer
+
+KINDS = [
+    *({"format": name} for name in ("hpt", "safetensors", "torch", "npz", "ftz")),
+    {"compress": "none"},
+    {"format": "npz", "compress": hptio.Compress("deflate", level=1)},
+    {"format": "ftz", "compress": hptio.Compress("gzip", level=1)},
+]
+
+
+@pytest.fixture
+def web(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with WebServer() as server:
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def model():
+    small = {f"norm.{number}": weights((301,), seed=number) for number in range(200)}
+    return {"first": weights((2500, 1024)), **small, "last": weights((500, 1024), seed=1)}
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_a_whole_read_takes_few_requests(web, model, kind, tmp_path):
+    data = saved(model, **kind)
+    # Threads that overtake each other in a deflate stream read some of it twice.
+    threads = 1 if isinstance(kind.get("compress"), hptio.Compress) else 4
+    web.files["m"], url = data, f"{web.url}/m"
+    with hptio.open(url):
+        opening, _ = web.traffic()
+    # Each member of a zip archive has a header of its own.
+    assert opening <= (20 if data.startswith(b"PK") else 2)
+    assert_same(dict(hptio.load(url, framework="numpy", threads=threads)), model)
+    traffic = [web.traffic()]
+    for job in (
+        lambda: hptio.load(url, dtype="float16", threads=threads),
+        lambda: hptio.verify(url, threads=threads),
+        lambda: hptio.convert(url, tmp_path / "m.safetensors", threads=threads),
+        lambda: hptio.diff(url, tmp_path / "m.safetensors", threads=threads),
+    ):
+        job()
+        traffic.append(web.traffic())
+    assert max(requests for requests, _ in traffic) <= opening + 6, traffic
+    assert max(size for _, size in traffic) <= len(data) + 2 * MIB, traffic
+    assert not hptio.diff(data, tmp_path / "m.safetensors")
+
+
+def test_requests_overlap_even_with_one_thread(web):
+    web.files["m"] = saved({"x": np.zeros(60 * MIB, np.uint8)}, format="safetensors")
+    together = threading.Barrier(8, timeout=30)
+    web.before_answer = lambda size: size > MIB and together.wait()
+    assert not hptio.load(f"{web.url}/m", threads=1)["x"].any()
+    assert not together.broken
+
+
+def test_a_slice_fetches_only_its_chunks(web, model):
+    web.files["m"] = data = saved({"first": model["first"]})
+    sizes = [end - start for start, end in chunk_ranges(data)]
+    with hptio.open(f"{web.url}/m") as checkpoint:
+        for rows, requests, chunks in (
+            (np.s_[300:310], 1, [1]),
+            (np.s_[250:600, ::2], 1, [0, 1, 2]),
+            (np.s_[::1024], 3, [0, 4, 8]),
+        ):
+            web.traffic()
+            assert_same(checkpoint["first"][rows], model["first"][rows])
+            assert web.traffic() == (requests, sum(sizes[chunk] for chunk in chunks))
+
+
+@pytest.mark.parametrize("format", ["safetensors", "torch", "npz", "ftz"])
+def test_a_slice_of_a_plain_tensor_fetches_only_its_rows(web, model, format):
+    web.files["m"] = saved(model, format=format)
+    with hptio.open(f"{web.url}/m", framework="numpy") as checkpoint:
+        web.traffic()
+        assert_same(checkpoint["first"][300:310], model["first"][300:310])
+        assert web.traffic() == (1, 10 * 4096)
+
+
+def test_reads_are_right_whatever_was_foreseen(web, monkeypatch):
+    monkeypatch.setattr(prefetch, "BLOCK_BYTES", 50_000)
+    monkeypatch.setattr(prefetch, "_GROUP_BYTES", 200_000)
+    monkeypatch.setattr(prefetch, "_MOST_HELD", 500_000)
+    dice = random.Random(0)
+    web.files["m"] = data = dice.randbytes(2 * MIB)
+    source = locate(f"{web.url}/m").source
+
+    def ranges():
+        return [(dice.randrange(len(data)), dice.randrange(150_000)) for _ in range(30)]
+
+    for _ in range(3):
+        foreseen = ranges()
+        plan = prefetch.Plan(extent for each in foreseen for extent in source.extents(*each))
+        for start, size in dice.sample(foreseen + ranges(), 40):
+            assert source.read(start, size) == data[start : start + size]
+            assert sum(block.stop - block.start for block in plan._requests) <= 500_000
+    source.close()
+    assert not source.plans
+
+
+@pytest.mark.parametrize("lacks", ["ranges", "etags"])
+def test_a_plain_server_is_downloaded_from_once(web, lacks):
+    setattr(web, lacks, False)
+    tensors = {"x": weights((300, 300))}
+    web.files["m"] = saved(tensors, format="safetensors")
+    with hptio.open(f"{web.url}/m") as checkpoint:
+        web.files.clear()
+        assert_same(checkpoint["x"][100:], tensors["x"][100:])
+    assert web.traffic()[0] == 2
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_shards_and_companions_get_the_credentials(web, tmp_path, ranges):
+    tensors = {"a": weights((9,)), "b": weights((8,))}
+    hptio.save(tensors, tmp_path / "in", max_shard_size=1, format="safetensors")
+    web.files = {f"my net/{file.name}": file.read_bytes() for file in (tmp_path / "in").iterdir()}
+    web.files["my net/config.json"], web.ranges = b"{}", ranges
+    options = {"https": {"unused": 1}, "headers": {"X-Token": "t"}}
+    for number, name in enumerate(["", "model.safetensors.index.json"]):
+        out = f"{tmp_path}/{number}/"
+        hptio.convert(f"{web.url}/my%20net/{name}?sig=s", out, storage_options=options)
+        assert_same(hptio.load(out), tensors)
+        assert (tmp_path / str(number) / "config.json").exists()
+    assert all(p.endswith("?sig=s") and h["X-Token"] == "t" for p, h, _ in web.requests)
+
+
+def test_a_file_replaced_in_mid_read(web):
+    old, new = (saved({"x": weights((MIB,), seed=s)}, format="safetensors") for s in (0, 1))
+    web.files["m"] = old
+    web.before_answer = lambda size: web.files.update(m=new)
+    # Not a CorruptError, which would say that the file is damaged.
+    with pytest.raises(OSError, match="replaced"):
+        hptio.verify(f"{web.url}/m")
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_an_answer_cut_short(web, ranges):
+    web.files["m"], web.ranges = saved({"x": weights((MIB,))}, format="safetensors"), ranges
+    web.before_answer = lambda size: setattr(web, "hangs_up", size > MIB)
+    with pytest.raises(OSError, match="/m"):
+        hptio.load(f"{web.url}/m")
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "kind"),
+    [
+        (404, b"", FileNotFoundError),
+        (403, b"", PermissionError),
+        (500, b"", OSError),
+        (302, b"", Exception),
+        (None, b"", hptio.FormatError),
+        (None, b"<html>", hptio.FormatError),
+    ],
+)
+def test_credentials_stay_out_of_errors(web, status, body, kind):
+    web.files["m"], web.status = body, status
+    url = web.url.replace("//", "//ann:hunter2@") + "/m?token=hunter2"
+    with pytest.raises(kind, match=f"{web.url}/m") as caught:
+        hptio.load(url)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+    with pytest.raises(hptio.FormatError, match=f"cannot write to '{web.url}/m'"):
+        hptio.save({}, url)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("ftp://ann:p@ss@host:21/a", "ftp://host:21/a"),
+        ("ftp://ann:p/ss@host/a", "ftp://host/a"),
+        ("zip://a::https://token@host/b?sig=1", "zip://a::https://host/b"),
+        ("s3://bucket/a@b", "s3://bucket/a@b"),
+        ("http://host:80/a@b", "http://host:80/a@b"),
+    ],
+)
+def test_redaction(url, shown):
+    assert redacted(url) == shown

@@ -1,0 +1,426 @@
+"""What holds on every kind of store that can be written: S3, and the rest of fsspec."""
+
+import gc
+import io
+import json
+import os
+import re
+import signal
+import threading
+import time
+import zipfile
+from dataclasses import dataclass
+from typing import Annotated
+
+import boto3
+import fsspec
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from s3fs import S3FileSystem
+
+import hptio
+from hptio import Map
+from hptio.cli import main
+from hptio.files.destination import Destination
+from hptio.storage.folder import locate
+from hptio.storage.relative import locate_beside, relative_path
+from hptio.storage.remote import s3 as s3_module
+from hptio.storage.remote import store_at
+from tests.support import MIB, assert_same, run_python, saved, weights
+from tests.support.servers import KEY, SECRET, s3_server
+
+SUFFIXES = ["hpt", "safetensors", "pt", "npz", "ftz"]
+
+
+def model(seed=0, rows=64):
+    return {name: weights((rows, 1024), seed=seed + 10 * i) for i, name in enumerate("abc")}
+
+
+def assert_loads(place, name, expected):
+    found = hptio.load(place / name, framework="numpy", **place.keywords)
+    assert_same(dict(found), expected)
+
+
+class Place:
+    def __init__(self, url, options):
+        self.url, self.options, self.keywords = url, options, {"storage_options": options}
+        # An instance of its own, as another process would have.
+        self.fs, self.path = fsspec.url_to_fs(
+            url, skip_instance_cache=True, use_listings_cache=False, **options
+        )
+
+    def __truediv__(self, name):
+        return f"{self.url}/{name}"
+
+    def put(self, name, data):
+        self.fs.pipe_file(f"{self.path}/{name}", data)
+
+    def contents(self):
+        names = self.fs.find(self.path)
+        return {name.removeprefix(f"{self.path}/"): self.fs.cat_file(name) for name in names}
+
+
+@pytest.fixture(scope="module")
+def endpoint(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, s3_server(tmp_path_factory.mktemp("s3")) as url:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("no_proxy", "127.0.0.1")
+        client(url).create_bucket(Bucket="weights")
+        yield url
+
+
+def client(endpoint):
+    keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
+    return boto3.client("s3", endpoint_url=endpoint, region_name="us-east-1", **keys)
+
+
+@pytest.fixture
+def s3(endpoint):
+    options = {"endpoint_url": endpoint, "key": KEY, "secret": SECRET}
+    yield Place(f"s3://weights/{os.urandom(4).hex()}", options)
+    assert not client(endpoint).list_multipart_uploads(Bucket="weights").get("Uploads")
+
+
+@pytest.fixture
+def memory():
+    yield Place(f"memory://{os.urandom(4).hex()}", {})
+    fsspec.filesystem("memory").store.clear()
+
+
+@pytest.fixture(params=["s3", "memory"])
+def place(request):
+    return request.getfixturevalue(request.param)
+
+
+class Calls(list):
+    """The S3 calls made. `before` may raise in the place of one."""
+
+    def before(self, method, arguments):
+        pass
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    made, call = Calls(), S3FileSystem._call_s3
+
+    async def recording(self, method, *lists, **arguments):
+        made.append(method)
+        made.before(method, arguments)
+        return await call(self, method, *lists, **arguments)
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", recording)
+    monkeypatch.setattr(S3FileSystem, "call_s3", fsspec.asyn.sync_wrapper(recording))
+    return made
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_file_has_the_bytes_of_a_local_one(place, suffix, tmp_path):
+    name = f"a [1] b.{suffix}"
+    hptio.save(model(), place / name, **place.keywords)
+    hptio.save(model(), tmp_path / name)
+    assert place.contents() == {name: (tmp_path / name).read_bytes()}
+    assert_loads(place, name, model())
+
+
+@dataclass
+class Net(hptio.Savable, hptio.FromSafeTensors):
+    a: np.ndarray
+    heads: Annotated[int, Map(config="heads")]
+
+
+def test_classes_and_the_writer(place):
+    net, options = Net(weights((4, 4)), 7), place.keywords
+    net.save(place / "net.hpt", **options)
+    assert Net.load(place / "net.hpt", **options).heads == 7
+    assert Net.read_meta(place / "net.hpt", **options).a.shape == (4, 4)
+    net.to_safetensors(place / "hub/", **options)
+    place.put("hub/config.json", b'{"heads": 9}')
+    for name in ("hub", "hub/", "hub/model.safetensors"):
+        found = Net.from_safetensors(place / name, **options)
+        assert_same(vars(found), {"a": net.a, "heads": 9})
+    for name, limit in (("w.hpt", None), ("w.safetensors", None), ("w", 1)):
+        with hptio.Writer(place / name, max_shard_size=limit, **options) as writer:
+            for key, tensor in model().items():
+                writer.add(key, tensor)
+        assert_loads(place, name, model())
+
+
+def test_the_commands(place, tmp_path):
+    def run(*arguments):
+        flags = [f"--storage-option={key}={value}" for key, value in place.options.items()]
+        result = CliRunner().invoke(main, [*map(str, arguments), *flags])
+        return result.exit_code, result.output
+
+    hptio.save(model(), f"{tmp_path}/hub/")
+    (tmp_path / "hub/config.json").write_text("{}")
+    assert run("convert", tmp_path / "hub", place / "m", "--dry-run")[0] == 0
+    assert not place.contents()
+    assert run("convert", tmp_path / "hub", place / "m")[0] == 0
+    assert sorted(place.contents()) == ["m/config.json", "m/model.hpt"]
+    assert "--force" in run("convert", tmp_path / "hub", place / "m")[1]
+    assert run("convert", place / "m", place / "m", "--max-shard-size=1", "--force")[0] == 0
+    assert run("merge", place / "m", place / "m", "-o", place / "mean.pt")[0] == 0
+    assert "--force" in run("merge", place / "m", "-o", place / "mean.pt")[1]
+    assert run("diff", place / "mean.pt", tmp_path / "hub")[0] == 0
+    assert run("verify", place / "m")[0] == 0
+    assert len(json.loads(run("info", place / "m", "--stats", "--json")[1])["tensors"]) == 3
+    assert run("convert", place / "m", tmp_path / "back")[0] == 0
+    assert sorted(os.listdir(tmp_path / "back")) == ["config.json", "model.hpt"]
+    assert run("info", place / "no") == (2, f"error: {place / 'no'}: No such file or directory\n")
+
+
+def test_options_under_a_protocol_serve_two_stores(s3, memory):
+    hptio.save(model(), memory / "m.hpt")
+    hptio.convert(memory / "m.hpt", s3 / "m.hpt", storage_options={"s3": s3.options})
+    assert_loads(s3, "m.hpt", model())
+
+
+def test_a_chain(memory):
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as members:
+        members.writestr("net/model.safetensors", saved(model(), format="safetensors"))
+        members.writestr("net/config.json", '{"heads": 3}')
+    memory.put("all.zip", archive.getvalue())
+    net = Net.from_safetensors(f"zip://net::{memory / 'all.zip'}")
+    assert_same(vars(net), {"a": model()["a"], "heads": 3})
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_a_cache_is_read_through_but_not_written_through(memory, cache):
+    hptio.save(model(), memory / "m", max_shard_size=1)
+    url, before = f"{cache}::{memory / 'm'}", memory.contents()
+    assert_same(hptio.load(url), model())
+    with pytest.raises(hptio.FormatError, match="old file"):
+        hptio.save(model(seed=1), url)
+    assert memory.contents() == before
+
+
+def test_a_chain_takes_turns_although_it_claims_to_be_asynchronous(tmp_path):
+    store, _ = store_at(f"dir://m.hpt::file://{tmp_path}", None)
+    assert store.fs.async_impl and store.turn is store.turn
+
+
+def test_file_urls_are_local_paths(tmp_path):
+    path = tmp_path / "a b.hpt"
+    path.touch(0o640)
+    hptio.save(model(), path.as_uri())
+    assert path.stat().st_mode & 0o777 == 0o640
+    assert_same(hptio.load(f"file://{path}"), model())
+    hptio.save(model(), f"file://localhost{tmp_path}/shards", max_shard_size=1)
+    assert (tmp_path / "shards/model-00001-of-00003.hpt").exists()
+
+
+@pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
+def test_a_failed_upload_leaves_the_old_file(place, failure):
+    hptio.save(model(), place / "m.hpt", **place.keywords)
+    before = place.contents()
+    with pytest.raises(failure), hptio.Writer(place / "m.hpt", **place.keywords) as writer:
+        writer.add("x", np.zeros(18 * MIB, np.uint8), "none")
+        assert place.contents()["m.hpt"] == before["m.hpt"]
+        raise failure
+    del writer
+    gc.collect()
+    assert place.contents() == before
+
+
+@pytest.mark.parametrize("step", ["upload_part", "complete_multipart_upload"])
+def test_a_refused_step_aborts_the_upload(s3, calls, step):
+    def refuse(method, arguments):
+        if method == step and arguments.get("PartNumber", 2) == 2:
+            raise PermissionError("Access Denied")
+
+    calls.before = refuse
+    with pytest.raises(PermissionError, match=r"m\.safetensors"):
+        hptio.save(model(rows=1500), s3 / "m.safetensors", **s3.keywords)
+    assert calls[-1] == "abort_multipart_upload"
+    assert not s3.contents()
+
+
+def test_ctrl_c_while_the_upload_is_being_created(s3, calls):
+    def interrupt(method, arguments):
+        if method == "create_multipart_upload":
+            time.sleep(0.1)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    calls.before = interrupt
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            hptio.save(model(rows=1000), s3 / "m.safetensors", **s3.keywords)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert calls[-2:] == ["create_multipart_upload", "abort_multipart_upload"]
+
+
+def test_a_file_system_that_shows_files_as_they_grow(tmp_path):
+    url = f"dir://m.hpt::file://{tmp_path}"
+    hptio.save(model(), url)
+    with pytest.raises(RuntimeError), hptio.Writer(url) as writer:
+        writer.add("x", weights((MIB,)))
+        assert len(os.listdir(tmp_path)) == 2
+        raise RuntimeError
+    assert os.listdir(tmp_path) == ["m.hpt"]
+    assert_same(hptio.load(url), model())
+
+
+def test_a_large_file_takes_few_requests(s3, calls):
+    large = model(rows=1500)
+    hptio.save(large, s3 / "m.safetensors", **s3.keywords)
+    assert calls.count("upload_part") == 3
+    calls.clear()
+    assert_loads(s3, "m.safetensors", large)
+    assert calls == ["head_object"] + ["get_object"] * 4
+
+
+def test_the_parts_hold_the_largest_object():
+    sizes = [s3_module.part_bytes(number + 1) for number in range(s3_module.MOST_PARTS)]
+    assert min(sizes) >= 5 * MIB and max(sizes) <= 5 << 30 and sum(sizes) >= 5 << 40
+
+
+def test_too_many_parts_are_refused(s3, monkeypatch):
+    monkeypatch.setattr(s3_module, "MOST_PARTS", 1)
+    with pytest.raises(OSError, match="max_shard_size"):
+        hptio.save(model(rows=1000), s3 / "m.safetensors", **s3.keywords)
+    assert not s3.contents()
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("how", ["replaced", "removed"])
+def test_a_file_that_changes_in_mid_read_is_an_error(place, suffix, how):
+    name = f"m.{suffix}"
+    place.put(name, saved(model(), format="torch" if suffix == "pt" else suffix))
+    with hptio.open(place / name, **place.keywords) as checkpoint:
+        checkpoint["a"].read()
+        if how == "replaced":
+            hptio.save(model(seed=1), place / name, **place.keywords)
+        else:
+            place.fs.rm_file(f"{place.path}/{name}")
+        with pytest.raises(OSError, match="replaced or removed"):
+            checkpoint["b"].read()
+
+
+def test_a_server_that_ignores_conditions(s3, monkeypatch):
+    call = s3_module.S3Store.call
+    monkeypatch.setattr(
+        s3_module.S3Store, "call", lambda *first, IfMatch=None, **rest: call(*first, **rest)
+    )
+    s3.put("m", saved(model(), format="safetensors"))
+    with hptio.open(s3 / "m", **s3.keywords) as checkpoint:
+        s3.put("m", saved(model(seed=1), format="safetensors"))
+        with pytest.raises(OSError, match="replaced"):
+            checkpoint["b"].read()
+
+
+def test_another_writer_is_seen_despite_cached_listings(place):
+    place.put("m/model.hpt", saved(model()))
+    assert_loads(place, "m", model())
+    place.fs.rm_file(f"{place.path}/m/model.hpt")
+    place.put("m/model.safetensors", saved(model(1, rows=3), format="safetensors"))
+    assert_loads(place, "m", model(1, rows=3))
+
+
+def test_saving_again_into_a_folder(place):
+    place.put("m/notes.txt", b"kept")
+    shards = []
+    for seed, (limit, count) in enumerate([(1, 4), (1, 4), ("600kB", 3), (None, 1), (1, 4)]):
+        hptio.save(model(seed), place / "m", max_shard_size=limit, **place.keywords)
+        assert_loads(place, "m", model(seed))
+        names = list(place.contents())
+        assert len(names) == count + 1 and "m/notes.txt" in names
+        shards += [name for name in names if "-of-" in name]
+    # This is why an old index can never lead to a new shard.
+    assert len(set(shards)) == len(shards)
+    assert all(re.fullmatch(r"m/model-\w{16}-\d{5}-of-\d{5}\.hpt", name) for name in shards)
+
+
+def test_a_failure_at_any_request_leaves_one_whole_model(s3, calls):
+    def save(seed):
+        two = {name: np.full(4, seed) for name in "ab"}
+        hptio.save(two, s3 / "m", max_shard_size=1, **s3.keywords)
+
+    def fail(method, arguments):
+        if len(calls) == number:
+            raise OSError("the network is down")
+
+    save(0)
+    calls.clear()
+    save(0)
+    outcomes, last = set(), 0
+    for number in range(1, len(calls) + 1):
+        calls.clear()
+        calls.before = fail
+        try:
+            save(number)
+        except OSError as error:
+            assert "network is down" in str(error)
+        del calls.before
+        found = hptio.load(s3 / "m", **s3.keywords)
+        (seed,) = {*found["a"], *found["b"]}
+        assert seed in (last, number)
+        outcomes.add(seed == number)
+        last = seed
+    assert outcomes == {True, False}
+
+
+def test_use_after_a_fork_and_at_exit(s3):
+    s3.put("m.hpt", saved({"a": np.arange(5)}))
+    code = f"""
+import atexit, os, hptio
+options = {s3.keywords!r}
+checkpoint = hptio.open({s3 / "m.hpt"!r}, **options)
+if not (child := os.fork()):
+    os._exit(int(checkpoint["a"].read().sum()))
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 10
+atexit.register(hptio.save, checkpoint, {s3 / "last/"!r}, **options)
+"""
+    run_python(code)
+    assert_loads(s3, "last", {"a": np.arange(5)})
+
+
+def test_a_missing_file_is_not_taken_for_a_missing_bucket(s3):
+    with pytest.raises(FileNotFoundError, match="No such file"):
+        hptio.load(s3 / "bucket.hpt", **s3.keywords)
+
+
+def test_a_missing_bucket_is_not_created(s3):
+    if os.environ.get("HPTIO_TEST_WEED"):
+        pytest.skip("SeaweedFS creates a bucket at the first upload")
+    with pytest.raises(FileNotFoundError, match="bucket"):
+        hptio.save(model(), "s3://no-such-place/m/", **s3.keywords)
+
+
+@pytest.fixture(params=["s3", "memory", "local"])
+def anywhere(request, tmp_path):
+    if request.param == "local":
+        return Place(str(tmp_path), {})
+    return request.getfixturevalue(request.param)
+
+
+def test_relative_paths(anywhere):
+    hptio.save(model(), anywhere / "base/", **anywhere.keywords)
+    hptio.save(model(), anywhere / "tuned/", **anywhere.keywords)
+    source, folder = locate(anywhere / "base/model.hpt", anywhere.options)
+
+    def destination(name):
+        return Destination(anywhere / name, None, None, True, anywhere.options)
+
+    home = destination("tuned/delta.hpt").home
+    assert relative_path(home, folder, "model.hpt") == "../base/model.hpt"
+    found = locate_beside(home, "../base/model.hpt")
+    assert found.source.read(0, source.size) == source.read(0, source.size)
+    assert found.folder.names() == locate_beside(home, "../base").folder.names() == ["model.hpt"]
+    for name in ("base/model.hpt", "base", "base/"):
+        for opened in (source, found.source):
+            with pytest.raises(hptio.FormatError, match="needs as its base"):
+                destination(name).spare([opened])
+    for name in ("base/other.hpt", "tuned/model.hpt", "tuned", "new/"):
+        destination(name).spare([source])
+    for hostile in ("memory://x", "zip::memory://x", "/etc/hostname", "file:x", "../" * 40 + "x"):
+        with pytest.raises(FileNotFoundError):
+            locate_beside(home, hostile)
+
+
+def test_no_relative_path_leads_to_another_store(s3, memory, tmp_path):
+    urls = [s3 / "a/", "s3://other/a/", memory / "a/", f"{tmp_path}/"]
+    first, *others = (Destination(url, None, None, True, {"s3": s3.options}).home for url in urls)
+    assert [relative_path(first, other) for other in others] == [None] * 3

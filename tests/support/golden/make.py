@@ -1,0 +1,182 @@
+"""Adds the golden files that are not pinned yet: `python -m tests.support.golden.make`.
+
+It never replaces or remakes one. They are the evidence that old files still open.
+"""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import torch
+from torch.distributed.tensor import Replicate, Shard
+
+import hptio
+import hptio.distributed
+from hptio import Compress
+from tests.support import index_of, ranks, saved, with_index
+from tests.support.golden import FOLDER, PINS, by_hand, digests, pinned, trees
+from tests.support.golden.tensors import BASE, CONTENTS, LEVELS, SMALL, WIDTHS
+from tests.support.plain import Tensor
+
+FAST, SMALLEST = Compress("weights", level=1), Compress("weights", level=9)
+# The `compress` and the base of each file that is one plain save. A base comes before its deltas.
+SAVES = {
+    **{
+        f"dtypes_{algo}_{endian}.hpt": (Compress(algo, endian=endian), None)
+        for algo in ("none", "zstd", "weights")
+        for endian in ("little", "big")
+    },
+    **{f"planes_{dtype}.hpt": (FAST, None) for dtype in WIDTHS},
+    "sifted_over_stored.hpt": (FAST, None),
+    "shapes.hpt": (None, None),
+    "no_tensors.hpt": (None, None),
+    "several_blocks.hpt": (FAST, None),
+    "several_chunks.hpt": ("zstd", None),
+    "modelled.hpt": (SMALLEST, None),
+    "modelled_several_spans.hpt": (SMALLEST, None),
+    "modelled_several_chunks.hpt": (SMALLEST, None),
+    "base.hpt": (FAST, None),
+    "delta_level_1.hpt": (FAST, "base.hpt"),
+    "delta_level_9.hpt": (SMALLEST, "base.hpt"),
+    "delta_token_planes.hpt": (FAST, "base.hpt"),
+    "delta_big_endian.hpt": (Compress(endian="big"), "base.hpt"),
+    "delta_few_changes.hpt": (FAST, "base.hpt"),
+    "delta_chain.hpt": (SMALLEST, "delta_level_1.hpt"),
+    "delta_over_safetensors.hpt": (FAST, "base.safetensors"),
+    "long_base.hpt": ("zstd", None),
+    "delta_several_chunks.hpt": (SMALLEST, "long_base.hpt"),
+    "delta_token_planes_several_chunks.hpt": (FAST, "long_base.hpt"),
+}
+REJECTED = {
+    "feature": lambda index: index.update(requires=["from the future"]),
+    "codec": lambda index: index["chunks"].update(codec=b"\xff\xff"),
+    "dtype": lambda index: index["layouts"][0].update(dtype="from the future"),
+    "algorithm": lambda index: index["layouts"][0].update(algo="from the future"),
+    "node": lambda index: index["tree"][2].__setitem__(1, ["from the future", 1]),
+}
+
+
+def live(tensor):
+    return hptio.Tensor.frombuffer(bytearray(tensor.data), tensor.dtype, tensor.shape)
+
+
+def all_live(tensors):
+    return {name: live(tensor) for name, tensor in tensors.items()}
+
+
+def make_safetensors(folder):
+    """With an order and a spacing that no writer would choose."""
+    header = {
+        "b.c": {"shape": [100], "dtype": "BF16", "data_offsets": [0, 200]},
+        "__metadata__": {"format": "pt"},
+        "a": {"dtype": "F32", "shape": [5, 7], "data_offsets": [200, 340]},
+    }
+    text = json.dumps(header, indent=1).encode() + b"   "
+    data = len(text).to_bytes(8, "little") + text + SMALL["b.c"].data + SMALL["a"].data
+    (folder / "base.safetensors").write_bytes(data)
+    hptio.convert(folder / "base.safetensors", folder / "safetensors_header.hpt")
+
+
+def make_tensors(folder):
+    for name, (compress, base) in SAVES.items():
+        hptio.save(
+            all_live(CONTENTS[name]), folder / name, compress=compress, base=base and folder / base
+        )
+    for algo in LEVELS:
+        with hptio.Writer(folder / f"levels_{algo}.hpt") as writer:
+            for name, tensor in CONTENTS[f"levels_{algo}.hpt"].items():
+                level, endian = name.split("_")
+                writer.add(name, live(tensor), Compress(algo, level=int(level), endian=endian))
+    hptio.save(all_live(CONTENTS["shards"]), folder / "shards", format="hpt", max_shard_size=200)
+
+
+def make_trees(folder):
+    hptio.register(trees.Box, **trees.BOX)
+    array = trees.ARRAY
+    for name, tree in {
+        "builtins": trees.builtins(array),
+        "instances": trees.INSTANCES,
+        "bare_tensor": array,
+    }.items():
+        hptio.save(tree, folder / f"tree_{name}.hpt", metadata=trees.METADATA)
+        hptio.save(tree, folder / f"delta_{name}.hpt", base=folder / f"tree_{name}.hpt")
+    key = jax.random.wrap_key_data(np.array([1, 2], np.uint32), impl="threefry2x32")
+    for name, tree in {
+        "hptio": [hptio.Tensor(array), hptio.DType("bfloat16")],
+        "torch": [torch.tensor(array), torch.bfloat16],
+        "jax": [jax.numpy.asarray(array), jax.numpy.asarray(1.5), key],
+    }.items():
+        hptio.save(tree, folder / f"framework_{name}.hpt")
+
+
+def make_by_hand(folder):
+    def write(name, data):
+        (folder / name).write_bytes(data)
+
+    small = saved(all_live(SMALL))
+    write("reject_version.hpt", by_hand.with_version(small, 0xFFFF))
+    for name, edit in REJECTED.items():
+        write(f"reject_{name}.hpt", with_index(small, edit))
+
+    hptio.save(
+        all_live(SMALL), folder / "unknown_keys.hpt", base=folder / "delta_over_safetensors.hpt"
+    )
+    data = (folder / "unknown_keys.hpt").read_bytes()
+    write("unknown_keys.hpt", with_index(data, by_hand.add_unknown_keys))
+
+    for name, stored in by_hand.CHUNKS.items():
+        write(name, by_hand.with_chunks_of(saved(all_live(CONTENTS[name])), [[(1, stored)]]))
+
+    whole = CONTENTS["small_chunks.hpt"]["w"]
+    parts = [whole.data[start : start + 4096] for start in range(0, len(whole.data), 4096)]
+    files = [
+        saved(live(Tensor(whole.dtype, (len(part) // 4,), part)), compress=algo)
+        for part, algo in zip(
+            parts, ["weights", "none", "zstd", "gzip", "deflate", "zlib"], strict=True
+        )
+    ]
+    write(
+        "small_chunks.hpt",
+        by_hand.with_chunks_of(
+            saved({"w": live(whole)}), [map(by_hand.only_chunk, files)], chunk_bytes=4096
+        ),
+    )
+
+    name = "delta_sign_moved.hpt"
+    hptio.save(all_live(CONTENTS[name]), folder / name, base=folder / "base.hpt")
+    template = (folder / name).read_bytes()
+    differences = [by_hand.difference(tensor, BASE[key]) for key, tensor in CONTENTS[name].items()]
+    groups = [
+        [(6, by_hand.only_chunk(saved(live(each), compress=FAST))[1])] for each in differences
+    ]
+    write(name, by_hand.with_chunks_of(template, groups, base=index_of(template)[1]["base"]))
+
+
+def save_from_rank(rank, folder):
+    state = {name: tensor.torch() for name, tensor in all_live(CONTENTS["ranks"]).items()}
+    mesh = ranks.mesh_of(2, 2)
+    state["grid"] = ranks.spread(state["grid"], mesh, Shard(0), Shard(1))
+    state["rows"] = ranks.spread(state["rows"], mesh, Replicate(), Shard(0))
+    hptio.distributed.save(state, folder)
+
+
+def add_new(made):
+    taken = {name.partition("/")[0] for name in pinned() | digests(FOLDER)}
+    with PINS.open("a") as pins:
+        for name, digest in digests(made).items():
+            if name.partition("/")[0] not in taken:
+                (FOLDER / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(made / name, FOLDER / name)
+                print(f"{digest}  {name}", file=pins)
+                print("added", name)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        for make in (make_safetensors, make_tensors, make_trees, make_by_hand):
+            make(Path(scratch))
+        ranks.run(save_from_rank, 4, f"{scratch}/ranks")
+        add_new(Path(scratch))

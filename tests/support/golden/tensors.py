@@ -1,0 +1,118 @@
+"""What each golden checkpoint of named tensors holds. Add to this, and change nothing."""
+
+import numpy as np
+
+from tests.support.golden.formulas import (
+    PLANES,
+    SIFTED,
+    bits_of,
+    matrix,
+    nudged,
+    of_bits,
+    of_planes,
+    ramp,
+    stacked,
+    with_every_top,
+)
+from tests.support.plain.container import BITS
+
+FLOATS = ["bfloat16", "float16", "float32", "float64"]
+WIDTHS = ["uint8", "int16", "int32", "int64", "bfloat16", "float32", "float64"]
+LEVELS = {"none": [0], "zstd": range(1, 23)}
+LEVELS |= dict.fromkeys(["auto", "weights"], range(1, 10))
+LEVELS |= dict.fromkeys(["gzip", "deflate", "zlib"], range(10))
+
+SMALL = {"a": ramp("float32", (5, 7)), "b.c": ramp("bfloat16", (100,), 1)}
+DTYPES = {dtype: ramp(dtype, (3, 20)) for dtype in BITS}
+SHAPES = {
+    "scalar": ramp("float64", ()),
+    "empty": ramp("int8", (3, 0, 2)),
+    "rank_64": ramp("int16", (1,) * 63 + (2,)),
+}
+MATRICES = {dtype: with_every_top(matrix(dtype, 71, 99)) for dtype in FLOATS}
+
+BASE = {dtype: matrix(dtype, 61, 83) for dtype in FLOATS}
+BASE |= {dtype: of_planes(dtype, PLANES["thirty_two"], 701) for dtype in WIDTHS[:4]}
+TUNED = {name: nudged(tensor, 5) for name, tensor in BASE.items()}
+RETUNED = TUNED | {"float16": with_every_top(nudged(TUNED["float16"], 100)), "new": SMALL["a"]}
+
+# 1 MiB is no whole number of their rows, so the second chunk starts within one.
+LONG_BASE = stacked(*[matrix("float32", 3, 1000)] * 92)
+LONG_MATRIX = stacked(
+    of_bits("float64", np.zeros((1323, 99), int)), with_every_top(matrix("float64", 101, 99))
+)
+
+
+def _every_plane(dtype):
+    return {name: of_planes(dtype, plane, 603) for name, plane in PLANES.items()} | {
+        "sifted_whole_groups": of_planes(dtype, SIFTED["few"], 33 * 128),
+        "sifted_with_a_tail": of_planes(dtype, SIFTED["constant"], 32 * 128 + 3),
+    }
+
+
+def _changed_by_row(tensor):
+    """Each row by another amount, so that every band is met."""
+    versions = [bits_of(nudged(tensor, 1 << power)) for power in range(9)]
+    rows = [versions[row % 9][row] for row in range(tensor.shape[0])]
+    return with_every_top(of_bits(tensor.dtype, np.stack(rows)))
+
+
+def _few_changed(tensor):
+    bits = bits_of(tensor).copy()
+    bits.ravel()[3::400] ^= 0x55
+    return of_bits(tensor.dtype, bits)
+
+
+CONTENTS = {
+    **{
+        f"dtypes_{algo}_{endian}.hpt": DTYPES
+        for algo in ("none", "zstd", "weights")
+        for endian in ("little", "big")
+    },
+    **{
+        f"levels_{algo}.hpt": {
+            f"{level}_{endian}": of_planes("float32", PLANES["two"], 130 + level)
+            for level in levels
+            for endian in ("little", "big")
+        }
+        for algo, levels in LEVELS.items()
+    },
+    "shapes.hpt": SHAPES,
+    "no_tensors.hpt": {},
+    **{f"planes_{dtype}.hpt": _every_plane(dtype) for dtype in WIDTHS},
+    "sifted_over_stored.hpt": {"w": of_planes("uint8", SIFTED["noise"], 4099)},
+    "sifted_over_sparse.hpt": {"w": of_bits("uint8", np.array([10, 11, 12, 7, 9, 7]))},
+    "modelled_other_tables.hpt": {
+        "w": of_bits("int16", np.array([i // 4 * 4096 + (-2 if i % 4 else 1) for i in range(32)]))
+    },
+    "several_blocks.hpt": {"w": of_planes("bfloat16", PLANES["geometric"], 32_768 + 1001)},
+    "several_chunks.hpt": {
+        "short_tail": ramp("float32", (2 * 262_144 + 1,)),
+        "values_across_chunks": ramp("float6_e2m3fn_x4", (1_400_000,)),
+    },
+    "small_chunks.hpt": {"w": of_planes("float32", PLANES["eight"], 5 * 1024 + 77)},
+    "modelled.hpt": MATRICES,
+    "modelled_several_spans.hpt": {"w": matrix("bfloat16", 133, 1001)},
+    "modelled_several_chunks.hpt": {"w": LONG_MATRIX},
+    "base.hpt": BASE,
+    "delta_level_1.hpt": TUNED,
+    "delta_level_9.hpt": TUNED,
+    "delta_token_planes.hpt": {name: _changed_by_row(BASE[name]) for name in FLOATS},
+    "delta_token_planes_several_chunks.hpt": {"w": nudged(LONG_BASE, 1)},
+    "delta_big_endian.hpt": BASE | {"int32": TUNED["int32"]},
+    "delta_few_changes.hpt": {name: _few_changed(tensor) for name, tensor in BASE.items()},
+    "delta_sign_moved.hpt": {name: TUNED[name] for name in FLOATS},
+    "delta_chain.hpt": RETUNED,
+    "delta_over_safetensors.hpt": {"a": SMALL["a"], "b.c": nudged(SMALL["b.c"], 0)},
+    "long_base.hpt": {"w": LONG_BASE},
+    "delta_several_chunks.hpt": {"w": nudged(LONG_BASE, 1)},
+    "safetensors_header.hpt": dict(reversed(SMALL.items())),
+    "unknown_keys.hpt": SMALL,
+    "shards": SMALL | SHAPES,
+    "ranks": {
+        "grid": ramp("float32", (7, 5)),
+        "rows": ramp("bfloat16", (9, 30), 1),
+        "scalar": SHAPES["scalar"],
+        "empty": SHAPES["empty"],
+    },
+}

@@ -1,0 +1,116 @@
+"""The frame of a file, its tables and its chunks."""
+
+import math
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import zstandard
+
+from tests.support.plain import weights
+from tests.support.plain.wire import Cursor, crc32c, require_known, unpack_map
+
+BITS = {
+    dtype: bits
+    for bits, dtypes in {
+        4: "float4_e2m1fn_x2",
+        6: "float6_e2m3fn_x4 float6_e3m2fn_x4",
+        8: "bool int8 uint8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
+        " float8_e8m0fnu",
+        16: "int16 uint16 float16 bfloat16",
+        32: "int32 uint32 float32",
+        64: "int64 uint64 float64 complex64",
+        128: "complex128",
+    }.items()
+    for dtype in dtypes.split()
+}
+ALGOS = ("auto", "weights", "zstd", "gzip", "deflate", "zlib", "none")
+FRAMEWORKS = ("numpy", "torch", "jax", "hptio")
+WINDOW_BITS = {3: 31, 4: -15, 5: 15}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    dtype: str
+    shape: tuple
+    data: bytes  # in C order and little-endian
+
+
+def read_index(data):
+    """The index, and its offset."""
+    preamble, trailer = Cursor(data), Cursor(data[-32:])
+    assert preamble.take(8) == bytes.fromhex("89 48 50 54 0D 0A 1A 0A")
+    version = preamble.integer(4)
+    preamble.check_crc()
+    require_known("version", version, [1])
+    offset, length, crc = trailer.integer(8), trailer.integer(8), trailer.integer(4)
+    trailer.check_crc()
+    assert trailer.take(8) == b"HPT-END\n" and offset + length == len(data) - 32
+    assert crc32c(data[offset:-32]) == crc
+    return unpack_map(data[offset:-32]), offset
+
+
+def read_tensors(data, index, index_offset, counterparts, met):
+    """`counterparts` has the base's tensors by their dotted names."""
+    step, chunks, base = index["chunk_bytes"], index["chunks"], index.get("base")
+    assert step in [1 << bits for bits in range(12, 21)]
+    met.add(("chunk_bytes", step))
+    numbers, offsets = Cursor(index["tensors"]["layout"]), Cursor(index["tensors"]["offset"])
+    codecs, sizes, crcs = (Cursor(chunks[column]) for column in ("codec", "size", "crc"))
+    tensors, end = [], 16
+    for n in range(len(numbers.data) // 4):
+        layout, offset = index["layouts"][numbers.integer(4)], offsets.integer(8)
+        nbytes, pieces = _nbytes(layout, met), []
+        for start in range(0, nbytes, step):
+            codec, size, raw_size = codecs.integer(1), sizes.integer(4), min(step, nbytes - start)
+            require_known("codec", codec, range(8))
+            met.update([("codec", codec, layout["endian"]), ("chunk", start // step)])
+            assert end <= offset and offset + size <= index_offset and size <= 2 << 20
+            assert start or codec or offset % 64 == 0
+            stored, old = data[offset : offset + size], None
+            assert crc32c(stored) == crcs.integer(4)
+            if codec in (6, 7):
+                counterpart = counterparts[base["tensors"][n]]
+                assert counterpart.dtype == layout["dtype"]
+                assert list(counterpart.shape) == layout["shape"]
+                old = counterpart.data[start : start + raw_size]
+                assert crc32c(old) == np.frombuffer(base["crc"], "<u4")[codecs.at - 1]
+            pieces.append(_decode(codec, stored, raw_size, old, layout, met))
+            assert len(pieces[-1]) == raw_size
+            end = offset = offset + size
+        tensors.append(Tensor(layout["dtype"], tuple(layout["shape"]), b"".join(pieces)))
+    for column in (numbers, offsets, codecs, sizes, crcs):
+        column.finish()
+    return tensors
+
+
+def _nbytes(layout, met):
+    require_known("dtype", layout["dtype"], BITS)
+    require_known("algorithm", layout["algo"], ALGOS)
+    assert layout["endian"] in ("little", "big") and len(layout["shape"]) <= 64
+    met.add(("dtype", layout["dtype"], layout["endian"]))
+    met.add(("level", layout["algo"], layout["level"]))
+    met.add(("framework", layout["framework"] if layout["framework"] in FRAMEWORKS else None))
+    bits = math.prod(layout["shape"]) * BITS[layout["dtype"]]
+    assert bits % 8 == 0
+    return bits // 8
+
+
+def _decode(codec, stored, raw_size, old, layout, met):
+    if codec in (1, 6):
+        return weights.decode(stored, raw_size, old, met)
+    if codec == 7:
+        assert not stored
+        return old
+    raw = stored
+    if codec == 2:
+        assert zstandard.frame_content_size(stored) == raw_size
+        raw = zstandard.ZstdDecompressor().decompress(stored, allow_extra_data=False)
+    elif codec in WINDOW_BITS:
+        stream = zlib.decompressobj(WINDOW_BITS[codec])
+        raw = stream.decompress(stored)
+        assert stream.eof and not stream.unused_data
+    part = BITS[layout["dtype"]] // (16 if layout["dtype"].startswith("complex") else 8)
+    if layout["endian"] == "big" and part > 1:
+        return np.frombuffer(raw, f"u{part}").byteswap().tobytes()
+    return raw
