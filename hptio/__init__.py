@@ -63,11 +63,11 @@ _EXPORTS = {
     "ops": ["ops"],
     "checkpoint": ["Checkpoint", "StoredTensor", "TensorMeta"],
     "compress": ["Compress"],
-    "files.opening": ["open"],
     "api.writer": ["Writer"],
     "safetensors.map": ["Map"],
     "safetensors.mixin": ["FromSafeTensors"],
-    "api.saving": ["load", "save"],
+    "api.loading": ["load", "load_into", "open"],
+    "api.saving": ["save"],
     "schema.custom": ["register"],
     "schema.markers": ["Renamed", "Skip"],
     "api.mixins": ["Load", "Savable", "Save"],
@@ -79,7 +79,6 @@ _EXPORTS = {
     "tools.merge.merge": ["merge"],
     "tools.verify": ["verify"],
     "training.background": ["save_async"],
-    "schema.in_place": ["load_into"],
     "training.manager": ["CheckpointManager"],
 }
 # Threads that entered one package by two of its modules would wait for each other.
@@ -87,16 +86,15 @@ _importing = threading.RLock()
 
 if TYPE_CHECKING:
     from hptio import ops
+    from hptio.api.loading import load, load_into, open
     from hptio.api.mixins import Load, Savable, Save
-    from hptio.api.saving import load, save
+    from hptio.api.saving import save
     from hptio.api.writer import Writer
     from hptio.checkpoint import Checkpoint, StoredTensor, TensorMeta
     from hptio.compress import Compress
-    from hptio.files.opening import open
     from hptio.safetensors.map import Map
     from hptio.safetensors.mixin import FromSafeTensors
     from hptio.schema.custom import register
-    from hptio.schema.in_place import load_into
     from hptio.schema.markers import Renamed, Skip
     from hptio.tensor import DType, Tensor
     from hptio.tensor.expression.fuse import fuse

@@ -8,7 +8,7 @@ from hptio.storage.folder import Src, StorageOptions
 from hptio.tensor.frameworks import Framework
 
 
-class SaveOptions(TypedDict, total=False):
+class SaveKeywords(TypedDict, total=False):
     compress: Compress | str | None
     format: str | None
     max_shard_size: int | str | None
@@ -20,7 +20,7 @@ class SaveOptions(TypedDict, total=False):
     storage_options: StorageOptions
 
 
-class LoadOptions(TypedDict, total=False):
+class LoadKeywords(TypedDict, total=False):
     framework: Framework | None
     device: Any
     dtype: Any

@@ -1,7 +1,12 @@
 from typing import Any, Self, Unpack
 
-from hptio.api import saving as api
-from hptio.api.keywords import LoadOptions, SaveOptions
+from hptio.api.keywords import LoadKeywords, SaveKeywords
+from hptio.api.loading import load
+from hptio.api.saving import save
+from hptio.files.opening import open_checkpoint
+from hptio.files.options import LoadOptions
+from hptio.schema.delivery import Delivery
+from hptio.schema.matching import plan_load
 from hptio.schema.records import Record
 from hptio.storage.folder import Src, StorageOptions
 from hptio.storage.publish.file import Dest
@@ -12,9 +17,9 @@ class Save(Record):
 
     __slots__ = ()
 
-    def save(self, dest: Dest, **options: Unpack[SaveOptions]) -> None:
+    def save(self, dest: Dest, **options: Unpack[SaveKeywords]) -> None:
         """See `hptio.save`."""
-        api.save(self, dest, **options)
+        save(self, dest, **options)
 
 
 class Load(Record):
@@ -23,9 +28,9 @@ class Load(Record):
     __slots__ = ()
 
     @classmethod
-    def load(cls, src: Src, **options: Unpack[LoadOptions]) -> Self:
+    def load(cls, src: Src, **options: Unpack[LoadKeywords]) -> Self:
         """See `hptio.load`."""
-        instance: Self = api.load(src, cls, **options)
+        instance: Self = load(src, cls, **options)
         return instance
 
     @classmethod
@@ -33,7 +38,9 @@ class Load(Record):
         cls, src: Src, *, strict: bool = False, storage_options: StorageOptions = None
     ) -> Any:
         """An instance with a `TensorMeta` for each tensor. Reads no data; runs no `__init__`."""
-        return api.read_meta(src, cls, strict=strict, storage_options=storage_options)
+        options = LoadOptions(strict=strict, storage_options=storage_options)
+        with open_checkpoint(src, options) as checkpoint:
+            return plan_load(checkpoint, cls, Delivery(), options)()
 
 
 class Savable(Save, Load):

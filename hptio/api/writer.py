@@ -2,11 +2,11 @@
 
 import io
 import threading
-from collections.abc import Mapping
 from contextlib import ExitStack
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
+from hptio.api.keywords import SaveKeywords
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor, callers_tensor
 from hptio.compress import Compress
@@ -14,12 +14,14 @@ from hptio.compress.settings import Inherited, Settings
 from hptio.devices.ring import Rings
 from hptio.errors import HptioError, SchemaError
 from hptio.files.destination import Destination
+from hptio.files.options import SaveOptions
+from hptio.files.writing import opened_base, single_file, write
 from hptio.formats.common.content import Content, checked_metadata
+from hptio.formats.common.options import ReadOptions
 from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import Src, StorageOptions
-from hptio.storage.publish import temporaries as litter
+from hptio.storage.publish import temporaries
 from hptio.storage.publish.file import Dest, Sink
 from hptio.storage.source import FileSource
 from hptio.tensor import Tensor
@@ -35,30 +37,15 @@ class Writer:
     The file appears on a clean exit. The options are those of `save`.
     """
 
-    def __init__(
-        self,
-        dest: Dest,
-        *,
-        compress: Compress | str | None = None,
-        format: str | None = None,
-        max_shard_size: int | str | None = None,
-        metadata: Mapping[str, str] | None = None,
-        base: Src | None = None,
-        durable: bool = True,
-        threads: int | None = None,
-        progress: bool = False,
-        storage_options: StorageOptions = None,
-    ) -> None:
-        self._threads, self._progress = threads, progress
-        self._destination = Destination(
-            dest, format, max_shard_size, durable, storage_options, base
-        )
+    def __init__(self, dest: Dest, **options: Unpack[SaveKeywords]) -> None:
+        self._options = SaveOptions(**options)
+        self._destination = Destination(dest, self._options)
         self._format = self._destination.format
         # Other formats start with their header, and shards are named by their number, so the
         # tensors wait in a temporary .hpt.
         self._spools = self._format is not HPT or self._destination.limit is not None
-        self._compress = self._format.outermost(compress)
-        self._metadata = checked_metadata(metadata)
+        self._compress = self._format.outermost(self._options.compress)
+        self._metadata = checked_metadata(self._options.metadata)
         self._rings = Rings()
         self._lock = threading.Lock()
         self._file: HptWriter | None = None
@@ -66,14 +53,14 @@ class Writer:
     def __enter__(self) -> Self:
         self._names: dict[str, Settings] = {}
         with ExitStack() as stack:
-            base = self._base = stack.enter_context(self._destination.opened_base())
+            base = self._base = stack.enter_context(opened_base(self._destination))
             if self._destination.limit is None:
-                sink = self._sink = stack.enter_context(self._destination.single_file())
-            self._workers = stack.enter_context(
-                Workers(self._threads, "Saving" if self._progress else None)
-            )
+                sink = self._sink = stack.enter_context(single_file(self._destination))
+            self._workers = stack.enter_context(self._options.workers("Saving"))
             if self._spools:
-                self._spool = stack.enter_context(litter.spool(self._destination.spool_folder()))
+                self._spool = stack.enter_context(
+                    temporaries.spool(self._destination.spool_folder())
+                )
                 sink = Sink(self._spool)
             self._file = HptWriter(sink, self._workers, None if self._spools else base)
             self._stack = stack.pop_all()
@@ -122,7 +109,7 @@ class Writer:
                 self._write_spooled()
 
     def _write_spooled(self) -> None:
-        tensors = HPT.read(FileSource(self._spool, "the temporary file"), True)._root
+        tensors = HPT.read(FileSource(self._spool, "the temporary file"), ReadOptions()).root
         settings = {tensors[name]: each for name, each in self._names.items()}
         content = Content(
             tensors, self._metadata, self._compress.settings, settings, base=self._base
@@ -130,7 +117,7 @@ class Writer:
         if self._destination.limit is None:
             self._format.write(content, self._sink, self._workers)
         else:
-            self._destination.write(content, self._workers)
+            write(content, self._destination, self._workers)
 
 
 def _as_stored(name: str, tensor: Any, rings: Rings) -> StoredTensor:

@@ -14,7 +14,6 @@ class Checkpoint(Mapping[Any, StoredTensor]):
     """An open checkpoint of any format: its tensors by dotted name, or by exact path as a tuple.
 
     Paths whose dotted names collide have no name, and iterate as tuples.
-    Attributes with an underscore are shared within the package, and are not part of the API.
     """
 
     def __init__(
@@ -33,34 +32,35 @@ class Checkpoint(Mapping[Any, StoredTensor]):
     ) -> None:
         self.format = format
         self.metadata = metadata or {}
-        self._root = root
-        self._name = name
-        self._stored_bytes = stored_bytes
+        # The rest is for hptio's own packages, and is no part of the public API.
+        self.root = root
+        self.name = name
+        self.stored_bytes = stored_bytes
         # Whether the format has only names, in which dots may stand for nesting.
-        self._flat = flat
-        self._checksums = checksums
+        self.is_flat = flat
+        self.has_checksums = checksums
         # What is needed to write the safetensors file that this came from again, byte for byte.
-        self._safetensors_header = safetensors_header
-        self._close = close
-        self._folder: Folder | None = None
-        self._lineage = lineage or Lineage()
+        self.safetensors_header = safetensors_header
+        self.on_close = close
+        self.folder: Folder | None = None
+        self.lineage = lineage or Lineage()
 
     @cached_property
     def tree(self) -> Any:
         """The plain tree, with a `StoredTensor` for each tensor."""
-        return plain(self._root)
+        return plain(self.root)
 
     @cached_property
     def _by_path(self) -> dict[Path, StoredTensor]:
-        found = [pair for pair in leaves(self._root) if isinstance(pair[1], StoredTensor)]
+        found = [pair for pair in leaves(self.root) if isinstance(pair[1], StoredTensor)]
         if len(by_path := dict(found)) < len(found):
             raise SchemaError("two keys are equal without their classes; load with a class")
         return by_path
 
     @cached_property
     def _by_name(self) -> dict[Any, StoredTensor]:
-        if is_flat(self._root):
-            return dict(self._root)
+        if is_flat(self.root):
+            return dict(self.root)
         names = [dotted(path) for path in self._by_path]
         uses = Counter(names)
         return {
@@ -78,10 +78,10 @@ class Checkpoint(Mapping[Any, StoredTensor]):
         return len(self._by_name)
 
     def __repr__(self) -> str:
-        return f"<Checkpoint {self._name!r}: {self.format}, {len(self)} tensors>"
+        return f"<Checkpoint {self.name!r}: {self.format}, {len(self)} tensors>"
 
     def close(self) -> None:
-        self._close()
+        self.on_close()
 
     def __enter__(self) -> Self:
         return self

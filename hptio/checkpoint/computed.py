@@ -20,10 +20,10 @@ from hptio.tensor.expression.values import Value, elementwise, largest
 class ComputedTensor(StoredTensor):
     """An elementwise function of tensors of one shape."""
 
-    __slots__ = ("_function", "_inputs")
+    __slots__ = ("_function", "inputs")
 
     def __init__(self, function: Streaming, inputs: Sequence[StoredTensor]) -> None:
-        self._function, self._inputs = function, inputs
+        self._function, self.inputs = function, inputs
         self.dtype, self.shape, self.framework = (
             function.dtype,
             inputs[0].shape,
@@ -33,7 +33,7 @@ class ComputedTensor(StoredTensor):
 
     @property
     def granule(self) -> int:
-        return max(each.granule * self.dtype.bits // each.dtype.bits for each in self._inputs)
+        return max(each.granule * self.dtype.bits // each.dtype.bits for each in self.inputs)
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         item = self.dtype.bits // 8
@@ -43,10 +43,10 @@ class ComputedTensor(StoredTensor):
         while first < stop:
             count = min(step - first % step, stop - first)
             with scratch.borrowed():
-                sizes = [each.dtype.bits // 8 for each in self._inputs]
+                sizes = [each.dtype.bits // 8 for each in self.inputs]
                 inputs = [
                     each.view(first * size, count * size, scratch)
-                    for each, size in zip(self._inputs, sizes, strict=True)
+                    for each, size in zip(self.inputs, sizes, strict=True)
                 ]
                 self._compute(out[: count * item], inputs, count, scratch)
             first, out = first + count, out[count * item :]

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from hptio.checkpoint.ranges import MIB, TASK_BYTES, Piece, Ranges, batches, read_pieces
+from hptio.checkpoint.ranges import MIB, TASK_BYTES, ByteRange, Piece, Ranges, batches, read_pieces
 from hptio.checkpoint.stored import StoredTensor
 from hptio.devices.ring import Rings
 from hptio.runtime.scratch import Scratch
@@ -18,7 +18,7 @@ class _Route(Ranges):
     """A stored tensor and the place for it. One tensor may go to several places."""
 
     def __init__(self, source: StoredTensor, target: Any, rings: Rings) -> None:
-        self.source, self.nbytes, self._inputs = source, source.nbytes, (source,)
+        self.source, self.nbytes, self.inputs = source, source.nbytes, (source,)
         self._ring = rings.of(target.device) if framework_of(type(target)) == "torch" else None
         self._target = self._ring.admit(target) if self._ring else Tensor(target).storage
         is_plain = not self._ring and self._target.flags.carray and self._target.dtype.isnative
@@ -41,19 +41,18 @@ class _Route(Ranges):
                 scatter(self._target, at // self._target.itemsize, run)
 
 
-def fill(pairs: Iterable[tuple[StoredTensor, Any]], *, threads: int | None, progress: bool) -> None:
+def fill(pairs: Iterable[tuple[StoredTensor, Any]], workers: Workers) -> None:
     """Each target has its source's dtype and shape, and is on the host or on a linked device."""
     rings = Rings()
     routes = [_Route(source, target, rings) for source, target in pairs if source.nbytes]
-    workers = Workers(threads, "Loading" if progress else None)
 
-    def move(batch: list[tuple[_Route, int, int]], scratch: Scratch) -> None:
-        pieces: list[Piece] = []
+    def move(batch: list[ByteRange[_Route]], scratch: Scratch) -> None:
+        pieces: list[Piece[StoredTensor]] = []
         for route, start, size in batch:
             if route.memory is None:
                 route.relay(start, size, scratch)
             else:
-                pieces.append((route.source, start, route.memory[start : start + size]))
+                pieces.append(Piece(route.source, start, route.memory[start : start + size]))
         read_pieces(pieces, scratch)
         workers.advance(sum(size for _, _, size in batch))
 

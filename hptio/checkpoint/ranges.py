@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain, groupby
-from typing import TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from hptio.errors import LimitError
 from hptio.runtime.collector import collector_paused
@@ -33,7 +33,7 @@ class Ranges:
     shape: Shape
     nbytes: int
     #: The tensors that this one is computed from, element by element.
-    _inputs: Sequence["Ranges"] = ()
+    inputs: Sequence["Ranges"] = ()
 
     @property
     def granule(self) -> int:
@@ -50,8 +50,8 @@ class Ranges:
         return out
 
     def extents(self, start: int, size: int) -> Iterable[Extent]:
-        """What reading this range would fetch from afar. Too little is slow, but never wrong."""
-        for each in self._inputs:
+        """What reading this range would fetch remotely. Too little is slow, but never wrong."""
+        for each in self.inputs:
             yield from each.extents(
                 start * each.nbytes // self.nbytes, size * each.nbytes // self.nbytes
             )
@@ -61,45 +61,56 @@ class Ranges:
         return None
 
     @classmethod
-    def read_pieces(cls, pieces: Sequence["Piece"], scratch: Scratch) -> None:
+    def read_pieces(cls, pieces: Sequence["Piece[Any]"], scratch: Scratch) -> None:
         """Read ranges of tensors of this class. A format may join neighbours into one request."""
         for tensor, start, out in pieces:
             tensor.read_into(start, out, scratch)
 
 
-Piece: TypeAlias = tuple[Ranges, int, memoryview]
 T = TypeVar("T", bound=Ranges)
 
 
-def read_pieces(pieces: Iterable[Piece], scratch: Scratch) -> None:
+class ByteRange(NamedTuple, Generic[T]):
+    tensor: T
+    start: int
+    size: int
+
+
+class Piece(NamedTuple, Generic[T]):
+    """A range of a tensor, and the memory that it is to fill."""
+
+    tensor: T
+    start: int
+    out: memoryview
+
+
+def read_pieces(pieces: Iterable[Piece[Any]], scratch: Scratch) -> None:
     """Read ranges of tensors of any classes, so that neighbours can be joined."""
-    for cls, alike in groupby(pieces, lambda piece: type(piece[0])):
+    for cls, alike in groupby(pieces, lambda piece: type(piece.tensor)):
         cls.read_pieces(list(alike), scratch)
 
 
-def foresee(ranges: Iterable[tuple[Ranges, int, int]]) -> Plan:
-    """Announce ranges (tensor, start, length) in the order that they are about to be read."""
+def prefetch(ranges: Iterable[ByteRange[Any]]) -> Plan:
+    """Announce ranges in the order that they are about to be read."""
     ranges = ranges if OPEN_SOURCES else ()
     return Plan(extent for tensor, start, size in ranges for extent in tensor.extents(start, size))
 
 
-def batches(
-    tensors: Iterable[T], size: int, *, exact: bool = True
-) -> Iterator[list[tuple[T, int, int]]]:
-    """Ranges (tensor, start, length), cut at multiples of `size` and gathered up to about as much.
+def batches(tensors: Iterable[T], size: int, *, exact: bool = True) -> Iterator[list[ByteRange[T]]]:
+    """Ranges, cut at multiples of `size` and gathered up to about as much.
 
-    Unless `exact`, no cut falls inside a granule. Remote ranges are foreseen, in this order.
+    Unless `exact`, no cut falls inside a granule. Remote ranges are prefetched, in this order.
     """
     cut = _batches(tensors, size, exact)
     if OPEN_SOURCES:
         known = list(cut)
-        foresee(chain.from_iterable(known))
+        prefetch(chain.from_iterable(known))
         return iter(known)
     return cut
 
 
-def _batches(tensors: Iterable[T], size: int, exact: bool) -> Iterator[list[tuple[T, int, int]]]:
-    batch: list[tuple[T, int, int]] = []
+def _batches(tensors: Iterable[T], size: int, exact: bool) -> Iterator[list[ByteRange[T]]]:
+    batch: list[ByteRange[T]] = []
     held = 0
     for tensor in tensors:
         nbytes = tensor.nbytes
@@ -110,7 +121,7 @@ def _batches(tensors: Iterable[T], size: int, exact: bool) -> Iterator[list[tupl
             if held + length > size and batch:
                 yield batch
                 batch, held = [], 0
-            batch.append((tensor, start, length))
+            batch.append(ByteRange(tensor, start, length))
             held += length + _PIECE_COST
             start += step
     if batch:
@@ -154,11 +165,12 @@ def read_all(
     with collector_paused():
         results.update(zip(tensors, _room_for(tensors), strict=True))
 
-    def read(batch: list[tuple[T, int, int]], scratch: Scratch) -> None:
-        pieces: list[Piece] = []
+    def read(batch: list[ByteRange[T]], scratch: Scratch) -> None:
+        pieces: list[Piece[T]] = []
         for tensor, start, size in batch:
             out = results[tensor]
-            pieces.append((tensor, start, out if size == len(out) else out[start : start + size]))
+            out = out if size == len(out) else out[start : start + size]
+            pieces.append(Piece(tensor, start, out))
         read_pieces(pieces, scratch)
         workers.advance(sum([size for _, _, size in batch]))
 
@@ -166,6 +178,6 @@ def read_all(
     tasks: list[Callable[[Scratch], object]] = [partial(read, batch) for batch in cut]
     if meanwhile and min(len(tasks), workers.threads) > 1:
         tasks.append(lambda _: meanwhile(results))
-    with closing(foresee(chain.from_iterable(cut))):
+    with closing(prefetch(chain.from_iterable(cut))):
         workers.run(operator.call, tasks)
     return results

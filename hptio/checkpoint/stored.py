@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hptio.checkpoint.ranges import Ranges, foresee, read_all
+from hptio.checkpoint.ranges import ByteRange, Ranges, prefetch, read_all
 from hptio.checkpoint.selection import Selection, windows
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
@@ -57,7 +57,7 @@ class StoredTensor(Ranges):
         with Workers() as workers:
             return Tensor.frombuffer(read_all([self], workers)[self], self.dtype, self.shape)
 
-    def _select(self, index: Any) -> Tensor:
+    def select(self, index: Any) -> Tensor:
         everything = Selection.everything(self.shape)
         selection = everything.select(index)
         if self.dtype.kind == "packed":
@@ -66,12 +66,13 @@ class StoredTensor(Ranges):
             return self._read_whole()
         out = empty(selection.shape, self.dtype.storage)
         parts = list(windows(self, selection, out))
-        with closing(foresee((self, *part.covered()) for part in parts)), Workers() as workers:
+        ranges = (ByteRange(self, *part.covered()) for part in parts)
+        with closing(prefetch(ranges)), Workers() as workers:
             workers.run(lambda window, scratch: window.read(self, scratch), parts)
-        return Tensor._of(out, self.dtype)
+        return Tensor.from_storage(out, self.dtype)
 
     def __getitem__(self, index: Any) -> Any:
-        result = export(self._select(index), self.default_framework)
+        result = export(self.select(index), self.default_framework)
         is_scalar = (
             isinstance(result, np.ndarray) and not result.ndim and ... not in basic_index(index)
         )

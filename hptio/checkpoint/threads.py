@@ -1,11 +1,10 @@
 """The number of threads for a job. In tuning, its largest tensor stands for its compression."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.tree import tensors_of
-from hptio.formats.common.content import Content
+from hptio.compress.settings import Settings
 from hptio.runtime.workers import Workers, usable_cpus
 from hptio.tuning.choices import LoadThreads, SaveThreads
 from hptio.tuning.winners import WINNERS, chosen
@@ -30,9 +29,9 @@ def fit_to_load(workers: Workers, tensors: Sequence[StoredTensor]) -> None:
         workers.at_most(chosen(LoadThreads(nbytes, meta.algo, meta.level, usable_cpus())))
 
 
-def fit_to_save(workers: Workers, content: Content) -> None:
-    tensors = tensors_of(content.root)
+def fit_to_save(workers: Workers, settings: Mapping[StoredTensor, Settings]) -> None:
+    tensors = list(settings)
     nbytes = _fit_to_sizes(workers, tensors)
     if WINNERS and tensors:
-        algo, level, _ = content.settings.get(max(tensors, key=_nbytes), content.default)
+        algo, level, _ = settings[max(tensors, key=_nbytes)]
         workers.at_most(chosen(SaveThreads(nbytes, algo, level, usable_cpus())))

@@ -25,7 +25,7 @@ from hptio.cli.frame import (
 from hptio.errors import CorruptError
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
-from hptio.tools import METHODS
+from hptio.tools.merge import METHODS
 
 if TYPE_CHECKING:
     from hptio.tools.output import Written

@@ -1,7 +1,7 @@
 """One rank's load. Its state is matched to the checkpoint in full before any of it changes."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -13,18 +13,20 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import CastTensor
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.ranges import read_all
-from hptio.checkpoint.tree import Node, Path, dotted, like, tensors_of
+from hptio.checkpoint.tree import Node, Path, dotted, tensors_of
 from hptio.distributed.shards import Shard, local_shards, slices
-from hptio.errors import SchemaError, listing
+from hptio.errors import SchemaError
+from hptio.files.options import LoadOptions
 from hptio.files.ranks.tensor import JoinedTensor, Read, reads, run_reads
 from hptio.runtime.workers import Workers
+from hptio.schema.children import check_nesting, children_of
 from hptio.schema.choices import is_stored_record
 from hptio.schema.decode import Build
 from hptio.schema.delivery import Loading
 from hptio.schema.hints import ANY, Hint
-from hptio.schema.matching import Imitator, check_nesting, children_of, stored_children, stored_key
+from hptio.schema.matching import Matcher
 from hptio.schema.records import is_record
-from hptio.schema.values import describe
+from hptio.schema.values import MismatchError, describe
 from hptio.tensor import DType, Tensor
 from hptio.tensor.frameworks import from_bytes
 from hptio.tensor.interop import torch_interop
@@ -73,12 +75,14 @@ def _bits(values: Any) -> Any:
     return torch_interop.resolved(values).contiguous().reshape(-1).view(torch.uint8)
 
 
-class Filling(Imitator):
+class Filling(Matcher):
+    noun = "checkpoint"
+
     def __init__(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:
         check_nesting(state, "the state")
-        self._loading = Loading(None, None)
+        self._loading = Loading(LoadOptions())
         super().__init__(self._loading)
-        self._name = checkpoint._name
+        self._name = checkpoint.name
         # A fresh optimizer has no tensors to show that its parameters are sharded.
         self._may_be_sharded = (dist.is_initialized() and dist.get_world_size() > 1) or any(
             isinstance(each, DTensor) for each in _torch_tensors(state)
@@ -91,30 +95,35 @@ class Filling(Imitator):
         #: The paths that this rank has, and those with tensors that it leaves in the checkpoint.
         self.taken: set[Path] = set()
         self.left: set[Path] = set()
-        self._build = self.imitate(checkpoint._root, state) if state else lambda: None
-        if self.problems:
-            raise SchemaError(listing(f"{self._name} does not fit the state", self.problems))
+        self._build = self.match(checkpoint.root, state) if state else lambda: None
+        self.refuse_problems(f"{self._name} does not fit the state")
 
-    def imitate(self, node: Node, template: Any, path: Path = ()) -> Build:
+    def match(self, node: Node, target: Any, path: Path = ()) -> Build:
         self.taken.add(path)
-        if isinstance(template, torch.Tensor):
-            self._aim(node, template, path)
-            return lambda: template
-        if isinstance(template, Stateful):
-            self._report(path, "has a state_dict, which is used only at the top of the state")
-            return lambda: template
-        if isinstance(template, dict) and (isinstance(node, dict) or is_stored_record(node)):
-            build = (
-                self._fill_dict(node, template, path) if template else self.plan(node, ANY, path)
-            )
-        elif type(template) in (list, tuple) and isinstance(node, list | tuple):
-            build = self._fill_sequence(node, template, path)
-        elif is_record(type(template)) or not list(_torch_tensors(template)):
-            build = super().imitate(node, template, path)
-        else:
-            self._report(path, f"expected a {type(template).__name__}, found {describe(node)}")
-            return lambda: template
-        return lambda: _updated(template, build(), self._updated)
+        if isinstance(target, Stateful):
+            self.report(path, "has a state_dict, which is used only at the top of the state")
+            return lambda: target
+        build = super().match(node, target, path)
+        return lambda: _updated(target, build(), self._updated)
+
+    def match_whole(self, node: Node, target: Any, path: Path) -> Build | None:
+        if isinstance(target, dict) and (isinstance(node, dict) or is_stored_record(node)):
+            return None if target else self.plan(node, ANY, path)
+        if type(target) in (list, tuple) and isinstance(node, list | tuple):
+            # A history or a queue of plain values may have any length.
+            is_history = len(node) != len(target) and not list(_torch_tensors(target))
+            return self.plan(node, ANY, path) if is_history else None
+        if list(_torch_tensors(target)) and not is_record(type(target)):
+            raise MismatchError(f"expected a {type(target).__name__}, found {describe(node)}")
+        return super().match_whole(node, target, path)
+
+    def match_extra(self, node: Node, path: Path) -> Build | None:
+        # At the top, only what is asked for is loaded. Below it, tensors may be another rank's.
+        if len(path) > 1 and not tensors_of(node):
+            return super().match_extra(node, path)
+        if len(path) > 1:
+            self.left.add(path)
+        return None
 
     def plan(self, node: Node, hint: Hint, path: Path = ()) -> Build:
         """For what the state has no tensor for, and which is therefore loaded whole."""
@@ -122,7 +131,7 @@ class Filling(Imitator):
         if self._may_be_sharded and any(
             isinstance(each, JoinedTensor) and each.piece_count > 1 for each in tensors_of(node)
         ):
-            self._report(
+            self.report(
                 path,
                 "was saved in shards, but has no tensors here to say which part is this rank's; "
                 "for an optimizer, use torch.distributed.checkpoint.state_dict.get_state_dict",
@@ -130,51 +139,22 @@ class Filling(Imitator):
             return lambda: None
         return super().plan(node, hint, path)
 
-    def _fill_dict(self, node: Node, template: dict[Any, Any], path: Path) -> Build:
-        stored, builds = stored_children(node) or {}, {}
-        for key, child in template.items():
-            inner = (*path, stored_key(key))
-            if inner[-1] in stored:
-                builds[key] = self.imitate(stored.pop(inner[-1]), child, inner)
-            else:
-                self._report(inner, "is not in the checkpoint")
-        # At the top, only what is asked for is loaded. Below it, tensors may be another rank's.
-        for key, child in stored.items() if path else ():
-            if tensors_of(child):
-                self.left.add((*path, key))
-            else:
-                builds[key] = self.plan(child, ANY, (*path, key))
-        return lambda: like(template, [(key, build()) for key, build in builds.items()])
-
-    def _fill_sequence(self, node: Sequence[Node], template: Sequence[Any], path: Path) -> Build:
-        if len(node) != len(template):
-            # A history or a queue of plain values may have any length.
-            if list(_torch_tensors(template)):
-                self._report(path, f"expected {len(template)} items, found {len(node)}")
-                return lambda: template
-            return self.plan(node, ANY, path)
-        builds = [self.imitate(node[at], child, (*path, at)) for at, child in enumerate(template)]
-        cls: Any = type(template)
-        return lambda: cls(build() for build in builds)
-
-    def _aim(self, node: Node, target: Any, path: Path) -> None:
+    def match_tensor(self, node: Node, target: Any, path: Path) -> Build:
+        if not isinstance(target, torch.Tensor):
+            return super().match_tensor(node, target, path)
         try:
             dtype, shape, shards = DType(target.dtype), tuple(target.shape), local_shards(target)
         except (TypeError, ValueError) as error:
-            return self._report(path, str(error))
-        if not (
-            isinstance(node, StoredTensor)
-            and node.shape == shape
-            and dtype.kind != "packed"
-            and (node.dtype == dtype or node.dtype.kind == dtype.kind == "float")
-        ):
-            expected = f"a {dtype} tensor of shape {shape}"
-            return self._report(path, f"expected {expected}, found {describe(node)}")
-        for shard in shards:
-            key = torch_interop.identity(shard.values)
-            first, aimed, first_path = self._targets.setdefault(key, (node, shard, path))
-            if first is not node or aimed.box != shard.box:
-                self._untied.append((node, shard, path, first_path))
+            raise MismatchError(str(error)) from error
+        if dtype.kind == "packed":
+            raise MismatchError(f"{dtype} is packed, and cannot be cut; view it as uint8")
+        if source := self.source_for(node, dtype, shape, path):
+            for shard in shards:
+                key = torch_interop.identity(shard.values)
+                first, aimed, first_path = self._targets.setdefault(key, (source, shard, path))
+                if first is not source or aimed.box != shard.box:
+                    self._untied.append((source, shard, path, first_path))
+        return lambda: target
 
     def carry_out(self, threads: int | None) -> None:
         direct: list[Read] = []
@@ -199,4 +179,5 @@ class Filling(Imitator):
                         f"{dotted(path)!r} is tied to {dotted(first_path)!r} in the state, but "
                         f"they differ in {self._name}"
                     )
-        self._loading.complete(self._build, threads=threads, progress=False, mmap=False)
+        self._loading.options = LoadOptions(threads=threads)
+        self._loading.complete(self._build)

@@ -52,9 +52,9 @@ class _Pending(StoredTensor):
 
 
 class _ShardEncoder(Encoder):
-    def _tensor(self, value: Any, framework: Framework, compress: Inherited) -> Node:
+    def tensor(self, value: Any, framework: Framework, compress: Inherited) -> Node:
         if framework != "torch":
-            return super()._tensor(value, framework, compress)
+            return super().tensor(value, framework, compress)
         pending = _Pending(value)
         self.settings[pending] = compress.settings
         return pending

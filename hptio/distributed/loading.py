@@ -13,6 +13,7 @@ from hptio.distributed.filling import Filling
 from hptio.distributed.summary import summary
 from hptio.errors import CorruptError, warn
 from hptio.files.opening import open_checkpoint
+from hptio.files.options import LoadOptions
 from hptio.files.ranks.reader import RanksCheckpoint
 from hptio.storage.folder import StorageOptions
 from hptio.storage.urls import redacted
@@ -83,12 +84,13 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         self._close()
         try:
             self._checkpoint = open_checkpoint(
-                self._folder, verify=self._verify, lazy=True, storage_options=self._storage_options
+                self._folder,
+                LoadOptions(verify=self._verify, lazy=True, storage_options=self._storage_options),
             )
         except Exception as error:
             self._failure = error
             raise
-        return summary(self._checkpoint._root, self._checkpoint)
+        return summary(self._checkpoint.root, self._checkpoint)
 
     def set_up_storage_reader(self, metadata: Any, is_coordinator: bool) -> None:
         """The checkpoint is open already."""
@@ -100,7 +102,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
                 "expect a pickle for whatever is not a tensor"
             )
         opened = self._checkpoint
-        save_id = opened._save_id if isinstance(opened, RanksCheckpoint) else None
+        save_id = opened.save_id if isinstance(opened, RanksCheckpoint) else None
         return replace(plan, storage_data=save_id)
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:

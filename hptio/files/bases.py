@@ -43,20 +43,20 @@ def _behind(stream: Src, name: str) -> list[Source]:
 def linked_base(src: Src, save: Footprint, storage_options: StorageOptions) -> Iterator[BaseLink]:
     source, folder = place = locate(src, storage_options)
     with open_base(place, storage_options) as base:
-        save.spare(base._lineage.files + base._lineage.base_files + _behind(src, base._name))
+        save.spare(base.lineage.files + base.lineage.base_files + _behind(src, base.name))
         # A whole local path would make the file's bytes depend on where it was made.
-        name = file = os.path.basename(base._name)
+        name = file = os.path.basename(base.name)
         location = None
         if folder and save.home:
             location = relative_path(save.home, folder, file)
             # An index or a manifest is closed by now, so only its name can tell.
             if location in save.names:
-                raise _needed(base._name)
+                raise _needed(base.name)
             # A folder stays the base when its model is converted, but not once the delta joins it.
             if source is None and location != file:
                 location = relative_path(save.home, folder)
         if folder and not isinstance(folder, LocalFolder):
-            name = base._name
+            name = base.name
         elif folder and source is None:
             name = os.path.basename(os.path.abspath(folder.name))
-        yield BaseLink(location, name, counterparts_in(base._root))
+        yield BaseLink(location, name, counterparts_in(base.root))

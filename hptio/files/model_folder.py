@@ -7,16 +7,16 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from hptio.errors import FormatError, listing, warn
-from hptio.files.shards import INDEX_SUFFIX
+from hptio.files.names import INDEX_SUFFIX
 from hptio.files.weights import weights_in
 from hptio.formats.common.content import Content
-from hptio.formats.registry import READABLE, Format
+from hptio.formats.registry import SUFFIXES, Format
 from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
 from hptio.storage.publish.file import publish
 from hptio.storage.publish.folder import publish_folder
 from hptio.storage.remote.publishing import NewFile, upload_folder
 
-_SUFFIXES = "|".join(re.escape(suffix) for format in READABLE for suffix in format.suffixes)
+_SUFFIXES = "|".join(map(re.escape, SUFFIXES))
 _MODEL_FILE = re.compile(
     rf"(pytorch_)?model((\.safetensors|-[0-9a-f]{{16}})?-\d+-of-\d+)?"
     rf"({_SUFFIXES})({re.escape(INDEX_SUFFIX)})?"

@@ -24,7 +24,6 @@ from hptio.storage.prefetch import IN_FLIGHT, in_background
 from hptio.storage.publish.locks import is_at
 from hptio.storage.source import Source
 
-INDEX_SUFFIX = ".index.json"
 _MOST_ATTEMPTS = 10
 _NO_SUCH_FILE = (errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 
@@ -74,19 +73,19 @@ def _read_index(source: Source) -> tuple[dict[str, str], dict[str, str]]:
 
 def _report_plain_values(shards: Iterable[Checkpoint]) -> None:
     for shard in shards:
-        if not shard._flat and (
+        if not shard.is_flat and (
             left_out := [
                 repr(dotted(path))
-                for path, leaf in leaves(shard._root)
+                for path, leaf in leaves(shard.root)
                 if leaf is not None and not isinstance(leaf, StoredTensor)
             ]
         ):
-            warn(f"{shard._name}: an index lists only tensors; left out: {', '.join(left_out)}")
+            warn(f"{shard.name}: an index lists only tensors; left out: {', '.join(left_out)}")
 
 
 def _as_state_dict(tensors: dict[str, StoredTensor], shards: Iterable[Checkpoint]) -> Node:
     """With the `_metadata` of the shards, if they are torch state dicts that have some."""
-    parts = [getattr(shard._root, "_metadata", None) for shard in shards]
+    parts = [getattr(shard.root, "_metadata", None) for shard in shards]
     metadata = OrderedDict(
         item for part in parts if isinstance(part, dict) for item in part.items()
     )
@@ -180,12 +179,12 @@ def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoi
             metadata={
                 key: value for shard in shards.values() for key, value in shard.metadata.items()
             },
-            stored_bytes=sum(shard._stored_bytes for shard in shards.values()),
+            stored_bytes=sum(shard.stored_bytes for shard in shards.values()),
             flat=True,
-            checksums=all(shard._checksums for shard in shards.values()),
+            checksums=all(shard.has_checksums for shard in shards.values()),
             lineage=Lineage(
-                [file for shard in shards.values() for file in shard._lineage.files],
-                [link for shard in shards.values() for link in shard._lineage.links],
+                [file for shard in shards.values() for file in shard.lineage.files],
+                [link for shard in shards.values() for link in shard.lineage.links],
             ),
             close=opened.pop_all().close,
         )

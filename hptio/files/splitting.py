@@ -8,7 +8,7 @@ from typing import Any
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import leaves, like
 from hptio.errors import FormatError
-from hptio.files.shards import INDEX_SUFFIX
+from hptio.files.names import INDEX_SUFFIX
 from hptio.formats.common.content import Content
 from hptio.formats.common.flat import flatten
 from hptio.formats.registry import HPT, SAFETENSORS, TORCH, Format

@@ -3,13 +3,11 @@
 import re
 
 from hptio.errors import FormatError, listing
-from hptio.files.ranks.manifest import MANIFEST, RANK_FILE
-from hptio.files.shards import INDEX_SUFFIX
-from hptio.formats.registry import HPT, READABLE, SAFETENSORS
+from hptio.files.names import INDEX_SUFFIX, MANIFEST, RANK_FILE
+from hptio.formats.registry import HPT, SAFETENSORS, SUFFIXES
 from hptio.storage.folder import Folder
 from hptio.storage.source import Source
 
-_SUFFIXES = tuple(suffix for format in READABLE for suffix in format.suffixes)
 _PREFERRED = (HPT.suffix, SAFETENSORS.suffix)
 _SHARD = re.compile(r"-\d+-of-\d+\.\w+$")
 _TORCH_WEIGHTS = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
@@ -29,7 +27,7 @@ def weights_in(folder: Folder) -> list[str]:
     safetensors, .hpt and ranks hide every other format, and `pytorch_model.bin` hides the rest.
     """
     present = [n for n in folder.names() if not (n.startswith(".") or RANK_FILE.fullmatch(n))]
-    names = _ending(present, _SUFFIXES)
+    names = _ending(present, SUFFIXES)
     names = (
         _ending(names, _PREFERRED) + [name for name in present if name == MANIFEST]
         or [name for name in names if _TORCH_WEIGHTS.fullmatch(name)]
@@ -48,7 +46,7 @@ def open_weights(folder: Folder) -> Source:
             "or this copy is incomplete"
         )
     if not names:
-        raise FormatError(f"{folder.name} holds no weights: expected one of {' '.join(_SUFFIXES)}")
+        raise FormatError(f"{folder.name} holds no weights: expected one of {' '.join(SUFFIXES)}")
     if len(names) > 1:
         raise FormatError(
             listing(f"{folder.name} holds several checkpoints; name one", list(map(repr, names)))

@@ -34,7 +34,7 @@ class Part(NamedTuple):
             return tensor
         if tensor.ndim < 2 or tensor.dtype.kind == "packed":
             raise MismatchError(f"{self.field!r} of shape {tensor.shape} cannot be transposed")
-        return Tensor._of(tensor.storage.swapaxes(-1, -2), tensor.dtype)
+        return Tensor.from_storage(tensor.storage.swapaxes(-1, -2), tensor.dtype)
 
 
 def same_bits(a: Array, b: Array) -> bool:
@@ -126,4 +126,4 @@ def fuse(parts: Sequence[Part]) -> Tensor:
         same_bits(whole[view], tensor.storage) for view, tensor in zip(views, tensors, strict=True)
     ):
         raise MismatchError("its fields hold different values for the same elements")
-    return Tensor._of(whole, dtype)
+    return Tensor.from_storage(whole, dtype)

@@ -2,18 +2,20 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, Self
 
-from hptio.api import saving as api
+from hptio.api.saving import save
 from hptio.checkpoint.computed import cast_floats, matching
 from hptio.checkpoint.derived import SelectedTensor
 from hptio.errors import SchemaError, listing
+from hptio.files.options import LoadOptions
 from hptio.safetensors.export import flat_tensors
 from hptio.safetensors.fusing import remember_source
 from hptio.safetensors.matching import Findings, Matcher
 from hptio.safetensors.names import Names, nearest, prefix_fix
-from hptio.safetensors.sources import open_source, read_config
 from hptio.schema.decode import Decoder
 from hptio.schema.delivery import Loading
+from hptio.schema.matching import hint_for
 from hptio.schema.records import Record
+from hptio.schema.sources import open_source, read_config
 from hptio.storage.folder import Src, StorageOptions
 from hptio.storage.publish.file import Dest
 from hptio.tensor.frameworks import Framework
@@ -83,9 +85,19 @@ class FromSafeTensors(Record):
         dict of arrays. `strict` refuses unused tensors under `path`, less those that match a glob
         in `ignore`. `config` stands in for `config.json`. The rest is as for `hptio.load`.
         """
-        hint, loading, path = api.hint_for(cls), Loading(framework, device), path.removesuffix(".")
-        with open_source(src, verify, storage_options, base) as checkpoint:
-            names = Names(cast_floats(checkpoint._root, dtype))
+        options = LoadOptions(
+            framework=framework,
+            device=device,
+            base=base,
+            mmap=mmap,
+            verify=verify,
+            threads=threads,
+            progress=progress,
+            storage_options=storage_options,
+        )
+        hint, loading, path = hint_for(cls), Loading(options), path.removesuffix(".")
+        with open_source(src, options) as checkpoint:
+            names = Names(cast_floats(checkpoint.root, dtype))
             matcher = Matcher(
                 names, cache(lambda: read_config(checkpoint) if config is None else config)
             )
@@ -97,9 +109,9 @@ class FromSafeTensors(Record):
                 problems += _unused_lines(findings, names, path, ignore)
             if problems:
                 raise SchemaError(
-                    listing(f"{checkpoint._name} does not fit {cls.__name__}", problems)
+                    listing(f"{checkpoint.name} does not fit {cls.__name__}", problems)
                 )
-            instance: Self = loading.complete(build, threads=threads, progress=progress, mmap=mmap)
+            instance: Self = loading.complete(build)
         for (tensor, _), value in loading.made.items():
             if isinstance(tensor, SelectedTensor):
                 remember_source(value, tensor.base.shape)
@@ -120,7 +132,7 @@ class FromSafeTensors(Record):
         """Write the tensors under the names, and in the shapes, that `from_safetensors` reads."""
         tensors, from_torch = flat_tensors(self, path.removesuffix("."))
         metadata = {"format": "pt", **(metadata or {})} if from_torch else metadata
-        api.save(
+        save(
             tensors,
             dest,
             format="safetensors",

@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from hptio.checkpoint import StoredTensor
 from hptio.files.opening import open_checkpoint
+from hptio.files.options import LoadOptions
 from hptio.safetensors.names import Names
 from hptio.schema.values import as_index
 from hptio.storage.folder import Src, StorageOptions
@@ -208,8 +209,8 @@ def _root(entries: Iterable[tuple[str, object]]) -> _Struct:
 
 def scaffold(src: Src, storage_options: StorageOptions = None) -> str:
     """A module whose class `Model` loads every tensor of `src` with `from_safetensors`."""
-    with open_checkpoint(src, storage_options=storage_options) as checkpoint:
-        names = Names(checkpoint._root)
+    with open_checkpoint(src, LoadOptions(storage_options=storage_options)) as checkpoint:
+        names = Names(checkpoint.root)
     module = _Module()
     module.declare(
         _root((name, names[name]) for name in names.leaves),

@@ -77,10 +77,10 @@ class Decoder:
             return self._plan(node, hint, path)
         except MismatchError as error:
             found = "a group of tensors" if isinstance(node, Flat) else describe(node)
-            self._report(path, str(error) or f"expected {hint}, found {found}")
+            self.report(path, str(error) or f"expected {hint}, found {found}")
             return lambda: None
 
-    def _report(self, path: Path, problem: str) -> None:
+    def report(self, path: Path, problem: str) -> None:
         self.problems.append(f"{dotted(path)!r}: {problem}" if path else problem)
 
     def _plan(self, node: Node, hint: Hint, path: Path) -> Build:
@@ -130,7 +130,7 @@ class Decoder:
             try:
                 delivery.request(tensor)
             except MismatchError as error:
-                self._report(
+                self.report(
                     path + next(at for at, leaf in leaves(node) if leaf is tensor), str(error)
                 )
                 break
@@ -217,12 +217,12 @@ class Decoder:
                 builds[field.name] = self.plan(nodes[field.name], field.hint, (*path, field.name))
             elif field.required:
                 why = "is skipped" if field.skipped else "is not in the file"
-                self._report((*path, field.name), f"{why}, and {cls.__name__} gives it no default")
+                self.report((*path, field.name), f"{why}, and {cls.__name__} gives it no default")
         for name, node in unclaimed.items():
             if records.is_model(cls) and cls.model_config.get("extra") == "allow":
                 builds[name] = self.plan(node, ANY, (*path, name))
             elif self._strict or self._exact:
-                self._report(
+                self.report(
                     (*path, plain_key(name)),
                     f"is in the file, but {cls.__name__} has no such field",
                 )

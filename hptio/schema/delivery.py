@@ -10,8 +10,8 @@ from hptio.checkpoint.ranges import read_all
 from hptio.checkpoint.threads import fit_to_load
 from hptio.devices.ring import is_linked
 from hptio.errors import SchemaError, warn
+from hptio.files.options import LoadOptions
 from hptio.runtime.collector import collector_paused
-from hptio.runtime.workers import Workers
 from hptio.schema import custom, records
 from hptio.schema.hints import Hint
 from hptio.schema.values import MismatchError
@@ -57,10 +57,10 @@ class Delivery:
 class Loading(Delivery):
     """Gives the tensors themselves, once `complete` has fetched those that were requested."""
 
-    def __init__(self, framework: Framework | None, device: Any) -> None:
+    def __init__(self, options: LoadOptions) -> None:
         super().__init__()
-        check_framework(framework)
-        self._framework, self._device = framework, device
+        check_framework(options.framework)
+        self.options, self._framework, self._device = options, options.framework, options.device
         self._bytes: dict[StoredTensor, memoryview] = {}
         #: Each tensor as each kind, so that ties hold.
         self.made: dict[tuple[StoredTensor, Hashable], Any] = {}
@@ -75,14 +75,13 @@ class Loading(Delivery):
                 raise MismatchError(str(error)) from error
         self._requested.append((tensor, framework))
 
-    def complete(
-        self, build: Callable[[], Any], *, threads: int | None, progress: bool, mmap: bool
-    ) -> Any:
+    def complete(self, build: Callable[[], Any]) -> Any:
         if self._device is not None:
-            self._send_to_device(threads, progress)
+            self._send_to_device()
         tensors = list(dict.fromkeys([tensor for tensor, _ in self._requested]))
-        with Workers(threads, "Loading" if progress else None) as workers:
+        with self.options.workers("Loading") as workers:
             fit_to_load(workers, tensors)
+            mmap = self.options.mmap
             self._bytes = read_all(tensors, workers, mmap=mmap, meanwhile=self._wrap_early)
         with collector_paused():
             result = build()
@@ -92,12 +91,12 @@ class Loading(Delivery):
             raise ValueError(f'device={self._device!r} needs framework="torch" or "jax"')
         return result
 
-    def _send_to_device(self, threads: int | None, progress: bool) -> None:
+    def _send_to_device(self) -> None:
         """Where there is a link to the device, torch tensors are never whole on the host."""
         tensors = dict.fromkeys(tensor for tensor, kind in self._requested if kind == "torch")
         if tensors and is_linked(self._device):
             sent = {t: torch_interop.empty(t.dtype, t.shape, self._device) for t in tensors}
-            fill(sent.items(), threads=threads, progress=progress)
+            fill(sent.items(), self.options.workers("Loading"))
             self.made.update({(tensor, "torch"): value for tensor, value in sent.items()})
             self._requested = [each for each in self._requested if each[1] != "torch"]
 

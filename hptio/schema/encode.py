@@ -110,7 +110,7 @@ class Encoder:
                 self._node(registered.encode(value), ANY, compress, _deeper(depth)),
             )
         if framework := framework_of(cls):
-            return self._tensor(value, framework, compress)
+            return self.tensor(value, framework, compress)
         if isinstance(value, StoredTensor):
             self.settings.setdefault(value, compress.settings)
             return value
@@ -120,10 +120,8 @@ class Encoder:
         if records.is_record(cls):
             return self._record(value, hint, compress, depth)
         if isinstance(value, Checkpoint):
-            self.settings = (
-                dict.fromkeys(tensors_of(value._root), compress.settings) | self.settings
-            )
-            return value._root
+            self.settings = dict.fromkeys(tensors_of(value.root), compress.settings) | self.settings
+            return value.root
         if isinstance(value, Mapping):
             return self._mapping(value, hint, compress, depth)
         if isinstance(value, list | tuple):
@@ -153,7 +151,7 @@ class Encoder:
                 raise
         return nodes
 
-    def _tensor(self, value: Any, framework: Framework, compress: Inherited) -> Node:
+    def tensor(self, value: Any, framework: Framework, compress: Inherited) -> Node:
         try:
             key = identity(value, framework)
             if key in self._seen:

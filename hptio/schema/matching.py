@@ -1,19 +1,25 @@
-"""Loading in the image of an instance, for trees that no annotation describes, such as Optax's."""
+"""Matching a target against a checkpoint: a template, a state to fill, or a rank's shards."""
 
 import enum
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
-from hptio.checkpoint import StoredTensor
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.derived import scalar_as_tensor
-from hptio.checkpoint.tree import Node, Path, Tagged, dotted, like, plain_key
-from hptio.runtime import limits
-from hptio.schema import custom, records
-from hptio.schema.choices import is_stored_record, is_tagged_array
+from hptio.checkpoint.tree import Node, Path, Tagged, dotted, is_flat, like
+from hptio.errors import SchemaError, listing
+from hptio.files.options import LoadOptions
+from hptio.schema import records
+from hptio.schema.children import check_nesting, children_of, stored_children, stored_key
+from hptio.schema.choices import is_tagged_array
 from hptio.schema.decode import Build, Decoder
-from hptio.schema.hints import ANY, Hint
+from hptio.schema.delivery import Delivery
+from hptio.schema.flat import Flat
+from hptio.schema.hints import ANY, Hint, Scope, parse
 from hptio.schema.values import MismatchError, describe
+from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.frameworks import framework_of
 from hptio.tensor.interop import jax_interop
 
@@ -24,37 +30,6 @@ def _tensor_class(value: Any) -> type | None:
     if (jax := sys.modules.get("jax")) and isinstance(value, jax.ShapeDtypeStruct):
         return jax.Array  # type: ignore[no-any-return]
     return type(value) if framework_of(type(value)) else None
-
-
-def children_of(value: Any) -> dict[Any, Any] | None:
-    """What is saved of a container or a record, by key. None for anything else."""
-    cls = type(value)
-    if cls in custom.BY_CLASS:
-        return None
-    if records.is_record(cls):
-        return {name: child for name, child, _ in records.saved_fields(value, ANY)}
-    if isinstance(value, Mapping):
-        return dict(value)
-    return dict(enumerate(value)) if isinstance(value, list | tuple) else None
-
-
-def check_nesting(value: Any, where: str, depth: int = 0) -> None:
-    """Raises `LimitError` for one that contains itself, so that other walks need not count."""
-    limits.NESTING.check(depth, where)
-    for child in (children_of(value) or {}).values():
-        check_nesting(child, where, depth + 1)
-
-
-def stored_children(node: Node) -> dict[Any, Node] | None:
-    node = node.value if is_stored_record(node) else node
-    if isinstance(node, dict):
-        return {plain_key(key): child for key, child in node.items()}
-    return dict(enumerate(node)) if isinstance(node, list | tuple) else None
-
-
-def stored_key(key: Any) -> Any:
-    """A key of an instance as `stored_children` gives it."""
-    return key.value if isinstance(key, enum.Enum) else key
 
 
 def _is_plain_data(value: Any) -> bool:
@@ -68,61 +43,88 @@ def _is_plain_data(value: Any) -> bool:
     )
 
 
-def is_template(value: Any) -> bool:
+def _is_template(value: Any) -> bool:
     return children_of(value) is not None or _tensor_class(value) is not None
 
 
-class Imitator(Decoder):
-    """The template gives the containers, the classes, the kinds of tensor and their shapes."""
+class Matcher(Decoder):
+    """Walks a target and a stored tree together. Every mismatch is noted before any read.
 
-    def imitate(self, node: Node, template: Any, path: Path = ()) -> Build:
+    By itself it builds new values like the target's. A subclass that fills the target overrides
+    `match_tensor`, `match_whole` and `match_extra`.
+    """
+
+    #: What messages call the checkpoint.
+    noun = "file"
+
+    def refuse_problems(self, heading: str) -> None:
+        if self.problems:
+            raise SchemaError(listing(heading, self.problems))
+
+    def match(self, node: Node, target: Any, path: Path = ()) -> Build:
         try:
             if node is _ABSENT:
-                raise MismatchError("is not in the file")
-            if cls := _tensor_class(template):
-                return self._tensor_like(node, template, Hint(cls), path)
-            if (children := children_of(template)) is not None:
-                return self._container_like(node, template, children, path)
+                raise MismatchError(f"is not in the {self.noun}")
+            if _tensor_class(target):
+                return self.match_tensor(node, target, path)
+            if (children := children_of(target)) is not None:
+                whole = self.match_whole(node, target, path)
+                return whole or self._match_children(node, target, children, path)
         except MismatchError as error:
-            expected = type(template).__name__
-            self._report(path, str(error) or f"expected {expected}, found {describe(node)}")
+            expected = type(target).__name__
+            self.report(path, str(error) or f"expected {expected}, found {describe(node)}")
             return lambda: None
         # A step that starts as 0 or None may have been saved as a tensor, so these say nothing.
-        hint = Hint(type(template)) if isinstance(template, enum.Enum) else ANY
+        hint = Hint(type(target)) if isinstance(target, enum.Enum) else ANY
         return self.plan(node, hint, path)
 
-    def imitate_flat(self, tensors: dict[str, StoredTensor], template: Any) -> Build:
+    def match_flat(self, tensors: dict[str, StoredTensor], target: Any) -> Build:
         rest = dict(tensors)
-        root = _nested(rest, template, ())
+        root = _nested(rest, target, ())
         if isinstance(root, dict):
-            return self.imitate(rest | root, template)
-        build = self.imitate(root, template)
+            return self.match(rest | root, target)
+        build = self.match(root, target)
         for name in rest if self._strict else ():
-            self._report((name,), "is in the file, but not in the template")
+            self.report((name,), "is in the file, but not in the template")
         return build
 
-    def _tensor_like(self, node: Node, template: Any, hint: Hint, path: Path) -> Build:
-        tensor = node.value if is_tagged_array(node) else scalar_as_tensor(node)
+    def match_tensor(self, node: Node, target: Any, path: Path) -> Build:
+        """Raises `MismatchError`."""
+        tensor, hint = _as_tensor(node), Hint(_tensor_class(target))
         if not isinstance(tensor, StoredTensor):
             raise MismatchError
-        is_key = hint.framework == "jax" and jax_interop.is_key(template)
+        is_key = hint.framework == "jax" and jax_interop.is_key(target)
         if is_key and tensor is node:
             raise MismatchError("only .hpt records that it is a key; load jax.random.key_data(key)")
-        if (found := tensor.shape[:-1] if is_key else tensor.shape) != tuple(template.shape):
-            raise MismatchError(f"expected the shape {tuple(template.shape)}, found {found}")
+        if (found := tensor.shape[:-1] if is_key else tensor.shape) != tuple(target.shape):
+            raise MismatchError(f"expected the shape {tuple(target.shape)}, found {found}")
         build = self.plan(node, hint, path)
-        if hint.framework == "jax" and getattr(template, "committed", True) and template.sharding:
-            return lambda: sys.modules["jax"].device_put(build(), template.sharding)
+        if hint.framework == "jax" and getattr(target, "committed", True) and target.sharding:
+            return lambda: sys.modules["jax"].device_put(build(), target.sharding)
         return build
 
-    def _container_like(
-        self, node: Node, template: Any, children: dict[Any, Any], path: Path
+    def source_for(self, node: Node, dtype: DType, shape: Shape, path: Path) -> StoredTensor | None:
+        """The node, if it can fill memory of this dtype and shape, perhaps after a cast."""
+        node = _as_tensor(node)
+        is_shaped = isinstance(node, StoredTensor) and node.shape == shape
+        if is_shaped and (node.dtype == dtype or node.dtype.kind == dtype.kind == "float"):
+            return cast(StoredTensor, node)
+        self.report(path, f"expected a {dtype} tensor of shape {shape}, found {describe(node)}")
+        return None
+
+    def match_whole(self, node: Node, target: Any, path: Path) -> Build | None:
+        """For a container that is taken from the file as it is. None to go through its parts."""
+        return self.plan(node, Hint(type(target)), path) if _is_plain_data(target) else None
+
+    def match_extra(self, node: Node, path: Path) -> Build | None:
+        """For an entry that only the file's dict has. None leaves it out."""
+        return self.plan(node, ANY, path)
+
+    def _match_children(
+        self, node: Node, target: Any, children: dict[Any, Any], path: Path
     ) -> Build:
-        cls: Any = type(template)
-        is_record = records.is_record(cls)
-        if _is_plain_data(template):
-            return self.plan(node, Hint(cls), path)
-        if isinstance(template, tuple | list) and not (is_record and _has_names(node)):
+        is_record = records.is_record(type(target))
+        if isinstance(target, tuple | list) and not (is_record and _has_names(node)):
             if (stored := stored_children(node)) is None or isinstance(node, dict):
                 raise MismatchError
             if len(stored) != len(children):
@@ -131,18 +133,18 @@ class Imitator(Decoder):
         elif (stored := stored_children(node)) is None or not _has_names(node):
             raise MismatchError
         elif is_record:
-            claimed, unclaimed = records.claim(records.fields_of(cls), stored)
+            claimed, unclaimed = records.claim(records.fields_for(type(target), ANY), stored)
             stored = claimed | unclaimed
         builds = {
-            key: self.imitate(stored.pop(stored_key(key), _ABSENT), child, (*path, key))
+            key: self.match(stored.pop(stored_key(key), _ABSENT), child, (*path, stored_key(key)))
             for key, child in children.items()
         }
         for key, extra in stored.items():
             if self._strict:
-                self._report((*path, key), "is in the file, but not in the template")
-            elif not is_record:
-                builds[key] = self.plan(extra, ANY, (*path, key))
-        return lambda: self._rebuilt(template, {key: make() for key, make in builds.items()})
+                self.report((*path, key), "is in the file, but not in the template")
+            elif not is_record and (build := self.match_extra(extra, (*path, key))):
+                builds[key] = build
+        return lambda: self._rebuilt(target, {key: make() for key, make in builds.items()})
 
     def _rebuilt(self, template: Any, values: dict[Any, Any]) -> Any:
         cls: Any = type(template)
@@ -156,6 +158,10 @@ class Imitator(Decoder):
         if isinstance(template, dict):
             return like(template, values.items())
         return cls(values if isinstance(template, Mapping) else values.values())
+
+
+def _as_tensor(node: Node) -> Node:
+    return node.value if is_tagged_array(node) else scalar_as_tensor(node)
 
 
 def _has_names(node: Node) -> bool:
@@ -174,3 +180,36 @@ def _nested(rest: dict[str, StoredTensor], template: Any, path: Path) -> Node:
         for key, child in zip(keys, children.values(), strict=True)
     }
     return list(nested.values()) if isinstance(template, list | tuple) else nested
+
+
+def hint_for(cls: Any) -> Hint:
+    if isinstance(cls, type) and issubclass(cls, records.Record) and not any(records.family(cls)):
+        raise SchemaError(f"{cls.__qualname__} lacks the @dataclass decorator")
+    return ANY if cls is None else parse(cls, Scope())
+
+
+def _is_spelled(root: Node) -> bool:
+    return (
+        isinstance(root, dict)
+        and {type(key) for key in root} == {str}
+        and any("." in key for key in root)
+    )
+
+
+def plan_load(checkpoint: Checkpoint, cls: Any, delivery: Delivery, options: LoadOptions) -> Build:
+    """`cls` is a class, a template or None. Raises one `SchemaError` for all that does not fit."""
+    matcher = Matcher(delivery, strict=options.strict, halves_as_bits=checkpoint.format == "ftz")
+    root = cast_floats(checkpoint.root, options.dtype)
+    if _is_template(cls):
+        check_nesting(cls, "the template")
+        by_name = is_flat(root) and (checkpoint.is_flat or _is_spelled(root))
+        build = matcher.match_flat(root, cls) if by_name else matcher.match(root, cls)
+        verdict = "does not fit the template"
+    else:
+        hint = hint_for(cls)
+        # No field's name has a dot, so such keys spell out the nesting in any format.
+        by_name = checkpoint.is_flat or (records.is_record(hint.origin) and _is_spelled(root))
+        build = matcher.plan(Flat(root) if by_name else root, hint)
+        verdict = "cannot be loaded" if cls is None else f"does not fit {hint}"
+    matcher.refuse_problems(f"{checkpoint.name} {verdict}")
+    return build

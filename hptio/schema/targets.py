@@ -10,7 +10,7 @@ from typing import Any
 from hptio.checkpoint.tree import Path, dotted
 from hptio.runtime import limits
 from hptio.schema import custom, records
-from hptio.schema.matching import children_of, stored_key
+from hptio.schema.children import children_of, stored_key
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Shape
 from hptio.tensor.frameworks import framework_of, identity

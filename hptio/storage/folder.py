@@ -6,12 +6,15 @@ import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import IO, Any, NamedTuple, TypeAlias
 
 from hptio.errors import warn
 from hptio.runtime.extras import require
+from hptio.storage.publish.file import Sink, publish
+from hptio.storage.publish.folder import make_folders
 from hptio.storage.remote import Store, store_at
+from hptio.storage.remote.publishing import upload
 from hptio.storage.source import BytesSource, Source, open_path, open_stream
 from hptio.storage.urls import as_path, is_url
 
@@ -44,7 +47,20 @@ class Folder(ABC):
         raise FileNotFoundError(errno.ENOENT, f"{relative!r} cannot be reached from it", self.name)
 
 
-class LocalFolder(Folder):
+class WritableFolder(Folder):
+    @abstractmethod
+    def create(self, durable: bool) -> None: ...
+
+    @abstractmethod
+    def new_file(self, name: str, durable: bool) -> AbstractContextManager[Sink]:
+        """A sink whose content takes the place of the file on a clean exit."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """A file that is gone already is no error."""
+
+
+class LocalFolder(WritableFolder):
     def __init__(self, path: str) -> None:
         self.name = path
 
@@ -58,8 +74,18 @@ class LocalFolder(Folder):
     def at(self, relative: str) -> Folder:
         return LocalFolder(os.path.join(self.name, relative))
 
+    def create(self, durable: bool) -> None:
+        make_folders(os.path.abspath(self.name), durable)
 
-class RemoteFolder(Folder):
+    def new_file(self, name: str, durable: bool) -> AbstractContextManager[Sink]:
+        return publish(os.path.join(self.name, name), durable=durable)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(os.path.join(self.name, name))
+
+
+class RemoteFolder(WritableFolder):
     def __init__(self, store: Store, path: str) -> None:
         self.store, self.path, self.name = store, path, store.name(path)
 
@@ -71,6 +97,15 @@ class RemoteFolder(Folder):
 
     def at(self, relative: str) -> Folder:
         return RemoteFolder(self.store, self.store.join(self.path, relative))
+
+    def create(self, durable: bool) -> None:
+        self.store.make_folder(self.path)
+
+    def new_file(self, name: str, durable: bool) -> AbstractContextManager[Sink]:
+        return upload(self.store, self.store.join(self.path, name))
+
+    def remove(self, name: str) -> None:
+        self.store.remove(self.store.join(self.path, name))
 
 
 class HubFolder(Folder):
@@ -189,3 +224,7 @@ def locate(src: Src, storage_options: StorageOptions = None) -> Location:
         return Location(None, LocalFolder(path))
     # Links are left unresolved: in a Hub cache, the siblings lie beside the link.
     return Location(open_path(path), LocalFolder(os.path.dirname(path)))
+
+
+def writable_folder(path: str, options: StorageOptions) -> WritableFolder:
+    return RemoteFolder(*store_at(path, options)) if is_url(path) else LocalFolder(path)

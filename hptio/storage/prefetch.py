@@ -1,6 +1,6 @@
-"""Ranges that are about to be read from afar: joined into large requests, and fetched early.
+"""Remote ranges that are about to be read: joined into large requests, and fetched early.
 
-A plan is only advice. A read that it did not foresee is fetched by itself, with the same result.
+A plan is only advice. A read that it does not list is fetched by itself, with the same result.
 """
 
 import threading
@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from hptio.runtime.workers import fulfil
 
@@ -28,7 +28,7 @@ _GROUP_BYTES = 8 * BLOCK_BYTES
 _MOST_HELD = 2 * IN_FLIGHT * BLOCK_BYTES
 
 
-class Distant(Protocol):
+class Remote(Protocol):
     """A source in which each request takes long."""
 
     plans: list["Plan"]
@@ -36,10 +36,14 @@ class Distant(Protocol):
     def fetch(self, start: int, stop: int) -> bytes: ...
 
 
-#: A source, an offset and a size.
-Extent: TypeAlias = tuple[Distant, int, int]
+class Extent(NamedTuple):
+    source: Remote
+    offset: int
+    size: int
+
+
 #: While there are none, nobody need spend time on a plan.
-OPEN_SOURCES: weakref.WeakSet[Distant] = weakref.WeakSet()
+OPEN_SOURCES: weakref.WeakSet[Remote] = weakref.WeakSet()
 
 
 def in_background(call: Callable[[], R]) -> Future[R]:
@@ -57,7 +61,7 @@ def in_background(call: Callable[[], R]) -> Future[R]:
 class _Block:
     """One request."""
 
-    source: Distant
+    source: Remote
     start: int
     stop: int
     #: Its place in the order of reading.
@@ -86,7 +90,7 @@ def _groups(extents: Iterable[Extent]) -> Iterator[list[_Block]]:
     yield group
 
 
-def _page(source: Distant, offset: int) -> tuple[int, int]:
+def _page(source: Remote, offset: int) -> tuple[int, int]:
     return id(source), offset // BLOCK_BYTES
 
 
@@ -125,8 +129,8 @@ class Plan:
         for source in self._sources:
             source.plans.append(self)
 
-    def take(self, source: Distant, offset: int, size: int) -> memoryview | None:
-        """The start of a range, if that was foreseen."""
+    def take(self, source: Remote, offset: int, size: int) -> memoryview | None:
+        """The start of a range, if the plan lists it."""
         with self._lock:
             page = self._pages.get(_page(source, offset), ())
             block = next((each for each in page if each.start <= offset < each.stop), None)

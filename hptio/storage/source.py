@@ -52,7 +52,7 @@ class Source(ABC):
         return out
 
     def extents(self, offset: int, size: int) -> Iterable[Extent]:
-        """What reading this range would fetch from afar."""
+        """What reading this range would fetch from a remote source."""
         return ()
 
     @property

@@ -2,31 +2,33 @@
 
 import math
 from collections.abc import Callable, Iterator
-from types import ModuleType
-from typing import Any, Self
+from typing import Any, ClassVar, Protocol, Self
 
 from hptio.tensor.dtype import DType, Shape
 
 
-def eager() -> ModuleType:
-    # Imported late, since evaluating needs Tensor itself.
-    from hptio.tensor.expression import eager
+class Evaluator(Protocol):
+    """What carries the operators out. It needs `Tensor`, so the package installs it afterwards."""
 
-    return eager
+    def is_operand(self, thing: Any) -> bool: ...
+    def apply(self, name: str, *operands: Any, **options: Any) -> Any: ...
+    def apply_in_place(self, name: str, target: Any, other: Any) -> None: ...
+    def assign(self, target: Any, source: Any) -> None: ...
+    def index(self, tensor: Any, key: Any) -> Any: ...
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: "Operators", *other: Any) -> Any:
-        if not all(map(eager().is_operand, other)):
+        if not all(map(self._evaluator.is_operand, other)):
             return NotImplemented
-        return eager().apply(name, *((*other, self) if reflected else (self, *other)))
+        return self._evaluator.apply(name, *((*other, self) if reflected else (self, *other)))
 
     return method
 
 
 def _reduction(name: str) -> Callable[..., Any]:
     def method(self: "Operators") -> Any:
-        return eager().apply(name, self)
+        return self._evaluator.apply(name, self)
 
     return method
 
@@ -37,6 +39,7 @@ class Operators:
     __array_priority__ = 100
     __hash__ = object.__hash__
 
+    _evaluator: ClassVar[Evaluator]
     dtype: DType
     shape: Shape
 
@@ -75,10 +78,10 @@ class Operators:
 
     def __getitem__(self, index: Any) -> Self:
         """A view for a basic index; for a tensor of integers, those rows."""
-        result: Self = eager().index(self, index)
+        result: Self = self._evaluator.index(self, index)
         return result
 
     def astype(self, dtype: Any, *, saturate: bool = False) -> Self:
         """A copy, rounded once to nearest even. With `saturate`, a float never overflows."""
-        result: Self = eager().apply("cast", self, dtype=DType(dtype), saturate=saturate)
+        result: Self = self._evaluator.apply("cast", self, dtype=DType(dtype), saturate=saturate)
         return result

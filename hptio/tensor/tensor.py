@@ -8,7 +8,7 @@ import numpy as np
 from hptio.tensor.dtype import Array, DType, Shape
 from hptio.tensor.indexing import basic_index, keeping_rank
 from hptio.tensor.interop import dlpack, torch_interop
-from hptio.tensor.operators import Operators, eager
+from hptio.tensor.operators import Operators
 from hptio.tensor.strided import bytes_of, packed_copy
 
 _dtype_of = cache(DType)
@@ -40,7 +40,7 @@ def unwrap(data: Any) -> tuple[Array, DType, Shape]:
 
 def _in_place(name: str) -> Callable[..., Any]:
     def method(self: "Tensor", other: Any) -> "Tensor":
-        eager().apply_in_place(name, self, other)
+        self._evaluator.apply_in_place(name, self, other)
         return self
 
     return method
@@ -66,10 +66,12 @@ class Tensor(Operators):
                 f"{dtype} {shape} takes {dtype.nbytes(shape)} bytes, not {view.nbytes}"
             )
         stored_shape = view.nbytes if dtype.kind == "packed" else shape
-        return cls._of(np.frombuffer(view, dtype.storage).reshape(stored_shape), dtype, shape)
+        return cls.from_storage(
+            np.frombuffer(view, dtype.storage).reshape(stored_shape), dtype, shape
+        )
 
     @classmethod
-    def _of(cls, storage: Array, dtype: DType, shape: Shape | None = None) -> Self:
+    def from_storage(cls, storage: Array, dtype: DType, shape: Shape | None = None) -> Self:
         tensor = cls.__new__(cls)
         tensor.storage, tensor.dtype = storage, dtype
         tensor.shape = storage.shape if shape is None else shape
@@ -87,7 +89,7 @@ class Tensor(Operators):
 
     def copy(self) -> Self:
         """The same values in memory of their own, in C order and native byte order."""
-        return self._of(packed_copy(self.storage), self.dtype, self.shape)
+        return self.from_storage(packed_copy(self.storage), self.dtype, self.shape)
 
     def tobytes(self) -> bytes:
         """The elements in C order and native byte order."""
@@ -147,27 +149,27 @@ class Tensor(Operators):
         return self.storage
 
     def _view(self, items: tuple[Any, ...]) -> Self:
-        return self._of(self._elements[keeping_rank(items)], self.dtype)
+        return self.from_storage(self._elements[keeping_rank(items)], self.dtype)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        eager().assign(self._view(basic_index(index)), value)
+        self._evaluator.assign(self._view(basic_index(index)), value)
 
     def transpose(self, *axes: Any) -> Self:
         """A view with the axes in this order, as in NumPy; reversed if none are given."""
-        return self._of(self._elements.transpose(*axes), self.dtype)
+        return self.from_storage(self._elements.transpose(*axes), self.dtype)
 
     T = property(transpose)
 
     def reshape(self, *shape: Any) -> Self:
         """A view if the strides allow one, and else a copy."""
         try:
-            return self._of(self._elements.reshape(*shape, copy=False), self.dtype)
+            return self.from_storage(self._elements.reshape(*shape, copy=False), self.dtype)
         except ValueError:
-            return self._of(packed_copy(self._elements).reshape(*shape), self.dtype)
+            return self.from_storage(packed_copy(self._elements).reshape(*shape), self.dtype)
 
     def broadcast_to(self, shape: Shape) -> Self:
         """A read-only view."""
-        return self._of(np.broadcast_to(self._elements, shape), self.dtype)
+        return self.from_storage(np.broadcast_to(self._elements, shape), self.dtype)
 
     __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
     __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")

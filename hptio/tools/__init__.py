@@ -1,7 +1,1 @@
 """The commands, as functions."""
-
-from typing import Literal, get_args
-
-# Here, so that the command line can list them without importing `merge`.
-Method = Literal["linear", "task", "lora"]
-METHODS = get_args(Method)

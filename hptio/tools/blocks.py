@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.ranges import MIB, foresee
+from hptio.checkpoint.ranges import MIB, ByteRange, prefetch
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType, Tensor
@@ -15,7 +15,7 @@ from hptio.tensor.dtype import Array
 
 #: Tensors of one length, which are read side by side.
 Group: TypeAlias = tuple[StoredTensor, ...]
-_Stretch: TypeAlias = list[tuple[StoredTensor, int, int]]
+_Stretch: TypeAlias = list[ByteRange[StoredTensor]]
 R = TypeVar("R")
 
 # Short enough for NumPy to stay in the cache.
@@ -29,7 +29,7 @@ def _stretches(groups: Collection[Group]) -> Iterator[_Stretch]:
         length, step = group[0].nbytes // widths[0], MIB // min(widths)
         for first in range(0, length, step):
             count = min(step, length - first)
-            yield [(t, first * w, count * w) for t, w in zip(group, widths, strict=True)]
+            yield [ByteRange(t, first * w, count * w) for t, w in zip(group, widths, strict=True)]
 
 
 def survey(
@@ -40,11 +40,11 @@ def survey(
     def work(stretch: _Stretch, scratch: Scratch) -> tuple[Group, R]:
         group = tuple(tensor for tensor, _, _ in stretch)
         result = measure(group, [t.view(start, size, scratch) for t, start, size in stretch])
-        workers.advance(stretch[0][2])
+        workers.advance(stretch[0].size)
         return group, result
 
     results: dict[Group, list[R]] = {group: [] for group in groups}
-    with closing(foresee(each for stretch in _stretches(groups) for each in stretch)):
+    with closing(prefetch(each for stretch in _stretches(groups) for each in stretch)):
         for group, result in workers.stream(work, _stretches(groups)):
             results[group].append(result)
     return results

@@ -20,9 +20,9 @@ _COMPANION = re.compile(
 
 def companions_of(source: Checkpoint, dest: Folder | None) -> list[tuple[Folder, str]]:
     """What goes along into the folder `dest`, if the source is the model of another folder."""
-    folder = source._folder
+    folder = source.folder
     if folder is None or dest is None or relative_path(dest, folder) == ".":
         return []
-    if os.path.basename(source._name.partition("::")[0]) not in weights_in(folder):
+    if os.path.basename(source.name.partition("::")[0]) not in weights_in(folder):
         return []
     return [(folder, name) for name in folder.all_names() if _COMPANION.fullmatch(name)]

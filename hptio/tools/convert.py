@@ -7,14 +7,14 @@ from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node, Tagged, dotted, leaves, like
 from hptio.errors import FormatError, warn
 from hptio.files.opening import open_checkpoint
+from hptio.files.options import LoadOptions
 from hptio.formats.registry import HPT, choose
-from hptio.runtime.workers import Workers
-from hptio.safetensors.sources import read_config
+from hptio.schema.sources import read_config
 from hptio.schema.values import MismatchError
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
 from hptio.tools.editing import Renames, filtered, renamed, subtree_of, unwrapped
-from hptio.tools.output import Output, OutputOptions, Written, like_source
+from hptio.tools.output import Output, OutputKeywords, OutputOptions, Written, like_source
 from hptio.tools.patterns import Globs, listed, matches
 from hptio.tools.quantised.float8 import dequantized
 from hptio.tools.verify import find_damage
@@ -40,15 +40,15 @@ def _without(node: Node, damaged: set[StoredTensor], by_position: bool = False) 
     return None if isinstance(node, StoredTensor) and node in damaged else node
 
 
-def _intact_part(whole: Checkpoint, threads: int | None, progress: bool) -> Node:
-    with Workers(threads, "Verifying" if progress else None) as workers:
+def _intact_part(whole: Checkpoint, options: OutputOptions) -> Node:
+    with options.workers("Verifying") as workers:
         damage = find_damage(whole, workers)
     if damage is None:
-        return whole._root
+        return whole.root
     if len(damage.tensors) == len(whole):
         raise damage
     warn(f"damaged tensors are left out. {damage}")
-    return _without(whole._root, {whole[name] for name in damage.tensors})
+    return _without(whole.root, {whole[name] for name in damage.tensors})
 
 
 def convert(
@@ -66,7 +66,7 @@ def convert(
     rename: Renames = (),
     dtype: Any = None,
     keep: Globs = (),
-    **options: Unpack[OutputOptions],
+    **options: Unpack[OutputKeywords],
 ) -> Written:
     """Write a checkpoint in another format or with other settings, a few chunks at a time.
 
@@ -85,23 +85,25 @@ def convert(
     base_is_the_sources = source_base is None and choose(dest, options.get("format")) is not HPT
     if base_is_the_sources:
         base, source_base = None, base
-    output, keep = Output(dest, base, **options), listed(keep)
+    output, keep = Output(dest, OutputOptions(base=base, **options)), listed(keep)
     if keep and dtype is None:
         warn("keep only leaves tensors out of a cast, and no dtype is given")
     with open_checkpoint(
         src,
-        base=source_base,
-        dequantize=dequantize,
-        salvage=skip_damaged,
-        storage_options=storage_options,
+        LoadOptions(
+            base=source_base,
+            dequantize=dequantize,
+            salvage=skip_damaged,
+            storage_options=storage_options,
+        ),
     ) as source:
-        if base_is_the_sources and source_base is not None and not source._lineage.links:
-            raise FormatError(f"{source._name} is no delta, and only hpt can be stored over a base")
-        root = dequantized(source) if dequantize else source._root
+        if base_is_the_sources and source_base is not None and not source.lineage.links:
+            raise FormatError(f"{source.name} is no delta, and only hpt can be stored over a base")
+        root = dequantized(source) if dequantize else source.root
         if skip_damaged:
             # After dequantising, so that a weight goes with its damaged scale.
-            whole = Checkpoint(root, format=source.format, name=source._name)
-            root = _intact_part(whole, options.get("threads"), options.get("progress", False))
+            whole = Checkpoint(root, format=source.format, name=source.name)
+            root = _intact_part(whole, output.options)
         root = root if subtree is None else subtree_of(root, subtree)
         root = unwrapped(root) if unwrap else root
         root = renamed(filtered(root, include, exclude), rename)

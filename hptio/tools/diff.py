@@ -10,6 +10,7 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.derived import scalar_as_tensor
 from hptio.checkpoint.tree import Node, dotted, leaves, plain
 from hptio.files.opening import open_checkpoint
+from hptio.files.options import LoadOptions
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
 from hptio.tensor.dtype import Array, Shape
@@ -55,7 +56,7 @@ class Difference:
 
 def _named(checkpoint: Checkpoint) -> dict[str, Node]:
     """As a flat format would hold it, so that a tree equals its conversion."""
-    found = [(dotted(path), path, leaf) for path, leaf in leaves(checkpoint._root)]
+    found = [(dotted(path), path, leaf) for path, leaf in leaves(checkpoint.root)]
     uses = Counter(name for name, _, _ in found)
     return {
         name if uses[name] == 1 else repr(path): plain(scalar_as_tensor(leaf))
@@ -179,10 +180,10 @@ def diff(
     """
     if not (atol >= 0 and rtol >= 0):
         raise ValueError(f"atol and rtol must be at least 0, not {atol} and {rtol}")
-    opened = partial(open_checkpoint, base=base, dequantize=True, storage_options=storage_options)
+    options = LoadOptions(base=base, dequantize=True, storage_options=storage_options)
     with (
-        opened(a) as first,
-        opened(b) as second,
+        open_checkpoint(a, options) as first,
+        open_checkpoint(b, options) as second,
         Workers(threads, "Comparing" if progress else None) as workers,
     ):
         left, right = _named(first), _named(second)

@@ -6,6 +6,7 @@ from typing import Any
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import dotted, leaves
 from hptio.files.opening import open_checkpoint
+from hptio.files.options import LoadOptions
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
 from hptio.tools.statistics import statistics
@@ -22,11 +23,11 @@ def summarise(
 ) -> dict[str, Any]:
     """Totals count tied tensors once. Only `stats` reads more than the header."""
     with open_checkpoint(
-        src, base=base, dequantize=True, storage_options=storage_options
+        src, LoadOptions(base=base, dequantize=True, storage_options=storage_options)
     ) as checkpoint:
         first_names: dict[StoredTensor, str] = {}
         rows = []
-        for path, leaf in leaves(checkpoint._root):
+        for path, leaf in leaves(checkpoint.root):
             if isinstance(leaf, StoredTensor):
                 name = dotted(path)
                 row = {"name": name, **vars(leaf.meta), "tied_to": first_names.get(leaf)}
@@ -45,8 +46,8 @@ def summarise(
         "parameters": sum(dtypes.values()),
         "dtypes": dtypes,
         "nbytes": sum(tensor.nbytes for tensor in first_names),
-        "stored_bytes": checkpoint._stored_bytes,
-        "base": next((link.location or link.name for link in checkpoint._lineage.links), None),
+        "stored_bytes": checkpoint.stored_bytes,
+        "base": next((link.location or link.name for link in checkpoint.lineage.links), None),
         "metadata": checkpoint.metadata,
         "tensors": [row for _, row in rows],
     }

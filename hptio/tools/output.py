@@ -11,9 +11,10 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import Node, dotted, leaves, tensors_of
 from hptio.compress import Compress
 from hptio.files.destination import Destination
+from hptio.files.options import SaveOptions
+from hptio.files.writing import rehearse, write
 from hptio.formats.common.content import Content, checked_metadata
-from hptio.formats.registry import READABLE
-from hptio.runtime.workers import Workers
+from hptio.formats.registry import SUFFIXES
 from hptio.storage.folder import Src, StorageOptions, names_a_folder
 from hptio.storage.publish.file import Dest
 from hptio.storage.remote import store_at
@@ -36,7 +37,15 @@ class Written:
     plan: list[dict[str, Any]] | None = None
 
 
-class OutputOptions(TypedDict, total=False):
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions(SaveOptions):
+    level: ByGlob[int] = None
+    endian: ByGlob[str] = None
+    force: bool = False
+    dry_run: bool = False
+
+
+class OutputKeywords(TypedDict, total=False):
     format: str | None
     compress: ByGlob[Compress | str]
     level: ByGlob[int]
@@ -63,8 +72,7 @@ def like_source(dest: Dest, src: Src, storage_options: StorageOptions) -> Dest:
     if not isinstance(dest, str | os.PathLike):
         return dest
     path = as_path(dest)
-    suffixes = tuple(suffix for format in READABLE for suffix in format.suffixes)
-    if path.lower().endswith(suffixes) or path.startswith("hf://"):
+    if path.lower().endswith(SUFFIXES) or path.startswith("hf://"):
         return dest
     is_new_folder = names_a_folder(src, storage_options) and not _exists(path, storage_options)
     return os.path.join(path, "") if is_new_folder else dest
@@ -82,36 +90,17 @@ def _plan(content: Content) -> list[dict[str, Any]]:
 class Output:
     """Made before any source is opened, so that a wrong option fails at once."""
 
-    def __init__(
-        self,
-        dest: Dest,
-        base: Src | None = None,
-        *,
-        format: str | None = None,
-        compress: ByGlob[Compress | str] = None,
-        level: ByGlob[int] = None,
-        endian: ByGlob[str] = None,
-        max_shard_size: int | str | None = None,
-        metadata: Mapping[str, str] | None = None,
-        force: bool = False,
-        dry_run: bool = False,
-        durable: bool = True,
-        threads: int | None = None,
-        progress: bool = False,
-        storage_options: StorageOptions = None,
-    ) -> None:
-        self._started = time.perf_counter()
-        self._force, self._dry_run = force, dry_run
-        self._threads, self._progress = threads, progress
-        self._destination = Destination(
-            dest, format, max_shard_size, durable, storage_options, base
+    def __init__(self, dest: Dest, options: OutputOptions) -> None:
+        self._started, self.options = time.perf_counter(), options
+        self._destination = Destination(dest, options)
+        self._rules = CompressionRules(
+            self._destination.format, options.compress, options.level, options.endian
         )
-        self._rules = CompressionRules(self._destination.format, compress, level, endian)
-        self._metadata = checked_metadata(metadata)
+        self._metadata = checked_metadata(options.metadata)
         self._refuse_existing()
 
     def _refuse_existing(self, companions: Iterable[str] = ()) -> None:
-        if not self._force and (files := self._destination.replaced(companions)):
+        if not self.options.force and (files := self._destination.replaced(companions)):
             raise FileExistsError(errno.EEXIST, "it exists, and only --force replaces it", files[0])
 
     def write(self, root: Node, source: Checkpoint, activity: str) -> Written:
@@ -121,24 +110,24 @@ class Output:
             source.metadata | self._metadata,
             self._rules.default,
             self._rules.settings(root),
-            source._safetensors_header,
+            source.safetensors_header,
         )
-        self._destination.spare(source._lineage.base_files)
+        self._destination.footprint().spare(source.lineage.base_files)
         companions = companions_of(source, self._destination.folder)
         copied = [name for _, name in companions]
         self._refuse_existing(copied)
-        if self._dry_run:
-            sizes = dict.fromkeys(self._destination.rehearse(content), 0)
+        if self.options.dry_run:
+            sizes = dict.fromkeys(rehearse(content, self._destination), 0)
         else:
-            with Workers(self._threads, activity if self._progress else None) as workers:
-                sizes = self._destination.write(content, workers, companions)
+            with self.options.workers(activity) as workers:
+                sizes = write(content, self._destination, workers, companions)
         tensors = tensors_of(root)
         return Written(
             len(tensors),
             sum(tensor.nbytes for tensor in tensors),
-            source._stored_bytes,
+            source.stored_bytes,
             sum(sizes.values()),
             time.perf_counter() - self._started,
             [*sizes, *copied],
-            _plan(content) if self._dry_run else None,
+            _plan(content) if self.options.dry_run else None,
         )

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hptio import _core
-from hptio.api.saving import load, save
+from hptio.api.loading import load
+from hptio.api.saving import save
 from hptio.compress import Compress
 from hptio.runtime.workers import Workers, usable_cpus
 from hptio.storage.publish.file import publish

@@ -4,10 +4,11 @@ from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.lineage import ChangedBaseError
-from hptio.checkpoint.ranges import MIB, batches
+from hptio.checkpoint.ranges import MIB, ByteRange, batches
 from hptio.checkpoint.tree import tensors_of
 from hptio.errors import BaseMismatchError, CorruptError, listing
 from hptio.files.opening import open_checkpoint
+from hptio.files.options import LoadOptions
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
@@ -32,12 +33,12 @@ class _DamagedBaseError(CorruptError, BaseMismatchError):
 
 def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None:
     """Reads and decodes everything. The error's `tensors` are keys of the checkpoint."""
-    tensors = tensors_of(checkpoint._root)
+    tensors = tensors_of(checkpoint.root)
     workers.expect(sum(tensor.nbytes for tensor in tensors))
     causes: dict[StoredTensor, str] = {}
     kind = CorruptError
 
-    def check(batch: list[tuple[StoredTensor, int, int]], scratch: Scratch) -> None:
+    def check(batch: list[ByteRange[StoredTensor]], scratch: Scratch) -> None:
         nonlocal kind
         for tensor, start, size in batch:
             try:
@@ -54,7 +55,7 @@ def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None
         return None
     names: list[Any] = [name for name, tensor in checkpoint.items() if tensor in causes]
     fault = "is damaged" if kind is CorruptError else "has a wrong or damaged base"
-    heading = f"{checkpoint._name} {fault}, in {len(causes)} of its {len(tensors)} tensors"
+    heading = f"{checkpoint.name} {fault}, in {len(causes)} of its {len(tensors)} tensors"
     first_causes = list(dict.fromkeys(causes[checkpoint[name]] for name in names))[:_MOST_CAUSES]
     return kind("\n".join([listing(heading, list(map(repr, names))), *first_causes]), names)
 
@@ -69,18 +70,15 @@ def verify(
 ) -> Verified:
     """Read and decode everything. Raises one `CorruptError` that names every damaged tensor."""
     started = time.perf_counter()
-    with (
-        open_checkpoint(
-            src, base=base, dequantize=True, salvage=True, storage_options=storage_options
-        ) as checkpoint,
-        Workers(threads, "Verifying" if progress else None) as workers,
-    ):
+    options = LoadOptions(base=base, dequantize=True, salvage=True, storage_options=storage_options)
+    workers = Workers(threads, "Verifying" if progress else None)
+    with workers, open_checkpoint(src, options) as checkpoint:
         if damage := find_damage(checkpoint, workers):
             raise damage
-    tensors = tensors_of(checkpoint._root)
+    tensors = tensors_of(checkpoint.root)
     return Verified(
         checkpoint.format,
-        checkpoint._checksums,
+        checkpoint.has_checksums,
         len(tensors),
         sum(tensor.nbytes for tensor in tensors),
         time.perf_counter() - started,

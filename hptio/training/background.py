@@ -10,13 +10,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
-from hptio.api.keywords import SaveOptions
+from hptio.api.keywords import SaveKeywords
 from hptio.api.saving import Saving, prepare
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.ranges import read_all
 from hptio.checkpoint.tree import map_tensors, tensors_of
 from hptio.errors import HptioError
+from hptio.files.options import SaveOptions
 from hptio.files.order import Turn, anchored
 from hptio.runtime.workers import Workers
 from hptio.storage.publish.file import Dest
@@ -45,7 +46,7 @@ class _Snapshot:
     """A save with its own copy of the tensors. Encoding has already copied everything else."""
 
     def __init__(self, saving: Saving) -> None:
-        with Workers(saving.threads) as workers:
+        with Workers(saving.destination.options.threads) as workers:
             self._parts = [(saving, read_all(tensors_of(saving.content.root), workers))]
 
     def _take(self) -> Saving:
@@ -70,8 +71,8 @@ def start(
     obj: Any, dest: Dest, options: SaveOptions, afterwards: Callable[[], None] = lambda: None
 ) -> Future[None]:
     """`afterwards` runs in the background too, if the save succeeds."""
-    dest, base = anchored(dest), anchored(options.get("base"))
-    snapshot = _Snapshot(prepare(obj, dest, **(options | {"base": base})))
+    dest, base = anchored(dest), anchored(options.base)
+    snapshot = _Snapshot(prepare(obj, dest, replace(options, base=base)))
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
 
@@ -103,11 +104,11 @@ def start(
     return future
 
 
-def save_async(obj: Any, dest: Dest, **options: Unpack[SaveOptions]) -> Future[None]:
+def save_async(obj: Any, dest: Dest, **options: Unpack[SaveKeywords]) -> Future[None]:
     """Like `save`, but return as soon as `obj` has been copied, and write in the background.
 
     Later changes to `obj` do not reach the file. A failure is raised by the future's `result()`,
     and is also logged. Saves to one destination land in the order of their calls, and the
     interpreter's exit waits for them.
     """
-    return start(obj, dest, options)
+    return start(obj, dest, SaveOptions(**options))

@@ -9,13 +9,14 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar, Unpack, overload
 
-from hptio.api.keywords import LoadOptions, SaveOptions
-from hptio.api.saving import load
+from hptio.api.keywords import LoadKeywords
+from hptio.api.loading import load
 from hptio.compress import Compress
 from hptio.errors import CorruptError, FormatError, listing, warn
+from hptio.files.options import SaveOptions
 from hptio.storage.folder import StorageOptions
 from hptio.training import background
-from hptio.training.places import place_at
+from hptio.training.places import Place
 
 T = TypeVar("T")
 
@@ -48,7 +49,7 @@ class CheckpointManager:
     ) -> None:
         if keep is not None and operator.index(keep) < 1:
             raise ValueError(f"keep must be at least 1, or None for all, not {keep}")
-        self._place, self._keep = place_at(folder, storage_options), keep
+        self._place, self._keep = Place(folder, storage_options), keep
         self._name = self._place.folder.name
         self._options = SaveOptions(
             compress=compress, metadata=metadata, threads=threads, storage_options=storage_options
@@ -92,24 +93,24 @@ class CheckpointManager:
             if later := [each for each in self.steps() if each > step]:
                 aside = self._place.folder.at(_ABANDONED).name
                 warn(f"step {step} rolls the run back, so the steps {later} will move to {aside}")
-            self._place.create()
+            self._place.folder.create(durable=True)
             self._pending[os.getpid()] = background.start(
                 state, self._path(step), self._options, lambda: self._tidy(step, later)
             )
 
     @overload
     def restore(
-        self, step: int | None = None, *, cls: type[T], **options: Unpack[LoadOptions]
+        self, step: int | None = None, *, cls: type[T], **options: Unpack[LoadKeywords]
     ) -> T: ...
     @overload
     def restore(
-        self, step: int | None = None, cls: Any = None, **options: Unpack[LoadOptions]
+        self, step: int | None = None, cls: Any = None, **options: Unpack[LoadKeywords]
     ) -> Any: ...
     def restore(
-        self, step: int | None = None, cls: Any = None, **options: Unpack[LoadOptions]
+        self, step: int | None = None, cls: Any = None, **options: Unpack[LoadKeywords]
     ) -> Any:
         """Load this step, or else the newest intact one. `cls` and the options are for `load`."""
-        options.setdefault("storage_options", self._options["storage_options"])
+        options.setdefault("storage_options", self._options.storage_options)
         with self._lock:
             # A failed save is no obstacle to going back; the next `save` or `wait` raises it.
             if future := self._pending.get(os.getpid()):
@@ -122,7 +123,7 @@ class CheckpointManager:
                 raise FileNotFoundError(errno.ENOENT, found, self._name)
             return load(self._path(operator.index(step)), cls, **options)
 
-    def _newest_intact(self, steps: list[int], cls: Any, options: LoadOptions) -> Any:
+    def _newest_intact(self, steps: list[int], cls: Any, options: LoadKeywords) -> Any:
         passed: list[str] = []
         for step in reversed(steps):
             try:
@@ -149,4 +150,4 @@ class CheckpointManager:
         counted = [step for step in steps if step <= saved and step not in self._damaged]
         if self._keep is not None and len(counted) >= self._keep:
             for step in steps[: steps.index(counted[-self._keep])]:
-                self._place.remove(_file_name(step))
+                self._place.folder.remove(_file_name(step))

@@ -69,7 +69,7 @@ def _slice_each(checkpoint):
 
 def _use(data):
     with hptio.open(data) as checkpoint:
-        size = len(data) if isinstance(data, bytes) else checkpoint._stored_bytes
+        size = len(data) if isinstance(data, bytes) else checkpoint.stored_bytes
         # No codec of ours shrinks a chunk further, and only views can add to that.
         assert sum(t.nbytes for t in set(checkpoint.values())) < 128 * MIB + 2**17 * size
         yield display.info(summarise(data), 80)

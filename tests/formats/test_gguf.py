@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Kind
 import hptio
 from hptio import FormatError, HptioWarning
 from hptio.files.opening import open_checkpoint
+from hptio.files.options import LoadOptions
 from tests.support import bits, noise, saved, weights
 from tests.support.foreign import write_gguf
 
@@ -31,7 +32,7 @@ def test_quantised_tensors_read_as_the_package_gives_them(path, kind):
     write_gguf({"q": blocks(Kind[kind], 301, 29 if kind == "Q8_0" else 2)}, path)
     (tensor,) = gguf.GGUFReader(path).tensors
     expected = gguf.dequantize(np.array(tensor.data), tensor.tensor_type)
-    with open_checkpoint(path, dequantize=True) as checkpoint:
+    with open_checkpoint(path, LoadOptions(dequantize=True)) as checkpoint:
         np.testing.assert_array_equal(checkpoint["q"].read(), expected, strict=True)
         np.testing.assert_array_equal(checkpoint["q"][2:9:3, 5:41], expected[2:9:3, 5:41])
 
@@ -48,7 +49,10 @@ def test_without_the_flag_a_quantised_file_opens_but_does_not_read(path):
 
 def test_a_type_that_the_package_cannot_dequantise_is_named(path):
     write_gguf({"q": blocks(Kind.Q8_K)}, path)
-    with open_checkpoint(path, dequantize=True) as file, pytest.raises(FormatError, match="Q8_K"):
+    with (
+        open_checkpoint(path, LoadOptions(dequantize=True)) as file,
+        pytest.raises(FormatError, match="Q8_K"),
+    ):
         file["q"].read()
 
 

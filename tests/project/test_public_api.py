@@ -22,9 +22,10 @@ import pytest
 import hptio
 from hptio.cli import main
 from hptio.compress.settings import ENDIANS, LEVELS
+from hptio.files.options import LoadOptions, SaveOptions
 from hptio.tensor.frameworks import Framework
 from hptio.tools import tune
-from hptio.tools.output import Output
+from hptio.tools.output import OutputOptions
 from tests.cli.test_cli import run
 from tests.support import saved
 
@@ -33,18 +34,24 @@ PACKAGE = Path(hptio.__file__).parent
 DISTRIBUTED = "hptio.distributed."
 # What hptio's own packages use of each other, and users may not.
 INTERNAL = {
-    "Checkpoint": "__init__",
+    "Checkpoint": "__init__ folder has_checksums is_flat lineage name on_close root "
+    "safetensors_header stored_bytes",
     "DType": "kind nbytes safetensors storage word",
     "Map": "config is_constant name name_within path reads_tensors reshapes select tensor_name "
     "transpose under value vec_len",
     "Renamed": "names",
-    "StoredTensor": "default_framework extents framework granule mapped read_into read_pieces view",
-    "Tensor": "storage",
+    "StoredTensor": "default_framework extents framework granule inputs mapped read_into "
+    "read_pieces select view",
+    "Tensor": "from_storage storage",
     "TensorMeta": "__init__",
 }
 NO_PROMISE = {"__init_subclass__", "__new__", "__new_member__", "__post_init__", "__repr__"}
 # Where the keywords behind `**options: Unpack[...]` get their defaults.
-RECEIVERS = {"LoadOptions": hptio.load, "OutputOptions": Output, "SaveOptions": hptio.save}
+RECEIVERS = {
+    "LoadKeywords": LoadOptions,
+    "OutputKeywords": OutputOptions,
+    "SaveKeywords": SaveOptions,
+}
 
 
 def spelled(parameter):

@@ -18,7 +18,7 @@ import pytest
 
 import hptio
 from hptio.runtime.workers import Workers
-from hptio.storage import platform as disk
+from hptio.storage import platform
 from hptio.storage.source import FileSource
 from tests.support import MIB, assert_same, weights
 from tests.support.faults import (
@@ -231,15 +231,19 @@ def test_whatever_is_shown_was_synced_first_and_its_folder_afterwards(tmp_path, 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sync_file_range")
 def test_the_disk_stays_close_behind_a_durable_file(path, monkeypatch):
-    calls, sync_range = [], disk._sync_range
-    monkeypatch.setattr(disk, "_BACKLOG_BYTES", 8 * MIB)
-    monkeypatch.setattr(disk, "_sync_range", lambda *a: (calls.append(a[1:]), sync_range(*a)))
+    calls, sync_range = [], platform._sync_range
+    monkeypatch.setattr(platform, "_BACKLOG_BYTES", 8 * MIB)
+    monkeypatch.setattr(platform, "_sync_range", lambda *a: (calls.append(a[1:]), sync_range(*a)))
     for durable in (True, False):
         hptio.save(weights(5 * MIB), path, compress="none", durable=durable)
     first, second = (0, 8 * MIB), (8 * MIB, 16 * MIB)
-    assert calls == [(*first, disk._START), (*second, disk._START), (*first, disk._WAIT)]
+    assert calls == [
+        (*first, platform._START),
+        (*second, platform._START),
+        (*first, platform._WAIT),
+    ]
     with pytest.raises(OSError, match="Bad file descriptor"):
-        disk.write_back(-1, 0, 8 * MIB)
+        platform.write_back(-1, 0, 8 * MIB)
 
 
 @every_case
@@ -254,7 +258,7 @@ def test_only_ctrl_c_leaves_large_files_to_be_freed(tmp_path, monkeypatch, case,
             freed.append(os.fstat(descriptor).st_nlink)
         close(descriptor)
 
-    monkeypatch.setattr(disk, "_LARGE_BYTES", 1000)
+    monkeypatch.setattr(platform, "_LARGE_BYTES", 1000)
     monkeypatch.setattr(os, "close", close_slowly)
     if interrupted:
         with (

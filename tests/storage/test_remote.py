@@ -23,6 +23,7 @@ import hptio
 from hptio import Map
 from hptio.cli import main
 from hptio.files.destination import Destination
+from hptio.files.options import SaveOptions
 from hptio.storage.folder import locate
 from hptio.storage.relative import locate_beside, relative_path
 from hptio.storage.remote import s3 as s3_module
@@ -402,7 +403,7 @@ def test_relative_paths(anywhere):
     source, folder = locate(anywhere / "base/model.hpt", anywhere.options)
 
     def destination(name):
-        return Destination(anywhere / name, None, None, True, anywhere.options)
+        return Destination(anywhere / name, SaveOptions(storage_options=anywhere.options))
 
     home = destination("tuned/delta.hpt").home
     assert relative_path(home, folder, "model.hpt") == "../base/model.hpt"
@@ -412,9 +413,9 @@ def test_relative_paths(anywhere):
     for name in ("base/model.hpt", "base", "base/"):
         for opened in (source, found.source):
             with pytest.raises(hptio.FormatError, match="needs as its base"):
-                destination(name).spare([opened])
+                destination(name).footprint().spare([opened])
     for name in ("base/other.hpt", "tuned/model.hpt", "tuned", "new/"):
-        destination(name).spare([source])
+        destination(name).footprint().spare([source])
     for hostile in ("memory://x", "zip::memory://x", "/etc/hostname", "file:x", "../" * 40 + "x"):
         with pytest.raises(FileNotFoundError):
             locate_beside(home, hostile)
@@ -422,5 +423,6 @@ def test_relative_paths(anywhere):
 
 def test_no_relative_path_leads_to_another_store(s3, memory, tmp_path):
     urls = [s3 / "a/", "s3://other/a/", memory / "a/", f"{tmp_path}/"]
-    first, *others = (Destination(url, None, None, True, {"s3": s3.options}).home for url in urls)
+    options = SaveOptions(storage_options={"s3": s3.options})
+    first, *others = (Destination(url, options).home for url in urls)
     assert [relative_path(first, other) for other in others] == [None] * 3

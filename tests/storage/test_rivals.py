@@ -13,7 +13,7 @@ import pytest
 
 import hptio
 from hptio.storage.folder import LocalFolder
-from hptio.storage.publish import temporaries as litter
+from hptio.storage.publish import temporaries
 from tests.support.faults import (
     CASES,
     NEW,
@@ -150,7 +150,7 @@ def test_a_sweep_at_every_step_of_a_save(tmp_path, monkeypatch, case):
 
         def sweep(number, *call, root=root, swept=swept, step=step):
             if number == step:
-                swept.extend(litter.sweep(str(each)) for each in (root, root / "out"))
+                swept.extend(temporaries.sweep(str(each)) for each in (root, root / "out"))
 
         with before_each_call(sweep):
             case.write(NEW, root, durable=False)
@@ -237,12 +237,12 @@ def test_a_copy_of_an_unfinished_swap_is_left_alone(root, tmp_path):
     assert killed(partial(SHARDS.write, NEW, root, 4), after_exchange(1))
     copy = shutil.copytree(root, tmp_path / "copy")
     before = sorted(copy.glob("*/**/*"))
-    litter.sweep(str(copy))
+    temporaries.sweep(str(copy))
     assert sorted(copy.glob("*/**/*")) == before
 
 
 def test_only_our_own_dead_temporaries_are_swept(root, monkeypatch):
-    link, ours = (root / os.path.basename(litter.new_name("")) for _ in range(2))
+    link, ours = (root / os.path.basename(temporaries.new_name("")) for _ in range(2))
     link.symlink_to("out")
     alike, foreign, forgotten = (
         root / f".hptio-{name}.tmp" for name in ("notes", "0" * 24, "1" * 24)
@@ -263,7 +263,7 @@ def test_without_locks_saves_work_and_nothing_is_swept(root, monkeypatch):
         raise OSError(errno.ENOLCK, "no locks")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    os.mkdir(work := litter.new_name(str(root)))
+    os.mkdir(work := temporaries.new_name(str(root)))
     SHARDS.write(NEW, root)
     assert SHARDS.holds(root) == "new" and list(map(str, litter_in(root))) == [work]
 
@@ -279,9 +279,9 @@ def test_a_crowded_folder_is_not_listed_by_every_save(tmp_path, monkeypatch):
 
 
 def test_a_spool_leaves_nothing_that_a_sweep_would_miss(tmp_path):
-    with litter.spool(str(tmp_path)) as file:
+    with temporaries.spool(str(tmp_path)) as file:
         assert file.write(b"data") == 4 and os.listdir(tmp_path) == []
-    assert killed(partial(litter.spool, str(tmp_path)), lambda _, name, args: name == "unlink")
+    assert killed(partial(temporaries.spool, str(tmp_path)), lambda _, name, args: name == "unlink")
     assert os.listdir(tmp_path)
-    litter.sweep(str(tmp_path))
+    temporaries.sweep(str(tmp_path))
     assert os.listdir(tmp_path) == []

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import struct
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,10 +22,8 @@ from hptio.tensor import DType
 from hptio.tensor.dtype import Array, Shape
 from hptio.tensor.frameworks import FRAMEWORKS, Framework
 
-MANIFEST = "ranks.manifest"
 MAGIC = b"\x89HPR\r\n\x1a\n"
 VERSION = 1
-RANK_FILE = re.compile(r"rank-[0-9]{5,}-[0-9a-f]{16}\.hpt")
 
 _FIELDS = struct.Struct("<8sIQI")
 _HEADER_BYTES = len(sealed(bytes(_FIELDS.size)))

@@ -11,8 +11,10 @@ import numpy as np
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.lineage import Lineage
 from hptio.errors import CorruptError, FormatError
+from hptio.files.names import MANIFEST
+from hptio.files.options import LoadOptions
 from hptio.files.ranks import manifest as manifests
-from hptio.files.ranks.manifest import MAGIC, MANIFEST, Grid, Manifest
+from hptio.files.ranks.manifest import MAGIC, Grid, Manifest
 from hptio.files.ranks.tensor import Band, JoinedTensor
 from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.damage import damaged, parsing, too_new
@@ -60,8 +62,8 @@ def _wrong_file(source: Source, rank: int) -> CorruptError:
 class _RankFiles:
     """The files of one save, each opened when it is first needed."""
 
-    def __init__(self, manifest: Manifest, folder: Folder, verify: bool) -> None:
-        self._manifest, self._folder, self._verify = manifest, folder, verify
+    def __init__(self, manifest: Manifest, folder: Folder, options: LoadOptions) -> None:
+        self._manifest, self._folder, self._options = manifest, folder, options
         self._lock, self._opened, self._closed = threading.Lock(), ExitStack(), False
         self._pieces: dict[int, list[StoredTensor]] = {}
         self._faults: dict[int, str] = {}
@@ -93,17 +95,17 @@ class _RankFiles:
                     raise
             return self._pieces[rank]
 
-    def open_all(self, salvage: bool) -> None:
+    def open_all(self) -> None:
         for rank, count in enumerate(self._counts):
             # No read would ever report a file without pieces.
-            with suppress(*[CorruptError] if salvage and count else []):
+            with suppress(*[CorruptError] if self._options.salvage and count else []):
                 self.pieces_of(rank)
 
     def _open(self, rank: int) -> list[StoredTensor]:
         source = open_rank_file(self._folder, self._manifest, rank)
         self._opened.callback(source.close)
-        file = HPT.read(source, self._verify)
-        pieces: list[Any] = list(file._root.values()) if isinstance(file._root, dict) else [None]
+        file = HPT.read(source, self._options)
+        pieces: list[Any] = list(file.root.values()) if isinstance(file.root, dict) else [None]
         if not (
             manifests.rank_metadata(self._manifest.save_id, rank).items() <= file.metadata.items()
             and len(pieces) == self._counts[rank]
@@ -131,18 +133,16 @@ class _RankFiles:
 
 
 class RanksCheckpoint(Checkpoint):
-    _save_id: bytes
+    save_id: bytes
 
 
-def read_ranks(
-    source: Source, folder: Folder | None, verify: bool, lazy: bool, salvage: bool
-) -> Checkpoint:
+def read_ranks(source: Source, folder: Folder | None, options: LoadOptions) -> Checkpoint:
     """Unless `lazy`, every file is opened at once, and outlasts a later save to the folder."""
     with closing(source):
         if folder is None:
             raise FormatError(f"{source.name} is only the manifest of a folder; name the folder")
         manifest = manifests.read_manifest(source)
-    files, band = _RankFiles(manifest, folder, verify), lru_cache(_KEPT_BANDS)(Band)
+    files, band = _RankFiles(manifest, folder, options), lru_cache(_KEPT_BANDS)(Band)
     tensors, first = [], 0
     for grid in manifest.grids:
         tensors.append(JoinedTensor(grid, partial(files.piece, grid, first), band))
@@ -156,9 +156,9 @@ def read_ranks(
     with ExitStack() as opened:
         opened.callback(files.close)
         opened.callback(band.cache_clear)
-        if not lazy:
-            files.open_all(salvage)
-        if not (lazy or salvage):
+        if not options.lazy:
+            files.open_all()
+        if not (options.lazy or options.salvage):
             for tensor in tensors:
                 tensor.pieces()
         checkpoint = RanksCheckpoint(
@@ -171,5 +171,5 @@ def read_ranks(
             lineage=Lineage(files.sources),
             close=opened.pop_all().close,
         )
-    checkpoint._save_id = manifest.save_id
+    checkpoint.save_id = manifest.save_id
     return checkpoint

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, product
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,10 @@ from hptio.tensor.dtype import Array, Shape
 from hptio.tensor.indexing import basic_index
 from hptio.tensor.strided import boxes, empty
 
-#: A window, and the tensor to read it from.
-Read: TypeAlias = tuple[StoredTensor, Window]
+
+class Read(NamedTuple):
+    tensor: StoredTensor
+    window: Window
 
 
 def reads(tensor: StoredTensor, box: tuple[slice, ...], out: Array) -> Iterator[Read]:
@@ -35,11 +37,11 @@ def reads(tensor: StoredTensor, box: tuple[slice, ...], out: Array) -> Iterator[
         yield from tensor._reads(_chosen(tensor.shape, box), out)
     else:
         for window in windows(tensor, Selection.everything(tensor.shape).select(box), out):
-            yield tensor, window
+            yield Read(tensor, window)
 
 
 def run_reads(planned: Sequence[Read], workers: Workers) -> None:
-    workers.run(lambda read, scratch: read[1].read(read[0], scratch), planned)
+    workers.run(lambda read, scratch: read.window.read(read.tensor, scratch), planned)
 
 
 def _part(array: Array, box: Sequence[slice]) -> Array:
@@ -160,12 +162,12 @@ class JoinedTensor(StoredTensor):
             yield from self._reads(chosen, target[:size].reshape(shape))
             target = target[size:]
 
-    def _select(self, index: Any) -> Tensor:
+    def select(self, index: Any) -> Tensor:
         out = empty(Selection.everything(self.shape).select(index).shape, self.dtype.storage)
         chosen = _chosen(self.shape, index)
         with Workers() as workers:
             run_reads(list(self._reads(chosen, out.reshape(tuple(map(len, chosen))))), workers)
-        return Tensor._of(out, self.dtype)
+        return Tensor.from_storage(out, self.dtype)
 
     def _reads(self, chosen: list[range], out: Array) -> Iterator[Read]:
         turns = [slice(None, None, -1 if axis.step < 0 else 1) for axis in chosen]

@@ -4,13 +4,13 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.ranges import MIB, batches
+from hptio.checkpoint.ranges import MIB, ByteRange, batches
 from hptio.compress.codecs import WINDOW_BITS
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 
 
-def _fetch(batch: list[tuple[StoredTensor, int, int]], scratch: Scratch) -> list[memoryview]:
+def _fetch(batch: list[ByteRange[StoredTensor]], scratch: Scratch) -> list[memoryview]:
     return [tensor.view(start, size, scratch) for tensor, start, size in batch]
 
 

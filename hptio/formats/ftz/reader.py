@@ -9,6 +9,7 @@ from hptio.checkpoint.tree import Node, is_flat
 from hptio.errors import CorruptError, FormatError
 from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.damage import check_size, parsing, read_exactly
+from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.parts import Bookmarks, Inflated, Joined, Span
 from hptio.formats.common.raw import DenseTensor
 from hptio.formats.ftz import records
@@ -105,7 +106,13 @@ class _Records:
             start += stored
 
 
-def read(source: Source, verify: bool) -> Checkpoint:
+def recognises(source: Source, head: bytes) -> bool:
+    # A value without tensors is bare JSON, which only the name tells from a config.json.
+    bare = source.name.lower().endswith(".ftz") and head.startswith((b"{", b"["))
+    return bare or head.startswith(b"FASTTENSOR")
+
+
+def read(source: Source, options: ReadOptions) -> Checkpoint:
     offset, tensors = _json_offset(source), _Records(source)
     limits.INDEX_BYTES.check(source.size - offset, source.name)
     with parsing(source.name, f"its index, from byte {offset:,} to its end at {source.size:,},"):

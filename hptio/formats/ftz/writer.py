@@ -18,7 +18,7 @@ from hptio.formats.common.flat import check_dtypes, report_metadata
 from hptio.formats.ftz import records
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
-from hptio.storage.publish import temporaries as litter
+from hptio.storage.publish import temporaries
 from hptio.storage.publish.file import Sink
 
 _DTYPE_NAMES = {dtype: name for name, dtype in records.DTYPES.items()}
@@ -154,7 +154,7 @@ def write(content: Content, sink: Sink, workers: Workers) -> None:
         _write_chunks(entries, sink, workers)
     else:
         # The file starts with the length of its data, so compressed chunks wait in a spool.
-        with litter.spool(sink.folder) as spool:
+        with temporaries.spool(sink.folder) as spool:
             _write_chunks(entries, Sink(spool), workers)
             sink.write(_preamble(spool.tell()))
             spool.seek(0)

@@ -18,6 +18,7 @@ from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.stored import check_shape
 from hptio.errors import FormatError, warn
 from hptio.formats.common.damage import check_size, parsing
+from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.parts import Cursor, Span
 from hptio.formats.common.raw import DenseTensor
 from hptio.runtime import limits
@@ -173,9 +174,13 @@ def _contents(source: Source, dequantize: bool) -> tuple[dict[str, StoredTensor]
     return tensors, fields
 
 
-def read(source: Source, verify: bool, dequantize: bool = False) -> Checkpoint:
+def recognises(source: Source, head: bytes) -> bool:
+    return head.startswith(b"GGUF")
+
+
+def read(source: Source, options: ReadOptions) -> Checkpoint:
     with parsing(source.name, "its header"):
-        tensors, fields = _contents(source, dequantize)
+        tensors, fields = _contents(source, options.dequantize)
     if type(parts := fields.get("split.count")) is int and parts > 1:
         warn(f"{source.name} is one of {parts} parts of a model; only its own tensors are read")
     return Checkpoint(
@@ -190,7 +195,3 @@ def read(source: Source, verify: bool, dequantize: bool = False) -> Checkpoint:
         flat=True,
         close=source.close,
     )
-
-
-def read_dequantised(source: Source, verify: bool) -> Checkpoint:
-    return read(source, verify, dequantize=True)

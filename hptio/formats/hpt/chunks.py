@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import NamedTuple
 
 from hptio import _core
 from hptio.checkpoint import StoredTensor
@@ -16,11 +16,19 @@ from hptio.storage.source import Source
 
 _MOST_GAP = 4096
 
-#: For the core: offset, stored size, checksum, how to decode, and where to.
-Request: TypeAlias = tuple[int, int, int | None, int, memoryview]
 AS_STORED = 0
 #: The codecs whose chunks the core gives decoded, and how it is asked to.
 DECODINGS = {WEIGHTS: 1, DELTA: 2, UNCHANGED: AS_STORED}
+
+
+class Request(NamedTuple):
+    """A chunk for the core to read, check and decode."""
+
+    offset: int
+    size: int
+    crc: int | None
+    decoding: int
+    out: memoryview
 
 
 @dataclass(eq=False)
@@ -61,7 +69,7 @@ class Chunks:
         if (descriptor := self.source.descriptor) is not None:
             return _core.fetch_chunks(descriptor, requests)
         for first, run in _runs(requests):
-            begin, end = run[0][0], run[-1][0] + run[-1][1]
+            begin, end = run[0].offset, run[-1].offset + run[-1].size
             with scratch.borrowed():
                 if damage := _core.fetch_chunks(
                     (begin, self.source.view(begin, end - begin, scratch)), run
@@ -73,6 +81,6 @@ class Chunks:
 def _runs(requests: list[Request]) -> Iterator[tuple[int, list[Request]]]:
     first = 0
     for number, (offset, size, *_) in enumerate(requests, 1):
-        if number == len(requests) or not 0 <= requests[number][0] - offset - size <= _MOST_GAP:
+        if number == len(requests) or not 0 <= requests[number].offset - offset - size <= _MOST_GAP:
             yield first, requests[first:number]
             first = number

@@ -11,7 +11,7 @@ from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import LostTensor
 from hptio.checkpoint.lineage import BaseLink, ChangedBaseError
-from hptio.checkpoint.ranges import read_pieces
+from hptio.checkpoint.ranges import Piece, read_pieces
 from hptio.checkpoint.tree import Node, leaves, names_by_tensor
 from hptio.errors import BaseMismatchError, warn
 from hptio.formats.hpt.nodes import expect
@@ -100,18 +100,11 @@ class Delta:
             raise self._mismatch(name, f"{tensor.dtype} of shape {tensor.shape}, found {what}")
         return found
 
-    def fill(
-        self, chunks: Sequence[tuple[StoredTensor, int, int, memoryview]], scratch: Scratch
-    ) -> None:
-        """Read and check the base's bytes for whole chunks (tensor, number, start, out)."""
-        read_pieces(
-            [
-                (self.counterpart(tensor, number), start, out)
-                for tensor, number, start, out in chunks
-            ],
-            scratch,
-        )
-        for _, number, start, out in chunks:
+    def fill(self, chunks: Sequence[tuple[int, Piece[Any]]], scratch: Scratch) -> None:
+        """Read and check the base's bytes for whole chunks, each given with its number."""
+        in_base = [piece._replace(tensor=self.counterpart(piece.tensor, n)) for n, piece in chunks]
+        read_pieces(in_base, scratch)
+        for number, (_, start, out) in chunks:
             if _core.crc32c(out) != self._crc[number]:
                 raise self._mismatch(
                     self._names[number], f"other values in the {len(out):,} bytes from {start:,}"

@@ -13,6 +13,7 @@ from hptio.compress.settings import LEVELS, Settings
 from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.content import checked_metadata
 from hptio.formats.common.damage import parsing, too_new
+from hptio.formats.common.options import ReadOptions
 from hptio.formats.hpt import container, nodes
 from hptio.formats.hpt.chunks import Chunks
 from hptio.formats.hpt.delta import Delta
@@ -38,14 +39,14 @@ def recognises(source: Source, head: bytes) -> bool:
     )
 
 
-def read(source: Source, verify: bool) -> Checkpoint:
+def read(source: Source, options: ReadOptions) -> Checkpoint:
     data_end, packed = container.read_index(source)
     try:
         with parsing(source.name, "its index"):
             index = Index(packed, source.name)
             for feature in expect(index["requires"], tuple):
                 known(feature, (), "feature")
-            chunks, tensors = _read_tables(index, source, data_end, verify)
+            chunks, tensors = _read_tables(index, source, data_end, options.verify)
             chunks.root = nodes.Unpacker(tensors, source.name).node(index["tree"])
             check_tree(chunks.root, source.name)
             metadata = checked_metadata(expect(index["metadata"], dict))

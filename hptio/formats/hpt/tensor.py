@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from hptio import _core
 from hptio.checkpoint import StoredTensor, TensorMeta
+from hptio.checkpoint.ranges import Piece
 from hptio.compress.codecs import DELTA, NONE, UNCHANGED, ChunkCodec, DecodeError
 from hptio.errors import BaseMismatchError
 from hptio.formats.hpt.chunks import AS_STORED, DECODINGS, Chunks, Request
@@ -90,36 +91,32 @@ class HptTensor(StoredTensor):
             or any(chunks.codec[n] != NONE for n in self._numbers)
         ):
             return None
-        begin = chunks.offset[self._first]
+        begin, step = chunks.offset[self._first], self.granule
         view = chunks.source.mapped(begin, self.nbytes)
         if view is not None:
             requests = [
-                (
-                    chunks.offset[n],
-                    chunks.size[n],
-                    chunks.crc[n],
-                    AS_STORED,
-                    view[at : at + self.granule],
+                Request(
+                    chunks.offset[n], chunks.size[n], chunks.crc[n], AS_STORED, view[at:][:step]
                 )
-                for n, at in zip(self._numbers, range(0, self.nbytes, self.granule), strict=True)
+                for n, at in zip(self._numbers, range(0, self.nbytes, step), strict=True)
             ]
             if damage := _core.fetch_chunks((begin, view), requests):
-                raise chunks.damaged(self, requests[damage[0]][0], damage[1])
+                raise chunks.damaged(self, requests[damage[0]].offset, damage[1])
         return view
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
-        self.read_pieces([(self, start, out)], scratch)
+        self.read_pieces([Piece(self, start, out)], scratch)
 
     @classmethod
-    def read_pieces(cls, pieces: Sequence[Any], scratch: Scratch) -> None:
-        for chunks, of_one_file in groupby(pieces, lambda piece: piece[0]._chunks):
+    def read_pieces(cls, pieces: Sequence[Piece[Any]], scratch: Scratch) -> None:
+        for chunks, of_one_file in groupby(pieces, lambda piece: piece.tensor._chunks):
             # A base's bytes should still be in the cache when the differences are added.
             for run in _by_chunk(of_one_file) if chunks.delta else [list(of_one_file)]:
                 with scratch.borrowed():
                     _read(run, scratch)
 
 
-_Piece: TypeAlias = tuple[HptTensor, int, memoryview]
+_Piece: TypeAlias = Piece[HptTensor]
 
 
 def _by_chunk(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
@@ -129,7 +126,7 @@ def _by_chunk(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
     for tensor, start, rest in pieces:
         while rest:
             part = rest[: tensor.granule - start % tensor.granule]
-            run.append((tensor, start, part))
+            run.append(Piece(tensor, start, part))
             start, rest, held = start + len(part), rest[len(part) :], held + len(part)
             if held >= tensor.granule // 2:
                 yield run
@@ -139,7 +136,7 @@ def _by_chunk(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 
 def _read(pieces: list[_Piece], scratch: Scratch) -> None:
-    chunks = pieces[0][0]._chunks
+    chunks = pieces[0].tensor._chunks
     step = chunks.raw_bytes
     requests: list[Request] = []
     owners, unfinished, over_base = [], [], []
@@ -155,10 +152,10 @@ def _read(pieces: list[_Piece], scratch: Scratch) -> None:
                 target = scratch.take(raw_size if decoded else chunks.size[number])
                 unfinished.append(_Unfinished(tensor, number, target, raw_size, skip, out))
             if codec in (DELTA, UNCHANGED):
-                over_base.append((tensor, number, (number - tensor._first) * step, target))
+                over_base.append((number, Piece(tensor, (number - tensor._first) * step, target)))
             if codec != UNCHANGED:
                 place = chunks.offset[number], chunks.size[number], chunks.crc[number]
-                requests.append((*place, DECODINGS.get(codec, AS_STORED), target))
+                requests.append(Request(*place, DECODINGS.get(codec, AS_STORED), target))
                 owners.append(tensor)
             if is_last:
                 break
@@ -166,6 +163,6 @@ def _read(pieces: list[_Piece], scratch: Scratch) -> None:
     if chunks.delta:
         chunks.delta.fill(over_base, scratch)
     if damage := chunks.fetch(requests, scratch):
-        raise chunks.damaged(owners[damage[0]], requests[damage[0]][0], damage[1])
+        raise chunks.damaged(owners[damage[0]], requests[damage[0]].offset, damage[1])
     for chunk in unfinished:
         chunk.finish(scratch)

@@ -1,12 +1,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import BaseLink
-from hptio.checkpoint.ranges import MIB, batches, foresee
+from hptio.checkpoint.ranges import MIB, ByteRange, batches, prefetch
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, tensors_of
 from hptio.compress.codecs import DELTA, NONE, UNCHANGED, ChunkCodec
@@ -27,9 +28,14 @@ CHUNK_BYTES = MIB
 # As many as keep a save within 64 MiB.
 _THREADS, _THREADS_OVER_A_BASE, _THREADS_WITH_LARGE_TABLES = 8, 4, 2
 
-_Batch = list[tuple[StoredTensor, int, int]]
-# Its codec, its bytes, their checksum, and that of the base.
-_Chunk = tuple[int, bytes | memoryview, int, int]
+_Batch = list[ByteRange[StoredTensor]]
+
+
+class _Chunk(NamedTuple):
+    codec: int
+    stored: bytes | memoryview
+    crc: int
+    base_crc: int
 
 
 @dataclass
@@ -69,7 +75,7 @@ class HptWriter:
                 counterparts[tensor] = counterpart
         limits.TENSORS.check(len(columns.layout), "the checkpoint")
         self._workers.expect(sum(tensor.nbytes for tensor in numbers))
-        foresee((each, 0, each.nbytes) for each in counterparts.values() if each.nbytes)
+        prefetch(ByteRange(each, 0, each.nbytes) for each in counterparts.values() if each.nbytes)
 
         def encode(batch: _Batch, scratch: Scratch) -> tuple[_Batch, list[_Chunk]]:
             chunks = []
@@ -82,7 +88,7 @@ class HptWriter:
                     base_crc = _core.crc32c(base) if codec in (DELTA, UNCHANGED) else 0
                 else:
                     codec, stored = chunk_codec.encode(raw, start, scratch)
-                chunks.append((codec, stored, _core.crc32c(stored), base_crc))
+                chunks.append(_Chunk(codec, stored, _core.crc32c(stored), base_crc))
             return batch, chunks
 
         for batch, chunks in self._workers.stream(encode, batches(numbers, CHUNK_BYTES)):

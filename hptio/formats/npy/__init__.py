@@ -1,1 +1,1 @@
-"""NumPy's .npy, and .npz, which is a zip archive of them."""
+"""NumPy's file of one array."""

@@ -1,5 +1,6 @@
 from hptio.checkpoint import Checkpoint
 from hptio.errors import CorruptError, warn
+from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.raw import RawTensor
 from hptio.formats.safetensors.header import LENGTH, parse
 from hptio.runtime import limits
@@ -19,7 +20,7 @@ def _check_size(source: Source, expected: int, at_least: str = "") -> None:
         )
 
 
-def read(source: Source, verify: bool) -> Checkpoint:
+def read(source: Source, options: ReadOptions) -> Checkpoint:
     (length,) = LENGTH.unpack(source.read(0, LENGTH.size))
     data_start = LENGTH.size + length
     _check_size(source, data_start, "at least ")

@@ -4,14 +4,17 @@ from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import Node, is_flat, tensors_of
 from hptio.errors import FormatError, warn
 from hptio.formats.common.damage import check_size, parsing, read_exactly
+from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.parts import Cursor, Span
-from hptio.formats.common.zip.reader import Archive
+from hptio.formats.common.zip.reader import ZIP_MAGICS, Archive
 from hptio.formats.torch.rebuild import rebuild
 from hptio.formats.torch.storages import Data, Storages
 from hptio.formats.torch.unpickle import unpickle
 from hptio.runtime import limits
 from hptio.storage.source import Source
 
+# torch's magic number, as the binary and the text protocols of pickle spell it.
+_LEGACY_MAGICS = (b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19", b"L119547037146038801333356")
 _LEGACY_VERSION = 1001
 _PICKLE = re.compile(r"[^/]+/data\.pkl")
 
@@ -82,10 +85,17 @@ def _read_legacy(source: Source) -> Node:
     return rebuild(pickled, storages, source.name, cursor.position)
 
 
-def read(source: Source, verify: bool) -> Checkpoint:
+def recognises(source: Source, head: bytes) -> bool:
+    """After npz, so that any other zip archive is explained here."""
+    return head.startswith(ZIP_MAGICS) or any(magic in head[:32] for magic in _LEGACY_MAGICS)
+
+
+def read(source: Source, options: ReadOptions) -> Checkpoint:
     with parsing(source.name, "its pickle"):
         is_zip = source.read(0, 2) == b"PK"
-        root, checksums = _read_zip(source, verify) if is_zip else (_read_legacy(source), False)
+        root, checksums = (
+            _read_zip(source, options.verify) if is_zip else (_read_legacy(source), False)
+        )
     return Checkpoint(
         root,
         format="torch",

@@ -75,11 +75,11 @@ class Data(NamedTuple):
 class _Reinterpreted(StoredTensor):
     """Another tensor with torch's lazy flags resolved, or its bytes as pairs of 4-bit floats."""
 
-    __slots__ = ("_base", "_conjugated", "_inputs", "_negated")
+    __slots__ = ("_base", "_conjugated", "_negated", "inputs")
 
     def __init__(self, base: StoredTensor, dtype: DType, conjugated: bool, negated: bool) -> None:
         self._base, self._conjugated, self._negated = base, conjugated, negated
-        self._inputs = (base,)
+        self.inputs = (base,)
         self.dtype, self.shape, self.nbytes = dtype, base.shape, base.nbytes
         if dtype.kind == "packed":
             self.shape = (*base.shape[:-1], 2 * math.prod(base.shape[-1:]))

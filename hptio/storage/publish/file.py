@@ -9,13 +9,15 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from typing import IO, Any, TypeAlias
 
 from hptio.storage.platform import freeing, write_back
-from hptio.storage.publish import temporaries as litter
+from hptio.storage.publish import temporaries
 from hptio.storage.publish.locks import hold
+from hptio.storage.source import Source
 
 Dest: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 # Links in these folders stand for open streams, as /dev/stdout does, and must never be replaced.
 _STREAM_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
+_COPY_BYTES = 1 << 20
 _MOST_PARTS = 1024  # IOV_MAX on Linux and macOS.
 
 
@@ -41,6 +43,10 @@ class Sink:
 
     def write_all(self, parts: Sequence[bytes | memoryview]) -> None:
         self.write(parts[0] if len(parts) == 1 else b"".join(parts))
+
+    def copy(self, source: Source) -> None:
+        for start in range(0, source.size, _COPY_BYTES):
+            self.write(source.read(start, _COPY_BYTES))
 
 
 class _FileSink(Sink):
@@ -110,15 +116,15 @@ def _temporary(folder: str, mode: int) -> Iterator[tuple[str, int, bool]]:
     """A path, a file's descriptor, and whether the file is at that path yet."""
     descriptor = _open_unnamed(folder, mode)
     if descriptor is None:
-        with litter.claimed_file(folder, mode) as (path, descriptor):
+        with temporaries.claimed_file(folder, mode) as (path, descriptor):
             yield path, descriptor, True
         return
-    path = litter.new_name(folder)
+    path = temporaries.new_name(folder)
     try:
         hold(descriptor)
         yield path, descriptor, False
     finally:
-        litter.discard(path)
+        temporaries.discard(path)
         os.close(descriptor)
 
 
@@ -127,7 +133,7 @@ def _replacing(path: str, old: os.stat_result | None, durable: bool) -> Iterator
     folder, name = os.path.split(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
     path = os.path.join(folder, name)
     mode = stat.S_IMODE(old.st_mode) & 0o777 if old else 0o666
-    litter.sweep(folder)
+    temporaries.sweep(folder)
     with freeing() as pin, ExitStack() as stack:
         with blaming(path):
             temporary, descriptor, is_named = stack.enter_context(_temporary(folder, mode))

@@ -9,8 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from hptio.storage.platform import freeing
-from hptio.storage.publish import journal
-from hptio.storage.publish import temporaries as litter
+from hptio.storage.publish import journal, temporaries
 from hptio.storage.publish.file import blaming, sync_folder
 from hptio.storage.publish.locks import turn
 
@@ -40,7 +39,7 @@ def _mirror(
     source, copy = os.path.join(folder, inside), os.path.join(twin, inside)
     for entry in list(os.scandir(source)):
         path, is_folder = os.path.join(inside, entry.name), entry.is_dir(follow_symlinks=False)
-        if path in skipped or (is_folder and litter.NAME.fullmatch(entry.name)):
+        if path in skipped or (is_folder and temporaries.NAME.fullmatch(entry.name)):
             continue
         with suppress(FileNotFoundError):  # Someone has removed it meanwhile.
             if is_folder:
@@ -142,7 +141,7 @@ def _real_place(path: str) -> str:
     """Without links, and where it belongs if it is a working directory that a swap set aside."""
     place = Path()
     for part in Path(os.path.realpath(path)).parts:
-        swap = journal.read(str(place)) if litter.NAME.fullmatch(place.name) else None
+        swap = journal.read(str(place)) if temporaries.NAME.fullmatch(place.name) else None
         place = (place.parent if swap and swap.name == part else place) / part
     return str(place)
 
@@ -163,9 +162,9 @@ def _work_folder(folder: str, home: str) -> Iterator[str]:
     with ExitStack() as stack:
         with turn(home, os.path.basename(folder)):
             first_home = folder if os.path.isdir(folder) else home
-            work, _ = stack.enter_context(litter.claimed(first_home, _create_work_folder))
+            work, _ = stack.enter_context(temporaries.claimed(first_home, _create_work_folder))
             moved = os.path.join(home, os.path.basename(work))
-            stack.callback(litter.discard, moved)
+            stack.callback(temporaries.discard, moved)
             try:
                 os.rename(work, moved)
             except OSError as error:
@@ -192,8 +191,8 @@ def publish_folder(
     folder = _real_place(path)
     parent, name = os.path.split(folder)
     make_folders(parent, durable)
-    litter.sweep(parent)
-    litter.sweep(folder)
+    temporaries.sweep(parent)
+    temporaries.sweep(folder)
     is_fixed = os.path.ismount(folder) or not os.access(parent, os.W_OK)
     home = folder if is_fixed and os.path.isdir(folder) else parent
     with freeing() as pin, ExitStack() as stack:
@@ -218,7 +217,7 @@ def publish_folder(
                 pin(os.path.join(folder, each))
             if len(names | old) > 1:
                 if os.path.dirname(work) == parent and _swap_in(new, folder, old - names, durable):
-                    litter.discard(work)  # While it is still our turn.
+                    temporaries.discard(work)  # While it is still our turn.
                     return
                 if only_atomically or any(map(_is_index, old)):
                     raise OSError(

@@ -82,7 +82,7 @@ def spool(folder: str | None) -> IO[bytes]:
         return open(os.dup(descriptor), "w+b", buffering=0)
 
 
-def _remove_if_abandoned(path: str, host: str | None) -> None:
+def _remove_if_stale(path: str, host: str | None) -> None:
     with suppress(OSError):
         found = os.lstat(path)
         is_old = time.time() - found.st_mtime > _FOREIGN_SECONDS
@@ -101,4 +101,4 @@ def sweep(folder: str) -> None:
         if len(names) >= _FILES_A_SAVE:
             _saves_to_skip[folder] = len(names) // _FILES_A_SAVE
         for match in filter(None, map(NAME.fullmatch, names)):
-            _remove_if_abandoned(os.path.join(folder, match[0]), match["host"])
+            _remove_if_stale(os.path.join(folder, match[0]), match["host"])

@@ -30,7 +30,7 @@ class RemoteSource(Source):
         OPEN_SOURCES.add(self)
 
     def extents(self, offset: int, size: int) -> Iterable[Extent]:
-        return [(self, offset, min(size, self.size - offset))]
+        return [Extent(self, offset, min(size, self.size - offset))]
 
     def fetch(self, start: int, stop: int) -> bytes:
         with failures_at(self.name):
@@ -54,16 +54,16 @@ class RemoteSource(Source):
         size = min(len(out), self.size - offset)
         if size <= 0:
             return 0
-        data = self._foreseen(offset, size) or self._kept(offset, size)
+        data = self._prefetched(offset, size) or self._kept(offset, size)
         if not data and size > BLOCK_BYTES:
             with closing(Plan(self.extents(offset, size))):
                 self.read_into(offset, out[:size])
             return size
-        data = data or self._unforeseen(offset, size)
+        data = data or self._on_demand(offset, size)
         out[: len(data)] = data
         return len(data)
 
-    def _foreseen(self, offset: int, size: int) -> memoryview | None:
+    def _prefetched(self, offset: int, size: int) -> memoryview | None:
         for plan in self.plans[::-1]:
             if data := plan.take(self, offset, size):
                 return data
@@ -75,7 +75,7 @@ class RemoteSource(Source):
                 return memoryview(data)[offset - start :][:size]
         return None
 
-    def _unforeseen(self, offset: int, size: int) -> memoryview:
+    def _on_demand(self, offset: int, size: int) -> memoryview:
         """A short read fetches more than it needs, and the more the longer a parser reads on."""
         if size > _TAIL_BYTES:
             return memoryview(self.fetch(offset, offset + size))

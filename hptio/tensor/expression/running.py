@@ -51,7 +51,7 @@ class Evaluation:
             return self._reduced(value)
         out = empty(value.shape, value.dtype.storage)
         self._run(lower(value), value.shape, out)
-        return Tensor._of(out, value.dtype)
+        return Tensor.from_storage(out, value.dtype)
 
     def assign(self, target: Tensor, value: Value) -> None:
         repeats = any(

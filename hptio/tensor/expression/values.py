@@ -113,7 +113,7 @@ def largest(dtype: DType) -> float:
     if dtype.storage.kind == "f":
         return float(np.finfo(dtype.storage).max)
     codes = np.arange(2**dtype.bits, dtype=dtype.storage)
-    values = Tensor._of(codes, dtype).astype(DType.float32).numpy()
+    values = Tensor.from_storage(codes, dtype).astype(DType.float32).numpy()
     return float(values[np.isfinite(values)].max())
 
 

@@ -31,7 +31,7 @@ def export(storage: Array, dtype: DType, *, copy: bool, **options: Any) -> Any:
     return capsule
 
 
-class _Disguised:
+class _IntegerStandIn:
     def __init__(self, producer: Any) -> None:
         self._producer = producer
         self.dtype: DType | None = None
@@ -45,6 +45,6 @@ class _Disguised:
 
 
 def unwrap(producer: Any) -> tuple[Array, DType, tuple[int, ...]]:
-    disguised: Any = _Disguised(producer)
-    storage = np.from_dlpack(disguised)
-    return storage, disguised.dtype or DType(storage.dtype), storage.shape
+    stand_in: Any = _IntegerStandIn(producer)
+    storage = np.from_dlpack(stand_in)
+    return storage, stand_in.dtype or DType(storage.dtype), storage.shape

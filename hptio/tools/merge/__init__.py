@@ -1,1 +1,7 @@
 """Combining checkpoints."""
+
+from typing import Literal, get_args
+
+# Here, so that the command line can list them without importing the work.
+Method = Literal["linear", "task", "lora"]
+METHODS = get_args(Method)

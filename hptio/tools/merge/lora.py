@@ -37,7 +37,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def _as_float32(tensor: StoredTensor, index: Any = ...) -> Array:
-    return tensor._select(index).astype(DType.float32).numpy()
+    return tensor.select(index).astype(DType.float32).numpy()
 
 
 class _Product(StoredTensor):
@@ -88,13 +88,13 @@ def _read_config(adapter: Checkpoint) -> Any:
         init_lora_weights: bool | str = True
 
     try:
-        if adapter._folder is None:
+        if adapter.folder is None:
             raise FileNotFoundError
-        with closing(adapter._folder.open("adapter_config.json")) as source:
+        with closing(adapter.folder.open("adapter_config.json")) as source:
             config = Config.model_validate(read_json(source))
     except FileNotFoundError:
         raise FormatError(
-            f"{adapter._name} has no adapter_config.json beside it; name the base first"
+            f"{adapter.name} has no adapter_config.json beside it; name the base first"
         ) from None
     except pydantic.ValidationError as error:
         raise FormatError(
@@ -107,7 +107,7 @@ def _read_config(adapter: Checkpoint) -> Any:
     )
     if other:
         raise FormatError(
-            f"{adapter._name} uses {', '.join(other)}; only plain LoRA merges here, so use PEFT"
+            f"{adapter.name} uses {', '.join(other)}; only plain LoRA merges here, so use PEFT"
         )
     return config
 

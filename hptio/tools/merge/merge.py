@@ -12,15 +12,16 @@ from hptio.checkpoint.computed import CastTensor, ComputedTensor, cast_floats, f
 from hptio.checkpoint.tree import Node, dotted, map_tensors
 from hptio.errors import SchemaError, listing, warn
 from hptio.files.opening import open_checkpoint
+from hptio.files.options import LoadOptions
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
 from hptio.tensor import DType
 from hptio.tensor.expression.running import Streaming
 from hptio.tensor.expression.values import Value, elementwise
 from hptio.tensor.promotion import computed_as
-from hptio.tools import METHODS, Method
+from hptio.tools.merge import METHODS, Method
 from hptio.tools.merge.lora import Adapter
-from hptio.tools.output import Output, OutputOptions, Written, like_source
+from hptio.tools.output import Output, OutputKeywords, OutputOptions, Written, like_source
 
 
 def _linear(weights: tuple[float, ...] | None, *values: Value) -> Any:
@@ -92,12 +93,10 @@ def _blend(
 ) -> Node:
     first, problems = inputs[0], []
     for other in inputs:
-        problems += [f"{other._name} lacks {name!r}" for name in first if name not in other]
+        problems += [f"{other.name} lacks {name!r}" for name in first if name not in other]
         for name, tensor in other.items():
-            problem = (
-                _mismatch(first[name], tensor) if name in first else f"is not in {first._name}"
-            )
-            problems += [f"{other._name}: {name!r} {problem}"] if problem else []
+            problem = _mismatch(first[name], tensor) if name in first else f"is not in {first.name}"
+            problems += [f"{other.name}: {name!r} {problem}"] if problem else []
     _refuse(problems)
     merged: dict[tuple[StoredTensor, ...], StoredTensor] = {}
 
@@ -110,7 +109,7 @@ def _blend(
         target = dtype if dtype and tensor.dtype.kind == "float" else tensor.dtype
         return merged.setdefault(group, _combined(formula, weights, group, target, name))
 
-    return map_tensors(first._root, blend)
+    return map_tensors(first.root, blend)
 
 
 def _fold(
@@ -130,14 +129,14 @@ def _fold(
                 adapter.problems.append(f"the base's {name!r} {problem}")
             else:
                 additions[base[name]].append((weight * factor, tensor))
-        problems += [f"{checkpoint._name}: {problem}" for problem in adapter.problems]
+        problems += [f"{checkpoint.name}: {problem}" for problem in adapter.problems]
     new = {name: tensor for name, tensor in replacements.items() if name not in base}
     problems += [
         f"{name!r} has the shape {t.shape}, not {base[name].shape}"
         for name, t in replacements.items()
         if name in base and t.shape != base[name].shape
     ]
-    problems += [f"the base lacks {name!r}" for name in new if not isinstance(base._root, dict)]
+    problems += [f"the base lacks {name!r}" for name in new if not isinstance(base.root, dict)]
     _refuse(problems)
     folded: dict[tuple[StoredTensor, StoredTensor], StoredTensor] = {}
 
@@ -151,7 +150,7 @@ def _fold(
             (tensor, start), _combined(_linear, factors, terms, dtype or tensor.dtype, name)
         )
 
-    root = map_tensors(base._root, fold)
+    root = map_tensors(base.root, fold)
     if new:
         warn(f"the adapter adds tensors that the base lacks: {', '.join(map(repr, new))}")
     return cast_floats(root | new if new else root, dtype)
@@ -166,18 +165,18 @@ def _checked_weights(weights: Sequence[float] | None, count: int) -> tuple[float
 
 
 def _misses_base(checkpoint: Checkpoint) -> bool:
-    return any(link.tensors is None for link in checkpoint._lineage.links)
+    return any(link.tensors is None for link in checkpoint.lineage.links)
 
 
 def _share_bases(inputs: list[Checkpoint], has_base: bool) -> None:
     """The merge's base stands in for any that a delta misses, and no input's may be replaced."""
-    needed = [file for each in inputs for file in each._lineage.base_files]
+    needed = [file for each in inputs for file in each.lineage.base_files]
     for each in inputs:
-        for link in each._lineage.links:
+        for link in each.lineage.links:
             if has_base and link.tensors is None and each is not inputs[-1]:
                 link.tensors = inputs[-1]
-                needed += inputs[-1]._lineage.files
-        each._lineage.base_files = needed
+                needed += inputs[-1].lineage.files
+        each.lineage.base_files = needed
 
 
 def merge(
@@ -188,7 +187,7 @@ def merge(
     weights: Sequence[float] | None = None,
     base: Src | None = None,
     dtype: Any = None,
-    **options: Unpack[OutputOptions],
+    **options: Unpack[OutputKeywords],
 ) -> Written:
     """Combine checkpoints of any formats, a few chunks at a time, rounding each value once.
 
@@ -211,10 +210,11 @@ def merge(
     # The output has the form of this input, and its metadata and companions.
     first = base if base is not None and method == "lora" else sources[0]
     dest = like_source(dest, first, storage_options)
-    output, target = Output(dest, **options), None if dtype is None else floating(dtype)
+    output = Output(dest, OutputOptions(**options))
+    target = None if dtype is None else floating(dtype)
     with ExitStack() as stack:
         inputs = [
-            stack.enter_context(open_checkpoint(src, storage_options=storage_options))
+            stack.enter_context(open_checkpoint(src, LoadOptions(storage_options=storage_options)))
             for src in (*sources, *([] if base is None else [base]))
         ]
         if method == "linear" and base is not None and not any(map(_misses_base, inputs[:-1])):

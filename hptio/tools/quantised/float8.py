@@ -11,7 +11,7 @@ from hptio.checkpoint.computed import ComputedTensor
 from hptio.checkpoint.tree import Node, dotted, map_tensors
 from hptio.errors import FormatError, listing, warn
 from hptio.runtime.scratch import Scratch
-from hptio.safetensors.sources import read_config
+from hptio.schema.sources import read_config
 from hptio.schema.values import MismatchError
 from hptio.tensor import DType
 from hptio.tensor.dtype import Shape
@@ -146,7 +146,7 @@ def dequantized(checkpoint: Checkpoint) -> Node:
         except MismatchError as error:
             problems.append(f"{name!r}: {error}")
     if problems:
-        raise FormatError(listing(f"cannot dequantise {checkpoint._name}", problems))
+        raise FormatError(listing(f"cannot dequantise {checkpoint.name}", problems))
     if unscaled:
         warn(f"float8 tensors with no scale beside them keep their values: {', '.join(unscaled)}")
-    return map_tensors(checkpoint._root, lambda path, tensor: expanded.get(dotted(path), tensor))
+    return map_tensors(checkpoint.root, lambda path, tensor: expanded.get(dotted(path), tensor))

@@ -13,6 +13,7 @@ from hptio.runtime import limits
 from hptio.storage.prefetch import Plan
 from hptio.storage.source import Source
 
+ZIP_MAGICS = (records.LOCAL_MAGIC, records.END_MAGIC)
 _LONGEST_COMMENT = 0xFFFF
 _ALGOS = {records.STORED: "none", records.DEFLATED: "deflate"}
 

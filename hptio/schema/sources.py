@@ -1,4 +1,4 @@
-"""Everything that `from_safetensors` takes as its source."""
+"""Everything that `from_safetensors` and `load_into` take as their source."""
 
 import sys
 from collections.abc import Mapping
@@ -10,12 +10,12 @@ from hptio.checkpoint.derived import MemoryTensor
 from hptio.compress.settings import Inherited
 from hptio.errors import FormatError
 from hptio.files.opening import open_checkpoint
+from hptio.files.options import LoadOptions
 from hptio.files.shards import read_json
 from hptio.formats.safetensors.header import DTYPES
 from hptio.runtime.scratch import Scratch
 from hptio.schema.encode import Encoder
 from hptio.schema.values import MismatchError
-from hptio.storage.folder import Src, StorageOptions
 
 
 class _HandleTensor(StoredTensor):
@@ -48,9 +48,7 @@ def _is_handle(src: Any) -> bool:
     return library is not None and isinstance(src, library.safe_open)
 
 
-def open_source(
-    src: Any, verify: bool, storage_options: StorageOptions = None, base: Src | None = None
-) -> AbstractContextManager[Checkpoint]:
+def open_source(src: Any, options: LoadOptions) -> AbstractContextManager[Checkpoint]:
     if isinstance(src, Checkpoint):
         return nullcontext(src)
     if isinstance(src, Mapping):
@@ -62,14 +60,14 @@ def open_source(
             format="safetensors",
             name="the handle",
         )
-    return open_checkpoint(src, base=base, verify=verify, storage_options=storage_options)
+    return open_checkpoint(src, options)
 
 
 def read_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
     try:
-        if checkpoint._folder is None:
+        if checkpoint.folder is None:
             raise FileNotFoundError
-        source = checkpoint._folder.open("config.json")
+        source = checkpoint.folder.open("config.json")
     except FileNotFoundError:
         raise MismatchError("there is no config.json beside the weights; pass config=") from None
     with closing(source):

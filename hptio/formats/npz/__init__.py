@@ -1,0 +1,1 @@
+"""NumPy's zip archives of arrays."""
