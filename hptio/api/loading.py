@@ -39,11 +39,30 @@ def load(
 ) -> Any:
     """Load a checkpoint of any format as an instance of `cls`, or without one as a plain tree.
 
-    `cls` may also be an instance, such as a fresh Optax state, whose structure the result takes.
-    A field's annotation decides what kind of tensor it gets; elsewhere `framework` does, or else
-    the kind that was saved. `dtype` casts the floating tensors. `strict` refuses stored fields that
-    the class lacks. `mmap` maps uncompressed tensors copy-on-write instead of reading them.
-    `base` stands in for the base that a delta records.
+    Args:
+        src: A file or a model's folder, by path, URL or `hf://org/name`; bytes; a binary file.
+        cls: A class, or an instance, such as a fresh Optax state, whose structure the result takes.
+        framework: The kind of tensor where no annotation decides. By default the kind saved.
+        device: Where torch or JAX tensors go.
+        dtype: Casts the floating tensors.
+        base: Stands in for the base that a delta records.
+        strict: Whether to refuse stored fields that the class lacks.
+        mmap: Whether to map uncompressed tensors copy-on-write instead of reading them.
+        verify: Whether to check the checksums.
+        threads: How many to use. By default one for each core.
+        progress: Whether to draw a bar, if standard error is a terminal.
+        storage_options: For the file system of a URL.
+
+    Raises:
+        FormatError: If `src` is no checkpoint that this release reads.
+        CorruptError: If it is damaged.
+        SchemaError: If it does not fit `cls`. The message lists every mismatch.
+        BaseMismatchError: If it is a delta whose base is missing or has changed.
+
+    Example:
+        >>> hptio.save({"weight": np.ones(3, np.float32)}, "model.safetensors")
+        >>> hptio.load("model.safetensors", dtype="float16")
+        {'weight': array([1., 1., 1.], dtype=float16)}
     """
     options = LoadOptions(
         framework=framework,
@@ -71,7 +90,21 @@ def open(
 ) -> Checkpoint:
     """Open a checkpoint of any format without reading its tensors.
 
-    `base` stands in for the base that a delta records.
+    Args:
+        src: A file or a model's folder, by path, URL or `hf://org/name`; bytes; a binary file.
+        framework: The kind of tensor that reads give. By default the kind saved.
+        base: Stands in for the base that a delta records.
+        storage_options: For the file system of a URL.
+
+    Raises:
+        FormatError: If `src` is no checkpoint that this release reads.
+        CorruptError: If its header is damaged. Damaged data is found by the read that meets it.
+
+    Example:
+        >>> hptio.save({"layers": [np.arange(1000)]}, "net.hpt")
+        >>> with hptio.open("net.hpt") as checkpoint:
+        ...     checkpoint["layers.0"][100:103]
+        array([100, 101, 102])
     """
     check_framework(framework)
     checkpoint = open_checkpoint(src, LoadOptions(base=base, storage_options=storage_options))
@@ -95,9 +128,31 @@ def load_into(
 ) -> Unmatched:
     """Fill a `torch.nn.Module`, or a tree of tensors and modules, in place.
 
-    One `SchemaError` lists every mismatch before anything is changed. Without `strict`, names that
-    only one side has are returned instead. Floating tensors are cast to the target's dtype, and
-    those on the meta device get memory on `device`. A damaged file leaves the target partly filled.
+    Floating tensors are cast to the target's dtype.
+
+    Args:
+        target: What to fill.
+        src: What `load` takes, an open `Checkpoint`, or a part of its `tree`.
+        strict: Whether to refuse names that only one side has.
+        device: Where tensors on the meta device get their memory.
+        base: Stands in for the base that a delta records.
+        verify: Whether to check the checksums.
+        threads: How many to use. By default one for each core.
+        progress: Whether to draw a bar, if standard error is a terminal.
+        storage_options: For the file system of a URL.
+
+    Returns:
+        `missing_keys` and `unexpected_keys`, as torch's `load_state_dict` does.
+
+    Raises:
+        SchemaError: Before anything is changed. The message lists every mismatch.
+        CorruptError: If the file is damaged. The target is then partly filled.
+
+    Example:
+        >>> hptio.save({"weight": np.ones(2)}, "model.hpt")
+        >>> target = {"weight": np.zeros(2)}
+        >>> hptio.load_into(target, "model.hpt").missing_keys, target["weight"]
+        ([], array([1., 1.]))
     """
     if isinstance(src, Mapping) and not is_plain(src):
         # They might be the target's own, and be overwritten before they are read.

@@ -13,7 +13,16 @@ from hptio.storage.publish.file import Dest
 
 
 class Save(Record):
-    """Gives a dataclass `.save()`."""
+    """Gives a dataclass `.save()`, with the arguments and errors of `hptio.save`.
+
+    Example:
+        >>> @dataclass
+        ... class Net(hptio.Save):
+        ...     step: int
+        >>> Net(7).save("net.hpt")
+        >>> hptio.load("net.hpt")
+        {'step': 7}
+    """
 
     __slots__ = ()
 
@@ -23,7 +32,16 @@ class Save(Record):
 
 
 class Load(Record):
-    """Gives a dataclass `.load()` and `.read_meta()`."""
+    """Gives a dataclass `.load()` and `.read_meta()`, with the options and errors of `hptio.load`.
+
+    Example:
+        >>> @dataclass
+        ... class Net(hptio.Load):
+        ...     weight: np.ndarray
+        >>> hptio.save({"weight": np.ones((2, 3))}, "net.hpt")
+        >>> Net.read_meta("net.hpt").weight.shape
+        (2, 3)
+    """
 
     __slots__ = ()
 
@@ -44,6 +62,16 @@ class Load(Record):
 
 
 class Savable(Save, Load):
-    """Gives a dataclass `.save()`, `.load()` and `.read_meta()`."""
+    """Gives a dataclass `.save()`, `.load()` and `.read_meta()`: `Save` and `Load` together.
+
+    Example:
+        >>> @dataclass
+        ... class Net(hptio.Savable):
+        ...     weight: np.ndarray
+        ...     heads: int
+        >>> Net(np.ones(2), 12).save("net.hpt")
+        >>> Net.load("net.hpt")
+        Net(weight=array([1., 1.]), heads=12)
+    """
 
     __slots__ = ()

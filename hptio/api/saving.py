@@ -56,10 +56,27 @@ def save(
 ) -> None:
     """Save a dataclass, or any tree of tensors and plain values.
 
-    `dest` is replaced whole or not at all. Without `format`, a known suffix decides, and otherwise
-    it is hpt. With `max_shard_size`, such as "5GB", `dest` is a folder of shards. With `base`,
-    only the differences from that checkpoint are stored. With `durable`, the data is on the disk
-    when this returns.
+    Args:
+        obj: What to save. Tensors may be NumPy's, torch's, JAX's or hptio's.
+        dest: A path, a URL or a binary file. It is replaced whole or not at all.
+        compress: An algorithm's name, or a `Compress`.
+        format: Without it a known suffix decides, and otherwise it is hpt.
+        max_shard_size: Such as "5GB". `dest` is then a folder of shards.
+        metadata: Strings by string, kept in the header.
+        base: A checkpoint. Only the differences from it are stored.
+        durable: Whether the data is on the disk when this returns.
+        threads: How many to use. By default one for each core.
+        progress: Whether to draw a bar, if standard error is a terminal.
+        storage_options: For the file system of a URL.
+
+    Raises:
+        SchemaError: If a value cannot be saved. Nothing is written then.
+        FormatError: If the format cannot hold the content.
+
+    Example:
+        >>> hptio.save({"weight": np.ones((2, 3)), "step": 7}, "state.hpt")
+        >>> hptio.load("state.hpt")["step"]
+        7
     """
     wait_for_background(dest)
     wait_for_background(base)

@@ -18,6 +18,7 @@ from hptio.files.options import SaveOptions
 from hptio.files.writing import opened_base, single_file, write
 from hptio.formats.common.content import Content, checked_metadata
 from hptio.formats.common.options import ReadOptions
+from hptio.formats.hpt.nodes import pack_flat
 from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
@@ -31,10 +32,22 @@ from hptio.tensor.frameworks import framework_of
 class Writer:
     """Writes tensors one at a time, so that they need never be in memory together.
 
-        with hptio.Writer("model.hpt") as writer:
-            writer.add("wte.weight", tensor)
+    The file appears when the `with` block ends without an error.
 
-    The file appears on a clean exit. The options are those of `save`.
+    Args:
+        dest: A path, a URL or a binary file.
+        **options: Those of `save`.
+
+    Raises:
+        SchemaError: From `add`, for a name that is taken or a value that is no tensor.
+        FormatError: From `add`, for a tensor that the format cannot hold.
+
+    Example:
+        >>> with hptio.Writer("model.hpt") as writer:
+        ...     for number in range(2):
+        ...         writer.add(f"layers.{number}", np.ones(4))
+        >>> list(hptio.load("model.hpt"))
+        ['layers.0', 'layers.1']
     """
 
     def __init__(self, dest: Dest, **options: Unpack[SaveKeywords]) -> None:
@@ -104,7 +117,7 @@ class Writer:
         with self._stack:
             if file is None:
                 raise HptioError("a write failed, so nothing was saved")
-            file.finish_flat(list(self._names), self._metadata)
+            file.finish(pack_flat(list(self._names)), self._metadata)
             if self._spools:
                 self._write_spooled()
 

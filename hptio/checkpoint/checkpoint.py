@@ -11,9 +11,19 @@ from hptio.storage.folder import Folder
 
 
 class Checkpoint(Mapping[Any, StoredTensor]):
-    """An open checkpoint of any format: its tensors by dotted name, or by exact path as a tuple.
+    """What `hptio.open` gives: tensors by dotted name, or by exact path as a tuple.
 
     Paths whose dotted names collide have no name, and iterate as tuples.
+
+    Attributes:
+        format: Such as "hpt" or "safetensors".
+        metadata: Strings by string.
+
+    Example:
+        >>> hptio.save({"layers": [np.ones(2)], "step": 7}, "net.hpt")
+        >>> with hptio.open("net.hpt") as checkpoint:
+        ...     list(checkpoint), checkpoint["layers", 0].shape, checkpoint.tree["step"]
+        (['layers.0'], (2,), 7)
     """
 
     def __init__(

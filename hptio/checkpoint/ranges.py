@@ -21,6 +21,8 @@ MIB = 1 << 20
 TASK_BYTES = 8 * MIB
 # What the handling of one more piece counts for, so that a batch of tiny ones stays short.
 _PIECE_COST = 4096
+#: Makes a named tuple in a third of the time, for the loops that run once for each tensor.
+new_record = tuple.__new__
 
 
 # No ABC: its isinstance is slow enough to show with many tensors.
@@ -121,7 +123,7 @@ def _batches(tensors: Iterable[T], size: int, exact: bool) -> Iterator[list[Byte
             if held + length > size and batch:
                 yield batch
                 batch, held = [], 0
-            batch.append(ByteRange(tensor, start, length))
+            batch.append(new_record(ByteRange, (tensor, start, length)))
             held += length + _PIECE_COST
             start += step
     if batch:
@@ -170,9 +172,9 @@ def read_all(
         for tensor, start, size in batch:
             out = results[tensor]
             out = out if size == len(out) else out[start : start + size]
-            pieces.append(Piece(tensor, start, out))
+            pieces.append(new_record(Piece, (tensor, start, out)))
         read_pieces(pieces, scratch)
-        workers.advance(sum([size for _, _, size in batch]))
+        workers.advance(sum([each.size for each in batch]))
 
     cut = list(_batches(tensors, chosen(ReadSize(nbytes, workers.threads)), exact=False))
     tasks: list[Callable[[Scratch], object]] = [partial(read, batch) for batch in cut]

@@ -17,7 +17,15 @@ from hptio.tensor.strided import empty
 
 @dataclass(frozen=True)
 class TensorMeta:
-    """What a checkpoint's header says about a tensor."""
+    """What a checkpoint's header says about a tensor.
+
+    Example:
+        >>> hptio.save({"w": np.zeros(100_000, np.float32)}, "net.hpt")
+        >>> with hptio.open("net.hpt") as checkpoint:
+        ...     meta = checkpoint["w"].meta
+        >>> meta.nbytes, meta.stored_bytes < 1000
+        (400000, True)
+    """
 
     shape: Shape
     dtype: DType
@@ -29,7 +37,17 @@ class TensorMeta:
 
 
 class StoredTensor(Ranges):
-    """A tensor that is read when asked: whole with `read()`, or in part by basic indexing."""
+    """A tensor that is read when asked: whole with `read()`, or in part by basic indexing.
+
+    Raises:
+        CorruptError: From a read that meets damage.
+
+    Example:
+        >>> hptio.save({"w": np.arange(6).reshape(2, 3)}, "net.hpt")
+        >>> with hptio.open("net.hpt") as checkpoint:
+        ...     checkpoint["w"].shape, checkpoint["w"][:, -1]
+        ((2, 3), array([2, 5]))
+    """
 
     __slots__ = ("framework",)
 

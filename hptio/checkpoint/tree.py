@@ -167,21 +167,14 @@ def map_tensors(
     return node
 
 
-def _children(node: Node) -> Iterable[tuple[Any, Node]] | None:
-    if isinstance(node, dict):
-        return node.items()
-    return enumerate(node) if isinstance(node, list | tuple) else None
-
-
 def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
     """Tensors and plain values with their paths, depth first."""
     while isinstance(node, Tagged) and node.has_children:
         node = node.value
-    children = _children(node)
-    if children is None:
+    if not isinstance(node, dict | list | tuple):
         yield path, node
         return
-    for key, child in children:
+    for key, child in node.items() if isinstance(node, dict) else enumerate(node):
         inner = (*path, key if type(key) in (str, int) else plain_key(key))
         if isinstance(child, StoredTensor):
             yield inner, child

@@ -41,6 +41,20 @@ class Compress:
     """How to store the tensors of a call, or those beneath a field.
 
     Each setting that is left out is inherited on its own, and the innermost one wins.
+
+    Args:
+        algo: One of auto, weights, zstd, gzip, deflate, zlib and none.
+        level: For auto, 1 is the fastest and 9 the smallest.
+        endian: One of little, big and native.
+
+    Raises:
+        ValueError: For an unknown name, or a level that the algorithm lacks.
+
+    Example:
+        >>> hptio.save({"w": np.ones(9)}, "model.hpt", compress=hptio.Compress("zstd", level=19))
+        >>> with hptio.open("model.hpt") as checkpoint:
+        ...     checkpoint["w"].meta.level
+        19
     """
 
     algo: str | None = None

@@ -31,8 +31,27 @@ def save(
 ) -> None:
     """Save the state of all ranks, each of which must call this.
 
-    The folder's previous checkpoint stays loadable until the new one is complete. A value at the
-    top of `state` that has `state_dict` and `load_state_dict` is saved as its state dict.
+    The folder's previous checkpoint stays loadable until the new one is complete.
+
+    Args:
+        state: A value at its top that has `state_dict` and `load_state_dict` is saved as the first.
+        folder: A path that the ranks share, or a URL.
+        compress: As for `hptio.save`.
+        metadata: As for `hptio.save`.
+        durable: As for `hptio.save`.
+        threads: How many to use. By default one for each core.
+        storage_options: For the file system of a URL.
+        process_group: The ranks that take part. By default all.
+
+    Raises:
+        SchemaError: On all ranks, if a value cannot be saved or the ranks contradict each other.
+
+    Example:
+        >>> import torch
+        >>> import hptio.distributed
+        >>> hptio.distributed.save({"w": torch.ones(2), "step": 7}, "latest")
+        >>> hptio.load("latest")["step"]
+        7
     """
     writer = StorageWriter(
         folder,
@@ -59,7 +78,25 @@ def load(
 ) -> None:
     """Fill `state` in place, however its tensors are sharded now. Every rank must call this.
 
-    `folder` may also be any other checkpoint that `hptio.open` reads.
+    Args:
+        state: Only the keys at its top are loaded.
+        folder: What `save` wrote, or any other checkpoint that `hptio.open` reads.
+        verify: Whether to check the checksums.
+        threads: How many to use. By default one for each core.
+        storage_options: For the file system of a URL.
+        process_group: The ranks that take part. By default all.
+
+    Raises:
+        SchemaError: On all ranks and before anything is changed, if a state does not fit.
+        CorruptError: If the checkpoint is damaged.
+
+    Example:
+        >>> import torch
+        >>> import hptio.distributed
+        >>> hptio.distributed.save({"w": torch.ones(2)}, "latest")
+        >>> hptio.distributed.load(state := {"w": torch.zeros(2)}, "latest")
+        >>> state
+        {'w': tensor([1., 1.])}
     """
     reader = StorageReader(folder, verify=verify, threads=threads, storage_options=storage_options)
     try:

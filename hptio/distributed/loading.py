@@ -27,7 +27,20 @@ class _Coverage(NamedTuple):
 
 
 class LoadPlanner(dcp.LoadPlanner):  # type: ignore[misc]
-    """Goes with `StorageReader`. Its plans list no `ReadItem`s, which only torch's readers use."""
+    """The planner for `dcp.load`. Its plans list no `ReadItem`s, which only torch's readers use.
+
+    Raises:
+        TypeError: Unless it goes with `StorageReader`.
+
+    Example:
+        >>> import torch.distributed.checkpoint as dcp
+        >>> from hptio.distributed import LoadPlanner, StorageReader
+        >>> hptio.save({"step": 7}, "run.hpt")
+        >>> state = {"step": 0}
+        >>> dcp.load(state, storage_reader=StorageReader("run.hpt"), planner=LoadPlanner())
+        >>> state
+        {'step': 7}
+    """
 
     def set_up_planner(
         self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False
@@ -51,7 +64,23 @@ class LoadPlanner(dcp.LoadPlanner):  # type: ignore[misc]
 
 
 class StorageReader(dcp.StorageReader):  # type: ignore[misc]
-    """Reads a folder of ranks, or whatever else `hptio.open` reads. It needs `LoadPlanner`."""
+    """Reads a folder of ranks, or whatever else `hptio.open` reads.
+
+    Args:
+        folder: A path or a URL. The rest is as for `hptio.distributed.load`.
+
+    Raises:
+        TypeError: Unless it goes with `LoadPlanner`.
+
+    Example:
+        >>> import torch.distributed.checkpoint as dcp
+        >>> from hptio.distributed import LoadPlanner, StorageReader
+        >>> hptio.save({"step": 7}, "run.hpt")
+        >>> state = {"step": 0}
+        >>> dcp.load(state, storage_reader=StorageReader("run.hpt"), planner=LoadPlanner())
+        >>> state
+        {'step': 7}
+    """
 
     def __init__(
         self,

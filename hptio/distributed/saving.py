@@ -44,7 +44,18 @@ class _Outline(NamedTuple):
 
 
 class SavePlanner(dcp.SavePlanner):  # type: ignore[misc]
-    """Goes with `StorageWriter`. Its plans list no `WriteItem`s, which only torch's writers use."""
+    """The planner for `dcp.save`. Its plans list no `WriteItem`s, which only torch's writers use.
+
+    Raises:
+        TypeError: Unless it goes with `StorageWriter`.
+
+    Example:
+        >>> import torch.distributed.checkpoint as dcp
+        >>> from hptio.distributed import SavePlanner, StorageWriter
+        >>> _ = dcp.save({"step": 7}, storage_writer=StorageWriter("run"), planner=SavePlanner())
+        >>> hptio.load("run")
+        {'step': 7}
+    """
 
     def set_up_planner(
         self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False
@@ -81,7 +92,21 @@ class SavePlanner(dcp.SavePlanner):  # type: ignore[misc]
 
 
 class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
-    """Writes a .hpt file for each rank, and then the manifest. It needs `SavePlanner`."""
+    """Writes a .hpt file for each rank, and then the manifest.
+
+    Args:
+        folder: A path that the ranks share, or a URL. The rest is as for `hptio.distributed.save`.
+
+    Raises:
+        TypeError: Unless it goes with `SavePlanner`.
+
+    Example:
+        >>> import torch.distributed.checkpoint as dcp
+        >>> from hptio.distributed import SavePlanner, StorageWriter
+        >>> _ = dcp.save({"step": 7}, storage_writer=StorageWriter("run"), planner=SavePlanner())
+        >>> hptio.load("run")
+        {'step': 7}
+    """
 
     def __init__(
         self,

@@ -7,18 +7,11 @@ from contextlib import suppress
 
 from hptio.errors import FormatError
 from hptio.files.bases import Footprint
-from hptio.files.model_folder import (
-    model_files,
-    present,
-)
+from hptio.files.model_folder import model_files, present
 from hptio.files.options import SaveOptions
 from hptio.files.splitting import shard_limit
 from hptio.formats.registry import HPT, choose
-from hptio.storage.folder import (
-    LocalFolder,
-    RemoteFolder,
-    WritableFolder,
-)
+from hptio.storage.folder import LocalFolder, RemoteFolder, WritableFolder
 from hptio.storage.publish.file import Dest, is_stream
 from hptio.storage.remote import Store, store_at
 from hptio.storage.urls import is_url, writable_path

@@ -41,10 +41,7 @@ def with_fresh_names(
     fresh = {name: name.replace("-", f"-{save}-", 1) for name in shards}
     ((index_name, fields),) = index.items()
     fields["weight_map"] = {tensor: fresh[name] for tensor, name in fields["weight_map"].items()}
-    return (
-        {fresh[name]: shard for name, shard in shards.items()},
-        {index_name: fields},
-    )
+    return ({fresh[name]: shard for name, shard in shards.items()}, {index_name: fields})
 
 
 def present(folder: Folder) -> list[str]:

@@ -10,17 +10,29 @@ _UNSET: Any = object()
 
 
 class Map:
-    """Where `from_safetensors` finds a field. Without one, it is at `{path}.{field}`.
-
-    name: a relative name in place of the field's. Dots are allowed, and "" adds no segment.
-    tensor_name: an absolute name, or several of which the first present wins.
-    value: a constant.
-    config: a key of the `config.json` beside the weights.
-    path: apply only within the struct at this path, or at paths that match this glob.
-    vec_len: exactly this many items.
-    select, transpose: index the tensor, then swap its last two axes.
+    """Marks where `from_safetensors` finds a field. Without one, it is at `{path}.{field}`.
 
     Maps compare by identity: `Annotated` caches by equality, under which 1 is True.
+
+    Args:
+        name: A relative name in place of the field's. Dots are allowed, and "" adds no segment.
+        tensor_name: An absolute name, or several of which the first present wins.
+        value: A constant.
+        config: A key of the `config.json` beside the weights.
+        path: Apply only within the struct at this path, or at paths that match this glob.
+        vec_len: Exactly this many items.
+        transpose: Whether to swap the last two axes, after `select`.
+        select: A basic index into the tensor.
+
+    Raises:
+        TypeError: For an argument of the wrong type, or two that contradict each other.
+
+    Example:
+        >>> @dataclass
+        ... class Net(hptio.FromSafeTensors):
+        ...     query: Annotated[np.ndarray, hptio.Map("qkv.weight", select=np.s_[:2])]
+        >>> Net.from_safetensors({"qkv.weight": np.arange(6)})
+        Net(query=array([0, 1]))
     """
 
     __slots__ = ("config", "name", "path", "select", "tensor_name", "transpose", "value", "vec_len")

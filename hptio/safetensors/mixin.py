@@ -56,7 +56,16 @@ def _unused_lines(findings: Findings, names: Names, path: str, ignore: Iterable[
 
 
 class FromSafeTensors(Record):
-    """Lets a dataclass be filled from flat tensor names, as `Map` directs, and written back."""
+    """Lets a dataclass be filled from flat tensor names, as `Map` directs, and written back.
+
+    Example:
+        >>> @dataclass
+        ... class Net(hptio.FromSafeTensors):
+        ...     layers: list[np.ndarray]
+        >>> Net([np.ones(1), np.zeros(1)]).to_safetensors("net.safetensors", "model")
+        >>> Net.from_safetensors("net.safetensors", "model")
+        Net(layers=[array([1.]), array([0.])])
+    """
 
     __slots__ = ()
 
@@ -79,11 +88,17 @@ class FromSafeTensors(Record):
         progress: bool = False,
         storage_options: StorageOptions = None,
     ) -> Self:
-        """Read the tensors under the prefix `path`, and no others.
+        """Read the tensors under a prefix, and no others. Other options are as for `hptio.load`.
 
-        `src` is anything that `hptio.open` takes or gives, a `safetensors.safe_open` handle, or a
-        dict of arrays. `strict` refuses unused tensors under `path`, less those that match a glob
-        in `ignore`. `config` stands in for `config.json`. The rest is as for `hptio.load`.
+        Args:
+            src: What `hptio.open` takes or gives, a `safe_open` handle, or a dict of arrays.
+            path: The prefix.
+            strict: Whether to refuse unused tensors under it.
+            ignore: Globs for those that may stay unused.
+            config: Stands in for `config.json`.
+
+        Raises:
+            SchemaError: If the tensors do not fit the class. The message lists every mismatch.
         """
         options = LoadOptions(
             framework=framework,

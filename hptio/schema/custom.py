@@ -24,10 +24,21 @@ def register(
 ) -> None:
     """Make instances of exactly this class savable.
 
-    `encode` gives anything that can be saved, tensors included, and `decode` gets that back as a
-    plain tree. Files hold the tag, so it should never change.
+    Args:
+        cls: The class.
+        tag: What files call it, which should therefore never change.
+        encode: Gives anything that can be saved, tensors included.
+        decode: Gets that back as a plain tree.
 
-        hptio.register(Fraction, tag="fraction", encode=str, decode=Fraction)
+    Raises:
+        ValueError: If the class is built in, or the tag is reserved or belongs to another class.
+
+    Example:
+        >>> from ipaddress import IPv4Address
+        >>> hptio.register(IPv4Address, tag="ipv4", encode=str, decode=IPv4Address)
+        >>> hptio.save({"host": IPv4Address("127.0.0.1")}, "run.hpt")
+        >>> hptio.load("run.hpt")
+        {'host': IPv4Address('127.0.0.1')}
     """
     if not isinstance(cls, type) or not isinstance(tag, str):
         raise TypeError(f"register takes a class and a string tag, not {cls!r} and {tag!r}")

@@ -15,7 +15,15 @@ Kind: TypeAlias = Literal["bool", "int", "uint", "float", "complex", "packed"]
 
 
 class DType(StrEnum):
-    """An element type. `DType(x)` takes a name, or a dtype of NumPy, torch or JAX."""
+    """An element type. `DType(x)` takes a name, or a dtype of NumPy, torch or JAX.
+
+    Raises:
+        ValueError: If hptio has no such type.
+
+    Example:
+        >>> hptio.DType(np.float16).bits, hptio.DType("bfloat16").numpy
+        (16, dtype(bfloat16))
+    """
 
     kind: Kind
     bits: int

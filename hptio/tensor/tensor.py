@@ -47,7 +47,19 @@ def _in_place(name: str) -> Callable[..., Any]:
 
 
 class Tensor(Operators):
-    """An array of any `DType`. It shares memory with the NumPy array or CPU torch tensor given."""
+    """An array of any `DType`.
+
+    Args:
+        data: An array, a tensor or nested lists. The memory of NumPy and of torch's CPU is shared.
+
+    Raises:
+        TypeError: For a masked, sparse or meta tensor.
+        ValueError: For a dtype that hptio lacks.
+
+    Example:
+        >>> (hptio.Tensor([1.0, 2.5]).astype("bfloat16") * 2).sum().item()
+        7.0
+    """
 
     __slots__ = ("__weakref__", "dtype", "shape", "storage")
 

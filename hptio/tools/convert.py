@@ -70,15 +70,41 @@ def convert(
 ) -> Written:
     """Write a checkpoint in another format or with other settings, a few chunks at a time.
 
-    An .hpt `dest` is stored as a delta over `base`. `source_base` stands in for the base that `src`
-    records, and so does `base` if `dest` has another format. `skip_damaged` leaves out the tensors
-    that fail their checks, with a warning that names them.
+    The edits apply in the order of the signature, each to the names left by those before.
 
-    The other options apply in the order of the signature, each to the names left by those before.
-    `dequantize` expands quantised weights. `unwrap` removes the segments `module` and `_orig_mod`.
-    `rename` maps regular expressions to replacements. `dtype` casts the floating tensors, but for
-    those that a glob in `keep` matches. `compress`, `level` and `endian` take a value, or values
-    by glob. `metadata` is added to that of the source. Only `force` replaces existing files.
+    Args:
+        src: A file or a model's folder, by path, URL or `hf://org/name`; bytes; a binary file.
+        dest: A file or a folder, by path or URL, or a binary file.
+        base: An .hpt `dest` is stored as a delta over this. For other formats, as `source_base`.
+        source_base: Stands in for the base that `src` records.
+        dequantize: Whether to expand quantised weights.
+        skip_damaged: Whether to leave out damaged tensors, with a warning that names them.
+        subtree: Take only what lies under this name.
+        unwrap: Whether to remove the segments `module` and `_orig_mod`.
+        include: Globs for the only names to take.
+        exclude: Globs for names to leave out.
+        rename: Replacements by regular expression.
+        dtype: Casts the floating tensors.
+        keep: Globs for tensors to leave out of that cast.
+        **options: Those of `save`. `compress`, `level` and `endian` take a value, or values by
+            glob. `metadata` is added to the source's. Only `force` replaces existing files, and
+            `dry_run` writes nothing.
+
+    Returns:
+        The counts, the sizes and the names of what was written.
+
+    Raises:
+        FormatError: If `src` is no checkpoint that this release reads.
+        CorruptError: If it is damaged.
+        SchemaError: If an edit leaves nothing, or gives two values one name.
+        FileExistsError: If `dest` exists, and `force` is not given.
+
+    Example:
+        >>> hptio.save({"module.w": np.ones(2)}, "model.npz")
+        >>> hptio.convert("model.npz", "model.hpt", unwrap=True, dtype="float16").tensors
+        1
+        >>> hptio.load("model.hpt")
+        {'w': array([1., 1.], dtype=float16)}
     """
     storage_options = options.get("storage_options")
     dest = like_source(dest, src, storage_options)

@@ -173,10 +173,33 @@ def diff(
     progress: bool = False,
     storage_options: StorageOptions = None,
 ) -> Difference:
-    """Compare checkpoints of any two formats, a few chunks at a time. True if they differ.
+    """Compare checkpoints of any two formats, a few chunks at a time.
 
     Elements agree where |a - b| <= atol + rtol * |b|, or where both are NaN. Names are dotted, so
     a tree equals its flat form, and a None equals an absence. Metadata is not compared.
+
+    Args:
+        a: What `load` takes.
+        b: The same.
+        base: Stands in for the base that a delta records.
+        atol: The absolute tolerance.
+        rtol: The tolerance relative to `b`.
+        threads: How many to use. By default one for each core.
+        progress: Whether to draw a bar, if standard error is a terminal.
+        storage_options: For the file system of a URL.
+
+    Returns:
+        What sets them apart, by name. It is true if they differ.
+
+    Raises:
+        FormatError: If either is no checkpoint that this release reads.
+        CorruptError: If either is damaged.
+
+    Example:
+        >>> hptio.save({"w": np.zeros(2)}, "a.hpt")
+        >>> hptio.save({"w": np.array([0, 0.5])}, "b.safetensors")
+        >>> hptio.diff("a.hpt", "b.safetensors").tensors["w"].max_error
+        0.5
     """
     if not (atol >= 0 and rtol >= 0):
         raise ValueError(f"atol and rtol must be at least 0, not {atol} and {rtol}")

@@ -68,7 +68,27 @@ def verify(
     progress: bool = False,
     storage_options: StorageOptions = None,
 ) -> Verified:
-    """Read and decode everything. Raises one `CorruptError` that names every damaged tensor."""
+    """Read, check and decode everything.
+
+    Args:
+        src: A file or a model's folder, by path, URL or `hf://org/name`; bytes; a binary file.
+        base: Stands in for the base that a delta records.
+        threads: How many to use. By default one for each core.
+        progress: Whether to draw a bar, if standard error is a terminal.
+        storage_options: For the file system of a URL.
+
+    Returns:
+        What was checked. Without `checksums`, the format allowed only its structure to be.
+
+    Raises:
+        FormatError: If `src` is no checkpoint that this release reads.
+        CorruptError: If it is damaged. One error names every damaged tensor.
+
+    Example:
+        >>> hptio.save({"w": np.ones(2)}, "model.hpt")
+        >>> hptio.verify("model.hpt").checksums
+        True
+    """
     started = time.perf_counter()
     options = LoadOptions(base=base, dequantize=True, salvage=True, storage_options=storage_options)
     workers = Workers(threads, "Verifying" if progress else None)

@@ -107,8 +107,26 @@ def start(
 def save_async(obj: Any, dest: Dest, **options: Unpack[SaveKeywords]) -> Future[None]:
     """Like `save`, but return as soon as `obj` has been copied, and write in the background.
 
-    Later changes to `obj` do not reach the file. A failure is raised by the future's `result()`,
-    and is also logged. Saves to one destination land in the order of their calls, and the
-    interpreter's exit waits for them.
+    Later changes to `obj` do not reach the file. Saves to one destination land in the order of
+    their calls, and the interpreter's exit waits for them.
+
+    Args:
+        obj: What to save.
+        dest: A path, a URL or a binary file.
+        **options: Those of `save`.
+
+    Returns:
+        A future. Its `result()` raises a failure to write, which is also logged.
+
+    Raises:
+        SchemaError: At once, if a value cannot be saved.
+
+    Example:
+        >>> weight = np.zeros(2)
+        >>> saving = hptio.save_async(weight, "weight.hpt")
+        >>> weight += 1
+        >>> saving.result()
+        >>> hptio.load("weight.hpt")
+        array([0., 0.])
     """
     return start(obj, dest, SaveOptions(**options))

@@ -29,12 +29,26 @@ def _file_name(step: int) -> str:
 
 
 class CheckpointManager:
-    """Saves the steps of a run in the background, and keeps the last `keep`, or with None all.
+    """Saves the steps of a run in the background. Only one may save to a folder at a time.
 
-        with hptio.CheckpointManager("run") as manager:
-            manager.save(step, state)
+    Args:
+        folder: A path or a URL.
+        keep: How many of the last steps to keep, or None for all.
+        compress: As for `save`.
+        metadata: As for `save`.
+        threads: How many to use. By default one for each core.
+        storage_options: For the file system of a URL.
 
-    The other options are those of `save`. Only one manager may save to a folder at a time.
+    Raises:
+        FileNotFoundError: From `restore`, if there is no such step.
+        CorruptError: From `restore`, if no step is intact.
+
+    Example:
+        >>> with hptio.CheckpointManager("run", keep=2) as manager:
+        ...     for step in range(3):
+        ...         manager.save(step, {"step": step})
+        >>> manager.steps(), manager.restore()
+        ([1, 2], {'step': 2})
     """
 
     def __init__(

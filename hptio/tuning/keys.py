@@ -8,9 +8,19 @@ from typing import cast, get_type_hints
 
 @dataclass(frozen=True)
 class Anchor:
-    """Marks a size: `Annotated[int, Anchor(maximum=1024)]`.
+    """Marks a size in an `AutotuneKey`: `Annotated[int, Anchor(maximum=1024)]`.
 
-    It is rounded up to a power of `base`, capped at `maximum`, and then raised to `minimum`.
+    Args:
+        base: The size is rounded up to a power of this,
+        maximum: capped at this,
+        minimum: and then raised to this.
+
+    Raises:
+        ValueError: If `base` is less than 2, or a size is negative.
+
+    Example:
+        >>> hptio.Anchor(maximum=1024)(300)
+        512
     """
 
     _: KW_ONLY
@@ -34,7 +44,15 @@ class Anchor:
 
 @dataclass(frozen=True)
 class AutotuneKey:
-    """The base of frozen dataclasses whose `Anchor` fields are anchored as they are set."""
+    """The base of frozen dataclasses whose `Anchor` fields are anchored as they are set.
+
+    Example:
+        >>> @dataclass(frozen=True)
+        ... class Matmul(hptio.AutotuneKey):
+        ...     rows: Annotated[int, hptio.Anchor()]
+        >>> print(Matmul(100))
+        Matmul - Rows: 128
+    """
 
     def __post_init__(self) -> None:
         for name, anchor in _anchors(cast(type, type(self))):

@@ -27,10 +27,10 @@ def too_new(source: Source, what: str) -> FormatError:
     return FormatError(f"{source.name} uses {what}, which this release lacks; upgrade hptio")
 
 
-def check_size(source: Source, expected: int) -> None:
+def check_size(source: Source, expected: int, bound: str = "at least ") -> None:
     if source.size < expected:
         raise CorruptError(
-            f"{source.name} is cut short: expected at least {expected:,} bytes, found "
+            f"{source.name} is cut short: expected {bound}{expected:,} bytes, found "
             f"{source.size:,}. Download or copy it again"
         )
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from hptio import _core
 from hptio.checkpoint import StoredTensor, TensorMeta
-from hptio.checkpoint.ranges import Piece
+from hptio.checkpoint.ranges import Piece, new_record
 from hptio.compress.codecs import DELTA, NONE, UNCHANGED, ChunkCodec, DecodeError
 from hptio.errors import BaseMismatchError
 from hptio.formats.hpt.chunks import AS_STORED, DECODINGS, Chunks, Request
@@ -109,7 +110,7 @@ class HptTensor(StoredTensor):
 
     @classmethod
     def read_pieces(cls, pieces: Sequence[Piece[Any]], scratch: Scratch) -> None:
-        for chunks, of_one_file in groupby(pieces, lambda piece: piece.tensor._chunks):
+        for chunks, of_one_file in groupby(pieces, attrgetter("tensor._chunks")):
             # A base's bytes should still be in the cache when the differences are added.
             for run in _by_chunk(of_one_file) if chunks.delta else [list(of_one_file)]:
                 with scratch.borrowed():
@@ -154,8 +155,9 @@ def _read(pieces: list[_Piece], scratch: Scratch) -> None:
             if codec in (DELTA, UNCHANGED):
                 over_base.append((number, Piece(tensor, (number - tensor._first) * step, target)))
             if codec != UNCHANGED:
-                place = chunks.offset[number], chunks.size[number], chunks.crc[number]
-                requests.append(Request(*place, DECODINGS.get(codec, AS_STORED), target))
+                how = DECODINGS[codec] if decoded else AS_STORED
+                fields = chunks.offset[number], chunks.size[number], chunks.crc[number], how, target
+                requests.append(new_record(Request, fields))
                 owners.append(tensor)
             if is_last:
                 break

@@ -7,7 +7,7 @@ import numpy as np
 from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import BaseLink
-from hptio.checkpoint.ranges import MIB, ByteRange, batches, prefetch
+from hptio.checkpoint.ranges import MIB, ByteRange, batches, new_record, prefetch
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, tensors_of
 from hptio.compress.codecs import DELTA, NONE, UNCHANGED, ChunkCodec
@@ -88,7 +88,7 @@ class HptWriter:
                     base_crc = _core.crc32c(base) if codec in (DELTA, UNCHANGED) else 0
                 else:
                     codec, stored = chunk_codec.encode(raw, start, scratch)
-                chunks.append(_Chunk(codec, stored, _core.crc32c(stored), base_crc))
+                chunks.append(new_record(_Chunk, (codec, stored, _core.crc32c(stored), base_crc)))
             return batch, chunks
 
         for batch, chunks in self._workers.stream(encode, batches(numbers, CHUNK_BYTES)):
@@ -122,10 +122,6 @@ class HptWriter:
             if self._codecs[number].has_large_tables:
                 self._workers.at_most(_THREADS_WITH_LARGE_TABLES)
         return number
-
-    def finish_flat(self, names: list[str], metadata: dict[str, str]) -> None:
-        """End a file whose tree is a dict of all its tensors, in the order that they were added."""
-        self.finish(nodes.pack_flat(names), metadata)
 
     def finish(
         self, packed_tree: Node, metadata: dict[str, str], safetensors_header: bytes | None = None

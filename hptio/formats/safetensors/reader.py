@@ -1,5 +1,6 @@
 from hptio.checkpoint import Checkpoint
-from hptio.errors import CorruptError, warn
+from hptio.errors import warn
+from hptio.formats.common.damage import check_size
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.raw import RawTensor
 from hptio.formats.safetensors.header import LENGTH, parse
@@ -12,22 +13,14 @@ def recognises(source: Source, head: bytes) -> bool:
     return head[5:8] == bytes(3) and head[LENGTH.size :].lstrip().startswith(b"{")
 
 
-def _check_size(source: Source, expected: int, at_least: str = "") -> None:
-    if source.size < expected:
-        raise CorruptError(
-            f"{source.name} is cut short: expected {at_least}{expected:,} bytes, found "
-            f"{source.size:,}. Download or copy it again"
-        )
-
-
 def read(source: Source, options: ReadOptions) -> Checkpoint:
     (length,) = LENGTH.unpack(source.read(0, LENGTH.size))
     data_start = LENGTH.size + length
-    _check_size(source, data_start, "at least ")
+    check_size(source, data_start)
     limits.INDEX_BYTES.check(length, source.name)
     text = source.read(LENGTH.size, length)
     entries, metadata, data_bytes = parse(text, source.name)
-    _check_size(source, data_start + data_bytes)
+    check_size(source, data_start + data_bytes, bound="")
     if stray := source.size - data_start - data_bytes:
         warn(f"{source.name}: ignoring {stray:,} bytes after the last tensor")
     return Checkpoint(

@@ -102,8 +102,18 @@ class Fused:
 def fuse(function: Callable[..., Any], *, threads: int | None = None) -> Fused:
     """Run a function of tensors and numbers block by block, with no full-size temporary.
 
-        blend = hptio.fuse(lambda a, b: 0.7 * a + 0.3 * b)
-
     Half-precision values are computed in float32, and rounded once at the end.
+
+    Args:
+        function: It may use operators and `hptio.ops`.
+        threads: How many to use. By default one for each core.
+
+    Raises:
+        TypeError: From a call, if the function branches on a tensor or hands it to NumPy.
+
+    Example:
+        >>> blend = hptio.fuse(lambda a, b: 0.75 * a + 0.25 * b)
+        >>> blend(np.zeros(2), np.ones(2)).numpy()
+        array([0.25, 0.25])
     """
     return Fused(function, threads)

@@ -191,11 +191,32 @@ def merge(
 ) -> Written:
     """Combine checkpoints of any formats, a few chunks at a time, rounding each value once.
 
-    linear: the weighted sum, by default the mean.
-    task: `base` plus the weighted differences from it, by default with weights of 1.
-    lora: `base`, or else the first source, with the PEFT adapters folded in.
-
     Integer tensors, plain values and metadata come from the first source; for lora, from the base.
+
+    Args:
+        sources: The checkpoints, or for lora the adapters.
+        dest: A file or a folder, by path or URL, or a binary file.
+        method: "linear" is the weighted sum, by default the mean. "task" is `base` plus the
+            weighted differences from it. "lora" is `base`, or else the first source, with the PEFT
+            adapters folded in.
+        weights: One for each source or adapter. For task and lora they are 1 by default.
+        base: The model that the sources were tuned from.
+        dtype: Casts the floating tensors.
+        **options: Those of `convert`.
+
+    Returns:
+        The counts, the sizes and the names of what was written.
+
+    Raises:
+        SchemaError: If names, shapes or dtypes do not agree. The message lists them all.
+        FileExistsError: If `dest` exists, and `force` is not given.
+
+    Example:
+        >>> hptio.save({"w": np.zeros(2)}, "a.hpt")
+        >>> hptio.save({"w": np.ones(2)}, "b.hpt")
+        >>> _ = hptio.merge(["a.hpt", "b.hpt"], "mean.hpt")
+        >>> hptio.load("mean.hpt")
+        {'w': array([0.5, 0.5])}
     """
     if isinstance(sources, str | bytes | PathLike):
         raise TypeError("sources must be a list of checkpoints")
