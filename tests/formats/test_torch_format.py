@@ -22,7 +22,6 @@ from hptio.formats.common import strided
 from hptio.formats.common.zip import writer as zip_writer
 from hptio.runtime import limits
 from hptio.runtime.scratch import Scratch
-from hptio.storage.folder import HubFolder
 from tests.support import CountingFile, assert_same, bits, noise, run_python, saved
 from tests.support.foreign import ALL, LEGACY, from_torch, to_torch, torch_bytes
 
@@ -326,25 +325,6 @@ def test_shards_load_from_their_folder(tmp_path):
     (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
     torch.save(argparse.Namespace(), tmp_path / "training_args.bin")
     assert comparable(hptio.load(tmp_path)) == comparable(state)
-
-
-def test_a_cached_bin_is_found_offline(tmp_path, monkeypatch):
-    class Hub:
-        errors = argparse.Namespace(RemoteEntryNotFoundError=KeyError)
-
-        def try_to_load_from_cache(self, repo, name, revision):
-            return str(tmp_path / name) if name == "pytorch_model.bin" else None
-
-        def hf_hub_download(self, repo, name, revision):
-            raise FileNotFoundError(name)
-
-        def list_repo_files(self, repo, revision):
-            raise ConnectionError
-
-    monkeypatch.setattr("hptio.storage.folder.require", lambda *names: Hub())
-    assert HubFolder("org/name", None, "").names() == ["pytorch_model.bin"]
-    with pytest.raises(ConnectionError):
-        HubFolder("org/name", None, "other").names()
 
 
 def test_torch_is_not_needed(tmp_path):

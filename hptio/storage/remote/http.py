@@ -5,12 +5,13 @@ import posixpath
 import re
 import tempfile
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Mapping
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Never, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from hptio.runtime.extras import require
+from hptio.storage.names import USUAL_COMPANIONS, USUAL_WEIGHTS
 from hptio.storage.prefetch import in_background
 from hptio.storage.remote.source import HEAD_BYTES, RemoteSource
 from hptio.storage.remote.store import Store
@@ -21,15 +22,6 @@ R = TypeVar("R")
 
 _RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _CODES = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
-_WEIGHTS = ("model.hpt", "model.safetensors", "pytorch_model.bin")
-# A server has no listing, so a folder is asked for these.
-_USUAL_NAMES = (
-    *_WEIGHTS,
-    *(f"{name}.index.json" for name in _WEIGHTS),
-    *("adapter_model.safetensors", "config.json", "generation_config.json", "tokenizer.json"),
-    *("tokenizer_config.json", "special_tokens_map.json", "tokenizer.model", "vocab.json"),
-    *("vocab.txt", "merges.txt", "chat_template.jinja", "preprocessor_config.json"),
-)
 
 
 def _version(response: Any) -> tuple[str | None, ...]:
@@ -98,12 +90,21 @@ class HttpStore(Store):
             return None
         return "file"
 
+    def has(self, path: str) -> bool:
+        # A bucket that may not be listed answers 403 for what it lacks.
+        with suppress(PermissionError):
+            return super().has(path)
+        return False
+
+    def walk(self, folder: str) -> list[str]:
+        return self.names(folder)
+
     def names(self, folder: str) -> list[str]:
+        """A server has no listing, so it is asked for the usual names."""
         asked = {
             name: in_background(partial(self.kind, posixpath.join(folder, name)))
-            for name in _USUAL_NAMES
+            for name in (*USUAL_WEIGHTS, *USUAL_COMPANIONS)
         }
-        # A bucket that may not be listed answers 403 for what it lacks.
         refused = [n for n, kind in asked.items() if isinstance(kind.exception(), PermissionError)]
         if len(refused) == len(asked):
             refused = []

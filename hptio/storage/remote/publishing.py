@@ -1,5 +1,6 @@
 """Remote files and folders that appear whole or not at all."""
 
+import posixpath
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TypeAlias
@@ -29,9 +30,9 @@ class _File:
         with failures_at(self._name):
             self._upload.park()
 
-    def commit(self) -> None:
+    def commit(self, replace: bool) -> None:
         with failures_at(self._name):
-            self._upload.commit()
+            self._upload.commit(replace)
 
     def abort(self, cause: BaseException) -> None:
         try:
@@ -42,12 +43,15 @@ class _File:
 
 
 @contextmanager
-def upload(store: Store, path: str) -> Iterator[Sink]:
-    """A sink whose content takes the place of `path` on a clean exit."""
+def upload(store: Store, path: str, replace: bool = True) -> Iterator[Sink]:
+    """A sink whose content takes the place of `path` on a clean exit.
+
+    Without `replace`, a file that is there by then stays, and raises `FileExistsError`.
+    """
     file = _File(store, path)
     try:
         yield Sink(file)
-        file.commit()
+        file.commit(replace)
     except BaseException as error:
         file.abort(error)
         raise
@@ -55,18 +59,23 @@ def upload(store: Store, path: str) -> Iterator[Sink]:
 
 @contextmanager
 def upload_folder(
-    store: Store, folder: str, stale: Collection[str], fresh: Collection[str]
+    store: Store, folder: str, stale: Collection[str], fresh: Collection[str], replace: bool = True
 ) -> Iterator[NewFile]:
     """Files that on a clean exit appear in the order written, after which those in `stale` go.
 
     The last file makes the others count. The names in `fresh` were never used before, and a
-    failure before the last file's turn takes them back.
+    failure before the last file's turn takes them back. `replace` is as for `upload`.
     """
     files: dict[str, _File] = {}
+    made = {""}
 
     @contextmanager
     def new_file(name: str) -> Iterator[Sink]:
-        file = files[name] = _File(store, store.join(folder, name))
+        path = store.join(folder, name)
+        if (parent := posixpath.dirname(name)) not in made:
+            store.make_folder(posixpath.dirname(path))
+            made.add(parent)
+        file = files[name] = _File(store, path)
         yield Sink(file)
         file.park()
 
@@ -74,12 +83,16 @@ def upload_folder(
     orphans = []
     try:
         yield new_file
-        *others, last = files
-        for name in others:
+        if not replace:  # Before the first commit, so that a refusal changes nothing.
+            for name in files.keys() - set(fresh):
+                store.check_absent(store.join(folder, name))
+        order = list(files)
+        for name in order[:-1]:
             orphans += [name] if name in fresh else []
-            files[name].commit()
+            files[name].commit(replace or name in fresh)
         orphans = []  # A commit that fails may yet have happened.
-        files[last].commit()
+        for name in order[-1:]:
+            files[name].commit(replace)
     except BaseException as error:
         for file in files.values():
             file.abort(error)

@@ -1,9 +1,10 @@
 """S3 and its likes: conditional range requests, and multipart uploads."""
 
 import errno
+import os
 import posixpath
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
@@ -22,6 +23,12 @@ _ATTEMPTS = 3
 def part_bytes(number: int) -> int:
     """The size is not known beforehand, so parts grow: 10,000 of them hold over 7 TiB."""
     return _FIRST_PART_BYTES << (number - 1) // 1000
+
+
+def _code(error: Exception) -> str | None:
+    """S3's own name for a failure."""
+    code: str | None = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+    return code
 
 
 class S3Store(Store):
@@ -59,8 +66,7 @@ class S3Store(Store):
         try:
             response = self.call("get_object", path, Range=f"bytes={start}-{stop - 1}", **which)
         except OSError as error:
-            code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
-            if code in ("PreconditionFailed", "412", "InvalidRange"):
+            if _code(error) in ("PreconditionFailed", "412", "InvalidRange"):
                 return None
             raise
 
@@ -141,19 +147,39 @@ class _Multipart(Upload):
             self._send()
         self._collect(0)
 
-    def commit(self) -> None:
+    def commit(self, replace: bool) -> None:
         if self._created is None:
-            self._store.call("put_object", self._path, Body=self._buffer)
+            finish = partial(self._store.call, "put_object", self._path, Body=self._buffer)
         else:
             self.park()
-            self._store.call(
+            finish = partial(
+                self._store.call,
                 "complete_multipart_upload",
                 self._path,
                 UploadId=self._created.result()["UploadId"],
                 MultipartUpload={"Parts": self._parts},
             )
-            self._created = None
+        if replace:
+            finish()
+        else:
+            self._finish_if_absent(finish)
+        self._created = None
         self._store.fs.invalidate_cache(self._path)
+
+    def _finish_if_absent(self, finish: Callable[..., object]) -> None:
+        # Some servers ignore the condition. Some keys may write but not look.
+        with suppress(PermissionError):
+            self._store.check_absent(self._path)
+        try:
+            finish(IfNoneMatch="*")
+        except (OSError, require("botocore.exceptions", "s3").ParamValidationError) as error:
+            if _code(error) in ("PreconditionFailed", "412", "ConditionalRequestConflict"):
+                raise OSError(errno.EEXIST, os.strerror(errno.EEXIST)) from error
+            # The server, or an old botocore, may not know the condition.
+            if _code(error) not in ("NotImplemented", "501") and "IfNoneMatch" not in str(error):
+                raise
+            self._store.check_absent(self._path)
+            finish()
 
     def abort(self) -> None:
         if self._created and not self._created.exception():

@@ -6,12 +6,13 @@ import os
 import posixpath
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from hptio.runtime.extras import require
+from hptio.storage.names import is_ignored
 from hptio.storage.remote.source import RemoteSource
 from hptio.storage.source import Source
 from hptio.storage.urls import failures_at, is_chain, redacted
@@ -21,6 +22,8 @@ _VERSION_KEYS = frozenset(
     {"size", "etag", "generation", "ino", "mtime", "created", "modify", "modificationtime"}
     | {"updated", "lastmodified", "last_modified", "sha", "md5", "crc"}
 )
+# These list a whole tree at once. Elsewhere, `find` passes over a folder that it cannot list.
+_FLAT_PROTOCOLS = frozenset({"s3", "gs", "abfs"})
 _LOCKS: dict[Hashable, threading.RLock] = {}
 
 
@@ -35,7 +38,8 @@ class Upload(ABC):
         """After the last write: send everything, to free its memory while the commit waits."""
 
     @abstractmethod
-    def commit(self) -> None: ...
+    def commit(self, replace: bool) -> None:
+        """Without `replace`, raises `FileExistsError` if there is a file."""
 
     @abstractmethod
     def abort(self) -> None: ...
@@ -103,15 +107,51 @@ class Store:
             return "directory" if self._info(path)["type"] == "directory" else "file"
         return None
 
-    def names(self, folder: str) -> list[str]:
-        """The files directly inside, as they are now."""
+    def has(self, path: str) -> bool:
+        return self.kind(path) == "file"
+
+    def check_absent(self, path: str) -> None:
+        if self.has(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), self.name(path))
+
+    def _entries(self, folder: str) -> list[Any]:
         with failures_at(self.name(folder)), self.turn:
             self.fs.invalidate_cache(folder)
-            entries = self.fs.ls(folder, detail=True)
+            return list(self.fs.ls(folder, detail=True))
+
+    def names(self, folder: str) -> list[str]:
+        """The files directly inside, as they are now."""
+        entries = self._entries(folder)
         names = (
             posixpath.basename(each["name"]) for each in entries if each["type"] != "directory"
         )
         return sorted(filter(None, names))
+
+    def walk(self, folder: str) -> list[str]:
+        """The relative paths of the files at any depth, as the server spells them."""
+        protocol = self.fs.protocol
+        if _FLAT_PROTOCOLS & ({protocol} if isinstance(protocol, str) else set(protocol)):
+            with failures_at(self.name(folder)), self.turn:
+                self.fs.invalidate_cache()
+                keys = self.fs.find(folder)
+            prefix = folder.rstrip("/") + "/"
+            # A key that ends in a slash stands for a folder.
+            if files := [k[len(prefix) :] for k in keys if k.startswith(prefix) and k[-1] != "/"]:
+                return files
+        return list(self._descend(folder))
+
+    def _descend(self, folder: str) -> Iterator[str]:
+        for entry in self._entries(folder):
+            name = posixpath.basename(entry["name"].rstrip("/"))
+            is_itself = entry["name"].strip("/") == folder.strip("/")
+            if is_itself or name in ("", ".", "..") or is_ignored(name):
+                continue
+            path = posixpath.join(folder, name)
+            kind = entry["type"] if entry["type"] in ("file", "directory") else self.kind(path)
+            if kind == "directory":
+                yield from (f"{name}/{inner}" for inner in self._descend(path))
+            elif kind:
+                yield name
 
     def open(self, path: str) -> Source:
         """Raises `FileNotFoundError` or `IsADirectoryError`."""
@@ -135,6 +175,24 @@ class Store:
         with failures_at(self.name(path)), self.turn:
             self.fs.makedirs(path, exist_ok=True)
 
+    def version(self, path: str) -> dict[str, Any] | None:
+        with suppress(FileNotFoundError), failures_at(self.name(path)):
+            return _version(self._info(path))
+        return None
+
+    def move(self, source: str, target: str) -> None:
+        """Unlike the file system's own, it takes effect or raises."""
+        fs = self.fs
+        with failures_at(self.name(target)), self.turn:
+            if type(fs).mv is require("fsspec", "s3").AbstractFileSystem.mv:
+                # The same steps, but `mv` would take brackets in a path for a glob.
+                fs.cp_file(source, target)
+                fs.rm_file(source)
+            else:
+                fs.mv(source, target)
+        if self.has(source) or not self.has(target):
+            raise OSError(errno.EIO, "the file system did not move it there", self.name(target))
+
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError), failures_at(self.name(path)), self.turn:
             self.fs.rm_file(path)
@@ -152,7 +210,10 @@ class _Renamed(Upload):
         self._temporary = posixpath.join(
             posixpath.dirname(path), f".hptio-{os.urandom(8).hex()}.tmp"
         )
+        self._aside = f"{path}.{os.urandom(4).hex()}.old"
         self._file: Any = None
+        #: The version of the file that is being replaced, while it is at risk.
+        self._old: dict[str, Any] | None = None
 
     def write(self, data: memoryview) -> None:
         with self._store.turn:
@@ -165,21 +226,58 @@ class _Renamed(Upload):
         with self._store.turn:
             self._file.close()
 
-    def commit(self) -> None:
+    def commit(self, replace: bool) -> None:
         if self._file is None or not self._file.closed:
             self.park()
-        fs = self._store.fs
-        with self._store.turn:
-            if type(fs).mv is require("fsspec", "s3").AbstractFileSystem.mv:
-                # The same steps, but `mv` would take brackets in a path for a glob.
-                fs.cp_file(self._temporary, self._path)
-                fs.rm_file(self._temporary)
-            else:
-                fs.mv(self._temporary, self._path)
-            fs.invalidate_cache(posixpath.dirname(self._path))
+        store = self._store
+        if store.kind(self._path) == "directory":  # A move would put the file inside.
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if replace:
+            self._old = store.version(self._path)
+        else:
+            store.check_absent(self._path)
+        if self._old is None:
+            store.move(self._temporary, self._path)
+        elif not self._moves_over():
+            store.move(self._path, self._aside)
+            store.move(self._temporary, self._path)
+            self._old = None
+            store.remove(self._aside)
+        self._old = None
+
+    def _moves_over(self) -> bool:
+        """Over a file, SMB's move and some FTP servers' refuse, and HDFS's does nothing."""
+        # Only the temporary's going tells that the file in its place is the new one.
+        if not self._store.has(self._temporary):
+            return False
+        try:
+            self._store.move(self._temporary, self._path)
+        except OSError:
+            if self._store.version(self._path) != self._old:
+                raise
+            return False
+        return True
 
     def abort(self) -> None:
-        if self._file is not None:
-            with suppress(Exception), self._store.turn:
-                self._file.close()
-            self._store.remove(self._temporary)
+        if self._file is None:
+            return
+        with suppress(Exception), self._store.turn:
+            self._file.close()
+        if self._old is not None:
+            self._restore()
+        self._store.remove(self._temporary)
+
+    def _restore(self) -> None:
+        """Raises unless the old file is in its place, since the new one may be all that is left."""
+        store = self._store
+        with suppress(OSError):
+            if store.has(self._aside) and not store.has(self._path):
+                store.move(self._aside, self._path)
+            is_intact = store.version(self._path) == self._old
+            if not store.has(self._aside) and (is_intact or not store.has(self._temporary)):
+                return
+        raise OSError(
+            errno.EIO,
+            f"look for the old file at {store.name(self._aside)}, "
+            f"and for the new one at {store.name(self._temporary)}",
+        )
