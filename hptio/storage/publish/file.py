@@ -90,6 +90,18 @@ def _link_unnamed(descriptor: int, path: str) -> None:
         os.close(descriptors)
 
 
+def rename_if_free(source: str, dest: str) -> None:
+    """Raises `FileExistsError` instead of replacing anything."""
+    try:
+        os.link(source, dest, follow_symlinks=False)
+    except OSError:
+        if os.path.lexists(dest):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), dest) from None
+        os.rename(source, dest)  # A folder, or a file system without hard links.
+    else:
+        os.unlink(source)
+
+
 def sync_folder(folder: str) -> None:
     try:
         descriptor = os.open(folder, os.O_RDONLY)
@@ -129,7 +141,9 @@ def _temporary(folder: str, mode: int) -> Iterator[tuple[str, int, bool]]:
 
 
 @contextmanager
-def _replacing(path: str, old: os.stat_result | None, durable: bool) -> Iterator[Sink]:
+def _replacing(
+    path: str, old: os.stat_result | None, durable: bool, replace: bool
+) -> Iterator[Sink]:
     folder, name = os.path.split(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
     path = os.path.join(folder, name)
     mode = stat.S_IMODE(old.st_mode) & 0o777 if old else 0o666
@@ -153,7 +167,7 @@ def _replacing(path: str, old: os.stat_result | None, durable: bool) -> Iterator
                 pin(path)
                 if not is_named:
                     _link_unnamed(descriptor, temporary)
-                os.replace(temporary, path)
+                (os.replace if replace else rename_if_free)(temporary, path)
         except BaseException:
             pin(preview)
             raise
@@ -181,8 +195,11 @@ def is_stream(path: str) -> bool:
     )
 
 
-def publish(dest: Dest, *, durable: bool) -> AbstractContextManager[Sink]:
-    """A sink whose content takes the place of `dest` on a clean exit."""
+def publish(dest: Dest, *, durable: bool, replace: bool = True) -> AbstractContextManager[Sink]:
+    """A sink whose content takes the place of `dest` on a clean exit.
+
+    Without `replace`, a file that is there by then stays, and raises `FileExistsError`.
+    """
     if not isinstance(dest, str | os.PathLike):
         if isinstance(dest, io.TextIOBase) or not hasattr(dest, "write"):
             raise TypeError(f"expected a path or a binary file object, found {type(dest).__name__}")
@@ -190,4 +207,4 @@ def publish(dest: Dest, *, durable: bool) -> AbstractContextManager[Sink]:
     path = os.fspath(dest)
     if is_stream(path):
         return _device(path)
-    return _replacing(path, os.stat(path) if os.path.exists(path) else None, durable)
+    return _replacing(path, os.stat(path) if os.path.exists(path) else None, durable, replace)
