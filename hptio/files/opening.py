@@ -1,6 +1,5 @@
 """From whatever names a checkpoint to a `Checkpoint`."""
 
-import os
 from collections.abc import Hashable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -25,9 +24,7 @@ from hptio.storage.source import Source
 
 def _identities(checkpoint: Checkpoint) -> set[Hashable]:
     """Equal for one file, by whatever path it was opened."""
-    files = checkpoint.lineage.files
-    local = [os.fstat(file.descriptor) for file in files if file.descriptor is not None]
-    return {(s.st_dev, s.st_ino) for s in local} | {file.address for file in files if file.address}
+    return {file.address for file in checkpoint.lineage.files if file.address}
 
 
 def _read_file(source: Source, folder: Folder | None, options: LoadOptions) -> Checkpoint:

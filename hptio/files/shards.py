@@ -192,9 +192,11 @@ def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoi
 
 def _was_replaced(index: Source, folder: Folder) -> bool:
     """Each save brings a new index, so shards opened while one stays in place belong together."""
-    if not isinstance(folder, LocalFolder) or index.descriptor is None:
-        return False
-    return not is_at(index.descriptor, index.name)
+    try:
+        descriptor = index.descriptor if isinstance(folder, LocalFolder) else None
+    except OSError as error:
+        return error.errno == errno.ESTALE
+    return descriptor is not None and not is_at(descriptor, index.name)
 
 
 def read_sharded(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoint:
@@ -203,7 +205,7 @@ def read_sharded(index: Source, folder: Folder, read: _Read, salvage: bool) -> C
         for _ in range(_MOST_ATTEMPTS):
             try:
                 checkpoint = _join(index, folder, read, salvage)
-            except HptioError:
+            except (HptioError, OSError):
                 if not _was_replaced(index, folder):
                     raise
             else:

@@ -6,7 +6,7 @@ import posixpath
 from contextlib import suppress
 
 from hptio.storage.folder import Folder, LocalFolder, Location, RemoteFolder
-from hptio.storage.source import Source
+from hptio.storage.source import Source, address_of
 
 
 def _is_special(path: str) -> bool:
@@ -58,8 +58,7 @@ def is_same_file(folder: Folder, name: str, source: Source) -> bool:
     """Whether `source` reads the file of this name, by whatever path or link it was opened."""
     if isinstance(folder, RemoteFolder):
         return source.address == (folder.store.identity, folder.store.join(folder.path, name))
-    if isinstance(folder, LocalFolder) and source.descriptor is not None:
+    if isinstance(folder, LocalFolder):
         with suppress(FileNotFoundError):
-            there = os.stat(os.path.join(folder.name, name))
-            return os.path.samestat(there, os.fstat(source.descriptor))
+            return source.address == address_of(os.stat(os.path.join(folder.name, name)))
     return False

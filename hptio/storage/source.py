@@ -1,7 +1,7 @@
 """Sources of byte ranges. Each is safe to read from several threads."""
 
+import errno
 import io
-import mmap
 import os
 import shutil
 import tempfile
@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from hptio.errors import CorruptError
 from hptio.runtime.scratch import Scratch
+from hptio.storage.descriptors import Descriptor, SelfClosingFile, is_spare, map_privately
 from hptio.storage.prefetch import Extent
 
 
@@ -20,7 +21,8 @@ class Source(ABC):
     #: For messages.
     name: str
     size: int
-    #: Of a remote file: its store's identity and its path.
+    #: Equal for one file, by whatever path it was opened: a device and an inode, or a store's
+    #: identity and a path.
     address: Hashable = None
 
     @abstractmethod
@@ -57,7 +59,10 @@ class Source(ABC):
 
     @property
     def descriptor(self) -> int | None:
-        """Of a local file, which the core can read by itself."""
+        """Of a local file, which the core can read by itself.
+
+        Ask for it at each use, and hold this very object meanwhile: the file may close with it.
+        """
         return None
 
     def mapped(self, offset: int, size: int) -> memoryview | None:
@@ -65,38 +70,92 @@ class Source(ABC):
         return None
 
 
-class FileSource(Source):
-    def __init__(self, file: IO[bytes], name: str) -> None:
-        self._file, self.name = file, name
-        self.size = os.fstat(file.fileno()).st_size
+class _LocalSource(Source):
+    def __init__(self, status: os.stat_result, name: str) -> None:
+        self.name, self.size, self.address = name, status.st_size, address_of(status)
         self._mapping: memoryview | None = None
         self._handed_out: set[int] = set()
         self._lock = threading.Lock()
 
-    def _read_some(self, offset: int, out: memoryview) -> int:
-        return os.preadv(self._file.fileno(), [out], offset)
-
     @property
-    def descriptor(self) -> int:
-        return self._file.fileno()
+    @abstractmethod
+    def descriptor(self) -> int: ...
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        return os.preadv(self.descriptor, [out], offset)
 
     def mapped(self, offset: int, size: int) -> memoryview | None:
         with self._lock:
             # Whoever got this range before may have written to it, so it needs a new mapping.
             if self._mapping is None or offset in self._handed_out:
-                self._mapping, self._handed_out = memoryview(b""), set()
-                with suppress(OSError):
-                    self._mapping = memoryview(
-                        mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
-                    )
+                self._mapping, self._handed_out = map_privately(self.descriptor), set()
             if not size or offset + size > len(self._mapping):
                 return None
             self._handed_out.add(offset)
             return self._mapping[offset : offset + size]
 
+
+class FileSource(_LocalSource):
+    """A file that is open already, and may have no name."""
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        super().__init__(os.fstat(file.fileno()), name)
+        self._file = file
+
+    @property
+    def descriptor(self) -> int:
+        return self._file.fileno()
+
     def close(self) -> None:
         self._file.close()
         self._mapping = None
+
+
+class PathSource(_LocalSource):
+    """Kept open while the process has descriptors to spare, and otherwise opened for each read."""
+
+    def __init__(self, file: SelfClosingFile, path: str) -> None:
+        self._status = os.fstat(file.fileno())
+        super().__init__(self._status, path)
+        self._kept: Descriptor | None = Descriptor(file)
+        #: Where to open it again, whatever becomes of links and of the working folder.
+        self._path: str | None = None
+        if not is_spare(self._kept):
+            # A path such as /dev/stdin may lead to a file that has no name.
+            with suppress(OSError):
+                if os.path.samestat(os.stat(real := os.path.realpath(path)), self._status):
+                    self._kept, self._path = None, real
+
+    @property
+    def descriptor(self) -> int:
+        kept = self._kept
+        return self._reopened() if kept is None else kept
+
+    def _reopened(self) -> Descriptor:
+        if (path := self._path) is None:
+            raise ValueError("I/O operation on closed file")
+        with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            descriptor = Descriptor(SelfClosingFile(path))
+            if _version(os.fstat(descriptor)) == _version(self._status):
+                return descriptor
+        raise OSError(
+            errno.ESTALE,
+            "it was changed or removed while being read; open it again, or raise `ulimit -n` "
+            "so that every file can stay open",
+            self.name,
+        )
+
+    def close(self) -> None:
+        self._kept = self._path = self._mapping = None
+
+
+def address_of(status: os.stat_result) -> Hashable:
+    return status.st_dev, status.st_ino
+
+
+def _version(status: os.stat_result) -> Hashable:
+    # A new file often gets the inode of one just removed, and can be given its mtime.
+    return address_of(status), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class BytesSource(Source):
@@ -148,9 +207,9 @@ def _spooled(stream: IO[bytes], name: str) -> Source:
 
 
 def open_path(path: str | os.PathLike[str]) -> Source:
-    file = open(path, "rb", buffering=0)  # noqa: SIM115
+    file = SelfClosingFile(os.fspath(path))
     if file.seekable():
-        return FileSource(file, os.fspath(path))
+        return PathSource(file, os.fspath(path))
     with file:
         return _spooled(file, os.fspath(path))
 

@@ -19,7 +19,7 @@ import pytest
 import hptio
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
-from hptio.storage.source import FileSource
+from hptio.storage.source import PathSource
 from tests.support import MIB, assert_same, weights
 from tests.support.faults import (
     CASES,
@@ -340,7 +340,7 @@ def test_a_file_cut_short_while_it_is_read_is_an_error(tmp_path, monkeypatch, na
         return read
 
     # The core reads by itself, through the descriptor.
-    monkeypatch.setattr(FileSource, "descriptor", property(cutting(FileSource.descriptor.fget)))
+    monkeypatch.setattr(PathSource, "descriptor", property(cutting(PathSource.descriptor.fget)))
     monkeypatch.setattr(os, "preadv", cutting(os.preadv))
     intact = hptio.load(path, framework="numpy")
     total, errors = len(reads), 0

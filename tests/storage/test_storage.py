@@ -2,7 +2,6 @@
 
 import errno
 import io
-import mmap
 import os
 import stat
 import threading
@@ -11,8 +10,10 @@ import numpy as np
 import pytest
 
 import hptio
+from hptio.storage import descriptors
 from hptio.storage.publish import file as sink
 from tests.support import assert_same, run_python, saved, weights
+from tests.support.descriptors import is_mapped
 
 OLD, NEW = {"x": weights(5000, seed=1)}, {"x": weights(700_000, seed=2)}
 
@@ -86,7 +87,7 @@ def test_modes_and_links(path, temporary):
 @pytest.mark.parametrize("name", ["x.hpt", "x.safetensors"])
 def test_a_plain_file_system(tmp_path, monkeypatch, name):
     monkeypatch.setattr(sink, "_open_unnamed", lambda *args: None)
-    monkeypatch.setattr(mmap, "mmap", fail_with(errno.ENODEV))
+    monkeypatch.setattr(descriptors._libc(), "mmap", lambda *args: -1)
     monkeypatch.setattr(
         os, "fsync", lambda fd: stat.S_ISDIR(os.fstat(fd).st_mode) and fail_with(errno.EINVAL)()
     )
@@ -99,7 +100,7 @@ def test_saving_over_a_file_that_is_open_and_mapped(tmp_path, name):
     path = tmp_path / name
     hptio.save(OLD, path, compress="none")
     mapped = hptio.load(path, mmap=True)
-    assert isinstance(mapped["x"].base, mmap.mmap) or isinstance(mapped["x"].base.obj, mmap.mmap)
+    assert is_mapped(path)
     mapped["x"][0] = 9
     with hptio.open(path) as checkpoint:
         hptio.convert(path, path, force=True)
