@@ -1,6 +1,7 @@
 """Threads for one call. None outlives it, so nothing needs repair after a `fork`."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +19,8 @@ R = TypeVar("R")
 
 # Bounds the memory of results that wait for their turn.
 _MOST_AHEAD = 12
+#: Set while Ctrl-C waits for threads. One that pauses for long waits on this, and gives up.
+INTERRUPTED = threading.Event()
 
 
 def usable_cpus() -> int:
@@ -68,7 +71,12 @@ class Workers:
 
     def __exit__(self, *exception: object) -> None:
         if self._pool:
-            self._pool.shutdown(cancel_futures=True)
+            if exception and exception[0] is KeyboardInterrupt:
+                INTERRUPTED.set()
+            try:
+                self._pool.shutdown(cancel_futures=True)
+            finally:
+                INTERRUPTED.clear()
         if self._bar:
             self._bar.close()
 

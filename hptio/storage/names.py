@@ -11,15 +11,12 @@ def forms_of(weights: str) -> tuple[str, ...]:
     return weights, *packed, f"{weights}.index.json"
 
 
-USUAL_WEIGHTS = tuple(
-    form
-    for weights in (
-        *("model.hpt", "model.safetensors", "pytorch_model.bin"),
-        *(f"adapter_model.{suffix}" for suffix in ("hpt", "safetensors", "bin")),
-        *(f"diffusion_pytorch_model.{suffix}" for suffix in ("hpt", "safetensors", "bin")),
-    )
-    for form in forms_of(weights)
+_USUAL_FILES = (
+    *("model.hpt", "model.safetensors", "pytorch_model.bin"),
+    *(f"adapter_model.{suffix}" for suffix in ("hpt", "safetensors", "bin")),
+    *(f"diffusion_pytorch_model.{suffix}" for suffix in ("hpt", "safetensors", "bin")),
 )
+USUAL_WEIGHTS = (*(form for name in _USUAL_FILES for form in forms_of(name)), "ranks.manifest")
 USUAL_COMPANIONS = (
     *("config.json", "adapter_config.json", "generation_config.json", "preprocessor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tokenizer.model"),

@@ -2,8 +2,10 @@
 
 import errno
 import gc
+import json
 import os
 import shutil
+import threading
 import time
 
 import numpy as np
@@ -150,3 +152,30 @@ def test_a_mapping_takes_no_descriptor_and_goes_with_its_last_array(path):
     del mapped
     gc.collect()
     assert not is_mapped(path)
+
+
+@pytest.mark.parametrize("count", COUNTS)
+@pytest.mark.parametrize("ranges", [True, False])
+def test_many_shards_on_a_web_server(web, tmp_path, count, ranges):
+    model = {f"w{n}": weights((n % 7,), seed=n) for n in range(count)}
+    names = {name: f"{name}.safetensors" for name in model}
+    web.files = {names[n]: saved({n: model[n]}, format="safetensors") for n in model}
+    web.files["model.safetensors.index.json"] = json.dumps({"weight_map": names}).encode()
+    web.ranges = ranges
+    run_with_256_files("hptio.convert(*sys.argv[1:])", f"{web.url}/", tmp_path / "out.hpt")
+    assert_same(hptio.load(tmp_path / "out.hpt", framework="numpy"), model)
+
+
+def test_remote_ranks_are_opened_together(web, tmp_path):
+    arrays = {"a": weights((20, 3))}
+    write_folder(tmp_path, arrays, {"a": [[1] * 20, [3]]}, 20)
+    web.files = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+    together = threading.Barrier(10, timeout=30)
+
+    def wait_for_the_others(request):
+        if "rank-" in request.path:
+            together.wait()
+
+    web.trouble = wait_for_the_others
+    assert_same(hptio.load(f"{web.url}/"), arrays)
+    assert not together.broken

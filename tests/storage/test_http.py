@@ -12,7 +12,6 @@ from hptio.storage import prefetch
 from hptio.storage.folder import locate
 from hptio.storage.urls import redacted
 from tests.support import MIB, assert_same, chunk_ranges, saved, weights
-from tests.support.servers import WebServer
 
 KINDS = [
     *({"format": name} for name in ("hpt", "safetensors", "torch", "npz", "ftz")),
@@ -20,14 +19,6 @@ KINDS = [
     {"format": "npz", "compress": hptio.Compress("deflate", level=1)},
     {"format": "ftz", "compress": hptio.Compress("gzip", level=1)},
 ]
-
-
-@pytest.fixture
-def web(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with WebServer() as server:
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -146,14 +137,6 @@ def test_a_file_replaced_in_mid_read(web):
     # Not a CorruptError, which would say that the file is damaged.
     with pytest.raises(OSError, match="replaced"):
         hptio.verify(f"{web.url}/m")
-
-
-@pytest.mark.parametrize("ranges", [True, False])
-def test_an_answer_cut_short(web, ranges):
-    web.files["m"], web.ranges = saved({"x": weights((MIB,))}, format="safetensors"), ranges
-    web.before_answer = lambda size: setattr(web, "hangs_up", size > MIB)
-    with pytest.raises(OSError, match="/m"):
-        hptio.load(f"{web.url}/m")
 
 
 @pytest.mark.parametrize(

@@ -69,10 +69,49 @@ def s3_server(folder):
     return seaweedfs(program, folder) if program else moto()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
+    """The server's `trouble` may give, for a request, "drop", "cut", or a status and headers."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def answer(self, status, headers=(), body=b""):
+        trouble = self.server.trouble(self)
+        self.close_connection = trouble in ("drop", "cut")
+        if trouble == "drop":
+            return
+        if isinstance(trouble, tuple):
+            (status, headers), body = trouble, b""
+        self.send_response(status)
+        for name, value in {**dict(headers), "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body[: len(body) // 2] if trouble == "cut" else body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self, handler, port=0):
+        super().__init__((HOST, port), handler)
+        self.url = f"http://{HOST}:{self.server_port}"
+        self.requests = []
+        self.trouble = lambda request: None
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def handle_error(self, request, address):
+        """A client may hang up on an answer that it does not want."""
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
+
+
+class _Files(Handler):
     def do_GET(self):
         server = self.server
         data = server.files.get(unquote(urlsplit(self.path).path)[1:])
@@ -89,31 +128,15 @@ class _Handler(BaseHTTPRequestHandler):
                 headers["Content-Range"] = f"bytes {span}/{len(data)}"
         server.requests.append((self.path, self.headers, len(body)))
         server.before_answer(len(body))
-        self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(body)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body[: len(body) // 2] if server.hangs_up else body)
-        self.close_connection = server.hangs_up
-
-    def log_message(self, *arguments):
-        pass
+        self.answer(status, headers, body)
 
 
-class WebServer(ThreadingHTTPServer):
-    request_queue_size = 64
-
-    def __init__(self):
-        super().__init__((HOST, 0), _Handler)
-        self.url = f"http://{HOST}:{self.server_port}"
-        self.files, self.requests = {}, []
+class WebServer(Server):
+    def __init__(self, port=0):
+        self.files, self.status = {}, None
         self.ranges = self.etags = True
-        self.status, self.hangs_up = None, False
         self.before_answer = lambda size: None
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
-
-    def handle_error(self, request, address):
-        """A client may hang up on an answer that it does not want."""
+        super().__init__(_Files, port)
 
     def traffic(self):
         """The requests and the bytes since the last call."""

@@ -21,7 +21,9 @@ from hptio.formats.common.damage import damaged, parsing, too_new
 from hptio.formats.hpt import nodes
 from hptio.formats.hpt.container import trailer_of
 from hptio.formats.registry import HPT
-from hptio.storage.folder import Folder
+from hptio.runtime.workers import Workers
+from hptio.storage.folder import Folder, RemoteFolder
+from hptio.storage.prefetch import IN_FLIGHT
 from hptio.storage.source import Source
 
 # Enough for threads that read a little ahead of each other.
@@ -65,6 +67,7 @@ class _RankFiles:
     def __init__(self, manifest: Manifest, folder: Folder, options: LoadOptions) -> None:
         self._manifest, self._folder, self._options = manifest, folder, options
         self._lock, self._opened, self._closed = threading.Lock(), ExitStack(), False
+        self._turns = [threading.Lock() for _ in manifest.trailers]
         self._pieces: dict[int, list[StoredTensor]] = {}
         self._faults: dict[int, str] = {}
         self.sources: list[Source] = []
@@ -82,9 +85,8 @@ class _RankFiles:
             self._opened.close()
 
     def pieces_of(self, rank: int) -> list[StoredTensor]:
-        with self._lock:
-            if self._closed:
-                raise ValueError("I/O operation on closed file")
+        with self._turns[rank]:
+            self._check_open()
             if rank in self._faults:
                 raise CorruptError(self._faults[rank])
             if rank not in self._pieces:
@@ -95,15 +97,25 @@ class _RankFiles:
                     raise
             return self._pieces[rank]
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("I/O operation on closed file")
+
     def open_all(self) -> None:
-        for rank, count in enumerate(self._counts):
+        def open_rank(rank: int, _: object) -> None:
             # No read would ever report a file without pieces.
-            with suppress(*[CorruptError] if self._options.salvage and count else []):
+            with suppress(*[CorruptError] if self._options.salvage and self._counts[rank] else []):
                 self.pieces_of(rank)
+
+        with Workers(IN_FLIGHT if isinstance(self._folder, RemoteFolder) else 1) as workers:
+            workers.run(open_rank, range(len(self._counts)))
 
     def _open(self, rank: int) -> list[StoredTensor]:
         source = open_rank_file(self._folder, self._manifest, rank)
-        self._opened.callback(source.close)
+        with self._lock, ExitStack() as late:
+            late.callback(source.close)
+            self._check_open()
+            self._opened.push(late.pop_all())
         file = HPT.read(source, self._options)
         pieces: list[Any] = list(file.root.values()) if isinstance(file.root, dict) else [None]
         if not (

@@ -5,7 +5,7 @@ import posixpath
 import re
 import tempfile
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Mapping
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Never, TypeVar
 from urllib.parse import quote, unquote, urlsplit
@@ -13,15 +13,26 @@ from urllib.parse import quote, unquote, urlsplit
 from hptio.runtime.extras import require
 from hptio.storage.names import USUAL_COMPANIONS, USUAL_WEIGHTS
 from hptio.storage.prefetch import in_background
+from hptio.storage.remote.downloads import Downloads
 from hptio.storage.remote.source import HEAD_BYTES, RemoteSource
 from hptio.storage.remote.store import Store
-from hptio.storage.source import FileSource, Source
+from hptio.storage.retries import asked_pause, retried
+from hptio.storage.source import Source
 from hptio.storage.urls import failures_at, redacted
 
 R = TypeVar("R")
 
 _RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _CODES = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
+
+
+class _RefusedError(Exception):
+    def __init__(self, response: Any) -> None:
+        after = response.headers.get("Retry-After")
+        wish = f", and to retry after {after!r:.40}" if after else ""
+        super().__init__(f"the server answers {response.status} {response.reason}{wish}")
+        self.code = _CODES.get(response.status, errno.EIO)
+        self.pause = asked_pause(response.status, response.headers)
 
 
 def _version(response: Any) -> tuple[str | None, ...]:
@@ -40,11 +51,13 @@ class HttpStore(Store):
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._parts = urlsplit(url)
+        self._has_answered = False
         super().__init__(url, options)
 
     def _connect(self) -> None:
         super()._connect()
         self.path = unquote(self._parts.path) or "/"
+        self._downloads = Downloads()
 
     @property
     def identity(self) -> Hashable:
@@ -57,8 +70,26 @@ class HttpStore(Store):
         return redacted(self._parts._replace(path=path, query="", fragment="").geturl())
 
     def _run(self, call: Callable[..., Coroutine[Any, Any, R]], *arguments: Any) -> R:
-        result: R = require("fsspec.asyn", "s3").sync(self.fs.loop, call, *arguments)
+        attempt = partial(require("fsspec.asyn", "s3").sync, self.fs.loop, call, *arguments)
+        try:
+            result: R = retried(attempt, self._pause_after)
+        except _RefusedError as error:
+            raise OSError(error.code, str(error)) from None
         return result
+
+    def _pause_after(self, error: Exception) -> float | None:
+        aiohttp = require("aiohttp", "s3")
+        if isinstance(error, _RefusedError):
+            return error.pause
+        # A server that has answered may be restarting. Otherwise the address is more likely wrong.
+        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            return (
+                0
+                if self._has_answered or isinstance(error.__cause__, ConnectionResetError)
+                else None
+            )
+        dropped = aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, TimeoutError
+        return 0 if isinstance(error, dropped) else None
 
     @asynccontextmanager
     async def _get(self, path: str, span: tuple[int, int] | None) -> AsyncIterator[Any]:
@@ -71,9 +102,9 @@ class HttpStore(Store):
         session = await self.fs.set_session()
         url = self.fs.encode_url(self._address(path))
         async with session.get(url, headers=headers, **options) as response:
+            self._has_answered = True
             if response.status >= 400 and not (span and response.status == 416):
-                code = _CODES.get(response.status, errno.EIO)
-                raise OSError(code, f"the server answers {response.status} {response.reason}")
+                raise _RefusedError(response)
             yield response
 
     def kind(self, path: str) -> str | None:
@@ -134,14 +165,11 @@ class HttpStore(Store):
             return await response.read() if is_same else None
 
     async def _download(self, path: str) -> Source:
-        with ExitStack() as stack:
-            spool = stack.enter_context(tempfile.TemporaryFile())
+        with tempfile.TemporaryFile() as spool:
             async with self._get(path, None) as response:
                 async for data in response.content.iter_any():
                     spool.write(data)
-            spool.flush()
-            stack.pop_all()
-        source = FileSource(spool, self.name(path))
+            source = self._downloads.keep(spool, self.name(path))
         source.address = self.identity, path
         return source
 

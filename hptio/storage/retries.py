@@ -1,0 +1,53 @@
+"""Asking a server again, when it is busy or its connection drops."""
+
+import random
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import UTC
+from typing import TypeVar
+
+from hptio.runtime.workers import INTERRUPTED
+
+R = TypeVar("R")
+
+#: The pauses between attempts, in seconds.
+PAUSES = (0.25, 0.5, 1, 2, 4, 8)
+#: Rate limits are counted over as much as five minutes.
+MOST_SECONDS = 300
+
+
+def _timestamp(date: str) -> float:
+    from email.utils import parsedate_to_datetime
+
+    moment = parsedate_to_datetime(date)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def asked_pause(status: int, headers: Mapping[str, str]) -> float | None:
+    """The seconds that an answer asks us to wait, or None if asking again would be in vain."""
+    if status not in (408, 429) and (status < 500 or status in (501, 505)):
+        return None
+    after = headers.get("Retry-After", "").strip()
+    if after.replace(".", "", 1).isdecimal():
+        return float(after)
+    with suppress(ValueError, OverflowError):
+        # By the server's clock, since ours may be off.
+        now = _timestamp(headers["Date"]) if "Date" in headers else time.time()
+        return max(0, _timestamp(after) - now)
+    return 0
+
+
+def retried(call: Callable[[], R], pause_after: Callable[[Exception], float | None]) -> R:
+    """`pause_after` gives the least wait after a failure, or None if the failure is final."""
+    for pause in PAUSES:
+        try:
+            return call()
+        except Exception as error:
+            asked = pause_after(error)
+            if asked is None or asked > MOST_SECONDS:
+                raise
+            # Ranks that were refused together must not return together. No seeded state is used.
+            if INTERRUPTED.wait(asked + pause * random.SystemRandom().uniform(0.5, 1)):
+                raise
+    return call()
