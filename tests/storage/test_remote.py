@@ -24,11 +24,13 @@ from hptio import Map
 from hptio.cli import main
 from hptio.files.destination import Destination
 from hptio.files.options import SaveOptions
-from hptio.storage.folder import locate
+from hptio.storage.folder import locate, writable_folder
 from hptio.storage.relative import locate_beside, relative_path
 from hptio.storage.remote import s3 as s3_module
 from hptio.storage.remote import store_at
+from hptio.storage.remote.publishing import upload, upload_folder
 from tests.support import MIB, assert_same, run_python, saved, weights
+from tests.support.descriptors import run_with_256_files
 from tests.support.servers import KEY, SECRET, s3_server
 
 SUFFIXES = ["hpt", "safetensors", "pt", "npz", "ftz"]
@@ -426,3 +428,63 @@ def test_no_relative_path_leads_to_another_store(s3, memory, tmp_path):
     options = SaveOptions(storage_options={"s3": s3.options})
     first, *others = (Destination(url, options).home for url in urls)
     assert [relative_path(first, other) for other in others] == [None] * 3
+
+
+def test_walking_a_tree(anywhere):
+    wanted = [".gitattributes", "a [1]/b/c.bin", "a [1]/empty", "z"]
+    for name in [*wanted, ".git/HEAD", "a [1]/.hptio-0.tmp", "../m2/other"]:
+        path = os.path.normpath(f"{anywhere.path}/m/{name}")
+        if not anywhere.options:
+            anywhere.fs.makedirs(os.path.dirname(path), exist_ok=True)
+        anywhere.fs.pipe_file(path, b"" if name.endswith("empty") else b"x")
+    folder = locate(anywhere / "m", anywhere.options).folder
+    assert folder.walk() == wanted
+    assert all(map(folder.has, wanted))
+    assert not any(map(folder.has, ["a [1]", "a", "z/z"]))
+    with pytest.raises(FileNotFoundError):
+        folder.at("absent").walk()
+
+
+@pytest.mark.parametrize("size", [4, 9 * MIB])
+def test_without_replace_a_file_that_appeared_meanwhile_stays(anywhere, size):
+    folder = writable_folder(anywhere.url, anywhere.options)
+    with folder.new_file("free", False, replace=False) as sink:
+        sink.write(b"ours")
+    with pytest.raises(FileExistsError), folder.new_file("x", False, replace=False) as sink:
+        sink.write(bytes(size))
+        anywhere.put("x", b"theirs")
+    assert anywhere.contents() == {"free": b"ours", "x": b"theirs"}
+
+
+@pytest.mark.parametrize("size", [4, 9 * MIB])
+def test_on_s3_the_server_refuses_to_replace(s3, monkeypatch, size):
+    monkeypatch.setattr(s3_module.S3Store, "check_absent", lambda store, path: None)
+    s3.put("x", b"theirs")
+    with pytest.raises(FileExistsError), upload(*store_at(s3 / "x", s3.options), False) as sink:
+        sink.write(bytes(size))
+    assert s3.contents() == {"x": b"theirs"}
+
+
+def test_a_folder_that_may_not_replace_changes_nothing(place):
+    store, path = store_at(place.url, place.options)
+    with (
+        pytest.raises(FileExistsError),
+        upload_folder(store, path, stale=["stale"], fresh=["shard"], replace=False) as new,
+    ):
+        for name in ("sub/config", "shard", "index"):
+            with new(name) as sink:
+                sink.write(b"ours")
+        place.put("index", b"theirs")
+        place.put("stale", b"theirs")
+    assert place.contents() == {"index": b"theirs", "stale": b"theirs"}
+
+
+@pytest.mark.large
+def test_more_shards_than_open_files(s3):
+    code = f"""
+model, url, options = {{f"w{{n}}": np.full(3, n) for n in range(400)}}, sys.argv[1], {s3.keywords!r}
+hptio.save(model, url, max_shard_size=1, **options)
+found = hptio.load(url, **options)
+assert all(np.array_equal(found[name], model[name]) for name in model)
+"""
+    run_with_256_files(code, s3 / "m")

@@ -1,17 +1,23 @@
 """Files behind fsspec URLs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from hptio.runtime.extras import require
 from hptio.storage.remote.http import HttpStore
+from hptio.storage.remote.renaming import RenamingStore
 from hptio.storage.remote.s3 import S3Store
 from hptio.storage.remote.store import Store
 from hptio.storage.urls import failures_at, redacted
 
 __all__ = ["Store", "store_at"]
 
-_STORES = {"s3": S3Store, "s3a": S3Store, "http": HttpStore, "https": HttpStore}
+_STORES: dict[str, Callable[..., Store]] = {
+    "s3": S3Store,
+    "s3a": S3Store,
+    "http": HttpStore,
+    "https": HttpStore,
+}
 
 
 def store_at(url: str, options: Mapping[str, Any] | None) -> tuple[Store, str]:
@@ -28,5 +34,5 @@ def store_at(url: str, options: Mapping[str, Any] | None) -> tuple[Store, str]:
         if not (key in others and isinstance(value, Mapping))
     }
     with failures_at(redacted(url)):
-        store = _STORES.get(protocols[0], Store)(url, own)
+        store = _STORES.get(protocols[0], RenamingStore)(url, own)
     return store, store.path

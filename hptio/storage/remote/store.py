@@ -20,7 +20,7 @@ from hptio.storage.urls import failures_at, is_chain, redacted
 # What file systems call the marks of a version. Not all of `info`: that may hold the access time.
 _VERSION_KEYS = frozenset(
     {"size", "etag", "generation", "ino", "mtime", "created", "modify", "modificationtime"}
-    | {"updated", "lastmodified", "last_modified", "sha", "md5", "crc"}
+    | {"updated", "lastmodified", "last_modified", "sha", "md5", "crc", "blob_id", "xet_hash"}
 )
 # These list a whole tree at once. Elsewhere, `find` passes over a folder that it cannot list.
 _FLAT_PROTOCOLS = frozenset({"s3", "gs", "abfs"})
@@ -45,7 +45,7 @@ class Upload(ABC):
     def abort(self) -> None: ...
 
 
-class Store:
+class Store(ABC):
     """Paths are the file system's own, and are never parsed as URLs or expanded as globs."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
@@ -166,118 +166,19 @@ class Store:
         with self.turn:
             data: bytes = self.fs.cat_file(path, start=start, end=stop)
         # Asked afterwards, so the bytes are older than the answer.
-        return data if _version(self._info(path)) == _version(info) else None
+        return data if version_in(self._info(path)) == version_in(info) else None
 
-    def upload(self, path: str) -> Upload:
-        return _Renamed(self, path)
+    @abstractmethod
+    def upload(self, path: str) -> Upload: ...
 
     def make_folder(self, path: str) -> None:
         with failures_at(self.name(path)), self.turn:
             self.fs.makedirs(path, exist_ok=True)
-
-    def version(self, path: str) -> dict[str, Any] | None:
-        with suppress(FileNotFoundError), failures_at(self.name(path)):
-            return _version(self._info(path))
-        return None
-
-    def move(self, source: str, target: str) -> None:
-        """Unlike the file system's own, it takes effect or raises."""
-        fs = self.fs
-        with failures_at(self.name(target)), self.turn:
-            if type(fs).mv is require("fsspec", "s3").AbstractFileSystem.mv:
-                # The same steps, but `mv` would take brackets in a path for a glob.
-                fs.cp_file(source, target)
-                fs.rm_file(source)
-            else:
-                fs.mv(source, target)
-        if self.has(source) or not self.has(target):
-            raise OSError(errno.EIO, "the file system did not move it there", self.name(target))
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError), failures_at(self.name(path)), self.turn:
             self.fs.rm_file(path)
 
 
-def _version(info: Mapping[str, Any]) -> dict[str, Any]:
+def version_in(info: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in info.items() if key.lower() in _VERSION_KEYS}
-
-
-class _Renamed(Upload):
-    """Written under another name, since an fsspec file commits when it is closed or collected."""
-
-    def __init__(self, store: Store, path: str) -> None:
-        self._store, self._path = store, path
-        self._temporary = posixpath.join(
-            posixpath.dirname(path), f".hptio-{os.urandom(8).hex()}.tmp"
-        )
-        self._aside = f"{path}.{os.urandom(4).hex()}.old"
-        self._file: Any = None
-        #: The version of the file that is being replaced, while it is at risk.
-        self._old: dict[str, Any] | None = None
-
-    def write(self, data: memoryview) -> None:
-        with self._store.turn:
-            if self._file is None:
-                self._file = self._store.fs.open(self._temporary, "wb")
-            self._file.write(bytes(data))
-
-    def park(self) -> None:
-        self.write(memoryview(b""))
-        with self._store.turn:
-            self._file.close()
-
-    def commit(self, replace: bool) -> None:
-        if self._file is None or not self._file.closed:
-            self.park()
-        store = self._store
-        if store.kind(self._path) == "directory":  # A move would put the file inside.
-            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-        if replace:
-            self._old = store.version(self._path)
-        else:
-            store.check_absent(self._path)
-        if self._old is None:
-            store.move(self._temporary, self._path)
-        elif not self._moves_over():
-            store.move(self._path, self._aside)
-            store.move(self._temporary, self._path)
-            self._old = None
-            store.remove(self._aside)
-        self._old = None
-
-    def _moves_over(self) -> bool:
-        """Over a file, SMB's move and some FTP servers' refuse, and HDFS's does nothing."""
-        # Only the temporary's going tells that the file in its place is the new one.
-        if not self._store.has(self._temporary):
-            return False
-        try:
-            self._store.move(self._temporary, self._path)
-        except OSError:
-            if self._store.version(self._path) != self._old:
-                raise
-            return False
-        return True
-
-    def abort(self) -> None:
-        if self._file is None:
-            return
-        with suppress(Exception), self._store.turn:
-            self._file.close()
-        if self._old is not None:
-            self._restore()
-        self._store.remove(self._temporary)
-
-    def _restore(self) -> None:
-        """Raises unless the old file is in its place, since the new one may be all that is left."""
-        store = self._store
-        with suppress(OSError):
-            if store.has(self._aside) and not store.has(self._path):
-                store.move(self._aside, self._path)
-            is_intact = store.version(self._path) == self._old
-            if not store.has(self._aside) and (is_intact or not store.has(self._temporary)):
-                return
-        raise OSError(
-            errno.EIO,
-            f"look for the old file at {store.name(self._aside)}, "
-            f"and for the new one at {store.name(self._temporary)}",
-        )
