@@ -14,6 +14,7 @@ from hptio.compress.settings import Inherited, Settings
 from hptio.devices.ring import Rings
 from hptio.errors import HptioError, SchemaError
 from hptio.files.destination import Destination
+from hptio.files.in_use import bases_in_use
 from hptio.files.options import SaveOptions
 from hptio.files.writing import opened_base, single_file, write
 from hptio.formats.common.content import Content, checked_metadata
@@ -24,7 +25,7 @@ from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.file import Dest, Sink
-from hptio.storage.source import FileSource
+from hptio.storage.source import FileSource, Source
 from hptio.tensor import Tensor
 from hptio.tensor.frameworks import framework_of
 
@@ -60,11 +61,13 @@ class Writer:
         self._compress = self._format.outermost(self._options.compress)
         self._metadata = checked_metadata(self._options.metadata)
         self._rings = Rings()
+        self._bases_spared: list[Source] = []
         self._lock = threading.Lock()
         self._file: HptWriter | None = None
 
     def __enter__(self) -> Self:
         self._names: dict[str, Settings] = {}
+        self._spare_open_deltas()
         with ExitStack() as stack:
             base = self._base = stack.enter_context(opened_base(self._destination))
             if self._destination.limit is None:
@@ -97,11 +100,18 @@ class Writer:
                 raise SchemaError(f"the tensor {name!r} has been added already")
             # Half a tensor cannot be taken back, so a failure here spoils the file for good.
             file, self._file = self._file, None
+            self._spare_open_deltas()
             file.add(
                 [(stored, Inherited("none").settings if self._spools else settings)],
                 {stored: [str.__str__(name)]},
             )
             self._file, self._names[str.__str__(name)] = file, settings
+
+    def _spare_open_deltas(self) -> None:
+        """The tensors may come from a delta that is opened after this, and closed before it."""
+        if (needed := bases_in_use()) != self._bases_spared:
+            self._destination.spare_open_deltas()
+            self._bases_spared = needed
 
     def __exit__(
         self,

@@ -100,6 +100,9 @@ def main() -> None:
 )
 @click.option("--keep", multiple=True, metavar="GLOB", help="Leave these tensors out of --dtype.")
 @click.option("--dequantize", is_flag=True, help="Expand GGUF blocks and scaled float8 to float32.")
+@click.option(
+    "--remove-metadata", multiple=True, metavar="KEY", help="Drop this key. May be repeated."
+)
 @output_options
 def convert_command(src: str, dest: str, as_json: bool, **options: Any) -> None:
     """Write SRC as DEST, which appears whole or not at all."""

@@ -50,9 +50,17 @@ def written(result: Written) -> str:
 def verified(result: Verified) -> str:
     speed = _speed(result.nbytes, result.seconds)
     line = f"OK: {count(result.tensors, 'tensor')}, {size(result.nbytes)} {speed}"
-    if not result.checksums:
-        line += f"\n{result.format} has no checksums, so only the structure was checked."
-    return line
+    parts = result.components or {"": result}
+    lines = [
+        *(f"{path}: {count(each.tensors, 'tensor')}" for path, each in result.components.items()),
+        *(f"{path}: no checkpoint, so not checked" for path in result.skipped),
+        line,
+        *(
+            f"{format} has no checksums, so only the structure was checked."
+            for format in sorted({each.format for each in parts.values() if not each.checksums})
+        ),
+    ]
+    return "\n".join(map(printable, lines))
 
 
 def tuned(result: Tuned) -> str:
@@ -126,7 +134,24 @@ def _clipped(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
+def _overview(components: dict[str, dict[str, Any]], width: int) -> Iterator[str]:
+    rows = [["file", "format", "tensors", "params", "size", "stored"]]
+    for path, each in components.items():
+        counts = [f"{len(each['tensors']):,}", _short(each["parameters"]), size(each["nbytes"])]
+        rows.append([path, each["format"], *counts, _share(each["stored_bytes"], each["nbytes"])])
+    return _table(rows, width)
+
+
 def info(summary: dict[str, Any], width: int) -> str:
+    if not (components := summary.get("components")):
+        return _checkpoint_info(summary, width)
+    parts = [
+        f"{printable(path)}\n{_checkpoint_info(each, width)}" for path, each in components.items()
+    ]
+    return "\n\n".join([*parts, "\n".join(_overview(components, width))])
+
+
+def _checkpoint_info(summary: dict[str, Any], width: int) -> str:
     tensors, raw, stored = summary["tensors"], summary["nbytes"], summary["stored_bytes"]
     counts = f"{count(len(tensors), 'tensor')}, {count(summary['parameters'], 'parameter')}"
     dtypes = ", ".join(f"{_short(number)} {dtype}" for dtype, number in summary["dtypes"].items())
@@ -163,6 +188,8 @@ def planned(result: Written, width: int) -> str:
 
 def difference(result: Difference, width: int) -> str:
     lines = [
+        *(f"file only in A: {path}" for path in result.files_only_in_a),
+        *(f"file only in B: {path}" for path in result.files_only_in_b),
         *(f"only in A: {name}" for name in result.only_in_a),
         *(f"only in B: {name}" for name in result.only_in_b),
         *(f"shape of {n}: {_shape(a)} -> {_shape(b)}" for n, (a, b) in result.shapes.items()),

@@ -20,15 +20,15 @@ class Footprint(NamedTuple):
     home: Folder | None
     names: list[str]
 
-    def spare(self, base_files: Iterable[Source]) -> None:
+    def spare(self, base_files: Iterable[Source], needed_by: str = "the delta") -> None:
         for source in base_files:
             if self.home and any(is_same_file(self.home, name, source) for name in self.names):
-                raise _needed(source.name)
+                raise _needed(source.name, needed_by)
 
 
-def _needed(name: str) -> FormatError:
+def _needed(name: str, needed_by: str = "the delta") -> FormatError:
     return FormatError(
-        f"this would replace {name}, which the delta needs as its base; write somewhere else"
+        f"this would replace {name}, which {needed_by} needs as its base; write somewhere else"
     )
 
 

@@ -1,18 +1,24 @@
 """Where a checkpoint goes: a file, a stream, or a model's folder."""
 
+import copy
+import dataclasses
 import errno
 import os
-from collections.abc import Iterable
 from contextlib import suppress
+from typing import cast
 
+from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError
 from hptio.files.bases import Footprint
-from hptio.files.model_folder import model_files, present
+from hptio.files.in_use import bases_in_use
+from hptio.files.model_folder import Slot
+from hptio.files.names import ModelName, parse
 from hptio.files.options import SaveOptions
 from hptio.files.splitting import shard_limit
-from hptio.formats.registry import HPT, choose
-from hptio.storage.folder import LocalFolder, RemoteFolder, WritableFolder
+from hptio.formats.registry import HPT, SAFETENSORS, choose
+from hptio.storage.folder import LocalFolder, RemoteFolder, Src, WritableFolder
 from hptio.storage.publish.file import Dest, is_stream
+from hptio.storage.relative import is_same_file, relative_path
 from hptio.storage.remote import Store, store_at
 from hptio.storage.urls import is_url, writable_path
 
@@ -35,8 +41,11 @@ def _is_remote_folder(store: Store, path: str, asked: bool) -> bool:
 class Destination:
     """Made before any work is done, so that a wrong option fails at once."""
 
-    def __init__(self, dest: Dest, options: SaveOptions) -> None:
-        self.options = options
+    def __init__(self, dest: Dest, options: SaveOptions, replace: bool = True) -> None:
+        self.options, self.replace = options, replace
+        #: In a folder: the model's name, its subfolder, and the files of its source that stay.
+        self.model, self.inside = ModelName(), ""
+        self._spared: list[str] = []
         path = named = writable_path(dest) if isinstance(dest, str | os.PathLike) else None
         store = None
         if path and is_url(path):
@@ -64,11 +73,45 @@ class Destination:
         self.folder = self.home if is_folder else None
         self.stream = path if not (store or is_folder) and is_stream(path) else None
 
-    def replaced(self, companions: Iterable[str] = ()) -> list[str]:
+    def for_model(self, model: ModelName, inside: str, base: Src | None) -> "Destination":
+        """The place of one model, if this is a folder."""
+        part = copy.copy(self)
+        part.model, part.inside = model, inside
+        part.options = dataclasses.replace(self.options, base=base)
+        if self.folder and inside:
+            part.home = part.folder = cast(WritableFolder, self.folder.at(inside))
+        return part
+
+    @property
+    def slot(self) -> Slot:
+        assert self.folder is not None
+        return Slot(self.folder, self.model, self.format, self._spared)
+
+    def spare_source(self, source: Checkpoint, is_update: bool) -> None:
+        """A source that lies in the folder stays, unless its very name is written.
+
+        In an update of the folder's model, it also goes if a load could not tell it from the new.
+        """
+        if not (self.folder and source.folder and relative_path(self.folder, source.folder) == "."):
+            return
+        head = os.path.basename(source.name.partition("::")[0])
+        file, format = parse(head), self.format
+        is_hidden = file and not file.is_preferred and format in (HPT, SAFETENSORS)
+        if (is_update and not is_hidden) or head == (
+            self.model.index_file(format) if self.limit else self.model.file(format)
+        ):
+            return
+        files = source.lineage.files
+        self._spared = [
+            name
+            for name in self.slot.earlier()
+            if name == head or any(is_same_file(self.folder, name, each) for each in files)
+        ]
+
+    def replaced(self) -> list[str]:
         """The existing files that writing would replace or remove."""
         if self.folder is not None:
-            names = model_files(self.folder) + sorted(set(companions) & set(present(self.folder)))
-            return [os.path.join(self.folder.name, name) for name in names]
+            return [os.path.join(self.folder.name, name) for name in self.slot.earlier()]
         if self.home is None or self.stream is not None:
             return []
         if isinstance(self.home, RemoteFolder):
@@ -77,7 +120,11 @@ class Destination:
         return [path] if os.path.lexists(path := os.path.join(self.home.name, self.name)) else []
 
     def footprint(self) -> Footprint:
-        return Footprint(self.home, model_files(self.folder) if self.folder else [self.name])
+        return Footprint(self.home, self.slot.earlier() if self.folder else [self.name])
+
+    def spare_open_deltas(self) -> None:
+        if needed := bases_in_use():
+            self.footprint().spare(needed, "an open delta")
 
     def spool_folder(self) -> str | None:
         """A place for temporary data that is on the destination's disk."""

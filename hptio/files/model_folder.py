@@ -1,88 +1,91 @@
-"""Replacing the model in a folder, while its other files stay."""
+"""Which files of a folder a new model replaces. All others stay."""
 
-import os
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+import posixpath
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import NamedTuple
 
-from hptio.errors import FormatError, listing, warn
-from hptio.files.names import INDEX_SUFFIX
-from hptio.files.weights import weights_in
-from hptio.formats.common.content import Content
-from hptio.formats.registry import SUFFIXES, Format
-from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
-from hptio.storage.publish.file import publish
-from hptio.storage.publish.folder import publish_folder
-from hptio.storage.remote.publishing import NewFile, upload_folder
-
-_SUFFIXES = "|".join(map(re.escape, SUFFIXES))
-_MODEL_FILE = re.compile(
-    rf"(pytorch_)?model((\.safetensors|-[0-9a-f]{{16}})?-\d+-of-\d+)?"
-    rf"({_SUFFIXES})({re.escape(INDEX_SUFFIX)})?"
-)
-
-
-class _Afterwards(LocalFolder):
-    """A folder as it will be."""
-
-    def __init__(self, path: str, names: Iterable[str]) -> None:
-        self.name, self._names = path, sorted(names)
-
-    def names(self) -> list[str]:
-        return self._names
-
-
-def with_fresh_names(
-    shards: dict[str, Content], index: dict[str, Any]
-) -> tuple[dict[str, Content], dict[str, Any]]:
-    """No remote shard is ever overwritten, so an index can only name those of its own save."""
-    save = os.urandom(8).hex()
-    fresh = {name: name.replace("-", f"-{save}-", 1) for name in shards}
-    ((index_name, fields),) = index.items()
-    fields["weight_map"] = {tensor: fresh[name] for tensor, name in fields["weight_map"].items()}
-    return ({fresh[name]: shard for name, shard in shards.items()}, {index_name: fields})
+from hptio.errors import FormatError, HptioError, listing, warn
+from hptio.files.bases import Footprint
+from hptio.files.heads import heads_among
+from hptio.files.names import PIN, ModelName, WeightsFile, parse
+from hptio.files.opening import open_checkpoint
+from hptio.files.options import LoadOptions
+from hptio.formats.registry import Format
+from hptio.storage.folder import FileIn, Folder
 
 
 def present(folder: Folder) -> list[str]:
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, NotADirectoryError):
         return folder.names()
     return []
 
 
-def model_files(folder: Folder) -> list[str]:
-    """The folder's model in any format, which a new one replaces."""
-    return [name for name in present(folder) if _MODEL_FILE.fullmatch(name)]
+class Slot(NamedTuple):
+    """The place of one model in a folder."""
+
+    folder: Folder
+    name: ModelName
+    format: Format
+    #: The files there that the new model is made from, and that are to stay.
+    spared: Collection[str] = ()
+
+    def _is_earlier(self, file: WeightsFile) -> bool:
+        if file.model != self.name:
+            return False
+        if file.suffix == ".bin" and not self.name.is_usual:
+            return self.name.file(self.format).endswith(".bin")
+        return file.is_saved
+
+    def earlier(self, names: Iterable[str] | None = None) -> list[str]:
+        """The weights that some loader would take for the new ones. Heads come first."""
+        files = filter(None, map(parse, present(self.folder) if names is None else names))
+        found = [file for file in files if self._is_earlier(file) and file.name not in self.spared]
+        found.sort(key=lambda file: file.is_numbered)
+        return [file.name for file in found]
+
+    def pins(self, names: Iterable[str]) -> list[str]:
+        pinned = (parse(name.removeprefix(PIN)) for name in names if name.startswith(PIN))
+        return [PIN + file.name for file in pinned if file and file.model == self.name]
+
+    def check_rivals(self, new: list[str], expected: Collection[str] = ()) -> None:
+        """Weights under other names are not ours to remove, but must not pass for the new ones.
+
+        Those in `expected` lay beside the model in its source too.
+        """
+        where, names = self.folder.name, present(self.folder)
+        kept = set(names) - {*self.earlier(names), *self.pins(names), *expected}
+        if self.name.variant:  # Whoever wants a variant names it.
+            kept = {name for name in kept if (file := parse(name)) and file.model == self.name}
+        found = heads_among(sorted(kept | set(new)))
+        rivals = [repr(name) for name in found if name not in new]
+        if rivals and len(rivals) == len(found):
+            raise FormatError(listing(f"{where} holds weights that would hide the new", rivals))
+        if rivals:
+            warn(f"{where} also holds {', '.join(rivals)}, so name the file when loading from it")
+
+    def check_packed(self) -> None:
+        """Packing stores equal tensors once, so files that stay may lean on a packed model."""
+        earlier = self.earlier()
+        if not any(map(_is_packed, earlier)):
+            return
+        footprint = Footprint(self.folder, earlier)
+        for path in self.folder.walk():
+            if _is_packed(path) and path not in earlier:
+                try:
+                    other = open_checkpoint(FileIn(self.folder, path), LoadOptions())
+                except HptioError:
+                    continue
+                with other:
+                    footprint.spare(other.lineage.base_files, needed_by=repr(path))
+
+    def report_other_formats(self) -> None:
+        files = filter(None, map(parse, self.earlier()))
+        if foreign := [file.name for file in files if file.suffix not in self.format.suffixes]:
+            where = self.folder.name
+            warn(f"the new model in {where} replaces one of another format: {', '.join(foreign)}")
 
 
-def check_rivals(folder: Folder, names: list[str]) -> None:
-    """Weights under other names are not ours to remove, but must not pass for the new ones."""
-    where, kept = folder.name, set(present(folder)) - set(model_files(folder))
-    found = weights_in(_Afterwards(where, kept | set(names)))
-    rivals = [repr(name) for name in found if name not in names]
-    if len(rivals) == len(found):
-        raise FormatError(listing(f"{where} holds weights that would hide the new", rivals))
-    if rivals:
-        warn(f"{where} also holds {', '.join(rivals)}, so name the file when loading from it")
-
-
-@contextmanager
-def new_model(folder: Folder, names: list[str], format: Format, durable: bool) -> Iterator[NewFile]:
-    """The files that are made inside take the old model's place together, on a clean exit."""
-    check_rivals(folder, names)
-    stale = model_files(folder)
-    if foreign := [
-        name for name in stale if not name.removesuffix(INDEX_SUFFIX).endswith(format.suffixes)
-    ]:
-        warn(f"the new model in {folder.name} replaces one of another format: {', '.join(foreign)}")
-    if isinstance(folder, RemoteFolder):
-        # An index goes before its shards, so that it never names one that is gone.
-        stale.sort(key=lambda name: "-of-" in name)
-        with upload_folder(folder.store, folder.path, stale, fresh=names[:-1]) as new_file:
-            yield new_file
-        return
-    sharded = any("-of-" in name or name.endswith(INDEX_SUFFIX) for name in stale)
-    with publish_folder(
-        folder.name, lambda: model_files(folder), only_atomically=sharded, durable=durable
-    ) as new:
-        yield lambda name: publish(os.path.join(new, name), durable=durable)
+def _is_packed(path: str) -> bool:
+    file = parse(posixpath.basename(path))
+    return file is not None and file.is_packed

@@ -1,7 +1,129 @@
-"""What the files of a checkpoint are called."""
+"""What the files of a checkpoint are called, by hptio, transformers, diffusers and PEFT."""
 
 import re
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from hptio.formats.registry import HPT, SAFETENSORS, SUFFIXES, TORCH, Format
 
 INDEX_SUFFIX = ".index.json"
 MANIFEST = "ranks.manifest"
 RANK_FILE = re.compile(r"rank-[0-9]{5,}-[0-9a-f]{16}\.hpt")
+#: With a file's name after it, an empty file which says that this one stands for its model.
+PIN = ".hptio-head-"
+
+#: The stems that loaders seek. Only these have variants, since others may hold a dot of their own.
+_USUAL_STEM = re.compile(
+    r"""(?P<stem> (pytorch_|adapter_|diffusion_pytorch_|open_clip_(pytorch_)?)?model
+                | pytorch_lora_weights | learned_embeds | consolidated )
+        (\.(?P<variant>[\w-]+))?""",
+    re.VERBOSE,
+)
+_TORCH_STEMS = {"model": "pytorch_model", "open_clip_model": "open_clip_pytorch_model"}
+_COMMON_STEMS = {torch: common for common, torch in _TORCH_STEMS.items()}
+# What transformers' Trainer and Accelerate leave beside the weights.
+_TRAINING_STATE = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?"
+)
+# The variants after a shard's number and before `.index` are those of older diffusers.
+_WEIGHTS_FILE = re.compile(
+    rf"""(?P<stem>[^.].*?)
+    (?P<shard> (\.safetensors)? (-[0-9a-f]{{16}})? -\d+-of-(?P<count>\d+) (\.(?P<late>\w+))?? )?
+    (?P<suffix>{"|".join(map(re.escape, SUFFIXES))})
+    ( (?P<packed>\.hpt)
+    | (?P<index> (\.(?P<early>[\w-]+))? \.index (\.(?P<usual>[\w-]+))? \.json) )?
+    """,
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
+)
+
+
+class ModelName(NamedTuple):
+    """What the files of one model share, whatever their format."""
+
+    stem: str = "model"
+    variant: str = ""
+
+    def __str__(self) -> str:
+        return self.stem + self._dotted_variant
+
+    @property
+    def _dotted_variant(self) -> str:
+        return self.variant and f".{self.variant}"
+
+    @property
+    def is_usual(self) -> bool:
+        return bool(_USUAL_STEM.fullmatch(self.stem))
+
+    def _spelled(self, format: Format) -> tuple[str, str]:
+        if format is TORCH:
+            return _TORCH_STEMS.get(self.stem, self.stem), ".bin"
+        return self.stem, format.suffix
+
+    def file(self, format: Format) -> str:
+        return self._dotted_variant.join(self._spelled(format))
+
+    def shard(self, format: Format, number: int, count: int) -> str:
+        return f"{self._dotted_variant}-{number:05}-of-{count:05}".join(self._spelled(format))
+
+    def index_file(self, format: Format) -> str:
+        return f"{''.join(self._spelled(format))}.index{self._dotted_variant}.json"
+
+
+class WeightsFile(NamedTuple):
+    """What a file's name says. A packed file `X.hpt` has the fields of `X`."""
+
+    name: str
+    model: ModelName
+    #: In lower case.
+    suffix: str
+    #: The only shard of its model is "whole".
+    kind: Literal["whole", "shard", "index"]
+    #: Whether it is named like a shard, even the only one.
+    is_numbered: bool
+    is_packed: bool
+    #: Whether it is named as a model's weights and nothing else are. `model.ckpt` is not.
+    is_model: bool
+
+    @property
+    def is_preferred(self) -> bool:
+        return self.suffix in (HPT.suffix, SAFETENSORS.suffix)
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether a save to a folder may have written it. None writes `model.pt` or a GGUF."""
+        return self.is_model or (self.model.is_usual and self.suffix in (".npy", ".npz", ".ftz"))
+
+    @property
+    def is_training_state(self) -> bool:
+        return bool(_TRAINING_STATE.fullmatch(self.model.stem))
+
+
+@lru_cache(4096)
+def _parse(name: str) -> WeightsFile | None:
+    if not (match := _WEIGHTS_FILE.fullmatch(name)):
+        return None
+    stem, suffix = match["stem"], match["suffix"].lower()
+    variant = match["late"] or match["early"] or match["usual"] or ""
+    is_model = suffix in (HPT.suffix, SAFETENSORS.suffix)
+    if usual := _USUAL_STEM.fullmatch(stem):
+        stem, variant = usual["stem"], usual["variant"] or variant
+        is_model |= suffix == ".bin" and stem not in _TORCH_STEMS
+    model = ModelName(_COMMON_STEMS.get(stem, stem), variant)
+    is_shard = match["shard"] and match["count"].lstrip("0") != "1"
+    kind: Literal["whole", "shard", "index"] = (
+        "index" if match["index"] else "shard" if is_shard else "whole"
+    )
+    return WeightsFile(
+        name, model, suffix, kind, bool(match["shard"]), bool(match["packed"]), is_model
+    )
+
+
+def parse(name: str) -> WeightsFile | None:
+    """None for hidden files, those of ranks, and those that are not named like weights."""
+    if name.lower().endswith((*SUFFIXES, ".json")) and not RANK_FILE.fullmatch(name):
+        return _parse(name)
+    return None
+
+
+def with_save_id(shard: str, save_id: str) -> str:
+    return re.sub(r"(?=-\d+-of-\d+\.\w+$)", f"-{save_id}", shard)

@@ -8,10 +8,11 @@ from functools import partial
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.lineage import BaseLink
 from hptio.errors import CorruptError, FormatError, HptioError, LimitError
+from hptio.files.in_use import note_open
 from hptio.files.options import LoadOptions
 from hptio.files.ranks.reader import is_manifest, read_ranks
 from hptio.files.shards import read_sharded
-from hptio.files.weights import open_weights
+from hptio.files.weights import read_weights
 from hptio.formats.hpt.delta import counterparts_in
 from hptio.formats.registry import HEAD_BYTES, detect
 from hptio.runtime import limits
@@ -59,7 +60,7 @@ class _Opener:
         source, folder = place
         if source is None:
             assert folder is not None
-            source = open_weights(folder)
+            return read_weights(folder, lambda head: self._read(Location(head, folder), options))
         if folder and source.name.lower().endswith(".json"):
             with closing(source):
                 read = partial(_read_file, folder=None, options=options)
@@ -96,6 +97,7 @@ class _Opener:
                     link.tensors = tensors
                     opened.callback(link.release)
             delta.on_close = opened.pop_all().close
+        note_open(lineage)
         return delta
 
     def _find(

@@ -1,5 +1,6 @@
 """Cuts a checkpoint into shards, with the Hub's file names and index."""
 
+import json
 import re
 from dataclasses import replace
 from fractions import Fraction
@@ -8,7 +9,7 @@ from typing import Any
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import leaves, like
 from hptio.errors import FormatError
-from hptio.files.names import INDEX_SUFFIX
+from hptio.files.names import ModelName
 from hptio.formats.common.content import Content
 from hptio.formats.common.flat import flatten
 from hptio.formats.registry import HPT, SAFETENSORS, TORCH, Format
@@ -32,8 +33,15 @@ def shard_limit(size: int | str | None, format: Format) -> int | None:
     return limit
 
 
-def model_name(format: Format) -> str:
-    return "pytorch_model.bin" if format is TORCH else f"model{format.suffix}"
+def encoded_index(index: dict[str, Any]) -> bytes:
+    return json.dumps(index, indent=2).encode() + b"\n"
+
+
+def with_shards_renamed(index: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    renamed = index | {"weight_map": {key: names[old] for key, old in index["weight_map"].items()}}
+    if "trailers" in index:
+        renamed["trailers"] = {names[old]: trailer for old, trailer in index["trailers"].items()}
+    return renamed
 
 
 def _shard_numbers(tensors: list[StoredTensor], limit: int, keeps_ties: bool) -> list[int]:
@@ -50,23 +58,22 @@ def _shard_numbers(tensors: list[StoredTensor], limit: int, keeps_ties: bool) ->
 
 
 def split(
-    content: Content, format: Format, limit: int | None
+    content: Content, model: ModelName, format: Format, limit: int | None
 ) -> tuple[dict[str, Content], dict[str, Any]]:
     """The shards and the index, by name. What fits into one keeps its tree, and has no index."""
-    whole, root, keeps_ties = model_name(format), content.root, format.keeps_ties
+    root, keeps_ties = content.root, format.keeps_ties
     found = [leaf for _, leaf in leaves(root) if isinstance(leaf, StoredTensor)]
     if limit is None or not any(_shard_numbers(found, limit, keeps_ties)):
-        return {whole: content}, {}
+        return {model.file(format): content}, {}
     tensors = flatten(root, "a sharded checkpoint")
     numbers = _shard_numbers(list(tensors.values()), limit, keeps_ties)
-    stem, suffix = whole.split(".")
     last = max(numbers)
     weight_map = {
-        name: f"{stem}-{number + 1:05}-of-{last + 1:05}.{suffix}"
+        name: model.shard(format, number + 1, last + 1)
         for name, number in zip(tensors, numbers, strict=True)
     }
-    model = root if hasattr(root, "_metadata") else {}
-    shards = {file: like(model, ()) for file in dict.fromkeys(weight_map.values())}
+    kind = root if hasattr(root, "_metadata") else {}
+    shards = {file: like(kind, ()) for file in dict.fromkeys(weight_map.values())}
     for name, file in weight_map.items():
         shards[file][name] = tensors[name]
     stored = set(tensors.values()) if keeps_ties else tensors.values()
@@ -76,5 +83,5 @@ def split(
             file: replace(content, root=shard, safetensors_header=None)
             for file, shard in shards.items()
         },
-        {whole + INDEX_SUFFIX: index},
+        {model.index_file(format): index},
     )

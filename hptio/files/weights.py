@@ -1,41 +1,24 @@
 """Which of a folder's files are its weights."""
 
-import re
+import errno
+from collections.abc import Callable
+from typing import TypeVar
 
 from hptio.errors import FormatError, listing
-from hptio.files.names import INDEX_SUFFIX, MANIFEST, RANK_FILE
-from hptio.formats.registry import HPT, SAFETENSORS, SUFFIXES
-from hptio.storage.folder import Folder
+from hptio.files.heads import heads_among
+from hptio.files.names import MANIFEST, RANK_FILE, parse
+from hptio.formats.registry import SUFFIXES
+from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.source import Source
 
-_PREFERRED = (HPT.suffix, SAFETENSORS.suffix)
-_SHARD = re.compile(r"-\d+-of-\d+\.\w+$")
-_TORCH_WEIGHTS = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
-# What transformers' Trainer and Accelerate leave beside the weights.
-_TRAINING_STATE = re.compile(
-    r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.(bin|pt|pth)"
-)
+T = TypeVar("T")
 
-
-def _ending(names: list[str], suffixes: tuple[str, ...]) -> list[str]:
-    return [name for name in names if name.lower().removesuffix(INDEX_SUFFIX).endswith(suffixes)]
+_MOST_ATTEMPTS = 10
 
 
 def weights_in(folder: Folder) -> list[str]:
-    """The files that each stand for a checkpoint: single files, indexes and manifests.
-
-    safetensors, .hpt and ranks hide every other format, and `pytorch_model.bin` hides the rest.
-    """
-    present = [n for n in folder.names() if not (n.startswith(".") or RANK_FILE.fullmatch(n))]
-    names = _ending(present, SUFFIXES)
-    names = (
-        _ending(names, _PREFERRED) + [name for name in present if name == MANIFEST]
-        or [name for name in names if _TORCH_WEIGHTS.fullmatch(name)]
-        or [name for name in names if not _TRAINING_STATE.fullmatch(name)]
-    )
-    indexes = [name for name in names if name.lower().endswith(INDEX_SUFFIX)]
-    files = [name for name in names if name not in indexes]
-    return indexes + [name for name in files if not (indexes and _SHARD.search(name))]
+    """The files that each stand for a checkpoint: single files, indexes and manifests."""
+    return heads_among(folder.names())
 
 
 def open_weights(folder: Folder) -> Source:
@@ -51,8 +34,21 @@ def open_weights(folder: Folder) -> Source:
         raise FormatError(
             listing(f"{folder.name} holds several checkpoints; name one", list(map(repr, names)))
         )
-    if _SHARD.search(names[0]) and not re.search(r"-of-0*1\.", names[0]):
+    if (file := parse(names[0])) and file.kind == "shard":
         raise FormatError(
             f"{folder.name} holds the shard {names[0]!r} but no index; download the rest"
         )
     return folder.open(names[0])
+
+
+def read_weights(folder: Folder, read: Callable[[Source], T]) -> T:
+    """Starts again if a save gives the folder's head another name meanwhile."""
+    for _ in range(_MOST_ATTEMPTS - 1):
+        try:
+            return read(open_weights(folder))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE) or not isinstance(
+                folder, LocalFolder
+            ):
+                raise
+    return read(open_weights(folder))

@@ -1,22 +1,25 @@
 """From a tree to the files of a destination."""
 
-import json
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+import os
+import posixpath
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Never
 
 from hptio.checkpoint.lineage import BaseLink
 from hptio.files.bases import linked_base
 from hptio.files.destination import Destination
-from hptio.files.model_folder import check_rivals, new_model, with_fresh_names
-from hptio.files.splitting import model_name, split
+from hptio.files.names import with_save_id
+from hptio.files.splitting import encoded_index, split, with_shards_renamed
+from hptio.files.staging import NewModel, Staging, staging
 from hptio.formats.common.content import Content
 from hptio.formats.hpt.delta import check_matches
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import Folder, RemoteFolder
+from hptio.storage.folder import RemoteFolder
 from hptio.storage.publish.file import Sink, publish
+from hptio.storage.remote.publishing import NewFile
 
 
 class _AcceptedError(Exception):
@@ -34,33 +37,64 @@ def opened_base(dest: Destination) -> AbstractContextManager[BaseLink | None]:
     return linked_base(dest.options.base, dest.footprint(), dest.options.storage_options)
 
 
+def _check_folder(dest: Destination, names: list[str], expected: Collection[str]) -> None:
+    dest.slot.check_rivals(names, expected)
+    dest.slot.check_packed()
+
+
+@contextmanager
+def _new_model(
+    dest: Destination,
+    names: list[str],
+    shared: Staging | None = None,
+    expected: Collection[str] = (),
+) -> Iterator[NewFile]:
+    """The files that are made inside take the old model's place together."""
+    assert dest.folder is not None
+    _check_folder(dest, names, expected)
+    dest.slot.report_other_formats()
+    with ExitStack() as stack:
+        new = shared or stack.enter_context(
+            staging(dest.folder, dest.options.durable, dest.replace)
+        )
+        new.announce(NewModel(dest.inside, dest.slot, names))
+        yield lambda name: new.new_file(posixpath.join(dest.inside, name))
+
+
 @contextmanager
 def single_file(dest: Destination) -> Iterator[Sink]:
-    name, durable = model_name(dest.format), dest.options.durable
+    name, durable = dest.model.file(dest.format), dest.options.durable
     if dest.folder is not None:
-        with new_model(dest.folder, [name], dest.format, durable) as new, new(name) as sink:
+        with _new_model(dest, [name]) as new, new(name) as sink:
             yield sink
     elif dest.stream is not None:
         with publish(dest.stream, durable=durable) as sink:
             yield sink
     elif dest.home is not None:
-        with dest.home.new_file(dest.name, durable) as sink:
+        with dest.home.new_file(dest.name, durable, dest.replace) as sink:
             yield sink
 
 
 def _files(content: Content, dest: Destination) -> tuple[dict[str, Content], dict[str, Any]]:
     if dest.folder is None:
         return {dest.name: content}, {}
-    shards, index = split(content, dest.format, dest.limit)
-    is_remote = isinstance(dest.folder, RemoteFolder)
-    return with_fresh_names(shards, index) if is_remote and index else (shards, index)
+    shards, index = split(content, dest.model, dest.format, dest.limit)
+    if not (index and isinstance(dest.folder, RemoteFolder)):
+        return shards, index
+    # No remote shard is ever overwritten, so an index can only name those of its own save.
+    save_id = os.urandom(8).hex()
+    fresh = {name: with_save_id(name, save_id) for name in shards}
+    return (
+        {fresh[name]: shard for name, shard in shards.items()},
+        {name: with_shards_renamed(fields, fresh) for name, fields in index.items()},
+    )
 
 
-def rehearse(content: Content, dest: Destination) -> list[str]:
+def rehearse(content: Content, dest: Destination, expected: Collection[str] = ()) -> list[str]:
     """Raise and warn as `write` would before its first byte. Returns the files' names."""
     files, index = _files(content, dest)
     if dest.folder is not None:
-        check_rivals(dest.folder, [*files, *index])
+        _check_folder(dest, [*files, *index], expected)
     with opened_base(dest) as base:
         check_matches(content.root, base)
     for part in files.values():
@@ -73,9 +107,13 @@ def write(
     content: Content,
     dest: Destination,
     workers: Workers,
-    companions: Iterable[tuple[Folder, str]] = (),
+    shared: Staging | None = None,
+    expected: Collection[str] = (),
 ) -> dict[str, int]:
-    """Returns the sizes of the files that make up the checkpoint. `companions` are copied."""
+    """Returns the sizes of the files that make up the checkpoint.
+
+    A folder's files join `shared`, if there is one. `expected` is as for `Slot.check_rivals`.
+    """
     with nullcontext(content.base) if content.base else opened_base(dest) as base:
         check_matches(content.root, base)
         files, index = _files(replace(content, base=base), dest)
@@ -84,10 +122,7 @@ def write(
                 dest.format.write(files[dest.name], sink, workers)
             return {dest.name: sink.position}
         sizes, trailers = {}, {}
-        with new_model(dest.folder, [*files, *index], dest.format, dest.options.durable) as new:
-            for origin, name in companions:
-                with closing(origin.open(name)) as source, new(name) as sink:
-                    sink.copy(source)
+        with _new_model(dest, [*files, *index], shared, expected) as new:
             for name, part in files.items():
                 with new(name) as sink:
                     trailers[name] = dest.format.write(part, sink, workers).hex()
@@ -96,6 +131,6 @@ def write(
                 if dest.format is HPT:
                     fields["trailers"] = trailers
                 with new(name) as sink:
-                    sink.write(json.dumps(fields, indent=2).encode() + b"\n")
+                    sink.write(encoded_index(fields))
                 sizes[name] = sink.position
         return sizes

@@ -14,11 +14,13 @@ from hptio.storage.names import content_of, is_ignored
 from hptio.storage.publish.file import Sink, publish
 from hptio.storage.publish.folder import make_folders
 from hptio.storage.remote import Store, store_at
+from hptio.storage.remote.http import HttpStore
 from hptio.storage.remote.publishing import upload
 from hptio.storage.source import BytesSource, Source, open_path, open_stream
 from hptio.storage.urls import as_path, is_url
 
 __all__ = [
+    "FileIn",
     "Folder",
     "LocalFolder",
     "Location",
@@ -26,12 +28,20 @@ __all__ = [
     "Src",
     "StorageOptions",
     "WritableFolder",
+    "folder_at",
     "locate",
-    "names_a_folder",
     "writable_folder",
 ]
 
-Src: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
+
+class FileIn(NamedTuple):
+    """A file at any depth of a folder that has been found already, or with no path that folder."""
+
+    folder: Folder
+    path: str
+
+
+Src: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | FileIn
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 
@@ -127,19 +137,29 @@ class Location(NamedTuple):
     folder: Folder | None
 
 
-def names_a_folder(src: Src, storage_options: StorageOptions = None) -> bool:
+def folder_at(src: Src, storage_options: StorageOptions = None) -> Folder | None:
+    """None if `src` names no folder. No file is opened."""
     if not isinstance(src, str | os.PathLike):
-        return False
+        return None
     path = as_path(src)
     if is_repo_url(path):
-        return on_hub(path, storage_options)[1] is None
+        folder, file = on_hub(path, storage_options)
+        return None if file else folder
     if is_url(path):
         store, path = store_at(path, storage_options)
-        return store.kind(path) == "directory"
-    return os.path.isdir(path)
+        if isinstance(store, HttpStore) and not path.endswith("/"):
+            return None
+        with suppress(PermissionError):
+            return RemoteFolder(store, path) if store.kind(path) == "directory" else None
+        return None
+    return LocalFolder(path) if os.path.isdir(path) else None
 
 
 def locate(src: Src, storage_options: StorageOptions = None) -> Location:
+    if isinstance(src, FileIn):
+        inside, name = posixpath.split(src.path)
+        home = src.folder.at(inside) if inside else src.folder
+        return Location(home.open(name) if name else None, home)
     if isinstance(src, bytes | bytearray | memoryview):
         return Location(BytesSource(src), None)
     if not isinstance(src, str | os.PathLike):

@@ -1,6 +1,7 @@
-"""Keeps each wait for the disk short, since Ctrl-C cannot end one."""
+"""Syncing and freeing files. Each wait for the disk is short, since Ctrl-C cannot end one."""
 
 import errno
+import fcntl
 import os
 import sys
 import threading
@@ -14,6 +15,18 @@ _WAIT, _START = 1, 2  # SYNC_FILE_RANGE_WAIT_BEFORE and SYNC_FILE_RANGE_WRITE.
 
 _LARGE_BYTES = 64 << 20
 _MOST_PINNED = 64
+
+
+def sync(descriptor: int) -> None:
+    """On macOS, `fsync` leaves the data in the drive's cache."""
+    if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+            return
+        except OSError as error:  # Network file systems lack it.
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
 
 
 @cache

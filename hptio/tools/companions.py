@@ -1,13 +1,31 @@
-"""The files that make a model of a checkpoint: its configuration and its tokenizer."""
+"""The files that go along with converted weights, as they are."""
 
 import os
+import posixpath
 import re
+from collections.abc import Mapping
+from contextlib import closing, suppress
 
 from hptio.checkpoint import Checkpoint
+from hptio.errors import HptioError, listing, warn
+from hptio.files.bases import Footprint
+from hptio.files.components import Component, Role, Tree
+from hptio.files.destination import Destination
+from hptio.files.model_folder import present
+from hptio.files.names import parse
+from hptio.files.opening import open_checkpoint
+from hptio.files.options import LoadOptions
+from hptio.files.staging import Staging
 from hptio.files.weights import weights_in
-from hptio.storage.folder import Folder
+from hptio.formats.common.content import Content
+from hptio.formats.registry import HPT
+from hptio.runtime.workers import Workers
+from hptio.storage.folder import FileIn, Folder, LocalFolder
+from hptio.storage.names import is_ignored
+from hptio.storage.publish.file import Sink
 from hptio.storage.relative import relative_path
 
+# What a model's file takes along from its folder: the configuration and the tokenizer.
 _COMPANION = re.compile(
     r"""(\w+_)?config(_\w+)?\.json
     | (tokenizer|vocab|merges|special_tokens|added_tokens|normalizer|chat_template|tekken)
@@ -18,11 +36,134 @@ _COMPANION = re.compile(
 )
 
 
-def companions_of(source: Checkpoint, dest: Folder | None) -> list[tuple[Folder, str]]:
-    """What goes along into the folder `dest`, if the source is the model of another folder."""
-    folder = source.folder
-    if folder is None or dest is None or relative_path(dest, folder) == ".":
-        return []
-    if os.path.basename(source.name.partition("::")[0]) not in weights_in(folder):
-        return []
-    return [(folder, name) for name in folder.all_names() if _COMPANION.fullmatch(name)]
+def _empty_folders(root: str) -> list[str]:
+    found = []
+    for path, folders, files in os.walk(root):
+        folders[:] = [name for name in folders if not is_ignored(name)]
+        found += [] if folders or files else [os.path.relpath(path, root)]
+    return found
+
+
+def _copy(origin: Folder, path: str, sink: Sink) -> None:
+    with closing(origin.open(path)) as source:
+        sink.copy(source)
+        if source.descriptor is not None and sink.preview:
+            runnable = os.fstat(source.descriptor).st_mode & 0o111
+            with suppress(OSError):
+                os.chmod(sink.preview, os.stat(sink.preview).st_mode | runnable)
+
+
+def _delta_at(origin: Folder, path: str) -> Checkpoint | None:
+    if not path.lower().endswith(HPT.suffix):
+        return None
+    try:
+        found = open_checkpoint(FileIn(origin, path), LoadOptions())
+    except HptioError:
+        return None
+    if not (links := found.lineage.links) or links[0].tensors is None:
+        if links:
+            warn(f"{found.name} is a delta whose base cannot be opened, and is copied as it is")
+        found.close()
+        return None
+    return found
+
+
+class Carried:
+    """From a tree, everything but the weights that are replaced. From a file, its companions."""
+
+    def __init__(self, tree: Tree, dest: Folder | None) -> None:
+        self._tree, self._origin, self._dest = tree, tree.folder, dest
+        self.is_from_folder = tree.folder is not None
+        self.is_in_place = bool(dest and tree.folder and relative_path(dest, tree.folder) == ".")
+        self._paths = list(tree.others) if dest and not self.is_in_place else []
+        for each in tree.components:
+            if each.role in (Role.EXTRA, Role.TRAINING_STATE):
+                self.add(each)
+
+    @property
+    def origin_name(self) -> str:
+        return self._origin.name if self._origin else "the source"
+
+    def add(self, component: Component) -> None:
+        if self._dest and not self.is_in_place:
+            for each in (component, *component.copies):
+                self._paths += each.files
+
+    def add_companions(self, source: Checkpoint) -> None:
+        """If the source was named as a file, and is the model of another folder."""
+        folder, dest = source.folder, self._dest
+        if self.is_from_folder or not (folder and dest) or relative_path(dest, folder) == ".":
+            return
+        if os.path.basename(source.name.partition("::")[0]) in weights_in(folder):
+            self._origin = folder
+            self._paths = list(filter(_COMPANION.fullmatch, folder.all_names()))
+
+    def paths(self, replacements: Mapping[str, bytes]) -> list[str]:
+        return sorted({*self._paths, *(replacements if self._dest else ())})
+
+    def footprint(self) -> Footprint:
+        return Footprint(self._dest, self._paths)
+
+    def existing(self) -> list[str]:
+        if not (dest := self._dest):
+            return []
+        there = {
+            posixpath.join(inside, name)
+            for inside in set(map(posixpath.dirname, self._paths))
+            for name in present(dest.at(inside) if inside else dest)
+        }
+        return [os.path.join(dest.name, path) for path in self._paths if path in there]
+
+    def neighbours(self, component: Component, place: Destination) -> list[str]:
+        """The weights at the model's new place that lay beside it in the source too."""
+        beside = {
+            each.name
+            for each in self._tree.components
+            if each.inside == component.inside and each.name != component.name
+        }
+        files = filter(None, map(parse, present(place.folder))) if beside and place.folder else ()
+        return [file.name for file in files if file.model in beside]
+
+    def copy(self, new: Staging, replacements: Mapping[str, bytes], workers: Workers) -> None:
+        origin = self._origin
+        for path in self.paths(replacements):
+            with new.new_file(path) as sink:
+                if path in replacements or origin is None:
+                    sink.write(replacements[path])
+                elif delta := _delta_at(origin, path):
+                    # Its base stays behind, or is converted, so it is stored whole.
+                    with delta:
+                        header = delta.safetensors_header
+                        whole = Content(delta.root, delta.metadata, safetensors_header=header)
+                        HPT.write(whole, sink, workers)
+                else:
+                    _copy(origin, path, sink)
+        if isinstance(folder := self._tree.folder, LocalFolder) and not self.is_in_place:
+            output = self._dest and relative_path(folder, self._dest)
+            empty = _empty_folders(folder.name)
+            new.folders += [path for path in empty if not f"{path}/".startswith(f"{output}/")]
+
+    def report_left_out(self) -> None:
+        tree = self._tree
+        if self._dest is None:
+            kinds = (Role.MODEL, Role.EXTRA)
+            left = [
+                e.path
+                for e in tree.components
+                if e.role in kinds and not e.is_main and e.is_certain
+            ]
+            if left:
+                why = f"one file holds one model, so these in {self.origin_name} are left out"
+                warn(listing(f"{why}; write to a folder for all", list(map(repr, left))))
+            return
+        for model in tree.models:
+            # These are of equal rank to a load, so nothing says that they are the same.
+            for each in model.copies:
+                file = parse(posixpath.basename(each.path))
+                if (
+                    file
+                    and file.is_preferred
+                    and not file.is_packed
+                    and each.files[0] not in self._paths
+                ):
+                    warn(f"{each.path!r} is left out: its model was read from {model.path!r}")

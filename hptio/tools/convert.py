@@ -1,29 +1,49 @@
-from contextlib import suppress
+import posixpath
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node, Tagged, dotted, leaves, like
-from hptio.errors import FormatError, warn
-from hptio.files.opening import open_checkpoint
+from hptio.errors import CorruptError, FormatError, SchemaError, listing, warn
+from hptio.files.components import Component, find_components
 from hptio.files.options import LoadOptions
 from hptio.formats.registry import HPT, choose
 from hptio.schema.sources import read_config
 from hptio.schema.values import MismatchError
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
-from hptio.tools.editing import Renames, filtered, renamed, subtree_of, unwrapped
-from hptio.tools.output import Output, OutputKeywords, OutputOptions, Written, like_source
-from hptio.tools.patterns import Globs, listed, matches
+from hptio.tools.editing import (
+    Renames,
+    filtered,
+    has_match,
+    has_subtree,
+    renamed,
+    subtree_of,
+    unwrapped,
+)
+from hptio.tools.output import Load, Output, OutputKeywords, OutputOptions, Written, like_source
+from hptio.tools.patterns import Globs, listed, matched_together, matches
 from hptio.tools.quantised.float8 import dequantized
 from hptio.tools.verify import find_damage
 
 
-def _report_quantised_config(source: Checkpoint) -> None:
-    with suppress(MismatchError):
-        if "quantization_config" in read_config(source):
-            warn("the copy of config.json still has its quantization_config; remove that")
+def _has_quantised_config(source: Checkpoint) -> bool:
+    with suppress(MismatchError, FormatError):
+        return "quantization_config" in read_config(source)
+    return False
+
+
+def _require_a_fit(models: list[Component], load: Load, fits: Callable[[Node], bool]) -> None:
+    """Before any is written, since a choice that fits none of them is most likely mistyped."""
+    for each in models:
+        with suppress(FormatError, CorruptError), each.open(load(each)) as source:
+            if fits(source.root):
+                return
+    paths = [repr(each.path) for each in models]
+    raise SchemaError(listing("subtree and include choose nothing in any of these", paths))
 
 
 def _without(node: Node, damaged: set[StoredTensor], by_position: bool = False) -> Node:
@@ -66,14 +86,16 @@ def convert(
     rename: Renames = (),
     dtype: Any = None,
     keep: Globs = (),
+    remove_metadata: str | Iterable[str] = (),
     **options: Unpack[OutputKeywords],
 ) -> Written:
     """Write a checkpoint in another format or with other settings, a few chunks at a time.
 
-    The edits apply in the order of the signature, each to the names left by those before.
+    The edits apply in the order of the signature, each to the names left by those before. From
+    folder to folder, every model in the tree is converted, and all other files are copied.
 
     Args:
-        src: A file or a model's folder, by path, URL or `hf://org/name`; bytes; a binary file.
+        src: A file or a tree of folders, by path, URL or `hf://org/name`; bytes; a binary file.
         dest: A file or a folder, by path or URL, or a binary file.
         base: An .hpt `dest` is stored as a delta over this. For other formats, as `source_base`.
         source_base: Stands in for the base that `src` records.
@@ -86,6 +108,7 @@ def convert(
         rename: Replacements by regular expression.
         dtype: Casts the floating tensors.
         keep: Globs for tensors to leave out of that cast.
+        remove_metadata: Keys to drop from the source's metadata.
         **options: Those of `save`. `compress`, `level` and `endian` take a value, or values by
             glob. `metadata` is added to the source's. Only `force` replaces existing files, and
             `dry_run` writes nothing.
@@ -111,31 +134,60 @@ def convert(
     base_is_the_sources = source_base is None and choose(dest, options.get("format")) is not HPT
     if base_is_the_sources:
         base, source_base = None, base
-    output, keep = Output(dest, OutputOptions(base=base, **options)), listed(keep)
+    removed = listed(remove_metadata)
+    output = Output(dest, OutputOptions(base=base, remove_metadata=removed, **options))
+    keep, include, exclude = listed(keep), listed(include), listed(exclude)
+    rename = list(rename.items() if isinstance(rename, Mapping) else rename)
     if keep and dtype is None:
         warn("keep only leaves tensors out of a cast, and no dtype is given")
-    with open_checkpoint(
-        src,
-        LoadOptions(
-            base=source_base,
+    tree = find_components(src, storage_options, output.folder)
+    bases = None if source_base is None else find_components(source_base, storage_options)
+    models = output.models_of(tree)
+    quantised_configs = []
+
+    def load(component: Component) -> LoadOptions:
+        return LoadOptions(
+            base=bases.src_for(component) if bases else None,
             dequantize=dequantize,
             salvage=skip_damaged,
             storage_options=storage_options,
-        ),
-    ) as source:
-        if base_is_the_sources and source_base is not None and not source.lineage.links:
+        )
+
+    def fits(root: Node) -> bool:
+        if subtree is not None and not has_subtree(root, subtree):
+            return False
+        root = root if subtree is None else subtree_of(root, subtree)
+        with matched_together(report=False):
+            return not include or has_match(unwrapped(root) if unwrap else root, include)
+
+    def edit(component: Component, source: Checkpoint, stack: ExitStack) -> Node:
+        is_alone = len(models) == 1
+        if (
+            is_alone
+            and base_is_the_sources
+            and source_base is not None
+            and not source.lineage.links
+        ):
             raise FormatError(f"{source.name} is no delta, and only hpt can be stored over a base")
         root = dequantized(source) if dequantize else source.root
+        if dequantize and _has_quantised_config(source):
+            quantised_configs.append(posixpath.join(component.inside, "config.json"))
         if skip_damaged:
             # After dequantising, so that a weight goes with its damaged scale.
             whole = Checkpoint(root, format=source.format, name=source.name)
             root = _intact_part(whole, output.options)
-        root = root if subtree is None else subtree_of(root, subtree)
+        if not (is_chosen := is_alone or fits(root)):
+            warn(f"subtree and include choose nothing in {component.path!r}, so it is taken whole")
+        root = subtree_of(root, subtree) if is_chosen and subtree is not None else root
         root = unwrapped(root) if unwrap else root
-        root = renamed(filtered(root, include, exclude), rename)
+        root = renamed(filtered(root, include if is_chosen else (), exclude), rename)
         for glob in keep:
             matches("keep", glob, [dotted(path) for path, _ in leaves(root)])
-        written = output.write(cast_floats(root, dtype, keep), source, "Converting")
-        if dequantize and "config.json" in written.files:
-            _report_quantised_config(source)
-        return written
+        return cast_floats(root, dtype, keep)
+
+    if len(models) > 1 and (include or subtree is not None):
+        _require_a_fit(models, load, fits)
+    written = output.write(tree, load, edit, "Converting")
+    for path in sorted(set(quantised_configs) & set(written.files)):
+        warn(f"the copy of {path} still has its quantization_config; remove that")
+    return written

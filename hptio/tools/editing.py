@@ -4,11 +4,12 @@ import re
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, like, plain_key
-from hptio.errors import SchemaError, listing, warn
-from hptio.tools.patterns import Globs, listed, matches
+from hptio.errors import SchemaError, listing
+from hptio.tools.patterns import Globs, listed, matches, warn_unless
 
 Renames: TypeAlias = Mapping[str, str] | Iterable[tuple[str, str]]
 _Items: TypeAlias = list[tuple[Any, Node]]
@@ -85,6 +86,10 @@ def _subtrees(node: Node, name: str) -> Iterator[Node]:
         )
 
 
+def has_subtree(root: Node, name: str) -> bool:
+    return any(True for _ in _subtrees(root, name.removesuffix(".")))
+
+
 def subtree_of(root: Node, name: str) -> Node:
     """What lies under a dotted name, whether the tree nests there or its keys spell it out."""
     found = list(_subtrees(root, name.removesuffix(".")))
@@ -126,9 +131,8 @@ def unwrapped(root: Node) -> Node:
     """Without the segments that DataParallel and torch.compile add."""
     result = _unwrap(root)
     before, after = ([name for name, _ in _entries(tree)] for tree in (root, result))
-    if before == after:
-        warn(f"unwrap found no segment named {' or '.join(_WRAPPERS)}")
-    elif len(set(after)) < len(set(before)):
+    warn_unless(before != after, f"unwrap found no segment named {' or '.join(_WRAPPERS)}")
+    if len(set(after)) < len(set(before)):
         _refuse_repeats(map(repr, after))
     return result
 
@@ -139,6 +143,10 @@ def _prune(node: Node, kept: set[str], path: Path = ()) -> Node:
     pruned = ((key, _prune(child, kept, (*path, plain_key(key)))) for key, child in items)
     left = [(key, child) for key, child in pruned if child is not _REMOVED]
     return _rebuilt(node, left) if left else _REMOVED
+
+
+def has_match(root: Node, globs: Globs) -> bool:
+    return any(fnmatchcase(name, glob) for glob in listed(globs) for name, _ in _entries(root))
 
 
 def filtered(root: Node, include: Globs, exclude: Globs) -> Node:
@@ -166,8 +174,8 @@ def renamed(root: Node, renames: Renames) -> Node:
             results = [re.subn(pattern, replacement, name) for name in names]
         except re.error as error:
             raise ValueError(f"cannot rename {pattern!r} to {replacement!r}: {error}") from error
-        if not any(count for _, count in results):
-            warn(f"the rename pattern {pattern!r} matches nothing")
+        is_found = any(count for _, count in results)
+        warn_unless(is_found, f"the rename pattern {pattern!r} matches nothing")
         names = [name for name, _ in results]
     if names == old:
         return root

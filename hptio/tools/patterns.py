@@ -1,6 +1,8 @@
 """Options that apply to the names that a glob matches."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias, TypeVar
 
@@ -21,11 +23,33 @@ def listed(globs: Globs) -> list[str]:
     return [globs] if isinstance(globs, str) else list(globs)
 
 
+_verdicts: ContextVar[dict[str, bool] | None] = ContextVar("verdicts", default=None)
+
+
+def warn_unless(is_found: object, message: str) -> None:
+    if (verdicts := _verdicts.get()) is not None:
+        verdicts[message] = verdicts.get(message) or bool(is_found)
+    elif not is_found:
+        warn(message)
+
+
+@contextmanager
+def matched_together(report: bool = True) -> Iterator[None]:
+    """Inside, a pattern may apply to several checkpoints, and needs a match in only one."""
+    verdicts: dict[str, bool] = {}
+    token = _verdicts.set(verdicts)
+    try:
+        yield
+    finally:
+        _verdicts.reset(token)
+    for message, is_found in verdicts.items():
+        warn_unless(is_found or not report, message)
+
+
 def matches(option: str, glob: str, names: Collection[str]) -> list[str]:
     """A pattern that matches nothing is most likely mistyped, and is reported."""
     found = [name for name in names if fnmatchcase(name, glob)]
-    if not found:
-        warn(f"the {option} pattern {glob!r} matches nothing")
+    warn_unless(found, f"the {option} pattern {glob!r} matches nothing")
     return found
 
 

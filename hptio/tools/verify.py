@@ -1,5 +1,5 @@
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
@@ -7,11 +7,12 @@ from hptio.checkpoint.lineage import ChangedBaseError
 from hptio.checkpoint.ranges import MIB, ByteRange, batches
 from hptio.checkpoint.tree import tensors_of
 from hptio.errors import BaseMismatchError, CorruptError, listing
-from hptio.files.opening import open_checkpoint
+from hptio.files.components import Component, find_components
 from hptio.files.options import LoadOptions
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
+from hptio.tools.reading import Opener, require_any
 
 _MOST_CAUSES = 3
 
@@ -25,6 +26,10 @@ class Verified:
     tensors: int
     nbytes: int
     seconds: float
+    #: By path, if a folder holds several. The totals above count its models, in one format each.
+    components: dict[str, "Verified"] = field(default_factory=dict)
+    #: The files that have the suffix of weights, but are none.
+    skipped: list[str] = field(default_factory=list)
 
 
 class _DamagedBaseError(CorruptError, BaseMismatchError):
@@ -60,6 +65,32 @@ def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None
     return kind("\n".join([listing(heading, list(map(repr, names))), *first_causes]), names)
 
 
+def _verified(checkpoint: Checkpoint, workers: Workers) -> Verified:
+    started = time.perf_counter()
+    with checkpoint:
+        if damage := find_damage(checkpoint, workers):
+            raise damage
+    tensors = tensors_of(checkpoint.root)
+    return Verified(
+        checkpoint.format,
+        checkpoint.has_checksums,
+        len(tensors),
+        sum(tensor.nbytes for tensor in tensors),
+        time.perf_counter() - started,
+    )
+
+
+def _joined(damaged: dict[Component, CorruptError]) -> CorruptError:
+    (first, error), *more = damaged.items()
+    if first.is_main and not more:
+        return error
+    of_base = any(isinstance(error, _DamagedBaseError) for error in damaged.values())
+    return (_DamagedBaseError if of_base else CorruptError)(
+        "\n".join(map(str, damaged.values())),
+        [each.label(name) for each, error in damaged.items() for name in error.tensors],
+    )
+
+
 def verify(
     src: Src,
     *,
@@ -68,10 +99,10 @@ def verify(
     progress: bool = False,
     storage_options: StorageOptions = None,
 ) -> Verified:
-    """Read, check and decode everything.
+    """Read, check and decode everything. In a folder, that is every weights file at any depth.
 
     Args:
-        src: A file or a model's folder, by path, URL or `hf://org/name`; bytes; a binary file.
+        src: A file or a tree of folders, by path, URL or `hf://org/name`; bytes; a binary file.
         base: Stands in for the base that a delta records.
         threads: How many to use. By default one for each core.
         progress: Whether to draw a bar, if standard error is a terminal.
@@ -92,14 +123,26 @@ def verify(
     started = time.perf_counter()
     options = LoadOptions(base=base, dequantize=True, salvage=True, storage_options=storage_options)
     workers = Workers(threads, "Verifying" if progress else None)
-    with workers, open_checkpoint(src, options) as checkpoint:
-        if damage := find_damage(checkpoint, workers):
-            raise damage
-    tensors = tensors_of(checkpoint.root)
+    tree, opener = find_components(src, storage_options), Opener(options)
+    intact: dict[Component, Verified] = {}
+    damaged: dict[Component, CorruptError] = {}
+    with workers:
+        for each in tree.components:
+            try:
+                if (checkpoint := opener.open(each, tree)) is not None:
+                    intact[each] = _verified(checkpoint, workers)
+            except CorruptError as error:
+                damaged[each] = error
+    if damaged:
+        raise _joined(damaged)
+    require_any(intact, tree)
+    models = [intact[each] for each in tree.models if each in intact] or list(intact.values())
     return Verified(
-        checkpoint.format,
-        checkpoint.has_checksums,
-        len(tensors),
-        sum(tensor.nbytes for tensor in tensors),
+        models[0].format,
+        all(each.checksums for each in models),
+        sum(each.tensors for each in models),
+        sum(each.nbytes for each in models),
         time.perf_counter() - started,
+        {each.path: intact[each] for each in intact} if len(tree.components) > 1 else {},
+        [each.path for each in tree.components if each not in intact],
     )

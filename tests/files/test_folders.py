@@ -15,8 +15,8 @@ import torch
 
 import hptio
 from hptio import HptioWarning
-from hptio.storage.publish import folder as staging
-from tests.support import assert_same, peak_mebibytes, run_python, weights
+from tests.support import assert_same, peak_mebibytes, weights
+from tests.support.faults import before_each_call
 
 OLD, NEW = (
     {f"layers.{n}.weight": weights((10, 25), seed=seed + n) for n in range(6)} for seed in (0, 9)
@@ -149,29 +149,54 @@ def test_the_folder_and_its_other_files_stay_the_same_ones(out, monkeypatch):
     assert_same(hptio.load("."), NEW)
 
 
-def test_a_file_written_during_the_swap_is_kept(out, monkeypatch):
+def test_other_files_are_never_touched_or_walked(out, monkeypatch):
     hptio.save(OLD, out, max_shard_size=2000)
-    move_in = staging._move_in
-    monkeypatch.setattr(staging, "_move_in", lambda *a: ((out / "late").touch(), move_in(*a)))
-    hptio.save(NEW, out, max_shard_size=3000)
-    assert listed(out) == ["late", *shard_names(2, "hpt")]
+    hptio.save(OLD, f"{out}/checkpoint-1/")
+    (out / "notes.txt").touch()
+    paths = []
+    for name in ("listdir", "scandir"):
+        call = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda path, call=call: paths.append(path) or call(path))
+    with before_each_call(lambda _, name, args: paths.extend(args[:2])):
+        hptio.save(NEW, out, max_shard_size=3000)
+    assert len(paths) > 20
+    assert not [path for path in map(str, paths) if "checkpoint-1" in path or "notes" in path]
 
 
-# Four files take three calls each, and the twin one. Then comes the first swap.
-@pytest.mark.parametrize("step", [2, 12, 13, 16, 19])
-def test_a_crash_leaves_the_old_weights_or_the_new(out, path, step):
-    hptio.save(OLD, out, max_shard_size=2000)
-    hptio.save(NEW, path)
-    code = """
-import itertools, os, sys, hptio
-calls = itertools.count()
-def dying(call):
-    return lambda *a, **k: os._exit(9) if next(calls) == int(sys.argv[3]) else call(*a, **k)
-os.fsync, os.replace = dying(os.fsync), dying(os.replace)
-hptio.convert(sys.argv[1], sys.argv[2], max_shard_size=2000, force=True)
-"""
-    assert run_python(code, path, out, step).returncode == 9
-    assert_same(hptio.load(out), OLD if step < 13 else NEW)
+@pytest.mark.parametrize("name", ["model.ckpt", "model.pt", "model.pth", "model.bin", "model.gguf"])
+@pytest.mark.parametrize("format", ["hpt", "torch"])
+def test_what_cannot_shadow_the_new_weights_stays(out, name, format):
+    out.mkdir()
+    others = [name, "model.fp16.safetensors" if format == "hpt" else "optimizer.pt"]
+    for each in others:
+        (out / each).write_text("theirs")
+    hptio.save(NEW, out, format=format)
+    assert all((out / each).read_text() == "theirs" for each in others)
+    assert_same(hptio.load(out, framework="numpy"), NEW)
+
+
+def test_a_source_in_the_folder_stays(out):
+    hptio.save(OLD, f"{out}/", format="torch", max_shard_size=3000)
+    source = listed(out)
+    hptio.convert(out, out, format="safetensors", force=True)
+    assert listed(out) == ["model.safetensors", *source]
+    with pytest.warns(HptioWarning, match="also holds|another format"):
+        hptio.convert(out / "model.safetensors", out, force=True)
+    assert listed(out) == ["model.hpt", "model.safetensors"]
+
+
+def test_a_packed_model_is_replaced_unless_a_file_leans_on_it(out):
+    out.mkdir()
+    hptio.save(OLD, packed := out / "model.safetensors.hpt")
+    hptio.save(OLD, out / "pytorch_model.bin.hpt", base=packed)
+    hptio.save(OLD, leaning := out / "ema.pt.hpt", base=packed)
+    with pytest.raises(hptio.FormatError, match=r"'ema\.pt\.hpt' needs as its base"):
+        hptio.save(NEW, out, format="safetensors")
+    assert_same(hptio.load(leaning), OLD)
+    leaning.unlink()
+    with pytest.warns(HptioWarning, match="another format"):
+        hptio.save(NEW, out, format="safetensors")
+    assert listed(out) == ["model.safetensors"]
 
 
 def test_a_failure_leaves_no_trace(out):
@@ -180,16 +205,13 @@ def test_a_failure_leaves_no_trace(out):
     assert listed(out.parent) == []
 
 
-@pytest.mark.parametrize("missing", [(staging, "_exchange"), (os, "link")])
-def test_without_an_atomic_swap_shards_are_not_replaced(out, monkeypatch, missing):
+def test_without_hard_links_shards_keep_their_unique_names(out, monkeypatch):
     monkeypatch.delattr(os, "O_TMPFILE")
-    monkeypatch.setattr(*missing, refuse)
-    hptio.save(NEW, f"{out}/")
-    hptio.save(OLD, out, max_shard_size=2000)
-    with pytest.raises(OSError, match="write to a new folder"):
-        hptio.save(NEW, out, max_shard_size=2000)
-    assert listed(out) == shard_names(3, "hpt") and listed(out.parent) == ["out"]
-    assert_same(hptio.load(out), OLD)
+    monkeypatch.setattr(os, "link", refuse)
+    for tree in (OLD, OLD, NEW):
+        hptio.save(tree, out, max_shard_size=2000)
+        assert len(listed(out)) == 4 and listed(out.parent) == ["out"]
+        assert_same(hptio.load(out), tree)
 
 
 def test_weights_under_other_names_are_kept_and_never_win(out):
@@ -212,7 +234,7 @@ def test_a_models_folder_converts_with_its_config_and_tokenizer(tmp_path, out):
     for blob in blobs.iterdir():
         (cache / blob.name).symlink_to(blob)
     hptio.convert(cache, f"{out}/")
-    assert listed(out) == sorted([*wanted, "model.hpt"])
+    assert listed(out) == sorted([*wanted, "model.hpt", "model.onnx", "optimizer.pt"])
     assert all((out / n).read_text() == n and not (out / n).is_symlink() for n in wanted)
     with pytest.raises(FileExistsError, match="--force"):
         hptio.convert(cache, out, format="safetensors")

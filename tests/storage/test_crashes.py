@@ -210,16 +210,12 @@ def test_whatever_is_shown_was_synced_first_and_its_folder_afterwards(tmp_path, 
             unsynced.add(os.fstat(args[0]).st_ino)
         elif name == "fsync":
             unsynced.discard(os.fstat(args[0]).st_ino)
-        elif name in ("link", "replace", "rename", "exchange"):
+        elif name in ("link", "replace", "rename"):
             folder, last = os.path.split(args[1])
-            if last.startswith(".hptio-"):
-                return
-            if name != "link":
+            if name != "link" and not last.startswith(".hptio-"):
                 moved = [args[0], *(path for path, _, _ in os.walk(args[0]))]
                 assert not unsynced & {os.stat(path).st_ino for path in moved}
                 shown.append(name)
-            # The links of a twin for a swap.
-            if name != "link" or os.path.exists(args[0]):
                 unsynced.add(os.stat(folder).st_ino)
 
     with before_each_call(watch):

@@ -4,9 +4,9 @@ import errno
 import fcntl
 import itertools
 import os
-import shutil
+import random
+import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -14,6 +14,7 @@ import pytest
 import hptio
 from hptio.storage.folder import LocalFolder
 from hptio.storage.publish import temporaries
+from tests.support import saved
 from tests.support.faults import (
     CASES,
     NEW,
@@ -38,17 +39,6 @@ def root(tmp_path):
     return SHARDS.prepare(tmp_path / "root")
 
 
-def at_exchange(count):
-    """True just before the first swap or the second, which is the one back."""
-    numbers = itertools.count(1)
-    return lambda _, name, args: name == "exchange" and next(numbers) == count
-
-
-def after_exchange(count):
-    seen = []
-    return lambda _, name, args: seen.count("exchange") == count or seen.append(name)
-
-
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.parametrize("named", [False, True])
 def test_two_writers_at_once(tmp_path, monkeypatch, case, named):
@@ -64,9 +54,7 @@ def test_two_writers_at_once(tmp_path, monkeypatch, case, named):
     children = [fork(partial(save_often, tree)) for tree in (NEW, THIRD)]
     try:
         for _ in range(5 * SCALE):
-            # Opened in the middle of a swap, a folder may refuse. It never gives a mix.
-            with suppress(*((OSError, hptio.HptioError) if case.name == "out/" else ())):
-                which(hptio.load(root / case.name, framework="numpy"))
+            which(hptio.load(root / case.name, framework="numpy"))
     finally:
         statuses = list(map(wait, children))
     assert statuses == [0, 0]
@@ -97,7 +85,7 @@ def test_a_save_that_overtakes_another_leaves_none_of_its_shards(tmp_path, shard
 
 
 @pytest.mark.parametrize("shards", [1, 2, 4])
-@pytest.mark.parametrize("before", [1, 2])
+@pytest.mark.parametrize("before", [0, 1, 2])
 def test_a_save_between_the_opening_of_two_files(root, monkeypatch, shards, before):
     opened, open_file = itertools.count(), LocalFolder.open
 
@@ -107,26 +95,54 @@ def test_a_save_between_the_opening_of_two_files(root, monkeypatch, shards, befo
         return open_file(folder, name)
 
     monkeypatch.setattr(LocalFolder, "open", open_late)
-    if shards == 1:
-        with pytest.raises(OSError, match="open it again"):
-            hptio.load(root / "out")
     assert SHARDS.holds(root) == "new"
 
 
-@pytest.mark.parametrize("shards", [1, 2, 4])
-def test_readers_at_every_step_of_a_swap(root, monkeypatch, shards):
+LAYOUTS = [("hpt", 1), ("safetensors", 1), ("safetensors", 2), ("safetensors", 4), ("torch", 2)]
+
+
+def lay_out(tree, root, layout):
+    Case("out/", format=layout[0]).write(tree, root, layout[1], durable=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*another format")
+@pytest.mark.parametrize("before", LAYOUTS, ids=str)
+@pytest.mark.parametrize("after", LAYOUTS, ids=str)
+def test_readers_at_every_step_of_a_save(root, monkeypatch, before, after):
+    lay_out(OLD, root, before)
     monkeypatch.chdir(root / "out")
-    by_path, from_inside = [], set()
+    seen = []
 
     def look(*call):
-        by_path.append(SHARDS.holds(root))
-        with suppress(hptio.FormatError):
-            from_inside.add(which(hptio.load(".")))
+        seen.append(SHARDS.holds(root))
+        assert which(hptio.load(".", framework="numpy")) == seen[-1]
 
-    with before_each_call(look):
-        SHARDS.write(NEW, root, shards)
-    assert [name for name, _ in itertools.groupby(by_path)] == ["old", "new"]
-    assert from_inside == {"old", "new"}
+    with before_each_call(look, ["replace", "unlink", "rmdir"]):
+        lay_out(NEW, root, after)
+    assert [name for name, _ in itertools.groupby(seen)] == ["old", "new"]
+
+
+@pytest.mark.filterwarnings("ignore:.*another format")
+def test_saves_that_are_killed_one_after_another(root):
+    """Each starts from whatever the kills before it have left."""
+    rng, trees = random.Random(0), {"old": OLD, "new": NEW, "third": THIRD}
+    held, kills = "old", 0
+    while kills < 25 * SCALE:
+        name, layout = rng.choice(sorted(trees.keys() - {held})), rng.choice(LAYOUTS)
+        changes, last = itertools.count(), rng.randrange(12)
+
+        def is_due(_, call, args, changes=changes, last=last):
+            shows = call in ("replace", "unlink") and ".tmp" not in str(args[-1])
+            return shows and next(changes) == last
+
+        died = killed(partial(lay_out, trees[name], root, layout), is_due)
+        found = SHARDS.holds(root)
+        assert found == name or (died and found == held)
+        with warnings.catch_warnings(action="ignore"):
+            assert hptio.diff(root / "out", saved(trees[found])).same
+        held, kills = found, kills + died
+    lay_out(NEW, root, ("hpt", 1))
+    assert sorted(os.listdir(root / "out")) == ["logs", "model.hpt"] and litter_in(root) == []
 
 
 @pytest.mark.parametrize("name", ["x.hpt", "out/", "out/extra.npz", "absent/"])
@@ -159,86 +175,29 @@ def test_a_sweep_at_every_step_of_a_save(tmp_path, monkeypatch, case):
             return
 
 
-@pytest.mark.parametrize(
-    "moment", [partial(at_exchange, 1), partial(after_exchange, 1), partial(at_exchange, 2)]
-)
-def test_what_is_written_in_a_folder_after_a_kill_is_kept(root, monkeypatch, moment):
-    out = root / "out"
-    for name in ("appended", "replaced", "both", "deleted"):
-        (out / name).write_text("old")
-    monkeypatch.chdir(out)
-    assert killed(partial(SHARDS.write, NEW, root, 4), moment())
-    # The working directory may now be the folder that was set aside.
-    with open("appended", "a") as file:
-        file.write("er")
-    os.makedirs("runs/1")
-    for path in ["replaced", "both", "runs/1/loss", "logs/more"]:
-        with open("part", "w") as file:
-            file.write("inside")
-        os.replace("part", path)
-    is_aside = not os.path.samefile(".", out)
-    (out / "deleted").unlink()
-    (out / "both").unlink()
-    (out / "both").write_text("outside")
-    hptio.save(OLD, root / "x.hpt")
-    assert litter_in(root) == [] and SHARDS.holds(root) == ("new" if is_aside else "old")
-    assert len(list(out.glob("model*"))) == (5 if is_aside else 3)
-    assert (out / "appended").read_text() == "older" and not (out / "deleted").exists()
-    for name in ["replaced", "runs/1/loss", "logs/more"]:
-        assert (out / name).read_text() == "inside"
-    texts = [each.read_text() for each in sorted(out.glob("both*"))]
-    assert texts == ["outside", "inside"][: 1 + is_aside]
-
-
-@pytest.mark.parametrize("swap", [1, 2])
-def test_what_is_written_during_a_swap_outlives_a_kill_at_any_later_step(tmp_path, swap):
-    for step in itertools.count():
+def test_what_others_write_during_a_save_outlives_a_kill_at_any_step(tmp_path):
+    for step in itertools.count(0, 1 if SCALE > 1 else 5):
         root = SHARDS.prepare(tmp_path / str(step))
-        is_due, later = at_exchange(swap), []
+        folder = (root / "out").stat()
 
-        def write_then_die(*call, root=root, is_due=is_due, later=later, step=step):
-            if is_due(*call):
-                (root / "out/logs/late").write_text("only copy")
-            elif not later:
-                return False
-            later.append(call)
-            return len(later) > step
+        def write_then_die(number, *call, root=root, step=step):
+            with open(root / "out/logs/late", "a") as file:
+                file.write(".")
+            return number == step
 
         died = killed(partial(SHARDS.write, NEW, root, durable=False), write_then_die)
         SHARDS.write(THIRD, root, durable=False)
-        assert (root / "out/logs/late").read_text() == "only copy" and litter_in(root) == []
+        assert os.path.samestat((root / "out").stat(), folder) and litter_in(root) == []
         if not died:
             return
+        assert (root / "out/logs/late").read_text() == "." * (step + 1)
 
 
-def test_a_save_from_inside_a_folder_that_was_set_aside(root, monkeypatch):
-    monkeypatch.chdir(root / "out")
-    assert killed(partial(SHARDS.write, NEW, root), after_exchange(1))
-    hptio.save(THIRD, ".", format="safetensors", max_shard_size=10_000)
-    assert SHARDS.holds(root) == "third" and litter_in(root) == []
-
-
-def test_ctrl_c_in_a_swap_puts_the_same_folder_back(root):
-    before, is_due = (root / "out").stat(), after_exchange(1)
-    interrupts = iter([KeyboardInterrupt])
-
-    def interrupt(*call):
-        if is_due(*call):
-            for error in interrupts:
-                raise error
-
-    with pytest.raises(KeyboardInterrupt), before_each_call(interrupt):
-        SHARDS.write(NEW, root)
-    assert os.path.samestat((root / "out").stat(), before)
-    assert SHARDS.holds(root) == "new" and litter_in(root) == []
-
-
-def test_a_copy_of_an_unfinished_swap_is_left_alone(root, tmp_path):
-    assert killed(partial(SHARDS.write, NEW, root, 4), after_exchange(1))
-    copy = shutil.copytree(root, tmp_path / "copy")
-    before = sorted(copy.glob("*/**/*"))
-    temporaries.sweep(str(copy))
-    assert sorted(copy.glob("*/**/*")) == before
+def test_a_folder_that_an_earlier_release_set_aside_is_left_alone(root):
+    os.mkdir(work := temporaries.new_name(str(root)))
+    (root / work / ".hptio-journal").touch()
+    SHARDS.write(NEW, root)
+    assert os.listdir(work) == [".hptio-journal"]
 
 
 def test_only_our_own_dead_temporaries_are_swept(root, monkeypatch):

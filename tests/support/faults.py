@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import hptio
-from hptio.storage.publish import folder as staging
 from tests.support import bits, saved, weights
 
 SCALE = int(os.environ.get("HPTIO_FAULT_SCALE", "1"))
@@ -139,7 +138,6 @@ def before_each_call(action, names=CALLS):
     with pytest.MonkeyPatch.context() as patch:
         for name in names:
             patch.setattr(os, name, wrapped(name, getattr(os, name)))
-        patch.setattr(staging, "_exchange", wrapped("exchange", staging._exchange))
         yield
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import IO, Any, TypeAlias
 
-from hptio.storage.platform import freeing, write_back
+from hptio.storage.platform import freeing, sync, write_back
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.locks import hold
 from hptio.storage.source import Source
@@ -106,7 +106,7 @@ def sync_folder(folder: str) -> None:
     try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync(descriptor)
         finally:
             os.close(descriptor)
     except OSError as error:
@@ -157,13 +157,14 @@ def _replacing(
             with open(os.dup(descriptor), "wb", buffering=0) as file:
                 yield _FileSink(file, folder, preview, durable)
             if old:
-                with suppress(PermissionError):
+                # File systems without owners or modes refuse with all sorts of numbers.
+                with suppress(OSError):
                     os.fchown(descriptor, -1, old.st_gid)
-                with suppress(PermissionError):
+                with suppress(OSError):
                     os.fchmod(descriptor, mode)
             with blaming(path):
                 if durable:
-                    os.fsync(descriptor)
+                    sync(descriptor)
                 pin(path)
                 if not is_named:
                     _link_unnamed(descriptor, temporary)

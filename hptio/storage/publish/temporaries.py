@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import IO
 
-from hptio.storage.publish.journal import dissolve_aside
 from hptio.storage.publish.locks import hold, is_at, seized
 
 NAME = re.compile(r"\.hptio-(?:(?P<host>[0-9a-f]{8})[0-9a-f]{16}\.tmp|[0-9a-f]{8}\.lock)")
@@ -44,8 +43,6 @@ def _remove(path: str) -> None:
 def discard(path: str) -> None:
     """Whatever cannot be removed now is left for a later sweep."""
     with suppress(OSError):
-        if os.path.isdir(path):
-            dissolve_aside(path)
         _remove(path)
 
 
@@ -86,6 +83,9 @@ def _remove_if_stale(path: str, host: str | None) -> None:
     with suppress(OSError):
         found = os.lstat(path)
         is_old = time.time() - found.st_mtime > _FOREIGN_SECONDS
+        # An earlier release swapped folders, and one that it set aside may hold anyone's files.
+        if os.path.lexists(os.path.join(path, ".hptio-journal")):
+            return
         if found.st_uid == os.geteuid() and (host in (None, _host()) or is_old):
             with seized(path):
                 discard(path)

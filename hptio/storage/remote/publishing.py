@@ -59,12 +59,17 @@ def upload(store: Store, path: str, replace: bool = True) -> Iterator[Sink]:
 
 @contextmanager
 def upload_folder(
-    store: Store, folder: str, stale: Collection[str], fresh: Collection[str], replace: bool = True
+    store: Store,
+    folder: str,
+    stale: Collection[str],
+    fresh: Collection[str],
+    replace: bool = True,
+    heads: Collection[str] = (),
 ) -> Iterator[NewFile]:
     """Files that on a clean exit appear in the order written, after which those in `stale` go.
 
-    The last file makes the others count. The names in `fresh` were never used before, and a
-    failure before the last file's turn takes them back. `replace` is as for `upload`.
+    Those in `heads` make the others count, and so come last. The names in `fresh` were never used
+    before, and a failure before the heads' turn takes them back. `replace` is as for `upload`.
     """
     files: dict[str, _File] = {}
     made = {""}
@@ -86,12 +91,12 @@ def upload_folder(
         if not replace:  # Before the first commit, so that a refusal changes nothing.
             for name in files.keys() - set(fresh):
                 store.check_absent(store.join(folder, name))
-        order = list(files)
-        for name in order[:-1]:
+        last = heads or list(files)[-1:]
+        for name in [name for name in files if name not in last]:
             orphans += [name] if name in fresh else []
             files[name].commit(replace or name in fresh)
         orphans = []  # A commit that fails may yet have happened.
-        for name in order[-1:]:
+        for name in last:
             files[name].commit(replace)
     except BaseException as error:
         for file in files.values():

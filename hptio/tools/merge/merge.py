@@ -11,7 +11,7 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import CastTensor, ComputedTensor, cast_floats, floating
 from hptio.checkpoint.tree import Node, dotted, map_tensors
 from hptio.errors import SchemaError, listing, warn
-from hptio.files.opening import open_checkpoint
+from hptio.files.components import Component, find_components
 from hptio.files.options import LoadOptions
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
@@ -20,6 +20,7 @@ from hptio.tensor.expression.running import Streaming
 from hptio.tensor.expression.values import Value, elementwise
 from hptio.tensor.promotion import computed_as
 from hptio.tools.merge import METHODS, Method
+from hptio.tools.merge.counterparts import adapters_for, counterparts
 from hptio.tools.merge.lora import Adapter
 from hptio.tools.output import Output, OutputKeywords, OutputOptions, Written, like_source
 
@@ -192,6 +193,7 @@ def merge(
     """Combine checkpoints of any formats, a few chunks at a time, rounding each value once.
 
     Integer tensors, plain values and metadata come from the first source; for lora, from the base.
+    From folders to a folder, each model in the tree is merged with its counterparts.
 
     Args:
         sources: The checkpoints, or for lora the adapters.
@@ -233,22 +235,41 @@ def merge(
     dest = like_source(dest, first, storage_options)
     output = Output(dest, OutputOptions(**options))
     target = None if dtype is None else floating(dtype)
-    with ExitStack() as stack:
+    ones, load = factors or (1.0,) * len(sources), LoadOptions(storage_options=storage_options)
+    trees = [
+        find_components(src, storage_options, output.folder)
+        for src in (*sources, *([] if base is None else [base]))
+    ]
+    position = len(sources) if method == "lora" else 0
+    # A linear merge's base only stands in for those that deltas miss.
+    needed = len(sources) if method == "linear" else len(trees)
+    models = output.models_of(trees[position])
+    groups = (
+        adapters_for(models, trees) if method == "lora" else counterparts(models, trees, needed)
+    )
+    uses_of_base: list[bool] = []
+
+    def combine(component: Component, model: Checkpoint, stack: ExitStack) -> Node:
+        if component not in groups:
+            return cast_floats(model.root, target)
         inputs = [
-            stack.enter_context(open_checkpoint(src, LoadOptions(storage_options=storage_options)))
-            for src in (*sources, *([] if base is None else [base]))
+            model if number == position else stack.enter_context(each.open(load))
+            for number, each in groups[component].items()
         ]
-        if method == "linear" and base is not None and not any(map(_misses_base, inputs[:-1])):
-            raise ValueError(
-                "the linear method takes no base, unless a delta misses its own; "
-                "the task method adds differences to a base"
-            )
-        _share_bases(inputs, base is not None)
-        ones = factors or (1.0,) * len(sources)
+        has_base = len(sources) in groups[component]
+        if method == "linear" and base is not None:
+            uses_of_base.append(has_base and any(map(_misses_base, inputs[:-1])))
+            if len(uses_of_base) == len(groups) and not any(uses_of_base):
+                raise ValueError(
+                    "the linear method takes no base, unless a delta misses its own; "
+                    "the task method adds differences to a base"
+                )
+        _share_bases(inputs, has_base)
         if method == "lora":
-            model, root = inputs[-1], _fold(inputs[-1], inputs[:-1], ones, target)
-        elif method == "task":
-            model, root = inputs[0], _blend(inputs, _task, ones, target)
-        else:
-            model, root = inputs[0], _blend(inputs[: len(sources)], _linear, factors, target)
-        return output.write(root, model, "Merging")
+            present = tuple(ones[number] for number in groups[component] if number != position)
+            return _fold(model, inputs[:-1], present, target)
+        if method == "task":
+            return _blend(inputs, _task, ones, target)
+        return _blend(inputs[: len(sources)], _linear, factors, target)
+
+    return output.write(trees[position], lambda _: load, combine, "Merging")

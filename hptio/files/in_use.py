@@ -1,0 +1,33 @@
+"""The deltas that this process has open. A base does not know its deltas, but these we can tell."""
+
+import os
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+from hptio.checkpoint.lineage import BaseLink, Lineage
+from hptio.storage.source import Source
+
+# By link, which lives as long as any tensor of its delta: the delta's files, and its bases'.
+_deltas: WeakKeyDictionary[BaseLink, tuple[list[Source], list[Source]]] = WeakKeyDictionary()
+
+
+def note_open(delta: Lineage) -> None:
+    _deltas[delta.links[0]] = delta.files, delta.base_files
+
+
+def _still_exists(file: Source) -> bool:
+    with suppress(OSError, ValueError):  # Another thread may have closed it.
+        descriptor = file.descriptor
+        return descriptor is None or os.fstat(descriptor).st_nlink > 0
+    return False
+
+
+def bases_in_use() -> list[Source]:
+    found = []
+    # Unlike iteration, `keyrefs` is safe while other threads open deltas.
+    for link in [reference() for reference in _deltas.keyrefs()]:
+        if link is not None and link.tensors is not None:
+            files, base_files = _deltas[link]
+            if any(map(_still_exists, files)):
+                found += base_files
+    return found
