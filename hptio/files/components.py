@@ -11,7 +11,7 @@ from enum import Enum
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError, HptioError, warn
 from hptio.files.heads import heads_among
-from hptio.files.names import MANIFEST, RANK_FILE, ModelName, WeightsFile, parse
+from hptio.files.names import MANIFEST, PIN, RANK_FILE, ModelName, WeightsFile, parse
 from hptio.files.opening import open_checkpoint
 from hptio.files.options import LoadOptions
 from hptio.files.shards import read_json
@@ -121,9 +121,9 @@ def _listed_shards(folder: Folder, index: str) -> set[str]:
     return set()
 
 
-def _preference(file: WeightsFile, main: str | None) -> tuple[bool, bool, int, bool, bool]:
+def _preference(file: WeightsFile, first: str | None) -> tuple[bool, bool, int, bool, bool]:
     rank = _BY_PREFERENCE.index(file.suffix) if file.is_model else len(_BY_PREFERENCE)
-    return file.name != main, file.kind == "shard", rank, file.kind == "index", file.is_packed
+    return file.name != first, file.kind == "shard", rank, file.kind == "index", file.is_packed
 
 
 class _Finder:
@@ -164,7 +164,8 @@ class _Finder:
         for file in filter(None, map(parse, names)):
             groups[file.model].append(file)
         for files in groups.values():
-            files.sort(key=lambda file: _preference(file, main))
+            first = self._pinned(inside, files) or main
+            files.sort(key=lambda file: _preference(file, first))
             yield from self._of_one_name(inside, files, main)
         if ranks := [name for name in names if name == MANIFEST or RANK_FILE.fullmatch(name)]:
             name = ModelName("ranks") if ModelName() in groups else ModelName()
@@ -175,13 +176,25 @@ class _Finder:
                 found.role = Role.EXTRA
             yield found
 
+    def _pinned(self, inside: str, files: list[WeightsFile]) -> str | None:
+        """The head that an unfinished save has chosen among several. Only a local one does."""
+        if len(files) == 1 or not isinstance(self._folder, LocalFolder):
+            return None
+        names = (file.name for file in files)
+        return next((n for n in names if self._folder.has(posixpath.join(inside, PIN + n))), None)
+
     def _of_one_name(
         self, inside: str, files: list[WeightsFile], main: str | None
     ) -> Iterator[Component]:
         model: Component | None = None
         for file in files:
-            if file.kind == "shard" and file.is_model and model:
-                model.files.append(posixpath.join(inside, file.name))  # No index names it.
+            path = posixpath.join(inside, file.name)
+            # A download of one format or variant often brings the indexes of the others along.
+            is_bare = self._shards.get(path) == [] and file.name != main
+            if (file.kind == "shard" or is_bare) and file.is_model and model:
+                model.files.append(path)
+                continue
+            if is_bare and file.model.variant:
                 continue
             found = self._component(inside, file.name, file.model, main)
             found.is_certain = file.is_model

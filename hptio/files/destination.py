@@ -43,7 +43,7 @@ class Destination:
 
     def __init__(self, dest: Dest, options: SaveOptions, replace: bool = True) -> None:
         self.options, self.replace = options, replace
-        #: In a folder: the model's name, its subfolder, and the files of its source that stay.
+        #: In a folder: the model's name, its subfolder, and the files there that must stay.
         self.model, self.inside = ModelName(), ""
         self._spared: list[str] = []
         path = named = writable_path(dest) if isinstance(dest, str | os.PathLike) else None
@@ -87,6 +87,9 @@ class Destination:
         assert self.folder is not None
         return Slot(self.folder, self.model, self.format, self._spared)
 
+    def spare(self, names: list[str]) -> None:
+        self._spared = self._spared + names
+
     def spare_source(self, source: Checkpoint, is_update: bool) -> None:
         """A source that lies in the folder stays, unless its very name is written.
 
@@ -102,11 +105,13 @@ class Destination:
         ):
             return
         files = source.lineage.files
-        self._spared = [
-            name
-            for name in self.slot.earlier()
-            if name == head or any(is_same_file(self.folder, name, each) for each in files)
-        ]
+        self.spare(
+            [
+                name
+                for name in self.slot.earlier()
+                if name == head or any(is_same_file(self.folder, name, each) for each in files)
+            ]
+        )
 
     def replaced(self) -> list[str]:
         """The existing files that writing would replace or remove."""

@@ -48,25 +48,32 @@ class Slot(NamedTuple):
         pinned = (parse(name.removeprefix(PIN)) for name in names if name.startswith(PIN))
         return [PIN + file.name for file in pinned if file and file.model == self.name]
 
-    def check_rivals(self, new: list[str], expected: Collection[str] = ()) -> None:
-        """Weights under other names are not ours to remove, but must not pass for the new ones.
+    def check(self, new: list[str], expected: Collection[str]) -> list[str]:
+        """Before the files `new` are written. Returns the earlier ones that are of other formats.
 
-        Those in `expected` lay beside the model in its source too.
+        The weights in `expected` lay beside the model in its source too, and so are no rivals.
         """
-        where, names = self.folder.name, present(self.folder)
-        kept = set(names) - {*self.earlier(names), *self.pins(names), *expected}
+        names = present(self.folder)
+        earlier = self.earlier(names)
+        self._check_rivals(new, set(names) - {*earlier, *self.pins(names), *expected})
+        self._check_packed(earlier)
+        files = filter(None, map(parse, earlier))
+        return [file.name for file in files if file.suffix not in self.format.suffixes]
+
+    def _check_rivals(self, new: list[str], kept: set[str]) -> None:
+        """Weights under other names are not ours to remove, but must not pass for the new ones."""
+        where = self.folder.name
         if self.name.variant:  # Whoever wants a variant names it.
             kept = {name for name in kept if (file := parse(name)) and file.model == self.name}
-        found = heads_among(sorted(kept | set(new)))
-        rivals = [repr(name) for name in found if name not in new]
+        found = heads_among(kept | set(new))
+        rivals = [repr(name) for name in sorted(found) if name not in new]
         if rivals and len(rivals) == len(found):
             raise FormatError(listing(f"{where} holds weights that would hide the new", rivals))
         if rivals:
             warn(f"{where} also holds {', '.join(rivals)}, so name the file when loading from it")
 
-    def check_packed(self) -> None:
+    def _check_packed(self, earlier: list[str]) -> None:
         """Packing stores equal tensors once, so files that stay may lean on a packed model."""
-        earlier = self.earlier()
         if not any(map(_is_packed, earlier)):
             return
         footprint = Footprint(self.folder, earlier)
@@ -78,12 +85,6 @@ class Slot(NamedTuple):
                     continue
                 with other:
                     footprint.spare(other.lineage.base_files, needed_by=repr(path))
-
-    def report_other_formats(self) -> None:
-        files = filter(None, map(parse, self.earlier()))
-        if foreign := [file.name for file in files if file.suffix not in self.format.suffixes]:
-            where = self.folder.name
-            warn(f"the new model in {where} replaces one of another format: {', '.join(foreign)}")
 
 
 def _is_packed(path: str) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, Never
 
 from hptio.checkpoint.lineage import BaseLink
+from hptio.errors import warn
 from hptio.files.bases import linked_base
 from hptio.files.destination import Destination
 from hptio.files.names import with_save_id
@@ -37,11 +38,6 @@ def opened_base(dest: Destination) -> AbstractContextManager[BaseLink | None]:
     return linked_base(dest.options.base, dest.footprint(), dest.options.storage_options)
 
 
-def _check_folder(dest: Destination, names: list[str], expected: Collection[str]) -> None:
-    dest.slot.check_rivals(names, expected)
-    dest.slot.check_packed()
-
-
 @contextmanager
 def _new_model(
     dest: Destination,
@@ -51,8 +47,8 @@ def _new_model(
 ) -> Iterator[NewFile]:
     """The files that are made inside take the old model's place together."""
     assert dest.folder is not None
-    _check_folder(dest, names, expected)
-    dest.slot.report_other_formats()
+    if foreign := ", ".join(dest.slot.check(names, expected)):
+        warn(f"the new model in {dest.folder.name} replaces one of another format: {foreign}")
     with ExitStack() as stack:
         new = shared or stack.enter_context(
             staging(dest.folder, dest.options.durable, dest.replace)
@@ -94,7 +90,7 @@ def rehearse(content: Content, dest: Destination, expected: Collection[str] = ()
     """Raise and warn as `write` would before its first byte. Returns the files' names."""
     files, index = _files(content, dest)
     if dest.folder is not None:
-        _check_folder(dest, [*files, *index], expected)
+        dest.slot.check([*files, *index], expected)
     with opened_base(dest) as base:
         check_matches(content.root, base)
     for part in files.values():
@@ -112,7 +108,7 @@ def write(
 ) -> dict[str, int]:
     """Returns the sizes of the files that make up the checkpoint.
 
-    A folder's files join `shared`, if there is one. `expected` is as for `Slot.check_rivals`.
+    A folder's files join `shared`, if there is one. `expected` is as for `Slot.check`.
     """
     with nullcontext(content.base) if content.base else opened_base(dest) as base:
         check_matches(content.root, base)

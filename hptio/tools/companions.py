@@ -3,11 +3,12 @@
 import os
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import closing, suppress
 
 from hptio.checkpoint import Checkpoint
-from hptio.errors import HptioError, listing, warn
+from hptio.errors import FormatError, HptioError, listing, warn
 from hptio.files.bases import Footprint
 from hptio.files.components import Component, Role, Tree
 from hptio.files.destination import Destination
@@ -54,7 +55,9 @@ def _copy(origin: Folder, path: str, sink: Sink) -> None:
 
 
 def _delta_at(origin: Folder, path: str) -> Checkpoint | None:
-    if not path.lower().endswith(HPT.suffix):
+    file = parse(posixpath.basename(path))
+    # An index has the trailers of its .hpt shards, which must stay as they are.
+    if not (file and (file.is_packed or (file.suffix == HPT.suffix and file.kind == "whole"))):
         return None
     try:
         found = open_checkpoint(FileIn(origin, path), LoadOptions())
@@ -74,8 +77,10 @@ class Carried:
     def __init__(self, tree: Tree, dest: Folder | None) -> None:
         self._tree, self._origin, self._dest = tree, tree.folder, dest
         self.is_from_folder = tree.folder is not None
-        self.is_in_place = bool(dest and tree.folder and relative_path(dest, tree.folder) == ".")
-        self._paths = list(tree.others) if dest and not self.is_in_place else []
+        self._is_in_place = bool(dest and tree.folder and relative_path(dest, tree.folder) == ".")
+        #: What is copied, and the weights that the destination holds as they were.
+        self._paths = list(tree.others) if dest and not self._is_in_place else []
+        self._weights: dict[str, list[str]] = defaultdict(list)
         for each in tree.components:
             if each.role in (Role.EXTRA, Role.TRAINING_STATE):
                 self.add(each)
@@ -85,9 +90,20 @@ class Carried:
         return self._origin.name if self._origin else "the source"
 
     def add(self, component: Component) -> None:
-        if self._dest and not self.is_in_place:
-            for each in (component, *component.copies):
-                self._paths += each.files
+        for each in (component, *component.copies) if self._dest else ():
+            self._paths += [] if self._is_in_place else each.files
+            for inside, name in map(posixpath.split, each.files):
+                self._weights[inside].append(name)
+
+    def weights_in(self, inside: str) -> list[str]:
+        return self._weights[inside]
+
+    def check_names(self, converted: list[str]) -> None:
+        parts = zip(converted, map(posixpath.split, converted), strict=True)
+        if clashes := [
+            repr(path) for path, (inside, name) in parts if name in self._weights[inside]
+        ]:
+            raise FormatError(listing("converted weights would take the name of others", clashes))
 
     def add_companions(self, source: Checkpoint) -> None:
         """If the source was named as a file, and is the model of another folder."""
@@ -138,32 +154,22 @@ class Carried:
                         HPT.write(whole, sink, workers)
                 else:
                     _copy(origin, path, sink)
-        if isinstance(folder := self._tree.folder, LocalFolder) and not self.is_in_place:
+        if isinstance(folder := self._tree.folder, LocalFolder) and not self._is_in_place:
             output = self._dest and relative_path(folder, self._dest)
             empty = _empty_folders(folder.name)
             new.folders += [path for path in empty if not f"{path}/".startswith(f"{output}/")]
 
     def report_left_out(self) -> None:
-        tree = self._tree
+        models = self._tree.models
         if self._dest is None:
-            kinds = (Role.MODEL, Role.EXTRA)
-            left = [
-                e.path
-                for e in tree.components
-                if e.role in kinds and not e.is_main and e.is_certain
-            ]
-            if left:
+            if left := [repr(each.path) for each in models if not each.is_main]:
                 why = f"one file holds one model, so these in {self.origin_name} are left out"
-                warn(listing(f"{why}; write to a folder for all", list(map(repr, left))))
+                warn(listing(f"{why}; write to a folder for all", left))
             return
-        for model in tree.models:
-            # These are of equal rank to a load, so nothing says that they are the same.
+        for model in models:
             for each in model.copies:
-                file = parse(posixpath.basename(each.path))
-                if (
-                    file
-                    and file.is_preferred
-                    and not file.is_packed
-                    and each.files[0] not in self._paths
-                ):
+                # A load ranks it as high as the model, so nothing says that they are the same.
+                file = parse(name := posixpath.basename(each.path))
+                is_rival = file and file.is_preferred and not file.is_packed
+                if is_rival and name not in self._weights[each.inside]:
                     warn(f"{each.path!r} is left out: its model was read from {model.path!r}")

@@ -1,6 +1,6 @@
 import posixpath
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -24,7 +24,8 @@ from hptio.tools.editing import (
     subtree_of,
     unwrapped,
 )
-from hptio.tools.output import Load, Output, OutputKeywords, OutputOptions, Written, like_source
+from hptio.tools.inputs import Load, OpenInput
+from hptio.tools.output import Output, OutputKeywords, OutputOptions, Written, like_source
 from hptio.tools.patterns import Globs, listed, matched_together, matches
 from hptio.tools.quantised.float8 import dequantized
 from hptio.tools.verify import find_damage
@@ -160,7 +161,7 @@ def convert(
         with matched_together(report=False):
             return not include or has_match(unwrapped(root) if unwrap else root, include)
 
-    def edit(component: Component, source: Checkpoint, stack: ExitStack) -> Node:
+    def edit(component: Component, source: Checkpoint, _: OpenInput) -> Node:
         is_alone = len(models) == 1
         if (
             is_alone

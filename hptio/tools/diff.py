@@ -1,22 +1,26 @@
+import hashlib
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.derived import scalar_as_tensor
+from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.tree import Node, dotted, leaves, plain
+from hptio.errors import CorruptError, FormatError
 from hptio.files.components import Component, Role, Tree, find_components, unpacked
 from hptio.files.options import LoadOptions
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import Src, StorageOptions
+from hptio.storage.folder import Folder, Src, StorageOptions
 from hptio.tensor.dtype import Shape
 from hptio.tools.blocks import Group
 from hptio.tools.changes import Change, changes_in
 from hptio.tools.reading import Opener
 
+_Pair: TypeAlias = tuple[Component | None, Component | None]
 _Measure: TypeAlias = Callable[[list[Group]], dict[Group, Change]]
 
 
@@ -62,10 +66,10 @@ def _same_value(a: Any, b: Any) -> bool:
     )
 
 
-def _pairs(a: Tree, b: Tree) -> list[tuple[Component | None, Component | None]]:
+def _pairs(a: Tree, b: Tree) -> list[_Pair]:
     if not (a.folder and b.folder):
         return [(a.main, b.main)]
-    pairs: list[tuple[Component | None, Component | None]] = []
+    pairs: list[_Pair] = []
     left, right = list(a.components), list(b.components)
     for each in a.components:
         other = b.counterpart(each)
@@ -81,6 +85,24 @@ def _pairs(a: Tree, b: Tree) -> list[tuple[Component | None, Component | None]]:
     kinds = (Role.MODEL, Role.EXTRA)
     pairs += [(each, None) for each in left if each.role in kinds]
     return pairs + [(None, each) for each in right if each.role in kinds]
+
+
+def _digests(component: Component, folder: Folder) -> dict[str, bytes]:
+    found = {}
+    for path in component.files:
+        digest = hashlib.sha256()
+        with closing(folder.open(path)) as source:
+            for start in range(0, source.size, MIB):
+                digest.update(source.read(start, MIB))
+        found[path] = digest.digest()
+    return found
+
+
+def _are_copies(pair: _Pair, trees: list[Tree]) -> bool:
+    (a, b), (first, second) = pair, trees
+    if not (a and b and first.folder and second.folder) or a.is_main:
+        return False
+    return _digests(a, first.folder) == _digests(b, second.folder)
 
 
 def _files(tree: Tree, compared: set[Component]) -> set[str]:
@@ -162,11 +184,16 @@ def diff(
             label = next(filter(None, pair)).label
             sides: list[dict[str, Node]] = [{}, {}]
             with ExitStack() as stack:
-                for side, each, tree in zip(sides, pair, trees, strict=True):
-                    if each and (checkpoint := opener.open(each, tree)) is not None:
-                        named = _named(stack.enter_context(checkpoint))
-                        side.update(zip(map(label, named), named.values(), strict=True))
-                        compared.add(each)
+                try:
+                    for side, each, tree in zip(sides, pair, trees, strict=True):
+                        if each and (checkpoint := opener.open(each, tree)) is not None:
+                            named = _named(stack.enter_context(checkpoint))
+                            side.update(zip(map(label, named), named.values(), strict=True))
+                            compared.add(each)
+                except (FormatError, CorruptError):
+                    # `convert` and `pack` copy weights that do not parse.
+                    if not _are_copies(pair, trees):
+                        raise
                 _compare(sides[0], sides[1], result, measure)
     if all(tree.folder for tree in trees):
         in_a, in_b = (_files(tree, compared) for tree in trees)

@@ -3,36 +3,34 @@
 import os
 import posixpath
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import Node, dotted, leaves, tensors_of
 from hptio.compress import Compress
-from hptio.compress.settings import Settings
-from hptio.errors import CorruptError, FormatError, listing, warn
+from hptio.errors import FormatError
 from hptio.files.components import Component, Tree, find_components
 from hptio.files.destination import Destination
 from hptio.files.in_use import bases_in_use
-from hptio.files.options import LoadOptions, SaveOptions
+from hptio.files.options import SaveOptions
 from hptio.files.staging import Staging, exists, staging
 from hptio.files.writing import rehearse, write
 from hptio.formats.common.content import Content, checked_metadata
-from hptio.formats.registry import HPT, SUFFIXES
+from hptio.formats.registry import SUFFIXES
 from hptio.storage.folder import Src, StorageOptions, folder_at
 from hptio.storage.publish.file import Dest
-from hptio.storage.relative import is_same_file
 from hptio.storage.remote import store_at
 from hptio.storage.urls import as_path, is_url
 from hptio.tools.companions import Carried
+from hptio.tools.inputs import Inputs, Load, OpenInput
 from hptio.tools.patterns import ByGlob, CompressionRules, matched_together, warn_unless
+from hptio.tools.relinking import relinked
 
-#: How to open a component.
-Load: TypeAlias = Callable[[Component], LoadOptions]
-#: What to write for an open component. What it opens on the stack stays open until then.
-Transform: TypeAlias = Callable[[Component, Checkpoint, ExitStack], Node]
+#: What to write for an open component. The function opens further inputs.
+Transform: TypeAlias = Callable[[Component, Checkpoint, OpenInput], Node]
 
 
 @dataclass(frozen=True)
@@ -101,13 +99,6 @@ def _plan(content: Content, component: Component) -> list[dict[str, Any]]:
     ]
 
 
-def _relinked(content: Content, source: Checkpoint) -> Content:
-    """Stored as the source is: over the same base, and with the same settings."""
-    metas = {tensor: tensor.meta for tensor in tensors_of(content.root)}
-    settings = {t: Settings(meta.algo, meta.level, meta.endian) for t, meta in metas.items()}
-    return replace(content, base=source.lineage.links[0], settings=settings)
-
-
 class Output:
     """Made before any source is opened, so that a wrong option fails at once."""
 
@@ -121,7 +112,6 @@ class Output:
         self._metadata = checked_metadata(options.metadata)
         #: By path in the destination: content to write instead of a carried file's, or besides.
         self.replacements: dict[str, bytes] = {}
-        self._parts: list[Written] = []
         if self.folder is None:
             self._refuse(self._destination.replaced())
 
@@ -135,129 +125,108 @@ class Output:
 
     def write(self, tree: Tree, load: Load, transform: Transform, activity: str) -> Written:
         """Write what `transform` makes of each model, and carry the tree's other files along."""
-        models, folder = self.models_of(tree), self.folder
-        bases = self._bases()
-        places = {
-            each: self._destination.for_model(
-                each.name, each.inside, bases.src_for(each) if bases else None
-            )
-            for each in models
-        }
+        folder, options = self.folder, self.options
         carried = Carried(tree, folder)
-        if tree.folder:  # A file may lie in the folder itself, which is known once it is open.
-            self._refuse([path for place in places.values() for path in place.replaced()])
-            self._refuse(carried.existing())
+        places = self._places(tree, carried)
+        parts = []
         with ExitStack() as stack:
             new = None
-            if folder and not self.options.dry_run:
-                new = stack.enter_context(staging(folder, self.options.durable, self.options.force))
-            stack.enter_context(matched_together() if len(models) > 1 else nullcontext())
+            if folder and not options.dry_run:
+                new = stack.enter_context(staging(folder, options.durable, options.force))
+            stack.enter_context(matched_together() if len(places) > 1 else nullcontext())
             for component, place in places.items():
-                with ExitStack() as opened:
-                    if (source := _opened(component, load, carried, len(models))) is None:
+                with closing(Inputs(load, place)) as inputs:
+                    if (source := inputs.open_or_carry(component, carried, len(places))) is None:
                         continue
-                    root = transform(component, opened.enter_context(source), opened)
+                    root = transform(component, source, inputs.open)
                     carried.add_companions(source)
-                    self._spare(source, place, list(places.values()), carried)
-                    self._write(component, root, source, place, carried, new, activity)
-            if not self._parts:
+                    self._spare(source, place, places.values(), carried)
+                    content = self._content(root, source, place)
+                    sizes = self._write(
+                        content, place, new, carried.neighbours(component, place), activity
+                    )
+                    parts.append(self._part(component, content, source, sizes))
+            if not parts:
                 raise FormatError(f"none of the weights in {carried.origin_name} can be read")
-            written = self._total(carried.paths(self.replacements))
+            carried.check_names([path for part in parts for path in part.files])
             if new:
-                with self.options.workers("Copying") as workers:
+                with options.workers("Copying") as workers:
                     carried.copy(new, self.replacements, workers)
         carried.report_left_out()
-        return replace(written, seconds=time.perf_counter() - self._started)
+        return self._total(parts, carried.paths(self.replacements))
 
-    def _bases(self) -> Tree | None:
-        base = self.options.base
-        return None if base is None else find_components(base, self.options.storage_options)
+    def _places(self, tree: Tree, carried: Carried) -> dict[Component, Destination]:
+        base, places = self.options.base, {}
+        bases = None if base is None else find_components(base, self.options.storage_options)
+        for each in self.models_of(tree):
+            base = bases.src_for(each) if bases else None
+            places[each] = self._destination.for_model(each.name, each.inside, base)
+            places[each].spare(carried.weights_in(each.inside))
+        if tree.folder:  # A file may lie in the destination, which shows once it is open.
+            self._refuse([path for place in places.values() for path in place.replaced()])
+            self._refuse(carried.existing())
+        return places
 
     def _spare(
-        self, source: Checkpoint, place: Destination, places: list[Destination], carried: Carried
+        self,
+        source: Checkpoint,
+        place: Destination,
+        places: Iterable[Destination],
+        carried: Carried,
     ) -> None:
-        place.spare_source(source, is_update=carried.is_in_place)
         if not carried.is_from_folder:
             self._refuse(place.replaced() + carried.existing())
         if needed := source.lineage.base_files + bases_in_use():
             for footprint in [*(each.footprint() for each in places), carried.footprint()]:
                 footprint.spare(needed)
 
-    def _only_edits_metadata(self, root: Node, source: Checkpoint, place: Destination) -> bool:
-        """Whether a delta is rewritten in place for no other reason."""
-        options, home = self.options, place.home
-        if not (source.lineage.links and root is source.root and place.format is HPT and home):
-            return False
-        settings = (options.base, options.compress, options.level, options.endian)
-        if any(each not in (None, {}) for each in settings):
-            return False
-        return bool(self._metadata or options.remove_metadata) and any(
-            is_same_file(home, name, source.lineage.files[0]) for name in place.footprint().names
-        )
-
-    def _write(
-        self,
-        component: Component,
-        root: Node,
-        source: Checkpoint,
-        place: Destination,
-        carried: Carried,
-        new: Staging | None,
-        activity: str,
-    ) -> None:
-        metadata = dict(source.metadata)
-        for key in self.options.remove_metadata:
+    def _content(self, root: Node, source: Checkpoint, place: Destination) -> Content:
+        options, metadata = self.options, dict(source.metadata)
+        for key in options.remove_metadata:
             warn_unless(metadata.pop(key, None) is not None, f"there is no metadata key {key!r}")
         settings = self._rules.settings(root)
         # The old header would keep what was removed.
         header = source.safetensors_header if metadata == source.metadata else None
         content = Content(root, metadata | self._metadata, self._rules.default, settings, header)
-        if self._only_edits_metadata(root, source, place):
-            content = _relinked(content, source)
-        expected = carried.neighbours(component, place)
+        storage = (options.base, options.compress, options.level, options.endian)
+        if (self._metadata or options.remove_metadata) and all(x in (None, {}) for x in storage):
+            return relinked(content, source, place)
+        return content
+
+    def _write(
+        self,
+        content: Content,
+        place: Destination,
+        new: Staging | None,
+        expected: list[str],
+        activity: str,
+    ) -> dict[str, int]:
         if self.options.dry_run:
-            sizes = dict.fromkeys(rehearse(content, place, expected), 0)
-        else:
-            with self.options.workers(activity) as workers:
-                sizes = write(content, place, workers, new, expected)
-        tensors = tensors_of(root)
-        self._parts.append(
-            Written(
-                len(tensors),
-                sum(tensor.nbytes for tensor in tensors),
-                source.stored_bytes,
-                sum(sizes.values()),
-                0.0,
-                [posixpath.join(place.inside, name) for name in sizes],
-                _plan(content, component) if self.options.dry_run else None,
-            )
+            return dict.fromkeys(rehearse(content, place, expected), 0)
+        with self.options.workers(activity) as workers:
+            return write(content, place, workers, new, expected)
+
+    def _part(
+        self, component: Component, content: Content, source: Checkpoint, sizes: dict[str, int]
+    ) -> Written:
+        tensors = tensors_of(content.root)
+        return Written(
+            len(tensors),
+            sum(tensor.nbytes for tensor in tensors),
+            source.stored_bytes,
+            sum(sizes.values()),
+            0.0,
+            [posixpath.join(component.inside, name) for name in sizes],
+            _plan(content, component) if self.options.dry_run else None,
         )
 
-    def _total(self, carried: list[str]) -> Written:
-        parts = self._parts
-        files = [path for part in parts for path in part.files]
-        if clashes := sorted(set(files) & set(carried)):
-            raise FormatError(
-                listing("converted weights would take the name of other files", clashes)
-            )
+    def _total(self, parts: list[Written], carried: list[str]) -> Written:
         return Written(
             sum(part.tensors for part in parts),
             sum(part.nbytes for part in parts),
             sum(part.source_bytes for part in parts),
             sum(part.stored_bytes for part in parts),
-            0.0,
-            files + carried,
+            time.perf_counter() - self._started,
+            [path for part in parts for path in part.files] + carried,
             [row for part in parts for row in part.plan or ()] if self.options.dry_run else None,
         )
-
-
-def _opened(component: Component, load: Load, carried: Carried, models: int) -> Checkpoint | None:
-    """Weights that do not parse are carried as they are, unless they are what was asked for."""
-    try:
-        return component.open(load(component))
-    except (FormatError, CorruptError) as error:
-        if models == 1 or (component.is_main and component.is_certain):
-            raise
-        warn(f"{component.path!r} is left as it is, since it cannot be read: {error}")
-        carried.add(component)
-        return None

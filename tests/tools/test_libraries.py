@@ -99,3 +99,19 @@ def test_peft_finds_its_adapter_and_a_merge_keeps_the_bases_files(tmp_path):
     assert sorted(os.listdir(tmp_path / "merged")) == sorted(os.listdir(folder))
     merged = type(base).from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(merged(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_a_trainers_output_keeps_its_state(tmp_path):
+    import transformers
+
+    arguments = transformers.TrainingArguments(
+        tmp_path / "in", max_steps=2, save_steps=1, report_to=[], use_cpu=True, disable_tqdm=True
+    )
+    data = [{"input_ids": TOKENS[0], "labels": TOKENS[0]}] * 2
+    transformers.Trainer(gpt2(), arguments, train_dataset=data).train()
+    back = tmp_path / there_and_back(tmp_path)
+    assert files_in(back) == files_in(tmp_path / "in")
+    for path in filter(lambda path: path.is_file(), back.rglob("*")):
+        assert path.read_bytes() == (tmp_path / "in" / path.relative_to(back)).read_bytes()
+    assert "checkpoint-2/optimizer.pt" in hptio.verify(back).components
+    assert not hptio.diff(back / "checkpoint-1", back / "checkpoint-2").same

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -109,6 +110,44 @@ def test_weights_that_do_not_parse_are_carried_with_a_warning(src, out):
     assert files_in(out) == ["2_Dense/model.safetensors", "model.hpt", "modules.json"]
     with pytest.raises(hptio.FormatError, match="Git LFS"):
         hptio.verify(out)
+    assert hptio.diff(src, out).same
+    build(out, {"2_Dense/model.safetensors": "version https://git-lfs of another"})
+    with pytest.raises(hptio.FormatError, match="Git LFS"):
+        hptio.diff(src, out)
+
+
+def test_indexes_of_what_was_not_downloaded_are_no_damage(src, out):
+    indexes = {"pytorch_model.bin.index.json": "a", "model.safetensors.index.fp16.json": "b"}
+    build(src, {name: json.dumps({"weight_map": {"w": to}}) for name, to in indexes.items()})
+    assert hptio.verify(build(src, {"model.safetensors": A})).tensors == 2
+    assert hptio.convert(src, out).files == ["model.hpt", "model.safetensors.index.fp16.json"]
+
+
+def test_carried_weights_are_not_taken_for_the_old_model(src, out):
+    build(src, {"model.safetensors": A, "model.npz": C})
+    out.mkdir()
+    hptio.convert(src, out)
+    hptio.convert(src, src, format="safetensors", force=True)
+    assert_same([load(each / "model.npz") for each in (src, out)], [C, C])
+    build(src, {"head.safetensors": A, "head.bin": C})
+    for dest in (src, f"{out}2/"):
+        refused = pytest.raises(hptio.FormatError, match=r"name of others:\n  'head\.bin'")
+        with refused, warnings.catch_warnings(action="ignore"):
+            hptio.convert(src, dest, format="torch", force=True)
+    assert_same(load(src / "head.bin"), C)
+
+
+def test_a_merge_keeps_every_source_in_its_destination(src, out):
+    build(src, {"model.hpt": A}), build(out, {"pytorch_model.bin": A})
+    hptio.merge([src, out / "pytorch_model.bin"], out, force=True)
+    assert files_in(out) == ["model.hpt", "pytorch_model.bin"]
+
+
+def test_a_subfolder_whose_save_was_killed_gives_what_a_load_gives(src, out):
+    files = {"x/model.safetensors": A, "x/model.hpt": B, "x/.hptio-head-model.hpt": ""}
+    with pytest.warns(HptioWarning, match="'x/model.safetensors' is left out"):
+        hptio.convert(build(src, files), out)
+    assert_same([load(src / "x"), load(out / "x")], [B, B])
 
 
 def test_a_failure_in_a_late_component_writes_nothing(src, out):
@@ -193,7 +232,7 @@ def test_a_command_can_replace_a_carried_file(src, out):
     output = Output(f"{out}/", OutputOptions())
     output.replacements["modules.json"] = b"[1]"
     tree = find_components(build(src, EMBEDDER), None)
-    output.write(tree, lambda _: LoadOptions(), lambda _, source, stack: source.root, "Copying")
+    output.write(tree, lambda _: LoadOptions(), lambda _, source, more: source.root, "Copying")
     assert (out / "modules.json").read_text() == "[1]"
 
 

@@ -1,7 +1,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import lru_cache, reduce
 from operator import add, and_
 from os import PathLike
@@ -19,6 +18,7 @@ from hptio.tensor import DType
 from hptio.tensor.expression.running import Streaming
 from hptio.tensor.expression.values import Value, elementwise
 from hptio.tensor.promotion import computed_as
+from hptio.tools.inputs import OpenInput
 from hptio.tools.merge import METHODS, Method
 from hptio.tools.merge.counterparts import adapters_for, counterparts
 from hptio.tools.merge.lora import Adapter
@@ -249,11 +249,11 @@ def merge(
     )
     uses_of_base: list[bool] = []
 
-    def combine(component: Component, model: Checkpoint, stack: ExitStack) -> Node:
+    def combine(component: Component, model: Checkpoint, open_input: OpenInput) -> Node:
         if component not in groups:
             return cast_floats(model.root, target)
         inputs = [
-            model if number == position else stack.enter_context(each.open(load))
+            model if number == position else open_input(each)
             for number, each in groups[component].items()
         ]
         has_base = len(sources) in groups[component]
