@@ -103,7 +103,7 @@ class Writer:
             self._spare_open_deltas()
             file.add(
                 [(stored, Inherited("none").settings if self._spools else settings)],
-                {stored: [str.__str__(name)]},
+                {stored: [(str.__str__(name),)]},
             )
             self._file, self._names[str.__str__(name)] = file, settings
 

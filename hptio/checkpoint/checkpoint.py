@@ -3,6 +3,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self
 
+from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.tree import Node, Path, dotted, is_flat, leaves, plain
@@ -53,6 +54,7 @@ class Checkpoint(Mapping[Any, StoredTensor]):
         self.safetensors_header = safetensors_header
         self.on_close = close
         self.folder: Folder | None = None
+        self.envelope: Envelope | None = None
         self.lineage = lineage or Lineage()
 
     @cached_property

@@ -1,7 +1,8 @@
-"""Which files a checkpoint is made of, and which base it needs."""
+"""Which files a checkpoint is made of, and which others it needs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from hptio.checkpoint.stored import StoredTensor
 from hptio.errors import BaseMismatchError
@@ -26,14 +27,39 @@ class BaseLink:
     #: Whether it was found, but is too damaged to open.
     is_damaged: bool = False
 
+    @property
+    def is_open(self) -> bool:
+        return self.tensors is not None
+
     def release(self) -> None:
         """The base's tensors may hold buffers and temporary files, which go with them."""
         self.tensors, self.trouble = None, "it has been closed"
+
+
+#: Gives the tensor that lies at an offset of some original file, and is as large as another.
+Lender: TypeAlias = Callable[[int, StoredTensor], StoredTensor]
+
+
+@dataclass(eq=False)
+class SiblingLink:
+    """A file that holds tensors which are equal to ours, and so are not stored again."""
+
+    #: Relative to our file's folder. None for our file itself.
+    location: str | None
+    #: None until it is looked for. It raises `BaseMismatchError` if the file cannot be had.
+    lend: Lender | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.lend is not None
 
 
 @dataclass
 class Lineage:
     files: list[Source] = field(default_factory=list)
     links: list[BaseLink] = field(default_factory=list)
-    #: Those of its bases, and of theirs.
+    #: Those of its bases and siblings, and of theirs.
     base_files: list[Source] = field(default_factory=list)
+    siblings: list[SiblingLink] = field(default_factory=list)
+    #: What the originals of packed files are made of, which is more than their trees hold.
+    packed: list[StoredTensor] = field(default_factory=list)

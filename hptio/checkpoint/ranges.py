@@ -42,6 +42,11 @@ class Ranges:
         """Reading a byte costs as much as reading this many around it."""
         return 64 << 10
 
+    @property
+    def underlying(self) -> "Ranges":
+        """The tensor that is stored for this one: itself, unless it is a view or is computed."""
+        return self.inputs[0].underlying if self.inputs else self
+
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         raise NotImplementedError
 

@@ -217,5 +217,14 @@ def names_by_tensor(found: Iterable[tuple[Path, Node]]) -> dict[StoredTensor, li
     return names
 
 
+def paths_by_tensor(root: Node) -> dict[StoredTensor, list[Path]]:
+    """The distinct tensors in order, each with its paths: several if it is tied."""
+    paths: dict[StoredTensor, list[Path]] = {}
+    for path, leaf in leaves(root):
+        if isinstance(leaf, StoredTensor):
+            paths.setdefault(leaf, []).append(path)
+    return paths
+
+
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))

@@ -26,6 +26,8 @@ class Codec(IntEnum):
     #: The weights codec, over the same chunk of a base.
     delta = 6
     unchanged = 7
+    #: The same chunk of an equal tensor, in this file or in one that was packed with it.
+    shared = 8
 
 
 class DecodeError(ValueError):
@@ -35,7 +37,7 @@ class DecodeError(ValueError):
 Encoded = tuple[int, bytes | memoryview]
 
 NONE, WEIGHTS, _ZSTD = Codec.none.value, Codec.weights.value, Codec.zstd.value
-DELTA, UNCHANGED = Codec.delta.value, Codec.unchanged.value
+DELTA, UNCHANGED, SHARED = Codec.delta.value, Codec.unchanged.value, Codec.shared.value
 #: What selects each of its three framings in the zlib module.
 WINDOW_BITS = {"gzip": 31, "deflate": -15, "zlib": 15}
 

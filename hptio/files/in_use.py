@@ -4,15 +4,16 @@ import os
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
-from hptio.checkpoint.lineage import BaseLink, Lineage
+from hptio.checkpoint.lineage import BaseLink, Lineage, SiblingLink
 from hptio.storage.source import Source
 
 # By link, which lives as long as any tensor of its delta: the delta's files, and its bases'.
-_deltas: WeakKeyDictionary[BaseLink, tuple[list[Source], list[Source]]] = WeakKeyDictionary()
+_deltas: WeakKeyDictionary[BaseLink | SiblingLink, tuple[list[Source], list[Source]]] = WeakKeyDictionary()
 
 
 def note_open(delta: Lineage) -> None:
-    _deltas[delta.links[0]] = delta.files, delta.base_files
+    for link in delta.links[:1] or delta.siblings[:1]:
+        _deltas[link] = delta.files, delta.base_files
 
 
 def _still_exists(file: Source) -> bool:
@@ -26,7 +27,7 @@ def bases_in_use() -> list[Source]:
     found = []
     # Unlike iteration, `keyrefs` is safe while other threads open deltas.
     for link in [reference() for reference in _deltas.keyrefs()]:
-        if link is not None and link.tensors is not None:
+        if link is not None and link.is_open:
             files, base_files = _deltas[link]
             if any(map(_still_exists, files)):
                 found += base_files

@@ -1,129 +1,186 @@
 """From whatever names a checkpoint to a `Checkpoint`."""
 
-from collections.abc import Hashable
+import itertools
+import os
+import posixpath
+import threading
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple, TypeAlias
 
-from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.lineage import BaseLink
-from hptio.errors import CorruptError, FormatError, HptioError, LimitError
 from hptio.files.in_use import note_open
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.lineage import BaseLink, SiblingLink
+from hptio.errors import CorruptError, FormatError, LimitError
+from hptio.files.links import TROUBLES, Sibling, follow, lend_own
 from hptio.files.options import LoadOptions
+from hptio.files.packed import locate_packed
 from hptio.files.ranks.reader import is_manifest, read_ranks
 from hptio.files.shards import read_sharded
 from hptio.files.weights import read_weights
 from hptio.formats.hpt.delta import counterparts_in
-from hptio.formats.registry import HEAD_BYTES, detect
+from hptio.formats.packing import contents_of
+from hptio.formats.registry import HEAD_BYTES, HPT, detect
 from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.text import printable
-from hptio.storage.folder import Folder, Location, Src, StorageOptions, locate
-from hptio.storage.relative import locate_beside
+from hptio.storage.folder import Folder, Location, Src, StorageOptions
 from hptio.storage.source import Source
 
-
-def _identities(checkpoint: Checkpoint) -> set[Hashable]:
-    """Equal for one file, by whatever path it was opened."""
-    return {file.address for file in checkpoint.lineage.files if file.address}
+#: For a file, what stands in for the base that it records.
+GivenBase: TypeAlias = Callable[[Source], Src | None]
 
 
-def _read_file(source: Source, folder: Folder | None, options: LoadOptions) -> Checkpoint:
-    try:
-        with collector_paused():
-            head = source.read(0, HEAD_BYTES)
-            if is_manifest(source, head):
-                return read_ranks(source, folder, options)
-            checkpoint = detect(source, head).read(source, options)
-    except BaseException:
-        source.close()
-        raise
-    checkpoint.lineage.files.append(source)
-    return checkpoint
+class _Base(NamedTuple):
+    """What came of looking for one, as a `BaseLink` has it."""
+
+    tensors: dict[str, StoredTensor] | None
+    trouble: str = ""
+    is_damaged: bool = False
 
 
 @dataclass
 class _Opener:
-    """Opens one checkpoint, and the bases that it needs."""
+    """Opens one checkpoint, and what its files lean on. All of that closes with the checkpoint."""
 
     options: LoadOptions
-    bases: int = 0
+    given: GivenBase = lambda source: None
+    #: Whether to look into a packed file that has no tree of its own.
+    parses: bool = True
+    #: The files of the deltas over this checkpoint.
+    waiting: frozenset[Hashable] = frozenset()
+    bases: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    #: Through how many siblings it was reached.
+    depth: int = 0
+
+    def __post_init__(self) -> None:
+        self._opened, self._needed = ExitStack(), list[Source]()
+        self._bases: dict[Hashable, _Base] = {}
+        self._siblings: dict[str, Sibling] = {}
+        self._lock = threading.Lock()  # Remote shards are opened several at a time.
 
     def open(self, place: Location) -> Checkpoint:
-        return self._linked(self._read(place, self.options), self.options.base, set())
-
-    def _open_base(self, place: Location, waiting: set[Hashable]) -> Checkpoint:
-        options = replace(self.options, dequantize=False, lazy=False)
-        return self._linked(self._read(place, options), None, waiting)
-
-    def _read(self, place: Location, options: LoadOptions) -> Checkpoint:
         source, folder = place
-        if source is None:
-            assert folder is not None
-            return read_weights(folder, lambda head: self._read(Location(head, folder), options))
-        if folder and source.name.lower().endswith(".json"):
-            with closing(source):
-                read = partial(_read_file, folder=None, options=options)
-                checkpoint = read_sharded(source, folder, read, options.salvage)
-        else:
-            checkpoint = _read_file(source, folder, options)
-        checkpoint.folder = folder
+        with ExitStack() as failing:
+            failing.enter_context(self._opened)
+            if source is None:
+                assert folder is not None
+                checkpoint = read_weights(folder, partial(self._read_head, folder=folder))
+            else:
+                checkpoint = self._read_head(source, folder)
+            failing.callback(checkpoint.on_close)
+            checkpoint.on_close = failing.pop_all().close
+        checkpoint.folder, checkpoint.lineage.base_files = folder, self._needed
+        note_open(checkpoint.lineage)
         return checkpoint
 
-    def _linked(self, delta: Checkpoint, given: Src | None, waiting: set[Hashable]) -> Checkpoint:
-        """With its bases open, if it has any. `waiting` has the files of the deltas over it."""
-        lineage = delta.lineage
-        if not lineage.links:
-            return delta
-        groups: dict[str | None, list[BaseLink]] = {}
-        for link in lineage.links:
-            groups.setdefault(link.location if given is None else None, []).append(link)
-        with ExitStack() as opened:
-            opened.callback(delta.on_close)
-            if waiting & (own := _identities(delta)):
-                raise FormatError("it is the delta itself, or one that depends on it")
-            for links in groups.values():
-                self.bases += 1
-                limits.BASES.check(self.bases, delta.name)
-                if given is None:
-                    base = self._find(links, delta.folder, waiting | own)
-                else:
-                    base = self._open_base(locate(given, self.options.storage_options), set())
-                tensors = None
-                if base is not None:
-                    tensors = counterparts_in(opened.enter_context(base).root)
-                    lineage.base_files += base.lineage.files + base.lineage.base_files
-                for link in links:
-                    link.tensors = tensors
-                    opened.callback(link.release)
-            delta.on_close = opened.pop_all().close
-        note_open(lineage)
-        return delta
+    def _read_head(self, source: Source, folder: Folder | None) -> Checkpoint:
+        if folder and source.name.lower().endswith(".json"):
+            with closing(source):
+                return read_sharded(source, folder, self._read, self.options.salvage)
+        return self._read(source, folder)
 
-    def _find(
-        self, links: list[BaseLink], folder: Folder | None, waiting: set[Hashable]
-    ) -> Checkpoint | None:
+    def _read(self, source: Source, folder: Folder | None) -> Checkpoint:
+        try:
+            with collector_paused():
+                head = source.read(0, HEAD_BYTES)
+                if is_manifest(source, head):
+                    return read_ranks(source, folder, self.options)
+                checkpoint = detect(source, head).read(source, self.options)
+            checkpoint.lineage.files.append(source)
+            with self._lock:
+                for link in checkpoint.lineage.links:
+                    self._link_base(link, source, folder)
+                for sibling in checkpoint.lineage.siblings:
+                    self._link_sibling(sibling, checkpoint, folder)
+            return contents_of(checkpoint, self.options) if self.parses else checkpoint
+        except BaseException:
+            source.close()
+            raise
+
+    def _keep(self, opener: "_Opener", place: Location) -> Checkpoint:
+        opener.options = replace(self.options, dequantize=False, lazy=False)
+        other = self._opened.enter_context(opener.open(place))
+        self._needed += other.lineage.files + other.lineage.base_files
+        return other
+
+    def _link_base(self, link: BaseLink, delta: Source, folder: Folder | None) -> None:
+        if delta.address and delta.address in self.waiting:
+            raise FormatError("it is the delta itself, or one that depends on it")
+        key: Hashable = folder and folder.name, link.location
+        if (given := self.given(delta)) is not None:
+            key = os.fspath(given) if isinstance(given, str | os.PathLike) else id(given)
+        if key not in self._bases:
+            limits.BASES.check(next(self.bases), delta.name)
+            opener = _Opener(self.options, bases=self.bases, depth=self.depth)
+            if given is None:
+                opener.waiting = self.waiting | {delta.address}
+                self._bases[key] = self._recorded_base(opener, link.location, delta, folder)
+            else:
+                base = self._keep(opener, locate_packed(given, self.options.storage_options))
+                self._bases[key] = _Base(counterparts_in(base.root))
+        link.tensors, link.trouble, link.is_damaged = self._bases[key]
+        self._opened.callback(link.release)
+        self._opened.callback(self._bases.pop, key, None)
+
+    def _recorded_base(
+        self, opener: "_Opener", location: str | None, delta: Source, folder: Folder | None
+    ) -> _Base:
         """A base that cannot be had is no error yet, since the header can be read without it."""
-        trouble, is_damaged = "it does not say where that lies", False
-        if (location := links[0].location) is not None:
-            try:
-                if folder is None:
-                    raise FormatError("the delta has no folder to start from")
-                return self._open_base(locate_beside(folder, location), waiting)
-            except LimitError:
-                raise
-            except (OSError, UnicodeError, HptioError) as error:
-                trouble = f"{location!r:.200} cannot be opened ({printable(str(error))})"
-                is_damaged = isinstance(error, CorruptError)
-        for link in links:
-            link.trouble, link.is_damaged = trouble, is_damaged
-        return None
+        if location is None:
+            return _Base(None, "it does not say where that lies")
+        try:
+            return _Base(counterparts_in(self._keep(opener, follow(location, delta, folder)).root))
+        except LimitError:
+            raise
+        except TROUBLES as error:
+            trouble = f"{location!r:.200} cannot be opened ({printable(str(error))})"
+            return _Base(None, trouble, isinstance(error, CorruptError))
+
+    def _link_sibling(self, link: SiblingLink, packed: Checkpoint, folder: Folder | None) -> None:
+        self._opened.callback(setattr, link, "lend", None)
+        if link.location is None:
+            if packed.envelope:
+                link.lend = partial(lend_own, packed.envelope.original)
+            return
+        key = posixpath.normpath(posixpath.join(folder.name if folder else "", link.location))
+        if key not in self._siblings:
+            find = partial(self._original, link.location, packed.lineage.files[0], folder)
+            sibling = self._siblings[key] = Sibling(link.location, packed.name, find)
+            self._opened.callback(sibling.release)
+            # The nearest are opened now, so that no save replaces them unawares. Beyond those,
+            # files may share with each other, and are opened as their tensors are read.
+            if not self.depth:
+                sibling.find()
+        link.lend = self._siblings[key].lend
+
+    def _original(self, location: str, borrower: Source, folder: Folder | None) -> Source:
+        limits.SIBLINGS.check(self.depth + 1, borrower.name)
+        source, home = follow(location, borrower, folder)
+        if source is None:
+            raise FormatError("it is a folder")
+        if not HPT.recognises(source, source.read(0, HEAD_BYTES)):
+            self._needed.append(self._opened.enter_context(closing(source)))
+            return source
+        opener = _Opener(self.options, self.given, parses=False, depth=self.depth + 1)
+        if envelope := self._keep(opener, Location(source, home)).envelope:
+            return envelope.original
+        raise FormatError("it is no longer a packed file")
 
 
 def open_checkpoint(src: Src, options: LoadOptions) -> Checkpoint:
-    return _Opener(options).open(locate(src, options.storage_options))
+    opener = _Opener(options, lambda source: options.base)
+    return opener.open(locate_packed(src, options.storage_options))
+
+
+def open_packed(place: Location, options: LoadOptions, given: GivenBase) -> Checkpoint:
+    """For its `envelope`, which needs nothing of the original's own format."""
+    return _Opener(options, given, parses=False).open(place)
 
 
 def open_base(place: Location, storage_options: StorageOptions) -> Checkpoint:
     """A base for a new delta, which must itself be within the limit on chains."""
-    return _Opener(LoadOptions(storage_options=storage_options), bases=1).open(place)
+    options = LoadOptions(storage_options=storage_options)
+    return _Opener(options, bases=itertools.count(2)).open(place)

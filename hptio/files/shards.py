@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import posixpath
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -16,7 +17,8 @@ from hptio.checkpoint.derived import LostTensor
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.tree import Node, dotted, leaves
 from hptio.errors import CorruptError, FormatError, HptioError, listing, warn
-from hptio.formats.hpt.container import trailer_of
+from hptio.files.packed import or_packed
+from hptio.formats.hpt.container import END_MAGIC, trailer_of
 from hptio.runtime import limits
 from hptio.runtime.workers import fulfil
 from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
@@ -27,7 +29,7 @@ from hptio.storage.source import Source
 _MOST_ATTEMPTS = 10
 _NO_SUCH_FILE = (errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 
-_Read = Callable[[Source], Checkpoint]
+_Read = Callable[[Source, Folder], Checkpoint]
 
 
 def read_json(source: Source, make_object: Callable[[Any], Any] | None = None) -> Any:
@@ -100,7 +102,7 @@ def _open_shard(
     index: Source, folder: Folder, read: _Read, trailers: dict[str, str], name: str
 ) -> Checkpoint:
     try:
-        source = folder.open(name)
+        source = or_packed(folder.open, name)
     except OSError as error:
         if error.errno not in _NO_SUCH_FILE and not isinstance(error, FileNotFoundError):
             raise
@@ -108,8 +110,12 @@ def _open_shard(
             f"{index.name} names the shard {name!r}, which is missing; download it"
         ) from error
     with ExitStack() as failing:
-        shard = failing.enter_context(read(source))
-        if name in trailers and trailer_of(source).hex() != trailers[name]:
+        inner = posixpath.dirname(name)
+        shard = failing.enter_context(read(source, folder.at(inner) if inner else folder))
+        # One that has lost its trailer opens only to be rescued.
+        trailer = trailer_of(source) if name in trailers else b""
+        is_cut = shard.format == "hpt" and not trailer.endswith(END_MAGIC)
+        if name in trailers and trailer.hex() != trailers[name] and not is_cut:
             raise CorruptError(
                 f"{source.name} is not the shard that {index.name} was saved with; "
                 "copy all the files of one save"
@@ -185,6 +191,8 @@ def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoi
             lineage=Lineage(
                 [file for shard in shards.values() for file in shard.lineage.files],
                 [link for shard in shards.values() for link in shard.lineage.links],
+                siblings=[link for shard in shards.values() for link in shard.lineage.siblings],
+ packed=[each for shard in shards.values() for each in shard.lineage.packed],
             ),
             close=opened.pop_all().close,
         )

@@ -57,6 +57,10 @@ class Source(ABC):
         """What reading this range would fetch from a remote source."""
         return ()
 
+    def origin(self) -> tuple["Source", int]:
+        """The outermost source that holds this one's bytes as they are, and where they start."""
+        return self, 0
+
     @property
     def descriptor(self) -> int | None:
         """Of a local file, which the core can read by itself.

@@ -151,6 +151,7 @@ def convert(
             base=bases.src_for(component) if bases else None,
             dequantize=dequantize,
             salvage=skip_damaged,
+            rescue=skip_damaged,
             storage_options=storage_options,
         )
 

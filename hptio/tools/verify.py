@@ -39,7 +39,8 @@ class _DamagedBaseError(CorruptError, BaseMismatchError):
 def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None:
     """Reads and decodes everything. The error's `tensors` are keys of the checkpoint."""
     tensors = tensors_of(checkpoint.root)
-    workers.expect(sum(tensor.nbytes for tensor in tensors))
+    stored = dict.fromkeys(tensors + checkpoint.lineage.packed)
+    workers.expect(sum(tensor.nbytes for tensor in stored))
     causes: dict[StoredTensor, str] = {}
     kind = CorruptError
 
@@ -55,12 +56,14 @@ def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None
                 causes[tensor], kind = str(error), _DamagedBaseError
             workers.advance(size)
 
-    workers.run(check, batches(tensors, MIB))
+    workers.run(check, batches(stored, MIB))
     if not causes:
         return None
     names: list[Any] = [name for name, tensor in checkpoint.items() if tensor in causes]
+    if not names:  # Only what lies between the tensors of an original.
+        return kind(next(iter(causes.values())))
     fault = "is damaged" if kind is CorruptError else "has a wrong or damaged base"
-    heading = f"{checkpoint.name} {fault}, in {len(causes)} of its {len(tensors)} tensors"
+    heading = f"{checkpoint.name} {fault}, in {len(causes.keys() & tensors)} of its {len(tensors)} tensors"
     first_causes = list(dict.fromkeys(causes[checkpoint[name]] for name in names))[:_MOST_CAUSES]
     return kind("\n".join([listing(heading, list(map(repr, names))), *first_causes]), names)
 

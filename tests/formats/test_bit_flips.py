@@ -82,6 +82,11 @@ def by_rescue(victim, lost):
             assert named in (None, set(victim.tree))
             return
     report = "".join(str(each.message) for each in caught)
+    if "their names are unknown" in report:  # An index is lost, and the records stood in for it.
+        found = hptio.load(out.getvalue())
+        assert found.keys() >= victim.tree.keys() - (victim.tree.keys() if named is None else named)
+        assert_same(found, {name: victim.tree[name] for name in found})
+        return
     assert all(repr(name) in report for name in named)
     # A flip in an index of shards leaves a tensor's true name unlisted.
     named |= {name for name in victim.tree if f"unlisted {name!r}" in report}

@@ -34,14 +34,14 @@ PACKAGE = Path(hptio.__file__).parent
 DISTRIBUTED = "hptio.distributed."
 # What hptio's own packages use of each other, and users may not.
 INTERNAL = {
-    "Checkpoint": "__init__ folder has_checksums is_flat lineage name on_close root "
+    "Checkpoint": "__init__ envelope folder has_checksums is_flat lineage name on_close root "
     "safetensors_header stored_bytes",
     "DType": "kind nbytes safetensors storage word",
     "Map": "config is_constant name name_within path reads_tensors reshapes select tensor_name "
     "transpose under value vec_len",
     "Renamed": "names",
     "StoredTensor": "default_framework extents framework granule inputs mapped read_into "
-    "read_pieces select view",
+    "read_pieces select underlying view",
     "Tensor": "from_storage storage",
     "TensorMeta": "__init__",
 }

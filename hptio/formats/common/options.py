@@ -8,3 +8,5 @@ class ReadOptions:
     verify: bool = True
     #: Whether quantised blocks read as float32.
     dequantize: bool = False
+    #: Whether a file that is cut short gives the tensors that are whole, with a warning.
+    rescue: bool = False

@@ -74,6 +74,10 @@ class Span(Part):
     def mapped(self, offset: int, size: int) -> memoryview | None:
         return self._source.mapped(self._offset + offset, size)
 
+    def origin(self) -> tuple[Source, int]:
+        source, start = self._source.origin()
+        return source, start + self._offset
+
 
 class Joined(Part):
     """Several sources, end to end."""

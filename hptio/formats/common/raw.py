@@ -32,6 +32,11 @@ class RawTensor(StoredTensor):
             return None
         return self._source.mapped(self._offset, self.nbytes)
 
+    def offset_in(self, file: Source) -> int | None:
+        """Where a file holds this tensor as it would lie in memory, if it does."""
+        source, start = self._source.origin()
+        return start + self._offset if source is file and self.meta.endian == "little" else None
+
 
 class DenseTensor(RawTensor):
     """A tensor in C order and either byte order, in a source that may be decompressing it."""

@@ -137,6 +137,10 @@ class StridedTensor(StoredTensor):
             for slab in slabs:
                 slab.copy_overlap(box, part.reshape(shape), scratch)
 
+    @property
+    def underlying(self) -> StoredTensor:
+        return self._whole.base
+
 
 class Bands:
     """The few bands that the transposed tensors of one file keep in memory."""

@@ -54,6 +54,10 @@ class _QuantisedTensor(StoredTensor):
     def meta(self) -> TensorMeta:
         return replace(super().meta, stored_bytes=self._blocks.size, algo=self._kind.name)
 
+    @property
+    def underlying(self) -> StoredTensor:
+        return DenseTensor(self._blocks, 0, DType.uint8, (self._blocks.size,))
+
     def extents(self, start: int, size: int) -> Iterable[Extent]:
         first, end = (at * self._blocks.size // self.nbytes for at in (start, start + size))
         return self._blocks.extents(first, end - first)

@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hptio import _core
 from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.lineage import Lineage
+from hptio.checkpoint.ranges import Piece, read_pieces
 from hptio.checkpoint.tree import Node, leaves, names_by_tensor
-from hptio.compress.codecs import DELTA, UNCHANGED, WEIGHTS
+from hptio.compress.codecs import DELTA, SHARED, UNCHANGED, WEIGHTS
 from hptio.errors import CorruptError
 from hptio.formats.hpt.delta import Delta
+from hptio.formats.hpt.shared import Shared
 from hptio.runtime.scratch import Scratch
 from hptio.storage.source import Source
 
@@ -18,7 +21,7 @@ _MOST_GAP = 4096
 
 AS_STORED = 0
 #: The codecs whose chunks the core gives decoded, and how it is asked to.
-DECODINGS = {WEIGHTS: 1, DELTA: 2, UNCHANGED: AS_STORED}
+DECODINGS = {WEIGHTS: 1, DELTA: 2, UNCHANGED: AS_STORED, SHARED: AS_STORED}
 
 
 class Request(NamedTuple):
@@ -42,13 +45,21 @@ class Chunks:
     size: list[int]
     #: None where checksums are not to be verified.
     crc: Sequence[int | None]
-    delta: Delta | None
+    #: Where the chunks of each codec that leans on other tensors find those.
+    lenders: dict[int, Delta | Shared]
     #: For naming a damaged tensor.
     root: Node = None
 
     @cached_property
     def _names(self) -> dict[StoredTensor, list[str]]:
         return names_by_tensor(leaves(self.root))
+
+    def lineage(self) -> Lineage:
+        delta, shared = self.lenders.get(DELTA), self.lenders.get(SHARED)
+        return Lineage(
+            links=[delta.link] if isinstance(delta, Delta) else [],
+            siblings=shared.links if isinstance(shared, Shared) else [],
+        )
 
     def close(self) -> None:
         self.source.close()
@@ -58,11 +69,27 @@ class Chunks:
 
     def damaged(self, tensor: StoredTensor, offset: int, what: str) -> CorruptError:
         names = self._names.get(tensor, [])
+        part = f"tensor {' = '.join(map(repr, names))}" if names else "the packed file"
         return CorruptError(
-            f"{self.source.name}: tensor {' = '.join(map(repr, names))} is damaged, in its chunk "
+            f"{self.source.name}: {part} is damaged, in its chunk "
             f"at byte {offset:,}: {what}. Restore the file from another copy",
             names,
         )
+
+    def borrow(self, wanted: Sequence[tuple[int, Piece[Any]]], scratch: Scratch) -> None:
+        """Read and check the counterparts of whole chunks, each given with its number."""
+        lenders = [self.lenders[self.codec[number]] for number, _ in wanted]
+        read_pieces(
+            [
+                piece._replace(tensor=lender.counterpart(piece.tensor, number))
+                for lender, (number, piece) in zip(lenders, wanted, strict=True)
+            ],
+            scratch,
+        )
+        for lender, (number, (_, start, out)) in zip(lenders, wanted, strict=True):
+            if _core.crc32c(out) != lender.crc[number]:
+                what = f"other values in the {len(out):,} bytes from {start:,}"
+                raise lender.mismatch(number, what)
 
     def fetch(self, requests: list[Request], scratch: Scratch) -> tuple[int, str] | None:
         """Returns the first damaged request and what is wrong with it."""

@@ -7,33 +7,31 @@ from typing import Any
 
 import numpy as np
 
-from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import LostTensor
 from hptio.checkpoint.lineage import BaseLink, ChangedBaseError
-from hptio.checkpoint.ranges import Piece, read_pieces
-from hptio.checkpoint.tree import Node, leaves, names_by_tensor
+from hptio.checkpoint.tree import Node, Path, dotted, paths_by_tensor
 from hptio.errors import BaseMismatchError, warn
+from hptio.formats.hpt.columns import column
 from hptio.formats.hpt.nodes import expect
-from hptio.runtime.scratch import Scratch
 
 
 def _fits(tensor: StoredTensor, other: StoredTensor | None) -> bool:
     return other is not None and (other.dtype, other.shape) == (tensor.dtype, tensor.shape)
 
 
-def delta_names(root: Node) -> dict[StoredTensor, list[str]]:
+def _has_name(path: Path) -> bool:
     """Only strings and integers make a name: the text of other keys can change between runs."""
-    return names_by_tensor(
-        (path, leaf)
-        for path, leaf in leaves(root)
-        if all(type(step) in (str, int) for step in path)
-    )
+    return all(type(step) in (str, int) for step in path)
 
 
 def counterparts_in(base: Node) -> dict[str, StoredTensor]:
     """A name that two places share names neither."""
-    named = [(name, tensor) for tensor, names in delta_names(base).items() for name in names]
+    named = [
+        (dotted(path), tensor)
+        for tensor, paths in paths_by_tensor(base).items()
+        for path in filter(_has_name, paths)
+    ]
     uses = Counter(name for name, _ in named)
     return {name: tensor for name, tensor in named if uses[name] == 1}
 
@@ -46,26 +44,27 @@ class DeltaColumns:
     names: list[str | None] = field(default_factory=list)
     crc: list[int] = field(default_factory=list)
 
-    def match(self, tensor: StoredTensor, names: Iterable[str]) -> StoredTensor | None:
+    def match(self, tensor: StoredTensor, paths: Iterable[Path]) -> StoredTensor | None:
         """The next tensor's counterpart. A base may hold tied tensors under one of their names."""
         base = self.link.tensors or {}
+        names = map(dotted, filter(_has_name, paths))
         name = next((name for name in names if _fits(tensor, base.get(name))), None)
         self.names.append(name)
         return None if name is None else base[name]
 
-    def packed(self) -> dict[str, Any]:
+    def packed(self, tensors: slice, chunks: slice) -> dict[str, Any]:
         return {
             "location": self.link.location,
             "name": self.link.name,
-            "tensors": self.names,
-            "crc": np.array(self.crc, "<u4").tobytes(),
+            "tensors": self.names[tensors],
+            "crc": column(self.crc[chunks], "I"),
         }
 
 
 def check_matches(root: Node, base: BaseLink | None) -> None:
-    if base and (names := delta_names(root)):
+    if base and (paths := paths_by_tensor(root)):
         columns = DeltaColumns(base)
-        if not any(columns.match(tensor, each) for tensor, each in names.items()):
+        if not any(columns.match(tensor, each) for tensor, each in paths.items()):
             warn(f"no tensor has the name, dtype and shape of one in {base.name}, so all are whole")
 
 
@@ -80,8 +79,8 @@ class Delta:
         )
         names = expect(fields["tensors"], tuple)
         self._names = {number: expect(names[owners[number]], str) for number in needed}
-        self._crc = np.frombuffer(expect(fields["crc"], bytes), "<u4").tolist()
-        if len(self._crc) != len(owners):
+        self.crc = np.frombuffer(expect(fields["crc"], bytes), "<u4").tolist()
+        if len(self.crc) != len(owners):
             raise ValueError("the base has checksums for another number of chunks")
         self._where = where
 
@@ -97,20 +96,11 @@ class Delta:
             raise ChangedBaseError(found.why)
         if found is None or not _fits(tensor, found):
             what = "none" if found is None else f"{found.dtype} of shape {found.shape}"
-            raise self._mismatch(name, f"{tensor.dtype} of shape {tensor.shape}, found {what}")
+            raise self.mismatch(number, f"{tensor.dtype} of shape {tensor.shape}, found {what}")
         return found
 
-    def fill(self, chunks: Sequence[tuple[int, Piece[Any]]], scratch: Scratch) -> None:
-        """Read and check the base's bytes for whole chunks, each given with its number."""
-        in_base = [piece._replace(tensor=self.counterpart(piece.tensor, n)) for n, piece in chunks]
-        read_pieces(in_base, scratch)
-        for number, (_, start, out) in chunks:
-            if _core.crc32c(out) != self._crc[number]:
-                raise self._mismatch(
-                    self._names[number], f"other values in the {len(out):,} bytes from {start:,}"
-                )
-
-    def _mismatch(self, name: str, expected: str) -> ChangedBaseError:
+    def mismatch(self, number: int, expected: str) -> ChangedBaseError:
+        name = self._names[number]
         return ChangedBaseError(
             f"{self._where} has the wrong base, or one that has changed: in {name!r:.200} it "
             f"expected {expected}. It was saved over {self.link.name!r:.200}; name that with base= "

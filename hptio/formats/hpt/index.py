@@ -40,6 +40,9 @@ class Index(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         return nodes.loads(self._packed[key])
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._packed
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._packed)
 

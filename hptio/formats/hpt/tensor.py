@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from hptio import _core
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import Piece, new_record
-from hptio.compress.codecs import DELTA, NONE, UNCHANGED, ChunkCodec, DecodeError
+from hptio.compress.codecs import NONE, SHARED, ChunkCodec, DecodeError
 from hptio.errors import BaseMismatchError
 from hptio.formats.hpt.chunks import AS_STORED, DECODINGS, Chunks, Request
 from hptio.runtime.scratch import Scratch
@@ -69,6 +69,11 @@ class HptTensor(StoredTensor):
         return range(self._first, self._first - (-self.nbytes // self.granule))
 
     @property
+    def is_shared(self) -> bool:
+        """Whether its bytes are stored with an equal tensor."""
+        return any(self._chunks.codec[number] == SHARED for number in self._numbers)
+
+    @property
     def meta(self) -> TensorMeta:
         stored_bytes = sum(self._chunks.size[number] for number in self._numbers)
         return TensorMeta(self.shape, self.dtype, self.nbytes, stored_bytes, *self._codec.settings)
@@ -76,10 +81,10 @@ class HptTensor(StoredTensor):
     def extents(self, start: int, size: int) -> Iterable[Extent]:
         chunks, step = self._chunks, self.granule
         for number in self._numbers[start // step : -(-(start + size) // step)]:
-            if chunks.codec[number] in (DELTA, UNCHANGED) and chunks.delta:
+            if lender := chunks.lenders.get(chunks.codec[number]):
                 at = (number - self._first) * step
                 with suppress(BaseMismatchError):  # That is for the read to report.
-                    counterpart = chunks.delta.counterpart(self, number)
+                    counterpart = lender.counterpart(self, number)
                     yield from counterpart.extents(at, min(step, self.nbytes - at))
             if chunks.size[number]:
                 yield from chunks.source.extents(chunks.offset[number], chunks.size[number])
@@ -112,7 +117,7 @@ class HptTensor(StoredTensor):
     def read_pieces(cls, pieces: Sequence[Piece[Any]], scratch: Scratch) -> None:
         for chunks, of_one_file in groupby(pieces, attrgetter("tensor._chunks")):
             # A base's bytes should still be in the cache when the differences are added.
-            for run in _by_chunk(of_one_file) if chunks.delta else [list(of_one_file)]:
+            for run in _by_chunk(of_one_file) if chunks.lenders else [list(of_one_file)]:
                 with scratch.borrowed():
                     _read(run, scratch)
 
@@ -140,7 +145,7 @@ def _read(pieces: list[_Piece], scratch: Scratch) -> None:
     chunks = pieces[0].tensor._chunks
     step = chunks.raw_bytes
     requests: list[Request] = []
-    owners, unfinished, over_base = [], [], []
+    owners, unfinished, borrowed = [], [], []
     for tensor, start, rest in pieces:
         number, skip = tensor._first + start // step, start % step
         ahead = tensor.nbytes - start + skip
@@ -152,9 +157,9 @@ def _read(pieces: list[_Piece], scratch: Scratch) -> None:
             if len(out) < raw_size or not (decoded or (codec == NONE and not tensor._codec.swaps)):
                 target = scratch.take(raw_size if decoded else chunks.size[number])
                 unfinished.append(_Unfinished(tensor, number, target, raw_size, skip, out))
-            if codec in (DELTA, UNCHANGED):
-                over_base.append((number, Piece(tensor, (number - tensor._first) * step, target)))
-            if codec != UNCHANGED:
+            if codec in chunks.lenders:
+                borrowed.append((number, Piece(tensor, (number - tensor._first) * step, target)))
+            if chunks.size[number]:
                 how = DECODINGS[codec] if decoded else AS_STORED
                 fields = chunks.offset[number], chunks.size[number], chunks.crc[number], how, target
                 requests.append(new_record(Request, fields))
@@ -162,8 +167,8 @@ def _read(pieces: list[_Piece], scratch: Scratch) -> None:
             if is_last:
                 break
             number, skip, ahead, rest = number + 1, 0, ahead - step, rest[len(out) :]
-    if chunks.delta:
-        chunks.delta.fill(over_base, scratch)
+    if borrowed:
+        chunks.borrow(borrowed, scratch)
     if damage := chunks.fetch(requests, scratch):
         raise chunks.damaged(owners[damage[0]], requests[damage[0]].offset, damage[1])
     for chunk in unfinished:

@@ -1,5 +1,6 @@
-from hptio.checkpoint import Checkpoint
-from hptio.errors import warn
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.derived import LostTensor
+from hptio.errors import CorruptError, warn
 from hptio.formats.common.damage import check_size
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.raw import RawTensor
@@ -20,14 +21,22 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
     limits.INDEX_BYTES.check(length, source.name)
     text = source.read(LENGTH.size, length)
     entries, metadata, data_bytes = parse(text, source.name)
-    check_size(source, data_start + data_bytes, bound="")
-    if stray := source.size - data_start - data_bytes:
+    tensors: dict[str, StoredTensor] = {
+        name: RawTensor(source, data_start + start, dtype, shape, end - start)
+        for name, (start, end, dtype, shape) in entries.items()
+    }
+    try:
+        check_size(source, data_start + data_bytes, bound="")
+    except CorruptError as cut:
+        if not options.rescue:
+            raise
+        for name, (start, end, _, _) in entries.items():
+            if start < end and data_start + end > source.size:
+                tensors[name] = LostTensor(str(cut))
+    if (stray := source.size - data_start - data_bytes) > 0:
         warn(f"{source.name}: ignoring {stray:,} bytes after the last tensor")
     return Checkpoint(
-        {
-            name: RawTensor(source, data_start + start, dtype, shape, end - start)
-            for name, (start, end, dtype, shape) in entries.items()
-        },
+        tensors,
         format="safetensors",
         name=source.name,
         metadata=metadata,

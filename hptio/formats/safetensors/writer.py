@@ -1,12 +1,17 @@
 from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.assembled import Assembled
+from hptio.checkpoint.ranges import ByteRange
 from hptio.errors import FormatError, HptioError
 from hptio.formats.common.content import Content
 from hptio.formats.common.feed import read_ahead
 from hptio.formats.common.flat import check_dtypes, flatten
+from hptio.formats.common.raw import RawTensor
 from hptio.formats.safetensors import header
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
 from hptio.storage.publish.file import Sink
+from hptio.storage.source import BytesSource
+from hptio.tensor import DType
 
 
 def _original_layout(
@@ -52,7 +57,8 @@ def _ask_reference_parser(path: str) -> None:
         ) from error
 
 
-def write(content: Content, sink: Sink, workers: Workers) -> None:
+def _parts(content: Content) -> tuple[bytes, list[StoredTensor]]:
+    """What comes before the tensors, and those in their order."""
     tensors = flatten(content.root, "safetensors")
     check_dtypes(tensors, set(header.DTYPES.values()), "safetensors")
     if header.METADATA_KEY in tensors:
@@ -61,8 +67,20 @@ def write(content: Content, sink: Sink, workers: Workers) -> None:
         )
     text, order = _original_layout(content, tensors) or _new_layout(content, tensors)
     limits.INDEX_BYTES.check(len(text), "the safetensors header")
-    sink.write(header.LENGTH.pack(len(text)) + text)
-    for parts in read_ahead([tensors[name] for name in order], workers):
+    return header.LENGTH.pack(len(text)) + text, [tensors[name] for name in order]
+
+
+def as_source(content: Content, name: str) -> Assembled:
+    """The file that `write` would make. Its tensors are read only as its bytes are."""
+    head, tensors = _parts(content)
+    first = RawTensor(BytesSource(head), 0, DType.uint8, (len(head),), len(head))
+    return Assembled((ByteRange(each, 0, each.nbytes) for each in [first, *tensors]), name)
+
+
+def write(content: Content, sink: Sink, workers: Workers) -> None:
+    head, tensors = _parts(content)
+    sink.write(head)
+    for parts in read_ahead(tensors, workers):
         sink.write_all(parts)
         workers.advance(sum(map(len, parts)))
     if sink.preview:

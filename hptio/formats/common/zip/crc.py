@@ -57,6 +57,9 @@ class Checked(Part):
             self._count(offset, view)
         return view
 
+    def origin(self) -> tuple[Source, int]:
+        return self._source.origin()
+
     def _count(self, offset: int, data: memoryview) -> None:
         with self._lock:
             for start, end in self._claim(offset, offset + len(data)):

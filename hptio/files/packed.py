@@ -1,0 +1,35 @@
+"""`X.hpt` stands for a file `X` that has been packed, wherever that is named and absent."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from hptio.formats.registry import HPT
+from hptio.storage.folder import Location, Src, StorageOptions, locate
+
+T = TypeVar("T")
+
+
+def packed_name(name: str) -> str:
+    return name + HPT.suffix
+
+
+def either(use: Callable[[str], T], name: str, other: str) -> T:
+    """If both are absent, the error is about the first."""
+    try:
+        return use(name)
+    except FileNotFoundError:
+        with suppress(FileNotFoundError, PermissionError):
+            return use(other)
+        raise
+
+
+def or_packed(use: Callable[[str], T], name: str) -> T:
+    return use(name) if name.endswith(HPT.suffix) else either(use, name, packed_name(name))
+
+
+def locate_packed(src: Src, storage_options: StorageOptions) -> Location:
+    if not isinstance(src, str | os.PathLike):
+        return locate(src, storage_options)
+    return or_packed(lambda each: locate(each, storage_options), os.fspath(src))

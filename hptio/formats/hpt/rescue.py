@@ -1,0 +1,116 @@
+"""Records between the tensors that repeat the index, for when the end of the file is lost."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from hptio import _core
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.lineage import Lineage
+from hptio.checkpoint.ranges import MIB
+from hptio.checkpoint.tree import Node, Path
+from hptio.errors import CorruptError, warn
+from hptio.formats.common.bounds import check_tree
+from hptio.formats.common.damage import parsing
+from hptio.formats.hpt import container, nodes
+from hptio.formats.hpt.columns import column, columns
+from hptio.formats.hpt.index import Index
+from hptio.formats.hpt.tables import read_tables
+from hptio.runtime import limits
+from hptio.storage.source import Source
+
+_MAGIC = b"HPT-REC\n"
+# Its own offset tells a record from one inside a tensor that holds the bytes of another file.
+_HEAD = struct.Struct("<8sQII")
+_NO_END = 2**62
+
+
+def _storable(path: Path) -> Path:
+    """Any key but a string or an integer of 64 bits becomes None."""
+    return tuple(
+        step if type(step) is str or (type(step) is int and abs(step) < 2**63) else None
+        for step in path
+    )
+
+
+def record(offset: int, tables: dict[str, Any], paths: list[list[Path]]) -> bytes:
+    """As long as a multiple of the alignment, so that what follows stays aligned."""
+    if not {type(step) for each in paths for path in each for step in path} <= {str}:
+        paths = [list(map(_storable, each)) for each in paths]
+    body = nodes.dumps({**tables, "paths": paths})
+    data = _HEAD.pack(_MAGIC, offset, len(body), _core.crc32c(body)) + body
+    return data + bytes(-len(data) % container.ALIGNMENT)
+
+
+def _candidates(source: Source) -> Iterator[int]:
+    for start in range(0, source.size, MIB):
+        block, at = source.read(start, MIB + len(_MAGIC) - 1), -1
+        while (at := block.find(_MAGIC, at + 1)) >= 0:
+            yield start + at
+
+
+def _records(source: Source) -> Iterator[tuple[int, int, bytes]]:
+    """The offset, the length and the body of each intact record."""
+    end = 0
+    for at in _candidates(source):
+        if at < end or len(head := source.read(at, _HEAD.size)) < _HEAD.size:
+            continue
+        _, offset, size, crc = _HEAD.unpack(head)
+        if offset != at or size > min(source.size - at, limits.INDEX_BYTES.most):
+            continue
+        end = at + _HEAD.size + size
+        if _core.crc32c(body := source.read(at + _HEAD.size, size)) == crc:
+            yield at, end - at + (at - end) % container.ALIGNMENT, body
+
+
+def _put(top: dict[Any, Node], path: Path, tensor: StoredTensor) -> None:
+    """Keys that only the index told apart get a number."""
+    *parents, last = path
+    for step in parents:
+        if not isinstance(top.setdefault(step, {}), dict):
+            top.setdefault(step := f"{step}#{len(top)}", {})
+        top = top[step]
+    if last in top:
+        last = f"{last}#{len(top)}"
+    top[last] = tensor
+
+
+def rescued(source: Source, damage: CorruptError) -> Checkpoint:
+    """The tensors that records describe, in dicts. Reading one that is not whole raises."""
+    top: dict[Any, Node] = {}
+    lineage, tables, count = Lineage(), [], 0
+    with parsing(source.name, "a rescue record"):
+        for at, length, body in _records(source):
+            fields = dict(Index(body, source.name))
+            (offsets,) = columns(fields["tensors"], offset="Q")
+            fields["tensors"]["offset"] = column((offsets + length * (offsets >= at)).tolist(), "Q")
+            chunks, tensors = read_tables(fields, source, _NO_END, verify=True)
+            limits.TENSORS.check(count := count + len(tensors), source.name)
+            for tensor, paths in zip(tensors, fields["paths"], strict=True):
+                for path in paths:
+                    limits.NESTING.check(len(path), source.name)
+                    _put(top, ("root", *_storable(nodes.expect(path, tuple))), tensor)
+            tables.append(chunks)
+            lineage.links += chunks.lineage().links
+            lineage.siblings += chunks.lineage().siblings
+        if not top:
+            raise damage
+        check_tree(root := top["root"], source.name)
+    closing = ExitStack()
+    for chunks in tables:
+        chunks.root = root
+        closing.callback(chunks.close)
+    warn(
+        f"{damage}. Only the tensors that it describes along the way are read: later ones, "
+        "plain values and the metadata are lost, and their names are unknown"
+    )
+    return Checkpoint(
+        root,
+        format="hpt",
+        name=source.name,
+        stored_bytes=source.size,
+        checksums=True,
+        lineage=lineage,
+        close=closing.close,
+    )
