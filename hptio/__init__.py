@@ -52,9 +52,11 @@ __all__ = [
     "merge",
     "open",
     "ops",
+    "pack",
     "register",
     "save",
     "save_async",
+    "unpack",
     "verify",
 ]
 
@@ -77,6 +79,8 @@ _EXPORTS = {
     "tools.convert": ["convert"],
     "tools.diff": ["diff"],
     "tools.merge.merge": ["merge"],
+    "tools.pack.pack": ["pack"],
+    "tools.pack.unpack": ["unpack"],
     "tools.verify": ["verify"],
     "training.background": ["save_async"],
     "training.manager": ["CheckpointManager"],
@@ -101,6 +105,8 @@ if TYPE_CHECKING:
     from hptio.tools.convert import convert
     from hptio.tools.diff import diff
     from hptio.tools.merge.merge import merge
+    from hptio.tools.pack.pack import pack
+    from hptio.tools.pack.unpack import unpack
     from hptio.tools.verify import verify
     from hptio.training.background import save_async
     from hptio.training.manager import CheckpointManager

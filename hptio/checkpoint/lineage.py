@@ -1,6 +1,6 @@
 """Which files a checkpoint is made of, and which others it needs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -26,6 +26,8 @@ class BaseLink:
     trouble: str = "it was not looked for"
     #: Whether it was found, but is too damaged to open.
     is_damaged: bool = False
+    #: For a delta that is being written: the base's files, and those that they lean on.
+    files: Sequence[Source] = ()
 
     @property
     def is_open(self) -> bool:

@@ -1,9 +1,6 @@
 """Each command imports its tool as it runs, so that none pays for the others."""
 
-import os
-import shutil
 import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -21,7 +18,9 @@ from hptio.cli.frame import (
     say_json,
     storage_option,
     threads_option,
+    width,
 )
+from hptio.cli.packing import pack_command, unpack_command
 from hptio.errors import CorruptError
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
@@ -45,20 +44,12 @@ def _destination(dest: str) -> Dest:
     return sys.stdout.buffer if dest == "-" else dest
 
 
-def _width() -> int:
-    """Behind a pipe, as to a pager, standard error still knows the terminal."""
-    fallback = sys.maxsize
-    with suppress(OSError, ValueError):
-        fallback = os.get_terminal_size(sys.stderr.fileno()).columns or fallback
-    return shutil.get_terminal_size((fallback, 0)).columns
-
-
 def _report(result: "Written", dest: str, as_json: bool) -> None:
     is_piped = dest in ("-", "/dev/stdout") and result.plan is None
     if as_json and not is_piped:
         say_json(result)
     elif result.plan is not None:
-        say(display.planned(result, _width()))
+        say(display.planned(result, width()))
     else:
         say(display.written(result), err=is_piped)
 
@@ -75,10 +66,14 @@ def _renames(
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message=f"hptio %(version)s ({_core.active_isa()})")
 def main() -> None:
-    """Convert, inspect, compare and check deep-learning checkpoints.
+    """Shrink, convert, inspect, compare and check deep-learning checkpoints.
 
     A source is a file, a model's folder, a URL, hf://org/name, or - for standard input.
     """
+
+
+main.add_command(pack_command)
+main.add_command(unpack_command)
 
 
 @main.command("convert")
@@ -150,7 +145,7 @@ def info_command(src: str, as_json: bool, **options: Any) -> None:
     if as_json:
         say_json(summary)
     else:
-        say(display.info(summary, _width()))
+        say(display.info(summary, width()))
 
 
 @main.command("diff")
@@ -168,7 +163,7 @@ def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
     if as_json:
         say_json({"same": result.same, **vars(result)})
     else:
-        say(display.difference(result, _width()))
+        say(display.difference(result, width()))
     if result:
         sys.exit(FOUND_SOMETHING)
 

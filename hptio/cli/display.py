@@ -88,7 +88,7 @@ def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.3g}"
 
 
-def _table(rows: list[list[str]], width: int) -> Iterator[str]:
+def table(rows: list[list[str]], width: int) -> Iterator[str]:
     """The first cell is a name, which gets a line to itself if it is too long."""
     rows = [[printable(name), *cells] for name, *cells in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -139,7 +139,7 @@ def _overview(components: dict[str, dict[str, Any]], width: int) -> Iterator[str
     for path, each in components.items():
         counts = [f"{len(each['tensors']):,}", _short(each["parameters"]), size(each["nbytes"])]
         rows.append([path, each["format"], *counts, _share(each["stored_bytes"], each["nbytes"])])
-    return _table(rows, width)
+    return table(rows, width)
 
 
 def info(summary: dict[str, Any], width: int) -> str:
@@ -162,14 +162,14 @@ def _checkpoint_info(summary: dict[str, Any], width: int) -> str:
         *textwrap.wrap(dtypes, width),
         *(_clipped(f"{key} = {value}", width) for key, value in summary["metadata"].items()),
         "",
-        *_table(list(_size_rows(tensors)), width),
+        *table(list(_size_rows(tensors)), width),
     ]
     if tensors and "stats" in tensors[0]:
         nan, inf = (
             sum(t["stats"][key] for t in tensors if t["stats"] and t["tied_to"] is None)
             for key in ("nan", "inf")
         )
-        lines += ["", *_table(list(_statistics_rows(tensors)), width)]
+        lines += ["", *table(list(_statistics_rows(tensors)), width)]
         lines += ["", f"{nan:,} NaN, {inf:,} infinite"]
     return "\n".join(lines)
 
@@ -183,7 +183,7 @@ def planned(result: Written, width: int) -> str:
         rows.append([tensor["name"], *kind, size(tensor["nbytes"]), settings])
     total = f"Would write {count(result.tensors, 'tensor')}, {size(result.nbytes)} raw, as:"
     files = (f"  {printable(name)}" for name in result.files)
-    return "\n".join([*_table(rows, width), "", total, *files])
+    return "\n".join([*table(rows, width), "", total, *files])
 
 
 def difference(result: Difference, width: int) -> str:
@@ -203,7 +203,7 @@ def difference(result: Difference, width: int) -> str:
             [name, _figure(c.max_error), _figure(c.relative_error), f"{100 * c.share:.3g}%"]
             for name, c in beyond.items()
         ]
-        lines += _table([["name", "max error", "relative", "changed"], *rows], width)
+        lines += table([["name", "max error", "relative", "changed"], *rows], width)
     verdict = f"{'Same' if result.same else 'Different'}: {count(result.compared, 'tensor')}"
     verdict += " in common" * (not result.same)
     if beyond:

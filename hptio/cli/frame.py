@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import shutil
 import sys
 import warnings
 from collections.abc import Callable
@@ -21,6 +23,14 @@ FOUND_SOMETHING, FAILED, INTERRUPTED = 1, 2, 130
 
 def say(text: object, *, err: bool = False) -> None:
     click.echo("\n".join(map(printable, str(text).split("\n"))), err=err)
+
+
+def width() -> int:
+    """Behind a pipe, as to a pager, standard error still knows the terminal."""
+    fallback = sys.maxsize
+    with suppress(OSError, ValueError):
+        fallback = os.get_terminal_size(sys.stderr.fileno()).columns or fallback
+    return shutil.get_terminal_size((fallback, 0)).columns
 
 
 def _as_json(value: Any) -> Any:

@@ -8,8 +8,9 @@ from typing import IO, NamedTuple, cast
 from hptio.checkpoint.lineage import BaseLink
 from hptio.errors import FormatError
 from hptio.files.opening import open_base
+from hptio.files.packed import locate_packed
 from hptio.formats.hpt.delta import counterparts_in
-from hptio.storage.folder import Folder, LocalFolder, Src, StorageOptions, locate
+from hptio.storage.folder import Folder, LocalFolder, Src, StorageOptions
 from hptio.storage.relative import is_same_file, relative_path
 from hptio.storage.source import FileSource, Source
 
@@ -41,9 +42,10 @@ def _behind(stream: Src, name: str) -> list[Source]:
 
 @contextmanager
 def linked_base(src: Src, save: Footprint, storage_options: StorageOptions) -> Iterator[BaseLink]:
-    source, folder = place = locate(src, storage_options)
+    source, folder = place = locate_packed(src, storage_options)
     with open_base(place, storage_options) as base:
-        save.spare(base.lineage.files + base.lineage.base_files + _behind(src, base.name))
+        files = base.lineage.files + base.lineage.base_files
+        save.spare(files + _behind(src, base.name))
         # A whole local path would make the file's bytes depend on where it was made.
         name = file = os.path.basename(base.name)
         location = None
@@ -59,4 +61,4 @@ def linked_base(src: Src, save: Footprint, storage_options: StorageOptions) -> I
             name = base.name
         elif folder and source is None:
             name = os.path.basename(os.path.abspath(folder.name))
-        yield BaseLink(location, name, counterparts_in(base.root))
+        yield BaseLink(location, name, counterparts_in(base.root), files=files)

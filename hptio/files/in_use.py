@@ -8,7 +8,9 @@ from hptio.checkpoint.lineage import BaseLink, Lineage, SiblingLink
 from hptio.storage.source import Source
 
 # By link, which lives as long as any tensor of its delta: the delta's files, and its bases'.
-_deltas: WeakKeyDictionary[BaseLink | SiblingLink, tuple[list[Source], list[Source]]] = WeakKeyDictionary()
+_deltas: WeakKeyDictionary[BaseLink | SiblingLink, tuple[list[Source], list[Source]]] = (
+    WeakKeyDictionary()
+)
 
 
 def note_open(delta: Lineage) -> None:

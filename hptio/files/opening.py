@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from hptio.files.in_use import note_open
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.lineage import BaseLink, SiblingLink
 from hptio.errors import CorruptError, FormatError, LimitError
+from hptio.files.in_use import note_open
 from hptio.files.links import TROUBLES, Sibling, follow, lend_own
 from hptio.files.options import LoadOptions
 from hptio.files.packed import locate_packed
@@ -54,9 +54,11 @@ class _Opener:
     bases: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     #: Through how many siblings it was reached.
     depth: int = 0
+    #: Every file that has been opened for the first checkpoint, other than its own.
+    needed: list[Source] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._opened, self._needed = ExitStack(), list[Source]()
+        self._opened = ExitStack()
         self._bases: dict[Hashable, _Base] = {}
         self._siblings: dict[str, Sibling] = {}
         self._lock = threading.Lock()  # Remote shards are opened several at a time.
@@ -72,7 +74,7 @@ class _Opener:
                 checkpoint = self._read_head(source, folder)
             failing.callback(checkpoint.on_close)
             checkpoint.on_close = failing.pop_all().close
-        checkpoint.folder, checkpoint.lineage.base_files = folder, self._needed
+        checkpoint.folder, checkpoint.lineage.base_files = folder, self.needed
         note_open(checkpoint.lineage)
         return checkpoint
 
@@ -102,8 +104,9 @@ class _Opener:
 
     def _keep(self, opener: "_Opener", place: Location) -> Checkpoint:
         opener.options = replace(self.options, dequantize=False, lazy=False)
+        opener.needed = self.needed
         other = self._opened.enter_context(opener.open(place))
-        self._needed += other.lineage.files + other.lineage.base_files
+        self.needed += other.lineage.files
         return other
 
     def _link_base(self, link: BaseLink, delta: Source, folder: Folder | None) -> None:
@@ -162,7 +165,7 @@ class _Opener:
         if source is None:
             raise FormatError("it is a folder")
         if not HPT.recognises(source, source.read(0, HEAD_BYTES)):
-            self._needed.append(self._opened.enter_context(closing(source)))
+            self.needed.append(self._opened.enter_context(closing(source)))
             return source
         opener = _Opener(self.options, self.given, parses=False, depth=self.depth + 1)
         if envelope := self._keep(opener, Location(source, home)).envelope:

@@ -192,7 +192,7 @@ def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoi
                 [file for shard in shards.values() for file in shard.lineage.files],
                 [link for shard in shards.values() for link in shard.lineage.links],
                 siblings=[link for shard in shards.values() for link in shard.lineage.siblings],
- packed=[each for shard in shards.values() for each in shard.lineage.packed],
+                packed=[each for shard in shards.values() for each in shard.lineage.packed],
             ),
             close=opened.pop_all().close,
         )

@@ -99,8 +99,8 @@ class Packing:
         *,
         base: BaseLink | None = None,
         shares: Mapping[StoredTensor, Share] = {},
-    ) -> None:
-        """`seal` is asked last, so that the file can be hashed meanwhile."""
+    ) -> bool:
+        """Returns whether it needs `base`. `seal` is asked last, so it can hash meanwhile."""
         checkpoint, (rest, original) = self.checkpoint, self._assembled()
         paths, tensors = paths_by_tensor(checkpoint.root), [rest, *self.regions.values()]
         others = paths.keys() - set(tensors)
@@ -115,3 +115,4 @@ class Packing:
         else:
             tree, header = nodes.pack_tree(checkpoint.root, numbers), checkpoint.safetensors_header
             writer.finish(tree, checkpoint.metadata, safetensors_header=header, envelope=envelope)
+        return writer.needs_base

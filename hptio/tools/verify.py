@@ -63,7 +63,8 @@ def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None
     if not names:  # Only what lies between the tensors of an original.
         return kind(next(iter(causes.values())))
     fault = "is damaged" if kind is CorruptError else "has a wrong or damaged base"
-    heading = f"{checkpoint.name} {fault}, in {len(causes.keys() & tensors)} of its {len(tensors)} tensors"
+    count = len(causes.keys() & tensors)
+    heading = f"{checkpoint.name} {fault}, in {count} of its {len(tensors)} tensors"
     first_causes = list(dict.fromkeys(causes[checkpoint[name]] for name in names))[:_MOST_CAUSES]
     return kind("\n".join([listing(heading, list(map(repr, names))), *first_causes]), names)
 

@@ -85,6 +85,10 @@ class HptWriter:
             self._workers.advance(sum(size for _, _, size in batch))
         return numbers
 
+    @property
+    def needs_base(self) -> bool:
+        return DELTA in self._catalogue.codec or UNCHANGED in self._catalogue.codec
+
     def _kind_number(self, tensor: StoredTensor, settings: Settings) -> int:
         kind = tensor.dtype, tensor.shape, tensor.framework, settings
         number = self._kinds.setdefault(kind, len(self._kinds))

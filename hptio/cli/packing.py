@@ -1,0 +1,89 @@
+"""The commands `pack` and `unpack`."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import hptio
+from hptio.cli import display
+from hptio.cli.frame import json_option, say, say_json, storage_option, threads_option, width
+from hptio.compress.settings import LEVELS
+from hptio.runtime.text import printable
+
+if TYPE_CHECKING:
+    from hptio.tools.pack.report import Report
+
+
+def _change(before: int, after: int) -> list[str]:
+    saved = f"{1 - after / before:.1%}" if before > after else "-"
+    return [display.size(before), display.size(after), saved]
+
+
+def _table(report: "Report", verb: str) -> str:
+    """Only packing has savings to show. The files that were left alone get one row together."""
+    done = [file for file in report.files if file.action == verb]
+    others = [file for file in report.files if file.action != verb]
+    rows = [["file", "before", "after", "saved"]]
+    rows += [[file.path, *_change(file.source_bytes, file.stored_bytes)] for file in done]
+    if others:
+        nbytes = sum(file.source_bytes for file in others)
+        label = f"{display.count(len(others), 'other file')}, {others[0].action}"
+        rows.append([label, *_change(nbytes, nbytes)])
+    rows.append(["total", *_change(report.source_bytes, report.stored_bytes)])
+    lines = list(display.table(rows if verb == "packed" else [row[:3] for row in rows], width()))
+    lines += [printable(f"{f.new_path} needs {', '.join(f.needs)}") for f in done if f.needs]
+    files = display.count(len(done), "file")
+    if report.dry_run:
+        return "\n".join([*lines, f"Would have {verb} {files}. Nothing was written."])
+    return "\n".join([*lines, f"{verb.capitalize()} {files} in {report.seconds:.2f} s."])
+
+
+def _common(command: Any) -> Any:
+    for option in (
+        json_option,
+        threads_option,
+        storage_option,
+        click.option("--force", is_flag=True, help="Replace existing files."),
+        click.option("--dry-run", is_flag=True, help="Show the result, and write nothing."),
+        click.argument("dest", required=False),
+        click.argument("src"),
+    ):
+        command = option(command)
+    return command
+
+
+@click.command("pack")
+@click.option("--base", metavar="FOLDER", help="Store each file as a delta over its like in there.")
+@click.option(
+    "--compress",
+    "algo",
+    type=click.Choice(list(LEVELS), case_sensitive=False),
+    help="The algorithm.  [default: auto]",
+)
+@click.option("--level", type=int, metavar="N", help="For auto, 1 is fastest and 9 smallest.")
+@_common
+def pack_command(algo: str | None, level: int | None, as_json: bool, **options: Any) -> None:
+    """Shrink a file or a whole folder, into DEST or else in place.
+
+    Each safetensors, torch and GGUF file X becomes X.hpt, and all else is copied. The result loads
+    as SRC did, and `hptio unpack` gives SRC back, byte for byte.
+    """
+    report = hptio.pack(compress=hptio.Compress(algo, level=level), progress=True, **options)
+    if as_json:
+        say_json(report)
+    else:
+        say(_table(report, "packed"))
+
+
+@click.command("unpack")
+@click.option(
+    "--base", metavar="FOLDER", help="The base that SRC was packed over, if it has moved."
+)
+@_common
+def unpack_command(as_json: bool, **options: Any) -> None:
+    """Give back what `hptio pack` took, into DEST or else in place."""
+    report = hptio.unpack(progress=True, **options)
+    if as_json:
+        say_json(report)
+    else:
+        say(_table(report, "unpacked"))

@@ -1,0 +1,105 @@
+"""Reading the original out of a packed file, and hashing one."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from typing import NamedTuple
+
+from hptio import _core
+from hptio.checkpoint import Checkpoint
+from hptio.checkpoint.envelope import Envelope
+from hptio.checkpoint.ranges import MIB
+from hptio.files.opening import open_packed
+from hptio.files.options import LoadOptions
+from hptio.formats.registry import HEAD_BYTES, HPT
+from hptio.runtime.scratch import Scratch
+from hptio.runtime.workers import Workers
+from hptio.storage.folder import LocalFolder, Location, Src, StorageOptions
+from hptio.storage.prefetch import in_background
+from hptio.storage.source import Source, open_path
+from hptio.tools.pack.bases import Bases
+from hptio.tools.pack.tree import FileTree, is_in_version_control
+
+_BLOCK_BYTES = 2 * MIB
+
+
+class Packed(NamedTuple):
+    checkpoint: Checkpoint
+    envelope: Envelope
+
+    def needs(self) -> set[Hashable]:
+        """The addresses of the other files that have been opened for it."""
+        return {file.address for file in self.checkpoint.lineage.base_files}
+
+    def blocks(self, workers: Workers) -> Iterator[memoryview]:
+        """The original, in order. Each block is valid until the next."""
+        original = self.envelope.original
+        return workers.stream(
+            lambda span, scratch: original.view(span[0], span[1] - span[0], scratch),
+            pairwise(original.cuts(_BLOCK_BYTES)),
+        )
+
+    def gives(self, source: Source, threads: int | None) -> bool:
+        """Whether it decodes to the bytes of a file, and would without that file."""
+        original = self.envelope.original
+
+        def compare(span: tuple[int, int], scratch: Scratch) -> bool:
+            part = span[0], span[1] - span[0], scratch
+            return _core.same_bytes(original.view(*part), source.view(*part))
+
+        with Workers(threads) as workers:
+            return (
+                original.size == source.size
+                and all(workers.stream(compare, pairwise(original.cuts(_BLOCK_BYTES))))
+                and source.address not in self.needs()
+            )
+
+
+def open_if_packed(
+    tree: FileTree, path: str, bases: Bases, storage_options: StorageOptions, stack: ExitStack
+) -> Packed | None:
+    """It stays open as long as `stack`."""
+    if not path.endswith(HPT.suffix) or is_in_version_control(path):
+        return None
+
+    def given(file: Source) -> Src | None:
+        return bases.of(os.path.relpath(file.name, tree.root or "."))
+
+    source = open_path(where := tree.path(path))
+    if not HPT.recognises(source, source.read(0, HEAD_BYTES)):
+        source.close()
+        return None
+    place = Location(source, LocalFolder(os.path.dirname(where)))
+    checkpoint = open_packed(place, LoadOptions(storage_options=storage_options), given)
+    if checkpoint.envelope is None:
+        checkpoint.close()
+        return None
+    return Packed(stack.enter_context(checkpoint), checkpoint.envelope)
+
+
+@contextmanager
+def hashing(source: Source, workers: Workers, pretend: bool) -> Iterator[Callable[[], bytes]]:
+    """Gives a function that waits for the SHA-256. It is serial, so it starts at once."""
+    stopped = threading.Event()
+
+    def run() -> bytes:
+        digest, scratch = hashlib.sha256(), Scratch()
+        for start in range(0, 0 if pretend else source.size, MIB):
+            if stopped.is_set():
+                break
+            with scratch.borrowed():
+                digest.update(source.view(start, min(MIB, source.size - start), scratch))
+        return digest.digest()
+
+    if workers.threads == 1:
+        yield run
+        return
+    future = in_background(run)
+    try:
+        yield future.result
+    finally:
+        stopped.set()
+        future.exception()
