@@ -32,8 +32,9 @@ class Downloads:
     def keep(self, download: IO[bytes], name: str) -> Source:
         """The caller may close `download` afterwards."""
         download.flush()
-        if is_spare(download.fileno()):
-            return FileSource(SelfClosingFile(os.dup(download.fileno())), name)
+        own = SelfClosingFile(os.dup(download.fileno()))
+        if is_spare(own.fileno()):
+            return FileSource(own, name)
         if self._shared is None:
             with tempfile.TemporaryFile() as new:
                 self._shared = SelfClosingFile(os.dup(new.fileno()), "r+")
