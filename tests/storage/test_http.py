@@ -172,3 +172,9 @@ def test_credentials_stay_out_of_errors(web, status, body, kind):
 )
 def test_redaction(url, shown):
     assert redacted(url) == shown
+
+
+@pytest.mark.parametrize("name", ["model.safetensors.hpt", "adapter_model.bin.hpt"])
+def test_a_packed_file_is_found_in_a_folder(web, name):
+    web.files[name] = saved(tensors := {"x": weights((9,))})
+    assert_same(hptio.load(f"{web.url}/"), tensors)

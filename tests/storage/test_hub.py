@@ -270,3 +270,15 @@ def test_the_real_hub(monkeypatch):
         for form in (url, url.replace("//", "//models/") + "@main/model.safetensors"):
             with hptio.open(form, framework="numpy") as checkpoint:
                 assert_same(checkpoint["model.norm.weight"].read().astype("float32"), norm)
+
+
+def test_packed_shards_are_found_through_an_index_that_names_the_originals(hub, web, monkeypatch):
+    shards = zip(sharded(OLD), OLD, strict=False)
+    files = {f"{shard}.hpt": saved({name: OLD[name]}) for shard, name in shards}
+    web.files = files = {**files, INDEX: sharded(OLD)[INDEX]}
+    assert_loads(f"{web.url}/", OLD)
+    hub.push({**files, "consolidated.safetensors.hpt": b"?"})
+    assert_loads(URL, OLD)
+    assert hub.downloads() == sorted(files)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_loads(URL, OLD)
