@@ -35,7 +35,7 @@ class Commit:
         self._rename: Callable[[str, str], None] = os.replace if replace else rename_if_free
         self._folder = slot.folder.name
         *self._shards, self._head = names
-        before = slot.folder.names()
+        before = slot.names()
         self._earlier, self._pins = slot.earlier(before), slot.pins(before)
         heads = heads_among([*self._earlier, *self._pins])
         #: What a load gets now, if that is not about to be replaced under its own name.

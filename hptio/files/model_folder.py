@@ -8,11 +8,13 @@ from typing import NamedTuple
 from hptio.errors import FormatError, HptioError, listing, warn
 from hptio.files.bases import Footprint
 from hptio.files.heads import heads_among
-from hptio.files.names import PIN, ModelName, WeightsFile, parse
+from hptio.files.names import MANIFEST, PIN, ModelName, WeightsFile, parse
 from hptio.files.opening import open_checkpoint
 from hptio.files.options import LoadOptions
-from hptio.formats.registry import Format
+from hptio.formats.registry import SUFFIXES, Format
 from hptio.storage.folder import FileIn, Folder
+
+_ENDINGS = (*SUFFIXES, ".json", MANIFEST)
 
 
 def present(folder: Folder) -> list[str]:
@@ -30,6 +32,10 @@ class Slot(NamedTuple):
     #: The files there that the new model is made from, and that are to stay.
     spared: Collection[str] = ()
 
+    def names(self) -> list[str]:
+        """Those in the folder that may bear on a load. Any other costs only its listing."""
+        return [name for name in present(self.folder) if name.lower().endswith(_ENDINGS)]
+
     def _is_earlier(self, file: WeightsFile) -> bool:
         if file.model != self.name:
             return False
@@ -39,7 +45,7 @@ class Slot(NamedTuple):
 
     def earlier(self, names: Iterable[str] | None = None) -> list[str]:
         """The weights that some loader would take for the new ones. Heads come first."""
-        files = filter(None, map(parse, present(self.folder) if names is None else names))
+        files = filter(None, map(parse, self.names() if names is None else names))
         found = [file for file in files if self._is_earlier(file) and file.name not in self.spared]
         found.sort(key=lambda file: file.is_numbered)
         return [file.name for file in found]
@@ -53,7 +59,7 @@ class Slot(NamedTuple):
 
         The weights in `expected` lay beside the model in its source too, and so are no rivals.
         """
-        names = present(self.folder)
+        names = self.names()
         earlier = self.earlier(names)
         self._check_rivals(new, set(names) - {*earlier, *self.pins(names), *expected})
         self._check_packed(earlier)

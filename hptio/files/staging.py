@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hptio.files.commit import Commit
-from hptio.files.model_folder import Slot, present
+from hptio.files.model_folder import Slot
 from hptio.storage.folder import RemoteFolder, WritableFolder
 from hptio.storage.publish.file import Sink, publish, rename_if_free, sync_folder
 from hptio.storage.publish.folder import keep_mode, make_folders, rename_folder, staged
@@ -108,7 +108,7 @@ def _remote(folder: RemoteFolder, replace: bool) -> Iterator[Staging]:
     heads: list[str] = []
 
     def note(model: NewModel) -> None:
-        names = present(model.slot.folder)
+        names = model.slot.names()
         stale.extend(model.paths(model.slot.earlier(names) + model.slot.pins(names)))
         fresh.extend(model.paths(model.names[:-1]))
         heads.extend(model.paths(model.names[-1:]))
