@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from hptio.checkpoint.lineage import BaseLink, Lineage, SiblingLink
 from hptio.storage.source import Source
 
-# By link, which lives as long as any tensor of its delta: the delta's files, and its bases'.
+# By link, which lives as long as any tensor of its delta. No value may hold a link.
 _deltas: WeakKeyDictionary[BaseLink | SiblingLink, tuple[list[Source], list[Source]]] = (
     WeakKeyDictionary()
 )
@@ -16,6 +16,12 @@ _deltas: WeakKeyDictionary[BaseLink | SiblingLink, tuple[list[Source], list[Sour
 def note_open(delta: Lineage) -> None:
     for link in delta.links[:1] or delta.siblings[:1]:
         _deltas[link] = delta.files, delta.base_files
+
+
+def others_needed(files: list[Source], base_files: list[Source]) -> list[Source]:
+    """The packed shards of one model may share tensors, and can be replaced together."""
+    own = {file.address for file in files}
+    return [file for file in base_files if file.address not in own]
 
 
 def _still_exists(file: Source) -> bool:
@@ -32,5 +38,5 @@ def bases_in_use() -> list[Source]:
         if link is not None and link.is_open:
             files, base_files = _deltas[link]
             if any(map(_still_exists, files)):
-                found += base_files
+                found += others_needed(files, base_files)
     return found

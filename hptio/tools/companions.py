@@ -5,26 +5,21 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import closing, suppress
 
 from hptio.checkpoint import Checkpoint
-from hptio.errors import FormatError, HptioError, listing, warn
+from hptio.errors import FormatError, listing, warn
 from hptio.files.bases import Footprint
 from hptio.files.components import Component, Role, Tree
 from hptio.files.destination import Destination
 from hptio.files.model_folder import present
 from hptio.files.names import parse
-from hptio.files.opening import open_checkpoint
-from hptio.files.options import LoadOptions
 from hptio.files.staging import Staging
 from hptio.files.weights import weights_in
-from hptio.formats.common.content import Content
-from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import FileIn, Folder, LocalFolder
+from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.names import is_ignored
-from hptio.storage.publish.file import Sink
 from hptio.storage.relative import relative_path
+from hptio.tools.copying import copy_file
 
 # What a model's file takes along from its folder: the configuration and the tokenizer.
 _COMPANION = re.compile(
@@ -42,32 +37,6 @@ def _empty_folders(root: str) -> list[str]:
     for path, folders, files in os.walk(root):
         folders[:] = [name for name in folders if not is_ignored(name)]
         found += [] if folders or files else [os.path.relpath(path, root)]
-    return found
-
-
-def _copy(origin: Folder, path: str, sink: Sink) -> None:
-    with closing(origin.open(path)) as source:
-        sink.copy(source)
-        if source.descriptor is not None and sink.preview:
-            runnable = os.fstat(source.descriptor).st_mode & 0o111
-            with suppress(OSError):
-                os.chmod(sink.preview, os.stat(sink.preview).st_mode | runnable)
-
-
-def _delta_at(origin: Folder, path: str) -> Checkpoint | None:
-    file = parse(posixpath.basename(path))
-    # An index has the trailers of its .hpt shards, which must stay as they are.
-    if not (file and (file.is_packed or (file.suffix == HPT.suffix and file.kind == "whole"))):
-        return None
-    try:
-        found = open_checkpoint(FileIn(origin, path), LoadOptions())
-    except HptioError:
-        return None
-    if not (links := found.lineage.links) or links[0].tensors is None:
-        if links:
-            warn(f"{found.name} is a delta whose base cannot be opened, and is copied as it is")
-        found.close()
-        return None
     return found
 
 
@@ -146,14 +115,8 @@ class Carried:
             with new.new_file(path) as sink:
                 if path in replacements or origin is None:
                     sink.write(replacements[path])
-                elif delta := _delta_at(origin, path):
-                    # Its base stays behind, or is converted, so it is stored whole.
-                    with delta:
-                        header = delta.safetensors_header
-                        whole = Content(delta.root, delta.metadata, safetensors_header=header)
-                        HPT.write(whole, sink, workers)
                 else:
-                    _copy(origin, path, sink)
+                    copy_file(origin, path, sink, workers)
         if isinstance(folder := self._tree.folder, LocalFolder) and not self._is_in_place:
             output = self._dest and relative_path(folder, self._dest)
             empty = _empty_folders(folder.name)

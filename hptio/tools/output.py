@@ -14,7 +14,7 @@ from hptio.compress import Compress
 from hptio.errors import FormatError
 from hptio.files.components import Component, Tree, find_components
 from hptio.files.destination import Destination
-from hptio.files.in_use import bases_in_use
+from hptio.files.in_use import bases_in_use, others_needed
 from hptio.files.options import SaveOptions
 from hptio.files.staging import Staging, exists, staging
 from hptio.files.writing import rehearse, write
@@ -176,7 +176,10 @@ class Output:
     ) -> None:
         if not carried.is_from_folder:
             self._refuse(place.replaced() + carried.existing())
-        if needed := source.lineage.base_files + bases_in_use():
+        files, needed = source.lineage.files, source.lineage.base_files
+        if source.lineage.siblings:
+            needed = others_needed(files, needed)
+        if needed := needed + bases_in_use():
             for footprint in [*(each.footprint() for each in places), carried.footprint()]:
                 footprint.spare(needed)
 

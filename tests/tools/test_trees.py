@@ -179,19 +179,41 @@ def test_in_place_and_into_a_subfolder(src):
 
 
 def test_a_packed_tree_converts_and_compares_as_the_original(src, out, tmp_path):
-    state = {"pytorch_model.bin": A, "optimizer.pt": A | {"step": 3}}
-    build(src, EMBEDDER | state)
-    packed = build(tmp_path / "packed", {"modules.json": "[]"})
-    for name in [*list(EMBEDDER)[1:], *state]:
-        (packed / name).parent.mkdir(exist_ok=True)
-        base = packed / "model.safetensors.hpt" if name in state else None
-        hptio.convert(src / name, packed / f"{name}.hpt", base=base)
+    large = {"w": weights(50_000)}
+    state = {
+        "model.safetensors": large,
+        "pytorch_model.bin": large,
+        "optimizer.pt": large | {"n": 3},
+    }
+    hptio.pack(build(src, EMBEDDER | state), packed := tmp_path / "packed")
+    assert (packed / "optimizer.pt.hpt").stat().st_size < 10_000
     same = hptio.diff(src, packed)
-    assert same.same and same.compared == 8 and same.files_only_in_a == same.files_only_in_b == []
+    assert same.same and same.compared == 5 and same.files_only_in_a == same.files_only_in_b == []
+    assert hptio.verify(packed).tensors == hptio.verify(src).tensors == 3
     hptio.convert(packed, out, format="safetensors", dtype="float16")
+    with pytest.raises(hptio.FormatError, match=r"'optimizer\.pt\.hpt' needs as its base"):
+        hptio.save(A, packed)
     shutil.rmtree(packed)
     assert files_in(out) == sorted([*EMBEDDER, "optimizer.pt.hpt"])
-    assert_same(load(out / "optimizer.pt.hpt"), state["optimizer.pt"])
+    hptio.unpack(out)
+    assert (out / "optimizer.pt").read_bytes() == (src / "optimizer.pt").read_bytes()
+
+
+def test_a_carried_delta_opens_without_its_base(src, out):
+    hptio.save(A | {"step": 3}, build(src, EMBEDDER) / "optimizer.hpt", base=src)
+    hptio.convert(src, out, dtype="float16")
+    shutil.rmtree(src)
+    assert_same(load(out / "optimizer.hpt"), A | {"step": 3})
+
+
+def test_packed_shards_that_share_tensors_convert_in_place(src):
+    tree = {"a": weights(50_000), "b": weights(50_000)}
+    hptio.save(tree, src, format="safetensors", max_shard_size=200_000)
+    hptio.pack(src)
+    assert min(path.stat().st_size for path in src.glob("*.hpt")) < 10_000
+    hptio.convert(src, src, format="safetensors", max_shard_size=200_000, force=True)
+    assert not list(src.glob("*.hpt"))
+    assert_same(load(src), tree)
 
 
 def test_each_component_is_a_delta_over_its_counterpart(src, out, tmp_path):
