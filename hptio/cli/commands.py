@@ -117,14 +117,30 @@ def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> li
     "--weights", metavar="W1,W2,...", callback=_numbers, help="One for each source or adapter."
 )
 @click.option("--base", metavar="BASE", help="The model that the sources were tuned from.")
+@click.option(
+    "--t", type=float, help="For slerp: 0 is the first source, 1 the second.  [default: 0.5]"
+)
+@click.option(
+    "--density",
+    metavar="D1[,D2,...]",
+    callback=_numbers,
+    help="For ties and dare: the share of each difference to keep.  [default: 0.5]",
+)
+@click.option("--seed", type=int, help="For dare.  [default: 0]")
+@click.option("--include", multiple=True, metavar="GLOB", help="Merge only these tensors.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Take these from the first input.")
 @output_options
 def merge_command(sources: tuple[str, ...], dest: str, as_json: bool, **options: Any) -> None:
     """Combine checkpoints.
 
     \b
-    linear  the weighted sum; by default the mean
-    task    the base plus the weighted differences from it
-    lora    the base (or first source) with PEFT adapters folded in
+    linear       the weighted sum; by default the mean
+    slerp        a point on the arc between two sources
+    task         the base plus the weighted differences from it
+    ties         as task, with the largest differences that agree in sign
+    dare_linear  as task, with a random share of the differences, scaled up
+    dare_ties    as dare_linear, with those that agree in sign
+    lora         the base (or first source) with adapters folded in
     """
     result = hptio.merge(_sources(*sources), _destination(dest), progress=True, **options)
     _report(result, dest, as_json)

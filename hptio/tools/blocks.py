@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
+from itertools import groupby
+from operator import itemgetter
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -32,9 +34,9 @@ def _stretches(groups: Collection[Group]) -> Iterator[_Stretch]:
             yield [ByteRange(t, first * w, count * w) for t, w in zip(group, widths, strict=True)]
 
 
-def survey(
+def by_group(
     measure: Callable[[Group, list[memoryview]], R], groups: Collection[Group], workers: Workers
-) -> dict[Group, list[R]]:
+) -> Iterator[tuple[Group, Iterator[R]]]:
     """The results for each stretch, in order. Threads share even a single large tensor."""
 
     def work(stretch: _Stretch, scratch: Scratch) -> tuple[Group, R]:
@@ -43,11 +45,17 @@ def survey(
         workers.advance(stretch[0].size)
         return group, result
 
-    results: dict[Group, list[R]] = {group: [] for group in groups}
     with closing(prefetch(each for stretch in _stretches(groups) for each in stretch)):
-        for group, result in workers.stream(work, _stretches(groups)):
-            results[group].append(result)
-    return results
+        for group, results in groupby(workers.stream(work, _stretches(groups)), itemgetter(0)):
+            yield group, map(itemgetter(1), results)
+
+
+def survey(
+    measure: Callable[[Group, list[memoryview]], R], groups: Collection[Group], workers: Workers
+) -> dict[Group, list[R]]:
+    """All the results of `by_group`, and none for empty tensors."""
+    found = {group: list(results) for group, results in by_group(measure, groups, workers)}
+    return {group: found.get(group, []) for group in groups}
 
 
 def blocks(data: memoryview, dtype: DType) -> Iterator[Array]:

@@ -86,7 +86,7 @@ def test_every_difference_is_listed_before_writing(path):
         {"weights": [1, np.nan]},
         {"method": "task"},
         {"base": saved({})},
-        {"method": "slerp"},
+        {"method": "breadcrumbs"},
     ],
 )
 def test_wrong_options(path, options):
