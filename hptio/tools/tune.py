@@ -68,7 +68,7 @@ def _weights(nbytes: int) -> list[Tensor]:
 def _contests(path: Path, sizes: tuple[int, ...]) -> Iterator[_Contest]:
     """As each is yielded, the file that it loads is in place."""
     cpus, remove = usable_cpus(), partial(path.unlink, missing_ok=True)
-    if _core.active_isa() == "avx2":
+    if _core.active_isa().startswith("avx"):
         save(_weights(sizes[0]), path, compress=Compress(level=9), durable=False)
         yield _Contest(Gathers(), sizes[0], partial(load, path, threads=1))
     for nbytes in sizes:

@@ -34,9 +34,9 @@ uint32_t scalar::crc32c_update(uint32_t crc, Bytes data) {
 
 uint32_t crc32c(Bytes data) {
 #if defined(__x86_64__)
-  if (active_isa() == Isa::kAvx2) return ~avx2::crc32c_update(~0u, data);
+  if (may_use(Isa::kAvx2)) return ~avx2::crc32c_update(~0u, data);
 #elif defined(__aarch64__)
-  if (active_isa() == Isa::kNeon) return ~neon::crc32c_update(~0u, data);
+  if (may_use(Isa::kNeon)) return ~neon::crc32c_update(~0u, data);
 #endif
   return ~scalar::crc32c_update(~0u, data);
 }

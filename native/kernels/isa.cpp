@@ -21,7 +21,7 @@ std::atomic<bool> gathers_chosen{false};
 }  // namespace
 
 std::string_view name_of(Isa isa) {
-  constexpr std::string_view names[] = {"scalar", "avx2", "neon"};
+  constexpr std::string_view names[] = {"scalar", "neon", "avx2"};
   return names[static_cast<int>(isa)];
 }
 

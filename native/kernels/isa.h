@@ -20,7 +20,9 @@
 
 namespace hptio {
 
-enum class Isa { kScalar, kAvx2, kNeon };
+// A ladder: a machine that runs one set runs those of its architecture below it too, and a set
+// that has no kernel of its own for a job uses that of the next one down.
+enum class Isa { kScalar, kNeon, kAvx2 };
 
 std::string_view name_of(Isa isa);
 
@@ -28,6 +30,7 @@ std::string_view name_of(Isa isa);
 std::vector<Isa> supported_isas();
 
 Isa active_isa();
+inline bool may_use(Isa isa) { return active_isa() >= isa; }
 
 // Throws std::invalid_argument unless `name` is among the supported ones.
 void select_isa(std::string_view name);

@@ -136,9 +136,9 @@ const PlaneKernels kPlaneKernels = {split,     join,       sift,  unsift, count_
 
 const PlaneKernels& plane_kernels() {
 #if defined(__x86_64__)
-  if (active_isa() == Isa::kAvx2) return avx2::kPlaneKernels;
+  if (may_use(Isa::kAvx2)) return avx2::kPlaneKernels;
 #elif defined(__aarch64__)
-  if (active_isa() == Isa::kNeon) return neon::kPlaneKernels;
+  if (may_use(Isa::kNeon)) return neon::kPlaneKernels;
 #endif
   return scalar::kPlaneKernels;
 }

@@ -88,10 +88,10 @@ const TokenKernels kTokenKernels = {predict, classify, encode, decode, expand};
 
 const TokenKernels& token_kernels() {
 #if defined(__x86_64__)
-  if (active_isa() == Isa::kAvx2)
+  if (may_use(Isa::kAvx2))
     return uses_gathers() ? avx2::kGatheringTokenKernels : avx2::kTokenKernels;
 #elif defined(__aarch64__)
-  if (active_isa() == Isa::kNeon) return neon::kTokenKernels;
+  if (may_use(Isa::kNeon)) return neon::kTokenKernels;
 #endif
   return scalar::kTokenKernels;
 }

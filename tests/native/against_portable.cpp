@@ -1,4 +1,4 @@
-// The best instruction set against the portable kernels, without Python, so that it can run under
+// Each instruction set against the portable kernels, without Python, so that it can run under
 // sanitisers or an emulator.
 #include "codec_checks.h"
 #include "elementwise/registry.h"
@@ -104,7 +104,7 @@ int main() {
     modelled += check_codec(random_sample(round % 8 ? 10'000 : kMostChunkBytes / 6));
   expect(modelled >= 5, "enough chunks are modelled");
   for (const Kernel& kernel : all_kernels()) {
-    if (kernel.isa == isa && kernel.operation == "cast") check_cast(kernel);
+    if (kernel.isa != Isa::kScalar && kernel.operation == "cast") check_cast(kernel);
   }
   std::printf("%s agrees with the portable kernels; %d random chunks were modelled\n",
               name_of(isa).data(), modelled);

@@ -26,11 +26,14 @@ inline void expect(bool holds, std::string_view what) {
 auto agreed(std::string_view what, auto work) {
   select_isa(name_of(Isa::kScalar));
   const auto expected = work();
-  select_isa(name_of(supported_isas().back()));
-  for (const bool gathers : {false, true}) {
-    use_gathers(gathers);
-    expect(work() == expected, what);
-    if (active_isa() != Isa::kAvx2) break;
+  for (const Isa isa : supported_isas()) {
+    if (isa == Isa::kScalar) continue;
+    select_isa(name_of(isa));
+    for (const bool gathers : {false, true}) {
+      use_gathers(gathers);
+      expect(work() == expected, what);
+      if (!may_use(Isa::kAvx2)) break;
+    }
   }
   return expected;
 }

@@ -31,10 +31,13 @@ def all_kernels() -> list[Kernel]:
 
 @cache
 def _best(isa: str) -> dict[tuple[object, ...], Kernel]:
+    """Of the kernels for one job, that of the highest instruction set up to `isa`."""
+    ladder = _core.supported_isas()
     return {
         (k.operation, k.inputs, k.scalars, k.out if k.operation == "cast" else None): k
+        for rung in ladder[: ladder.index(isa) + 1]
         for k in all_kernels()
-        if k.isa in ("scalar", isa)
+        if k.isa == rung
     }
 
 
