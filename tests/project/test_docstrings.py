@@ -21,6 +21,9 @@ OPERATIONS = [
 DISTRIBUTED = ["LoadPlanner", "SavePlanner", "StorageReader", "StorageWriter", "load", "save"]
 PUBLIC = [*(name for name in hptio.__all__ if name != "ops"), *OPERATIONS]
 PUBLIC += [f"distributed.{name}" for name in DISTRIBUTED]
+VERBS = ["load", "load_file", "save", "save_file"]
+PUBLIC += [f"safetensors.{home}.{verb}" for home in ("flax", "numpy", "torch") for verb in VERBS]
+PUBLIC += ["safetensors.safe_open", "safetensors.torch.load_model", "safetensors.torch.save_model"]
 
 
 @pytest.fixture(params=PUBLIC)

@@ -32,6 +32,7 @@ from tests.support import saved
 RECORD = Path(__file__).parents[2] / "fixtures" / "public_api.txt"
 PACKAGE = Path(hptio.__file__).parent
 DISTRIBUTED = "hptio.distributed."
+DROP_IN = "hptio.safetensors."
 # What hptio's own packages use of each other, and users may not.
 INTERNAL = {
     "Checkpoint": "__init__ envelope folder has_checksums is_flat lineage name on_close root "
@@ -168,6 +169,20 @@ def distributed():
         yield from exported(DISTRIBUTED + name, getattr(module, name))
 
 
+def drop_in():
+    from hptio.safetensors import SafetensorError, safe_open
+
+    yield f"{DROP_IN}SafetensorError is from {SafetensorError.__module__.partition('.')[0]}"
+    yield from exported(f"{DROP_IN}safe_open", safe_open)
+    hptio.save({"x": np.ones(2)}, "sliced.hpt")
+    part = safe_open("sliced.hpt", "np").get_slice("x")
+    yield from members(f"{DROP_IN}safe_open.get_slice()", type(part))
+    for home in ("flax", "numpy", "torch"):
+        module = importlib.import_module(DROP_IN + home)
+        for name in module.__all__:
+            yield from exported(f"{DROP_IN}{home}.{name}", getattr(module, name))
+
+
 def flags(name, command):
     arguments = [each for each in command.params if isinstance(each, click.Argument)]
     yield " ".join([name, *(each.name.upper() + "..." * (each.nargs < 0) for each in arguments)])
@@ -248,13 +263,17 @@ def check(record, found):
 
 
 def test_the_library_and_the_commands_are_as_recorded():
-    record = [line for line in recorded() if not line.startswith(DISTRIBUTED)]
+    record = [line for line in recorded() if not line.startswith((DISTRIBUTED, DROP_IN))]
     check(record, promises(library, command_line, environment))
 
 
 def test_distributed_is_as_recorded():
     pytest.importorskip("torch")
     check([line for line in recorded() if line.startswith(DISTRIBUTED)], promises(distributed))
+
+
+def test_the_drop_in_is_as_recorded():
+    check([line for line in recorded() if line.startswith(DROP_IN)], promises(drop_in))
 
 
 @pytest.mark.parametrize(
@@ -279,6 +298,6 @@ def test_every_flag_of_a_command_is_a_keyword_of_its_function():
 
 
 if __name__ == "__main__":
-    lines = promises(library, distributed, command_line, environment)
+    lines = promises(library, distributed, drop_in, command_line, environment)
     refuse_removals(recorded(), lines)
     RECORD.write_text("\n".join(lines) + "\n")

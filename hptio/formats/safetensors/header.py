@@ -96,8 +96,10 @@ def parse(text: bytes, where: str) -> Header:
     return Header(entries, metadata, position)
 
 
-def render(entries: dict[str, Entry], metadata: dict[str, str]) -> bytes:
-    fields: dict[str, Any] = {METADATA_KEY: dict(sorted(metadata.items()))} if metadata else {}
+def render(entries: dict[str, Entry], metadata: dict[str, str] | None) -> bytes:
+    fields: dict[str, Any] = (
+        {} if metadata is None else {METADATA_KEY: dict(sorted(metadata.items()))}
+    )
     for name, (start, end, dtype, shape) in entries.items():
         fields[name] = {"dtype": dtype.safetensors, "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))

@@ -42,7 +42,7 @@ def _new_layout(content: Content, tensors: dict[str, StoredTensor]) -> tuple[byt
     metadata = content.metadata
     if any(tensor.framework == "torch" for tensor in tensors.values()):
         metadata = {"format": "pt", **metadata}  # transformers looks for it.
-    return header.render({name: entries[name] for name in tensors}, metadata), order
+    return header.render({name: entries[name] for name in tensors}, metadata or None), order
 
 
 def _ask_reference_parser(path: str) -> None:

@@ -1,0 +1,73 @@
+"""Saving with the very header that the safetensors library would write."""
+
+import io
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from safetensors import SafetensorError
+
+from hptio.api.saving import prepare
+from hptio.checkpoint import StoredTensor
+from hptio.files.options import SaveOptions
+from hptio.files.order import wait_for_background
+from hptio.formats.common.flat import check_dtypes, flatten
+from hptio.formats.registry import HPT, SAFETENSORS
+from hptio.formats.safetensors import header
+from hptio.safetensors.errors import as_safetensor_error
+from hptio.safetensors.opening import Filename, as_name
+from hptio.storage.publish.file import Dest
+from hptio.tensor.frameworks import framework_of
+
+Metadata: TypeAlias = dict[str, str] | None
+
+# The library stores tensors by dtype in this order, and then by name.
+_DTYPE_ORDER = [
+    *("U64", "I64", "F64", "C64", "F32", "U32", "I32", "BF16", "F16", "U16", "I16"),
+    *("F8_E5M2FNUZ", "F8_E4M3FNUZ", "F8_E8M0", "F8_E4M3", "F8_E5M2", "I8", "U8"),
+    *("F6_E3M2", "F6_E2M3", "F4", "BOOL"),
+]
+_RANKS = {header.DTYPES[code]: rank for rank, code in enumerate(_DTYPE_ORDER)}
+
+
+def _header(tensors: dict[str, StoredTensor], metadata: Metadata) -> bytes:
+    entries, position = {}, 0
+    for name in sorted(tensors, key=lambda name: (_RANKS[tensors[name].dtype], name)):
+        tensor = tensors[name]
+        entries[name] = header.Entry(position, position + tensor.nbytes, tensor.dtype, tensor.shape)
+        position += tensor.nbytes
+    return header.render(entries, metadata)
+
+
+def _save(tensors: Mapping[str, Any], dest: Dest, metadata: Metadata, format: str) -> None:
+    for name, value in tensors.items():
+        if not isinstance(name, str):
+            raise TypeError(f"a tensor's name must be a str, not {name!r}")
+        if not framework_of(type(value)):
+            raise TypeError(f"{name!r} must be a tensor, not a {type(value).__name__}")
+    if header.METADATA_KEY in tensors:
+        raise SafetensorError(f"safetensors reserves the name {header.METADATA_KEY!r}")
+    with as_safetensor_error(OSError):
+        # The library does not wait for the disk either.
+        options = SaveOptions(format=format, metadata=metadata, durable=False)
+        saving = prepare(dict(tensors), dest, options)
+        content = saving.content
+        stored = flatten(content.root, "safetensors")
+        check_dtypes(stored, _RANKS, "safetensors")
+        text = _header(stored, None if metadata is None else content.metadata)
+        replace(saving, content=replace(content, safetensors_header=text)).write()
+
+
+def to_bytes(tensors: Mapping[str, Any], metadata: Metadata) -> bytes:
+    _save(tensors, file := io.BytesIO(), metadata, SAFETENSORS.name)
+    return file.getvalue()
+
+
+def to_file(tensors: Mapping[str, Any], filename: Filename, metadata: Metadata) -> None:
+    name = as_name(filename)
+    if os.path.isdir(name) or name.endswith("/"):
+        raise SafetensorError(f"{name} is a folder; name a file")
+    wait_for_background(name)
+    format = HPT if name.lower().endswith(HPT.suffix) else SAFETENSORS
+    _save(tensors, name, metadata, format.name)
