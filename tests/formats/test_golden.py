@@ -13,12 +13,14 @@ import pytest
 import hptio
 from hptio.compress.codecs import Codec
 from hptio.compress.settings import LEVELS
-from tests.support import assert_same, plain
-from tests.support.golden import FOLDER, digests, pinned, trees
+from hptio.formats.hpt.envelope import OPAQUE
+from tests.support import assert_same, index_of, plain
+from tests.support.golden import FOLDER, digests, pinned, tensors, trees
 from tests.support.golden.tensors import CONTENTS
 from tests.support.plain.tree import KINDS
 
 EXPECTED = CONTENTS | trees.PLAIN_TREES
+PACKED = list(itertools.product(tensors.PACKED_FOLDERS, tensors.PACKED))
 REJECTED = ["version", "feature", "codec", "dtype", "algorithm", "node"]
 
 
@@ -45,6 +47,7 @@ def test_every_golden_file_is_read():
     assert {name.partition("/")[0] for name in pinned()} == {
         *EXPECTED,
         *rejected,
+        *tensors.PACKED_FOLDERS,
         "base.safetensors",
     }
 
@@ -123,6 +126,33 @@ def test_a_safetensors_file_comes_back_byte_for_byte(tmp_path):
     assert plain.read_file(kept, set()).index["safetensors_header"] == header
 
 
+@pytest.mark.parametrize(("folder", "file"), PACKED)
+def test_a_packed_file_is_a_checkpoint_and_its_original(tmp_path, folder, file):
+    path, expected = FOLDER / folder / f"{file}.hpt", tensors.PACKED[file]
+    contents = plain.read_file(path, set())
+    assert contents.tree == (None if file == "strided.pt" else expected)
+    for src in (path, contents.original):
+        found = hptio.load(src, framework="hptio")
+        assert {name: as_plain(each) for name, each in found.items()} == expected
+    hptio.unpack(FOLDER / folder, tmp_path / "out")
+    status = (again := tmp_path / "out" / file).stat()
+    assert again.read_bytes() == contents.original
+    assert (status.st_mode & 0o777, status.st_mtime_ns) == (
+        tensors.PACKED_MODE,
+        tensors.PACKED_MTIME,
+    )
+    assert (tmp_path / "out/config.json").read_bytes() == tensors.PACKED_CONFIG
+
+
+def test_records_stand_in_for_the_index(tmp_path):
+    data, expected = (FOLDER / "records.hpt").read_bytes(), CONTENTS["records.hpt"]
+    cut = data[: index_of(data)[0]]
+    assert plain.read_records(cut) == {(name,): tensor for name, tensor in expected.items()}
+    with pytest.warns(hptio.HptioWarning, match="cut short"):
+        hptio.convert(cut, tmp_path / "rest.hpt", skip_damaged=True)
+    assert plain.read_file(tmp_path / "rest.hpt", set()).tree == expected
+
+
 @pytest.mark.parametrize("what", REJECTED)
 def test_what_is_unknown_is_refused(what):
     path = FOLDER / f"reject_{what}.hpt"
@@ -135,7 +165,7 @@ def test_what_is_unknown_is_refused(what):
 def test_the_golden_files_cover_the_format():
     """Where hptio has a table, that is the measure: an addition to it needs a golden file."""
     met = defaultdict(set)
-    for name in EXPECTED:
+    for name in [*EXPECTED, *(f"{folder}/{file}.hpt" for folder, file in PACKED)]:
         for topic, *details in read_plainly(name)[1]:
             met[topic].add(tuple(details))
 
@@ -165,6 +195,7 @@ def test_the_golden_files_cover_the_format():
     assert met["precision"] == every([9, 10, 11])
     assert met["starts within a row"] == every([False, True])
     assert met["chunk_bytes"] == every([4096, 1 << 20])
+    assert met["shared"] == every(["own", "other"]) and met["feature"] == every([OPAQUE])
     assert met["base"] == every([".hpt", ".safetensors"])
     assert (1,) in met["chunk"] & met["block"] & met["span"]
 

@@ -169,9 +169,9 @@ class _Packer:
             if not transfer.in_place or transfer.options.dry_run:
                 self._stack.enter_context(stack.pop_all())
                 return
-            packed = self._open(new)
-            if not (packed and packed.gives(source, transfer.options.threads)):
-                raise CorruptError(f"{transfer.final(new)} does not give {where} back, which stays")
+            if not ((packed := self._try(new)) and self._holds(packed, path)):
+                transfer.remove(new)
+                raise CorruptError(f"{where} stays, since its packed form does not give it back")
             holder.original = packed.envelope.original
             _check_unchanged(where, version)
             transfer.remove(path)

@@ -4,12 +4,14 @@ It never replaces or remakes one. They are the evidence that old files still ope
 """
 
 import json
+import os
 import shutil
 import tempfile
 from pathlib import Path
 
 import jax
 import numpy as np
+import safetensors.torch
 import torch
 from torch.distributed.tensor import Replicate, Shard
 
@@ -17,7 +19,7 @@ import hptio
 import hptio.distributed
 from hptio import Compress
 from tests.support import index_of, ranks, saved, with_index
-from tests.support.golden import FOLDER, PINS, by_hand, digests, pinned, trees
+from tests.support.golden import FOLDER, PINS, by_hand, digests, pinned, tensors, trees
 from tests.support.golden.tensors import BASE, CONTENTS, LEVELS, SMALL, WIDTHS
 from tests.support.plain import Tensor
 
@@ -47,6 +49,7 @@ SAVES = {
     "delta_chain.hpt": (SMALLEST, "delta_level_1.hpt"),
     "delta_over_safetensors.hpt": (FAST, "base.safetensors"),
     "long_base.hpt": ("zstd", None),
+    "records.hpt": ("zstd", None),
     "delta_several_chunks.hpt": (SMALLEST, "long_base.hpt"),
     "delta_token_planes_several_chunks.hpt": (FAST, "long_base.hpt"),
 }
@@ -63,8 +66,8 @@ def live(tensor):
     return hptio.Tensor.frombuffer(bytearray(tensor.data), tensor.dtype, tensor.shape)
 
 
-def all_live(tensors):
-    return {name: live(tensor) for name, tensor in tensors.items()}
+def all_live(content):
+    return {name: live(tensor) for name, tensor in content.items()}
 
 
 def make_safetensors(folder):
@@ -91,6 +94,22 @@ def make_tensors(folder):
                 level, endian = name.split("_")
                 writer.add(name, live(tensor), Compress(algo, level=int(level), endian=endian))
     hptio.save(all_live(CONTENTS["shards"]), folder / "shards", format="hpt", max_shard_size=200)
+
+
+def make_packed(folder):
+    source = folder.parent / "source"
+    (source / "copy").mkdir(parents=True)
+    (source / "config.json").write_bytes(tensors.PACKED_CONFIG)
+    for name, content in tensors.PACKED.items():
+        state = {key: live(tensor).torch() for key, tensor in content.items()}
+        if name == "strided.pt":
+            state = {key: tensor.T.contiguous().T for key, tensor in state.items()}
+        save = safetensors.torch.save_file if name.endswith(".safetensors") else torch.save
+        save(state, source / name)
+        os.chmod(source / name, tensors.PACKED_MODE)
+        os.utime(source / name, ns=(0, tensors.PACKED_MTIME))
+    for name in tensors.PACKED_FOLDERS:
+        hptio.pack(source, folder / name, compress=Compress(endian=name.removeprefix("packed_")))
 
 
 def make_trees(folder):
@@ -168,7 +187,7 @@ def add_new(made):
     with PINS.open("a") as pins:
         for name, digest in digests(made).items():
             if name.partition("/")[0] not in taken:
-                (FOLDER / name).parent.mkdir(exist_ok=True)
+                (FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(made / name, FOLDER / name)
                 print(f"{digest}  {name}", file=pins)
                 print("added", name)
@@ -176,7 +195,8 @@ def add_new(made):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for make in (make_safetensors, make_tensors, make_trees, make_by_hand):
-            make(Path(scratch))
-        ranks.run(save_from_rank, 4, f"{scratch}/ranks")
-        add_new(Path(scratch))
+        (made := Path(scratch, "made")).mkdir()
+        for make in (make_safetensors, make_tensors, make_packed, make_trees, make_by_hand):
+            make(made)
+        ranks.run(save_from_rank, 4, f"{made}/ranks")
+        add_new(made)

@@ -116,3 +116,15 @@ CONTENTS = {
         "empty": SHAPES["empty"],
     },
 }
+
+# A packed folder, with equal tensors within a file and across two.
+_TWICE = matrix("float32", 12, 100)
+PACKED = {
+    "model.safetensors": {"a": _TWICE, "again": _TWICE, "b.c": SMALL["b.c"]},
+    "copy/pytorch_model.bin": {"other name": _TWICE, "a": SMALL["a"]},
+    # Stored as a view of its transpose, so the file is opaque.
+    "strided.pt": {"a": SMALL["a"]},
+}
+PACKED_FOLDERS = ["packed_little", "packed_big"]
+PACKED_MODE, PACKED_MTIME, PACKED_CONFIG = 0o640, 1_700_000_000_123_456_789, b'{"layers": 1}'
+CONTENTS["records.hpt"] = SMALL | {"long": LONG_BASE, "last": SHAPES["scalar"]}

@@ -50,8 +50,11 @@ def read_index(data):
     return unpack_map(data[offset:-32]), offset
 
 
-def read_tensors(data, index, index_offset, counterparts, met):
-    """`counterparts` has the base's tensors by their dotted names."""
+def read_tensors(data, index, index_offset, counterparts, met, shared=None):
+    """`counterparts` has the base's tensors by their dotted names.
+
+    `shared` gives the bytes of a shared tensor from its number, its size and the tensors before it.
+    """
     step, chunks, base = index["chunk_bytes"], index["chunks"], index.get("base")
     assert step in [1 << bits for bits in range(12, 21)]
     met.add(("chunk_bytes", step))
@@ -63,12 +66,14 @@ def read_tensors(data, index, index_offset, counterparts, met):
         nbytes, pieces = _nbytes(layout, met), []
         for start in range(0, nbytes, step):
             codec, size, raw_size = codecs.integer(1), sizes.integer(4), min(step, nbytes - start)
-            require_known("codec", codec, range(8))
+            require_known("codec", codec, range(9))
             met.update([("codec", codec, layout["endian"]), ("chunk", start // step)])
             assert end <= offset and offset + size <= index_offset and size <= 2 << 20
             assert start or codec or offset % 64 == 0
             stored, old = data[offset : offset + size], None
-            assert crc32c(stored) == crcs.integer(4)
+            if codec == 8:
+                old = shared(n, nbytes, tensors)[start : start + raw_size]
+            assert crc32c(old if codec == 8 else stored) == crcs.integer(4)
             if codec in (6, 7):
                 counterpart = counterparts[base["tensors"][n]]
                 assert counterpart.dtype == layout["dtype"]
@@ -99,7 +104,7 @@ def _nbytes(layout, met):
 def _decode(codec, stored, raw_size, old, layout, met):
     if codec in (1, 6):
         return weights.decode(stored, raw_size, old, met)
-    if codec == 7:
+    if codec in (7, 8):
         assert not stored
         return old
     raw = stored

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 from tests.support.plain.container import Tensor, read_index, read_tensors
+from tests.support.plain.packed import original_of, sharing
 from tests.support.plain.tree import named_tensors, read_node
 from tests.support.plain.wire import Cursor
 
@@ -14,6 +15,7 @@ SAFETENSORS_DTYPES = {"U8": "uint8", "BF16": "bfloat16", "F32": "float32", "F64"
 class Contents:
     tree: object
     index: dict  # or the body of a manifest
+    original: bytes | None = None
 
 
 def read_file(path, met):
@@ -22,8 +24,11 @@ def read_file(path, met):
     counterparts = {}
     if "base" in index:
         counterparts = _read_base(path.parent / index["base"]["location"], met)
-    tensors = read_tensors(data, index, index_offset, counterparts, met)
-    return Contents(read_node(index["tree"], tensors, met), index)
+    shared = sharing(index, lambda location: read_file(path.parent / location, met).original, met)
+    tensors = read_tensors(data, index, index_offset, counterparts, met, shared)
+    original = original_of(index, tensors) if "envelope" in index else None
+    met.update(("feature", feature) for feature in index["requires"])
+    return Contents(read_node(index["tree"], tensors, met), index, original)
 
 
 def read_shards(folder, met):
