@@ -10,11 +10,11 @@ from enum import Enum
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError, HptioError, warn
-from hptio.files.heads import heads_among
 from hptio.files.names import MANIFEST, PIN, RANK_FILE, ModelName, WeightsFile, parse
 from hptio.files.opening import open_checkpoint
 from hptio.files.options import LoadOptions
 from hptio.files.shards import read_json
+from hptio.files.weights import weights_in
 from hptio.storage.folder import FileIn, Folder, LocalFolder, Src, StorageOptions, folder_at
 from hptio.storage.relative import relative_path
 
@@ -143,7 +143,7 @@ class _Finder:
         for path in visible:
             if path not in claimed:
                 self._names[posixpath.dirname(path)].append(posixpath.basename(path))
-        heads = heads_among(top)
+        heads = weights_in(folder, top)
         self._main = heads[0] if len(heads) == 1 else None
 
     def components(self) -> list[Component]:

@@ -2,23 +2,37 @@
 
 import errno
 from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import TypeVar
 
-from hptio.errors import FormatError, listing
+from hptio.errors import FormatError, HptioError, listing
 from hptio.files.heads import heads_among
 from hptio.files.names import MANIFEST, RANK_FILE, parse
-from hptio.formats.registry import SUFFIXES
+from hptio.formats.common.options import ReadOptions
+from hptio.formats.registry import HPT, SUFFIXES
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.source import Source
 
 T = TypeVar("T")
 
-_MOST_ATTEMPTS = 10
+_MOST_ATTEMPTS, _MOST_PROBED = 10, 8
 
 
-def weights_in(folder: Folder) -> list[str]:
+def _was_no_weights_file(folder: Folder, name: str) -> bool:
+    """`old.backup` is not among a folder's weights, and packing must not make it so."""
+    if (file := parse(name)) and file.suffix == HPT.suffix and not file.model.is_usual:
+        with suppress(OSError, HptioError), closing(folder.open(name)) as source:
+            return HPT.read(source, ReadOptions()).envelope is not None
+    return False
+
+
+def weights_in(folder: Folder, names: list[str] | None = None) -> list[str]:
     """The files that each stand for a checkpoint: single files, indexes and manifests."""
-    return heads_among(folder.names())
+    heads = heads_among(names := folder.names() if names is None else names)
+    if sum(1 for name in names if parse(name)) > 1 and len(heads) <= _MOST_PROBED:
+        others = set(names) - {name for name in heads if _was_no_weights_file(folder, name)}
+        return heads_among(sorted(others)) or heads
+    return heads
 
 
 def open_weights(folder: Folder) -> Source:

@@ -16,9 +16,10 @@ SIZES = [9, 0, 700, 90_000, 5, 600_000, 300_000, 40, 40]
 TREE = {f"w{number}": weights(size, seed=number) for number, size in enumerate(SIZES)}
 
 
-def rescued(src, **options):
-    with pytest.warns(HptioWarning, match="cut short"):
-        hptio.convert(src, out := io.BytesIO(), skip_damaged=True, **options)
+def rescued(src, naming=""):
+    with pytest.warns(HptioWarning, match="cut short") as caught:
+        hptio.convert(src, out := io.BytesIO(), skip_damaged=True)
+    assert any(naming in str(each.message) for each in caught)
     return hptio.load(out.getvalue())
 
 
@@ -77,8 +78,7 @@ def test_a_cut_shard_costs_only_its_last_tensors(tmp_path, format):
     tree = {f"w{number}": weights(80_000, seed=number) for number in range(4)}
     hptio.save(tree, tmp_path, format=format, max_shard_size=640_000)
     os.truncate(shard := tmp_path / f"model-00001-of-00002.{format}", shard.stat().st_size * 3 // 4)
-    with pytest.warns(HptioWarning, match="'w1'"):
-        found = rescued(tmp_path)
+    found = rescued(tmp_path, naming="'w1'")
     assert_same(found, {name: tree[name] for name in ("w0", "w2", "w3")})
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from hptio import _core
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.derived import LostTensor
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.tree import Node, Path
@@ -84,13 +85,16 @@ def rescued(source: Source, damage: CorruptError) -> Checkpoint:
         for at, length, body in _records(source):
             fields = dict(Index(body, source.name))
             (offsets,) = columns(fields["tensors"], offset="Q")
-            fields["tensors"]["offset"] = column((offsets + length * (offsets >= at)).tolist(), "Q")
+            starts = (offsets + length * (offsets >= at)).tolist()
+            fields["tensors"]["offset"] = column(starts, "Q")
             chunks, tensors = read_tables(fields, source, _NO_END, verify=True)
             limits.TENSORS.check(count := count + len(tensors), source.name)
-            for tensor, paths in zip(tensors, fields["paths"], strict=True):
+            for tensor, start, paths in zip(tensors, starts, fields["paths"], strict=True):
+                is_cut = tensor.nbytes and start + tensor.meta.stored_bytes > source.size
+                leaf = LostTensor(str(damage)) if is_cut else tensor
                 for path in paths:
                     limits.NESTING.check(len(path), source.name)
-                    _put(top, ("root", *_storable(nodes.expect(path, tuple))), tensor)
+                    _put(top, ("root", *_storable(nodes.expect(path, tuple))), leaf)
             tables.append(chunks)
             lineage.links += chunks.lineage().links
             lineage.siblings += chunks.lineage().siblings

@@ -143,6 +143,7 @@ class Transfer:
             fresh = [each for each in tree.folders if not os.path.isdir(self.final(each))]
             for folder in tree.folders or [""]:
                 make_folders(os.path.abspath(os.path.join(self._staging, folder)), durable=True)
+                temporaries.sweep(os.path.join(self._staging, folder))
             yield workers
             for path, (new, link) in links.items():
                 self._link(path, new, link)

@@ -17,7 +17,8 @@ def read_records(data):
         if cursor.integer(8) != match.start():
             continue
         size, crc = cursor.integer(4), cursor.integer(4)
-        assert crc32c(body := cursor.take(size)) == crc
+        body = cursor.take(size)
+        assert crc32c(body) == crc
         length = -(-(24 + size) // 64) * 64
         assert not any(cursor.take(length - 24 - size))
         fields = msgpack.unpackb(body)

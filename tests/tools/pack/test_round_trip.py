@@ -6,6 +6,7 @@ import json
 import os
 import warnings
 import zipfile
+from dataclasses import dataclass
 
 import gguf
 import numpy as np
@@ -15,7 +16,15 @@ import torch
 import hptio
 from hptio import CorruptError, FormatError, HptioWarning
 from tests.cli.test_cli import run
-from tests.support import assert_same, index_of, mutation, noise, safetensors_bytes, weights
+from tests.support import (
+    assert_same,
+    index_of,
+    mutation,
+    noise,
+    safetensors_bytes,
+    weights,
+    with_index,
+)
 from tests.support.folders import assert_equal_states, build, snapshot, state
 from tests.support.foreign import torch_bytes, write_gguf
 
@@ -138,9 +147,16 @@ def test_a_tree_with_everything(tmp_path):
         assert_same(hptio.load(packed / inside), hptio.load(source / inside))
 
 
-def test_a_typed_load_takes_dots_for_nesting(tmp_path):
-    from dataclasses import dataclass
+def test_a_file_with_no_known_suffix_does_not_become_the_folders_model(tmp_path):
+    hptio.pack(build(tmp_path, {"pytorch_model.bin": state(), "old.backup": state(1)}))
+    assert_equal_states(hptio.load(tmp_path), state())
+    hptio.convert(tmp_path, tmp_path / "one.npz", dtype="float32")
+    assert np.array_equal(
+        np.load(tmp_path / "one.npz")["layers.0.weight"], state()["layers.0.weight"].float()
+    )
 
+
+def test_a_typed_load_takes_dots_for_nesting(tmp_path):
     @dataclass
     class Layer:
         weight: torch.Tensor
@@ -252,8 +268,6 @@ def test_copied_files_that_differ_are_reported(tmp_path):
 
 
 def test_a_wrong_sha256_stops_unpack(tmp_path):
-    from tests.support import with_index
-
     hptio.pack(build(tmp_path, {"a.pt": state()}))
     path = tmp_path / "a.pt.hpt"
     path.write_bytes(

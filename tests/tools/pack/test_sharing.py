@@ -10,6 +10,7 @@ import torch
 
 import hptio
 from hptio import BaseMismatchError, CorruptError, FormatError, HptioError, HptioWarning
+from tests.cli.test_cli import run
 from tests.formats.test_bit_flips import flipped
 from tests.support.folders import assert_equal_states, build, snapshot, state
 from tests.tools.pack.test_round_trip import round_trip
@@ -96,7 +97,7 @@ def test_the_holder_may_be_unpacked_alone_and_packed_again(twins):
 
 
 def test_a_holder_is_not_replaced(twins):
-    hptio.pack(twins)
+    hptio.pack(build(twins, {"last.pt": MODEL}))
     holder = twins / "model.safetensors.hpt"
     with pytest.raises(FormatError, match="needs"):
         hptio.convert(twins / "pytorch_model.bin.hpt", holder, force=True)
@@ -104,7 +105,7 @@ def test_a_holder_is_not_replaced(twins):
         hptio.save(state(5), f"{twins}/")
     build(twins, {"model.safetensors": state(5)})
     assert_equal_states(load(twins), state(5))
-    with pytest.raises(FormatError, match=r"pytorch_model\.bin\.hpt needs"):
+    with pytest.raises(FormatError, match=r"\.hpt needs"):
         hptio.pack(twins, force=True)
     assert_equal_states(load(twins / "pytorch_model.bin"), MODEL)
 
@@ -204,7 +205,5 @@ def test_no_flipped_bit_gives_wrong_bytes(tmp_path):
 
 
 def test_json_names_what_a_file_needs(twins):
-    from tests.cli.test_cli import run
-
     files = json.loads(run("pack", twins, "--json").output)["files"]
     assert [file["needs"] for file in files] == [[], ["model.safetensors.hpt"]]
