@@ -20,7 +20,7 @@ from hptio.cli.frame import (
     threads_option,
     width,
 )
-from hptio.cli.packing import pack_command, unpack_command
+from hptio.cli.packing import mount_command, pack_command, unpack_command
 from hptio.errors import CorruptError
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
@@ -74,6 +74,7 @@ def main() -> None:
 
 main.add_command(pack_command)
 main.add_command(unpack_command)
+main.add_command(mount_command)
 
 
 @main.command("convert")

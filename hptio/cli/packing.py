@@ -1,5 +1,6 @@
-"""The commands `pack` and `unpack`."""
+"""The commands `pack`, `unpack` and `mount`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -87,3 +88,23 @@ def unpack_command(as_json: bool, **options: Any) -> None:
         say_json(report)
     else:
         say(_table(report, "unpacked"))
+
+
+@click.command("mount")
+@click.argument("src")
+@click.argument("folder", metavar="DIR")
+@click.option(
+    "--base", metavar="FOLDER", help="The base that SRC was packed over, if it has moved."
+)
+@click.option("--allow-other", is_flag=True, help="Let other users, and containers, read it.")
+@storage_option
+@threads_option
+def mount_command(src: str, folder: str, allow_other: bool, **options: Any) -> None:
+    """Show SRC in DIR as it would be unpacked, to any program, until Ctrl-C.
+
+    Nothing is written: bytes are decoded as they are read. A model.hpt shows as model.safetensors.
+    """
+    from hptio.files.options import CommonOptions
+    from hptio.tools.mount.serving import mount
+
+    mount(src, folder, CommonOptions(**options), partial(say, err=True), allow_other)

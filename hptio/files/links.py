@@ -10,10 +10,9 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.lineage import ChangedBaseError
 from hptio.errors import FormatError, HptioError, LimitError
-from hptio.files.packed import either, packed_name
+from hptio.files.packed import either, original_name, packed_name
 from hptio.formats.common.raw import RawTensor
 from hptio.formats.hpt.tensor import HptTensor
-from hptio.formats.registry import HPT
 from hptio.runtime.text import printable
 from hptio.storage.folder import Folder, LocalFolder, Location
 from hptio.storage.relative import locate_beside
@@ -27,7 +26,7 @@ def follow(location: str, source: Source, folder: Folder | None) -> Location:
     """What `source` means by `location`, even if that has been packed or unpacked since."""
     if folder is None:
         raise FormatError("there is no folder to start from")
-    bare = location.removesuffix(HPT.suffix)
+    bare = original_name(location)
     other = packed_name(location) if bare == location else bare
     try:
         return either(partial(locate_beside, folder), location, other)

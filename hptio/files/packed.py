@@ -15,6 +15,10 @@ def packed_name(name: str) -> str:
     return name + HPT.suffix
 
 
+def original_name(name: str) -> str:
+    return name.removesuffix(HPT.suffix)
+
+
 def either(use: Callable[[str], T], name: str, other: str) -> T:
     """If both are absent, the error is about the first."""
     try:

@@ -87,6 +87,8 @@ def by_rescue(victim, lost):
         assert found.keys() >= victim.tree.keys() - (victim.tree.keys() if named is None else named)
         assert_same(found, {name: victim.tree[name] for name in found})
         return
+    # Of a base that is cut short, the whole tensors still serve.
+    named -= hptio.load(out.getvalue()).keys()
     assert all(repr(name) in report for name in named)
     # A flip in an index of shards leaves a tensor's true name unlisted.
     named |= {name for name in victim.tree if f"unlisted {name!r}" in report}

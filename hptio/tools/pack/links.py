@@ -2,20 +2,15 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Container
 
-from hptio.files.packed import packed_name
-from hptio.formats.registry import HPT
 from hptio.tools.pack.tree import FileTree, Link
 
 
 def relinked(
-    tree: FileTree, renamed: Mapping[str, str], *, packing: bool, resuming: bool
+    tree: FileTree, renamed: Container[str], changed: Callable[[str], str], *, resuming: bool
 ) -> dict[str, tuple[str, Link]]:
     """The new name and text of each link that leads, by whatever steps, to a renamed file."""
-
-    def changed(name: str) -> str:
-        return packed_name(name) if packing else name.removesuffix(HPT.suffix)
 
     def has_moved(target: str) -> bool:
         before, after = (os.path.lexists(tree.path(each)) for each in (target, changed(target)))

@@ -12,8 +12,11 @@ from hptio import _core
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.ranges import MIB
+from hptio.errors import CorruptError, FormatError, HptioError, warn
+from hptio.files.components import unpacked
 from hptio.files.opening import open_packed
-from hptio.files.options import LoadOptions
+from hptio.files.options import CommonOptions, LoadOptions
+from hptio.files.packed import original_name
 from hptio.formats.registry import HEAD_BYTES, HPT
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
@@ -78,6 +81,46 @@ def open_if_packed(
         checkpoint.close()
         return None
     return Packed(stack.enter_context(checkpoint), checkpoint.envelope)
+
+
+class Found(NamedTuple):
+    """In a tree, by path."""
+
+    packed: dict[str, Packed]
+    #: Files that are named as packed ones, and do not open.
+    damaged: dict[str, HptioError]
+    #: The SHA-256 of the files that `pack` copied. Such a one is not to be unpacked.
+    copied: dict[str, bytes]
+
+
+def find_packed(tree: FileTree, options: CommonOptions, stack: ExitStack) -> Found:
+    bases, packed, unreadable = Bases(tree, options), {}, {}
+    for path in tree.files:
+        try:
+            if found := open_if_packed(tree, path, bases, options.storage_options, stack):
+                packed[path] = found
+        except (CorruptError, FormatError) as error:
+            unreadable[path] = error
+    listed = {
+        os.path.normpath(os.path.join(os.path.dirname(path), name)): digest
+        for path, each in packed.items()
+        for name, digest in each.envelope.copied.items()
+    }
+    copied = {
+        path: digest
+        for path, digest in listed.items()
+        if tree.folders and path.split("/")[0] not in ("", "..")
+    }
+    result = Found({path: packed[path] for path in packed if path not in copied}, {}, copied)
+    for path in result.packed:
+        if os.path.basename(original_name(path)) in ("", ".", ".."):
+            raise FormatError(f"{path!r} is packed, but leaves no name for its original; rename it")
+    for path in sorted(unreadable.keys() - copied.keys()):
+        if unpacked(path) != path or not tree.folders:
+            result.damaged[path] = unreadable[path]
+        else:
+            warn(f"{path} is left as it is: {unreadable[path]}")
+    return result
 
 
 @contextmanager

@@ -97,8 +97,7 @@ class _Packer:
             others = sorted(set(others) - set(renamed.values()))
         weights = sum(os.path.getsize(tree.path(path)) for path in formats)
         nbytes = weights + sum(os.path.getsize(tree.path(path)) for path in others)
-        done = {path: renamed[path] for path in left}
-        with transfer.running(renamed, "Packing", nbytes, done) as workers:
+        with transfer.running(renamed, left, nbytes) as workers:
             for path in others:
                 packed = self._try(path) if formats else None
                 # In place, a file that is packed already is taken for this command's own work.
@@ -262,7 +261,7 @@ def pack(
         storage_options=storage_options,
     )
     HPT.outermost(compress)
-    transfer = Transfer(src, dest, options)
+    transfer = Transfer(src, dest, options, packed_name, "Packing")
     with ExitStack() as stack:
         _Packer(transfer, compress, stack).run()
     return transfer.report()

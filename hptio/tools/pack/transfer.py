@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ from hptio.files.options import CommonOptions, LoadOptions
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
 from hptio.storage import hub
+from hptio.storage.folder import StorageOptions
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.file import Sink, publish, sync_folder
 from hptio.storage.publish.folder import make_folders, new_folder
@@ -63,10 +64,15 @@ def stamp(path: str, mode: int, mtime: int) -> None:
 def _local(name: str | os.PathLike[str]) -> str:
     if is_url(path := as_path(name)):
         raise FormatError(
-            f"{redacted(path)} is not local: pack and unpack read a path or hf://org/name, and "
-            "write to a path. `hptio convert` takes any URL"
+            f"{redacted(path)} is not local: this command reads a path or hf://org/name, and "
+            "writes to a path. `hptio convert` takes any URL"
         )
     return path
+
+
+def local_source(src: str | os.PathLike[str], storage_options: StorageOptions) -> str:
+    path = as_path(src)
+    return hub.snapshot(path, storage_options) if hub.is_repo_url(path) else _local(path)
 
 
 class Transfer:
@@ -75,14 +81,16 @@ class Transfer:
         src: str | os.PathLike[str],
         dest: str | os.PathLike[str] | None,
         options: TransferOptions,
+        change: Callable[[str], str],
+        activity: str,
     ) -> None:
+        """`change` gives the new name of a file that gets one."""
+        self._change, self._activity = change, activity
         self._started, self.options = time.perf_counter(), options
         into = None if dest is None else _local(dest)
-        if hub.is_repo_url(as_path(src)):
-            if into is None:
-                raise FormatError(f"{src} cannot be changed in place; name a destination")
-            src = hub.snapshot(as_path(src), options.storage_options)
-        path = _local(src)
+        if into is None and hub.is_repo_url(as_path(src)):
+            raise FormatError(f"{src} cannot be changed in place; name a destination")
+        path = local_source(src, options.storage_options)
         is_folder = os.path.isdir(path)
         if into is not None and is_folder:
             here, there = os.path.realpath(path), os.path.realpath(into)
@@ -117,22 +125,22 @@ class Transfer:
 
     @contextmanager
     def running(
-        self, renamed: Mapping[str, str], activity: str, nbytes: int, done: Mapping[str, str] = {}
+        self, renamed: Collection[str], done: Container[str], nbytes: int
     ) -> Iterator[Workers]:
         """Inside, the caller makes or copies each file. Folders and links are made here.
 
         Each of `renamed` gets a new name. In place, those in `done` have theirs already.
         """
         tree, options = self.tree, self.options
-        links = relinked(tree, renamed, packing=activity == "Packing", resuming=self.in_place)
-        made = {path: new for path, new in renamed.items() if path not in done}
+        links = relinked(tree, renamed, self._change, resuming=self.in_place)
+        made = {path: self._change(path) for path in renamed if path not in done}
         if not self.in_place:
-            made = {path: self.chosen or renamed.get(path, path) for path in tree.files}
+            made = {path: self.chosen or made.get(path, path) for path in tree.files}
             links = {path: links.get(path, (path, link)) for path, link in tree.links.items()}
         self._check(made, links)
         with ExitStack() as stack:
             workers = stack.enter_context(
-                _Planned(options.threads, activity if options.progress else None)
+                _Planned(options.threads, self._activity if options.progress else None)
             )
             workers.plan(nbytes)
             if options.dry_run:

@@ -4,52 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from hptio.errors import CorruptError, FormatError, listing, warn
-from hptio.files.names import parse
-from hptio.formats.registry import HPT
+from hptio.files.packed import original_name
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
-from hptio.tools.pack.bases import Bases
-from hptio.tools.pack.originals import Packed, open_if_packed
+from hptio.tools.pack.originals import Packed, find_packed
 from hptio.tools.pack.report import FileReport, Report
 from hptio.tools.pack.transfer import Transfer, TransferOptions, stamp
-
-
-def _original_path(path: str) -> str:
-    """From the file's own name alone, and never from its content."""
-    if os.path.basename(original := path.removesuffix(HPT.suffix)) in ("", ".", ".."):
-        raise FormatError(f"{path!r} is packed, but leaves no name for its original; rename it")
-    return original
-
-
-def _find(transfer: Transfer, stack: ExitStack) -> tuple[dict[str, Packed], dict[str, bytes]]:
-    """The files to unpack, and the SHA-256 of those that `pack` copied."""
-    tree, options = transfer.tree, transfer.options
-    bases = Bases(tree, options)
-    packed, unreadable = {}, {}
-    for path in tree.files:
-        try:
-            if found := open_if_packed(tree, path, bases, options.storage_options, stack):
-                packed[path] = found
-        except (CorruptError, FormatError) as error:
-            unreadable[path] = error
-    copied = {
-        os.path.normpath(os.path.join(os.path.dirname(path), name)): digest
-        for path, each in packed.items()
-        for name, digest in each.envelope.copied.items()
-        if tree.folders
-    }
-    for path, cause in unreadable.items():
-        if path not in copied:
-            if not tree.folders or ((file := parse(os.path.basename(path))) and file.is_packed):
-                raise cause
-            warn(f"{path} is not unpacked: {cause}")
-    if not (tree.folders or packed):
-        raise FormatError(
-            f"{tree.path(tree.files[0])} is no packed file, which `hptio pack` makes and names "
-            "X.hpt; `hptio convert` gives any checkpoint in another format"
-        )
-    inside = {path: digest for path, digest in copied.items() if path.split("/")[0] != ".."}
-    return {path: each for path, each in packed.items() if path not in copied}, inside
 
 
 def _is_original(path: str, packed: Packed) -> bool:
@@ -79,8 +39,15 @@ def _restore(transfer: Transfer, new: str, packed: Packed, workers: Workers) -> 
 
 def _unpack(transfer: Transfer, stack: ExitStack) -> None:
     tree, options = transfer.tree, transfer.options
-    packed, copied = _find(transfer, stack)
-    renamed = {path: transfer.chosen or _original_path(path) for path in packed}
+    packed, damaged, copied = find_packed(tree, options, stack)
+    for cause in damaged.values():
+        raise cause
+    if not (tree.folders or packed):
+        raise FormatError(
+            f"{tree.path(tree.files[0])} is no packed file, which `hptio pack` makes and names "
+            "X.hpt; `hptio convert` gives any checkpoint in another format"
+        )
+    renamed = {path: transfer.chosen or original_name(path) for path in packed}
     # What a killed run has left.
     done = {
         path: new
@@ -94,7 +61,7 @@ def _unpack(transfer: Transfer, stack: ExitStack) -> None:
     nbytes = sum(os.path.getsize(tree.path(path)) for path in others)
     nbytes += sum(each.envelope.original.size for each in packed.values())
     changed = [f"{path!r} is missing" for path in sorted(copied.keys() - set(tree.files))]
-    with transfer.running(renamed, "Unpacking", nbytes, done) as workers:
+    with transfer.running(renamed, done, nbytes) as workers:
         for path in others:
             digest = transfer.carry(path, workers, hashed=path in copied)
             if copied.get(path, digest) != digest and not options.dry_run:
@@ -164,7 +131,7 @@ def unpack(
         progress=progress,
         storage_options=storage_options,
     )
-    transfer = Transfer(src, dest, options)
+    transfer = Transfer(src, dest, options, original_name, "Unpacking")
     with ExitStack() as stack:
         _unpack(transfer, stack)
     return transfer.report()

@@ -150,7 +150,8 @@ def test_a_tree_with_everything(tmp_path):
 def test_a_file_with_no_known_suffix_does_not_become_the_folders_model(tmp_path):
     hptio.pack(build(tmp_path, {"pytorch_model.bin": state(), "old.backup": state(1)}))
     assert_equal_states(hptio.load(tmp_path), state())
-    hptio.convert(tmp_path, tmp_path / "one.npz", dtype="float32")
+    with pytest.warns(HptioWarning, match="old.backup"):
+        hptio.convert(tmp_path, tmp_path / "one.npz", dtype="float32")
     assert np.array_equal(
         np.load(tmp_path / "one.npz")["layers.0.weight"], state()["layers.0.weight"].float()
     )

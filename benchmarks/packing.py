@@ -1,0 +1,155 @@
+"""Whole folders: `pack`, `unpack` and `mount`, as commands, beside lmz and tar."""
+
+import filecmp
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from huggingface_hub import snapshot_download
+
+from benchmarks.method import THREADS, Trial, insist, median_seconds, scratch_folder, table
+
+HPTIO, LMZ = [sys.executable, "-m", "hptio"], [Path(sys.executable).with_name("lmz")]
+# A child's peak starts at its parent's, so a bare process is between.
+_PEAK = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, "
+    "check=True); print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
+
+def _run(*command: object) -> float:
+    """Returns the peak memory in MiB."""
+    command = sys.executable, "-S", "-c", _PEAK, *command
+    return (
+        int(subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True).stdout)
+        / 1024
+    )
+
+
+def _size(path: Path) -> int:
+    return sum(each.stat().st_size for each in [path, *path.rglob("*")] if each.is_file())
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def _commands(source: Path, packed: Path, back: Path) -> dict[str, tuple[list, list]]:
+    ours = [*HPTIO, "pack", source, packed, "--threads", THREADS]
+    restore = [*HPTIO, "unpack", packed, back, "--threads", THREADS]
+    theirs = ["-q", "-j", THREADS]
+    return {
+        "hptio": (ours, restore),
+        "hptio, level 9": ([*ours, "--level", 9], restore),
+        "lmz": ([*LMZ, "c", source, packed, *theirs], [*LMZ, "d", packed, back, *theirs]),
+        "tar --zstd": (
+            ["tar", "-I", f"zstd -T{THREADS}", "-cf", packed, "-C", source, "."],
+            ["tar", "--zstd", "-xf", packed, f"--one-top-level={back}"],
+        ),
+    }
+
+
+def _compare(title: str, source: Path, folder: Path) -> str:
+    raw, names = _size(source), os.listdir(source)
+    trials, packed, peaks = {}, {}, {}
+
+    def is_the_source(_: object) -> bool:
+        return len(filecmp.cmpfiles(source, folder / "back", names, shallow=False)[0]) == len(names)
+
+    for number, name in enumerate(_commands(source, folder, folder)):
+        packed[name], peaks[name] = folder / f"packed{number}", []
+        commands = _commands(source, packed[name], folder / "back")[name]
+        outputs = packed[name], folder / "back"
+        for command, output, check in zip(commands, outputs, (None, is_the_source), strict=True):
+            trials[name, check is None] = Trial(
+                lambda command=command, name=name: peaks[name].append(_run(*command)),
+                lambda output=output: _remove(output),
+                check,
+                is_slow=True,
+            )
+    files = [source / name for name in names]
+    trials["sha256"] = Trial(
+        lambda: [hashlib.file_digest(each.open("rb"), "sha256") for each in files], is_slow=True
+    )
+    seconds = median_seconds(trials, fresh_heap=False)
+    rows = []
+    for name, path in packed.items():
+        row = [name, f"{100 * _size(path) / raw:.2f}"]
+        for is_packing in (True, False):
+            took = seconds[name, is_packing]
+            row += [f"{took:.2f}", f"{seconds['lmz', is_packing] / took:.2f}"]
+        rows.append([*row, f"{max(peaks[name]):.0f}"])
+        _remove(path)
+    limit = f"{seconds['sha256']:.2f}"
+    rows.append(["SHA-256 alone, on one core", "", limit, "", limit, "", ""])
+    header = ["", "Size, %", "Pack, s", "vs lmz", "Unpack, s", "vs lmz", "Peak, MiB"]
+    return table(title, header, rows)
+
+
+def report_packing(model: str) -> Iterator[str]:
+    with scratch_folder() as folder:
+        source = Path(shutil.copytree(snapshot_download(model), folder / "source"))
+        yield _compare(f"The folder of {model}", source, folder)
+        state = safetensors.torch.load_file(source / "model.safetensors")
+        torch.save(state, source / "pytorch_model.bin")
+        yield _compare("The same, with a pytorch_model.bin too", source, folder)
+
+
+@contextmanager
+def _mounted(command: list, point: Path) -> Iterator[subprocess.Popen]:
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as process:
+        try:
+            while not os.path.ismount(point):
+                insist(process.poll() is None, str(command))
+                time.sleep(0.05)
+            yield process
+        finally:
+            process.terminate()
+
+
+def _reading(path: Path, original: Path) -> Trial:
+    def forget() -> None:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def read() -> None:
+        block = bytearray(1 << 20)
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(block):
+                pass
+
+    return Trial(read, forget, lambda _: filecmp.cmp(path, original, shallow=False), is_slow=True)
+
+
+def report_mount(model: str) -> Iterator[str]:
+    with scratch_folder() as folder:
+        source = Path(shutil.copytree(snapshot_download(model), folder / "source"))
+        original, ours, theirs = source / "model.safetensors", folder / "ours", folder / "theirs"
+        store = ["--store", folder / "store", "-q"]
+        theirs.mkdir()
+        _run(*HPTIO, "pack", source, folder / "packed")
+        _run(*LMZ, "add", source, *store)
+        with (
+            _mounted([*HPTIO, "mount", folder / "packed", ours], ours) as first,
+            _mounted([*LMZ, "mount", theirs, *store], theirs) as second,
+        ):
+            paths = {"hptio": ours / original.name, "lmz": theirs / source.name / original.name}
+            seconds = median_seconds({n: _reading(path, original) for n, path in paths.items()})
+            rows = []
+            for (name, took), process in zip(seconds.items(), (first, second), strict=True):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak = int(status.split("VmHWM:")[1].split()[0]) / 1024
+                speed = original.stat().st_size / took / 1e9
+                rows.append([name, f"{speed:.2f}", f"{seconds['lmz'] / took:.2f}", f"{peak:.0f}"])
+    title = f"Reading the weights of {model} in order through a mount"
+    yield table(title, ["", "GB/s", "vs lmz", "Peak, MiB"], rows)
