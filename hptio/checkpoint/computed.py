@@ -1,5 +1,6 @@
 """Tensors that are computed from others, range by range, as they are read."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
@@ -15,6 +16,8 @@ from hptio.runtime.scratch import Scratch
 from hptio.tensor import DType
 from hptio.tensor.expression.running import Streaming
 from hptio.tensor.expression.values import Value, elementwise, largest
+
+_COUNTER = re.compile(r"(^|[._/])(step|count|epoch|iter|iteration|update)s?$")
 
 
 class ComputedTensor(StoredTensor):
@@ -104,13 +107,21 @@ def matching(globs: str | Iterable[str]) -> Callable[[str], bool]:
     return lambda name: any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def cast_floats(root: Node, dtype: Any, keep: str | Iterable[str] = ()) -> Node:
-    """The tree with its floating tensors cast, but for those with a name that a glob matches."""
+def is_counter(name: str, tensor: StoredTensor) -> bool:
+    """torch's optimizers count their steps in float32, which a narrower float would round."""
+    return tensor.shape in ((), (1,)) and bool(_COUNTER.search(name))
+
+
+def cast_floats(
+    root: Node, dtype: Any, keep: str | Iterable[str] = (), spared: Iterable[StoredTensor] = ()
+) -> Node:
+    """The tree with its floating tensors cast, but for counters and those that a glob matches."""
     if dtype is None:
         return root
     target, is_kept = floating(dtype), matching(keep)
     named = [(dotted(path), leaf) for path, leaf in leaves(root) if isinstance(leaf, StoredTensor)]
-    kept = {tensor for name, tensor in named if is_kept(name)}
+    kept = {tensor for name, tensor in named if is_kept(name) or is_counter(name, tensor)}
+    kept.update(spared)
     casts = {
         tensor: CastTensor(tensor, target, name)
         for name, tensor in reversed(named)

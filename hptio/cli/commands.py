@@ -95,7 +95,7 @@ main.add_command(mount_command)
     "--rename", multiple=True, metavar="REGEX=REPLACEMENT", callback=_renames, help="Rewrite names."
 )
 @click.option("--keep", multiple=True, metavar="GLOB", help="Leave these tensors out of --dtype.")
-@click.option("--dequantize", is_flag=True, help="Expand GGUF blocks and scaled float8 to float32.")
+@click.option("--dequantize", is_flag=True, help="Expand quantised weights to float32.")
 @click.option(
     "--remove-metadata", multiple=True, metavar="KEY", help="Drop this key. May be repeated."
 )

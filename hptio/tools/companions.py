@@ -19,6 +19,7 @@ from hptio.runtime.workers import Workers
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.names import is_ignored
 from hptio.storage.relative import relative_path
+from hptio.tools.config import Configs
 from hptio.tools.copying import copy_file
 
 # What a model's file takes along from its folder: the configuration and the tokenizer.
@@ -82,6 +83,15 @@ class Carried:
         if os.path.basename(source.name.partition("::")[0]) in weights_in(folder):
             self._origin = folder
             self._paths = list(filter(_COMPANION.fullmatch, folder.all_names()))
+
+    def follow(self, configs: Configs) -> dict[str, bytes]:
+        """Leaves out the files that are no longer true, and gives the configs that changed."""
+        if self._is_in_place:
+            for path in sorted(configs.stale.intersection(self._tree.others)):
+                warn(f"{path!r} describes a quantisation that is gone; remove it")
+        self._paths = [path for path in self._paths if path not in configs.stale]
+        along = self._tree.others if self._is_in_place else self._paths
+        return {path: text for path, text in configs.changed().items() if path in along}
 
     def paths(self, replacements: Mapping[str, bytes]) -> list[str]:
         return sorted({*self._paths, *(replacements if self._dest else ())})

@@ -1,4 +1,3 @@
-import posixpath
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -11,8 +10,6 @@ from hptio.errors import CorruptError, FormatError, SchemaError, listing, warn
 from hptio.files.components import Component, find_components
 from hptio.files.options import LoadOptions
 from hptio.formats.registry import HPT, choose
-from hptio.schema.sources import read_config
-from hptio.schema.values import MismatchError
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
 from hptio.tools.editing import (
@@ -27,14 +24,8 @@ from hptio.tools.editing import (
 from hptio.tools.inputs import Load, OpenInput
 from hptio.tools.output import Output, OutputKeywords, OutputOptions, Written, like_source
 from hptio.tools.patterns import Globs, listed, matched_together, matches
-from hptio.tools.quantised.float8 import dequantized
+from hptio.tools.quantised.casting import for_convert
 from hptio.tools.verify import find_damage
-
-
-def _has_quantised_config(source: Checkpoint) -> bool:
-    with suppress(MismatchError, FormatError):
-        return "quantization_config" in read_config(source)
-    return False
 
 
 def _require_a_fit(models: list[Component], load: Load, fits: Callable[[Node], bool]) -> None:
@@ -107,7 +98,7 @@ def convert(
         include: Globs for the only names to take.
         exclude: Globs for names to leave out.
         rename: Replacements by regular expression.
-        dtype: Casts the floating tensors.
+        dtype: Casts the floating tensors, after it has expanded any quantised weights.
         keep: Globs for tensors to leave out of that cast.
         remove_metadata: Keys to drop from the source's metadata.
         **options: Those of `save`. `compress`, `level` and `endian` take a value, or values by
@@ -118,7 +109,8 @@ def convert(
         The counts, the sizes and the names of what was written.
 
     Raises:
-        FormatError: If `src` is no checkpoint that this release reads.
+        FormatError: If `src` is no checkpoint that this release reads, or if weights that must be
+            expanded are quantised in an unknown way.
         CorruptError: If it is damaged.
         SchemaError: If an edit leaves nothing, or gives two values one name.
         FileExistsError: If `dest` exists, and `force` is not given.
@@ -144,12 +136,11 @@ def convert(
     tree = find_components(src, storage_options, output.folder)
     bases = None if source_base is None else find_components(source_base, storage_options)
     models = output.models_of(tree)
-    quantised_configs = []
 
     def load(component: Component) -> LoadOptions:
         return LoadOptions(
             base=bases.src_for(component) if bases else None,
-            dequantize=dequantize,
+            dequantize=dequantize or dtype is not None,
             salvage=skip_damaged,
             rescue=skip_damaged,
             storage_options=storage_options,
@@ -171,9 +162,10 @@ def convert(
             and not source.lineage.links
         ):
             raise FormatError(f"{source.name} is no delta, and only hpt can be stored over a base")
-        root = dequantized(source) if dequantize else source.root
-        if dequantize and _has_quantised_config(source):
-            quantised_configs.append(posixpath.join(component.inside, "config.json"))
+        plain, kept = for_convert(source, dequantize, dtype is not None, keep)
+        root = source.root if plain is None else plain.root
+        if dequantize or dtype is not None:
+            output.follow(component, source, plain, dtype)
         if skip_damaged:
             # After dequantising, so that a weight goes with its damaged scale.
             whole = Checkpoint(root, format=source.format, name=source.name)
@@ -185,11 +177,8 @@ def convert(
         root = renamed(filtered(root, include if is_chosen else (), exclude), rename)
         for glob in keep:
             matches("keep", glob, [dotted(path) for path, _ in leaves(root)])
-        return cast_floats(root, dtype, keep)
+        return cast_floats(root, dtype, keep, kept)
 
     if len(models) > 1 and (include or subtree is not None):
         _require_a_fit(models, load, fits)
-    written = output.write(tree, load, edit, "Converting")
-    for path in sorted(set(quantised_configs) & set(written.files)):
-        warn(f"the copy of {path} still has its quantization_config; remove that")
-    return written
+    return output.write(tree, load, edit, "Converting")

@@ -25,6 +25,7 @@ from hptio.storage.publish.file import Dest
 from hptio.storage.remote import store_at
 from hptio.storage.urls import as_path, is_url
 from hptio.tools.companions import Carried
+from hptio.tools.config import Configs
 from hptio.tools.inputs import Inputs, Load, OpenInput
 from hptio.tools.patterns import ByGlob, CompressionRules, matched_together, warn_unless
 from hptio.tools.relinking import relinked
@@ -112,6 +113,7 @@ class Output:
         self._metadata = checked_metadata(options.metadata)
         #: By path in the destination: content to write instead of a carried file's, or besides.
         self.replacements: dict[str, bytes] = {}
+        self.configs = Configs()
         if self.folder is None:
             self._refuse(self._destination.replaced())
 
@@ -122,6 +124,15 @@ class Output:
     def models_of(self, tree: Tree) -> list[Component]:
         """Those that are written. A single file takes only the folder's own."""
         return tree.models if self.folder else [tree.main]
+
+    def follow(
+        self, component: Component, source: Checkpoint, plain: Checkpoint | None, dtype: Any
+    ) -> None:
+        """Keeps config and metadata true, once `source` is expanded to `plain`, or is cast."""
+        if plain is not None:
+            source.metadata = plain.metadata
+        if self.folder is not None:
+            self.configs.follow(component.inside, source, dtype, plain is not None)
 
     def write(self, tree: Tree, load: Load, transform: Transform, activity: str) -> Written:
         """Write what `transform` makes of each model, and carry the tree's other files along."""
@@ -148,6 +159,7 @@ class Output:
                     parts.append(self._part(component, content, source, sizes))
             if not parts:
                 raise FormatError(f"none of the weights in {carried.origin_name} can be read")
+            self.replacements = carried.follow(self.configs) | self.replacements
             carried.check_names([path for part in parts for path in part.files])
             if new:
                 with options.workers("Copying") as workers:

@@ -22,6 +22,7 @@ from hptio.tools.merge.lora import Adapter
 from hptio.tools.merge.recipe import Recipe
 from hptio.tools.output import Output, OutputKeywords, OutputOptions, Written, like_source
 from hptio.tools.patterns import Globs
+from hptio.tools.quantised.weights import plain_weights
 
 
 def _fold(
@@ -158,7 +159,7 @@ def merge(
     first = base if base is not None and method == "lora" else sources[0]
     dest = like_source(dest, first, storage_options)
     output = Output(dest, OutputOptions(**options))
-    target, load = recipe.dtype, LoadOptions(storage_options=storage_options)
+    target, load = recipe.dtype, LoadOptions(dequantize=True, storage_options=storage_options)
     trees = [
         find_components(src, storage_options, output.folder)
         for src in (*sources, *([] if base is None else [base]))
@@ -173,7 +174,10 @@ def merge(
 
     def combine(component: Component, model: Checkpoint, open_input: OpenInput) -> Node:
         if component not in groups:
-            return cast_floats(model.root, target)
+            if target is None:
+                return model.root
+            output.follow(component, model, plain := plain_weights(model), target)
+            return cast_floats(plain.root, target)
         inputs = [
             model if number == position else open_input(each)
             for number, each in groups[component].items()
@@ -187,10 +191,12 @@ def merge(
                     "the task method adds differences to a base"
                 )
         _share_bases(inputs, has_base)
+        output.follow(component, model, plain := plain_weights(model), target)
         if method == "lora":
             ones = recipe.weights or ()
             present = tuple(ones[number] for number in groups[component] if number != position)
-            return _fold(model, inputs[:-1], present, target)
+            return _fold(plain, inputs[:-1], present, target)
+        inputs = [plain if each is model else plain_weights(each) for each in inputs[:needed]]
         is_measured = method in ("slerp", "ties") and not output.options.dry_run
         with output.options.workers("Measuring") if is_measured else nullcontext() as workers:
             return cast_floats(blend(inputs[:needed], recipe, component.label, workers), target)

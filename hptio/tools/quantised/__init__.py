@@ -1,1 +1,1 @@
-"""Quantised weights, one module for each scheme."""
+"""Quantised weights, one module for each scheme. `weights.plain_weights` is the way in."""
