@@ -114,6 +114,7 @@ def _mounted(command: list, point: Path) -> Iterator[subprocess.Popen]:
                 time.sleep(0.05)
             yield process
         finally:
+            subprocess.run(["fusermount3", "-u", point], check=False)
             process.terminate()
 
 

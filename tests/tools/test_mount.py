@@ -97,9 +97,11 @@ def test_it_is_the_original_for_every_kind_of_reader(folders, tmp_path):
             assert all(each == snapshot(source) for each in pool.map(snapshot, [point] * 3))
         assert_equal_states(safetensors.torch.load_file(point / "sub/link"), LARGE)
         assert_equal_states(torch.load(point / "pytorch_model.bin", mmap=True), LARGE)
-        with open(point / "model.safetensors", "rb") as file:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
-                assert mapping[-99:] == (source / "model.safetensors").read_bytes()[-99:]
+        with (
+            open(point / "model.safetensors", "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping,
+        ):
+            assert mapping[-99:] == (source / "model.safetensors").read_bytes()[-99:]
         with pytest.raises(OSError, match="Read-only"):
             (point / "new").write_text("")
     assert process.returncode == 0 and not point.exists()
@@ -110,14 +112,16 @@ def test_damage_is_an_error_and_a_message(folders, tmp_path):
     (packed / "cut.safetensors.hpt").write_bytes(
         (packed / "model.safetensors.hpt").read_bytes()[:99]
     )
-    with flipped(packed / "model.safetensors.hpt", 4_000_000):
-        with mounted(packed, point, stop=signal.SIGINT) as process:
-            for name in ("model.safetensors", "pytorch_model.bin", "cut.safetensors"):
-                with pytest.raises(OSError) as caught:
-                    (point / name).read_bytes()
-                assert caught.value.errno == errno.EIO
-            with open(point / "model.safetensors", "rb") as file:
-                assert file.read(99_999) == (folders[0] / "model.safetensors").read_bytes()[:99_999]
+    with (
+        flipped(packed / "model.safetensors.hpt", 4_000_000),
+        mounted(packed, point, stop=signal.SIGINT) as process,
+    ):
+        for name in ("model.safetensors", "pytorch_model.bin", "cut.safetensors"):
+            with pytest.raises(OSError) as caught:
+                (point / name).read_bytes()
+            assert caught.value.errno == errno.EIO
+        with open(point / "model.safetensors", "rb") as file:
+            assert file.read(99_999) == (folders[0] / "model.safetensors").read_bytes()[:99_999]
     assert process.returncode == 0 and "cut short" in process.messages
     assert process.messages.count("tensor 'layers.2.weight' is damaged") == 1
 
