@@ -99,10 +99,12 @@ def _compare(title: str, source: Path, folder: Path) -> str:
 def report_packing(model: str) -> Iterator[str]:
     with scratch_folder() as folder:
         source = Path(shutil.copytree(snapshot_download(model), folder / "source"))
-        yield _compare(f"The folder of {model}", source, folder)
+        (alone := folder / "alone").mkdir()
+        os.link(source / "model.safetensors", alone / "model.safetensors")
+        yield _compare(f"The model.safetensors of {model}", alone, folder)
         state = safetensors.torch.load_file(source / "model.safetensors")
         torch.save(state, source / "pytorch_model.bin")
-        yield _compare("The same, with a pytorch_model.bin too", source, folder)
+        yield _compare("Its whole folder, with a pytorch_model.bin too", source, folder)
 
 
 @contextmanager

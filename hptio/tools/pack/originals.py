@@ -27,6 +27,8 @@ from hptio.tools.pack.bases import Bases
 from hptio.tools.pack.tree import FileTree, is_in_version_control
 
 _BLOCK_BYTES = 2 * MIB
+# Much at once, since each step must win the interpreter's lock back.
+_HASHED_BYTES = 8 * MIB
 
 
 class Packed(NamedTuple):
@@ -130,11 +132,11 @@ def hashing(source: Source, workers: Workers, pretend: bool) -> Iterator[Callabl
 
     def run() -> bytes:
         digest, scratch = hashlib.sha256(), Scratch()
-        for start in range(0, 0 if pretend else source.size, MIB):
+        for start in range(0, 0 if pretend else source.size, _HASHED_BYTES):
             if stopped.is_set():
                 break
             with scratch.borrowed():
-                digest.update(source.view(start, min(MIB, source.size - start), scratch))
+                digest.update(source.view(start, min(_HASHED_BYTES, source.size - start), scratch))
         return digest.digest()
 
     if workers.threads == 1:
