@@ -46,6 +46,7 @@ __all__ = [
     "Writer",
     "convert",
     "diff",
+    "from_pretrained",
     "fuse",
     "load",
     "load_into",
@@ -56,6 +57,7 @@ __all__ = [
     "register",
     "save",
     "save_async",
+    "save_pretrained",
     "unpack",
     "verify",
 ]
@@ -65,6 +67,8 @@ _EXPORTS = {
     "ops": ["ops"],
     "checkpoint": ["Checkpoint", "StoredTensor", "TensorMeta"],
     "compress": ["Compress"],
+    "integrations.pretrained.loading": ["from_pretrained"],
+    "integrations.pretrained.saving": ["save_pretrained"],
     "api.writer": ["Writer"],
     "safetensors.map": ["Map"],
     "safetensors.mixin": ["FromSafeTensors"],
@@ -96,6 +100,8 @@ if TYPE_CHECKING:
     from hptio.api.writer import Writer
     from hptio.checkpoint import Checkpoint, StoredTensor, TensorMeta
     from hptio.compress import Compress
+    from hptio.integrations.pretrained.loading import from_pretrained
+    from hptio.integrations.pretrained.saving import save_pretrained
     from hptio.safetensors.map import Map
     from hptio.safetensors.mixin import FromSafeTensors
     from hptio.schema.custom import register

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
+from hptio.files.components import unpacked
 from hptio.files.heads import heads_among
 from hptio.files.model_folder import Slot
 from hptio.files.names import PIN, parse, with_save_id
@@ -53,7 +54,10 @@ class Commit:
             for name in self._earlier:
                 hold(self._there(name))
             try:
+                if not any(map(_is_index, self._earlier)):
+                    self._remove_plain_twins()
                 self._switch()
+                self._remove_plain_twins()
                 self._move(self._second_moves)
                 self._remove_earlier()
             except BaseException:
@@ -75,7 +79,8 @@ class Commit:
         save_id = os.urandom(8).hex()
         unique = {name: with_save_id(name, save_id) for name in self._shards}
         with open(self._here(self._head), "rb") as file:
-            index = with_shards_renamed(json.load(file), unique)
+            listed = {unpacked(name): unpacked(new) for name, new in unique.items()}
+            index = with_shards_renamed(json.load(file), listed)
         with publish(self._here(_PROVISIONAL), durable=self._durable) as sink:
             sink.write(encoded_index(index))
         keep_mode(self._here(self._head), self._here(_PROVISIONAL))
@@ -120,6 +125,11 @@ class Commit:
                 os.unlink(self._there(name))
         if names:
             self._sync()
+
+    def _remove_plain_twins(self) -> None:
+        """An index names `X` for a packed shard, and an earlier `X` would be read in its place."""
+        twins = {unpacked(name) for name in self._shards} - set(self._shards)
+        self._remove([name for name in self._earlier if name in twins])
 
     def _remove_earlier(self) -> None:
         kept = set((self._second_moves or self._first_moves).values())

@@ -224,6 +224,11 @@ class _Finder:
         return Component(src, path, name, [path, *self._shards.get(path, ())], is_main=is_main)
 
 
+def components_among(folder: Folder, paths: list[str]) -> list[Component]:
+    """For a caller that has a listing of its own."""
+    return _Finder(folder, paths, [path for path in paths if "/" not in path]).components()
+
+
 def _paths(folder: Folder, top: list[str]) -> list[str]:
     if isinstance(folder, LocalFolder):
         return folder.walk()

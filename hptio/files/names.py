@@ -126,4 +126,4 @@ def parse(name: str) -> WeightsFile | None:
 
 
 def with_save_id(shard: str, save_id: str) -> str:
-    return re.sub(r"(?=-\d+-of-\d+\.\w+$)", f"-{save_id}", shard)
+    return re.sub(r"(?=-\d+-of-\d+\.\w+(\.hpt)?$)", f"-{save_id}", shard)

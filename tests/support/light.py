@@ -8,7 +8,10 @@ import os
 
 import pytest
 
-HEAVY = {"boto3", "jax", "moto", "optax", "peft", "s3fs", "tokenizers", "torch", "transformers"}
+HEAVY = {
+    *("boto3", "diffusers", "jax", "moto", "optax", "peft", "s3fs", "sentence_transformers"),
+    *("tokenizers", "torch", "transformers"),
+}
 real_import = builtins.__import__
 
 

@@ -50,6 +50,11 @@ class HubFolder(Folder):
         warn(f"{self.name} cannot be listed, so only its files in the cache are used")
         return cached
 
+    def known(self) -> tuple[list[str], bool]:
+        """The listing, or without one the files in the cache, and whether that is all of them."""
+        files = self._repo.list_files()
+        return self._inside(files or self._repo.cached()), files is not None
+
     def _inside(self, paths: Iterable[str]) -> list[str]:
         start = len(self._prefix)
         return content_of(self.name, (p[start:] for p in paths if p.startswith(self._prefix)))

@@ -46,12 +46,18 @@ class Repo:
         prefix = "" if repo_type == "model" else f"{repo_type}s/"
         self.name = f"hf://{prefix}{repo_id}{f'@{revision}' if revision else ''}/"
         folder = f"{repo_type}s/{repo_id}".replace("/", "--")
-        self._cache = Path(self._hub.constants.HF_HUB_CACHE).expanduser() / folder
+        cache = options.get("cache_dir") or self._hub.constants.HF_HUB_CACHE
+        self._cache = Path(cache).expanduser() / folder
+        #: The files that have been fetched again, if the cache is not to be trusted.
+        self._renewed: set[str] | None = set() if options.get("force_download") else None
         #: The paths of all its files, where the Hub's API has given them.
         self.files: frozenset[str] | None = None
         #: Why it has not.
         self.failure: Exception | None = None
-        commit = self._described() or self._served()
+        if options.get("local_files_only"):
+            commit, self.failure = None, ConnectionError("local_files_only is set")
+        else:
+            commit = self._described() or self._served()
         #: False if the commit is only what the cache remembers.
         self.is_online = commit is not None
         self._commit = commit or self._remembered()
@@ -138,7 +144,7 @@ class Repo:
     def fetch(self, path: str) -> str:
         """Its path in the cache."""
         local = self.snapshot / path
-        if not local.is_file():
+        if not local.is_file() or (self._renewed is not None and path not in self._renewed):
             self._download(path)
             if not local.is_file():
                 raise OSError(errno.ESTALE, "the server sends another commit's", self.name + path)
@@ -154,6 +160,7 @@ class Repo:
         if self.files is not None and path not in self.files:
             raise missing(name)
         ask = partial(self._api.hf_hub_download, **self._repo, filename=path, revision=self._commit)
+        ask = partial(ask, cache_dir=self._cache.parent, force_download=self._renewed is not None)
         try:
             retried(ask, pause_after)  # The client tries again after some failures, but not all.
         except errors.RemoteEntryNotFoundError as error:
@@ -163,6 +170,8 @@ class Repo:
             raise ConnectionError(
                 f"{name} cannot be fetched: {error.__cause__ or error}"
             ) from error
+        if self._renewed is not None:
+            self._renewed.add(path)
 
     def _remember(self) -> None:
         """The client notes which commit a revision names only when it is asked for the revision.

@@ -1,0 +1,177 @@
+import json
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from hptio.errors import FormatError, HptioError
+from hptio.files.packed import packed_name
+from hptio.integrations.pretrained.handles import Failures
+from hptio.integrations.pretrained.listing import DEEPEST, json_in
+from hptio.integrations.pretrained.mirror import Mirror
+from hptio.integrations.pretrained.renaming import renamed, restore_names
+from hptio.integrations.pretrained.sources import (
+    HUB_KEYWORDS,
+    Origin,
+    Request,
+    find_origin,
+    is_plain,
+)
+from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
+from hptio.storage.folder import Src, StorageOptions
+from hptio.storage.urls import as_path, is_url
+
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+def _is_of(cls: Any, library: str) -> bool:
+    return any(each.__module__.partition(".")[0] == library for each in cls.__mro__)
+
+
+def _call(cls: Any, path: Any, kwargs: dict[str, Any]) -> Any:
+    if _is_of(cls, "sentence_transformers"):
+        # Its models are made by their constructors, and its modules by `load`.
+        return (cls if hasattr(cls, "save_pretrained") else cls.load)(path, **kwargs)
+    if _is_of(cls, "peft") and "model" in kwargs:
+        return cls.from_pretrained(model_id=path, **kwargs)
+    return cls.from_pretrained(path, **kwargs)
+
+
+def _request(cls: Any, kwargs: dict[str, Any]) -> Request:
+    all_kwargs = {**(kwargs.get("model_kwargs") or {}), **kwargs}
+    subfolder = posixpath.normpath(os.fspath(all_kwargs.get("subfolder") or "."))
+    if subfolder.partition("/")[0] in ("", ".."):
+        raise ValueError(f"subfolder must lie inside the folder, which {subfolder!r} does not")
+    return Request(
+        subfolder="" if subfolder == "." else subfolder,
+        variant=all_kwargs.get("variant") or "",
+        depth=0 if _is_of(cls, "transformers") or _is_of(cls, "peft") else DEEPEST,
+        prefers_torch=all_kwargs.get("use_safetensors") is False,
+        hub={
+            ours: kwargs[key] for key, ours in HUB_KEYWORDS.items() if kwargs.get(key) is not None
+        },
+    )
+
+
+def _for_mirror(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The mirror is of one revision and shows one format, and its placeholders are not mapped."""
+    kept = {key: value for key, value in kwargs.items() if key not in ("revision", "disable_mmap")}
+    if kept.get("use_safetensors") is False:
+        del kept["use_safetensors"]
+    if kept.get("model_kwargs"):
+        kept["model_kwargs"] = _for_mirror(kept["model_kwargs"])
+    return kept
+
+
+def _is_packed(origin: Origin) -> bool:
+    return is_url(origin.name) or not all(map(is_plain, origin.models))
+
+
+def _adapted(origin: Origin, request: Request) -> tuple[dict[str, Any], Origin, Request] | None:
+    """An adapter's config and the model that it names, if that is packed.
+
+    The library would fetch that model itself, from a path or the Hub but from no other URL.
+    """
+    if (path := posixpath.join(request.subfolder, _ADAPTER_CONFIG)) in origin.paths:
+        config, name = {}, None
+        with suppress(HptioError, AttributeError):
+            config = json_in(origin.folder, path)
+            name = config.get("base_model_name_or_path")
+        if isinstance(name, str) and name and not is_url(name):
+            request = replace(request, hub={**request.hub, "revision": config.get("revision")})
+            if (base := find_origin(name, request)) and _is_packed(base):
+                return config, base, request
+    return None
+
+
+@contextmanager
+def _named_as_given(mirrors: list[Mirror]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        for mirror in mirrors:
+            error.args = tuple(renamed(a, mirror) if type(a) is str else a for a in error.args)
+        raise
+
+
+def _load(
+    cls: Any, mirrors: list[Mirror], request: Request, kwargs: dict[str, Any], stack: ExitStack
+) -> Any:
+    if _is_of(cls, "transformers"):
+        from hptio.integrations.pretrained import transformers
+
+        local = {key: value for key, value in kwargs.items() if key not in HUB_KEYWORDS}
+        weights = transformers.hookable(mirrors[0], request, local)
+        result = weights and transformers.load(cls, mirrors[0], weights, request, local)
+        if result is not None:
+            return result
+    for mirror in mirrors:
+        stack.enter_context(SAFE_OPEN.serving(mirror.root, mirror.safe_open))
+    result = _call(cls, mirrors[0].root, kwargs)
+    for mirror in mirrors:
+        restore_names(result[0] if type(result) is tuple else result, mirror)
+    return result
+
+
+def from_pretrained(
+    cls: Any,
+    src: str | os.PathLike[str],
+    *,
+    base: Src | None = None,
+    storage_options: StorageOptions = None,
+    **kwargs: Any,
+) -> Any:
+    """Load a model of transformers, diffusers, sentence-transformers or PEFT from `.hpt` weights.
+
+    The library builds the model as it always does, and gets each tensor straight from the file.
+
+    Args:
+        cls: A model, pipeline or `Auto` class. `PeftModel` also needs `model=`, the one to adapt.
+        src: A folder, a name on the Hub or a folder's URL. Its weights may be packed, deltas,
+            written by `convert` or `save`, or plain.
+        base: Stands in for the base that a delta records, if that has moved.
+        storage_options: For the file system of a URL.
+        **kwargs: For the library, such as `dtype`, `device_map`, `subfolder` or `revision`.
+
+    Returns:
+        What `cls.from_pretrained(src, **kwargs)` gives for the unpacked folder, or for
+        sentence-transformers `cls(src, **kwargs)`.
+
+    Raises:
+        CorruptError: If the weights are damaged.
+        BaseMismatchError: If a delta's base is missing, or has changed.
+        FormatError: If `src` is a file, or the library would need an unpacked file on the disk.
+
+    Example:
+        >>> from transformers import AutoModel, GPT2Config
+        >>> config = GPT2Config(n_layer=1, n_embd=12)
+        >>> AutoModel.from_config(config).save_pretrained("model")
+        >>> _ = hptio.pack("model")
+        >>> hptio.from_pretrained(AutoModel, "model", dtype="bfloat16").dtype
+        torch.bfloat16
+    """
+    if not isinstance(cls, type):
+        raise TypeError(f"expected a class, such as AutoModel, and then the source; found {cls!r}")
+    request = replace(_request(cls, kwargs), base=base, storage_options=storage_options)
+    if (origin := find_origin(src, request)) is None:
+        return _call(cls, as_path(src), kwargs)
+    if gguf := kwargs.get("gguf_file"):
+        path = posixpath.join(request.subfolder, gguf)
+        if is_url(origin.name) or (packed_name(path) in origin.paths and path not in origin.paths):
+            raise FormatError(f"gguf_file= needs {gguf} as a plain file; use `hptio mount`")
+        return _call(cls, as_path(src), kwargs)
+    adapted = None if "model" in kwargs else _adapted(origin, request)
+    if not (adapted or _is_packed(origin)):
+        return _call(cls, as_path(src), kwargs)
+    failures = Failures()
+    with failures.raised(), ExitStack() as stack:
+        mirrors = [stack.enter_context(Mirror(origin, request, failures))]
+        if adapted:
+            config, model, its_request = adapted
+            mirrors.append(stack.enter_context(Mirror(model, its_request, failures)))
+            text = json.dumps({**config, "base_model_name_or_path": mirrors[1].root})
+            mirrors[0].write(posixpath.join(request.subfolder, _ADAPTER_CONFIG), text.encode())
+        with _named_as_given(mirrors):
+            return _load(cls, mirrors, request, _for_mirror(kwargs), stack)

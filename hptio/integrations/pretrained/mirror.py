@@ -1,0 +1,191 @@
+"""A temporary folder that looks to a library like the unpacked model, and holds no weights.
+
+Its files are links, or small copies. In the place of weights are placeholders, which safetensors
+itself refuses, so that whatever reads them past hptio fails.
+"""
+
+import json
+import os
+import posixpath
+import shutil
+import tempfile
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import ExitStack, closing, suppress
+from typing import Any, NamedTuple, Self
+
+from hptio.checkpoint import Checkpoint
+from hptio.checkpoint.ranges import MIB
+from hptio.errors import CorruptError, HptioError
+from hptio.files.components import Component, find_components
+from hptio.files.names import parse
+from hptio.files.opening import open_checkpoint
+from hptio.files.options import LoadOptions
+from hptio.formats.common.flat import flatten
+from hptio.formats.registry import SAFETENSORS
+from hptio.integrations.pretrained.handles import Failures, Handle
+from hptio.integrations.pretrained.listing import json_in
+from hptio.integrations.pretrained.sources import Origin, Request, hub_url, is_plain, name_of
+from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
+from hptio.storage.folder import FileIn, LocalFolder, Src
+from hptio.storage.hub import HubFolder
+
+_PLACEHOLDER = b"These weights can be read only during hptio.from_pretrained.\n"
+_SHARDED_STEMS = ("model", "diffusion_pytorch_model")
+# Repositories keep these beside a model, and none is worth a download.
+_UNUSED = (
+    *(".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".xml", ".mlmodel", ".pb"),
+    *(".png", ".jpg", ".jpeg", ".gif", ".webp", ".mp4", ".wav", ".flac", ".pdf", ".zip", ".tar"),
+)
+
+
+class Weights(NamedTuple):
+    """What a placeholder stands for."""
+
+    model: Component
+    #: Those of a shard. None for all.
+    names: Collection[str] | None = None
+
+
+class Mirror:
+    def __init__(self, origin: Origin, request: Request, failures: Failures) -> None:
+        self.origin, self._request, self._failures = origin, request, failures
+        self._top = os.path.realpath(tempfile.mkdtemp(prefix="hptio-"))
+        self._remove = weakref.finalize(self, _remove, self._top, os.getpid())
+        # transformers names the package of a model's own code after the folder.
+        name = os.path.basename(os.path.abspath(origin.name)) or "model"
+        self.root = os.path.join(self._top, name)
+        self.weights: dict[str, Weights] = {}
+        self._checkpoints: dict[Component, Checkpoint] = {}
+        self._opened, self._lock = ExitStack(), threading.RLock()
+
+    def __enter__(self) -> Self:
+        try:
+            self._build()
+        except BaseException:
+            self._remove()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self._opened.close()
+        finally:
+            self._remove()
+
+    def outlast(self, owner: object) -> None:
+        """Keep the files as long as `owner`, which refers to one that exists nowhere else."""
+        if self._remove.detach():
+            weakref.finalize(owner, _remove, self._top, os.getpid())
+
+    def _build(self) -> None:
+        origin, is_local = self.origin, isinstance(self.origin.folder, LocalFolder)
+        os.makedirs(self.root)
+        plain_files = {m: set(m.files) for m in origin.models if is_local and is_plain(m)}
+        for model in origin.models:
+            if model not in plain_files:
+                self._add(model)
+        chosen = {(model.inside, name_of(model)): model for model in origin.models}
+        for path in origin.paths:
+            inside, name = posixpath.split(path)
+            file = parse(name)
+            if file and file.is_model and (owner := chosen.get((inside, file.model))):
+                is_shown = path in plain_files.get(owner, ())
+            else:
+                is_shown = is_local or not (file or name.lower().endswith(_UNUSED))
+            if is_shown:
+                self._show(path)
+        for home in {"", self._request.subfolder} if is_local else ():
+            self._link_the_rest(home)
+
+    def _new(self, path: str) -> str:
+        os.makedirs(os.path.dirname(there := os.path.join(self.root, path)), exist_ok=True)
+        return there
+
+    def write(self, path: str, data: bytes) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._new(path))  # Or it would go through a link, into the user's file.
+        with open(self._new(path), "xb") as file:
+            file.write(data)
+
+    def _show(self, path: str) -> None:
+        folder = self.origin.folder
+        if os.path.lexists(there := self._new(path)):
+            return
+        if isinstance(folder, LocalFolder):
+            os.symlink(os.path.join(os.getcwd(), folder.name, path), there)
+        elif isinstance(folder, HubFolder):
+            os.symlink(os.path.abspath(folder.download(path)), there)
+        else:
+            with closing(folder.open(path)) as source, open(there, "xb") as file:
+                for start in range(0, source.size, 8 * MIB):
+                    file.write(source.read(start, 8 * MIB))
+
+    def _link_the_rest(self, inside: str) -> None:
+        """The subfolders that were not searched for weights."""
+        with suppress(OSError), os.scandir(os.path.join(self.origin.folder.name, inside)) as found:
+            for entry in found:
+                if os.path.isdir(entry):
+                    self._show(posixpath.join(inside, entry.name))
+
+    def _add(self, model: Component) -> None:
+        name = name_of(model)
+        shards = self.shards_of(model) if name.stem in _SHARDED_STEMS else []
+        files = {
+            name.shard(SAFETENSORS, number, len(shards)): Weights(model, names)
+            for number, names in enumerate(shards, 1)
+        }
+        if files:
+            weight_map = {key: file for file, each in files.items() for key in each.names or ()}
+            index = json.dumps({"metadata": {}, "weight_map": weight_map})
+            self.write(posixpath.join(model.inside, name.index_file(SAFETENSORS)), index.encode())
+        for file, weights in (files or {name.file(SAFETENSORS): Weights(model)}).items():
+            self.write(path := posixpath.join(model.inside, file), _PLACEHOLDER)
+            self.weights[os.path.normpath(os.path.join(self.root, path))] = weights
+
+    def shards_of(self, model: Component) -> list[list[str]]:
+        """The names in each. An index that cannot be read lists none, and opening it says why."""
+        shards = defaultdict(list)
+        if model.path.lower().endswith(".json"):
+            with suppress(HptioError, LookupError, TypeError, AttributeError):
+                for name, shard in json_in(self.origin.folder, model.path)["weight_map"].items():
+                    shards[str(shard)].append(name)
+        return [shards[shard] for shard in sorted(shards)]
+
+    def _base_of(self, model: Component) -> Src | None:
+        if (base := self._request.base) is None:
+            return None
+        tree = find_components(base := hub_url(base), self._request.options(pinned=False))
+        return tree.src_for(model) or (base if model.inside == self._request.subfolder else None)
+
+    def _checkpoint(self, model: Component) -> Checkpoint:
+        if model not in self._checkpoints:
+            options = self._request.options(pinned=False)
+            load = LoadOptions(base=self._base_of(model), storage_options=options)
+            checkpoint = open_checkpoint(FileIn(self.origin.folder, model.path), load)
+            self._checkpoints[model] = self._opened.enter_context(checkpoint)
+        return self._checkpoints[model]
+
+    def handle(self, weights: Weights, device: Any = "cpu") -> Handle:
+        """A model is opened when it is first asked for, with all its shards, which must agree."""
+        with self._lock, self._failures.noted():
+            checkpoint = self._checkpoint(weights.model)
+            tensors = flatten(checkpoint.root, "a state dict")
+            if weights.names is not None:
+                if not all(name in tensors for name in weights.names):
+                    raise CorruptError(f"{checkpoint.name} changed while it was being loaded")
+                tensors = {name: tensors[name] for name in weights.names}
+            handle = Handle(tensors, checkpoint.metadata, self._failures, device)
+            return self._opened.enter_context(handle)
+
+    def safe_open(self, filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
+        if weights := self.weights.get(os.path.normpath(filename)):
+            return self.handle(weights, device)
+        return SAFE_OPEN.__wrapped__(filename, framework, device, **kwargs)
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child leaves it to its parent.
+        shutil.rmtree(path, ignore_errors=True)

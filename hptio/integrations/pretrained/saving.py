@@ -1,0 +1,130 @@
+import ctypes
+import errno
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from hptio.checkpoint import StoredTensor
+from hptio.compress import Compress
+from hptio.files.options import SaveOptions
+from hptio.formats.common.content import Content
+from hptio.formats.common.raw import RawTensor
+from hptio.formats.registry import SAFETENSORS
+from hptio.formats.safetensors import header
+from hptio.formats.safetensors.writer import as_source
+from hptio.integrations.pretrained.sources import hub_url
+from hptio.integrations.pretrained.stand_ins import SERIALIZE_FILE
+from hptio.storage.folder import LocalFolder, Src, StorageOptions, WritableFolder, writable_folder
+from hptio.storage.publish.folder import staged
+from hptio.storage.source import BytesSource
+from hptio.storage.urls import writable_path
+from hptio.tools.pack.saving import packed_folder
+
+# Each would have the library use weights on the disk, which it has not written.
+_REFUSED = ("push_to_hub", "distributed_checkpoint", "use_flashpack")
+#: PEFT adds to the one that it finds.
+_MODEL_CARD = "README.md"
+
+
+def _tensor(spec: Any) -> StoredTensor:
+    """Over the memory of a `TensorSpec`, which is valid during the call that gave it."""
+    memory = (ctypes.c_ubyte * spec.data_len).from_address(spec.data_ptr) if spec.data_len else b""
+    dtype = header.DTYPES[spec.dtype]
+    return RawTensor(BytesSource(memoryview(memory)), 0, dtype, tuple(spec.shape), spec.data_len)
+
+
+def _stock_header(tensors: Mapping[str, StoredTensor], metadata: dict[str, str] | None) -> bytes:
+    """What safetensors would write. It is asked for its order, with tensors that are empty."""
+    empty = {
+        name: safetensors.TensorSpec(
+            dtype=str(tensor.dtype.torch).removeprefix("torch."), shape=[0], data_ptr=8, data_len=0
+        )
+        for name, tensor in tensors.items()
+    }
+    fields = json.loads(safetensors.serialize(empty, metadata=metadata)[header.LENGTH.size :])
+    position = 0
+    for name in filter(tensors.__contains__, fields):
+        start, position = position, position + tensors[name].nbytes
+        fields[name].update(shape=tensors[name].shape, data_offsets=(start, position))
+    text = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
+    return text + b" " * (-len(text) % 8)
+
+
+def _usual_mode(folder: str) -> int:
+    """That of a new file, from that of a new folder."""
+    return os.stat(folder).st_mode & 0o666
+
+
+def _work_folder(dest: WritableFolder, stack: ExitStack) -> str:
+    """For the library to write in. It has the name of `dest`, and for a path the same disk."""
+    if isinstance(dest, LocalFolder):
+        home = stack.enter_context(staged(dest.name, durable=False))
+    else:
+        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="hptio-"))
+    os.mkdir(work := os.path.join(home, os.path.basename(os.path.abspath(dest.name)) or "model"))
+    with suppress(FileNotFoundError), closing(dest.open(_MODEL_CARD)) as source:
+        Path(work, _MODEL_CARD).write_bytes(source.read(0, source.size))
+    return work
+
+
+def save_pretrained(
+    obj: Any,
+    dest: str | os.PathLike[str],
+    *,
+    base: Src | None = None,
+    compress: Compress | str | None = None,
+    storage_options: StorageOptions = None,
+    **kwargs: Any,
+) -> None:
+    """Write what `obj.save_pretrained(dest, **kwargs)` writes, as `pack` would leave it.
+
+    The weights go from memory into `.hpt` files, and `unpack` gives the library's own files. Each
+    model replaces the earlier weights of its name in `dest`, packed or plain, at one stroke.
+
+    Args:
+        obj: A model or a pipeline of transformers, diffusers, sentence-transformers or PEFT.
+        dest: A folder, or its URL in an object store.
+        base: A folder or a name on the Hub. Each model is stored as a delta over its counterpart.
+        compress: An algorithm's name, or a `Compress`.
+        storage_options: For the file system of a URL.
+        **kwargs: For the library, such as `max_shard_size` or `variant`.
+
+    Raises:
+        ValueError: For `push_to_hub`, `distributed_checkpoint` and `use_flashpack`.
+        FormatError: If it would replace weights that the new ones need as their base.
+
+    Example:
+        >>> import os
+        >>> from transformers import AutoModel, GPT2Config
+        >>> hptio.save_pretrained(AutoModel.from_config(GPT2Config(n_layer=1, n_embd=12)), "model")
+        >>> sorted(os.listdir("model"))
+        ['config.json', 'model.safetensors.hpt']
+    """
+    if not hasattr(obj, "save_pretrained") or isinstance(obj, type):
+        raise TypeError(f"expected a model that has save_pretrained, found a {type(obj).__name__}")
+    for keyword in filter(kwargs.get, _REFUSED):
+        raise ValueError(f"{keyword}=True cannot be used with hptio.save_pretrained")
+    folder = writable_folder(path := writable_path(dest), storage_options)
+    if os.path.isfile(path):
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path)
+    base = None if base is None else hub_url(base)
+    options = SaveOptions(base=base, compress=compress, storage_options=storage_options)
+    with packed_folder(folder, options) as packed, ExitStack() as stack:
+        work = _work_folder(folder, stack)
+
+        def serialize_file(tensor_dict: Any, filename: Any, metadata: Any = None) -> None:
+            tensors = {name: _tensor(spec) for name, spec in tensor_dict.items()}
+            layout = _stock_header(tensors, metadata)
+            content = Content(tensors, dict(metadata or {}), safetensors_header=layout)
+            name = os.path.relpath(filename, work)
+            packed.pack(name, as_source(content, name), SAFETENSORS, _usual_mode(work))
+
+        with SERIALIZE_FILE.serving(work, serialize_file):
+            obj.save_pretrained(work, **kwargs)
+        packed.add_tree(work)
