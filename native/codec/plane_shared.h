@@ -1,8 +1,7 @@
 // What the encoder and the decoder of planes share.
 #pragma once
 
-#include <memory>
-
+#include "codec/per_thread.h"
 #include "codec/plane.h"
 
 namespace hptio {
@@ -21,10 +20,6 @@ struct Workspace {
   alignas(64) uint8_t scratch[(PrefixCode::kMaxLength + 3) * kPlaneBytes];
 };
 
-// Left uninitialised, so that a thread pays only for the pages that it uses.
-inline Workspace& workspace() {
-  thread_local const std::unique_ptr<Workspace> mine(new Workspace);
-  return *mine;
-}
+inline Workspace& workspace() { return of_this_thread<Workspace>(); }
 
 }  // namespace hptio

@@ -31,7 +31,7 @@ std::vector<Isa> supported_isas() {
   // The builtin also asks whether the operating system saves the wide registers.
   // Every processor with AVX2 has F16C and POPCNT.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
-      __builtin_cpu_supports("pclmul")) {
+      __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("pclmul")) {
     isas.push_back(Isa::kAvx2);
   }
 #elif defined(__aarch64__) && defined(__linux__)

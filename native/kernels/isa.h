@@ -16,7 +16,7 @@
   HPTIO_PRAGMA(GCC push_options) HPTIO_PRAGMA(GCC target(features))
 #define HPTIO_END_AVX2 HPTIO_PRAGMA(GCC pop_options)
 #endif
-#define HPTIO_BEGIN_AVX2 HPTIO_BEGIN_TARGET("avx2,bmi,f16c,pclmul,popcnt")
+#define HPTIO_BEGIN_AVX2 HPTIO_BEGIN_TARGET("avx2,bmi,bmi2,f16c,pclmul,popcnt")
 
 namespace hptio {
 

@@ -9,7 +9,6 @@ namespace hptio::avx2 {
 
 constexpr size_t kStep = sizeof(Vector);
 
-inline Vector load_table(const void* from) { return _mm256_broadcastsi128_si256(load16(from)); }
 inline uint32_t top_bits(Vector bytes) {
   return static_cast<uint32_t>(_mm256_movemask_epi8(bytes));
 }

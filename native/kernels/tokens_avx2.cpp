@@ -8,8 +8,6 @@ HPTIO_BEGIN_AVX2
 namespace hptio::avx2 {
 namespace {
 
-Vector words(int value) { return _mm256_set1_epi16(static_cast<short>(value)); }
-
 // Calls `work` for every 16 values. The last call overlaps the one before it.
 template <class Work>
 void for_scales(const Run& run, Work work) {

@@ -22,6 +22,8 @@ inline void store32(void* to, Vector value) {
 inline Vector load_halves(const void* low, const void* high) {
   return _mm256_set_m128i(load16(high), load16(low));
 }
+inline Vector load_table(const void* from) { return _mm256_broadcastsi128_si256(load16(from)); }
+inline Vector words(int value) { return _mm256_set1_epi16(static_cast<short>(value)); }
 inline Vector splat(int byte) { return _mm256_set1_epi8(static_cast<char>(byte)); }
 
 }  // namespace hptio::avx2
