@@ -82,12 +82,7 @@ class StoredTensor(Ranges):
             if selection != everything.select(...) and selection != everything.select(slice(None)):
                 raise TypeError(f"{self.dtype} is packed and cannot be sliced; read it whole")
             return self._read_whole()
-        out = empty(selection.shape, self.dtype.storage)
-        parts = list(windows(self, selection, out))
-        ranges = (ByteRange(self, *part.covered()) for part in parts)
-        with closing(prefetch(ranges)), Workers() as workers:
-            workers.run(lambda window, scratch: window.read(self, scratch), parts)
-        return Tensor.from_storage(out, self.dtype)
+        return read_selection(self, selection)
 
     def __getitem__(self, index: Any) -> Any:
         result = export(self.select(index), self.default_framework)
@@ -95,6 +90,15 @@ class StoredTensor(Ranges):
             isinstance(result, np.ndarray) and not result.ndim and ... not in basic_index(index)
         )
         return result[()] if is_scalar else result
+
+
+def read_selection(tensor: StoredTensor, selection: Selection) -> Tensor:
+    out = empty(selection.shape, tensor.dtype.storage)
+    parts = list(windows(tensor, selection, out))
+    ranges = (ByteRange(tensor, *part.covered()) for part in parts)
+    with closing(prefetch(ranges)), Workers() as workers:
+        workers.run(lambda window, scratch: window.read(tensor, scratch), parts)
+    return Tensor.from_storage(out, tensor.dtype)
 
 
 def check_shape(shape: Any, where: str) -> None:
