@@ -15,6 +15,7 @@ from benchmarks import (
     memory,
     packing,
     page,
+    pretrained,
     scale,
     sizes,
     speed,
@@ -69,7 +70,8 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "startup": lambda o: startup.report(),
     "training": lambda o: training.report(_first(o)),
     "core": lambda o: core.report(_first(o, DISTILBERT)),
-    # Last, since it imports transformers, which slows every later garbage collection.
+    # Last, since they import transformers, which slows every later garbage collection.
+    "pretrained": lambda o: pretrained.report(_first(o, f"{SMOLLM}-Instruct")),
     "sizes": lambda o: sizes.report(o.model or SIZE_MODELS, adam=not o.model),
 }
 

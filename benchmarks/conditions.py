@@ -68,7 +68,7 @@ def report_heap(model: str) -> Iterator[str]:
     yield _speeds(f"Loading {model}", weights, {"First load": first, "Warm heap": warm})
 
 
-def _sync(path: Path, *, evict: bool = False) -> None:
+def sync(path: Path, *, evict: bool = False) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -83,22 +83,22 @@ def _synced(contender: Contender) -> Contender:
 
     def save() -> None:
         contender.save()
-        _sync(contender.path)
-        _sync(contender.path.parent)
+        sync(contender.path)
+        sync(contender.path.parent)
 
     return replace(contender, save=save)
 
 
-def _bytes_from_disk() -> int:
+def bytes_from_disk() -> int:
     return int(re.findall(r"\bread_bytes: (\d+)", Path("/proc/self/io").read_text())[0])
 
 
 def _cold(contender: Contender) -> Trial:
-    evict = partial(_sync, contender.path, evict=True)
+    evict = partial(sync, contender.path, evict=True)
     evict()
-    before = _bytes_from_disk()
+    before = bytes_from_disk()
     contender.load()
-    if _bytes_from_disk() - before < 0.99 * contender.stored_bytes():
+    if bytes_from_disk() - before < 0.99 * contender.stored_bytes():
         raise SystemExit(f"files in {SETTINGS.disk} stay in memory; name a folder with --disk")
     return replace(contender.loading(), prepare=evict)
 
