@@ -10,7 +10,7 @@ NATIVE := $(wildcard native/*/*.cpp native/*/*.h native/*/*.inc)
 NATIVE_TESTS := $(wildcard tests/native/*.cpp tests/native/*.h)
 WERROR := $(if $(CI),ON,OFF)
 
-.PHONY: build demo test test-all test-light test-faults test-native test-arm fuzz lint format bench clean
+.PHONY: build demo test test-all test-light test-faults test-quantisers test-native test-arm fuzz lint format bench clean
 
 build: $(VENV)/.built
 
@@ -21,7 +21,7 @@ test: build $(VENV)/.test
 	$(PYTEST) $(ARGS)
 
 # Also downloads real models, builds wheels and writes gigabytes.
-test-all: build $(VENV)/.test
+test-all: build $(VENV)/.test $(VENV)/.quantisers
 	$(PYTEST) -m "" $(ARGS)
 
 # What runs without torch, JAX and the like, in an environment of its own for each PYTHON.
@@ -32,6 +32,10 @@ test-light:
 
 test-faults: build $(VENV)/.test
 	HPTIO_FAULT_SCALE=10 $(PYTEST) $(shell grep -lwE 'SCALE|HPTIO_FAULT_SCALE' tests/*/test_*.py) $(ARGS)
+
+# Dequantising, against the libraries that quantise.
+test-quantisers: build $(VENV)/.test $(VENV)/.quantisers
+	$(PYTEST) -m "" tests/tools/quantised $(ARGS)
 
 test-native: $(BUILD)/sanitised/against_portable
 	$<
