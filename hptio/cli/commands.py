@@ -15,11 +15,13 @@ from hptio.cli.frame import (
     json_option,
     output_options,
     say,
+    say_in_colour,
     say_json,
     storage_option,
     threads_option,
     width,
 )
+from hptio.cli.heat import heat_map
 from hptio.cli.packing import mount_command, pack_command, unpack_command
 from hptio.errors import CorruptError
 from hptio.storage.folder import Src
@@ -180,6 +182,8 @@ def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
     if as_json:
         say_json({"same": result.same, **vars(result)})
     else:
+        for line in heat_map(result, width()):
+            say_in_colour(line)
         say(display.difference(result, width()))
     if result:
         sys.exit(FOUND_SOMETHING)

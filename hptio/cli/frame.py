@@ -25,6 +25,13 @@ def say(text: object, *, err: bool = False) -> None:
     click.echo("\n".join(map(printable, str(text).split("\n"))), err=err)
 
 
+def say_in_colour(line: str) -> None:
+    """For a line that is printable but for its colours, which only a terminal gets."""
+    encoding = sys.stdout.encoding or "utf-8"
+    line = line.encode(encoding, "replace").decode(encoding)
+    click.echo(line, color=False if os.environ.get("NO_COLOR") else None)
+
+
 def width() -> int:
     """Behind a pipe, as to a pager, standard error still knows the terminal."""
     fallback = sys.maxsize

@@ -36,7 +36,7 @@ class Line(NamedTuple):
     is_leaf: bool
 
 
-def _natural(name: str) -> list[Any]:
+def natural(name: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]{1,18})", name))]
 
 
@@ -51,7 +51,7 @@ def _ranges(numbers: list[str]) -> str:
 
 def _children(branch: _Branch, fold: bool) -> list[tuple[str, _Branch]]:
     groups: dict[Any, list[str]] = {}
-    for name in sorted(branch.children, key=_natural):
+    for name in sorted(branch.children, key=natural):
         key = branch.children[name].form() if fold and _NUMBER.fullmatch(name) else name
         groups.setdefault(key, []).append(name)
     for first, *others in groups.values():
