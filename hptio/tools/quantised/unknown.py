@@ -23,7 +23,8 @@ _LAYOUTS = {
 # Only a quantised layer has a tensor whose name ends so.
 _TELLING = re.compile(
     r"""(^|\.)(q_?weight|qzeros|W_q|SCB|int_repr|trellis|weight_packed|weight_scale_inv
-    |pre_quant_scale|(absmax|qmap)[12]|weight\.(absmax|_data(\._data)?)|bitsandbytes__\w+)$""",
+    |pre_quant_scale|(absmax|qmap)[12]|weight\.(absmax|_data(\._data)?)|bitsandbytes__\w+
+    |\w*weight\.blocks)$""",
     re.VERBOSE,
 )
 _CODES = re.compile(r"weight|kernel|codes|indices|blocks|qdata|_proj$", re.IGNORECASE)
@@ -84,6 +85,8 @@ def _why_not_plain(
     if _HELPER.search(leaf):
         if module in expanded and f"{module}.weight".lstrip(".") in expanded:
             return "lies beside a quantised weight, and its meaning is unknown"
+        if "scale" in leaf and tensor.dtype in (DType.uint8, DType.float8_e8m0fnu):
+            return "holds the exponents of a weight that is missing, or is packed in an unknown way"
         if model.method and (leaf.startswith("weight_") or name.endswith(".act.scales")):
             return "is applied only while the model runs, so no plain weight stands for it"
     elif _holds_codes(tensor) and _CODES.search(leaf):
