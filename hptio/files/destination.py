@@ -12,10 +12,10 @@ from hptio.errors import FormatError
 from hptio.files.bases import Footprint
 from hptio.files.in_use import bases_in_use
 from hptio.files.model_folder import Slot
-from hptio.files.names import ModelName, parse
+from hptio.files.names import ModelName, WeightsFile, parse
 from hptio.files.options import SaveOptions
 from hptio.files.splitting import shard_limit
-from hptio.formats.registry import HPT, SAFETENSORS, choose
+from hptio.formats.registry import HPT, choose
 from hptio.storage.folder import LocalFolder, RemoteFolder, Src, WritableFolder
 from hptio.storage.publish.file import Dest, is_stream
 from hptio.storage.relative import is_same_file, relative_path
@@ -46,6 +46,8 @@ class Destination:
         #: In a folder: the model's name, its subfolder, and the files there that must stay.
         self.model, self.inside = ModelName(), ""
         self._spared: list[str] = []
+        #: The folder's model, if the new one is made from it in another format.
+        self.kept_source: WeightsFile | None = None
         path = named = writable_path(dest) if isinstance(dest, str | os.PathLike) else None
         store = None
         if path and is_url(path):
@@ -93,17 +95,18 @@ class Destination:
     def spare_source(self, source: Checkpoint, is_update: bool) -> None:
         """A source that lies in the folder stays, unless its very name is written.
 
-        In an update of the folder's model, it also goes if a load could not tell it from the new.
+        An update of the folder's model in its own format rewrites it, whatever its shards.
         """
         if not (self.folder and source.folder and relative_path(self.folder, source.folder) == "."):
             return
         head = os.path.basename(source.name.partition("::")[0])
         file, format = parse(head), self.format
-        is_hidden = file and not file.is_preferred and format in (HPT, SAFETENSORS)
-        if (is_update and not is_hidden) or head == (
+        if (is_update and file and file.suffix in format.suffixes) or head == (
             self.model.index_file(format) if self.limit else self.model.file(format)
         ):
             return
+        if is_update and file and file.is_model and file.model == self.model:
+            self.kept_source = file
         files = source.lineage.files
         self.spare(
             [

@@ -2,18 +2,20 @@
 
 import errno
 from collections.abc import Callable
-from contextlib import closing, suppress
-from typing import TypeVar
+from contextlib import ExitStack, closing, suppress
+from typing import TypeAlias
 
+from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError, HptioError, listing
 from hptio.files.heads import heads_among
 from hptio.files.names import MANIFEST, RANK_FILE, parse
+from hptio.files.twins import hold_the_same, twins_among
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.registry import HPT, SUFFIXES
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.source import Source
 
-T = TypeVar("T")
+Read: TypeAlias = Callable[[Source], Checkpoint]
 
 _MOST_ATTEMPTS, _MOST_PROBED = 10, 8
 
@@ -35,8 +37,21 @@ def weights_in(folder: Folder, names: list[str] | None = None) -> list[str]:
     return heads
 
 
-def open_weights(folder: Folder) -> Source:
+def _read_twins(folder: Folder, twins: list[str], read: Read) -> Checkpoint:
+    with ExitStack() as failing:
+        first = failing.enter_context(read(folder.open(twins[0])))
+        with read(folder.open(twins[1])) as second:
+            if not hold_the_same(first, second):
+                why = f"{folder.name} holds several checkpoints, which differ; name one"
+                raise FormatError(listing(why, list(map(repr, twins))))
+        failing.pop_all()
+    return first
+
+
+def _read_once(folder: Folder, read: Read) -> Checkpoint:
     names = weights_in(folder)
+    if twins := twins_among(names):
+        return _read_twins(folder, twins, read)
     if not names and any(map(RANK_FILE.fullmatch, folder.names())):
         raise FormatError(
             f"{folder.name} holds the files of ranks but no {MANIFEST}: its save never finished, "
@@ -52,17 +67,17 @@ def open_weights(folder: Folder) -> Source:
         raise FormatError(
             f"{folder.name} holds the shard {names[0]!r} but no index; download the rest"
         )
-    return folder.open(names[0])
+    return read(folder.open(names[0]))
 
 
-def read_weights(folder: Folder, read: Callable[[Source], T]) -> T:
+def read_weights(folder: Folder, read: Read) -> Checkpoint:
     """Starts again if a save gives the folder's head another name meanwhile."""
     for _ in range(_MOST_ATTEMPTS - 1):
         try:
-            return read(open_weights(folder))
+            return _read_once(folder, read)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ESTALE) or not isinstance(
                 folder, LocalFolder
             ):
                 raise
-    return read(open_weights(folder))
+    return _read_once(folder, read)

@@ -47,9 +47,9 @@ class Carried:
     def __init__(self, tree: Tree, dest: Folder | None) -> None:
         self._tree, self._origin, self._dest = tree, tree.folder, dest
         self.is_from_folder = tree.folder is not None
-        self._is_in_place = bool(dest and tree.folder and relative_path(dest, tree.folder) == ".")
+        self.is_in_place = bool(dest and tree.folder and relative_path(dest, tree.folder) == ".")
         #: What is copied, and the weights that the destination holds as they were.
-        self._paths = list(tree.others) if dest and not self._is_in_place else []
+        self._paths = list(tree.others) if dest and not self.is_in_place else []
         self._weights: dict[str, list[str]] = defaultdict(list)
         for each in tree.components:
             if each.role in (Role.EXTRA, Role.TRAINING_STATE):
@@ -61,7 +61,7 @@ class Carried:
 
     def add(self, component: Component) -> None:
         for each in (component, *component.copies) if self._dest else ():
-            self._paths += [] if self._is_in_place else each.files
+            self._paths += [] if self.is_in_place else each.files
             for inside, name in map(posixpath.split, each.files):
                 self._weights[inside].append(name)
 
@@ -86,11 +86,11 @@ class Carried:
 
     def follow(self, configs: Configs) -> dict[str, bytes]:
         """Leaves out the files that are no longer true, and gives the configs that changed."""
-        if self._is_in_place:
+        if self.is_in_place:
             for path in sorted(configs.stale.intersection(self._tree.others)):
                 warn(f"{path!r} describes a quantisation that is gone; remove it")
         self._paths = [path for path in self._paths if path not in configs.stale]
-        along = self._tree.others if self._is_in_place else self._paths
+        along = self._tree.others if self.is_in_place else self._paths
         return {path: text for path, text in configs.changed().items() if path in along}
 
     def paths(self, replacements: Mapping[str, bytes]) -> list[str]:
@@ -127,7 +127,7 @@ class Carried:
                     sink.write(replacements[path])
                 else:
                     copy_file(origin, path, sink, workers)
-        if isinstance(folder := self._tree.folder, LocalFolder) and not self._is_in_place:
+        if isinstance(folder := self._tree.folder, LocalFolder) and not self.is_in_place:
             output = self._dest and relative_path(folder, self._dest)
             empty = _empty_folders(folder.name)
             new.folders += [path for path in empty if not f"{path}/".startswith(f"{output}/")]
@@ -139,7 +139,7 @@ class Carried:
                 why = f"one file holds one model, so these in {self.origin_name} are left out"
                 warn(listing(f"{why}; write to a folder for all", left))
             return
-        for model in models:
+        for model in () if self.is_in_place else models:
             for each in model.copies:
                 # A load ranks it as high as the model, so nothing says that they are the same.
                 file = parse(name := posixpath.basename(each.path))

@@ -39,6 +39,8 @@ class Difference:
     #: By path: a folder's files that were not compared, and that the other side lacks.
     files_only_in_a: list[str] = field(default_factory=list)
     files_only_in_b: list[str] = field(default_factory=list)
+    #: The tensors whose values were compared, and are all equal.
+    unchanged: list[str] = field(default_factory=list, repr=False)
 
     @property
     def same(self) -> bool:
@@ -131,6 +133,7 @@ def _compare(
             pairs[name] = x, y
     changes = measure(list(dict.fromkeys(pairs.values())))
     result.tensors |= {name: changes[pair] for name, pair in pairs.items() if pair in changes}
+    result.unchanged += [name for name, pair in pairs.items() if pair not in changes]
 
 
 def diff(

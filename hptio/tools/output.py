@@ -26,6 +26,7 @@ from hptio.storage.remote import store_at
 from hptio.storage.urls import as_path, is_url
 from hptio.tools.companions import Carried
 from hptio.tools.config import Configs
+from hptio.tools.in_place import beside_source
 from hptio.tools.inputs import Inputs, Load, OpenInput
 from hptio.tools.patterns import ByGlob, CompressionRules, matched_together, warn_unless
 from hptio.tools.relinking import relinked
@@ -111,6 +112,7 @@ class Output:
             self._destination.format, options.compress, options.level, options.endian
         )
         self._metadata = checked_metadata(options.metadata)
+        self._edits_metadata = bool(self._metadata or options.remove_metadata)
         #: By path in the destination: content to write instead of a carried file's, or besides.
         self.replacements: dict[str, bytes] = {}
         self.configs = Configs()
@@ -151,15 +153,18 @@ class Output:
                         continue
                     root = transform(component, source, inputs.open)
                     carried.add_companions(source)
+                    is_changed = root is not source.root or self._edits_metadata
+                    expected = beside_source(place, is_changed)
                     self._spare(source, place, places.values(), carried)
                     content = self._content(root, source, place)
-                    sizes = self._write(
-                        content, place, new, carried.neighbours(component, place), activity
-                    )
+                    expected += carried.neighbours(component, place)
+                    sizes = self._write(content, place, new, expected, activity)
                     parts.append(self._part(component, content, source, sizes))
             if not parts:
                 raise FormatError(f"none of the weights in {carried.origin_name} can be read")
             self.replacements = carried.follow(self.configs) | self.replacements
+            if folder and carried.is_in_place:
+                self._refuse([os.path.join(folder.name, path) for path in self.replacements])
             carried.check_names([path for part in parts for path in part.files])
             if new:
                 with options.workers("Copying") as workers:
@@ -174,7 +179,8 @@ class Output:
             base = bases.src_for(each) if bases else None
             places[each] = self._destination.for_model(each.name, each.inside, base)
             places[each].spare(carried.weights_in(each.inside))
-        if tree.folder:  # A file may lie in the destination, which shows once it is open.
+        # Which of a folder's weights are the source, and so stay, shows once it is open.
+        if tree.folder and not carried.is_in_place:
             self._refuse([path for place in places.values() for path in place.replaced()])
             self._refuse(carried.existing())
         return places
@@ -186,7 +192,7 @@ class Output:
         places: Iterable[Destination],
         carried: Carried,
     ) -> None:
-        if not carried.is_from_folder:
+        if carried.is_in_place or not carried.is_from_folder:
             self._refuse(place.replaced() + carried.existing())
         files, needed = source.lineage.files, source.lineage.base_files
         if source.lineage.siblings:
@@ -204,7 +210,7 @@ class Output:
         header = source.safetensors_header if metadata == source.metadata else None
         content = Content(root, metadata | self._metadata, self._rules.default, settings, header)
         storage = (options.base, options.compress, options.level, options.endian)
-        if (self._metadata or options.remove_metadata) and all(x in (None, {}) for x in storage):
+        if self._edits_metadata and all(x in (None, {}) for x in storage):
             return relinked(content, source, place)
         return content
 

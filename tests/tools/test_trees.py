@@ -173,9 +173,10 @@ def test_in_place_and_into_a_subfolder(src):
         "other.hpt",
     ]
     shutil.rmtree(src / "small")
-    with pytest.warns(HptioWarning, match="another format"):
+    sources = files_in(src)
+    with pytest.warns(HptioWarning, match="stays in"):
         hptio.convert(src, src, force=True)
-    assert files_in(src) == small
+    assert files_in(src) == sorted({*sources, *small})
 
 
 def test_a_packed_tree_converts_and_compares_as_the_original(src, out, tmp_path):

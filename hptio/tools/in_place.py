@@ -1,0 +1,33 @@
+"""A folder's model that is converted, where it lies, to another format. The source stays."""
+
+from hptio.errors import FormatError, warn
+from hptio.files.destination import Destination
+from hptio.files.names import parse
+from hptio.formats.registry import SAFETENSORS
+
+
+def beside_source(place: Destination, is_changed: bool) -> list[str]:
+    """The weights that stay with the source, once it is certain that none will be stale."""
+    if (source := place.kept_source) is None:
+        return []
+    where = place.slot.folder.name
+    if is_changed:
+        if place.format is SAFETENSORS and not source.is_preferred:  # Every loader passes it over.
+            return []
+        raise FormatError(
+            f"the source {source.name!r} would stay in {where}, and loaders would take it for the "
+            "changed weights; write to another folder, or replace it by giving its own format"
+        )
+    if source.is_preferred:
+        warn(
+            f"the source {source.name!r} stays in {where}, and a load of the folder reads both "
+            "until one is removed. To keep only a smaller form, use hptio pack"
+        )
+    files = filter(None, map(parse, place.slot.names()))
+    others = [
+        file.name
+        for file in files
+        if file.model == place.model and file.suffix not in place.format.suffixes
+    ]
+    place.spare(others)
+    return others
