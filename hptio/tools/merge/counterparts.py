@@ -19,7 +19,7 @@ def _counterpart(tree: Tree, model: Component) -> Component | None:
     )
 
 
-def _report_unused(groups: Groups, trees: dict[int, Tree]) -> None:
+def report_unused(groups: Groups, trees: dict[int, Tree]) -> None:
     for number, tree in trees.items():
         used = [group.get(number) for group in groups.values()]
         if tree.folder and (unused := [repr(m.path) for m in tree.models if m not in used]):
@@ -42,32 +42,7 @@ def counterparts(models: list[Component], trees: list[Tree], needed: int) -> Gro
         raise SchemaError(listing("cannot merge: none of these is in every source", alone))
     if len(models) == len(trees[0].models):
         alone += [repr(each.path) for each in trees[0].components if each.role is Role.EXTRA]
-        _report_unused(groups, dict(list(enumerate(trees))[1:needed]))
+        report_unused(groups, dict(list(enumerate(trees))[1:needed]))
     if alone:
         warn(listing("these are not merged, and are as in the first source", alone))
-    return groups
-
-
-def adapters_for(models: list[Component], trees: list[Tree]) -> Groups:
-    """`models` are of the last tree. An adapter applies to the model in the same subfolder."""
-    *adapters, base = trees
-    own = base.main.name.stem
-    groups: Groups = {}
-    for model in models:
-        is_own = not model.inside and model.name.stem == own
-        found = {}
-        for number, tree in enumerate(adapters):
-            beside = [each for each in tree.models if each.inside == model.inside]
-            if is_own and (beside or not tree.folder):
-                found[number] = tree.main
-            elif model.inside and len(beside) == 1:
-                found[number] = beside[0]
-        if found:
-            groups[model] = found | {len(adapters): model}
-    if not groups:
-        paths = [repr(model.path) for model in models]
-        raise SchemaError(
-            listing("cannot merge: no adapter lies in the place of any of these", paths)
-        )
-    _report_unused(groups, dict(enumerate(adapters)))
     return groups

@@ -1,73 +1,23 @@
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from os import PathLike
 from typing import Any, Unpack
 
-from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import cast_floats
-from hptio.checkpoint.tree import Node, dotted, map_tensors
-from hptio.errors import warn
+from hptio.checkpoint.tree import Node
 from hptio.files.components import Component, find_components
 from hptio.files.options import LoadOptions
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
-from hptio.tensor import DType
 from hptio.tools.inputs import OpenInput
 from hptio.tools.merge import Method
-from hptio.tools.merge.blend import blend, mismatch, refuse
-from hptio.tools.merge.counterparts import adapters_for, counterparts
-from hptio.tools.merge.formulas import Sum, computed, rounded
-from hptio.tools.merge.lora import Adapter
+from hptio.tools.merge.blend import blend
+from hptio.tools.merge.counterparts import counterparts
 from hptio.tools.merge.recipe import Recipe
 from hptio.tools.output import Output, OutputKeywords, OutputOptions, Written, like_source
 from hptio.tools.patterns import Globs
 from hptio.tools.quantised.weights import plain_weights
-
-
-def _fold(
-    base: Checkpoint, adapters: list[Checkpoint], weights: tuple[float, ...], dtype: DType | None
-) -> Node:
-    additions: dict[StoredTensor, list[tuple[float, StoredTensor]]] = defaultdict(list)
-    replacements: dict[str, StoredTensor] = {}
-    problems = []
-    for checkpoint, weight in zip(adapters, weights, strict=True):
-        adapter = Adapter(checkpoint, base)
-        for name, tensor, factor in adapter.changes():
-            if factor is None and name in replacements:
-                adapter.problems.append(f"replaces {name!r}, as another adapter does")
-            elif factor is None:
-                replacements[name] = tensor
-            elif problem := mismatch(tensor, base[name]):
-                adapter.problems.append(f"the base's {name!r} {problem}")
-            else:
-                additions[base[name]].append((weight * factor, tensor))
-        problems += [f"{checkpoint.name}: {problem}" for problem in adapter.problems]
-    new = {name: tensor for name, tensor in replacements.items() if name not in base}
-    problems += [
-        f"{name!r} has the shape {t.shape}, not {base[name].shape}"
-        for name, t in replacements.items()
-        if name in base and t.shape != base[name].shape
-    ]
-    problems += [f"the base lacks {name!r}" for name in new if not isinstance(base.root, dict)]
-    refuse(problems)
-    folded: dict[tuple[StoredTensor, StoredTensor], StoredTensor] = {}
-
-    def fold(path: tuple[Any, ...], tensor: StoredTensor) -> StoredTensor:
-        start = replacements.get(name := dotted(path), tensor)
-        start.framework = tensor.framework
-        if (start is tensor and tensor not in additions) or tensor.dtype.kind != "float":
-            return start
-        factors, terms = zip((1.0, start), *additions.get(tensor, ()), strict=True)
-        return folded.setdefault(
-            (tensor, start),
-            rounded(computed(Sum(factors, False), terms), dtype or tensor.dtype, name),
-        )
-
-    root = map_tensors(base.root, fold)
-    if new:
-        warn(f"the adapter adds tensors that the base lacks: {', '.join(map(repr, new))}")
-    return cast_floats(root | new if new else root, dtype)
 
 
 def _misses_base(checkpoint: Checkpoint) -> bool:
@@ -166,10 +116,13 @@ def merge(
     ]
     position = len(sources) if method == "lora" else 0
     needed = len(trees) if recipe.needs_base else len(sources)
-    models = output.models_of(trees[position])
-    groups = (
-        adapters_for(models, trees) if method == "lora" else counterparts(models, trees, needed)
-    )
+    if method == "lora":
+        from hptio.tools.merge.lora.trees import Adaptation  # pydantic is slow to import.
+
+        adaptation = Adaptation(trees, recipe, output, load)
+        groups = adaptation.groups()
+    else:
+        groups = counterparts(output.models_of(trees[0]), trees, needed)
     uses_of_base: list[bool] = []
 
     def combine(component: Component, model: Checkpoint, open_input: OpenInput) -> Node:
@@ -193,9 +146,8 @@ def merge(
         _share_bases(inputs, has_base)
         output.follow(component, model, plain := plain_weights(model), target)
         if method == "lora":
-            ones = recipe.weights or ()
-            present = tuple(ones[number] for number in groups[component] if number != position)
-            return _fold(plain, inputs[:-1], present, target)
+            adapters = dict(zip(groups[component], inputs[:-1], strict=False))
+            return cast_floats(adaptation.fold(component, plain, adapters), target)
         inputs = [plain if each is model else plain_weights(each) for each in inputs[:needed]]
         is_measured = method in ("slerp", "ties") and not output.options.dry_run
         with output.options.workers("Measuring") if is_measured else nullcontext() as workers:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.computed import floating
+from hptio.checkpoint.computed import floating, matching
 from hptio.tensor import DType
 from hptio.tools.merge import METHODS, Method
 from hptio.tools.patterns import Globs, listed, matches
@@ -82,6 +82,9 @@ class Recipe:
 
     def dtype_of(self, first: StoredTensor) -> DType:
         return self.dtype if self.dtype and first.dtype.kind == "float" else first.dtype
+
+    def excludes(self, name: str) -> bool:
+        return matching(self.exclude)(name)
 
     def left_alone(self, ties: Collection[list[str]], label: Callable[[str], str]) -> set[str]:
         """The names not to merge. Each of `ties` lists the names of one tensor, which go together.

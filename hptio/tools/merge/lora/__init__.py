@@ -1,0 +1,1 @@
+"""Folding LoRA adapters into their base."""
