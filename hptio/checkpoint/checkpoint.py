@@ -39,6 +39,7 @@ class Checkpoint(Mapping[Any, StoredTensor]):
         checksums: bool = False,
         safetensors_header: bytes | None = None,
         lineage: Lineage | None = None,
+        omitted: dict[Path, str] | None = None,
         close: Callable[[], object] = lambda: None,
     ) -> None:
         self.format = format
@@ -52,6 +53,8 @@ class Checkpoint(Mapping[Any, StoredTensor]):
         self.has_checksums = checksums
         # What is needed to write the safetensors file that this came from again, byte for byte.
         self.safetensors_header = safetensors_header
+        # The weights that belong in the tree but could not be read, and why.
+        self.omitted = omitted or {}
         self.on_close = close
         self.folder: Folder | None = None
         self.envelope: Envelope | None = None

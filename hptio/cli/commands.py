@@ -24,6 +24,7 @@ from hptio.cli.frame import (
 from hptio.cli.heat import heat_map
 from hptio.cli.packing import mount_command, pack_command, unpack_command
 from hptio.errors import CorruptError
+from hptio.formats.registry import TORCH, TORCH_TAR
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
 from hptio.tools.merge import METHODS
@@ -44,6 +45,12 @@ def _sources(*names: str) -> list[Src]:
 
 def _destination(dest: str) -> Dest:
     return sys.stdout.buffer if dest == "-" else dest
+
+
+def _with_format(dest: str, options: dict[str, Any]) -> dict[str, Any]:
+    """`save` has always written hpt under these names, and programs may count on that."""
+    is_torch = options["format"] is None and dest.lower().endswith(TORCH_TAR)
+    return options | {"format": TORCH.name} if is_torch else options
 
 
 def _report(result: "Written", dest: str, as_json: bool) -> None:
@@ -103,7 +110,25 @@ main.add_command(mount_command)
 )
 @output_options
 def convert_command(src: str, dest: str, as_json: bool, **options: Any) -> None:
-    """Write SRC as DEST, which appears whole or not at all."""
+    """Write SRC as DEST, which appears whole or not at all.
+
+    \b
+    Read and written: hpt, safetensors, torch, npz, npy, ftz
+    Also read:
+      torch        whole modules, TorchScript, and the first format (tar)
+      pickle       plain pickles and object .npy files that hold arrays
+      distcp       the folder of torch.distributed.checkpoint
+      zero         the folder of DeepSpeed ZeRO, stages 1 to 3
+      nemo, flax   .nemo archives, and Flax's msgpack
+      gguf         split or whole; needs hptio[gguf]
+      onnx         initialisers, external data too; needs hptio[onnx]
+      hdf5, keras  .h5 and .keras; needs hptio[hdf5]
+      gzip, zstd   any of these files, compressed
+
+    Nothing that SRC names is imported or run. Weights that cannot be read are an error, unless
+    they are excluded.
+    """
+    options = _with_format(dest, options)
     result = hptio.convert(_source(src), _destination(dest), progress=True, **options)
     _report(result, dest, as_json)
 
@@ -145,6 +170,7 @@ def merge_command(sources: tuple[str, ...], dest: str, as_json: bool, **options:
     dare_ties    as dare_linear, with those that agree in sign
     lora         the base (or first source) with adapters folded in
     """
+    options = _with_format(dest, options)
     result = hptio.merge(_sources(*sources), _destination(dest), progress=True, **options)
     _report(result, dest, as_json)
 

@@ -10,9 +10,19 @@ from enum import Enum
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError, HptioError, warn
-from hptio.files.names import MANIFEST, PIN, RANK_FILE, ModelName, WeightsFile, parse
+from hptio.files.names import (
+    MANIFEST,
+    PIN,
+    RANK_FILE,
+    ModelName,
+    WeightsFile,
+    is_later_part,
+    parse,
+    parts_of,
+)
 from hptio.files.opening import open_checkpoint
 from hptio.files.options import LoadOptions
+from hptio.files.sets.finding import find_set
 from hptio.files.shards import read_json
 from hptio.files.weights import weights_in
 from hptio.storage.folder import FileIn, Folder, LocalFolder, Src, StorageOptions, folder_at
@@ -187,8 +197,11 @@ class _Finder:
         self, inside: str, files: list[WeightsFile], main: str | None
     ) -> Iterator[Component]:
         model: Component | None = None
+        names = {file.name for file in files}
         for file in files:
             path = posixpath.join(inside, file.name)
+            if is_later_part(file.name, names):
+                continue
             # A download of one format or variant often brings the indexes of the others along.
             is_bare = self._shards.get(path) == [] and file.name != main
             if (file.kind == "shard" or is_bare) and file.is_model and model:
@@ -207,7 +220,9 @@ class _Finder:
                 model.copies.append(found)
             else:
                 model = found
-            if file.kind == "shard" and found is model:
+            if parts := parts_of(file.name):
+                found.files = [posixpath.join(inside, name) for name in parts if name in names]
+            elif file.kind == "shard" and found is model:
                 found.trouble = (
                     f"{self._place(inside)} holds the shard {file.name!r} but no index; "
                     "download the rest"
@@ -254,6 +269,10 @@ def find_components(
     paths = _paths(folder, top)
     if output and (inside := relative_path(folder, output)):
         paths = [path for path in paths if not path.startswith(f"{inside}/")]
+    if ranks := find_set(folder, top):
+        files = [posixpath.join(ranks.inside, name) for name in ranks.names]
+        whole = Component(src, files[0], files=files, is_main=True)
+        return Tree(src, folder, [whole], sorted(set(paths) - set(files)))
     components = _Finder(folder, paths, top).components()
     owned = {path for each in components for path in each.files}
     tree = Tree(src, folder, components, [path for path in paths if path not in owned])

@@ -15,7 +15,7 @@ from hptio.files.model_folder import Slot
 from hptio.files.names import ModelName, WeightsFile, parse
 from hptio.files.options import SaveOptions
 from hptio.files.splitting import shard_limit
-from hptio.formats.registry import HPT, choose
+from hptio.formats.registry import HPT, choose, warn_of_foreign_suffix
 from hptio.storage.folder import LocalFolder, RemoteFolder, Src, WritableFolder
 from hptio.storage.publish.file import Dest, is_stream
 from hptio.storage.relative import is_same_file, relative_path
@@ -64,11 +64,14 @@ class Destination:
         self.folder: WritableFolder | None = None
         #: Of that one file.
         self.name = os.path.basename(path or "-")
-        if named is None or path is None:
-            if self.limit:
-                raise ValueError("max_shard_size needs a folder to write to, not a stream")
-            return
-        asked = bool(self.limit) or named.endswith("/")
+        if named is not None and path is not None:
+            self._locate(store, path, bool(self.limit) or named.endswith("/"))
+        elif self.limit:
+            raise ValueError("max_shard_size needs a folder to write to, not a stream")
+        if options.format is None and self.folder is None:
+            warn_of_foreign_suffix(dest if path is None else path)
+
+    def _locate(self, store: Store | None, path: str, asked: bool) -> None:
         is_folder = _is_remote_folder(store, path, asked) if store else _is_folder(path, asked)
         home = path if is_folder else os.path.dirname(path)
         self.home = RemoteFolder(store, home) if store else LocalFolder(home)

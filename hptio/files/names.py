@@ -1,6 +1,7 @@
 """What the files of a checkpoint are called, by hptio, transformers, diffusers and PEFT."""
 
 import re
+from collections.abc import Container
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,8 @@ from hptio.formats.registry import HPT, SAFETENSORS, SUFFIXES, TORCH, Format
 INDEX_SUFFIX = ".index.json"
 MANIFEST = "ranks.manifest"
 RANK_FILE = re.compile(r"rank-[0-9]{5,}-[0-9a-f]{16}\.hpt")
+GGUF_PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf(?:\.\w+)?)", re.IGNORECASE)
+STEP_FILE = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.hpt")
 #: With a file's name after it, an empty file which says that this one stands for its model.
 PIN = ".hptio-head-"
 
@@ -123,6 +126,18 @@ def parse(name: str) -> WeightsFile | None:
     if name.lower().endswith((*SUFFIXES, ".json")) and not RANK_FILE.fullmatch(name):
         return _parse(name)
     return None
+
+
+def parts_of(name: str) -> list[str]:
+    """All the parts of the split GGUF model that this is one of, if it is."""
+    if not (part := GGUF_PART.fullmatch(name)):
+        return []
+    return [f"{part[1]}-{n:05}-of-{part[3]}{part[4]}" for n in range(1, int(part[3]) + 1)]
+
+
+def is_later_part(name: str, names: Container[str]) -> bool:
+    part = GGUF_PART.fullmatch(name)
+    return bool(part and int(part[2]) > 1 and f"{part[1]}-00001-of-{part[3]}{part[4]}" in names)
 
 
 def with_save_id(shard: str, save_id: str) -> str:

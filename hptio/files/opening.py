@@ -18,8 +18,9 @@ from hptio.files.links import TROUBLES, Sibling, follow, lend_own
 from hptio.files.options import LoadOptions
 from hptio.files.packed import locate_packed
 from hptio.files.ranks.reader import is_manifest, read_ranks
+from hptio.files.sets.finding import completed, find_set, read_set
 from hptio.files.shards import read_sharded
-from hptio.files.weights import read_weights
+from hptio.files.weights import read_model, read_weights
 from hptio.formats.hpt.delta import counterparts_in
 from hptio.formats.packing import contents_of
 from hptio.formats.registry import HEAD_BYTES, HPT, detect
@@ -69,7 +70,7 @@ class _Opener:
             failing.enter_context(self._opened)
             if source is None:
                 assert folder is not None
-                checkpoint = read_weights(folder, partial(self._read_head, folder=folder))
+                checkpoint = read_weights(folder, partial(self._read_folder, folder))
             else:
                 checkpoint = self._read_head(source, folder)
             failing.callback(checkpoint.on_close)
@@ -78,11 +79,17 @@ class _Opener:
         note_open(checkpoint.lineage)
         return checkpoint
 
+    def _read_folder(self, folder: Folder, names: list[str]) -> Checkpoint:
+        if found := find_set(folder, names):
+            return read_set(found, self.options, partial(self._read, folder=found.folder))
+        return read_model(folder, names, partial(self._read_head, folder=folder))
+
     def _read_head(self, source: Source, folder: Folder | None) -> Checkpoint:
         if folder and source.name.lower().endswith(".json"):
             with closing(source):
                 return read_sharded(source, folder, self._read, self.options.salvage)
-        return self._read(source, folder)
+        checkpoint, read = self._read(source, folder), partial(self._read, folder=folder)
+        return completed(checkpoint, folder, read) if self.parses else checkpoint
 
     def _read(self, source: Source, folder: Folder | None) -> Checkpoint:
         try:

@@ -164,11 +164,14 @@ def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoi
         held = {(name, shard) for shard, checkpoint in shards.items() for name in checkpoint}
         listed = {(name, shard) for name, shard in weight_map.items() if shard in shards}
         problems = [f"{shard!r} lacks {name!r}" for name, shard in sorted(listed - held)]
-        problems += sorted(
-            f"{shard!r} holds the unlisted {name!r}"
-            for name, shard in held
-            if name not in weight_map
-        )
+        unlisted = sorted((pair for pair in held if pair[0] not in weight_map), key=repr)
+        extras = {name: shard for name, shard in unlisted if type(name) is str}
+        # transformers loads those too. Beside a name that is lacking, one is a sign of damage.
+        if extras and not (problems or lost or trailers) and len(extras) == len(unlisted):
+            warn(f"{index.name} does not list {', '.join(map(repr, extras))}, read all the same")
+            weight_map |= extras
+        else:
+            problems += [f"{shard!r} holds the unlisted {name!r}" for name, shard in unlisted]
         why = listing(f"{index.name} does not describe its shards", problems)
         # Only a lost tensor would carry the news to a salvager.
         if problems and not (salvage and listed - held):
@@ -194,6 +197,7 @@ def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoi
                 siblings=[link for shard in shards.values() for link in shard.lineage.siblings],
                 packed=[each for shard in shards.values() for each in shard.lineage.packed],
             ),
+            omitted={at: why for shard in shards.values() for at, why in shard.omitted.items()},
             close=opened.pop_all().close,
         )
 

@@ -8,10 +8,10 @@ from typing import TypeAlias
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError, HptioError, listing
 from hptio.files.heads import heads_among
-from hptio.files.names import MANIFEST, RANK_FILE, parse
+from hptio.files.names import MANIFEST, RANK_FILE, parse, parts_of
 from hptio.files.twins import hold_the_same, twins_among
 from hptio.formats.common.options import ReadOptions
-from hptio.formats.registry import HPT, SUFFIXES
+from hptio.formats.registry import HPT, OTHER_SUFFIXES, SUFFIXES
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.source import Source
 
@@ -48,36 +48,46 @@ def _read_twins(folder: Folder, twins: list[str], read: Read) -> Checkpoint:
     return first
 
 
-def _read_once(folder: Folder, read: Read) -> Checkpoint:
-    names = weights_in(folder)
+def _exports(present: list[str]) -> list[str]:
+    return [
+        name
+        for name in present
+        if name.lower().endswith(OTHER_SUFFIXES) and not name.startswith((".", "random_states"))
+    ]
+
+
+def read_model(folder: Folder, present: list[str], read: Read) -> Checkpoint:
+    names = weights_in(folder, present)
     if twins := twins_among(names):
         return _read_twins(folder, twins, read)
-    if not names and any(map(RANK_FILE.fullmatch, folder.names())):
+    if not names and any(map(RANK_FILE.fullmatch, present)):
         raise FormatError(
             f"{folder.name} holds the files of ranks but no {MANIFEST}: its save never finished, "
             "or this copy is incomplete"
         )
-    if not names:
+    if not (names := names or _exports(present)):
         raise FormatError(f"{folder.name} holds no weights: expected one of {' '.join(SUFFIXES)}")
     if len(names) > 1:
         raise FormatError(
             listing(f"{folder.name} holds several checkpoints; name one", list(map(repr, names)))
         )
-    if (file := parse(names[0])) and file.kind == "shard":
+    if missing := [name for name in parts_of(names[0]) if not folder.has(name)]:
+        raise FormatError(f"{folder.name} lacks the shard {missing[0]!r}; download the rest")
+    if (file := parse(names[0])) and file.kind == "shard" and not parts_of(file.name):
         raise FormatError(
             f"{folder.name} holds the shard {names[0]!r} but no index; download the rest"
         )
     return read(folder.open(names[0]))
 
 
-def read_weights(folder: Folder, read: Read) -> Checkpoint:
-    """Starts again if a save gives the folder's head another name meanwhile."""
+def read_weights(folder: Folder, read: Callable[[list[str]], Checkpoint]) -> Checkpoint:
+    """`read` gets the folder's names, and starts again if a save renames the head meanwhile."""
     for _ in range(_MOST_ATTEMPTS - 1):
         try:
-            return _read_once(folder, read)
+            return read(folder.names())
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ESTALE) or not isinstance(
                 folder, LocalFolder
             ):
                 raise
-    return _read_once(folder, read)
+    return read(folder.names())

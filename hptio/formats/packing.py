@@ -42,7 +42,7 @@ def contents_of(packed: Checkpoint, options: ReadOptions) -> Checkpoint:
         raise FormatError(f"{packed.name} holds a file that only `hptio unpack` can give")
     inner = format.read(original, options)
     packed.root, packed.metadata, packed.is_flat = inner.root, inner.metadata, inner.is_flat
-    packed.safetensors_header = inner.safetensors_header
+    packed.safetensors_header, packed.omitted = inner.safetensors_header, inner.omitted
     return packed
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hptio.checkpoint import Checkpoint
 from hptio.compress import Compress
 from hptio.compress.settings import LEVELS, Inherited
-from hptio.errors import FormatError
+from hptio.errors import FormatError, warn
 from hptio.formats.common.bounds import check_writable
 from hptio.formats.common.content import Content
 from hptio.formats.common.options import ReadOptions
@@ -66,24 +66,39 @@ class Format(NamedTuple):
         return inherited
 
 
-#: In the order that they are tried. A GGUF file with 123 tensors starts like safetensors.
+#: In the order that they are tried. A compressed stream can show the magic of its content, a GGUF
+#: file with 123 tensors starts like safetensors, and those from `pickle` on have little magic.
 READABLE = (
+    Format("gzip", (".gz",), algos=()),
+    Format("zstd", (".zst",), algos=()),
     HPT := Format("hpt", (".hpt",), tuple(LEVELS), keeps_ties=True),
     GGUF := Format("gguf", (".gguf",), algos=()),
     SAFETENSORS := Format("safetensors", (".safetensors",)),
     Format("npy", (".npy",)),
     Format("npz", (".npz",), ("none", "deflate")),
+    Format("torchscript", (".torchscript", ".jit", ".ptl"), algos=()),
+    Format("keras", (".keras",), algos=()),
+    Format("nemo", (".nemo",), algos=()),
     TORCH := Format("torch", (".pt", ".pth", ".bin", ".ckpt"), keeps_ties=True),
     Format("ftz", (".ftz",), ("none", "gzip", "deflate", "zlib")),
+    Format("hdf5", (".h5", ".hdf5"), algos=()),
+    Format("pickle", (".pkl", ".pickle", ".pdparams"), algos=()),
+    Format("flax", (".msgpack",), algos=()),
+    Format("onnx", (".onnx",), algos=()),
 )
 #: Those that can be written, by name.
 FORMATS = {format.name: format for format in READABLE if format.algos}
-SUFFIXES = tuple(suffix for format in READABLE for suffix in format.suffixes)
-
-_MISTAKES = {
-    b"version https://git-lfs": "a Git LFS pointer, not the weights; run `git lfs pull`",
-    b"<": "an HTML or XML page, not weights; check the address of the download and your access",
-}
+#: The files that count as a folder's model, which a new model replaces.
+SUFFIXES = tuple(s for each in READABLE if each.algos or each is GGUF for s in each.suffixes)
+#: As torch's ImageNet example names its files.
+TORCH_TAR = (".pth.tar", ".pt.tar")
+#: Exports and archives. A folder gives one only if it has nothing else, and no save removes one.
+OTHER_SUFFIXES = tuple(s for each in READABLE for s in each.suffixes if s not in SUFFIXES)
+OTHER_SUFFIXES += TORCH_TAR
+_UNREAD_SUFFIXES = (
+    *(".tflite", ".pb", ".pte", ".pt2", ".ort", ".engine", ".mlmodel", ".ggml", ".distcp", ".mat"),
+    *(".joblib", ".json", ".tar", ".tgz", ".zip", ".xz", ".bz2"),
+)
 
 
 def detect(source: Source, head: bytes) -> Format:
@@ -92,21 +107,34 @@ def detect(source: Source, head: bytes) -> Format:
             return format
     if not head:
         raise FormatError(f"{source.name} is empty; download or copy it again")
-    start = head.decode("utf-8-sig", "ignore").encode().lstrip().lower()
-    for prefix, what in _MISTAKES.items():
-        if start.startswith(prefix):
-            raise FormatError(f"{source.name} is {what}")
+    if error := importlib.import_module("hptio.formats.unread").named(source, head):
+        raise error
     names = ", ".join(format.name for format in READABLE)
     raise FormatError(
         f"{source.name} is no checkpoint: expected one of {names}, found {head[:16]!r}"
     )
 
 
+def _suffix(dest: Dest) -> str:
+    path = dest if isinstance(dest, str | os.PathLike) else str(getattr(dest, "name", ""))
+    return os.path.splitext(path)[1].lower()
+
+
+def warn_of_foreign_suffix(dest: Dest) -> None:
+    """For a file whose format was not named, so that its suffix chose."""
+    if (suffix := _suffix(dest)) in OTHER_SUFFIXES + _UNREAD_SUFFIXES:
+        warn(
+            f"the file is written as .hpt, although its suffix {suffix} promises another format. "
+            f"Name the format, which is one of {', '.join(FORMATS)}, or use its suffix"
+        )
+
+
 def choose(dest: Dest, name: str | None) -> Format:
     if name is None:
-        path = dest if isinstance(dest, str | os.PathLike) else str(getattr(dest, "name", ""))
-        suffix = os.path.splitext(path)[1].lower()
-        name = next((format for format in READABLE if suffix in format.suffixes), HPT).name
+        suffix = _suffix(dest)
+        name = next(
+            (each for each in (*FORMATS.values(), GGUF) if suffix in each.suffixes), HPT
+        ).name
     if name.lower() == GGUF.name:
         raise FormatError(f"hptio reads GGUF but does not write it; it writes {', '.join(FORMATS)}")
     if name.lower() not in FORMATS:

@@ -31,9 +31,15 @@ REPEATED_VALUES = Limit("the number of values that the pickle repeats by referen
 KEY_DIGITS = Limit("the number of digits in a key", 4300)
 COLLIDING_KEYS = Limit("the number of keys in one dict or set that share a hash", 1_000)
 NPY_HEADER_BYTES = Limit("the size of an array's header in bytes", 10_000)
+TAR_HEADER_BYTES = Limit("the size of the headers of a tar archive in bytes", 8_000_000)
+PROTOBUF_FIELDS = Limit("the number of fields in the protobuf messages", 10_000_000)
 
 # Ways for a few bytes to stand for many. Each is free up to a point, and counted from there.
 FREE_VIEWS, FREE_TIES, FREE_INFLATION, FREE_NAME_LENGTH = 16, 1000, 64, 256
+FREE_DECOMPRESSION = 1100
+DECOMPRESSED_BYTES = Limit(
+    f"the decompressed size beyond {FREE_DECOMPRESSION:,} times the file's", 2**28
+)
 VIEW_BYTES = Limit(f"the size of the views beyond {FREE_VIEWS} times their storages", 2**27)
 TIED_BYTES = Limit(f"the size of the tied tensors beyond {FREE_TIES:,} copies", 2**30)
 INFLATED_BYTES = Limit(

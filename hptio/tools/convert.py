@@ -22,6 +22,7 @@ from hptio.tools.editing import (
     unwrapped,
 )
 from hptio.tools.inputs import Load, OpenInput
+from hptio.tools.omitted import with_placeholders
 from hptio.tools.output import Output, OutputKeywords, OutputOptions, Written, like_source
 from hptio.tools.patterns import Globs, listed, matched_together, matches
 from hptio.tools.quantised.casting import for_convert
@@ -109,8 +110,9 @@ def convert(
         The counts, the sizes and the names of what was written.
 
     Raises:
-        FormatError: If `src` is no checkpoint that this release reads, or if weights that must be
-            expanded are quantised in an unknown way.
+        FormatError: If `src` is no checkpoint that this release reads, if weights that are not
+            excluded cannot be read, or if some that must be expanded are quantised in an unknown
+            way.
         CorruptError: If it is damaged.
         SchemaError: If an edit leaves nothing, or gives two values one name.
         FileExistsError: If `dest` exists, and `force` is not given.
@@ -170,6 +172,7 @@ def convert(
             # After dequantising, so that a weight goes with its damaged scale.
             whole = Checkpoint(root, format=source.format, name=source.name)
             root = _intact_part(whole, output.options)
+        root = with_placeholders(root, source)
         if not (is_chosen := is_alone or fits(root)):
             warn(f"subtree and include choose nothing in {component.path!r}, so it is taken whole")
         root = subtree_of(root, subtree) if is_chosen and subtree is not None else root

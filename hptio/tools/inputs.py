@@ -19,10 +19,12 @@ OpenInput: TypeAlias = Callable[[Component], Checkpoint]
 class Inputs:
     def __init__(self, load: Load, place: Destination) -> None:
         self._load, self._place, self._opened = load, place, ExitStack()
+        self.sources: list[Checkpoint] = []
 
     def open(self, component: Component) -> Checkpoint:
         source = self._opened.enter_context(component.open(self._load(component)))
         self._place.spare_source(source, is_update=bool(component.path))
+        self.sources.append(source)
         return source
 
     def open_or_carry(

@@ -19,7 +19,7 @@ from hptio.files.options import SaveOptions
 from hptio.files.staging import Staging, exists, staging
 from hptio.files.writing import rehearse, write
 from hptio.formats.common.content import Content, checked_metadata
-from hptio.formats.registry import SUFFIXES
+from hptio.formats.registry import SUFFIXES, TORCH_TAR
 from hptio.storage.folder import Src, StorageOptions, folder_at
 from hptio.storage.publish.file import Dest
 from hptio.storage.remote import store_at
@@ -28,6 +28,7 @@ from hptio.tools.companions import Carried
 from hptio.tools.config import Configs
 from hptio.tools.in_place import beside_source
 from hptio.tools.inputs import Inputs, Load, OpenInput
+from hptio.tools.omitted import require_whole
 from hptio.tools.patterns import ByGlob, CompressionRules, matched_together, warn_unless
 from hptio.tools.relinking import relinked
 
@@ -85,7 +86,7 @@ def like_source(dest: Dest, src: Src, storage_options: StorageOptions) -> Dest:
     if not isinstance(dest, str | os.PathLike):
         return dest
     path = as_path(dest)
-    if path.lower().endswith(SUFFIXES) or path.startswith("hf://"):
+    if path.lower().endswith(SUFFIXES + TORCH_TAR) or path.startswith("hf://"):
         return dest
     is_new_folder = folder_at(src, storage_options) and not _exists(path, storage_options)
     return os.path.join(path, "") if is_new_folder else dest
@@ -152,6 +153,7 @@ class Output:
                     if (source := inputs.open_or_carry(component, carried, len(places))) is None:
                         continue
                     root = transform(component, source, inputs.open)
+                    require_whole(root, inputs.sources)
                     carried.add_companions(source)
                     is_changed = root is not source.root or self._edits_metadata
                     expected = beside_source(place, is_changed)

@@ -10,19 +10,45 @@ import pytest
 
 import hptio
 from hptio import CorruptError, FormatError, HptioWarning, LimitError
+from hptio.checkpoint.tree import dotted, leaves
 from tests.support import bits, noise, run_python, saved, weights
 from tests.support.foreign import ALL, LIBRARIES, each
 
 WRITABLE = [name for name, library in LIBRARIES.items() if library.read]
+CHECKED = {"hpt", "torch", "module in torch", "torchscript", "nemo", "torch+gzip", "distcp"}
+CHECKED |= {"npz", "deflated npz"}
+EVERY_BYTE = {*WRITABLE, "legacy torch", "deflated npz", "gguf", "flax", "onnx", "object npy"}
+QUICK = {"durable": False}
 readable = pytest.mark.parametrize("source", LIBRARIES)
 writable = pytest.mark.parametrize("target", WRITABLE)
 pytestmark = pytest.mark.filterwarnings("ignore:Hpt cannot load empty tensors")
 
 
-def samples(dtypes):
-    arrays = {f"layer.{dtype}": noise((3, 5), dtype) for dtype in sorted(dtypes)}
-    shapes = {"scalar": (), "none": (0,), "hollow": (2, 0), "deep": (1, 2, 1, 3), 'é/"(x)': (1,)}
+def samples(source, dtypes=ALL):
+    library = LIBRARIES[source]
+    arrays = {f"layer.{dtype}_": noise((3, 5), dtype) for dtype in sorted(dtypes & library.dtypes)}
+    shapes = {"scalar": (), "none": (0,), "hollow": (2, 0), "deep": (1, 2, 1, 3)}
+    shapes |= {'é/"(x)': (1,)} if library.any_name else {}
     return arrays | {name: noise(shape, "float32") for name, shape in shapes.items()}
+
+
+def loaded(src, **options):
+    """By dotted name, which is all that the formats agree on."""
+    tree = hptio.load(src, framework="numpy", **options)
+    return {dotted(path): leaf for path, leaf in leaves(tree)}
+
+
+def spoiled(path, spoil, every_byte):
+    """The checkpoint with each of its files spoiled in turn, at every byte or some 60 in all."""
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    for file in files:
+        data = file.read_bytes()
+        step = 1 if every_byte else len(data) * len(files) // 60 | 1
+        for at in range(0, len(data), step):
+            if path.is_dir():
+                file.write_bytes(spoil(data, at))
+            yield path if path.is_dir() else spoil(data, at)
+        file.write_bytes(data)
 
 
 @pytest.fixture
@@ -37,18 +63,19 @@ def written(tmp_path):
 @readable
 @writable
 def test_every_pair_keeps_every_bit(tmp_path, written, source, target):
-    arrays = samples(LIBRARIES[source].dtypes & LIBRARIES[target].dtypes)
-    arrays["several chunks"] = noise((301, 1999), "float32")
+    arrays = samples(source, LIBRARIES[target].dtypes)
+    arrays["several_chunks"] = noise((301, 1999), "float32")
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*holds no metadata.*general.architecture")
-        hptio.convert(written(source, arrays), tmp_path / "out", format=target, durable=False)
-    assert each(bits, LIBRARIES[target].read(tmp_path / "out")) == each(bits, arrays)
+        warnings.filterwarnings("ignore", ".*holds no metadata.*(architecture|.yaml|.json)")
+        hptio.convert(written(source, arrays), out := tmp_path / "out.bin", format=target, **QUICK)
+    found = {dotted(path): leaf for path, leaf in leaves(LIBRARIES[target].read(out))}
+    assert each(bits, found) == each(bits, arrays)
 
 
 @readable
 @pytest.mark.filterwarnings("ignore:npy holds no")
 def test_every_format_converts_to_npy(tmp_path, written, source):
-    array = noise((7, 3), "float16")
+    array = noise((7, 3), "float32")
     hptio.convert(written(source, {"x": array}), tmp_path / "x.npy", durable=False)
     assert bits(np.load(tmp_path / "x.npy")) == bits(array)
 
@@ -61,20 +88,26 @@ def test_npy_converts_to_every_format(tmp_path, target):
     assert bits(LIBRARIES[target].read(tmp_path / "out")["x"]) == bits(array)
 
 
-@readable
-@pytest.mark.parametrize("how", ["path", "mapped", "bytes", "file object"])
+@pytest.mark.parametrize(
+    ("source", "how"),
+    [
+        (source, how)
+        for source, library in LIBRARIES.items()
+        for how in ["path", "mapped", "bytes", "file object"][: 2 if library.is_folder else 4]
+    ],
+)
 def test_every_kind_of_source_loads(written, source, how):
-    arrays = samples(LIBRARIES[source].dtypes)
-    path = written(source, arrays)
-    src = {"bytes": path.read_bytes(), "file object": io.BytesIO(path.read_bytes())}.get(how, path)
-    loaded = hptio.load(src, framework="numpy", mmap=how == "mapped")
-    assert each(bits, loaded) == each(bits, arrays)
-    assert all(array.flags.writeable and array.flags.aligned for array in loaded.values())
+    src = written(source, arrays := samples(source) | {"long": noise((3, 999), "float32")})
+    if how in ("bytes", "file object"):
+        src = src.read_bytes() if how == "bytes" else io.BytesIO(src.read_bytes())
+    found = loaded(src, mmap=how == "mapped")
+    assert each(bits, found) == each(bits, arrays)
+    assert all(array.flags.writeable and array.flags.aligned for array in found.values())
 
 
 @readable
 def test_slices_are_numpys(written, source):
-    array = noise((40, 90, 101), "int32")
+    array = noise((40, 90, 101), "float32")
     indices = np.s_[3, -1, ::-7, 5:5, 99:, (..., 4), (None, slice(30, 2, -3), 7), (1, 2, 3), ()]
     with hptio.open(written(source, {"x": array}), framework="numpy") as checkpoint:
         assert checkpoint.format == source.split()[-1]
@@ -85,35 +118,39 @@ def test_slices_are_numpys(written, source):
 @readable
 def test_every_truncation_is_refused(written, source):
     # 32 bytes each, so that GGUF ends with data and not with padding.
-    data = written(source, {"a": weights(8), "b": weights((2, 4))}).read_bytes()
-    for length in range(len(data)):
+    path = written(source, {"a": weights(8), "b": weights((2, 4))})
+    for src in spoiled(path, lambda data, length: data[:length], source in EVERY_BYTE):
         with pytest.raises((CorruptError, FormatError)):
-            hptio.load(data[:length])
+            hptio.load(src)
 
 
 @readable
 def test_a_changed_byte_is_refused_harmless_or_beyond_any_checksum(written, source):
     arrays = {"a": weights(8), "b": weights((2, 4), seed=1)}
-    data = written(source, arrays).read_bytes()
-    checked = source in ("hpt", "torch", "npz", "deflated npz")
-    refused = 0
-    for at, mask in enumerate(np.random.default_rng(0).integers(1, 256, len(data))):
-        damaged = bytearray(data)
-        damaged[at] ^= mask
+    checked = source in CHECKED - {"distcp", "torchscript"} or source.endswith("zstd")
+    rng, outcomes = np.random.default_rng(0), []
+
+    def spoil(data, at):
+        return data[:at] + bytes([data[at] ^ rng.integers(1, 256)]) + data[at + 1 :]
+
+    for src in spoiled(written(source, arrays), spoil, source in EVERY_BYTE):
         try:
             with warnings.catch_warnings(action="ignore"):
-                loaded = hptio.load(damaged, framework="numpy")
+                found = loaded(src)
         except (CorruptError, FormatError, LimitError):
-            refused += 1
+            outcomes.append("refused")
         else:
-            assert not checked or each(bits, loaded) == each(bits, arrays)
-    assert refused > len(data) / 4
+            outcomes.append("read")
+            assert not checked or each(bits, found) == each(bits, arrays)
+    # HDF5 is mostly unused room.
+    share = 50 if "hdf5" in source or source == "keras" else 4
+    assert outcomes.count("refused") > len(outcomes) / share
 
 
 @readable
 def test_verify_says_whether_there_were_checksums(written, source):
     verified = hptio.verify(written(source, {"x": weights(9)}))
-    assert verified.checksums == (source not in ("safetensors", "legacy torch", "gguf"))
+    assert verified.checksums == (source in CHECKED or source == "ftz")
 
 
 @pytest.mark.parametrize("source", LIBRARIES)
@@ -204,6 +241,8 @@ def test_unrelated_candidates_in_a_folder_are_listed(tmp_path):
 def test_importing_hptio_imports_no_other_format():
     late = {
         "gguf",
+        "h5py",
+        "onnx",
         "pickletools",
         "hptio.formats.common.zip",
         "hptio.formats.torch",

@@ -8,9 +8,9 @@ import enum
 import io
 import json
 import pathlib
+import pickle
 import struct
 import tempfile
-import tracemalloc
 import warnings
 import zipfile
 from collections import Counter, OrderedDict, defaultdict, namedtuple
@@ -29,8 +29,7 @@ from hypothesis import strategies as st
 
 import hptio
 from hptio import Compress, DType, HptioError, HptioWarning, _core
-from hptio.cli import display
-from hptio.tools.info import summarise
+from hptio.runtime import limits
 from tests.support import (
     ALGOS,
     MIB,
@@ -45,6 +44,8 @@ from tests.support import (
 from tests.support.excessive import with_packed_index
 from tests.support.faults import SCALE
 from tests.support.foreign import FTZ_DTYPES, ftz_bytes, torch_bytes, write_gguf
+from tests.support.fuzzing import survives
+from tests.support.tensors import assert_same_state
 
 ROUNDS = 80 * SCALE
 fuzz = settings(max_examples=ROUNDS)
@@ -57,55 +58,6 @@ ARRAYS = {
 }
 PLAIN = [None, 1.5, 2**70, 1j, b"\xff", {1, (2, "x")}, Counter("ab"), defaultdict(list, {1: [2]})]
 PLAIN += [np.float32(1), np.dtype("int8"), pathlib.PurePosixPath("a"), {np.int8(1): frozenset("a")}]
-
-
-def _slice_each(checkpoint):
-    for tensor in checkpoint.values():
-        if tensor.dtype.kind != "packed":
-            tensor.framework = "numpy"
-            assert tensor[...].shape == tensor.meta.shape
-            tensor[(slice(None, None, -2),) * min(len(tensor.shape), 2)]
-
-
-def _use(data):
-    with hptio.open(data) as checkpoint:
-        size = len(data) if isinstance(data, bytes) else checkpoint.stored_bytes
-        # No codec of ours shrinks a chunk further, and only views can add to that.
-        assert sum(t.nbytes for t in set(checkpoint.values())) < 128 * MIB + 2**17 * size
-        yield display.info(summarise(data), 80)
-        for step in (
-            lambda: hptio.load(data),
-            lambda: hptio.load(data, verify=False),
-            lambda: hptio.verify(data, threads=1),
-            lambda: _slice_each(checkpoint),
-        ):
-            try:
-                step()
-            except HptioError as error:
-                yield str(error)
-        copy = saved(checkpoint, compress="none", threads=1)
-    try:
-        assert len(hptio.open(copy)) == len(checkpoint)
-    except HptioError as error:
-        raise AssertionError("what was written does not open") from error
-
-
-def survives(data):
-    """Whatever is said about the file must be safe to print, too."""
-    texts = []
-    tracemalloc.start()
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                texts.extend(_use(data))
-            except HptioError as error:
-                texts.append(str(error))
-        assert tracemalloc.get_traced_memory()[1] < 64 * MIB
-    finally:
-        tracemalloc.stop()
-    texts += [str(warning.message) for warning in caught]
-    assert all(line.isprintable() for text in texts for line in text.split("\n")), texts
 
 
 @dataclass
@@ -165,18 +117,33 @@ def _safetensors_parts():
     return original[8:end], original[end:]
 
 
-def agrees_with_the_library(file):
-    survives(file)
+def _as_the_library_reads(file):
     try:
-        expected = {name: bytes(fields["data"]) for name, fields in safetensors.deserialize(file)}
+        return {name: bytes(fields["data"]) for name, fields in safetensors.deserialize(file)}
     except safetensors.SafetensorError:
-        expected = None
-    # Stray bytes, which the library refuses, are only a warning here, and a warning is an error.
-    with suppress(HptioError, HptioWarning), hptio.open(file) as checkpoint:
-        assert expected is not None and expected.keys() == checkpoint.keys()
-        for name, tensor in checkpoint.items():
-            if tensor.dtype.kind != "packed":
-                assert tensor.read().tobytes() == expected[name]
+        return None
+
+
+def agrees_with_the_library(file):
+    """Only a stated limit may refuse what the library reads."""
+    survives(file)
+    expected = _as_the_library_reads(file)
+    try:
+        checkpoint = hptio.open(file)
+    except (HptioError, HptioWarning) as refusal:  # The warning is of stray bytes.
+        assert expected is None or isinstance(refusal, hptio.LimitError)
+        return
+    if expected is None:
+        # We read more in one way: metadata may have values that are no strings.
+        end = 8 + int.from_bytes(file[:8], "little")
+        header = json.loads(file[8:end])
+        assert header["__metadata__"] != checkpoint.metadata
+        header["__metadata__"] = checkpoint.metadata
+        expected = _as_the_library_reads(safetensors_bytes(header, file[end:]))
+    assert expected is not None and expected.keys() == checkpoint.keys()
+    for name, tensor in checkpoint.items():
+        if tensor.dtype.kind != "packed":
+            assert tensor.read().tobytes() == expected[name]
 
 
 @fuzz
@@ -227,15 +194,32 @@ def test_torch_zip_pickles(protocol, part, method, data):
     survives(mutation.zipped(members, method))
 
 
+@settings(max_examples=3 * ROUNDS)
+@given(st.data())
+def test_a_state_dict_that_torch_still_reads_is_read_alike(data):
+    base = torch.arange(24.0).reshape(4, 6)
+    members = mutation.members_of(torch_bytes({"a": base, "turned": base.T[1:], "row": base[1]}))
+    members["archive/data.pkl"] = mutation.in_numbers(data.draw, members["archive/data.pkl"])
+    file = mutation.zipped(members)
+    try:
+        expected = torch.load(io.BytesIO(file), weights_only=True)
+    except (RuntimeError, pickle.UnpicklingError):
+        return
+    if members["archive/data.pkl"].count(b"K\x18t") < 3:
+        return  # torch believes the first length that a storage is declared with, and we do not.
+    assert_same_state(hptio.load(file), expected)
+
+
 @pytest.mark.parametrize("part", range(4))
-def test_an_endless_tuple_in_place_of_each_value_of_a_pickle(part):
+def test_an_endless_tuple_in_place_of_each_value_of_a_pickle(monkeypatch, part):
     """Nothing may print, hash or compare a value before its size is known."""
+    monkeypatch.setattr(limits, "REPEATED_VALUES", limits.REPEATED_VALUES._replace(most=100))
     members = mutation.members_of(torch_file(False, 2, part))
     codes = mutation.split_opcodes(members["archive/data.pkl"], pickles=1)
     for at in range(len(codes)):
         members["archive/data.pkl"] = b"".join([*codes[:at], b"0N" + b"2\x86" * 60, *codes[at:]])
-        with suppress(HptioError, HptioWarning):
-            assert hptio.open(mutation.zipped(members)).format == "torch"
+        with suppress(HptioError), warnings.catch_warnings(action="ignore"):
+            assert len(repr(hptio.open(mutation.zipped(members)).root)) < 16 * MIB
 
 
 @fuzz

@@ -79,13 +79,22 @@ def test_metadata_alignment_and_byte_order(path, endianess):
     }
 
 
-@pytest.mark.parametrize("alignment", [0, 24])
-def test_an_alignment_that_the_package_refuses(path, alignment):
+@pytest.mark.parametrize("alignment", [0, 12])
+def test_an_alignment_that_the_specification_forbids(path, alignment):
     write_gguf({}, path, lambda writer: writer.add_uint32("general.alignment", alignment))
     with pytest.raises(ValueError, match="power of two"):
         gguf.GGUFReader(path)
     with pytest.raises(hptio.CorruptError, match="power of two"):
         hptio.open(path)
+
+
+def test_any_multiple_of_8_is_an_alignment(path):
+    def fields(writer):
+        writer.data_alignment = 24
+        writer.add_uint32("general.alignment", 24)
+
+    write_gguf({"a": weights(3), "b": weights(5)}, path, fields)
+    assert bits(hptio.load(path)["b"]) == bits(weights(5))
 
 
 def test_123_tensors_are_not_taken_for_safetensors(path):

@@ -4,6 +4,7 @@ import json
 import re
 import struct
 import tracemalloc
+import warnings
 import zlib
 from contextlib import contextmanager
 
@@ -63,8 +64,8 @@ def test_nested_arrays_that_declare_more_than_there_is():
 )
 def test_calls_do_not_copy_their_shared_arguments(shared):
     data = excessive.pickled(shared + b"00(" + b"h\0h\1R" * 3000 + b"l")
-    with allocating_under(8 * MIB), pytest.warns(hptio.HptioWarning, match="2,900 more"):
-        hptio.open(data)
+    with allocating_under(8 * MIB), warnings.catch_warnings(action="ignore"):
+        assert len(hptio.open(data).root) == 3000
 
 
 def _frame(nbytes, **options):

@@ -15,7 +15,17 @@ from hptio.formats.common import strided
 from hptio.formats.common.zip.crc import Checked
 from hptio.runtime.workers import Workers
 from hptio.storage.source import BytesSource
-from tests.support import MIB, CountingFile, arrays, bits, run_python, saved, views, weights
+from tests.support import (
+    MIB,
+    CountingFile,
+    arrays,
+    assert_same,
+    bits,
+    run_python,
+    saved,
+    views,
+    weights,
+)
 from tests.support.foreign import NUMPY
 
 
@@ -83,12 +93,26 @@ def test_damage_to_the_data_is_found(tmp_path, save, mmap):
         hptio.load(tmp_path / "x.npz", mmap=mmap)
 
 
-@pytest.mark.parametrize("array", [np.array([{}]), np.zeros(1, "i4,f4"), weights(2, "bfloat16")])
-def test_arrays_of_anything_but_numbers_are_refused(array):
-    with pytest.raises(FormatError, match=r"odd\.npy.*arrays of numbers"):
-        hptio.load(numpy_bytes(np.savez, odd=array))
+@pytest.mark.parametrize("array", [np.zeros(1, "i4,f4"), weights(2, "bfloat16")])
+def test_an_array_of_anything_but_numbers_is_refused_and_costs_no_other(array):
+    with pytest.warns(HptioWarning, match=r"'odd' \(an array of"):
+        checkpoint = hptio.open(numpy_bytes(np.savez, odd=array, x=np.ones(1)))
+    assert list(checkpoint) == ["x"] and list(checkpoint.omitted) == [("odd",)]
     with pytest.raises(FormatError, match="arrays of numbers"):
         hptio.load(numpy_bytes(np.save, array))
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_arrays_of_objects_give_their_values(save):
+    state = {"seed": None, "layers": {"w": weights((30, 40)).T}, "x": np.ones(1)}
+    data = numpy_bytes(save, **state)
+    expected = {
+        k: v.item() if v.dtype == object else v
+        for k, v in np.load(io.BytesIO(data), allow_pickle=True).items()
+    }
+    assert_same(hptio.load(data), expected)
+    with pytest.raises(FormatError, match="holds no arrays"):
+        hptio.load(numpy_bytes(np.save, np.array([{}])))
 
 
 def test_text_and_other_files_are_reported():
@@ -100,7 +124,7 @@ def test_text_and_other_files_are_reported():
     with zipfile.ZipFile(file, "a") as archive:
         archive.writestr("labels.npy", numpy_bytes(np.save, np.array(["cat"])))
         archive.writestr("x.npy", numpy_bytes(np.save, np.ones(1)))
-    with pytest.warns(HptioWarning, match=r"'notes\.txt', 'labels'"):
+    with pytest.warns(HptioWarning, match=r"'notes\.txt'.*'labels'"):
         assert list(hptio.load(file.getvalue())) == ["x"]
 
 

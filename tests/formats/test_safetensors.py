@@ -117,7 +117,7 @@ def test_a_short_download_gives_both_sizes():
         {"a": entry(0, 8, shape=[[8]])},
         {"a": entry(0, 8, "F4", [17])},
         {"a": 3},
-        {"a": entry(0, 8), "__metadata__": {"n": 1}},
+        {"a": entry(0, 8), "__metadata__": [1]},
     ],
 )
 def test_we_refuse_what_the_library_refuses(header):
@@ -126,6 +126,21 @@ def test_we_refuse_what_the_library_refuses(header):
         safetensors.deserialize(data)
     with pytest.raises(CorruptError, match="malformed"):
         hptio.load(data)
+
+
+def test_metadata_that_is_no_text_becomes_text_that_the_library_reads(tmp_path):
+    metadata = {"epoch": 3, "lr": 0.5, "ema": True, "tags": ["a"], "name": "x"}
+    data = safetensors_bytes({"a": entry(0, 8), "__metadata__": metadata}, bytes(8))
+    hptio.convert(data, tmp_path / "x.safetensors")
+    with safetensors.safe_open(tmp_path / "x.safetensors", "numpy") as file:
+        expected = {"epoch": "3", "lr": "0.5", "ema": "true", "tags": '["a"]', "name": "x"}
+        assert file.metadata() == expected
+
+
+def test_a_name_that_two_tensors_have_is_given_as_the_cause():
+    data = safetensors_bytes({"a": entry(0, 4), "b": entry(4, 8)}, bytes(8))
+    with pytest.raises(hptio.FormatError, match="the name 'a' more than once"):
+        hptio.load(data.replace(b'"b"', b'"a"'))
 
 
 FIELDS = '"dtype":"U8","shape":[1],"data_offsets":[0,1]'

@@ -14,7 +14,10 @@ import torch
 
 import hptio
 from hptio import DType
-from tests.support import NUMERIC
+from tests.support import NUMERIC, writers
+from tests.support.tensors import each, from_torch, to_torch, torch_bytes
+
+__all__ = ["each", "from_torch", "to_torch", "torch_bytes"]
 
 FTZ_DTYPES = {
     **{f"{dtype.kind[0]}{dtype.bits}": dtype for dtype in NUMERIC if "int" in dtype.kind},
@@ -22,30 +25,6 @@ FTZ_DTYPES = {
     **{"bool": DType.bool, "c32": DType.complex64, "c64": DType.complex128},
 }
 WINDOW_BITS = {"Gzip": 31, "Zlib": 15, "Deflate": -15}
-
-
-def to_torch(array):
-    raw = torch.from_numpy(np.frombuffer(array.tobytes(), np.uint8).copy())
-    dtype = getattr(torch, array.dtype.name)
-    return (
-        raw.view(dtype).reshape(array.shape) if array.size else torch.empty(array.shape).to(dtype)
-    )
-
-
-def from_torch(tensor):
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
-    raw = flat.view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
-    return np.frombuffer(raw, DType(tensor.dtype).numpy).reshape(tuple(tensor.shape))
-
-
-def each(convert, tensors):
-    return {name: convert(tensor) for name, tensor in tensors.items()}
-
-
-def torch_bytes(obj, **options):
-    file = io.BytesIO()
-    torch.save(obj, file, **options)
-    return file.getvalue()
 
 
 def write_gguf(tensors, path, fields=lambda writer: None, **options):
@@ -128,6 +107,10 @@ class Library(NamedTuple):
     write: Callable
     #: None for what hptio does not write.
     read: Callable | None = None
+    #: Whether it writes a folder.
+    is_folder: bool = False
+    #: Whether a name may have any characters.
+    any_name: bool = True
 
 
 ALL = set(NUMERIC)
@@ -166,4 +149,26 @@ LIBRARIES = {
         {dtype for dtype in ALL if dtype.kind in ("int", "float") and "float8" not in dtype},
         write_gguf,
     ),
+}
+LIBRARIES |= {
+    "module in torch": Library(ALL, writers.whole_module),
+    "first torch": Library(LEGACY - {DType.complex64, DType.complex128}, writers.first_torch),
+    "torchscript": Library(LEGACY, writers.torchscript, any_name=False),
+    "protocol 2 pickle": Library(ALL, writers.pickle_of(2)),
+    "protocol 5 pickle": Library(ALL, writers.pickle_of(5)),
+    "tensors in pickle": Library(ALL, writers.pickle_of(4, to_torch)),
+    "object npy": Library(ALL, writers.object_npy),
+    "nemo": Library(ALL, writers.nemo),
+    "flax": Library(ALL, writers.flax),
+    "torch+gzip": Library(ALL, writers.gzipped),
+    "safetensors+zstd": Library(LIBRARIES["safetensors"].dtypes, writers.in_zstd),
+    "hdf5": Library(NUMPY, writers.hdf5, any_name=False),
+    "chunked hdf5": Library(NUMPY, writers.chunked_hdf5, any_name=False),
+    "keras": Library(NUMPY, writers.keras, any_name=False),
+    "onnx": Library(ALL, writers.inline_onnx),
+    "external onnx": Library(ALL, writers.external_onnx, is_folder=True),
+    "split gguf": Library(LIBRARIES["gguf"].dtypes, writers.split_gguf, is_folder=True),
+    "distcp": Library(ALL, writers.distcp, is_folder=True),
+    "stage 2 zero": Library({DType.float32}, writers.zero_of(2), is_folder=True),
+    "stage 3 zero": Library({DType.float32}, writers.zero_of(3), is_folder=True),
 }

@@ -9,8 +9,8 @@ import os
 import pytest
 
 HEAVY = {
-    *("boto3", "diffusers", "jax", "moto", "optax", "peft", "s3fs", "sentence_transformers"),
-    *("tokenizers", "torch", "transformers"),
+    *("boto3", "diffusers", "h5py", "jax", "moto", "onnx", "optax", "peft", "s3fs"),
+    *("sentence_transformers", "tokenizers", "torch", "transformers"),
 }
 real_import = builtins.__import__
 

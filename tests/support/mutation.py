@@ -111,6 +111,14 @@ def in_pickle(draw, data, pickles=1):
     return b"".join([*codes, rest])
 
 
+def in_numbers(draw, data):
+    """Changes one small integer of a pickle, which often leaves it valid."""
+    codes = split_opcodes(data, 1)
+    places = [at for at, code in enumerate(codes) if code.startswith(pickle.BININT1)]
+    codes[places[_position(draw, len(places))]] = pickle.BININT1 + bytes([draw(st.integers(0, 7))])
+    return b"".join(codes)
+
+
 def members_of(data):
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         return {name: archive.read(name) for name in archive.namelist()}

@@ -23,6 +23,13 @@ def damaged(where: str, why: str) -> CorruptError:
     return CorruptError(f"{where} is damaged: {why}. Restore it from another copy")
 
 
+def cut_short(source: Source, expected: str) -> CorruptError:
+    return CorruptError(
+        f"{source.name} is cut short: expected {expected}, found none in its {source.size:,} "
+        "bytes. Download or copy it again"
+    )
+
+
 def too_new(source: Source, what: str) -> FormatError:
     return FormatError(f"{source.name} uses {what}, which this release lacks; upgrade hptio")
 

@@ -24,19 +24,28 @@ _BEST_RATIO = 1032
 class Cursor:
     """Reads the header of a source in order, and refuses any length that it cannot have."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, start: bytes = b"") -> None:
+        """`start` is as much of the source as has been read already."""
         self.source, self.position = source, 0
-        self._buffer, self._start = b"", 0
+        #: The bytes of data so far, which are no part of the header.
+        self.skipped = 0
+        self._buffer, self._start = start, 0
 
     def read(self, size: int) -> bytes:
         at = self.position - self._start
         if at + size > len(self._buffer):
             check_size(self.source, self.position + size)
-            limits.INDEX_BYTES.check(self.position + size, self.source.name)
+            limits.INDEX_BYTES.check(self.position - self.skipped + size, self.source.name)
             self._buffer = self.source.read(self.position, max(size, _READ_AHEAD))
             self._start, at = self.position, 0
         self.position += size
         return self._buffer[at : at + size]
+
+    def skip(self, size: int) -> "Span":
+        check_size(self.source, self.position + size)
+        self.position += size
+        self.skipped += size
+        return Span(self.source, self.position - size, size, self.source.name)
 
     def readline(self) -> bytes:
         parts = [b""]

@@ -16,7 +16,7 @@ import numpy as np
 from hptio.checkpoint import Checkpoint, StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.stored import check_shape
-from hptio.errors import FormatError, warn
+from hptio.errors import FormatError
 from hptio.formats.common.damage import check_size, parsing
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.parts import Cursor, Span
@@ -147,8 +147,12 @@ def _contents(source: Source, dequantize: bool) -> tuple[dict[str, StoredTensor]
     fields = {header.string(): header.value() for _ in range(field_count)}
     entries = [header.tensor() for _ in range(tensor_count)]
     alignment = fields.get("general.alignment", _library().GGUF_DEFAULT_ALIGNMENT)
-    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
-        raise ValueError("its alignment is no power of two")
+    if (
+        type(alignment) is not int
+        or alignment < 1
+        or (alignment % 8 and alignment.bit_count() != 1)
+    ):
+        raise ValueError("its alignment is neither a multiple of 8 nor a power of two")
     refusal = None
     if header.big_endian:
         refusal = "big-endian blocks cannot be dequantised"
@@ -185,8 +189,6 @@ def recognises(source: Source, head: bytes) -> bool:
 def read(source: Source, options: ReadOptions) -> Checkpoint:
     with parsing(source.name, "its header"):
         tensors, fields = _contents(source, options.dequantize)
-    if type(parts := fields.get("split.count")) is int and parts > 1:
-        warn(f"{source.name} is one of {parts} parts of a model; only its own tensors are read")
     return Checkpoint(
         tensors,
         format="gguf",

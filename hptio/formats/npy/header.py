@@ -12,8 +12,7 @@ from hptio.storage.source import Source
 from hptio.tensor.dtype import DType, Shape
 
 MAGIC = b"\x93NUMPY"
-#: By NumPy's code, without the byte order.
-DTYPES = {dtype.storage.str[1:]: dtype for dtype in DType if dtype.storage.name == dtype}
+OBJECTS = "|O"
 
 _ALIGNMENT = 64
 _LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}
@@ -25,10 +24,6 @@ class Header(NamedTuple):
     fortran_order: bool
     shape: Shape
     data_offset: int
-
-
-def dtype_of(descr: str) -> DType | None:
-    return DTYPES.get(descr[1:] if descr.startswith(("<", ">", "|", "=")) else descr)
 
 
 def parse(source: Source) -> Header:

@@ -2,19 +2,26 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.selection import Selection
 from hptio.errors import FormatError, warn
 from hptio.formats.common.damage import check_size
+from hptio.formats.common.dtypes import dtype_of
 from hptio.formats.common.options import ReadOptions
+from hptio.formats.common.parts import Span
 from hptio.formats.common.raw import DenseTensor
 from hptio.formats.common.strided import Bands, is_contiguous, view_of
 from hptio.formats.npy import header
+from hptio.formats.pickle.opcodes import Opcodes
+from hptio.formats.pickle.reader import checkpoint_of, read_pickles
+from hptio.formats.pickle.rebuild import Rebuilt
 from hptio.storage.source import Source
 
 
 def array_in(
     source: Source, array: header.Header, bands: Bands, algo: str = "none", stored_bytes: int = 0
 ) -> StoredTensor:
-    if (dtype := header.dtype_of(array.descr)) is None:
-        what = "Python objects" if array.descr == "|O" else f"the dtype {array.descr!r:.80}"
-        raise FormatError(f"{source.name} is an array of {what}; hptio reads arrays of numbers")
+    if (dtype := dtype_of(array.descr)) is None:
+        raise FormatError(
+            f"{source.name} is an array of the dtype {array.descr!r:.80}; hptio reads arrays of "
+            "numbers"
+        )
     tensor = DenseTensor(
         source,
         array.data_offset,
@@ -31,12 +38,21 @@ def array_in(
     return tensor
 
 
+def objects_in(source: Source, array: header.Header, opcodes: Opcodes) -> Rebuilt:
+    """NumPy pickles an array of objects, such as the one that it makes of a dict."""
+    size = source.size - array.data_offset
+    return read_pickles(Span(source, array.data_offset, size, source.name), opcodes)
+
+
 def recognises(source: Source, head: bytes) -> bool:
     return head.startswith(b"\x93NUMPY")
 
 
 def read(source: Source, options: ReadOptions) -> Checkpoint:
     array = header.parse(source)
+    if array.descr == header.OBJECTS:
+        rebuilt = objects_in(source, array, Opcodes(blobs=True))
+        return checkpoint_of(source, rebuilt, "npy", "an array of Python objects")
     tensor = array_in(source, array, Bands())
     if stray := source.size - array.data_offset - tensor.nbytes:
         warn(f"{source.name}: ignoring {stray:,} bytes after the array")

@@ -1,6 +1,7 @@
 from hptio.checkpoint import StoredTensor
 from hptio.errors import FormatError, warn
 from hptio.formats.common.content import Content
+from hptio.formats.common.dtypes import DTYPES
 from hptio.formats.common.feed import Feed
 from hptio.formats.common.flat import check_dtypes, flatten, report_metadata
 from hptio.formats.npy import header
@@ -10,7 +11,7 @@ from hptio.storage.publish.file import Sink
 
 def arrays_of(content: Content, format: str) -> dict[str, StoredTensor]:
     tensors = flatten(content.root, format)
-    check_dtypes(tensors, set(header.DTYPES.values()), format)
+    check_dtypes(tensors, set(DTYPES.values()), format)
     report_metadata(content.metadata, format)
     return tensors
 

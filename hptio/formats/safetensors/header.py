@@ -3,6 +3,7 @@
 import json
 import re
 import struct
+from collections import Counter
 from typing import Any, NamedTuple
 
 from hptio.checkpoint.stored import check_shape
@@ -59,11 +60,18 @@ def _check_strictly(text: str) -> None:
         raise ValueError("a key is repeated")
 
 
-def _decode(text: bytes, where: str) -> tuple[dict[str, Entry], dict[str, str]]:
+def _repeated_name(text: bytes) -> str | None:
+    uses = Counter(name for name, _ in json.loads(text, object_pairs_hook=tuple))
+    return next((name for name, count in uses.items() if count > 1), None)
+
+
+def _decode(text: bytes, where: str, any_metadata: bool) -> tuple[dict[str, Entry], dict[str, str]]:
     # Parsing a million entries takes seconds, so they are counted first.
     limits.TENSORS.check(len(_OFFSETS.findall(text)), where)
     fields = json.loads(text.decode())
     stored = fields.pop(METADATA_KEY, None)
+    if any_metadata and stored is not None:
+        stored = {k: v if type(v) is str else json.dumps(v) for k, v in stored.items()}
     metadata = checked_metadata(None if stored is None else dict(stored.items()))
     limits.TENSORS.check(len(fields), where)
     entries = {name: _entry(name, value, where) for name, value in fields.items()}
@@ -74,9 +82,10 @@ def _decode(text: bytes, where: str) -> tuple[dict[str, Entry], dict[str, str]]:
     return entries, metadata
 
 
-def parse(text: bytes, where: str) -> Header:
+def parse(text: bytes, where: str, *, any_metadata: bool = False) -> Header:
+    """With `any_metadata`, a value that the library would refuse becomes its JSON."""
     with parsing(where, "its header"):
-        entries, metadata = _decode(text, where)
+        entries, metadata = _decode(text, where, any_metadata)
         # A dict of shapes takes 1.0 and True for 1.
         if not {type(length) for entry in entries.values() for length in entry.shape} <= {int}:
             raise ValueError("a shape holds something other than integers")
@@ -87,6 +96,8 @@ def parse(text: bytes, where: str) -> Header:
             if (size := sizes.get((dtype, shape))) is None:
                 check_shape(shape, where)
                 size = sizes[dtype, shape] = dtype.nbytes(shape)
+            if start > position and (twice := _repeated_name(text)) is not None:
+                raise FormatError(f"{where} gives the name {twice!r:.200} more than once")
             if start != position or end - start != size:
                 raise ValueError(
                     f"tensor {name!r} should take bytes {position} to {position + size}, "

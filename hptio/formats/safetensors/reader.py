@@ -20,7 +20,7 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
     check_size(source, data_start)
     limits.INDEX_BYTES.check(length, source.name)
     text = source.read(LENGTH.size, length)
-    entries, metadata, data_bytes = parse(text, source.name)
+    entries, metadata, data_bytes = parse(text, source.name, any_metadata=True)
     tensors: dict[str, StoredTensor] = {
         name: RawTensor(source, data_start + start, dtype, shape, end - start)
         for name, (start, end, dtype, shape) in entries.items()

@@ -16,8 +16,8 @@ from hptio.formats.common.feed import Feed
 from hptio.formats.common.flat import check_dtypes, report_metadata
 from hptio.formats.common.parts import Cursor
 from hptio.formats.common.zip.writer import ZipWriter
-from hptio.formats.torch.storages import DTYPES, STORAGE_CLASSES
-from hptio.formats.torch.unpickle import opcodes
+from hptio.formats.pickle.opcodes import Opcodes
+from hptio.formats.pickle.storages import DTYPES, STORAGE_CLASSES
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
 from hptio.storage.publish.file import Sink
@@ -189,7 +189,7 @@ def _check_size(pickled: bytes) -> None:
     source.name = "the checkpoint (store large values as tensors)"
     limits.INDEX_BYTES.check(source.size, source.name)
     if source.size > limits.PICKLE_OPCODES.most:
-        for _ in opcodes(Cursor(source)):  # As the reader would, which raises past the limit.
+        for _ in Opcodes().of(Cursor(source)):  # As the reader would, which raises past the limit.
             pass
 
 

@@ -4,8 +4,8 @@ from contextlib import closing
 from itertools import islice
 from typing import NamedTuple
 
-from hptio.errors import CorruptError, FormatError
-from hptio.formats.common.damage import parsing, read_exactly
+from hptio.errors import FormatError
+from hptio.formats.common.damage import cut_short, parsing, read_exactly
 from hptio.formats.common.parts import Bookmarks, Inflated, Span
 from hptio.formats.common.zip import records
 from hptio.formats.common.zip.crc import Checked
@@ -34,19 +34,26 @@ def _directory(source: Source) -> tuple[int, int, int]:
     tail = source.read(start, source.size)
     at = tail.rfind(records.END_MAGIC, 0, max(0, len(tail) - records.END.size + 4))
     if at < 0:
-        raise CorruptError(
-            f"{source.name} is cut short: expected a zip directory at its end, found none in its "
-            f"{source.size:,} bytes. Download or copy it again"
-        )
+        raise cut_short(source, "a zip directory at its end")
     _, _, count, size, offset, _ = records.END.unpack_from(tail, at)
     end = start + at
     if end >= records.LOCATOR.size:
         locator = source.read(end - records.LOCATOR.size, records.LOCATOR.size)
         magic, end64, _ = records.LOCATOR.unpack(locator)
         if magic == records.LOCATOR_MAGIC:
-            record = read_exactly(source, end := end64, records.END64.size)
+            # Not where the locator says, which in a second archive is counted from its own start.
+            end -= records.LOCATOR.size + records.END64.size
+            if end < 0 or source.read(end, len(records.END64_MAGIC)) != records.END64_MAGIC:
+                end = end64
+            record = read_exactly(source, end, records.END64.size)
             *_, count, size, offset = records.END64.unpack(record)
     if offset + size != end:
+        before = end - size - offset
+        if before > 0 and source.read(before, len(records.LOCAL_MAGIC)) == records.LOCAL_MAGIC:
+            raise FormatError(
+                f"{source.name} is several zip archives in a row. If it is a .distcp file of "
+                "torch.distributed.checkpoint, name its folder"
+            )
         raise ValueError("it does not lie where the end of the file says")
     return count, size, offset
 
@@ -115,14 +122,28 @@ def first_name(source: Source) -> bytes:
     return source.read(len(local), name_length)
 
 
+def _read_directory(source: Source) -> tuple[int, bytes, int]:
+    count, size, offset = _directory(source)
+    limits.INDEX_BYTES.check(size, source.name)
+    limits.TENSORS.check(count, source.name)
+    return count, source.read(offset, size), offset
+
+
+def lists(source: Source, ending: bytes) -> bool:
+    """Whether a member's name ends so, without reading the header of each."""
+    with parsing(source.name, "its zip directory"):
+        _, directory, _ = _read_directory(source)
+        return ending in directory and any(
+            name.endswith(ending) for _, name in _entries(source, directory)
+        )
+
+
 class Archive:
     def __init__(self, source: Source) -> None:
         self._source, self._bookmarks = source, Bookmarks()
         with parsing(source.name, "its zip directory"):
-            count, size, end = _directory(source)
-            limits.INDEX_BYTES.check(size, source.name)
-            limits.TENSORS.check(count, source.name)
-            members = _members(source, source.read(end, size), count + 1)
+            count, directory, end = _read_directory(source)
+            members = _members(source, directory, count + 1)
             self.members = {member.name: member for member in members}
             if len(self.members) != len(members) or len(members) != count:
                 raise ValueError("a member is repeated or missing")

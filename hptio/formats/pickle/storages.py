@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +11,10 @@ import numpy as np
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.stored import check_shape
+from hptio.errors import FormatError
 from hptio.formats.common.raw import DenseTensor
 from hptio.formats.common.strided import Bands, is_contiguous, is_dense, span, view_of
-from hptio.formats.torch.unpickle import Call, Global
+from hptio.formats.pickle.unpickle import Call, Global
 from hptio.runtime import limits
 from hptio.runtime.scratch import Scratch
 from hptio.storage.source import Source
@@ -43,12 +43,11 @@ DTYPES = {
 
 _ELEMENTS = {name: dtype for dtype, name in STORAGE_CLASSES.items()} | {
     "UntypedStorage": DType.uint8,
-    # Quantised tensors are left out, but a legacy file cannot be walked without their widths.
     "QInt32Storage": DType.int32,
-    **dict.fromkeys(
-        ("QInt8Storage", "QUInt8Storage", "QUInt4x2Storage", "QUInt2x4Storage"), DType.uint8
-    ),
+    "QInt8Storage": DType.int8,
+    **dict.fromkeys(("QUInt8Storage", "QUInt4x2Storage", "QUInt2x4Storage"), DType.uint8),
 }
+_PACKED_BITS = {"QUInt4x2Storage": 4, "QUInt2x4Storage": 2}
 # Protocol 0 can only spell an identifier, as its repr.
 _SPELLED = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '[\w:]+', (\d+)(, None)?\)")
 # An identifier can be used again and again for two bytes each, so none may be long to go through.
@@ -62,6 +61,12 @@ class Storage:
     #: In elements. Only the oldest files have storages that start inside another.
     start: int
     length: int
+    #: Of each quantised integer, if a byte holds several.
+    packed_bits: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.nbytes((self.length,))
 
 
 class Data(NamedTuple):
@@ -70,6 +75,7 @@ class Data(NamedTuple):
     source: Source
     algo: str = "none"
     stored_bytes: int = 0
+    big_endian: bool = False
 
 
 class _Reinterpreted(StoredTensor):
@@ -119,24 +125,32 @@ def check_pickled_shape(shape: Any, where: str) -> None:
     check_shape(shape, where)
 
 
-class Storages:
-    """Those that a pickle declares. The reader supplies `data` before any tensor is made."""
+def part_of(storage: Storage, start: Any, length: Any) -> Storage:
+    if _count(start) + _count(length) > storage.length:
+        raise ValueError("a view reaches beyond its storage")
+    return replace(storage, start=storage.start + start, length=length)
 
-    def __init__(self, where: str, *, big_endian: bool = False) -> None:
+
+class Storages:
+    """Those that a pickle declares. The reader supplies their data before any tensor is made."""
+
+    def __init__(self, where: str) -> None:
         self.declared: dict[str, Storage] = {}
         self.data: dict[str, Data] = {}
-        self._where, self._big_endian = where, big_endian
+        self.where = where
         self._tensors: dict[tuple[Any, ...], StoredTensor] = {}
         self._bands = Bands()
         #: The tensors that hold all of a storage, and its key.
         self._covers: dict[StoredTensor, str] = {}
+        #: Beyond what is free.
         self._view_bytes = 0
+        self._arrays: set[Source] = set()
 
-    @cached_property
-    def _free_view_bytes(self) -> int:
-        return limits.FREE_VIEWS * sum(data.source.size for data in self.data.values())
+    def supply(self, key: str, data: Data) -> None:
+        if self.data.setdefault(key, data) is data:
+            self._view_bytes -= limits.FREE_VIEWS * data.source.size
 
-    def declare(self, identifier: Any) -> Storage | Call:
+    def declare(self, identifier: Any, folder: str = "") -> Storage | Call:
         """What stands in the pickle for one of its persistent identifiers."""
         if type(identifier) is str and (spelled := _SPELLED.fullmatch(identifier[:_LONGEST_TEXT])):
             identifier = "storage", Global(spelled[1]), spelled[2], "", int(spelled[3])
@@ -145,27 +159,37 @@ class Storages:
         kind, cls, key, _, length, *view = identifier[:6]
         if kind != "storage" or type(key) is not str or len(key) > _LONGEST_TEXT:
             raise ValueError("a persistent identifier is no storage")
-        storage = Storage(key, _ELEMENTS[cls.name.rpartition(".")[2]], 0, _count(length))
+        key, name = folder + key, cls.name.rpartition(".")[2]
+        if name not in _ELEMENTS:
+            raise FormatError(f"{self.where} has a storage of the class {name}, which hptio lacks")
+        storage = Storage(key, _ELEMENTS[name], 0, _count(length), _PACKED_BITS.get(name, 0))
         # Only storages with no bytes may be seen as several types.
         if self.declared.setdefault(key, storage) != storage and length:
             raise ValueError(f"the storage {key!r:.40} is declared in two ways")
         if view and view[0] is not None:
             _, start, length = view[0]
-            if _count(start) + _count(length) > storage.length:
-                raise ValueError("a view reaches beyond its storage")
-            return Storage(key, storage.dtype, start, length)
+            return part_of(storage, start, length)
         return storage
+
+    def covered(self, tensors: Iterable[StoredTensor]) -> set[str | None]:
+        """The keys of the storages of which one of these holds every byte."""
+        return {self._covers.get(tensor) for tensor in tensors}
 
     def covered_by(self, tensors: Iterable[StoredTensor]) -> bool:
         """Whether reading these reads every byte of every storage."""
-        covered = {self._covers.get(tensor) for tensor in tensors}
+        covered = self.covered(tensors)
         return all(key in covered or not data.source.size for key, data in self.data.items())
 
     def tensor(
-        self, storage: Storage, dtype: DType, layout: Selection, conjugated: bool, negated: bool
+        self,
+        storage: Storage,
+        dtype: DType,
+        layout: Selection,
+        conjugated: bool = False,
+        negated: bool = False,
     ) -> StoredTensor:
         """One object for all the tensors that are the same view."""
-        check_pickled_shape(layout.shape, self._where)
+        check_pickled_shape(layout.shape, self.where)
         if len(layout.strides) != len(layout.shape):
             raise ValueError("a tensor's shape and strides differ in length")
         layout = Selection(_count(layout.offset), layout.shape, tuple(map(_count, layout.strides)))
@@ -173,7 +197,12 @@ class Storages:
         identity = storage.key, repr((storage.start, *layout)), dtype, conjugated, negated
         if identity in self._tensors:
             return self._tensors[identity]
-        tensor = self._view(storage, DType.uint8 if dtype.kind == "packed" else dtype, layout)
+        tensor = self._view(
+            self.data[storage.key],
+            storage,
+            DType.uint8 if dtype.kind == "packed" else dtype,
+            layout,
+        )
         if conjugated or negated or dtype.kind == "packed":
             tensor = _Reinterpreted(tensor, dtype, conjugated, negated)
         tensor.framework = "torch"
@@ -183,21 +212,35 @@ class Storages:
             self._tensors[identity] = tensor
         return tensor
 
-    def _view(self, storage: Storage, dtype: DType, layout: Selection) -> StoredTensor:
-        source, algo, stored_bytes = self.data[storage.key]
+    def array(
+        self, source: Source, dtype: DType, layout: Selection, big_endian: bool
+    ) -> StoredTensor:
+        """A NumPy array that is all of `source`."""
+        if dtype.nbytes(layout.shape) != source.size:
+            raise ValueError("an array's shape and bytes disagree")
+        if source not in self._arrays:
+            self._arrays.add(source)
+            self._view_bytes -= limits.FREE_VIEWS * source.size
+        storage = Storage("", dtype, 0, math.prod(layout.shape))
+        tensor = self._view(Data(source, big_endian=big_endian), storage, dtype, layout)
+        tensor.framework = "numpy"
+        return tensor
+
+    def _view(self, data: Data, storage: Storage, dtype: DType, layout: Selection) -> StoredTensor:
+        source, algo, stored_bytes, big_endian = data
         width, nbytes = dtype.storage.itemsize, dtype.nbytes(layout.shape)
         length = span(layout.shape, layout.strides) if nbytes else 0
-        if nbytes and (layout.offset + length) * width > storage.dtype.nbytes((storage.length,)):
+        if nbytes and (layout.offset + length) * width > storage.nbytes:
             raise ValueError("a tensor reaches beyond its storage")
         self._view_bytes += nbytes
-        limits.VIEW_BYTES.check(self._view_bytes - self._free_view_bytes, self._where)
+        limits.VIEW_BYTES.check(self._view_bytes, self.where)
         contiguous = is_contiguous(layout)
         dense = DenseTensor(
             source,
             storage.dtype.nbytes((storage.start,)) + layout.offset * width if nbytes else 0,
             dtype,
             layout.shape if contiguous else (length,),
-            big_endian=self._big_endian,
+            big_endian=big_endian,
             algo=algo,
             stored_bytes=stored_bytes * length * width // max(source.size, 1),
         )

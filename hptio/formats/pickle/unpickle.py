@@ -1,26 +1,23 @@
 """A pickle as inert data. Nothing that it names is imported or called, and nothing is hashed."""
 
-import codecs
-import pickletools
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from hptio.errors import FormatError
 from hptio.formats.common.parts import Cursor
-from hptio.runtime import limits
+from hptio.formats.pickle.opcodes import Opcodes
 from hptio.runtime.text import printable
 
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
     *("UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"),
-    *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8"),
+    *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"),
+    *("STRING", "BINSTRING", "SHORT_BINSTRING"),
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TUPLE_LENGTHS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "torch.tensor": "torch._tensor"}
-# Only the escapes that `repr` makes: the codec warns of others. Possessive, to keep no state.
-_QUOTED = re.compile(rb"""(['"])((?:(?!\1)[^\\]|\\[\\'"nrtx])*+)\1\n""")
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -39,38 +36,47 @@ class Call:
     state: Any = None
     #: What was appended or added; for a mapping, keys and values in turn.
     items: list[Any] = field(default_factory=list)
+    #: Whether it is sure to make an instance of the class that it names.
+    is_new: bool = False
+    is_keyed: bool = False
 
 
-def _global(module: Any, name: Any) -> Global:
+def _global(module: Any, name: Any, where: str) -> Global:
     if type(module) is not str or type(name) is not str:
         raise ValueError("a global's name is no string")
+    if module.endswith("joblib.numpy_pickle"):
+        raise FormatError(
+            f"{where} was written by joblib, whose arrays lie outside the pickle; load it with "
+            "joblib.load, and save it again"
+        )
     module = _OLD_MODULES.get(module, module[:200]).replace("numpy.core.", "numpy._core.")
     return Global(printable(f"{module}.{name[:200]}"))
 
 
-def _call(function: Any, args: Any) -> Call:
+def _call(function: Any, args: Any, is_new: bool = True) -> Call:
     if type(args) is not tuple:
         raise ValueError("the arguments of a call are no tuple")
+    name = function.name if isinstance(function, Global) else "an object"
+    if name != "copyreg._reconstructor":
+        return Call(name, args, is_new=is_new)
     # Protocols 0 and 1 make every plain object through this helper.
-    if isinstance(function, Global) and function.name == "copyreg._reconstructor":
-        function, args = args[0], args[1:3]
-    return Call(function.name if isinstance(function, Global) else "an object", args)
-
-
-def _python2_string(text: str) -> str | bytes:
-    data = text.encode("latin-1")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data
+    name = args[0].name if isinstance(args[0], Global) else "an object"
+    content = args[2] if len(args) > 2 else None
+    if isinstance(content, Call):
+        return Call(name, items=content.items, is_new=True, is_keyed=content.is_keyed)
+    if type(content) is list:
+        return Call(name, items=content, is_new=True)
+    return Call(
+        name, content if type(content) is tuple else args[2:3] * (content is not None), is_new=True
+    )
 
 
 class _Machine:
-    def __init__(self, persistent: Callable[[Any], Any]) -> None:
+    def __init__(self, persistent: Callable[[Any], Any], where: str) -> None:
         self.stack: list[Any] = []
         self._below_marks: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
-        self._persistent = persistent
+        self._persistent, self._where = persistent, where
 
     def _marked(self) -> list[Any]:
         items, self.stack = self.stack, self._below_marks.pop()
@@ -79,8 +85,10 @@ class _Machine:
     def _top(self, count: int) -> list[Any]:
         return [self.stack.pop() for _ in range(count)][::-1]
 
-    def _extend(self, items: list[Any]) -> None:
+    def _extend(self, items: list[Any], opcode: str) -> None:
         target = self.stack[-1]
+        if opcode.startswith("SETITEM"):
+            target.is_keyed = True
         (target if type(target) is list else target.items).extend(items)
 
     def step(self, opcode: str, arg: Any) -> None:
@@ -95,9 +103,9 @@ class _Machine:
                 self._below_marks.append(self.stack)
                 self.stack = []
             case "APPENDS" | "SETITEMS" | "ADDITEMS":
-                self._extend(self._marked())
+                self._extend(self._marked(), opcode)
             case "APPEND" | "SETITEM":
-                self._extend(self._top(1 if opcode == "APPEND" else 2))
+                self._extend(self._top(1 if opcode == "APPEND" else 2), opcode)
             case "BUILD":
                 state = self.stack.pop()
                 self.stack[-1].state = state
@@ -105,6 +113,10 @@ class _Machine:
                 self.stack.pop()
             case "POP" | "POP_MARK":
                 self._marked()
+            case "NEXT_BUFFER":
+                raise FormatError(
+                    f"{self._where} is a pickle whose arrays were stored apart from it"
+                )
             case "PROTO" | "FRAME":
                 pass
             case _:
@@ -120,7 +132,8 @@ class _Machine:
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
                 return tuple(self._top(_TUPLE_LENGTHS[opcode]))
             case "REDUCE" | "NEWOBJ":
-                return _call(*self._top(2))
+                function, args = self._top(2)
+                return _call(function, args, opcode == "NEWOBJ")
             case "BINPERSID" | "PERSID":
                 return self._persistent(arg or self.stack.pop())
             case "EMPTY_LIST" | "LIST":
@@ -128,65 +141,41 @@ class _Machine:
             case "EMPTY_DICT" | "EMPTY_SET":
                 return Call(f"builtins.{opcode.removeprefix('EMPTY_').lower()}")
             case "DICT" | "FROZENSET":
-                return Call(f"builtins.{opcode.lower()}", items=self._marked())
+                return Call(
+                    f"builtins.{opcode.lower()}", items=self._marked(), is_keyed=opcode == "DICT"
+                )
             case "GLOBAL":
-                return _global(*arg)
+                return _global(arg[0], arg[1], self._where)
             case "STACK_GLOBAL":
-                return _global(*self._top(2))
+                module, name = self._top(2)
+                return _global(module, name, self._where)
             case "NEWOBJ_EX":
-                return _call(*self._top(3)[:2])
+                cls, args, keywords = self._top(3)
+                call = _call(cls, args)
+                call.state = keywords
+                return call
             case "INST":
-                return _call(_global(*arg), tuple(self._marked()))
+                return _call(_global(arg[0], arg[1], self._where), tuple(self._marked()))
             case "OBJ":
                 cls, *args = self._marked()
                 return _call(cls, tuple(args))
             case "EXT1" | "EXT2" | "EXT4":
                 return Global(f"extension {arg}")
-            case "STRING" | "BINSTRING" | "SHORT_BINSTRING":
-                return _python2_string(arg)
-            case "BYTEARRAY8":
-                return bytes(arg)
             case "DUP":
                 return self.stack[-1]
         return _CONSTANTS[opcode]
-
-
-def _names(cursor: Cursor) -> tuple[str, str]:
-    return cursor.readline()[:-1].decode(), cursor.readline()[:-1].decode()
-
-
-def _quoted(cursor: Cursor) -> str:
-    if not (quoted := _QUOTED.fullmatch(cursor.readline())):
-        raise ValueError("a string is not as Python 2 wrote them")
-    return codecs.decode(quoted[2], "unicode_escape")
-
-
-# pickletools takes these for ASCII, which pickle does not.
-_OWN_READERS = {"GLOBAL": _names, "INST": _names, "STRING": _quoted}
-_OPCODES: dict[bytes, tuple[str, Any]] = {
-    op.code.encode("latin-1"): (op.name, _OWN_READERS.get(op.name, op.arg and op.arg.reader))
-    for op in pickletools.opcodes
-}
-
-
-def opcodes(cursor: Cursor) -> Iterator[tuple[str, Any]]:
-    """The name and the argument of each, up to the end of the pickle."""
-    for _ in range(limits.PICKLE_OPCODES.most):
-        name, read = _OPCODES[cursor.read(1)]
-        if name == "STOP":
-            return
-        yield name, read and read(cursor)
-    raise limits.PICKLE_OPCODES.exceeded(cursor.source.name)
 
 
 def _unexpected(identifier: Any) -> Any:
     raise ValueError("a storage stands outside the data")
 
 
-def unpickle(cursor: Cursor, persistent: Callable[[Any], Any] = _unexpected) -> Any:
-    """The next pickle, as plain values, lists, tuples, `Global`s and `Call`s."""
-    machine = _Machine(persistent)
-    for opcode, arg in opcodes(cursor):
+def unpickle(
+    cursor: Cursor, opcodes: Opcodes, persistent: Callable[[Any], Any] = _unexpected
+) -> Any:
+    """The next pickle, as plain values, lists, tuples, `Blob`s, `Global`s and `Call`s."""
+    machine = _Machine(persistent, cursor.source.name)
+    for opcode, arg in opcodes.of(cursor):
         machine.step(opcode, arg)
     (value,) = machine.stack
     return value

@@ -1,0 +1,1 @@
+"""Checkpoints that other libraries spread over several files."""

@@ -1,0 +1,38 @@
+"""Opening a file that another one names."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import TypeAlias
+
+from hptio.checkpoint import Checkpoint
+from hptio.errors import CorruptError, FormatError
+from hptio.storage.folder import Folder, LocalFolder
+from hptio.storage.source import Source
+
+#: Reads one file of any format, and owns its source from then on.
+Read: TypeAlias = Callable[[Source], Checkpoint]
+
+_SNAPSHOT = re.compile(r"(.*)/((?:models|datasets|spaces)--[^/]+)/snapshots/.*")
+
+
+def _leads_outside(folder: str, path: str) -> bool:
+    """In the Hub's cache, every file is a link into a store of blobs."""
+    homes = [home := os.path.realpath(folder)]
+    if cached := _SNAPSHOT.fullmatch(home):
+        homes += [f"{cached[1]}/{cached[2]}/blobs", os.path.realpath(f"{cached[1]}/blobs")]
+    return not any(map(Path(folder, path).resolve().is_relative_to, homes))
+
+
+def open_inside(folder: Folder, location: str, named_by: str) -> Source:
+    """Whatever is opened ends up in a conversion's output, so it may not be just any file."""
+    path, what = PurePosixPath(location), f"{named_by} names the file {location!r:.200}"
+    is_plain = location.isprintable() and "\\" not in location and "::" not in location
+    if not is_plain or path.is_absolute() or ".." in path.parts or "://" in location:
+        raise FormatError(f"{what}, which is outside its folder")
+    if not folder.has(str(path)):
+        raise CorruptError(f"{what}, which is missing; download it")
+    if isinstance(folder, LocalFolder) and _leads_outside(folder.name, str(path)):
+        raise FormatError(f"{what}, which is a link that leaves its folder; copy it there")
+    return folder.open(str(path))

@@ -1,0 +1,69 @@
+"""A GGUF model in several parts, as llama.cpp splits one."""
+
+import posixpath
+import re
+from contextlib import ExitStack
+
+from hptio.checkpoint import Checkpoint
+from hptio.checkpoint.lineage import Lineage
+from hptio.errors import CorruptError, warn
+from hptio.files.names import parts_of
+from hptio.files.sets.inside import Read
+from hptio.storage.folder import Folder
+
+_NUMBER, _COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"
+
+
+def _alone(part: Checkpoint, count: int, missing: list[str]) -> Checkpoint:
+    warn(f"{part.name} is one of {count} parts of a model; only its own tensors are read")
+    why = f"it is one of {count} parts, which must lie in one folder under their own names"
+    part.omitted[("<other parts>",)] = f"{missing[0]!r} is missing" if missing else why
+    return part
+
+
+def joined(part: Checkpoint, folder: Folder | None, read: Read) -> Checkpoint:
+    """The whole model, if this is a part of one."""
+    stated = part.metadata.get(_COUNT, "")
+    if not re.fullmatch(r"[0-9]{1,5}", stated) or (count := int(stated)) < 2:
+        return part
+    # They follow from the name of one part, and never from its content.
+    names = parts_of(posixpath.basename(part.name))
+    names = names if len(names) == count else []
+    if not (names or part.format.startswith("gguf")):
+        return part
+    missing = next(([name] for name in names if folder and not folder.has(name)), [])
+    if folder is None or missing or not names:
+        return _alone(part, count, missing)
+    with ExitStack() as opened:
+        opened.enter_context(part)
+        own = posixpath.basename(part.name)
+        parts = [
+            part if name == own else opened.enter_context(read(folder.open(name))) for name in names
+        ]
+        tensors = {name: each[name] for each in parts for name in each}
+        for number, each in enumerate(parts):
+            found = [each.metadata.get(key) for key in (_NUMBER, _COUNT, _TENSORS)]
+            if found != [str(number), stated, str(len(tensors))] or (
+                number == 0 and len(tensors) != sum(map(len, parts))
+            ):
+                raise CorruptError(
+                    f"{each.name} is not part {number + 1} of {count} of a model with these "
+                    f"{len(tensors):,} tensors; copy all the parts of one split"
+                )
+        metadata = {key: value for each in parts[::-1] for key, value in each.metadata.items()}
+        return Checkpoint(
+            tensors,
+            format=part.format,
+            name=parts[0].name,
+            metadata={k: v for k, v in metadata.items() if k not in (_NUMBER, _COUNT, _TENSORS)},
+            stored_bytes=sum(each.stored_bytes for each in parts),
+            flat=True,
+            checksums=all(each.has_checksums for each in parts),
+            lineage=Lineage(
+                [file for each in parts for file in each.lineage.files],
+                [link for each in parts for link in each.lineage.links],
+                siblings=[link for each in parts for link in each.lineage.siblings],
+                packed=[file for each in parts for file in each.lineage.packed],
+            ),
+            close=opened.pop_all().close,
+        )

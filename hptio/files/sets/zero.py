@@ -1,0 +1,156 @@
+"""DeepSpeed's ZeRO checkpoints as whole weights, of which each rank has a flat partition."""
+
+import math
+import re
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.computed import CastTensor
+from hptio.checkpoint.lineage import Lineage
+from hptio.checkpoint.stored import check_shape
+from hptio.errors import CorruptError, FormatError
+from hptio.files.sets.gathered import Gathered
+from hptio.files.sets.inside import Read
+from hptio.formats.common.bounds import check_tree
+from hptio.formats.common.damage import parsing
+from hptio.formats.common.omissions import Omissions
+from hptio.formats.common.options import ReadOptions
+from hptio.formats.torch.reader import contents_of
+from hptio.storage.folder import Folder
+from hptio.storage.source import Source
+from hptio.tensor.dtype import DType, Shape
+
+_STATES = re.compile(r".*_(model|optim)_states\.pt(\.hpt)?")
+_OPTIMIZER = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]+)_?mp_rank_00_optim_states\.pt(\.hpt)?")
+_MODEL = re.compile(r"(?:zero_pp_rank_([0-9]+)_?)?mp_rank_00_model_states\.pt(\.hpt)?")
+_STAGE_3, _STAGE_2 = "fp32_flat_groups", "single_partition_of_fp32_groups"
+_NAME_THE_FOLDER = "name the folder, which gives whole weights"
+
+
+def _shapes(group: dict[str, Any], where: str) -> Iterator[tuple[str, Shape, int]]:
+    for name, shape in group.items():
+        check_shape(shape := tuple(shape), where)
+        yield name, shape, math.prod(shape)
+
+
+def _stage_2(groups: list[Any], optimizers: list[Any], where: str) -> dict[str, StoredTensor]:
+    """Each group of parameters is one flat buffer, which is cut among the ranks."""
+    tensors: dict[str, StoredTensor] = {}
+    paddings = optimizers[0].get("param_alignment_paddings") or [[0] * len(g) for g in groups]
+    partitions = zip(*(each[_STAGE_2] for each in optimizers), strict=True)
+    for group, padding, parts in zip(groups, paddings, partitions, strict=True):
+        flat, offset, unit = Gathered.flat(parts), 0, 2 * len(optimizers)
+        for (name, shape, count), gap in zip(_shapes(group, where), padding, strict=True):
+            tensors[name] = Gathered(flat.elements(offset, count), flat.dtype, shape)
+            offset += count + gap
+        if -(-offset // unit) != -(-flat.shape[0] // unit):
+            raise ValueError(f"the parameters take {offset:,} of {flat.shape[0]:,} elements")
+    return tensors
+
+
+def _stage_3(groups: list[Any], optimizers: list[Any], where: str) -> dict[str, StoredTensor]:
+    """Each parameter is padded and cut among the ranks, which lay their parts end to end."""
+    tensors: dict[str, StoredTensor] = {}
+    ranks, offset = [Gathered.flat(each[_STAGE_3]) for each in optimizers], 0
+    for group in groups:
+        for name, shape, count in _shapes(group, where):
+            share = -(-count // len(ranks))
+            ranges = (each for rank in ranks for each in rank.elements(offset, share))
+            tensors[name] = Gathered(ranges, ranks[0].dtype, shape)
+            offset += share
+    if any(rank.shape[0] != offset for rank in ranks):
+        raise ValueError(f"the parameters take {offset:,} of {ranks[0].shape[0]:,} elements")
+    return tensors
+
+
+def _is_placeholder(tensor: Any) -> bool:
+    return isinstance(tensor, StoredTensor) and tensor.shape == (0,)
+
+
+def _weights(models: list[Any], optimizers: list[Any], where: str) -> tuple[Any, Omissions]:
+    model, module, is_stage_3 = models[0], models[0]["module"], _STAGE_3 in optimizers[0]
+    state: OrderedDict[str, Any] = OrderedDict()
+    for name in filter(set(map(str, model.get("buffer_names", ()))).__contains__, module):
+        is_cast = (buffer := module[name]).dtype.kind == "float" and buffer.dtype != DType.float32
+        state[name] = CastTensor(buffer, DType.float32, name) if is_cast else buffer
+    for name, shape, count in _shapes(model.get("frozen_param_shapes") or {}, where):
+        run = Gathered.flat([each["frozen_param_fragments"][name] for each in models])
+        state[name] = Gathered(run.elements(0, count), run.dtype, shape)
+    groups = model["param_shapes"]
+    groups = [groups] if isinstance(groups, dict) else groups
+    state.update((_stage_3 if is_stage_3 else _stage_2)(groups, optimizers, where))
+    for name, original in dict(model.get("shared_params") or {}).items():
+        if original in state:
+            state[name] = state[original]
+    omissions = Omissions()
+    for name, value in module.items():
+        if name not in state and is_stage_3 and _is_placeholder(value):
+            omissions.add((name,), "a placeholder, whose values no rank saved", weights=True)
+        elif name not in state:
+            state[name] = value
+    return state, omissions
+
+
+def _by_rank(pattern: re.Pattern[str], names: list[str]) -> dict[int, str]:
+    return {int(found[1] or 0): name for name in names if (found := pattern.fullmatch(name))}
+
+
+def read_zero(folder: Folder, names: list[str], options: ReadOptions, read: Read) -> Checkpoint:
+    where = f"the ZeRO checkpoint in {folder.name or '.'}"
+    files = {"model": _by_rank(_MODEL, names), "optim": _by_rank(_OPTIMIZER, names)}
+    known = {name for kind in files.values() for name in kind.values()}
+    if others := [name for name in names if _STATES.fullmatch(name) and name not in known]:
+        raise FormatError(
+            f"{where} also has {others[0]!r}. hptio joins data-parallel ranks, but not those of "
+            "tensors, pipelines or experts; use DeepSpeed's ds_to_universal.py"
+        )
+    with ExitStack() as opened, parsing(where, "its description of the parameters"):
+        sources: list[Source] = []
+
+        def root(kind: str, rank: int) -> Any:
+            if rank not in files[kind]:
+                raise CorruptError(f"{where} lacks the {kind}_states.pt of rank {rank}; copy it")
+            sources.append(source := folder.open(name := files[kind][rank]))
+            opened.callback(source.close)
+            if name.endswith(".pt"):  # Whatever else it holds is not wanted, and not reported.
+                return contents_of(source, options).root
+            return opened.enter_context(read(source)).root
+
+        optimizers = [root("optim", 0)["optimizer_state_dict"]]
+        counts = optimizers[0]["partition_count"]
+        ranks = range(1, max(counts) if isinstance(counts, list) else counts)
+        optimizers += [root("optim", rank)["optimizer_state_dict"] for rank in ranks]
+        if len(files["optim"]) != len(optimizers):
+            raise CorruptError(f"{where} has files of more ranks than its {len(optimizers)}")
+        models = [root("model", 0)]
+        if _STAGE_3 in optimizers[0] and models[0].get("frozen_param_shapes"):
+            models += [root("model", rank) for rank in ranks]
+        state, omissions = _weights(models, optimizers, where)
+        check_tree(state, where)
+        return Checkpoint(
+            state,
+            format="zero",
+            name=folder.name,
+            stored_bytes=sum(source.size for source in sources),
+            flat=True,
+            lineage=Lineage(sources),
+            omitted=omissions.report(where),
+            close=opened.pop_all().close,
+        )
+
+
+def note_zero_part(checkpoint: Checkpoint) -> None:
+    """One file of a ZeRO checkpoint loads as it is, but need not hold any whole weight."""
+    root = checkpoint.root
+    module, optimizer = root.get("module"), root.get("optimizer_state_dict")
+    for name, tensor in module.items() if isinstance(module, dict) else ():
+        if _is_placeholder(tensor) and "param_shapes" in root:
+            why = f"a placeholder of DeepSpeed ZeRO stage 3; {_NAME_THE_FOLDER}"
+            checkpoint.omitted["module", name] = why
+    counts = optimizer.get("partition_count", 1) if isinstance(optimizer, dict) else 1
+    if any(count != 1 for count in (counts if isinstance(counts, list) else [counts])):
+        why = f"this is one rank's partition of DeepSpeed ZeRO; {_NAME_THE_FOLDER}"
+        checkpoint.omitted["optimizer_state_dict", "<other ranks>"] = why

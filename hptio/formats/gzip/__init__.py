@@ -1,0 +1,1 @@
+"""A file of any other format, inside gzip. Read only."""

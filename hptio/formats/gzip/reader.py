@@ -1,0 +1,34 @@
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+
+from hptio.checkpoint import Checkpoint
+from hptio.checkpoint.ranges import MIB
+from hptio.formats.common.damage import cut_short, damaged
+from hptio.formats.common.file import SourceFile
+from hptio.formats.common.options import ReadOptions
+from hptio.formats.unwrapping import read_inside
+from hptio.storage.source import Source
+
+
+def _decompressed(source: Source) -> Iterator[bytes]:
+    try:
+        with gzip.GzipFile(fileobj=io.BufferedReader(SourceFile(source), 4 * MIB)) as file:
+            while part := file.read(MIB):
+                yield part
+    except EOFError as error:
+        raise cut_short(source, "the end of its gzip stream") from error
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise damaged(source.name, f"it does not decompress ({error})") from error
+
+
+def recognises(source: Source, head: bytes) -> bool:
+    # The length of a safetensors header can start so too.
+    return head.startswith(b"\x1f\x8b\x08") and not head[8:].lstrip().startswith(b"{")
+
+
+def read(source: Source, options: ReadOptions) -> Checkpoint:
+    checkpoint = read_inside(source, "gzip", _decompressed(source), options)
+    checkpoint.has_checksums = True
+    return checkpoint

@@ -1,0 +1,1 @@
+"""HDF5, as Keras saves weights. Read only, through h5py."""

@@ -1,0 +1,1 @@
+"""The .keras archive: HDF5 weights and a configuration. Read only."""

@@ -1,0 +1,1 @@
+"""The weights of an ONNX model. Read only, through the onnx package."""

@@ -1,0 +1,1 @@
+"""Pickles as inert data: plain ones, and those inside the files of torch and NumPy."""

@@ -1,0 +1,1 @@
+"""The archives of `torch.jit.save`, as state dicts. Read only."""
