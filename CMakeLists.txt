@@ -14,6 +14,8 @@ file(GLOB native_sources CONFIGURE_DEPENDS native/*/*.cpp)
 list(FILTER native_sources EXCLUDE REGEX "/native/bindings/")
 add_library(hptio_native STATIC ${native_sources})
 target_include_directories(hptio_native PUBLIC native)
+find_package(Threads REQUIRED)
+target_link_libraries(hptio_native PUBLIC Threads::Threads)
 # No fused multiply-add, so that every instruction set rounds alike. Nobody reads errno or the
 # floating-point flags, and saying so lets loops with square roots and selects be vectorised.
 target_compile_options(hptio_native PRIVATE ${warnings} -ffp-contract=off -fno-math-errno -fno-trapping-math)

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from hptio import _core
-from hptio.runtime.workers import usable_cpus
+from hptio.runtime.machine import usable_cpus
 
 PAGE = Path(__file__).parent.parent / "docs/reference/performance.md"
 CHART = PAGE.with_suffix(".svg")

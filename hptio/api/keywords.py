@@ -27,6 +27,7 @@ class LoadKeywords(TypedDict, total=False):
     base: Src | None
     strict: bool
     mmap: bool
+    direct: bool | None
     verify: bool
     threads: int | None
     progress: bool

@@ -32,6 +32,7 @@ def load(
     base: Src | None = None,
     strict: bool = False,
     mmap: bool = False,
+    direct: bool | None = None,
     verify: bool = True,
     threads: int | None = None,
     progress: bool = False,
@@ -48,6 +49,8 @@ def load(
         base: Stands in for the base that a delta records.
         strict: Whether to refuse stored fields that the class lacks.
         mmap: Whether to map uncompressed tensors copy-on-write instead of reading them.
+        direct: True reads past the page cache, and False fills it. By default, large reads pass
+            by it where it lacks their pages.
         verify: Whether to check the checksums.
         threads: How many to use. By default one for each core.
         progress: Whether to draw a bar, if standard error is a terminal.
@@ -71,6 +74,7 @@ def load(
         base=base,
         strict=strict,
         mmap=mmap,
+        direct=direct,
         verify=verify,
         threads=threads,
         progress=progress,
@@ -86,6 +90,7 @@ def open(
     *,
     framework: Framework | None = None,
     base: Src | None = None,
+    direct: bool | None = None,
     storage_options: StorageOptions = None,
 ) -> Checkpoint:
     """Open a checkpoint of any format without reading its tensors.
@@ -94,6 +99,7 @@ def open(
         src: A file or a model's folder, by path, URL or `hf://org/name`; bytes; a binary file.
         framework: The kind of tensor that reads give. By default the kind saved.
         base: Stands in for the base that a delta records.
+        direct: As for `load`.
         storage_options: For the file system of a URL.
 
     Raises:
@@ -107,7 +113,8 @@ def open(
         array([100, 101, 102])
     """
     check_framework(framework)
-    checkpoint = open_checkpoint(src, LoadOptions(base=base, storage_options=storage_options))
+    options = LoadOptions(base=base, direct=direct, storage_options=storage_options)
+    checkpoint = open_checkpoint(src, options)
     if framework:
         for tensor in tensors_of(checkpoint.root):
             tensor.framework = framework
@@ -121,6 +128,7 @@ def load_into(
     strict: bool = True,
     device: Any = "cpu",
     base: Src | None = None,
+    direct: bool | None = None,
     verify: bool = True,
     threads: int | None = None,
     progress: bool = False,
@@ -136,6 +144,7 @@ def load_into(
         strict: Whether to refuse names that only one side has.
         device: Where tensors on the meta device get their memory.
         base: Stands in for the base that a delta records.
+        direct: As for `load`.
         verify: Whether to check the checksums.
         threads: How many to use. By default one for each core.
         progress: Whether to draw a bar, if standard error is a terminal.
@@ -161,6 +170,7 @@ def load_into(
         strict=strict,
         device=device,
         base=base,
+        direct=direct,
         verify=verify,
         threads=threads,
         progress=progress,

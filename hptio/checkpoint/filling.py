@@ -4,7 +4,16 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from hptio.checkpoint.ranges import MIB, TASK_BYTES, ByteRange, Piece, Ranges, batches, read_pieces
+from hptio.checkpoint.ranges import (
+    MIB,
+    TASK_BYTES,
+    ByteRange,
+    Piece,
+    Ranges,
+    batches,
+    read_pieces,
+    tapered,
+)
 from hptio.checkpoint.stored import StoredTensor
 from hptio.devices.ring import Rings
 from hptio.runtime.scratch import Scratch
@@ -59,7 +68,7 @@ def fill(pairs: Iterable[tuple[StoredTensor, Any]], workers: Workers) -> None:
     try:
         with workers:
             workers.expect(sum(route.nbytes for route in routes))
-            workers.run(move, batches(routes, TASK_BYTES, exact=False))
+            workers.run(move, tapered(batches(routes, TASK_BYTES, exact=False), workers.threads))
     finally:
         # Also after a failure: a copy in flight must not outlive the memory at its ends.
         rings.drain()

@@ -1,6 +1,7 @@
 """The one thing that a format implements for its tensors: reading byte ranges."""
 
 import operator
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -11,6 +12,7 @@ from hptio.errors import LimitError
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.workers import Workers
+from hptio.storage.fetch import Fetch
 from hptio.storage.prefetch import OPEN_SOURCES, Extent, Plan
 from hptio.tensor.dtype import DType, Shape
 from hptio.tuning.choices import ReadSize
@@ -19,6 +21,7 @@ from hptio.tuning.winners import chosen
 MIB = 1 << 20
 # What a thread takes on at once. For fresh memory, `ReadSize` decides instead.
 TASK_BYTES = 8 * MIB
+_MOST_JOINED = 8
 # What the handling of one more piece counts for, so that a batch of tiny ones stays short.
 _PIECE_COST = 4096
 #: Makes a named tuple in a third of the time, for the loops that run once for each tensor.
@@ -49,6 +52,10 @@ class Ranges:
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         raise NotImplementedError
+
+    def plan(self, start: int, out: memoryview, fetch: Fetch) -> bool:
+        """Leave `read_into` to the core, if it can do all of that. If not, steps may be left."""
+        return False
 
     def view(self, start: int, size: int, scratch: Scratch) -> memoryview:
         """A range to look at, which need not be a copy."""
@@ -91,10 +98,64 @@ class Piece(NamedTuple, Generic[T]):
     out: memoryview
 
 
+def _fetch(pieces: Iterable[Piece[Any]], scratch: Scratch) -> list[Piece[Any]]:
+    """Reads what the core can read by itself, and returns the rest."""
+    rest: list[Piece[Any]] = []
+    waiting = iter(pieces)
+    while True:
+        fetch, planned = Fetch(), []
+        for piece in waiting:
+            steps, calls = len(fetch.steps), len(fetch.afterwards)
+            if piece.tensor.plan(piece.start, piece.out, fetch):
+                planned.append(piece)
+            else:
+                del fetch.steps[steps:], fetch.afterwards[calls:]
+                rest.append(piece)
+            if fetch.is_full:
+                break
+        if planned and not fetch.run(scratch):
+            rest += planned
+        if not fetch.is_full:
+            return rest
+
+
 def read_pieces(pieces: Iterable[Piece[Any]], scratch: Scratch) -> None:
     """Read ranges of tensors of any classes, so that neighbours can be joined."""
-    for cls, alike in groupby(pieces, lambda piece: type(piece.tensor)):
-        cls.read_pieces(list(alike), scratch)
+    held, group = 0, list[Piece[Any]]()
+    for piece in (rest := _fetch(pieces, scratch)):
+        group.append(piece)
+        held += len(piece.out)
+        if held >= TASK_BYTES or piece is rest[-1]:
+            for cls, alike in groupby(group, lambda piece: type(piece.tensor)):
+                with scratch.borrowed():
+                    cls.read_pieces(list(alike), scratch)
+            held, group = 0, []
+
+
+def views(batch: Iterable[ByteRange[Any]], scratch: Scratch) -> list[memoryview]:
+    """Each range's `view`. Those that lie in files are read together."""
+    found, pieces = [], []
+    for tensor, start, size in batch:
+        if type(tensor).view is Ranges.view:
+            pieces.append(new_record(Piece, (tensor, start, scratch.take(size))))
+            found.append(pieces[-1].out)
+        else:
+            found.append(tensor.view(start, size, scratch))
+    read_pieces(pieces, scratch)
+    return found
+
+
+def tapered(cut: Iterable[list[ByteRange[T]]], threads: int) -> list[list[ByteRange[T]]]:
+    """Batches joined into tasks that start long and end short.
+
+    Each task costs a wait for the interpreter's lock and for the disk's first answer, while the
+    short ones let all threads end together. Remote batches are best read in their order.
+    """
+    waiting, tasks = deque(cut), []
+    while waiting:
+        count = 1 if OPEN_SOURCES else min(_MOST_JOINED, -(-len(waiting) // (2 * threads)))
+        tasks.append([each for _ in range(count) for each in waiting.popleft()])
+    return tasks
 
 
 def prefetch(ranges: Iterable[ByteRange[Any]]) -> Plan:
@@ -103,12 +164,14 @@ def prefetch(ranges: Iterable[ByteRange[Any]]) -> Plan:
     return Plan(extent for tensor, start, size in ranges for extent in tensor.extents(start, size))
 
 
-def batches(tensors: Iterable[T], size: int, *, exact: bool = True) -> Iterator[list[ByteRange[T]]]:
-    """Ranges, cut at multiples of `size` and gathered up to about as much.
+def batches(
+    tensors: Iterable[T], size: int, *, exact: bool = True, gathered: int = 0
+) -> Iterator[list[ByteRange[T]]]:
+    """Ranges, cut at multiples of `size` and gathered up to about as much, or to `gathered`.
 
     Unless `exact`, no cut falls inside a granule. Remote ranges are prefetched, in this order.
     """
-    cut = _batches(tensors, size, exact)
+    cut = _batches(tensors, size, exact, gathered or size)
     if OPEN_SOURCES:
         known = list(cut)
         prefetch(chain.from_iterable(known))
@@ -116,7 +179,9 @@ def batches(tensors: Iterable[T], size: int, *, exact: bool = True) -> Iterator[
     return cut
 
 
-def _batches(tensors: Iterable[T], size: int, exact: bool) -> Iterator[list[ByteRange[T]]]:
+def _batches(
+    tensors: Iterable[T], size: int, exact: bool, most: int
+) -> Iterator[list[ByteRange[T]]]:
     batch: list[ByteRange[T]] = []
     held = 0
     for tensor in tensors:
@@ -125,7 +190,7 @@ def _batches(tensors: Iterable[T], size: int, exact: bool) -> Iterator[list[Byte
         start = 0
         while start < nbytes:
             length = step if nbytes - start > step else nbytes - start
-            if held + length > size and batch:
+            if held + length > most and batch:
                 yield batch
                 batch, held = [], 0
             batch.append(new_record(ByteRange, (tensor, start, length)))
@@ -181,7 +246,8 @@ def read_all(
         read_pieces(pieces, scratch)
         workers.advance(sum([each.size for each in batch]))
 
-    cut = list(_batches(tensors, chosen(ReadSize(nbytes, workers.threads)), exact=False))
+    size = chosen(ReadSize(nbytes, workers.threads))
+    cut = tapered(_batches(tensors, size, False, size), workers.threads)
     tasks: list[Callable[[Scratch], object]] = [partial(read, batch) for batch in cut]
     if meanwhile and min(len(tasks), workers.threads) > 1:
         tasks.append(lambda _: meanwhile(results))

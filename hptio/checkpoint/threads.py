@@ -5,7 +5,8 @@ from operator import attrgetter
 
 from hptio.checkpoint import StoredTensor
 from hptio.compress.settings import Settings
-from hptio.runtime.workers import Workers, usable_cpus
+from hptio.runtime.machine import usable_cpus
+from hptio.runtime.workers import Workers
 from hptio.tuning.choices import LoadThreads, SaveThreads
 from hptio.tuning.winners import WINNERS, chosen
 

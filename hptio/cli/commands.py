@@ -17,8 +17,8 @@ from hptio.cli.frame import (
     say,
     say_in_colour,
     say_json,
+    speed_options,
     storage_option,
-    threads_option,
     width,
 )
 from hptio.cli.heat import heat_map
@@ -180,7 +180,7 @@ def merge_command(sources: tuple[str, ...], dest: str, as_json: bool, **options:
 @base_option
 @click.option("--stats", is_flag=True, help="Read the tensors, and describe their values.")
 @storage_option
-@threads_option
+@speed_options
 @json_option
 def info_command(src: str, as_json: bool, **options: Any) -> None:
     """List the tensors of SRC, from its header alone."""
@@ -200,7 +200,7 @@ def info_command(src: str, as_json: bool, **options: Any) -> None:
 @click.option("--atol", default=0.0, help="Absolute tolerance.  [default: 0]")
 @click.option("--rtol", default=0.0, help="Tolerance relative to B.  [default: 0]")
 @storage_option
-@threads_option
+@speed_options
 @json_option
 def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
     """Compare A with B. Exits with 1 if they differ."""
@@ -219,7 +219,7 @@ def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
 @click.argument("src")
 @base_option
 @storage_option
-@threads_option
+@speed_options
 @json_option
 def verify_command(src: str, as_json: bool, **options: Any) -> None:
     """Check every byte of SRC. Exits with 1 if it is damaged."""

@@ -17,6 +17,7 @@ from hptio.compress.settings import ENDIANS, LEVELS
 from hptio.errors import HptioError
 from hptio.formats.registry import FORMATS
 from hptio.runtime.text import printable
+from hptio.storage.fetch import DIRECT_VARIABLE
 
 FOUND_SOMETHING, FAILED, INTERRUPTED = 1, 2, 130
 
@@ -110,9 +111,30 @@ def _by_glob(name: str, kind: Callable[..., Any], metavar: str, help: str) -> An
     return click.option(name, multiple=True, metavar=f"[GLOB=]{metavar}", callback=parse, help=help)
 
 
-threads_option = click.option(
-    "--threads", type=click.IntRange(1), metavar="N", help="Threads to use.  [default: one a core]"
-)
+def _set_direct(ctx: click.Context, param: click.Parameter, direct: bool | None) -> None:
+    if direct is not None:
+        before = os.environ.get(DIRECT_VARIABLE, "")
+        ctx.call_on_close(lambda: os.environ.update({DIRECT_VARIABLE: before}))
+        os.environ[DIRECT_VARIABLE] = str(int(direct))
+
+
+def speed_options(command: Any) -> Any:
+    threads = click.option(
+        "--threads",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Threads to use.  [default: one a core]",
+    )
+    direct = click.option(
+        "--direct/--no-direct",
+        default=None,
+        expose_value=False,
+        callback=_set_direct,
+        help="Read past the page cache, or fill it.  [default: past it, where it lacks the pages]",
+    )
+    return threads(direct(command))
+
+
 storage_option = click.option(
     "--storage-option",
     "storage_options",
@@ -164,7 +186,7 @@ def output_options(command: Any) -> Any:
             click.option("--dry-run", is_flag=True, help="Show what would be written."),
             click.option("--force", is_flag=True, help="Replace an existing destination."),
             storage_option,
-            threads_option,
+            speed_options,
             json_option,
         ]
     ):

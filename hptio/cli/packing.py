@@ -7,7 +7,7 @@ import click
 
 import hptio
 from hptio.cli import display
-from hptio.cli.frame import json_option, say, say_json, storage_option, threads_option, width
+from hptio.cli.frame import json_option, say, say_json, speed_options, storage_option, width
 from hptio.compress.settings import LEVELS
 from hptio.runtime.text import printable
 
@@ -42,7 +42,7 @@ def _table(report: "Report", verb: str) -> str:
 def _common(command: Any) -> Any:
     for option in (
         json_option,
-        threads_option,
+        speed_options,
         storage_option,
         click.option("--force", is_flag=True, help="Replace existing files."),
         click.option("--dry-run", is_flag=True, help="Show the result, and write nothing."),
@@ -98,7 +98,7 @@ def unpack_command(as_json: bool, **options: Any) -> None:
 )
 @click.option("--allow-other", is_flag=True, help="Let other users, and containers, read it.")
 @storage_option
-@threads_option
+@speed_options
 def mount_command(src: str, folder: str, allow_other: bool, **options: Any) -> None:
     """Show SRC in DIR as it would be unpacked, to any program, until Ctrl-C.
 

@@ -1,10 +1,11 @@
-"""One chunk in, one chunk out."""
+"""The codecs of chunks, and the choice among them."""
 
 import math
 import threading
 import zlib
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from hptio import _core
 from hptio.compress.settings import Settings
@@ -34,7 +35,18 @@ class DecodeError(ValueError):
     """A chunk does not decode to exactly its raw size."""
 
 
-Encoded = tuple[int, bytes | memoryview]
+class Encoded(NamedTuple):
+    codec: int
+    stored: bytes | memoryview
+    crc: int
+    #: Of the base's bytes, if it leans on them.
+    base_crc: int
+
+
+#: As `_core.encode_chunks` takes a chunk.
+Job: TypeAlias = tuple[memoryview, memoryview | bytes, int, tuple[int, int, bool, int], int]
+# What the core may make of a chunk that does not equal its base.
+_RAW, _RAW_OR_DELTA, _SMALLEST, _NEVER_RAW = range(4)
 
 NONE, WEIGHTS, _ZSTD = Codec.none.value, Codec.weights.value, Codec.zstd.value
 DELTA, UNCHANGED, SHARED = Codec.delta.value, Codec.unchanged.value, Codec.shared.value
@@ -93,40 +105,53 @@ class ChunkCodec:
     """Codes the chunks of tensors of one dtype and shape. Raw data is in native byte order."""
 
     def __init__(self, dtype: DType, shape: Shape, settings: Settings) -> None:
-        self.dtype, self._shape, self.settings = dtype, shape, settings
+        self.dtype, self.settings = dtype, settings
         self.swaps = settings.endian == "big" and dtype.word > 1
         self._floating = dtype.kind in ("float", "complex")
         self._thorough = settings.level >= _THOROUGH_LEVEL
+        word = dtype.word
+        mantissa_bits = 10 if dtype is DType.float16 else _TOP_MANTISSA_BITS[word] * self._floating
+        columns = math.prod(shape[1:]) * dtype.bits // (8 * word) if shape[1:] else 0
+        self._values = word, mantissa_bits, self._thorough, columns
 
     @property
     def has_large_tables(self) -> bool:
         """Whether a thread may take up to 15 MiB to encode."""
         return self._thorough and self.settings.algo not in WINDOW_BITS
 
-    def encode(self, raw: memoryview, start: int, scratch: Scratch) -> Encoded:
-        """`raw` is the chunk at byte `start` of its tensor."""
-        algo, level, _ = self.settings
-        if algo == "none" or (algo == "auto" and len(raw) < _LEAST_WORTH_CODING):
-            return NONE, self._ordered(raw, scratch)
-        if algo == "auto":
-            return self._best(raw, start, scratch)
-        if algo == "weights":
-            return WEIGHTS, self._weights(raw, start, scratch)
-        if algo == "zstd":
-            return _ZSTD, _zstd_compress(self._ordered(raw, scratch), level)
-        return Codec[algo], zlib.compress(self._ordered(raw, scratch), level, WINDOW_BITS[algo])
+    def job(self, raw: memoryview, start: int, base: memoryview | bytes = b"") -> Job:
+        """`raw` is the chunk at byte `start` of its tensor, and `base` what it may differ from."""
+        algo = self.settings.algo
+        if algo == "auto" and len(raw) >= _LEAST_WORTH_CODING:
+            coding = _SMALLEST
+        else:
+            coding = {"none": _RAW, "weights": _NEVER_RAW}.get(algo, _RAW_OR_DELTA)
+        return raw, base, start // self._values[0], self._values, coding
 
-    def encode_over(
-        self, base: memoryview, raw: memoryview, start: int, scratch: Scratch
-    ) -> Encoded:
-        """Like `encode`, but as a difference from `base` where that is smaller."""
-        if _core.same_bytes(raw, base):
-            return UNCHANGED, b""
-        if self.settings.algo == "none":
-            return self.encode(raw, start, scratch)
-        delta = self._weights(raw, start, scratch, base)
-        alone = self.encode(raw, start, scratch)
-        return (DELTA, delta) if len(delta) < len(alone[1]) else alone
+    def improve(
+        self, raw: memoryview, best: Encoded, is_repetitive: bool, scratch: Scratch
+    ) -> Encoded | None:
+        """What the core cannot do for a chunk: the general codecs, and the other byte order."""
+        algo, level, _ = self.settings
+        if best.codec == UNCHANGED:
+            return None
+        if algo == "auto":
+            is_promising = self._thorough or is_repetitive or not self._floating
+            if is_promising and len(raw) >= _LEAST_WORTH_CODING:
+                frame = _zstd_compress(self._ordered(raw, scratch), level)
+                # zstd is the slower to decode, so at the fast levels it has to win clearly.
+                if len(frame) < len(best.stored) * (1 if self._thorough else 0.95):
+                    return _summed(_ZSTD, frame)
+        elif algo not in ("none", "weights"):
+            ordered = self._ordered(raw, scratch)
+            if algo == "zstd":
+                stream = _zstd_compress(ordered, level)
+            else:
+                stream = zlib.compress(ordered, level, WINDOW_BITS[algo])
+            if best.codec == NONE or len(stream) <= len(best.stored):
+                return _summed(Codec[algo], stream)
+        is_swapped = best.codec == NONE and self.swaps
+        return _summed(NONE, self._ordered(raw, scratch)) if is_swapped else None
 
     def decode(self, codec: int, stored: memoryview, out: memoryview) -> None:
         """For the codecs that the core does not decode as it fetches."""
@@ -146,24 +171,21 @@ class ChunkCodec:
         swap_words(swapped, raw, self.dtype.word)
         return swapped
 
-    def _weights(
-        self, raw: memoryview, start: int, scratch: Scratch, base: memoryview | bytes = b""
-    ) -> memoryview:
-        dtype, word = self.dtype, self.dtype.word
-        mantissa_bits = 10 if dtype is DType.float16 else _TOP_MANTISSA_BITS[word] * self._floating
-        columns = math.prod(self._shape[1:]) * dtype.bits // (8 * word) if self._shape[1:] else 0
-        room = scratch.peek(_core.weights_bound(len(raw)))
-        return scratch.take(
-            _core.encode_weights(
-                raw, word, mantissa_bits, self._thorough, columns, start // word, base, room
-            )
-        )
 
-    def _best(self, raw: memoryview, start: int, scratch: Scratch) -> Encoded:
-        best: Encoded = WEIGHTS, self._weights(raw, start, scratch)
-        if self._thorough or not self._floating or _core.looks_repetitive(raw):
-            frame = _zstd_compress(self._ordered(raw, scratch), self.settings.level)
-            # zstd is the slower to decode, so at the fast levels it has to win clearly.
-            if len(frame) < len(best[1]) * (1 if self._thorough else 0.95):
-                best = _ZSTD, frame
-        return best if len(best[1]) < len(raw) else (NONE, self._ordered(raw, scratch))
+def _summed(codec: int, stored: bytes | memoryview) -> Encoded:
+    return Encoded(codec, stored, _core.crc32c(stored), 0)
+
+
+def encode_all(chunks: Sequence[tuple[ChunkCodec, Job]], scratch: Scratch) -> list[Encoded]:
+    """In one call of the core, which gives the interpreter's lock away only once."""
+    sizes = [len(job[0]) for _, job in chunks if job[-1] != _RAW] or [0]
+    # No chunk grows by more than an eighth, or by more than a few bytes if it is tiny.
+    room = sum(sizes) * 9 // 8 + 32 * len(sizes) + 2 * _core.weights_bound(max(sizes))
+    results = _core.encode_chunks([job for _, job in chunks], scratch.peek(room))
+    out, at = scratch.take(sum([size for codec, size, *_ in results if codec != NONE])), 0
+    encoded = []
+    for (chunk_codec, job), (codec, size, crc, base_crc, hint) in zip(chunks, results, strict=True):
+        stored = job[0] if codec == NONE else out[at : (at := at + size)]
+        best = tuple.__new__(Encoded, (codec, stored, crc, base_crc))
+        encoded.append(chunk_codec.improve(job[0], best, hint, scratch) or best)
+    return encoded

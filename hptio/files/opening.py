@@ -27,6 +27,7 @@ from hptio.formats.registry import HEAD_BYTES, HPT, detect
 from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.text import printable
+from hptio.storage.fetch import choose_direct
 from hptio.storage.folder import Folder, Location, Src, StorageOptions
 from hptio.storage.source import Source
 
@@ -92,6 +93,7 @@ class _Opener:
         return completed(checkpoint, folder, read) if self.parses else checkpoint
 
     def _read(self, source: Source, folder: Folder | None) -> Checkpoint:
+        source.direct = choose_direct(self.options.direct)
         try:
             with collector_paused():
                 head = source.read(0, HEAD_BYTES)
@@ -172,6 +174,7 @@ class _Opener:
         if source is None:
             raise FormatError("it is a folder")
         if not HPT.recognises(source, source.read(0, HEAD_BYTES)):
+            source.direct = choose_direct(self.options.direct)
             self.needed.append(self._opened.enter_context(closing(source)))
             return source
         opener = _Opener(self.options, self.given, parses=False, depth=self.depth + 1)

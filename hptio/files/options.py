@@ -37,6 +37,7 @@ class LoadOptions(CommonOptions, ReadOptions):
     dtype: Any = None
     strict: bool = False
     mmap: bool = False
+    direct: bool | None = None
     #: Whether the file of a rank is opened only once a read needs it.
     lazy: bool = False
     #: Whether a shard or a rank's file that cannot be opened fails only the reads of its tensors.

@@ -1,6 +1,5 @@
 """Threads for one call. None outlives it, so nothing needs repair after a `fork`."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,22 +10,16 @@ from functools import partial
 from itertools import islice
 from typing import Generic, Self, TypeVar
 
+from hptio.runtime.machine import memory_budget, usable_cpus
 from hptio.runtime.progress import ProgressBar
 from hptio.runtime.scratch import Scratch
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Bounds the memory of results that wait for their turn.
-_MOST_AHEAD = 12
+_MOST_BATCH_BYTES = 16 << 20
 #: Set while Ctrl-C waits for threads. One that pauses for long waits on this, and gives up.
 INTERRUPTED = threading.Event()
-
-
-def usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def fulfil(future: Future[R], call: Callable[[], R]) -> None:
@@ -95,10 +88,24 @@ class Workers:
         if self._bar:
             self._bar.advance(nbytes)
 
-    def stream(self, work: Callable[[T, Scratch], R], items: Iterable[T]) -> Iterator[R]:
-        """Results in order, computed a little ahead. Each keeps its scratch until the next."""
+    def batch_bytes(self, total: int, least: int, copies: int, per_thread: int = 0) -> int:
+        """How much to `stream` at once, if each byte needs room so many times over.
+
+        If the budget does not let every thread have the `least`, there will be fewer threads.
+        """
+        self.at_most(max(1, memory_budget() // (copies * least + per_thread)))
+        each = (memory_budget() - self.threads * per_thread) // (self.threads + 2) // copies
+        return max(least, min(each, total // (8 * self.threads), _MOST_BATCH_BYTES))
+
+    def stream(
+        self, work: Callable[[T, Scratch], R], items: Iterable[T], room: int = 4 << 20
+    ) -> Iterator[R]:
+        """Results in order, computed a little ahead. Each keeps its scratch until the next.
+
+        `room` is about the memory that one takes.
+        """
         waiting: deque[_Job[R]] = deque()
-        ahead = min(self.threads + 4, _MOST_AHEAD) if self.threads > 1 else 1
+        ahead = min(self.threads + 4, max(2, memory_budget() // room)) if self.threads > 1 else 1
         numbered = enumerate(items)
         while True:
             for number, item in islice(numbered, ahead - len(waiting)):

@@ -14,6 +14,7 @@ from typing import IO, Any
 from hptio.errors import CorruptError
 from hptio.runtime.scratch import Scratch
 from hptio.storage.descriptors import Descriptor, SelfClosingFile, is_spare, map_privately
+from hptio.storage.fetch import AS_STORED, Fetch
 from hptio.storage.prefetch import Extent
 
 
@@ -24,6 +25,8 @@ class Source(ABC):
     #: Equal for one file, by whatever path it was opened: a device and an inode, or a store's
     #: identity and a path.
     address: Hashable = None
+    #: Of a local file: whether large reads pass by the page cache. None does where it lacks them.
+    direct: bool | None = None
 
     @abstractmethod
     def _read_some(self, offset: int, out: memoryview) -> int: ...
@@ -56,6 +59,10 @@ class Source(ABC):
     def extents(self, offset: int, size: int) -> Iterable[Extent]:
         """What reading this range would fetch from a remote source."""
         return ()
+
+    def plan(self, offset: int, out: memoryview, fetch: Fetch) -> bool:
+        """Leave `read_into` to the core, if it can do that."""
+        return fetch.read(self, offset, len(out), None, AS_STORED, out)
 
     def origin(self) -> tuple["Source", int]:
         """The outermost source that holds this one's bytes as they are, and where they start."""

@@ -17,7 +17,8 @@ from hptio import _core
 from hptio.api.loading import load
 from hptio.api.saving import save
 from hptio.compress import Compress
-from hptio.runtime.workers import Workers, usable_cpus
+from hptio.runtime.machine import usable_cpus
+from hptio.runtime.workers import Workers
 from hptio.storage.publish.file import publish
 from hptio.tensor import DType, Tensor
 from hptio.tuning.choices import JOB_SIZES, Choice, Gathers, LoadThreads, ReadSize, SaveThreads

@@ -18,4 +18,5 @@ NB_MODULE(_core, module) {
   bind_codec(module);
   bind_elementwise(module);
   bind_memory(module);
+  bind_pipeline(module);
 }

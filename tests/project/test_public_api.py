@@ -42,7 +42,7 @@ INTERNAL = {
     "transpose under value vec_len",
     "Renamed": "names",
     "StoredTensor": "default_framework extents framework granule inputs mapped read_into "
-    "read_pieces select underlying view",
+    "plan read_pieces select underlying view",
     "Tensor": "from_storage storage",
     "TensorMeta": "__init__",
 }

@@ -4,20 +4,16 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.ranges import MIB, ByteRange, batches
+from hptio.checkpoint.ranges import MIB, batches, views
 from hptio.compress.codecs import WINDOW_BITS
-from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
-
-
-def _fetch(batch: list[ByteRange[StoredTensor]], scratch: Scratch) -> list[memoryview]:
-    return [tensor.view(start, size, scratch) for tensor, start, size in batch]
 
 
 def read_ahead(tensors: Collection[StoredTensor], workers: Workers) -> Iterator[list[memoryview]]:
     """The bytes of tensors, one after the other. Each batch is valid until the next."""
-    workers.expect(sum(tensor.nbytes for tensor in tensors))
-    return workers.stream(_fetch, batches(tensors, MIB))
+    workers.expect(nbytes := sum(tensor.nbytes for tensor in tensors))
+    size = workers.batch_bytes(nbytes, MIB, copies=2)
+    return workers.stream(views, batches(tensors, MIB, gathered=size), 2 * size)
 
 
 class Feed:

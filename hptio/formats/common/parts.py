@@ -12,6 +12,7 @@ from hptio.checkpoint.ranges import MIB
 from hptio.compress.codecs import WINDOW_BITS
 from hptio.formats.common.damage import check_size, damaged
 from hptio.runtime import limits
+from hptio.storage.fetch import Fetch
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
 
@@ -82,6 +83,9 @@ class Span(Part):
 
     def mapped(self, offset: int, size: int) -> memoryview | None:
         return self._source.mapped(self._offset + offset, size)
+
+    def plan(self, offset: int, out: memoryview, fetch: Fetch) -> bool:
+        return self._source.plan(self._offset + offset, out, fetch)
 
     def origin(self) -> tuple[Source, int]:
         source, start = self._source.origin()

@@ -5,6 +5,7 @@ import numpy as np
 
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.runtime.scratch import Scratch
+from hptio.storage.fetch import Fetch
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
 from hptio.tensor.dtype import DType, Shape
@@ -23,6 +24,9 @@ class RawTensor(StoredTensor):
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         self._source.read_into(self._offset + start, out)
+
+    def plan(self, start: int, out: memoryview, fetch: Fetch) -> bool:
+        return self._source.plan(self._offset + start, out, fetch)
 
     def extents(self, start: int, size: int) -> Iterable[Extent]:
         return self._source.extents(self._offset + start, size)
@@ -69,6 +73,9 @@ class DenseTensor(RawTensor):
         super().read_into(start, out, scratch)
         if self._big_endian:
             np.frombuffer(out, f"u{self.dtype.word}").byteswap(inplace=True)
+
+    def plan(self, start: int, out: memoryview, fetch: Fetch) -> bool:
+        return not self._big_endian and super().plan(start, out, fetch)
 
     def mapped(self) -> memoryview | None:
         view = None if self._big_endian else super().mapped()

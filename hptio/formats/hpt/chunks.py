@@ -15,13 +15,13 @@ from hptio.errors import CorruptError
 from hptio.formats.hpt.delta import Delta
 from hptio.formats.hpt.shared import Shared
 from hptio.runtime.scratch import Scratch
+from hptio.storage.fetch import AS_DELTA, AS_STORED, AS_WEIGHTS
 from hptio.storage.source import Source
 
 _MOST_GAP = 4096
 
-AS_STORED = 0
 #: The codecs whose chunks the core gives decoded, and how it is asked to.
-DECODINGS = {WEIGHTS: 1, DELTA: 2, UNCHANGED: AS_STORED, SHARED: AS_STORED}
+DECODINGS = {WEIGHTS: AS_WEIGHTS, DELTA: AS_DELTA, UNCHANGED: AS_STORED, SHARED: AS_STORED}
 
 
 class Request(NamedTuple):

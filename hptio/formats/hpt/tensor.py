@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from hptio import _core
 from hptio.checkpoint import StoredTensor, TensorMeta
-from hptio.checkpoint.ranges import Piece, new_record
+from hptio.checkpoint.ranges import Piece, new_record, read_pieces
 from hptio.compress.codecs import NONE, SHARED, ChunkCodec, DecodeError
 from hptio.errors import BaseMismatchError
-from hptio.formats.hpt.chunks import AS_STORED, DECODINGS, Chunks, Request
+from hptio.formats.hpt.chunks import DECODINGS, Chunks, Request
 from hptio.runtime.scratch import Scratch
+from hptio.storage.fetch import AS_STORED, Fetch
 from hptio.storage.prefetch import Extent
 from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.frameworks import Framework
@@ -111,7 +112,27 @@ class HptTensor(StoredTensor):
         return view
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
-        self.read_pieces([Piece(self, start, out)], scratch)
+        read_pieces([Piece(self, start, out)], scratch)
+
+    def plan(self, start: int, out: memoryview, fetch: Fetch) -> bool:
+        chunks, size = self._chunks, len(out)
+        step = chunks.raw_bytes
+        if start % step or (size % step and start + size != self.nbytes):
+            return False
+        for at in range(0, size, step):
+            number, part = self._first + (start + at) // step, out[at : at + step]
+            codec = chunks.codec[number]
+            if codec not in DECODINGS and (codec != NONE or self._codec.swaps):
+                return False
+            if lender := chunks.lenders.get(codec):
+                if not lender.counterpart(self, number).plan(start + at, part, fetch):
+                    return False
+                fetch.check(part, lender.crc[number])
+            if stored := chunks.size[number]:
+                offset, crc, how = chunks.offset[number], chunks.crc[number], DECODINGS.get(codec)
+                if not fetch.read(chunks.source, offset, stored, crc, how or AS_STORED, part):
+                    return False
+        return True
 
     @classmethod
     def read_pieces(cls, pieces: Sequence[Piece[Any]], scratch: Scratch) -> None:

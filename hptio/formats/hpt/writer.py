@@ -1,13 +1,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import BaseLink
-from hptio.checkpoint.ranges import MIB, ByteRange, batches, new_record, prefetch
+from hptio.checkpoint.ranges import MIB, ByteRange, batches, new_record, prefetch, views
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, Path, paths_by_tensor
-from hptio.compress.codecs import DELTA, SHARED, UNCHANGED, ChunkCodec
+from hptio.compress.codecs import DELTA, SHARED, UNCHANGED, ChunkCodec, Encoded, encode_all
 from hptio.compress.settings import Settings
 from hptio.formats.common.content import Content
 from hptio.formats.hpt import container, nodes
@@ -22,8 +21,7 @@ from hptio.runtime.workers import Workers
 from hptio.storage.publish.file import Sink
 
 CHUNK_BYTES = MIB
-# As many as keep a save within 64 MiB.
-_THREADS, _THREADS_OVER_A_BASE, _THREADS_WITH_LARGE_TABLES = 8, 4, 2
+_LARGE_TABLE_BYTES = 15 * MIB
 
 _Batch = list[ByteRange[StoredTensor]]
 
@@ -36,7 +34,7 @@ class HptWriter:
         self._catalogue = Catalogue(CHUNK_BYTES, DeltaColumns(base) if base else None)
         self._kinds: dict[tuple[Any, ...], int] = {}
         self._codecs: list[ChunkCodec] = []
-        workers.at_most(_THREADS_OVER_A_BASE if base else _THREADS)
+        self._has_large_tables = False
         sink.write(container.preamble())
         self._placer = Placer(sink, self._catalogue)
 
@@ -58,29 +56,33 @@ class HptWriter:
                 counterparts[tensor] = counterpart
         catalogue.shares |= {numbers[tensor]: share for tensor, share in shares.items()}
         limits.TENSORS.check(len(catalogue.kind), "the checkpoint")
-        self._workers.expect(sum(tensor.nbytes for tensor in numbers))
+        self._workers.expect(nbytes := sum(tensor.nbytes for tensor in numbers))
         prefetch(ByteRange(each, 0, each.nbytes) for each in counterparts.values() if each.nbytes)
 
         def encode(batch: _Batch, scratch: Scratch) -> tuple[_Batch, list[Chunk]]:
+            raws, jobs = views(batch, scratch), []
+            over = [
+                r._replace(tensor=counterparts[r.tensor]) for r in batch if r[0] in counterparts
+            ]
+            bases = iter(views(over, scratch))
+            for (tensor, start, _), raw in zip(batch, raws, strict=True):
+                codec = self._codecs[catalogue.kind[numbers[tensor]]]
+                # A shared chunk is its own base, which gives just its checksum.
+                base = next(bases) if tensor in counterparts else raw if tensor in shares else b""
+                jobs.append((codec, codec.job(raw, start, base)))
             chunks = []
-            for tensor, start, size in batch:
-                chunk_codec = self._codecs[catalogue.kind[number := numbers[tensor]]]
-                raw, base_crc = tensor.view(start, size, scratch), 0
-                stored: bytes | memoryview
+            for (tensor, start, _), encoded in zip(batch, encode_all(jobs, scratch), strict=True):
                 if tensor in shares:
-                    codec, stored = SHARED, b""
-                elif tensor in counterparts:
-                    base = counterparts[tensor].view(start, size, scratch)
-                    codec, stored = chunk_codec.encode_over(base, raw, start, scratch)
-                    base_crc = _core.crc32c(base) if codec in (DELTA, UNCHANGED) else 0
-                else:
-                    codec, stored = chunk_codec.encode(raw, start, scratch)
-                crc = _core.crc32c(raw if codec == SHARED else stored)
-                fields = number, tensor.nbytes, start, codec, stored, crc, base_crc
-                chunks.append(new_record(Chunk, fields))
+                    encoded = Encoded(SHARED, b"", encoded.base_crc, 0)
+                chunks.append(new_record(Chunk, (numbers[tensor], tensor.nbytes, start, *encoded)))
             return batch, chunks
 
-        for batch, chunks in self._workers.stream(encode, batches(numbers, CHUNK_BYTES)):
+        # Each raw byte needs room to be read into, to be encoded into, and perhaps for its base.
+        copies = 2 + bool(counterparts)
+        tables = _LARGE_TABLE_BYTES * self._has_large_tables
+        size = self._workers.batch_bytes(nbytes, CHUNK_BYTES, copies, tables)
+        cut = batches(numbers, CHUNK_BYTES, gathered=size)
+        for batch, chunks in self._workers.stream(encode, cut, copies * size):
             self._placer.place(chunks)
             self._workers.advance(sum(size for _, _, size in batch))
         return numbers
@@ -96,8 +98,7 @@ class HptWriter:
             check_shape(tensor.shape, "the checkpoint")
             self._catalogue.kinds.append(Kind(*kind))
             self._codecs.append(ChunkCodec(tensor.dtype, tensor.shape, settings))
-            if self._codecs[number].has_large_tables:
-                self._workers.at_most(_THREADS_WITH_LARGE_TABLES)
+            self._has_large_tables |= self._codecs[number].has_large_tables
         return number
 
     def finish(self, packed_tree: Node, metadata: dict[str, str], **more: Any) -> bytes:

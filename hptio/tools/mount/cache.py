@@ -8,8 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.ranges import MIB
+from hptio.runtime.machine import usable_cpus
 from hptio.runtime.scratch import Scratch
-from hptio.runtime.workers import fulfil, usable_cpus
+from hptio.runtime.workers import fulfil
 
 # A block is between one and two of these.
 _BLOCK_BYTES = MIB

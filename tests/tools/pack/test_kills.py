@@ -113,14 +113,12 @@ def test_a_file_goes_only_once_its_other_form_is_synced(tmp_path, source, comman
 
 
 def test_an_encoder_that_errs_costs_no_original(source, monkeypatch):
-    before, encode = snapshot(source), ChunkCodec.encode
+    before, job = snapshot(source), ChunkCodec.job
 
-    def wrong(self, raw, start, scratch):
-        return encode(
-            self, memoryview(bytes(raw)[::-1]) if self.dtype.bits > 8 else raw, start, scratch
-        )
+    def wrong(self, raw, *rest):
+        return job(self, memoryview(bytes(raw)[::-1]) if self.dtype.bits > 8 else raw, *rest)
 
-    monkeypatch.setattr(ChunkCodec, "encode", wrong)
+    monkeypatch.setattr(ChunkCodec, "job", wrong)
     with pytest.raises(CorruptError, match="does not give"):
         hptio.pack(source)
     assert snapshot(source) == before

@@ -3,10 +3,11 @@
 import threading
 import zlib
 from bisect import bisect_left, bisect_right
-from functools import cache
+from functools import cache, partial
 
 from hptio.formats.common.damage import damaged
 from hptio.formats.common.parts import Part
+from hptio.storage.fetch import Fetch
 from hptio.storage.source import Source
 
 _POLYNOMIAL = 0xEDB88320
@@ -56,6 +57,11 @@ class Checked(Part):
         if view := self._source.mapped(offset, size):
             self._count(offset, view)
         return view
+
+    def plan(self, offset: int, out: memoryview, fetch: Fetch) -> bool:
+        if is_planned := self._source.plan(offset, out, fetch):
+            fetch.afterwards.append(partial(self._count, offset, out))
+        return is_planned
 
     def origin(self) -> tuple[Source, int]:
         return self._source.origin()

@@ -1,0 +1,34 @@
+#include "pipeline/encode.h"
+
+#include <algorithm>
+
+#include "kernels/crc32c.h"
+
+namespace hptio {
+
+EncodedChunk encode_chunk(const ChunkToEncode& chunk, MutableBytes out) {
+  const auto& [raw, options, coding] = chunk;
+  const bool has_base = !options.base.empty();
+  if (has_base && std::ranges::equal(raw, options.base))
+    return {Codec::kUnchanged, 0, 0, crc32c(options.base)};
+  Codec codec = Codec::kNone;
+  size_t size = coding == Coding::kNeverRaw ? SIZE_MAX : raw.size();
+  const auto attempt = [&](Codec other, const EncodeOptions& how) {
+    const MutableBytes room = codec == Codec::kNone ? out : out.subspan(size);
+    const size_t found = encode_weights(raw, how, room);
+    if (found >= size) return;
+    if (room.data() != out.data()) std::copy_n(room.data(), found, out.data());
+    codec = other;
+    size = found;
+  };
+  if (has_base && coding != Coding::kRaw) attempt(Codec::kDelta, options);
+  if (coding >= Coding::kSmallest) {
+    EncodeOptions alone = options;
+    alone.base = {};
+    attempt(Codec::kWeights, alone);
+  }
+  return {codec, size, crc32c(codec == Codec::kNone ? raw : Bytes(out.first(size))),
+          codec == Codec::kDelta ? crc32c(options.base) : 0};
+}
+
+}  // namespace hptio

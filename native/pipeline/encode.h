@@ -1,0 +1,31 @@
+// The inner loop of a save: choose a chunk's codec, encode it, and sum it while it is in the cache.
+#pragma once
+
+#include "codec/weights.h"
+
+namespace hptio {
+
+// Those of the format's ids that the core can choose.
+enum class Codec : uint8_t { kNone = 0, kWeights = 1, kDelta = 6, kUnchanged = 7 };
+
+// What a chunk may become, if it does not equal its base. Each allows more than the one before.
+enum class Coding { kRaw, kRawOrDelta, kSmallest, kNeverRaw };
+
+struct ChunkToEncode {
+  Bytes raw;
+  EncodeOptions options;
+  Coding coding;
+};
+
+struct EncodedChunk {
+  Codec codec;
+  // For kNone, these are of the raw bytes, which are not copied.
+  size_t size;
+  uint32_t crc;
+  uint32_t base_crc = 0;
+};
+
+// `out` needs twice the weights_bound of the chunk.
+EncodedChunk encode_chunk(const ChunkToEncode& chunk, MutableBytes out);
+
+}  // namespace hptio

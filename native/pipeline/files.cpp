@@ -1,0 +1,90 @@
+#include "pipeline/files.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <string>
+#include <system_error>
+#include <vector>
+
+namespace hptio {
+
+size_t read_at_least(int file, uint64_t offset, MutableBytes out, size_t needed) {
+  size_t done = 0;
+  while (done < needed) {
+    const ssize_t count =
+        pread(file, out.data() + done, out.size() - done, static_cast<off_t>(offset + done));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw std::system_error(errno, std::generic_category());
+    if (count == 0) break;
+    done += count;
+  }
+  return done;
+}
+
+#ifdef __linux__
+
+namespace {
+
+// A miss brings a few pages in, so the place changes from call to call.
+bool probe_misses(int file, uint64_t offset, size_t size) {
+  const uint64_t now = std::chrono::steady_clock::now().time_since_epoch().count();
+  uint8_t byte;
+  const iovec one{&byte, 1};
+  const auto at = static_cast<off_t>(offset + now * 0x9E3779B97F4A7C15u % size);
+  return preadv2(file, &one, 1, at, RWF_NOWAIT) < 0 && errno == EAGAIN;
+}
+
+}  // namespace
+
+bool is_cached(int file, uint64_t offset, size_t size) {
+  const size_t page = sysconf(_SC_PAGESIZE);
+  struct stat status;
+  offset -= offset % page;
+  if (fstat(file, &status) != 0 || offset >= static_cast<uint64_t>(status.st_size)) return true;
+  size = std::min<uint64_t>(size, status.st_size - offset);
+  std::vector<unsigned char> pages(ceil_div(size, page), 1);
+  void* mapping = mmap(nullptr, size, PROT_NONE, MAP_SHARED, file, static_cast<off_t>(offset));
+  if (mapping != MAP_FAILED) {
+    mincore(mapping, size, pages.data());
+    munmap(mapping, size);
+  }
+  const size_t held = std::ranges::count_if(pages, [](unsigned char flags) { return flags & 1; });
+  // To a user who may not write the file, mincore reports every page as held.
+  return held == pages.size() ? !probe_misses(file, offset, size) : 4 * held >= 3 * pages.size();
+}
+
+DirectFile::DirectFile(int file) : buffered_(file) {
+  const std::string path = "/proc/self/fd/" + std::to_string(file);
+  direct_ = open(path.c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC);
+}
+
+#else
+
+bool is_cached(int, uint64_t, size_t) { return true; }
+
+DirectFile::DirectFile(int file) : buffered_(file) {}
+
+#endif
+
+DirectFile::~DirectFile() {
+  if (direct_ >= 0) close(direct_);
+}
+
+size_t DirectFile::read(uint64_t offset, MutableBytes out, size_t needed) const {
+  if (direct_ >= 0) {
+    try {
+      return read_at_least(direct_, offset, out, needed);
+    } catch (const std::system_error& error) {
+      if (error.code().value() != EINVAL) throw;
+    }
+  }
+  return read_at_least(buffered_, offset, out, needed);
+}
+
+}  // namespace hptio
