@@ -13,12 +13,15 @@ constexpr int kMostMantissaBits = 12;
 // Each span has lanes of its own. Smaller ones would spend too much on the lanes' states.
 constexpr size_t kSpanValues = 4 * kBlockValues;
 
+// What is worked on at a time, to leave the first-level cache to the tables.
+constexpr size_t kStripValues = 2048;
+
 // With tokens in planes, a table stands for a band, and a symbol is its token less 16 times the
 // table. That makes the symbols of all tables alike, so that one code suits them.
 constexpr int kPlaneTables = 7, kPlaneStrideBits = 4, kFirstTablesBand = 9;
 
-// Writes the whole chunk. `residuals` are those of `values` against the base, if there is one.
-void encode_modelled(Bytes values, Bytes residuals, const EncodeOptions& options, Output& out);
+// Writes the whole chunk.
+void encode_modelled(Bytes values, const EncodeOptions& options, Output& out);
 
 // From after the chunk's first byte. With `over_base`, `values` holds the base at first.
 void decode_modelled(Reader& input, Form form, size_t width, bool over_base, MutableBytes values);

@@ -8,9 +8,6 @@
 namespace hptio {
 namespace {
 
-// What is worked on at a time, to leave the first-level cache to the tables.
-constexpr size_t kStripValues = 2048;
-
 struct Model {
   Scales scales;
   TableChoice choice;
@@ -94,11 +91,11 @@ class SpanDecoder {
 
   // Joins the tops with the lower planes, which it advances.
   void decode_wide(size_t first, size_t n, const uint8_t** planes, uint8_t* values) {
-    alignas(64) uint16_t bases[kStripValues];
+    alignas(64) uint8_t bases[2 * kStripValues];
     alignas(64) uint8_t tops[2 * kStripValues] = {}, residuals[kMaxWidth * kStripValues];
     alignas(64) uint8_t halves[2][kStripValues + kPlaneSlack];
-    if (over_base_) copy_tops({values, n * width_}, width_, bases);
-    decode_tops(first, n, reinterpret_cast<uint8_t*>(bases), tops, tops);
+    if (over_base_) tops_of({values, n * width_}, width_, bases);
+    decode_tops(first, n, bases, tops, tops);
     uint8_t* const top_planes[] = {halves[0], halves[1]};
     plane_kernels().split(tops, n, {2, false}, top_planes);
     std::ranges::copy(top_planes, planes + width_ - 2);

@@ -1,151 +1,149 @@
 #include <algorithm>
-#include <optional>
 
 #include "codec/modelled.h"
+#include "codec/per_thread.h"
 #include "codec/residual.h"
 #include "codec/token_code.h"
 
 namespace hptio {
 namespace {
 
-using TokenMap = std::array<uint8_t, 1 << 16>;
-
-// For each residual, its token in the finest of the first `count` bands that holds it.
-template <const Bands& bands, size_t count>
-const TokenMap& token_map() {
-  static const TokenMap map = [] {
-    TokenMap tokens;
-    for (size_t number = 0; number < 16 * count; ++number) {
-      const auto token = static_cast<uint8_t>(number);
-      std::fill_n(&tokens[bands.least_residual(token)], 1 << bands.extra_bits(token), token);
-    }
-    return tokens;
-  }();
-  return map;
-}
-
 struct Plan {
   Form form;
   int tables;
   int offset;  // Of the scales, in quarters of an octave.
-  const TokenMap& (*tokens)();
+  BandChoice bands;
 };
 
 Plan plan_for(const EncodeOptions& options) {
+  constexpr uint8_t kLastBand = 15;
   // The prediction is put where the values thin out fastest, since tokens are finest there. It is
   // never nearly exact, so the finest bands would only make more tokens to describe.
-  if (options.base.empty()) return {kRansTokens, 4, 6, token_map<kRansBands, 12>};
+  if (options.base.empty())
+    return {kRansTokens, 4, 6, {kRansBands, kRansBands.finest(12), kLastBand}};
   // The first tables are for a base that is smaller than its change.
-  if (options.thorough) return {kRansTokens, 12, -9, token_map<kRansBands, 16>};
+  if (options.thorough)
+    return {kRansTokens, 12, -9, {kRansBands, kRansBands.finest(16), kLastBand}};
   // Parts as wide as a typical change leave three common symbols, which planes decode fastest.
-  return {kPlaneTokens, kPlaneTables, 1 + 4 * (options.mantissa_bits - 7),
-          token_map<kPlaneBands, 16>};
+  return {kPlaneTokens,
+          kPlaneTables,
+          1 + 4 * (options.mantissa_bits - 7),
+          {kPlaneBands, kPlaneBands.finest(16), kFirstTablesBand}};
 }
 
-uint8_t* bytes_of(uint16_t* words) { return reinterpret_cast<uint8_t*>(words); }
+constexpr size_t kMostValues = kMostChunkBytes / 2, kMostSpans = kMostValues / kSpanValues;
 
-std::vector<uint16_t> tops_of(Bytes values, size_t width) {
-  std::vector<uint16_t> tops(values.size() / width);
-  copy_tops(values, width, tops.data());
-  return tops;
+// Kept for each thread, since fresh pages would cost as much as the work that is done in them.
+struct SpanBuffers {
+  alignas(64) uint16_t symbols[kMostValues];
+  alignas(64) uint8_t extra_bits[kMostSpans][kSpanValues * 9 / 8 + sizeof(uint64_t)];
+  alignas(64) uint8_t block[kBlockValues * kMaxWidth];
+};
+
+// Values `first` on of the chunk, as tokens in their tables and extra bits.
+struct Span {
+  size_t first;
+  std::span<const uint16_t> symbols;
+  Bytes extra_bits;
+};
+
+void remove_tables(const uint16_t* __restrict symbols, size_t n, uint8_t* __restrict plane) {
+  for (size_t i = 0; i < n; ++i)
+    plane[i] = static_cast<uint8_t>(symbols[i] - (symbols[i] / kTokens << kPlaneStrideBits));
 }
 
-// The token in its table's band, or else in the finest of the coarser bands that holds it.
-uint8_t plane_token(uint16_t residual, unsigned table, uint8_t finest) {
-  const auto in_band = static_cast<uint8_t>((kFirstTablesBand + table) << 4);
-  const unsigned part = ((residual >> kPlaneBands.extra_bits(in_band)) + 8) & 15;
-  // Arithmetic, since a branch here could not be predicted.
-  return static_cast<uint8_t>(finest + (finest >= in_band) * (in_band + part - finest));
-}
+class ModelEncoder {
+ public:
+  ModelEncoder(Bytes values, const EncodeOptions& options)
+      : values_(values),
+        options_(options),
+        plan_(plan_for(options)),
+        scales_(Scales::fit(values, options.base, width_, options.mantissa_bits, options.grid,
+                            plan_.offset)) {}
 
-void write_extra_bits(const Bands& bands, const uint16_t* symbols,
-                      std::span<const uint16_t> residuals, Output& out) {
-  uint16_t counts[kTokens], masks[kTokens];
-  for (size_t token = 0; token < kTokens; ++token) {
-    counts[token] = static_cast<uint16_t>(bands.extra_bits(static_cast<uint8_t>(token)));
-    masks[token] = static_cast<uint16_t>((1 << counts[token]) - 1);
-  }
-  const size_t begin = out.begin_sized();
-  uint8_t* end = out.room(residuals.size_bytes() + sizeof(uint64_t));
-  uint64_t pending = 0;
-  unsigned held = 0;
-  for (size_t i = 0; i < residuals.size();) {
-    for (const size_t stop = std::min(i + 6, residuals.size()); i < stop; ++i) {
-      const auto token = static_cast<uint8_t>(symbols[i]);
-      pending |= static_cast<uint64_t>(residuals[i] & masks[token]) << held;
-      held += counts[token];
+  void write(Output& out) {
+    out.write(static_cast<uint8_t>(width_ | plan_.form));
+    out.write(static_cast<uint8_t>(options_.mantissa_bits));
+    scales_.write(out);
+    if (plan_.form == kPlaneTokens) {
+      for (size_t first = 0; first < count_; first += kSpanValues)
+        write_span(tokenise(first, 0), nullptr, out);
+      return;
     }
-    store(end, pending);
-    end += held / 8;
-    pending >>= held & ~7u;
-    held %= 8;
+    // One code serves all spans, so none can be written before the last is counted.
+    std::vector<Span> spans;
+    std::vector<uint32_t> counts(plan_.tables * kTokens);
+    for (size_t first = 0; first < count_; first += kSpanValues) {
+      spans.push_back(tokenise(first, spans.size()));
+#pragma GCC unroll 8
+      for (const uint16_t symbol : spans.back().symbols) ++counts[symbol];
+    }
+    const TokenCode code = TokenCode::fit(counts, kMostPrecision);
+    code.write(out);
+    for (const Span& span : spans) write_span(span, &code, out);
   }
-  out.end_at(end + (held > 0));
-  out.end_sized(begin);
-}
 
-// `symbols` are given if their tokens go into planes.
-void write_blocks(Bytes values, const uint16_t* symbols, const EncodeOptions& options,
-                  Output& out) {
-  const size_t width = options.width, count = values.size() / width;
-  PlaneEncoder low({width, false}, width - 2, options.thorough), tokens({1, false}, 1, false);
-  std::vector<uint8_t> plane(kBlockValues);
-  for (size_t first = 0; first < count; first += kBlockValues) {
-    const size_t n = std::min(kBlockValues, count - first);
-    if (width > 2) low.encode(values.subspan(first * width, n * width), out);
-    if (!symbols) continue;
-    std::transform(symbols + first, symbols + first + n, plane.begin(), [](uint16_t symbol) {
-      return static_cast<uint8_t>(symbol - (symbol >> 8 << kPlaneStrideBits));
-    });
-    tokens.encode({plane.data(), n}, out);
+ private:
+  // At most a block of what is stored: the values, or their differences from the base.
+  Bytes coded(size_t first, size_t n) {
+    const Bytes values = values_.subspan(first * width_, n * width_);
+    if (options_.base.empty()) return values;
+    subtract_base(values, options_.base.subspan(first * width_), width_, buffers_.block);
+    return {buffers_.block, values.size()};
   }
-}
+
+  // The span lasts until its `place` in the buffers is used again.
+  Span tokenise(size_t first, size_t place) {
+    const TokenKernels& kernels = token_kernels();
+    const TableChoice choice{options_.mantissa_bits, plan_.tables - 1, std::countr_zero(kTokens)};
+    const std::span symbols(buffers_.symbols + place * kSpanValues,
+                            std::min(kSpanValues, count_ - first));
+    BitWriter extra{buffers_.extra_bits[place]};
+    alignas(64) uint8_t predicted[2 * kStripValues] = {}, tops[2 * kStripValues];
+    for (size_t done = 0; done < symbols.size(); done += kStripValues) {
+      const size_t at = first + done, n = std::min(kStripValues, symbols.size() - done);
+      const uint8_t* bases =
+          options_.base.empty()
+              ? nullptr
+              : tops_of(options_.base.subspan(at * width_, n * width_), width_, tops);
+      scales_.for_runs(at, n, [&](size_t i, const Run& run) {
+        if (bases) return kernels.classify(run, choice, bases + 2 * i, &symbols[done + i]);
+        kernels.predict(run, choice, &symbols[done + i], predicted + 2 * i);
+      });
+      kernels.tokenise(plan_.bands, tops_of(coded(at, n), width_, tops), predicted, n,
+                       &symbols[done], extra);
+    }
+    return {first, symbols, {buffers_.extra_bits[place], extra.end()}};
+  }
+
+  // Without a code, the tokens go into planes.
+  void write_span(const Span& span, const TokenCode* code, Output& out) {
+    const size_t begin = out.begin_sized();
+    if (code) code->encode(span.symbols, out);
+    out.write_sized(span.extra_bits);
+    PlaneEncoder low({width_, false}, width_ - 2, options_.thorough), tokens({1, false}, 1, false);
+    for (size_t done = 0; done < span.symbols.size(); done += kBlockValues) {
+      const size_t n = std::min(kBlockValues, span.symbols.size() - done);
+      if (width_ > 2) low.encode(coded(span.first + done, n), out);
+      if (code) continue;
+      remove_tables(&span.symbols[done], n, buffers_.block);
+      tokens.encode({buffers_.block, n}, out);
+    }
+    out.end_sized(begin);
+  }
+
+  Bytes values_;
+  const EncodeOptions& options_;
+  size_t width_ = options_.width, count_ = values_.size() / width_;
+  Plan plan_;
+  Scales scales_;
+  SpanBuffers& buffers_ = of_this_thread<SpanBuffers>();
+};
 
 }  // namespace
 
-void encode_modelled(Bytes values, Bytes residuals, const EncodeOptions& options, Output& out) {
-  const size_t width = options.width, count = values.size() / width;
-  const bool over_base = !options.base.empty();
-  const Bytes coded = over_base ? residuals : values;
-  const Plan plan = plan_for(options);
-  std::vector<uint16_t> tops = tops_of(values, width), symbols(count);
-  std::vector<uint16_t> predicted = tops_of(options.base, width);
-  const Scales scales =
-      Scales::fit(tops, predicted, options.mantissa_bits, options.grid, plan.offset);
-
-  const TableChoice choice{options.mantissa_bits, plan.tables - 1, std::countr_zero(kTokens)};
-  predicted.resize(count);
-  scales.for_runs(0, count, [&](size_t i, const Run& run) {
-    if (over_base)
-      return token_kernels().classify(run, choice, bytes_of(&predicted[i]), &symbols[i]);
-    token_kernels().predict(run, choice, &symbols[i], bytes_of(&predicted[i]));
-  });
-  if (over_base) {
-    copy_tops(residuals, width, tops.data());
-  } else {
-    std::ranges::transform(tops, predicted, tops.begin(), std::minus<uint16_t>());
-  }
-  const TokenMap& tokens = plan.tokens();
-  const bool in_planes = plan.form == kPlaneTokens;
-  std::ranges::transform(symbols, tops, symbols.begin(), [&](uint16_t table, uint16_t residual) {
-    return table |
-           (in_planes ? plane_token(residual, table >> 8, tokens[residual]) : tokens[residual]);
-  });
-
-  out.write(static_cast<uint8_t>(width | plan.form));
-  out.write(static_cast<uint8_t>(options.mantissa_bits));
-  scales.write(out);
-  std::optional<TokenCode> code;
-  if (!in_planes) code.emplace(TokenCode::fit(symbols, plan.tables, kMostPrecision)).write(out);
-  for (size_t first = 0; first < count; first += kSpanValues) {
-    const size_t n = std::min(kSpanValues, count - first);
-    const size_t size_at = out.begin_sized();
-    if (code) code->encode({&symbols[first], n}, out);
-    write_extra_bits(in_planes ? kPlaneBands : kRansBands, &symbols[first], {&tops[first], n}, out);
-    write_blocks(coded.subspan(first * width, n * width), in_planes ? &symbols[first] : nullptr,
-                 options, out);
-    out.end_sized(size_at);
-  }
+void encode_modelled(Bytes values, const EncodeOptions& options, Output& out) {
+  ModelEncoder(values, options).write(out);
 }
 
 }  // namespace hptio

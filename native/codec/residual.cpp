@@ -31,13 +31,16 @@ void add_residuals(const uint8_t* residuals, size_t width, MutableBytes values) 
   });
 }
 
-void copy_tops(Bytes values, size_t width, uint16_t* tops) {
+const uint8_t* tops_of(Bytes values, size_t width, uint8_t* buffer) {
+  if (width == 2) return values.data();
   with_integer(width, [=]<class T>(T) {
-    if constexpr (sizeof(T) >= 2) {
+    if constexpr (sizeof(T) > 2) {
       for (size_t i = 0; i < values.size() / sizeof(T); ++i)
-        tops[i] = static_cast<uint16_t>(load<T>(&values[i * sizeof(T)]) >> 8 * (sizeof(T) - 2));
+        store(buffer + 2 * i,
+              static_cast<uint16_t>(load<T>(&values[i * sizeof(T)]) >> 8 * (sizeof(T) - 2)));
     }
   });
+  return buffer;
 }
 
 }  // namespace hptio

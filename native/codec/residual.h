@@ -12,7 +12,7 @@ void subtract_base(Bytes values, Bytes base, size_t width, uint8_t* residuals);
 // Turns the base in `values` into the values.
 void add_residuals(const uint8_t* residuals, size_t width, MutableBytes values);
 
-// The top 16 bits of each value.
-void copy_tops(Bytes values, size_t width, uint16_t* tops);
+// The top 16 bits of each value: in `buffer`, unless they are the values themselves.
+const uint8_t* tops_of(Bytes values, size_t width, uint8_t* buffer);
 
 }  // namespace hptio

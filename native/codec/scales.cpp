@@ -5,13 +5,14 @@
 #include <numbers>
 
 #include "codec/plane.h"
+#include "codec/residual.h"
 
 namespace hptio {
 namespace {
 
 // Shorter rows would cost more to describe than they save, and there would be too many.
 constexpr size_t kLeastColumns = 32, kColumnsOfAVector = 1024;
-constexpr int kReachInOctaves = 24, kMiddle = 128;
+constexpr int kMiddle = 128;
 
 Grid usable(Grid grid) {
   if (grid.columns == 0 || grid.columns > kBlockValues) return {kColumnsOfAVector, 0};
@@ -19,39 +20,14 @@ Grid usable(Grid grid) {
 }
 
 // A high one, which neither many zeros nor a few outliers move.
-int typical_exponent(std::span<const uint16_t> tops, int mantissa_bits) {
+int typical_exponent(Bytes values, size_t width, int mantissa_bits) {
   std::array<int, 61> sample;
-  for (size_t k = 0; k < sample.size(); ++k)
-    sample[k] = (tops[k * (tops.size() - 1) / sample.size()] & 0x7FFF) >> mantissa_bits;
+  for (size_t k = 0; k < sample.size(); ++k) {
+    const size_t i = k * (values.size() / width - 1) / sample.size();
+    sample[k] = (load<uint16_t>(&values[(i + 1) * width - 2]) & 0x7FFF) >> mantissa_bits;
+  }
   std::ranges::sort(sample);
   return sample[sample.size() - 4];
-}
-
-// Floats of any format as float32, relative to 2^exponent and never zero or infinite.
-struct Relative {
-  int exponent, mantissa_bits;
-
-  // In 16 bits, which every instruction set can clamp as vectors.
-  float operator()(uint16_t top) const {
-    const auto reach = static_cast<int16_t>(std::min(kReachInOctaves << mantissa_bits, 0x7FFF));
-    const auto code = static_cast<int16_t>((top & 0x7FFF) - (exponent << mantissa_bits));
-    const int16_t clamped = std::min(std::max(code, static_cast<int16_t>(-reach)), reach);
-    const uint32_t magnitude =
-        (static_cast<uint32_t>(clamped) << (23 - mantissa_bits)) + (127 << 23);
-    return std::bit_cast<float>((top & 0x8000u) << 16 | magnitude);
-  }
-};
-
-// Eight sums in a fixed order are as fast as the compiler's, and the same everywhere.
-float mean(std::span<const float> values) {
-  float sums[8] = {}, total = 0;
-  size_t i = 0;
-  for (; i + 8 <= values.size(); i += 8) {
-    for (size_t k = 0; k < 8; ++k) sums[k] += values[i + k];
-  }
-  for (; i < values.size(); ++i) total += values[i];
-  for (const float sum : sums) total += sum;
-  return total / static_cast<float>(values.size());
 }
 
 int quarter_octaves(double magnitude) {
@@ -80,30 +56,33 @@ std::vector<uint8_t> terms_of(std::span<const float> magnitudes, size_t length, 
 
 }  // namespace
 
-Scales Scales::fit(std::span<const uint16_t> tops, std::span<const uint16_t> base_tops,
-                   int mantissa_bits, Grid grid, int offset) {
+Scales Scales::fit(Bytes values, Bytes base, size_t width, int mantissa_bits, Grid grid,
+                   int offset) {
   grid = usable(grid);
-  const Relative relative{typical_exponent(tops, mantissa_bits), mantissa_bits};
-  constexpr float kTiny = 1.0f / (1 << kReachInOctaves);
+  const size_t count = values.size() / width;
+  const int exponent = typical_exponent(values, width, mantissa_bits);
+  const Relative relative(exponent, mantissa_bits);
   // Each column starts as if it had one ordinary value, so that none is left without.
-  std::vector<float> rows, columns(grid.columns, 1), seen(grid.columns, 1), row(grid.columns);
-  for (size_t i = 0, column = grid.first; i < tops.size(); column = 0) {
-    const size_t n = std::min(grid.columns - column, tops.size() - i);
-    if (base_tops.empty()) {
-      for (size_t k = 0; k < n; ++k) row[k] = std::abs(relative(tops[i + k]));
-    } else {
-      for (size_t k = 0; k < n; ++k)
-        row[k] = std::abs(relative(tops[i + k]) - relative(base_tops[i + k])) + kTiny;
-    }
-    const float weight = 1 / rows.emplace_back(mean({row.data(), n}));
-    for (size_t k = 0; k < n; ++k) columns[column + k] += row[k] * weight;
-    for (size_t k = 0; k < n; ++k) ++seen[column + k];
+  std::vector<float> rows, columns(grid.columns, 1), row(grid.columns);
+  std::vector<uint8_t> tops(2 * grid.columns), base_tops(2 * grid.columns);
+  for (size_t i = 0, column = grid.first; i < count; column = 0) {
+    const size_t n = std::min(grid.columns - column, count - i);
+    const auto in_row = [&](Bytes all, std::vector<uint8_t>& buffer) {
+      return all.empty() ? nullptr
+                         : tops_of(all.subspan(i * width, n * width), width, buffer.data());
+    };
+    rows.push_back(token_kernels().measure(relative, in_row(values, tops), in_row(base, base_tops),
+                                           n, row.data(), &columns[column]));
     i += n;
   }
-  for (size_t k = 0; k < grid.columns; ++k) columns[k] /= seen[k];
+  for (size_t k = 0; k < grid.columns; ++k) {
+    const size_t seen =
+        (grid.first + count + grid.columns - 1 - k) / grid.columns - (k < grid.first);
+    columns[k] /= static_cast<float>(1 + seen);
+  }
 
   Scales scales;
-  int origin = 4 * relative.exponent + offset;
+  int origin = 4 * exponent + offset;
   scales.rows_ = terms_of(rows, grid.columns, origin);
   scales.columns_ = terms_of(columns, rows.size(), origin);
   scales.origin_ = static_cast<uint16_t>(origin);

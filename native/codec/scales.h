@@ -17,10 +17,10 @@ struct Grid {
 
 class Scales {
  public:
-  // `tops` and `base_tops` are the top 16 bits of floats; with a base, the changes are measured.
+  // `values` are floats of `width` bytes; with a base, their changes are measured.
   // A scale is four times the exponent of the mean magnitude, plus `offset`.
-  static Scales fit(std::span<const uint16_t> tops, std::span<const uint16_t> base_tops,
-                    int mantissa_bits, Grid grid, int offset);
+  static Scales fit(Bytes values, Bytes base, size_t width, int mantissa_bits, Grid grid,
+                    int offset);
   static Scales read(Reader& input, size_t count);
   void write(Output& out) const;
 

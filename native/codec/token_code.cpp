@@ -58,9 +58,7 @@ TokenCode::TokenCode(std::vector<uint8_t> grades, int precision)
   }
 }
 
-TokenCode TokenCode::fit(std::span<const uint16_t> symbols, size_t tables, int precision) {
-  std::vector<uint32_t> counts(tables * kTokens);
-  for (const uint16_t symbol : symbols) ++counts[symbol];
+TokenCode TokenCode::fit(std::span<const uint32_t> counts, int precision) {
   std::vector<uint8_t> grades(counts.size());
   for (size_t first = 0; first < counts.size(); first += kTokens)
     fit_table(&counts[first], precision, &grades[first]);

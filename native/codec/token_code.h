@@ -14,8 +14,8 @@ class TokenCode {
   static constexpr size_t kMostTables = 16;
   static constexpr int kLeastPrecision = 9;
 
-  // A symbol is a token in its table: table * kTokens + token.
-  static TokenCode fit(std::span<const uint16_t> symbols, size_t tables, int precision);
+  // A symbol is a token in its table: table * kTokens + token. There is a count for each.
+  static TokenCode fit(std::span<const uint32_t> counts, int precision);
   static TokenCode read(Reader& input);
   void write(Output& out) const;
 

@@ -1,9 +1,9 @@
 #include "codec/weights.h"
 
 #include <algorithm>
-#include <memory>
 
 #include "codec/modelled.h"
+#include "codec/per_thread.h"
 #include "codec/plane.h"
 #include "codec/residual.h"
 
@@ -14,30 +14,65 @@ constexpr uint8_t kWidthMask = 0x0F;
 // A model takes some hundreds of bytes, and its decoder is slow on what is nearly constant.
 constexpr size_t kLeastModelledValues = 2048, kLeastModelledBitsPerValue = 1;
 
+constexpr size_t kSampleRuns = 32, kSampleRunValues = 256;
+
+struct ChunkBuffers {
+  alignas(64) uint8_t residuals[kBlockValues * kMaxWidth];
+  alignas(64) uint8_t samples[2][kSampleRuns * kSampleRunValues * kMaxWidth];
+  // A token and its extra bits can take more than the 16 bits that they stand for.
+  alignas(64) uint8_t attempt[2 * kMostChunkBytes];
+};
+
 bool fits(size_t width, bool are_floats, size_t raw_bytes) {
   return std::has_single_bit(width) && width <= kMaxWidth && !(are_floats && width == 1) &&
          raw_bytes % width == 0 && raw_bytes <= kMostChunkBytes;
 }
 
-void encode_blocks(Bytes values, ValueLayout layout, bool thorough, Output& out) {
+// Over `base`, if that is not empty. Returns the size.
+size_t encode_blocks(Bytes values, Bytes base, const EncodeOptions& options, bool thorough,
+                     MutableBytes buffer) {
+  const ValueLayout layout{options.width, options.mantissa_bits != 0 && base.empty()};
+  Output out(buffer);
   out.write(static_cast<uint8_t>(layout.width | (layout.move_sign ? kMovedSign : kBlocks)));
   PlaneEncoder encoder(layout, layout.width, thorough);
   for (size_t at = 0, step = kBlockValues * layout.width; at < values.size(); at += step) {
+    Bytes block = values.subspan(at, std::min(step, values.size() - at));
+    if (!base.empty()) {
+      uint8_t* residuals = of_this_thread<ChunkBuffers>().residuals;
+      subtract_base(block, base.subspan(at), layout.width, residuals);
+      block = {residuals, block.size()};
+    }
     const size_t begin = out.begin_sized();
-    encoder.encode(values.subspan(at, std::min(step, values.size() - at)), out);
+    encoder.encode(block, out);
     out.end_sized(begin);
   }
+  return out.size();
+}
+
+// What encode_blocks would about return, judged by runs from all over the chunk.
+size_t estimate_blocks(Bytes values, Bytes base, const EncodeOptions& options) {
+  ChunkBuffers& buffers = of_this_thread<ChunkBuffers>();
+  const size_t width = options.width, stride = values.size() / width / kSampleRuns * width;
+  const size_t run = std::min(stride, kSampleRunValues * width);
+  const auto sample = [&](Bytes all, uint8_t* to) {
+    if (all.empty() || run == stride) return all;
+    for (size_t k = 0; k < kSampleRuns; ++k) std::memcpy(to + k * run, &all[k * stride], run);
+    return Bytes(to, kSampleRuns * run);
+  };
+  const Bytes some = sample(values, buffers.samples[0]);
+  return encode_blocks(some, sample(base, buffers.samples[1]), options, false, buffers.attempt) *
+         values.size() / some.size();
 }
 
 void decode_blocks(Reader& input, ValueLayout layout, bool over_base, MutableBytes values) {
   const size_t step = kBlockValues * layout.width;
-  const auto residuals = over_base ? std::make_unique_for_overwrite<uint8_t[]>(step) : nullptr;
+  uint8_t* const residuals = over_base ? of_this_thread<ChunkBuffers>().residuals : nullptr;
   for (size_t at = 0; at < values.size(); at += step) {
     const MutableBytes block = values.subspan(at, std::min(step, values.size() - at));
     Reader stored(input.take_sized());
-    decode_block(stored, layout, over_base ? MutableBytes(residuals.get(), block.size()) : block);
+    decode_block(stored, layout, over_base ? MutableBytes(residuals, block.size()) : block);
     stored.expect_end();
-    if (over_base) add_residuals(residuals.get(), layout.width, block);
+    if (over_base) add_residuals(residuals, layout.width, block);
   }
 }
 
@@ -56,33 +91,24 @@ size_t encode_weights(Bytes values, const EncodeOptions& options, MutableBytes o
       options.mantissa_bits > kMostMantissaBits ||
       (over_base && options.base.size() != values.size()))
     throw std::invalid_argument("the options do not fit the data");
-  std::vector<uint8_t> residuals(options.base.size());
-  if (over_base) subtract_base(values, options.base, width, residuals.data());
-
-  const auto as_planes = [&](size_t bytes) {
-    Output planes(out);
-    encode_blocks((over_base ? Bytes(residuals) : values).first(bytes),
-                  {width, are_floats && !over_base}, options.thorough, planes);
-    return planes.size();
+  const auto as_planes = [&] {
+    return encode_blocks(values, options.base, options, options.thorough, out);
   };
   const size_t count = values.size() / width;
   if (!are_floats || !(options.thorough || over_base) || count < kLeastModelledValues)
-    return as_planes(values.size());
+    return as_planes();
 
-  // One block tells whether planes stand a chance, unless every byte counts.
-  const size_t sample = options.thorough ? count : std::min(count, kBlockValues);
-  const size_t expected = as_planes(sample * width) * count / sample;
-  const auto all_as_planes = [&] { return sample == count ? expected : as_planes(values.size()); };
-  if (8 * expected < kLeastModelledBitsPerValue * count) return all_as_planes();
+  // A sample tells whether planes stand a chance, unless every byte counts.
+  const size_t expected = options.thorough
+                              ? encode_blocks(values, options.base, options, false, out)
+                              : estimate_blocks(values, options.base, options);
+  if (8 * expected < kLeastModelledBitsPerValue * count) return as_planes();
 
-  // A token and its extra bits can take more than the 16 bits that they stand for, and a short
-  // chunk can lie in the longest of rows.
-  const size_t room = 2 * weights_bound(values.size()) + plane_attempt_bytes(kBlockValues);
-  const auto buffer = std::make_unique_for_overwrite<uint8_t[]>(room);
-  Output modelled({buffer.get(), room});
-  encode_modelled(values, residuals, options, modelled);
-  if (modelled.size() >= std::min(expected, values.size())) return all_as_planes();
-  std::copy_n(buffer.get(), modelled.size(), Output(out).room(modelled.size()));
+  uint8_t* const attempt = of_this_thread<ChunkBuffers>().attempt;
+  Output modelled({attempt, sizeof(ChunkBuffers::attempt)});
+  encode_modelled(values, options, modelled);
+  if (modelled.size() >= std::min(expected, values.size())) return as_planes();
+  std::copy_n(attempt, modelled.size(), Output(out).room(modelled.size()));
   return modelled.size();
 }
 

@@ -9,6 +9,8 @@
 namespace hptio {
 
 constexpr size_t kTokens = 256;
+// How far the finer bands reach.
+constexpr unsigned kNear = 1024;
 
 // A table of 16 words, as their low bytes and their high bytes, twice each.
 struct WordTable {
@@ -42,6 +44,20 @@ class Bands {
   uint16_t least_residual(uint8_t token) const {
     const int start = starts.high[token >> 4] << 8 | starts.low[token >> 4];
     return static_cast<uint16_t>(start + ((token & 15) << extra_bits(token)));
+  }
+
+  // Of the first `count` bands, the finest that holds a residual within kNear of 0 or of 0x8000.
+  // The index is the bit width of an eighth of that distance, plus 8 for 0x8000.
+  constexpr std::array<uint8_t, 16> finest(size_t count) const {
+    std::array<uint8_t, 16> chosen{};
+    for (size_t index = 0; index < chosen.size(); ++index) {
+      const size_t farthest = index / 8 * 0x8000 + (8 << index % 8) - 1;
+      for (uint8_t b = 0; b < count; ++b) {
+        const size_t start = starts.high[b] << 8 | starts.low[b];
+        if ((farthest - start) % 0x10000 < size_t{16} << bits.low[b]) chosen[index] = b;
+      }
+    }
+    return chosen;
   }
 
   WordTable bits, units, starts;

@@ -17,6 +17,11 @@ T load_padded(Bytes bytes, size_t at) {
   return value;
 }
 
+float measure(Relative relative, const uint8_t* tops, const uint8_t* bases, size_t n, float* row,
+              float* columns) {
+  return measure_row(relative, tops, bases, n, row, columns);
+}
+
 void predict(const Run& given, const TableChoice& chosen, uint16_t* tables, uint8_t* predicted) {
   // Copies, which no store can change, so that the loop is vectorised.
   const auto [run, choice] = std::pair(given, chosen);
@@ -35,6 +40,24 @@ void classify(const Run& given, const TableChoice& chosen, const uint8_t* bases,
     const int table = std::min(std::max(exponent - (scale >> 2), 0), choice.last_table);
     tables[i] = static_cast<uint16_t>(table << choice.stride_bits);
   }
+}
+
+void tokenise(const BandChoice& chosen, const uint8_t* tops, const uint8_t* predicted, size_t n,
+              uint16_t* symbols, BitWriter& given) {
+  auto [choice, extra] = std::pair(chosen, given);
+  for (size_t i = 0; i < n; ++i) {
+    const auto residual =
+        static_cast<uint16_t>(load<uint16_t>(tops + 2 * i) - load<uint16_t>(predicted + 2 * i));
+    const unsigned coarse = (residual + 0x1000) >> 13 & 7;
+    const unsigned distance = (residual ^ -(residual >> 14 & 1)) & 0x3FFF;
+    const unsigned finest =
+        distance < kNear ? choice.finest[2 * coarse + std::bit_width(distance / 8)] : coarse;
+    const unsigned band = std::min<unsigned>(finest, choice.last_band + symbols[i] / kTokens);
+    const unsigned count = choice.bands.bits.low[band];
+    symbols[i] |= static_cast<uint16_t>(band << 4 | ((residual >> count) + 8) % 16);
+    extra.put(residual & ((1u << count) - 1), count);
+  }
+  given = extra;
 }
 
 uint8_t* encode(States& states, const uint32_t* steps, int precision, const uint16_t* symbols,
@@ -82,7 +105,7 @@ void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* pr
 
 }  // namespace
 
-const TokenKernels kTokenKernels = {predict, classify, encode, decode, expand};
+const TokenKernels kTokenKernels = {measure, predict, classify, tokenise, encode, decode, expand};
 
 }  // namespace scalar
 

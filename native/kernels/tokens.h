@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/bands.h"
+#include "kernels/magnitudes.h"
 
 namespace hptio {
 
@@ -55,15 +56,45 @@ struct ExtraBits {
   size_t used_bits = 0;
 };
 
+// How an encoder chooses a residual's band: the finest that holds it, but for a value of table t
+// none after `last_band` + t.
+struct BandChoice {
+  const Bands& bands;
+  std::array<uint8_t, 16> finest;
+  uint8_t last_band;
+};
+
+// Writes up to 8 bytes past the last bit.
+struct BitWriter {
+  uint8_t* next;
+  uint64_t pending = 0, held = 0;
+
+  // At most 56 bits.
+  void put(uint64_t bits, uint64_t count) {
+    pending |= bits << held;
+    held += count;
+    store(next, pending);
+    next += held / 8;
+    pending >>= held & 56;
+    held %= 8;
+  }
+  uint8_t* end() const { return next + (held > 0); }
+};
+
 // `bases`, `predicted` and `tops` are 16-bit words at any alignment.
 struct TokenKernels {
+  decltype(&measure_row) measure;
   // The whole octaves of a scale are the prediction, and its quarters choose the table.
   void (*predict)(const Run& run, const TableChoice& choice, uint16_t* tables, uint8_t* predicted);
   // A change of one size is more steps where the base is small, so the table is chosen by the
   // base's exponent less the scale.
   void (*classify)(const Run& run, const TableChoice& choice, const uint8_t* bases,
                    uint16_t* tables);
+  // Each symbol is its table times kTokens at first, and gains the token of top less prediction.
+  void (*tokenise)(const BandChoice& choice, const uint8_t* tops, const uint8_t* predicted,
+                   size_t n, uint16_t* symbols, BitWriter& extra);
   // Writes words backwards from `end`, at most 2n + 16 bytes, and returns where they begin.
+  // `precision` is at least 11.
   uint8_t* (*encode)(States& states, const uint32_t* steps, int precision, const uint16_t* symbols,
                      size_t n, uint8_t* end);
   // Token i comes from lane i % kLanes, and from the table that starts at slot `tables[i]`.

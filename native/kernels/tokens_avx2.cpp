@@ -1,12 +1,17 @@
+// Scales, tables and rANS.
 #if defined(__x86_64__)
 #include <algorithm>
 
-#include "kernels/tokens.h"
-#include "kernels/vectors_avx2.h"
+#include "kernels/tokens_avx2.h"
 
 HPTIO_BEGIN_AVX2
 namespace hptio::avx2 {
 namespace {
+
+float measure(Relative relative, const uint8_t* tops, const uint8_t* bases, size_t n, float* row,
+              float* columns) {
+  return measure_row(relative, tops, bases, n, row, columns);
+}
 
 // Calls `work` for every 16 values. The last call overlaps the one before it.
 template <class Work>
@@ -80,14 +85,14 @@ constexpr auto kMarkedLast = [] {
   return shuffles;
 }();
 
-// Exact for quotients below 2^23: a float gives nearly the right one, and a second corrects it.
+// Exact for quotients up to 2^21, of which floats give one that is off by at most 1.
 Vector divide(Vector dividend, Vector divisor) {
   const __m256 by = _mm256_cvtepi32_ps(divisor),
                half = _mm256_cvtepi32_ps(_mm256_srli_epi32(dividend, 1));
   const Vector nearly = _mm256_cvttps_epi32((half + half) / by);
   const Vector left = _mm256_sub_epi32(dividend, _mm256_mullo_epi32(nearly, divisor));
-  return _mm256_add_epi32(nearly,
-                          _mm256_cvttps_epi32(_mm256_floor_ps(_mm256_cvtepi32_ps(left) / by)));
+  const Vector too_low = _mm256_cmpgt_epi32(left, _mm256_sub_epi32(divisor, _mm256_set1_epi32(1)));
+  return _mm256_add_epi32(_mm256_sub_epi32(nearly, too_low), _mm256_srai_epi32(left, 31));
 }
 
 template <auto look_up>
@@ -164,98 +169,12 @@ void decode(Lanes& lanes, const uint32_t* slots, int precision, const uint16_t* 
   scalar::kTokenKernels.decode(lanes, slots, precision, tables + i, n - i, tokens + i);
 }
 
-constexpr WordTable kBitToTop([](size_t bit) { return 0x8000 >> bit; });
-
-struct Words {
-  Vector half[2];
-};
-Words widen(Vector low, Vector high) {
-  return {_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)};
-}
-Words look_up(const WordTable& table, Vector index) {
-  return widen(_mm256_shuffle_epi8(load32(table.low), index),
-               _mm256_shuffle_epi8(load32(table.high), index));
-}
-
-// 32 tokens are four groups of eight, and the extra bits of a group lie within 16 bytes. Groups are
-// held in the order 0, 2, 1, 3, which widening puts right.
-Vector load_groups(const uint8_t* tokens) { return _mm256_permute4x64_epi64(load32(tokens), 0xD8); }
-Vector band_of(Vector token) { return _mm256_srli_epi16(token, 4) & splat(15); }
-
-constexpr size_t kMostExpanded = 1024;
-
-// Three short loops, since in one each step would wait for the one before.
-void expand_in_bounds(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* predicted,
-                      uint8_t* tops) {
-  const Bands bands = extra.bands;
-  const uint8_t* const bytes = extra.bytes.data();
-  const Vector fourth_byte =
-      _mm256_setr_epi32(-1, 0x03030303, -1, 0x0B0B0B0B, -1, 0x03030303, -1, 0x0B0B0B0B);
-  // For each token, where its bits end within its group.
-  alignas(32) uint8_t ends[kMostExpanded];
-  for (size_t i = 0; i < n; i += 32) {
-    const Vector count =
-        _mm256_shuffle_epi8(load32(bands.bits.low), band_of(load_groups(tokens + i)));
-    const Vector sums = _mm256_mullo_epi32(count, splat(1));
-    store32(ends + i, _mm256_add_epi8(sums, _mm256_shuffle_epi8(sums, fourth_byte)));
-  }
-  alignas(32) uint64_t begins[kMostExpanded / 8];
-  uint64_t used = extra.used_bits;
-  for (size_t group = 0; group < n / 8; group += 4) {
-    for (const size_t k : {0, 2, 1, 3}) {
-      begins[group + k] = used;
-      used += ends[8 * (group + k) + 7];
-    }
-  }
-  extra.used_bits = used;
-
-  const Vector first_byte = _mm256_setr_epi64x(0, 0x0808080808080808, 0, 0x0808080808080808);
-  for (size_t i = 0; i < n; i += 32) {
-    const uint64_t* begin = begins + i / 8;
-    const Vector token = load_groups(tokens + i), band = band_of(token);
-    const Vector count = _mm256_shuffle_epi8(load32(bands.bits.low), band);
-    const Vector phase = _mm256_shuffle_epi8(load32(begin), first_byte) & splat(7);
-    const Vector start = _mm256_add_epi8(_mm256_sub_epi8(load32(ends + i), count), phase);
-    const Vector byte = _mm256_srli_epi16(start, 3) & splat(15);
-    const Vector last_bit = _mm256_add_epi8(start & splat(7), _mm256_sub_epi8(count, splat(1)));
-    const Words window = widen(byte, _mm256_add_epi8(byte, splat(1)));
-    const Words to_top = look_up(kBitToTop, last_bit), unit = look_up(bands.units, band);
-    const Words least = look_up(bands.starts, band), part = widen(token & splat(15), Vector{});
-#pragma GCC unroll 2
-    for (size_t k = 0; k < 2; ++k) {
-      const Vector source = load_halves(bytes + begin[k] / 8, bytes + begin[k + 2] / 8);
-      const Vector raised =
-          _mm256_mullo_epi16(_mm256_shuffle_epi8(source, window.half[k]), to_top.half[k]);
-      const Vector within =
-          _mm256_mullo_epi16(part.half[k], unit.half[k]) | _mm256_mulhi_epu16(raised, unit.half[k]);
-      const size_t offset = 2 * i + 32 * k;
-      store32(
-          tops + offset,
-          _mm256_add_epi16(_mm256_add_epi16(load32(predicted + offset), least.half[k]), within));
-    }
-  }
-}
-
-void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* predicted,
-            uint8_t* tops) {
-  size_t i = 0;
-  // 32 tokens take at most 36 bytes, and the last group's load goes a little further.
-  while (extra.used_bits / 8 + 16 <= extra.bytes.size()) {
-    const size_t safe = (extra.bytes.size() - extra.used_bits / 8 - 16) / 36 * 32;
-    const size_t count = std::min({(n - i) / 32 * 32, safe, kMostExpanded});
-    if (count == 0) break;
-    expand_in_bounds(tokens + i, count, extra, predicted + 2 * i, tops + 2 * i);
-    i += count;
-  }
-  scalar::kTokenKernels.expand(tokens + i, n - i, extra, predicted + 2 * i, tops + 2 * i);
-}
-
 }  // namespace
 
-const TokenKernels kTokenKernels = {predict, classify, encode<load_each>, decode<load_each>,
-                                    expand};
-const TokenKernels kGatheringTokenKernels = {predict, classify, encode<gather>, decode<gather>,
-                                             expand};
+const TokenKernels kTokenKernels = {measure,           predict,           classify, tokenise,
+                                    encode<load_each>, decode<load_each>, expand};
+const TokenKernels kGatheringTokenKernels = {measure,        predict,        classify, tokenise,
+                                             encode<gather>, decode<gather>, expand};
 
 }  // namespace hptio::avx2
 HPTIO_END_AVX2

@@ -8,11 +8,20 @@ namespace {
 
 // The compiler vectorises the portable forms of these well enough, or they are not on the way of a
 // load.
+float measure(Relative relative, const uint8_t* tops, const uint8_t* bases, size_t n, float* row,
+              float* columns) {
+  return measure_row(relative, tops, bases, n, row, columns);
+}
+
 void predict(const Run& run, const TableChoice& choice, uint16_t* tables, uint8_t* predicted) {
   scalar::kTokenKernels.predict(run, choice, tables, predicted);
 }
 void classify(const Run& run, const TableChoice& choice, const uint8_t* bases, uint16_t* tables) {
   scalar::kTokenKernels.classify(run, choice, bases, tables);
+}
+void tokenise(const BandChoice& choice, const uint8_t* tops, const uint8_t* predicted, size_t n,
+              uint16_t* symbols, BitWriter& extra) {
+  scalar::kTokenKernels.tokenise(choice, tops, predicted, n, symbols, extra);
 }
 uint8_t* encode(States& states, const uint32_t* steps, int precision, const uint16_t* symbols,
                 size_t n, uint8_t* end) {
@@ -76,7 +85,7 @@ void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* pr
 
 }  // namespace
 
-const TokenKernels kTokenKernels = {predict, classify, encode, decode, expand};
+const TokenKernels kTokenKernels = {measure, predict, classify, tokenise, encode, decode, expand};
 
 }  // namespace hptio::neon
 #endif

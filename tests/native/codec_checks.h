@@ -6,7 +6,6 @@
 #include <string>
 
 #include "codec/modelled.h"
-#include "codec/residual.h"
 #include "kernels/isa.h"
 
 namespace hptio {
@@ -69,10 +68,9 @@ inline Buffer encoded(Bytes values, const EncodeOptions& options) {
 
 // Even where the encoder would choose planes.
 inline Buffer encoded_with_model(Bytes values, const EncodeOptions& options) {
-  Buffer residuals(options.base.size()), stored(2 * values.size() + (128 << 10));
-  if (!residuals.empty()) subtract_base(values, options.base, options.width, residuals.data());
+  Buffer stored(2 * values.size() + (128 << 10));
   Output out(stored);
-  encode_modelled(values, residuals, options, out);
+  encode_modelled(values, options, out);
   stored.resize(out.size());
   return stored;
 }
