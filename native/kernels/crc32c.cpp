@@ -34,6 +34,7 @@ uint32_t scalar::crc32c_update(uint32_t crc, Bytes data) {
 
 uint32_t crc32c(Bytes data) {
 #if defined(__x86_64__)
+  if (may_use(Isa::kAvx512)) return ~avx512::crc32c_update(~0u, data);
   if (may_use(Isa::kAvx2)) return ~avx2::crc32c_update(~0u, data);
 #elif defined(__aarch64__)
   if (may_use(Isa::kNeon)) return ~neon::crc32c_update(~0u, data);

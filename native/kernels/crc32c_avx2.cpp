@@ -15,17 +15,9 @@ constexpr size_t kFoldStep = 64, kLaneStep = 24, kLanes = 3;
 constexpr size_t kFoldBytes = kSteps * kFoldStep, kLaneBytes = kSteps * kLaneStep;
 constexpr size_t kStripeBytes = kFoldBytes + kLanes * kLaneBytes;
 
-// The factor that moves a value past `bytes` more input. A product gains x^33 on its way.
-template <size_t bytes>
-constexpr uint32_t kShift = [] {
-  uint32_t power = 1u << 31;
-  for (size_t i = 33; i < 8 * bytes; ++i) power = crc_times_x(power);
-  return power;
-}();
-
 template <size_t bytes>
 __m128i fold(__m128i value, __m128i next) {
-  const __m128i factors = _mm_set_epi64x(kShift<bytes>, kShift<bytes + 8>);
+  const __m128i factors = _mm_set_epi64x(kCrcShift<bytes>, kCrcShift<bytes + 8>);
   return _mm_clmulepi64_si128(value, factors, 0x00) ^ _mm_clmulepi64_si128(value, factors, 0x11) ^
          next;
 }
@@ -33,7 +25,7 @@ __m128i fold(__m128i value, __m128i next) {
 template <size_t bytes>
 uint64_t shift(uint64_t crc) {
   const __m128i product =
-      _mm_clmulepi64_si128(_mm_cvtsi64_si128(crc), _mm_cvtsi64_si128(kShift<bytes>), 0);
+      _mm_clmulepi64_si128(_mm_cvtsi64_si128(crc), _mm_cvtsi64_si128(kCrcShift<bytes>), 0);
   return _mm_crc32_u64(0, _mm_cvtsi128_si64(product));
 }
 

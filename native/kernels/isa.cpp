@@ -21,7 +21,7 @@ std::atomic<bool> gathers_chosen{false};
 }  // namespace
 
 std::string_view name_of(Isa isa) {
-  constexpr std::string_view names[] = {"scalar", "neon", "avx2"};
+  constexpr std::string_view names[] = {"scalar", "neon", "avx2", "avx512"};
   return names[static_cast<int>(isa)];
 }
 
@@ -33,6 +33,12 @@ std::vector<Isa> supported_isas() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
       __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("pclmul")) {
     isas.push_back(Isa::kAvx2);
+    // From Ice Lake and Zen 4 on. Earlier AVX-512 cannot compress or permute single bytes.
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2") &&
+        __builtin_cpu_supports("avx512vpopcntdq") && __builtin_cpu_supports("vpclmulqdq")) {
+      isas.push_back(Isa::kAvx512);
+    }
   }
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_CRC32) isas.push_back(Isa::kNeon);

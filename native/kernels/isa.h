@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
-// Code between these two may use AVX2. Headers are included before them, so that no shared inline
-// function is ever compiled for an instruction set that the machine may lack.
+// Code between a BEGIN and its END may use that set. Headers are included before them, so that no
+// shared inline function is ever compiled for an instruction set that the machine may lack.
 #define HPTIO_PRAGMA(...) _Pragma(#__VA_ARGS__)
 #if defined(__clang__)
 #define HPTIO_BEGIN_TARGET(features) \
@@ -17,12 +17,17 @@
 #define HPTIO_END_AVX2 HPTIO_PRAGMA(GCC pop_options)
 #endif
 #define HPTIO_BEGIN_AVX2 HPTIO_BEGIN_TARGET("avx2,bmi,bmi2,f16c,pclmul,popcnt")
+#define HPTIO_BEGIN_AVX512                                                                   \
+  HPTIO_BEGIN_TARGET(                                                                        \
+      "avx512bw,avx512vl,avx512vbmi,avx512vbmi2,avx512vpopcntdq,vpclmulqdq,pclmul,bmi,bmi2," \
+      "popcnt")
+#define HPTIO_END_AVX512 HPTIO_END_AVX2
 
 namespace hptio {
 
 // A ladder: a machine that runs one set runs those of its architecture below it too, and a set
 // that has no kernel of its own for a job uses that of the next one down.
-enum class Isa { kScalar, kNeon, kAvx2 };
+enum class Isa { kScalar, kNeon, kAvx2, kAvx512 };
 
 std::string_view name_of(Isa isa);
 

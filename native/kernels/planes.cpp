@@ -136,6 +136,7 @@ const PlaneKernels kPlaneKernels = {split,     join,       sift,  unsift, count_
 
 const PlaneKernels& plane_kernels() {
 #if defined(__x86_64__)
+  if (may_use(Isa::kAvx512)) return avx512::kPlaneKernels;
   if (may_use(Isa::kAvx2)) return avx2::kPlaneKernels;
 #elif defined(__aarch64__)
   if (may_use(Isa::kNeon)) return neon::kPlaneKernels;

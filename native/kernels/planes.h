@@ -93,5 +93,8 @@ extern const PlaneKernels kPlaneKernels;
 namespace avx2 {
 extern const PlaneKernels kPlaneKernels;
 }
+namespace avx512 {
+extern const PlaneKernels kPlaneKernels;
+}
 
 }  // namespace hptio

@@ -176,7 +176,7 @@ def bitwise_crc32c(data):
 def test_crc32c(isa):
     assert _core.crc32c(b"123456789") == 0xE3069283
     data = noise((14_000,), "uint8").tobytes()
-    for size in (0, 1, 7, 8, 9, 4351, 4352, 4353, 13_999):
+    for size in (0, 1, 7, 8, 9, 255, 256, 257, 511, 512, 4351, 4352, 4353, 13_999):
         assert _core.crc32c(data[1 : 1 + size]) == bitwise_crc32c(data[1 : 1 + size])
 
 
