@@ -6,8 +6,7 @@ Either may have been written over since, and no name or date tells. So their byt
 from collections.abc import Iterator
 from contextlib import closing
 
-import numpy as np
-
+from hptio import _core
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.ranges import MIB, ByteRange, prefetch
 from hptio.checkpoint.tree import leaves
@@ -44,8 +43,7 @@ def _pairs(a: Checkpoint, b: Checkpoint) -> Iterator[_Pair]:
 
 
 def _are_equal(pair: _Pair, scratch: Scratch) -> bool:
-    x, y = (np.frombuffer(each.view(start, size, scratch), np.uint8) for each, start, size in pair)
-    return np.array_equal(x, y)
+    return _core.same_bytes(*(each.view(start, size, scratch) for each, start, size in pair))
 
 
 def hold_the_same(a: Checkpoint, b: Checkpoint) -> bool:

@@ -78,23 +78,25 @@ void expand_in_bounds(const uint8_t* tokens, size_t n, ExtraBits& extra, const u
   }
 }
 
-// 32 words as bytes, at most 255, in the order that `widen` puts right.
-Vector narrow(const Words& from, auto change) {
-  return _mm256_packus_epi16(change(from.half[0]), change(from.half[1]));
+// 32 words, shifted down, as bytes of at most 255, in the order that `widen` puts right.
+Vector narrow(const Words& from, int shift) {
+  return _mm256_packus_epi16(_mm256_srli_epi16(from.half[0], shift),
+                             _mm256_srli_epi16(from.half[1], shift));
 }
 
 Vector finest_bands(const Words& residual, Vector finest) {
   static constexpr WordTable kWidths([](size_t nibble) {
     return std::bit_width(nibble) | (nibble ? std::bit_width(nibble) + 4 : 0) << 8;
   });
-  const Vector coarse = narrow(
-      residual, [](Vector r) { return _mm256_srli_epi16(_mm256_add_epi16(r, words(0x1000)), 13); });
+  Words centred, distance;
+  for (size_t k = 0; k < 2; ++k) {
+    const Vector twice = _mm256_add_epi16(residual.half[k], residual.half[k]);
+    centred.half[k] = _mm256_add_epi16(residual.half[k], words(0x1000));
+    distance.half[k] = twice ^ _mm256_srai_epi16(twice, 15);
+  }
   // The top bit of an eighth of the distance says that it is not near.
   static_assert(kNear / 8 == 128);
-  const Vector eighth = narrow(residual, [](Vector r) {
-    const Vector twice = _mm256_add_epi16(r, r);
-    return _mm256_srli_epi16(twice ^ _mm256_srai_epi16(twice, 15), 4);
-  });
+  const Vector coarse = narrow(centred, 13), eighth = narrow(distance, 4);
   const Vector width = _mm256_max_epu8(_mm256_shuffle_epi8(load32(kWidths.low), eighth),
                                        _mm256_shuffle_epi8(load32(kWidths.high), band_of(eighth)));
   const Vector index = _mm256_add_epi8(_mm256_add_epi8(coarse, coarse), width);
@@ -121,7 +123,7 @@ void tokenise_whole(const BandChoice& choice, const uint8_t* tops, const uint8_t
       residual.half[k] = _mm256_sub_epi16(load32(tops + 2 * at), load32(predicted + 2 * at));
       symbol.half[k] = load32(symbols + at);
     }
-    const Vector table = narrow(symbol, [](Vector s) { return _mm256_srli_epi16(s, 8); });
+    const Vector table = narrow(symbol, 8);
     const Vector band =
         _mm256_min_epu8(finest_bands(residual, finest), _mm256_add_epi8(last_band, table));
     const Vector bits = _mm256_shuffle_epi8(load32(bands.bits.low), band);

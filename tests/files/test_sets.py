@@ -153,7 +153,7 @@ def test_parts_of_a_split_gguf_that_are_missing_or_mixed_up(split):
     with pytest.raises(CorruptError, match="is not part"):
         hptio.open(split[0])
     split[2].unlink()
-    with pytest.raises(FormatError, match="lacks the shard .m-00003-of-00003"):
+    with pytest.raises(FormatError, match=r"lacks the shard .m-00003-of-00003"):
         hptio.open(split[0].parent)
     with pytest.warns(HptioWarning, match="one of 3 parts"), hptio.open(split[0]) as part:
         assert list(part) == ["a", "b"] and split[2].name in str(part.omitted)

@@ -99,7 +99,7 @@ def test_a_direct_read_gives_the_same_values(tmp_path, name, options, threads):
 def test_a_chain_of_deltas_reads_more_files_than_one_batch_holds(tmp_path):
     tree, base = weights(), None
     for step in range(9):
-        tree["w1"][step :: 97] += 1
+        tree["w1"][step::97] += 1
         hptio.save(tree, tmp_path / f"{step}.hpt", base=base, durable=False)
         base = tmp_path / f"{step}.hpt"
     assert_same(hptio.load(base, direct=True), tree)

@@ -24,15 +24,16 @@ class Orientation:
         self._seen: dict[str | None, set[bool]] = defaultdict(set)
         for name, tensor in tensors.items():
             bias = tensors.get(name.removesuffix("weight") + "bias")
-            if bias is not None and len(set(shape := tensor.shape)) == len(shape) == 2:
-                if bias.shape in (shape[:1], shape[1:]):
-                    self.note(name, bias.shape == shape[1:])
+            shape = tensor.shape
+            is_oblong = len(set(shape)) == len(shape) == 2
+            if is_oblong and bias is not None and bias.shape in (shape[:1], shape[1:]):
+                self.note(name, bias.shape == shape[1:])
 
     def note(self, name: str, is_transposed: bool) -> None:
         self._seen[_family(name)].add(is_transposed)
 
     def is_transposed(self, name: str, is_any_transposed: bool) -> bool | None:
-        """None if nothing settles it. The flag is whether some layer is known to be, from outside."""
+        """None if nothing settles it. The flag is whether some layer is said to be."""
         family = _family(name)
         seen = self._seen[family]
         if family is not None and seen:

@@ -4,8 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-import numpy as np
-
+from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.runtime.workers import Workers
 from hptio.schema.values import MismatchError
@@ -49,7 +48,7 @@ def same_values(a: StoredTensor, b: StoredTensor) -> bool:
         return a is b
 
     def is_same(_: Group, data: list[memoryview]) -> bool:
-        return np.array_equal(*(np.frombuffer(each, np.uint8) for each in data))
+        return _core.same_bytes(*data)
 
     with Workers(1) as workers:
         return all(all(parts) for _, parts in by_group(is_same, [(a, b)], workers))
@@ -106,7 +105,7 @@ class Ties:
                     tables.append(f"{stack}embed_tokens.weight")
         if module := self._head_module(table, predicts):
             outer = module.removesuffix(".decoder")
-            biases = [name for name in {f"{outer}.bias": 0, f"{module}.bias": 0}]
+            biases = list(dict.fromkeys([f"{outer}.bias", f"{module}.bias"]))
             if self._type in ("esm", "gte") or not any(name in self._tensors for name in biases):
                 biases = [name for name in biases if name in self._tensors]
             self.head = [f"{module}.weight", *biases]

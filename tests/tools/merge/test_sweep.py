@@ -1,4 +1,4 @@
-"""Random options of PEFT on tiny models: each merge has PEFT's logits, or is refused for a cause."""
+"""Random options of PEFT on tiny models: a merge has PEFT's logits, or is refused for a cause."""
 
 import random
 import re
@@ -37,7 +37,8 @@ def outcome(name, seed, folder):
         merge_into(folder / "out", folder / "base", folder / "adapter")
     except SchemaError as error:
         assert not (folder / "out").exists()
-        assert (cause := re.search(CAUSES, str(error))), (name, seed, options, str(error))
+        cause = re.search(CAUSES, str(error))
+        assert cause, (name, seed, options, str(error))
         return f"refused: {cause[0]}"
     try:
         assert_acts_as(folder / "out", adapted, architecture.inputs)

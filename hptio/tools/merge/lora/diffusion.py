@@ -1,4 +1,4 @@
-"""Reads the single files that kohya's scripts and diffusers save, for several parts of a pipeline."""
+"""Reads the files that kohya's scripts and diffusers save, for several parts of a pipeline."""
 
 import json
 import os

@@ -32,7 +32,7 @@ def _differs(a: StoredTensor, b: StoredTensor) -> bool:
 
 
 class Fold:
-    """`predicts` is false if the adapters were trained without the head, which then just follows."""
+    """If the adapters were trained without the head, it just follows what it is tied to."""
 
     def __init__(self, base: Checkpoint, adapters: Sequence[tuple[Adapter, float]]) -> None:
         uses = {each.settings and each.settings.predicts for each, _ in adapters}
@@ -52,7 +52,7 @@ class Fold:
         return self._starts[name] if name in self._starts else self._ties.tensor(name)
 
     def _is_new(self, name: str, tensor: StoredTensor) -> bool:
-        """Rather than a tensor of the base under a name that transformers changes in its own way."""
+        """Rather than a tensor of the base, under a name that transformers changes."""
         structure = self._structure
         if not isinstance(self._base.root, dict):
             return False
@@ -62,7 +62,7 @@ class Fold:
         return bool(is_loaded_as_named or is_head or tensor.shape not in shapes)
 
     def _placed(self, adapter: Adapter, parameters: Tensors) -> Tensors:
-        placed = {}
+        placed: Tensors = {}
         for name, tensor in parameters.items():
             try:
                 if place := self._structure.place(name):

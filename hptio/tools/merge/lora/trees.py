@@ -81,7 +81,7 @@ class Adaptation:
         paths = ", ".join(repr(model.path) for model in models)
         refuse(
             [
-                f"adapter {number + 1} lies in the place of none of {paths}; name that model's folder"
+                f"adapter {number + 1} lies beside none of {paths}; name that model's folder"
                 for number in adapters
                 if not any(number in group for group in groups.values())
             ]
