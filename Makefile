@@ -10,7 +10,8 @@ NATIVE := $(wildcard native/*/*.cpp native/*/*.h native/*/*.inc)
 NATIVE_TESTS := $(wildcard tests/native/*.cpp tests/native/*.h)
 WERROR := $(if $(CI),ON,OFF)
 
-.PHONY: build demo test test-all test-light test-faults test-quantisers test-native test-arm fuzz lint format bench clean
+.PHONY: build demo test test-all test-light test-faults test-transformers4 test-vllm \
+	test-quantisers test-native test-arm fuzz lint format bench clean
 
 build: $(VENV)/.built
 
@@ -32,6 +33,19 @@ test-light:
 
 test-faults: build $(VENV)/.test
 	HPTIO_FAULT_SCALE=10 $(PYTEST) $(shell grep -lwE 'SCALE|HPTIO_FAULT_SCALE' tests/*/test_*.py) $(ARGS)
+
+# Loading and saving tiny models with the newest transformers 4, in an environment of its own.
+test-transformers4: OTHER = $(BUILD)/venvs/transformers4
+test-transformers4:
+	$(MAKE) VENV=$(OTHER) build $(OTHER)/.transformers4
+	$(OTHER)/bin/python -m pytest tests/integrations $(ARGS)
+
+# The plug-in against vLLM's own classes, as far as they run on a CPU. Likewise.
+test-vllm: OTHER = $(BUILD)/venvs/vllm
+test-vllm:
+	$(MAKE) VENV=$(OTHER) build $(OTHER)/.vllm
+	$(OTHER)/bin/python -m pip install --quiet --no-deps vllm
+	$(OTHER)/bin/python -m pytest tests/integrations/test_vllm.py $(ARGS)
 
 # Dequantising, against the libraries that quantise.
 test-quantisers: build $(VENV)/.test $(VENV)/.quantisers
