@@ -22,9 +22,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import hptio
 import hptio.distributed as hd
-from hptio.formats.hpt.chunks import Chunks
 from hptio.storage.folder import LocalFolder
-from tests.support import assert_same
+from tests.support import assert_same, chunks_read
 from tests.support.ranks import LOOPBACK_ONLY, assert_equal, launch, mesh_of, run, spread, tensors
 from tests.support.servers import KEY, SECRET, s3_server
 
@@ -111,16 +110,10 @@ def test_loading_without_a_process_group(by_two):
 
 
 def load_counting(rank, folder):
-    fetched, fetch = [], Chunks.fetch
-
-    def counting(chunks, requests, *args):
-        fetched.extend(request[1] for request in requests)
-        return fetch(chunks, requests, *args)
-
     mesh = mesh_of()
     state = {"large": spread(torch.zeros(6144, 1024), mesh, Shard(0))}
     with (
-        mock.patch.object(Chunks, "fetch", counting),
+        chunks_read() as fetched,
         mock.patch.object(LocalFolder, "open", autospec=True, side_effect=LocalFolder.open) as open,
     ):
         hd.load(state, folder)
@@ -131,8 +124,7 @@ def load_counting(rank, folder):
 
     # Columns lie in every chunk, and still none is read twice.
     state = {"large": spread(torch.zeros(6144, 1024), mesh, Shard(1))}
-    fetched.clear()
-    with mock.patch.object(Chunks, "fetch", counting):
+    with chunks_read() as fetched:
         hd.load(state, folder)
     assert torch.equal(state["large"].to_local(), large().chunk(3, 1)[rank])
     assert sum(fetched) == 24 * MIB
@@ -255,7 +247,7 @@ def save_seed(rank, folder, seed):
 
 
 def die_in_mid_save(rank, folder, moment):
-    def die(*args):
+    def die(*args, **kwargs):
         os.kill(os.getpid(), signal.SIGKILL)
 
     victim, target = {

@@ -92,6 +92,7 @@ def test_on_the_command_line_pth_tar_means_torch(tmp_path):
 
 def test_the_help_and_the_manual_list_every_format(request):
     page = (request.config.rootpath / "docs" / "reference" / "formats.md").read_text()
+    named = "".join(line.split("|")[1] for line in page.splitlines() if line.startswith("|"))
     text = CliRunner().invoke(main, ["convert", "--help"]).output.lower()
     for name in *(format.name for format in READABLE), "distcp", "zero":
-        assert name in text and f"| `{name}`" in page
+        assert name in text and f"`{name}`" in named

@@ -284,7 +284,7 @@ def test_a_base_is_spared_however_it_is_named(pair):
     with open("base.hpt", "rb") as file:
         for write in (
             lambda: hptio.save(tuned, "base.hpt", base=file),
-            lambda: hptio.save(tuned, "model/model.hpt.index.json", base="model"),
+            lambda: hptio.save(tuned, "model/model.hpt.index.json", base="model", format="hpt"),
             lambda: hptio.save(ARRAYS, file_of(Path("ranks"), 1), base="ranks"),
             lambda: hptio.save(ARRAYS, "ranks/ranks.manifest", base="ranks"),
             lambda: hptio.merge(["base.hpt", "tuned.hpt"], "base.safetensors", force=True),

@@ -229,13 +229,13 @@ def test_a_models_folder_converts_with_its_config_and_tokenizer(tmp_path, out):
     hptio.save(OLD, blobs, format="safetensors", max_shard_size=3000)
     wanted = ["config.json", "merges.txt", "tokenizer.model", "tokenizer_config.json"]
     for name in [*wanted, "pytorch_model.bin", "optimizer.pt", "model.onnx"]:
-        (blobs / name).write_text(name)
+        (blobs / name).write_text(json.dumps({"name": name}))
     cache.mkdir()
     for blob in blobs.iterdir():
         (cache / blob.name).symlink_to(blob)
     hptio.convert(cache, f"{out}/")
     assert listed(out) == sorted([*wanted, "model.hpt", "model.onnx", "optimizer.pt"])
-    assert all((out / n).read_text() == n and not (out / n).is_symlink() for n in wanted)
+    assert all(n in (out / n).read_text() and not (out / n).is_symlink() for n in wanted)
     with pytest.raises(FileExistsError, match="--force"):
         hptio.convert(cache, out, format="safetensors")
     # In place, the links go and their targets stay.

@@ -67,6 +67,7 @@ def shards(tmp_path_factory):
     return victim, victim.targets[-1].path.read_bytes()
 
 
+@pytest.mark.filterwarnings("ignore::hptio.HptioWarning")  # A stale index is passed over.
 @fuzz
 @given(data=st.data())
 def test_the_index_of_shards(shards, data):

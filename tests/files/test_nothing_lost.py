@@ -38,7 +38,7 @@ def inside(tmp_path, monkeypatch):
 )
 def test_a_file_that_appears_meanwhile_stays(tmp_path, command, dest, theirs, size):
     hptio.save(OLD, "in/")
-    (tmp_path / "in/config.json").touch()
+    (tmp_path / "in/config.json").write_text("{}")
     file = tmp_path / theirs
 
     def appear(*call):

@@ -2,7 +2,6 @@
 
 import itertools
 import struct
-from unittest import mock
 
 import msgpack
 import numpy as np
@@ -13,9 +12,8 @@ from hypothesis.extra.numpy import basic_indices
 
 import hptio
 from hptio._core import crc32c
-from hptio.formats.hpt.chunks import Chunks
 from hptio.tools.info import summarise
-from tests.support import assert_same, run_python, weights
+from tests.support import assert_same, chunks_read, index_of, run_python, weights
 
 MIB = 1 << 20
 SAVE = bytes(range(8))
@@ -101,13 +99,7 @@ def test_slices_are_numpys(intact, data):
 
 @pytest.fixture
 def fetched():
-    sizes, fetch = [], Chunks.fetch
-
-    def counting(chunks, requests, *args):
-        sizes.extend(request[1] for request in requests)
-        return fetch(chunks, requests, *args)
-
-    with mock.patch.object(Chunks, "fetch", counting):
+    with chunks_read() as sizes:
         yield sizes
 
 
@@ -160,7 +152,7 @@ def test_no_other_file_can_stand_in(tmp_path):
 def test_a_damaged_piece_is_named(tmp_path):
     write_folder(tmp_path)
     data = bytearray(file_of(tmp_path, 1).read_bytes())
-    data[64] ^= 1
+    data[index_of(data)[1]["tensors"]["offset"][0]] ^= 1
     file_of(tmp_path, 1).write_bytes(data)
     with pytest.raises(hptio.CorruptError) as caught:
         hptio.verify(tmp_path)

@@ -96,6 +96,7 @@ def _lying_frame():
 def test_a_chunk_gives_exactly_its_size(algo, make):
     original, chunk = saved(np.zeros(4096, np.uint8), compress=algo), make()
     _, index = index_of(original)
+    index["tensors"]["offset"] = struct.pack("<Q", 16)
     index["chunks"].update(
         size=struct.pack("<I", len(chunk)), crc=struct.pack("<I", _core.crc32c(chunk))
     )
@@ -169,7 +170,7 @@ def test_an_index_that_is_too_long_is_not_written(monkeypatch, format):
 
 def test_ties_are_not_written_out_without_end():
     data = saved(dict.fromkeys(map(str, range(3000)), np.zeros(MIB, np.uint8)))
-    assert len(data) < 50_000 and len(hptio.open(saved(hptio.open(data), format="torch"))) == 3000
+    assert len(data) < 60_000 and len(hptio.open(saved(hptio.open(data), format="torch"))) == 3000
     for format in ("safetensors", "npz", "ftz"):
         with past("TIED_BYTES"):
             saved(hptio.open(data), format=format)

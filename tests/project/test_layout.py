@@ -50,11 +50,12 @@ def trespasses(modules):
                 if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
                     defined[node.attr].add(package)
         used |= {(item, package) for _, item in imports(tree)}
-    # `_metadata` is torch's own attribute of a state dict.
+    # torch's own attribute of a state dict, and those of a named tuple.
+    public = {"_metadata", "_fields", "_replace"}
     return {
         (name, package)
         for name, package in used
-        if name.startswith("_") and not name.endswith("__") and name != "_metadata"
+        if name.startswith("_") and not name.endswith("__") and name not in public
         if defined[name] and package not in defined[name]
     }
 

@@ -294,7 +294,10 @@ def test_only_a_new_keyword_counts_as_an_addition(changed, verdict):
 def test_every_flag_of_a_command_is_a_keyword_of_its_function():
     for name in ("convert", "diff", "merge", "verify"):
         accepted = re.findall(r"\w+", " ".join(signature("", getattr(hptio, name))))
-        assert {each.name for each in main.commands[name].params} - set(accepted) == {"as_json"}
+        flags = {each.name for each in main.commands[name].params} - {
+            "direct"
+        }  # Set for all reads.
+        assert flags - set(accepted) == {"as_json"}
 
 
 if __name__ == "__main__":

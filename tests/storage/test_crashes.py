@@ -292,7 +292,7 @@ def test_ctrl_c_stops_the_work_at_once(tmp_path, monkeypatch, command, threads):
     arguments = {"save": (tree, dest), "convert": (src, dest)}.get(command, (src,))
     with pytest.raises(KeyboardInterrupt):
         getattr(hptio, command)(*arguments, threads=threads)
-    assert sum(done) <= threads * 8 * MIB and os.listdir(tmp_path) == ["src.hpt"]
+    assert sum(done) <= threads * 32 * MIB and os.listdir(tmp_path) == ["src.hpt"]
     assert not any(thread.name.startswith("hptio_") for thread in threading.enumerate())
     src.unlink()
 

@@ -111,13 +111,13 @@ def test_a_file_system_in_memory_serves_a_direct_read():
         assert_same(hptio.load(f"{folder}/a.hpt", direct=True), tree)
 
 
-@pytest.mark.parametrize("name", ["a.hpt", "a.pt"])
-def test_a_direct_read_finds_damage(tmp_path, name):
+@pytest.mark.parametrize(("name", "part"), [("a.hpt", "w5"), ("a.pt", "data/5")])
+def test_a_direct_read_finds_damage(tmp_path, name, part):
     hptio.save(weights(), path := tmp_path / name)
     with open(path, "r+b") as file:
         byte = os.pread(file.fileno(), 1, at := path.stat().st_size // 2)
         os.pwrite(file.fileno(), bytes([byte[0] ^ 4]), at)
-    with pytest.raises(hptio.CorruptError, match="w5"):
+    with pytest.raises(hptio.CorruptError, match=part):
         hptio.load(path, direct=True, framework="numpy")
 
 

@@ -56,7 +56,7 @@ def test_a_final_answer_is_asked_for_once(web, status):
     web.status = status
     with pytest.raises(OSError):
         hptio.load(f"{web.url}/m")
-    assert len(web.requests) == 1
+    assert [request[0] for request in web.requests] == ["/m", "/m.hpt"][: 1 + (status == 404)]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 from contextlib import contextmanager
+from unittest import mock
 
 import msgpack
 import numpy as np
@@ -14,6 +15,8 @@ from hypothesis import strategies as st
 
 import hptio
 from hptio import Compress, DType, _core
+from hptio.formats.hpt.chunks import Chunks
+from hptio.storage.fetch import Fetch
 
 MIB = 1 << 20
 NUMERIC = [dtype for dtype in DType if dtype.kind != "packed"]
@@ -138,6 +141,23 @@ def chunk_ranges(data):
     (start,) = struct.unpack("<Q", index["tensors"]["offset"])
     ends = (start + np.cumsum(np.frombuffer(index["chunks"]["size"], "<u4"))).tolist()
     return list(zip([start, *ends], ends, strict=False))
+
+
+@contextmanager
+def chunks_read():
+    """The stored sizes of the chunks that are read meanwhile, by either of the two ways."""
+    sizes, fetch, run = [], Chunks.fetch, Fetch.run
+
+    def fetching(chunks, requests, *args):
+        sizes.extend(request[1] for request in requests)
+        return fetch(chunks, requests, *args)
+
+    def running(batch, *args):
+        sizes.extend(step[1] for step in batch.steps if step[1])
+        return run(batch, *args)
+
+    with mock.patch.object(Chunks, "fetch", fetching), mock.patch.object(Fetch, "run", running):
+        yield sizes
 
 
 def safetensors_bytes(header, data=b"", padding=0):

@@ -1,5 +1,6 @@
 """Folders that real libraries wrote give the same results after our commands."""
 
+import copy
 import os
 
 import pytest
@@ -56,6 +57,8 @@ def test_diffusers_draws_the_same_images_with_each_variant(tmp_path, options):
 
     def draw(folder, variant):
         pipeline = diffusers.DDPMPipeline.from_pretrained(folder, variant=variant)
+        # Mapped weights are aligned as their file has them, and rounding depends on alignment.
+        pipeline.unet = copy.deepcopy(pipeline.unet)
         generator = torch.Generator().manual_seed(0)
         return pipeline(num_inference_steps=2, generator=generator, output_type="np").images
 
@@ -101,6 +104,7 @@ def test_peft_finds_its_adapter_and_a_merge_keeps_the_bases_files(tmp_path):
     torch.testing.assert_close(merged(TOKENS).logits, model(TOKENS).logits)
 
 
+@pytest.mark.filterwarnings("ignore:.*training_args.bin. left out")
 def test_a_trainers_output_keeps_its_state(tmp_path):
     import transformers
 

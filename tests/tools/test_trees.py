@@ -294,7 +294,7 @@ def test_verify_and_info_take_a_folder_of_steps(src):
     build(src, {"tokenizer.bin": "no checkpoint"})
     steps = [f"step-0000000{step}.hpt" for step in range(3)]
     report = json.loads(run("verify", src, "--json").stdout)
-    assert list(report["components"]) == steps and report["skipped"] == ["tokenizer.bin"]
+    assert sorted(report["components"]) == steps and report["skipped"] == ["tokenizer.bin"]
     assert report["tensors"] == 3 and summarise(src)["parameters"] == 1500
     assert all(step in run(command, src).stdout for step in steps for command in ("info", "verify"))
     for step in steps[1:]:
@@ -303,7 +303,7 @@ def test_verify_and_info_take_a_folder_of_steps(src):
         (src / step).write_bytes(data)
     with pytest.raises(hptio.CorruptError) as caught:
         hptio.verify(src)
-    assert caught.value.tensors == ("step-00000001:w", "step-00000002:w")
+    assert sorted(caught.value.tensors) == ["step-00000001:w", "w"]  # The latest is the model.
 
 
 def test_shards_without_their_index_do_not_verify(src):

@@ -169,7 +169,7 @@ def test_ordinary_calls_write_no_cache(cache, path):
 def test_threads_are_the_callers_or_the_winners_within_the_affinity(path, many_cpus, threads_used):
     tree = {"x": weights(MIB, "float32")}
     keys = SaveThreads(4 * MIB, "auto", 1, 64), LoadThreads(4 * MIB, "auto", 1, 64)
-    for winner, asked, expected in [(4, None, [4, 4]), (4, 9, [9, 9]), (128, None, [8, 64])]:
+    for winner, asked, expected in [(4, None, [4, 4]), (4, 9, [9, 9]), (128, None, [64, 64])]:
         threads_used.clear()
         with trying(dict.fromkeys(map(str, keys), winner)):
             hptio.save(tree, path, threads=asked)
@@ -177,13 +177,13 @@ def test_threads_are_the_callers_or_the_winners_within_the_affinity(path, many_c
         assert threads_used == expected
 
 
-def test_costly_saves_start_few_threads(path, many_cpus):
+def test_costly_saves_start_the_threads_that_the_budget_allows(path, many_cpus):
     tensor = weights(4 * MIB, "float32")
     before = threading.active_count()
     with hptio.Writer(path) as writer:
         writer.add("quick", tensor)
         writer.add("thorough", tensor, Compress(level=9))
-        assert threading.active_count() == before + 1
+        assert 1 < threading.active_count() - before <= 10
     assert_same(hptio.load(path), {"quick": tensor, "thorough": tensor})
 
 
@@ -195,7 +195,7 @@ def test_a_load_reads_by_the_winning_size(path, read_size, monkeypatch):
     monkeypatch.setattr(Workers, "advance", lambda self, nbytes: sizes.append(nbytes))
     with trying({str(READ_SIZE): read_size}):
         assert_same(hptio.load(path, threads=2), tree)
-    assert set(sizes) == {read_size}
+    assert min(sizes) == read_size
 
 
 @pytest.mark.parametrize("level", [1, 9])

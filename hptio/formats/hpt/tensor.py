@@ -125,7 +125,10 @@ class HptTensor(StoredTensor):
             if codec not in DECODINGS and (codec != NONE or self._codec.swaps):
                 return False
             if lender := chunks.lenders.get(codec):
+                later = len(fetch.afterwards)
                 if not lender.counterpart(self, number).plan(start + at, part, fetch):
+                    return False
+                if len(fetch.afterwards) > later:  # It would see the base's bytes changed.
                     return False
                 fetch.check(part, lender.crc[number])
             if stored := chunks.size[number]:

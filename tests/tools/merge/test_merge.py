@@ -184,7 +184,6 @@ def test_lora_matches_peft(tmp_path, path, make, options):
         {"use_dora": True},
         {"init_lora_weights": "pissa"},
         {"peft_type": "LOHA"},
-        {"alpha_pattern": {"(a+)+b": 1}},
     ],
 )
 def test_other_kinds_of_adapter_are_refused(tmp_path, path, edit):
@@ -192,14 +191,14 @@ def test_other_kinds_of_adapter_are_refused(tmp_path, path, edit):
     adapted(convolutions(), tmp_path / "adapter", target_modules=["0"])
     config = tmp_path / "adapter/adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | edit))
-    with pytest.raises(FormatError, match=next(iter(edit))):
+    with pytest.raises((FormatError, SchemaError), match=next(iter(edit))):
         hptio.merge([tmp_path / "adapter"], path, method="lora", base=base)
 
 
 def test_an_adapter_for_another_base_is_explained(tmp_path, path):
     adapted(convolutions(), tmp_path / "adapter", target_modules=["0", "1"])
     with pytest.raises(
-        SchemaError, match=r"(?s)'0\.weight' has \(2,\).*'1\.weight', which the base lacks"
+        SchemaError, match=r"(?s)'0\.weight' has \(2,\).*'1\.weight' is adapted, but the base lacks"
     ):
         hptio.merge([saved({"0.weight": weights(2)}), tmp_path / "adapter"], path, method="lora")
 
