@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import hptio
 from hptio.cli import main
-from tests.support import assert_same, index_of, weights
+from tests.support import assert_same, chunk_ranges, weights
 
 TREE = {f"layers.{number}.weight": weights((50, 40), seed=number) for number in range(3)}
 COMMAND = [sys.executable, "-m", "hptio"]
@@ -70,7 +70,7 @@ def test_verify_exit_codes(source, path):
     run("convert", source, path)
     assert run("verify", path).exit_code == 0
     data = bytearray(path.read_bytes())
-    data[index_of(data)[1]["tensors"]["offset"][0]] ^= 1
+    data[chunk_ranges(data)[0][0]] ^= 1
     path.write_bytes(data)
     result = run("verify", path, "--json")
     assert result.exit_code == 1 and json.loads(result.stdout)["damaged"] == ["layers.0.weight"]

@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import basic_indices
 import hptio
 from hptio._core import crc32c
 from hptio.tools.info import summarise
-from tests.support import assert_same, chunks_read, index_of, run_python, weights
+from tests.support import assert_same, chunk_ranges, chunks_read, run_python, weights
 
 MIB = 1 << 20
 SAVE = bytes(range(8))
@@ -152,7 +152,7 @@ def test_no_other_file_can_stand_in(tmp_path):
 def test_a_damaged_piece_is_named(tmp_path):
     write_folder(tmp_path)
     data = bytearray(file_of(tmp_path, 1).read_bytes())
-    data[index_of(data)[1]["tensors"]["offset"][0]] ^= 1
+    data[chunk_ranges(data)[0][0]] ^= 1
     file_of(tmp_path, 1).write_bytes(data)
     with pytest.raises(hptio.CorruptError) as caught:
         hptio.verify(tmp_path)

@@ -136,9 +136,9 @@ def with_index(data, edit):
 
 
 def chunk_ranges(data):
-    """Where the chunks of a file with one tensor lie."""
+    """Where the chunks of a file's first tensor lie. Those of a later one come out wrong."""
     _, index = index_of(data)
-    (start,) = struct.unpack("<Q", index["tensors"]["offset"])
+    (start,) = struct.unpack_from("<Q", index["tensors"]["offset"])
     ends = (start + np.cumsum(np.frombuffer(index["chunks"]["size"], "<u4"))).tolist()
     return list(zip([start, *ends], ends, strict=False))
 

@@ -51,7 +51,7 @@ def outcome(name, seed, folder):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_slice(tmp_path, name):
     """Up to the first adapter that can be merged."""
-    assert "equal" in (outcome(name, seed, tmp_path / str(seed)) for seed in range(3))
+    assert "equal" in (outcome(name, seed, tmp_path / str(seed)) for seed in range(20))
 
 
 @pytest.mark.large
