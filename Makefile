@@ -44,7 +44,7 @@ test-transformers4:
 test-vllm: OTHER = $(BUILD)/venvs/vllm
 test-vllm:
 	$(MAKE) VENV=$(OTHER) build $(OTHER)/.vllm
-	$(OTHER)/bin/python -m pip install --quiet --no-deps vllm
+	$(OTHER)/bin/python -m pip install --quiet --no-deps vllm xgrammar apache-tvm-ffi outlines_core
 	$(OTHER)/bin/python -m pytest tests/integrations/test_vllm.py $(ARGS)
 
 # Dequantising, against the libraries that quantise.

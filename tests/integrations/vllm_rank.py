@@ -5,12 +5,15 @@ Arguments: the rank, the number of ranks, a work folder, and `format=folder` for
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
+from vllm.platforms import CpuArchEnum
+from vllm.platforms.cpu import CpuPlatform
 
 from hptio.formats.hpt.tensor import HptTensor
 
@@ -26,6 +29,10 @@ def count_reads(counts):
     HptTensor.plan = counted
 
 
+# On x86, vLLM insists on a build of Triton for CPUs, which only computing needs.
+@mock.patch.object(CpuPlatform, "get_cpu_architecture", lambda *_: CpuArchEnum.ARM)
+# As vLLM's own worker for CPUs does.
+@mock.patch.object(torch.accelerator, "empty_cache", lambda: None)
 def main(rank, ranks, work, *models):
     count_reads(counts := [])
     results = {}

@@ -1,4 +1,5 @@
 import re
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -20,6 +21,9 @@ README = pytest.param(ROOT / "README.md", marks=pytest.mark.network)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "example", types.ModuleType("example"))
+    for command in re.findall(r"^hptio (pack hf://.*)", page.read_text(), re.M):
+        if page.parent == ROOT:  # The README's example runs the model that it has packed.
+            subprocess.run([sys.executable, "-m", "hptio", *command.split()], check=True)
     exec("\n".join(EXAMPLE.findall(page.read_text())), vars(sys.modules["example"]))
 
 
