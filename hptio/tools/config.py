@@ -11,7 +11,7 @@ from hptio.errors import FormatError, warn
 from hptio.files.shards import read_json
 from hptio.tensor import DType
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 QUANTISATION_KEYS = ("quantization_config", "compression_config")
 #: Where AutoGPTQ, AutoAWQ, Model Optimizer and AutoRound keep theirs.
 QUANTISATION_FILES = (

@@ -6,18 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.computed import is_counter
 from hptio.checkpoint.tree import Node, Path, dotted, map_tensors
 from hptio.errors import SchemaError, listing
 from hptio.runtime.workers import Workers
 from hptio.tools.blocks import Group
+from hptio.tools.config import ADAPTER_CONFIG, read_object
 from hptio.tools.merge import slerp
 from hptio.tools.merge.formulas import Sum, TaskArithmetic, computed, rounded
 from hptio.tools.merge.recipe import Recipe
 from hptio.tools.merge.thinning import KEEP_ALL, Before, Drawn, largest
 
-# A factor of a low-rank product, as PEFT, diffusers, kohya and LyCORIS name them.
+# A factor of a low-rank product, as PEFT, diffusers, kohya, LyCORIS, MLX and GGUF name them.
 _FACTOR = re.compile(
-    r"(?:^|[._])(?:lora_(?:embedding_)?[AB]|lora(?:_linear_layer)?[._](?:down|up)"
+    r"(?:^|[._])(?:lora_(?:embedding_)?[ABab]|lora(?:_linear_layer)?[._](?:down|up)"
     r"|hada_w[12]_[ab]|lokr_w[12](?:_[ab])?)(?:\.|$)"
 )
 
@@ -54,6 +56,15 @@ def _names_of_each(inputs: list[Checkpoint]) -> list[list[str]]:
     return [*names.values(), *([name] for name in more)]
 
 
+def _part_of_adapter(checkpoint: Checkpoint, keys: list[Any]) -> str | None:
+    """PEFT's other methods, such as OFT and VeRA, are no more linear in their tensors than LoRA."""
+    names = list(map(_text, keys))
+    found = [name for name in names if _FACTOR.search(name)]
+    if not found and any(name.startswith("base_model.") for name in names):
+        found = names if read_object(checkpoint, ADAPTER_CONFIG) else []
+    return next(iter(found), None)
+
+
 def _problems(inputs: list[Checkpoint], recipe: Recipe, left_alone: set[str]) -> list[str]:
     first, problems = inputs[0], []
     keys = [key for key in first if _text(key) not in left_alone]
@@ -71,11 +82,10 @@ def _problems(inputs: list[Checkpoint], recipe: Recipe, left_alone: set[str]) ->
             for key in keys
             if first[key].dtype.kind == "complex"
         ]
-    factors = [key for key in keys if _FACTOR.search(_text(key))]
-    if factors and (len(inputs) > 1 or recipe.weights):
+    if (part := _part_of_adapter(first, keys)) and (len(inputs) > 1 or recipe.weights):
         problems.append(
-            f"{factors[0]!r} is a factor of an adapter, and to blend factors is not to blend "
-            "products; fold the adapters into their base with the lora method and its weights"
+            f"{part!r} is part of an adapter, and to blend the parts is not to blend what they "
+            "stand for; fold the adapters into their base with the lora method and its weights"
         )
     return problems
 
@@ -131,7 +141,7 @@ def blend(
     groups = {
         key: tuple(each[key] for each in inputs)
         for key, tensor in first.items()
-        if is_mergeable(tensor) and _text(key) not in left_alone
+        if is_mergeable(tensor) and not (_text(key) in left_alone or is_counter(_text(key), tensor))
     }
     names = {group: _text(key) for key, group in groups.items()}
     merged = {

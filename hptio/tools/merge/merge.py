@@ -52,8 +52,8 @@ def merge(
 ) -> Written:
     """Combine checkpoints of any formats, a few chunks at a time, rounding each value once.
 
-    Integer tensors, plain values and metadata come from the first source; for lora, from the base.
-    From folders to a folder, each model in the tree is merged with its counterparts.
+    Integer tensors, step counters, plain values and metadata come from the first source; for lora,
+    from the base. From folders to a folder, each model in the tree is merged with its counterparts.
 
     Args:
         sources: The checkpoints, or for lora the adapters.

@@ -153,12 +153,18 @@ def test_a_glob_that_matches_nothing_is_reported(path):
 
 
 @pytest.mark.parametrize(
-    "name", ["q.lora_A.weight", "q.lora_embedding_B", "lora_unet_q.lora_down.weight", "q.hada_w1_a"]
+    "name", ["q.lora_A.weight", "q.weight.lora_a", "q.lora_embedding_B", "lora_unet_q.lora_down.weight", "q.hada_w1_a"]
 )
 def test_factors_of_adapters_are_not_blended(path, name):
     with pytest.raises(SchemaError, match="lora method"):
         merged(path, [{name: weights(2)}] * 2)
     assert not path.exists()
+
+
+def test_a_step_counter_is_neither_blended_nor_cast(path):
+    models = [{"step": np.array(n, np.float32), "w": weights(2)} for n in (10_001, 20_000)]
+    found = merged(path, models, dtype="bfloat16")
+    assert found["step"] == 10_001 and found["w"].dtype.name == "bfloat16"
 
 
 def test_a_dry_run_measures_nothing(path):

@@ -191,9 +191,8 @@ class Additions:
         """DoRA's change, which is a difference too, so that it can be weighted and added."""
         name, magnitudes = fit.place.name, fit.layer.tensors["magnitude"]
         outputs, rank = fit.place.shape[by_column], len(fit.place.shape)
-        as_saved = [(outputs,), (outputs,) + (1,) * (rank - 1)]
-        # PEFT's for a convolution. From kohya, this shape has a magnitude for each input.
-        as_saved += [(1, outputs) + (1,) * (rank - 2)] if self._settings else []
+        # PEFT's, kohya's, and PEFT's for a convolution.
+        as_saved = [(outputs,), (outputs,) + (1,) * (rank - 1), (1, outputs) + (1,) * (rank - 2)]
         if name is None or fit.experts or magnitudes.shape not in as_saved:
             raise MismatchError(f"has DoRA magnitudes {magnitudes.shape}, not one for each output")
         start = self._start(name)

@@ -108,7 +108,7 @@ def _roots(parts: list[str], names: Collection[str], folder: str) -> dict[str, s
         if any(name.startswith(root) for name in names)
     }
     folder = os.path.basename(folder.rstrip("/"))
-    if roots or (folder and part_at(folder) in parts):
+    if roots or (folder and part_at(folder) in (*parts, *_PARTS.values())):
         return roots or {part_at(folder): ""}
     return {parts[0] if len(parts) == 1 else DENOISER: ""}
 
@@ -134,6 +134,8 @@ def read_diffusion(
             adapter.problems[part] = "is adapted too, but is not in the base; exclude it if need be"
         elif leaf is None:
             adapter.problems[rest] = "is no part of LoRA or DoRA"
+        elif leaf[1] == "dora_scale" and any(length > 1 for length in tensor.shape[1:]):
+            adapter.problems[rest] = "has a DoRA magnitude for each input, not one for each output"
         elif len(found := modules[part].named(stem := rest[: leaf.start()])) == 1:
             adapter.add(found[0], Layer(found[0], own_name=stem), _ROLES[leaf[1]], tensor)
             adapter.layers[found[0]].is_embedding |= "embedding" in leaf[1]

@@ -7,7 +7,7 @@ from hptio.checkpoint import Checkpoint
 from hptio.tools.merge.lora.adapter import Adapter, Layer
 from hptio.tools.merge.lora.settings import Settings
 
-ADAPTER_CONFIG, PREFIX = "adapter_config.json", "base_model.model."
+PREFIX = "base_model.model."
 ROLES = {
     "lora_A.weight": "A",
     "lora_B.weight": "B",

@@ -5,13 +5,13 @@ from hptio.checkpoint.tree import Node
 from hptio.errors import FormatError, listing, warn
 from hptio.files.components import Component, Role, Tree
 from hptio.files.options import LoadOptions
-from hptio.tools.config import read_object
+from hptio.tools.config import ADAPTER_CONFIG, read_object
 from hptio.tools.merge.blend import refuse
 from hptio.tools.merge.counterparts import Groups, report_unused
 from hptio.tools.merge.lora import diffusion
 from hptio.tools.merge.lora.adapter import Adapter
 from hptio.tools.merge.lora.fold import Fold
-from hptio.tools.merge.lora.peft import ADAPTER_CONFIG, read_peft
+from hptio.tools.merge.lora.peft import read_peft
 from hptio.tools.merge.lora.vocabulary import tokenizer_files
 from hptio.tools.merge.recipe import Recipe
 from hptio.tools.output import Output
