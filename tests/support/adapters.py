@@ -166,7 +166,7 @@ def random_options(model, task, rng: random.Random):
     def chance(share):
         return rng.random() < share
 
-    kinds = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, hf.Conv1D)
+    kinds = (torch.nn.Linear, torch.nn.Conv2d, hf.Conv1D)
     head = model.get_output_embeddings()
     modules = [
         n for n, each in model.named_modules() if isinstance(each, kinds) and each is not head

@@ -82,9 +82,9 @@ class Ties:
         self._names_of: dict[StoredTensor, list[str]] = defaultdict(list)
         for name, tensor in tensors.items():
             self._names_of[tensor].append(name)
-        self._tables = [n for n, t in tensors.items() if len(t.shape) == 2 and _TABLE.fullmatch(n)]
-        #: The embedding of the tokens.
-        self.table = _main_table(self._tables)
+        self.tables = [n for n, t in tensors.items() if len(t.shape) == 2 and _TABLE.fullmatch(n)]
+        #: Of those, the embedding of the tokens.
+        self.table = _main_table(self.tables)
         #: The weight and the biases that give each token its score, in the file or not.
         self.head: list[str] = []
         #: Names that the file leaves out, and those that they stand for.
@@ -140,9 +140,9 @@ class Ties:
 
     def of(self, name: str) -> list[str]:
         """All names of the tensor, with this one. It may compare values, as a loader does."""
-        if name in self._tables and self._lacks_head and not self.table:
+        if name in self.tables and self._lacks_head and not self.table:
             raise MismatchError(
-                f"the head is tied to one of {self._tables}, and the files do not say to which"
+                f"the head is tied to one of {self.tables}, and the files do not say to which"
             )
         if name not in self._known:
             tensor = self.tensor(name)

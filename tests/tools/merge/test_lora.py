@@ -157,12 +157,24 @@ def test_a_grown_vocabulary_comes_with_the_adapters_tokenizer(name, is_tied, opt
     assert found.get_vocab() == grown.get_vocab() and found.chat_template == grown.chat_template
 
 
-def test_a_grown_table_needs_its_head():
-    base = saved_base("llama", "base", tie_word_embeddings=False)
+@pytest.mark.parametrize(
+    ("name", "copied", "lacking"),
+    [
+        ("llama", ["embed_tokens"], "lm_head"),
+        ("llama", ["lm_head"], "model.embed_tokens"),
+        ("bart", ["shared", "lm_head"], "model.encoder.embed_tokens"),
+    ],
+)
+def test_every_table_and_the_head_must_grow(name, copied, lacking):
+    base = saved_base(name, "base", tie_word_embeddings=False)
     base.resize_token_embeddings(TOKENS + 2, mean_resizing=False)
-    options = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]}
-    saved_adapter(base, "adapter", False, **options)
-    assert_refused("from 60 to 62, but the adapter has no such 'lm_head.weight'")
+    saved_adapter(base, "adapter", False, target_modules=["q_proj"], modules_to_save=copied)
+    assert_refused(f"from 60 to 62, but the adapter has no such '{lacking}.weight'")
+
+
+def test_the_biases_of_a_copied_module_are_written_once():
+    options = {"target_modules": ["key"], "bias": "all", "task_type": "SEQ_CLS"}
+    assert_merges(saved_adapter(saved_base("roberta", "base"), "adapter", **options))
 
 
 def test_the_bases_vocabulary_does_not_stay_beside_the_adapters():

@@ -203,6 +203,7 @@ def test_gptq_as_autoround_packs_and_runs_it(bits, layout, make):
     for name, layer in layers_of(model).items():
         scales, zeros, (outputs, inputs) = rounded(layer, bits)
         packed = kernel.QuantLinear(bits, 32, inputs, outputs, layer.bias is not None)
+        packed.device = "cpu"  # One packer reads it, and nothing of its own sets it.
         packed.pack(layer, scales, zeros, device="cpu")
         model.set_submodule(name, packed.float())
     save_with(model, {"quant_method": "gptq", "bits": bits, "group_size": 32, "format": layout})

@@ -21,10 +21,19 @@ _TOKENS = ".token_adapter.trainable_tokens_delta"
 _WRAPPER = re.compile(r"\.(?:base_layer|original_module|modules_to_save|token_adapter)(?=\.|$)")
 
 
+def _is_repeat(key: str, checkpoint: Checkpoint) -> bool:
+    """With `bias="all"` PEFT saves a copied module's biases again, some under the adapter's name."""
+    module, is_copy, rest = key.partition(".modules_to_save.")
+    plain = (f"{module}.{each}" for each in (rest, rest.partition(".")[2]))
+    return bool(is_copy) and any(each in checkpoint for each in plain)
+
+
 def read_peft(checkpoint: Checkpoint, config: dict[str, Any]) -> Adapter:
     settings = Settings.read(config, checkpoint.name)
     adapter = Adapter(checkpoint.name, settings)
     for key, tensor in checkpoint.items():
+        if _is_repeat(str(key), checkpoint):
+            continue
         key = str(key).removeprefix(PREFIX)
         stem, is_lora, leaf = key.rpartition(".lora_")
         name = _WRAPPER.sub("", key)

@@ -33,10 +33,10 @@ def set_size(old: int, new: int, config: Config) -> None:
 
 
 def sizes(base: Structure, changed: dict[str, StoredTensor]) -> tuple[int, int]:
-    """The number of tokens before and after, if the table is changed at all."""
-    if (table := base.ties.table) is None or table not in changed or not changed[table].shape:
-        return 0, 0
-    return base.tensors[table].shape[0], changed[table].shape[0]
+    """The number of tokens before and after, if the table or the head is changed at all."""
+    ends = [base.ties.table, *base.ties.head[:1]] if base.ties.table else []
+    found = [changed[name].shape[0] for name in ends if name in changed and changed[name].shape]
+    return (base.tensors[ends[0]].shape[0], found[0]) if found else (0, 0)
 
 
 def resize(base: Structure, changed: dict[str, StoredTensor]) -> list[str]:
@@ -50,7 +50,7 @@ def resize(base: Structure, changed: dict[str, StoredTensor]) -> list[str]:
         return problems
     problems += [
         f"the vocabulary goes from {old} to {new}, but the adapter has no such {name!r}"
-        for name in ties.head
+        for name in [*(each for each in ties.tables if ties.tensor(each).shape[0] == old), *ties.head]
         if changed.get(name, ties.tensor(name)).shape[0] != new
     ]
     if (bias := base.tensors.get(_LOGITS_BIAS)) is not None and bias.shape == (1, old):
