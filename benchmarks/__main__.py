@@ -13,6 +13,7 @@ from benchmarks import (
     deltas,
     drop_in,
     memory,
+    merging,
     packing,
     page,
     pretrained,
@@ -70,6 +71,7 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "startup": lambda o: startup.report(),
     "training": lambda o: training.report(_first(o)),
     "core": lambda o: core.report(_first(o, DISTILBERT)),
+    "merging": lambda o: merging.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
     # Last, since they import transformers, which slows every later garbage collection.
     "pretrained": lambda o: pretrained.report(_first(o, f"{SMOLLM}-Instruct")),
     "sizes": lambda o: sizes.report(o.model or SIZE_MODELS, adam=not o.model),

@@ -70,7 +70,7 @@ def median_seconds(trials: dict[str, Trial], *, fresh_heap: bool = True) -> dict
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def _peak_mebibytes() -> float:
+def peak_mebibytes() -> float:
     return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
@@ -78,9 +78,9 @@ def extra_peak_mebibytes(call: Callable[[], object]) -> tuple[float, Any]:
     """With the call's result."""
     trim_heap()
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from the present size.
-    before = _peak_mebibytes()
+    before = peak_mebibytes()
     result = call()
-    return _peak_mebibytes() - before, result
+    return peak_mebibytes() - before, result
 
 
 def in_new_process(function: Callable[..., Any], *args: object) -> Any:
