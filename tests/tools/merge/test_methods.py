@@ -153,7 +153,14 @@ def test_a_glob_that_matches_nothing_is_reported(path):
 
 
 @pytest.mark.parametrize(
-    "name", ["q.lora_A.weight", "q.weight.lora_a", "q.lora_embedding_B", "lora_unet_q.lora_down.weight", "q.hada_w1_a"]
+    "name",
+    [
+        "q.lora_A.weight",
+        "q.weight.lora_a",
+        "q.lora_embedding_B",
+        "lora_unet_q.lora_down.weight",
+        "q.hada_w1_a",
+    ],
 )
 def test_factors_of_adapters_are_not_blended(path, name):
     with pytest.raises(SchemaError, match="lora method"):

@@ -39,7 +39,9 @@ LDM = {
     "conv_out": "out.2",
 }
 # Without an out_proj, diffusers does not recognise the attention layers, and drops them.
-TEXT = [f"encoder.layers.0.{each}" for each in ("self_attn.q_proj", "self_attn.out_proj", "mlp.fc2")]
+TEXT = [
+    f"encoder.layers.0.{each}" for each in ("self_attn.q_proj", "self_attn.out_proj", "mlp.fc2")
+]
 
 
 @pytest.fixture(scope="module")
@@ -234,7 +236,9 @@ def test_one_text_encoder_does_not_take_the_factors_of_another(bases, tmp_path):
 def test_what_cannot_be_folded_is_named(bases, tmp_path, key, shape, message):
     stem = "lora_unet_mid_block_resnets_1_conv2"
     shapes = {f"{stem}.lora_down.weight": (2, 16, 3, 3), f"{stem}.lora_up.weight": (16, 2, 1, 1)}
-    save_file({n: torch.ones(each) for n, each in (shapes | {key: shape}).items()}, "odd.safetensors")
+    save_file(
+        {n: torch.ones(each) for n, each in (shapes | {key: shape}).items()}, "odd.safetensors"
+    )
     with pytest.raises((SchemaError, FormatError), match=message):
         merge_into(tmp_path / "out", bases / "sd", "odd.safetensors")
     assert not (tmp_path / "out").exists()

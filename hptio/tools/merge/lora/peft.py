@@ -22,7 +22,7 @@ _WRAPPER = re.compile(r"\.(?:base_layer|original_module|modules_to_save|token_ad
 
 
 def _is_repeat(key: str, checkpoint: Checkpoint) -> bool:
-    """With `bias="all"` PEFT saves a copied module's biases again, some under the adapter's name."""
+    """With `bias="all"` PEFT repeats a copied module's biases, some under the adapter's name."""
     module, is_copy, rest = key.partition(".modules_to_save.")
     plain = (f"{module}.{each}" for each in (rest, rest.partition(".")[2]))
     return bool(is_copy) and any(each in checkpoint for each in plain)

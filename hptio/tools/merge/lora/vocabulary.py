@@ -50,7 +50,10 @@ def resize(base: Structure, changed: dict[str, StoredTensor]) -> list[str]:
         return problems
     problems += [
         f"the vocabulary goes from {old} to {new}, but the adapter has no such {name!r}"
-        for name in [*(each for each in ties.tables if ties.tensor(each).shape[0] == old), *ties.head]
+        for name in [
+            *(each for each in ties.tables if ties.tensor(each).shape[0] == old),
+            *ties.head,
+        ]
         if changed.get(name, ties.tensor(name)).shape[0] != new
     ]
     if (bias := base.tensors.get(_LOGITS_BIAS)) is not None and bias.shape == (1, old):
