@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +14,32 @@ class Program:
         self, steps: Sequence[tuple[int, bool, int, Sequence[int]]], buffers: int, /
     ) -> None: ...
     def run(self, buffers: list[_Array | memoryview], n: int, /) -> None: ...
+
+class Survey:
+    opcodes: int
+    end: int
+    index_bytes: int
+    depth: int
+    tensors: int
+    rank: int
+    colliding_keys: int
+    repeated_names: int
+    values: int
+    elements: float
+    view_bytes: float
+    has_long_key: bool
+
+def survey(
+    syntax: str,
+    fetch: Callable[[int], _Bytes],
+    size: int,
+    index_bytes: int,
+    opcodes: int,
+    free_name_length: int,
+    free_views: int,
+    long_integer: bytes,
+    /,
+) -> Survey: ...
 
 BLOCK_ELEMENTS: int
 READ_AHEAD_BYTES: int

@@ -14,7 +14,7 @@ class Limit(NamedTuple):
             raise LimitError(f"{where}: {self.what} is {found:,}; the limit is {self.most:,}")
 
     def exceeded(self, where: str) -> LimitError:
-        """For when a library gave up, without saying at what number."""
+        """For when the counting stopped before the end."""
         return LimitError(f"{where}: {self.what} is over the limit of {self.most:,}")
 
 

@@ -8,6 +8,7 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import dotted, leaves
 from hptio.errors import CorruptError, FormatError, listing, warn
 from hptio.files.components import Component, find_components
+from hptio.files.names import STEP_FILE
 from hptio.files.options import LoadOptions
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
@@ -73,7 +74,7 @@ def summarise(
 ) -> dict[str, Any]:
     """Totals count tied tensors once, and a tree's models in one format each.
 
-    Only `stats` reads more than the headers.
+    Those of a folder of steps are the newest step's. Only `stats` reads more than the headers.
     """
     tree = find_components(src, storage_options)
     opener = Opener(LoadOptions(base=base, dequantize=True, storage_options=storage_options))
@@ -92,7 +93,8 @@ def summarise(
     if unreadable:
         warn(listing("these cannot be read", unreadable))
     require_any(found, tree)
-    total = _total({each: found[each] for each in tree.models if each in found} or found)
+    models = [tree.main] if STEP_FILE.fullmatch(tree.main.path) else tree.models
+    total = _total({each: found[each] for each in models if each in found} or found)
     if len(tree.components) > 1:
         total["components"] = {each.path: summary for each, summary in found.items()}
     return total

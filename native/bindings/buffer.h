@@ -43,5 +43,6 @@ void bind_codec(nb::module_& module);
 void bind_elementwise(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_pipeline(nb::module_& module);
+void bind_survey(nb::module_& module);
 
 }  // namespace hptio

@@ -19,4 +19,5 @@ NB_MODULE(_core, module) {
   bind_elementwise(module);
   bind_memory(module);
   bind_pipeline(module);
+  bind_survey(module);
 }

@@ -2,12 +2,19 @@
 
 import tracemalloc
 import warnings
+from contextlib import suppress
+from unittest import mock
 
 import hptio
 from hptio import HptioError
 from hptio.cli import display
+from hptio.formats.common import survey
 from hptio.tools.info import summarise
 from tests.support import MIB, saved
+
+
+def surveying_everything():
+    return mock.patch.object(survey, "SHORT_BYTES", 0)
 
 
 def _slice_each(checkpoint):
@@ -19,7 +26,11 @@ def _slice_each(checkpoint):
 
 
 def _use(data):
+    surveyed = None
+    with surveying_everything(), suppress(HptioError), hptio.open(data) as surveyed:
+        pass
     with hptio.open(data) as checkpoint:
+        assert surveyed is not None, "the survey refuses what the reader takes"
         size = len(data) if isinstance(data, bytes) else checkpoint.stored_bytes
         # No codec of ours shrinks a chunk further, and only views can add to that.
         assert sum(t.nbytes for t in set(checkpoint.values())) < 128 * MIB + 2**17 * size

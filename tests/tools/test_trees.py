@@ -295,7 +295,7 @@ def test_verify_and_info_take_a_folder_of_steps(src):
     steps = [f"step-0000000{step}.hpt" for step in range(3)]
     report = json.loads(run("verify", src, "--json").stdout)
     assert sorted(report["components"]) == steps and report["skipped"] == ["tokenizer.bin"]
-    assert report["tensors"] == 3 and summarise(src)["parameters"] == 1500
+    assert report["tensors"] == 3 and summarise(src)["parameters"] == 500
     assert all(step in run(command, src).stdout for step in steps for command in ("info", "verify"))
     for step in steps[1:]:
         data = bytearray((src / step).read_bytes())

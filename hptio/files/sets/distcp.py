@@ -205,7 +205,8 @@ def read_distcp(folder: Folder, options: ReadOptions) -> Checkpoint:
         )
     with ExitStack() as opened, parsing(where, f"its {METADATA}"):
         with closing(folder.open(METADATA)) as source:
-            metadata = _fields(unpickle(Cursor(source), Opcodes()))
+            opcodes = Opcodes()
+            metadata = _fields(unpickle(opcodes.cursor(source), opcodes))
         content = _Folder(folder, options, where, opened)
         root = content.tree(metadata)
         check_tree(root, where)

@@ -40,6 +40,7 @@ class _Survey:
             if isinstance(node, StoredTensor):
                 self.tensors.append(node)
             return
+        limits.TENSORS.check(len(self.tensors), self._where)
         if isinstance(node, _HASHED):
             check_keys(node, self._where)
         if name_length > limits.FREE_NAME_LENGTH:
@@ -67,7 +68,6 @@ def check_tree(root: Node, where: str) -> list[StoredTensor]:
     """Returns the tensor at each place in the tree."""
     survey = _Survey(where)
     survey.visit(root, 0, 0)
-    limits.TENSORS.check(len(survey.tensors), where)
     return survey.tensors
 
 

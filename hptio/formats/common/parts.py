@@ -3,13 +3,14 @@
 import threading
 import zlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 from hptio.checkpoint.ranges import MIB
 from hptio.compress.codecs import WINDOW_BITS
+from hptio.formats.common import survey
 from hptio.formats.common.damage import check_size, damaged
 from hptio.runtime import limits
 from hptio.storage.fetch import Fetch
@@ -25,9 +26,12 @@ _BEST_RATIO = 1032
 class Cursor:
     """Reads the header of a source in order, and refuses any length that it cannot have."""
 
-    def __init__(self, source: Source, start: bytes = b"") -> None:
-        """`start` is as much of the source as has been read already."""
-        self.source, self.position = source, 0
+    def __init__(self, source: Source, start: bytes = b"", when_long: Callable[[], None] | None = None) -> None:
+        """`start` is as much of the source as has been read already.
+
+        `when_long` is called once, if the header turns out to be worth a survey.
+        """
+        self.source, self.position, self._when_long = source, 0, when_long
         #: The bytes of data so far, which are no part of the header.
         self.skipped = 0
         self._buffer, self._start = start, 0
@@ -36,7 +40,11 @@ class Cursor:
         at = self.position - self._start
         if at + size > len(self._buffer):
             check_size(self.source, self.position + size)
-            limits.INDEX_BYTES.check(self.position - self.skipped + size, self.source.name)
+            length = self.position - self.skipped + size
+            limits.INDEX_BYTES.check(length, self.source.name)
+            if self._when_long and length > survey.SHORT_BYTES:
+                self._when_long()
+                self._when_long = None
             self._buffer = self.source.read(self.position, max(size, _READ_AHEAD))
             self._start, at = self.position, 0
         self.position += size

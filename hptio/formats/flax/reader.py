@@ -16,6 +16,7 @@ from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.parts import Cursor, Joined
 from hptio.formats.common.raw import DenseTensor
 from hptio.formats.flax.tokens import token
+from hptio.formats.common.survey import survey
 from hptio.runtime import limits
 from hptio.storage.source import Source
 
@@ -37,7 +38,8 @@ class _UnknownError(Exception):
 
 class _Tree:
     def __init__(self, source: Source) -> None:
-        self.cursor, self.omissions, self._where = Cursor(source), Omissions(), source.name
+        self.cursor = Cursor(source, when_long=lambda: survey("flax", source, source.name))
+        self.omissions, self._where = Omissions(), source.name
         self._data: dict[StoredTensor, Source] = {}
 
     def _node(self, path: Path) -> Node:

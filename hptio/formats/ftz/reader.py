@@ -13,6 +13,7 @@ from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.parts import Bookmarks, Inflated, Joined, Span
 from hptio.formats.common.raw import DenseTensor
 from hptio.formats.ftz import records
+from hptio.formats.common.survey import survey
 from hptio.runtime import limits
 from hptio.storage.source import Source
 from hptio.tensor import DType
@@ -116,9 +117,9 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
     offset, tensors = _json_offset(source), _Records(source)
     limits.INDEX_BYTES.check(source.size - offset, source.name)
     with parsing(source.name, f"its index, from byte {offset:,} to its end at {source.size:,},"):
+        survey("ftz", text := source.read(offset, source.size), source.name)
         # Hpt's saver does not escape control characters in names.
-        text = source.read(offset, source.size).decode()
-        root = json.loads(text, object_hook=tensors, strict=False)
+        root = json.loads(text.decode(), object_hook=tensors, strict=False)
         tensors.check_fill(records.DATA_START if offset else 0, offset)
     check_tree(root, source.name)
     return Checkpoint(

@@ -21,6 +21,7 @@ from hptio.formats.common.damage import check_size, parsing
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.parts import Cursor, Span
 from hptio.formats.common.raw import DenseTensor
+from hptio.formats.common.survey import survey
 from hptio.runtime import limits
 from hptio.runtime.extras import require
 from hptio.runtime.scratch import Scratch
@@ -84,7 +85,8 @@ class _Header:
     """Reads the fields at the start of a file in turn."""
 
     def __init__(self, source: Source) -> None:
-        self.cursor, self._where = Cursor(source), source.name
+        self.cursor = Cursor(source, when_long=lambda: survey("gguf", source, source.name))
+        self._where = source.name
         encoded = self.cursor.read(8)[4:]
         self.big_endian = encoded.startswith(bytes(2))
         self._order = ">" if self.big_endian else "<"

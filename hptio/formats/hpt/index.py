@@ -7,6 +7,7 @@ from typing import Any
 import msgpack
 
 from hptio.formats.hpt import nodes
+from hptio.formats.common.survey import survey
 from hptio.runtime import limits
 
 
@@ -18,6 +19,7 @@ class Index(Mapping[str, Any]):
     """
 
     def __init__(self, packed: bytes, where: str) -> None:
+        survey("hpt", packed, where)
         stream = msgpack.Unpacker(io.BytesIO(packed), max_buffer_size=len(packed))
 
         def skipped() -> Any:

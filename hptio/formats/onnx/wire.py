@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hptio.formats.common import survey
 from hptio.formats.common.damage import check_size
 from hptio.runtime import limits
 from hptio.storage.source import Source
@@ -55,6 +56,8 @@ class Wire:
 
     def fields(self, start: int, end: int) -> Iterator[Field]:
         while (tag := start) < end:
+            if self._fields == survey.SHORT_BYTES // 8:
+                survey.survey("onnx", self.source, self.source.name)
             self._fields += 1
             limits.PROTOBUF_FIELDS.check(self._fields, self.source.name)
             prefix = self._peek(tag, _LONGEST_PREFIX)

@@ -21,7 +21,7 @@ class Legacy(NamedTuple):
 
 def read_legacy(source: Source, storages: Storages, opcodes: Opcodes) -> Legacy:
     """Five pickles, and then each storage's length and little-endian elements."""
-    cursor = Cursor(source)
+    cursor = opcodes.cursor(source, "legacy torch")
     _magic, version, _system = (unpickle(cursor, opcodes) for _ in range(3))
     if version != _VERSION:
         raise ValueError("its version is unknown")

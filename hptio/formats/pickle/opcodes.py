@@ -5,11 +5,14 @@ import pickletools
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import length_hint
 from typing import Any
 
 from hptio.formats.common.parts import Cursor
 from hptio.formats.pickle.blobs import Blob, Kind, literal, python2_string
+from hptio.formats.common.survey import Syntax, survey
 from hptio.runtime import limits
+from hptio.storage.source import Source
 
 # Only the escapes that `repr` makes: the codec warns of others. Possessive, to keep no state.
 _QUOTED = re.compile(rb"""(['"])((?:(?!\1)[^\\]|\\[\\'"nrtx])*+)\1\n""")
@@ -65,6 +68,13 @@ class Opcodes:
         """With `blobs`, a long string is not read, and is no part of the index."""
         self._table = _OPCODES[blobs]
         self._allowed = iter(range(limits.PICKLE_OPCODES.most))
+
+    def cursor(self, source: Source, syntax: Syntax = "pickle", whole: bytes = b"") -> Cursor:
+        """One that surveys what is long. `whole` is all of the source, if it has been read."""
+        used = limits.PICKLE_OPCODES.most - length_hint(self._allowed)
+        if whole:
+            survey(syntax, whole, source.name, used)
+        return Cursor(source, whole, partial(survey, syntax, source, source.name, used))
 
     def of(self, cursor: Cursor) -> Iterator[tuple[str, Any]]:
         """The name and the argument of each, up to the end of the next pickle."""

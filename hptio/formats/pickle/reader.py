@@ -21,7 +21,7 @@ _START = re.compile(rb"\x80[\2-\5]|\(*(\([dl]p\d+\n|[}\]]q[\0\1]|[ci][\w.]+\n\w+
 def read_pickles(source: Source, opcodes: Opcodes) -> Rebuilt:
     """Several pickles in a row are a list."""
     with parsing(source.name, "its pickle"):
-        cursor = Cursor(source)
+        cursor = opcodes.cursor(source, "pickles")
         pickles = [unpickle(cursor, opcodes)]
         while cursor.position < source.size:
             pickles.append(unpickle(cursor, opcodes))

@@ -10,6 +10,7 @@ from hptio.checkpoint.stored import check_shape
 from hptio.errors import FormatError
 from hptio.formats.common.content import checked_metadata
 from hptio.formats.common.damage import parsing
+from hptio.formats.common.survey import survey
 from hptio.runtime import limits
 from hptio.tensor.dtype import DType, Shape
 
@@ -18,7 +19,6 @@ METADATA_KEY = "__metadata__"
 
 DTYPES = {dtype.safetensors: dtype for dtype in DType if dtype.safetensors}
 _FIELDS = ("dtype", "shape", "data_offsets")
-_OFFSETS = re.compile(rb'"data_offsets"\s*:\s*(\[)')
 
 
 class Entry(NamedTuple):
@@ -66,8 +66,7 @@ def _repeated_name(text: bytes) -> str | None:
 
 
 def _decode(text: bytes, where: str, any_metadata: bool) -> tuple[dict[str, Entry], dict[str, str]]:
-    # Parsing a million entries takes seconds, so they are counted first.
-    limits.TENSORS.check(len(_OFFSETS.findall(text)), where)
+    survey("safetensors", text, where)
     fields = json.loads(text.decode())
     stored = fields.pop(METADATA_KEY, None)
     if any_metadata and stored is not None:

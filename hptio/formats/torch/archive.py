@@ -75,7 +75,7 @@ class TorchArchive:
 
     def unpickle(self, name: str) -> Any:
         """`NAME.pkl`, whose storages lie in the folder `NAME`."""
-        cursor = Cursor(self._open(f"{name}.pkl"), self.read(f"{name}.pkl"))
+        cursor = self.opcodes.cursor(self._open(f"{name}.pkl"), whole=self.read(f"{name}.pkl"))
         storages = self.storages
         pickled = unpickle(cursor, self.opcodes, lambda each: storages.declare(each, f"{name}/"))
         for key, storage in storages.declared.items():

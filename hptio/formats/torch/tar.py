@@ -67,5 +67,5 @@ def read_tar(source: Source) -> Rebuilt:
         # A tuple has a module's class, and its source code.
         return identifier[0] if type(identifier) is tuple else objects[identifier]
 
-    pickled = unpickle(Cursor(members["pickle"]), opcodes, persistent)
+    pickled = unpickle(opcodes.cursor(members["pickle"]), opcodes, persistent)
     return rebuild(pickled, storages, opcodes, members["pickle"].size + members["tensors"].size)

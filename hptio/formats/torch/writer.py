@@ -189,7 +189,8 @@ def _check_size(pickled: bytes) -> None:
     source.name = "the checkpoint (store large values as tensors)"
     limits.INDEX_BYTES.check(source.size, source.name)
     if source.size > limits.PICKLE_OPCODES.most:
-        for _ in Opcodes().of(Cursor(source)):  # As the reader would, which raises past the limit.
+        opcodes = Opcodes()  # As the reader would, which raises past the limit.
+        for _ in opcodes.of(opcodes.cursor(source)):
             pass
 
 

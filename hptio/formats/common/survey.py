@@ -1,0 +1,56 @@
+"""A long index is measured by the core before it is built, so a late limit is met at once.
+
+A survey finds no more than the reader would, and passes over what it does not understand. So the
+readers keep their own checks.
+"""
+
+from typing import Literal, TypeAlias
+
+from hptio import _core
+from hptio.runtime import limits
+from hptio.storage.source import BytesSource, Source
+
+Syntax: TypeAlias = Literal[
+    "hpt", "safetensors", "ftz", "gguf", "flax", "onnx", "pickle", "legacy torch", "pickles"
+]
+
+#: An index of so many bytes is built in under a second, whatever it holds.
+SHORT_BYTES = 128 << 10
+_WINDOW_BYTES = 256 << 10
+
+
+def survey(syntax: Syntax, source: Source | bytes, where: str, opcodes_used: int = 0) -> None:
+    """Raises `LimitError`, or nothing."""
+    if isinstance(source, bytes):
+        source = BytesSource(source)
+    if source.size <= SHORT_BYTES:
+        return
+    steps = limits.PROTOBUF_FIELDS if syntax == "onnx" else limits.PICKLE_OPCODES
+    long_key = 10**limits.KEY_DIGITS.most
+    found = _core.survey(
+        syntax,
+        lambda offset: source.read(offset, _WINDOW_BYTES),
+        source.size,
+        limits.INDEX_BYTES.most,
+        steps.most - opcodes_used,
+        limits.FREE_NAME_LENGTH,
+        limits.FREE_VIEWS,
+        long_key.to_bytes((long_key.bit_length() + 7) // 8),
+    )
+    if opcodes_used + found.opcodes > steps.most:
+        raise steps.exceeded(where)
+    if found.has_long_key:
+        raise limits.KEY_DIGITS.exceeded(where)
+    for limit, least in [
+        (limits.INDEX_BYTES, found.index_bytes),
+        (limits.RANK, found.rank),
+        (limits.TENSOR_BYTES, found.elements),
+        (limits.REPEATED_VALUES, found.values - found.end),
+        (limits.NESTING, found.depth),
+        (limits.TENSORS, found.tensors),
+        (limits.COLLIDING_KEYS, found.colliding_keys),
+        (limits.REPEATED_NAMES, found.repeated_names),
+        (limits.VIEW_BYTES, found.view_bytes),
+    ]:
+        if least > limit.most:
+            raise limit.exceeded(where)

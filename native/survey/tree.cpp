@@ -1,0 +1,135 @@
+#include "survey/tree.h"
+
+#include <cmath>
+#include <random>
+#include <unordered_map>
+#include <vector>
+
+namespace hptio {
+namespace {
+
+// CPython hashes a number to its residue.
+constexpr uint64_t kModulus = (uint64_t{1} << 61) - 1;
+// Longer texts are not read.
+constexpr uint64_t kLongText = 1024;
+constexpr size_t kMostKeys = 30'000'000, kBucketBits = 20;
+// Python's own parsers give up before this.
+constexpr unsigned kDeepest = 1000;
+
+uint64_t shifted(uint64_t residue, unsigned bits) {
+  return ((residue << bits) & kModulus) | residue >> (61 - bits);
+}
+
+uint64_t signed_hash(uint64_t residue, bool negative) {
+  return !negative ? residue : residue == 1 ? -2 : -residue;
+}
+
+// Exact wherever it matters: only fingerprints in crowded buckets are told apart.
+uint64_t most_alike(const std::deque<uint32_t>& fingerprints) {
+  constexpr uint32_t kCrowded = 200;
+  if (fingerprints.size() <= kCrowded) return 0;
+  const uint32_t odd = std::random_device{}() | 1;
+  const auto bucket = [odd](uint32_t each) { return each * odd >> (32 - kBucketBits); };
+  std::vector<uint32_t> buckets(1 << kBucketBits);
+  for (uint32_t each : fingerprints) ++buckets[bucket(each)];
+  std::unordered_map<uint32_t, uint64_t> counts;
+  uint64_t most = 0;
+  for (uint32_t each : fingerprints)
+    if (buckets[bucket(each)] > kCrowded) most = std::max(most, ++counts[each]);
+  return most;
+}
+
+}  // namespace
+
+Value integer(uint64_t magnitude, bool negative) {
+  return {.hash = signed_hash(magnitude % kModulus, negative), .kind = Kind::integer};
+}
+
+Value signed_integer(int64_t value) {
+  const auto bits = static_cast<uint64_t>(value);
+  return integer(value < 0 ? -bits : bits, value < 0);
+}
+
+Value number(double value, uint64_t place) {
+  if (!std::isfinite(value)) return {.hash = place};
+  int exponent;
+  const auto mantissa =
+      static_cast<uint64_t>(std::ldexp(std::frexp(std::abs(value), &exponent), 53));
+  return {.hash = signed_hash(shifted(mantissa, ((exponent - 53) % 61 + 61) % 61), value < 0)};
+}
+
+Value Tree::text(uint64_t size) {
+  Value value = unique(Kind::text);
+  if (size >= kLongText) {
+    has_blobs_ ? input_.pass_over(size) : input_.skip(size);
+    value.length = saturated(size / 4);
+    return value;
+  }
+  value.hash = kEmptyText;
+  for (uint64_t i = 0; i < size; ++i) {
+    const uint8_t byte = input_.byte();
+    value.hash = hash_next(value.hash, byte);
+    value.length += byte >> 6 != 2;
+  }
+  return value;
+}
+
+Value Tree::long_integer(uint64_t size) {
+  const std::string& bound = bounds_.long_integer;
+  if (size && size < 8) {
+    const unsigned unused = 64 - 8 * size;
+    return signed_integer(static_cast<int64_t>(input_.little(size) << unused) >> unused);
+  }
+  if (size > bound.size() + 1) {
+    input_.skip(size);
+    return unique(Kind::long_integer);
+  }
+  std::string digits(size, 0);
+  for (char& digit : digits) digit = static_cast<char>(input_.byte());
+  const bool negative = size && digits.back() & 0x80;
+  unsigned carry = 1;
+  for (char& digit : digits) {
+    if (!negative) break;
+    carry += static_cast<uint8_t>(~digit);
+    digit = static_cast<char>(carry);
+    carry >>= 8;
+  }
+  while (!digits.empty() && !digits.back()) digits.pop_back();
+  std::reverse(digits.begin(), digits.end());
+  uint64_t residue = 0;
+  for (uint8_t digit : digits) residue = (shifted(residue, 8) + digit) % kModulus;
+  Value value = integer(residue, negative);
+  if (digits.size() > 7) value.kind = Kind::other;
+  if (digits.size() > bound.size() || (digits.size() == bound.size() && digits >= bound))
+    value.kind = Kind::long_integer;
+  return value;
+}
+
+void Tree::add_key(Value& parent, const Value& key) {
+  parent.values = saturated(uint64_t{parent.values} + key.values);
+  parent.height = std::clamp<int>(key.height + 1, parent.height, UINT8_MAX);
+  found_.has_long_key |= key.kind == Kind::long_integer && parent.kind == Kind::mapping;
+  if (key.kind != Kind::text && fingerprints_.size() < kMostKeys)
+    fingerprints_.push_back(combine(combine(combine(0, parent.hash), key.hash), 0) >> 32);
+}
+
+void Tree::note(const Shape& shape) {
+  found_.rank = std::max(found_.rank, shape.rank);
+  found_.elements = std::max(found_.elements, shape.elements);
+}
+
+void Tree::descend(unsigned depth) {
+  if (depth < kDeepest) return;
+  found_.depth = depth;
+  throw Abandoned{};
+}
+
+void Tree::finish(const Value& root) {
+  found_.depth = std::max<uint64_t>(found_.depth, root.height);
+  found_.tensors = std::max<uint64_t>(found_.tensors, root.tensors);
+  found_.values = root.values;
+  found_.repeated_names = root.repeated_names;
+  found_.colliding_keys = most_alike(fingerprints_);
+}
+
+}  // namespace hptio
