@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from queue import SimpleQueue
 from typing import Generic, Self, TypeVar
 
+from hptio.runtime.interrupts import uninterrupted
 from hptio.runtime.machine import memory_budget, usable_cpus
 from hptio.runtime.progress import ProgressBar
 from hptio.runtime.scratch import Scratch
@@ -31,20 +32,43 @@ def fulfil(future: Future[R], call: Callable[[], R]) -> None:
             future.set_exception(error)
 
 
-@dataclass
-class _Job(Generic[R]):
-    """Offered to the pool, but run by the caller if it gets there first."""
+class _Failure(list[BaseException]):
+    pass
 
-    call: Callable[[], R]
-    scratch: Scratch
-    future: Future[R]
+
+class _Job(Generic[R]):
+    """Offered to the pool, but run by the caller if it gets there first.
+
+    Not a `Future`, whose lock a Ctrl-C can leave held.
+    """
+
+    def __init__(self, call: Callable[[], R]) -> None:
+        self._call, self._taken = call, threading.Lock()
+        self._outcome: SimpleQueue[R | _Failure] = SimpleQueue()
+
+    def take(self) -> bool:
+        """True for the first to ask, and for nobody else."""
+        return self._taken.acquire(blocking=False)
+
+    def help(self) -> None:
+        try:
+            self.steal()
+        except BaseException as error:
+            self._outcome.put(_Failure([error]))
 
     def steal(self) -> bool:
-        if not self.future.cancel():
-            return False
-        self.future = Future()
-        self.future.set_result(self.call())
-        return True
+        if is_ours := self.take():
+            self._outcome.put(self._call())
+        return is_ours
+
+    def is_done(self) -> bool:
+        return not self._outcome.empty()
+
+    def result(self) -> R:
+        """Waits for it, and gives it once."""
+        if isinstance(outcome := self._outcome.get(), _Failure):
+            raise outcome.pop()  # Which leaves no cycle through this frame.
+        return outcome
 
 
 class Workers:
@@ -56,6 +80,7 @@ class Workers:
         self.threads = threads or usable_cpus()
         self._is_callers_choice = threads is not None
         self._pool: ThreadPoolExecutor | None = None
+        self._has_ended = False
         self._spare: list[Scratch] = []
         self._bar = ProgressBar.on_terminal(progress) if progress else None
 
@@ -63,22 +88,24 @@ class Workers:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._has_ended = True
         if self._pool:
-            if exception and exception[0] is KeyboardInterrupt:
-                INTERRUPTED.set()
             try:
-                self._pool.shutdown(cancel_futures=True)
+                if exception and exception[0] is KeyboardInterrupt:
+                    with uninterrupted():
+                        INTERRUPTED.set()
+                self._stop_helpers()
             finally:
-                INTERRUPTED.clear()
+                with uninterrupted():
+                    INTERRUPTED.clear()
         if self._bar:
             self._bar.close()
 
     def at_most(self, threads: int) -> None:
         """Use no more from now on, unless the caller named a number. Not for use in mid-job."""
         if threads < self.threads and not self._is_callers_choice:
-            if self._pool:
-                self._pool.shutdown()
-            self.threads, self._pool, self._spare = threads, None, []
+            self._stop_helpers()
+            self.threads, self._spare = threads, []
 
     def expect(self, nbytes: int) -> None:
         if self._bar:
@@ -104,23 +131,23 @@ class Workers:
 
         `room` is about the memory that one takes.
         """
-        waiting: deque[_Job[R]] = deque()
+        waiting: deque[tuple[_Job[R], Scratch]] = deque()
         ahead = min(self.threads + 4, max(2, memory_budget() // room)) if self.threads > 1 else 1
         numbered = enumerate(items)
         while True:
             for number, item in islice(numbered, ahead - len(waiting)):
                 scratch = self._spare.pop() if self._spare else Scratch()
-                call = partial(work, item, scratch)
-                # The first job is left to the caller, so a lone one starts no thread.
-                waiting.append(_Job(call, scratch, self._submit(call) if number else Future()))
+                waiting.append((job := _Job(partial(work, item, scratch)), scratch))
+                if number:  # The first job is left to the caller, so a lone one starts no thread.
+                    self._submit(job)
             if not waiting:
                 return
-            while not waiting[0].future.done() and any(job.steal() for job in waiting):
+            while not waiting[0][0].is_done() and any(job.steal() for job, _ in waiting):
                 pass
-            job = waiting.popleft()
-            yield job.future.result()
-            job.scratch.clear()
-            self._spare.append(job.scratch)
+            job, scratch = waiting.popleft()
+            yield job.result()
+            scratch.clear()
+            self._spare.append(scratch)
 
     def run(self, work: Callable[[T, Scratch], object], items: Iterable[T]) -> None:
         """Do all the work, for its effects. After a failure nothing more is started."""
@@ -139,22 +166,27 @@ class Workers:
             finally:
                 waiting.clear()
 
+        helpers = [_Job(drain) for _ in range(min(self.threads, len(waiting)) - 1)]
         try:
-            helpers = [self._submit(drain) for _ in range(min(self.threads, len(waiting)) - 1)]
+            for helper in helpers:
+                self._submit(helper)
             drain()
         finally:
             waiting.clear()  # Ctrl-C may come while the helpers start.
         for helper in helpers:
-            if not helper.cancel():
+            if not helper.take():
                 helper.result()
 
-    def _submit(self, call: Callable[[], R]) -> Future[R]:
-        """Without a thread to take it, the future stays pending and the caller does the work."""
-        future: Future[R] = Future()
-        if self.threads > 1:
-            self._pool = self._pool or ThreadPoolExecutor(self.threads - 1, "hptio")
-            # The interpreter may be exiting, or the system out of threads. In the second case the
-            # pool has queued the work all the same, so the future must be one that we can cancel.
-            with suppress(RuntimeError):
-                self._pool.submit(fulfil, future, call)
-        return future
+    def _submit(self, job: _Job[R]) -> None:
+        """Without a thread to take it, the job stays for the caller."""
+        if self.threads > 1 and not self._has_ended:
+            # The interpreter may be exiting, or the system out of threads.
+            with uninterrupted(), suppress(RuntimeError):
+                self._pool = self._pool or ThreadPoolExecutor(self.threads - 1, "hptio")
+                self._pool.submit(job.help)
+
+    def _stop_helpers(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+            with uninterrupted():
+                self._pool = None

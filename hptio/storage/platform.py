@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
+from hptio.runtime.interrupts import uninterrupted
+
 _STEP_BYTES = 8 << 20
 _BACKLOG_BYTES = 64 << 20
 _WAIT, _START = 1, 2  # SYNC_FILE_RANGE_WAIT_BEFORE and SYNC_FILE_RANGE_WRITE.
@@ -79,7 +81,8 @@ def freeing() -> Iterator[Callable[[str], None]]:
         if pinned:
             closer = threading.Thread(target=close, name="hptio-free", daemon=True)
             try:
-                closer.start()
+                with uninterrupted():
+                    closer.start()
             except RuntimeError:  # The interpreter is exiting.
                 close()
             else:

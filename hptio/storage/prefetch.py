@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
+from hptio.runtime.interrupts import uninterrupted
 from hptio.runtime.workers import fulfil
 
 R = TypeVar("R")
@@ -51,7 +52,8 @@ def in_background(call: Callable[[], R]) -> Future[R]:
     future: Future[R] = Future()
     run = partial(fulfil, future, call)
     try:
-        threading.Thread(target=run, name="hptio-request", daemon=True).start()
+        with uninterrupted():
+            threading.Thread(target=run, name="hptio-request", daemon=True).start()
     except RuntimeError:  # The interpreter is exiting, and a last save must still finish.
         run()
     return future

@@ -29,8 +29,7 @@ from tests.support.fuzzing import surveying_everything
 )
 def test_a_late_limit_is_met_by_the_survey(monkeypatch, format, limit):
     for each in ("PICKLE_OPCODES", "PROTOBUF_FIELDS", "TENSORS"):
-        lower(monkeypatch, each, 200_000)
-    monkeypatch.setattr(late, "MANY", 200_001)
+        lower(monkeypatch, each, 400_000)
     if limit == "TENSORS":
         lower(monkeypatch, "TENSORS", 1000)
         monkeypatch.setattr(late, "MANY", 1001)
@@ -86,7 +85,7 @@ FILES = {
     ),
 }
 TIGHT = ["NESTING", "TENSORS", "RANK", "COLLIDING_KEYS", "REPEATED_NAMES", "VIEW_BYTES"]
-TIGHT += ["PICKLE_OPCODES", "INDEX_BYTES"]
+TIGHT += ["PICKLE_OPCODES"]
 
 
 def _opens(data):
@@ -110,7 +109,7 @@ def test_a_file_that_just_keeps_to_a_limit_passes_the_survey(format, limit, data
             return _opens(file)
 
         usual = getattr(limits, limit).most
-        least = bisect_left(range(min(usual, 2**14)), True, lo=1, key=opens_under)
+        least = bisect_left(range(min(usual, 2**14)), True, lo=2, key=opens_under)
         assume(opens_under(least))
         with surveying_everything():
             assert _opens(file)

@@ -1,6 +1,8 @@
 """A save that is killed, interrupted or refused leaves the old checkpoint or the new one."""
 
 import errno
+import gc
+import inspect
 import itertools
 import os
 import random
@@ -11,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -95,16 +98,20 @@ def test_a_kill_while_a_file_is_written_leaves_litter_only_if_it_has_a_name(
 def test_a_signal_at_a_random_moment(tmp_path, case, unnamed, number):
     rng, root = random.Random(str(case)), case.prepare(tmp_path / "root")
     reading, writing = os.pipe()
+    rounds = [(NEW, case.shards[1]), (OLD, case.shards[0] or 1)]
 
     def save_for_ever():
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(60)  # A swallowed Ctrl-C is counted, and is no hang.
-        # Python drops a KeyboardInterrupt that comes in a finaliser.
-        sys.unraisablehook = lambda _: os._exit(130)
+        signal.alarm(60)  # A swallowed Ctrl-C fails, and is no hang.
+        # Python drops a Ctrl-C that comes in a finaliser, and other tests have left some.
+        gc.callbacks.clear(), gc.freeze()
         os.write(writing, b".")
-        for tree, shards in itertools.cycle([(NEW, case.shards[1]), (OLD, case.shards[0] or 1)]):
+        for tree, shards in itertools.cycle(rounds):
             case.write(tree, root, shards, durable=False)
 
+    # An import has finalisers too, so the child must need none.
+    for tree, shards in rounds:
+        case.write(tree, root, shards, durable=False)
     statuses = []
     for _ in range(2 * SCALE):
         child = fork(save_for_ever)
@@ -114,12 +121,7 @@ def test_a_signal_at_a_random_moment(tmp_path, case, unnamed, number):
         statuses.append(wait(child))
         assert case.holds(root) in ("old", "new")
     os.close(reading), os.close(writing)
-    if number == signal.SIGINT:
-        # Python itself loses one in thousands, or turns it into another error. One that hptio
-        # swallows fails `test_an_exception_from_any_call`, which leaves nothing to chance.
-        assert sum(status != 130 for status in statuses) <= 1 + len(statuses) // 100
-    else:
-        assert set(statuses) == {-number}
+    assert set(statuses) == {130 if number == signal.SIGINT else -number}
     assert_the_next_save_clears_up(case, root)
 
 
@@ -295,6 +297,44 @@ def test_ctrl_c_stops_the_work_at_once(tmp_path, monkeypatch, command, threads):
     assert sum(done) <= threads * 32 * MIB and os.listdir(tmp_path) == ["src.hpt"]
     assert not any(thread.name.startswith("hptio_") for thread in threading.enumerate())
     src.unlink()
+
+
+def _use_threads():
+    with Workers(3) as workers:
+        workers.run(lambda item, _: time.sleep(1e-4), range(3))
+        for _ in workers.stream(lambda item, _: time.sleep(1e-4), range(3)):
+            pass
+
+
+def test_ctrl_c_at_any_step_of_the_threads_is_neither_lost_nor_a_hang():
+    def interrupt_each_step():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        gc.disable()
+        seen, is_pending = set(), [False]
+
+        def interrupt(frame, event, _):
+            # Python looks for signals as a function starts, and after a call into C.
+            is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+            place = frame.f_code, frame.f_lasti, frame.f_back.f_code
+            is_step = event == "c_return" or (event == "call" and not is_generator)
+            if is_step and place not in seen and frame.f_code.co_filename != __file__:
+                sys.setprofile(None)
+                seen.add(place)
+                is_pending[0] = True
+                signal.raise_signal(signal.SIGINT)
+
+        _use_threads()
+        while True:
+            is_pending[0] = False
+            with suppress(KeyboardInterrupt):
+                sys.setprofile(interrupt)
+                _use_threads()
+                sys.setprofile(None)
+                assert not is_pending[0] and len(seen) > 100
+                return
+
+    assert wait(fork(interrupt_each_step)) == 0
 
 
 def test_ctrl_c_while_the_helpers_start_stops_them(monkeypatch):
