@@ -85,6 +85,7 @@ class Workers:
         self._bar = ProgressBar.on_terminal(progress) if progress else None
 
     def __enter__(self) -> Self:
+        self._has_ended = False
         return self
 
     def __exit__(self, *exception: object) -> None:

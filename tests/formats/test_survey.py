@@ -65,7 +65,9 @@ def _trees(tensors, keys, *more):
 BASE = torch.arange(8.0)
 NAMES = st.sampled_from(["a", "shape", "b" * 300, "é" * 200])
 ARRAYS = st.builds(np.ones, st.sampled_from([(1,), (1, 2, 1), (1, 1, 1, 1)]))
-TENSORS = st.sampled_from([BASE, BASE[1:], BASE.expand(40, 8), BASE.view(2, 2, 2, 1), BASE.cfloat()])
+TENSORS = st.sampled_from(
+    [BASE, BASE[1:], BASE.expand(40, 8), BASE.view(2, 2, 2, 1), BASE.cfloat()]
+)
 KEYS = NAMES | st.sampled_from([0, 2**61 - 1, 1 - 2**61, 0.5, 2**60, (0, None), (0, ""), -1, -2])
 OBJECTS = (
     lambda inner: inner.map(lambda value: SimpleNamespace(field=value)),

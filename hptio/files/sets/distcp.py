@@ -25,7 +25,7 @@ from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.damage import check_size, parsing
 from hptio.formats.common.omissions import Omissions
 from hptio.formats.common.options import ReadOptions
-from hptio.formats.common.parts import Cursor, Span
+from hptio.formats.common.parts import Span
 from hptio.formats.pickle.opcodes import Opcodes
 from hptio.formats.pickle.spelling import fields_of, name_of, pairs_of
 from hptio.formats.pickle.storages import DTYPES, check_pickled_shape

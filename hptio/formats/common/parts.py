@@ -26,7 +26,9 @@ _BEST_RATIO = 1032
 class Cursor:
     """Reads the header of a source in order, and refuses any length that it cannot have."""
 
-    def __init__(self, source: Source, start: bytes = b"", when_long: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, source: Source, start: bytes = b"", when_long: Callable[[], None] | None = None
+    ) -> None:
         """`start` is as much of the source as has been read already.
 
         `when_long` is called once, if the header turns out to be worth a survey.

@@ -15,8 +15,8 @@ from hptio.formats.common.omissions import Omissions
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.parts import Cursor, Joined
 from hptio.formats.common.raw import DenseTensor
-from hptio.formats.flax.tokens import token
 from hptio.formats.common.survey import survey
+from hptio.formats.flax.tokens import token
 from hptio.runtime import limits
 from hptio.storage.source import Source
 

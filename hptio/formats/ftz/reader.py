@@ -12,8 +12,8 @@ from hptio.formats.common.damage import check_size, parsing, read_exactly
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.parts import Bookmarks, Inflated, Joined, Span
 from hptio.formats.common.raw import DenseTensor
-from hptio.formats.ftz import records
 from hptio.formats.common.survey import survey
+from hptio.formats.ftz import records
 from hptio.runtime import limits
 from hptio.storage.source import Source
 from hptio.tensor import DType

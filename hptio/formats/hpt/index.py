@@ -6,8 +6,8 @@ from typing import Any
 
 import msgpack
 
-from hptio.formats.hpt import nodes
 from hptio.formats.common.survey import survey
+from hptio.formats.hpt import nodes
 from hptio.runtime import limits
 
 

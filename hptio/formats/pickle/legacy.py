@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from hptio.formats.common.damage import check_size, read_exactly
-from hptio.formats.common.parts import Cursor, Span
+from hptio.formats.common.parts import Span
 from hptio.formats.pickle.opcodes import Opcodes
 from hptio.formats.pickle.storages import Data, Storages
 from hptio.formats.pickle.unpickle import unpickle

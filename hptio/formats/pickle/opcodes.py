@@ -9,8 +9,8 @@ from operator import length_hint
 from typing import Any
 
 from hptio.formats.common.parts import Cursor
-from hptio.formats.pickle.blobs import Blob, Kind, literal, python2_string
 from hptio.formats.common.survey import Syntax, survey
+from hptio.formats.pickle.blobs import Blob, Kind, literal, python2_string
 from hptio.runtime import limits
 from hptio.storage.source import Source
 

@@ -7,7 +7,6 @@ from hptio.checkpoint.tree import is_flat, tensors_of
 from hptio.errors import FormatError
 from hptio.formats.common.damage import parsing
 from hptio.formats.common.options import ReadOptions
-from hptio.formats.common.parts import Cursor
 from hptio.formats.pickle.opcodes import Opcodes
 from hptio.formats.pickle.rebuild import Rebuilt, rebuild
 from hptio.formats.pickle.storages import Storages

@@ -1,7 +1,6 @@
 """The JSON header, held to the rules of the reference library."""
 
 import json
-import re
 import struct
 from collections import Counter
 from typing import Any, NamedTuple

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from hptio.checkpoint.tree import Node, tensors_of
 from hptio.errors import FormatError
 from hptio.formats.common.omissions import Omissions
-from hptio.formats.common.parts import Cursor
 from hptio.formats.common.zip.reader import Archive
 from hptio.formats.pickle.opcodes import Opcodes
 from hptio.formats.pickle.rebuild import Rebuilt

@@ -14,7 +14,6 @@ from hptio.errors import FormatError, warn
 from hptio.formats.common.content import Content
 from hptio.formats.common.feed import Feed
 from hptio.formats.common.flat import check_dtypes, report_metadata
-from hptio.formats.common.parts import Cursor
 from hptio.formats.common.zip.writer import ZipWriter
 from hptio.formats.pickle.opcodes import Opcodes
 from hptio.formats.pickle.storages import DTYPES, STORAGE_CLASSES
