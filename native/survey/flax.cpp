@@ -9,48 +9,53 @@ constexpr uint8_t kArray = 1;
 class Document {
  public:
   Document(Input& input, const Bounds& bounds, Survey& found)
-      : input_(input), tree_(input, bounds, found) {}
+      : input_(input), bounds_(bounds), found_(found), tree_(input, bounds, found) {}
 
-  void survey() { tree_.finish(node(0)); }
+  // The items of an array, or the entries of a map.
+  void items(uint64_t count, bool has_keys, unsigned depth, uint64_t name_length) {
+    if (count > input_.left()) throw Abandoned{};
+    if (depth > found_.depth) tree_.descend(found_.depth = depth);
+    if (name_length > bounds_.free_name_length)
+      found_.repeated_names += count * (name_length - bounds_.free_name_length);
+    for (; count; --count) {
+      const uint64_t inner_length = name_length + 1 + (has_keys ? key_length() : 0);
+      const Token next = next_token(input_);
+      if (next.type >= Token::array) {
+        items(next.size, next.type == Token::map, depth + 1, depth ? inner_length : 0);
+      } else if (next.type == Token::extension) {
+        extension(next.size);
+      } else {
+        input_.skip(next.size);
+      }
+    }
+  }
 
  private:
-  Value node(unsigned depth) {
-    const Token next = next_token(input_);
-    if (next.type == Token::scalar) return next.value;
-    if (next.type == Token::extension) return extension(next.size);
-    if (next.type >= Token::array) return container(next, depth + 1);
-    return tree_.text(next.size);
+  uint64_t key_length() {
+    const Token key = next_token(input_);
+    if (key.type > Token::bytes) throw Abandoned{};
+    return tree_.text(key.size).length;
   }
 
-  Value container(const Token& start, unsigned depth) {
-    tree_.descend(depth);
-    if (start.size > input_.left()) throw Abandoned{};
-    Value result = tree_.container(Kind::mapping);
-    bool is_chunked = false;
-    for (uint64_t n = start.size; n; --n) {
-      const Value key = start.type == Token::map ? node(depth) : Value{};
-      is_chunked |= key.hash == hash_of("__msgpack_chunked_array__");
-      tree_.add(result, node(depth), key.length);
-    }
-    return is_chunked ? tree_.tensor() : result;
-  }
-
-  Value extension(uint64_t size) {
+  void extension(uint64_t size) {
     const uint64_t end = input_.position() + size;
-    const bool is_array = input_.byte() == kArray && next_size(input_, Token::array);
-    if (is_array) tree_.note(next_shape(input_));
+    if (input_.byte() == kArray && next_size(input_, Token::array)) {
+      tree_.note(next_shape(input_));
+      ++found_.tensors;
+    }
     input_.pass_over(end - input_.position());
-    return is_array ? tree_.tensor() : tree_.unique();
   }
 
   Input& input_;
+  const Bounds& bounds_;
+  Survey& found_;
   Tree tree_;
 };
 
 }  // namespace
 
 void survey_flax(Input& input, const Bounds& bounds, Survey& found) {
-  Document(input, bounds, found).survey();
+  Document(input, bounds, found).items(1, false, 0, 0);
 }
 
 }  // namespace hptio

@@ -29,7 +29,7 @@ class Index {
   }
 
  private:
-  Token token() { return next_token(input_); }
+  [[gnu::always_inline]] Token token() { return next_token(input_); }
   uint64_t size_of(Token::Type type) { return next_size(input_, type); }
   uint64_t word() { return tree_.text(size_of(Token::text)).hash; }
 
@@ -51,7 +51,7 @@ class Index {
     }
   }
 
-  Value node(unsigned depth) {
+  [[gnu::always_inline]] Value node(unsigned depth) {
     const Token next = token();
     if (next.type == Token::scalar) return next.value;
     if (next.type == Token::text || next.type == Token::bytes) return tree_.text(next.size);

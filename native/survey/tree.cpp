@@ -8,20 +8,12 @@
 namespace hptio {
 namespace {
 
-// CPython hashes a number to its residue.
-constexpr uint64_t kModulus = (uint64_t{1} << 61) - 1;
-// Longer texts are not read.
-constexpr uint64_t kLongText = 1024;
 constexpr size_t kMostKeys = 30'000'000, kBucketBits = 20;
 // Python's own parsers give up before this.
 constexpr unsigned kDeepest = 1000;
 
 uint64_t shifted(uint64_t residue, unsigned bits) {
   return ((residue << bits) & kModulus) | residue >> (61 - bits);
-}
-
-uint64_t signed_hash(uint64_t residue, bool negative) {
-  return !negative ? residue : residue == 1 ? -2 : -residue;
 }
 
 // Exact wherever it matters: only fingerprints in crowded buckets are told apart.
@@ -41,37 +33,12 @@ uint64_t most_alike(const std::deque<uint32_t>& fingerprints) {
 
 }  // namespace
 
-Value integer(uint64_t magnitude, bool negative) {
-  return {.hash = signed_hash(magnitude % kModulus, negative), .kind = Kind::integer};
-}
-
-Value signed_integer(int64_t value) {
-  const auto bits = static_cast<uint64_t>(value);
-  return integer(value < 0 ? -bits : bits, value < 0);
-}
-
 Value number(double value, uint64_t place) {
   if (!std::isfinite(value)) return {.hash = place};
   int exponent;
   const auto mantissa =
       static_cast<uint64_t>(std::ldexp(std::frexp(std::abs(value), &exponent), 53));
   return {.hash = signed_hash(shifted(mantissa, ((exponent - 53) % 61 + 61) % 61), value < 0)};
-}
-
-Value Tree::text(uint64_t size) {
-  Value value = unique(Kind::text);
-  if (size >= kLongText) {
-    has_blobs_ ? input_.pass_over(size) : input_.skip(size);
-    value.length = saturated(size / 4);
-    return value;
-  }
-  value.hash = kEmptyText;
-  for (uint64_t i = 0; i < size; ++i) {
-    const uint8_t byte = input_.byte();
-    value.hash = hash_next(value.hash, byte);
-    value.length += byte >> 6 != 2;
-  }
-  return value;
 }
 
 Value Tree::long_integer(uint64_t size) {

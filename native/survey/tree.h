@@ -53,8 +53,22 @@ constexpr uint64_t combine(uint64_t hash, uint64_t item) {
 }
 inline constexpr uint64_t kEmptyTuple = 2870177450012600261;
 
-Value integer(uint64_t magnitude, bool negative);
-Value signed_integer(int64_t value);
+// CPython hashes a number to its residue.
+constexpr uint64_t kModulus = (uint64_t{1} << 61) - 1;
+
+inline uint64_t signed_hash(uint64_t residue, bool negative) {
+  return !negative ? residue : residue == 1 ? -2 : -residue;
+}
+
+inline Value integer(uint64_t magnitude, bool negative) {
+  return {.hash = signed_hash(magnitude % kModulus, negative), .kind = Kind::integer};
+}
+
+inline Value signed_integer(int64_t value) {
+  const auto bits = static_cast<uint64_t>(value);
+  return integer(value < 0 ? -bits : bits, value < 0);
+}
+
 Value number(double value, uint64_t place);
 
 inline bool is_natural(const Value& value) {
@@ -90,7 +104,23 @@ class Tree {
   }
 
   // These read so many bytes: UTF-8, and two's complement.
-  Value text(uint64_t size);
+  Value text(uint64_t size) {
+    // Longer texts are not read.
+    constexpr uint64_t kLongText = 1024;
+    Value value = unique(Kind::text);
+    if (size >= kLongText) {
+      has_blobs_ ? input_.pass_over(size) : input_.skip(size);
+      value.length = saturated(size / 4);
+      return value;
+    }
+    value.hash = kEmptyText;
+    for (uint64_t i = 0; i < size; ++i) {
+      const uint8_t byte = input_.byte();
+      value.hash = hash_next(value.hash, byte);
+      value.length += byte >> 6 != 2;
+    }
+    return value;
+  }
   Value long_integer(uint64_t size);
 
   void add(Value& parent, const Value& child, uint32_t name_length = 0) const {

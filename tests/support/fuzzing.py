@@ -26,11 +26,11 @@ def _slice_each(checkpoint):
 
 
 def _use(data):
-    surveyed = None
-    with surveying_everything(), suppress(HptioError), hptio.open(data) as surveyed:
-        pass
+    has_passed = False
+    with surveying_everything(), suppress(HptioError), hptio.open(data):
+        has_passed = True
     with hptio.open(data) as checkpoint:
-        assert surveyed is not None, "the survey refuses what the reader takes"
+        assert has_passed, "the survey refuses what the reader takes"
         size = len(data) if isinstance(data, bytes) else checkpoint.stored_bytes
         # No codec of ours shrinks a chunk further, and only views can add to that.
         assert sum(t.nbytes for t in set(checkpoint.values())) < 128 * MIB + 2**17 * size

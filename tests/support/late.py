@@ -1,6 +1,6 @@
 """Files that are past one limit each, but only after a long index that keeps to all of them.
 
-Each format has a function that takes the fault, and the share of the longest index to put before it.
+A format's function takes the fault, and the share of the longest index to put before it.
 """
 
 import pickle
@@ -29,8 +29,8 @@ def _room(fault):
 
 
 def _msgpack_list(fault, share):
-    zeros, count = _filler(b"\0", share, _room(fault))
-    return b"\xdd" + struct.pack(">I", count + 1) + zeros + fault
+    items, _ = _filler(b"".join(map(msgpack.packb, [0, -1, "", None])), share, _room(fault))
+    return b"\xdd" + struct.pack(">I", len(items) + 1) + items + fault
 
 
 def _hpt(fault, share):
