@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from hptio.formats.common.damage import check_size, read_exactly
-from hptio.formats.common.parts import Cursor, Span
+from hptio.formats.common.parts import Span
 from hptio.formats.pickle.opcodes import Opcodes
 from hptio.formats.pickle.storages import Data, Storages
 from hptio.formats.pickle.unpickle import unpickle
@@ -21,7 +21,7 @@ class Legacy(NamedTuple):
 
 def read_legacy(source: Source, storages: Storages, opcodes: Opcodes) -> Legacy:
     """Five pickles, and then each storage's length and little-endian elements."""
-    cursor = Cursor(source)
+    cursor = opcodes.cursor(source, "legacy torch")
     _magic, version, _system = (unpickle(cursor, opcodes) for _ in range(3))
     if version != _VERSION:
         raise ValueError("its version is unknown")

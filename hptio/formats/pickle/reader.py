@@ -7,7 +7,6 @@ from hptio.checkpoint.tree import is_flat, tensors_of
 from hptio.errors import FormatError
 from hptio.formats.common.damage import parsing
 from hptio.formats.common.options import ReadOptions
-from hptio.formats.common.parts import Cursor
 from hptio.formats.pickle.opcodes import Opcodes
 from hptio.formats.pickle.rebuild import Rebuilt, rebuild
 from hptio.formats.pickle.storages import Storages
@@ -21,7 +20,7 @@ _START = re.compile(rb"\x80[\2-\5]|\(*(\([dl]p\d+\n|[}\]]q[\0\1]|[ci][\w.]+\n\w+
 def read_pickles(source: Source, opcodes: Opcodes) -> Rebuilt:
     """Several pickles in a row are a list."""
     with parsing(source.name, "its pickle"):
-        cursor = Cursor(source)
+        cursor = opcodes.cursor(source, "pickles")
         pickles = [unpickle(cursor, opcodes)]
         while cursor.position < source.size:
             pickles.append(unpickle(cursor, opcodes))

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from hptio.checkpoint.tree import Node, tensors_of
 from hptio.errors import FormatError
 from hptio.formats.common.omissions import Omissions
-from hptio.formats.common.parts import Cursor
 from hptio.formats.common.zip.reader import Archive
 from hptio.formats.pickle.opcodes import Opcodes
 from hptio.formats.pickle.rebuild import Rebuilt
@@ -75,7 +74,7 @@ class TorchArchive:
 
     def unpickle(self, name: str) -> Any:
         """`NAME.pkl`, whose storages lie in the folder `NAME`."""
-        cursor = Cursor(self._open(f"{name}.pkl"), self.read(f"{name}.pkl"))
+        cursor = self.opcodes.cursor(self._open(f"{name}.pkl"), whole=self.read(f"{name}.pkl"))
         storages = self.storages
         pickled = unpickle(cursor, self.opcodes, lambda each: storages.declare(each, f"{name}/"))
         for key, storage in storages.declared.items():
