@@ -25,9 +25,10 @@ def _functions(names: str) -> set[Callable[..., Any]]:
 
 
 _DESCRIPTIONS = _functions(
-    "__len__ device dim dtype element_size is_contiguous is_cpu is_cuda is_floating_point is_meta "
-    "layout nbytes ndim nelement numel requires_grad shape size stride"
+    "__len__ dim dtype element_size is_contiguous is_floating_point layout nbytes ndim nelement "
+    "numel requires_grad shape size stride"
 )
+_PLACEMENTS = _functions("device is_cpu is_cuda is_meta")
 # Each gives views or a copy of its first argument, and changes nothing.
 _REARRANGEMENTS = _functions(
     "T __getitem__ chunk clone contiguous data detach flatten narrow permute reshape select split "
@@ -60,8 +61,10 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
     @classmethod
     def _viewing(cls, whole: _Whole, selection: Selection) -> "Deferred":
         offset, shape, strides = selection
+        # No hook sees `parameter.data = view`. It would take memory that is not there from a
+        # tensor on the CPU, and refuses one on the meta device.
         view: Deferred = torch.Tensor._make_wrapper_subclass(
-            cls, shape, strides, offset, dtype=whole.stored.dtype.torch, device="cpu"
+            cls, shape, strides, offset, dtype=whole.stored.dtype.torch, device="meta"
         )
         view._whole, view._selection = whole, selection
         return view
@@ -101,6 +104,8 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
     ) -> Any:
         kwargs = kwargs or {}
         if args and _is_unread(first := args[0]):
+            if function in _PLACEMENTS:
+                return function(torch.empty(0, device="cpu"))
             if function in _DESCRIPTIONS:
                 with torch._C.DisableTorchFunctionSubclass():
                     return function(*args, **kwargs)

@@ -91,7 +91,6 @@ def test_a_copy_reads_only_its_rows(defer, share, put):
     assert file.bytes_read() == 2 * MIB
 
 
-def test_it_is_read_when_it_becomes_a_parameters_memory(defer):
-    parameter = torch.nn.Parameter(torch.zeros(2, 2))
-    parameter.data = defer(torch.ones(2, 2))[0]
-    assert torch.equal(parameter, torch.ones(2, 2))
+def test_it_cannot_become_a_parameters_memory_unread(defer):
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        torch.nn.Parameter(torch.zeros(2, 2)).data = defer(torch.ones(2, 2))[0]
