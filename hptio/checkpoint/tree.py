@@ -5,20 +5,26 @@ that is a reference cycle, which would keep gigabytes alive until the collector 
 """
 
 import pathlib
-from collections import Counter, OrderedDict, defaultdict
+import sys
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from hptio.checkpoint.standard import STANDARD
 from hptio.checkpoint.stored import StoredTensor
 from hptio.errors import SchemaError
 from hptio.tensor import DType
 
 Node: TypeAlias = Any
 Path: TypeAlias = tuple[Any, ...]
-TagKind: TypeAlias = Literal["record", "namedtuple", "custom", "enum", "scalar", "dtype", "path"]
+TagKind: TypeAlias = Literal[
+    "record", "namedtuple", "custom", "enum", "scalar", "dtype", "path", "standard", "deque"
+]
 
 # A file chooses among these by name, and can name nothing else.
 DEFAULT_FACTORIES: dict[str, Any] = {
@@ -39,6 +45,18 @@ DTYPE_FORMS: dict[str, Callable[[DType], Any]] = {
     "numpy type": lambda dtype: dtype.numpy.type,
     "torch": lambda dtype: dtype.torch,
 }
+#: The tags of the records that are instances of these. No other class's name has a dot.
+NAMESPACES: dict[str, type] = {
+    "argparse.Namespace": Namespace,
+    "types.SimpleNamespace": SimpleNamespace,
+}
+
+
+class Size(tuple[int, ...]):
+    """A `torch.Size`, which for all but `plain` and the writers is just a tuple."""
+
+    __slots__ = ()
+    TAG = "torch.Size"
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -53,6 +71,8 @@ class Tagged:
     | scalar | dtype name | little-endian bytes |
     | dtype | key of `DTYPE_FORMS` | dtype name |
     | path | key of `PATH_CLASSES` | text |
+    | standard | key of `STANDARD` | its parts |
+    | deque | `maxlen` in decimal, or empty | list of the items |
     """
 
     kind: TagKind
@@ -63,7 +83,25 @@ class Tagged:
 
     @property
     def has_children(self) -> bool:
-        return self.kind in ("record", "namedtuple", "custom")
+        return self.kind in ("record", "namedtuple", "custom", "deque")
+
+    @property
+    def standard_class(self) -> type | None:
+        """For a container that comes back as its own class without being told which."""
+        if self.kind == "record":
+            return NAMESPACES.get(self.tag)
+        return deque if self.kind == "deque" else None
+
+
+def deque_node(items: list[Node], maxlen: int | None) -> Tagged:
+    """Raises `ValueError` if the two do not fit."""
+    if maxlen is not None and not (type(maxlen) is int and len(items) <= maxlen <= sys.maxsize):
+        raise ValueError("a deque has a wrong maxlen")
+    return Tagged("deque", "" if maxlen is None else str(maxlen), items)
+
+
+def maxlen_of(node: Tagged) -> int | None:
+    return int(node.tag) if node.tag else None
 
 
 def like(model: dict[Any, Any], items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -115,7 +153,15 @@ def plain(
         value = plain(node.value, tensor, custom)
         if node.kind == "custom":
             return custom(node.tag, value)
+        if node.kind == "deque":
+            return deque(value, maxlen_of(node))
+        if cls := node.standard_class:
+            vars(namespace := cls()).update(value)
+            return namespace
         return tuple(value.values()) if node.kind == "namedtuple" else value
+    if isinstance(node, Size):
+        # It equals its tuple, so it is not worth importing torch for.
+        return getattr(sys.modules.get("torch"), "Size", tuple)(node)
     if isinstance(node, list | tuple):
         return type(node)([plain(item, tensor, custom) for item in node])
     if isinstance(node, dict):
@@ -139,6 +185,8 @@ def _plain_leaf(node: Tagged, custom: Callable[[str, Any], Any]) -> Any:
         return DTYPE_FORMS[node.tag](DType(node.value))
     if node.kind == "path":
         return PATH_CLASSES[node.tag](node.value)
+    if node.kind == "standard":
+        return STANDARD[node.tag].make(*node.value)
     return plain(node.value[1], custom=custom)
 
 

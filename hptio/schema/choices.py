@@ -4,7 +4,7 @@ import enum
 from typing import Any, Literal
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.tree import Node, Tagged, plain
+from hptio.checkpoint.tree import Node, Size, Tagged, plain
 from hptio.schema import custom, records
 from hptio.schema.hints import Hint
 from hptio.schema.values import MismatchError
@@ -69,10 +69,14 @@ def is_own_type(node: Node, member: Hint) -> bool:
         node = node.value
     if isinstance(node, StoredTensor):
         return member.framework == node.default_framework
+    if isinstance(node, Size):
+        return member.is_a(tuple) and member.origin in (tuple, type(plain(node)))
     if not isinstance(node, Tagged):
         return member.origin is type(node) or (
             member.origin is Literal and any(_same(node, c) for c in member.raw_args)
         )
+    if node.standard_class:
+        return member.origin is node.standard_class
     if node.kind == "enum":
         return member.is_a(enum.Enum) and member.origin.__name__ == node.tag
     if node.kind == "custom":

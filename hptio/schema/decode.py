@@ -1,7 +1,7 @@
 """A tree as an object. The whole tree is matched to the class before any tensor is read."""
 
 import copy
-from collections import abc, defaultdict
+from collections import abc, defaultdict, deque
 from collections.abc import Callable
 from functools import cache
 from itertools import product
@@ -13,10 +13,12 @@ from hptio.checkpoint.derived import scalar_as_tensor
 from hptio.checkpoint.tree import (
     Node,
     Path,
+    Size,
     Tagged,
     dotted,
     leaves,
     like,
+    maxlen_of,
     plain,
     plain_key,
     tensors_of,
@@ -89,7 +91,7 @@ class Decoder:
         if isinstance(node, Chosen):
             return self.plan(node.node, node.hint, path)
         if hint.origin is Any:
-            if hint.unbound and is_stored_record(node):
+            if hint.unbound and is_stored_record(node) and not node.standard_class:
                 raise MismatchError(
                     "its type is a type variable; give it, as in hptio.load(src, Box[Layer])"
                 )
@@ -103,6 +105,8 @@ class Decoder:
             return lambda: self._delivery.custom(node.tag, build())
         if isinstance(node, Tagged) and node.kind == "custom":
             return self._custom(node, hint, path)
+        if is_stored_record(node) and hint.origin is node.standard_class:
+            return self._untyped(node, path)
         if hint.framework:
             return self._tensor(node, hint)
         if is_stored_record(node) and self._has_record_class(hint):
@@ -115,7 +119,7 @@ class Decoder:
             node = node.shaped_for(hint)
         if hint.is_mapping:
             return self._mapping(node.value if is_stored_record(node) else node, hint, path)
-        if hint.is_collection:
+        if hint.is_collection and hint.origin is not range:
             return self._collection(node, hint, path)
         if self._halves_as_bits and type(node) is int and not hint.is_a(Integral):
             node = half_from_bits(node, hint)
@@ -160,9 +164,9 @@ class Decoder:
             return lambda: None
         if len(hint.members) == 1:
             return self._plan(node, hint.members[0], path)
-        if is_stored_record(node) and self._has_record_class(hint):
-            return self._stored_record(node, hint, path)
         own = [member for member in hint.members if is_own_type(node, member)]
+        if not own and is_stored_record(node) and self._has_record_class(hint):
+            return self._stored_record(node, hint, path)
         if len(own) == 1:
             return self._plan(node, own[0], path)
         reported, requested, was_exact = len(self.problems), self._delivery.mark(), self._exact
@@ -267,6 +271,9 @@ class Decoder:
     def _collection(self, node: Node, hint: Hint, path: Path) -> Build:
         if isinstance(node, Tagged) and node.kind == "namedtuple":
             node = tuple(node.value.values())
+        maxlen = None
+        if isinstance(node, Tagged) and node.kind == "deque":
+            node, maxlen = node.value, maxlen_of(node)
         is_set = isinstance(node, set | frozenset)
         if not (is_set or isinstance(node, list | tuple)) or (is_set and hint.is_a(abc.Sequence)):
             raise MismatchError
@@ -284,6 +291,9 @@ class Decoder:
         if cls.__module__ == abc.__name__:
             fallback = set if hint.is_a(abc.Set) else list
             cls = type(node) if isinstance(node, cls) else fallback
+            cls = tuple if cls is Size else cls
+        if cls is deque:
+            return lambda: deque([item() for item in items], maxlen)
         return lambda: cls([item() for item in items])
 
 

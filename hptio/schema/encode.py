@@ -2,7 +2,7 @@
 
 import enum
 import pathlib
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import repeat
 from typing import Any
@@ -11,13 +11,24 @@ import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.derived import callers_tensor
-from hptio.checkpoint.tree import DEFAULT_FACTORIES, Node, Tagged, dotted, like, tensors_of
+from hptio.checkpoint.standard import STANDARD, class_name
+from hptio.checkpoint.tree import (
+    DEFAULT_FACTORIES,
+    NAMESPACES,
+    Node,
+    Size,
+    Tagged,
+    deque_node,
+    dotted,
+    like,
+    tensors_of,
+)
 from hptio.compress.settings import Compress, Inherited, Settings
 from hptio.devices.ring import Rings
 from hptio.errors import HptioError, LimitError, SchemaError
 from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
-from hptio.schema import custom, records
+from hptio.schema import custom, flax, records
 from hptio.schema.hints import ANY, Hint
 from hptio.tensor import DType
 from hptio.tensor.frameworks import Framework, framework_of, identity
@@ -64,6 +75,8 @@ def _leaf(value: Any) -> Node:
     if isinstance(value, pathlib.PurePath):
         flavour = "windows" if isinstance(value, pathlib.PureWindowsPath) else "posix"
         return Tagged("path", "local" if isinstance(value, pathlib.Path) else flavour, str(value))
+    if (name := class_name(type(value))) in STANDARD:
+        return Tagged("standard", name, STANDARD[name].parts_of(value))
     if node := _dtype_node(value):
         return node
     for cls, as_plain in _AS_PLAIN.items():
@@ -124,11 +137,18 @@ class Encoder:
             return value.root
         if isinstance(value, Mapping):
             return self._mapping(value, hint, compress, depth)
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple) or cls is deque:
             items = self._children(
                 ((i, item, hint.item(i)) for i, item in enumerate(value)), compress, depth
             )
-            return items if isinstance(value, list) else tuple(items)
+            if isinstance(value, tuple):
+                return Size(items) if class_name(cls) == Size.TAG else tuple(items)
+            return deque_node(items, value.maxlen) if cls is deque else items
+        if cls in NAMESPACES.values() and all(type(name) is str for name in vars(value)):
+            fields = self._mapping(vars(value), ANY, compress, depth)
+            return Tagged("record", class_name(cls), fields)
+        if flax.is_variable(value):
+            return self._node(flax.unboxed(value), ANY, compress, _deeper(depth))
         if isinstance(value, set | frozenset):
             return (set if isinstance(value, set) else frozenset)(
                 self._key(item, _deeper(depth)) for item in value

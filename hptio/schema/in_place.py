@@ -85,6 +85,7 @@ class InPlace(Matcher):
         super().__init__(self._loading, strict=options.strict)
         self._stored, self._options = _Stored(checkpoint.root), options
         self._has_only_tensors, self._unsaved = is_flat(checkpoint.root), targets.unsaved
+        self._cast = targets.cast
         self._missing: list[str] = []
         self._tensors: list[tuple[StoredTensor, TensorSlot]] = []
         self._values: list[tuple[Assign, Build]] = []
@@ -117,6 +118,8 @@ class InPlace(Matcher):
         if fitting:
             (first_path, first), *others = fitting.items()
             self._tensors.append((first, slot))
+            if all(getattr(node, "dtype", None) != slot.dtype for _, node in found):
+                self._cast.add(id(slot.tensor))
             for path, other in others:
                 if not _are_equal(first, other, self._options.threads):
                     tie = dotted(first_path)

@@ -2,7 +2,7 @@
 
 import enum
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any, cast
 
 from hptio.checkpoint import Checkpoint, StoredTensor
@@ -11,7 +11,7 @@ from hptio.checkpoint.derived import scalar_as_tensor
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, is_flat, like
 from hptio.errors import SchemaError, listing
 from hptio.files.options import LoadOptions
-from hptio.schema import records
+from hptio.schema import flax, records
 from hptio.schema.children import check_nesting, children_of, stored_children, stored_key
 from hptio.schema.choices import is_tagged_array
 from hptio.schema.decode import Build, Decoder
@@ -36,6 +36,8 @@ def _is_plain_data(value: Any) -> bool:
     """Such a part of a template, a history of losses say, has nothing to add to the file."""
     if _tensor_class(value) or isinstance(value, enum.Enum) or records.is_record(type(value)):
         return False
+    if flax.is_variable(value):
+        return False
     if (children := children_of(value)) is None:
         return True
     return type(value).__module__ in ("builtins", "collections") and all(
@@ -44,7 +46,7 @@ def _is_plain_data(value: Any) -> bool:
 
 
 def _is_template(value: Any) -> bool:
-    return children_of(value) is not None or _tensor_class(value) is not None
+    return children_of(value) is not None or _tensor_class(flax.unboxed(value)) is not None
 
 
 class Matcher(Decoder):
@@ -65,6 +67,9 @@ class Matcher(Decoder):
         try:
             if node is _ABSENT:
                 raise MismatchError(f"is not in the {self.noun}")
+            if flax.is_variable(target):
+                build = self.match(node, flax.unboxed(target), path)
+                return lambda: flax.boxed_like(target, build())
             if _tensor_class(target):
                 return self.match_tensor(node, target, path)
             if (children := children_of(target)) is not None:
@@ -99,8 +104,8 @@ class Matcher(Decoder):
         if (found := tensor.shape[:-1] if is_key else tensor.shape) != tuple(target.shape):
             raise MismatchError(f"expected the shape {tuple(target.shape)}, found {found}")
         build = self.plan(node, hint, path)
-        if hint.framework == "jax" and getattr(target, "committed", True) and target.sharding:
-            return lambda: sys.modules["jax"].device_put(build(), target.sharding)
+        if hint.framework == "jax" and (sharding := _sharding_of(target)):
+            return lambda: sys.modules["jax"].device_put(build(), sharding)
         return build
 
     def source_for(self, node: Node, dtype: DType, shape: Shape, path: Path) -> StoredTensor | None:
@@ -152,12 +157,30 @@ class Matcher(Decoder):
             skipped = {
                 field.name: getattr(template, field.name)
                 for field in records.fields_of(cls)
-                if field.skipped and hasattr(template, field.name)
+                if hasattr(template, field.name) and field.is_left_out_of(template)
             }
             return self._delivery.record(cls, values | skipped, True)
         if isinstance(template, dict):
             return like(template, values.items())
+        if isinstance(template, MutableMapping):
+            # An `nnx.State` unwraps an inner one on assignment, but not in its constructor.
+            (result := cls({})).update(values)
+            return result
         return cls(values if isinstance(template, Mapping) else values.values())
+
+
+def _sharding_of(template: Any) -> Any:
+    """`jax.eval_shape` gives a mesh without devices, which stands for the one that is set."""
+    sharding = template.sharding if getattr(template, "committed", True) else None
+    jax = sys.modules["jax"]
+    if not isinstance(abstract := getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return sharding
+    if abstract.empty:
+        return None
+    if (mesh := jax.sharding.get_mesh()).shape != abstract.shape:
+        axes = dict(abstract.shape)
+        raise MismatchError(f"its mesh has no devices; load inside jax.set_mesh, with axes {axes}")
+    return sharding.update(mesh=mesh)  # type: ignore[union-attr]
 
 
 def _as_tensor(node: Node) -> Node:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, get_args, get_origin
 
 from hptio.errors import SchemaError
+from hptio.schema import flax
 from hptio.schema.hints import ANY, UNBOUND, Hint, Scope, parse
 from hptio.schema.markers import Renamed, Skip
 
@@ -18,6 +19,14 @@ class Field(NamedTuple):
     hint: Hint
     #: Whether an instance cannot be made without a value for it.
     required: bool
+    #: Whether JAX takes it for a part of the structure, and no value.
+    static: bool = False
+
+    def is_left_out_of(self, record: Any) -> bool:
+        """Code goes unsaved only where no default could take its place unnoticed."""
+        return self.skipped or (
+            self.static and self.required and flax.is_code(getattr(record, self.name))
+        )
 
     @property
     def skipped(self) -> bool:
@@ -151,6 +160,7 @@ def fields_of(cls: Any, args: tuple[Hint, ...] = ()) -> tuple[Field, ...]:
             )
             for name, info in cls.model_fields.items()
         )
+    static: set[str] = set()
     if is_named_tuple(cls):
         required = {name: name not in cls._field_defaults for name in cls._fields}
     else:
@@ -159,13 +169,14 @@ def fields_of(cls: Any, args: tuple[Hint, ...] = ()) -> tuple[Field, ...]:
             each.name: each.init and each.default is each.default_factory is dataclasses.MISSING
             for each in dataclasses.fields(cls)
         }
+        static = {each.name for each in dataclasses.fields(cls) if flax.is_static(each)}
     declared = {
         name: (annotation, dataclasses.replace(scope, where=f"{scope.where}.{name}"))
         for owner, scope in reversed(_scopes(cls, args).items())
         for name, annotation in inspect.get_annotations(owner).items()
     }
     return tuple(
-        Field(name, parse(*declared.get(name, (Any, Scope()))), needed)
+        Field(name, parse(*declared.get(name, (Any, Scope()))), needed, name in static)
         for name, needed in required.items()
     )
 
@@ -185,7 +196,7 @@ def saved_fields(record: Any, hint: Hint) -> list[tuple[str, Any, Hint]]:
     fields = [
         (field.name, getattr(record, field.name), field.hint)
         for field in fields_for(type(record), hint)
-        if not field.skipped and (field.required or hasattr(record, field.name))
+        if not field.is_left_out_of(record) and (field.required or hasattr(record, field.name))
     ]
     if is_model(type(record)):
         fields += [(name, extra, ANY) for name, extra in (record.model_extra or {}).items()]

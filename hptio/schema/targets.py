@@ -9,8 +9,9 @@ from typing import Any
 
 from hptio.checkpoint.tree import Path, dotted
 from hptio.runtime import limits
-from hptio.schema import custom, records
+from hptio.schema import custom, flax, records
 from hptio.schema.children import children_of, stored_key
+from hptio.schema.optimizers import is_optimizer, load_state
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Shape
 from hptio.tensor.frameworks import framework_of, identity
@@ -61,7 +62,7 @@ def _is_stateful(value: Any) -> bool:
 def is_plain(value: Any, depth: int = 0) -> bool:
     """Whether nothing in it could be filled in place."""
     limits.NESTING.check(depth, "the target")
-    if framework_of(type(value)) or _is_stateful(value):
+    if framework_of(type(flax.unboxed(value))) or _is_stateful(value):
         return False
     return all(is_plain(child, depth + 1) for child in (children_of(value) or {}).values())
 
@@ -137,6 +138,8 @@ class Targets:
         self.unsaved: list[str] = []
         #: Why a part cannot be filled, by its path.
         self.refused: dict[Path, str] = {}
+        #: The ids of the tensors whose dtype is not the file's, once they have been matched.
+        self.cast: set[int] = set()
         if not (framework_of(type(root)) or _is_stateful(root) or children_of(root) is not None):
             raise TypeError(
                 f"load_into fills a module or a tree of tensors, not a {type(root).__name__}"
@@ -144,10 +147,12 @@ class Targets:
         self._add(root, (), None)
 
     def _add(self, value: Any, path: Path, assign: Assign | None) -> None:
-        if framework_of(type(value)):
-            self._add_tensor(value, path)
+        if framework_of(type(tensor := flax.unboxed(value))):
+            self._add_tensor(tensor, path)
         elif _is_module(value):
             self._add_module(value, path)
+        elif is_optimizer(value):
+            self.values.append(ValueSlot(path, None, partial(load_state, value, self.cast)))
         elif _is_stateful(value):
             self.values.append(ValueSlot(path, None, value.load_state_dict))
         elif (children := children_of(value)) is None or (assign and is_plain(value, len(path))):

@@ -45,6 +45,7 @@ from tests.support.excessive import with_packed_index
 from tests.support.faults import SCALE
 from tests.support.foreign import FTZ_DTYPES, ftz_bytes, torch_bytes, write_gguf
 from tests.support.fuzzing import survives
+from tests.support.golden.trees import STANDARD
 from tests.support.tensors import assert_same_state
 
 ROUNDS = 80 * SCALE
@@ -58,6 +59,7 @@ ARRAYS = {
 }
 PLAIN = [None, 1.5, 2**70, 1j, b"\xff", {1, (2, "x")}, Counter("ab"), defaultdict(list, {1: [2]})]
 PLAIN += [np.float32(1), np.dtype("int8"), pathlib.PurePosixPath("a"), {np.int8(1): frozenset("a")}]
+PLAIN += STANDARD
 
 
 @dataclass
@@ -173,7 +175,14 @@ def torch_file(legacy, protocol, part):
     newer = [] if legacy else [torch.ones(2, 2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)]
     parts = [
         state,
-        [torch.nn.Parameter(torch.ones(2)), lazy, *newer, torch.half, torch.Size([1])],
+        [
+            torch.nn.Parameter(torch.ones(2)),
+            lazy,
+            *newer,
+            torch.half,
+            torch.Size([1]),
+            torch.device("cuda", 1),
+        ],
         {"plain": PLAIN, "unknown": argparse.Namespace(a=1)},
         [np.ones((2, 3), ">i2").T, np.ones((2, 1, 2)).transpose(1, 2, 0), np.float16(1)],
     ]

@@ -86,6 +86,10 @@ def test_what_equality_overlooks(read):
     assert tuple(each.default_factory for each in tree["factories"]) == trees.FACTORIES
 
 
+def test_standard_values():
+    assert repr(hptio.load(FOLDER / "tree_standard.hpt")) == repr(trees.STANDARD)
+
+
 def test_metadata():
     path = FOLDER / "tree_builtins.hpt"
     with hptio.open(path) as checkpoint:
@@ -105,6 +109,8 @@ def test_torch_tensors():
     tensor, dtype = hptio.load(FOLDER / "framework_torch.hpt")
     torch.testing.assert_close(tensor, expected)
     assert dtype is torch.bfloat16
+    others = [torch.device("cuda", 1), torch.device("cpu"), torch.Size([2, 3])]
+    assert_same(hptio.load(FOLDER / "tree_standard_torch.hpt"), others)
 
 
 def test_jax_arrays_and_keys():

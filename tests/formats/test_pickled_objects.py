@@ -127,6 +127,10 @@ class Slotted:
     mean: np.ndarray
 
 
+class Holder(argparse.Namespace):
+    pass
+
+
 class Colour(enum.Enum):
     red = "r"
 
@@ -135,15 +139,14 @@ class Colour(enum.Enum):
 def test_objects_give_their_fields(protocol):
     x = np.ones(2)
     cases = [
-        (argparse.Namespace(lr=0.5, inner=argparse.Namespace(w=x)), {"lr": 0.5, "inner": {"w": x}}),
+        (Holder(lr=0.5, inner=Holder(w=x)), {"lr": 0.5, "inner": {"w": x}}),
         (AttributeDict(w=x), {"w": x, "extra": 1}),
         (Listed([x, 1]), [x, 1]),
-        (collections.deque([x]), [x]),
         (Pair(x, 2), (x, 2)),
         (Frozen(), {"kernel": x}),
         (Packed(), (1, x)),
         ({Colour.red: x}, {"r": x}),
-        (argparse.Namespace(), {}),
+        (Holder(), {}),
         (np.array([[x, None], [1, "a"]], object), [[x, None], [1, "a"]]),
         (np.ma.array(x, mask=[0, 1]), {"data": x, "mask": np.array([False, True])}),
     ]
@@ -161,8 +164,8 @@ def test_a_subclass_of_a_state_dict_keeps_its_versions():
 
 
 def test_cycles_among_objects_cost_nothing():
-    trainer = argparse.Namespace(w=np.ones(2), callbacks=[])
-    trainer.callbacks.append(argparse.Namespace(trainer=trainer, peers=trainer.callbacks, n=1))
+    trainer = Holder(w=np.ones(2), callbacks=[])
+    trainer.callbacks.append(Holder(trainer=trainer, peers=trainer.callbacks, n=1))
     expected = {"w": np.ones(2), "callbacks": [{"n": 1}]}
     assert_same(hptio.load(torch_bytes({"a": trainer})), {"a": expected})
 

@@ -21,6 +21,16 @@ def temporaries(request, tmp_path_factory, monkeypatch):
     assert not list(folder.glob("hptio-*"))
 
 
+@pytest.fixture(scope="module")
+def one_thread():
+    """Tiny models train many times slower on several, when the cores are busy."""
+    torch = pytest.importorskip("torch")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def saved(factory, make, **options):
     folder = factory.mktemp("plain")
     with pytest.MonkeyPatch.context() as patch:

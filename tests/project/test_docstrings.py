@@ -24,6 +24,9 @@ PUBLIC += [f"distributed.{name}" for name in DISTRIBUTED]
 VERBS = ["load", "load_file", "save", "save_file"]
 PUBLIC += [f"safetensors.{home}.{verb}" for home in ("flax", "numpy", "torch") for verb in VERBS]
 PUBLIC += ["safetensors.safe_open", "safetensors.torch.load_model", "safetensors.torch.save_model"]
+PUBLIC += [f"integrations.transformers.{name}" for name in ("Seq2SeqTrainer", "Trainer")]
+LIGHTNING = ["CheckpointIO", "RandomStates", "load_from_checkpoint"]
+PUBLIC += [f"integrations.lightning.{name}" for name in LIGHTNING]
 
 
 @pytest.fixture(params=PUBLIC)

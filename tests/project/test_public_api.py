@@ -32,6 +32,7 @@ from tests.support import saved
 RECORD = Path(__file__).parents[2] / "fixtures" / "public_api.txt"
 PACKAGE = Path(hptio.__file__).parent
 DISTRIBUTED = "hptio.distributed."
+TRAINERS = "hptio.integrations."
 DROP_IN = "hptio.safetensors."
 # What hptio's own packages use of each other, and users may not.
 INTERNAL = {
@@ -169,6 +170,13 @@ def distributed():
         yield from exported(DISTRIBUTED + name, getattr(module, name))
 
 
+def trainers():
+    for home in ("lightning", "transformers"):
+        module = importlib.import_module(TRAINERS + home)
+        for name in module.__all__:
+            yield from exported(f"{TRAINERS}{home}.{name}", getattr(module, name))
+
+
 def drop_in():
     from hptio.safetensors import SafetensorError, safe_open
 
@@ -263,13 +271,18 @@ def check(record, found):
 
 
 def test_the_library_and_the_commands_are_as_recorded():
-    record = [line for line in recorded() if not line.startswith((DISTRIBUTED, DROP_IN))]
+    record = [line for line in recorded() if not line.startswith((DISTRIBUTED, DROP_IN, TRAINERS))]
     check(record, promises(library, command_line, environment))
 
 
 def test_distributed_is_as_recorded():
     pytest.importorskip("torch")
     check([line for line in recorded() if line.startswith(DISTRIBUTED)], promises(distributed))
+
+
+def test_the_trainers_are_as_recorded():
+    pytest.importorskip("lightning")
+    check([line for line in recorded() if line.startswith(TRAINERS)], promises(trainers))
 
 
 def test_the_drop_in_is_as_recorded():
@@ -301,6 +314,6 @@ def test_every_flag_of_a_command_is_a_keyword_of_its_function():
 
 
 if __name__ == "__main__":
-    lines = promises(library, distributed, drop_in, command_line, environment)
+    lines = promises(library, distributed, drop_in, trainers, command_line, environment)
     refuse_removals(recorded(), lines)
     RECORD.write_text("\n".join(lines) + "\n")

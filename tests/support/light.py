@@ -9,7 +9,19 @@ import os
 import pytest
 
 HEAVY = {
-    *("boto3", "diffusers", "h5py", "jax", "moto", "onnx", "optax", "peft", "s3fs"),
+    *(
+        "boto3",
+        "diffusers",
+        "flax",
+        "h5py",
+        "jax",
+        "lightning",
+        "moto",
+        "onnx",
+        "optax",
+        "peft",
+        "s3fs",
+    ),
     *("sentence_transformers", "tokenizers", "torch", "transformers"),
 }
 real_import = builtins.__import__

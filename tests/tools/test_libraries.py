@@ -104,7 +104,6 @@ def test_peft_finds_its_adapter_and_a_merge_keeps_the_bases_files(tmp_path):
     torch.testing.assert_close(merged(TOKENS).logits, model(TOKENS).logits)
 
 
-@pytest.mark.filterwarnings("ignore:.*training_args.bin. left out")
 def test_a_trainers_output_keeps_its_state(tmp_path):
     import transformers
 

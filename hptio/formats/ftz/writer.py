@@ -66,8 +66,10 @@ class _Document:
     def _untagged(self, node: Tagged, path: Path) -> Node:
         if node.kind == "scalar":
             return plain(node).item()
-        if node.kind in ("dtype", "path"):
+        if node.kind in ("dtype", "path", "standard"):
             self.changed.append(f"{dotted(path)!r} as a string")
+        if node.kind == "standard":
+            return str(plain(node))
         return node.value[1] if node.kind == "enum" else node.value
 
     def _object(self, node: dict[Any, Node], path: Path) -> dict[str, Any]:

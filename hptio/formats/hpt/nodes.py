@@ -9,13 +9,17 @@ from typing import Any, get_args
 import msgpack
 
 from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.standard import STANDARD, check_parts
 from hptio.checkpoint.tree import (
     DEFAULT_FACTORIES,
     DTYPE_FORMS,
     PATH_CLASSES,
     Node,
+    Size,
     Tagged,
     TagKind,
+    deque_node,
+    maxlen_of,
     tensors_of,
 )
 from hptio.formats.common.bounds import check_keys
@@ -65,6 +69,10 @@ def pack_tree(node: Node, numbers: Mapping[StoredTensor, int]) -> Any:
         return node
     if cls is complex:
         return "complex", _COMPLEX.pack(node.real, node.imag)
+    if cls is Size:
+        # As a named tuple, so that earlier releases still get the tuple that they used to.
+        fields = {str(axis): length for axis, length in enumerate(node)}
+        return "namedtuple", Size.TAG, pack_tree(fields, numbers), ()
     if cls is Tagged:
         return node.kind, node.tag, pack_tree(node.value, numbers), node.bases
     items = [item if type(item) is str else pack_tree(item, numbers) for item in node]
@@ -88,11 +96,17 @@ def expect(value: Any, cls: type) -> Any:
     return value
 
 
-def _checked(node: Tagged) -> Tagged:
+def _checked(node: Tagged) -> Node:
     value = node.value
     if node.kind in ("record", "namedtuple"):
         for name in expect(value, dict):
             expect(name, str)
+        if (node.kind, node.tag) == ("namedtuple", Size.TAG):
+            return Size(expect(length, int) for length in value.values())
+    elif node.kind == "deque":
+        return deque_node(expect(value, list), maxlen_of(node))
+    elif node.kind == "standard":
+        check_parts(known(node.tag, STANDARD, "class"), _without_tensors(expect(value, tuple)))
     elif node.kind == "enum":
         name, _ = expect(value, tuple)
         expect(name or "", str)

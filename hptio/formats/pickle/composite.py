@@ -27,7 +27,7 @@ def _dense(builder: Builder, value: Any, path: Path) -> StoredTensor:
     node = builder.node(value, path)
     if isinstance(node, StoredTensor):
         return node
-    if not {type(each) for each in (node if type(node) in (list, tuple) else [node])} <= {
+    if not {type(each) for each in (node if isinstance(node, list | tuple) else [node])} <= {
         int,
         float,
     }:

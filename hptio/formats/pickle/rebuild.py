@@ -8,7 +8,7 @@ from hptio.checkpoint.tree import Node, tensors_of
 from hptio.errors import FormatError
 from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.omissions import Omissions
-from hptio.formats.pickle import arrays, composite, containers, tensors
+from hptio.formats.pickle import arrays, composite, containers, standard, tensors
 from hptio.formats.pickle.builder import Builder, Rebuilder
 from hptio.formats.pickle.objects import rebuild_object
 from hptio.formats.pickle.opcodes import Opcodes
@@ -16,7 +16,13 @@ from hptio.formats.pickle.spelling import UnknownError
 from hptio.formats.pickle.storages import Storage, Storages
 from hptio.formats.pickle.unpickle import Call
 
-_REBUILDERS = containers.REBUILDERS | arrays.REBUILDERS | tensors.REBUILDERS | composite.REBUILDERS
+_REBUILDERS = (
+    containers.REBUILDERS
+    | arrays.REBUILDERS
+    | tensors.REBUILDERS
+    | composite.REBUILDERS
+    | standard.REBUILDERS
+)
 _TRAINED = {*tensors.PARAMETERS, composite.QUANTISED}
 
 

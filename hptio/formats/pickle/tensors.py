@@ -6,7 +6,7 @@ from typing import Any
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.computed import CastTensor
 from hptio.checkpoint.selection import Selection
-from hptio.checkpoint.tree import Node, Path, dotted
+from hptio.checkpoint.tree import Node, Path, Size, dotted
 from hptio.formats.pickle.blobs import Blob
 from hptio.formats.pickle.builder import Builder, Rebuilder
 from hptio.formats.pickle.legacy import read_legacy
@@ -58,7 +58,7 @@ def layout_of(builder: Builder, offset: Any, shape: Any, strides: Any, path: Pat
 
 
 def _size(builder: Builder, call: Call, path: Path) -> Node:
-    return builder.integers(call.args[0], path)
+    return Size(builder.integers(call.args[0], path))
 
 
 def _storage(builder: Builder, call: Call, path: Path) -> Node:

@@ -1,4 +1,4 @@
-"""Zip files whose pickle uses only what `torch.load(weights_only=True)` allows."""
+"""Zip files for `torch.load(weights_only=True)`. A warning names the classes it must allow."""
 
 import pickle
 import struct
@@ -9,7 +9,8 @@ from typing import Any
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.selection import Selection
-from hptio.checkpoint.tree import Node, Path, Tagged, dotted, plain
+from hptio.checkpoint.standard import DEVICE, STANDARD, class_name
+from hptio.checkpoint.tree import Node, Path, Size, Tagged, dotted, maxlen_of, plain
 from hptio.errors import FormatError, warn
 from hptio.formats.common.content import Content
 from hptio.formats.common.feed import Feed
@@ -70,6 +71,8 @@ class _Pickler:
         #: Each tensor's number, which is both its storage's key and its place in the memo.
         self.tensors: dict[StoredTensor, int] = {}
         self.changed: list[str] = []
+        #: Classes of the standard library that the safe loader does not know by itself.
+        self.classes: set[str] = set()
 
     def dump(self, node: Node, path: Path) -> bytes:
         if isinstance(node, StoredTensor):
@@ -80,6 +83,8 @@ class _Pickler:
             return self._dict(node, path)
         if isinstance(node, list | tuple):
             items = [self.dump(item, (*path, index)) for index, item in enumerate(node)]
+            if isinstance(node, Size):
+                return _call(Size.TAG, _tuple(items))
             return _list(items) if isinstance(node, list) else _tuple(items)
         if isinstance(node, set | frozenset):
             if isinstance(node, frozenset):
@@ -103,8 +108,27 @@ class _Pickler:
     def _report(self, path: Path, stored_as: str) -> None:
         self.changed.append(f"{dotted(path)!r} as {stored_as}")
 
+    def _instance(self, name: str, *args: bytes) -> bytes:
+        self.classes.add(name)
+        return _call(name, *args)
+
+    def _standard(self, value: Any, path: Path) -> bytes:
+        if (name := class_name(type(value))) not in STANDARD:
+            return self.dump(value, path)
+        args = value.__reduce_ex__(4)[1]  # Earlier protocols drop the `fold` of a time.
+        return self._instance(name, *(self._standard(arg, path) for arg in args))
+
     def _tagged(self, node: Tagged, path: Path) -> bytes:
         match node.kind:
+            case "standard" if node.tag == DEVICE:
+                return _call(DEVICE, *(self.dump(p, path) for p in node.value if p is not None))
+            case "standard":
+                return self._standard(plain(node), path)
+            case "deque":
+                parts = self.dump(node.value, path), self.dump(maxlen_of(node), path)
+                return self._instance("collections.deque", *parts)
+            case "record" if node.standard_class:
+                return self._instance(node.tag) + self.dump(node.value, path) + pickle.BUILD
             case "scalar":
                 self._report(path, "a tensor")
                 return self._tensor(MemoryTensor(plain(node), "numpy"), path)
@@ -200,6 +224,9 @@ def write(content: Content, sink: Sink, workers: Workers) -> None:
     _check_size(pickled)
     if pickler.changed:
         warn(f"torch's safe loader lacks some types; stored {', '.join(pickler.changed)}")
+    if pickler.classes:
+        classes = ", ".join(sorted(pickler.classes))
+        warn(f"torch.load needs torch.serialization.safe_globals([{classes}]) for this file")
     report_metadata(content.metadata, "torch")
     archive, feed = ZipWriter(sink), Feed(pickler.tensors, workers)
     for name, data in {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}.items():

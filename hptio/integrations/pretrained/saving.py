@@ -22,7 +22,7 @@ from hptio.integrations.pretrained.sources import hub_url
 from hptio.integrations.pretrained.stand_ins import SERIALIZE_FILE
 from hptio.storage.folder import LocalFolder, Src, StorageOptions, WritableFolder, writable_folder
 from hptio.storage.publish.folder import staged
-from hptio.storage.source import BytesSource
+from hptio.storage.source import BytesSource, Source
 from hptio.storage.urls import writable_path
 from hptio.tools.pack.saving import packed_folder
 
@@ -32,7 +32,7 @@ _REFUSED = ("push_to_hub", "distributed_checkpoint", "use_flashpack")
 _MODEL_CARD = "README.md"
 
 
-def _tensor(spec: Any) -> StoredTensor:
+def tensor_of(spec: Any) -> StoredTensor:
     """Over the memory of a `TensorSpec`, which is valid during the call that gave it."""
     memory = (ctypes.c_ubyte * spec.data_len).from_address(spec.data_ptr) if spec.data_len else b""
     dtype = header.DTYPES[spec.dtype]
@@ -54,6 +54,14 @@ def _stock_header(tensors: Mapping[str, StoredTensor], metadata: dict[str, str] 
         fields[name].update(shape=tensors[name].shape, data_offsets=(start, position))
     text = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
     return text + b" " * (-len(text) % 8)
+
+
+def stock_file(
+    tensors: dict[str, StoredTensor], metadata: dict[str, str] | None, name: str
+) -> Source:
+    """The bytes that safetensors would write, without a copy of the tensors."""
+    layout = _stock_header(tensors, metadata)
+    return as_source(Content(tensors, dict(metadata or {}), safetensors_header=layout), name)
 
 
 def _usual_mode(folder: str) -> int:
@@ -119,11 +127,9 @@ def save_pretrained(
         work = _work_folder(folder, stack)
 
         def serialize_file(tensor_dict: Any, filename: Any, metadata: Any = None) -> None:
-            tensors = {name: _tensor(spec) for name, spec in tensor_dict.items()}
-            layout = _stock_header(tensors, metadata)
-            content = Content(tensors, dict(metadata or {}), safetensors_header=layout)
+            tensors = {name: tensor_of(spec) for name, spec in tensor_dict.items()}
             name = os.path.relpath(filename, work)
-            packed.pack(name, as_source(content, name), SAFETENSORS, _usual_mode(work))
+            packed.pack(name, stock_file(tensors, metadata, name), SAFETENSORS, _usual_mode(work))
 
         with SERIALIZE_FILE.serving(work, serialize_file):
             obj.save_pretrained(work, **kwargs)

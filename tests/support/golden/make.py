@@ -122,6 +122,9 @@ def make_trees(folder):
     }.items():
         hptio.save(tree, folder / f"tree_{name}.hpt", metadata=trees.METADATA)
         hptio.save(tree, folder / f"delta_{name}.hpt", base=folder / f"tree_{name}.hpt")
+    hptio.save(trees.STANDARD, folder / "tree_standard.hpt")
+    of_torch = [torch.device("cuda", 1), torch.device("cpu"), torch.Size([2, 3])]
+    hptio.save(of_torch, folder / "tree_standard_torch.hpt")
     key = jax.random.wrap_key_data(np.array([1, 2], np.uint32), impl="threefry2x32")
     for name, tree in {
         "hptio": [hptio.Tensor(array), hptio.DType("bfloat16")],

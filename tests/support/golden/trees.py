@@ -1,9 +1,12 @@
 """The golden trees: as the objects that were saved, and as the plain reader gives them."""
 
+import argparse
 import enum
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta, timezone
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -123,7 +126,38 @@ PLAIN_INSTANCES = Instance(
 )
 
 
+STANDARD = [
+    range(5, -9, -2),
+    date(2024, 2, 29),
+    time(1, 2, 3, 4, fold=1),
+    datetime(1999, 12, 31, 23, 59, 58, 7, UTC),
+    timedelta(-1, 2, 3),
+    timezone(timedelta(hours=-1), "West"),
+    deque([1, "a"], 3),
+    deque(),
+    argparse.Namespace(lr=0.5),
+    SimpleNamespace(),
+]
+PLAIN_STANDARD = [
+    Instance("standard", "builtins.range", (5, -9, -2)),
+    Instance("standard", "datetime.date", (2024, 2, 29)),
+    Instance("standard", "datetime.time", (1, 2, 3, 4, 1, None)),
+    Instance("standard", "datetime.datetime", (1999, 12, 31, 23, 59, 58, 7, 0, (0,))),
+    Instance("standard", "datetime.timedelta", (-1, 2, 3)),
+    Instance("standard", "datetime.timezone", (-3_600_000_000, "West")),
+    Instance("deque", "3", [1, "a"]),
+    Instance("deque", "", []),
+    Instance("record", "argparse.Namespace", {"lr": 0.5}),
+    Instance("record", "types.SimpleNamespace", {}),
+]
+
 PLAIN_TREES = {
+    "tree_standard.hpt": PLAIN_STANDARD,
+    "tree_standard_torch.hpt": [
+        Instance("standard", "torch.device", ("cuda", 1)),
+        Instance("standard", "torch.device", ("cpu", None)),
+        Instance("namedtuple", "torch.Size", {"0": 2, "1": 3}),
+    ],
     "tree_builtins.hpt": builtins(TENSOR),
     "tree_instances.hpt": PLAIN_INSTANCES,
     "tree_bare_tensor.hpt": TENSOR,

@@ -11,7 +11,17 @@ from tests.support.plain.wire import require_known
 
 COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 MAPPINGS = {"dict": dict, "counter": Counter, "ordereddict": OrderedDict, "defaultdict": dict}
-INSTANCES = ("record", "namedtuple", "enum", "custom", "scalar", "dtype", "path")
+INSTANCES = (
+    "record",
+    "namedtuple",
+    "enum",
+    "custom",
+    "scalar",
+    "dtype",
+    "path",
+    "standard",
+    "deque",
+)
 KINDS = ("tensor", "int", "complex", *COLLECTIONS, *MAPPINGS, *INSTANCES)
 FACTORIES = {"": None} | {
     factory.__name__: factory

@@ -1,0 +1,219 @@
+"""Lightning's checkpoints as `.hpt`, written in the background."""
+
+import io
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import fsspec
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from hptio.api.loading import load
+from hptio.api.saving import save
+from hptio.compress import Compress
+from hptio.files.order import anchored, wait_for_background
+from hptio.integrations import generators
+from hptio.integrations.pending import Pending
+from hptio.storage.folder import StorageOptions
+from hptio.storage.urls import is_url
+from hptio.training.background import save_async
+
+__all__ = ["CheckpointIO", "RandomStates", "load_from_checkpoint"]
+
+T = TypeVar("T")
+_Path = str | os.PathLike[str]
+#: How a zip file and a pickle start.
+_TORCH_HEADS = (b"PK", b"\x80")
+
+
+def _is_stock(path: _Path) -> bool:
+    wait_for_background(path)
+    if os.path.islink(path):
+        wait_for_background(os.path.realpath(path))
+    files, inside = fsspec.url_to_fs(os.fspath(path))
+    return bool(files.cat_file(inside, 0, 2).startswith(_TORCH_HEADS))
+
+
+def _load(path: _Path, map_location: Any) -> Any:
+    if not isinstance(map_location, str | torch.device | None):
+        raise TypeError("an .hpt checkpoint takes a device for map_location, no dict or function")
+    return load(path, device=map_location)
+
+
+def _can_appear_later(checkpoint: Mapping[str, Any], path: str) -> bool:
+    """Whether it is `ModelCheckpoint` that saves, and it will not look for the file too soon."""
+    callbacks = checkpoint.get("callbacks")
+    for state in callbacks.values() if isinstance(callbacks, Mapping) else ():
+        if not (isinstance(state, Mapping) and "best_k_models" in state):
+            continue
+        if path == (last := state.get("last_model_path") or ""):
+            return True
+        if path in (state.get("best_model_path"), *state["best_k_models"]):
+            # It is about to point `last.ckpt` at the file, which a kill would leave dangling. And
+            # it tells apart the files of one name, by "-v1" and so on, only if it sees them.
+            is_numbered = re.search(r"\d", re.sub(r"-v\d+\.", ".", os.path.basename(path)))
+            return not os.path.islink(last) and bool(is_numbered or os.path.exists(path))
+    return False
+
+
+class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
+    """A plug-in that writes Lightning's checkpoints as `.hpt`, and also reads the stock ones.
+
+    Args:
+        background: Whether training goes on while a file is written. By default it does for the
+            files of `ModelCheckpoint`, and `trainer.save_checkpoint` returns with its file there.
+        compress: As for `save`.
+
+    Raises:
+        SchemaError: From a save, if the checkpoint holds something that is not plain data.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from hptio.integrations.lightning import CheckpointIO
+        >>> trainer = Trainer(plugins=[CheckpointIO()], max_steps=1, enable_progress_bar=False,
+        ...                   enable_model_summary=False, logger=False)
+        >>> trainer.fit(BoringModel())
+        >>> hptio.open(trainer.checkpoint_callback.best_model_path).format
+        'hpt'
+    """
+
+    def __init__(
+        self, *, background: bool | None = None, compress: Compress | str | None = None
+    ) -> None:
+        super().__init__()
+        self._background, self._compress = background, compress
+        self._pending = Pending()
+        #: The step of the pending work, and the files that it writes or removes.
+        self._step: object = None
+        self._paths: set[str] = set()
+
+    def wait(self) -> None:
+        """Wait until all files are written and removed. If that failed, raise its error, once."""
+        self._pending.wait()
+        self._paths.clear()
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: _Path, storage_options: StorageOptions = None
+    ) -> None:
+        path, step = os.fspath(path), checkpoint.get("global_step")
+        # The best and the last of one step are written side by side. No older copy stays in memory.
+        if step is None or step != self._step or path in self._paths:
+            self.wait()
+        if not is_url(path):
+            os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+        background = self._background
+        if background is None:
+            background = _can_appear_later(checkpoint, path)
+        options: Any = {"compress": self._compress, "storage_options": storage_options}
+        if background:
+            self._step = step
+            self._paths.add(path)
+            self._pending.add(save_async(checkpoint, path, format="hpt", **options))
+        else:
+            save(checkpoint, path, format="hpt", **options)
+
+    def load_checkpoint(
+        self, path: _Path, map_location: Any = "cpu", *args: Any, **kwargs: Any
+    ) -> Any:
+        self.wait()
+        if _is_stock(path):
+            return super().load_checkpoint(path, map_location, *args, **kwargs)
+        return _load(path, map_location)
+
+    def remove_checkpoint(self, path: _Path) -> None:
+        """The file goes only once those that take its place are on the disk."""
+        remove = partial(super().remove_checkpoint, anchored(path))
+        if self._pending:
+            self._paths.add(os.fspath(path))
+            self._pending.then(remove)
+        else:
+            self.wait()
+            remove()
+
+    def teardown(self) -> None:
+        self.wait()
+
+
+class RandomStates(Callback):  # type: ignore[misc]
+    """A callback that keeps each rank's random generators in the checkpoint, as Lightning does not.
+
+    With it, dropout and shuffling go on after a resume as they would have without the break.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from hptio.integrations.lightning import CheckpointIO, RandomStates
+        >>> trainer = Trainer(plugins=[CheckpointIO()], callbacks=[RandomStates()])
+    """
+
+    _rank, _is_fitting = 0, False
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._rank, self._is_fitting = trainer.global_rank, stage == "fit"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"ranks": generators.states_by_rank()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._is_fitting and self._rank < len(state_dict["ranks"]):
+            generators.restore(state_dict["ranks"][self._rank])
+
+
+_handed_over: dict[int, Any] = {}
+
+
+def _take(key: int) -> Any:
+    return _handed_over[key]
+
+
+class _Reference:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _take, (id(self),)
+
+
+@contextmanager
+def _as_torch_file(checkpoint: Any) -> Iterator[io.BytesIO]:
+    """A few bytes for which `torch.load` gives this very object, so that nothing is copied."""
+    _handed_over[id(reference := _Reference())] = checkpoint
+    try:
+        torch.save(reference, file := io.BytesIO())
+        file.seek(0)
+        # It stays allowed: another thread may be loading too, and it gives nothing but these.
+        torch.serialization.add_safe_globals([_take])
+        yield file
+    finally:
+        del _handed_over[id(reference)]
+
+
+def load_from_checkpoint(cls: type[T], path: _Path, map_location: Any = None, **kwargs: Any) -> T:
+    """`cls.load_from_checkpoint`, which asks no plug-in, for files of `CheckpointIO` too.
+
+    Args:
+        cls: A `LightningModule` or a `LightningDataModule`.
+        path: A path or a URL. A stock checkpoint goes to Lightning as it is.
+        map_location: A device. By default the CPU.
+        **kwargs: For Lightning, such as `strict` or a hyperparameter to change.
+
+    Raises:
+        CorruptError: If the file is damaged.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from hptio.integrations.lightning import CheckpointIO, load_from_checkpoint
+        >>> trainer = Trainer(plugins=[CheckpointIO()], barebones=True, max_steps=1)
+        >>> trainer.fit(model := BoringModel())
+        >>> trainer.save_checkpoint("model.ckpt")
+        >>> load_from_checkpoint(BoringModel, "model.ckpt").layer.bias.equal(model.layer.bias)
+        True
+    """
+    construct = cls.load_from_checkpoint  # type: ignore[attr-defined]
+    if _is_stock(path):
+        return construct(path, map_location=map_location, **kwargs)  # type: ignore[no-any-return]
+    with _as_torch_file(_load(path, map_location)) as file:
+        return construct(file, **kwargs)  # type: ignore[no-any-return]

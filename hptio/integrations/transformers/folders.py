@@ -1,0 +1,116 @@
+"""The `checkpoint-N` folders of a run. One counts only while it has its `trainer_state.json`."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from hptio.api.loading import open as open_checkpoint
+from hptio.errors import CorruptError, FormatError, warn
+from hptio.files.names import parse
+from hptio.storage.publish import temporaries
+from hptio.storage.publish.file import sync_folder
+from hptio.storage.publish.folder import rename_folder
+
+MARKER = "trainer_state.json"
+_FOLDER = re.compile(r"checkpoint-(\d+)")
+#: What the stock class leaves in a folder while it answers SIGTERM.
+_SENTINEL = "checkpoint-is-incomplete.txt"
+_MODELS = ("model", "adapter_model")
+
+
+def _by_step(run: Path) -> list[Path]:
+    found = {
+        path: int(match[1])
+        for path in run.glob("checkpoint-*")
+        if (match := _FOLDER.fullmatch(path.name)) and path.is_dir()
+    }
+    return sorted(found, key=found.__getitem__)
+
+
+def state_file(folder: str | Path, stem: str) -> Path | None:
+    """Ours, a stock one, or a stock one that was packed."""
+    paths = (Path(folder, stem + end) for end in (".hpt", ".pt", ".pth", ".pt.hpt", ".pth.hpt"))
+    return next(filter(Path.is_file, paths), None)
+
+
+def _weights(folder: Path) -> list[Path]:
+    """Those of the model, or of each adapter."""
+    files = ((path, parse(path.name)) for path in [*folder.glob("*"), *folder.glob("[!.]*/*")])
+    return [path for path, file in files if file and file.is_model and file.model.stem in _MODELS]
+
+
+def has_packed_weights(folder: str) -> bool:
+    return any(path.suffix == ".hpt" for path in _weights(Path(folder)))
+
+
+def flaw_of(folder: Path, needs_optimizer: bool) -> str | None:
+    """Why it cannot be resumed from, as far as names and headers tell."""
+    if (folder / _SENTINEL).exists():
+        return f"it has a {_SENTINEL}"
+    try:
+        json.loads((folder / MARKER).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return f"its {MARKER} is missing or unfinished"
+    if not (weights := _weights(folder)):
+        return "it has no weights"
+    states = {stem: state_file(folder, stem) for stem in ("optimizer", "scheduler")}
+    states["rng_state"] = state_file(folder, "rng_state") or state_file(folder, "rng_state_0")
+    if (missing := [stem for stem in states if not states[stem]]) and (
+        needs_optimizer or states["optimizer"]
+    ):
+        return f"it has no {missing[0]}"
+    for path in [*weights, *filter(None, states.values())]:
+        try:
+            open_checkpoint(path).close()
+        except (CorruptError, FormatError, FileNotFoundError) as error:
+            return str(error)
+    return None
+
+
+def newest(run: Path, needs_optimizer: bool) -> Path:
+    passed: list[str] = []
+    for folder in reversed(_by_step(run)):
+        if not (flaw := flaw_of(folder, needs_optimizer)):
+            if passed:
+                warn(f"resuming from {folder}, and passing over {'; '.join(passed)}")
+            return folder
+        passed.append(f"{folder.name} ({flaw})")
+    others = f", only {'; '.join(passed)}" if passed else ""
+    raise ValueError(f"No valid checkpoint found in output directory ({run}){others}")
+
+
+def commit(new: Path, folder: Path) -> None:
+    """A folder that exists keeps the files that are no part of a checkpoint."""
+    if rename_folder(str(new), str(folder), durable=True):
+        return
+    (folder / MARKER).unlink(missing_ok=True)
+    sync_folder(str(folder))
+    states = [p for p in folder.iterdir() if (file := parse(p.name)) and file.is_training_state]
+    for path in [*_weights(folder), *states]:
+        path.unlink()
+    homes = {folder}
+    for path in sorted(new.rglob("*")):
+        if path.is_dir():
+            homes.add(home := folder / path.relative_to(new))
+            home.mkdir(exist_ok=True)
+        elif path != new / MARKER:
+            path.replace(folder / path.relative_to(new))
+    for home in homes:
+        sync_folder(str(home))
+    (new / MARKER).replace(folder / MARKER)
+    sync_folder(str(folder))
+
+
+def rotate(saved: Path, limit: int | None, best: str | None) -> None:
+    """Remove the oldest beyond the limit. One that was cut off neither counts nor goes."""
+    whole = [folder for folder in _by_step(saved.parent) if (folder / MARKER).is_file()]
+    if not limit or not 0 < limit < len(whole):
+        return
+    # By time, since the later steps of a run that was rolled back are the older ones.
+    whole.sort(key=lambda folder: (folder / MARKER).stat().st_mtime_ns)
+    kept = {saved.resolve(), Path(best or saved).resolve()}
+    for folder in [each for each in whole if each.resolve() not in kept][: len(whole) - limit]:
+        # Under this name, what a kill leaves of it is swept up by a later save.
+        os.rename(folder, aside := temporaries.new_name(str(saved.parent)))
+        temporaries.discard(aside)
