@@ -73,7 +73,8 @@ def _with_trainer(name: str, folder: Path, is_ours: bool) -> _Clock:
     trainer.remove_callback(transformers.PrinterCallback)
     clock = _Clock(trainer.wait) if is_ours else _Clock()
     trainer.train()
-    _check(model, hptio.load(folder / f"checkpoint-{_steps()}"), cls.__module__)
+    saved = hptio.load(folder / f"checkpoint-{_steps()}", framework="torch")
+    _check(model, saved, cls.__module__)
     return clock
 
 

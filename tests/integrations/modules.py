@@ -37,14 +37,16 @@ class Net(lightning.LightningModule):
 EXTRA = Namespace(device=torch.device("cpu"), patience=timedelta(hours=1))
 
 
-def fit(folder, plugin=CheckpointIO, *, epochs=5, resume=None, model=None, others=(), **saving):
-    lightning.seed_everything(1 if resume else 0, verbose=False)
+def fit(folder, plugin=CheckpointIO, *, epochs=5, resume=None, model=None, others=(), ranks=1, **saving):
+    torch.manual_seed(1 if resume else 0)
     trainer = lightning.Trainer(
         # With an environment given, Lightning does not search for a cluster.
         plugins=[plugin(), LightningEnvironment()],
         callbacks=[ModelCheckpoint(folder, **saving), RandomStates(), *others],
         max_epochs=epochs,
         accelerator="cpu",
+        devices=ranks,
+        strategy="ddp_spawn" if ranks > 1 else "auto",
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -1,5 +1,6 @@
 """A process gets SIGKILL in the middle of writing a checkpoint, and another resumes."""
 
+import fnmatch
 import multiprocessing
 import os
 import signal
@@ -31,9 +32,8 @@ def die_in_the_second_save(folder, first):
             time.sleep(0.001)
         while True:
             for home, _, names in os.walk(folder):
-                if any(name.startswith(".hptio-") and name.endswith(".tmp") for name in names):
-                    if first not in home:
-                        os.kill(os.getpid(), signal.SIGKILL)
+                if first not in home and fnmatch.filter(names, ".hptio-*.tmp"):
+                    os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(0.001)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -1,9 +1,11 @@
 """The oracle is Lightning's own plug-in."""
 
 import errno
+import os
 import pickle
 import threading
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from hptio.integrations.lightning import CheckpointIO, load_from_checkpoint
 from tests.integrations.modules import EXTRA, Net, fit
+from tests.support.ranks import LOOPBACK_ONLY
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 TOP = {"monitor": "score", "save_top_k": 2}
@@ -118,3 +121,18 @@ def test_the_plug_in_goes_to_a_spawned_process_with_its_options(tmp_path):
     assert_same(plugin.load_checkpoint(tmp_path / "a.ckpt"), {"w": torch.ones(9)})
     with hptio.open(tmp_path / "b.ckpt") as checkpoint:
         assert checkpoint["state_dict.layers.0.weight"].meta.algo == "zstd"
+
+
+class Reseeded(Net):
+    def on_train_epoch_start(self):
+        if not self.current_epoch:
+            torch.manual_seed(self.global_rank)
+
+
+@pytest.mark.large
+def test_two_ranks(tmp_path):
+    with mock.patch.dict(os.environ, LOOPBACK_ONLY):
+        fit(tmp_path, epochs=4, model=(whole := Reseeded()), ranks=2, save_top_k=-1)
+        resume = tmp_path / "epoch=1-step=2.ckpt"
+        fit(tmp_path, epochs=4, model=(resumed := Reseeded()), ranks=2, resume=resume, save_top_k=0)
+    assert_same(resumed.state_dict(), whole.state_dict())

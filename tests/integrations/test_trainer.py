@@ -92,7 +92,10 @@ def test_a_checkpoint_that_was_cut_off_is_passed_over(stock, ours, tmp_path, sou
     os.truncate(path, length) if length else path.unlink()
     with pytest.warns(HptioWarning, match="from .*checkpoint-4, and passing over checkpoint-6"):
         assert losses_of(trainer_for(run, save_strategy="no"), True) == stock[1]
-    if file != "optimizer.hpt":  # Without it, it is a model to start from.
+    if file in ("optimizer.hpt", "rng_state.hpt"):  # They may have been removed on purpose.
+        with pytest.warns(HptioWarning, match="only a model|has no rng_state"):
+            trainer_for(run, save_strategy="no", max_steps=7).train(str(path.parent))
+    else:
         with pytest.raises(ValueError, match="cannot resume from"):
             trainer_for(run).train(str(path.parent))
 
@@ -224,7 +227,8 @@ def train_on_a_rank(rank, folder):
         return trainer_for(folder / name, callbacks=[reseed], **cls, **options)
 
     losses = losses_of(expected := differing({"cls": STOCK}, "stock"))
-    assert losses_of(found := differing({}, "ours")) == losses
+    found = differing({}, "ours")
+    assert losses_of(found) == losses
     assert found.args.world_size == 2
     assert_same_weights(found.model, expected.model)
     assert names_in(folder / "ours") == ["checkpoint-2", "checkpoint-6"]

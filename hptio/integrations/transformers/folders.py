@@ -36,7 +36,8 @@ def state_file(folder: str | Path, stem: str) -> Path | None:
 
 def _weights(folder: Path) -> list[Path]:
     """Those of the model, or of each adapter."""
-    files = ((path, parse(path.name)) for path in [*folder.glob("*"), *folder.glob("[!.]*/*")])
+    paths = [*folder.glob("*"), *folder.glob("[!.]*/adapter_model*")]
+    files = ((path, parse(path.name)) for path in paths)
     return [path for path, file in files if file and file.is_model and file.model.stem in _MODELS]
 
 
@@ -44,7 +45,7 @@ def has_packed_weights(folder: str) -> bool:
     return any(path.suffix == ".hpt" for path in _weights(Path(folder)))
 
 
-def flaw_of(folder: Path, needs_optimizer: bool) -> str | None:
+def flaw_of(folder: Path, needs_all_states: bool) -> str | None:
     """Why it cannot be resumed from, as far as names and headers tell."""
     if (folder / _SENTINEL).exists():
         return f"it has a {_SENTINEL}"
@@ -56,9 +57,8 @@ def flaw_of(folder: Path, needs_optimizer: bool) -> str | None:
         return "it has no weights"
     states = {stem: state_file(folder, stem) for stem in ("optimizer", "scheduler")}
     states["rng_state"] = state_file(folder, "rng_state") or state_file(folder, "rng_state_0")
-    if (missing := [stem for stem in states if not states[stem]]) and (
-        needs_optimizer or states["optimizer"]
-    ):
+    needed = list(states) if needs_all_states else ["scheduler"] if states["optimizer"] else []
+    if missing := [stem for stem in needed if not states[stem]]:
         return f"it has no {missing[0]}"
     for path in [*weights, *filter(None, states.values())]:
         try:
@@ -68,10 +68,10 @@ def flaw_of(folder: Path, needs_optimizer: bool) -> str | None:
     return None
 
 
-def newest(run: Path, needs_optimizer: bool) -> Path:
+def newest(run: Path, needs_all_states: bool) -> Path:
     passed: list[str] = []
     for folder in reversed(_by_step(run)):
-        if not (flaw := flaw_of(folder, needs_optimizer)):
+        if not (flaw := flaw_of(folder, needs_all_states)):
             if passed:
                 warn(f"resuming from {folder}, and passing over {'; '.join(passed)}")
             return folder

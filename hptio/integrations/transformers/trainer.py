@@ -123,7 +123,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             resume_from_checkpoint = str(folders.newest(run, is_full))
         elif resume_from_checkpoint:
             resume_from_checkpoint = os.fspath(resume_from_checkpoint)
-            if flaw := folders.flaw_of(Path(resume_from_checkpoint), needs_optimizer=False):
+            if flaw := folders.flaw_of(Path(resume_from_checkpoint), needs_all_states=False):
                 raise ValueError(f"cannot resume from {resume_from_checkpoint}: {flaw}")
         try:
             result = super().train(resume_from_checkpoint, *args, **kwargs)
