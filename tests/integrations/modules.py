@@ -37,7 +37,9 @@ class Net(lightning.LightningModule):
 EXTRA = Namespace(device=torch.device("cpu"), patience=timedelta(hours=1))
 
 
-def fit(folder, plugin=CheckpointIO, *, epochs=5, resume=None, model=None, others=(), ranks=1, **saving):
+def fit(
+    folder, plugin=CheckpointIO, *, epochs=5, resume=None, model=None, others=(), ranks=1, **saving
+):
     torch.manual_seed(1 if resume else 0)
     trainer = lightning.Trainer(
         # With an environment given, Lightning does not search for a cluster.

@@ -1,42 +1,40 @@
 """A process gets SIGKILL in the middle of writing a checkpoint, and another resumes."""
 
-import fnmatch
 import multiprocessing
 import os
 import signal
-import threading
-import time
 from functools import partial
 
 import pytest
 import torch
 import transformers
 
+from hptio.formats.hpt.writer import HptWriter
 from tests.integrations import models
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
-pytestmark = pytest.mark.large
+pytestmark = [pytest.mark.large, pytest.mark.usefixtures("one_thread")]
 
 
 def language_model(name):
+    torch.set_num_threads(1)  # The same sums in every process.
     torch.manual_seed(0)
     if name != SMOLLM:
-        return models.llama(attention_dropout=0.1, intermediate_size=2**14).train()
+        return models.llama(attention_dropout=0.1).train()
     cls = transformers.AutoModelForCausalLM
     return cls.from_pretrained(name, dtype=torch.float32, attention_dropout=0.1).train()
 
 
 def die_in_the_second_save(folder, first):
-    def watch():
-        while not (folder / first).exists():
-            time.sleep(0.001)
-        while True:
-            for home, _, names in os.walk(folder):
-                if first not in home and fnmatch.filter(names, ".hptio-*.tmp"):
-                    os.kill(os.getpid(), signal.SIGKILL)
-            time.sleep(0.001)
+    """When a file has its tensors, and not yet its index."""
+    finish = HptWriter.finish
 
-    threading.Thread(target=watch, daemon=True).start()
+    def finish_or_die(*args, **options):
+        if (folder / first).exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return finish(*args, **options)
+
+    HptWriter.finish = finish_or_die
 
 
 def with_trainer(name, folder, how):

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from hptio.integrations.transformers import Seq2SeqTrainer, folders
 from tests.integrations.runs import At, llama, losses_of, names_in, trainer_for
 
 STOCK = transformers.Trainer
+slow = partial(pytest.param, marks=pytest.mark.large)
 
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -62,7 +64,7 @@ def test_checkpoints_hold_what_the_stock_ones_do_and_no_pickle(stock, ours, tmp_
     assert_same_weights(hptio.from_pretrained(cls, found), cls.from_pretrained(expected))
 
 
-@pytest.mark.parametrize("source", ["ours", "stock", "packed"])
+@pytest.mark.parametrize("source", ["ours", "stock", slow("packed")])
 def test_a_resumed_run_has_the_same_losses(stock, ours, tmp_path, source):
     run = copy_of(ours if source == "ours" else stock, tmp_path)
     if source == "packed":
@@ -78,12 +80,12 @@ def test_a_resumed_run_has_the_same_losses(stock, ours, tmp_path, source):
     ("source", "file", "length"),
     [
         ("ours", "trainer_state.json", None),
-        ("ours", "optimizer.hpt", None),
-        ("ours", "rng_state.hpt", None),
+        slow("ours", "optimizer.hpt", None),
+        slow("ours", "rng_state.hpt", None),
         ("ours", "model.safetensors.hpt", 1000),
-        ("stock", "trainer_state.json", 100),
+        slow("stock", "trainer_state.json", 100),
         ("stock", "optimizer.pt", 1000),
-        ("stock", "model.safetensors", None),
+        slow("stock", "model.safetensors", None),
     ],
 )
 def test_a_checkpoint_that_was_cut_off_is_passed_over(stock, ours, tmp_path, source, file, length):
@@ -165,7 +167,7 @@ BEST |= {"metric_for_best_model": "loss", "greater_is_better": True, "label_name
 
 
 @pytest.mark.parametrize(
-    ("model", "limit"), [(llama, 1), (lambda: models.lora(llama()), 2), (Plain, 2)]
+    ("model", "limit"), [(llama, 1), (lambda: models.lora(llama()), 2), slow(Plain, 2)]
 )
 def test_the_best_is_kept_and_loaded_and_the_last_resumes(tmp_path, model, limit):
     options = {"model": model, "save_total_limit": limit, **BEST}
@@ -194,6 +196,7 @@ def test_only_the_model(tmp_path):
         trainer_for(tmp_path, save_only_model=True, max_steps=3).train(True)
 
 
+@pytest.mark.large
 def test_seq2seq(tmp_path):
     def t5():
         torch.manual_seed(0)
