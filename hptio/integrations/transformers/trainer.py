@@ -242,6 +242,7 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc
     Example:
         >>> from transformers import Seq2SeqTrainingArguments, T5Config, T5ForConditionalGeneration
         >>> from hptio.integrations.transformers import Seq2SeqTrainer
-        >>> model = T5ForConditionalGeneration(T5Config(8, d_model=8, d_ff=8, num_layers=1))
+        >>> config = T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1)
+        >>> model = T5ForConditionalGeneration(config)
         >>> trainer = Seq2SeqTrainer(model, Seq2SeqTrainingArguments("run", report_to=[]))
     """
