@@ -22,6 +22,7 @@ from benchmarks import (
     sizes,
     speed,
     startup,
+    trainers,
     training,
 )
 from benchmarks.contenders import CONTENDERS
@@ -77,6 +78,8 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "merging": lambda o: merging.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
     # Last, since they import transformers, which slows every later garbage collection.
     "pretrained": lambda o: pretrained.report(_first(o, f"{SMOLLM}-Instruct")),
+    "trainer": lambda o: trainers.report_trainer(_first(o)),
+    "lightning": lambda o: trainers.report_lightning(_first(o)),
     "sizes": lambda o: sizes.report(o.model or SIZE_MODELS, adam=not o.model),
 }
 
