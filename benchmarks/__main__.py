@@ -11,15 +11,18 @@ from benchmarks import (
     conditions,
     core,
     deltas,
+    disk,
     drop_in,
     memory,
     packing,
     page,
     pretrained,
+    raw,
     scale,
     sizes,
     speed,
     startup,
+    threads,
     training,
 )
 from benchmarks.contenders import CONTENDERS
@@ -44,6 +47,7 @@ Options = argparse.Namespace
 
 def _speed(options: Options) -> Iterator[str]:
     names = [name for name in CONTENDERS if any(fnmatch(name, glob) for glob in options.only)]
+    names = [name for name in names if name != raw.DIRECT]
     for model in options.model or [SMOLLM, DISTILBERT]:
         results = speed.measure(model, names)
         yield speed.tabulate(model, results)
@@ -58,8 +62,9 @@ def _first(options: Options, default: str = SMOLLM) -> str:
 
 SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "speed": _speed,
-    "heap": lambda o: conditions.report_heap(_first(o)),
-    "disk": lambda o: conditions.report_disk(_first(o)),
+    "heap": lambda o: map(conditions.report_heap, o.model or [SMOLLM, DISTILBERT]),
+    "disk": lambda o: disk.report(_first(o)),
+    "threads": lambda o: threads.report(_first(o)),
     "deltas": lambda o: deltas.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
     "packing": lambda o: packing.report_packing(_first(o)),
     "mount": lambda o: packing.report_mount(_first(o)),

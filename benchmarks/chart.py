@@ -16,7 +16,7 @@ ROWS = {
     "ZipNN": ["ZipNN, in memory"],
     "lmz": ["lmz, file to file"],
     "zstd -3": ["zstd -3, in memory"],
-    "raw bytes, no format": ["raw write and pread"],
+    "raw bytes, no format": ["raw bytes"],
 }
 HEADINGS = {
     "size": "Size, % (less is better)",

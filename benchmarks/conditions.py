@@ -1,21 +1,20 @@
-"""Loads and saves outside the main method: a new process, a warm heap, and a real disk."""
+"""Loads outside the main method: a new process, a warm heap, and huge pages for everyone."""
 
 import os
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
-from benchmarks.contenders import Contender, Weights, enter, with_hptio
+from benchmarks.contenders import MAPPED, Weights, enter
 from benchmarks.method import (
     SETTINGS,
     THREADS,
-    Trial,
+    Settings,
     in_new_process,
     insist,
     median_seconds,
@@ -24,23 +23,31 @@ from benchmarks.method import (
     table,
 )
 
-MAPPED = "safetensors, mapped and cloned"
-NAMES = ["hptio", "hptio, uncompressed", MAPPED, "safetensors, pread"]
+PEERS = [MAPPED, "safetensors, pread"]
+NAMES = ["hptio", "hptio, uncompressed", *PEERS]
 
 
-def _speeds(title: str, weights: Weights, columns: dict[str, dict[str, float]]) -> str:
+def speeds(
+    title: str,
+    weights: Weights,
+    columns: dict[str, dict[str, float]],
+    yardsticks: dict[str, list[str]],
+) -> str:
+    """`columns` are seconds by contender. Of each yardstick's contenders, the fastest counts."""
+
     def cells(name: str, seconds: dict[str, float]) -> list[str]:
         if name not in seconds:
-            return ["", ""]
-        peer = min(taken for each, taken in seconds.items() if each.startswith("safetensors"))
-        return [f"{weights.nbytes / 1e9 / seconds[name]:.2f}", f"{peer / seconds[name]:.2f}"]
+            return [""] * (1 + len(yardsticks))
+        best = (min(seconds[n] for n in names if n in seconds) for names in yardsticks.values())
+        return [f"{each / seconds[name]:.2f}" for each in (weights.nbytes / 1e9, *best)]
 
+    ratios = [f"vs {yardstick}" for yardstick in yardsticks]
     return table(
         title,
-        ["", *(cell for what in columns for cell in (f"{what}, GB/s", "vs safetensors"))],
+        ["", *(cell for what in columns for cell in (f"{what}, GB/s", *ratios))],
         [
             [name, *(cell for seconds in columns.values() for cell in cells(name, seconds))]
-            for name in NAMES
+            for name in next(iter(columns.values()))
         ],
     )
 
@@ -54,7 +61,15 @@ def _first_load(name: str, load: Callable[[], object], original: Path) -> float:
     return seconds
 
 
-def report_heap(model: str) -> Iterator[str]:
+def _later_loads(original: Path, settings: Settings, fresh_heap: bool) -> dict[str, float]:
+    vars(SETTINGS).update(vars(settings))
+    torch.set_num_threads(THREADS)
+    with scratch_folder() as folder:
+        trials = {n: c.loading() for n, c in enter(Weights.read(original), folder, NAMES).items()}
+        return median_seconds(trials, fresh_heap=fresh_heap)
+
+
+def report_heap(model: str) -> str:
     original = model_file(model)
     weights = Weights.read(original)
     with scratch_folder() as folder:
@@ -63,9 +78,13 @@ def report_heap(model: str) -> Iterator[str]:
             {n: in_new_process(_first_load, n, c.load, original) for n, c in contenders.items()}
             for _ in range(SETTINGS.rounds)
         ]
-        warm = median_seconds({n: c.loading() for n, c in contenders.items()}, fresh_heap=False)
-    first = {name: statistics.median(each[name] for each in rounds) for name in NAMES}
-    yield _speeds(f"Loading {model}", weights, {"First load": first, "Warm heap": warm})
+    columns = {
+        "First load": {name: statistics.median(each[name] for each in rounds) for name in NAMES},
+        "Warm heap": _later_loads(original, SETTINGS, fresh_heap=False),
+    }
+    with patch.dict(os.environ, GLIBC_TUNABLES="glibc.malloc.hugetlb=1"):
+        columns["Huge pages for all"] = in_new_process(_later_loads, original, SETTINGS, True)
+    return speeds(f"Loading {model}", weights, columns, {"safetensors": PEERS})
 
 
 def sync(path: Path, *, evict: bool = False) -> None:
@@ -78,40 +97,5 @@ def sync(path: Path, *, evict: bool = False) -> None:
         os.close(descriptor)
 
 
-def _synced(contender: Contender) -> Contender:
-    """With the promise that hptio makes by default: the file and its name are on the disk."""
-
-    def save() -> None:
-        contender.save()
-        sync(contender.path)
-        sync(contender.path.parent)
-
-    return replace(contender, save=save)
-
-
 def bytes_from_disk() -> int:
     return int(re.findall(r"\bread_bytes: (\d+)", Path("/proc/self/io").read_text())[0])
-
-
-def _cold(contender: Contender) -> Trial:
-    evict = partial(sync, contender.path, evict=True)
-    evict()
-    before = bytes_from_disk()
-    contender.load()
-    if bytes_from_disk() - before < 0.99 * contender.stored_bytes():
-        raise SystemExit(f"files in {SETTINGS.disk} stay in memory; name a folder with --disk")
-    return replace(contender.loading(), prepare=evict)
-
-
-def report_disk(model: str) -> Iterator[str]:
-    weights = Weights.read(model_file(model))
-    with scratch_folder(on_disk=True) as folder:
-        contenders = enter(weights, folder, NAMES)
-        contenders |= {
-            "hptio": with_hptio(weights, folder / "0", durable=True),
-            "hptio, uncompressed": with_hptio(weights, folder / "1", durable=True, compress="none"),
-            MAPPED: _synced(contenders[MAPPED]),
-        }
-        saves = median_seconds({n: c.saving() for n, c in contenders.items() if c.times_save})
-        loads = median_seconds({name: _cold(each) for name, each in contenders.items()})
-    yield _speeds(f"{model} on a disk", weights, {"Cold load": loads, "Synced save": saves})

@@ -1,7 +1,5 @@
 """Each library's way to save torch tensors, and to load them into memory that the caller owns."""
 
-import mmap
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,10 +12,12 @@ import torch
 import zstandard
 
 import hptio
+from benchmarks import raw
 from benchmarks.method import THREADS, Trial
 
 Tensors = dict[str, torch.Tensor]
 LEVEL_9 = hptio.Compress(level=9)
+MAPPED = "safetensors, mapped and cloned"
 
 
 def as_bytes(tensor: torch.Tensor) -> np.ndarray:
@@ -33,6 +33,14 @@ class Weights:
     @classmethod
     def read(cls, path: Path) -> "Weights":
         return cls(load_cloned(path))
+
+    def copies(self, count: int) -> "Weights":
+        items = self.tensors.items()
+        return Weights({f"{copy}.{n}": t.clone() for copy in range(count) for n, t in items})
+
+    def as_matrix(self) -> torch.Tensor:
+        values = torch.cat([tensor.reshape(-1).to(self.dtype) for tensor in self.tensors.values()])
+        return values[: len(values) // 8192 * 8192].view(-1, 8192)
 
     @cached_property
     def joined(self) -> bytes:
@@ -88,7 +96,7 @@ def _on_file(
     )
 
 
-def _in_memory(weights: Weights, compress: Callable, decompress: Callable) -> Contender:
+def _in_memory(weights: Weights, compress: Callable, decompress: Callable, size: Callable = len) -> Contender:
     held = {}
 
     def before_save() -> None:
@@ -99,7 +107,7 @@ def _in_memory(weights: Weights, compress: Callable, decompress: Callable) -> Co
         lambda: held.update(stored=compress(held["input"])),
         lambda: decompress(held["stored"]),
         weights.match_joined,
-        lambda: len(held["stored"]),
+        lambda: size(held["stored"]),
         before_save,
     )
 
@@ -107,7 +115,7 @@ def _in_memory(weights: Weights, compress: Callable, decompress: Callable) -> Co
 def with_hptio(weights: Weights, path: Path, durable: bool = False, **options: object) -> Contender:
     """Not durable by default, since no peer syncs what it writes."""
     save = partial(hptio.save, threads=THREADS, durable=durable, **options)
-    slow = options.get("compress") is LEVEL_9 or "base" in options
+    slow = options.get("compress") is LEVEL_9
     return _on_file(weights, path, save, partial(hptio.load, threads=THREADS), saves_slowly=slow)
 
 
@@ -125,9 +133,36 @@ def _zipnn(weights: Weights, path: Path) -> Contender:
 
 
 def _zstd(weights: Weights, path: Path) -> Contender:
-    return _in_memory(
-        weights, zstandard.ZstdCompressor(3, threads=THREADS).compress, zstandard.decompress
-    )
+    """A frame for each thread, since one frame can only be decoded by one."""
+
+    def compress(data: bytearray) -> list[bytes]:
+        step = -(-len(data) // THREADS)
+        parts = [memoryview(data)[at : at + step] for at in range(0, len(data), step)]
+        with ThreadPoolExecutor(THREADS) as pool:
+            return list(pool.map(zstandard.compress, parts))
+
+    def decompress(frames: list[bytes]) -> list[bytes]:
+        with ThreadPoolExecutor(THREADS) as pool:
+            return list(pool.map(zstandard.decompress, frames))
+
+    contender = _in_memory(weights, compress, decompress, lambda frames: sum(map(len, frames)))
+    contender.is_right = lambda parts: weights.match_joined(b"".join(parts))
+    return contender
+
+
+def _streamed(path: Path) -> Tensors:
+    from runai_model_streamer import SafetensorsStreamer
+
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_file(str(path), owned=True)
+        return dict(streamer.get_tensors())
+
+
+def _by_fastsafetensors(path: Path) -> Tensors:
+    from fastsafetensors import fastsafe_open
+
+    with fastsafe_open(str(path), nogds=True) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
 def _lmz(weights: Weights, path: Path) -> Contender:
@@ -162,25 +197,17 @@ def _tensorizer(weights: Weights, path: Path) -> Contender:
     return _on_file(weights, path, save, load)
 
 
-def _pread_limit(weights: Weights, path: Path) -> Contender:
-    """No format at all: the raw bytes, read into fresh huge pages."""
-    step = 8 << 20
-
-    def load(file: Path) -> memoryview:
-        memory = mmap.mmap(-1, weights.nbytes + -weights.nbytes % step, mmap.MAP_PRIVATE)
-        memory.madvise(mmap.MADV_HUGEPAGE)
-        view = memoryview(memory)[: weights.nbytes]
-        with file.open("rb") as raw, ThreadPoolExecutor(THREADS) as pool:
-            list(
-                pool.map(
-                    lambda at: os.preadv(raw.fileno(), [view[at : at + step]], at),
-                    range(0, len(view), step),
-                )
-            )
-        return view
-
-    contender = _on_file(weights, path, lambda _, file: file.write_bytes(weights.joined), load)
+def _raw(weights: Weights, path: Path, *, direct: bool) -> Contender:
+    memory = raw.huge_pages(weights.nbytes)
+    memory[: weights.nbytes] = weights.joined
+    contender = _on_file(
+        weights,
+        path,
+        lambda _, file: raw.write(memory, file, direct=direct),
+        partial(raw.read, size=weights.nbytes, direct=direct),
+    )
     contender.is_right = weights.match_joined
+    contender.stored_bytes = lambda: weights.nbytes
     return contender
 
 
@@ -191,16 +218,19 @@ CONTENDERS: dict[str, Callable[[Weights, Path], Contender]] = {
     "hptio, reading safetensors": partial(
         _on_safetensors, partial(hptio.load, framework="torch", threads=THREADS)
     ),
-    "safetensors, mapped and cloned": partial(_on_safetensors, load_cloned, times_save=True),
+    MAPPED: partial(_on_safetensors, load_cloned, times_save=True),
     "safetensors, pread": partial(
         _on_safetensors, partial(safetensors.torch.load_file, backend="pread")
     ),
+    "Run:ai Model Streamer": partial(_on_safetensors, _streamed),
+    "fastsafetensors": partial(_on_safetensors, _by_fastsafetensors),
     "ZipNN, in memory": _zipnn,
     "lmz, file to file": _lmz,
     "zstd -3, in memory": _zstd,
     "torch.save": lambda weights, path: _on_file(weights, path, torch.save, torch.load),
     "tensorizer": _tensorizer,
-    "raw write and pread": _pread_limit,
+    raw.BUFFERED: partial(_raw, direct=False),
+    raw.DIRECT: partial(_raw, direct=True),
 }
 
 

@@ -7,7 +7,7 @@ import torch
 
 import hptio
 from benchmarks import speed
-from benchmarks.contenders import LEVEL_9, Weights, enter, with_hptio
+from benchmarks.contenders import LEVEL_9, Weights, with_hptio
 from benchmarks.method import model_file, scratch_folder
 
 
@@ -41,6 +41,7 @@ def report(base: str, tuned: str) -> Iterator[str]:
             name: with_hptio(each, folder / f"{number}.hpt", base=over, compress=compress)
             for number, (name, (each, over, compress)) in enumerate(cases.items())
         }
-        alone = enter(weights, folder, ["hptio", "ZipNN, in memory"])
-        contenders |= {f"{name}, without a base": each for name, each in alone.items()}
-        yield speed.tabulate(f"{tuned} over {base}", speed.compare(weights, contenders), ("ZipNN",))
+        contenders["The default, without a base"] = with_hptio(weights, folder / "alone.hpt")
+        contenders["Level 9, without a base"] = with_hptio(weights, folder / "9.hpt", compress=LEVEL_9)
+        results = speed.compare(weights, contenders)
+        yield speed.tabulate(f"{tuned} over {base}", results, ("the default",))

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from benchmarks.contenders import LEVEL_9, Weights
 from benchmarks.method import (
     THREADS,
@@ -29,9 +27,8 @@ def _pretend(cpus: int) -> None:
 
 def _saving(original: Path, path: Path, transposed: bool, cpus: int, options: dict) -> float:
     _pretend(cpus)
-    tensors = Weights.read(original).tensors
-    if transposed:
-        tensors = {"all": _as_matrix(tensors).T}
+    weights = Weights.read(original)
+    tensors = {"all": weights.as_matrix().T} if transposed else weights.tensors
     return extra_peak_mebibytes(partial(save, tensors, path, durable=False, **options))[0]
 
 
@@ -40,15 +37,9 @@ def _loading(original: Path, path: Path, transposed: bool, cpus: int) -> float:
     peak, loaded = extra_peak_mebibytes(partial(load, path))
     weights = Weights.read(original)
     if transposed:
-        weights = Weights({"all": _as_matrix(weights.tensors).T.contiguous()})
+        weights = Weights({"all": weights.as_matrix().T.contiguous()})
     insist(weights.match(loaded), "hptio")
     return peak - weights.nbytes / 2**20
-
-
-def _as_matrix(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
-    dtype = Weights(tensors).dtype
-    values = torch.cat([tensor.reshape(-1).to(dtype) for tensor in tensors.values()])
-    return values[: len(values) // 8192 * 8192].view(-1, 8192)
 
 
 def report(model: str) -> Iterator[str]:

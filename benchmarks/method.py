@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,8 @@ class Trial:
     check: Callable[[object], bool] | None = None
     #: For calls of a second or so: a turn is two, and the second counts.
     is_slow: bool = False
+    #: Entered for each call, outside the clock.
+    around: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 def insist(is_right: bool, name: str) -> None:
@@ -62,10 +64,12 @@ def median_seconds(trials: dict[str, Trial], *, fresh_heap: bool = True) -> dict
                 trial.prepare()
                 if fresh_heap:
                     trim_heap()
-                started = time.perf_counter()
-                result = trial.call()
+                with trial.around():
+                    started = time.perf_counter()
+                    result = trial.call()
+                    seconds = time.perf_counter() - started
                 if call >= calls - counted:
-                    times[name].append(time.perf_counter() - started)
+                    times[name].append(seconds)
             insist(not trial.check or trial.check(result), name)
     return {name: statistics.median(each) for name, each in times.items()}
 

@@ -10,7 +10,7 @@ from hptio.runtime.machine import usable_cpus
 
 PAGE = Path(__file__).parent.parent / "docs/reference/performance.md"
 CHART = PAGE.with_suffix(".svg")
-PEERS = ["safetensors", "torch", "zipnn", "lmzip", "tensorizer", "zstandard"]
+PEERS = ["safetensors", "torch", "zipnn", "lmzip", "tensorizer", "zstandard", "runai-model-streamer", "fastsafetensors"]
 
 
 def machine() -> str:

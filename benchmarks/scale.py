@@ -17,9 +17,7 @@ def _seconds(trials: dict[str, Trial]) -> dict[str, float]:
 
 
 def _growth_row(original: Weights, copies: int) -> list[str]:
-    weights = Weights(
-        {f"{copy}.{n}": t.clone() for copy in range(copies) for n, t in original.tensors.items()}
-    )
+    weights = original.copies(copies)
     with scratch_folder() as folder:
         ours = with_hptio(weights, folder / "model.hpt")
         seconds = _seconds({"save": ours.saving(), "load": ours.loading()})

@@ -1,0 +1,63 @@
+"""Cold loads and synced saves, on a real disk."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from benchmarks.conditions import bytes_from_disk, speeds, sync
+from benchmarks.contenders import CONTENDERS, MAPPED, Contender, Weights, with_hptio
+from benchmarks.method import SETTINGS, Trial, median_seconds, model_file, scratch_folder
+from benchmarks.raw import DIRECT
+
+COPIES = 3
+PEERS = [MAPPED, "safetensors, pread", "Run:ai Model Streamer", "fastsafetensors"]
+
+
+def _synced(contender: Contender) -> Contender:
+    """With the promise that hptio makes by default: the file and its name are on the disk."""
+
+    def save() -> None:
+        contender.save()
+        sync(contender.path)
+        sync(contender.path.parent)
+
+    return replace(contender, save=save)
+
+
+def _saving(contender: Contender) -> Trial:
+    def prepare() -> None:
+        contender.before_save()
+        sync(contender.path.parent)  # Or the next sync would pay for freeing the old file.
+
+    return Trial(contender.save, prepare, is_slow=True)
+
+
+def _cold(contender: Contender) -> Trial:
+    evict = partial(sync, contender.path, evict=True)
+    evict()
+    before = bytes_from_disk()
+    contender.load()
+    if bytes_from_disk() - before < 0.99 * contender.stored_bytes():
+        raise SystemExit(f"files in {SETTINGS.disk} stay in memory; name a folder with --disk")
+    return replace(contender.loading(), prepare=evict, is_slow=True)
+
+
+def report(model: str) -> Iterator[str]:
+    weights = Weights.read(model_file(model)).copies(COPIES)
+    with scratch_folder(on_disk=True) as folder:
+        plain = folder / "model.safetensors"
+        contenders = {
+            "hptio": with_hptio(weights, folder / "a.hpt", durable=True),
+            "hptio, uncompressed": with_hptio(weights, folder / "b.hpt", True, compress="none"),
+            **{n: CONTENDERS[n](weights, plain) for n in ["hptio, reading safetensors", *PEERS]},
+            DIRECT: _synced(CONTENDERS[DIRECT](weights, folder / "raw")),
+        }
+        contenders[MAPPED] = _synced(contenders[MAPPED])
+        saves = median_seconds({n: _saving(c) for n, c in contenders.items() if c.times_save})
+        loads = median_seconds({name: _cold(each) for name, each in contenders.items()})
+    yield speeds(
+        f"{COPIES} copies of {model} on a disk",
+        weights,
+        {"Cold load": loads, "Synced save": saves},
+        {"the fastest peer": PEERS, "direct I/O": [DIRECT]},
+    )
