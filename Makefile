@@ -99,9 +99,9 @@ $(VENV)/.%: requirements/%.txt $(VENV)/.created
 $(VENV)/.test: requirements/light.txt
 
 # The native tests are built without Python, in a folder for each compiler.
-CODEC := $(patsubst %.cpp,%.o,$(wildcard native/codec/*.cpp native/kernels/*.cpp))
+CODEC := $(patsubst %.cpp,%.o,$(wildcard native/codec/*.cpp native/kernels/*.cpp native/pipeline/*.cpp))
 ELEMENTWISE := $(patsubst %.cpp,%.o,$(wildcard native/elementwise/*.cpp))
-FLAGS := -std=c++20 -Wall -Wextra -Werror -ffp-contract=off -Inative
+FLAGS := -std=c++20 -Wall -Wextra -Werror -ffp-contract=off -pthread -Inative
 SANITISE := -O1 -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 # Tracing every comparison in the kernels would take most of the time.
 COVERAGE := -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp
@@ -112,7 +112,7 @@ $(BUILD)/$1/%.o: %.cpp $(filter-out %.cpp,$(NATIVE) $(NATIVE_TESTS))
 	$2 $$(FLAGS) -c -o $$@ $$<
 $(BUILD)/$1/against_portable: $(addprefix $(BUILD)/$1/,$(ELEMENTWISE))
 $(addprefix $(BUILD)/$1/,$3): $(BUILD)/$1/%: $(addprefix $(BUILD)/$1/,tests/native/%.o $(CODEC))
-	$2 $$(LINK_FLAGS) -o $$@ $$^
+	$2 $$(LINK_FLAGS) -pthread -o $$@ $$^
 endef
 $(eval $(call native_tests,sanitised,g++ $(SANITISE),against_portable))
 $(eval $(call native_tests,arm,aarch64-linux-gnu-g++ -O2 -static,against_portable))

@@ -14,10 +14,10 @@ from benchmarks import (
     disk,
     drop_in,
     memory,
+    narrow,
     packing,
     page,
     pretrained,
-    raw,
     scale,
     sizes,
     speed,
@@ -47,7 +47,7 @@ Options = argparse.Namespace
 
 def _speed(options: Options) -> Iterator[str]:
     names = [name for name in CONTENDERS if any(fnmatch(name, glob) for glob in options.only)]
-    names = [name for name in names if name != raw.DIRECT]
+    names = [name for name in names if name not in disk.ONLY_HERE]
     for model in options.model or [SMOLLM, DISTILBERT]:
         results = speed.measure(model, names)
         yield speed.tabulate(model, results)
@@ -65,6 +65,7 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "heap": lambda o: map(conditions.report_heap, o.model or [SMOLLM, DISTILBERT]),
     "disk": lambda o: disk.report(_first(o)),
     "threads": lambda o: threads.report(_first(o)),
+    "narrow": lambda o: narrow.report(_first(o)),
     "deltas": lambda o: deltas.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
     "packing": lambda o: packing.report_packing(_first(o)),
     "mount": lambda o: packing.report_mount(_first(o)),

@@ -96,7 +96,9 @@ def _on_file(
     )
 
 
-def _in_memory(weights: Weights, compress: Callable, decompress: Callable, size: Callable = len) -> Contender:
+def _in_memory(
+    weights: Weights, compress: Callable, decompress: Callable, size: Callable = len
+) -> Contender:
     held = {}
 
     def before_save() -> None:

@@ -42,6 +42,8 @@ def report(base: str, tuned: str) -> Iterator[str]:
             for number, (name, (each, over, compress)) in enumerate(cases.items())
         }
         contenders["The default, without a base"] = with_hptio(weights, folder / "alone.hpt")
-        contenders["Level 9, without a base"] = with_hptio(weights, folder / "9.hpt", compress=LEVEL_9)
+        contenders["Level 9, without a base"] = with_hptio(
+            weights, folder / "9.hpt", compress=LEVEL_9
+        )
         results = speed.compare(weights, contenders)
         yield speed.tabulate(f"{tuned} over {base}", results, ("the default",))

@@ -10,7 +10,10 @@ from benchmarks.method import SETTINGS, Trial, median_seconds, model_file, scrat
 from benchmarks.raw import DIRECT
 
 COPIES = 3
-PEERS = [MAPPED, "safetensors, pread", "Run:ai Model Streamer", "fastsafetensors"]
+_STREAMERS = ["Run:ai Model Streamer", "fastsafetensors"]
+PEERS = [MAPPED, "safetensors, pread", *_STREAMERS]
+#: Made for disks, and so left out of the suite in memory.
+ONLY_HERE = [*_STREAMERS, DIRECT]
 
 
 def _synced(contender: Contender) -> Contender:

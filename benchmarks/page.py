@@ -2,6 +2,7 @@
 
 import platform
 import re
+import textwrap
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,12 +11,23 @@ from hptio.runtime.machine import usable_cpus
 
 PAGE = Path(__file__).parent.parent / "docs/reference/performance.md"
 CHART = PAGE.with_suffix(".svg")
-PEERS = ["safetensors", "torch", "zipnn", "lmzip", "tensorizer", "zstandard", "runai-model-streamer", "fastsafetensors"]
+PEERS = [
+    "safetensors",
+    "torch",
+    "zipnn",
+    "lmzip",
+    "tensorizer",
+    "zstandard",
+    "runai-model-streamer",
+    "fastsafetensors",
+]
 
 
 def machine() -> str:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    peers = ", ".join(f"{name} {version(name)}" for name in PEERS)
+    peers = textwrap.fill(
+        ", ".join(f"{name} {version(name)}" for name in PEERS), 110, break_on_hyphens=False
+    )
     return (
         f"Measured on {usable_cpus()} cores of {(names or [platform.machine()])[0]} "
         f"({_core.active_isa()}), with Python {platform.python_version()},\n{peers}."

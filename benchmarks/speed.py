@@ -41,7 +41,11 @@ def tabulate(
 ) -> str:
     def ratio(speed: float | None, peer: str, kind: str) -> str:
         best = max(
-            (getattr(r, kind) or 0 for name, r in results.items() if name.lower().startswith(peer.lower())),
+            (
+                getattr(r, kind) or 0
+                for name, r in results.items()
+                if name.lower().startswith(peer.lower())
+            ),
             default=0,
         )
         return f"{speed / best:.2f}" if speed and best else ""

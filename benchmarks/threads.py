@@ -1,5 +1,6 @@
 """What the interpreter's lock costs: beside a busy thread, and as the share that cannot scale."""
 
+import os
 import statistics
 import threading
 import time
@@ -23,7 +24,7 @@ from benchmarks.method import (
 from hptio import _core
 
 #: The calls that any number of threads can be in at once.
-_UNLOCKED = [(_core, "encode_chunks"), (_core, "fetch_steps"), (__import__("os"), "writev")]
+_UNLOCKED = [(_core, "encode_chunks"), (_core, "fetch_steps"), (os, "pwritev")]
 _LARGE_TENSORS = 8
 
 

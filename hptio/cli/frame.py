@@ -130,7 +130,7 @@ def speed_options(command: Any) -> Any:
         default=None,
         expose_value=False,
         callback=_set_direct,
-        help="Read past the page cache, or fill it.  [default: past it, where it lacks the pages]",
+        help="Pass by the page cache, or fill it.  [default: pass, unless it has the pages]",
     )
     return threads(direct(command))
 

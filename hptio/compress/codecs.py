@@ -29,6 +29,8 @@ class Codec(IntEnum):
     unchanged = 7
     #: The same chunk of an equal tensor, in this file or in one that was packed with it.
     shared = 8
+    #: Each byte by its frequency, for float8 and integers.
+    entropy = 9
 
 
 class DecodeError(ValueError):
@@ -57,6 +59,7 @@ WINDOW_BITS = {"gzip": 31, "deflate": -15, "zlib": 15}
 _LEAST_WORTH_CODING = 512
 # From this level on `auto` and `weights` spend time for size.
 _THOROUGH_LEVEL = 5
+_SAMPLE_BYTES = 16 << 10
 
 # How many of the top 16 bits of a float belong to its mantissa, by the size of its words.
 _TOP_MANTISSA_BITS = {1: 0, 2: 7, 4: 7, 8: 4}
@@ -72,6 +75,17 @@ def _zstd_compress(data: memoryview, level: int) -> bytes:
         contexts[level] = zstandard.ZstdCompressor(level)
     compressor: zstandard.ZstdCompressor = contexts[level]
     return compressor.compress(data)
+
+
+def _may_beat(raw: memoryview, size: int, level: int) -> bool:
+    """Whether zstd could come below that size, judged at a tenth of the cost of trying."""
+    if len(raw) <= 2 * _SAMPLE_BYTES:
+        return True
+    sample = raw[len(raw) // 128 * 64 :][:_SAMPLE_BYTES]
+    if len(_zstd_compress(sample, level)) * len(raw) < 1.05 * size * _SAMPLE_BYTES:
+        return True
+    # A sample misses distant repeats. A level below 0 looks for nothing else.
+    return len(_zstd_compress(raw, -1)) < 0.98 * len(raw)
 
 
 def _zstd_decompress(stored: memoryview, size: int) -> bytes:
@@ -136,7 +150,8 @@ class ChunkCodec:
         if best.codec == UNCHANGED:
             return None
         if algo == "auto":
-            is_promising = self._thorough or is_repetitive or not self._floating
+            is_promising = is_repetitive or not self._floating
+            is_promising = is_promising or (self._thorough and _may_beat(raw, len(best.stored), level))
             if is_promising and len(raw) >= _LEAST_WORTH_CODING:
                 frame = _zstd_compress(self._ordered(raw, scratch), level)
                 # zstd is the slower to decode, so at the fast levels it has to win clearly.

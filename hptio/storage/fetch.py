@@ -8,7 +8,7 @@ from hptio import _core
 from hptio.runtime.scratch import Scratch
 
 #: What the core makes of stored bytes. For `AS_DELTA`, the buffer holds the base at first.
-AS_STORED, AS_WEIGHTS, AS_DELTA, _CHECK = range(4)
+AS_STORED, AS_WEIGHTS, AS_DELTA, _CHECK, AS_ENTROPY = range(5)
 DIRECT_VARIABLE = "HPTIO_DIRECT"
 _DIRECT = {False: 0, None: 1, True: 2}
 # Less is not worth a look at the page cache, and is better kept there.
@@ -17,14 +17,16 @@ _LEAST_DIRECT_BYTES = 4 << 20
 _MOST_FILES = 4
 
 
+def direct_by_environment() -> bool | None:
+    if (text := os.environ.get(DIRECT_VARIABLE, "")) not in ("", "0", "1"):
+        raise ValueError(f"{DIRECT_VARIABLE} must be 0 or 1, not {text!r}")
+    return text == "1" if text else None
+
+
 def choose_direct(given: bool | None) -> bool | None:
-    """The caller's choice, or else the environment's."""
-    if given is not None:
+    """For reads: the caller's choice, or else the environment's."""
+    if given is not None or (given := direct_by_environment()) is not None:
         return given
-    if text := os.environ.get(DIRECT_VARIABLE):
-        if text not in ("0", "1"):
-            raise ValueError(f"{DIRECT_VARIABLE} must be 0 or 1, not {text!r}")
-        return text == "1"
     # Ranks that torchrun starts on one host often read the same bytes.
     return None if os.environ.get("LOCAL_WORLD_SIZE", "1") == "1" else False
 

@@ -11,6 +11,18 @@
 namespace hptio {
 namespace {
 
+// Without the interpreter's lock. A std::system_error becomes an OSError.
+auto with_files(auto work) {
+  try {
+    const nb::gil_scoped_release released;
+    return work();
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  }
+}
+
 class Requests {
  public:
   // `fields` starts with an offset, a size, a checksum or None, a Decoding and a buffer.
@@ -38,15 +50,7 @@ class Requests {
 
   template <class From>
   nb::object fetch(From from) const {
-    std::optional<Damage> damage;
-    try {
-      const nb::gil_scoped_release released;
-      damage = fetch_chunks(all_, from);
-    } catch (const std::system_error& error) {
-      errno = error.code().value();
-      PyErr_SetFromErrno(PyExc_OSError);
-      throw nb::python_error();
-    }
+    const std::optional<Damage> damage = with_files([&] { return fetch_chunks(all_, from); });
     if (!damage) return nb::none();
     return nb::make_tuple(damage->request, damage->what.c_str());
   }
@@ -108,10 +112,20 @@ nb::list encode_chunks(nb::list jobs, nb::handle out) {
   return results;
 }
 
+bool write_parts_directly(int file, uint64_t offset, nb::list parts, nb::handle room) {
+  std::deque<Buffer> buffers;
+  std::vector<Bytes> all;
+  for (nb::handle part : parts) all.push_back(buffers.emplace_back(part, PyBUF_SIMPLE).bytes());
+  const Buffer staging(room, PyBUF_WRITABLE);
+  return with_files([&] { return write_directly(file, offset, all, staging.bytes()); });
+}
+
 }  // namespace
 
 void bind_pipeline(nb::module_& module) {
   module.attr("READ_AHEAD_BYTES") = ReadAhead::kRoomBytes;
+  module.attr("DIRECT_SLACK_BYTES") = kDirectSlackBytes;
+  module.def("write_directly", write_parts_directly);
   module.def("fetch_chunks", fetch_from_one);
   module.def("fetch_steps", fetch_from_files);
   module.def("encode_chunks", encode_chunks);

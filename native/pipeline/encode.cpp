@@ -2,9 +2,13 @@
 
 #include <algorithm>
 
+#include "codec/entropy.h"
 #include "kernels/crc32c.h"
 
 namespace hptio {
+
+// The entropy codec is slower than planes and unknown to the first release, so it must be worth it.
+constexpr size_t kLeastEntropyBytes = 16 << 10, kLeastEntropyGain = 512;
 
 EncodedChunk encode_chunk(const ChunkToEncode& chunk, MutableBytes out) {
   const auto& [raw, options, coding] = chunk;
@@ -26,6 +30,15 @@ EncodedChunk encode_chunk(const ChunkToEncode& chunk, MutableBytes out) {
     EncodeOptions alone = options;
     alone.base = {};
     attempt(Codec::kWeights, alone);
+  }
+  if (coding == Coding::kSmallest && options.thorough && options.mantissa_bits == 0 &&
+      raw.size() >= kLeastEntropyBytes) {
+    const std::vector<uint8_t> coded = encode_entropy(raw);
+    if (coded.size() + raw.size() / kLeastEntropyGain < size) {
+      std::ranges::copy(coded, out.begin());
+      codec = Codec::kEntropy;
+      size = coded.size();
+    }
   }
   return {codec, size, crc32c(codec == Codec::kNone ? raw : Bytes(out.first(size))),
           codec == Codec::kDelta ? crc32c(options.base) : 0};

@@ -6,6 +6,11 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#ifdef __linux__
+#include <linux/magic.h>
+#include <sys/vfs.h>
+#endif
+
 #include <algorithm>
 #include <chrono>
 #include <string>
@@ -40,6 +45,23 @@ bool probe_misses(int file, uint64_t offset, size_t size) {
   return preadv2(file, &one, 1, at, RWF_NOWAIT) < 0 && errno == EAGAIN;
 }
 
+int open_direct(int file, int access) {
+  const std::string path = "/proc/self/fd/" + std::to_string(file);
+  return open(path.c_str(), access | O_DIRECT | O_CLOEXEC);
+}
+
+// Returns an error's number, or 0.
+int write_all(int file, uint64_t offset, Bytes bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = pwrite(file, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) return count < 0 ? errno : EAGAIN;
+    offset += count;
+    bytes = bytes.subspan(count);
+  }
+  return 0;
+}
+
 }  // namespace
 
 bool is_cached(int file, uint64_t offset, size_t size) {
@@ -59,9 +81,30 @@ bool is_cached(int file, uint64_t offset, size_t size) {
   return held == pages.size() ? !probe_misses(file, offset, size) : 4 * held >= 3 * pages.size();
 }
 
-DirectFile::DirectFile(int file) : buffered_(file) {
-  const std::string path = "/proc/self/fd/" + std::to_string(file);
-  direct_ = open(path.c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC);
+DirectFile::DirectFile(int file) : buffered_(file), direct_(open_direct(file, O_RDONLY)) {}
+
+bool write_directly(int file, uint64_t offset, std::span<const Bytes> parts, MutableBytes room) {
+  const size_t page = sysconf(_SC_PAGESIZE);
+  struct statfs system;
+  if (page > kDirectSlackBytes || fstatfs(file, &system) != 0 || system.f_type == TMPFS_MAGIC)
+    return false;
+  size_t size = 0;
+  for (const Bytes part : parts) size += part.size();
+  if (size + kDirectSlackBytes > room.size()) throw std::invalid_argument("the room is too small");
+  // Each byte gets the place within a page that it has in the file.
+  room = room.subspan((offset - reinterpret_cast<uintptr_t>(room.data())) % page, size);
+  const size_t head = std::min<size_t>(-offset % page, size), tail = size - (size - head) % page;
+  const int direct = open_direct(file, O_WRONLY);
+  if (direct < 0) return false;
+  for (uint8_t* next = room.data(); const Bytes part : parts)
+    next = std::ranges::copy(part, next).out;
+  int error = write_all(direct, offset + head, room.subspan(head, tail - head));
+  if (close(direct) != 0 && error == 0 && errno != EINTR) error = errno;
+  if (error == EINVAL) return false;
+  if (error == 0) error = write_all(file, offset, room.first(head));
+  if (error == 0) error = write_all(file, offset + tail, room.subspan(tail));
+  if (error != 0) throw std::system_error(error, std::generic_category());
+  return true;
 }
 
 #else
@@ -69,6 +112,8 @@ DirectFile::DirectFile(int file) : buffered_(file) {
 bool is_cached(int, uint64_t, size_t) { return true; }
 
 DirectFile::DirectFile(int file) : buffered_(file) {}
+
+bool write_directly(int, uint64_t, std::span<const Bytes>, MutableBytes) { return false; }
 
 #endif
 

@@ -26,4 +26,13 @@ class DirectFile {
   int buffered_, direct_ = -1;
 };
 
+// Beyond the bytes that are written, the room that write_directly needs.
+constexpr size_t kDirectSlackBytes = 64 << 10;
+
+// Writes the parts end to end. Their whole pages pass by the page cache, and the two edges go
+// through it, so that other threads can write the neighbouring ranges meanwhile. Returns false if
+// the file system refuses or lies in memory; then all is still to be written. Throws
+// std::system_error.
+bool write_directly(int file, uint64_t offset, std::span<const Bytes> parts, MutableBytes room);
+
 }  // namespace hptio

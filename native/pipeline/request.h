@@ -10,7 +10,7 @@ constexpr size_t kMostStoredBytes = 2 << 20, kPage = 4096;
 
 // What becomes of the stored bytes. For kDelta, `out` holds the base at first. kCheck has none,
 // and its checksum is that of `out`.
-enum class Decoding { kNone, kWeights, kDelta, kCheck };
+enum class Decoding { kNone, kWeights, kDelta, kCheck, kEntropy };
 
 // Whether to read past the page cache.
 enum class Direct { kNever, kIfUncached, kAlways };

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import hptio
 from hptio import Compress, CorruptError, Savable, _core
-from tests.support import MIB, assert_same, chunk_ranges, noise, plain, saved, weights
+from tests.support import MIB, assert_same, chunk_ranges, index_of, noise, plain, saved, weights
 
 DECODERS = {
     "none": bytes,
@@ -147,6 +147,30 @@ def test_level_9_keeps_every_bit_pattern(isa, dtype):
     data = saved(array, compress=Compress("weights", level=9))
     assert data[chunk_ranges(data)[0][0]] == 32 + 2
     assert_same(hptio.load(data), array)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "int8", "int32"])
+def test_level_9_codes_bytes_within_a_third_of_a_point_of_their_entropy(isa, dtype):
+    narrow = hptio.DType("int8" if dtype == "int32" else dtype).numpy
+    raw = np.random.default_rng(0).normal(0, 25, MIB + 400_004).clip(-127, 127).astype(narrow)
+    shares = np.unique(raw.view(np.uint8), return_counts=True)[1] / raw.size
+    array = raw.view(hptio.DType(dtype).numpy)
+    data = saved(array, compress=Compress(level=9))
+    assert len(data) / raw.size < -(shares * np.log2(shares)).sum() / 8 + 0.003
+    assert_same(hptio.load(data), array)
+    # The first release reads what the default writes.
+    assert set(index_of(saved(array))[1]["chunks"]["codec"]) == {1}
+
+
+@pytest.mark.parametrize("kind", ["distant repeats", "few values"])
+def test_level_9_finds_what_only_zstd_can_use(kind):
+    array = weights(MIB // 4)
+    if kind == "few values":
+        array = np.random.default_rng(0).choice(array[:200], array.size)
+    else:
+        array[100_000:180_000] = array[:80_000]
+    sizes = [len(saved(array, compress=Compress(algo, level=9))) for algo in ("auto", "weights")]
+    assert sizes[0] < 0.9 * sizes[1]
 
 
 def test_a_few_values_among_zeros_cost_little():

@@ -46,7 +46,7 @@ def test_a_file_that_appears_meanwhile_stays(tmp_path, command, dest, theirs, si
             file.parent.mkdir(exist_ok=True)
             file.write_text("theirs")
 
-    with pytest.raises(FileExistsError), before_each_call(appear, ["writev"]):
+    with pytest.raises(FileExistsError), before_each_call(appear, ["pwritev"]):
         command("in", dest, max_shard_size=size)
     assert file.read_text() == "theirs" and litter_in(tmp_path) == []
     assert dest == theirs or os.listdir("out") == [file.name]

@@ -4,6 +4,7 @@
 #include "elementwise/registry.h"
 #include "kernels/crc32c.h"
 #include "kernels/planes.h"
+#include "pipeline_checks.h"
 #include "samples.h"
 
 namespace hptio {
@@ -75,6 +76,35 @@ void check_handmade() {
   expect(sifted(0b0101).error == "a spare digit is set", "spare digits");
 }
 
+void check_entropy() {
+  for (unsigned kind = 0; kind < kKinds; ++kind) {
+    for (const size_t size : {1, 33, 5001}) {
+      const Buffer values = symbols(kind, size);
+      Buffer stored = check_entropy_round_trip(values);
+      for (int round = 0; round < 8; ++round) {
+        Buffer damaged = stored;
+        damaged[generator() % damaged.size()] ^= 1 << generator() % 8;
+        check_pipeline_survives(damaged, Decoding::kEntropy, size);
+      }
+    }
+  }
+  // With more rare bytes than one plane holds.
+  Buffer values = symbols(kNoise, 200'000);
+  for (uint8_t& value : values) value = generator() % 4 ? value % 3 : value;
+  check_entropy_round_trip(values);
+}
+
+void check_pipeline() {
+  std::vector<Saved> chunks;
+  for (int round = 0; round < 60; ++round) {
+    Sample sample = random_sample(round % 4 ? 10'000 : kMostChunkBytes);
+    if (round % 20 == 1) sample.base = sample.values;
+    chunks.push_back(
+        {sample.values, sample.base, check_pipeline_round_trip(sample.values, sample.options())});
+  }
+  check_pipeline_on_a_file(chunks);
+}
+
 void check_cast(const Kernel& kernel) {
   const Kernel& reference = *std::ranges::find_if(all_kernels(), [&](const Kernel& other) {
     return other.operation == "cast" && other.scalars == kernel.scalars &&
@@ -99,6 +129,8 @@ int main() {
   expect(isa != Isa::kScalar, "this machine has vector kernels");
   check_handmade();
   check_extremes();
+  check_entropy();
+  check_pipeline();
   int modelled = 0;
   for (int round = 0; round < 200; ++round)
     modelled += check_codec(random_sample(round % 8 ? 10'000 : kMostChunkBytes / 6));

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <string>
 
+#include "codec/entropy.h"
 #include "codec/modelled.h"
 #include "kernels/isa.h"
 
@@ -84,6 +85,15 @@ inline Buffer check_round_trips(const Buffer& values, const EncodeOptions& optio
   };
   if (options.mantissa_bits != 0 && !values.empty()) round_trip(encoded_with_model);
   return round_trip(encoded);
+}
+
+inline Buffer check_entropy_round_trip(const Buffer& values) {
+  return agreed("every variant codes bytes alike", [&] {
+    Buffer stored = encode_entropy(values), found(values.size());
+    decode_entropy(stored, found);
+    expect(found == values, "a round trip of bytes");
+    return stored;
+  });
 }
 
 }  // namespace hptio

@@ -1,15 +1,20 @@
 // The libFuzzer target: arbitrary bytes are decoded, or sent on a round trip.
-#include "codec_checks.h"
 #include "fuzz_input.h"
+#include "pipeline_checks.h"
 
 namespace hptio {
 namespace {
 
+constexpr int kDecodings = static_cast<int>(Decoding::kEntropy) + 1;
+
 // The body is the chunk, and then its base if it has one. A base that is not there is all zeros.
+// With `thorough`, the pipeline takes it instead, in the decoding that `width` gives.
 void decode(FuzzHeader header, Bytes body) {
   // Long chunks are slow, so most mutations of the size should not lead to one.
   const size_t size =
       header.raw_bytes <= kMostChunkBytes ? header.raw_bytes : header.raw_bytes % 5000;
+  if (header.thorough % 2)
+    return check_pipeline_survives(body, static_cast<Decoding>(header.width % kDecodings), size);
   Buffer base(header.over_base % 2 ? size : 0);
   const size_t given = base.size() < body.size() ? base.size() : 0;
   std::ranges::copy(body.last(given), base.begin());
@@ -23,9 +28,12 @@ void round_trip(FuzzHeader header, Bytes body) {
   const size_t size = body.size() / (1 + over_base) / width * width;
   const Bytes base = body.last(over_base ? size : 0);
   const int mantissa_bits = width > 1 ? header.mantissa_bits % (kMostMantissaBits + 1) : 0;
-  check_round_trips(
-      {body.begin(), body.begin() + size},
-      {width, mantissa_bits, header.thorough % 2 == 1, {header.columns, header.first}, base});
+  const Buffer values(body.begin(), body.begin() + size);
+  const EncodeOptions options{
+      width, mantissa_bits, header.thorough % 2 == 1, {header.columns, header.first}, base};
+  check_round_trips(values, options);
+  check_pipeline_round_trip(values, options);
+  if (width == 1 && size > 0) check_entropy_round_trip(values);
 }
 
 }  // namespace

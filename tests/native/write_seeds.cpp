@@ -4,6 +4,7 @@
 #include <set>
 
 #include "fuzz_input.h"
+#include "pipeline/request.h"
 #include "samples.h"
 
 int main(int, char** arguments) {
@@ -14,25 +15,34 @@ int main(int, char** arguments) {
   for (int number = 0; number < 300; ++number) {
     const Sample sample = random_sample(number % 2 ? 300 : 6000);
     const EncodeOptions options = sample.options();
-    const auto write = [&](const char* name, bool encodes, Buffer body) {
-      if (!encodes) seen.emplace(body[0], !sample.base.empty());
-      std::ranges::copy(sample.base, std::back_inserter(body));
-      const FuzzHeader header{static_cast<uint32_t>(sample.values.size()),
-                              static_cast<uint16_t>(options.grid.columns),
-                              static_cast<uint16_t>(options.grid.first),
-                              encodes,
-                              !sample.base.empty(),
-                              options.thorough,
-                              static_cast<uint8_t>(options.width - 1),
-                              static_cast<uint32_t>(options.mantissa_bits)};
+    const auto write = [&](const char* name, FuzzHeader header, Buffer body) {
       std::ofstream(folder / (name + std::to_string(number)), std::ios::binary)
           .write(reinterpret_cast<const char*>(&header), sizeof header)
           .write(reinterpret_cast<const char*>(body.data()), body.size());
     };
-    write("chunk-", false, encoded(sample.values, options));
-    if (options.mantissa_bits != 0 && !sample.values.empty())
-      write("modelled-", false, encoded_with_model(sample.values, options));
-    if (number % 3 == 0) write("values-", true, sample.values);
+    const auto size = static_cast<uint32_t>(sample.values.size());
+    const auto with_base = [&](const char* name, bool encodes, Buffer body) {
+      if (!encodes) seen.emplace(body[0], !sample.base.empty());
+      std::ranges::copy(sample.base, std::back_inserter(body));
+      const FuzzHeader header{size,
+                              static_cast<uint16_t>(options.grid.columns),
+                              static_cast<uint16_t>(options.grid.first),
+                              encodes,
+                              !sample.base.empty(),
+                              encodes && options.thorough,
+                              static_cast<uint8_t>(options.width - 1),
+                              static_cast<uint32_t>(options.mantissa_bits)};
+      write(name, header, body);
+    };
+    with_base("chunk-", false, encoded(sample.values, options));
+    if (options.mantissa_bits != 0 && size > 0)
+      with_base("modelled-", false, encoded_with_model(sample.values, options));
+    if (number % 3 == 0) with_base("values-", true, sample.values);
+    if (options.width == 1 && size > 0) {
+      write("entropy-",
+            {size, 0, 0, false, false, true, static_cast<uint8_t>(Decoding::kEntropy), 0},
+            encode_entropy(sample.values));
+    }
   }
   for (const int width : {2, 4, 8}) {
     for (const Form form : {kBlocks, kMovedSign, kRansTokens})

@@ -81,7 +81,7 @@ def test_a_kill_before_any_call(tmp_path, case, unnamed):
 
 
 @pytest.mark.parametrize("case", FILES, ids=str)
-@pytest.mark.parametrize("call", ["writev", "fsync"])
+@pytest.mark.parametrize("call", ["pwritev", "fsync"])
 def test_a_kill_while_a_file_is_written_leaves_litter_only_if_it_has_a_name(
     tmp_path, case, unnamed, call
 ):
@@ -206,7 +206,7 @@ def test_whatever_is_shown_was_synced_first_and_its_folder_afterwards(tmp_path, 
     unsynced, shown = set(), []
 
     def watch(number, name, args):
-        if name == "writev":
+        if name == "pwritev":
             unsynced.add(os.fstat(args[0]).st_ino)
         elif name == "fsync":
             unsynced.discard(os.fstat(args[0]).st_ino)
@@ -228,10 +228,11 @@ def test_whatever_is_shown_was_synced_first_and_its_folder_afterwards(tmp_path, 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sync_file_range")
 def test_the_disk_stays_close_behind_a_durable_file(path, monkeypatch):
     calls, sync_range = [], platform._sync_range
+    monkeypatch.setenv("HPTIO_DIRECT", "0")
     monkeypatch.setattr(platform, "_BACKLOG_BYTES", 8 * MIB)
     monkeypatch.setattr(platform, "_sync_range", lambda *a: (calls.append(a[1:]), sync_range(*a)))
     for durable in (True, False):
-        hptio.save(weights(5 * MIB), path, compress="none", durable=durable)
+        hptio.save(weights(5 * MIB), path, compress="none", durable=durable, threads=1)
     first, second = (0, 8 * MIB), (8 * MIB, 16 * MIB)
     assert calls == [
         (*first, platform._START),

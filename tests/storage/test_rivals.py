@@ -75,7 +75,7 @@ def test_a_save_that_overtakes_another_leaves_none_of_its_shards(tmp_path, shard
     root, overtaken = case.prepare(tmp_path / "root"), []
 
     def overtake(_, name, args):
-        if name == "writev" and not overtaken:
+        if name == "pwritev" and not overtaken:
             overtaken.append(case.write(THIRD, root, shards[2], durable=False))
 
     with before_each_call(overtake):

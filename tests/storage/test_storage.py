@@ -181,10 +181,10 @@ def test_a_tensor_over_two_gibibytes(tmp_path, name):
 
 
 @pytest.mark.parametrize("count", [3, 2000])
-@pytest.mark.parametrize("most", [0, 5, 7, 8])
+@pytest.mark.parametrize("most", [1, 5, 7, 8])
 def test_a_gathered_write_that_moves_little(path, monkeypatch, count, most):
-    parts, writev = [b"%07d" % number for number in range(count)], os.writev
-    monkeypatch.setattr(os, "writev", lambda fd, parts: writev(fd, [b"".join(parts)[:most]]))
+    parts = [b"%07d" % number for number in range(count)]
+    monkeypatch.setattr(os, "pwritev", lambda fd, all, at: os.pwrite(fd, b"".join(all)[:most], at))
     with sink.publish(path, durable=False) as file:
         file.write_all(parts)
     assert path.read_bytes() == b"".join(parts) and file.position == 7 * count

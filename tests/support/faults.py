@@ -21,7 +21,7 @@ OLD, NEW, THIRD = (
     {f"w{n}": weights(2500, seed=10 * seed + n) for n in range(4)} for seed in range(3)
 )
 # Every call by which a save changes the disk.
-CALLS = ["open", "writev", "fsync", "link", "rename", "replace", "mkdir", "unlink", "rmdir"]
+CALLS = ["open", "pwritev", "fsync", "link", "rename", "replace", "mkdir", "unlink", "rmdir"]
 
 
 def by_writer(tree, dest, **options):

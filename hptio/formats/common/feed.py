@@ -7,6 +7,7 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import MIB, batches, views
 from hptio.compress.codecs import WINDOW_BITS
 from hptio.runtime.workers import Workers
+from hptio.storage.publish.sinks import Sink
 
 
 def read_ahead(tensors: Collection[StoredTensor], workers: Workers) -> Iterator[list[memoryview]]:
@@ -14,6 +15,18 @@ def read_ahead(tensors: Collection[StoredTensor], workers: Workers) -> Iterator[
     workers.expect(nbytes := sum(tensor.nbytes for tensor in tensors))
     size = workers.batch_bytes(nbytes, MIB, copies=2)
     return workers.stream(views, batches(tensors, MIB, gathered=size), 2 * size)
+
+
+def write_tensors(tensors: Collection[StoredTensor], sink: Sink, workers: Workers) -> None:
+    """Their bytes, one after the other."""
+    workers.expect(nbytes := sum(tensor.nbytes for tensor in tensors))
+    size = workers.batch_bytes(nbytes, MIB, copies := 2 + sink.copies)
+
+    def count(parts: list[memoryview]) -> list[memoryview]:
+        workers.advance(sum(map(len, parts)))
+        return parts
+
+    sink.write_batches(batches(tensors, MIB, gathered=size), views, count, workers, copies * size)
 
 
 class Feed:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hptio.compress.codecs import NONE
 from hptio.formats.hpt import container, rescue
 from hptio.formats.hpt.catalogue import Catalogue
-from hptio.storage.publish.file import Sink
+from hptio.storage.publish.sinks import Parts
 
 # Small tensors wait for a common record, which goes before them so that a cut costs no whole one.
 _SMALL_BYTES, _MOST_WAITING, _TENSOR_COST = 256 << 10, 1 << 20, 4096
@@ -27,19 +27,19 @@ class Chunk(NamedTuple):
 class Placer:
     """Where records go depends on the tensors alone, and not on how they are handed over."""
 
-    def __init__(self, sink: Sink, catalogue: Catalogue) -> None:
-        self._sink, self._catalogue = sink, catalogue
+    def __init__(self, position: int, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
         self._ready: list[bytes | memoryview] = []
         self._waiting: list[bytes | memoryview] = []
         self._waiting_tensors: list[int] = []
         self._waiting_cost = 0
         #: Where the parts that are ready end, and where those that wait would end without a record.
-        self._end = self._position = sink.position
+        self._end = self._position = position
         #: How many tensors, and how many chunks, have been in a record.
         self._recorded = 0, 0
 
-    def place(self, chunks: Iterable[Chunk]) -> None:
-        """Their bytes are not needed once this returns."""
+    def place(self, chunks: Iterable[Chunk]) -> Parts:
+        """What the file goes on with. Once that is written, the chunks' bytes are not needed."""
         catalogue, waiting, step = self._catalogue, self._waiting, self._catalogue.chunk_bytes
         for number, nbytes, start, codec, stored, crc, base_crc in chunks:
             if not start:
@@ -65,14 +65,13 @@ class Placer:
                 is_due = nbytes >= _SMALL_BYTES or self._waiting_cost >= _MOST_WAITING
             if is_due:
                 self._record(number + 1)
-        if self._ready:
-            self._sink.write_all(self._ready)
-            self._ready = []
+        ready, self._ready = self._ready, []
+        return ready
 
-    def finish(self) -> None:
+    def finish(self) -> Parts:
         if (count := len(self._catalogue.kind)) > self._recorded[0]:
             self._record(count)
-            self.place(())
+        return self.place(())
 
     def _release(self) -> None:
         self._ready += self._waiting

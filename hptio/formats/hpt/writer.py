@@ -36,7 +36,7 @@ class HptWriter:
         self._codecs: list[ChunkCodec] = []
         self._has_large_tables = False
         sink.write(container.preamble())
-        self._placer = Placer(sink, self._catalogue)
+        self._placer = Placer(sink.position, self._catalogue)
 
     def add(
         self,
@@ -59,7 +59,7 @@ class HptWriter:
         self._workers.expect(nbytes := sum(tensor.nbytes for tensor in numbers))
         prefetch(ByteRange(each, 0, each.nbytes) for each in counterparts.values() if each.nbytes)
 
-        def encode(batch: _Batch, scratch: Scratch) -> tuple[_Batch, list[Chunk]]:
+        def encode(batch: _Batch, scratch: Scratch) -> list[Chunk]:
             raws, jobs = views(batch, scratch), []
             over = [
                 r._replace(tensor=counterparts[r.tensor]) for r in batch if r[0] in counterparts
@@ -75,16 +75,15 @@ class HptWriter:
                 if tensor in shares:
                     encoded = Encoded(SHARED, b"", encoded.base_crc, 0)
                 chunks.append(new_record(Chunk, (numbers[tensor], tensor.nbytes, start, *encoded)))
-            return batch, chunks
+            self._workers.advance(sum(map(len, raws)))
+            return chunks
 
         # Each raw byte needs room to be read into, to be encoded into, and perhaps for its base.
-        copies = 2 + bool(counterparts)
+        copies = 2 + bool(counterparts) + self._sink.copies
         tables = _LARGE_TABLE_BYTES * self._has_large_tables
         size = self._workers.batch_bytes(nbytes, CHUNK_BYTES, copies, tables)
         cut = batches(numbers, CHUNK_BYTES, gathered=size)
-        for batch, chunks in self._workers.stream(encode, cut, copies * size):
-            self._placer.place(chunks)
-            self._workers.advance(sum(size for _, _, size in batch))
+        self._sink.write_batches(cut, encode, self._placer.place, self._workers, copies * size)
         return numbers
 
     @property
@@ -103,7 +102,7 @@ class HptWriter:
 
     def finish(self, packed_tree: Node, metadata: dict[str, str], **more: Any) -> bytes:
         """Returns the trailer. Of `more`, what is not None goes into the index."""
-        self._placer.finish()
+        self._sink.write_all(self._placer.finish())
         fields = {
             "requires": [],
             "metadata": dict(sorted(metadata.items())),

@@ -3,7 +3,7 @@ from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.ranges import ByteRange
 from hptio.errors import FormatError, HptioError
 from hptio.formats.common.content import Content
-from hptio.formats.common.feed import read_ahead
+from hptio.formats.common.feed import write_tensors
 from hptio.formats.common.flat import check_dtypes, flatten
 from hptio.formats.common.raw import RawTensor
 from hptio.formats.safetensors import header
@@ -80,8 +80,6 @@ def as_source(content: Content, name: str) -> Assembled:
 def write(content: Content, sink: Sink, workers: Workers) -> None:
     head, tensors = _parts(content)
     sink.write(head)
-    for parts in read_ahead(tensors, workers):
-        sink.write_all(parts)
-        workers.advance(sum(map(len, parts)))
+    write_tensors(tensors, sink, workers)
     if sink.preview:
         _ask_reference_parser(sink.preview)

@@ -1,76 +1,23 @@
-"""Destinations, written front to back. A file appears whole or not at all."""
+"""Destinations. A file appears whole or not at all."""
 
 import errno
 import io
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import IO, Any, TypeAlias
 
-from hptio.storage.platform import freeing, sync, write_back
+from hptio.storage.platform import freeing, sync
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.locks import hold
-from hptio.storage.source import Source
+from hptio.storage.publish.sinks import FileSink
+from hptio.storage.publish.sinks import Sink as Sink
 
 Dest: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 # Links in these folders stand for open streams, as /dev/stdout does, and must never be replaced.
 _STREAM_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
-_COPY_BYTES = 1 << 20
-_MOST_PARTS = 1024  # IOV_MAX on Linux and macOS.
-
-
-class Sink:
-    def __init__(self, file: Any, folder: str | None = None, preview: str | None = None) -> None:
-        self._file = file
-        #: Where the file will lie, if it is local.
-        self.folder = folder
-        self.position = 0
-        #: A path at which what has been written can be read before it is published.
-        self.preview = preview
-
-    def write(self, data: bytes | memoryview) -> None:
-        rest = memoryview(data)
-        self.position += len(rest)
-        while rest:
-            count = self._file.write(rest)
-            if count is None and not isinstance(self._file, io.RawIOBase):
-                return  # Many hand-written file objects take everything and say nothing.
-            if not count:
-                raise BlockingIOError(errno.EAGAIN, "the destination takes no more bytes")
-            rest = rest[count:]
-
-    def write_all(self, parts: Sequence[bytes | memoryview]) -> None:
-        self.write(parts[0] if len(parts) == 1 else b"".join(parts))
-
-    def copy(self, source: Source) -> None:
-        for start in range(0, source.size, _COPY_BYTES):
-            self.write(source.read(start, _COPY_BYTES))
-
-
-class _FileSink(Sink):
-    """A new local file. If it is to be synced, the disk starts on each part as it comes."""
-
-    def __init__(self, file: IO[bytes], folder: str, preview: str, durable: bool) -> None:
-        super().__init__(file, folder, preview)
-        self._durable = durable
-
-    def write(self, data: bytes | memoryview) -> None:
-        self.write_all([data])
-
-    def write_all(self, parts: Sequence[bytes | memoryview]) -> None:
-        size = sum(map(len, parts))
-        if len(parts) > _MOST_PARTS:
-            parts = [b"".join(parts)]
-        count = os.writev(self._file.fileno(), parts)
-        self.position += count
-        if count < size:
-            for part in parts:
-                super().write(memoryview(part)[count:])
-                count = max(0, count - len(part))
-        if self._durable:
-            write_back(self._file.fileno(), self.position - size, self.position)
 
 
 def _open_unnamed(folder: str, mode: int) -> int | None:
@@ -155,7 +102,7 @@ def _replacing(
         try:
             # Closing a copy reports a network file system's late errors before the rename.
             with open(os.dup(descriptor), "wb", buffering=0) as file:
-                yield _FileSink(file, folder, preview, durable)
+                yield FileSink(file, folder, preview, durable)
             if old:
                 # File systems without owners or modes refuse with all sorts of numbers.
                 with suppress(OSError):

@@ -1,4 +1,8 @@
-"""torch's memory as NumPy arrays of the storage dtype, and back."""
+"""torch's memory as NumPy arrays of the storage dtype, and back.
+
+Most of torch's methods give the interpreter's lock away, and beside a busy thread it takes 5 ms to
+get that back. So the way of an ordinary tensor calls none of those.
+"""
 
 from collections.abc import Hashable
 from functools import cache
@@ -8,6 +12,7 @@ import numpy as np
 
 from hptio.runtime.extras import require
 from hptio.tensor.dtype import Array, DType, Shape
+from hptio.tensor.interop import dlpack
 
 _dtype_of = cache(DType)
 
@@ -16,7 +21,7 @@ class _Exported:
     """Describes a tensor's memory to NumPy. `Tensor.numpy()` would forbid resizing its storage."""
 
     def __init__(self, tensor: Any, storage: np.dtype[Any]) -> None:
-        self._owner = tensor
+        self._owner = tensor.untyped_storage()
         self.__array_interface__ = {
             "version": 3,
             "data": (tensor.data_ptr(), False),
@@ -42,10 +47,28 @@ def check_dense(tensor: Any) -> None:
         raise TypeError("the tensor's storage has been freed")
 
 
+def _keys(tensor: Any) -> int:
+    return int(require("torch", "torch")._C._dispatch_keys(tensor).raw_repr())
+
+
+@cache
+def _ordinary_keys() -> list[int]:
+    torch, found = require("torch", "torch"), []
+    for is_inference in (False, True):
+        with torch.inference_mode(is_inference):
+            found.append(_keys(torch.from_numpy(np.empty(1))))
+    return found
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    """Whether it is on the host, and its memory holds its values."""
+    return _keys(tensor) in _ordinary_keys()
+
+
 def identity(tensor: Any) -> Hashable:
     check_dense(tensor)
-    where = tensor.device, tensor.data_ptr(), tensor.stride()
-    return *where, tensor.dtype, tensor.shape, tensor.is_conj(), tensor.is_neg()
+    flags = (False, False) if _is_ordinary(tensor) else (tensor.is_conj(), tensor.is_neg())
+    return tensor.device, tensor.data_ptr(), tensor.stride(), tensor.dtype, tensor.shape, flags
 
 
 def layout(tensor: Any) -> tuple[DType, Shape]:
@@ -67,7 +90,8 @@ def unwrap(tensor: Any) -> tuple[Array, DType, Shape]:
     dtype, shape = layout(tensor)
     if not tensor.numel():
         return np.empty(tuple(tensor.shape), dtype.storage), dtype, shape
-    return np.asarray(_Exported(resolved(tensor).cpu(), dtype.storage)), dtype, shape
+    on_host = tensor if _is_ordinary(tensor) else resolved(tensor).cpu()
+    return np.asarray(_Exported(on_host, dtype.storage)), dtype, shape
 
 
 def torch_shape(dtype: DType, shape: Shape) -> Shape:
@@ -90,5 +114,7 @@ def wrap(storage: Array, dtype: DType, shape: Shape) -> Any:
         return empty(dtype, shape, "cpu")
     if dtype.kind == "packed":
         storage = storage.reshape(torch_shape(dtype, shape))
+    if dtype is DType.bfloat16 and storage.flags.carray:
+        return torch.from_dlpack(dlpack.export(storage, dtype, copy=False))
     tensor = torch.from_numpy(storage)
     return tensor if tensor.dtype is dtype.torch else tensor.view(dtype.torch)

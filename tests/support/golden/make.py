@@ -50,6 +50,7 @@ SAVES = {
     "delta_over_safetensors.hpt": (FAST, "base.safetensors"),
     "long_base.hpt": ("zstd", None),
     "records.hpt": ("zstd", None),
+    **{f"entropy_{end}.hpt": (Compress(level=9, endian=end), None) for end in ("little", "big")},
     "delta_several_chunks.hpt": (SMALLEST, "long_base.hpt"),
     "delta_token_planes_several_chunks.hpt": (FAST, "long_base.hpt"),
 }

@@ -1,5 +1,7 @@
 """What each golden checkpoint of named tensors holds. Add to this, and change nothing."""
 
+import hashlib
+
 import numpy as np
 
 from tests.support.golden.formulas import (
@@ -128,3 +130,16 @@ PACKED = {
 PACKED_FOLDERS = ["packed_little", "packed_big"]
 PACKED_MODE, PACKED_MTIME, PACKED_CONFIG = 0o640, 1_700_000_000_123_456_789, b'{"layers": 1}'
 CONTENTS["records.hpt"] = SMALL | {"long": LONG_BASE, "last": SHAPES["scalar"]}
+
+
+def _tailed(count):
+    """Mostly one byte, which a prefix code serves badly; a few others; and many rare ones."""
+    bits = np.frombuffer(hashlib.shake_128(b"tailed").digest(2 * count), np.uint8).reshape(2, -1)
+    return np.select([bits[0] < 6, bits[0] < 70], [bits[1], bits[1] % 11], 200).astype(np.uint8)
+
+
+for _endian in ("little", "big"):
+    CONTENTS[f"entropy_{_endian}.hpt"] = {
+        "float8": of_bits("float8_e4m3fn", _tailed(20_001)),
+        "packed": of_bits("int32", _tailed(20_004).view("<u4")),
+    }

@@ -27,11 +27,8 @@ class Model:
         if form == 48:
             self.T = 7
             return
-        self.T, self.P = cursor.take(2)
-        assert 1 <= self.T <= 16 and 9 <= self.P <= 11
-        met.add(("precision", self.P))
-        grades = read_plane(cursor, 256 * self.T, met).reshape(self.T, 256)
-        self.slots = [_slots(table, 1 << self.P) for table in grades.tolist()]
+        self.tables = Tables(cursor, met)
+        self.T = self.tables.T
 
     def for_values(self):
         """The table and the prediction of each value."""
@@ -53,6 +50,15 @@ class Model:
         for j in range(9):
             residuals[k > j] += bits[starts[k > j] + j] << j
         return residuals
+
+
+class Tables:
+    def __init__(self, cursor, met):
+        self.T, self.P = cursor.take(2)
+        assert 1 <= self.T <= 16 and 9 <= self.P <= 11
+        met.add(("precision", self.P))
+        grades = read_plane(cursor, 256 * self.T, met).reshape(self.T, 256)
+        self.slots = [_slots(table, 1 << self.P) for table in grades.tolist()]
 
     def read_tokens(self, cursor, tables):
         states = [cursor.integer(4) for _ in range(32)]

@@ -53,7 +53,7 @@ def _read_spans(cursor, form, planes, base, met):
     for number, (span, span_tables, span_predictions) in enumerate(spans):
         met.add(("span", number))
         part = cursor.sized()
-        tokens = model.read_tokens(part, span_tables) if form == 32 else None
+        tokens = model.tables.read_tokens(part, span_tables) if form == 32 else None
         extra_bits, symbols = part.sized().data, []
         for block in _cut(span[:, :-2], BLOCK):
             for byte in range(block.shape[1]):

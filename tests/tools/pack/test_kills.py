@@ -99,7 +99,7 @@ def test_a_file_goes_only_once_its_other_form_is_synced(tmp_path, source, comman
     root, unsynced, most = copy_for(command, source, tmp_path / "root"), [], []
 
     def watch(_, name, args):
-        if name == "writev":
+        if name == "pwritev":
             unsynced[:] = ["file", "folder"]
         elif name == "fsync":
             del unsynced[:1]
@@ -133,6 +133,6 @@ def test_a_file_that_changes_meanwhile_stays(tmp_path, in_place):
             file.write(b" ")
 
     pack = partial(hptio.pack, path.parent, None if in_place else tmp_path / "packed")
-    with before_each_call(append, ["writev"]), pytest.raises(HptioError, match="changed while"):
+    with before_each_call(append, ["pwritev"]), pytest.raises(HptioError, match="changed while"):
         pack()
     assert [each for each in tmp_path.rglob("*") if each.is_file()] == [path]

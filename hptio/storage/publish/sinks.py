@@ -1,0 +1,136 @@
+"""What writers write to, front to back."""
+
+import errno
+import io
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import IO, Any, TypeAlias, TypeVar
+
+from hptio import _core
+from hptio.runtime.scratch import Scratch
+from hptio.runtime.turns import Turns
+from hptio.runtime.workers import Workers
+from hptio.storage.fetch import direct_by_environment
+from hptio.storage.platform import write_back
+from hptio.storage.source import Source
+
+Parts: TypeAlias = Sequence[bytes | memoryview]
+T = TypeVar("T")
+R = TypeVar("R")
+
+_COPY_BYTES = 1 << 20
+_MOST_PARTS = 1024  # IOV_MAX on Linux and macOS.
+# A smaller write would mostly wait for the disk's answer.
+_LEAST_DIRECT_BYTES = 1 << 20
+
+
+class Sink:
+    #: How many copies of a batch `write_batches` makes.
+    copies = 0
+
+    def __init__(self, file: Any, folder: str | None = None, preview: str | None = None) -> None:
+        self._file = file
+        #: Where the file will lie, if it is local.
+        self.folder = folder
+        self.position = 0
+        #: A path at which what has been written can be read before it is published.
+        self.preview = preview
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        self.position += len(rest)
+        while rest:
+            count = self._file.write(rest)
+            if count is None and not isinstance(self._file, io.RawIOBase):
+                return  # Many hand-written file objects take everything and say nothing.
+            if not count:
+                raise BlockingIOError(errno.EAGAIN, "the destination takes no more bytes")
+            rest = rest[count:]
+
+    def write_all(self, parts: Parts) -> None:
+        self.write(parts[0] if len(parts) == 1 else b"".join(parts))
+
+    def write_batches(
+        self,
+        batches: Iterable[T],
+        make: Callable[[T, Scratch], R],
+        place: Callable[[R], Parts],
+        workers: Workers,
+        room: int,
+    ) -> None:
+        """`make` runs on all threads, and takes about `room` bytes. `place` runs in order."""
+        for made in workers.stream(make, batches, room):
+            if parts := place(made):
+                self.write_all(parts)
+
+    def copy(self, source: Source) -> None:
+        for start in range(0, source.size, _COPY_BYTES):
+            self.write(source.read(start, _COPY_BYTES))
+
+
+class FileSink(Sink):
+    """A new local file. If it is to be synced, the disk starts on each part as it comes."""
+
+    def __init__(self, file: IO[bytes], folder: str, preview: str, durable: bool) -> None:
+        super().__init__(file, folder, preview)
+        self._durable = durable
+        self._is_direct = durable and direct_by_environment() is not False
+        self.copies = int(self._is_direct)
+
+    def write(self, data: bytes | memoryview) -> None:
+        self.write_all([data])
+
+    def write_all(self, parts: Parts) -> None:
+        self._write_at(*self._claim(parts))
+
+    def write_batches(
+        self,
+        batches: Iterable[T],
+        make: Callable[[T, Scratch], R],
+        place: Callable[[R], Parts],
+        workers: Workers,
+        room: int,
+    ) -> None:
+        """Each thread writes what it has made, and takes turns only to learn where."""
+        turns, writing = Turns(), dict[int, threading.Lock]()
+
+        def work(numbered: tuple[int, T], scratch: Scratch) -> None:
+            number, batch = numbered
+            try:
+                made = make(batch, scratch)
+                with writing.setdefault(threading.get_ident(), threading.Lock()):
+                    if claim := turns.take(number, lambda: self._claim(place(made))):
+                        self._write_at(*claim, scratch)
+            except BaseException:
+                turns.cancel()
+                raise
+
+        try:
+            workers.run(work, enumerate(batches))
+        finally:
+            turns.cancel()
+            # After a failure the file is closed, and a late write could hit another in its place.
+            for lock in list(writing.values()):
+                with lock:
+                    pass
+
+    def _claim(self, parts: Parts) -> tuple[int, int, Parts]:
+        start = self.position
+        self.position += sum(map(len, parts))
+        return start, self.position, parts
+
+    def _write_at(self, start: int, end: int, parts: Parts, scratch: Scratch | None = None) -> None:
+        if scratch and self._is_direct and end - start >= _LEAST_DIRECT_BYTES:
+            room = scratch.peek(end - start + _core.DIRECT_SLACK_BYTES)
+            if _core.write_directly(self._file.fileno(), start, list(parts), room):
+                return
+            self._is_direct = False
+        rest, at = [b"".join(parts)] if len(parts) > _MOST_PARTS else parts, start
+        while at < end:
+            if not (count := os.pwritev(self._file.fileno(), rest, at)):
+                raise BlockingIOError(errno.EAGAIN, "the destination takes no more bytes")
+            if (at := at + count) < end:
+                rest = [memoryview(b"".join(rest))[count:]]
+        if self._durable:
+            write_back(self._file.fileno(), start, end)

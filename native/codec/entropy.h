@@ -1,0 +1,17 @@
+// The `entropy` codec, for float8 and integers: each byte by its frequency in the chunk, with rANS.
+// docs/reference/format.md specifies the bytes.
+#pragma once
+
+#include <vector>
+
+#include "codec/weights.h"
+
+namespace hptio {
+
+// Of 1 to kMostChunkBytes bytes. Every instruction set gives the same result.
+std::vector<uint8_t> encode_entropy(Bytes values);
+
+// Fills `values` exactly, or throws DecodeError. Safe on any input.
+void decode_entropy(Bytes stored, MutableBytes values);
+
+}  // namespace hptio

@@ -1,0 +1,119 @@
+// What must hold for chunks on their way into a file and out of it.
+#pragma once
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "codec_checks.h"
+#include "pipeline/encode.h"
+#include "pipeline/fetch.h"
+#include "pipeline/read_ahead.h"
+
+namespace hptio {
+
+// A chunk as a save stores it, and how a load asks for it.
+struct Stored {
+  Buffer bytes;
+  uint32_t crc;
+  Decoding decoding;
+
+  bool operator==(const Stored&) const = default;
+};
+
+inline Stored stored_by_pipeline(Bytes values, const EncodeOptions& options) {
+  Buffer out(2 * weights_bound(values.size()));
+  const EncodedChunk chunk = encode_chunk({values, options, Coding::kSmallest}, out);
+  const Bytes bytes = chunk.codec == Codec::kNone ? values : Bytes(out).first(chunk.size);
+  const auto as = [&](Decoding decoding, uint32_t crc) {
+    return Stored{{bytes.begin(), bytes.end()}, crc, decoding};
+  };
+  switch (chunk.codec) {
+    case Codec::kNone:
+      return as(Decoding::kNone, chunk.crc);
+    case Codec::kWeights:
+      return as(Decoding::kWeights, chunk.crc);
+    case Codec::kDelta:
+      return as(Decoding::kDelta, chunk.crc);
+    case Codec::kUnchanged:
+      return as(Decoding::kCheck, chunk.base_crc);
+    case Codec::kEntropy:
+      return as(Decoding::kEntropy, chunk.crc);
+  }
+  std::abort();
+}
+
+// The buffer that a load starts from.
+inline Buffer before_load(Bytes base, size_t size) {
+  return base.empty() ? Buffer(size) : Buffer(base.begin(), base.end());
+}
+
+inline Stored check_pipeline_round_trip(const Buffer& values, const EncodeOptions& options) {
+  const Stored stored = stored_by_pipeline(values, options);
+  Buffer out = before_load(options.base, values.size());
+  const ChunkRequest request{-1,         Direct::kNever,  7,  stored.bytes.size(),
+                             stored.crc, stored.decoding, out};
+  expect(!fetch_chunks({&request, 1}, Fetched{7, stored.bytes}) && out == values,
+         "a round trip through the pipeline");
+  return stored;
+}
+
+// Any bytes, in any decoding, are decoded or refused.
+inline void check_pipeline_survives(Bytes stored, Decoding decoding, size_t size) {
+  const Buffer input(stored.begin(), stored.end());
+  agreed("every variant fetches alike", [&] {
+    Buffer out(decoding == Decoding::kNone ? input.size() : size);
+    const ChunkRequest request{-1, Direct::kNever, 0, input.size(), std::nullopt, decoding, out};
+    const std::optional<Damage> damage = fetch_chunks({&request, 1}, Fetched{0, input});
+    return damage ? Decoded{{}, damage->what} : Decoded{out, ""};
+  });
+}
+
+struct Saved {
+  Buffer values, base;
+  Stored stored;
+};
+
+// Writes the chunks to a file in the working folder, and reads them in every way.
+inline void check_pipeline_on_a_file(const std::vector<Saved>& chunks) {
+  char name[] = ".hptio-test-XXXXXX";
+  const int file = mkstemp(name);
+  expect(file >= 0 && unlink(name) == 0, "a temporary file");
+  constexpr uint64_t kStart = 1234;
+  uint64_t end = kStart;
+  std::vector<Bytes> parts;
+  for (const Saved& chunk : chunks) end += parts.emplace_back(chunk.stored.bytes).size();
+  Buffer staging(end - kStart + kDirectSlackBytes);
+  if (!write_directly(file, kStart, parts, staging)) {
+    for (uint64_t at = kStart; const Bytes part : parts)
+      at += pwrite(file, part.data(), part.size(), static_cast<off_t>(at));
+  }
+
+  const auto fetch = [&](Direct direct, size_t room_bytes) -> std::optional<Damage> {
+    std::vector<Buffer> outs;
+    std::vector<ChunkRequest> requests;
+    for (uint64_t at = kStart; const auto& [values, base, stored] : chunks) {
+      outs.push_back(before_load(base, values.size()));
+      requests.push_back(
+          {file, direct, at, stored.bytes.size(), stored.crc, stored.decoding, outs.back()});
+      at += stored.bytes.size();
+    }
+    Buffer room(room_bytes);
+    if (std::optional<Damage> damage = fetch_chunks(requests, room)) return damage;
+    expect(std::ranges::equal(outs, chunks, {}, {}, &Saved::values), "a file gives its values");
+    return std::nullopt;
+  };
+  const auto fetch_in_every_way = [&](auto judge) {
+    for (const Direct direct : {Direct::kIfUncached, Direct::kAlways}) {
+      for (const size_t room : {size_t{0}, ReadAhead::kSlotBytes + kPage, ReadAhead::kRoomBytes})
+        judge(fetch(direct, room));
+    }
+  };
+  fetch_in_every_way([](std::optional<Damage> damage) { expect(!damage, "a whole file"); });
+  expect(ftruncate(file, static_cast<off_t>(end / 2)) == 0, "cutting the file");
+  fetch_in_every_way([](std::optional<Damage> damage) {
+    expect(damage && damage->what == "the file was cut short while being read", "a cut file");
+  });
+  close(file);
+}
+
+}  // namespace hptio
