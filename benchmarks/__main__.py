@@ -1,4 +1,5 @@
 import argparse
+import gc
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -104,6 +105,7 @@ def main() -> None:
     if options.quick:
         SETTINGS.rounds = SETTINGS.calls = SETTINGS.counted = 1
     torch.set_num_threads(THREADS)
+    gc.freeze()  # Or the collection before each call would walk through all of torch.
 
     def show(part: str, text: str) -> None:
         print(text, end="\n\n", flush=True)

@@ -151,7 +151,9 @@ class ChunkCodec:
             return None
         if algo == "auto":
             is_promising = is_repetitive or not self._floating
-            is_promising = is_promising or (self._thorough and _may_beat(raw, len(best.stored), level))
+            is_promising = is_promising or (
+                self._thorough and _may_beat(raw, len(best.stored), level)
+            )
             if is_promising and len(raw) >= _LEAST_WORTH_CODING:
                 frame = _zstd_compress(self._ordered(raw, scratch), level)
                 # zstd is the slower to decode, so at the fast levels it has to win clearly.

@@ -111,6 +111,11 @@ const TokenKernels kTokenKernels = {measure, predict, classify, tokenise, encode
 
 const TokenKernels& token_kernels() {
 #if defined(__x86_64__)
+  if (may_use(Isa::kAvx512)) {
+    static const TokenKernels plain = avx512::token_kernels_over(avx2::kTokenKernels),
+                              gathering = avx512::token_kernels_over(avx2::kGatheringTokenKernels);
+    return uses_gathers() ? gathering : plain;
+  }
   if (may_use(Isa::kAvx2))
     return uses_gathers() ? avx2::kGatheringTokenKernels : avx2::kTokenKernels;
 #elif defined(__aarch64__)

@@ -50,6 +50,12 @@ struct Lanes {
   size_t used_bytes = 0;
 };
 
+struct TokenRun {
+  Lanes& lanes;
+  const uint16_t* tables;
+  uint8_t* tokens;
+};
+
 struct ExtraBits {
   const Bands& bands;
   Bytes bytes;
@@ -103,6 +109,9 @@ struct TokenKernels {
   // Adds each residual to its prediction. `tops` may be `predicted`.
   void (*expand)(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* predicted,
                  uint8_t* tops);
+  // As two calls of `decode`, whose latencies then overlap. May be null.
+  void (*decode_two)(const TokenRun (&runs)[2], const uint32_t* slots, int precision,
+                     size_t n) = nullptr;
 };
 
 // Those of the active instruction set.
@@ -116,6 +125,9 @@ extern const TokenKernels kTokenKernels;
 }
 namespace avx2 {
 extern const TokenKernels kTokenKernels, kGatheringTokenKernels;
+}
+namespace avx512 {
+TokenKernels token_kernels_over(TokenKernels narrower);
 }
 
 }  // namespace hptio
