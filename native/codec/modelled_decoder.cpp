@@ -30,10 +30,6 @@ void add_tables(const uint8_t* __restrict symbols, const uint16_t* __restrict ta
   for (size_t i = 0; i < n; ++i) tokens[i] = static_cast<uint8_t>(symbols[i] + tables[i]);
 }
 
-void prefetch_after(const uint8_t* strip, size_t size) {
-  for (size_t at = 0; at < size; at += 64) __builtin_prefetch(strip + size + at);
-}
-
 class SpanDecoder {
  public:
   SpanDecoder(const Model& model, size_t width, bool over_base, Bytes stored)
@@ -56,36 +52,13 @@ class SpanDecoder {
     for (size_t i = 0; i < count; i += kStripValues) {
       const size_t n = std::min(kStripValues, count - i);
       uint8_t* strip = &values[i * width_];
-      prefetch_after(strip, n * width_);
+      for (size_t at = 0; at < n * width_; at += 64) __builtin_prefetch(strip + n * width_ + at);
       if (width_ == 2) {
         decode_tops(first + i, n, strip, strip, strip);
       } else {
         decode_wide(first + i, n, planes, strip);
       }
     }
-  }
-
-  // For 16-bit values in rANS: the same part of this span and of the next, side by side.
-  void decode_beside(SpanDecoder& next, size_t first, uint8_t* values) {
-    alignas(64) uint16_t tables[2][kStripValues];
-    alignas(64) uint8_t tokens[2][kStripValues];
-    SpanDecoder* const spans[] = {this, &next};
-    uint8_t* const strips[] = {values, values + 2 * kSpanValues};
-    const TokenRun runs[] = {{lanes_, tables[0], tokens[0]}, {next.lanes_, tables[1], tokens[1]}};
-    const int precision = model_.choice.stride_bits;
-    for (size_t k = 0; k < 2; ++k) {
-      prefetch_after(strips[k], 2 * kStripValues);
-      choose_tables(first + k * kSpanValues, kStripValues, strips[k], strips[k], tables[k]);
-    }
-    if (kernels_.decode_two) {
-      kernels_.decode_two(runs, model_.slots.get(), precision, kStripValues);
-    } else {
-      for (const TokenRun& run : runs)
-        kernels_.decode(run.lanes, model_.slots.get(), precision, run.tables, kStripValues,
-                        run.tokens);
-    }
-    for (size_t k = 0; k < 2; ++k)
-      kernels_.expand(tokens[k], kStripValues, spans[k]->extra_, strips[k], strips[k]);
   }
 
   void expect_end() const {
@@ -99,19 +72,14 @@ class SpanDecoder {
 
  private:
   // Over a base, `predicted` is given. Otherwise it is filled here.
-  void choose_tables(size_t first, size_t n, const uint8_t* bases, uint8_t* predicted,
-                     uint16_t* tables) const {
-    model_.scales.for_runs(first, n, [&](size_t i, const Run& run) {
-      if (over_base_) return kernels_.classify(run, model_.choice, bases + 2 * i, tables + i);
-      kernels_.predict(run, model_.choice, tables + i, predicted + 2 * i);
-    });
-  }
-
   void decode_tops(size_t first, size_t n, const uint8_t* bases, uint8_t* predicted,
                    uint8_t* tops) {
     alignas(64) uint16_t tables[kStripValues];
     alignas(64) uint8_t tokens[kStripValues];
-    choose_tables(first, n, bases, predicted, tables);
+    model_.scales.for_runs(first, n, [&](size_t i, const Run& run) {
+      if (over_base_) return kernels_.classify(run, model_.choice, bases + 2 * i, tables + i);
+      kernels_.predict(run, model_.choice, tables + i, predicted + 2 * i);
+    });
     if (model_.slots) {
       kernels_.decode(lanes_, model_.slots.get(), model_.choice.stride_bits, tables, n, tokens);
     } else {
@@ -151,26 +119,12 @@ class SpanDecoder {
 void decode_modelled(Reader& input, Form form, size_t width, bool over_base, MutableBytes values) {
   const size_t count = values.size() / width;
   const Model model = read_model(input, form, count);
-  const auto finish = [&](SpanDecoder& span, size_t start, size_t done) {
-    const size_t end = std::min(count, start + kSpanValues);
-    for (size_t first = start + done; first < end; first += kBlockValues)
-      span.decode_block(first,
-                        values.subspan(first * width, std::min(kBlockValues, end - first) * width));
-    span.expect_end();
-  };
   for (size_t start = 0; start < count; start += kSpanValues) {
     SpanDecoder span(model, width, over_base, input.take_sized());
-    if (width != 2 || !model.slots || count - start <= kSpanValues) {
-      finish(span, start, 0);
-      continue;
-    }
-    SpanDecoder next(model, width, over_base, input.take_sized());
-    const size_t common = std::min(kSpanValues, count - start - kSpanValues);
-    size_t done = 0;
-    for (; done + kStripValues <= common; done += kStripValues)
-      span.decode_beside(next, start + done, &values[2 * (start + done)]);
-    finish(span, start, done);
-    finish(next, start += kSpanValues, done);
+    for (size_t first = start; first < std::min(count, start + kSpanValues); first += kBlockValues)
+      span.decode_block(
+          first, values.subspan(first * width, std::min(kBlockValues, count - first) * width));
+    span.expect_end();
   }
 }
 

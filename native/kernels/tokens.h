@@ -50,12 +50,6 @@ struct Lanes {
   size_t used_bytes = 0;
 };
 
-struct TokenRun {
-  Lanes& lanes;
-  const uint16_t* tables;
-  uint8_t* tokens;
-};
-
 struct ExtraBits {
   const Bands& bands;
   Bytes bytes;
@@ -109,9 +103,6 @@ struct TokenKernels {
   // Adds each residual to its prediction. `tops` may be `predicted`.
   void (*expand)(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* predicted,
                  uint8_t* tops);
-  // As two calls of `decode`, whose latencies then overlap. May be null.
-  void (*decode_two)(const TokenRun (&runs)[2], const uint32_t* slots, int precision,
-                     size_t n) = nullptr;
 };
 
 // Those of the active instruction set.

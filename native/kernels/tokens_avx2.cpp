@@ -129,96 +129,52 @@ uint8_t* encode(States& states, const uint32_t* steps, int precision, const uint
   return end;
 }
 
-// A run's lanes in registers.
+// Each stage is done for all four vectors before the next, so that their latencies overlap.
 template <auto look_up>
-class Decoder {
- public:
-  Decoder(const TokenRun& run, const uint32_t* slots, int precision)
-      : run_(run),
-        slots_(slots),
-        precision_(precision),
-        stream_(run.lanes.words),
-        used_(run.lanes.used_bytes) {
-    for (size_t k = 0; k < kVectors; ++k) states_[k] = load32(&run.lanes.states[8 * k]);
-  }
-
-  bool has_words() const { return used_ + 2 * kLanes <= stream_.size(); }
-
-  // A token from each lane. Each stage is done for all four vectors before the next, so that their
-  // latencies overlap.
-  [[gnu::always_inline]] void step(size_t i) {
-    const Vector shift = _mm256_set1_epi32(precision_),
-                 mask = _mm256_set1_epi32((1 << precision_) - 1);
+void decode(Lanes& lanes, const uint32_t* slots, int precision, const uint16_t* tables, size_t n,
+            uint8_t* tokens) {
+  const Vector shift = _mm256_set1_epi32(precision), mask = _mm256_set1_epi32((1 << precision) - 1);
+  Vector states[kVectors];
+  for (size_t k = 0; k < kVectors; ++k) states[k] = load32(&lanes.states[8 * k]);
+  const Bytes stream = lanes.words;
+  size_t i = 0, used = lanes.used_bytes;
+  for (; i + kLanes <= n && used + 2 * kLanes <= stream.size(); i += kLanes) {
     Vector found[kVectors], is_low[kVectors];
     for (size_t k = 0; k < kVectors; ++k)
-      found[k] = _mm256_cvtepu16_epi32(load16(run_.tables + i + 8 * k)) | (states_[k] & mask);
-    look_up(slots_, found);
+      found[k] = _mm256_cvtepu16_epi32(load16(tables + i + 8 * k)) | (states[k] & mask);
+    look_up(slots, found);
 #pragma GCC unroll 4
     for (size_t k = 0; k < kVectors; ++k) {
-      states_[k] = _mm256_add_epi32(_mm256_mullo_epi32(found[k] & _mm256_set1_epi32(0xFFF),
-                                                       _mm256_srlv_epi32(states_[k], shift)),
-                                    _mm256_srli_epi32(found[k], 20));
-      is_low[k] = _mm256_cmpeq_epi32(states_[k] & _mm256_set1_epi32(-0x10000), Vector{});
+      states[k] = _mm256_add_epi32(_mm256_mullo_epi32(found[k] & _mm256_set1_epi32(0xFFF),
+                                                      _mm256_srlv_epi32(states[k], shift)),
+                                   _mm256_srli_epi32(found[k], 20));
+      is_low[k] = _mm256_cmpeq_epi32(states[k] & _mm256_set1_epi32(-0x10000), Vector{});
       found[k] = _mm256_srli_epi32(found[k], 12) & _mm256_set1_epi32(0xFF);
     }
 #pragma GCC unroll 4
     for (size_t k = 0; k < kVectors; ++k) {
       const unsigned marks = _mm256_movemask_ps(_mm256_castsi256_ps(is_low[k]));
-      const Vector next = _mm256_broadcastsi128_si256(load16(&stream_[used_]));
-      states_[k] = _mm256_sllv_epi32(states_[k], is_low[k] & _mm256_set1_epi32(16)) |
-                   _mm256_shuffle_epi8(next, load32(&kDealWords[marks]));
-      used_ += 2 * _mm_popcnt_u64(marks);
+      const Vector next = _mm256_broadcastsi128_si256(load16(&stream[used]));
+      states[k] = _mm256_sllv_epi32(states[k], is_low[k] & _mm256_set1_epi32(16)) |
+                  _mm256_shuffle_epi8(next, load32(&kDealWords[marks]));
+      used += 2 * _mm_popcnt_u64(marks);
     }
     const Vector packed = _mm256_packus_epi16(_mm256_packus_epi32(found[0], found[1]),
                                               _mm256_packus_epi32(found[2], found[3]));
-    store32(run_.tokens + i,
+    store32(tokens + i,
             _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
   }
-
-  // Decodes tokens `i` to `n`, and gives the lanes back.
-  [[gnu::always_inline]] void finish(size_t i, size_t n) {
-    for (; i + kLanes <= n && has_words(); i += kLanes) step(i);
-    for (size_t k = 0; k < kVectors; ++k) store32(&run_.lanes.states[8 * k], states_[k]);
-    run_.lanes.used_bytes = used_;
-    scalar::kTokenKernels.decode(run_.lanes, slots_, precision_, run_.tables + i, n - i,
-                                 run_.tokens + i);
-  }
-
- private:
-  TokenRun run_;
-  const uint32_t* slots_;
-  int precision_;
-  Bytes stream_;
-  size_t used_;
-  Vector states_[kVectors];
-};
-
-template <auto look_up>
-void decode(Lanes& lanes, const uint32_t* slots, int precision, const uint16_t* tables, size_t n,
-            uint8_t* tokens) {
-  Decoder<look_up>({lanes, tables, tokens}, slots, precision).finish(0, n);
-}
-
-template <auto look_up>
-void decode_two(const TokenRun (&runs)[2], const uint32_t* slots, int precision, size_t n) {
-  Decoder<look_up> first(runs[0], slots, precision), second(runs[1], slots, precision);
-  size_t i = 0;
-  for (; i + kLanes <= n && first.has_words() && second.has_words(); i += kLanes) {
-    first.step(i);
-    second.step(i);
-  }
-  first.finish(i, n);
-  second.finish(i, n);
+  for (size_t k = 0; k < kVectors; ++k) store32(&lanes.states[8 * k], states[k]);
+  lanes.used_bytes = used;
+  scalar::kTokenKernels.decode(lanes, slots, precision, tables + i, n - i, tokens + i);
 }
 
 }  // namespace
 
-const TokenKernels kTokenKernels = {
-    measure,           predict,           classify, tokenise,
-    encode<load_each>, decode<load_each>, expand,   decode_two<load_each>};
-const TokenKernels kGatheringTokenKernels = {measure,  predict,           classify,
-                                             tokenise, encode<gather>,    decode<gather>,
-                                             expand,   decode_two<gather>};
+const TokenKernels kTokenKernels = {measure,           predict,           classify, tokenise,
+                                    encode<load_each>, decode<load_each>, expand};
+const TokenKernels kGatheringTokenKernels = {measure,        predict,        classify, tokenise,
+                                             encode<gather>, decode<gather>, expand};
 
 }  // namespace hptio::avx2
 HPTIO_END_AVX2

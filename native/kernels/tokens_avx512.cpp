@@ -1,4 +1,4 @@
-// From scales to tables, and from tokens to residuals. rANS gains nothing from wider vectors.
+// From scales to tables, and from tokens to residuals. The rest is left to AVX2.
 #if defined(__x86_64__)
 #include "kernels/tokens.h"
 #include "kernels/vectors_avx512.h"
