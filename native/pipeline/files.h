@@ -19,9 +19,6 @@ class DirectFile {
   DirectFile(const DirectFile&) = delete;
   ~DirectFile();
 
-  // Negative where the file system refuses.
-  int descriptor() const { return direct_; }
-
   // As read_at_least. Where the file system refuses, the read goes through the cache.
   size_t read(uint64_t offset, MutableBytes out, size_t needed) const;
 

@@ -58,19 +58,9 @@ void ReadAhead::start(Run& run) {
   free_slots_.pop_back();
   ++in_flight_;
   const size_t needed = run.end - run.begin;
-  const MutableBytes pages = run.slot.first(ceil_div(needed, kPage) * kPage);
-  const auto read = [=, from = &*file, begin = run.begin] {
-    return from->read(begin, pages, needed);
-  };
-  if (queue_.start(file->descriptor(), run.begin, pages)) {
-    run.reading = std::async(std::launch::deferred, [this, read, pages, needed] {
-      const size_t size = queue_.wait(pages);
-      return size >= needed ? size : read();
-    });
-  } else {
-    // If no thread is to be had either, the read happens when it is asked for.
-    run.reading = std::async(std::launch::async | std::launch::deferred, read);
-  }
+  // Such a thread only sleeps in the kernel. If none is to be had, the read happens when asked for.
+  run.reading = std::async(std::launch::async | std::launch::deferred, &DirectFile::read, &*file,
+                           run.begin, run.slot.first(ceil_div(needed, kPage) * kPage), needed);
 }
 
 std::optional<Fetched> ReadAhead::take(size_t request) {

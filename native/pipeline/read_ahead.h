@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "pipeline/files.h"
-#include "pipeline/read_queue.h"
 #include "pipeline/request.h"
 
 namespace hptio {
@@ -14,7 +13,6 @@ namespace hptio {
 class ReadAhead {
  public:
   static constexpr size_t kSlotBytes = kMostStoredBytes + 2 * kPage, kMostSlots = 6;
-  static_assert(kMostSlots <= ReadQueue::kMostReads);
   // The room that lets it do its best. It touches only what it uses.
   static constexpr size_t kRoomBytes = kMostSlots * kSlotBytes + kPage;
 
@@ -50,7 +48,6 @@ class ReadAhead {
 
   std::map<int, File> files_;
   // After the files, so that every read has ended before they close.
-  ReadQueue queue_;
   std::vector<Run> runs_;
   std::vector<size_t> run_of_;
   std::vector<MutableBytes> free_slots_;

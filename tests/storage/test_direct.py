@@ -13,7 +13,6 @@ from click.testing import CliRunner
 import hptio
 from hptio.cli import main
 from hptio.storage.fetch import choose_direct
-from tests.support.faults import fork, wait
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux reads directly")
 
@@ -104,12 +103,6 @@ def test_a_chain_of_deltas_reads_more_files_than_one_batch_holds(tmp_path):
         hptio.save(tree, tmp_path / f"{step}.hpt", base=base, durable=False)
         base = tmp_path / f"{step}.hpt"
     assert_same(hptio.load(base, direct=True), tree)
-
-
-def test_a_child_reads_directly_after_its_parent(tmp_path):
-    hptio.save(tree := weights(), path := tmp_path / "a.hpt", durable=False)
-    assert_same(hptio.load(path, direct=True), tree)
-    assert wait(fork(lambda: assert_same(hptio.load(path, direct=True), tree))) == 0
 
 
 def test_a_file_system_in_memory_serves_a_direct_read():
