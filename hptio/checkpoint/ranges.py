@@ -21,7 +21,8 @@ from hptio.tuning.winners import chosen
 MIB = 1 << 20
 # What a thread takes on at once. For fresh memory, `ReadSize` decides instead.
 TASK_BYTES = 8 * MIB
-_MOST_JOINED = 8
+# Ctrl-C waits for the task in hand.
+_MOST_JOINED = 4
 # What the handling of one more piece counts for, so that a batch of tiny ones stays short.
 _PIECE_COST = 4096
 #: Makes a named tuple in a third of the time, for the loops that run once for each tensor.
