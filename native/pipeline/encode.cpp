@@ -11,7 +11,9 @@ namespace hptio {
 constexpr size_t kLeastEntropyBytes = 16 << 10, kLeastEntropyGain = 512;
 
 EncodedChunk encode_chunk(const ChunkToEncode& chunk, MutableBytes out) {
-  const auto& [raw, options, coding] = chunk;
+  const Bytes raw = chunk.raw;  // Before version 16, clang lets no lambda capture a binding.
+  const EncodeOptions& options = chunk.options;
+  const Coding coding = chunk.coding;
   const bool has_base = !options.base.empty();
   if (has_base && std::ranges::equal(raw, options.base))
     return {Codec::kUnchanged, 0, 0, crc32c(options.base)};
