@@ -1,4 +1,5 @@
 import argparse
+import gc
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -11,9 +12,11 @@ from benchmarks import (
     conditions,
     core,
     deltas,
+    disk,
     drop_in,
     memory,
     merging,
+    narrow,
     packing,
     page,
     pretrained,
@@ -23,6 +26,7 @@ from benchmarks import (
     speed,
     startup,
     trainers,
+    threads,
     training,
 )
 from benchmarks.contenders import CONTENDERS
@@ -47,6 +51,7 @@ Options = argparse.Namespace
 
 def _speed(options: Options) -> Iterator[str]:
     names = [name for name in CONTENDERS if any(fnmatch(name, glob) for glob in options.only)]
+    names = [name for name in names if name not in disk.ONLY_HERE]
     for model in options.model or [SMOLLM, DISTILBERT]:
         results = speed.measure(model, names)
         yield speed.tabulate(model, results)
@@ -61,8 +66,10 @@ def _first(options: Options, default: str = SMOLLM) -> str:
 
 SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "speed": _speed,
-    "heap": lambda o: conditions.report_heap(_first(o)),
-    "disk": lambda o: conditions.report_disk(_first(o)),
+    "heap": lambda o: map(conditions.report_heap, o.model or [SMOLLM, DISTILBERT]),
+    "disk": lambda o: disk.report(_first(o)),
+    "threads": lambda o: threads.report(_first(o)),
+    "narrow": lambda o: narrow.report(_first(o)),
     "deltas": lambda o: deltas.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
     "packing": lambda o: packing.report_packing(_first(o)),
     "mount": lambda o: packing.report_mount(_first(o)),
@@ -106,6 +113,7 @@ def main() -> None:
     if options.quick:
         SETTINGS.rounds = SETTINGS.calls = SETTINGS.counted = 1
     torch.set_num_threads(THREADS)
+    gc.freeze()  # Or the collection before each call would walk through all of torch.
 
     def show(part: str, text: str) -> None:
         print(text, end="\n\n", flush=True)
