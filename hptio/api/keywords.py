@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from hptio.compress import Compress
-from hptio.storage.folder import Src, StorageOptions
+from hptio.storage.folder import StorageOptions
 from hptio.tensor.frameworks import Framework
 
 
@@ -13,7 +13,7 @@ class SaveKeywords(TypedDict, total=False):
     format: str | None
     max_shard_size: int | str | None
     metadata: Mapping[str, str] | None
-    base: Src | None
+    base: Any
     durable: bool
     threads: int | None
     progress: bool
@@ -24,7 +24,7 @@ class LoadKeywords(TypedDict, total=False):
     framework: Framework | None
     device: Any
     dtype: Any
-    base: Src | None
+    base: Any
     strict: bool
     mmap: bool
     direct: bool | None

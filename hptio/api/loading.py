@@ -1,6 +1,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar, Unpack, overload
 
+from hptio.schema.bases import as_base
 from hptio.api.keywords import LoadKeywords
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import tensors_of
@@ -29,7 +30,7 @@ def load(
     framework: Framework | None = None,
     device: Any = None,
     dtype: Any = None,
-    base: Src | None = None,
+    base: Any = None,
     strict: bool = False,
     mmap: bool = False,
     direct: bool | None = None,
@@ -46,7 +47,7 @@ def load(
         framework: The kind of tensor where no annotation decides. By default the kind saved.
         device: Where torch or JAX tensors go.
         dtype: Casts the floating tensors.
-        base: Stands in for the base that a delta records.
+        base: Stands in for the base that a delta records. May be a module or a tree of tensors.
         strict: Whether to refuse stored fields that the class lacks.
         mmap: Whether to map uncompressed tensors copy-on-write instead of reading them.
         direct: True reads past the page cache, and False fills it. By default, large reads pass
@@ -71,7 +72,7 @@ def load(
         framework=framework,
         device=device,
         dtype=dtype,
-        base=base,
+        base=as_base(base),
         strict=strict,
         mmap=mmap,
         direct=direct,
@@ -89,7 +90,7 @@ def open(
     src: Src,
     *,
     framework: Framework | None = None,
-    base: Src | None = None,
+    base: Any = None,
     direct: bool | None = None,
     storage_options: StorageOptions = None,
 ) -> Checkpoint:
@@ -113,7 +114,7 @@ def open(
         array([100, 101, 102])
     """
     check_framework(framework)
-    options = LoadOptions(base=base, direct=direct, storage_options=storage_options)
+    options = LoadOptions(base=as_base(base), direct=direct, storage_options=storage_options)
     checkpoint = open_checkpoint(src, options)
     if framework:
         for tensor in tensors_of(checkpoint.root):
@@ -127,7 +128,7 @@ def load_into(
     *,
     strict: bool = True,
     device: Any = "cpu",
-    base: Src | None = None,
+    base: Any = None,
     direct: bool | None = None,
     verify: bool = True,
     threads: int | None = None,
@@ -143,7 +144,7 @@ def load_into(
         src: What `load` takes, an open `Checkpoint`, or a part of its `tree`.
         strict: Whether to refuse names that only one side has.
         device: Where tensors on the meta device get their memory.
-        base: Stands in for the base that a delta records.
+        base: As for `load`. If it is the target itself, all is checked first and then patched.
         direct: As for `load`.
         verify: Whether to check the checksums.
         threads: How many to use. By default one for each core.
@@ -169,7 +170,7 @@ def load_into(
     options = LoadOptions(
         strict=strict,
         device=device,
-        base=base,
+        base=as_base(base),
         direct=direct,
         verify=verify,
         threads=threads,

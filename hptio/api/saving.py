@@ -2,6 +2,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hptio.schema.bases import as_base
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.threads import fit_to_save
 from hptio.compress import Compress
@@ -12,7 +13,7 @@ from hptio.files.writing import write
 from hptio.formats.common.content import Content, checked_metadata
 from hptio.runtime.collector import collector_paused_if_short
 from hptio.schema.encode import Encoder
-from hptio.storage.folder import Src, StorageOptions
+from hptio.storage.folder import StorageOptions
 from hptio.storage.publish.file import Dest
 
 
@@ -51,7 +52,7 @@ def save(
     format: str | None = None,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
-    base: Src | None = None,
+    base: Any = None,
     durable: bool = True,
     threads: int | None = None,
     progress: bool = False,
@@ -66,7 +67,7 @@ def save(
         format: Without it a known suffix decides, and otherwise it is hpt.
         max_shard_size: Such as "5GB". `dest` is then a folder of shards.
         metadata: Strings by string, kept in the header.
-        base: A checkpoint. Only the differences from it are stored.
+        base: A checkpoint, a module or a tree of tensors. Only the differences from it are stored.
         durable: Whether the data is on the disk when this returns.
         threads: How many to use. By default one for each core.
         progress: Whether to draw a bar, if standard error is a terminal.
@@ -88,7 +89,7 @@ def save(
         format=format,
         max_shard_size=max_shard_size,
         metadata=metadata,
-        base=base,
+        base=as_base(base),
         durable=durable,
         threads=threads,
         progress=progress,

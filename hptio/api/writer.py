@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Self, Unpack
 
+from hptio.schema.bases import as_base
 from hptio.api.keywords import SaveKeywords
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor, callers_tensor
@@ -52,6 +53,7 @@ class Writer:
     """
 
     def __init__(self, dest: Dest, **options: Unpack[SaveKeywords]) -> None:
+        options["base"] = as_base(options.get("base"))
         self._options = SaveOptions(**options)
         self._destination = Destination(dest, self._options)
         self._format = self._destination.format

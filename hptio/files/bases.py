@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, NamedTuple, cast
 
+from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.lineage import BaseLink
 from hptio.errors import FormatError
 from hptio.files.opening import open_base
@@ -41,7 +42,13 @@ def _behind(stream: Src, name: str) -> list[Source]:
 
 
 @contextmanager
-def linked_base(src: Src, save: Footprint, storage_options: StorageOptions) -> Iterator[BaseLink]:
+def linked_base(
+    src: Src | HeldBase, save: Footprint, storage_options: StorageOptions
+) -> Iterator[BaseLink]:
+    if isinstance(src, HeldBase):
+        save.spare(files := src.lineage.files + src.lineage.base_files)
+        yield BaseLink(None, src.name, counterparts_in(src.root), files=files)
+        return
     source, folder = place = locate_packed(src, storage_options)
     with open_base(place, storage_options) as base:
         files = base.lineage.files + base.lineage.base_files

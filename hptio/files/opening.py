@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
+from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.lineage import BaseLink, SiblingLink
 from hptio.errors import CorruptError, FormatError, LimitError
@@ -32,7 +33,7 @@ from hptio.storage.folder import Folder, Location, Src, StorageOptions
 from hptio.storage.source import Source
 
 #: For a file, what stands in for the base that it records.
-GivenBase: TypeAlias = Callable[[Source], Src | None]
+GivenBase: TypeAlias = Callable[[Source], Src | HeldBase | None]
 
 
 class _Base(NamedTuple):
@@ -130,6 +131,9 @@ class _Opener:
             if given is None:
                 opener.waiting = self.waiting | {delta.address}
                 self._bases[key] = self._recorded_base(opener, link.location, delta, folder)
+            elif isinstance(given, HeldBase):
+                self.needed += given.lineage.files + given.lineage.base_files
+                self._bases[key] = _Base(counterparts_in(given.root))
             else:
                 base = self._keep(opener, locate_packed(given, self.options.storage_options))
                 self._bases[key] = _Base(counterparts_in(base.root))
@@ -183,7 +187,9 @@ class _Opener:
         raise FormatError("it is no longer a packed file")
 
 
-def open_checkpoint(src: Src, options: LoadOptions) -> Checkpoint:
+def open_checkpoint(src: Src | HeldBase, options: LoadOptions) -> Checkpoint:
+    if isinstance(src, HeldBase):
+        return src
     opener = _Opener(options, lambda source: options.base)
     return opener.open(locate_packed(src, options.storage_options))
 

@@ -6,13 +6,14 @@ from typing import Any
 
 from hptio.formats.common.options import ReadOptions
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import Src, StorageOptions
+from hptio.storage.folder import StorageOptions
 from hptio.tensor.frameworks import Framework
 
 
 @dataclass(frozen=True, kw_only=True)
 class CommonOptions:
-    base: Src | None = None
+    #: As `schema.bases.as_base` gives it.
+    base: Any = None
     threads: int | None = None
     progress: bool = False
     storage_options: StorageOptions = None

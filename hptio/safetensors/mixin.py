@@ -2,6 +2,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, Self
 
+from hptio.schema.bases import as_base
 from hptio.api.saving import save
 from hptio.checkpoint.computed import cast_floats, matching
 from hptio.checkpoint.derived import SelectedTensor
@@ -81,7 +82,7 @@ class FromSafeTensors(Record):
         framework: Framework | None = None,
         device: Any = None,
         dtype: Any = None,
-        base: Src | None = None,
+        base: Any = None,
         mmap: bool = False,
         direct: bool | None = None,
         verify: bool = True,
@@ -104,7 +105,7 @@ class FromSafeTensors(Record):
         options = LoadOptions(
             framework=framework,
             device=device,
-            base=base,
+            base=as_base(base),
             mmap=mmap,
             direct=direct,
             verify=verify,

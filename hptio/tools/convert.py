@@ -3,6 +3,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
+from hptio.schema.bases import as_base
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node, Tagged, dotted, leaves, like
@@ -68,8 +69,8 @@ def convert(
     src: Src,
     dest: Dest,
     *,
-    base: Src | None = None,
-    source_base: Src | None = None,
+    base: Any = None,
+    source_base: Any = None,
     dequantize: bool = False,
     skip_damaged: bool = False,
     subtree: str | None = None,
@@ -136,7 +137,7 @@ def convert(
     if keep and dtype is None:
         warn("keep only leaves tensors out of a cast, and no dtype is given")
     tree = find_components(src, storage_options, output.folder)
-    bases = None if source_base is None else find_components(source_base, storage_options)
+    bases = None if source_base is None else find_components(as_base(source_base), storage_options)
     models = output.models_of(tree)
 
     def load(component: Component) -> LoadOptions:

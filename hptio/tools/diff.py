@@ -140,7 +140,7 @@ def diff(
     a: Src,
     b: Src,
     *,
-    base: Src | None = None,
+    base: Any = None,
     atol: float = 0.0,
     rtol: float = 0.0,
     threads: int | None = None,

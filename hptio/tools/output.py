@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
 
+from hptio.schema.bases import as_base
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import Node, dotted, leaves, tensors_of
 from hptio.compress import Compress
@@ -175,7 +176,7 @@ class Output:
         return self._total(parts, carried.paths(self.replacements))
 
     def _places(self, tree: Tree, carried: Carried) -> dict[Component, Destination]:
-        base, places = self.options.base, {}
+        base, places = as_base(self.options.base), {}
         bases = None if base is None else find_components(base, self.options.storage_options)
         for each in self.models_of(tree):
             base = bases.src_for(each) if bases else None

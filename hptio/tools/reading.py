@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import TypeVar
 
+from hptio.schema.bases import as_base
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError
 from hptio.files.components import Component, Tree, find_components
@@ -15,7 +16,7 @@ class Opener:
     """A folder given as the base stands in for each component's with the counterpart there."""
 
     def __init__(self, options: LoadOptions) -> None:
-        self._options, base = options, options.base
+        self._options, base = options, as_base(options.base)
         self._bases = None if base is None else find_components(base, options.storage_options)
 
     def open(self, component: Component, tree: Tree) -> Checkpoint | None:

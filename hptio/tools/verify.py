@@ -98,7 +98,7 @@ def _joined(damaged: dict[Component, CorruptError]) -> CorruptError:
 def verify(
     src: Src,
     *,
-    base: Src | None = None,
+    base: Any = None,
     threads: int | None = None,
     progress: bool = False,
     storage_options: StorageOptions = None,

@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
+from hptio.checkpoint.held import HeldBase
+from hptio.schema.bases import as_base
 from hptio.api.keywords import SaveKeywords
 from hptio.api.saving import Saving, prepare
 from hptio.checkpoint import StoredTensor
@@ -42,6 +44,22 @@ with suppress(RuntimeError):  # The exit has begun.
     threading._register_atexit(lambda: wait(list(_unfinished)))  # type: ignore[attr-defined]
 
 
+def _copies(data: dict[StoredTensor, memoryview]) -> dict[StoredTensor, StoredTensor]:
+    return {
+        old: MemoryTensor(Tensor.frombuffer(data[old], old.dtype, old.shape), old.framework)
+        for old in data
+    }
+
+
+def lasting_base(base: Any, threads: int | None) -> Any:
+    """The same base, whatever becomes of the caller's tensors and of the working folder."""
+    if not isinstance(base := as_base(base), HeldBase):
+        return anchored(base)
+    with Workers(threads) as workers:
+        copies = _copies(read_all(tensors_of(base.root), workers))
+    return HeldBase(map_tensors(base.root, lambda _, old: copies[old]), base.name, base.lineage)
+
+
 class _Snapshot:
     """A save with its own copy of the tensors. Encoding has already copied everything else."""
 
@@ -49,13 +67,10 @@ class _Snapshot:
         with Workers(saving.destination.options.threads) as workers:
             self._parts = [(saving, read_all(tensors_of(saving.content.root), workers))]
 
-    def _take(self) -> Saving:
+    def take(self) -> Saving:
         """Only once, so that nothing here keeps the copy or the caller's tensors alive."""
         saving, data = self._parts.pop()
-        copies: dict[StoredTensor, StoredTensor] = {
-            old: MemoryTensor(Tensor.frombuffer(data[old], old.dtype, old.shape), old.framework)
-            for old in data
-        }
+        copies = _copies(data)
         content = replace(
             saving.content,
             root=map_tensors(saving.content.root, lambda _, old: copies[old]),
@@ -63,24 +78,23 @@ class _Snapshot:
         )
         return replace(saving, content=content)
 
-    def write(self) -> None:
-        self._take().write()
-
 
 def start(
-    obj: Any, dest: Dest, options: SaveOptions, afterwards: Callable[[], None] = lambda: None
+    obj: Any,
+    dest: Dest,
+    options: SaveOptions,
+    write: Callable[[Saving], None] = lambda saving: saving.write(),
 ) -> Future[None]:
-    """`afterwards` runs in the background too, if the save succeeds."""
-    dest, base = anchored(dest), anchored(options.base)
-    snapshot = _Snapshot(prepare(obj, dest, replace(options, base=base)))
+    """`write` runs in the background, with the copy. A base must be a `lasting_base`."""
+    dest = anchored(dest)
+    snapshot = _Snapshot(prepare(obj, dest, options))
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
             with turn.taken():
-                snapshot.write()
-                afterwards()
+                write(snapshot.take())
         except BaseException as error:
             # The future may never be looked at, or only after days of training.
             where = redacted(dest) if isinstance(dest, str) else dest
@@ -95,7 +109,7 @@ def start(
     # The interpreter waits for such a thread, unless it is already past that point in its exit.
     thread = threading.Thread(target=run, name="hptio-save", daemon=False)
     _unfinished.add(future)
-    turn = Turn(dest, base)
+    turn = Turn(dest, options.base)
     if threading.main_thread().is_alive():
         with suppress(RuntimeError):  # There is no thread to be had.
             thread.start()
@@ -107,8 +121,8 @@ def start(
 def save_async(obj: Any, dest: Dest, **options: Unpack[SaveKeywords]) -> Future[None]:
     """Like `save`, but return as soon as `obj` has been copied, and write in the background.
 
-    Later changes to `obj` do not reach the file. Saves to one destination land in the order of
-    their calls, and the interpreter's exit waits for them.
+    Later changes to `obj`, or to a base in memory, do not reach the file. Saves to one destination
+    land in the order of their calls, and the interpreter's exit waits for them.
 
     Args:
         obj: What to save.
@@ -129,4 +143,5 @@ def save_async(obj: Any, dest: Dest, **options: Unpack[SaveKeywords]) -> Future[
         >>> hptio.load("weight.hpt")
         array([0., 0.])
     """
+    options["base"] = lasting_base(options.get("base"), options.get("threads"))
     return start(obj, dest, SaveOptions(**options))

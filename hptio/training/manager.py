@@ -1,54 +1,69 @@
 """A folder of numbered checkpoints."""
 
 import errno
+import json
+import logging
 import operator
 import os
-import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from hptio.api.keywords import LoadKeywords
 from hptio.api.loading import load
+from hptio.api.saving import Saving
+from hptio.checkpoint.lineage import BaseLink
 from hptio.compress import Compress
-from hptio.errors import CorruptError, FormatError, listing, warn
-from hptio.files.options import SaveOptions
+from hptio.errors import BaseMismatchError, CorruptError, FormatError, LimitError, listing, warn
+from hptio.files.opening import open_checkpoint
+from hptio.files.options import LoadOptions, SaveOptions
+from hptio.formats.hpt.delta import counterparts_in
+from hptio.runtime import limits
+from hptio.schema.bases import as_base
 from hptio.storage.folder import StorageOptions
 from hptio.training import background
+from hptio.training.lock import WriterLock
 from hptio.training.places import Place
+from hptio.training.retention import Retention
+from hptio.training.steps import ABANDONED, METRICS, Steps, file_name
 
 T = TypeVar("T")
 
-_STEP_FILE = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.hpt")
-_ABANDONED = "abandoned"
-
-
-def _file_name(step: int) -> str:
-    return f"step-{step:08}.hpt"
+# What reading a step raises if it is damaged, or one that it depends on.
+_DAMAGE = (CorruptError, FormatError, BaseMismatchError)
 
 
 class CheckpointManager:
-    """Saves the steps of a run in the background. Only one may save to a folder at a time.
+    """Saves the steps of a run in the background. One may save to a folder, and any number read it.
 
     Args:
         folder: A path or a URL.
-        keep: How many of the last steps to keep, or None for all.
+        keep: How many of the last steps to keep, or None for all. Their bases stay too.
+        full_every: One save in so many is full. Each other is a delta over the step before it.
+        base: The full steps are deltas over this, which must not change. One in memory is copied.
+        best: The name of a metric. The steps that are best by it are kept as well.
+        mode: Whether the best has the "min" or the "max".
+        keep_best: How many of the best to keep.
         compress: As for `save`.
         metadata: As for `save`.
         threads: How many to use. By default one for each core.
         storage_options: For the file system of a URL.
 
     Raises:
-        FileNotFoundError: From `restore`, if there is no such step.
+        HptioError: From `save`, if another manager is saving to the folder.
+        FileNotFoundError: From `restore`, `metrics` and `best_step`, if there is no such step.
         CorruptError: From `restore`, if no step is intact.
 
     Example:
-        >>> with hptio.CheckpointManager("run", keep=2) as manager:
-        ...     for step in range(3):
-        ...         manager.save(step, {"step": step})
-        >>> manager.steps(), manager.restore()
-        ([1, 2], {'step': 2})
+        >>> with hptio.CheckpointManager("run", keep=2, best="loss") as manager:
+        ...     for step, loss in enumerate([0.9, 0.2, 0.5, 0.4, 0.3]):
+        ...         manager.save(step, {"step": step}, metrics={"loss": loss})
+        >>> manager.steps(), manager.best_step(), manager.restore()
+        ([1, 3, 4], 1, {'step': 4})
     """
 
     def __init__(
@@ -56,61 +71,180 @@ class CheckpointManager:
         folder: str | os.PathLike[str],
         keep: int | None = 3,
         *,
+        full_every: int = 1,
+        base: Any = None,
+        best: str | None = None,
+        mode: str = "min",
+        keep_best: int = 1,
         compress: Compress | str | None = None,
         metadata: Mapping[str, str] | None = None,
         threads: int | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        if keep is not None and operator.index(keep) < 1:
-            raise ValueError(f"keep must be at least 1, or None for all, not {keep}")
-        self._place, self._keep = Place(folder, storage_options), keep
+        if operator.index(full_every) < 1:
+            raise ValueError(f"full_every must be at least 1, not {full_every}")
+        self._longest_chain = min(full_every, limits.BASES.most)
+        self._retention = Retention(keep, best, mode, keep_best)
+        self._place = Place(folder, storage_options)
         self._name = self._place.folder.name
         self._options = SaveOptions(
-            compress=compress, metadata=metadata, threads=threads, storage_options=storage_options
+            base=background.lasting_base(base, threads),
+            compress=compress,
+            metadata=metadata,
+            threads=threads,
+            storage_options=storage_options,
         )
         self._lock = threading.RLock()
+        self._writer = WriterLock(self._place.folder)
         #: The save that nobody has waited for, by process: a forked child has none.
         self._pending: dict[int, Future[None]] = {}
         self._damaged: set[int] = set()
+        #: What the writer knows of the folder, so that a save need not list it.
+        self._steps = Steps(self._place)
+        self._newest: int | None = None
+        #: The step that was last saved or restored.
+        self._current: int | None = None
 
     def __enter__(self) -> Self:
+        self._writer.users += 1
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.wait()
+        self._writer.users -= 1
+        self.close()
+
+    def close(self) -> None:
+        """Call `wait`, and leave the folder to another manager. A later `save` claims it again."""
+        with self._lock:
+            self._settle()
+            self._writer.release()
+            self.wait()
 
     def steps(self) -> list[int]:
         """The steps that are in the folder now, oldest first."""
-        try:
-            names = self._place.folder.names()
-        except FileNotFoundError:
-            return []
-        return sorted(int(match[1]) for match in map(_STEP_FILE.fullmatch, names) if match)
+        return Steps(self._place).listed()
+
+    def metrics(self, step: int) -> dict[str, float]:
+        """Those that were saved with this step."""
+        self._settle()
+        return Steps(self._place).metrics(self._existing(step, self.steps()))
+
+    def best_step(self) -> int:
+        """By the metric `best`, of those that are not known to be damaged."""
+        if self._retention.best is None:
+            raise ValueError("no step is the best unless best= names a metric")
+        self._settle()
+        steps = Steps(self._place)
+        for step in self._retention.ranked(steps.listed(), steps.metrics):
+            if self._is_sound(step, steps):
+                return step
+        found = f"no step has the metric {self._retention.best!r}"
+        raise FileNotFoundError(errno.ENOENT, found, self._name)
 
     def wait(self) -> None:
         """Wait for the save in progress. If it failed, raise its error, once."""
         with self._lock:
-            if future := self._pending.get(os.getpid()):
-                future.exception()  # If this is interrupted, the save is still pending.
-                self._pending.pop(os.getpid()).result()
+            self._settle()  # If this is interrupted, the save is still pending.
+            if future := self._pending.pop(os.getpid(), None):
+                future.result()
 
-    def save(self, step: int, state: Any) -> None:
-        """Copy the state and write it in the background.
+    def _settle(self) -> None:
+        """A failed save is no obstacle to reading; the next `save` or `wait` raises it."""
+        if future := self._pending.get(os.getpid()):
+            future.exception()
+
+    def save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None) -> None:
+        """Copy the state and write it in the background, with its metrics: numbers by name.
 
         This first calls `wait`, so there is never more than one copy in memory. Saving a step
         that is earlier than others rolls the run back: they move to the subfolder `abandoned`.
         """
         if (step := operator.index(step)) < 0:
             raise ValueError(f"a step must not be negative, and this is {step}")
-        with self._lock:
+        options = self._options_with(metrics)
+        with self._lock, self._writer.in_use():
             self.wait()
-            if later := [each for each in self.steps() if each > step]:
-                aside = self._place.folder.at(_ABANDONED).name
-                warn(f"step {step} rolls the run back, so the steps {later} will move to {aside}")
-            self._place.folder.create(durable=True)
-            self._pending[os.getpid()] = background.start(
-                state, self._path(step), self._options, lambda: self._tidy(step, later)
-            )
+            if self._writer.acquire():
+                self._newest = None
+            previous, leaving = self._plan(step)
+            write = partial(self._write, step, previous, leaving)
+            future = background.start(state, self._path(step), options, write)
+            self._pending[os.getpid()] = self._writer.saving = future
+
+    def _options_with(self, metrics: Mapping[str, Any] | None) -> SaveOptions:
+        if not metrics:
+            return self._options
+        if not all(isinstance(name, str) for name in metrics):
+            raise TypeError(f"the names of metrics must be strings, not {list(metrics)}")
+        if (best := self._retention.best) is not None and best not in metrics:
+            warn(f"the metrics {list(metrics)} lack {best!r}, so this step cannot be the best")
+        text = json.dumps({name: float(value) for name, value in metrics.items()})
+        return replace(self._options, metadata={**(self._options.metadata or {}), METRICS: text})
+
+    def _plan(self, step: int) -> tuple[int | None, list[int]]:
+        """The step before this one, and those that make way for it."""
+        newest, self._newest = self._newest, None  # Until this save has succeeded.
+        if newest is not None and newest < step and not self._place.folder.has(file_name(step)):
+            return newest, []
+        self._steps = Steps(self._place)
+        steps = self._steps.listed()
+        if leaving := [each for each in steps if each >= step]:
+            for path, base in self._steps.other_deltas():
+                if base in leaving:
+                    raise FormatError(
+                        f"step {step} would take the place of step {base}, which {path} in "
+                        f"{self._name} needs as its base; `hptio convert` makes that independent"
+                    )
+            if leaving != [step]:
+                aside = self._place.folder.at(ABANDONED).name
+                warn(f"step {step} rolls the run back, so the steps {leaving} will move to {aside}")
+        return max((each for each in steps if each < step), default=None), leaving
+
+    def _write(self, step: int, previous: int | None, leaving: list[int], saving: Saving) -> None:
+        """In the background. Wherever this is cut short, each step in the folder has its bases."""
+        steps, later = self._steps, [each for each in leaving if each != step]
+        if later or (leaving and step != self._current):
+            steps.copy_aside(leaving)
+        steps.remove(deltas := [each for each in later if step in steps.chain(each)])
+        if previous is None or not self._write_over(previous, saving):
+            saving.write()
+        steps.forget(step)
+        steps.remove(set(later) - set(deltas))
+        self._damaged -= {step, *later}
+        self._newest = self._current = step
+        self._rotate(step)
+
+    def _write_over(self, previous: int, saving: Saving) -> bool:
+        """Unless a full step is due. All that the delta needs is read, and so is checked."""
+        if self._longest_chain == 1 or not self._is_sound(previous, self._steps):
+            return False
+        if len(self._steps.chain(previous)) >= self._longest_chain:
+            return False
+        options = LoadOptions(base=self._options.base, storage_options=self._options.storage_options)
+        try:
+            with self._opened(self._steps.chain(previous), options) as base:
+                name = file_name(previous)
+                link = BaseLink(name, name, counterparts_in(base.root))
+                replace(saving, content=replace(saving.content, base=link)).write()
+        except (*_DAMAGE, FileNotFoundError, LimitError) as error:
+            logging.getLogger("hptio").warning("step %d cannot be a base: %s", previous, error)
+            self._damaged.add(previous)
+            return False
+        return True
+
+    def _is_sound(self, step: int, steps: Steps) -> bool:
+        """As far as is known without reading its tensors."""
+        return all(steps.opens(each) and each not in self._damaged for each in steps.chain(step))
+
+    def _rotate(self, saved: int) -> None:
+        if self._retention.keep is None:
+            return
+        steps = self._steps
+        listed = [step for step in steps.listed() if step <= saved]
+        sound = [step for step in listed if self._is_sound(step, steps)]
+        wanted = self._retention.wanted(listed, sound, steps.metrics)
+        if old := set(listed) - steps.with_bases(wanted):
+            steps.remove(old - steps.with_bases(base for _, base in steps.other_deltas()))
 
     @overload
     def restore(
@@ -125,43 +259,65 @@ class CheckpointManager:
     ) -> Any:
         """Load this step, or else the newest intact one. `cls` and the options are for `load`."""
         options.setdefault("storage_options", self._options.storage_options)
+        if options.get("base") is None:
+            options["base"] = self._options.base
         with self._lock:
-            # A failed save is no obstacle to going back; the next `save` or `wait` raises it.
-            if future := self._pending.get(os.getpid()):
-                future.exception()
+            self._settle()
             steps = self.steps()
             if step is None and steps:
                 return self._newest_intact(steps, cls, options)
-            if step not in steps:
-                found = f"there is no step {step}, only {steps}" if steps else "there are no steps"
-                raise FileNotFoundError(errno.ENOENT, found, self._name)
-            return load(self._path(operator.index(step)), cls, **options)
+            return self._load(self._existing(step, steps), cls, options)
+
+    def _existing(self, step: int | None, steps: list[int]) -> int:
+        if step is None or step not in steps:
+            found = f"there is no step {step}, only {steps}" if steps else "there are no steps"
+            raise FileNotFoundError(errno.ENOENT, found, self._name)
+        return operator.index(step)
 
     def _newest_intact(self, steps: list[int], cls: Any, options: LoadKeywords) -> Any:
-        passed: list[str] = []
-        for step in reversed(steps):
+        passed: dict[int, str] = {}
+        while untried := [step for step in steps if step not in passed]:
             try:
-                state = load(self._path(step), cls, **options)
-            except (CorruptError, FormatError) as error:
-                self._damaged.add(step)
-                passed.append(f"step {step}: {error}")
+                state = self._load(step := untried[-1], cls, options)
+            except (*_DAMAGE, FileNotFoundError) as error:
+                # If it has gone, the writer has removed it, and has saved a newer one.
+                if step in (steps := self.steps()):
+                    passed[step] = f"step {step}: {error}"
             else:
+                self._damaged.update(passed)
                 if passed:
-                    warn(listing(f"restored step {step}, and passed over", passed))
+                    warn(listing(f"restored step {step}, and passed over", [*passed.values()]))
                 return state
-        raise CorruptError(listing(f"{self._name} has no intact step", passed))
+        self._damaged.update(passed)
+        raise CorruptError(listing(f"{self._name} has no intact step", [*passed.values()]))
+
+    def _load(self, step: int, cls: Any, options: LoadKeywords) -> Any:
+        # Without a fixed base, each file finds its own.
+        bases = [] if options["base"] is None else Steps(self._place).chain(step)[1:]
+        opening = LoadOptions(
+            base=as_base(options["base"]),
+            direct=options.get("direct"),
+            storage_options=options["storage_options"],
+        )
+        with self._opened(bases, opening) as base:
+            state = load(self._path(step), cls, **{**options, "base": base})
+        self._current = step
+        return state
+
+    @contextmanager
+    def _opened(self, chain: list[int], options: LoadOptions) -> Iterator[Any]:
+        """The first of a chain of steps as a base, with `options.base` beneath the last."""
+        with ExitStack() as stack:
+            for step in reversed(chain):
+                try:
+                    opened = stack.enter_context(open_checkpoint(self._path(step), options))
+                except FileNotFoundError:
+                    if self._place.folder.has(file_name(step)):
+                        raise
+                    missing = f"step {step} of {self._name} is needed as a base, but is missing"
+                    raise BaseMismatchError(missing) from None
+                options = replace(options, base=as_base(opened))
+            yield options.base
 
     def _path(self, step: int) -> str:
-        return self._place.address(_file_name(step))
-
-    def _tidy(self, saved: int, later: list[int]) -> None:
-        """Runs once `saved` is durable, and always keeps it."""
-        self._damaged.discard(saved)
-        if later:
-            # The newest goes last: if this is cut short, `restore` finds the old run's end.
-            self._place.move(list(map(_file_name, later)), _ABANDONED)
-        steps = self.steps()
-        counted = [step for step in steps if step <= saved and step not in self._damaged]
-        if self._keep is not None and len(counted) >= self._keep:
-            for step in steps[: steps.index(counted[-self._keep])]:
-                self._place.folder.remove(_file_name(step))
+        return self._place.address(file_name(step))

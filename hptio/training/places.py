@@ -1,7 +1,7 @@
 """A `CheckpointManager`'s folder, on a disk or behind a URL."""
 
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 
 from hptio.storage.folder import LocalFolder, StorageOptions, writable_folder
 from hptio.storage.publish.file import sync_folder
@@ -23,17 +23,21 @@ class Place:
         url = f"{protocols}://{os.path.join(path, name)}{link}{outer}"
         return url if mark else os.path.join(self._path, name)
 
-    def move(self, names: list[str], subfolder: str) -> None:
-        target = writable_folder(self.address(subfolder), self._options)
-        target.create(durable=False)
-        if isinstance(self.folder, LocalFolder):
-            for name in names:
-                os.replace(self.address(name), os.path.join(target.name, name))
-            sync_folder(target.name)
-            sync_folder(self._path)
-            return
-        # By way of this process, since file systems differ in whether they can copy or rename.
+    def at(self, subfolder: str) -> "Place":
+        return Place(self.address(subfolder), self._options)
+
+    def copy(self, names: list[str], subfolder: str) -> None:
+        """Durably. Where there are hard links, it takes no room."""
+        target = self.at(subfolder).folder
+        target.create(durable=True)
+        is_local = isinstance(self.folder, LocalFolder)
         for name in names:
+            if is_local:
+                with suppress(OSError):
+                    os.link(os.path.realpath(self.address(name)), os.path.join(target.name, name))
+                    continue
+            # By way of this process, since file systems differ in whether they can copy.
             with closing(self.folder.open(name)) as source, target.new_file(name, True) as sink:
                 sink.copy(source)
-            self.folder.remove(name)
+        if is_local:
+            sync_folder(target.name)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from hptio.schema.bases import as_base
 from hptio.errors import FormatError, HptioError
 from hptio.files.packed import packed_name
 from hptio.integrations.pretrained.handles import Failures
@@ -119,7 +120,7 @@ def from_pretrained(
     cls: Any,
     src: str | os.PathLike[str],
     *,
-    base: Src | None = None,
+    base: Any = None,
     storage_options: StorageOptions = None,
     **kwargs: Any,
 ) -> Any:
@@ -154,7 +155,7 @@ def from_pretrained(
     """
     if not isinstance(cls, type):
         raise TypeError(f"expected a class, such as AutoModel, and then the source; found {cls!r}")
-    request = replace(_request(cls, kwargs), base=base, storage_options=storage_options)
+    request = replace(_request(cls, kwargs), base=as_base(base), storage_options=storage_options)
     if (origin := find_origin(src, request)) is None:
         return _call(cls, as_path(src), kwargs)
     if gguf := kwargs.get("gguf_file"):

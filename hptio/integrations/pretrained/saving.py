@@ -77,7 +77,7 @@ def save_pretrained(
     obj: Any,
     dest: str | os.PathLike[str],
     *,
-    base: Src | None = None,
+    base: Any = None,
     compress: Compress | str | None = None,
     storage_options: StorageOptions = None,
     **kwargs: Any,

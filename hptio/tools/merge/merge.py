@@ -3,6 +3,7 @@ from contextlib import nullcontext
 from os import PathLike
 from typing import Any, Unpack
 
+from hptio.schema.bases import as_base
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node
@@ -41,7 +42,7 @@ def merge(
     *,
     method: Method = "linear",
     weights: Sequence[float] | None = None,
-    base: Src | None = None,
+    base: Any = None,
     t: float | None = None,
     density: float | Sequence[float] | None = None,
     seed: int | None = None,
@@ -89,6 +90,7 @@ def merge(
     """
     if isinstance(sources, str | bytes | PathLike):
         raise TypeError("sources must be a list of checkpoints")
+    base = as_base(base)
     if method == "lora" and base is None and sources:
         base, *sources = sources
     recipe = Recipe.checked(

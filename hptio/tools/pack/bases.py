@@ -1,5 +1,6 @@
 """Which checkpoint of a base each file is stored over."""
 
+from hptio.schema.bases import as_base
 from hptio.files.components import find_components, unpacked
 from hptio.files.options import CommonOptions
 from hptio.storage.folder import Src
@@ -8,11 +9,11 @@ from hptio.tools.pack.tree import FileTree
 
 class Bases:
     def __init__(self, tree: FileTree, options: CommonOptions) -> None:
-        self._for_any = options.base
+        self._for_any = given = as_base(options.base)
         self._by_file: dict[str, Src | None] = {}
-        if options.base is not None and tree.folders:
-            base = find_components(options.base, options.storage_options)
-            self._for_any = options.base if base.folder is None else None
+        if given is not None and tree.folders:
+            base = find_components(given, options.storage_options)
+            self._for_any = given if base.folder is None else None
             self._by_file = {
                 unpacked(path): base.src_for(component)
                 for component in find_components(tree.root, None).components

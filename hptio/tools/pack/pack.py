@@ -2,6 +2,7 @@ import os
 import re
 from collections.abc import Hashable
 from contextlib import ExitStack, closing
+from typing import Any
 
 from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.envelope import Envelope
@@ -213,7 +214,7 @@ def pack(
     src: str | os.PathLike[str],
     dest: str | os.PathLike[str] | None = None,
     *,
-    base: Src | None = None,
+    base: Any = None,
     compress: Compress | str | None = None,
     force: bool = False,
     dry_run: bool = False,

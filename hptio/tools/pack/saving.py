@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
+from hptio.schema.bases import as_base
 from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.ranges import MIB
@@ -37,7 +38,7 @@ class PackedFolder:
     def __init__(self, folder: WritableFolder, content: Staging, options: SaveOptions) -> None:
         self._folder, self._content, self._options = folder, content, options
         self._settings = HPT.outermost(options.compress).settings
-        base = options.base
+        base = as_base(options.base)
         self._bases = None if base is None else find_components(base, options.storage_options)
         self._has_base = False
         self._models: dict[tuple[str, ModelName], list[str]] = defaultdict(list)

@@ -2,6 +2,7 @@ import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from typing import Any
 
 from hptio.errors import CorruptError, FormatError, listing, warn
 from hptio.files.packed import original_name
@@ -89,7 +90,7 @@ def unpack(
     src: str | os.PathLike[str],
     dest: str | os.PathLike[str] | None = None,
     *,
-    base: Src | None = None,
+    base: Any = None,
     force: bool = False,
     dry_run: bool = False,
     threads: int | None = None,

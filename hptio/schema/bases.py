@@ -1,0 +1,50 @@
+"""What `base=` takes beyond files: a module, a tree of tensors or an open checkpoint."""
+
+import os
+from typing import Any
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.held import HeldBase
+from hptio.checkpoint.tree import Node, Path, dotted
+from hptio.compress.settings import Inherited
+from hptio.errors import SchemaError
+from hptio.runtime import limits
+from hptio.schema import custom
+from hptio.schema.children import children_of, stored_key
+from hptio.schema.encode import Encoder
+from hptio.storage.folder import FileIn
+from hptio.tensor.frameworks import framework_of
+
+_NAMES_A_FILE = str | os.PathLike | bytes | bytearray | memoryview | FileIn
+
+
+def _tensors_in(value: Any, path: Path, encoder: Encoder) -> Node:
+    """Under the names that a save gives them. Nothing else in a base matters."""
+    limits.NESTING.check(len(path), "the base")
+    if isinstance(value, Checkpoint):
+        return value.root
+    if framework_of(type(value)) or isinstance(value, StoredTensor) or type(value) in custom.BY_CLASS:
+        try:
+            return encoder.encode(value, Inherited())
+        except SchemaError as error:
+            raise SchemaError(f"{dotted(path)!r} cannot be a base: {error.__cause__}") from error
+    if hasattr(value, "load_state_dict"):
+        value = value.state_dict()
+    if (children := children_of(value)) is None:
+        return None
+    keys = map(stored_key, children)
+    return {
+        key: _tensors_in(child, (*path, key), encoder)
+        for key, child in zip(keys, children.values(), strict=True)
+    }
+
+
+def as_base(base: Any) -> Any:
+    """As the packages below take it: None, whatever names a file, or a `HeldBase`."""
+    if base is None or isinstance(base, _NAMES_A_FILE | HeldBase):
+        return base
+    if isinstance(base, Checkpoint):
+        return HeldBase(base.root, os.path.basename(base.name), base.lineage)
+    if hasattr(base, "read") or (root := _tensors_in(base, (), Encoder())) is None:
+        return base
+    return HeldBase(root)
