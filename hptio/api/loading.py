@@ -156,7 +156,9 @@ def load_into(
 
     Raises:
         SchemaError: Before anything is changed. The message lists every mismatch.
-        CorruptError: If the file is damaged. The target is then partly filled.
+        CorruptError: If the file is damaged. The target is then partly filled, unless the base is
+            in memory.
+        BaseMismatchError: If it is a delta whose base is missing or has changed.
 
     Example:
         >>> hptio.save({"weight": np.ones(2)}, "model.hpt")

@@ -29,6 +29,10 @@ class MemoryTensor(StoredTensor):
         self._storage, self.dtype, self.shape = unwrap(value)
         self.nbytes, self.framework = self._storage.nbytes, framework
 
+    @property
+    def memory(self) -> Any:
+        return self._storage
+
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         gather(self._storage, start // self._storage.itemsize, out)
 
@@ -48,6 +52,10 @@ class DeviceTensor(StoredTensor):
         self._ring, self._tensor = ring, ring.admit(torch_interop.resolved(value))
         self.dtype, self.shape = torch_interop.layout(value)
         self.nbytes, self.framework = self.dtype.nbytes(self.shape), "torch"
+
+    @property
+    def memory(self) -> Any:
+        return self._tensor
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         self._ring.download(self._tensor, start, out)

@@ -29,6 +29,8 @@ class Codec(IntEnum):
     unchanged = 7
     #: The same chunk of an equal tensor, in this file or in one that was packed with it.
     shared = 8
+    #: Few changes to the same chunk of a base, in 16-bit floats.
+    sparse = 10
 
 
 class DecodeError(ValueError):
@@ -50,6 +52,8 @@ _RAW, _RAW_OR_DELTA, _SMALLEST, _NEVER_RAW = range(4)
 
 NONE, WEIGHTS, _ZSTD = Codec.none.value, Codec.weights.value, Codec.zstd.value
 DELTA, UNCHANGED, SHARED = Codec.delta.value, Codec.unchanged.value, Codec.shared.value
+SPARSE = Codec.sparse.value
+OVER_BASE = DELTA, UNCHANGED, SPARSE
 #: What selects each of its three framings in the zlib module.
 WINDOW_BITS = {"gzip": 31, "deflate": -15, "zlib": 15}
 

@@ -22,6 +22,7 @@ from hptio.schema.decode import Build
 from hptio.schema.delivery import Loading
 from hptio.schema.hints import Hint
 from hptio.schema.matching import Matcher
+from hptio.schema.patching import checked_first
 from hptio.schema.targets import Assign, Targets, TensorSlot, ValueSlot
 from hptio.schema.values import describe
 from hptio.tensor.frameworks import from_bytes
@@ -143,9 +144,9 @@ class InPlace(Matcher):
         device = self._options.device
         slots = [slot for _, slot in self._tensors]
         places = _places(slots, device)
+        sources = checked_first([each for each, _ in self._tensors], places, self._options.threads)
         try:
-            pairs = zip((source for source, _ in self._tensors), places, strict=True)
-            fill(pairs, self._options.workers("Loading"))
+            fill(zip(sources, places, strict=True), self._options.workers("Loading"))
         finally:
             # Autograd must learn that values which it has saved are gone.
             if changed := [slot.tensor for slot in slots if slot.is_torch and not slot.is_meta]:

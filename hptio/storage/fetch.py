@@ -7,8 +7,8 @@ from typing import Protocol
 from hptio import _core
 from hptio.runtime.scratch import Scratch
 
-#: What the core makes of stored bytes. For `AS_DELTA`, the buffer holds the base at first.
-AS_STORED, AS_WEIGHTS, AS_DELTA, _CHECK = range(4)
+#: What the core makes of stored bytes. For a delta, sparse or not, the buffer holds the base.
+AS_STORED, AS_WEIGHTS, AS_DELTA, _CHECK, AS_SPARSE = range(5)
 DIRECT_VARIABLE = "HPTIO_DIRECT"
 _DIRECT = {False: 0, None: 1, True: 2}
 # Less is not worth a look at the page cache, and is better kept there.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codec/sparse.h"
 #include "kernels/crc32c.h"
 
 namespace hptio {
@@ -22,6 +23,12 @@ EncodedChunk encode_chunk(const ChunkToEncode& chunk, MutableBytes out) {
     size = found;
   };
   if (has_base && coding != Coding::kRaw) attempt(Codec::kDelta, options);
+  if (coding == Coding::kSmallest && codec == Codec::kDelta) {
+    if (const std::optional<Bytes> sparse = sparse_if_better(raw, options, size)) {
+      std::ranges::copy(*sparse, out.begin());
+      return {Codec::kSparse, sparse->size(), crc32c(*sparse), crc32c(options.base)};
+    }
+  }
   if (coding >= Coding::kSmallest) {
     EncodeOptions alone = options;
     alone.base = {};

@@ -6,7 +6,7 @@
 namespace hptio {
 
 // Those of the format's ids that the core can choose.
-enum class Codec : uint8_t { kNone = 0, kWeights = 1, kDelta = 6, kUnchanged = 7 };
+enum class Codec : uint8_t { kNone = 0, kWeights = 1, kDelta = 6, kUnchanged = 7, kSparse = 10 };
 
 // What a chunk may become, if it does not equal its base. Each allows more than the one before.
 enum class Coding { kRaw, kRawOrDelta, kSmallest, kNeverRaw };

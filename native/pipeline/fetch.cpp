@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "codec/sparse.h"
 #include "codec/weights.h"
 #include "kernels/crc32c.h"
 #include "pipeline/read_ahead.h"
@@ -61,6 +62,8 @@ void finish(const ChunkRequest& request, Bytes stored) {
   if (request.crc && crc32c(stored) != *request.crc) throw DecodeError("it fails its checksum");
   if (request.decoding == Decoding::kWeights || request.decoding == Decoding::kDelta) {
     decode_weights(stored, request.decoding == Decoding::kDelta, request.out);
+  } else if (request.decoding == Decoding::kSparse) {
+    decode_sparse(stored, request.out);
   } else if (stored.data() != request.out.data()) {
     std::ranges::copy(stored, request.out.begin());
   }

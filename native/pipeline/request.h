@@ -8,9 +8,9 @@ namespace hptio {
 
 constexpr size_t kMostStoredBytes = 2 << 20, kPage = 4096;
 
-// What becomes of the stored bytes. For kDelta, `out` holds the base at first. kCheck has none,
-// and its checksum is that of `out`.
-enum class Decoding { kNone, kWeights, kDelta, kCheck };
+// What becomes of the stored bytes. For kDelta and kSparse, `out` holds the base at first. kCheck
+// has none, and its checksum is that of `out`.
+enum class Decoding { kNone, kWeights, kDelta, kCheck, kSparse };
 
 // Whether to read past the page cache.
 enum class Direct { kNever, kIfUncached, kAlways };

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hptio.checkpoint.tree import Path
-from hptio.compress.codecs import DELTA, SHARED, UNCHANGED
+from hptio.compress.codecs import OVER_BASE, SHARED
 from hptio.compress.settings import Settings
 from hptio.formats.hpt.columns import column
 from hptio.formats.hpt.delta import DeltaColumns
@@ -57,7 +57,7 @@ class Catalogue:
                 "crc": column(self.crc[chunks], "I"),
             },
         }
-        if self.delta and (DELTA in codecs or UNCHANGED in codecs):
+        if self.delta and any(codec in codecs for codec in OVER_BASE):
             fields["base"] = self.delta.packed(tensors, chunks)
         if SHARED in codecs:
             numbers = enumerate(range(len(self.kind))[tensors])

@@ -10,18 +10,18 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.ranges import Piece, read_pieces
 from hptio.checkpoint.tree import Node, leaves, names_by_tensor
-from hptio.compress.codecs import DELTA, SHARED, UNCHANGED, WEIGHTS
+from hptio.compress.codecs import DELTA, SHARED, SPARSE, UNCHANGED, WEIGHTS
 from hptio.errors import CorruptError
 from hptio.formats.hpt.delta import Delta
 from hptio.formats.hpt.shared import Shared
 from hptio.runtime.scratch import Scratch
-from hptio.storage.fetch import AS_DELTA, AS_STORED, AS_WEIGHTS
+from hptio.storage.fetch import AS_DELTA, AS_SPARSE, AS_STORED, AS_WEIGHTS
 from hptio.storage.source import Source
 
 _MOST_GAP = 4096
 
 #: The codecs whose chunks the core gives decoded, and how it is asked to.
-DECODINGS = {WEIGHTS: AS_WEIGHTS, DELTA: AS_DELTA, UNCHANGED: AS_STORED, SHARED: AS_STORED}
+DECODINGS = {WEIGHTS: AS_WEIGHTS, DELTA: AS_DELTA, UNCHANGED: AS_STORED, SHARED: AS_STORED, SPARSE: AS_SPARSE}
 
 
 class Request(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.stored import check_shape
-from hptio.compress.codecs import DELTA, NONE, SHARED, UNCHANGED, ChunkCodec, Codec
+from hptio.compress.codecs import NONE, OVER_BASE, SHARED, UNCHANGED, ChunkCodec, Codec
 from hptio.compress.settings import LEVELS, Settings
 from hptio.formats.hpt import container
 from hptio.formats.hpt.chunks import Chunks
@@ -57,9 +57,9 @@ def read_tables(
     )
 
     lenders: dict[int, Delta | Shared] = {}
-    if len(over_base := np.flatnonzero((codecs == DELTA) | (codecs == UNCHANGED))):
+    if len(over_base := np.flatnonzero(np.isin(codecs, OVER_BASE))):
         delta = Delta(index["base"], source.name, owners.tolist(), over_base.tolist())
-        lenders |= {DELTA: delta, UNCHANGED: delta}
+        lenders |= dict.fromkeys(OVER_BASE, delta)
     if len(shared := np.flatnonzero(codecs == SHARED)):
         owner_of = dict(zip(shared.tolist(), owners[shared].tolist(), strict=True))
         lenders[SHARED] = Shared(index["shared"], source.name, owner_of, crcs.tolist())

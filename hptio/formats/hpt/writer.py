@@ -6,7 +6,7 @@ from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.ranges import MIB, ByteRange, batches, new_record, prefetch, views
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, Path, paths_by_tensor
-from hptio.compress.codecs import DELTA, SHARED, UNCHANGED, ChunkCodec, Encoded, encode_all
+from hptio.compress.codecs import OVER_BASE, SHARED, ChunkCodec, Encoded, encode_all
 from hptio.compress.settings import Settings
 from hptio.formats.common.content import Content
 from hptio.formats.hpt import container, nodes
@@ -89,7 +89,7 @@ class HptWriter:
 
     @property
     def needs_base(self) -> bool:
-        return DELTA in self._catalogue.codec or UNCHANGED in self._catalogue.codec
+        return any(codec in self._catalogue.codec for codec in OVER_BASE)
 
     def _kind_number(self, tensor: StoredTensor, settings: Settings) -> int:
         kind = tensor.dtype, tensor.shape, tensor.framework, settings
