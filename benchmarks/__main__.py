@@ -20,6 +20,7 @@ from benchmarks import (
     sizes,
     speed,
     startup,
+    steps,
     training,
 )
 from benchmarks.contenders import CONTENDERS
@@ -72,6 +73,7 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "core": lambda o: core.report(_first(o, DISTILBERT)),
     # Last, since they import transformers, which slows every later garbage collection.
     "pretrained": lambda o: pretrained.report(_first(o, f"{SMOLLM}-Instruct")),
+    "steps": lambda o: steps.report(_first(o)),
     "sizes": lambda o: sizes.report(o.model or SIZE_MODELS, adam=not o.model),
 }
 

@@ -1,13 +1,13 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar, Unpack, overload
 
-from hptio.schema.bases import as_base
 from hptio.api.keywords import LoadKeywords
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import tensors_of
 from hptio.files.opening import open_checkpoint
 from hptio.files.options import LoadOptions
 from hptio.runtime.collector import collector_paused_if_short
+from hptio.schema.bases import as_base
 from hptio.schema.delivery import Loading
 from hptio.schema.in_place import InPlace, Unmatched
 from hptio.schema.matching import plan_load

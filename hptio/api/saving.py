@@ -2,7 +2,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hptio.schema.bases import as_base
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.threads import fit_to_save
 from hptio.compress import Compress
@@ -12,6 +11,7 @@ from hptio.files.order import wait_for_background
 from hptio.files.writing import write
 from hptio.formats.common.content import Content, checked_metadata
 from hptio.runtime.collector import collector_paused_if_short
+from hptio.schema.bases import as_base
 from hptio.schema.encode import Encoder
 from hptio.storage.folder import StorageOptions
 from hptio.storage.publish.file import Dest

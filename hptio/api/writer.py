@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Self, Unpack
 
-from hptio.schema.bases import as_base
 from hptio.api.keywords import SaveKeywords
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor, callers_tensor
@@ -24,6 +23,7 @@ from hptio.formats.hpt.nodes import pack_flat
 from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
+from hptio.schema.bases import as_base
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.file import Dest, Sink
 from hptio.storage.source import FileSource, Source

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.lineage import BaseLink, SiblingLink
 from hptio.errors import CorruptError, FormatError, LimitError
 from hptio.files.in_use import note_open

@@ -2,7 +2,6 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, Self
 
-from hptio.schema.bases import as_base
 from hptio.api.saving import save
 from hptio.checkpoint.computed import cast_floats, matching
 from hptio.checkpoint.derived import SelectedTensor
@@ -12,12 +11,13 @@ from hptio.safetensors.export import flat_tensors
 from hptio.safetensors.fusing import remember_source
 from hptio.safetensors.matching import Findings, Matcher
 from hptio.safetensors.names import Names, nearest, prefix_fix
+from hptio.schema.bases import as_base
 from hptio.schema.decode import Decoder
 from hptio.schema.delivery import Loading
 from hptio.schema.matching import hint_for
 from hptio.schema.records import Record
 from hptio.schema.sources import open_source, read_config
-from hptio.storage.folder import Src, StorageOptions
+from hptio.storage.folder import StorageOptions
 from hptio.storage.publish.file import Dest
 from hptio.tensor.frameworks import Framework
 

@@ -4,37 +4,41 @@ import os
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.derived import callers_tensor
 from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.tree import Node, Path, dotted
-from hptio.compress.settings import Inherited
+from hptio.devices.ring import Rings
 from hptio.errors import SchemaError
 from hptio.runtime import limits
 from hptio.schema import custom
 from hptio.schema.children import children_of, stored_key
-from hptio.schema.encode import Encoder
 from hptio.storage.folder import FileIn
 from hptio.tensor.frameworks import framework_of
+from hptio.tensor.interop import jax_interop
 
 _NAMES_A_FILE = str | os.PathLike | bytes | bytearray | memoryview | FileIn
 
 
-def _tensors_in(value: Any, path: Path, encoder: Encoder) -> Node:
+def _tensors_in(value: Any, path: Path, rings: Rings) -> Node:
     """Under the names that a save gives them. Nothing else in a base matters."""
     limits.NESTING.check(len(path), "the base")
-    if isinstance(value, Checkpoint):
-        return value.root
-    if framework_of(type(value)) or isinstance(value, StoredTensor) or type(value) in custom.BY_CLASS:
+    if framework := framework_of(type(value)):
         try:
-            return encoder.encode(value, Inherited())
-        except SchemaError as error:
-            raise SchemaError(f"{dotted(path)!r} cannot be a base: {error.__cause__}") from error
+            elements = jax_interop.untag(value)[0] if framework == "jax" else value
+            return callers_tensor(elements, framework, rings)
+        except (TypeError, ValueError) as error:
+            raise SchemaError(f"{dotted(path)!r} cannot be a base: {error}") from error
+    if isinstance(value, StoredTensor):
+        return value
+    if registered := custom.BY_CLASS.get(type(value)):
+        return _tensors_in(registered.encode(value), path, rings)
     if hasattr(value, "load_state_dict"):
         value = value.state_dict()
     if (children := children_of(value)) is None:
         return None
     keys = map(stored_key, children)
     return {
-        key: _tensors_in(child, (*path, key), encoder)
+        key: _tensors_in(child, (*path, key), rings)
         for key, child in zip(keys, children.values(), strict=True)
     }
 
@@ -45,6 +49,6 @@ def as_base(base: Any) -> Any:
         return base
     if isinstance(base, Checkpoint):
         return HeldBase(base.root, os.path.basename(base.name), base.lineage)
-    if hasattr(base, "read") or (root := _tensors_in(base, (), Encoder())) is None:
+    if hasattr(base, "read") or (root := _tensors_in(base, (), Rings())) is None:
         return base
     return HeldBase(root)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+
 from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import DeviceTensor, MemoryTensor
@@ -11,7 +13,6 @@ from hptio.formats.hpt.patch import Patch, bases_of, check
 from hptio.formats.hpt.tensor import HptTensor
 from hptio.runtime.workers import Workers
 from hptio.tensor import Tensor
-from hptio.tensor.frameworks import framework_of
 
 
 class _Region(NamedTuple):
@@ -21,23 +22,27 @@ class _Region(NamedTuple):
     low: int
     high: int
     #: How far each axis goes, in bytes.
-    reaches: tuple[int, ...]
+    reaches: list[int]
     is_native: bool
 
 
 def _region_of(tensor: Any) -> _Region:
-    if framework_of(type(tensor)) == "torch":
-        device = "" if tensor.is_cpu else str(tensor.device)
-        first, is_native = tensor.data_ptr(), True
-        strides = [stride * tensor.itemsize for stride in tensor.stride()]
+    tensor = tensor.storage if isinstance(tensor, Tensor) else tensor
+    if isinstance(tensor, np.ndarray):
+        device, low, is_native = "", _core.address(tensor), tensor.dtype.isnative
+        strides, unit = tensor.strides, 1
     else:
-        tensor = tensor.storage if isinstance(tensor, Tensor) else tensor
-        device, first, is_native = "", _core.address(tensor), tensor.dtype.isnative
-        strides = list(tensor.strides)
-    reaches = [stride * (length - 1) for stride, length in zip(strides, tensor.shape, strict=True)]
-    low = first + sum([reach for reach in reaches if reach < 0])
-    high = low + sum(map(abs, reaches)) + tensor.itemsize
-    return _Region(device, low, high, tuple(reaches), is_native)
+        device, low, is_native = (
+            "" if tensor.is_cpu else str(tensor.device),
+            tensor.data_ptr(),
+            True,
+        )
+        strides, unit = tensor.stride(), tensor.itemsize
+    high, reaches = low + tensor.itemsize, []
+    for stride, length in zip(strides, tensor.shape, strict=True):
+        reaches.append(reach := stride * unit * (length - 1))
+        low, high = (low + reach, high) if reach < 0 else (low, high + reach)
+    return _Region(device, low, high, reaches, is_native)
 
 
 def _beneath(tensor: Ranges, depth: int = 0) -> Iterator[tuple[Ranges, int]]:
@@ -98,5 +103,7 @@ def checked_first(
         data = read_all(list(dict.fromkeys(sources[number] for number in early)), workers)
     for number in early:
         source = sources[number]
-        result[number] = MemoryTensor(Tensor.frombuffer(data[source], source.dtype, source.shape), None)
+        result[number] = MemoryTensor(
+            Tensor.frombuffer(data[source], source.dtype, source.shape), None
+        )
     return result

@@ -3,7 +3,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
-from hptio.schema.bases import as_base
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node, Tagged, dotted, leaves, like
@@ -11,6 +10,7 @@ from hptio.errors import CorruptError, FormatError, SchemaError, listing, warn
 from hptio.files.components import Component, find_components
 from hptio.files.options import LoadOptions
 from hptio.formats.registry import HPT, choose
+from hptio.schema.bases import as_base
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
 from hptio.tools.editing import (

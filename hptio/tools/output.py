@@ -8,7 +8,6 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
 
-from hptio.schema.bases import as_base
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import Node, dotted, leaves, tensors_of
 from hptio.compress import Compress
@@ -21,6 +20,7 @@ from hptio.files.staging import Staging, exists, staging
 from hptio.files.writing import rehearse, write
 from hptio.formats.common.content import Content, checked_metadata
 from hptio.formats.registry import SUFFIXES, TORCH_TAR
+from hptio.schema.bases import as_base
 from hptio.storage.folder import Src, StorageOptions, folder_at
 from hptio.storage.publish.file import Dest
 from hptio.storage.remote import store_at

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import TypeVar
 
-from hptio.schema.bases import as_base
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError
 from hptio.files.components import Component, Tree, find_components
 from hptio.files.options import LoadOptions
+from hptio.schema.bases import as_base
 
 T = TypeVar("T")
 

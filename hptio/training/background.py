@@ -10,18 +10,18 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
-from hptio.checkpoint.held import HeldBase
-from hptio.schema.bases import as_base
 from hptio.api.keywords import SaveKeywords
 from hptio.api.saving import Saving, prepare
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.ranges import read_all
 from hptio.checkpoint.tree import map_tensors, tensors_of
 from hptio.errors import HptioError
 from hptio.files.options import SaveOptions
 from hptio.files.order import Turn, anchored
 from hptio.runtime.workers import Workers
+from hptio.schema.bases import as_base
 from hptio.storage.publish.file import Dest
 from hptio.storage.urls import redacted
 from hptio.tensor import Tensor

@@ -220,7 +220,9 @@ class CheckpointManager:
             return False
         if len(self._steps.chain(previous)) >= self._longest_chain:
             return False
-        options = LoadOptions(base=self._options.base, storage_options=self._options.storage_options)
+        options = LoadOptions(
+            base=self._options.base, storage_options=self._options.storage_options
+        )
         try:
             with self._opened(self._steps.chain(previous), options) as base:
                 name = file_name(previous)

@@ -12,8 +12,8 @@
 
 namespace hptio {
 
-// The tables of a listed change, which those of the small values follow.
-enum SparseTable : uint16_t { kGapTable, kChangeTable, kFirstSmallTable };
+// After those of the small values come a table for gaps and one for listed changes.
+constexpr int kListTables = 2;
 
 // What is worked on at a time.
 constexpr size_t kSparseStrip = 16384;
@@ -22,11 +22,11 @@ constexpr size_t kSparseStrip = 16384;
 struct SmallValues {
   int mantissa_bits;
   int exponents;  // They are those with an exponent below this.
-  int tables;     // Of all kinds.
+  int tables;     // One for each of the highest exponents. The lower ones share the first.
 
   uint16_t limit() const { return static_cast<uint16_t>(exponents << mantissa_bits); }
 
-  // Tables are named by multiples of 2^stride_bits.
+  // Of at most a strip. Tables are named by multiples of 2^stride_bits.
   void classify(const uint16_t* bases, size_t n, int stride_bits, uint16_t* tables_of) const;
 };
 
@@ -36,7 +36,8 @@ Bytes encode_sparse(Bytes values, Bytes base, int mantissa_bits);
 
 // The same, if few values have changed and it clearly beats a delta of `delta_bytes`. The first
 // release cannot read this codec, so no other delta is to have it.
-std::optional<Bytes> sparse_if_better(Bytes values, const EncodeOptions& options, size_t delta_bytes);
+std::optional<Bytes> sparse_if_better(Bytes values, const EncodeOptions& options,
+                                      size_t delta_bytes);
 
 // `values` holds the base at first. Throws DecodeError, and is safe on any input.
 void decode_sparse(Bytes stored, MutableBytes values);

@@ -9,12 +9,21 @@
 namespace hptio {
 namespace {
 
+constexpr size_t kBatch = 8 * kLanes;
+
 struct StripBuffers {
   alignas(64) uint16_t words[kSparseStrip + kPickSlack];
   alignas(64) uint16_t places[kSparseStrip + kPickSlack];
-  alignas(64) uint16_t tables[kSparseStrip];
-  alignas(64) uint8_t tokens[kSparseStrip];
+  alignas(64) uint16_t tables[kBatch];
+  alignas(64) uint8_t tokens[kBatch];
 };
+
+// Vector kernels stop well before the end of the extra bits, and here there are hardly any.
+std::vector<uint8_t> padded(Bytes bits) {
+  std::vector<uint8_t> copy(bits.size() + 4096);
+  std::ranges::copy(bits, copy.begin());
+  return copy;
+}
 
 class SparseDecoder {
  public:
@@ -22,31 +31,41 @@ class SparseDecoder {
       : slots_(code.slots()),
         precision_(code.precision()),
         lanes_{input.read<States>(), input.take_sized()},
-        extra_{kRansBands, input.take_sized()},
+        stored_bits_(input.take_sized()),
+        padded_bits_(padded(stored_bits_)),
+        extra_{kRansBands, padded_bits_},
         values_(values) {}
 
   void change_small(const SmallValues& small) {
     for (size_t at = 0; at < values_.size(); at += 2 * kSparseStrip) {
       uint8_t* const strip = &values_[at];
       const size_t count = std::min(kSparseStrip, (values_.size() - at) / 2);
-      const size_t n = pick_small(strip, count, small.limit(), buffers_.words, buffers_.places);
-      small.classify(buffers_.words, n, precision_, buffers_.tables);
-      add_residuals(n);
-      const uint16_t *const places = buffers_.places, *const words = buffers_.words;
-#pragma GCC unroll 4
-      for (size_t i = 0; i < n; ++i) store(strip + 2 * size_t{places[i]}, words[i]);
+      const size_t found = pick_small(strip, count, small.limit(), buffers_.words, buffers_.places);
+      const size_t next = std::min(2 * kSparseStrip, values_.size() - at - 2 * count);
+      for (size_t first = 0, asked = 0; first < found; first += kBatch) {
+        const size_t n = std::min(kBatch, found - first);
+        // Picking waits for memory and decoding does not, so the next strip is fetched meanwhile.
+        for (const size_t due = next * (first + n) / found; asked < due; asked += 64)
+          __builtin_prefetch(strip + 2 * count + asked, 0, 2);
+        uint16_t* const words = buffers_.words + first;
+        const uint16_t* const places = buffers_.places + first;
+        small.classify(words, n, precision_, buffers_.tables);
+        add_residuals(words, n);
+#pragma GCC unroll 8
+        for (size_t i = 0; i < n; ++i) store(strip + 2 * size_t{places[i]}, words[i]);
+      }
     }
   }
 
-  void change_listed(size_t left) {
+  void change_listed(size_t left, size_t gap_table) {
     const MutableBytes values = values_;
-    const uint16_t* const pairs = buffers_.words;
+    uint16_t* const pairs = buffers_.words;
+    for (size_t i = 0; i < kBatch; ++i)
+      buffers_.tables[i] = static_cast<uint16_t>((gap_table + i % 2) << precision_);
     for (size_t at = 0, n; left > 0; left -= n) {
-      n = std::min(left, kSparseStrip / 2);
-      for (size_t i = 0; i < 2 * n; ++i)
-        buffers_.tables[i] = static_cast<uint16_t>(i % 2 ? kChangeTable << precision_ : kGapTable);
-      std::fill_n(buffers_.words, 2 * n, 0);
-      add_residuals(2 * n);
+      n = std::min(left, kBatch / 2);
+      std::fill_n(pairs, 2 * n, 0);
+      add_residuals(pairs, 2 * n);
       for (size_t i = 0; i < n; ++i, at += 2) {
         at += 2 * size_t{pairs[2 * i]};
         if (at >= values.size()) throw DecodeError("a change lies outside its chunk");
@@ -57,19 +76,19 @@ class SparseDecoder {
 
   void expect_end() const {
     if (lanes_.used_bytes != lanes_.words.size() ||
-        ceil_div(extra_.used_bits, 8) != extra_.bytes.size() ||
+        ceil_div(extra_.used_bits, 8) != stored_bits_.size() ||
         std::ranges::count(lanes_.states, kLeastState) != kLanes)
       throw DecodeError("the tokens do not end with their data");
-    expect_zero_fill(extra_.bytes, extra_.used_bits);
+    expect_zero_fill(stored_bits_, extra_.used_bits);
   }
 
  private:
-  // The next `n`, from the buffers' tables and to their words.
-  void add_residuals(size_t n) {
+  // The next `n`, by the tables in the buffer.
+  void add_residuals(uint16_t* to, size_t n) {
     kernels_.decode(lanes_, slots_.get(), precision_, buffers_.tables, n, buffers_.tokens);
     // The kernel always starts with its first lane.
     std::ranges::rotate(lanes_.states, lanes_.states.begin() + n % kLanes);
-    uint8_t* const words = reinterpret_cast<uint8_t*>(buffers_.words);
+    uint8_t* const words = reinterpret_cast<uint8_t*>(to);
     kernels_.expand(buffers_.tokens, n, extra_, words, words);
   }
 
@@ -78,25 +97,20 @@ class SparseDecoder {
   std::unique_ptr<uint32_t[]> slots_;
   int precision_;
   Lanes lanes_;
+  Bytes stored_bits_;
+  std::vector<uint8_t> padded_bits_;
   ExtraBits extra_;
   MutableBytes values_;
 };
 
 }  // namespace
 
-void SmallValues::classify(const uint16_t* __restrict bases, size_t n, int stride_bits,
-                           uint16_t* __restrict tables_of) const {
-  // All in 16 bits, and with products for shifts, so that the loop is vectorised at that width.
-  const auto highest = static_cast<int16_t>(exponents - 1 + kFirstSmallTable);
-  const auto last = static_cast<int16_t>(tables - 1);
-  const auto per_octave = static_cast<uint16_t>(1 << (16 - mantissa_bits));
-  const auto stride = static_cast<uint16_t>(1 << stride_bits);
-  for (size_t i = 0; i < n; ++i) {
-    const auto magnitude = static_cast<uint16_t>(bases[i] & 0x7FFF);
-    const auto exponent = static_cast<int16_t>(uint32_t{magnitude} * per_octave >> 16);
-    const int16_t table = std::min(static_cast<int16_t>(highest - exponent), last);
-    tables_of[i] = static_cast<uint16_t>(table * stride);
-  }
+void SmallValues::classify(const uint16_t* bases, size_t n, int stride_bits,
+                           uint16_t* tables_of) const {
+  static uint8_t no_terms[kSparseStrip];  // Not const, to take no room in the library.
+  token_kernels().classify({static_cast<uint16_t>(4 * (exponents - tables)), no_terms, n},
+                           {mantissa_bits, tables - 1, stride_bits},
+                           reinterpret_cast<const uint8_t*>(bases), tables_of);
 }
 
 void decode_sparse(Bytes stored, MutableBytes values) {
@@ -104,15 +118,16 @@ void decode_sparse(Bytes stored, MutableBytes values) {
   const int mantissa_bits = input.read<uint8_t>(), exponents = input.read<uint8_t>();
   const size_t listed = input.read<uint32_t>();
   const TokenCode code = TokenCode::read(input);
+  const int tables = code.tables() - kListTables;
   if (values.size() % 2 != 0 || listed > values.size() / 2)
     throw DecodeError("the changes do not fit the chunk");
   if (mantissa_bits < 1 || mantissa_bits > kMostMantissaBits ||
-      exponents << mantissa_bits > 0x7FFF || code.tables() < kFirstSmallTable + (exponents > 0))
+      exponents << mantissa_bits > 0x7FFF || tables < (exponents > 0))
     throw DecodeError("the small values have an impossible format");
   SparseDecoder decoder(code, input, values);
   input.expect_end();
-  if (exponents > 0) decoder.change_small({mantissa_bits, exponents, code.tables()});
-  decoder.change_listed(listed);
+  if (exponents > 0) decoder.change_small({mantissa_bits, exponents, tables});
+  decoder.change_listed(listed, tables);
   decoder.expect_end();
 }
 

@@ -16,7 +16,7 @@ constexpr size_t kMostTokens = 2 * (kMostValues + kMostBridges);
 constexpr size_t kMostOfAStrip = 2 * (kSparseStrip + kMostBridges);
 constexpr size_t kExponents = 256, kSampleStep = 13;
 // What the time to decode a token is worth, in bits.
-constexpr double kTokenCost = 0.05;
+constexpr double kTokenCost = 0.1;
 // Fewer values would not pay for a table of their own.
 constexpr size_t kLeastValuesOfATable = 150;
 
@@ -46,17 +46,24 @@ double bits_to_choose(size_t some, size_t all) {
   return all * bits_of(all) - some * bits_of(some) - (all - some) * bits_of(all - some);
 }
 
+size_t count_changed(Bytes values, Bytes base) {
+  uint32_t count = 0;
+  for (size_t at = 0; at < values.size(); at += 2)
+    count += load<uint16_t>(&values[at]) != load<uint16_t>(&base[at]);
+  return count;
+}
+
 class SparseEncoder {
  public:
   SparseEncoder(Bytes values, Bytes base, int mantissa_bits)
-      : values_(values), base_(base), small_{mantissa_bits, 0, kFirstSmallTable} {}
+      : values_(values), base_(base), small_{mantissa_bits, 0, 0} {}
 
   Bytes encode() {
     choose_small();
     if (small_.exponents > 0) tokenise_small();
     const size_t listed = tokenise_listed();
     const std::span symbols(buffers_.symbols, used_);
-    std::vector<uint32_t> counts(small_.tables * kTokens);
+    std::vector<uint32_t> counts((small_.tables + kListTables) * kTokens);
     for (const uint16_t symbol : symbols) ++counts[symbol];
     const TokenCode code = TokenCode::fit(counts, kMostPrecision);
 
@@ -82,8 +89,8 @@ class SparseEncoder {
   // Of the strip from value `first` on: the places of the changed values that are not small.
   std::span<const uint16_t> changed_in(size_t first) {
     const size_t n = std::min(kSparseStrip, count_ - first);
-    const uint8_t *__restrict const old = &base_[2 * first],
-                                    *__restrict const now = &values_[2 * first];
+    const uint8_t* __restrict const old = &base_[2 * first], * __restrict const now =
+                                                                 &values_[2 * first];
     uint16_t* __restrict const marks = buffers_.marks;
     const auto limit = static_cast<int16_t>(small_.limit());
     for (size_t i = 0; i < n; ++i) {
@@ -116,13 +123,13 @@ class SparseEncoder {
       least = below + listing();
       small_.exponents = e + 1;
     }
-    // The lowest exponents share the last table.
+    // The lowest exponents share a table.
     size_t left = 0;
     for (int e = 0; e < small_.exponents; ++e) {
       left += all[e];
       small_.tables += left >= kLeastValuesOfATable || e + 1 == small_.exponents;
     }
-    small_.tables = std::min<int>(small_.tables, TokenCode::kMostTables);
+    small_.tables = std::min<int>(small_.tables, TokenCode::kMostTables - kListTables);
   }
 
   void tokenise_small() {
@@ -137,12 +144,13 @@ class SparseEncoder {
 
   size_t tokenise_listed() {
     const size_t before = used_;
+    const auto gap_table = static_cast<uint16_t>(small_.tables * kTokens);
     for (size_t first = 0, next = 0; first < count_; first += kSparseStrip) {
       size_t n = 0;
       const auto list = [&](size_t gap, uint16_t difference) {
-        buffers_.symbols[used_ + n] = kGapTable * kTokens;
+        buffers_.symbols[used_ + n] = gap_table;
         buffers_.residuals[n++] = static_cast<uint16_t>(gap);
-        buffers_.symbols[used_ + n] = kChangeTable * kTokens;
+        buffers_.symbols[used_ + n] = static_cast<uint16_t>(gap_table + kTokens);
         buffers_.residuals[n++] = difference;
         next += gap + 1;
       };
@@ -159,8 +167,7 @@ class SparseEncoder {
   void tokenise(size_t n) {
     static constexpr BandChoice kBands{kRansBands, kRansBands.finest(16), 15};
     static uint8_t zeros[2 * kMostOfAStrip];  // Not const, to take no room in the library.
-    token_kernels().tokenise(kBands, reinterpret_cast<const uint8_t*>(buffers_.residuals),
-                             zeros, n,
+    token_kernels().tokenise(kBands, reinterpret_cast<const uint8_t*>(buffers_.residuals), zeros, n,
                              buffers_.symbols + used_, extra_);
     used_ += n;
   }
@@ -181,9 +188,10 @@ Bytes encode_sparse(Bytes values, Bytes base, int mantissa_bits) {
   return SparseEncoder(values, base, mantissa_bits).encode();
 }
 
-std::optional<Bytes> sparse_if_better(Bytes values, const EncodeOptions& options, size_t delta_bytes) {
+std::optional<Bytes> sparse_if_better(Bytes values, const EncodeOptions& options,
+                                      size_t delta_bytes) {
   if (options.width != 2 || options.mantissa_bits == 0 || delta_bytes < kLeastDeltaBytes ||
-      delta_bytes > values.size() / 4)
+      4 * count_changed(values, options.base) > values.size() / 2)
     return std::nullopt;
   const Bytes sparse = encode_sparse(values, options.base, options.mantissa_bits);
   return sparse.size() <= delta_bytes * 7 / 8 ? std::optional(sparse) : std::nullopt;

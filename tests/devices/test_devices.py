@@ -176,3 +176,15 @@ def test_the_threads_make_no_context_on_another_gpu():
         "assert not torch._C._cuda_hasPrimaryContext(0)",
         check=True,
     )
+
+
+def test_a_delta_patches_its_base_on_the_device(device, monkeypatch):
+    monkeypatch.setattr(ring, "SLOT_BYTES", MIB)  # Whole chunks, as in the real ring.
+    model = {"w": random_tensor((1200, 1031), "bfloat16").to(device)}
+    new = {"w": model["w"].clone()}
+    new["w"][::7, ::50] = 1
+    delta = saved(new, base=model)
+    hptio.load_into(model, delta, base=model)
+    assert described(model) == described(new)
+    with pytest.raises(hptio.BaseMismatchError):
+        hptio.load_into(model, delta, base=model)

@@ -192,6 +192,8 @@ def test_the_golden_files_cover_the_format():
     assert met["flat"] == every(range(5))
     assert met["gap"] == every(["short", "long"])
     assert met["band"] == every([32, 48], range(16))
+    assert met["sparse"] == {(7, True, False), (10, True, True), (7, False, True)}
+    assert met["bridge"] == every([False, True])
     assert met["precision"] == every([9, 10, 11])
     assert met["starts within a row"] == every([False, True])
     assert met["chunk_bytes"] == every([4096, 1 << 20])

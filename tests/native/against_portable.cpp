@@ -34,6 +34,29 @@ void check_extremes() {
   }
 }
 
+// Returns whether any value is small.
+bool check_sparse(const Sample& step) {
+  Buffer stored = check_sparse_round_trip(step.values, step.base, step.without_base.mantissa_bits);
+  const bool has_small = stored[1] != 0;
+  stored[generator() % std::min<size_t>(stored.size(), 1 << generator() % 20)] ^=
+      1 << generator() % 8;
+  decoded_sparse(stored, step.base);
+  return has_small;
+}
+
+void check_sparse_chunks() {
+  int with_small = 0;
+  for (int round = 0; round < 60; ++round)
+    with_small += check_sparse(random_step(generator() % (round % 10 ? 3000 : 80'000)));
+  expect(with_small >= 10 && with_small <= 55, "chunks with small values and without");
+  // The most tokens and extra bits that a chunk can take, and the longest gap.
+  const Buffer noise = symbols(kNoise, kMostChunkBytes);
+  check_sparse_round_trip(noise, Buffer(kMostChunkBytes, 0xFF), 7);
+  Buffer last(kMostChunkBytes, 0x7F);
+  last.back() = 0;
+  check_sparse_round_trip(last, Buffer(kMostChunkBytes, 0x7F), 7);
+}
+
 // One value of scale -4. Its token, the only one, has nine extra bits and a least residual of 0.
 Buffer handmade_model(uint8_t mantissa_bits, uint8_t extra_high_byte) {
   Buffer chunk = {0x22, mantissa_bits, 0xFC, 0xFF, 32, 0, 0, 0, 1, 0, 1, 0, 1, 9};
@@ -99,6 +122,7 @@ int main() {
   expect(isa != Isa::kScalar, "this machine has vector kernels");
   check_handmade();
   check_extremes();
+  check_sparse_chunks();
   int modelled = 0;
   for (int round = 0; round < 200; ++round)
     modelled += check_codec(random_sample(round % 8 ? 10'000 : kMostChunkBytes / 6));

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "codec/modelled.h"
+#include "codec/sparse.h"
 #include "kernels/isa.h"
 
 namespace hptio {
@@ -72,6 +73,29 @@ inline Buffer encoded_with_model(Bytes values, const EncodeOptions& options) {
   Output out(stored);
   encode_modelled(values, options, out);
   stored.resize(out.size());
+  return stored;
+}
+
+inline Decoded decoded_sparse(Bytes stored, Bytes base) {
+  const Buffer input(stored.begin(), stored.end());
+  return agreed("every variant decodes sparse changes alike", [&] {
+    Decoded found{Buffer(base.begin(), base.end()), ""};
+    try {
+      decode_sparse(input, found.values);
+    } catch (const DecodeError& error) {
+      found.error = error.what();
+    }
+    return found;
+  });
+}
+
+// Even where the encoder would choose another codec.
+inline Buffer check_sparse_round_trip(const Buffer& values, Bytes base, int mantissa_bits) {
+  Buffer stored = agreed("every variant encodes sparse changes alike", [&] {
+    const Bytes chunk = encode_sparse(values, base, mantissa_bits);
+    return Buffer(chunk.begin(), chunk.end());
+  });
+  expect(decoded_sparse(stored, base) == Decoded{values, ""}, "a round trip of sparse changes");
   return stored;
 }
 

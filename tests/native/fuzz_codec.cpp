@@ -10,14 +10,21 @@ void decode(FuzzHeader header, Bytes body) {
   // Long chunks are slow, so most mutations of the size should not lead to one.
   const size_t size =
       header.raw_bytes <= kMostChunkBytes ? header.raw_bytes : header.raw_bytes % 5000;
-  Buffer base(header.over_base % 2 ? size : 0);
+  Buffer base(header.over_base % 2 || header.is_sparse % 2 ? size : 0);
   const size_t given = base.size() < body.size() ? base.size() : 0;
   std::ranges::copy(body.last(given), base.begin());
-  decoded(body.first(body.size() - given), base, size);
+  const Bytes chunk = body.first(body.size() - given);
+  header.is_sparse % 2 ? decoded_sparse(chunk, base) : decoded(chunk, base, size);
 }
 
 // The body is the values, and then their base if they have one.
 void round_trip(FuzzHeader header, Bytes body) {
+  if (header.is_sparse % 2) {
+    const size_t half = body.size() / 4 * 2;
+    check_sparse_round_trip({body.begin(), body.begin() + half}, body.last(half),
+                            1 + (header.mantissa_bits + kMostMantissaBits - 1) % kMostMantissaBits);
+    return;
+  }
   const size_t width = std::bit_floor(header.width % 15 + 1u);
   const bool over_base = header.over_base % 2;
   const size_t size = body.size() / (1 + over_base) / width * width;

@@ -10,7 +10,7 @@ struct FuzzHeader {
   uint16_t columns, first;
   // Of each flag, only the lowest bit counts.
   uint8_t encodes, over_base, thorough, width;
-  uint32_t mantissa_bits;
+  uint16_t mantissa_bits, is_sparse;
 };
 
 }  // namespace hptio

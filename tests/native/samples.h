@@ -63,4 +63,23 @@ inline Sample random_sample(size_t most_values) {
   return {values, base, {width, mantissa_bits, generator() % 2 == 0, grid}};
 }
 
+// 16-bit floats after a step, which changes the small ones and perhaps some others.
+inline Sample random_step(size_t count) {
+  const int mantissa_bits = generator() % 2 ? 7 : 1 + generator() % kMostMantissaBits;
+  const unsigned top = generator() % (0x8000 >> mantissa_bits), reach = generator() % 6;
+  const unsigned kind = generator() % kKinds, every = 1 << generator() % 19;
+  Buffer base(2 * count), values(2 * count);
+  for (size_t i = 0; i < count; ++i) {
+    const unsigned depth = std::countr_zero(generator() | 1u << 20);
+    const unsigned old =
+        (top - depth) << mantissa_bits ^ (generator() & (0x8000 | ((1 << mantissa_bits) - 1)));
+    const unsigned change = generator() % every == 0 ? generator()
+                            : depth >= reach         ? symbol(kind) - 7
+                                                     : 0;
+    store(&base[2 * i], static_cast<uint16_t>(old));
+    store(&values[2 * i], static_cast<uint16_t>(old + change));
+  }
+  return {values, base, {2, mantissa_bits}};
+}
+
 }  // namespace hptio

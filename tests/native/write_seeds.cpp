@@ -11,11 +11,13 @@ int main(int, char** arguments) {
   const std::filesystem::path folder = arguments[1];
   std::filesystem::create_directories(folder);
   std::set<std::pair<int, bool>> seen;  // First bytes of chunks, and whether they have a base.
-  for (int number = 0; number < 300; ++number) {
-    const Sample sample = random_sample(number % 2 ? 300 : 6000);
+  for (int number = 0; number < 360; ++number) {
+    const bool is_sparse = number >= 300;
+    const size_t most = number % 2 ? 300 : 6000;
+    const Sample sample = is_sparse ? random_step(generator() % most) : random_sample(most);
     const EncodeOptions options = sample.options();
     const auto write = [&](const char* name, bool encodes, Buffer body) {
-      if (!encodes) seen.emplace(body[0], !sample.base.empty());
+      if (!encodes && !is_sparse) seen.emplace(body[0], !sample.base.empty());
       std::ranges::copy(sample.base, std::back_inserter(body));
       const FuzzHeader header{static_cast<uint32_t>(sample.values.size()),
                               static_cast<uint16_t>(options.grid.columns),
@@ -24,13 +26,16 @@ int main(int, char** arguments) {
                               !sample.base.empty(),
                               options.thorough,
                               static_cast<uint8_t>(options.width - 1),
-                              static_cast<uint32_t>(options.mantissa_bits)};
+                              static_cast<uint16_t>(options.mantissa_bits),
+                              is_sparse};
       std::ofstream(folder / (name + std::to_string(number)), std::ios::binary)
           .write(reinterpret_cast<const char*>(&header), sizeof header)
           .write(reinterpret_cast<const char*>(body.data()), body.size());
     };
-    write("chunk-", false, encoded(sample.values, options));
-    if (options.mantissa_bits != 0 && !sample.values.empty())
+    write("chunk-", false,
+          is_sparse ? check_sparse_round_trip(sample.values, sample.base, options.mantissa_bits)
+                    : encoded(sample.values, options));
+    if (!is_sparse && options.mantissa_bits != 0 && !sample.values.empty())
       write("modelled-", false, encoded_with_model(sample.values, options));
     if (number % 3 == 0) write("values-", true, sample.values);
   }

@@ -15,9 +15,10 @@ import hptio
 from hptio import Compress, DType
 from tests.files.test_ranks_format import file_of, write_folder
 from tests.support import ALGOS, index_of, noise, weights
+from tests.support.steps import stepped
 
 CHUNK_BYTES = 4096
-DELTA, UNCHANGED = 6, 7
+OVER_BASE = 6, 7, 10
 
 
 @dataclass
@@ -114,7 +115,7 @@ def _leaning(*paths):
         (name, number)
         for path in paths
         for name, number, codec, _, _ in chunks_of(path)
-        if codec in (DELTA, UNCHANGED)
+        if codec in OVER_BASE
     }
     return (
         {name for name, _ in found},
@@ -149,6 +150,14 @@ def delta(folder, base_name, max_shard_size=None):
     return Victim(src, tuned, [*targets, of_base(base, *leaning)])
 
 
+def sparse(folder):
+    base = {"w": weights((100, 200), "bfloat16")}
+    tree = {"w": stepped(base["w"])}
+    hptio.save(base, folder / "base.hpt", durable=False)
+    hptio.save(tree, folder / "x.hpt", base=folder / "base.hpt", durable=False)
+    return Victim(folder / "x.hpt", tree, [hpt_target(folder / "x.hpt")])
+
+
 def sharded(folder):
     save(model(), folder, max_shard_size=6000)
     return Victim(folder, model(), _shard_targets(folder))
@@ -174,6 +183,7 @@ VICTIMS = {
     "delta over hpt": lambda folder: delta(folder, "base.hpt"),
     "delta over safetensors": lambda folder: delta(folder, "base.safetensors"),
     "sharded delta": lambda folder: delta(folder, "base.safetensors", 12_000),
+    "sparse delta": sparse,
     "shards": sharded,
     "ranks": ranks,
 }

@@ -21,7 +21,13 @@ from hptio.storage.source import Source
 _MOST_GAP = 4096
 
 #: The codecs whose chunks the core gives decoded, and how it is asked to.
-DECODINGS = {WEIGHTS: AS_WEIGHTS, DELTA: AS_DELTA, UNCHANGED: AS_STORED, SHARED: AS_STORED, SPARSE: AS_SPARSE}
+DECODINGS = {
+    WEIGHTS: AS_WEIGHTS,
+    DELTA: AS_DELTA,
+    UNCHANGED: AS_STORED,
+    SHARED: AS_STORED,
+    SPARSE: AS_SPARSE,
+}
 
 
 class Request(NamedTuple):

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from hptio import _core
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import LostTensor
+from hptio.checkpoint.derived import DeviceTensor, LostTensor, MemoryTensor
 from hptio.checkpoint.lineage import BaseLink, ChangedBaseError
 from hptio.checkpoint.tree import Node, Path, dotted, paths_by_tensor
 from hptio.errors import BaseMismatchError, warn
@@ -61,10 +62,23 @@ class DeltaColumns:
         }
 
 
+def _is_same_memory(tensor: StoredTensor, other: StoredTensor) -> bool:
+    if isinstance(tensor, MemoryTensor) and isinstance(other, MemoryTensor):
+        return _core.address(tensor.memory) == _core.address(other.memory)
+    if isinstance(tensor, DeviceTensor) and isinstance(other, DeviceTensor):
+        return bool(tensor.memory.data_ptr() == other.memory.data_ptr())
+    return False
+
+
 def check_matches(root: Node, base: BaseLink | None) -> None:
     if base and (paths := paths_by_tensor(root)):
         columns = DeltaColumns(base)
-        if not any(columns.match(tensor, each) for tensor, each in paths.items()):
+        pairs = ((tensor, columns.match(tensor, each)) for tensor, each in paths.items())
+        if any(other and not _is_same_memory(tensor, other) for tensor, other in pairs):
+            return
+        if None not in columns.names:
+            warn("the base holds the very tensors that are saved; copy them before they change")
+        elif all(name is None for name in columns.names):
             warn(f"no tensor has the name, dtype and shape of one in {base.name}, so all are whole")
 
 

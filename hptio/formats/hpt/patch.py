@@ -22,7 +22,9 @@ def bases_of(tensor: HptTensor) -> list[StoredTensor]:
         return []
     numbers = tensor._numbers
     codecs = chunks.codec[numbers.start : numbers.stop]
-    leaning = {each: codecs.index(codec) for codec, each in chunks.lenders.items() if codec in codecs}
+    leaning = {
+        each: codecs.index(codec) for codec, each in chunks.lenders.items() if codec in codecs
+    }
     return [lender.counterpart(tensor, numbers[at]) for lender, at in leaning.items()]
 
 

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from hptio.schema.bases import as_base
 from hptio.errors import FormatError, HptioError
 from hptio.files.packed import packed_name
 from hptio.integrations.pretrained.handles import Failures
@@ -21,7 +20,8 @@ from hptio.integrations.pretrained.sources import (
     is_plain,
 )
 from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
-from hptio.storage.folder import Src, StorageOptions
+from hptio.schema.bases import as_base
+from hptio.storage.folder import StorageOptions
 from hptio.storage.urls import as_path, is_url
 
 _ADAPTER_CONFIG = "adapter_config.json"

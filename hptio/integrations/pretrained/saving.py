@@ -20,7 +20,7 @@ from hptio.formats.safetensors import header
 from hptio.formats.safetensors.writer import as_source
 from hptio.integrations.pretrained.sources import hub_url
 from hptio.integrations.pretrained.stand_ins import SERIALIZE_FILE
-from hptio.storage.folder import LocalFolder, Src, StorageOptions, WritableFolder, writable_folder
+from hptio.storage.folder import LocalFolder, StorageOptions, WritableFolder, writable_folder
 from hptio.storage.publish.folder import staged
 from hptio.storage.source import BytesSource
 from hptio.storage.urls import writable_path

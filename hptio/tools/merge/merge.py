@@ -3,12 +3,12 @@ from contextlib import nullcontext
 from os import PathLike
 from typing import Any, Unpack
 
-from hptio.schema.bases import as_base
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node
 from hptio.files.components import Component, find_components
 from hptio.files.options import LoadOptions
+from hptio.schema.bases import as_base
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
 from hptio.tools.inputs import OpenInput

@@ -1,8 +1,8 @@
 """Which checkpoint of a base each file is stored over."""
 
-from hptio.schema.bases import as_base
 from hptio.files.components import find_components, unpacked
 from hptio.files.options import CommonOptions
+from hptio.schema.bases import as_base
 from hptio.storage.folder import Src
 from hptio.tools.pack.tree import FileTree
 

@@ -16,7 +16,7 @@ from hptio.formats.packing import Packing, packable_format
 from hptio.formats.registry import HPT, SAFETENSORS, Format
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import LocalFolder, Src, StorageOptions
+from hptio.storage.folder import LocalFolder, StorageOptions
 from hptio.storage.source import open_path
 from hptio.tools.pack.bases import Bases
 from hptio.tools.pack.equal import EqualTensors, Holder

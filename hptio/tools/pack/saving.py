@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from hptio.schema.bases import as_base
 from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.ranges import MIB
@@ -25,6 +24,7 @@ from hptio.files.staging import NewModel, Staging, staging
 from hptio.formats.packing import Packing, packable_format
 from hptio.formats.registry import HPT, Format
 from hptio.runtime.workers import Workers
+from hptio.schema.bases import as_base
 from hptio.storage.folder import RemoteFolder, Src, WritableFolder
 from hptio.storage.source import Source, open_path
 from hptio.tools.pack.equal import EqualTensors

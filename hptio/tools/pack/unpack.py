@@ -7,7 +7,7 @@ from typing import Any
 from hptio.errors import CorruptError, FormatError, listing, warn
 from hptio.files.packed import original_name
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import Src, StorageOptions
+from hptio.storage.folder import StorageOptions
 from hptio.tools.pack.originals import Packed, find_packed
 from hptio.tools.pack.report import FileReport, Report
 from hptio.tools.pack.transfer import Transfer, TransferOptions, stamp

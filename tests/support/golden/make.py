@@ -52,6 +52,9 @@ SAVES = {
     "records.hpt": ("zstd", None),
     "delta_several_chunks.hpt": (SMALLEST, "long_base.hpt"),
     "delta_token_planes_several_chunks.hpt": (FAST, "long_base.hpt"),
+    "sparse_base.hpt": (FAST, None),
+    "sparse_little.hpt": (None, "sparse_base.hpt"),
+    "sparse_big.hpt": (Compress(endian="big"), "sparse_base.hpt"),
 }
 REJECTED = {
     "feature": lambda index: index.update(requires=["from the future"]),

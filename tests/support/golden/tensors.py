@@ -5,6 +5,7 @@ import numpy as np
 from tests.support.golden.formulas import (
     PLANES,
     SIFTED,
+    below,
     bits_of,
     matrix,
     nudged,
@@ -128,3 +129,32 @@ PACKED = {
 PACKED_FOLDERS = ["packed_little", "packed_big"]
 PACKED_MODE, PACKED_MTIME, PACKED_CONFIG = 0o640, 1_700_000_000_123_456_789, b'{"layers": 1}'
 CONTENTS["records.hpt"] = SMALL | {"long": LONG_BASE, "last": SHAPES["scalar"]}
+
+
+def _stepped(tensor, mantissa_bits, bound, every=0):
+    """Values with an exponent below `bound` move, the further the lower. So does one in `every`."""
+    bits = bits_of(tensor).astype(np.int64).ravel()
+    depth = np.clip(bound - (bits % 32_768 >> mantissa_bits), 0, 8)
+    bits += np.where(depth > 0, below(3, bits.size, 8) - 1 << depth >> 1, 0)
+    if every:
+        bits += np.where(below(every, bits.size, 9) == 0, below(5, bits.size, 10) ** 7, 0)
+    return of_bits(tensor.dtype, bits.reshape(tensor.shape))
+
+
+def _changed_at_its_ends(tensor):
+    """The gap between them is too long for one residual."""
+    bits = bits_of(tensor).copy()
+    bits.ravel()[np.r_[0:6000:11, -6000:0:7]] += 1
+    return of_bits(tensor.dtype, bits)
+
+
+SPARSE_BASE = CONTENTS["sparse_base.hpt"] = {
+    "small": matrix("bfloat16", 41, 499),
+    "both": matrix("float16", 41, 499),
+    "listed": of_bits("bfloat16", 0x3F80 + below(2, 80_000, 11)),
+}
+CONTENTS["sparse_little.hpt"] = CONTENTS["sparse_big.hpt"] = {
+    "small": _stepped(SPARSE_BASE["small"], 7, 122),
+    "both": _stepped(SPARSE_BASE["both"], 10, 10, every=200),
+    "listed": _changed_at_its_ends(SPARSE_BASE["listed"]),
+}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import zstandard
 
-from tests.support.plain import weights
+from tests.support.plain import sparse, weights
 from tests.support.plain.wire import Cursor, crc32c, require_known, unpack_map
 
 BITS = {
@@ -66,7 +66,7 @@ def read_tensors(data, index, index_offset, counterparts, met, shared=None):
         nbytes, pieces = _nbytes(layout, met), []
         for start in range(0, nbytes, step):
             codec, size, raw_size = codecs.integer(1), sizes.integer(4), min(step, nbytes - start)
-            require_known("codec", codec, range(9))
+            require_known("codec", codec, [*range(9), 10])
             met.update([("codec", codec, layout["endian"]), ("chunk", start // step)])
             assert end <= offset and offset + size <= index_offset and size <= 2 << 20
             assert start or codec or offset % 64 == 0
@@ -74,7 +74,7 @@ def read_tensors(data, index, index_offset, counterparts, met, shared=None):
             if codec == 8:
                 old = shared(n, nbytes, tensors)[start : start + raw_size]
             assert crc32c(old if codec == 8 else stored) == crcs.integer(4)
-            if codec in (6, 7):
+            if codec in (6, 7, 10):
                 counterpart = counterparts[base["tensors"][n]]
                 assert counterpart.dtype == layout["dtype"]
                 assert list(counterpart.shape) == layout["shape"]
@@ -104,6 +104,8 @@ def _nbytes(layout, met):
 def _decode(codec, stored, raw_size, old, layout, met):
     if codec in (1, 6):
         return weights.decode(stored, raw_size, old, met)
+    if codec == 10:
+        return sparse.decode(stored, old, met)
     if codec in (7, 8):
         assert not stored
         return old

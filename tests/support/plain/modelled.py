@@ -11,35 +11,16 @@ BANDS = {
 }
 
 
-class Model:
-    def __init__(self, cursor, form, count, met):
-        self.form, self.m = form, cursor.integer(1)
-        origin, columns, first = (cursor.integer(2) for _ in range(3))
-        rows = -(-(first + count) // columns)
-        assert 1 <= self.m <= 12 and 32 <= columns <= 32_768 and first < columns and rows <= 32_768
-        met.add(("starts within a row", first > 0))
-        row_terms = read_plane(cursor, rows, met).astype(int)
-        column_terms = read_plane(cursor, columns, met).astype(int)
-        row, column = np.divmod(first + np.arange(count), columns)
-        scales = origin + row_terms[row] + column_terms[column]
-        self.scales = (scales + 32_768) % 65_536 - 32_768
+class Tokens:
+    def __init__(self, form):
+        self.form = form
 
-        if form == 48:
-            self.T = 7
-            return
+    def read_tables(self, cursor, met):
         self.T, self.P = cursor.take(2)
         assert 1 <= self.T <= 16 and 9 <= self.P <= 11
         met.add(("precision", self.P))
         grades = read_plane(cursor, 256 * self.T, met).reshape(self.T, 256)
         self.slots = [_slots(table, 1 << self.P) for table in grades.tolist()]
-
-    def for_values(self):
-        """The table and the prediction of each value."""
-        return np.minimum(self.scales % 4, self.T - 1), (self.scales >> 2) << self.m
-
-    def for_differences(self, base_tops):
-        e = (base_tops.astype(int) % 32_768) >> self.m
-        return np.clip(e - (self.scales >> 2), 0, self.T - 1), np.zeros_like(e)
 
     def residuals(self, tokens, packed, met):
         middles = np.array([8192 * band for band in range(8)] + BANDS[self.form][0])
@@ -66,6 +47,34 @@ class Model:
         words.finish()
         assert states == [65_536] * 32
         return np.array(tokens)
+
+
+class Model(Tokens):
+    def __init__(self, cursor, form, count, met):
+        super().__init__(form)
+        self.m = cursor.integer(1)
+        origin, columns, first = (cursor.integer(2) for _ in range(3))
+        rows = -(-(first + count) // columns)
+        assert 1 <= self.m <= 12 and 32 <= columns <= 32_768 and first < columns and rows <= 32_768
+        met.add(("starts within a row", first > 0))
+        row_terms = read_plane(cursor, rows, met).astype(int)
+        column_terms = read_plane(cursor, columns, met).astype(int)
+        row, column = np.divmod(first + np.arange(count), columns)
+        scales = origin + row_terms[row] + column_terms[column]
+        self.scales = (scales + 32_768) % 65_536 - 32_768
+
+        if form == 48:
+            self.T = 7
+            return
+        self.read_tables(cursor, met)
+
+    def for_values(self):
+        """The table and the prediction of each value."""
+        return np.minimum(self.scales % 4, self.T - 1), (self.scales >> 2) << self.m
+
+    def for_differences(self, base_tops):
+        e = (base_tops.astype(int) % 32_768) >> self.m
+        return np.clip(e - (self.scales >> 2), 0, self.T - 1), np.zeros_like(e)
 
 
 def _slots(grades, count):
