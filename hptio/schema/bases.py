@@ -16,7 +16,7 @@ from hptio.storage.folder import FileIn
 from hptio.tensor.frameworks import framework_of
 from hptio.tensor.interop import jax_interop
 
-_NAMES_A_FILE = str | os.PathLike | bytes | bytearray | memoryview | FileIn
+_READY = str, os.PathLike, bytes, bytearray, memoryview, FileIn, HeldBase
 
 
 def _tensors_in(value: Any, path: Path, rings: Rings) -> Node:
@@ -45,7 +45,7 @@ def _tensors_in(value: Any, path: Path, rings: Rings) -> Node:
 
 def as_base(base: Any) -> Any:
     """As the packages below take it: None, whatever names a file, or a `HeldBase`."""
-    if base is None or isinstance(base, _NAMES_A_FILE | HeldBase):
+    if base is None or isinstance(base, _READY):
         return base
     if isinstance(base, Checkpoint):
         return HeldBase(base.root, os.path.basename(base.name), base.lineage)

@@ -8,7 +8,6 @@ import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import CastTensor
-from hptio.checkpoint.filling import fill
 from hptio.checkpoint.ranges import MIB, ByteRange, batches
 from hptio.checkpoint.tree import Node, Path, dotted, is_flat, leaves, plain, tensors_of
 from hptio.devices.ring import is_linked
@@ -22,7 +21,7 @@ from hptio.schema.decode import Build
 from hptio.schema.delivery import Loading
 from hptio.schema.hints import Hint
 from hptio.schema.matching import Matcher
-from hptio.schema.patching import checked_first
+from hptio.schema.patching import Filling
 from hptio.schema.targets import Assign, Targets, TensorSlot, ValueSlot
 from hptio.schema.values import describe
 from hptio.tensor.frameworks import from_bytes
@@ -144,9 +143,10 @@ class InPlace(Matcher):
         device = self._options.device
         slots = [slot for _, slot in self._tensors]
         places = _places(slots, device)
-        sources = checked_first([each for each, _ in self._tensors], places, self._options.threads)
+        pairs = zip((source for source, _ in self._tensors), places, strict=True)
+        filling = Filling(pairs, self._options)
         try:
-            fill(zip(sources, places, strict=True), self._options.workers("Loading"))
+            filling.carry_out()
         finally:
             # Autograd must learn that values which it has saved are gone.
             if changed := [slot.tensor for slot in slots if slot.is_torch and not slot.is_meta]:

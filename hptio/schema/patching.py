@@ -1,18 +1,21 @@
 """`load_into` over a base in memory, which may be the very memory that is to be filled."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import DeviceTensor, MemoryTensor
+from hptio.checkpoint.filling import fill
 from hptio.checkpoint.ranges import Ranges, read_all
-from hptio.formats.hpt.patch import Patch, bases_of, check
+from hptio.files.options import LoadOptions
+from hptio.formats.hpt.patch import bases_of, check, patch
 from hptio.formats.hpt.tensor import HptTensor
 from hptio.runtime.workers import Workers
 from hptio.tensor import Tensor
+from hptio.tensor.strided import bytes_of
 
 
 class _Region(NamedTuple):
@@ -21,7 +24,7 @@ class _Region(NamedTuple):
     device: str
     low: int
     high: int
-    #: How far each axis goes, in bytes.
+    #: How far each axis goes, in bytes. Empty for C order.
     reaches: list[int]
     is_native: bool
 
@@ -30,17 +33,20 @@ def _region_of(tensor: Any) -> _Region:
     tensor = tensor.storage if isinstance(tensor, Tensor) else tensor
     if isinstance(tensor, np.ndarray):
         device, low, is_native = "", _core.address(tensor), tensor.dtype.isnative
-        strides, unit = tensor.strides, 1
+        strides = None if tensor.flags.c_contiguous else tensor.strides
     else:
-        device, low, is_native = (
-            "" if tensor.is_cpu else str(tensor.device),
-            tensor.data_ptr(),
-            True,
+        device = "" if tensor.is_cpu else str(tensor.device)
+        low, is_native = tensor.data_ptr(), True
+        strides = (
+            None
+            if tensor.is_contiguous()
+            else tuple(np.multiply(tensor.stride(), tensor.itemsize).tolist())
         )
-        strides, unit = tensor.stride(), tensor.itemsize
+    if strides is None:
+        return _Region(device, low, low + tensor.nbytes, [], is_native)
     high, reaches = low + tensor.itemsize, []
     for stride, length in zip(strides, tensor.shape, strict=True):
-        reaches.append(reach := stride * unit * (length - 1))
+        reaches.append(reach := stride * (length - 1))
         low, high = (low + reach, high) if reach < 0 else (low, high + reach)
     return _Region(device, low, high, reaches, is_native)
 
@@ -73,37 +79,60 @@ def _overlapping(uses: list[_Use]) -> Iterator[list[_Use]]:
     yield group
 
 
-def checked_first(
-    sources: Sequence[StoredTensor], places: Sequence[Any], threads: int | None
-) -> list[StoredTensor]:
-    """The sources to fill the places from. If any has a base in memory, all have been checked."""
-    beneath = [list(_beneath(source)) for source in sources]
-    uses = [
-        _Use(_region_of(each.memory), number, depth)
-        for number, found in enumerate(beneath)
-        for each, depth in found
-        if depth and isinstance(each, MemoryTensor | DeviceTensor)
-    ]
-    result = list(sources)
-    if not uses:
-        return result
-    uses += [_Use(_region_of(each), n, 0) for n, each in enumerate(places) if sources[n].nbytes]
-    # What a change to the places could spoil is read at once: a tie that only the file has, say.
-    early: set[int] = set()
-    for first, *others in _overlapping(uses):
-        source, is_own = sources[first.number], others == [first._replace(depth=1)]
-        is_alone = isinstance(source, HptTensor) and len(beneath[first.number]) == 2
-        if is_own and is_alone and not first.depth:
-            result[first.number] = Patch(cast(HptTensor, source), first.region.low)
-        elif not all(use.depth for use in (first, *others)):
-            early.update(use.number for use in (first, *others) if use.depth)
-    with Workers(threads) as workers:
-        stored = dict.fromkeys(source.underlying for source in sources)
-        check([each for each in stored if isinstance(each, HptTensor)], workers)
-        data = read_all(list(dict.fromkeys(sources[number] for number in early)), workers)
-    for number in early:
-        source = sources[number]
-        result[number] = MemoryTensor(
-            Tensor.frombuffer(data[source], source.dtype, source.shape), None
-        )
-    return result
+def _plain_memory(base: Ranges) -> memoryview | None:
+    """If a chunk can be decoded straight into it."""
+    if isinstance(base, MemoryTensor) and base.memory.flags.carray and base.memory.dtype.isnative:
+        return bytes_of(base.memory)
+    return None
+
+
+class Filling:
+    """Sources and their places. If any has a base in memory, making this checks them all."""
+
+    def __init__(self, pairs: Iterable[tuple[StoredTensor, Any]], options: LoadOptions) -> None:
+        self._pairs, self._options = dict(enumerate(pairs)), options
+        self._patches: dict[HptTensor, memoryview] = {}
+        beneath = [list(_beneath(source)) for source, _ in self._pairs.values()]
+        reads = [
+            _Use(_region_of(each.memory), number, depth)
+            for number, found in enumerate(beneath)
+            for each, depth in found
+            if depth and isinstance(each, MemoryTensor | DeviceTensor)
+        ]
+        if reads:
+            with Workers(options.threads) as workers:
+                stored = dict.fromkeys(source.underlying for source, _ in self._pairs.values())
+                check([each for each in stored if isinstance(each, HptTensor)], workers)
+                self._read_now(self._sort_out(reads, beneath), workers)
+
+    def _sort_out(self, reads: list[_Use], beneath: list[list[tuple[Ranges, int]]]) -> set[int]:
+        """Finds the patches, and returns the sources that a change to another place would spoil."""
+        pairs, spoilt = self._pairs, set[int]()
+        writes = [
+            _Use(_region_of(place), n, 0) for n, (each, place) in pairs.items() if each.nbytes
+        ]
+        for first, *others in _overlapping(reads + writes):
+            (source, _), *bases = beneath[first.number]
+            is_own = not first.depth and others == [(first.region, first.number, 1)]
+            if is_own and isinstance(source, HptTensor) and len(bases) == 1:
+                # Otherwise it goes through a buffer, each chunk being read before it is written.
+                if memory := _plain_memory(bases[0][0]):
+                    self._patches[source] = memory
+                    del pairs[first.number]
+            elif not all(use.depth for use in (first, *others)):
+                spoilt.update(use.number for use in (first, *others) if use.depth)
+        return spoilt
+
+    def _read_now(self, numbers: set[int], workers: Workers) -> None:
+        data = read_all(list(dict.fromkeys(self._pairs[n][0] for n in numbers)), workers)
+        for number in numbers:
+            source, place = self._pairs[number]
+            values = Tensor.frombuffer(data[source], source.dtype, source.shape)
+            self._pairs[number] = MemoryTensor(values, None), place
+
+    def carry_out(self) -> None:
+        if self._patches:
+            with self._options.workers("Patching") as workers:
+                patch(self._patches, workers)
+        if self._pairs:
+            fill(self._pairs.values(), self._options.workers("Loading"))

@@ -153,7 +153,7 @@ class CheckpointManager:
         if future := self._pending.get(os.getpid()):
             future.exception()
 
-    def save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None) -> None:
+    def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
         """Copy the state and write it in the background, with its metrics: numbers by name.
 
         This first calls `wait`, so there is never more than one copy in memory. Saving a step

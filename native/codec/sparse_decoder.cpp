@@ -87,7 +87,8 @@ class SparseDecoder {
   void add_residuals(uint16_t* to, size_t n) {
     kernels_.decode(lanes_, slots_.get(), precision_, buffers_.tables, n, buffers_.tokens);
     // The kernel always starts with its first lane.
-    std::ranges::rotate(lanes_.states, lanes_.states.begin() + n % kLanes);
+    States& states = lanes_.states;
+    std::rotate(states.begin(), states.begin() + n % kLanes, states.end());
     uint8_t* const words = reinterpret_cast<uint8_t*>(to);
     kernels_.expand(buffers_.tokens, n, extra_, words, words);
   }

@@ -20,8 +20,8 @@ constexpr double kTokenCost = 0.1;
 // Fewer values would not pay for a table of their own.
 constexpr size_t kLeastValuesOfATable = 150;
 
-// The lanes' states and the tables would take most of a smaller delta's room.
-constexpr size_t kLeastDeltaBytes = 256;
+// A smaller delta has too little to gain.
+constexpr size_t kLeastDeltaBytes = 1024;
 
 // A thread pays only for the pages that it uses.
 struct EncoderBuffers {

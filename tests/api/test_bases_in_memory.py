@@ -10,8 +10,8 @@ import torch
 import hptio
 from hptio import BaseMismatchError, CorruptError
 from tests.support import MIB, assert_same, index_of, noise, saved, weights
-from tests.support.victims import chunks_of
 from tests.support.steps import SPARSE, codecs_in, stepped
+from tests.support.victims import chunks_of
 
 
 def versions():

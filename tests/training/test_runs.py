@@ -77,7 +77,7 @@ class Run:
 
     def save(self, step):
         version, loss = next(self.versions), self.rng.random()
-        self.manager.save(step, state_at(step, version), {"loss": loss})
+        self.manager.save(step, state_at(step, version), metrics={"loss": loss})
         self.manager.wait()
         over = base_of(file_of(self.folder, step))
         new = Saved(step, version, loss, None if over is None else self.listed[over])
@@ -159,7 +159,7 @@ def test_after_each_of_200_kills_every_listed_step_restores_exactly(tmp_path):
         def train(folder=folder, options=options, first=first, version=version):
             with CheckpointManager(folder, **options) as manager:
                 for step in range(first, first + 4):
-                    manager.save(step, state_at(step, version), {"loss": step * 7 % 5})
+                    manager.save(step, state_at(step, version), metrics={"loss": step * 7 % 5})
 
         kills += killed(train, lambda number, *_, last=last_call: number == last)
         states = {step: reader.restore(step) for step in reader.steps()}

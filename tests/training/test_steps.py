@@ -68,7 +68,8 @@ def test_steps_over_a_fixed_base(tmp_path, kind):
 def test_the_best_stay_also_for_a_later_manager(tmp_path, mode, best, kept):
     for step, loss in enumerate([np.nan, 9, np.float32(1), None, 1, 8, 5]):
         with CheckpointManager(tmp_path, 1, best="loss", mode=mode, keep_best=2) as manager:
-            manager.save(step, state_at(step), None if loss is None else {"loss": loss, "x": 0})
+            metrics = None if loss is None else {"loss": loss, "x": 0}
+            manager.save(step, state_at(step), metrics=metrics)
     assert (manager.steps(), manager.best_step()) == (kept, best)
     assert CheckpointManager(tmp_path).metrics(6) == {"loss": 5, "x": 0}
 
@@ -81,9 +82,9 @@ def test_refusals(tmp_path):
         CheckpointManager(tmp_path).best_step()
     with CheckpointManager(tmp_path, best="loss") as manager:
         with pytest.raises(TypeError):
-            manager.save(1, {}, {"loss": None})
+            manager.save(1, {}, metrics={"loss": None})
         with pytest.warns(hptio.HptioWarning, match=r"\['los'\] lack 'loss'"):
-            manager.save(1, {}, {"los": 1})
+            manager.save(1, {}, metrics={"los": 1})
         with pytest.raises(FileNotFoundError, match="no step has the metric 'loss'"):
             manager.best_step()
 

@@ -1,8 +1,7 @@
 """A delta that is read into the memory of its own base."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
-from typing import Any
 
 from hptio import _core
 from hptio.checkpoint import StoredTensor
@@ -49,15 +48,14 @@ def _fetch(wanted: _Wanted, scratch: Scratch) -> None:
 def _check(batch: list[ByteRange[HptTensor]], scratch: Scratch) -> None:
     wanted: _Wanted = []
     for tensor, start, size in batch:
-        chunks = tensor._chunks
+        chunks, bases = tensor._chunks, {}
         for number, part in _chunks_in(tensor, start, size):
             if lender := chunks.lenders.get(chunks.codec[number]):
-                at, length = start + part.start, part.stop - part.start
-                with scratch.borrowed():
-                    found = lender.counterpart(tensor, number).view(at, length, scratch)
-                    if _core.crc32c(found) != lender.crc[number]:
-                        what = f"other values in the {length:,} bytes from {at:,}"
-                        raise lender.mismatch(number, what)
+                if lender not in bases:
+                    bases[lender] = lender.counterpart(tensor, number).view(start, size, scratch)
+                if _core.crc32c(base := bases[lender][part]) != lender.crc[number]:
+                    what = f"other values in the {len(base):,} bytes from {start + part.start:,}"
+                    raise lender.mismatch(number, what)
             if stored := chunks.size[number]:
                 wanted.append((tensor, _request(chunks, number, AS_STORED, scratch.take(stored))))
     _fetch(wanted, scratch)
@@ -68,44 +66,22 @@ def check(tensors: Iterable[HptTensor], workers: Workers) -> None:
     workers.run(_check, batches(tensors, TASK_BYTES, exact=False))
 
 
-class Patch(StoredTensor):
-    """A tensor that has passed `check`, and whose only base is its target, at `address`.
+def patch(memory: Mapping[HptTensor, memoryview], workers: Workers) -> None:
+    """Turn each tensor's base, which has passed `check`, into the tensor. Nothing checks again."""
 
-    A read straight into that memory touches only what has changed, so it must happen only once.
-    """
-
-    __slots__ = ("_address", "_tensor", "inputs")
-
-    def __init__(self, tensor: HptTensor, address: int) -> None:
-        self._tensor, self._address, self.inputs = tensor, address, (tensor,)
-        self.dtype, self.shape, self.nbytes = tensor.dtype, tensor.shape, tensor.nbytes
-        self.framework = tensor.framework
-
-    @property
-    def granule(self) -> int:
-        return self._tensor.granule
-
-    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
-        self.read_pieces([Piece(self, start, out)], scratch)
-
-    def _is_in_place(self, start: int, out: memoryview) -> bool:
-        step, end = self.granule, start + len(out)
-        is_whole = not start % step and (not end % step or end == self.nbytes)
-        return is_whole and _core.address(out) == self._address + start
-
-    @classmethod
-    def read_pieces(cls, pieces: Sequence[Piece[Any]], scratch: Scratch) -> None:
+    def apply(batch: list[ByteRange[HptTensor]], scratch: Scratch) -> None:
         wanted: _Wanted = []
-        plain = []
-        for patch, start, out in pieces:
-            tensor, chunks = patch._tensor, patch._tensor._chunks
-            if not patch._is_in_place(start, out):
-                plain.append(Piece(tensor, start, out))
-                continue
-            for number, part in _chunks_in(tensor, start, len(out)):
+        whole = []
+        for tensor, start, size in batch:
+            chunks, out = tensor._chunks, memory[tensor][start : start + size]
+            for number, part in _chunks_in(tensor, start, size):
                 if (codec := chunks.codec[number]) not in chunks.lenders:
-                    plain.append(Piece(tensor, start + part.start, out[part]))
+                    whole.append(Piece(tensor, start + part.start, out[part]))
                 elif chunks.size[number]:
                     wanted.append((tensor, _request(chunks, number, DECODINGS[codec], out[part])))
         _fetch(wanted, scratch)
-        read_pieces(plain, scratch)
+        read_pieces(whole, scratch)
+        workers.advance(sum([each.size for each in batch]))
+
+    workers.expect(sum([tensor.nbytes for tensor in memory]))
+    workers.run(apply, batches(memory, TASK_BYTES, exact=False))
