@@ -25,7 +25,7 @@ from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.damage import check_size, parsing
 from hptio.formats.common.omissions import Omissions
 from hptio.formats.common.options import ReadOptions
-from hptio.formats.common.parts import Cursor, Span
+from hptio.formats.common.parts import Span
 from hptio.formats.pickle.opcodes import Opcodes
 from hptio.formats.pickle.spelling import fields_of, name_of, pairs_of
 from hptio.formats.pickle.storages import DTYPES, check_pickled_shape
@@ -205,7 +205,8 @@ def read_distcp(folder: Folder, options: ReadOptions) -> Checkpoint:
         )
     with ExitStack() as opened, parsing(where, f"its {METADATA}"):
         with closing(folder.open(METADATA)) as source:
-            metadata = _fields(unpickle(Cursor(source), Opcodes()))
+            opcodes = Opcodes()
+            metadata = _fields(unpickle(opcodes.cursor(source), opcodes))
         content = _Folder(folder, options, where, opened)
         root = content.tree(metadata)
         check_tree(root, where)

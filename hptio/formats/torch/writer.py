@@ -14,7 +14,6 @@ from hptio.errors import FormatError, warn
 from hptio.formats.common.content import Content
 from hptio.formats.common.feed import Feed
 from hptio.formats.common.flat import check_dtypes, report_metadata
-from hptio.formats.common.parts import Cursor
 from hptio.formats.common.zip.writer import ZipWriter
 from hptio.formats.pickle.opcodes import Opcodes
 from hptio.formats.pickle.storages import DTYPES, STORAGE_CLASSES
@@ -189,7 +188,8 @@ def _check_size(pickled: bytes) -> None:
     source.name = "the checkpoint (store large values as tensors)"
     limits.INDEX_BYTES.check(source.size, source.name)
     if source.size > limits.PICKLE_OPCODES.most:
-        for _ in Opcodes().of(Cursor(source)):  # As the reader would, which raises past the limit.
+        opcodes = Opcodes()  # As the reader would, which raises past the limit.
+        for _ in opcodes.of(opcodes.cursor(source)):
             pass
 
 
