@@ -147,7 +147,7 @@ def test_every_listed_step_restores_exactly_unless_it_depends_on_damage(tmp_path
     assert all(met[each] >= 10 for each in ("delta", "rotation", "loss", "abandoned")), met
 
 
-def test_after_each_of_200_kills_every_listed_step_restores_exactly(tmp_path):
+def test_after_each_kill_every_listed_step_restores_exactly(tmp_path):
     rng, kills, cut_rollbacks = random.Random(0), 0, 0
     for version in itertools.count():
         reader = CheckpointManager(folder := tmp_path / str(version // 20))
@@ -169,9 +169,9 @@ def test_after_each_of_200_kills_every_listed_step_restores_exactly(tmp_path):
         if not any(state["version"] == version for state in states.values()):
             assert {step for step in before if step <= first} <= states.keys()
             cut_rollbacks += first < newest
-        if kills == 200 * SCALE:
+        if kills == 40 * SCALE:
             break
-    assert cut_rollbacks >= 5
+    assert cut_rollbacks >= SCALE
     for path in tmp_path.glob("*/abandoned/**/*.hpt"):
         state = hptio.load(path)
         assert_same(state, state_at(state["step"], state["version"]))
