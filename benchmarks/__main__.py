@@ -25,8 +25,9 @@ from benchmarks import (
     sizes,
     speed,
     startup,
-    trainers,
+    steps,
     threads,
+    trainers,
     training,
 )
 from benchmarks.contenders import CONTENDERS
@@ -87,6 +88,7 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "pretrained": lambda o: pretrained.report(_first(o, f"{SMOLLM}-Instruct")),
     "trainer": lambda o: trainers.report_trainer(_first(o)),
     "lightning": lambda o: trainers.report_lightning(_first(o)),
+    "steps": lambda o: steps.report(_first(o)),
     "sizes": lambda o: sizes.report(o.model or SIZE_MODELS, adam=not o.model),
 }
 

@@ -23,6 +23,7 @@ from hptio.formats.hpt.nodes import pack_flat
 from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
+from hptio.schema.bases import as_base
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.file import Dest, Sink
 from hptio.storage.source import FileSource, Source
@@ -52,6 +53,7 @@ class Writer:
     """
 
     def __init__(self, dest: Dest, **options: Unpack[SaveKeywords]) -> None:
+        options["base"] = as_base(options.get("base"))
         self._options = SaveOptions(**options)
         self._destination = Destination(dest, self._options)
         self._format = self._destination.format

@@ -31,6 +31,8 @@ class Codec(IntEnum):
     shared = 8
     #: Each byte by its frequency, for float8 and integers.
     entropy = 9
+    #: Few changes to the same chunk of a base, in 16-bit floats.
+    sparse = 10
 
 
 class DecodeError(ValueError):
@@ -52,6 +54,8 @@ _RAW, _RAW_OR_DELTA, _SMALLEST, _NEVER_RAW = range(4)
 
 NONE, WEIGHTS, _ZSTD = Codec.none.value, Codec.weights.value, Codec.zstd.value
 DELTA, UNCHANGED, SHARED = Codec.delta.value, Codec.unchanged.value, Codec.shared.value
+SPARSE = Codec.sparse.value
+OVER_BASE = DELTA, UNCHANGED, SPARSE
 #: What selects each of its three framings in the zlib module.
 WINDOW_BITS = {"gzip": 31, "deflate": -15, "zlib": 15}
 

@@ -11,12 +11,13 @@ from hptio.safetensors.export import flat_tensors
 from hptio.safetensors.fusing import remember_source
 from hptio.safetensors.matching import Findings, Matcher
 from hptio.safetensors.names import Names, nearest, prefix_fix
+from hptio.schema.bases import as_base
 from hptio.schema.decode import Decoder
 from hptio.schema.delivery import Loading
 from hptio.schema.matching import hint_for
 from hptio.schema.records import Record
 from hptio.schema.sources import open_source, read_config
-from hptio.storage.folder import Src, StorageOptions
+from hptio.storage.folder import StorageOptions
 from hptio.storage.publish.file import Dest
 from hptio.tensor.frameworks import Framework
 
@@ -81,7 +82,7 @@ class FromSafeTensors(Record):
         framework: Framework | None = None,
         device: Any = None,
         dtype: Any = None,
-        base: Src | None = None,
+        base: Any = None,
         mmap: bool = False,
         direct: bool | None = None,
         verify: bool = True,
@@ -104,7 +105,7 @@ class FromSafeTensors(Record):
         options = LoadOptions(
             framework=framework,
             device=device,
-            base=base,
+            base=as_base(base),
             mmap=mmap,
             direct=direct,
             verify=verify,

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "codec/entropy.h"
+#include "codec/sparse.h"
 #include "codec/weights.h"
 #include "kernels/crc32c.h"
 #include "pipeline/read_ahead.h"
@@ -64,6 +65,8 @@ void finish(const ChunkRequest& request, Bytes stored) {
     decode_weights(stored, request.decoding == Decoding::kDelta, request.out);
   } else if (request.decoding == Decoding::kEntropy) {
     decode_entropy(stored, request.out);
+  } else if (request.decoding == Decoding::kSparse) {
+    decode_sparse(stored, request.out);
   } else if (stored.data() != request.out.data()) {
     std::ranges::copy(stored, request.out.begin());
   }

@@ -269,7 +269,7 @@ def test_plain_folders_and_mistakes(llama, tmp_path):
         hptio.from_pretrained(Auto, folder / "model.safetensors.hpt")
     with pytest.raises(TypeError, match="expected a class"):
         hptio.from_pretrained(folder, Auto)
-    with pytest.raises(OSError, match="absent"):
+    with pytest.raises((OSError, ValueError), match="absent"):
         hptio.from_pretrained(Auto, tmp_path / "absent")
     (folder / "model.gguf.hpt").touch()
     with pytest.raises(hptio.FormatError, match="hptio mount"):

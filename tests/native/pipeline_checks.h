@@ -36,6 +36,8 @@ inline Stored stored_by_pipeline(Bytes values, const EncodeOptions& options) {
       return as(Decoding::kDelta, chunk.crc);
     case Codec::kUnchanged:
       return as(Decoding::kCheck, chunk.base_crc);
+    case Codec::kSparse:
+      return as(Decoding::kSparse, chunk.crc);
     case Codec::kEntropy:
       return as(Decoding::kEntropy, chunk.crc);
   }

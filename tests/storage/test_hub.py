@@ -46,6 +46,8 @@ def hub(monkeypatch, tmp_path, pauses):
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
+            # Before version 1, this module has copies of some.
+            monkeypatch.setattr(f"huggingface_hub.file_download.{name}", value, raising=False)
         yield server
 
 

@@ -20,7 +20,8 @@ from hptio.integrations.pretrained.sources import (
     is_plain,
 )
 from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
-from hptio.storage.folder import Src, StorageOptions
+from hptio.schema.bases import as_base
+from hptio.storage.folder import StorageOptions
 from hptio.storage.urls import as_path, is_url
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -119,7 +120,7 @@ def from_pretrained(
     cls: Any,
     src: str | os.PathLike[str],
     *,
-    base: Src | None = None,
+    base: Any = None,
     storage_options: StorageOptions = None,
     **kwargs: Any,
 ) -> Any:
@@ -154,7 +155,7 @@ def from_pretrained(
     """
     if not isinstance(cls, type):
         raise TypeError(f"expected a class, such as AutoModel, and then the source; found {cls!r}")
-    request = replace(_request(cls, kwargs), base=base, storage_options=storage_options)
+    request = replace(_request(cls, kwargs), base=as_base(base), storage_options=storage_options)
     if (origin := find_origin(src, request)) is None:
         return _call(cls, as_path(src), kwargs)
     if gguf := kwargs.get("gguf_file"):

@@ -24,6 +24,7 @@ from hptio.files.staging import NewModel, Staging, staging
 from hptio.formats.packing import Packing, packable_format
 from hptio.formats.registry import HPT, Format
 from hptio.runtime.workers import Workers
+from hptio.schema.bases import as_base
 from hptio.storage.folder import RemoteFolder, Src, WritableFolder
 from hptio.storage.source import Source, open_path
 from hptio.tools.pack.equal import EqualTensors
@@ -37,7 +38,7 @@ class PackedFolder:
     def __init__(self, folder: WritableFolder, content: Staging, options: SaveOptions) -> None:
         self._folder, self._content, self._options = folder, content, options
         self._settings = HPT.outermost(options.compress).settings
-        base = options.base
+        base = as_base(options.base)
         self._bases = None if base is None else find_components(base, options.storage_options)
         self._has_base = False
         self._models: dict[tuple[str, ModelName], list[str]] = defaultdict(list)

@@ -53,6 +53,9 @@ SAVES = {
     **{f"entropy_{end}.hpt": (Compress(level=9, endian=end), None) for end in ("little", "big")},
     "delta_several_chunks.hpt": (SMALLEST, "long_base.hpt"),
     "delta_token_planes_several_chunks.hpt": (FAST, "long_base.hpt"),
+    "sparse_base.hpt": (FAST, None),
+    "sparse_little.hpt": (None, "sparse_base.hpt"),
+    "sparse_big.hpt": (Compress(endian="big"), "sparse_base.hpt"),
 }
 REJECTED = {
     "feature": lambda index: index.update(requires=["from the future"]),
