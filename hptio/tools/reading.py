@@ -7,7 +7,6 @@ from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError
 from hptio.files.components import Component, Tree, find_components
 from hptio.files.options import LoadOptions
-from hptio.schema.bases import as_base
 
 T = TypeVar("T")
 
@@ -16,8 +15,11 @@ class Opener:
     """A folder given as the base stands in for each component's with the counterpart there."""
 
     def __init__(self, options: LoadOptions) -> None:
-        self._options, base = options, as_base(options.base)
-        self._bases = None if base is None else find_components(base, options.storage_options)
+        self._options, self._bases = options, None
+        if options.base is not None:
+            from hptio.schema.bases import as_base  # `info` should start quickly.
+
+            self._bases = find_components(as_base(options.base), options.storage_options)
 
     def open(self, component: Component, tree: Tree) -> Checkpoint | None:
         """None for a file that only has the suffix of weights, such as `openvino_model.bin`."""

@@ -156,7 +156,7 @@ def test_verify_says_whether_there_were_checksums(written, source):
 @pytest.mark.parametrize("source", LIBRARIES)
 def test_no_tensor_waits_for_the_cycle_collector(written, source):
     path = written(source, {"x": weights(9)})
-    gc.collect()
+    gc.freeze()  # Far quicker than to collect what other tests have left.
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         hptio.load(path, framework="numpy")
@@ -165,6 +165,7 @@ def test_no_tensor_waits_for_the_cycle_collector(written, source):
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
+        gc.unfreeze()
     assert stranded == []
 
 

@@ -100,6 +100,13 @@ def single(folder, compress):
     return Victim(folder / "x.hpt", model(), [hpt_target(folder / "x.hpt")])
 
 
+def skewed(folder):
+    """Mostly one byte, for which level 9 takes the entropy codec."""
+    tree = {"codes": np.maximum(weights(20_000) * 100 - 2, 0).astype(np.uint8), "bias": weights(9)}
+    hptio.save(tree, folder / "x.hpt", compress=Compress("weights", level=9), durable=False)
+    return Victim(folder / "x.hpt", tree, [hpt_target(folder / "x.hpt")])
+
+
 def modelled(folder):
     """Rows and columns of very different scales, which level 9 models."""
     scales = np.exp2(np.arange(128) * 5 % 11)
@@ -180,6 +187,7 @@ VICTIMS = {
     "big-endian none": lambda folder: single(folder, Compress("none", endian="big")),
     "level 9": lambda folder: single(folder, Compress(level=9)),
     "modelled": modelled,
+    "entropy": skewed,
     "delta over hpt": lambda folder: delta(folder, "base.hpt"),
     "delta over safetensors": lambda folder: delta(folder, "base.safetensors"),
     "sharded delta": lambda folder: delta(folder, "base.safetensors", 12_000),

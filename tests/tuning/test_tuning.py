@@ -169,7 +169,8 @@ def test_ordinary_calls_write_no_cache(cache, path):
 def test_threads_are_the_callers_or_the_winners_within_the_affinity(path, many_cpus, threads_used):
     tree = {"x": weights(MIB, "float32")}
     keys = SaveThreads(4 * MIB, "auto", 1, 64), LoadThreads(4 * MIB, "auto", 1, 64)
-    for winner, asked, expected in [(4, None, [4, 4]), (4, 9, [9, 9]), (128, None, [64, 64])]:
+    # A winner beyond the affinity is void, and a save then takes what the memory budget allows.
+    for winner, asked, expected in [(4, None, [4, 4]), (4, 9, [9, 9]), (128, None, [53, 64])]:
         threads_used.clear()
         with trying(dict.fromkeys(map(str, keys), winner)):
             hptio.save(tree, path, threads=asked)
