@@ -11,7 +11,7 @@ class Block:
 
 class Program:
     def __init__(
-        self, steps: Sequence[tuple[int, bool, int, Sequence[int]]], buffers: int, /
+        self, steps: Sequence[tuple[int, bool, int, Sequence[int], int, int]], buffers: int, /
     ) -> None: ...
     def run(self, buffers: list[_Array | memoryview], n: int, /) -> None: ...
 

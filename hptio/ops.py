@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from hptio.tensor import Tensor
-from hptio.tensor.expression import eager
+from hptio.tensor.expression import eager, flow
 
 _F = TypeVar("_F", bound=Callable[..., Tensor])
 _apply: Callable[..., Tensor] = eager.apply
@@ -122,3 +122,69 @@ def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
         array([7, 5])
     """
     return _apply("take", x, indices, axis=axis)
+
+
+def cond(
+    predicate: Any,
+    if_true: Callable[..., Any],
+    if_false: Callable[..., Any],
+    /,
+    *operands: Any,
+) -> Any:
+    """`if_true(*operands)` for the elements where `predicate` holds, and `if_false` for the rest.
+
+    Both functions are traced, and may return tuples, lists and dicts of tensors and numbers.
+
+    Raises:
+        TypeError: If the results of the two differ in nesting or in dtype.
+
+    Example:
+        >>> x = np.array([4.0, -3.0])
+        >>> hptio.ops.cond(x > 0, hptio.ops.sqrt, lambda x: -x, x).numpy()
+        array([2., 3.])
+    """
+    return flow.cond(predicate, if_true, if_false, *operands)
+
+
+def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], state: Any, /) -> Any:
+    """The state after `state = body(i, state)` for each `i` from `lower` up to before `upper`.
+
+    The bounds are integers or tensors of them. The state is as for `while_loop`.
+
+    Raises:
+        TypeError: If a bound is not an integer, or `body` changes the state's nesting or dtype.
+
+    Example:
+        >>> hptio.ops.fori_loop(1, np.array([4, 6]), lambda i, product: product * i, 1).numpy()
+        array([  6, 120])
+    """
+    return flow.fori_loop(lower, upper, body, state)
+
+
+def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: Any, /) -> Any:
+    """The state after `state = body(state)` as long as `test(state)`, for each element by itself.
+
+    The state is a tensor or a number, or tuples, lists and dicts of them.
+
+    Raises:
+        TypeError: If `body` changes the state's nesting or dtype.
+
+    Example:
+        >>> hptio.ops.while_loop(lambda x: x > 1, lambda x: x / 2, np.array([3.0, 10.0])).numpy()
+        array([0.75 , 0.625])
+    """
+    return flow.while_loop(test, body, state)
+
+
+def break_if(condition: Any, state: Any, /) -> Any:
+    """For a loop's body to return: the next state, which is the last where `condition` holds.
+
+    Raises:
+        TypeError: From the loop, if this is anything but the whole of what its body returns.
+
+    Example:
+        >>> double = lambda i, x: hptio.ops.break_if(x > 4, 2 * x)
+        >>> hptio.ops.fori_loop(0, 3, double, np.array([1, 5])).numpy()
+        array([ 8, 10])
+    """
+    return flow.Break(condition, state)

@@ -33,3 +33,9 @@ def shape_after(shape: Shape, items: tuple[Any, ...]) -> Shape:
     # NumPy judges the index, on an array that takes no memory.
     result: Shape = np.broadcast_to(np.empty((), bool), shape)[keeping_rank(items)].shape
     return result
+
+
+def broadcasts(shape: Shape, into: Shape) -> bool:
+    return len(shape) <= len(into) and all(
+        length in (1, other) for length, other in zip(shape[::-1], into[::-1], strict=False)
+    )

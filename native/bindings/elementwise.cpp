@@ -22,12 +22,12 @@ nb::list describe_kernels() {
   return described;
 }
 
-void construct(Program* program,
-               const std::vector<std::tuple<size_t, bool, size_t, std::vector<size_t>>>& steps,
-               size_t buffers) {
+using StepFields = std::tuple<size_t, bool, size_t, std::vector<size_t>, size_t, size_t>;
+
+void construct(Program* program, const std::vector<StepFields>& steps, size_t buffers) {
   std::vector<Step> parsed;
-  for (const auto& [kernel, once, out, inputs] : steps)
-    parsed.push_back({kernel, once, out, inputs});
+  for (const auto& [kernel, once, out, inputs, if_any, if_none] : steps)
+    parsed.push_back({kernel, once, out, inputs, if_any, if_none});
   new (program) Program(std::move(parsed), buffers);
 }
 
@@ -38,7 +38,8 @@ void run(const Program& program, nb::list objects, size_t n) {
     buffers.push_back(
         held.emplace_back(object, buffers.empty() ? PyBUF_WRITABLE : PyBUF_SIMPLE).bytes());
   }
-  const Unlocked unlocked(4 * n);
+  // A loop may take any time, however few its elements.
+  const Unlocked unlocked(program.loops() ? SIZE_MAX : 4 * n);
   program.run(buffers, n);
 }
 

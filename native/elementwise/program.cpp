@@ -20,7 +20,14 @@ struct BoundStep {
   const Kernel* kernel;
   bool once;
   Cursor out, inputs[kMostInputs];
+  size_t if_any, if_none;
 };
+
+bool any(const uint8_t* flags, size_t n) {
+  uint8_t seen = 0;
+  for (size_t i = 0; i < n; ++i) seen |= flags[i];
+  return seen != 0;
+}
 
 }  // namespace
 
@@ -34,6 +41,12 @@ Program::Program(std::vector<Step> steps, size_t buffers)
         std::ranges::max(step.inputs) >= buffers + registers_) {
       throw std::invalid_argument("a step does not fit its kernel");
     }
+    const Kernel& kernel = all_kernels()[step.kernel];
+    if (std::max(step.if_any, step.if_none) > steps_.size() ||
+        (step.if_any != step.if_none && (kernel.reduces || kernel.out.name != "bool"))) {
+      throw std::invalid_argument("a step has no next one");
+    }
+    loops_ |= std::min(step.if_any, step.if_none) <= static_cast<size_t>(&step - steps_.data());
   }
 }
 
@@ -55,7 +68,7 @@ void Program::run(std::span<const MutableBytes> buffers, size_t n) const {
     const auto column = [&](size_t slot, ElementType type, bool single) {
       return single ? cursor(slot, type, 1, 0) : cursor(slot, type, n, kBlockElements);
     };
-    BoundStep& next = bound.emplace_back(BoundStep{&kernel, step.once, {}, {}});
+    BoundStep& next = bound.emplace_back(BoundStep{&kernel, step.once, {}, {}, step.if_any, step.if_none});
     next.out = kernel.reduces ? cursor(step.out, kernel.out, blocks, 1)
                               : column(step.out, kernel.out, step.once);
     for (size_t i = 0; i < step.inputs.size(); ++i) {
@@ -65,11 +78,15 @@ void Program::run(std::span<const MutableBytes> buffers, size_t n) const {
 
   for (size_t block = 0; block < blocks; ++block) {
     const size_t count = std::min(kBlockElements, n - block * kBlockElements);
-    for (const BoundStep& step : bound) {
+    for (size_t at = 0; at < bound.size();) {
+      const BoundStep& step = bound[at];
       const void* inputs[kMostInputs];
       for (size_t i = 0; i < kMostInputs; ++i)
         inputs[i] = step.inputs[i].start + block * step.inputs[i].stride;
-      step.kernel->run(step.out.start + block * step.out.stride, inputs, step.once ? 1 : count);
+      uint8_t* out = step.out.start + block * step.out.stride;
+      const size_t length = step.once ? 1 : count;
+      step.kernel->run(out, inputs, length);
+      at = step.if_any == step.if_none || any(out, length) ? step.if_any : step.if_none;
     }
   }
 }

@@ -1,50 +1,15 @@
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import update_wrapper
 from typing import Any
 
 from hptio.tensor.expression import values
 from hptio.tensor.expression.eager import lift
 from hptio.tensor.expression.running import Evaluation
+from hptio.tensor.expression.trace import Trace
 from hptio.tensor.expression.values import Value
 from hptio.tensor.frameworks import framework_of
 from hptio.tensor.tensor import Tensor
-
-
-def _index_text(item: Any) -> str:
-    if not isinstance(item, slice):
-        return "..." if item is ... else str(item)
-    parts = (item.start, item.stop) if item.step is None else (item.start, item.stop, item.step)
-    return ":".join("" if part is None else str(part) for part in parts)
-
-
-@dataclass(frozen=True)
-class Trace:
-    """The instructions of one call, over named inputs, constants and numbered variables."""
-
-    inputs: dict[Value, str]
-    results: list[Value]
-
-    def __str__(self) -> str:
-        names = dict(self.inputs)
-        lines = [
-            f"{name}: {value.dtype}{list(value.shape)} = input" for value, name in names.items()
-        ]
-        for value in values.in_order(self.results):
-            if value in names:
-                continue
-            if value.operation == "constant" and not value.shape:
-                names[value] = str(value.detail.numpy()[()])
-                continue
-            operands = [names[operand] for operand in value.operands]
-            if value.operation == "index":
-                text = f"{operands[0]}[{', '.join(map(_index_text, value.detail))}]"
-            else:
-                text = f"{value.operation}({', '.join(operands)})" if operands else "constant"
-            names[value] = f"%{len(lines) - len(self.inputs)}"
-            lines.append(f"{names[value]}: {value.dtype}{list(value.shape)} = {text}")
-        return "\n".join([*lines, f"return {', '.join(names[result] for result in self.results)}"])
 
 
 def _stand_in(argument: Any, name: str, inputs: dict[Value, str]) -> Any:
@@ -109,7 +74,7 @@ def fuse(function: Callable[..., Any], *, threads: int | None = None) -> Fused:
         threads: How many to use. By default one for each core.
 
     Raises:
-        TypeError: From a call, if the function branches on a tensor or hands it to NumPy.
+        TypeError: From a call, if the function uses Python's `if` on a tensor, or hands it to NumPy.
 
     Example:
         >>> blend = hptio.fuse(lambda a, b: 0.75 * a + 0.25 * b)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor.dtype import Array, DType, Shape
 from hptio.tensor.expression import values
+from hptio.tensor.expression.assembly import assemble
+from hptio.tensor.expression.control import Branches, Loop, guarded, is_materialised
 from hptio.tensor.expression.lowering import Leaf, Routine, lower
 from hptio.tensor.expression.values import REDUCTIONS, Value
 from hptio.tensor.indexing import keeping_rank
@@ -36,22 +39,27 @@ class Evaluation:
     def __init__(self, threads: int | None = None) -> None:
         self._threads = threads
         self._known: dict[Value, Tensor] = {}
+        self._outcomes: dict[Value, list[Tensor]] = {}
 
     def tensor(self, value: Value) -> Tensor:
         """The value in memory, which for an input or a constant is the caller's own."""
+        if value in self._known:
+            return self._known[value]
+        if value.operation == "state":
+            raise TypeError("the state of a loop is used outside it; use what the loop returns")
         if not value.operands:
             given: Tensor = value.detail
             return given
-        if value not in self._known:
-            self._known[value] = self.fresh(value)
+        if value.operation == "result" and value.operands[0].detail.stepwise:
+            outcome: Tensor = self._stepwise(value.operands[0])[value.detail]
+            return outcome
+        self._known[value] = self.fresh(value)
         return self._known[value]
 
     def fresh(self, value: Value) -> Tensor:
         if value.operation in REDUCTIONS:
             return self._reduced(value)
-        out = empty(value.shape, value.dtype.storage)
-        self._run(lower(value), value.shape, out)
-        return Tensor.from_storage(out, value.dtype)
+        return self._computed(lower(value), value.shape, value.dtype)
 
     def assign(self, target: Tensor, value: Value) -> None:
         repeats = any(
@@ -67,15 +75,55 @@ class Evaluation:
         self._run(lower(values.cast(value, target.dtype)), target.shape, target.storage)
 
     def _reduced(self, value: Value) -> Tensor:
-        (operand,) = value.operands
-        blocks = -(-operand.size // _core.BLOCK_ELEMENTS)
-        partials = np.zeros(max(blocks, 1), value.detail.storage)
-        self._run(lower(value), operand.shape, partials, reduces=True)
+        partials = self._computed(lower(value), value.operands[0].shape, value.detail)
         if len(partials) > 1:
-            total = values.reduction(value.operation, values.constant(Tensor(partials)))
+            total = values.reduction(value.operation, values.constant(partials))
         else:
-            total = values.constant(Tensor(partials.reshape(())))
+            total = values.constant(partials.reshape(()))
         return self.fresh(values.cast(total, value.dtype))
+
+    def _stepwise(self, control: Value) -> list[Tensor]:
+        if control not in self._outcomes:
+            # What comes from outside is computed now, and not again in each pass.
+            if isinstance(control.detail, Loop):
+                for value in values.in_order(control.operands, is_materialised):
+                    if is_materialised(value):
+                        self.tensor(value)
+            run: Any = self._looped if isinstance(control.detail, Loop) else self._chosen
+            self._outcomes[control] = run(control.detail)
+        return self._outcomes[control]
+
+    def _chosen(self, branches: Branches) -> list[Tensor]:
+        taken = branches.if_true if self.tensor(branches.predicate) else branches.if_false
+        return list(map(self._spread, taken, branches.shapes))
+
+    def _spread(self, value: Value, shape: Shape) -> Tensor:
+        return self.fresh(value).broadcast_to(shape)
+
+    def _looped(self, loop: Loop) -> list[Tensor]:
+        state = list(map(self._spread, loop.initial, loop.shapes))
+        active, done = values.as_value(True), values.as_value(False)
+        while True:
+            step = Evaluation(self._threads)
+            step._known = self._known | dict(zip(loop.state, state, strict=True))
+            step._outcomes = dict(self._outcomes)
+            active = values.constant(step.fresh(*guarded(active, [loop.test], [done])))
+            if not active.size or not step.fresh(values.reduction("max", active)):
+                return state
+            state = list(map(step.fresh, guarded(active, loop.updates, loop.state)))
+            if loop.stop is not None:
+                active = values.constant(step.fresh(*guarded(active, [~loop.stop], [done])))
+                if not active.size or not step.fresh(values.reduction("max", active)):
+                    return state
+
+    def _computed(self, routine: Routine, shape: Shape, dtype: DType) -> Tensor:
+        """The routine's output over `shape`: its elements, or a partial result for each block."""
+        if routine.reduces:
+            out = np.zeros(max(-(-math.prod(shape) // _core.BLOCK_ELEMENTS), 1), dtype.storage)
+        else:
+            out = empty(shape, dtype.storage)
+        self._run(routine, shape, out)
+        return Tensor.from_storage(out, dtype)
 
     def _operand(self, leaf: Leaf, shape: Shape, out: Array) -> Array:
         array = self.tensor(leaf.value).storage
@@ -95,9 +143,9 @@ class Evaluation:
             array = packed_copy(array)
         return array if leaf.whole else np.broadcast_to(array, shape)
 
-    def _run(self, routine: Routine, shape: Shape, out: Array, *, reduces: bool = False) -> None:
-        size = math.prod(shape)
-        operands = [(self._operand(leaf, shape, out), leaf.whole) for leaf in routine.leaves]
+    def _run(self, routine: Routine, shape: Shape, out: Array) -> None:
+        size, program = math.prod(shape), assemble(routine)
+        operands = [(self._operand(leaf, shape, out), leaf.whole) for leaf in routine.leaves.values()]
         gathered = sum(not _is_plain(array) for array, _ in operands) + (not _is_plain(out))
         step = (
             max(_core.BLOCK_ELEMENTS, _GATHERED_ELEMENTS >> (gathered // 8).bit_length())
@@ -114,11 +162,11 @@ class Evaluation:
                     for array, whole in operands
                 ]
                 if _is_plain(out):
-                    place = start // _core.BLOCK_ELEMENTS if reduces else start
-                    routine.program.run([out.reshape(-1)[place:], *inputs], count)
+                    place = start // _core.BLOCK_ELEMENTS if routine.reduces else start
+                    program.run([out.reshape(-1)[place:], *inputs], count)
                 else:
                     part = scratch.take(count * out.itemsize)
-                    routine.program.run([part, *inputs], count)
+                    program.run([part, *inputs], count)
                     scatter(out, start, part)
 
         with Workers(self._threads) as workers:
@@ -133,7 +181,8 @@ class Streaming:
         inputs = [Value("input", dtype, (2,), detail=place) for place, dtype in enumerate(dtypes)]
         result = function(*inputs)
         self.dtype = result.dtype
-        self._program, self._leaves = lower(result)
+        routine = lower(result)
+        self._program, self._leaves = assemble(routine), list(routine.leaves.values())
 
     def __call__(self, out: memoryview, inputs: Sequence[memoryview], count: int) -> None:
         buffers = [

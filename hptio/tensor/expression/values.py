@@ -1,7 +1,9 @@
 """The typed values of an expression, and the rules that make one from others."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cache
+from itertools import count
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,25 +32,30 @@ FLOAT_OUT = {
 COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 REDUCTIONS = {"sum", "min", "max"}
 
+next_serial = count().__next__
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value(Operators):
     """One instruction and its result. Half-precision results are rounded only when they must be."""
 
-    #: "input", "constant", "cast", "index", "take", a reduction, or an elementwise kernel's name.
+    #: "input", "constant", "cast", "index", "take", a reduction, an elementwise kernel's name, or
+    #: for control flow "cond", "fori_loop", "while_loop", "state" and "result".
     operation: str
     dtype: DType
     shape: Shape
     operands: tuple["Value", ...] = ()
-    #: The tensor of an input or a constant, a basic index, the length of a take's table, or the
-    #: dtype that a kernel works in.
+    #: The tensor of an input or a constant, a basic index, the length of a take's table, the dtype
+    #: that a kernel works in, the regions of control flow, or the place of a result.
     detail: Any = None
+    #: Rises with each new value, which tells those of a branch or a loop from those before it.
+    serial: int = field(default_factory=next_serial)
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}{list(self.shape)}>"
 
     def __bool__(self) -> NoReturn:
-        raise TypeError("a traced tensor has no value yet; choose with hptio.ops.where")
+        raise TypeError("a traced tensor has no value yet; choose with hptio.ops.where or cond")
 
     def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
         raise TypeError("a traced tensor has no value yet; use hptio.ops instead of NumPy")
@@ -64,6 +71,12 @@ def constant(tensor: Tensor) -> Value:
 def _number(number: Number, dtype: DType) -> Value:
     with np.errstate(over="ignore"):
         return constant(Tensor(np.array(number, dtype.numpy)))
+
+
+def number_as(number: Number, dtype: DType) -> Value:
+    if computed_as(dtype) != dtype:
+        return cast(_number(number, DType.float64), dtype)
+    return _number(number, dtype)
 
 
 def as_value(operand: Operand) -> Value:
@@ -89,9 +102,7 @@ def _brought_to(operand: Operand, dtype: DType, rounds_numbers: bool) -> Value:
             if rank(operand.dtype) < 2 and computed_as(dtype) != dtype
             else operand
         )
-    if rounds_numbers and computed_as(dtype) != dtype:
-        return cast(_number(operand, DType.float64), dtype)
-    return _number(operand, computed_as(dtype))
+    return number_as(operand, dtype if rounds_numbers else computed_as(dtype))
 
 
 def elementwise(name: str, *operands: Operand) -> Value:
@@ -188,13 +199,14 @@ def reduction(name: str, operand: Operand) -> Value:
     return Value(name, dtype, (), (value,), working)
 
 
-def in_order(results: list[Value]) -> list[Value]:
-    """All values that the results need, each after its operands. Loops may unroll very deep."""
+def in_order(results: Sequence[Value], ends: Callable[[Value], bool] = lambda _: False) -> list[Value]:
+    """All values that the results need, each after its operands, but none behind one that `ends`."""
+    # Without recursion, since Python's loops may unroll very deep.
     ordered: dict[Value, None] = {}
     stack = [(value, False) for value in reversed(results)]
     while stack:
         value, ready = stack.pop()
-        if ready:
+        if ready or ends(value):
             ordered[value] = None
         elif value not in ordered:
             stack += [(value, True), *((operand, False) for operand in reversed(value.operands))]
