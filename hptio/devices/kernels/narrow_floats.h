@@ -1,0 +1,1 @@
+../../../native/elementwise/narrow_floats.h
