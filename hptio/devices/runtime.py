@@ -84,7 +84,7 @@ class Runtime(Protocol):
 
 def expanded(source: str) -> str:
     """With its includes in place, so that the text alone decides what is compiled."""
-    seen = {None}
+    seen: set[str | None] = {None}
 
     def content(match: re.Match[str]) -> str:
         if match[1] in seen:
