@@ -6,7 +6,7 @@ They give a `Tensor`, or inside a function under `hptio.fuse`, a traced value.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from hptio.tensor import Tensor
+from hptio.tensor import DType, Tensor
 from hptio.tensor.expression import eager, flow
 
 _F = TypeVar("_F", bound=Callable[..., Tensor])
@@ -96,6 +96,19 @@ def log(x: Any, /, base: Any = None) -> Tensor:
         array([3.])
     """
     return _apply("log", x) if base is None else _apply("log_base", x, base)
+
+
+def cast(x: Any, dtype: Any, /, *, saturate: bool = False) -> Tensor:
+    """`x` in another dtype, as by `Tensor.astype`, and on the GPU if that is where `x` is.
+
+    Raises:
+        TypeError: For a packed dtype, or `saturate` with one that is not a float.
+
+    Example:
+        >>> hptio.ops.cast([1e6], "float16", saturate=True).item()
+        65504.0
+    """
+    return _apply("cast", x, dtype=DType(dtype), saturate=saturate)
 
 
 def where(condition: Any, a: Any, b: Any, /) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 
 from hptio import _core
 from hptio.runtime.extras import require
+from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.interop import torch_interop
 from hptio.tensor.tensor import Tensor
@@ -39,6 +40,8 @@ def identity(value: Any, framework: Framework) -> Hashable:
         return torch_interop.identity(value)
     if framework == "numpy":
         return _core.address(value), value.strides, value.shape, value.dtype
+    if isinstance(value, CudaTensor):
+        return torch_interop.identity(value.data)
     if framework == "hptio":
         return identity(value.storage, "numpy"), value.dtype, value.shape
     return id(value)

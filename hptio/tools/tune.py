@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +18,23 @@ from hptio import _core
 from hptio.api.loading import load
 from hptio.api.saving import save
 from hptio.compress import Compress
+from hptio.devices.computing import running
+from hptio.runtime.extras import require
 from hptio.runtime.machine import usable_cpus
 from hptio.runtime.workers import Workers
 from hptio.storage.publish.file import publish
 from hptio.tensor import DType, Tensor
-from hptio.tuning.choices import JOB_SIZES, Choice, Gathers, LoadThreads, ReadSize, SaveThreads
+from hptio.tensor.cuda_tensor import CudaTensor, has_gpu
+from hptio.tuning.choices import (
+    GPU_JOB_SIZES,
+    JOB_SIZES,
+    Choice,
+    Gathers,
+    LaunchShape,
+    LoadThreads,
+    ReadSize,
+    SaveThreads,
+)
 from hptio.tuning.winners import adopt, cache_path, cpu_name, read_cache, trying
 
 _ROUNDS = 9
@@ -85,6 +98,20 @@ def _contests(path: Path, sizes: tuple[int, ...]) -> Iterator[_Contest]:
             yield _Contest(LoadThreads(nbytes, algo, level, cpus), nbytes, partial(load, path))
 
 
+def gpu_contests(device: Any, sizes: tuple[int, ...]) -> Iterator[_Contest]:
+    def add(x: Tensor) -> None:
+        # Enough of them that the clock sees the GPU, and not the first one's way there.
+        for _ in range(8):
+            total = x + x
+        total[0].item()
+
+    torch = require("torch", "torch")
+    for count in sizes:
+        x = CudaTensor(torch.ones(count, dtype=torch.bfloat16, device=device))
+        choice = LaunchShape(running.place_of(x.data.device).model, count)
+        yield _Contest(choice, max(x.nbytes, _SAMPLE_BYTES), partial(add, x))
+
+
 def _seconds(contest: _Contest) -> float:
     total = 0.0
     for _ in range(max(1, _SAMPLE_BYTES // contest.nbytes)):
@@ -129,8 +156,9 @@ def tune(*, progress: bool = False) -> Tuned:
         tempfile.TemporaryDirectory() as folder,
         Workers(1, "Tuning" if progress else None) as bar,
     ):
-        bar.expect(5 * sum(JOB_SIZES))
-        for contest in _contests(Path(folder, "trial.hpt"), JOB_SIZES):
+        on_gpu = list(gpu_contests("cuda", GPU_JOB_SIZES)) if has_gpu() else []
+        bar.expect(5 * sum(JOB_SIZES) + sum(contest.nbytes for contest in on_gpu))
+        for contest in chain(_contests(Path(folder, "trial.hpt"), JOB_SIZES), on_gpu):
             if len(contest.choice.candidates) > 1:
                 outcomes.append(judge(contest.choice, _time(contest, winners)))
                 winners[outcomes[-1].key] = outcomes[-1].winner

@@ -1,12 +1,13 @@
 """The settings whose best value depends on the machine. None of them changes a file's bytes."""
 
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
+from typing import Annotated, ClassVar, TypeAlias
 
 from hptio.tuning.keys import Anchor, AutotuneKey
 
 #: Every size that a job's key can have.
 JOB_SIZES = (4 << 20, 16 << 20, 64 << 20, 256 << 20)
+GPU_JOB_SIZES = (16 << 20, 256 << 20)
 _JobBytes: TypeAlias = Annotated[int, Anchor(base=4, maximum=JOB_SIZES[-1], minimum=JOB_SIZES[0])]
 
 
@@ -59,3 +60,17 @@ class LoadThreads(Threads):
 
 class SaveThreads(Threads):
     pass
+
+
+@dataclass(frozen=True)
+class LaunchShape(Choice):
+    """The threads in a block of an expression's kernel, on one model of GPU."""
+
+    MOST_THREADS: ClassVar[int] = 512
+
+    gpu: str
+    elements: Annotated[int, Anchor(base=16, maximum=GPU_JOB_SIZES[-1], minimum=GPU_JOB_SIZES[0])]
+
+    @property
+    def candidates(self) -> list[int]:
+        return [256, 128, self.MOST_THREADS]

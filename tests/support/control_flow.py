@@ -13,9 +13,10 @@ def collatz(lib, x, n, table):
 
 
 def swapping_state(lib, x, n, table):
-    state = lib.fori_loop(
-        0, n, lambda i, s: {"a": s["b"], "b": s["a"] + s["b"], "c": s["a"]}, dict(a=n, b=n, c=n)
-    )
+    def step(i, state):
+        return {"a": state["b"], "b": state["a"] + state["b"], "c": state["a"]}
+
+    state = lib.fori_loop(0, n, step, dict.fromkeys("abc", n))
     return state["c"] - state["b"]
 
 

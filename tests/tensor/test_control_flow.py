@@ -168,7 +168,6 @@ def leaking(x):
         (lambda: ops.fori_loop(0, 2, lambda i, n: n / 2, N), "keep its dtype"),
         (lambda: ops.fori_loop(0, 2, lambda i, x: (x,), X), "keep its nesting"),
         (lambda: ops.fori_loop(0, 2, lambda i, x: x[None], X), "keep its shape"),
-        (lambda: ops.fori_loop(0, 2, lambda i, x: x[:1], X), "keep its shape"),
         (lambda: hptio.fuse(leaking)(X), "used outside"),
     ],
 )

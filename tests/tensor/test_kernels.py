@@ -29,7 +29,9 @@ def run(kernel, inputs, size, offset, in_place):
     if in_place and kernel.inputs[0] == kernel.out and not kernel.scalars & 1:
         out[offset : offset + size] = inputs[0][:size]
         inputs = [out[offset:], *inputs[1:]]
-    program = _core.Program([(kernel.number, False, 0, range(1, len(inputs) + 1), 1, 1)], len(inputs) + 1)
+    program = _core.Program(
+        [(kernel.number, False, 0, range(1, len(inputs) + 1), 1, 1)], len(inputs) + 1
+    )
     program.run([out[offset:], *inputs], size)
     if kernel.operation != "cast" and kernel.out.kind == "float":
         out[np.isnan(out)] = np.nan  # Which operand's payload survives is the processor's choice.

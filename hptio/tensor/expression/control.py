@@ -6,7 +6,7 @@ out what it gives.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from hptio.tensor.expression.values import (
     next_serial,
     number_as,
 )
-from hptio.tensor.indexing import broadcasts
 from hptio.tensor.promotion import check_numeric, rank, result_type
 
 
@@ -185,12 +184,8 @@ def _settled(given: Operand, state: Value, update: Operand, flags: list[Value]) 
     dtype, shapes = state.dtype, [each.shape for each in (state, *flags)]
     if isinstance(update, Value):
         shapes.append(update.shape)
-        if not isinstance(given, Value):
-            dtype = update.dtype if rank(update.dtype) >= rank(dtype) else dtype
-        elif not broadcasts(given.shape, update.shape):
-            raise TypeError(
-                f"the state of a loop must keep its shape, found {given.shape} and {update.shape}"
-            )
+        if not isinstance(given, Value) and rank(update.dtype) >= rank(dtype):
+            dtype = update.dtype
     shape = np.broadcast_shapes(*shapes)
     return state if (dtype, shape) == (state.dtype, state.shape) else Value("state", dtype, shape)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from hptio.tensor.cuda_tensor import as_operand, is_on_gpu
 from hptio.tensor.dtype import DType
 from hptio.tensor.expression import values
 from hptio.tensor.expression.running import Evaluation
@@ -16,7 +17,7 @@ from hptio.tensor.tensor import Tensor
 
 def is_operand(thing: Any) -> bool:
     return isinstance(thing, Value | int | float | complex | np.generic | list | tuple) or bool(
-        framework_of(type(thing))
+        framework_of(type(thing)) or is_on_gpu(thing)
     )
 
 
@@ -28,7 +29,7 @@ def lift(thing: Any) -> Operand:
     for cls in (bool, int, float, complex):
         if isinstance(thing, cls):
             return cls(thing)  # type: ignore[arg-type]
-    return values.constant(Tensor(thing))
+    return values.constant(as_operand(thing))
 
 
 def _build(name: str, *operands: Any, **options: Any) -> Value:

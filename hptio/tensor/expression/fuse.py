@@ -3,18 +3,18 @@ from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any
 
+from hptio.tensor.cuda_tensor import as_operand, is_on_gpu
 from hptio.tensor.expression import values
 from hptio.tensor.expression.eager import lift
 from hptio.tensor.expression.running import Evaluation
 from hptio.tensor.expression.trace import Trace
 from hptio.tensor.expression.values import Value
 from hptio.tensor.frameworks import framework_of
-from hptio.tensor.tensor import Tensor
 
 
 def _stand_in(argument: Any, name: str, inputs: dict[Value, str]) -> Any:
-    if framework_of(type(argument)):
-        tensor = Tensor(argument)
+    if framework_of(type(argument)) or is_on_gpu(argument):
+        tensor = as_operand(argument)
         value = Value("input", tensor.dtype, tensor.shape, detail=tensor)
         inputs[value] = name
         return value
@@ -74,7 +74,7 @@ def fuse(function: Callable[..., Any], *, threads: int | None = None) -> Fused:
         threads: How many to use. By default one for each core.
 
     Raises:
-        TypeError: From a call, if the function uses Python's `if` on a tensor, or hands it to NumPy.
+        TypeError: From a call, if the function hands a tensor to Python's `if` or to NumPy.
 
     Example:
         >>> blend = hptio.fuse(lambda a, b: 0.75 * a + 0.25 * b)

@@ -190,7 +190,9 @@ class _Lowering:
         control = value.operands[0].detail
         if (id(control), pending, value.detail) not in self._slots:
             # A result can depend only on those that broadcast to its shape. They come with it.
-            places = [at for at, shape in enumerate(control.shapes) if broadcasts(shape, value.shape)]
+            places = [
+                at for at, shape in enumerate(control.shapes) if broadcasts(shape, value.shape)
+            ]
             build: Any = self._branches if isinstance(control, Branches) else self._loop
             for place, slot in zip(places, build(control, places, pending), strict=True):
                 self._slots.setdefault((id(control), pending, place), slot)

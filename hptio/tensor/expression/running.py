@@ -1,6 +1,7 @@
-"""Runs values over whole tensors on all threads."""
+"""Runs values over whole tensors: on all threads, or on the GPU that holds an operand."""
 
 import math
+import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from hptio import _core
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
+from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tensor.dtype import Array, DType, Shape
 from hptio.tensor.expression import values
 from hptio.tensor.expression.assembly import assemble
@@ -16,11 +18,14 @@ from hptio.tensor.expression.control import Branches, Loop, guarded, is_material
 from hptio.tensor.expression.lowering import Leaf, Routine, lower
 from hptio.tensor.expression.values import REDUCTIONS, Value
 from hptio.tensor.indexing import keeping_rank
+from hptio.tensor.interop import torch_interop
 from hptio.tensor.strided import empty, gather, packed_copy, scatter
 from hptio.tensor.tensor import Tensor
 
 # A task fills whole huge pages. Operands that must be gathered go a cache-sized part at a time.
 _TASK_ELEMENTS, _GATHERED_ELEMENTS = 2 << 20, 256 << 10
+# It lies above this package, and is imported only once a tensor is on a GPU.
+_GPU_BACK_END = "hptio.devices.computing.running:run"
 
 
 def _is_plain(array: Array) -> bool:
@@ -62,17 +67,24 @@ class Evaluation:
         return self._computed(lower(value), value.shape, value.dtype)
 
     def assign(self, target: Tensor, value: Value) -> None:
+        if isinstance(target, CudaTensor):
+            strides, writeable = target.data.stride(), True
+        else:
+            strides, writeable = target.storage.strides, target.storage.flags.writeable
         repeats = any(
-            step == 0 and length > 1
-            for step, length in zip(target.storage.strides, target.shape, strict=True)
+            step == 0 and length > 1 for step, length in zip(strides, target.shape, strict=True)
         )
-        if not target.storage.flags.writeable or (repeats and target.size):
+        if not writeable or (repeats and target.size):
             raise ValueError("the tensor is read-only, or several of its elements share memory")
         if np.broadcast_shapes(value.shape, target.shape) != target.shape:
             raise ValueError(
                 f"a result of shape {value.shape} does not fit the shape {target.shape}"
             )
-        self._run(lower(values.cast(value, target.dtype)), target.shape, target.storage)
+        value = values.cast(value, target.dtype)
+        if isinstance(target, CudaTensor):
+            target.bits.copy_(CudaTensor.moved(self.fresh(value), target.data.device).bits)
+        else:
+            self._run(lower(value), target.shape, target.storage)
 
     def _reduced(self, value: Value) -> Tensor:
         partials = self._computed(lower(value), value.operands[0].shape, value.detail)
@@ -118,12 +130,18 @@ class Evaluation:
 
     def _computed(self, routine: Routine, shape: Shape, dtype: DType) -> Tensor:
         """The routine's output over `shape`: its elements, or a partial result for each block."""
-        if routine.reduces:
-            out = np.zeros(max(-(-math.prod(shape) // _core.BLOCK_ELEMENTS), 1), dtype.storage)
-        else:
-            out = empty(shape, dtype.storage)
+        blocks = max(-(-math.prod(shape) // _core.BLOCK_ELEMENTS), 1)
+        out_shape = (blocks,) if routine.reduces else shape
+        tensors = [self.tensor(leaf.value) for leaf in routine.leaves.values()]
+        device = next((each.data.device for each in tensors if isinstance(each, CudaTensor)), None)
+        if device is not None:
+            there = CudaTensor(torch_interop.empty(dtype, out_shape, device))
+            if pkgutil.resolve_name(_GPU_BACK_END)(routine, tensors, shape, there):
+                return there
+        out = (np.zeros if routine.reduces else empty)(out_shape, dtype.storage)
         self._run(routine, shape, out)
-        return Tensor.from_storage(out, dtype)
+        result = Tensor.from_storage(out, dtype)
+        return result if device is None else CudaTensor.moved(result, device)
 
     def _operand(self, leaf: Leaf, shape: Shape, out: Array) -> Array:
         array = self.tensor(leaf.value).storage
@@ -145,7 +163,9 @@ class Evaluation:
 
     def _run(self, routine: Routine, shape: Shape, out: Array) -> None:
         size, program = math.prod(shape), assemble(routine)
-        operands = [(self._operand(leaf, shape, out), leaf.whole) for leaf in routine.leaves.values()]
+        operands = [
+            (self._operand(leaf, shape, out), leaf.whole) for leaf in routine.leaves.values()
+        ]
         gathered = sum(not _is_plain(array) for array, _ in operands) + (not _is_plain(out))
         step = (
             max(_core.BLOCK_ELEMENTS, _GATHERED_ELEMENTS >> (gathered // 8).bit_length())

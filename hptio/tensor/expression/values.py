@@ -199,8 +199,10 @@ def reduction(name: str, operand: Operand) -> Value:
     return Value(name, dtype, (), (value,), working)
 
 
-def in_order(results: Sequence[Value], ends: Callable[[Value], bool] = lambda _: False) -> list[Value]:
-    """All values that the results need, each after its operands, but none behind one that `ends`."""
+def in_order(
+    results: Sequence[Value], ends: Callable[[Value], bool] = lambda _: False
+) -> list[Value]:
+    """What the results need, each value after its operands, but none behind one that `ends`."""
     # Without recursion, since Python's loops may unroll very deep.
     ordered: dict[Value, None] = {}
     stack = [(value, False) for value in reversed(results)]

@@ -1,0 +1,98 @@
+"""Runs a routine on the GPU that holds its operands, on torch's current stream there."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hptio.devices import cuda
+from hptio.devices.computing import self_check
+from hptio.devices.computing.layout import Column, memory_of
+from hptio.devices.computing.source import NAME, Bound, generate, is_supported, tables
+from hptio.devices.runtime import KernelError, Runtime
+from hptio.errors import warn
+from hptio.runtime.extras import require
+from hptio.tensor import DType, Tensor
+from hptio.tensor.cuda_tensor import CudaTensor
+from hptio.tensor.dtype import Shape
+from hptio.tensor.expression.lowering import Routine, Slot
+from hptio.tuning.choices import LaunchShape
+from hptio.tuning.winners import chosen
+
+_MOST_BLOCKS = 2**31 - 1
+#: By device and source: on how many elements a kernel has agreed with the host. None if it failed.
+CHECKED: dict[tuple[Any, str], int | None] = {}
+
+
+class Place(NamedTuple):
+    runtime: Runtime
+    stream: int
+    model: str
+
+
+def place_of(device: Any) -> Place:
+    torch = require("torch", "torch")
+    stream = torch.cuda.current_stream(device).cuda_stream
+    return Place(cuda.gpu(device.index), stream, torch.cuda.get_device_name(device))
+
+
+def _bound(
+    routine: Routine, tensors: Sequence[Tensor], shape: Shape, device: Any
+) -> dict[Slot, Bound]:
+    operands: dict[Slot, Bound] = {}
+    looked_up = tables(routine)
+    for (slot, leaf), tensor in zip(routine.leaves.items(), tensors, strict=True):
+        if leaf.whole and slot not in looked_up and not isinstance(tensor, CudaTensor):
+            operands[slot] = tensor
+            continue
+        there = CudaTensor.moved(tensor, device)
+        if not leaf.whole:
+            operands[slot] = Column.of(there, leaf, shape)
+        else:
+            operands[slot] = there if there.data.is_contiguous() else there.copy()
+    return operands
+
+
+def _launch(routine: Routine, tensors: Sequence[Tensor], shape: Shape, out: CudaTensor) -> bool:
+    device, count = out.data.device, math.prod(shape)
+    operands = _bound(routine, tensors, shape, device)
+    fault = CudaTensor(out.data.new_zeros(1, dtype=DType.int32.torch)) if tables(routine) else None
+    kernel = generate(routine, operands, shape, out, fault)
+    checked = CHECKED.get((device, kernel.source), 0)
+    if checked is None:
+        return False
+    held = [each.tensor if isinstance(each, Column) else each for each in operands.values()]
+    touched = [each for each in (out, fault, *held) if isinstance(each, CudaTensor)]
+    try:
+        runtime, stream, model = place_of(device)
+        threads = chosen(LaunchShape(model, count))
+        runtime.launch(
+            kernel.source,
+            NAME,
+            (min(-(-kernel.threads // threads), _MOST_BLOCKS), threads),
+            [np.void(np.array(kernel.words, np.int64).tobytes())],
+            stream,
+            list(map(memory_of, touched)),
+        )
+        if fault is not None and fault.data.item():
+            raise IndexError("an index is out of range")
+        if checked < min(count, self_check.ENOUGH_ELEMENTS):
+            if not self_check.agrees(routine, operands, shape, out):
+                raise KernelError("its results differ from the host's")
+            CHECKED[device, kernel.source] = count
+    except KernelError as error:
+        CHECKED[device, kernel.source] = None
+        warn(f"a kernel for {device} is not used, and the host does its work instead: {error}")
+        return False
+    return True
+
+
+def run(routine: Routine, tensors: Sequence[Tensor], shape: Shape, out: CudaTensor) -> bool:
+    """Fills `out`, which is contiguous, from the leaves' tensors. False if the host must do it."""
+    if not math.prod(shape) or not is_supported(routine):
+        return False
+    done = _launch(routine, tensors, shape, out)
+    if done and any(isinstance(each, CudaTensor) and each.borrowed for each in tensors):
+        out.bits.reshape(-1)[0].item()  # Waits, since the owner may reuse the memory on return.
+    return done
