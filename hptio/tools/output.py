@@ -20,6 +20,7 @@ from hptio.files.staging import Staging, exists, staging
 from hptio.files.writing import rehearse, write
 from hptio.formats.common.content import Content, checked_metadata
 from hptio.formats.registry import SUFFIXES, TORCH_TAR
+from hptio.schema.bases import as_base
 from hptio.storage.folder import Src, StorageOptions, folder_at
 from hptio.storage.publish.file import Dest
 from hptio.storage.remote import store_at
@@ -175,7 +176,7 @@ class Output:
         return self._total(parts, carried.paths(self.replacements))
 
     def _places(self, tree: Tree, carried: Carried) -> dict[Component, Destination]:
-        base, places = self.options.base, {}
+        base, places = as_base(self.options.base), {}
         bases = None if base is None else find_components(base, self.options.storage_options)
         for each in self.models_of(tree):
             base = bases.src_for(each) if bases else None

@@ -117,5 +117,8 @@ extern const TokenKernels kTokenKernels;
 namespace avx2 {
 extern const TokenKernels kTokenKernels, kGatheringTokenKernels;
 }
+namespace avx512 {
+TokenKernels token_kernels_over(TokenKernels narrower);
+}
 
 }  // namespace hptio

@@ -2,12 +2,19 @@
 
 #include <algorithm>
 
+#include "codec/entropy.h"
+#include "codec/sparse.h"
 #include "kernels/crc32c.h"
 
 namespace hptio {
 
+// The entropy codec is slower than planes and unknown to the first release, so it must be worth it.
+constexpr size_t kLeastEntropyBytes = 16 << 10, kLeastEntropyGain = 512;
+
 EncodedChunk encode_chunk(const ChunkToEncode& chunk, MutableBytes out) {
-  const auto& [raw, options, coding] = chunk;
+  const Bytes raw = chunk.raw;  // Before version 16, clang lets no lambda capture a binding.
+  const EncodeOptions& options = chunk.options;
+  const Coding coding = chunk.coding;
   const bool has_base = !options.base.empty();
   if (has_base && std::ranges::equal(raw, options.base))
     return {Codec::kUnchanged, 0, 0, crc32c(options.base)};
@@ -22,10 +29,25 @@ EncodedChunk encode_chunk(const ChunkToEncode& chunk, MutableBytes out) {
     size = found;
   };
   if (has_base && coding != Coding::kRaw) attempt(Codec::kDelta, options);
+  if (coding == Coding::kSmallest && codec == Codec::kDelta) {
+    if (const std::optional<Bytes> sparse = sparse_if_better(raw, options, size)) {
+      std::ranges::copy(*sparse, out.begin());
+      return {Codec::kSparse, sparse->size(), crc32c(*sparse), crc32c(options.base)};
+    }
+  }
   if (coding >= Coding::kSmallest) {
     EncodeOptions alone = options;
     alone.base = {};
     attempt(Codec::kWeights, alone);
+  }
+  if (coding == Coding::kSmallest && options.thorough && options.mantissa_bits == 0 &&
+      raw.size() >= kLeastEntropyBytes) {
+    const std::vector<uint8_t> coded = encode_entropy(raw);
+    if (coded.size() + raw.size() / kLeastEntropyGain < size) {
+      std::ranges::copy(coded, out.begin());
+      codec = Codec::kEntropy;
+      size = coded.size();
+    }
   }
   return {codec, size, crc32c(codec == Codec::kNone ? raw : Bytes(out.first(size))),
           codec == Codec::kDelta ? crc32c(options.base) : 0};

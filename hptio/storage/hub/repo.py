@@ -29,8 +29,9 @@ def pause_after(error: BaseException) -> float | None:
         error = error.__cause__
     if isinstance(error, errors.HfHubHTTPError):
         return asked_pause(error.response.status_code, error.response.headers)
-    # The client's HTTP library differs from version to version, but not the name of this class.
-    return 0 if any(kind.__name__ == "TransportError" for kind in type(error).__mro__) else None
+    # The client's HTTP library differs from version to version: requests, then httpx.
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    return 0 if kinds & {"RequestException", "TransportError"} else None
 
 
 class Repo:
@@ -110,7 +111,7 @@ class Repo:
         )
         try:
             return True, self._api.get_hf_file_metadata(url=url).commit_hash
-        except self._hub.errors.RemoteEntryNotFoundError as error:
+        except self._hub.errors.EntryNotFoundError as error:
             return False, error.response.headers.get("X-Repo-Commit")
 
     def list_files(self) -> frozenset[str] | None:
@@ -163,13 +164,13 @@ class Repo:
         ask = partial(ask, cache_dir=self._cache.parent, force_download=self._renewed is not None)
         try:
             retried(ask, pause_after)  # The client tries again after some failures, but not all.
-        except errors.RemoteEntryNotFoundError as error:
-            raise missing(name) from error
         except errors.LocalEntryNotFoundError as error:
             # That is a FileNotFoundError, and would pass for a file that the repository lacks.
             raise ConnectionError(
                 f"{name} cannot be fetched: {error.__cause__ or error}"
             ) from error
+        except errors.EntryNotFoundError as error:
+            raise missing(name) from error
         if self._renewed is not None:
             self._renewed.add(path)
 

@@ -8,6 +8,7 @@ from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node
 from hptio.files.components import Component, find_components
 from hptio.files.options import LoadOptions
+from hptio.schema.bases import as_base
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
 from hptio.tools.inputs import OpenInput
@@ -41,7 +42,7 @@ def merge(
     *,
     method: Method = "linear",
     weights: Sequence[float] | None = None,
-    base: Src | None = None,
+    base: Any = None,
     t: float | None = None,
     density: float | Sequence[float] | None = None,
     seed: int | None = None,
@@ -89,6 +90,7 @@ def merge(
     """
     if isinstance(sources, str | bytes | PathLike):
         raise TypeError("sources must be a list of checkpoints")
+    base = as_base(base)
     if method == "lora" and base is None and sources:
         base, *sources = sources
     recipe = Recipe.checked(

@@ -2,6 +2,7 @@ import os
 import re
 from collections.abc import Hashable
 from contextlib import ExitStack, closing
+from typing import Any
 
 from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.envelope import Envelope
@@ -15,7 +16,7 @@ from hptio.formats.packing import Packing, packable_format
 from hptio.formats.registry import HPT, SAFETENSORS, Format
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import LocalFolder, Src, StorageOptions
+from hptio.storage.folder import LocalFolder, StorageOptions
 from hptio.storage.source import open_path
 from hptio.tools.pack.bases import Bases
 from hptio.tools.pack.equal import EqualTensors, Holder
@@ -213,7 +214,7 @@ def pack(
     src: str | os.PathLike[str],
     dest: str | os.PathLike[str] | None = None,
     *,
-    base: Src | None = None,
+    base: Any = None,
     compress: Compress | str | None = None,
     force: bool = False,
     dry_run: bool = False,
