@@ -1,6 +1,7 @@
 """The operations of the tensor core. Each takes tensors of any framework, or numbers.
 
-They give a `Tensor`, or inside a function under `hptio.fuse`, a traced value.
+They give a `Tensor`, which is on the GPU if an operand is, or inside a function under `hptio.fuse`,
+a traced value.
 """
 
 from collections.abc import Callable

@@ -41,7 +41,7 @@ def identity(value: Any, framework: Framework) -> Hashable:
     if framework == "numpy":
         return _core.address(value), value.strides, value.shape, value.dtype
     if isinstance(value, CudaTensor):
-        return torch_interop.identity(value.data)
+        return framework, torch_interop.identity(value.data)
     if framework == "hptio":
         return identity(value.storage, "numpy"), value.dtype, value.shape
     return id(value)
