@@ -1,0 +1,46 @@
+// From one float to another, by the conversions of the host's core.
+#include "narrow_floats.h"
+#include "task.cuh"
+
+struct Float32 {
+  float value;
+
+  static Float32 from(float value) { return {value}; }
+  float widened() const { return value; }
+};
+
+// In the order of FLOATS in steps.py.
+template <class Work>
+void as_floats(unsigned dtype, const uint8_t* bytes, Work work) {
+  using namespace hptio;
+  if (dtype == 0) work((Float32*)bytes);
+  if (dtype == 1) work((BFloat16*)bytes);
+  if (dtype == 2) work((Float16*)bytes);
+  if (dtype == 3) work((Float8E4M3Fn*)bytes);
+  if (dtype == 4) work((Float8E4M3Fnuz*)bytes);
+  if (dtype == 5) work((Float8E5M2*)bytes);
+  if (dtype == 6) work((Float8E5M2Fnuz*)bytes);
+  if (dtype == 7) work((Float8E8M0*)bytes);
+}
+
+inline bool is_finite(float value) { return hptio::magnitude_bits(value) < 0x7F800000; }
+
+// A part is so many of the stored bytes.
+inline uint32_t cast_part(const Task& task, unsigned number) {
+  unsigned width = 1;
+  as_floats(task.from, task.stored, [&](auto* in) { width = sizeof *in; });
+  const unsigned end = std::min((number + 1) * kBlockValues, task.stored_bytes) / width;
+  uint32_t faults = 0;
+  for (unsigned i = number * kBlockValues / width + threadIdx.x; i < end; i += kThreads) {
+    float value = 0;
+    as_floats(task.from, task.stored, [&](auto* in) { value = in[i].widened(); });
+    as_floats(task.to, task.values, [&](auto* out) {
+      const auto result = out->from(value);
+      if (is_finite(value) && !is_finite(result.widened())) faults = kOverflow;
+      out[i] = result;
+    });
+  }
+  return faults;
+}
+
+KERNEL(cast, cast_part(task, number))

@@ -1,0 +1,63 @@
+// CRC32C. A checksum is a sum of words, each times a power of x, so threads take the words in turn.
+#include "task.cuh"
+
+// Polynomials have x^0 in the top bit.
+constexpr uint32_t kOne = 1u << 31;
+
+constexpr uint32_t times_x(uint32_t a) { return a >> 1 ^ (a & 1 ? 0x82F63B78 : 0); }
+
+constexpr uint32_t product(uint32_t a, uint32_t b) {
+  uint32_t sum = 0;
+  for (; a; a <<= 1, b = times_x(b)) sum ^= a & kOne ? b : 0;
+  return sum;
+}
+
+struct Powers {
+  uint32_t of_word[kThreads];  // x^32, x^64 and so on.
+};
+
+constexpr Powers make_powers() {
+  Powers powers{};
+  uint32_t power = kOne;
+  for (uint32_t& each : powers.of_word) {
+    for (int bit = 0; bit < 32; ++bit) power = times_x(power);
+    each = power;
+  }
+  return powers;
+}
+
+__device__ const Powers powers = make_powers();
+
+// What each byte of a word becomes after one word for each thread.
+__shared__ uint32_t advanced[4][256];
+__shared__ uint32_t total;
+
+inline uint32_t crc32c(const uint8_t* bytes, unsigned size) {
+  const auto* const words = reinterpret_cast<const uint32_t*>(bytes);
+  const unsigned count = size / 4, from_end = threadIdx.x;
+  __syncthreads();
+  if (threadIdx.x == 0) total = count ? 0 : ~0u;
+  __syncthreads();
+  if (from_end < count) {
+    uint32_t sum = 0;
+    for (unsigned i = (count - 1 - from_end) % kThreads; i < count; i += kThreads) {
+      sum = advanced[0][sum & 255] ^ advanced[1][sum >> 8 & 255] ^ advanced[2][sum >> 16 & 255] ^
+            advanced[3][sum >> 24] ^ (i ? words[i] : ~words[i]);
+    }
+    atomicXor(&total, product(sum, powers.of_word[from_end]));
+  }
+  __syncthreads();
+  uint32_t crc = total;
+  for (unsigned i = 4 * count; i < size; ++i) crc = product(crc ^ bytes[i], kOne >> 8);
+  return ~crc;
+}
+
+inline uint32_t check_sums(const Task& task) {
+  static_assert(kThreads == 256);
+  for (unsigned byte = 0; byte < 4; ++byte)
+    advanced[byte][threadIdx.x] = product(threadIdx.x << 8 * byte, powers.of_word[kThreads - 1]);
+  if (task.over_base && crc32c(task.values, task.bytes) != task.base_crc) return kWrongBase;
+  return task.has_crc && crc32c(task.stored, task.stored_bytes) != task.crc ? kChecksum : 0;
+}
+
+KERNEL(check, check_sums(task))
