@@ -1,4 +1,5 @@
 import argparse
+import gc
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -11,9 +12,11 @@ from benchmarks import (
     conditions,
     core,
     deltas,
+    disk,
     drop_in,
     memory,
     merging,
+    narrow,
     packing,
     page,
     pretrained,
@@ -22,6 +25,9 @@ from benchmarks import (
     sizes,
     speed,
     startup,
+    steps,
+    threads,
+    trainers,
     training,
 )
 from benchmarks.contenders import CONTENDERS
@@ -46,6 +52,7 @@ Options = argparse.Namespace
 
 def _speed(options: Options) -> Iterator[str]:
     names = [name for name in CONTENDERS if any(fnmatch(name, glob) for glob in options.only)]
+    names = [name for name in names if name not in disk.ONLY_HERE]
     for model in options.model or [SMOLLM, DISTILBERT]:
         results = speed.measure(model, names)
         yield speed.tabulate(model, results)
@@ -60,8 +67,10 @@ def _first(options: Options, default: str = SMOLLM) -> str:
 
 SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "speed": _speed,
-    "heap": lambda o: conditions.report_heap(_first(o)),
-    "disk": lambda o: conditions.report_disk(_first(o)),
+    "heap": lambda o: map(conditions.report_heap, o.model or [SMOLLM, DISTILBERT]),
+    "disk": lambda o: disk.report(_first(o)),
+    "threads": lambda o: threads.report(_first(o)),
+    "narrow": lambda o: narrow.report(_first(o)),
     "deltas": lambda o: deltas.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
     "packing": lambda o: packing.report_packing(_first(o)),
     "mount": lambda o: packing.report_mount(_first(o)),
@@ -77,6 +86,9 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "merging": lambda o: merging.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
     # Last, since they import transformers, which slows every later garbage collection.
     "pretrained": lambda o: pretrained.report(_first(o, f"{SMOLLM}-Instruct")),
+    "trainer": lambda o: trainers.report_trainer(_first(o)),
+    "lightning": lambda o: trainers.report_lightning(_first(o)),
+    "steps": lambda o: steps.report(_first(o)),
     "sizes": lambda o: sizes.report(o.model or SIZE_MODELS, adam=not o.model),
 }
 
@@ -103,6 +115,7 @@ def main() -> None:
     if options.quick:
         SETTINGS.rounds = SETTINGS.calls = SETTINGS.counted = 1
     torch.set_num_threads(THREADS)
+    gc.freeze()  # Or the collection before each call would walk through all of torch.
 
     def show(part: str, text: str) -> None:
         print(text, end="\n\n", flush=True)

@@ -8,7 +8,6 @@ import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import CastTensor
-from hptio.checkpoint.filling import fill
 from hptio.checkpoint.ranges import MIB, ByteRange, batches
 from hptio.checkpoint.tree import Node, Path, dotted, is_flat, leaves, plain, tensors_of
 from hptio.devices.ring import is_linked
@@ -22,6 +21,7 @@ from hptio.schema.decode import Build
 from hptio.schema.delivery import Loading
 from hptio.schema.hints import Hint
 from hptio.schema.matching import Matcher
+from hptio.schema.patching import Filling
 from hptio.schema.targets import Assign, Targets, TensorSlot, ValueSlot
 from hptio.schema.values import describe
 from hptio.tensor.frameworks import from_bytes
@@ -85,6 +85,7 @@ class InPlace(Matcher):
         super().__init__(self._loading, strict=options.strict)
         self._stored, self._options = _Stored(checkpoint.root), options
         self._has_only_tensors, self._unsaved = is_flat(checkpoint.root), targets.unsaved
+        self._cast = targets.cast
         self._missing: list[str] = []
         self._tensors: list[tuple[StoredTensor, TensorSlot]] = []
         self._values: list[tuple[Assign, Build]] = []
@@ -117,6 +118,8 @@ class InPlace(Matcher):
         if fitting:
             (first_path, first), *others = fitting.items()
             self._tensors.append((first, slot))
+            if all(getattr(node, "dtype", None) != slot.dtype for _, node in found):
+                self._cast.add(id(slot.tensor))
             for path, other in others:
                 if not _are_equal(first, other, self._options.threads):
                     tie = dotted(first_path)
@@ -143,9 +146,10 @@ class InPlace(Matcher):
         device = self._options.device
         slots = [slot for _, slot in self._tensors]
         places = _places(slots, device)
+        pairs = zip((source for source, _ in self._tensors), places, strict=True)
+        filling = Filling(pairs, self._options)
         try:
-            pairs = zip((source for source, _ in self._tensors), places, strict=True)
-            fill(pairs, self._options.workers("Loading"))
+            filling.carry_out()
         finally:
             # Autograd must learn that values which it has saved are gone.
             if changed := [slot.tensor for slot in slots if slot.is_torch and not slot.is_meta]:

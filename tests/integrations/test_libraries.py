@@ -39,7 +39,7 @@ def test_a_pipeline_of_packed_plain_and_converted_parts(pipeline, tmp_path):
     weights = mixed / "unet/diffusion_pytorch_model.safetensors"
     hptio.convert(weights, weights.with_suffix(".hpt"))
     weights.unlink()
-    cls, options = diffusers.AutoPipelineForText2Image, {"torch_dtype": torch.float64}
+    cls, options = diffusers.AutoPipelineForText2Image, {"torch_dtype": torch.bfloat16}
     pipe = hptio.from_pretrained(cls, mixed, **options)
     assert_bit_equal(image(pipe), image(cls.from_pretrained(pipeline, **options)))
 

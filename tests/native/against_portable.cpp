@@ -4,6 +4,7 @@
 #include "elementwise/registry.h"
 #include "kernels/crc32c.h"
 #include "kernels/planes.h"
+#include "pipeline_checks.h"
 #include "samples.h"
 
 namespace hptio {
@@ -32,6 +33,29 @@ void check_extremes() {
       }
     }
   }
+}
+
+// Returns whether any value is small.
+bool check_sparse(const Sample& step) {
+  Buffer stored = check_sparse_round_trip(step.values, step.base, step.without_base.mantissa_bits);
+  const bool has_small = stored[1] != 0;
+  stored[generator() % std::min<size_t>(stored.size(), 1 << generator() % 20)] ^=
+      1 << generator() % 8;
+  decoded_sparse(stored, step.base);
+  return has_small;
+}
+
+void check_sparse_chunks() {
+  int with_small = 0;
+  for (int round = 0; round < 60; ++round)
+    with_small += check_sparse(random_step(generator() % (round % 10 ? 3000 : 80'000)));
+  expect(with_small >= 10 && with_small <= 55, "chunks with small values and without");
+  // The most tokens and extra bits that a chunk can take, and the longest gap.
+  const Buffer noise = symbols(kNoise, kMostChunkBytes);
+  check_sparse_round_trip(noise, Buffer(kMostChunkBytes, 0xFF), 7);
+  Buffer last(kMostChunkBytes, 0x7F);
+  last.back() = 0;
+  check_sparse_round_trip(last, Buffer(kMostChunkBytes, 0x7F), 7);
 }
 
 // One value of scale -4. Its token, the only one, has nine extra bits and a least residual of 0.
@@ -75,6 +99,35 @@ void check_handmade() {
   expect(sifted(0b0101).error == "a spare digit is set", "spare digits");
 }
 
+void check_entropy() {
+  for (unsigned kind = 0; kind < kKinds; ++kind) {
+    for (const size_t size : {1, 33, 5001}) {
+      const Buffer values = symbols(kind, size);
+      Buffer stored = check_entropy_round_trip(values);
+      for (int round = 0; round < 8; ++round) {
+        Buffer damaged = stored;
+        damaged[generator() % damaged.size()] ^= 1 << generator() % 8;
+        check_pipeline_survives(damaged, Decoding::kEntropy, size);
+      }
+    }
+  }
+  // With more rare bytes than one plane holds.
+  Buffer values = symbols(kNoise, 200'000);
+  for (uint8_t& value : values) value = generator() % 4 ? value % 3 : value;
+  check_entropy_round_trip(values);
+}
+
+void check_pipeline() {
+  std::vector<Saved> chunks;
+  for (int round = 0; round < 60; ++round) {
+    Sample sample = random_sample(round % 4 ? 10'000 : kMostChunkBytes);
+    if (round % 20 == 1) sample.base = sample.values;
+    chunks.push_back(
+        {sample.values, sample.base, check_pipeline_round_trip(sample.values, sample.options())});
+  }
+  check_pipeline_on_a_file(chunks);
+}
+
 void check_cast(const Kernel& kernel) {
   const Kernel& reference = *std::ranges::find_if(all_kernels(), [&](const Kernel& other) {
     return other.operation == "cast" && other.scalars == kernel.scalars &&
@@ -99,6 +152,9 @@ int main() {
   expect(isa != Isa::kScalar, "this machine has vector kernels");
   check_handmade();
   check_extremes();
+  check_entropy();
+  check_pipeline();
+  check_sparse_chunks();
   int modelled = 0;
   for (int round = 0; round < 200; ++round)
     modelled += check_codec(random_sample(round % 8 ? 10'000 : kMostChunkBytes / 6));

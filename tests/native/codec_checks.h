@@ -5,7 +5,9 @@
 #include <cstdlib>
 #include <string>
 
+#include "codec/entropy.h"
 #include "codec/modelled.h"
+#include "codec/sparse.h"
 #include "kernels/isa.h"
 
 namespace hptio {
@@ -75,6 +77,29 @@ inline Buffer encoded_with_model(Bytes values, const EncodeOptions& options) {
   return stored;
 }
 
+inline Decoded decoded_sparse(Bytes stored, Bytes base) {
+  const Buffer input(stored.begin(), stored.end());
+  return agreed("every variant decodes sparse changes alike", [&] {
+    Decoded found{Buffer(base.begin(), base.end()), ""};
+    try {
+      decode_sparse(input, found.values);
+    } catch (const DecodeError& error) {
+      found.error = error.what();
+    }
+    return found;
+  });
+}
+
+// Even where the encoder would choose another codec.
+inline Buffer check_sparse_round_trip(const Buffer& values, Bytes base, int mantissa_bits) {
+  Buffer stored = agreed("every variant encodes sparse changes alike", [&] {
+    const Bytes chunk = encode_sparse(values, base, mantissa_bits);
+    return Buffer(chunk.begin(), chunk.end());
+  });
+  expect(decoded_sparse(stored, base) == Decoded{values, ""}, "a round trip of sparse changes");
+  return stored;
+}
+
 // Returns the chunk in the form that the encoder chose.
 inline Buffer check_round_trips(const Buffer& values, const EncodeOptions& options) {
   const auto round_trip = [&](auto encode) {
@@ -84,6 +109,15 @@ inline Buffer check_round_trips(const Buffer& values, const EncodeOptions& optio
   };
   if (options.mantissa_bits != 0 && !values.empty()) round_trip(encoded_with_model);
   return round_trip(encoded);
+}
+
+inline Buffer check_entropy_round_trip(const Buffer& values) {
+  return agreed("every variant codes bytes alike", [&] {
+    Buffer stored = encode_entropy(values), found(values.size());
+    decode_entropy(stored, found);
+    expect(found == values, "a round trip of bytes");
+    return stored;
+  });
 }
 
 }  // namespace hptio

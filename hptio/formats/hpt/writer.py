@@ -6,7 +6,7 @@ from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.ranges import MIB, ByteRange, batches, new_record, prefetch, views
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, Path, paths_by_tensor
-from hptio.compress.codecs import DELTA, SHARED, UNCHANGED, ChunkCodec, Encoded, encode_all
+from hptio.compress.codecs import OVER_BASE, SHARED, ChunkCodec, Encoded, encode_all
 from hptio.compress.settings import Settings
 from hptio.formats.common.content import Content
 from hptio.formats.hpt import container, nodes
@@ -36,7 +36,7 @@ class HptWriter:
         self._codecs: list[ChunkCodec] = []
         self._has_large_tables = False
         sink.write(container.preamble())
-        self._placer = Placer(sink, self._catalogue)
+        self._placer = Placer(sink.position, self._catalogue)
 
     def add(
         self,
@@ -59,7 +59,7 @@ class HptWriter:
         self._workers.expect(nbytes := sum(tensor.nbytes for tensor in numbers))
         prefetch(ByteRange(each, 0, each.nbytes) for each in counterparts.values() if each.nbytes)
 
-        def encode(batch: _Batch, scratch: Scratch) -> tuple[_Batch, list[Chunk]]:
+        def encode(batch: _Batch, scratch: Scratch) -> list[Chunk]:
             raws, jobs = views(batch, scratch), []
             over = [
                 r._replace(tensor=counterparts[r.tensor]) for r in batch if r[0] in counterparts
@@ -75,21 +75,20 @@ class HptWriter:
                 if tensor in shares:
                     encoded = Encoded(SHARED, b"", encoded.base_crc, 0)
                 chunks.append(new_record(Chunk, (numbers[tensor], tensor.nbytes, start, *encoded)))
-            return batch, chunks
+            self._workers.advance(sum(map(len, raws)))
+            return chunks
 
         # Each raw byte needs room to be read into, to be encoded into, and perhaps for its base.
-        copies = 2 + bool(counterparts)
+        copies = 2 + bool(counterparts) + self._sink.copies
         tables = _LARGE_TABLE_BYTES * self._has_large_tables
         size = self._workers.batch_bytes(nbytes, CHUNK_BYTES, copies, tables)
         cut = batches(numbers, CHUNK_BYTES, gathered=size)
-        for batch, chunks in self._workers.stream(encode, cut, copies * size):
-            self._placer.place(chunks)
-            self._workers.advance(sum(size for _, _, size in batch))
+        self._sink.write_batches(cut, encode, self._placer.place, self._workers, copies * size)
         return numbers
 
     @property
     def needs_base(self) -> bool:
-        return DELTA in self._catalogue.codec or UNCHANGED in self._catalogue.codec
+        return any(codec in self._catalogue.codec for codec in OVER_BASE)
 
     def _kind_number(self, tensor: StoredTensor, settings: Settings) -> int:
         kind = tensor.dtype, tensor.shape, tensor.framework, settings
@@ -103,7 +102,7 @@ class HptWriter:
 
     def finish(self, packed_tree: Node, metadata: dict[str, str], **more: Any) -> bytes:
         """Returns the trailer. Of `more`, what is not None goes into the index."""
-        self._placer.finish()
+        self._sink.write_all(self._placer.finish())
         fields = {
             "requires": [],
             "metadata": dict(sorted(metadata.items())),

@@ -50,8 +50,12 @@ SAVES = {
     "delta_over_safetensors.hpt": (FAST, "base.safetensors"),
     "long_base.hpt": ("zstd", None),
     "records.hpt": ("zstd", None),
+    **{f"entropy_{end}.hpt": (Compress(level=9, endian=end), None) for end in ("little", "big")},
     "delta_several_chunks.hpt": (SMALLEST, "long_base.hpt"),
     "delta_token_planes_several_chunks.hpt": (FAST, "long_base.hpt"),
+    "sparse_base.hpt": (FAST, None),
+    "sparse_little.hpt": (None, "sparse_base.hpt"),
+    "sparse_big.hpt": (Compress(endian="big"), "sparse_base.hpt"),
 }
 REJECTED = {
     "feature": lambda index: index.update(requires=["from the future"]),
@@ -122,6 +126,9 @@ def make_trees(folder):
     }.items():
         hptio.save(tree, folder / f"tree_{name}.hpt", metadata=trees.METADATA)
         hptio.save(tree, folder / f"delta_{name}.hpt", base=folder / f"tree_{name}.hpt")
+    hptio.save(trees.STANDARD, folder / "tree_standard.hpt")
+    of_torch = [torch.device("cuda", 1), torch.device("cpu"), torch.Size([2, 3])]
+    hptio.save(of_torch, folder / "tree_standard_torch.hpt")
     key = jax.random.wrap_key_data(np.array([1, 2], np.uint32), impl="threefry2x32")
     for name, tree in {
         "hptio": [hptio.Tensor(array), hptio.DType("bfloat16")],
