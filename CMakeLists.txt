@@ -20,10 +20,10 @@ target_link_libraries(hptio_native PUBLIC Threads::Threads)
 # floating-point flags, and saying so lets loops with square roots and selects be vectorised.
 target_compile_options(hptio_native PRIVATE ${warnings} -ffp-contract=off -fno-math-errno -fno-trapping-math)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE hptio_native)
 target_compile_options(_core PRIVATE ${warnings})
 install(TARGETS _core LIBRARY DESTINATION hptio)

@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
+DIST ?= dist
 FUZZ_SECONDS ?= 300
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
@@ -9,9 +10,10 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist loadfile
 NATIVE := $(wildcard native/*/*.cpp native/*/*.h native/*/*.inc)
 NATIVE_TESTS := $(wildcard tests/native/*.cpp tests/native/*.h)
 WERROR := $(if $(CI),ON,OFF)
+PYTHON_TAG = $(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
 
 .PHONY: build demo test test-all test-light test-faults test-transformers4 test-vllm \
-	test-quantisers test-native test-arm fuzz lint format bench clean
+	test-quantisers test-native test-arm fuzz lint format bench wheel clean
 
 build: $(VENV)/.built
 
@@ -26,7 +28,7 @@ test-all: build $(VENV)/.test $(VENV)/.quantisers
 	$(PYTEST) -m "" $(ARGS)
 
 # What runs without torch, JAX and the like, in an environment of its own for each PYTHON.
-test-light: LIGHT = $(BUILD)/venvs/$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
+test-light: LIGHT = $(BUILD)/venvs/$(PYTHON_TAG)
 test-light:
 	$(MAKE) VENV=$(LIGHT) build $(LIGHT)/.light
 	$(LIGHT)/bin/python -m pytest -p tests.support.light $(ARGS)
@@ -78,6 +80,15 @@ format: $(VENV)/.lint
 
 bench: build $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The wheel is built from the sdist, so what the sdist lacks fails here. For Linux.
+wheel: TOOLS = $(abspath $(BUILD))/venvs/wheel-$(PYTHON_TAG)
+wheel:
+	$(MAKE) VENV=$(TOOLS) $(TOOLS)/.wheel
+	rm -rf $(TOOLS)/dist
+	$(TOOLS)/bin/python -m build --outdir $(TOOLS)/dist
+	PATH="$(TOOLS)/bin:$$PATH" auditwheel repair --wheel-dir $(DIST) $(TOOLS)/dist/*.whl
+	cp $(TOOLS)/dist/*.tar.gz $(DIST)
 
 clean:
 	rm -rf $(VENV) $(BUILD) dist
