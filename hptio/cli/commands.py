@@ -7,9 +7,10 @@ import click
 
 import hptio
 from hptio import __version__, _core
-from hptio.cli import display
+from hptio.cli import display, examples
 from hptio.cli.frame import (
     FOUND_SOMETHING,
+    PATH,
     Commands,
     base_option,
     json_option,
@@ -72,7 +73,9 @@ def _renames(
     return [text.rpartition("=")[::2] for text in texts]
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=Commands, epilog=examples.MAIN, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, message=f"hptio %(version)s ({_core.active_isa()})")
 def main() -> None:
     """Shrink, convert, inspect, compare and check deep-learning checkpoints.
@@ -86,15 +89,18 @@ main.add_command(unpack_command)
 main.add_command(mount_command)
 
 
-@main.command("convert")
-@click.argument("src")
-@click.argument("dest")
+@main.command("convert", epilog=examples.CONVERT)
+@click.argument("src", type=PATH)
+@click.argument("dest", type=PATH)
 @click.option(
     "--base",
+    type=PATH,
     metavar="BASE",
     help="Store an .hpt DEST as a delta over this. For other formats, as --source-base.",
 )
-@click.option("--source-base", metavar="BASE", help="The base of a delta SRC, if it has moved.")
+@click.option(
+    "--source-base", type=PATH, metavar="BASE", help="The base of a delta SRC, if it has moved."
+)
 @click.option("--skip-damaged", is_flag=True, help="Leave out the tensors that are damaged.")
 @click.option("--subtree", metavar="NAME", help="Take only what lies under this name.")
 @click.option("--unwrap", is_flag=True, help="Remove the segments module and _orig_mod.")
@@ -137,14 +143,18 @@ def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> li
     return None if text is None else [click.FLOAT(each, param, ctx) for each in text.split(",")]
 
 
-@main.command("merge")
-@click.argument("sources", nargs=-1, required=True)
-@click.option("-o", "--output", "dest", required=True, metavar="DEST", help="Where to write.")
+@main.command("merge", epilog=examples.MERGE)
+@click.argument("sources", type=PATH, nargs=-1, required=True)
+@click.option(
+    "-o", "--output", "dest", required=True, type=PATH, metavar="DEST", help="Where to write."
+)
 @click.option("--method", type=click.Choice(METHODS), default="linear", show_default=True)
 @click.option(
     "--weights", metavar="W1,W2,...", callback=_numbers, help="One for each source or adapter."
 )
-@click.option("--base", metavar="BASE", help="The model that the sources were tuned from.")
+@click.option(
+    "--base", type=PATH, metavar="BASE", help="The model that the sources were tuned from."
+)
 @click.option(
     "--t", type=float, help="For slerp: 0 is the first source, 1 the second.  [default: 0.5]"
 )
@@ -175,8 +185,8 @@ def merge_command(sources: tuple[str, ...], dest: str, as_json: bool, **options:
     _report(result, dest, as_json)
 
 
-@main.command("info")
-@click.argument("src")
+@main.command("info", epilog=examples.INFO)
+@click.argument("src", type=PATH)
 @base_option
 @click.option("--stats", is_flag=True, help="Read the tensors, and describe their values.")
 @storage_option
@@ -193,9 +203,9 @@ def info_command(src: str, as_json: bool, **options: Any) -> None:
         say(display.info(summary, width()))
 
 
-@main.command("diff")
-@click.argument("a")
-@click.argument("b")
+@main.command("diff", epilog=examples.DIFF)
+@click.argument("a", type=PATH)
+@click.argument("b", type=PATH)
 @base_option
 @click.option("--atol", default=0.0, help="Absolute tolerance.  [default: 0]")
 @click.option("--rtol", default=0.0, help="Tolerance relative to B.  [default: 0]")
@@ -215,8 +225,8 @@ def diff_command(a: str, b: str, as_json: bool, **options: Any) -> None:
         sys.exit(FOUND_SOMETHING)
 
 
-@main.command("verify")
-@click.argument("src")
+@main.command("verify", epilog=examples.VERIFY)
+@click.argument("src", type=PATH)
 @base_option
 @storage_option
 @speed_options
@@ -237,8 +247,8 @@ def verify_command(src: str, as_json: bool, **options: Any) -> None:
         say(display.verified(result))
 
 
-@main.command("scaffold")
-@click.argument("src")
+@main.command("scaffold", epilog=examples.SCAFFOLD)
+@click.argument("src", type=PATH)
 @storage_option
 def scaffold_command(src: str, **options: Any) -> None:
     """Print a Python module of dataclasses that fit SRC."""
@@ -247,7 +257,7 @@ def scaffold_command(src: str, **options: Any) -> None:
     click.echo(scaffold(_source(src), **options), nl=False)
 
 
-@main.command("tune")
+@main.command("tune", epilog=examples.TUNE)
 @json_option
 def tune_command(as_json: bool) -> None:
     """Find and keep the fastest settings for this machine."""

@@ -20,6 +20,8 @@ from hptio.runtime.text import printable
 from hptio.storage.fetch import DIRECT_VARIABLE
 
 FOUND_SOMETHING, FAILED, INTERRUPTED = 1, 2, 130
+# Checks nothing, since it may be a URL. It is there so that a shell completes file names.
+PATH = click.Path(readable=False)
 
 
 def say(text: object, *, err: bool = False) -> None:
@@ -143,7 +145,9 @@ storage_option = click.option(
     callback=_settings,
     help="For the file system of a URL. VALUE is JSON, or else text. May be repeated.",
 )
-base_option = click.option("--base", metavar="BASE", help="The base of a delta, if it has moved.")
+base_option = click.option(
+    "--base", type=PATH, metavar="BASE", help="The base of a delta, if it has moved."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 

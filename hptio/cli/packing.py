@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import hptio
-from hptio.cli import display
-from hptio.cli.frame import json_option, say, say_json, speed_options, storage_option, width
+from hptio.cli import display, examples
+from hptio.cli.frame import PATH, json_option, say, say_json, speed_options, storage_option, width
 from hptio.compress.settings import LEVELS
 from hptio.runtime.text import printable
 
@@ -46,15 +46,17 @@ def _common(command: Any) -> Any:
         storage_option,
         click.option("--force", is_flag=True, help="Replace existing files."),
         click.option("--dry-run", is_flag=True, help="Show the result, and write nothing."),
-        click.argument("dest", required=False),
-        click.argument("src"),
+        click.argument("dest", type=PATH, required=False),
+        click.argument("src", type=PATH),
     ):
         command = option(command)
     return command
 
 
-@click.command("pack")
-@click.option("--base", metavar="FOLDER", help="Store each file as a delta over its like in there.")
+@click.command("pack", epilog=examples.PACK)
+@click.option(
+    "--base", type=PATH, metavar="FOLDER", help="Store each file as a delta over its like in there."
+)
 @click.option(
     "--compress",
     "algo",
@@ -76,9 +78,12 @@ def pack_command(algo: str | None, level: int | None, as_json: bool, **options: 
         say(_table(report, "packed"))
 
 
-@click.command("unpack")
+@click.command("unpack", epilog=examples.UNPACK)
 @click.option(
-    "--base", metavar="FOLDER", help="The base that SRC was packed over, if it has moved."
+    "--base",
+    type=PATH,
+    metavar="FOLDER",
+    help="The base that SRC was packed over, if it has moved.",
 )
 @_common
 def unpack_command(as_json: bool, **options: Any) -> None:
@@ -90,11 +95,14 @@ def unpack_command(as_json: bool, **options: Any) -> None:
         say(_table(report, "unpacked"))
 
 
-@click.command("mount")
-@click.argument("src")
-@click.argument("folder", metavar="DIR")
+@click.command("mount", epilog=examples.MOUNT)
+@click.argument("src", type=PATH)
+@click.argument("folder", type=PATH, metavar="DIR")
 @click.option(
-    "--base", metavar="FOLDER", help="The base that SRC was packed over, if it has moved."
+    "--base",
+    type=PATH,
+    metavar="FOLDER",
+    help="The base that SRC was packed over, if it has moved.",
 )
 @click.option("--allow-other", is_flag=True, help="Let other users, and containers, read it.")
 @storage_option
