@@ -1,15 +1,18 @@
 import ast
+import os
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
+import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
-import hptio
 from hptio import _core
-from tests.support import assert_same, run_python, weights
+from tests.support import run_python
 
 ROOT = Path(__file__).parents[2]
 
@@ -45,34 +48,82 @@ def test_the_stubs_have_the_names_and_arities_of_the_core():
     assert public == {name for name in dir(_core) if not name.startswith("_")}
 
 
-def build_sdist(folder):
-    code = "import sys, scikit_build_core.build as backend; backend.build_sdist(sys.argv[1])"
-    run_python(code, folder, cwd=ROOT, check=True)
-    (sdist,) = folder.glob("*.tar.gz")
-    return sdist
+def package_files():
+    """Links are followed: a header of the CUDA kernels is one, into native/."""
+    return {
+        str(file.relative_to(ROOT)): file.read_bytes()
+        for file in (ROOT / "hptio").rglob("*")
+        if file.is_file() and file.suffix not in (".so", ".pyc")
+    }
 
 
 def test_the_sdist_has_the_sources_and_nothing_built(tmp_path):
-    with tarfile.open(build_sdist(tmp_path)) as sdist:
-        files = {Path(*Path(name).parts[1:]) for name in sdist.getnames()}
-    needed = ["CMakeLists.txt", "LICENSE", "hptio/_core.pyi", "hptio/py.typed"]
-    assert files >= {*map(Path, needed), *(p.relative_to(ROOT) for p in ROOT.glob("native/*/*"))}
-    assert not [file for file in files if file.parts[0].startswith((".", "build", "dist"))]
-    assert not [file for file in files if file.suffix in (".so", ".o", ".pyc")]
+    code = "import sys, scikit_build_core.build as backend; backend.build_sdist(sys.argv[1])"
+    run_python(code, tmp_path, cwd=ROOT, check=True)
+    with tarfile.open(*tmp_path.glob("*.tar.gz")) as sdist:
+        files = {file.name.split("/", 1)[1]: sdist.extractfile(file).read() for file in sdist}
+    native = {str(file.relative_to(ROOT)) for file in ROOT.glob("native/*/*")}
+    assert files.keys() >= {"CMakeLists.txt", "LICENSE", *native}
+    assert not [name for name, data in package_files().items() if files.get(name) != data]
+    assert not [name for name in files if name.startswith((".", "build", "dist"))]
+    assert not [name for name in files if name.endswith((".so", ".o", ".pyc"))]
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """What `make wheel` gives."""
+    folder = tmp_path_factory.mktemp("wheel")
+    settings = [f"PYTHON={sys.executable}", f"BUILD={folder}", f"DIST={folder}/dist"]
+    subprocess.run(["make", "wheel", *settings], cwd=ROOT, check=True)
+    (wheel,), (sdist,) = folder.glob("dist/*.whl"), folder.glob("dist/*.tar.gz")
+    return {"wheel": wheel, "sdist": sdist}
 
 
 @pytest.mark.network
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_copy_converts(tmp_path, way):
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    pip, package = tmp_path / "env/bin/pip", f"git+file://{ROOT}"
-    if way == "wheel":
-        sdist = build_sdist(tmp_path)
-        subprocess.run([pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, sdist], check=True)
-        (package,) = tmp_path.glob("*.whl")
-    subprocess.run([pip, "install", package], check=True)
-    tree = {"x": weights(100_000, "bfloat16")}
-    hptio.save(tree, tmp_path / "a.safetensors")
-    for pair in (["a.safetensors", "b.hpt"], ["b.hpt", "c.safetensors"]):
-        subprocess.run([tmp_path / "env/bin/hptio", "convert", *pair], cwd=tmp_path, check=True)
-    assert_same(hptio.load(tmp_path / "c.safetensors"), tree)
+def test_the_wheel_is_manylinux_and_has_every_file(built):
+    abi = "cp312-abi3" if sys.version_info >= (3, 12) else "cp311-cp311"
+    assert f"-{abi}-manylinux" in built["wheel"].name
+    with zipfile.ZipFile(built["wheel"]) as wheel:
+        names = [name for name in wheel.namelist() if re.fullmatch("hptio/.*[^/]", name)]
+        files = {name: wheel.read(name) for name in names}
+    (core,) = (name for name in names if name.endswith(".so"))
+    assert files.keys() - {core} == package_files().keys()
+    assert not [name for name, data in package_files().items() if files[name] != data]
+
+
+FOLLOW_A_PAGE = """
+import ast, subprocess, sys
+for language, code in ast.literal_eval(sys.argv[1]):
+    if language == "python":
+        exec(code, globals())
+    else:
+        subprocess.run(["/bin/sh", "-ec", code], check=True)
+import hptio
+assert hptio.__file__.startswith(sys.prefix)
+"""
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
+def test_the_quickstart_runs_in_a_new_environment(tmp_path, request, way):
+    page = (ROOT / "docs/quickstart.md").read_text()
+    (_, install), *steps = re.findall(r"^```(sh|python)\n(.*?)^```", page, re.M | re.S)
+    (extras,) = re.findall(r"pip install .*(\[.*\])", install)
+    url = f"git+{ROOT.as_uri()}" if way == "git" else request.getfixturevalue("built")[way].as_uri()
+    programs, folder = tmp_path / "env/bin", tmp_path / "empty"
+    subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
+    folder.mkdir()
+    usual = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    no_compiler = usual | {"PATH": str(programs)}
+
+    # The torch that the other tests use: the newest may bring gigabytes of CUDA libraries.
+    packages = [f"hptio{extras} @ {url}", f"torch=={version('torch').partition('+')[0]}"]
+    subprocess.run(
+        [programs / "pip", "install", "--no-compile", *packages],
+        cwd=folder,
+        env=no_compiler if way == "wheel" else usual,
+        check=True,
+    )
+    command = [programs / "python", "-c", FOLLOW_A_PAGE, repr(steps)]
+    assert "Paris" in subprocess.check_output(command, cwd=folder, env=no_compiler, text=True)
+    shutil.rmtree(programs.parent)  # Over a gigabyte.
