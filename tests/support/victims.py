@@ -102,7 +102,8 @@ def single(folder, compress):
 
 def skewed(folder):
     """Mostly one byte, for which level 9 takes the entropy codec."""
-    tree = {"codes": np.maximum(weights(20_000) * 100 - 2, 0).astype(np.uint8), "bias": weights(9)}
+    codes = np.random.default_rng(0).geometric(0.8, 20_000).astype(np.uint8)
+    tree = {"codes": codes, "bias": weights(9)}
     hptio.save(tree, folder / "x.hpt", compress=Compress("weights", level=9), durable=False)
     return Victim(folder / "x.hpt", tree, [hpt_target(folder / "x.hpt")])
 
