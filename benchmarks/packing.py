@@ -100,8 +100,9 @@ def report_packing(model: str) -> Iterator[str]:
     with scratch_folder() as folder:
         source = Path(shutil.copytree(snapshot_download(model), folder / "source"))
         (alone := folder / "alone").mkdir()
-        os.link(source / "model.safetensors", alone / "model.safetensors")
-        yield _compare(f"The model.safetensors of {model}", alone, folder)
+        for name in ("config.json", "model.safetensors"):
+            os.link(source / name, alone / name)
+        yield _compare(f"The weights and config of {model}", alone, folder)
         state = safetensors.torch.load_file(source / "model.safetensors")
         torch.save(state, source / "pytorch_model.bin")
         yield _compare("Its whole folder, with a pytorch_model.bin too", source, folder)

@@ -104,7 +104,7 @@ def skewed(folder):
     """Mostly one byte, for which level 9 takes the entropy codec."""
     codes = np.random.default_rng(0).geometric(0.8, 20_000).astype(np.uint8)
     tree = {"codes": codes, "bias": weights(9)}
-    hptio.save(tree, folder / "x.hpt", compress=Compress("weights", level=9), durable=False)
+    hptio.save(tree, folder / "x.hpt", compress=Compress(level=9), durable=False)
     return Victim(folder / "x.hpt", tree, [hpt_target(folder / "x.hpt")])
 
 
