@@ -109,7 +109,8 @@ def test_the_quickstart_runs_in_a_new_environment(tmp_path, request, way):
     page = (ROOT / "docs/quickstart.md").read_text()
     (_, install), *steps = re.findall(r"^```(sh|python)\n(.*?)^```", page, re.M | re.S)
     (extras,) = re.findall(r"pip install .*(\[.*\])", install)
-    url = f"git+{ROOT.as_uri()}" if way == "git" else request.getfixturevalue("built")[way].as_uri()
+    git = f"git+file://localhost{ROOT}"  # Older pips refuse a URL without a host.
+    url = git if way == "git" else request.getfixturevalue("built")[way].as_uri()
     programs, folder = tmp_path / "env/bin", tmp_path / "empty"
     subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
     folder.mkdir()
