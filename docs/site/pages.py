@@ -1,0 +1,66 @@
+"""MkDocs hooks. The pages link as they do in the repository, and these make that a site."""
+
+import os
+import re
+from pathlib import Path
+
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.files import File, Files, InclusionLevel
+from mkdocs.structure.pages import Page
+
+ROOT = Path(__file__).parents[2]
+DOCS = ROOT / "docs"
+LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+")
+
+
+def uri_of(path: Path) -> str:
+    if path.is_relative_to(DOCS):
+        return path.relative_to(DOCS).as_posix()
+    if path == ROOT / "README.md":
+        return "index.md"
+    return f"repository/{path.relative_to(ROOT).as_posix().removesuffix('.md')}.md"
+
+
+def targets(path: Path) -> list[Path]:
+    links = LINK.findall(path.read_text()) if path.suffix == ".md" else []
+    return [(path.parent / link).resolve() for link in links]
+
+
+def as_page(path: Path) -> str:
+    """The file's text, with each link leading to its target's place on the site."""
+    text = path.read_text()
+    if path.suffix != ".md":
+        return f"# {path.relative_to(ROOT)}\n\n````{path.suffix[1:]}\n{text}````\n"
+    here = os.path.dirname(uri_of(path))
+    return LINK.sub(
+        lambda link: os.path.relpath(uri_of((path.parent / link[0]).resolve()), here), text
+    )
+
+
+def on_files(files: Files, config: MkDocsConfig) -> None:
+    """Add the README as the home page, and whatever else the pages link to outside docs/."""
+    waiting = [ROOT / "README.md", *DOCS.rglob("*.md")]
+    seen = set(waiting)
+    while waiting:
+        path = waiting.pop()
+        found = {target for target in targets(path) if target.is_file()} - seen
+        seen |= found
+        waiting += found
+        if path.is_relative_to(DOCS):
+            if path.suffix == ".md":
+                files.src_uris[uri_of(path)].content_string = as_page(path)
+        else:
+            level = InclusionLevel.NOT_IN_NAV
+            page = File.generated(config, uri_of(path), content=as_page(path), inclusion=level)
+            files.append(page)
+
+
+def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Files) -> str:
+    """Show only the members that the record of the public API has."""
+    record = (ROOT / "fixtures/public_api.txt").read_text()
+
+    def with_members(line: re.Match[str]) -> str:
+        names = re.findall(rf"^{re.escape(line[1])}\.([A-Za-z]\w*)", record, re.M)
+        return f"{line[0]}\n    options:\n      members: {list(dict.fromkeys(names))}"
+
+    return re.sub(r"^::: (hptio\S*)$", with_members, markdown, flags=re.M)
