@@ -8,10 +8,11 @@ INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist loadfile
 NATIVE := $(wildcard native/*/*.cpp native/*/*.h native/*/*.inc)
 NATIVE_TESTS := $(wildcard tests/native/*.cpp tests/native/*.h)
+KERNELS := $(wildcard $(addprefix hptio/devices/,kernels/*.cu kernels/*.cuh emulator/*.h emulator/*.cpp))
 WERROR := $(if $(CI),ON,OFF)
 
 .PHONY: build demo test test-all test-light test-faults test-transformers4 test-vllm \
-	test-quantisers test-native test-arm fuzz lint format bench clean
+	test-quantisers test-gpu test-native test-arm fuzz lint format bench clean
 
 build: $(VENV)/.built
 
@@ -51,6 +52,12 @@ test-vllm:
 test-quantisers: build $(VENV)/.test $(VENV)/.quantisers
 	$(PYTEST) -m "" tests/tools/quantised $(ARGS)
 
+# Without a GPU this fails, where the tests alone would be skipped.
+test-gpu: build $(VENV)/.test
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/python -m pytest -m "not network and not large" tests/devices $(ARGS)
+	$(foreach each,$(wildcard benchmarks/gpu_*.py),$(BIN)/python -m $(subst /,.,$(each:.py=)) &&) true
+
 test-native: $(BUILD)/sanitised/against_portable
 	$<
 
@@ -69,12 +76,12 @@ lint: build $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy hptio
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(NATIVE_TESTS)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(NATIVE_TESTS) $(KERNELS)
 
 format: $(VENV)/.lint
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
-	$(BIN)/clang-format -i $(NATIVE) $(NATIVE_TESTS)
+	$(BIN)/clang-format -i $(NATIVE) $(NATIVE_TESTS) $(KERNELS)
 
 bench: build $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
+from hptio.checkpoint.on_device import Decode
 from hptio.compress import Compress
 from hptio.storage.folder import StorageOptions
 from hptio.tensor.frameworks import Framework
@@ -28,6 +29,7 @@ class LoadKeywords(TypedDict, total=False):
     strict: bool
     mmap: bool
     direct: bool | None
+    decode: Decode
     verify: bool
     threads: int | None
     progress: bool

@@ -3,6 +3,7 @@ from typing import Any, TypeVar, Unpack, overload
 
 from hptio.api.keywords import LoadKeywords
 from hptio.checkpoint import Checkpoint
+from hptio.checkpoint.on_device import Decode
 from hptio.checkpoint.tree import tensors_of
 from hptio.files.opening import open_checkpoint
 from hptio.files.options import LoadOptions
@@ -34,6 +35,7 @@ def load(
     strict: bool = False,
     mmap: bool = False,
     direct: bool | None = None,
+    decode: Decode = "auto",
     verify: bool = True,
     threads: int | None = None,
     progress: bool = False,
@@ -52,6 +54,8 @@ def load(
         mmap: Whether to map uncompressed tensors copy-on-write instead of reading them.
         direct: True reads past the page cache, and False fills it. By default, large reads pass
             by it where it lacks their pages.
+        decode: Where chunks bound for a GPU are decoded: "host" or "device", which has not yet run
+            on a real one. "auto" means the host.
         verify: Whether to check the checksums.
         threads: How many to use. By default one for each core.
         progress: Whether to draw a bar, if standard error is a terminal.
@@ -76,6 +80,7 @@ def load(
         strict=strict,
         mmap=mmap,
         direct=direct,
+        decode=decode,
         verify=verify,
         threads=threads,
         progress=progress,
@@ -130,6 +135,7 @@ def load_into(
     device: Any = "cpu",
     base: Any = None,
     direct: bool | None = None,
+    decode: Decode = "auto",
     verify: bool = True,
     threads: int | None = None,
     progress: bool = False,
@@ -146,6 +152,7 @@ def load_into(
         device: Where tensors on the meta device get their memory.
         base: As for `load`. If it is the target itself, all is checked first and then patched.
         direct: As for `load`.
+        decode: As for `load`.
         verify: Whether to check the checksums.
         threads: How many to use. By default one for each core.
         progress: Whether to draw a bar, if standard error is a terminal.
@@ -174,6 +181,7 @@ def load_into(
         device=device,
         base=as_base(base),
         direct=direct,
+        decode=decode,
         verify=verify,
         threads=threads,
         progress=progress,

@@ -92,8 +92,12 @@ class CastTensor(ComputedTensor):
             flags = scratch.take(count)
             test(flags, [*inputs, out], count)
             if np.frombuffer(flags, bool).any():
-                self._overflows = None
-                warn(f"{self._name!r} has values that {self.dtype} cannot hold, now inf or NaN")
+                self.note_overflow()
+
+    def note_overflow(self) -> None:
+        if self._overflows:
+            self._overflows = None
+            warn(f"{self._name!r} has values that {self.dtype} cannot hold, now inf or NaN")
 
 
 def floating(dtype: Any) -> DType:

@@ -9,7 +9,10 @@ import numpy as np
 from hptio.checkpoint.selection import Selection, Window, windows
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.tree import Node, Tagged, plain
+from hptio.devices.decoder import memory_of
 from hptio.devices.ring import Ring, Rings
+from hptio.devices.runtime import Memory
+from hptio.devices.steps import Steps
 from hptio.errors import CorruptError
 from hptio.runtime.scratch import Scratch
 from hptio.storage.prefetch import Extent
@@ -59,6 +62,12 @@ class DeviceTensor(StoredTensor):
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         self._ring.download(self._tensor, start, out)
+
+    def plan_on_device(self, start: int, values: Memory, steps: Steps) -> None:
+        if self._tensor.device == steps.device and self._tensor.is_contiguous():
+            steps.duplicate(values, memory_of(self._tensor).part(start, values.size))
+        else:
+            super().plan_on_device(start, values, steps)
 
 
 def callers_tensor(value: Any, framework: Framework, rings: Rings) -> StoredTensor:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from hptio.checkpoint.on_device import Decode, OnDevices, can_decode
 from hptio.checkpoint.ranges import (
     MIB,
     TASK_BYTES,
@@ -50,10 +51,14 @@ class _Route(Ranges):
                 scatter(self._target, at // self._target.itemsize, run)
 
 
-def fill(pairs: Iterable[tuple[StoredTensor, Any]], workers: Workers) -> None:
+def fill(pairs: Iterable[tuple[StoredTensor, Any]], workers: Workers, decode: Decode) -> None:
     """Each target has its source's dtype and shape, and is on the host or on a linked device."""
-    rings = Rings()
-    routes = [_Route(source, target, rings) for source, target in pairs if source.nbytes]
+    rings, routes, decodable = Rings(), [], []
+    for source, target in pairs:
+        if can_decode(source, target, decode):
+            decodable.append((source, target))
+        elif source.nbytes:
+            routes.append(_Route(source, target, rings))
 
     def move(batch: list[ByteRange[_Route]], scratch: Scratch) -> None:
         pieces: list[Piece[StoredTensor]] = []
@@ -66,8 +71,9 @@ def fill(pairs: Iterable[tuple[StoredTensor, Any]], workers: Workers) -> None:
         workers.advance(sum(size for _, _, size in batch))
 
     try:
-        with workers:
+        with OnDevices() as on_devices, workers:
             workers.expect(sum(route.nbytes for route in routes))
+            on_devices.decode(decodable, workers)
             workers.run(move, tapered(batches(routes, TASK_BYTES, exact=False), workers.threads))
     finally:
         # Also after a failure: a copy in flight must not outlive the memory at its ends.

@@ -8,6 +8,8 @@ from functools import partial
 from itertools import chain, groupby
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from hptio.devices.runtime import Memory
+from hptio.devices.steps import Steps
 from hptio.errors import LimitError
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.scratch import Scratch, allocate
@@ -40,6 +42,8 @@ class Ranges:
     nbytes: int
     #: The tensors that this one is computed from, element by element.
     inputs: Sequence["Ranges"] = ()
+    #: Whether a device could decode it.
+    has_chunks = False
 
     @property
     def granule(self) -> int:
@@ -57,6 +61,10 @@ class Ranges:
     def plan(self, start: int, out: memoryview, fetch: Fetch) -> bool:
         """Leave `read_into` to the core, if it can do all of that. If not, steps may be left."""
         return False
+
+    def plan_on_device(self, start: int, values: Memory, steps: Steps) -> None:
+        """Add the steps that fill a device's memory with a range."""
+        steps.upload(values, self, start)
 
     def view(self, start: int, size: int, scratch: Scratch) -> memoryview:
         """A range to look at, which need not be a copy."""

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from hptio.devices.cuda import gpu
+from hptio.devices.runtime import Runtime
 from hptio.runtime.extras import require
 from hptio.tensor.strided import boxes, copy_into
 
@@ -21,6 +23,13 @@ class CudaLink:
     def __init__(self, device: Any) -> None:
         self._torch = require("torch", "torch")
         self._stream = self._torch.cuda.Stream(device)
+
+    @property
+    def stream(self) -> int:
+        return int(self._stream.cuda_stream)
+
+    def runtime(self) -> Runtime:
+        return gpu(self._stream.device.index)
 
     def pinned(self, size: int) -> Any:
         return self._torch.empty(size, dtype=self._torch.uint8, device="cpu", pin_memory=True)

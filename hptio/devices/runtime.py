@@ -25,7 +25,7 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -51,6 +51,16 @@ class Memory:
     size: int
     #: Whatever keeps them allocated.
     owner: Any = field(default=None, compare=False, repr=False)
+
+    def part(self, start: int, size: int) -> "Memory":
+        if not 0 <= start <= start + size <= self.size:
+            raise ValueError(f"{size} bytes from {start} do not lie within {self.size}")
+        return Memory(self.address + start, size, self)
+
+    def parts(self, size: int) -> "Iterator[tuple[int, Memory]]":
+        """Each with its start. The last may be shorter."""
+        for start in range(0, self.size, size):
+            yield start, self.part(start, min(size, self.size - start))
 
 
 Argument = Memory | np.generic

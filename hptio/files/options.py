@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hptio.checkpoint.on_device import Decode, check_decode
 from hptio.formats.common.options import ReadOptions
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import StorageOptions
@@ -39,7 +40,11 @@ class LoadOptions(CommonOptions, ReadOptions):
     strict: bool = False
     mmap: bool = False
     direct: bool | None = None
+    decode: Decode = "auto"
     #: Whether the file of a rank is opened only once a read needs it.
     lazy: bool = False
     #: Whether a shard or a rank's file that cannot be opened fails only the reads of its tensors.
     salvage: bool = False
+
+    def __post_init__(self) -> None:
+        check_decode(self.decode)

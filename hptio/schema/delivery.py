@@ -96,7 +96,7 @@ class Loading(Delivery):
         tensors = dict.fromkeys(tensor for tensor, kind in self._requested if kind == "torch")
         if tensors and is_linked(self._device):
             sent = {t: torch_interop.empty(t.dtype, t.shape, self._device) for t in tensors}
-            fill(sent.items(), self.options.workers("Loading"))
+            fill(sent.items(), self.options.workers("Loading"), self.options.decode)
             self.made.update({(tensor, "torch"): value for tensor, value in sent.items()})
             self._requested = [each for each in self._requested if each[1] != "torch"]
 

@@ -9,6 +9,7 @@ from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import DeviceTensor, MemoryTensor
 from hptio.checkpoint.filling import fill
+from hptio.checkpoint.on_device import OnDevices, can_decode
 from hptio.checkpoint.ranges import Ranges, read_all
 from hptio.files.options import LoadOptions
 from hptio.formats.hpt.patch import bases_of, check, patch
@@ -92,6 +93,8 @@ class Filling:
     def __init__(self, pairs: Iterable[tuple[StoredTensor, Any]], options: LoadOptions) -> None:
         self._pairs, self._options = dict(enumerate(pairs)), options
         self._patches: dict[HptTensor, memoryview] = {}
+        #: Patches that a device applies, and so checks.
+        self._on_devices: dict[int, tuple[StoredTensor, Any]] = {}
         beneath = [list(_beneath(source)) for source, _ in self._pairs.values()]
         reads = [
             _Use(_region_of(each.memory), number, depth)
@@ -100,10 +103,15 @@ class Filling:
             if depth and isinstance(each, MemoryTensor | DeviceTensor)
         ]
         if reads:
-            with Workers(options.threads) as workers:
-                stored = dict.fromkeys(source.underlying for source, _ in self._pairs.values())
+            with OnDevices() as on_devices, Workers(options.threads) as workers:
+                sources = [source for source, _ in self._pairs.values()]
+                spoilt = self._sort_out(reads, beneath)
+                stored = dict.fromkeys(
+                    each.underlying for n, each in enumerate(sources) if n not in self._on_devices
+                )
                 check([each for each in stored if isinstance(each, HptTensor)], workers)
-                self._read_now(self._sort_out(reads, beneath), workers)
+                on_devices.decode(self._on_devices.values(), workers, only_check=True)
+                self._read_now(spoilt, workers)
 
     def _sort_out(self, reads: list[_Use], beneath: list[list[tuple[Ranges, int]]]) -> set[int]:
         """Finds the patches, and returns the sources that a change to another place would spoil."""
@@ -119,6 +127,8 @@ class Filling:
                 if memory := _plain_memory(bases[0][0]):
                     self._patches[source] = memory
                     del pairs[first.number]
+                elif can_decode(*pairs[first.number], self._options.decode):
+                    self._on_devices[first.number] = pairs[first.number]
             elif not all(use.depth for use in (first, *others)):
                 spoilt.update(use.number for use in (first, *others) if use.depth)
         return spoilt
@@ -135,4 +145,4 @@ class Filling:
             with self._options.workers("Patching") as workers:
                 patch(self._patches, workers)
         if self._pairs:
-            fill(self._pairs.values(), self._options.workers("Loading"))
+            fill(self._pairs.values(), self._options.workers("Loading"), self._options.decode)

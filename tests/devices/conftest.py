@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 
-from hptio.devices import cuda
+from hptio.devices import cuda, ring
 from hptio.devices.emulator import Emulator
+from tests.support import MIB
 
 
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -11,3 +14,23 @@ def runtime(request):
     if not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a GPU")
     return cuda.gpu(0)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Makes the CPU pass for an accelerator with a small ring."""
+    from tests.support.lazy_link import LazyLink  # It needs torch.
+
+    gpu = SimpleNamespace(links=[], callers_work=[], pinned_bytes=0, most_in_flight=0)
+    gpu.launched, gpu.any_thread = [], False
+
+    def link(device):
+        gpu.links.append(LazyLink(gpu))
+        return gpu.links[-1]
+
+    monkeypatch.setitem(ring.LINKS, "cpu", link)
+    monkeypatch.setattr(ring, "SLOTS", 3)
+    monkeypatch.setattr(ring, "SLOT_BYTES", MIB // 2)
+    yield gpu
+    assert gpu.links
+    assert not any(link.queue for link in gpu.links)

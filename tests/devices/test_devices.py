@@ -1,9 +1,5 @@
 """The ring of pinned buffers: on a GPU where there is one, and always on a stand-in."""
 
-import threading
-from collections import deque
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -11,60 +7,6 @@ import hptio
 from hptio import DType
 from hptio.devices import ring
 from tests.support import MIB, chunk_ranges, noise, run_python, saved
-
-
-class LazyLink:
-    """A stream as slow as CUDA may be: no work is done until something waits for it.
-
-    So a buffer that is read or reused without a wait gives wrong values.
-    """
-
-    def __init__(self, gpu):
-        self.gpu, self.queue, self.lock = gpu, deque(), threading.Lock()
-        self.queued = self.done = 0
-
-    def pinned(self, size):
-        self.gpu.pinned_bytes += size
-        return torch.full((size,), 0xAB, dtype=torch.uint8)
-
-    def follow_caller(self):
-        assert threading.current_thread() is threading.main_thread()
-        while self.gpu.callers_work:
-            self.enqueue(self.gpu.callers_work.pop(0))
-
-    def copy(self, target, source):
-        return self.enqueue(lambda: target.copy_(source))
-
-    def enqueue(self, work):
-        with self.lock:
-            self.queue.append(work)
-            self.queued = number = self.queued + 1
-            self.gpu.most_in_flight = max(self.gpu.most_in_flight, len(self.queue))
-        return SimpleNamespace(synchronize=lambda: self.run_until(number))
-
-    def run_until(self, number):
-        with self.lock, torch.inference_mode():
-            while self.done < number:
-                self.queue.popleft()()
-                self.done += 1
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    """Makes the CPU pass for an accelerator with a small ring."""
-    gpu = SimpleNamespace(links=[], callers_work=[], pinned_bytes=0, most_in_flight=0)
-
-    def link(device):
-        gpu.links.append(LazyLink(gpu))
-        return gpu.links[-1]
-
-    monkeypatch.setitem(ring.LINKS, "cpu", link)
-    monkeypatch.setattr(ring, "SLOTS", 3)
-    monkeypatch.setattr(ring, "SLOT_BYTES", MIB // 2)
-    yield gpu
-    assert gpu.links
-    assert not any(link.queue for link in gpu.links)
-
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

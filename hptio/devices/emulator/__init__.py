@@ -26,11 +26,11 @@ from hptio.devices.runtime import Argument, KernelError, Memory, built, expanded
 from hptio.tensor.dtype import Array
 
 _HERE = Path(__file__).parent
-_FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fno-exceptions", "-U_FORTIFY_SOURCE"]
+_FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fno-exceptions"]
 # The compiler calls a function before each access. `scheduler.cpp` has those functions.
 _KERNEL_FLAGS = [
     *("-nostdinc++", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique", "-nostdlib"),
-    "-Wl,-Bsymbolic",
+    *("-fno-plt", "-Wl,-Bsymbolic"),
     "-fsanitize=kernel-address,alignment,bounds,integer-divide-by-zero,shift-exponent",
     "-fsanitize-sections=block_shared",
     *("--param=asan-instrumentation-with-call-threshold=0", "--param=asan-globals=1"),
@@ -86,7 +86,7 @@ class Emulator:
 
 @cache
 def _library(source: str, name: str) -> ctypes.CDLL:
-    scheduler = _compiled((_HERE / "scheduler.cpp").read_text(), [])
+    scheduler = _compiled((_HERE / "scheduler.cpp").read_text(), ["-O2", "-fcf-protection=none"])
     text = f"{(_HERE / 'cuda.h').read_text()}\n{expanded(source)}\nEMULATE({name})\n"
     return ctypes.CDLL(_compiled(text, [*_KERNEL_FLAGS, scheduler, "-lm", "-lc", "-lgcc"]))
 

@@ -14,10 +14,10 @@
 #define __align__(bytes) alignas(bytes)
 #define __shared__ static __attribute__((section("block_shared")))
 
-#define threadIdx (emulator::position().thread)
-#define blockIdx (emulator::position().block)
-#define blockDim (emulator::position().threads)
-#define gridDim (emulator::position().blocks)
+#define threadIdx (emulator::thread())
+#define blockIdx (emulator::block())
+#define blockDim (emulator::threads())
+#define gridDim (emulator::blocks())
 
 struct alignas(8) uint2 {
   unsigned x, y;
@@ -31,7 +31,7 @@ struct alignas(16) uint4 {
 inline void __syncthreads(AT_LINE) { emulator::meet_block(false, line); }
 inline int __syncthreads_count(int vote, AT_LINE) { return emulator::meet_block(vote, line); }
 inline int __syncthreads_or(int vote, AT_LINE) { return emulator::meet_block(vote, line) != 0; }
-inline void __syncwarp(unsigned mask = ~0u, AT_LINE) { emulator::meet_warp(mask, 0, line); }
+inline void __syncwarp(unsigned mask = ~0u, AT_LINE) { emulator::ballot(mask, false, line); }
 inline void __threadfence() {}
 
 template <class T>
@@ -41,7 +41,7 @@ T __shfl_sync(unsigned mask, T value, unsigned lane, int = 32, AT_LINE) {
     T value;
   } both{0};
   both.value = value;
-  both.bits = emulator::meet_warp(mask, both.bits, line)[lane % 32];
+  both.bits = emulator::shuffle(mask, both.bits, lane % 32, line);
   return both.value;
 }
 template <class T>
@@ -59,10 +59,7 @@ T __shfl_xor_sync(unsigned mask, T value, unsigned flip, int = 32, AT_LINE) {
   return __shfl_sync(mask, value, threadIdx.x ^ flip, 32, line);
 }
 inline unsigned __ballot_sync(unsigned mask, int vote, AT_LINE) {
-  const uint64_t* votes = emulator::meet_warp(mask, vote != 0, line);
-  unsigned all = 0;
-  for (int lane = 0; lane < 32; ++lane) all |= votes[lane] << lane;
-  return all;
+  return emulator::ballot(mask, vote, line);
 }
 inline int __any_sync(unsigned mask, int vote, AT_LINE) {
   return __ballot_sync(mask, vote, line) != 0;
@@ -130,10 +127,11 @@ const char* launch(void (*)(Parameters...), unsigned blocks, unsigned threads, v
 
 }  // namespace emulator
 
-#define EMULATE(kernel)                                                                         \
-  extern "C" const char* emulate(unsigned blocks, unsigned threads, void** arguments,           \
-                                 const uint64_t* sizes, const emulator::Range* allowed,         \
-                                 int count) {                                                   \
-    return emulator::launch<kernel>(kernel, blocks, threads, arguments, sizes, allowed, count); \
+#define EMULATE(kernel)                                                                     \
+  extern "C" const char* emulate(unsigned blocks, unsigned threads, void** arguments,       \
+                                 const uint64_t* sizes, const emulator::Range* allowed,     \
+                                 int count) {                                               \
+    return emulator::launch<::kernel>(::kernel, blocks, threads, arguments, sizes, allowed, \
+                                      count);                                               \
   }
 #line 1

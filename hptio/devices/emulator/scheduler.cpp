@@ -2,7 +2,6 @@
 #include "scheduler.h"
 
 #include <link.h>
-#include <setjmp.h>
 #include <stdio.h>
 #include <string.h>
 #include <ucontext.h>
@@ -16,37 +15,43 @@ constexpr size_t kStackBytes = (64 << 10) + 320;
 
 enum class State { kUnborn, kReady, kAtWarp, kAtBlock, kDone };
 
+// The compiler's own jumps save three registers, and unlike `swapcontext` make no system call.
+using Context = void* [5];
+
+[[noreturn, gnu::noipa]] void jump(Context to) { __builtin_longjmp(to, 1); }
+
 struct Fiber {
-  jmp_buf context;
+  Context context;
   State state;
   int line;
   uint64_t offer;
 };
 
 Launch launch;
-Position here;
+unsigned current_thread, current_block, warp_votes;
 Fiber fibers[kMostThreads];
 alignas(64) char stacks[kMostThreads][kStackBytes];
-jmp_buf scheduler, abandon;
+Context scheduler, abandon;
 uint64_t offers[kWarp];
 int votes;
 char fault[200];
 bool running;
+Range recent[2];  // Of those that are allowed.
 
 // The kernel's own library, in which the compiler has put a guard after each variable.
 Range image, guards[kMostGuards], own_guards[kMostGuards];
 unsigned guard_count, own_guard_count;
 
 [[noreturn]] void fail(const char* what, long detail) {
-  snprintf(fault, sizeof fault, "%s %ld, in thread %u of block %u", what, detail, here.thread.x,
-           here.block.x);
-  _longjmp(abandon, 1);
+  snprintf(fault, sizeof fault, "%s %ld, in thread %u of block %u", what, detail, current_thread,
+           current_block);
+  jump(abandon);
 }
 
-void wait(State state, uint64_t offer, int line) {
-  Fiber& self = fibers[here.thread.x];
+[[gnu::noipa]] void wait(State state, uint64_t offer, int line) {
+  Fiber& self = fibers[current_thread];
   self.state = state, self.offer = offer, self.line = line;
-  if (!_setjmp(self.context)) _longjmp(scheduler, 1);
+  if (!__builtin_setjmp(self.context)) jump(scheduler);
 }
 
 // A fiber serves its thread of every block. Only its start costs a system call.
@@ -57,10 +62,10 @@ void live() {
   }
 }
 
-[[gnu::noinline]] void resume(unsigned thread) {
-  here.thread.x = thread;
-  if (_setjmp(scheduler)) return;
-  if (fibers[thread].state != State::kUnborn) _longjmp(fibers[thread].context, 1);
+[[gnu::noipa]] void resume(unsigned thread) {
+  current_thread = thread;
+  if (__builtin_setjmp(scheduler)) return;
+  if (fibers[thread].state != State::kUnborn) jump(fibers[thread].context);
   static ucontext_t start;
   getcontext(&start);
   start.uc_stack = {.ss_sp = stacks[thread], .ss_flags = 0, .ss_size = kStackBytes};
@@ -68,7 +73,7 @@ void live() {
   setcontext(&start);
 }
 
-unsigned in_turn(unsigned i, unsigned count) { return here.block.x % 2 ? count - 1 - i : i; }
+unsigned in_turn(unsigned i, unsigned count) { return current_block % 2 ? count - 1 - i : i; }
 
 // Until each of its threads is done or waits for the block.
 void run_warp(unsigned first) {
@@ -85,13 +90,14 @@ void run_warp(unsigned first) {
       if (lane >= lanes || warp[lane].state != State::kAtWarp || warp[lane].line != waiting->line)
         fail("only part of a warp came to the warp operation in line", waiting->line);
       offers[lane] = warp[lane].offer;
+      warp_votes = warp_votes >> 1 | offers[lane] << 31;
     }
   }
 }
 
 void run_block() {
   const unsigned warps = (launch.threads + kWarp - 1) / kWarp;
-  memset(reinterpret_cast<void*>(launch.shared.begin), 0xA5 + here.block.x,
+  memset(reinterpret_cast<void*>(launch.shared.begin), 0xA5 + current_block,
          launch.shared.end - launch.shared.begin);
   for (;;) {
     for (unsigned i = 0; i < warps; ++i) run_warp(in_turn(i, warps) * kWarp);
@@ -117,8 +123,8 @@ bool is_within(const T& object, uintptr_t address, size_t size) {
 }
 
 void check(uintptr_t address, size_t size, const char* what) {
-  if (!running || is_within(stacks[here.thread.x], address, size)) return;
-  if (is_within(here, address, size) || is_within(offers, address, size)) return;
+  if (!running || is_within(stacks[current_thread], address, size)) return;
+  if (holds(recent[0], address, size) || holds(recent[1], address, size)) return;
   if (holds(image, address, size)) {
     for (const Range* guard = own_guards; guard < own_guards + own_guard_count; ++guard) {
       if (address < guard->end && address + size > guard->begin) fail(what, size);
@@ -126,7 +132,9 @@ void check(uintptr_t address, size_t size, const char* what) {
     return;
   }
   for (int i = 0; i < launch.allowed_count; ++i) {
-    if (holds(launch.allowed[i], address, size)) return;
+    if (!holds(launch.allowed[i], address, size)) continue;
+    recent[1] = recent[0], recent[0] = launch.allowed[i];
+    return;
   }
   fail(what, size);
 }
@@ -142,22 +150,30 @@ int find_image(dl_phdr_info* library, size_t, void*) {
 
 }  // namespace
 
-const Position& position() { return here; }
+Index thread() { return {current_thread, 0, 0}; }
+Index block() { return {current_block, 0, 0}; }
+Index threads() { return {launch.threads, 1, 1}; }
+Index blocks() { return {launch.blocks, 1, 1}; }
 
 int meet_block(bool vote, int line) {
   wait(State::kAtBlock, vote, line);
   return votes;
 }
 
-const uint64_t* meet_warp(unsigned mask, uint64_t offer, int line) {
+uint64_t shuffle(unsigned mask, uint64_t offer, unsigned lane, int line) {
   if (~mask) fail("only whole warps are emulated, but a mask leaves lanes out in line", line);
   wait(State::kAtWarp, offer, line);
-  return offers;
+  return offers[lane];
+}
+
+unsigned ballot(unsigned mask, bool vote, int line) {
+  shuffle(mask, vote, 0, line);
+  return warp_votes;
 }
 
 const char* run(const Launch& asked) {
   launch = asked;
-  here = {{0, 0, 0}, {0, 0, 0}, {launch.threads, 1, 1}, {launch.blocks, 1, 1}};
+  current_block = 0, recent[0] = recent[1] = {};
   dl_iterate_phdr(find_image, nullptr);
   own_guard_count = 0;
   for (unsigned i = 0; i < guard_count; ++i) {
@@ -165,8 +181,8 @@ const char* run(const Launch& asked) {
   }
   for (Fiber& each : fibers) each.state = State::kUnborn;
   running = true;
-  if (_setjmp(abandon)) return running = false, fault;
-  for (; here.block.x < launch.blocks; ++here.block.x) run_block();
+  if (__builtin_setjmp(abandon)) return running = false, fault;
+  for (; current_block < launch.blocks; ++current_block) run_block();
   return running = false, nullptr;
 }
 

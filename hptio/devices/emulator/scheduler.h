@@ -7,10 +7,6 @@ struct Index {
   unsigned x, y, z;
 };
 
-struct Position {
-  Index thread, block, threads, blocks;
-};
-
 struct Range {
   uintptr_t begin, end;
 };
@@ -27,12 +23,17 @@ struct Launch {
 // What went wrong, or null.
 const char* run(const Launch& launch);
 
-[[gnu::const]] const Position& position();
+// None changes during a call of a kernel.
+[[gnu::const]] Index thread();
+[[gnu::const]] Index block();
+[[gnu::const]] Index threads();
+[[gnu::const]] Index blocks();
 
 // Waits for the block. Returns how many of its threads voted.
 int meet_block(bool vote, int line);
 
-// Waits for the warp. Returns what each of its 32 lanes offered.
-const uint64_t* meet_warp(unsigned mask, uint64_t offer, int line);
+// These wait for the warp, and return what a lane offered, or a bit for each lane.
+uint64_t shuffle(unsigned mask, uint64_t offer, unsigned lane, int line);
+unsigned ballot(unsigned mask, bool vote, int line);
 
 }  // namespace emulator

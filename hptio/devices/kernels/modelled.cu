@@ -46,11 +46,19 @@ inline void add_plane_tokens(Reader& span, const Model& model, ExtraBits& extra,
     if (!skip_if_stored(span, n)) decode_plane(span, n);
   }
   decode_plane(span, n);
-  for (unsigned i = threadIdx.x; span.ok && i - threadIdx.x < n; i += kThreads) {
-    const unsigned token = i < n ? (symbol_at(i) + 16 * model.table(first + i)) % 256 : 255;
-    const uint16_t residual = extra.residual(token, sum_in_block(extra.count_of(token)));
-    if (i < n) model.add(first + i, residual);
+  // A thread takes a few values in a row, so that one prefix sum serves many.
+  constexpr unsigned kRun = 8;
+  for (unsigned strip = 0; span.ok && strip < n; strip += kRun * kThreads) {
+    const unsigned begin = strip + kRun * threadIdx.x, end = std::min(begin + kRun, n);
+    unsigned bits = 0;
+    for (unsigned i = begin; i < end; ++i)
+      bits += extra.count_of(symbol_at(i) += 16 * model.table(first + i));
+    Sums sums = sum_in_block(bits);
+    for (unsigned i = begin; i < end; sums.before += extra.count_of(symbol_at(i++)))
+      model.add(first + i, extra.residual(symbol_at(i), sums.before));
+    extra.used += sums.total;
   }
+  __syncthreads();
 }
 
 inline uint32_t decode_span(const Task& task, unsigned number, uint8_t* room) {

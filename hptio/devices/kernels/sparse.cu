@@ -15,7 +15,8 @@ inline uint32_t decode_changes(const Task& task) {
       const unsigned exponent = i < count ? values[i] % 32768 >> mantissa_bits : exponents;
       const bool is_small = exponent < exponents;
       if (!__any_sync(kAllLanes, is_small)) continue;
-      const uint16_t change = rans.next(is_small, std::max<int>(exponent - exponents + gap_table, 0));
+      const uint16_t change =
+          rans.next(is_small, std::max<int>(exponent - exponents + gap_table, 0));
       if (is_small) values[i] += change;
     }
     // Even lanes get the gaps, and odd ones the changes.

@@ -21,16 +21,16 @@ struct Part {
 };
 
 // `work(task, number)` returns the faults that it found. `room` is memory to work in.
-#define KERNEL(name, work)                                                             \
-  extern "C" __global__ void __launch_bounds__(kThreads)                               \
-      name(Task* tasks, const Part* parts, uint32_t count, uint8_t* room) {            \
-    for (uint32_t i = blockIdx.x; i < count; i += gridDim.x) {                         \
-      Task* const at = tasks + parts[i].task;                                          \
-      const Task task = *at;                                                           \
-      const unsigned number = parts[i].number;                                         \
-      if (__syncthreads_or(task.faults & (kChecksum | kWrongBase))) continue;          \
-      if (const uint32_t faults = (work)) atomicOr(&at->faults, faults);               \
-    }                                                                                  \
+#define KERNEL(name, work)                                                    \
+  extern "C" __global__ void __launch_bounds__(kThreads)                      \
+      name(Task* tasks, const Part* parts, uint32_t count, uint8_t* room) {   \
+    for (uint32_t i = blockIdx.x; i < count; i += gridDim.x) {                \
+      Task* const at = tasks + parts[i].task;                                 \
+      const Task task = *at;                                                  \
+      const unsigned number = parts[i].number;                                \
+      if (__syncthreads_or(task.faults & (kChecksum | kWrongBase))) continue; \
+      if (const uint32_t faults = (work)) atomicOr(&at->faults, faults);      \
+    }                                                                         \
   }
 
 constexpr unsigned ceil_div(unsigned a, unsigned b) { return (a + b - 1) / b; }

@@ -49,13 +49,11 @@ struct ExtraBits {
   unsigned count_of(unsigned token) const {
     return token < 128 ? 9 : (is_rans ? 0x02345577 : 0x02345677) >> (token / 16 - 8) * 4 & 15;
   }
-  // `sums` are those of `count_of`, over the tokens that are expanded together.
-  uint16_t residual(unsigned token, Sums sums) {
-    const unsigned band = token / 16, count = count_of(token), first = used + sums.before;
+  uint16_t residual(unsigned token, unsigned bits_ahead) const {
+    const unsigned band = token / 16, count = count_of(token), first = used + bits_ahead;
     const bool flips_sign = is_rans ? band == 9 || band == 11 : band == 8;
     const unsigned middle = band < 8 ? 8192 * band : flips_sign ? 32768 : 0;
     const unsigned bits = first + count <= 8 * bytes.left ? bits_at(bytes.at, first, count) : 0;
-    used += sums.total;
     return middle + ((token % 16 - 8) << count) + bits % (1 << count);
   }
   bool is_used_up() {
@@ -91,7 +89,15 @@ class Rans {
     }
     if (wanted) kept = state;
     tokens_ += __popc(wanting), used_ += 2 * __popc(low);
-    return extra_.residual(token, sum_in_warp(extra_.count_of(token)));
+    // Four votes, which need not wait for each other as the shuffles of a prefix sum do.
+    Sums bits{};
+    for (unsigned j = 0, count = extra_.count_of(token); j < 4; ++j) {
+      const uint32_t votes = __ballot_sync(kAllLanes, count >> j & 1);
+      bits.before += __popc(votes & below) << j, bits.total += __popc(votes) << j;
+    }
+    const uint16_t residual = extra_.residual(token, bits.before);
+    extra_.used += bits.total;
+    return residual;
   }
 
   bool is_used_up() {

@@ -10,8 +10,11 @@ from hptio import _core
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import Piece, new_record, read_pieces
 from hptio.compress.codecs import NONE, SHARED, ChunkCodec, DecodeError
+from hptio.devices.runtime import Memory
+from hptio.devices.steps import Steps
 from hptio.errors import BaseMismatchError
 from hptio.formats.hpt.chunks import DECODINGS, Chunks, Request
+from hptio.formats.hpt.on_device import plan_chunks
 from hptio.runtime.scratch import Scratch
 from hptio.storage.fetch import AS_STORED, Fetch
 from hptio.storage.prefetch import Extent
@@ -56,6 +59,8 @@ class _Unfinished(NamedTuple):
 
 class HptTensor(StoredTensor):
     __slots__ = ("_chunks", "_codec", "_first")
+
+    has_chunks = True
 
     def __init__(self, chunks: Chunks, layout: Layout, first: int) -> None:
         self._chunks, self._first = chunks, first
@@ -136,6 +141,10 @@ class HptTensor(StoredTensor):
                 if not fetch.read(chunks.source, offset, stored, crc, how or AS_STORED, part):
                     return False
         return True
+
+    def plan_on_device(self, start: int, values: Memory, steps: Steps) -> None:
+        swapped = self.dtype.word if self._codec.swaps else 1
+        plan_chunks(self._chunks, self, self._first, swapped, start, values, steps)
 
     @classmethod
     def read_pieces(cls, pieces: Sequence[Piece[Any]], scratch: Scratch) -> None:

@@ -1,15 +1,19 @@
 """A checkpoint's tensors, with as much of `safe_open`'s interface as the libraries use."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
 from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.filling import fill
+from hptio.checkpoint.on_device import Decode
 from hptio.checkpoint.ranges import read_all
+from hptio.devices.ring import is_linked
 from hptio.errors import HptioError
 from hptio.integrations.pretrained.read_ahead import ReadAhead, natural_order
 from hptio.runtime.workers import Workers
 from hptio.tensor.frameworks import export, from_bytes
+from hptio.tensor.interop import torch_interop
 
 
 class Failures:
@@ -45,10 +49,12 @@ class Handle:
         metadata: Mapping[str, str],
         failures: Failures,
         device: Any = "cpu",
+        decode: Decode = "auto",
     ) -> None:
         self._tensors, self._metadata, self._failures = tensors, metadata, failures
         self._device = None if device == "cpu" else device
         self.ahead = ReadAhead(tensors)
+        self.decodes_on_device = decode == "device" and device != "cpu" and is_linked(device)
 
     def __enter__(self) -> Self:
         return self
@@ -67,9 +73,16 @@ class Handle:
     def _as_torch(self, tensor: StoredTensor, data: memoryview) -> Any:
         return from_bytes(data, tensor.dtype, tensor.shape, "torch", self._device)
 
+    def _on_device(self, tensors: Iterable[StoredTensor]) -> dict[StoredTensor, Any]:
+        made = {each: torch_interop.empty(each.dtype, each.shape, self._device) for each in tensors}
+        fill(made.items(), Workers(), "device")
+        return made
+
     def read(self, tensor: StoredTensor, index: Any = ...) -> Any:
         with self._failures.noted():
             if index is ... or (isinstance(index, slice) and index == slice(None)):
+                if self.decodes_on_device:
+                    return self._on_device([tensor])[tensor]
                 return self._as_torch(tensor, self.ahead.take(tensor))
             return export(tensor.select(index), "torch", self._device)
 
@@ -77,6 +90,10 @@ class Handle:
         return self.read(self._tensors[name])
 
     def get_tensors(self) -> dict[str, Any]:
+        if self.decodes_on_device:
+            with self._failures.noted():
+                made = self._on_device(dict.fromkeys(self._tensors.values()))
+            return {name: made[each] for name, each in self._tensors.items()}
         if self._device is not None:
             return {name: self.get_tensor(name) for name in self.keys()}
         with self._failures.noted(), Workers() as workers:

@@ -6,7 +6,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from hptio.errors import FormatError, HptioError
+from hptio.checkpoint.on_device import Decode, check_decode
+from hptio.devices.ring import is_linked
+from hptio.errors import FormatError, HptioError, warn
 from hptio.files.packed import packed_name
 from hptio.integrations.pretrained.handles import Failures
 from hptio.integrations.pretrained.listing import DEEPEST, json_in
@@ -20,6 +22,7 @@ from hptio.integrations.pretrained.sources import (
     is_plain,
 )
 from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
+from hptio.runtime.extras import require
 from hptio.schema.bases import as_base
 from hptio.storage.folder import StorageOptions
 from hptio.storage.urls import as_path, is_url
@@ -54,6 +57,18 @@ def _request(cls: Any, kwargs: dict[str, Any]) -> Request:
             ours: kwargs[key] for key, ours in HUB_KEYWORDS.items() if kwargs.get(key) is not None
         },
     )
+
+
+def _only_gpu(kwargs: dict[str, Any]) -> Any:
+    """A tensor is read before the library says where it goes, so all must go to one device."""
+    given = {**(kwargs.get("model_kwargs") or {}), **kwargs}.get("device_map")
+    with suppress(RuntimeError, TypeError, ValueError):
+        places = given.values() if isinstance(given, dict) else [given]
+        (device,) = {require("torch", "torch").device(each) for each in places}
+        if is_linked(device):
+            return device
+    warn(f'decoding on the host, since decode="device" needs one GPU as device_map, not {given!r}')
+    return None
 
 
 def _for_mirror(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -121,6 +136,7 @@ def from_pretrained(
     src: str | os.PathLike[str],
     *,
     base: Any = None,
+    decode: Decode = "auto",
     storage_options: StorageOptions = None,
     **kwargs: Any,
 ) -> Any:
@@ -133,6 +149,7 @@ def from_pretrained(
         src: A folder, a name on the Hub or a folder's URL. Its weights may be packed, deltas,
             written by `convert` or `save`, or plain.
         base: Stands in for the base that a delta records, if that has moved.
+        decode: As for `load`. "device" needs a `device_map` that names one GPU.
         storage_options: For the file system of a URL.
         **kwargs: For the library, such as `dtype`, `device_map`, `subfolder` or `revision`.
 
@@ -156,6 +173,9 @@ def from_pretrained(
     if not isinstance(cls, type):
         raise TypeError(f"expected a class, such as AutoModel, and then the source; found {cls!r}")
     request = replace(_request(cls, kwargs), base=as_base(base), storage_options=storage_options)
+    check_decode(decode)
+    if decode == "device":
+        request = replace(request, decode=decode, device=_only_gpu(kwargs))
     if (origin := find_origin(src, request)) is None:
         return _call(cls, as_path(src), kwargs)
     if gguf := kwargs.get("gguf_file"):

@@ -177,7 +177,9 @@ class Mirror:
                 if not all(name in tensors for name in weights.names):
                     raise CorruptError(f"{checkpoint.name} changed while it was being loaded")
                 tensors = {name: tensors[name] for name in weights.names}
-            handle = Handle(tensors, checkpoint.metadata, self._failures, device)
+            device = (self._request.device or device) if device == "cpu" else device
+            decode = self._request.decode
+            handle = Handle(tensors, checkpoint.metadata, self._failures, device, decode)
             return self._opened.enter_context(handle)
 
     def safe_open(self, filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:

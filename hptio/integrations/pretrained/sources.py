@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from hptio.checkpoint.on_device import Decode
 from hptio.errors import FormatError
 from hptio.files.components import Component, Role, components_among
 from hptio.files.names import MANIFEST, ModelName, parse
@@ -36,6 +37,9 @@ class Request:
     prefers_torch: bool = False
     base: Src | None = None
     storage_options: StorageOptions = None
+    decode: Decode = "auto"
+    #: The GPU that the whole model is bound for, if it is to be decoded there.
+    device: Any = None
     hub: Mapping[str, Any] = field(default_factory=dict)
 
     def options(self, *, pinned: bool) -> StorageOptions:

@@ -79,7 +79,8 @@ def load(
 ) -> Any:
     """None if the class rules the hook out."""
     with mirror.handle(weights) as handle:
-        handle.ahead.start()
+        if not handle.decodes_on_device:
+            handle.ahead.start()
         if not (resolved := _resolved(cls, os.path.join(mirror.root, request.subfolder))):
             return None
         chosen, config = resolved

@@ -1,0 +1,129 @@
+"""Before a device decodes anything of the caller's, each kernel must agree with the host."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hptio import _core
+from hptio.devices.decoder import Decoder, memory_of
+from hptio.devices.runtime import KernelError, Memory
+from hptio.devices.steps import FLOATS, Action, Fault, OnHost, Step, Steps
+from hptio.errors import warn
+from hptio.runtime.extras import require
+from hptio.tensor import DType, Tensor
+from hptio.tensor.dtype import Array
+
+_LOCK = threading.Lock()
+# `_core.encode_chunks` may then choose any codec.
+_SMALLEST = 2
+
+
+class Case(NamedTuple):
+    name: str
+    action: Action
+    stored: bytes
+    expected: bytes
+    base: bytes = b""
+    settings: tuple[int, int] = (1, 0)
+    #: A damaged chunk must leave the values as they were.
+    fault: Fault = Fault(0)
+
+
+def _coded(name: str, values: Array, base: Array | None = None, thorough: bool = False) -> Case:
+    raw, before, width = values.tobytes(), b"" if base is None else base.tobytes(), values.itemsize
+    mantissa_bits = 0 if values.dtype.kind in "iu" else 7
+    out = bytearray(_core.weights_bound(len(raw)))
+    size = _core.encode_weights(raw, width, mantissa_bits, thorough, 100, 0, before, out)
+    return Case(name, "weights", bytes(out[:size]), raw, before)
+
+
+def _sparse(values: Array, base: Array) -> Case:
+    raw, before, out = values.tobytes(), base.tobytes(), bytearray(1 << 20)
+    ((_, size, *_),) = _core.encode_chunks([(raw, before, 0, (2, 7, False, 0), _SMALLEST)], out)
+    return Case("sparse changes", "sparse", bytes(out[:size]), raw, before)
+
+
+def _cast(values: Tensor, dtype: DType) -> Case:
+    settings = FLOATS.index(values.dtype), FLOATS.index(dtype)
+    stored, expected = values.tobytes(), values.astype(dtype).tobytes()
+    return Case(f"a cast to {dtype}", "cast", stored, expected, settings=settings)
+
+
+def cases() -> Iterator[Case]:
+    """Every kernel, form and plane mode, and every width of value."""
+    random, bfloat16 = np.random.default_rng(0), DType.bfloat16.numpy
+    weights = (random.normal(0, 0.02, (340, 100)) * random.lognormal(0, 1, 100)).ravel()
+    few, half = weights[:5003].astype(np.float32), weights.astype(bfloat16)
+    steps = random.normal(0, 1, weights.size)
+    yield (first := _coded("bfloat16", half))
+    yield _coded("float32", few)
+    yield _coded("integers", random.geometric(0.03, 3001).astype(np.uint64))
+    yield _coded("skewed bytes", random.geometric(0.25, 9001).astype(np.uint8))
+    yield _coded("a sifted plane", (0.02 * steps[:9001]).astype(bfloat16))
+    yield _coded("a model", half, thorough=True)
+    yield _coded("a delta of integers", np.arange(999, dtype=np.int32), np.ones(999, np.int32))
+    moved = (few + 1e-3 * steps[: few.size]).astype(np.float32)
+    yield _coded("a delta of float32", moved, few)
+    yield _coded("a delta of bfloat16", moved.astype(bfloat16), few.astype(bfloat16), True)
+    yield _sparse((weights + 1e-6 * steps).astype(bfloat16), half)
+    yield Case("a copy", "copy", few.tobytes(), few.tobytes())
+    yield Case("byte order", "copy", few.byteswap().tobytes(), few.tobytes(), settings=(4, 0))
+    blank = bytes(half.nbytes)
+    yield first._replace(name="a checksum", expected=blank, fault=Fault.checksum)
+    yield first._replace(name="a base", expected=blank, base=blank, fault=Fault.wrong_base)
+    wide = Tensor(np.frombuffer(random.bytes(8192), np.float32))
+    for dtype in FLOATS[1:]:
+        yield _cast(wide, dtype)
+        yield _cast(Tensor.frombuffer(random.bytes(2048), dtype, (16384 // dtype.bits,)), FLOATS[0])
+
+
+def _read(pieces: list[tuple[bytes, int, memoryview]]) -> None:
+    for source, _, out in pieces:
+        out[:] = source
+
+
+def run(device: Any, cases: list[Case]) -> list[tuple[bytes, Fault]]:
+    """What the device makes of each. Those that name a fault get a wrong checksum."""
+    torch = require("torch", "torch")
+    starts = (bytearray(case.base or len(case.expected)) for case in cases)
+    targets = [torch.frombuffer(each, dtype=torch.uint8).to(device, copy=True) for each in starts]
+    faults: dict[int, Fault] = {}
+
+    def plan(steps: Steps, _: Memory) -> None:
+        for number, case in enumerate(cases):
+            crc = _core.crc32c(case.stored) ^ (case.fault == Fault.checksum)
+            base_crc = _core.crc32c(case.base) ^ (case.fault == Fault.wrong_base)
+            where = memory_of(targets[number]), OnHost(case.stored, 0, len(case.stored))
+            sums = crc, base_crc if case.base else None
+            report = partial(faults.__setitem__, number)
+            steps.append(Step(case.action, *where, report, *sums, case.settings))
+
+    with closing(Decoder(device, 1)) as decoder:
+        decoder.run(plan, _read)
+        decoder.finish()
+    return [(t.cpu().numpy().tobytes(), faults.get(n, Fault(0))) for n, t in enumerate(targets)]
+
+
+@cache
+def trouble(device: Any) -> str | None:
+    tried = list(cases())
+    try:
+        results = run(device, tried)
+    except KernelError as error:
+        return str(error)
+    for case, (found, fault) in zip(tried, results, strict=True):
+        if found != case.expected or fault & ~Fault.overflow != case.fault:
+            return f"it differs from the host on {case.name}"
+    return None
+
+
+def is_trusted(device: Any) -> bool:
+    with _LOCK:
+        found = trouble(device)
+    if found:
+        warn(f"decoding on the host, since {device} failed its self-check: {found}")
+    return not found

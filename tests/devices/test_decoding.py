@@ -1,0 +1,256 @@
+"""Loads with `decode="device"`: on a GPU where there is one, and always in the emulator."""
+
+import struct
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import hptio
+from hptio import _core
+from hptio.checkpoint import on_device
+from hptio.checkpoint.filling import fill
+from hptio.compress.codecs import Codec
+from hptio.devices import batch, decoder, ring, self_check
+from hptio.devices.steps import FLOATS, Steps
+from hptio.formats.hpt.tensor import HptTensor
+from hptio.runtime.workers import Workers
+from tests.support import MIB, chunk_ranges, index_of, noise, saved, with_index
+from tests.support.golden import FOLDER
+from tests.support.golden.tensors import CONTENTS, PACKED, PACKED_FOLDERS
+
+REAL = Path(__file__).parents[2] / "fixtures/weights/smollm2.safetensors"
+ON_HOST = {Codec.zstd, Codec.gzip, Codec.deflate, Codec.zlib, Codec.entropy}
+
+
+@pytest.fixture
+def emulated(gpu, monkeypatch):
+    """With small batches, and without the self-check, which has tests of its own."""
+    monkeypatch.setattr(on_device, "is_trusted", lambda device: True)
+    monkeypatch.setattr(ring, "SLOT_BYTES", MIB)
+    for name, value in {"LANES": 2, "BATCH_BYTES": MIB, "STAGING_BYTES": 3 * MIB}.items():
+        monkeypatch.setattr(decoder, name, value)
+    return gpu
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Fails the test if the host is given a chunk that the device should decode."""
+    if request.param == "cpu":
+        request.getfixturevalue("emulated")
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    upload = Steps.upload
+
+    def checked(steps, values, source, start):
+        if isinstance(source, HptTensor):
+            assert source._chunks.codec[source._first + start // source.granule] in ON_HOST
+        upload(steps, values, source, start)
+
+    monkeypatch.setattr(Steps, "upload", checked)
+    return request.param
+
+
+def bits(tensors):
+    return {
+        name: (t.dtype, t.shape, hptio.Tensor(t.cpu()).tobytes()) for name, t in tensors.items()
+    }
+
+
+def codecs_of(data):
+    return set(index_of(data)[1]["chunks"]["codec"])
+
+
+def decoded(path, device, decode="device"):
+    """As bytes, since torch lacks some of the dtypes."""
+    with hptio.open(path) as checkpoint:
+        tensors = dict(checkpoint.items())
+        places = {
+            n: torch.ones(t.nbytes, dtype=torch.uint8, device=device) for n, t in tensors.items()
+        }
+        fill(((tensors[name], places[name]) for name in tensors), Workers(2), decode)
+    return {name: place.cpu().numpy().tobytes() for name, place in places.items()}
+
+
+@pytest.mark.parametrize("name", [name for name in CONTENTS if name != "no_tensors.hpt"])
+def test_golden_files(device, name):
+    assert decoded(FOLDER / name, device) == {key: t.data for key, t in CONTENTS[name].items()}
+
+
+@pytest.mark.parametrize("folder", PACKED_FOLDERS)
+def test_packed_files_and_the_tensors_that_they_share(device, folder):
+    for path in (FOLDER / folder / f"{name}.hpt" for name in PACKED):
+        assert decoded(path, device) == decoded(path, device, "host")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "level"),
+    [(torch.bfloat16, 1), (torch.bfloat16, 9), (torch.float16, 1), (torch.float32, 1)],
+)
+def test_real_weights(device, dtype, level):
+    base, tuned = ({"w": each.to(dtype)} for each in safetensors.torch.load_file(REAL).values())
+    for over, codec in (None, Codec.weights), (base, Codec.delta):
+        data = saved(tuned, compress=hptio.Compress("weights", level=level), base=over)
+        assert codecs_of(data) == {codec}
+        assert bits(hptio.load(data, device=device, decode="device", base=over)) == bits(tuned)
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M", "timm/resnet18.a1_in1k"])
+def test_whole_chunks_of_real_models(device, model):
+    from huggingface_hub import hf_hub_download
+
+    tensors = safetensors.torch.load_file(hf_hub_download(model, "model.safetensors"))
+    some = {name: tensors[name] for name in sorted(tensors)[3::23]}
+    assert bits(hptio.load(saved(some), device=device, decode="device")) == bits(some)
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot hold")
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_casts_equal_those_of_the_host(device, dtype):
+    tensors = {str(each): noise((1001,), each) for each in [*FLOATS, "float64", "int32"]}
+    data = saved(tensors, compress=hptio.Compress("none", endian="big"))
+    options = {"framework": "torch", "dtype": dtype}
+    found = hptio.load(data, device=device, decode="device", **options)
+    assert bits(found) == bits(hptio.load(data, **options))
+
+
+def test_a_cast_that_overflows_warns_once(device, monkeypatch):
+    monkeypatch.setattr("hptio.devices.steps.STEP_BYTES", 4096)
+    data = saved({"w": torch.full((3000,), 1e9), "fine": torch.tensor([torch.inf, 1])})
+    with pytest.warns(hptio.HptioWarning, match="'w' has values that float16") as caught:
+        found = hptio.load(data, device=device, decode="device", dtype="float16")
+    assert len(caught) == 1 and found["w"].isinf().all()
+
+
+def test_targets_that_the_kernels_cannot_fill_are_left_to_the_host(device):
+    tensors = {name: torch.randn(40, 50) for name in ("plain", "strided", "misaligned")}
+    target = {
+        "plain": torch.empty(40, 50, device="meta"),
+        "strided": torch.empty(50, 40, device=device).T,
+        "misaligned": torch.empty(2001, device=device)[1:].view(40, 50),
+    }
+    hptio.load_into(target, saved(tensors), device=device, decode="device")
+    assert bits(target) == bits(tensors)
+
+
+def steps_of_training(device):
+    old = {
+        name: torch.randn(40_000 if name == "a" else 3000).mul(0.02).bfloat16() for name in "abcd"
+    }
+    new = {
+        "a": (old["a"].float() + 1e-6 * torch.randn(40_000)).bfloat16(),
+        "b": (old["b"].float() + 1e-3 * torch.randn(3000)).bfloat16(),
+        "c": old["c"].clone(),
+        "d": torch.randn(3000).bfloat16() * 99,
+    }
+    delta = saved(new, base=old)
+    assert codecs_of(delta) >= {Codec.sparse, Codec.delta, Codec.unchanged}
+    return {name: each.to(device) for name, each in old.items()}, new, delta
+
+
+def test_a_delta_is_applied_to_weights_that_never_leave_the_device(device, monkeypatch):
+    torch.manual_seed(0)
+    model, new, delta = steps_of_training(device)
+    monkeypatch.setattr(ring.Ring, "download", None)
+    assert bits(hptio.load(delta, base=model, device=device, decode="device")) == bits(new)
+    hptio.load_into(model, delta, base=model, decode="device")
+    assert bits(model) == bits(new)
+
+
+def test_nothing_is_patched_unless_all_can_be(device):
+    torch.manual_seed(0)
+    model, _, delta = steps_of_training(device)
+    damaged = bytearray(delta)
+    damaged[chunk_ranges(delta)[0][0] + 9] ^= 1
+    before = bits(model)
+    with pytest.raises(hptio.CorruptError, match=r"'a' is damaged.*checksum"):
+        hptio.load_into(model, bytes(damaged), base=model, decode="device")
+    assert bits(model) == before
+    model["c"][-1] += 1
+    before = bits(model)
+    with pytest.raises(hptio.BaseMismatchError, match="in 'c'"):
+        hptio.load_into(model, delta, base=model, decode="device")
+    assert bits(model) == before
+
+
+def test_a_hostile_chunk_is_corrupt(device):
+    data = bytearray(saved({"w": torch.randn(9001)}))
+    ((start, end),) = chunk_ranges(data)
+    data[start + 1 : start + 5] = b"\xff" * 4
+    crc = struct.pack("<I", _core.crc32c(data[start:end]))
+    hostile = with_index(data, lambda index: index["chunks"].update(crc=crc))
+    for file, verify in (hostile, True), (bytes(data), False):
+        with pytest.raises(hptio.CorruptError, match="does not decode") as caught:
+            hptio.load(file, device=device, decode="device", verify=verify)
+        assert caught.value.tensors == ("w",)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_buffers_are_bounded_and_reading_goes_on_while_kernels_are_queued(emulated, threads, path):
+    tensors = {"w": torch.from_numpy(noise((2 * MIB + 3,), "uint8"))}
+    hptio.save({"w": tensors["w"].numpy()}, path, compress="none")
+    found = hptio.load(
+        path, device="cpu", decode="device", threads=threads, direct=True, framework="torch"
+    )
+    assert bits(found) == bits(tensors)
+    assert emulated.pinned_bytes == decoder.LANES * decoder.STAGING_BYTES
+    # A copy each way and two kernels, with no wait among them.
+    assert emulated.most_in_flight == 4
+    assert sum(link.queued > 0 for link in emulated.links) == decoder.LANES
+
+
+def test_no_kernel_is_left_in_flight_after_damage(emulated):
+    data = bytearray(saved(torch.zeros(MIB), compress="none"))
+    data[chunk_ranges(data)[0][0]] = 1
+    with pytest.raises(hptio.CorruptError):
+        hptio.load(bytes(data), device="cpu", decode="device", threads=2)
+    assert not any(link.queue for link in emulated.links)
+
+
+def test_kernels_come_after_the_work_that_the_caller_has_queued(emulated):
+    data, tensor = saved(torch.ones(9)), torch.zeros(9)
+    emulated.callers_work.append(lambda: tensor.fill_(2))
+    hptio.load_into(tensor, data, decode="device")
+    assert (tensor.tolist(), emulated.callers_work) == ([1] * 9, [])
+
+
+def test_only_device_means_the_device(emulated):
+    data = saved(torch.ones(9))
+    for options in {}, {"decode": "auto"}, {"decode": "host"}:
+        hptio.load(data, device="cpu", **options)
+    assert not emulated.launched
+    with pytest.raises(ValueError, match="decode must be"):
+        hptio.load(data, decode="gpu")
+
+
+@pytest.fixture
+def first_use():
+    self_check.trouble.cache_clear()
+    yield
+    self_check.trouble.cache_clear()
+
+
+def test_the_self_check_runs_every_kernel_once_and_passes(gpu, first_use):
+    data = saved(torch.ones(9))
+    hptio.load(data, device="cpu", decode="device")
+    assert gpu.launched == [*batch.KERNELS, "check", "copy"]
+    hptio.load(data, device="cpu", decode="device")
+    assert len(gpu.launched) == len(batch.KERNELS) + 4
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ('#include "task.cuh"\nKERNEL(copy, 0)', "differs from the host on a copy"),
+        ("#error", "could not compile"),
+    ],
+)
+def test_a_device_that_fails_it_is_not_used(gpu, first_use, monkeypatch, source, message):
+    copies = [case for case in self_check.cases() if case.action == "copy"]
+    monkeypatch.setattr(self_check, "cases", lambda: copies)
+    monkeypatch.setitem(batch.KERNELS, "copy", source)
+    with pytest.warns(hptio.HptioWarning, match=f"decoding on the host.*{message}"):
+        found = hptio.load(saved(torch.ones(9)), device="cpu", decode="device")
+    assert found.tolist() == [1] * 9

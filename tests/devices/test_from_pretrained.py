@@ -1,0 +1,42 @@
+import pytest
+import torch
+import transformers
+
+import hptio
+from hptio.checkpoint import on_device
+from hptio.integrations.pretrained import handles
+
+
+@pytest.fixture
+def model(tmp_path):
+    config = transformers.GPT2Config(n_layer=1, n_embd=24, n_head=2, vocab_size=99, n_positions=8)
+    model = transformers.GPT2Model(config).eval()
+    model.save_pretrained(tmp_path)
+    hptio.pack(tmp_path)
+    return model
+
+
+# An unknown keyword rules the library's hook out, so that it opens the weights by itself.
+@pytest.mark.parametrize("options", [{}, {"use_cache": False}])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_from_pretrained(request, monkeypatch, tmp_path, model, device, options):
+    pytest.importorskip("accelerate")
+    if device == "cpu":
+        request.getfixturevalue("gpu").any_thread = True
+        monkeypatch.setattr(on_device, "is_trusted", lambda device: True)
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    monkeypatch.setattr(handles.ReadAhead, "take", None)
+    monkeypatch.setattr("hptio.devices.ring.Ring.upload", None)
+    found = hptio.from_pretrained(
+        transformers.AutoModel, tmp_path, device_map=device, decode="device", **options
+    )
+    assert found.device.type == device
+    tokens = torch.arange(8)[None]
+    assert torch.equal(found.cpu()(tokens)[0], model(tokens)[0])
+
+
+def test_without_one_gpu_the_host_decodes(tmp_path, model):
+    with pytest.warns(hptio.HptioWarning, match="needs one GPU"):
+        found = hptio.from_pretrained(transformers.AutoModel, tmp_path, decode="device")
+    assert torch.equal(found.wte.weight, model.wte.weight)

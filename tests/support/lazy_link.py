@@ -1,0 +1,57 @@
+"""A stand-in for a CUDA stream, whose kernels run in the emulator."""
+
+import threading
+from collections import deque
+from types import SimpleNamespace
+
+import torch
+
+from hptio.devices.emulator import Emulator
+
+
+class LazyLink:
+    """A stream as slow as CUDA may be: no work is done until something waits for it.
+
+    So a buffer that is read or reused without a wait gives wrong values.
+    """
+
+    def __init__(self, gpu):
+        self.gpu, self.queue, self.lock = gpu, deque(), threading.Lock()
+        self.queued = self.done = 0
+
+    @property
+    def stream(self):
+        return id(self)
+
+    def runtime(self):
+        return SimpleNamespace(launch=self.launch)
+
+    def launch(self, source, name, shape, arguments, stream, reaches):
+        assert stream == self.stream
+        self.gpu.launched.append(name)
+        self.enqueue(lambda: Emulator().launch(source, name, shape, arguments, 0, reaches))
+
+    def pinned(self, size):
+        self.gpu.pinned_bytes += size
+        return torch.full((size,), 0xAB, dtype=torch.uint8)
+
+    def follow_caller(self):
+        assert self.gpu.any_thread or threading.current_thread() is threading.main_thread()
+        while self.gpu.callers_work:
+            self.enqueue(self.gpu.callers_work.pop(0))
+
+    def copy(self, target, source):
+        return self.enqueue(lambda: target.copy_(source))
+
+    def enqueue(self, work):
+        with self.lock:
+            self.queue.append(work)
+            self.queued = number = self.queued + 1
+            self.gpu.most_in_flight = max(self.gpu.most_in_flight, len(self.queue))
+        return SimpleNamespace(synchronize=lambda: self.run_until(number))
+
+    def run_until(self, number):
+        with self.lock, torch.inference_mode():
+            while self.done < number:
+                self.done += 1
+                self.queue.popleft()()
