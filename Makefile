@@ -14,7 +14,7 @@ WERROR := $(if $(CI),ON,OFF)
 PYTHON_TAG = $(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
 
 .PHONY: build demo test test-all test-light test-faults test-transformers4 test-vllm \
-	test-quantisers test-gpu test-native test-arm fuzz lint format bench wheel clean
+	test-quantisers test-gpu test-native test-arm fuzz lint format bench docs wheel clean
 
 build: $(VENV)/.built
 
@@ -87,6 +87,10 @@ format: $(VENV)/.lint
 
 bench: build $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Fails on a broken link or anchor.
+docs: build $(VENV)/.docs
+	$(BIN)/mkdocs build --site-dir $(BUILD)/site
 
 # The wheel is built from the sdist, so what the sdist lacks fails here. For Linux.
 wheel: TOOLS = $(abspath $(BUILD))/venvs/wheel-$(PYTHON_TAG)
