@@ -3,7 +3,8 @@ site_dir: build/site
 strict: true
 # So that the site can be read from the disk, without a server.
 use_directory_urls: false
-exclude_docs: /site/
+exclude_docs: /site/*.py
+extra_css: [site/tables.css]
 hooks: [docs/site/pages.py]
 
 validation:
@@ -21,8 +22,6 @@ theme:
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
 
 markdown_extensions:
-  - attr_list
-  - mkdocs-click
   - pymdownx.superfences
   - toc:
       permalink: true
@@ -44,6 +43,7 @@ plugins:
             separate_signature: true
             show_bases: false
             show_if_no_docstring: true
+            show_overloads: false
             show_root_heading: true
             show_source: false
 

@@ -4,9 +4,12 @@ import os
 import re
 from pathlib import Path
 
+import click
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files, InclusionLevel
 from mkdocs.structure.pages import Page
+
+from hptio.cli import main
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -55,12 +58,23 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
             files.append(page)
 
 
+def commands() -> str:
+    """Each `--help` as the terminal shows it, with its examples."""
+    top = main.make_context("hptio", [], resilient_parsing=True, terminal_width=80)
+    below = [click.Context(each, top, name) for name, each in main.commands.items()]
+    return "\n".join(
+        f"## `{context.command_path}`\n\n```text\n{context.get_help()}\n```\n"
+        for context in [top, *below]
+    )
+
+
 def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Files) -> str:
-    """Show only the members that the record of the public API has."""
+    """Fill in the commands, and show only the members in the record of the public API."""
     record = (ROOT / "fixtures/public_api.txt").read_text()
 
     def with_members(line: re.Match[str]) -> str:
         names = re.findall(rf"^{re.escape(line[1])}\.([A-Za-z]\w*)", record, re.M)
         return f"{line[0]}\n    options:\n      members: {list(dict.fromkeys(names))}"
 
+    markdown = re.sub("<!-- commands -->", lambda _: commands(), markdown)
     return re.sub(r"^::: (hptio\S*)$", with_members, markdown, flags=re.M)
