@@ -40,10 +40,10 @@ using Complex128 = Complex<double>;
 
 namespace op {
 
-#define HPTIO_UNARY(name)                              \
+#define HPTIO_UNARY(name)                             \
   inline float name(float x) { return ::name##f(x); } \
   inline double name(double x) { return ::name(x); }
-#define HPTIO_BINARY(name)                                         \
+#define HPTIO_BINARY(name)                                        \
   inline float name(float a, float b) { return ::name##f(a, b); } \
   inline double name(double a, double b) { return ::name(a, b); }
 
