@@ -266,3 +266,13 @@ def test_unrelated_candidates_are_listed(sharded):
     hptio.save({}, sharded.with_name("other.safetensors"))
     with pytest.raises(FormatError, match=r"(?s)index\.json.*other\.safetensors"):
         hptio.load(sharded.parent)
+
+
+def test_zipnns_bytes_do_not_pass_for_weights(tmp_path):
+    shapes = json.dumps({"w": {"dtype": "bfloat16", "shape": "[2, 2]"}})
+    path = tmp_path / "model.znn.safetensors"
+    safetensors.numpy.save_file(
+        {"w": np.zeros(5, np.uint8)}, path, {"znn_compressed_vectors": shapes}
+    )
+    with pytest.warns(hptio.HptioWarning, match="ZipNN"):
+        hptio.load(path)

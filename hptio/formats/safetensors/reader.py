@@ -35,6 +35,8 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
                 tensors[name] = LostTensor(str(cut))
     if (stray := source.size - data_start - data_bytes) > 0:
         warn(f"{source.name}: ignoring {stray:,} bytes after the last tensor")
+    if metadata.get("znn_compressed_vectors", "{}") != "{}":
+        warn(f"{source.name} holds ZipNN's compressed bytes, not weights; decompress it with ZipNN")
     return Checkpoint(
         tensors,
         format="safetensors",
