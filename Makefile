@@ -9,11 +9,12 @@ INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist loadfile
 NATIVE := $(wildcard native/*/*.cpp native/*/*.h native/*/*.inc)
 NATIVE_TESTS := $(wildcard tests/native/*.cpp tests/native/*.h)
+KERNELS := $(wildcard $(addprefix hptio/devices/,kernels/*.cu kernels/*.cuh emulator/*.h emulator/*.cpp))
 WERROR := $(if $(CI),ON,OFF)
 PYTHON_TAG = $(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
 
 .PHONY: build demo test test-all test-light test-faults test-transformers4 test-vllm \
-	test-quantisers test-native test-arm fuzz lint format bench wheel clean
+	test-quantisers test-gpu test-native test-arm fuzz lint format bench docs wheel clean
 
 build: $(VENV)/.built
 
@@ -53,6 +54,12 @@ test-vllm:
 test-quantisers: build $(VENV)/.test $(VENV)/.quantisers
 	$(PYTEST) -m "" tests/tools/quantised $(ARGS)
 
+# Without a GPU this fails, where the tests alone would be skipped.
+test-gpu: build $(VENV)/.test
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(BIN)/python -m pytest -m "not network and not large" tests/devices $(ARGS)
+	$(foreach each,$(wildcard benchmarks/gpu_*.py),$(BIN)/python -m $(subst /,.,$(each:.py=)) &&) true
+
 test-native: $(BUILD)/sanitised/against_portable
 	$<
 
@@ -71,15 +78,19 @@ lint: build $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy hptio
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(NATIVE_TESTS)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(NATIVE_TESTS) $(KERNELS)
 
 format: $(VENV)/.lint
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
-	$(BIN)/clang-format -i $(NATIVE) $(NATIVE_TESTS)
+	$(BIN)/clang-format -i $(NATIVE) $(NATIVE_TESTS) $(KERNELS)
 
 bench: build $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Fails on a broken link or anchor.
+docs: build $(VENV)/.docs
+	$(BIN)/mkdocs build --site-dir $(BUILD)/site
 
 # The wheel is built from the sdist, so what the sdist lacks fails here. For Linux.
 wheel: TOOLS = $(abspath $(BUILD))/venvs/wheel-$(PYTHON_TAG)
