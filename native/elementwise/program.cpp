@@ -68,7 +68,8 @@ void Program::run(std::span<const MutableBytes> buffers, size_t n) const {
     const auto column = [&](size_t slot, ElementType type, bool single) {
       return single ? cursor(slot, type, 1, 0) : cursor(slot, type, n, kBlockElements);
     };
-    BoundStep& next = bound.emplace_back(BoundStep{&kernel, step.once, {}, {}, step.if_any, step.if_none});
+    BoundStep& next =
+        bound.emplace_back(BoundStep{&kernel, step.once, {}, {}, step.if_any, step.if_none});
     next.out = kernel.reduces ? cursor(step.out, kernel.out, blocks, 1)
                               : column(step.out, kernel.out, step.once);
     for (size_t i = 0; i < step.inputs.size(); ++i) {
