@@ -87,8 +87,17 @@ def test_a_named_time_zone_is_never_lost_in_silence():
 
 @pytest.mark.parametrize("protocol", range(6))
 def test_a_pickle_gives_what_python_would(protocol):
-    expected = pickle.loads(pickle.dumps(values(), protocol))
+    expected = as_from_a_pickle(pickle.loads(pickle.dumps(values(), protocol)))
     assert repr(hptio.load(torch_bytes(values(), pickle_protocol=protocol))) == repr(expected)
+
+
+def as_from_a_pickle(value):
+    """There, a namespace gives its fields, as any other object does."""
+    if isinstance(value, Namespace | SimpleNamespace):
+        return {name: as_from_a_pickle(field) for name, field in vars(value).items()}
+    if isinstance(value, deque):
+        return deque(map(as_from_a_pickle, value), value.maxlen)
+    return list(map(as_from_a_pickle, value)) if type(value) is list else value
 
 
 def test_torch_loads_what_was_written_once_it_is_told_the_classes():
@@ -97,7 +106,7 @@ def test_torch_loads_what_was_written_once_it_is_told_the_classes():
     classes = [Namespace, SimpleNamespace, range, deque, date, time, datetime, timedelta, timezone]
     with torch.serialization.safe_globals(classes):
         assert repr(torch.load(io.BytesIO(data), weights_only=True)) == repr(values())
-    assert repr(hptio.load(data)) == repr(values())
+    assert repr(hptio.load(data)) == repr(as_from_a_pickle(values()))
     of_torch = values()[len(STANDARD) :]
     assert repr(torch.load(io.BytesIO(saved(of_torch, format="torch")))) == repr(of_torch)
 

@@ -43,9 +43,7 @@ def _deque(builder: Builder, call: Call, path: Path) -> Node:
 
 def _namespace(builder: Builder, call: Call, path: Path) -> Node:
     is_empty = call.state is None or builder.fields(call.state) == {}
-    fields = {} if is_empty else rebuild_object(builder, call, path)
-    is_named = type(fields) is dict and all(type(name) is str for name in fields)
-    return Tagged("record", call.name, fields) if is_named else fields
+    return {} if is_empty else rebuild_object(builder, call, path)
 
 
 REBUILDERS: dict[str, Rebuilder] = {

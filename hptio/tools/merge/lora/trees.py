@@ -26,8 +26,8 @@ def _peft_config(adapter: Checkpoint) -> dict[str, object] | None:
         return None
     if config is None:
         raise FormatError(
-            f"{adapter.name} has no {ADAPTER_CONFIG} beside it, and is no LoRA of kohya's or "
-            "diffusers'; name the base first"
+            f"{adapter.name} has no valid {ADAPTER_CONFIG} beside it, and is no LoRA of kohya's "
+            "or diffusers'; name the base first"
         )
     return config
 
