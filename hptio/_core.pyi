@@ -9,6 +9,23 @@ _Bytes: TypeAlias = bytes | bytearray | memoryview
 class Block:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
+class Fetching:
+    def __init__(
+        self,
+        steps: list[tuple[bytes, int, memoryview, int, int]],
+        task_bytes: int,
+        threads: int,
+        room: _Bytes,
+        /,
+    ) -> None: ...
+    def work(self, seconds: float, /) -> int: ...
+    def cancel(self) -> None: ...
+    def stop(self) -> None: ...
+    @property
+    def has_work(self) -> bool: ...
+    @property
+    def done(self) -> int: ...
+
 class Program:
     def __init__(
         self, steps: Sequence[tuple[int, bool, int, Sequence[int], int, int]], buffers: int, /
@@ -43,7 +60,6 @@ def survey(
 
 BLOCK_ELEMENTS: int
 DIRECT_SLACK_BYTES: int
-READ_AHEAD_BYTES: int
 
 def kernels() -> list[tuple[str, tuple[str, ...], int, str, str, int, int]]: ...
 def dlpack_code(capsule: object, /) -> int: ...
@@ -72,9 +88,6 @@ def fetch_chunks(
     requests: Sequence[tuple[int, int, int | None, int, memoryview]],
     /,
 ) -> tuple[int, str] | None: ...
-def fetch_steps(
-    steps: Sequence[tuple[int, int, int | None, int, memoryview, int, int]], room: _Bytes, /
-) -> bool: ...
 def encode_chunks(
     jobs: Sequence[tuple[_Bytes, _Bytes, int, tuple[int, int, bool, int], int]], out: _Bytes, /
 ) -> list[tuple[int, int, int, int, bool]]: ...

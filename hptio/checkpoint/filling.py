@@ -13,12 +13,13 @@ from hptio.checkpoint.ranges import (
     Ranges,
     batches,
     read_pieces,
-    tapered,
 )
+from hptio.checkpoint.reading import fetch_whole, tapered
 from hptio.checkpoint.stored import StoredTensor
 from hptio.devices.ring import Rings
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
+from hptio.storage.fetch import Fetch
 from hptio.tensor import Tensor
 from hptio.tensor.frameworks import framework_of
 from hptio.tensor.strided import bytes_of, scatter
@@ -38,6 +39,9 @@ class _Route(Ranges):
     @property
     def granule(self) -> int:
         return self.source.granule
+
+    def plan(self, start: int, out: memoryview, fetch: Fetch) -> bool:
+        return self.source.plan(start, out, fetch)
 
     def relay(self, start: int, size: int, scratch: Scratch) -> None:
         """Move a range by way of a small buffer."""
@@ -74,7 +78,10 @@ def fill(pairs: Iterable[tuple[StoredTensor, Any]], workers: Workers, decode: De
         with OnDevices() as on_devices, workers:
             workers.expect(sum(route.nbytes for route in routes))
             on_devices.decode(decodable, workers)
-            workers.run(move, tapered(batches(routes, TASK_BYTES, exact=False), workers.threads))
+            plain = [(route, route.memory) for route in routes if route.memory is not None]
+            rest = fetch_whole(plain, workers, TASK_BYTES)
+            rest += [route for route in routes if route.memory is None]
+            workers.run(move, tapered(batches(rest, TASK_BYTES, exact=False), workers.threads))
     finally:
         # Also after a failure: a copy in flight must not outlive the memory at its ends.
         rings.drain()

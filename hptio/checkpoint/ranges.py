@@ -1,30 +1,22 @@
 """The one thing that a format implements for its tensors: reading byte ranges."""
 
-import operator
-from collections import deque
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
-from functools import partial
 from itertools import chain, groupby
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from hptio.devices.runtime import Memory
 from hptio.devices.steps import Steps
-from hptio.errors import LimitError
-from hptio.runtime.collector import collector_paused
-from hptio.runtime.scratch import Scratch, allocate
-from hptio.runtime.workers import Workers
+from hptio.runtime.scratch import Scratch
 from hptio.storage.fetch import Fetch
 from hptio.storage.prefetch import OPEN_SOURCES, Extent, Plan
 from hptio.tensor.dtype import DType, Shape
-from hptio.tuning.choices import ReadSize
-from hptio.tuning.winners import chosen
 
 MIB = 1 << 20
 # What a thread takes on at once. For fresh memory, `ReadSize` decides instead.
 TASK_BYTES = 8 * MIB
-# Ctrl-C waits for the task in hand.
-_MOST_JOINED = 4
+# How often one fetch takes on more files. It holds them open, and a process may have few to spare.
+_MOST_OPENINGS = 4
 # What the handling of one more piece counts for, so that a batch of tiny ones stays short.
 _PIECE_COST = 4096
 #: Makes a named tuple in a third of the time, for the loops that run once for each tensor.
@@ -107,31 +99,32 @@ class Piece(NamedTuple, Generic[T]):
     out: memoryview
 
 
-def _fetch(pieces: Iterable[Piece[Any]], scratch: Scratch) -> list[Piece[Any]]:
-    """Reads what the core can read by itself, and returns the rest."""
-    rest: list[Piece[Any]] = []
+def fetch_pieces(pieces: Iterable[Piece[T]], run: Callable[[Fetch], int]) -> list[Piece[T]]:
+    """Has the core read what it can by itself, and returns the rest."""
+    rest: list[Piece[T]] = []
     waiting = iter(pieces)
     while True:
-        fetch, planned = Fetch(), []
+        fetch, planned, ends, openings = Fetch(), [], [0], 0
         for piece in waiting:
-            steps, calls = len(fetch.steps), len(fetch.afterwards)
+            files = len(fetch.files)
             if piece.tensor.plan(piece.start, piece.out, fetch):
                 planned.append(piece)
+                ends.append(len(fetch.steps))
             else:
-                del fetch.steps[steps:], fetch.afterwards[calls:]
+                fetch.rewind(ends[-1])
                 rest.append(piece)
-            if fetch.is_full:
+            if len(fetch.files) > files and (openings := openings + 1) == _MOST_OPENINGS:
                 break
-        if planned and not fetch.run(scratch):
-            rest += planned
-        if not fetch.is_full:
+        if fetch.steps and (done := run(fetch)) < ends[-1]:
+            return [*planned[bisect_right(ends, done) - 1 :], *rest, *waiting]
+        if openings < _MOST_OPENINGS:
             return rest
 
 
 def read_pieces(pieces: Iterable[Piece[Any]], scratch: Scratch) -> None:
     """Read ranges of tensors of any classes, so that neighbours can be joined."""
     held, group = 0, list[Piece[Any]]()
-    for piece in (rest := _fetch(pieces, scratch)):
+    for piece in (rest := fetch_pieces(pieces, lambda fetch: fetch.run(scratch))):
         group.append(piece)
         held += len(piece.out)
         if held >= TASK_BYTES or piece is rest[-1]:
@@ -154,19 +147,6 @@ def views(batch: Iterable[ByteRange[Any]], scratch: Scratch) -> list[memoryview]
     return found
 
 
-def tapered(cut: Iterable[list[ByteRange[T]]], threads: int) -> list[list[ByteRange[T]]]:
-    """Batches joined into tasks that start long and end short.
-
-    Each task costs a wait for the interpreter's lock and for the disk's first answer, while the
-    short ones let all threads end together. Remote batches are best read in their order.
-    """
-    waiting, tasks = deque(cut), []
-    while waiting:
-        count = 1 if OPEN_SOURCES else min(_MOST_JOINED, -(-len(waiting) // (2 * threads)))
-        tasks.append([each for _ in range(count) for each in waiting.popleft()])
-    return tasks
-
-
 def prefetch(ranges: Iterable[ByteRange[Any]]) -> Plan:
     """Announce ranges in the order that they are about to be read."""
     ranges = ranges if OPEN_SOURCES else ()
@@ -180,7 +160,7 @@ def batches(
 
     Unless `exact`, no cut falls inside a granule. Remote ranges are prefetched, in this order.
     """
-    cut = _batches(tensors, size, exact, gathered or size)
+    cut = cut_up(tensors, size, exact, gathered or size)
     if OPEN_SOURCES:
         known = list(cut)
         prefetch(chain.from_iterable(known))
@@ -188,9 +168,8 @@ def batches(
     return cut
 
 
-def _batches(
-    tensors: Iterable[T], size: int, exact: bool, most: int
-) -> Iterator[list[ByteRange[T]]]:
+def cut_up(tensors: Iterable[T], size: int, exact: bool, most: int) -> Iterator[list[ByteRange[T]]]:
+    """`batches`, with nothing announced."""
     batch: list[ByteRange[T]] = []
     held = 0
     for tensor in tensors:
@@ -207,59 +186,3 @@ def _batches(
             start += step
     if batch:
         yield batch
-
-
-def _room_for(tensors: Sequence[Ranges]) -> list[memoryview]:
-    """Pages that cost nothing until data reaches them, so a false size takes no memory."""
-    sizes = [tensor.nbytes for tensor in tensors]
-    try:
-        return allocate(sizes)
-    except MemoryError:
-        raise LimitError(
-            f"the tensors take {sum(sizes):,} bytes, more than this process can allocate; "
-            "read them in parts through hptio.open"
-        ) from None
-
-
-def read_all(
-    tensors: Sequence[T],
-    workers: Workers,
-    *,
-    mmap: bool = False,
-    meanwhile: Callable[[dict[T, memoryview]], object] | None = None,
-) -> dict[T, memoryview]:
-    """The bytes of distinct tensors, each in memory of its own.
-
-    In a large job, the first thread out of work gives `meanwhile` the buffers, perhaps unfilled.
-    """
-    results: dict[T, memoryview] = {}
-    nbytes = sum(tensor.nbytes for tensor in tensors)
-    workers.expect(nbytes)
-    if mmap:
-        for tensor, mapped in zip(
-            tensors, workers.stream(lambda t, _: t.mapped(), tensors), strict=True
-        ):
-            if mapped:
-                results[tensor] = mapped
-                workers.advance(len(mapped))
-        tensors = [tensor for tensor in tensors if tensor not in results]
-    with collector_paused():
-        results.update(zip(tensors, _room_for(tensors), strict=True))
-
-    def read(batch: list[ByteRange[T]], scratch: Scratch) -> None:
-        pieces: list[Piece[T]] = []
-        for tensor, start, size in batch:
-            out = results[tensor]
-            out = out if size == len(out) else out[start : start + size]
-            pieces.append(new_record(Piece, (tensor, start, out)))
-        read_pieces(pieces, scratch)
-        workers.advance(sum([each.size for each in batch]))
-
-    size = chosen(ReadSize(nbytes, workers.threads))
-    cut = tapered(_batches(tensors, size, False, size), workers.threads)
-    tasks: list[Callable[[Scratch], object]] = [partial(read, batch) for batch in cut]
-    if meanwhile and min(len(tasks), workers.threads) > 1:
-        tasks.append(lambda _: meanwhile(results))
-    with closing(prefetch(chain.from_iterable(cut))):
-        workers.run(operator.call, tasks)
-    return results

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from hptio.checkpoint.ranges import ByteRange, Ranges, prefetch, read_all
+from hptio.checkpoint.ranges import ByteRange, Ranges, prefetch
+from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.selection import Selection, windows
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import CastTensor
 from hptio.checkpoint.derived import MemoryTensor
-from hptio.checkpoint.ranges import read_all
+from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.tree import Node, Path, dotted, tensors_of
 from hptio.distributed.shards import Shard, local_shards, slices
 from hptio.errors import SchemaError

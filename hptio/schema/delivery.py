@@ -6,7 +6,7 @@ from typing import Any
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.filling import fill
-from hptio.checkpoint.ranges import read_all
+from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.threads import fit_to_load
 from hptio.devices.ring import is_linked
 from hptio.errors import SchemaError, warn

@@ -1,20 +1,33 @@
 """Reads of local files that the core does in one go, with their checks and their decoding."""
 
 import os
-from collections.abc import Callable, Hashable
-from typing import Protocol
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
 
 from hptio import _core
+from hptio.runtime.machine import memory_budget
 from hptio.runtime.scratch import Scratch
+from hptio.runtime.workers import Workers
 
 #: What the core makes of stored bytes. For a delta, sparse or not, the buffer holds the base.
 AS_STORED, AS_WEIGHTS, AS_DELTA, _CHECK, AS_ENTROPY, AS_SPARSE = range(6)
+NO_CRC = -1
 DIRECT_VARIABLE = "HPTIO_DIRECT"
 _DIRECT = {False: 0, None: 1, True: 2}
 # Less is not worth a look at the page cache, and is better kept there.
 _LEAST_DIRECT_BYTES = 4 << 20
-# Each is held open until the end, and a process may have few to spare.
-_MOST_FILES = 4
+# For direct reads: what the threads are decoding, and what is on its way from the disk.
+_ROOM_ALONE, _ROOM_SHARED, _ROOM_FOR_THREAD = 12 << 20, 24 << 20, 4 << 20
+# Ctrl-C and the progress bar wait so long. Beside a busy thread, each return to Python costs 5 ms.
+_UNLOCKED_SECONDS = 0.05
+_ROW = struct.Struct("5q")
 
 
 def direct_by_environment() -> bool | None:
@@ -31,6 +44,11 @@ def choose_direct(given: bool | None) -> bool | None:
     return None if os.environ.get("LOCAL_WORLD_SIZE", "1") == "1" else False
 
 
+def chunk_table(*columns: np.ndarray[Any, Any]) -> bytes:
+    """From each chunk's offset, stored size, checksum, decoding and raw size."""
+    return np.array(columns, np.int64).tobytes("F")
+
+
 class LocalFile(Hashable, Protocol):
     direct: bool | None
 
@@ -39,41 +57,87 @@ class LocalFile(Hashable, Protocol):
 
 
 class Fetch:
-    """Steps are done in order, so one may build on what an earlier one left in its buffer."""
+    """A step may build on what those just before it have left in the same memory."""
 
     def __init__(self) -> None:
-        self.steps: list[tuple[int, int, int | None, int, memoryview, int, int]] = []
-        #: To be called once the steps are done.
-        self.afterwards: list[Callable[[], object]] = []
-        self._files: dict[LocalFile, tuple[int, int]] = {}
-        self._stored_bytes = 0
+        self.steps: list[tuple[bytes, int, memoryview, int, int]] = []
+        #: Each call is due once so many steps are done.
+        self.afterwards: deque[tuple[int, Callable[[], object]]] = deque()
+        #: Each is held open until the end.
+        self.files: dict[LocalFile, tuple[int, int]] = {}
+        self._nbytes, self._lock = 0, threading.Lock()
 
-    @property
-    def is_full(self) -> bool:
-        return len(self._files) >= _MOST_FILES
-
-    def read(
-        self, file: LocalFile, offset: int, size: int, crc: int | None, how: int, out: memoryview
-    ) -> bool:
+    def read(self, file: LocalFile, offset: int, out: memoryview) -> bool:
         """Returns False, and does nothing, if the core cannot read that file."""
-        if (place := self._files.get(file)) is None:
+        return self.decode(file, _ROW.pack(offset, len(out), NO_CRC, AS_STORED, len(out)), 0, out)
+
+    def decode(self, file: LocalFile, table: bytes, first: int, out: memoryview) -> bool:
+        """Likewise, for as many chunks of a `chunk_table` as fill `out`."""
+        if (place := self.files.get(file)) is None:
             if (descriptor := file.descriptor) is None:
                 return False
-            place = self._files[file] = descriptor, _DIRECT[file.direct]
-        self.steps.append((offset, size, crc, how, out, *place))
-        self._stored_bytes += size
+            place = self.files[file] = descriptor, _DIRECT[file.direct]
+        self.steps.append((table, first, out, *place))
+        self._nbytes += len(out)
         return True
 
     def check(self, out: memoryview, crc: int) -> None:
-        self.steps.append((0, 0, crc, _CHECK, out, -1, _DIRECT[False]))
+        self.steps.append((_ROW.pack(0, 0, crc, _CHECK, len(out)), 0, out, -1, _DIRECT[False]))
 
-    def run(self, scratch: Scratch) -> bool:
-        """Returns False after damage, and leaves it to a plain read to say what that is."""
-        is_large = self._stored_bytes >= _LEAST_DIRECT_BYTES
-        reads_ahead = any(file.direct or (is_large and file.direct is None) for file in self._files)
-        room = scratch.peek(_core.READ_AHEAD_BYTES) if reads_ahead else bytearray()
-        if self.steps and not _core.fetch_steps(self.steps, room):
-            return False
-        for call in self.afterwards:
-            call()
-        return True
+    def then(self, call: Callable[[], object]) -> None:
+        """To be called, by any thread, once the steps so far are done."""
+        self.afterwards.append((len(self.steps), call))
+
+    def rewind(self, steps: int) -> None:
+        """Keep only so many."""
+        del self.steps[steps:]
+        while self.afterwards and self.afterwards[-1][0] > steps:
+            self.afterwards.pop()
+
+    def run(self, scratch: Scratch) -> int:
+        """Returns how many steps were done. If not all, a plain read can say what the damage is."""
+        with self._started(self._nbytes, 1, scratch, _ROOM_ALONE) as job:
+            self._work(job, lambda nbytes: None)
+            return job.done
+
+    def share(self, workers: Workers, task_bytes: int, meanwhile: Callable[[], object]) -> int:
+        """`run` on all threads. If there are several, one calls `meanwhile` before it joins in."""
+        threads = max(1, min(workers.threads, -(-self._nbytes // task_bytes)))
+        room = max(_ROOM_ALONE, min(_ROOM_SHARED + _ROOM_FOR_THREAD * threads, memory_budget()))
+        with self._started(task_bytes, threads, Scratch(), room) as job:
+            work = partial(self._work, job, workers.advance)
+            calls: list[Callable[[], object]] = (
+                [*[work] * (threads - 1), meanwhile, work] if threads > 1 else [work]
+            )
+            workers.run(lambda call, _: call(), calls, threads)
+            return job.done
+
+    @contextmanager
+    def _started(
+        self, task_bytes: int, threads: int, scratch: Scratch, room_bytes: int
+    ) -> Iterator[_core.Fetching]:
+        is_large = self._nbytes >= _LEAST_DIRECT_BYTES
+        reads_ahead = any(file.direct or (is_large and file.direct is None) for file in self.files)
+        room = scratch.peek(room_bytes) if reads_ahead else bytearray()
+        job = _core.Fetching(self.steps, task_bytes, threads, room)
+        try:
+            yield job
+        finally:
+            job.stop()
+
+    def _work(self, job: _core.Fetching, advance: Callable[[int], object]) -> None:
+        # The calls want bytes that are still in the cache.
+        seconds = 0 if self.afterwards else _UNLOCKED_SECONDS
+        try:
+            while job.has_work:
+                advance(job.work(seconds))
+                while call := self._next_due(job.done):
+                    call()
+        except BaseException:
+            job.cancel()
+            raise
+
+    def _next_due(self, done: int) -> Callable[[], object] | None:
+        with self._lock:
+            is_due = self.afterwards and self.afterwards[0][0] <= done
+            return self.afterwards.popleft()[1] if is_due else None

@@ -14,7 +14,7 @@ from typing import IO, Any
 from hptio.errors import CorruptError
 from hptio.runtime.scratch import Scratch
 from hptio.storage.descriptors import Descriptor, SelfClosingFile, is_spare, map_privately
-from hptio.storage.fetch import AS_STORED, Fetch
+from hptio.storage.fetch import Fetch
 from hptio.storage.prefetch import Extent
 
 
@@ -62,7 +62,7 @@ class Source(ABC):
 
     def plan(self, offset: int, out: memoryview, fetch: Fetch) -> bool:
         """Leave `read_into` to the core, if it can do that."""
-        return fetch.read(self, offset, len(out), None, AS_STORED, out)
+        return fetch.read(self, offset, out)
 
     def origin(self) -> tuple["Source", int]:
         """The outermost source that holds this one's bytes as they are, and where they start."""

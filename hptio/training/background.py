@@ -15,7 +15,7 @@ from hptio.api.saving import Saving, prepare
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.held import HeldBase
-from hptio.checkpoint.ranges import read_all
+from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.tree import map_tensors, tensors_of
 from hptio.errors import HptioError
 from hptio.files.options import SaveOptions

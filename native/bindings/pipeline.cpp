@@ -1,4 +1,5 @@
 // Each call takes a whole batch, so that the interpreter's lock changes hands once for it.
+#include <algorithm>
 #include <deque>
 #include <system_error>
 #include <vector>
@@ -6,7 +7,6 @@
 #include "bindings/buffer.h"
 #include "pipeline/encode.h"
 #include "pipeline/fetch.h"
-#include "pipeline/read_ahead.h"
 
 namespace hptio {
 namespace {
@@ -23,59 +23,96 @@ auto with_files(auto work) {
   }
 }
 
-class Requests {
- public:
-  // `fields` starts with an offset, a size, a checksum or None, a Decoding and a buffer.
-  void add(nb::handle fields, int file, Direct direct) {
+// Plain bytes may be of any length.
+void add_request(ChunkRequest request, std::vector<ChunkRequest>& all) {
+  while (request.decoding == Decoding::kNone && !request.crc && request.size > kMostStoredBytes &&
+         request.size == request.out.size()) {
+    all.push_back(request);
+    all.back().size = kMostStoredBytes;
+    all.back().out = request.out.first(kMostStoredBytes);
+    request.offset += kMostStoredBytes;
+    request.size -= kMostStoredBytes;
+    request.out = request.out.subspan(kMostStoredBytes);
+  }
+  all.push_back(request);
+}
+
+nb::object fetch_from_one(nb::handle source, nb::list chunks) {
+  const bool is_held = nb::isinstance<nb::tuple>(source);
+  std::deque<Buffer> buffers;
+  std::vector<ChunkRequest> requests;
+  for (nb::handle fields : chunks) {
     const nb::object crc = fields[2];
-    ChunkRequest request{file,
-                         direct,
-                         nb::cast<uint64_t>(fields[0]),
-                         nb::cast<size_t>(fields[1]),
-                         crc.is_none() ? std::nullopt : std::optional(nb::cast<uint32_t>(crc)),
-                         static_cast<Decoding>(nb::cast<int>(fields[3])),
-                         buffers_.emplace_back(fields[4], PyBUF_WRITABLE).bytes()};
-    // Plain bytes may be of any length.
-    while (request.decoding == Decoding::kNone && !request.crc && request.size > kMostStoredBytes &&
-           request.size == request.out.size()) {
-      all_.push_back(request);
-      all_.back().size = kMostStoredBytes;
-      all_.back().out = request.out.first(kMostStoredBytes);
-      request.offset += kMostStoredBytes;
-      request.size -= kMostStoredBytes;
-      request.out = request.out.subspan(kMostStoredBytes);
+    add_request({is_held ? -1 : nb::cast<int>(source), Direct::kNever,
+                 nb::cast<uint64_t>(fields[0]), nb::cast<size_t>(fields[1]),
+                 crc.is_none() ? std::nullopt : std::optional(nb::cast<uint32_t>(crc)),
+                 static_cast<Decoding>(nb::cast<int>(fields[3])),
+                 buffers.emplace_back(fields[4], PyBUF_WRITABLE).bytes()},
+                requests);
+  }
+  std::optional<Fetched> held;
+  if (is_held)
+    held = {nb::cast<uint64_t>(source[0]), buffers.emplace_back(source[1], PyBUF_SIMPLE).bytes()};
+  const std::optional<Damage> damage =
+      with_files([&] { return held ? fetch_chunks(requests, *held) : fetch_chunks(requests); });
+  if (!damage) return nb::none();
+  return nb::make_tuple(damage->request, damage->what.c_str());
+}
+
+// A row of the tables that steps name. A negative checksum is none.
+struct Row {
+  int64_t offset, size, crc, decoding, raw_size;
+};
+
+// A Fetching, with all the memory that it uses.
+class Steps {
+ public:
+  // A step is a table, the first of its rows, the memory that those fill, a file and a Direct.
+  Steps(nb::list steps, size_t task_bytes, size_t threads, nb::handle room) {
+    for (nb::handle each : steps) {
+      const auto step = nb::cast<nb::tuple>(each);
+      const Buffer table(step[0], PyBUF_SIMPLE);
+      const auto file = nb::cast<int>(step[3]), direct = nb::cast<int>(step[4]);
+      MutableBytes out = buffers_.emplace_back(step[2], PyBUF_WRITABLE).bytes();
+      for (size_t number = nb::cast<size_t>(step[1]); !out.empty(); ++number) {
+        if (number >= table.bytes().size() / sizeof(Row)) throw nb::index_error("too few rows");
+        const auto row = load<Row>(table.data() + number * sizeof(Row));
+        const auto raw_size = static_cast<size_t>(row.raw_size);
+        if (raw_size > out.size()) throw nb::index_error("too little memory for the rows");
+        add_request({file, static_cast<Direct>(direct), static_cast<uint64_t>(row.offset),
+                     static_cast<size_t>(row.size),
+                     row.crc < 0 ? std::nullopt : std::optional(static_cast<uint32_t>(row.crc)),
+                     static_cast<Decoding>(row.decoding), out.first(raw_size)},
+                    requests_);
+        out = out.subspan(raw_size);
+      }
+      ends_.push_back(requests_.size());
     }
-    all_.push_back(request);
+    fetching_.emplace(requests_, task_bytes, threads,
+                      buffers_.emplace_back(room, PyBUF_WRITABLE).bytes());
   }
 
-  template <class From>
-  nb::object fetch(From from) const {
-    const std::optional<Damage> damage = with_files([&] { return fetch_chunks(all_, from); });
-    if (!damage) return nb::none();
-    return nb::make_tuple(damage->request, damage->what.c_str());
+  Steps(const Steps&) = delete;
+
+  size_t work(double seconds) {
+    return with_files([&] { return fetching_->work(std::chrono::duration<double>(seconds)); });
+  }
+  bool has_work() const { return fetching_->has_work(); }
+  size_t done() const { return std::ranges::upper_bound(ends_, fetching_->done()) - ends_.begin(); }
+
+  void cancel() { fetching_->cancel(); }
+  // Only a job that is cut short has reads to wait for.
+  void stop() {
+    const Unlocked unlocked(done() < ends_.size() ? SIZE_MAX : 0);
+    fetching_->stop();
   }
 
  private:
   std::deque<Buffer> buffers_;
-  std::vector<ChunkRequest> all_;
+  std::vector<ChunkRequest> requests_;
+  std::vector<size_t> ends_;
+  std::optional<Fetching> fetching_;
 };
-
-nb::object fetch_from_one(nb::handle source, nb::list chunks) {
-  const bool is_held = nb::isinstance<nb::tuple>(source);
-  Requests requests;
-  for (nb::handle chunk : chunks)
-    requests.add(chunk, is_held ? -1 : nb::cast<int>(source), Direct::kNever);
-  if (!is_held) return requests.fetch(MutableBytes());
-  const Buffer held(source[1], PyBUF_SIMPLE);
-  return requests.fetch(Fetched{nb::cast<uint64_t>(source[0]), held.bytes()});
-}
-
-bool fetch_from_files(nb::list steps, nb::handle room) {
-  Requests requests;
-  for (nb::handle step : steps)
-    requests.add(step, nb::cast<int>(step[5]), static_cast<Direct>(nb::cast<int>(step[6])));
-  return requests.fetch(Buffer(room, PyBUF_WRITABLE).bytes()).is_none();
-}
 
 nb::list encode_chunks(nb::list jobs, nb::handle out) {
   std::deque<Buffer> buffers;
@@ -123,11 +160,16 @@ bool write_parts_directly(int file, uint64_t offset, nb::list parts, nb::handle 
 }  // namespace
 
 void bind_pipeline(nb::module_& module) {
-  module.attr("READ_AHEAD_BYTES") = ReadAhead::kRoomBytes;
   module.attr("DIRECT_SLACK_BYTES") = kDirectSlackBytes;
   module.def("write_directly", write_parts_directly);
   module.def("fetch_chunks", fetch_from_one);
-  module.def("fetch_steps", fetch_from_files);
+  nb::class_<Steps>(module, "Fetching")
+      .def(nb::init<nb::list, size_t, size_t, nb::handle>())
+      .def("work", &Steps::work)
+      .def("cancel", &Steps::cancel)
+      .def("stop", &Steps::stop)
+      .def_prop_ro("has_work", &Steps::has_work)
+      .def_prop_ro("done", &Steps::done);
   module.def("encode_chunks", encode_chunks);
 }
 

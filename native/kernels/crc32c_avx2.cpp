@@ -33,6 +33,10 @@ uint64_t update_stripe(uint64_t crc, const uint8_t* stripe) {
   __m128i folded[4] = {};
   uint64_t lanes[kLanes] = {};
   for (size_t step = 0; step < kSteps; ++step) {
+    // What a disk has delivered is in no cache, and the processor cannot foresee four short
+    // streams.
+    const uint8_t* ahead = stripe + kStripeBytes + step * (kStripeBytes / kSteps);
+    for (size_t at = 0; at < kStripeBytes / kSteps; at += 64) __builtin_prefetch(ahead + at);
     const auto* vectors = reinterpret_cast<const __m128i*>(stripe + step * kFoldStep);
     for (size_t i = 0; i < 4; ++i) {
       folded[i] = fold<kFoldStep>(folded[i], _mm_loadu_si128(vectors + i));

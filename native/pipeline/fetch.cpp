@@ -7,7 +7,6 @@
 #include "codec/sparse.h"
 #include "codec/weights.h"
 #include "kernels/crc32c.h"
-#include "pipeline/read_ahead.h"
 
 namespace hptio {
 namespace {
@@ -92,30 +91,93 @@ std::optional<Damage> fetch_with(std::span<const ChunkRequest> requests, Read re
   return std::nullopt;
 }
 
-void check_sizes(std::span<const ChunkRequest> requests) {
+std::span<const ChunkRequest> checked(std::span<const ChunkRequest> requests) {
   for (const ChunkRequest& request : requests) {
     if (request.size > kMostStoredBytes || request.offset > INT64_MAX - 2 * kMostStoredBytes ||
         (request.decoding == Decoding::kNone && request.size != request.out.size())) {
       throw std::invalid_argument("a chunk does not fit its buffers");
     }
   }
+  return requests;
+}
+
+MutableBytes whole_pages(MutableBytes room) {
+  room = room.subspan(std::min(-reinterpret_cast<uintptr_t>(room.data()) % kPage, room.size()));
+  return room.first(room.size() - room.size() % kPage);
+}
+
+// `fetched` is what each of the `reads` gave.
+std::optional<Damage> fetch_task(std::span<const ChunkRequest> requests,
+                                 std::span<const DirectRead> reads,
+                                 std::span<const Fetched> fetched) {
+  Buffered buffered;
+  return fetch_with(requests, [&](size_t i) {
+    const ChunkRequest& request = requests[i];
+    if (request.size == 0) return Fetched{request.offset, {}};
+    for (size_t k = 0; k < reads.size(); ++k) {
+      if (reads[k].file == request.file && holds(fetched[k], request)) return fetched[k];
+    }
+    return buffered.read(requests.subspan(i));
+  });
 }
 
 }  // namespace
 
-std::optional<Damage> fetch_chunks(std::span<const ChunkRequest> requests, MutableBytes room) {
-  check_sizes(requests);
-  ReadAhead ahead(requests, room);
-  Buffered buffered;
-  return fetch_with(requests, [&](size_t i) {
-    if (const std::optional<Fetched> fetched = ahead.take(i)) return *fetched;
-    return requests[i].size ? buffered.read(requests.subspan(i)) : Fetched{requests[i].offset, {}};
-  });
+std::optional<Damage> fetch_chunks(std::span<const ChunkRequest> requests) {
+  return fetch_task(checked(requests), {}, {});
 }
 
 std::optional<Damage> fetch_chunks(std::span<const ChunkRequest> requests, Fetched held) {
-  check_sizes(requests);
-  return fetch_with(requests, [&](size_t) { return held; });
+  return fetch_with(checked(requests), [&](size_t) { return held; });
+}
+
+Fetching::Fetching(std::span<const ChunkRequest> requests, size_t task_bytes, size_t threads,
+                   MutableBytes room)
+    : requests_(checked(requests)),
+      room_(whole_pages(room)),
+      tasks_(cut_into_tasks(requests, {task_bytes, std::max<size_t>(threads, 1), room_.size()})),
+      ahead_(tasks_, room_) {}
+
+bool Fetching::run(size_t number) {
+  const Task& task = tasks_[number];
+  const std::optional<std::vector<Fetched>> fetched = ahead_.take(number);
+  return fetched &&
+         !fetch_task(requests_.subspan(task.first, task.end - task.first), task.reads, *fetched);
+}
+
+size_t Fetching::work(std::chrono::duration<double> time) {
+  const auto end = std::chrono::steady_clock::now() + time;
+  size_t bytes = 0;
+  try {
+    for (size_t number; (number = next_++) < tasks_.size();) {
+      if (!run(number)) {
+        cancel();
+        break;
+      }
+      ahead_.finish(number);
+      bytes += tasks_[number].bytes;
+      if (std::chrono::steady_clock::now() >= end) break;
+    }
+  } catch (...) {
+    cancel();
+    throw;
+  }
+  return bytes;
+}
+
+size_t Fetching::done() const {
+  const size_t finished = ahead_.finished();
+  return finished ? tasks_[finished - 1].end : 0;
+}
+
+void Fetching::cancel() {
+  next_ = tasks_.size();
+  ahead_.cancel();
+}
+
+void Fetching::stop() {
+  cancel();
+  ahead_.stop();
 }
 
 }  // namespace hptio

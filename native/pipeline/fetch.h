@@ -1,9 +1,11 @@
 // The inner loop of a load: read a chunk, check it and decode it while it is still in the cache.
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <string>
 
-#include "pipeline/request.h"
+#include "pipeline/read_ahead.h"
 
 namespace hptio {
 
@@ -14,11 +16,41 @@ struct Damage {
 
 // Both do the requests in order, and stop at the first damaged chunk.
 
-// From their files. Without `room` for a ReadAhead, all goes through the page cache. Throws
-// std::system_error if a read fails.
-std::optional<Damage> fetch_chunks(std::span<const ChunkRequest> requests, MutableBytes room);
+// From their files, through the page cache. Throws std::system_error if a read fails.
+std::optional<Damage> fetch_chunks(std::span<const ChunkRequest> requests);
 
 // From memory that holds every requested range.
 std::optional<Damage> fetch_chunks(std::span<const ChunkRequest> requests, Fetched held);
+
+// Requests that any number of threads work on together. A request may build on what those just
+// before it have left in its memory.
+class Fetching {
+ public:
+  // Direct reads go into `room`. Without that, all goes through the page cache.
+  Fetching(std::span<const ChunkRequest> requests, size_t task_bytes, size_t threads,
+           MutableBytes room);
+
+  // Does tasks for about that long, and returns the bytes that they filled. Throws
+  // std::system_error if a read fails.
+  size_t work(std::chrono::duration<double> time);
+  // Whether another call of `work` would find a task. After damage or an error, none does.
+  bool has_work() const { return next_ < tasks_.size(); }
+  // How many requests are done, with all before them.
+  size_t done() const;
+
+  // No more tasks are started.
+  void cancel();
+  // Also waits for the reads that are in flight. For one thread at a time.
+  void stop();
+
+ private:
+  bool run(size_t task);
+
+  std::span<const ChunkRequest> requests_;
+  MutableBytes room_;
+  std::vector<Task> tasks_;
+  ReadAhead ahead_;
+  std::atomic<size_t> next_ = 0;
+};
 
 }  // namespace hptio

@@ -45,6 +45,11 @@ bool probe_misses(int file, uint64_t offset, size_t size) {
   return preadv2(file, &one, 1, at, RWF_NOWAIT) < 0 && errno == EAGAIN;
 }
 
+bool is_in_memory(int file) {
+  struct statfs system;
+  return fstatfs(file, &system) == 0 && system.f_type == TMPFS_MAGIC;
+}
+
 int open_direct(int file, int access) {
   const std::string path = "/proc/self/fd/" + std::to_string(file);
   return open(path.c_str(), access | O_DIRECT | O_CLOEXEC);
@@ -65,29 +70,32 @@ int write_all(int file, uint64_t offset, Bytes bytes) {
 }  // namespace
 
 bool is_cached(int file, uint64_t offset, size_t size) {
+  constexpr size_t kSamples = 8;
   const size_t page = sysconf(_SC_PAGESIZE);
   struct stat status;
   offset -= offset % page;
-  if (fstat(file, &status) != 0 || offset >= static_cast<uint64_t>(status.st_size)) return true;
+  if (is_in_memory(file) || fstat(file, &status) != 0 ||
+      offset >= static_cast<uint64_t>(status.st_size))
+    return true;
   size = std::min<uint64_t>(size, status.st_size - offset);
-  std::vector<unsigned char> pages(ceil_div(size, page), 1);
   void* mapping = mmap(nullptr, size, PROT_NONE, MAP_SHARED, file, static_cast<off_t>(offset));
-  if (mapping != MAP_FAILED) {
-    mincore(mapping, size, pages.data());
-    munmap(mapping, size);
+  size_t held = 0;
+  for (size_t k = 0; k < kSamples; ++k) {
+    unsigned char flags = 1;
+    const size_t at = size * (2 * k + 1) / (2 * kSamples) / page * page;
+    if (mapping != MAP_FAILED) mincore(static_cast<uint8_t*>(mapping) + at, 1, &flags);
+    held += flags & 1;
   }
-  const size_t held = std::ranges::count_if(pages, [](unsigned char flags) { return flags & 1; });
+  if (mapping != MAP_FAILED) munmap(mapping, size);
   // To a user who may not write the file, mincore reports every page as held.
-  return held == pages.size() ? !probe_misses(file, offset, size) : 4 * held >= 3 * pages.size();
+  return held == kSamples ? !probe_misses(file, offset, size) : 4 * held >= 3 * kSamples;
 }
 
 DirectFile::DirectFile(int file) : buffered_(file), direct_(open_direct(file, O_RDONLY)) {}
 
 bool write_directly(int file, uint64_t offset, std::span<const Bytes> parts, MutableBytes room) {
   const size_t page = sysconf(_SC_PAGESIZE);
-  struct statfs system;
-  if (page > kDirectSlackBytes || fstatfs(file, &system) != 0 || system.f_type == TMPFS_MAGIC)
-    return false;
+  if (page > kDirectSlackBytes || is_in_memory(file)) return false;
   size_t size = 0;
   for (const Bytes part : parts) size += part.size();
   if (size + kDirectSlackBytes > room.size()) throw std::invalid_argument("the room is too small");

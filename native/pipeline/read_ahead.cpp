@@ -1,87 +1,116 @@
 #include "pipeline/read_ahead.h"
 
 #include <algorithm>
-#include <atomic>
+#include <system_error>
 
 namespace hptio {
 namespace {
 
-constexpr size_t kNoRun = SIZE_MAX, kMostGap = 32 << 10, kProbedBytes = 16 << 20;
-
-// What keeps a disk busy, shared among the threads that are reading. Each needs two at least.
-constexpr size_t kRequestsInFlight = 12, kLeastSlots = 2;
-std::atomic<size_t> readers;
+// A reader only sleeps in the kernel. Together they fill half of the room while the rest is
+// decoded.
+constexpr size_t kRoomForReader = 5 << 20;
 
 }  // namespace
 
-ReadAhead::ReadAhead(std::span<const ChunkRequest> requests, MutableBytes room) {
-  const size_t skipped = -reinterpret_cast<uintptr_t>(room.data()) % kPage;
-  for (size_t at = skipped; at + kSlotBytes <= room.size(); at += kSlotBytes)
-    free_slots_.insert(free_slots_.begin(), room.subspan(at, kSlotBytes));
-  run_of_.assign(requests.size(), kNoRun);
-  std::map<int, size_t> latest;
-  for (size_t i = 0; i < requests.size() && !free_slots_.empty(); ++i) {
-    const ChunkRequest& request = requests[i];
-    if (request.size == 0 || request.direct == Direct::kNever) continue;
-    const uint64_t end = request.offset + request.size;
-    size_t& number = latest.try_emplace(request.file, kNoRun).first->second;
-    if (number == kNoRun || request.offset < runs_[number].end ||
-        request.offset > runs_[number].end + kMostGap ||
-        end - runs_[number].begin > kMostStoredBytes) {
-      number = runs_.size();
-      runs_.push_back({request.file, request.direct, request.offset, end, i});
+ReadAhead::ReadAhead(std::span<const Task> tasks, MutableBytes room) : tasks_(tasks), room_(room) {
+  size_t unread = 0;
+  for (uint64_t at = 0; const Task& task : tasks) {
+    const size_t size = task.room();
+    if (size && at % room.size() + size > room.size()) at = ceil_div(at, room.size()) * room.size();
+    slots_.push_back({at, at + size, size == 0});
+    at += size;
+    unread += size != 0;
+    for (const DirectRead& read : task.reads) files_.try_emplace(read.file, read.file);
+  }
+  skip_to_unread();
+  const size_t wanted = unread > 1 ? std::min(unread, room.size() / kRoomForReader) : 0;
+  readers_.reserve(wanted);
+  try {
+    while (readers_.size() < wanted) readers_.emplace_back(&ReadAhead::keep_reading, this);
+  } catch (const std::system_error&) {
+    // Whoever takes a task that nobody has started on reads it.
+  }
+}
+
+void ReadAhead::skip_to_unread() {
+  while (next_ < slots_.size() && slots_[next_].is_read) ++next_;
+}
+
+bool ReadAhead::may_read() const {
+  return next_ < slots_.size() && slots_[next_].end - slots_[finished_].begin <= room_.size();
+}
+
+void ReadAhead::read_next(std::unique_lock<std::mutex>& lock) {
+  const Task& task = tasks_[next_];
+  Slot& slot = slots_[next_++];
+  skip_to_unread();
+  if (may_read()) room_freed_.notify_one();
+  lock.unlock();
+  try {
+    for (size_t at = slot.begin % room_.size(); const DirectRead& read : task.reads) {
+      const MutableBytes out = room_.subspan(at, read.room());
+      const size_t size = files_.at(read.file).read(read.begin, out, read.end - read.begin);
+      slot.fetched.push_back({read.begin, out.first(size)});
+      at += out.size();
     }
-    runs_[number].end = end;
-    runs_[number].last_request = i;
-    run_of_[i] = number;
+  } catch (...) {
+    slot.error = std::current_exception();
   }
-  ++readers;
+  lock.lock();
+  slot.is_read = true;
+  changed_.notify_all();
 }
 
-ReadAhead::~ReadAhead() { --readers; }
-
-bool ReadAhead::is_direct(const Run& run) {
-  File& file = files_[run.file];
-  if (run.direct == Direct::kIfUncached && (run.begin < file.begin || run.begin >= file.end)) {
-    file.begin = run.begin;
-    file.end = run.begin + kProbedBytes;
-    file.is_cached = is_cached(run.file, run.begin, kProbedBytes);
+void ReadAhead::keep_reading() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    room_freed_.wait(lock, [&] { return is_stopped_ || may_read(); });
+    if (is_stopped_) return;
+    read_next(lock);
   }
-  return run.direct == Direct::kAlways || !file.is_cached;
 }
 
-void ReadAhead::start(Run& run) {
-  std::optional<DirectFile>& file = files_[run.file].direct;
-  if (!file) file.emplace(run.file);
-  run.begin -= run.begin % kPage;
-  run.slot = free_slots_.back();
-  free_slots_.pop_back();
-  ++in_flight_;
-  const size_t needed = run.end - run.begin;
-  // Such a thread only sleeps in the kernel. If none is to be had, the read happens when asked for.
-  run.reading = std::async(std::launch::async | std::launch::deferred, &DirectFile::read, &*file,
-                           run.begin, run.slot.first(ceil_div(needed, kPage) * kPage), needed);
-}
-
-std::optional<Fetched> ReadAhead::take(size_t request) {
-  if (request > 0 && run_of_[request - 1] != kNoRun) {
-    const Run& before = runs_[run_of_[request - 1]];
-    if (before.last_request == request - 1 && !before.slot.empty()) {
-      free_slots_.push_back(before.slot);
-      --in_flight_;
+std::optional<std::vector<Fetched>> ReadAhead::take(size_t task) {
+  Slot& slot = slots_[task];
+  std::unique_lock lock(mutex_);
+  while (!slot.is_read && !is_stopped_) {
+    if (next_ == task && may_read()) {
+      read_next(lock);
+    } else {
+      changed_.wait(lock);
     }
   }
-  const size_t most = std::max(kLeastSlots, kRequestsInFlight / readers);
-  for (; next_run_ < runs_.size() && !free_slots_.empty() && in_flight_ < most; ++next_run_) {
-    if (is_direct(runs_[next_run_])) start(runs_[next_run_]);
+  if (is_stopped_) return std::nullopt;
+  if (slot.error) std::rethrow_exception(slot.error);
+  return std::move(slot.fetched);
+}
+
+void ReadAhead::finish(size_t task) {
+  const std::lock_guard lock(mutex_);
+  slots_[task].is_finished = true;
+  while (finished_ < slots_.size() && slots_[finished_].is_finished) ++finished_;
+  if (!may_read()) return;
+  room_freed_.notify_one();
+  if (readers_.empty()) changed_.notify_all();
+}
+
+size_t ReadAhead::finished() const {
+  const std::lock_guard lock(mutex_);
+  return finished_;
+}
+
+void ReadAhead::cancel() {
+  const std::lock_guard lock(mutex_);
+  is_stopped_ = true;
+  room_freed_.notify_all();
+  changed_.notify_all();
+}
+
+void ReadAhead::stop() {
+  cancel();
+  for (std::thread& reader : readers_) {
+    if (reader.joinable()) reader.join();
   }
-  if (run_of_[request] == kNoRun) return std::nullopt;
-  // With more files in use than slots, one may find none.
-  next_run_ = std::max(next_run_, run_of_[request] + 1);
-  Run& run = runs_[run_of_[request]];
-  if (run.slot.empty()) return std::nullopt;
-  if (run.reading.valid()) run.size = run.reading.get();
-  return Fetched{run.begin, run.slot.first(run.size)};
 }
 
 }  // namespace hptio

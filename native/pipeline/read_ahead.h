@@ -1,57 +1,61 @@
-// Direct reads for a list of requests, several in flight while the earlier ones are decoded.
+// The direct reads of all tasks, kept in flight by threads that do nothing else.
 #pragma once
 
-#include <future>
+#include <condition_variable>
+#include <exception>
 #include <map>
-#include <vector>
+#include <mutex>
+#include <thread>
 
 #include "pipeline/files.h"
-#include "pipeline/request.h"
+#include "pipeline/tasks.h"
 
 namespace hptio {
 
+// Tasks must be taken in order, by any threads. `room` is used as a ring.
 class ReadAhead {
  public:
-  static constexpr size_t kSlotBytes = kMostStoredBytes + 2 * kPage, kMostSlots = 6;
-  // The room that lets it do its best. It touches only what it uses.
-  static constexpr size_t kRoomBytes = kMostSlots * kSlotBytes + kPage;
+  // `room` begins with a page, and every task's reads fit it.
+  ReadAhead(std::span<const Task> tasks, MutableBytes room);
+  ~ReadAhead() { stop(); }
 
-  ReadAhead(std::span<const ChunkRequest> requests, MutableBytes room);
-  ReadAhead(const ReadAhead&) = delete;
-  ~ReadAhead();
+  // What each of a task's reads gave, which falls short where the file does. Nothing once stopped.
+  // Throws std::system_error.
+  std::optional<std::vector<Fetched>> take(size_t task);
+  // Frees the task's room.
+  void finish(size_t task);
+  // How many tasks are finished, with all before them.
+  size_t finished() const;
 
-  // To be asked for each request in turn. Nothing, if the page cache is to serve it. The bytes
-  // fall short where the file does, and are valid until the next call.
-  std::optional<Fetched> take(size_t request);
+  // Wakes whoever waits, and returns once no read is in flight. For one thread at a time.
+  void stop();
+  // The first half of that, for any thread.
+  void cancel();
 
  private:
-  // Neighbouring requests, which are read as one.
-  struct Run {
-    int file;
-    Direct direct;
+  struct Slot {
+    // In a ring that never wraps.
     uint64_t begin, end;
-    size_t last_request;
-    MutableBytes slot = {};
-    std::future<size_t> reading = {};
-    size_t size = 0;
+    bool is_read, is_finished = false;
+    std::vector<Fetched> fetched = {};
+    std::exception_ptr error = {};
   };
 
-  struct File {
-    std::optional<DirectFile> direct;
-    // The range that was last looked for in the page cache.
-    uint64_t begin = 0, end = 0;
-    bool is_cached = true;
-  };
+  bool may_read() const;
+  void read_next(std::unique_lock<std::mutex>& lock);
+  void skip_to_unread();
+  void keep_reading();
 
-  bool is_direct(const Run& run);
-  void start(Run& run);
+  std::span<const Task> tasks_;
+  MutableBytes room_;
+  std::map<int, DirectFile> files_;
+  std::vector<Slot> slots_;
 
-  std::map<int, File> files_;
-  // After the files, so that every read has ended before they close.
-  std::vector<Run> runs_;
-  std::vector<size_t> run_of_;
-  std::vector<MutableBytes> free_slots_;
-  size_t next_run_ = 0, in_flight_ = 0;
+  mutable std::mutex mutex_;
+  std::condition_variable room_freed_, changed_;
+  size_t next_ = 0, finished_ = 0;
+  bool is_stopped_ = false;
+  std::vector<std::thread> readers_;
 };
 
 }  // namespace hptio

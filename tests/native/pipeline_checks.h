@@ -4,10 +4,11 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <thread>
+
 #include "codec_checks.h"
 #include "pipeline/encode.h"
 #include "pipeline/fetch.h"
-#include "pipeline/read_ahead.h"
 
 namespace hptio {
 
@@ -90,7 +91,7 @@ inline void check_pipeline_on_a_file(const std::vector<Saved>& chunks) {
       at += pwrite(file, part.data(), part.size(), static_cast<off_t>(at));
   }
 
-  const auto fetch = [&](Direct direct, size_t room_bytes) -> std::optional<Damage> {
+  const auto fetch = [&](Direct direct, size_t room_bytes, size_t threads) {
     std::vector<Buffer> outs;
     std::vector<ChunkRequest> requests;
     for (uint64_t at = kStart; const auto& [values, base, stored] : chunks) {
@@ -100,21 +101,30 @@ inline void check_pipeline_on_a_file(const std::vector<Saved>& chunks) {
       at += stored.bytes.size();
     }
     Buffer room(room_bytes);
-    if (std::optional<Damage> damage = fetch_chunks(requests, room)) return damage;
-    expect(std::ranges::equal(outs, chunks, {}, {}, &Saved::values), "a file gives its values");
-    return std::nullopt;
+    Fetching job(requests, 64 << 10, threads, room);
+    std::vector<std::thread> helpers;
+    while (helpers.size() < threads) {
+      helpers.emplace_back([&] {
+        while (job.has_work()) job.work({});
+      });
+    }
+    for (std::thread& helper : helpers) helper.join();
+    job.stop();
+    for (size_t i = 0; i < job.done(); ++i)
+      expect(outs[i] == chunks[i].values, "a file gives its values");
+    return job.done() == requests.size();
   };
-  const auto fetch_in_every_way = [&](auto judge) {
+  const auto fetch_in_every_way = [&](bool is_whole) {
     for (const Direct direct : {Direct::kIfUncached, Direct::kAlways}) {
-      for (const size_t room : {size_t{0}, ReadAhead::kSlotBytes + kPage, ReadAhead::kRoomBytes})
-        judge(fetch(direct, room));
+      for (const size_t room : {0, 100'000, 300'000, 12 << 20}) {
+        for (const size_t threads : {1, 3})
+          expect(fetch(direct, room, threads) == is_whole, "a file is read if it is whole");
+      }
     }
   };
-  fetch_in_every_way([](std::optional<Damage> damage) { expect(!damage, "a whole file"); });
+  fetch_in_every_way(true);
   expect(ftruncate(file, static_cast<off_t>(end / 2)) == 0, "cutting the file");
-  fetch_in_every_way([](std::optional<Damage> damage) {
-    expect(damage && damage->what == "the file was cut short while being read", "a cut file");
-  });
+  fetch_in_every_way(false);
   close(file);
 }
 

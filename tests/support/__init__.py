@@ -146,17 +146,22 @@ def chunk_ranges(data):
 @contextmanager
 def chunks_read():
     """The stored sizes of the chunks that are read meanwhile, by either of the two ways."""
-    sizes, fetch, run = [], Chunks.fetch, Fetch.run
+    sizes, fetch, start = [], Chunks.fetch, Fetch._started
 
     def fetching(chunks, requests, *args):
         sizes.extend(request[1] for request in requests)
         return fetch(chunks, requests, *args)
 
     def running(batch, *args):
-        sizes.extend(step[1] for step in batch.steps if step[1])
-        return run(batch, *args)
+        for table, first, out, *_ in batch.steps:
+            rows = np.frombuffer(table, np.int64).reshape(-1, 5)[first:]
+            sizes.extend(filter(None, rows[np.cumsum(rows[:, 4]) <= len(out), 1].tolist()))
+        return start(batch, *args)
 
-    with mock.patch.object(Chunks, "fetch", fetching), mock.patch.object(Fetch, "run", running):
+    with (
+        mock.patch.object(Chunks, "fetch", fetching),
+        mock.patch.object(Fetch, "_started", running),
+    ):
         yield sizes
 
 

@@ -52,6 +52,8 @@ class Chunks:
     size: list[int]
     #: None where checksums are not to be verified.
     crc: Sequence[int | None]
+    #: The same by row, for a `Fetch`.
+    table: bytes
     #: Where the chunks of each codec that leans on other tensors find those.
     lenders: dict[int, Delta | Shared]
     #: For naming a damaged tensor.

@@ -10,13 +10,14 @@ from hptio.checkpoint.stored import check_shape
 from hptio.compress.codecs import NONE, OVER_BASE, SHARED, UNCHANGED, ChunkCodec, Codec
 from hptio.compress.settings import LEVELS, Settings
 from hptio.formats.hpt import container
-from hptio.formats.hpt.chunks import Chunks
+from hptio.formats.hpt.chunks import DECODINGS, Chunks
 from hptio.formats.hpt.columns import columns
 from hptio.formats.hpt.delta import Delta
 from hptio.formats.hpt.nodes import expect, known
 from hptio.formats.hpt.shared import Shared
 from hptio.formats.hpt.tensor import HptTensor, Layout
 from hptio.runtime import limits
+from hptio.storage.fetch import AS_STORED, NO_CRC, chunk_table
 from hptio.storage.source import Source
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array
@@ -24,6 +25,10 @@ from hptio.tensor.frameworks import FRAMEWORKS
 
 _LEAST_CHUNK_BYTES = 4096
 _MOST_STORED_BYTES = 2 * MIB
+# By codec.
+_DECODINGS = np.array([DECODINGS.get(codec, AS_STORED) for codec in Codec])
+_IS_OVER_BASE = np.array([codec in OVER_BASE for codec in Codec])
+_IS_EMPTY = np.array([codec in (UNCHANGED, SHARED) for codec in Codec])
 
 
 def _read_layout(fields: Any, where: str) -> Layout:
@@ -43,34 +48,36 @@ def read_tables(
     chunk_bytes = expect(index["chunk_bytes"], int)
     if not _LEAST_CHUNK_BYTES <= chunk_bytes <= MIB or chunk_bytes.bit_count() != 1:
         raise ValueError(f"the chunk size is {chunk_bytes}")
-    tensor_table, chunk_table = index["tensors"], index["chunks"]
+    tensor_table, chunk_columns = index["tensors"], index["chunks"]
     limits.TENSORS.check(len(tensor_table["layout"]) // 4, source.name)
     layouts = [_read_layout(fields, source.name) for fields in expect(index["layouts"], tuple)]
     numbers, starts = columns(tensor_table, layout="I", offset="Q")
     nbytes = np.array([layout.nbytes for layout in layouts], np.int64)[numbers]
     limits.TENSOR_BYTES.check(int(nbytes.sum(dtype=float)), source.name)
-    codecs, sizes, crcs = columns(chunk_table, codec="B", size="I", crc="I")
-    for codec in set(chunk_table["codec"]):
+    codecs, sizes, crcs = columns(chunk_columns, codec="B", size="I", crc="I")
+    for codec in set(chunk_columns["codec"]):
         known(codec, list(Codec), "codec")
-    firsts, owners, offsets = _place_chunks(
+    firsts, owners, offsets, raw_sizes = _place_chunks(
         nbytes, starts.clip(0, data_end), codecs, sizes, chunk_bytes, data_end
     )
 
     lenders: dict[int, Delta | Shared] = {}
-    if len(over_base := np.flatnonzero(np.isin(codecs, OVER_BASE))):
+    if len(over_base := np.flatnonzero(_IS_OVER_BASE[codecs])):
         delta = Delta(index["base"], source.name, owners.tolist(), over_base.tolist())
         lenders |= dict.fromkeys(OVER_BASE, delta)
     if len(shared := np.flatnonzero(codecs == SHARED)):
         owner_of = dict(zip(shared.tolist(), owners[shared].tolist(), strict=True))
         lenders[SHARED] = Shared(index["shared"], source.name, owner_of, crcs.tolist())
     checksums = crcs.tolist() if verify else [None] * len(crcs)
+    checked = crcs if verify else np.full_like(crcs, NO_CRC)
     chunks = Chunks(
         source,
         chunk_bytes,
-        chunk_table["codec"],
+        chunk_columns["codec"],
         offsets.tolist(),
         sizes.tolist(),
         checksums,
+        chunk_table(offsets, sizes, checked, _DECODINGS[codecs], raw_sizes),
         lenders,
     )
     return chunks, [
@@ -81,8 +88,8 @@ def read_tables(
 
 def _place_chunks(
     nbytes: Array, starts: Array, codecs: Array, sizes: Array, chunk_bytes: int, data_end: int
-) -> tuple[Array, Array, Array]:
-    """Each tensor's first chunk, and each chunk's tensor and offset, if all lie in order."""
+) -> tuple[Array, Array, Array, Array]:
+    """Each tensor's first chunk, and each chunk's tensor, offset and raw size, if all lie in order."""
     counts = -(-nbytes // chunk_bytes)
     if counts.sum() != len(sizes):
         raise ValueError(f"the tensors need {counts.sum()} chunks, not {len(sizes)}")
@@ -98,10 +105,10 @@ def _place_chunks(
         np.where(
             codecs == NONE,
             sizes != raw_sizes,
-            ((sizes == 0) != np.isin(codecs, (UNCHANGED, SHARED))) | (sizes > _MOST_STORED_BYTES),
+            ((sizes == 0) != _IS_EMPTY[codecs]) | (sizes > _MOST_STORED_BYTES),
         )
     ):
         raise ValueError("a chunk has an impossible size")
     if np.any((codecs == NONE) & (place == 0) & (offsets % container.ALIGNMENT != 0)):
         raise ValueError("an uncompressed tensor is not aligned")
-    return firsts, owner, offsets
+    return firsts, owner, offsets, raw_sizes

@@ -21,6 +21,9 @@ from hptio.storage.prefetch import Extent
 from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.frameworks import Framework
 
+_DECODED = bytes(list(DECODINGS))
+_DECODED_OR_RAW = bytes([*DECODINGS, NONE])
+
 
 class Layout(NamedTuple):
     """What tensors of one kind and shape have in common."""
@@ -124,22 +127,24 @@ class HptTensor(StoredTensor):
         step = chunks.raw_bytes
         if start % step or (size % step and start + size != self.nbytes):
             return False
-        for at in range(0, size, step):
-            number, part = self._first + (start + at) // step, out[at : at + step]
-            codec = chunks.codec[number]
-            if codec not in DECODINGS and (codec != NONE or self._codec.swaps):
-                return False
-            if lender := chunks.lenders.get(codec):
+        first = self._first + start // step
+        codecs = chunks.codec[first : first - (-size // step)]
+        if codecs.strip(_DECODED if self._codec.swaps else _DECODED_OR_RAW):
+            return False
+        if not chunks.lenders:
+            return fetch.decode(chunks.source, chunks.table, first, out)
+        # A base's bytes should still be in the cache when the differences are added.
+        for number, at in enumerate(range(0, size, step), first):
+            part = out[at : at + step]
+            if lender := chunks.lenders.get(chunks.codec[number]):
                 later = len(fetch.afterwards)
                 if not lender.counterpart(self, number).plan(start + at, part, fetch):
                     return False
                 if len(fetch.afterwards) > later:  # It would see the base's bytes changed.
                     return False
                 fetch.check(part, lender.crc[number])
-            if stored := chunks.size[number]:
-                offset, crc, how = chunks.offset[number], chunks.crc[number], DECODINGS.get(codec)
-                if not fetch.read(chunks.source, offset, stored, crc, how or AS_STORED, part):
-                    return False
+            if chunks.size[number] and not fetch.decode(chunks.source, chunks.table, number, part):
+                return False
         return True
 
     def plan_on_device(self, start: int, values: Memory, steps: Steps) -> None:

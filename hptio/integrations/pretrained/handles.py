@@ -7,7 +7,7 @@ from typing import Any, Self
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.filling import fill
 from hptio.checkpoint.on_device import Decode
-from hptio.checkpoint.ranges import read_all
+from hptio.checkpoint.reading import read_all
 from hptio.devices.ring import is_linked
 from hptio.errors import HptioError
 from hptio.integrations.pretrained.read_ahead import ReadAhead, natural_order

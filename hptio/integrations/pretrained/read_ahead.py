@@ -8,7 +8,8 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.ranges import MIB, read_all
+from hptio.checkpoint.ranges import MIB
+from hptio.checkpoint.reading import read_all
 from hptio.runtime.workers import Workers
 
 BATCH_BYTES = 64 * MIB

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.ranges import read_all
+from hptio.checkpoint.reading import read_all
 from hptio.compress import Compress
 from hptio.files.options import SaveOptions
 from hptio.formats.common.raw import RawTensor

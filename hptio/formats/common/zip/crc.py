@@ -11,6 +11,7 @@ from hptio.storage.fetch import Fetch
 from hptio.storage.source import Source
 
 _POLYNOMIAL = 0xEDB88320
+_STEP_BYTES = 8 << 20
 
 
 def _times(left: int, right: int) -> int:
@@ -59,9 +60,11 @@ class Checked(Part):
         return view
 
     def plan(self, offset: int, out: memoryview, fetch: Fetch) -> bool:
-        if is_planned := self._source.plan(offset, out, fetch):
-            fetch.afterwards.append(partial(self._count, offset, out))
-        return is_planned
+        for at in range(0, len(out), _STEP_BYTES):
+            if not self._source.plan(offset + at, part := out[at : at + _STEP_BYTES], fetch):
+                return False
+            fetch.then(partial(self._count, offset + at, part))
+        return True
 
     def origin(self) -> tuple[Source, int]:
         return self._source.origin()
