@@ -7,11 +7,12 @@ from functools import partial
 from benchmarks.conditions import bytes_from_disk, speeds, sync
 from benchmarks.contenders import CONTENDERS, MAPPED, Contender, Weights, with_hptio
 from benchmarks.method import SETTINGS, Trial, median_seconds, model_file, scratch_folder
-from benchmarks.raw import DIRECT
+from benchmarks.raw import DIRECT, read_undecoded
 
 COPIES = 3
 _STREAMERS = ["Run:ai Model Streamer", "fastsafetensors"]
 PEERS = [MAPPED, "safetensors, pread", *_STREAMERS]
+_UNDECODED = "hptio's file, direct I/O, not decoded"
 #: Made for disks, and so left out of the suite in memory.
 ONLY_HERE = [*_STREAMERS, DIRECT]
 
@@ -57,7 +58,12 @@ def report(model: str) -> Iterator[str]:
         }
         contenders[MAPPED] = _synced(contenders[MAPPED])
         saves = median_seconds({n: _saving(c) for n, c in contenders.items() if c.times_save})
-        loads = median_seconds({name: _cold(each) for name, each in contenders.items()})
+        trials = {name: _cold(each) for name, each in contenders.items()}
+        undecoded = partial(read_undecoded, folder / "a.hpt", weights.nbytes)
+        trials[_UNDECODED] = replace(
+            _cold(replace(contenders["hptio"], load=undecoded)), check=None
+        )
+        loads = median_seconds(trials)
     yield speeds(
         f"{COPIES} copies of {model} on a disk",
         weights,

@@ -34,6 +34,22 @@ def read(path: Path, size: int, *, direct: bool) -> memoryview:
     return memory[:size]
 
 
+def read_undecoded(path: Path, size: int) -> memoryview:
+    """What no load of a compressed file is spared: its bytes, and fresh pages for `size`."""
+    memory, stored = huge_pages(size), path.stat().st_size
+    share = stored // (len(memory) // _DIRECT_STEP or 1)
+    share += -share % mmap.PAGESIZE
+
+    def read_share(file: int, parts: list[memoryview], at: int) -> None:
+        (part,) = parts
+        part[0] = part[-1] = 0
+        os.preadv(file, [part[:share]], at // _DIRECT_STEP * share)
+
+    with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb") as file:
+        _move(read_share, file.fileno(), memory, _DIRECT_STEP, _DIRECT_IN_FLIGHT)
+    return memory
+
+
 def write(memory: memoryview, path: Path, *, direct: bool) -> None:
     """`memory` is from `huge_pages`."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT * direct), "wb") as file:

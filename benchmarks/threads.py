@@ -24,7 +24,7 @@ from benchmarks.method import (
 from hptio import _core
 
 #: The calls that any number of threads can be in at once.
-_UNLOCKED = [(_core, "encode_chunks"), (_core, "fetch_steps"), (os, "pwritev")]
+_UNLOCKED = [(_core, "encode_runs"), (_core.Fetching, "work"), (os, "pwritev")]
 _LARGE_TENSORS = 8
 
 
@@ -61,17 +61,20 @@ def _serial_share(trial: Trial) -> float:
     """On one thread: the time outside the calls that scale, in per cent."""
     inside = 0.0
 
-    def timed(call: Callable, *args: object) -> object:
-        nonlocal inside
-        started = time.perf_counter()
-        result = call(*args)
-        inside += time.perf_counter() - started
-        return result
+    def timed(call: Callable) -> Callable:
+        def instead(*args: object) -> object:
+            nonlocal inside
+            started = time.perf_counter()
+            result = call(*args)
+            inside += time.perf_counter() - started
+            return result
+
+        return instead
 
     shares = []
     with ExitStack() as stack:
-        for module, name in _UNLOCKED:
-            stack.enter_context(patch.object(module, name, partial(timed, getattr(module, name))))
+        for owner, name in _UNLOCKED:
+            stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
         for _ in range(SETTINGS.rounds * SETTINGS.calls):
             trial.prepare()
             inside, started = 0.0, time.perf_counter()

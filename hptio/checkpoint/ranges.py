@@ -138,12 +138,15 @@ def views(batch: Iterable[ByteRange[Any]], scratch: Scratch) -> list[memoryview]
     """Each range's `view`. Those that lie in files are read together."""
     found, pieces = [], []
     for tensor, start, size in batch:
-        if type(tensor).view is Ranges.view:
-            pieces.append(new_record(Piece, (tensor, start, scratch.take(size))))
-            found.append(pieces[-1].out)
-        else:
+        if type(tensor).view is not Ranges.view:
             found.append(tensor.view(start, size, scratch))
-    read_pieces(pieces, scratch)
+            continue
+        found.append(out := scratch.take(size))
+        # A tensor that is computed needs room for its inputs, which should stay in the cache.
+        for at in range(0, size, MIB):
+            pieces.append(new_record(Piece, (tensor, start + at, out[at : at + MIB])))
+    if pieces:
+        read_pieces(pieces, scratch)
     return found
 
 

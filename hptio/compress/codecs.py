@@ -3,6 +3,7 @@
 import math
 import threading
 import zlib
+from array import array
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
@@ -40,17 +41,21 @@ class DecodeError(ValueError):
 
 
 class Encoded(NamedTuple):
-    codec: int
-    stored: bytes | memoryview
-    crc: int
-    #: Of the base's bytes, if it leans on them.
-    base_crc: int
+    """Consecutive chunks of a tensor. The columns are as the index has them."""
+
+    stored: Sequence[bytes | memoryview]
+    codecs: bytes
+    sizes: bytes
+    crcs: bytes
+    #: Of the base's bytes, for the chunks that lean on them.
+    base_crcs: bytes
 
 
-#: As `_core.encode_chunks` takes a chunk.
+#: As `_core.encode_runs` takes a run of chunks.
 Job: TypeAlias = tuple[memoryview, memoryview | bytes, int, tuple[int, int, bool, int], int]
 # What the core may make of a chunk that does not equal its base.
 _RAW, _RAW_OR_DELTA, _SMALLEST, _NEVER_RAW = range(4)
+_CODINGS = {"none": _RAW, "auto": _SMALLEST, "weights": _NEVER_RAW}
 
 NONE, WEIGHTS, _ZSTD = Codec.none.value, Codec.weights.value, Codec.zstd.value
 DELTA, UNCHANGED, SHARED = Codec.delta.value, Codec.unchanged.value, Codec.shared.value
@@ -59,8 +64,6 @@ OVER_BASE = DELTA, UNCHANGED, SPARSE
 #: What selects each of its three framings in the zlib module.
 WINDOW_BITS = {"gzip": 31, "deflate": -15, "zlib": 15}
 
-# Below this size `auto` stores a chunk as it is: coding it would cost more than it saves.
-_LEAST_WORTH_CODING = 512
 # From this level on `auto` and `weights` spend time for size.
 _THOROUGH_LEVEL = 5
 _SAMPLE_BYTES = 16 << 10
@@ -131,6 +134,13 @@ class ChunkCodec:
         mantissa_bits = 10 if dtype is DType.float16 else _TOP_MANTISSA_BITS[word] * self._floating
         columns = math.prod(shape[1:]) * dtype.bits // (8 * word) if shape[1:] else 0
         self._values = word, mantissa_bits, self._thorough, columns
+        self._coding = _CODINGS.get(settings.algo, _RAW_OR_DELTA)
+        #: Whether `improve` may change a chunk that does not look repetitive.
+        self.is_picky = (
+            self.swaps
+            or self._coding == _RAW_OR_DELTA
+            or (self._coding == _SMALLEST and (self._thorough or not self._floating))
+        )
 
     @property
     def has_large_tables(self) -> bool:
@@ -138,41 +148,48 @@ class ChunkCodec:
         return self._thorough and self.settings.algo not in WINDOW_BITS
 
     def job(self, raw: memoryview, start: int, base: memoryview | bytes = b"") -> Job:
-        """`raw` is the chunk at byte `start` of its tensor, and `base` what it may differ from."""
-        algo = self.settings.algo
-        if algo == "auto" and len(raw) >= _LEAST_WORTH_CODING:
-            coding = _SMALLEST
-        else:
-            coding = {"none": _RAW, "weights": _NEVER_RAW}.get(algo, _RAW_OR_DELTA)
-        return raw, base, start // self._values[0], self._values, coding
+        """`raw` is chunks from byte `start` of a tensor, and `base` what they may differ from."""
+        return raw, base, start // self._values[0], self._values, self._coding
 
     def improve(
-        self, raw: memoryview, best: Encoded, is_repetitive: bool, scratch: Scratch
-    ) -> Encoded | None:
-        """What the core cannot do for a chunk: the general codecs, and the other byte order."""
+        self, raw: memoryview, best: Encoded, hints: bytes, chunk_bytes: int, scratch: Scratch
+    ) -> Encoded:
+        """What the core cannot do: the general codecs, and the other byte order."""
+        (rest,), codecs, stored = best.stored, bytearray(best.codecs), []
+        sizes, crcs, base_crcs = (array("I", column) for column in best[2:])
+        for n, looks_repetitive in enumerate(hints):
+            part, rest = rest[: sizes[n]], rest[sizes[n] :]
+            chunk = raw[n * chunk_bytes : (n + 1) * chunk_bytes]
+            if better := self._better(chunk, codecs[n], len(part), looks_repetitive, scratch):
+                codecs[n], part = better
+                sizes[n], crcs[n], base_crcs[n] = len(part), _core.crc32c(part), 0
+            stored.append(part)
+        return Encoded(stored, *map(bytes, (codecs, sizes, crcs, base_crcs)))
+
+    def _better(
+        self, raw: memoryview, codec: int, size: int, looks_repetitive: int, scratch: Scratch
+    ) -> tuple[int, bytes | memoryview] | None:
+        """For a chunk that the core has stored in that codec and size."""
         algo, level, _ = self.settings
-        if best.codec == UNCHANGED:
+        if codec == UNCHANGED:
             return None
         if algo == "auto":
-            is_promising = is_repetitive or not self._floating
-            is_promising = is_promising or (
-                self._thorough and _may_beat(raw, len(best.stored), level)
-            )
-            if is_promising and len(raw) >= _LEAST_WORTH_CODING:
+            is_promising = looks_repetitive or not self._floating
+            is_promising = is_promising or (self._thorough and _may_beat(raw, size, level))
+            if is_promising and len(raw) >= _core.LEAST_WORTH_CODING:
                 frame = _zstd_compress(self._ordered(raw, scratch), level)
                 # zstd is the slower to decode, so at the fast levels it has to win clearly.
-                if len(frame) < len(best.stored) * (1 if self._thorough else 0.95):
-                    return _summed(_ZSTD, frame)
+                if len(frame) < size * (1 if self._thorough else 0.95):
+                    return _ZSTD, frame
         elif algo not in ("none", "weights"):
             ordered = self._ordered(raw, scratch)
             if algo == "zstd":
                 stream = _zstd_compress(ordered, level)
             else:
                 stream = zlib.compress(ordered, level, WINDOW_BITS[algo])
-            if best.codec == NONE or len(stream) <= len(best.stored):
-                return _summed(Codec[algo], stream)
-        is_swapped = best.codec == NONE and self.swaps
-        return _summed(NONE, self._ordered(raw, scratch)) if is_swapped else None
+            if codec == NONE or len(stream) <= size:
+                return Codec[algo], stream
+        return (NONE, self._ordered(raw, scratch)) if codec == NONE and self.swaps else None
 
     def decode(self, codec: int, stored: memoryview, out: memoryview) -> None:
         """For the codecs that the core does not decode as it fetches."""
@@ -193,20 +210,21 @@ class ChunkCodec:
         return swapped
 
 
-def _summed(codec: int, stored: bytes | memoryview) -> Encoded:
-    return Encoded(codec, stored, _core.crc32c(stored), 0)
-
-
-def encode_all(chunks: Sequence[tuple[ChunkCodec, Job]], scratch: Scratch) -> list[Encoded]:
+def encode_all(
+    codecs: Sequence[ChunkCodec], jobs: Sequence[Job], chunk_bytes: int, scratch: Scratch
+) -> list[Encoded]:
     """In one call of the core, which gives the interpreter's lock away only once."""
-    sizes = [len(job[0]) for _, job in chunks if job[-1] != _RAW] or [0]
+    nbytes = sum([len(raw) for raw, base, _, _, coding in jobs if base or coding != _RAW])
     # No chunk grows by more than an eighth, or by more than a few bytes if it is tiny.
-    room = sum(sizes) * 9 // 8 + 32 * len(sizes) + 2 * _core.weights_bound(max(sizes))
-    results = _core.encode_chunks([job for _, job in chunks], scratch.peek(room))
-    out, at = scratch.take(sum([size for codec, size, *_ in results if codec != NONE])), 0
+    room = nbytes * 9 // 8 + 32 * len(jobs) + 2 * _core.weights_bound(min(nbytes, chunk_bytes))
+    results = _core.encode_runs(jobs, chunk_bytes, scratch.peek(room))
+    out, at = scratch.take(sum([result[0] or 0 for result in results])), 0
     encoded = []
-    for (chunk_codec, job), (codec, size, crc, base_crc, hint) in zip(chunks, results, strict=True):
-        stored = job[0] if codec == NONE else out[at : (at := at + size)]
-        best = tuple.__new__(Encoded, (codec, stored, crc, base_crc))
-        encoded.append(chunk_codec.improve(job[0], best, hint, scratch) or best)
+    for codec, job, result in zip(codecs, jobs, results, strict=True):
+        used, ids, sizes, crcs, base_crcs, hints = result
+        stored = job[0] if used is None else out[at : (at := at + used)]
+        best = tuple.__new__(Encoded, ((stored,), ids, sizes, crcs, base_crcs))
+        if codec.is_picky or any(hints):
+            best = codec.improve(job[0], best, hints, chunk_bytes, scratch)
+        encoded.append(best)
     return encoded

@@ -18,7 +18,7 @@ from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array
 
 _LOCK = threading.Lock()
-# `_core.encode_chunks` may then choose any codec.
+# `_core.encode_runs` may then choose any codec.
 _SMALLEST = 2
 
 
@@ -43,7 +43,8 @@ def _coded(name: str, values: Array, base: Array | None = None, thorough: bool =
 
 def _sparse(values: Array, base: Array) -> Case:
     raw, before, out = values.tobytes(), base.tobytes(), bytearray(1 << 20)
-    ((_, size, *_),) = _core.encode_chunks([(raw, before, 0, (2, 7, False, 0), _SMALLEST)], out)
+    job = raw, before, 0, (2, 7, False, 0), _SMALLEST
+    ((size, *_),) = _core.encode_runs([job], len(raw), out)
     return Case("sparse changes", "sparse", bytes(out[:size]), raw, before)
 
 

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <optional>
+#include <system_error>
 
 #include "kernels/bytes.h"
 
@@ -39,10 +40,23 @@ class Unlocked {
   std::optional<nb::gil_scoped_release> released_;
 };
 
+// Without the interpreter's lock. A std::system_error becomes an OSError.
+auto with_files(auto work) {
+  try {
+    const nb::gil_scoped_release released;
+    return work();
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  }
+}
+
 void bind_codec(nb::module_& module);
 void bind_elementwise(nb::module_& module);
+void bind_loading(nb::module_& module);
 void bind_memory(nb::module_& module);
-void bind_pipeline(nb::module_& module);
+void bind_saving(nb::module_& module);
 void bind_survey(nb::module_& module);
 
 }  // namespace hptio

@@ -17,7 +17,8 @@ NB_MODULE(_core, module) {
   });
   bind_codec(module);
   bind_elementwise(module);
+  bind_loading(module);
   bind_memory(module);
-  bind_pipeline(module);
+  bind_saving(module);
   bind_survey(module);
 }

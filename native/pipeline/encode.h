@@ -1,6 +1,9 @@
 // The inner loop of a save: choose a chunk's codec, encode it, and sum it while it is in the cache.
 #pragma once
 
+#include <optional>
+#include <vector>
+
 #include "codec/weights.h"
 
 namespace hptio {
@@ -18,7 +21,10 @@ enum class Codec : uint8_t {
 // What a chunk may become, if it does not equal its base. Each allows more than the one before.
 enum class Coding { kRaw, kRawOrDelta, kSmallest, kNeverRaw };
 
-struct ChunkToEncode {
+// Coding a smaller chunk would cost more than it saves, so kSmallest does not.
+constexpr size_t kLeastWorthCoding = 512;
+
+struct ToEncode {
   Bytes raw;
   EncodeOptions options;
   Coding coding;
@@ -33,6 +39,19 @@ struct EncodedChunk {
 };
 
 // `out` needs twice the weights_bound of the chunk.
-EncodedChunk encode_chunk(const ChunkToEncode& chunk, MutableBytes out);
+EncodedChunk encode_chunk(const ToEncode& chunk, MutableBytes out);
+
+// Consecutive chunks of a tensor, by column.
+struct EncodedRun {
+  // How much of `out` holds their stored bytes. Nothing, if those are the raw ones.
+  std::optional<size_t> used;
+  std::vector<Codec> codecs;
+  std::vector<uint32_t> sizes, crcs, base_crcs;
+  // Whether a dictionary coder is worth a try.
+  std::vector<uint8_t> look_repetitive;
+};
+
+// `out` needs room for all chunks, and for the last what encode_chunk needs.
+EncodedRun encode_run(const ToEncode& run, size_t chunk_bytes, MutableBytes out);
 
 }  // namespace hptio

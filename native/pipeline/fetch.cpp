@@ -101,11 +101,6 @@ std::span<const ChunkRequest> checked(std::span<const ChunkRequest> requests) {
   return requests;
 }
 
-MutableBytes whole_pages(MutableBytes room) {
-  room = room.subspan(std::min(-reinterpret_cast<uintptr_t>(room.data()) % kPage, room.size()));
-  return room.first(room.size() - room.size() % kPage);
-}
-
 // `fetched` is what each of the `reads` gave.
 std::optional<Damage> fetch_task(std::span<const ChunkRequest> requests,
                                  std::span<const DirectRead> reads,

@@ -15,9 +15,30 @@
 #include <chrono>
 #include <string>
 #include <system_error>
-#include <vector>
+#include <tuple>
 
 namespace hptio {
+namespace {
+
+size_t page_bytes() { return sysconf(_SC_PAGESIZE); }
+
+void write_all(int file, uint64_t offset, Bytes bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = pwrite(file, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) throw std::system_error(count < 0 ? errno : EAGAIN, std::generic_category());
+    offset += count;
+    bytes = bytes.subspan(count);
+  }
+}
+
+}  // namespace
+
+MutableBytes whole_pages(MutableBytes memory) {
+  const size_t page = page_bytes(), before = -reinterpret_cast<uintptr_t>(memory.data()) % page;
+  memory = memory.subspan(std::min(before, memory.size()));
+  return memory.first(memory.size() - memory.size() % page);
+}
 
 size_t read_at_least(int file, uint64_t offset, MutableBytes out, size_t needed) {
   size_t done = 0;
@@ -50,28 +71,17 @@ bool is_in_memory(int file) {
   return fstatfs(file, &system) == 0 && system.f_type == TMPFS_MAGIC;
 }
 
-int open_direct(int file, int access) {
+int open_direct(int file, Access access) {
+  if (is_in_memory(file)) return -1;
   const std::string path = "/proc/self/fd/" + std::to_string(file);
-  return open(path.c_str(), access | O_DIRECT | O_CLOEXEC);
-}
-
-// Returns an error's number, or 0.
-int write_all(int file, uint64_t offset, Bytes bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = pwrite(file, bytes.data(), bytes.size(), static_cast<off_t>(offset));
-    if (count < 0 && errno == EINTR) continue;
-    if (count <= 0) return count < 0 ? errno : EAGAIN;
-    offset += count;
-    bytes = bytes.subspan(count);
-  }
-  return 0;
+  return open(path.c_str(), (access == Access::kRead ? O_RDONLY : O_WRONLY) | O_DIRECT | O_CLOEXEC);
 }
 
 }  // namespace
 
 bool is_cached(int file, uint64_t offset, size_t size) {
   constexpr size_t kSamples = 8;
-  const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t page = page_bytes();
   struct stat status;
   offset -= offset % page;
   if (is_in_memory(file) || fstat(file, &status) != 0 ||
@@ -91,37 +101,27 @@ bool is_cached(int file, uint64_t offset, size_t size) {
   return held == kSamples ? !probe_misses(file, offset, size) : 4 * held >= 3 * kSamples;
 }
 
-DirectFile::DirectFile(int file) : buffered_(file), direct_(open_direct(file, O_RDONLY)) {}
+DirectFile::DirectFile(int file, Access access)
+    : buffered_(file), direct_(open_direct(file, access)) {}
 
-bool write_directly(int file, uint64_t offset, std::span<const Bytes> parts, MutableBytes room) {
-  const size_t page = sysconf(_SC_PAGESIZE);
-  if (page > kDirectSlackBytes || is_in_memory(file)) return false;
-  size_t size = 0;
-  for (const Bytes part : parts) size += part.size();
-  if (size + kDirectSlackBytes > room.size()) throw std::invalid_argument("the room is too small");
-  // Each byte gets the place within a page that it has in the file.
-  room = room.subspan((offset - reinterpret_cast<uintptr_t>(room.data())) % page, size);
-  const size_t head = std::min<size_t>(-offset % page, size), tail = size - (size - head) % page;
-  const int direct = open_direct(file, O_WRONLY);
-  if (direct < 0) return false;
-  for (uint8_t* next = room.data(); const Bytes part : parts)
-    next = std::ranges::copy(part, next).out;
-  int error = write_all(direct, offset + head, room.subspan(head, tail - head));
-  if (close(direct) != 0 && error == 0 && errno != EINTR) error = errno;
-  if (error == EINVAL) return false;
-  if (error == 0) error = write_all(file, offset, room.first(head));
-  if (error == 0) error = write_all(file, offset + tail, room.subspan(tail));
-  if (error != 0) throw std::system_error(error, std::generic_category());
-  return true;
+void DirectFile::try_to_allocate(uint64_t begin, uint64_t end) const {
+  std::ignore = fallocate(buffered_, 0, static_cast<off_t>(begin), static_cast<off_t>(end - begin));
+}
+
+void DirectFile::sync() const {
+  if (is_direct() && fdatasync(direct_) != 0 && errno != EINVAL && errno != EINTR)
+    throw std::system_error(errno, std::generic_category());
 }
 
 #else
 
 bool is_cached(int, uint64_t, size_t) { return true; }
 
-DirectFile::DirectFile(int file) : buffered_(file) {}
+DirectFile::DirectFile(int file, Access) : buffered_(file), direct_(-1) {}
 
-bool write_directly(int, uint64_t, std::span<const Bytes>, MutableBytes) { return false; }
+void DirectFile::try_to_allocate(uint64_t, uint64_t) const {}
+
+void DirectFile::sync() const {}
 
 #endif
 
@@ -138,6 +138,25 @@ size_t DirectFile::read(uint64_t offset, MutableBytes out, size_t needed) const 
     }
   }
   return read_at_least(buffered_, offset, out, needed);
+}
+
+void DirectFile::write(uint64_t offset, Bytes bytes) const {
+  const size_t page = page_bytes(), head = std::min<size_t>(-offset % page, bytes.size());
+  size_t tail = is_direct() ? bytes.size() - (bytes.size() - head) % page : head;
+  try {
+    write_all(direct_, offset + head, bytes.subspan(head, tail - head));
+  } catch (const std::system_error& error) {
+    if (error.code().value() != EINVAL) throw;
+    tail = head;
+  }
+  write_all(buffered_, offset, bytes.first(head));
+  write_all(buffered_, offset + tail, bytes.subspan(tail));
+}
+
+void DirectFile::truncate(uint64_t size) const {
+  while (ftruncate(buffered_, static_cast<off_t>(size)) != 0) {
+    if (errno != EINTR) throw std::system_error(errno, std::generic_category());
+  }
 }
 
 }  // namespace hptio

@@ -12,27 +12,35 @@ size_t read_at_least(int file, uint64_t offset, MutableBytes out, size_t needed)
 // Whether the page cache holds most of a range. True where the system does not tell.
 bool is_cached(int file, uint64_t offset, size_t size);
 
-// The same file once more, for reads of whole pages that pass by the page cache.
+// The part of some memory that can be read into and written from directly.
+MutableBytes whole_pages(MutableBytes memory);
+
+enum class Access { kRead, kWrite };
+
+// The same file once more, for whole pages that pass by the page cache. Where the file system
+// refuses, all goes through the cache. Failures are thrown as std::system_error.
 class DirectFile {
  public:
-  explicit DirectFile(int file);
+  DirectFile(int file, Access access);
   DirectFile(const DirectFile&) = delete;
   ~DirectFile();
 
-  // As read_at_least. Where the file system refuses, the read goes through the cache.
+  bool is_direct() const { return direct_ >= 0; }
+
+  // As read_at_least.
   size_t read(uint64_t offset, MutableBytes out, size_t needed) const;
+  // Each byte has the place within a page that it gets in the file. The two edges go through the
+  // cache.
+  void write(uint64_t offset, Bytes bytes) const;
+
+  // Makes the file as long as `end`, if it can. If not, the writes will say what is wrong.
+  void try_to_allocate(uint64_t begin, uint64_t end) const;
+  void truncate(uint64_t size) const;
+  // Only a head start for the sync that the file's owner makes.
+  void sync() const;
 
  private:
-  int buffered_, direct_ = -1;
+  int buffered_, direct_;
 };
-
-// Beyond the bytes that are written, the room that write_directly needs.
-constexpr size_t kDirectSlackBytes = 64 << 10;
-
-// Writes the parts end to end. Their whole pages pass by the page cache, and the two edges go
-// through it, so that other threads can write the neighbouring ranges meanwhile. Returns false if
-// the file system refuses or lies in memory; then all is still to be written. Throws
-// std::system_error.
-bool write_directly(int file, uint64_t offset, std::span<const Bytes> parts, MutableBytes room);
 
 }  // namespace hptio

@@ -20,7 +20,8 @@ ReadAhead::ReadAhead(std::span<const Task> tasks, MutableBytes room) : tasks_(ta
     slots_.push_back({at, at + size, size == 0});
     at += size;
     unread += size != 0;
-    for (const DirectRead& read : task.reads) files_.try_emplace(read.file, read.file);
+    for (const DirectRead& read : task.reads)
+      files_.try_emplace(read.file, read.file, Access::kRead);
   }
   skip_to_unread();
   const size_t wanted = unread > 1 ? std::min(unread, room.size() / kRoomForReader) : 0;

@@ -9,6 +9,7 @@
 #include "codec_checks.h"
 #include "pipeline/encode.h"
 #include "pipeline/fetch.h"
+#include "pipeline/write_behind.h"
 
 namespace hptio {
 
@@ -85,11 +86,15 @@ inline void check_pipeline_on_a_file(const std::vector<Saved>& chunks) {
   uint64_t end = kStart;
   std::vector<Bytes> parts;
   for (const Saved& chunk : chunks) end += parts.emplace_back(chunk.stored.bytes).size();
-  Buffer staging(end - kStart + kDirectSlackBytes);
-  if (!write_directly(file, kStart, parts, staging)) {
-    for (uint64_t at = kStart; const Bytes part : parts)
-      at += pwrite(file, part.data(), part.size(), static_cast<off_t>(at));
-  }
+  Buffer ring(2 * WriteBehind::kBlockBytes + (64 << 10));
+  WriteBehind behind(file, kStart, ring);
+  const size_t half = parts.size() / 2;
+  uint64_t middle = kStart;
+  for (const Bytes part : std::span(parts).first(half)) middle += part.size();
+  std::thread later([&] { behind.write(middle, std::span(parts).subspan(half)); });
+  behind.write(kStart, std::span(parts).first(half));
+  later.join();
+  behind.finish(end);
 
   const auto fetch = [&](Direct direct, size_t room_bytes, size_t threads) {
     std::vector<Buffer> outs;

@@ -1,6 +1,6 @@
 """Tables in the index are maps of binary columns."""
 
-import struct
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +11,8 @@ from hptio.tensor.dtype import Array
 
 
 def column(values: Sequence[int], code: str) -> bytes:
-    """`code` is that of the struct module."""
-    return struct.pack(f"<{len(values)}{code}", *values)
+    """`code` is that of the array module. The core runs on little-endian machines only."""
+    return array(code, values).tobytes()
 
 
 def columns(table: Any, **codes: str) -> list[Array]:

@@ -13,7 +13,6 @@ from hptio.checkpoint.derived import DeviceTensor, LostTensor, MemoryTensor
 from hptio.checkpoint.lineage import BaseLink, ChangedBaseError
 from hptio.checkpoint.tree import Node, Path, dotted, paths_by_tensor
 from hptio.errors import BaseMismatchError, warn
-from hptio.formats.hpt.columns import column
 from hptio.formats.hpt.nodes import expect
 
 
@@ -43,7 +42,7 @@ class DeltaColumns:
 
     link: BaseLink
     names: list[str | None] = field(default_factory=list)
-    crc: list[int] = field(default_factory=list)
+    crc: bytearray = field(default_factory=bytearray)
 
     def match(self, tensor: StoredTensor, paths: Iterable[Path]) -> StoredTensor | None:
         """The next tensor's counterpart. A base may hold tied tensors under one of their names."""
@@ -53,12 +52,12 @@ class DeltaColumns:
         self.names.append(name)
         return None if name is None else base[name]
 
-    def packed(self, tensors: slice, chunks: slice) -> dict[str, Any]:
+    def packed(self, tensors: slice, crcs: slice) -> dict[str, Any]:
         return {
             "location": self.link.location,
             "name": self.link.name,
             "tensors": self.names[tensors],
-            "crc": column(self.crc[chunks], "I"),
+            "crc": self.crc[crcs],
         }
 
 

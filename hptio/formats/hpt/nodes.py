@@ -2,9 +2,9 @@
 
 import struct
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import msgpack
 
@@ -50,9 +50,14 @@ def known(name: Any, among: Any, what: str) -> Any:
     return name
 
 
-def dumps(value: Any) -> bytes:
+def packer() -> Callable[[Any], bytes]:
+    """A `dumps` for many small values, and for one thread at a time."""
     # File names can hold lone surrogates, and so can the strings that are made from them.
-    return bytes(msgpack.packb(value, unicode_errors="surrogatepass"))
+    return cast(Callable[[Any], bytes], msgpack.Packer(unicode_errors="surrogatepass").pack)
+
+
+def dumps(value: Any) -> bytes:
+    return packer()(value)
 
 
 def loads(data: bytes) -> Any:

@@ -1,10 +1,11 @@
 """Lays chunks into a file, with rescue records between the tensors."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, TypeAlias
 
-from hptio.compress.codecs import NONE
-from hptio.formats.hpt import container, rescue
+from hptio.checkpoint.ranges import ByteRange
+from hptio.compress.codecs import NONE, Encoded
+from hptio.formats.hpt import container, nodes, rescue
 from hptio.formats.hpt.catalogue import Catalogue
 from hptio.storage.publish.sinks import Parts
 
@@ -12,23 +13,15 @@ from hptio.storage.publish.sinks import Parts
 _SMALL_BYTES, _MOST_WAITING, _TENSOR_COST = 256 << 10, 1 << 20, 4096
 
 
-class Chunk(NamedTuple):
-    """Encoded, with the number and the size of its tensor, and where in that it starts."""
-
-    number: int
-    nbytes: int
-    start: int
-    codec: int
-    stored: bytes | memoryview
-    crc: int
-    base_crc: int
+#: The number of a tensor, a range of it, and that range's chunks.
+Run: TypeAlias = tuple[int, ByteRange[Any], Encoded]
 
 
 class Placer:
     """Where records go depends on the tensors alone, and not on how they are handed over."""
 
     def __init__(self, position: int, catalogue: Catalogue) -> None:
-        self._catalogue = catalogue
+        self._catalogue, self._pack = catalogue, nodes.packer()
         self._ready: list[bytes | memoryview] = []
         self._waiting: list[bytes | memoryview] = []
         self._waiting_tensors: list[int] = []
@@ -38,27 +31,29 @@ class Placer:
         #: How many tensors, and how many chunks, have been in a record.
         self._recorded = 0, 0
 
-    def place(self, chunks: Iterable[Chunk]) -> Parts:
+    def place(self, runs: Iterable[Run]) -> Parts:
         """What the file goes on with. Once that is written, the chunks' bytes are not needed."""
         catalogue, waiting, step = self._catalogue, self._waiting, self._catalogue.chunk_bytes
-        for number, nbytes, start, codec, stored, crc, base_crc in chunks:
+        for number, (tensor, start, size), (stored, codecs, sizes, crcs, base_crcs) in runs:
+            nbytes = tensor.nbytes
             if not start:
                 if nbytes > step and waiting:
                     self._record(number)
-                if codec == NONE and (padding := -self._position % container.ALIGNMENT):
+                if codecs[0] == NONE and (padding := -self._position % container.ALIGNMENT):
                     waiting.append(bytes(padding))
                     self._position += padding
                 catalogue.offset[number] = self._position
-            self._position += len(stored)
-            catalogue.codec.append(codec)
-            catalogue.size.append(len(stored))
-            catalogue.crc.append(crc)
+            for part in stored:
+                self._position += len(part)
+                waiting.append(bytes(part) if nbytes < _SMALL_BYTES else part)
+            catalogue.codec += codecs
+            catalogue.size += sizes
+            catalogue.crc += crcs
             if catalogue.delta:
-                catalogue.delta.crc.append(base_crc)
-            waiting.append(bytes(stored) if nbytes < _SMALL_BYTES else stored)
+                catalogue.delta.crc += base_crcs
             if nbytes > step:  # Its record can only follow it.
                 self._release()
-                is_due = start + step >= nbytes
+                is_due = start + size == nbytes
             else:
                 self._waiting_tensors.append(number)
                 self._waiting_cost += nbytes + _TENSOR_COST
@@ -69,7 +64,7 @@ class Placer:
         return ready
 
     def finish(self) -> Parts:
-        if (count := len(self._catalogue.kind)) > self._recorded[0]:
+        if (count := len(self._catalogue.layout)) > self._recorded[0]:
             self._record(count)
         return self.place(())
 
@@ -82,8 +77,9 @@ class Placer:
         """Of the tensors before number `end` that have been in none."""
         catalogue, (first, first_chunk) = self._catalogue, self._recorded
         self._recorded = end, len(catalogue.codec)
-        fields = catalogue.tables(slice(first, end), slice(first_chunk, len(catalogue.codec)))
-        self._ready.append(record := rescue.record(self._end, fields, catalogue.paths[first:end]))
+        fields = catalogue.tables(slice(first, end), first_chunk)
+        record = rescue.record(self._end, fields, catalogue.paths[first:end], self._pack)
+        self._ready.append(record)
         for number in self._waiting_tensors:
             catalogue.offset[number] += len(record)
         self._position += len(record)

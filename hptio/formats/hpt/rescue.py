@@ -1,7 +1,7 @@
 """Records between the tensors that repeat the index, for when the end of the file is lost."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -35,11 +35,13 @@ def _storable(path: Path) -> Path:
     )
 
 
-def record(offset: int, tables: dict[str, Any], paths: list[list[Path]]) -> bytes:
+def record(
+    offset: int, tables: dict[str, Any], paths: list[list[Path]], pack: Callable[[Any], bytes]
+) -> bytes:
     """As long as a multiple of the alignment, so that what follows stays aligned."""
     if not {type(step) for each in paths for path in each for step in path} <= {str}:
         paths = [list(map(_storable, each)) for each in paths]
-    body = nodes.dumps({**tables, "paths": paths})
+    body = pack({**tables, "paths": paths})
     data = _HEAD.pack(_MAGIC, offset, len(body), _core.crc32c(body)) + body
     return data + bytes(-len(data) % container.ALIGNMENT)
 

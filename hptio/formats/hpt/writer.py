@@ -3,16 +3,16 @@ from typing import Any
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import BaseLink
-from hptio.checkpoint.ranges import MIB, ByteRange, batches, new_record, prefetch, views
+from hptio.checkpoint.ranges import MIB, ByteRange, batches, prefetch, views
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, Path, paths_by_tensor
 from hptio.compress.codecs import OVER_BASE, SHARED, ChunkCodec, Encoded, encode_all
 from hptio.compress.settings import Settings
 from hptio.formats.common.content import Content
 from hptio.formats.hpt import container, nodes
-from hptio.formats.hpt.catalogue import Catalogue, Kind
+from hptio.formats.hpt.catalogue import Catalogue, layout_entry
 from hptio.formats.hpt.delta import DeltaColumns
-from hptio.formats.hpt.placing import Chunk, Placer
+from hptio.formats.hpt.placing import Placer, Run
 from hptio.formats.hpt.shared import Share
 from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
@@ -26,13 +26,20 @@ _LARGE_TABLE_BYTES = 15 * MIB
 _Batch = list[ByteRange[StoredTensor]]
 
 
+def _as_shared(unchanged: Encoded) -> Encoded:
+    zeros = unchanged.sizes
+    return Encoded(
+        [b""], bytes([SHARED]) * len(unchanged.codecs), zeros, unchanged.base_crcs, zeros
+    )
+
+
 class HptWriter:
     """Writes tensors as they come, and the index at the end. It keeps no tensor."""
 
     def __init__(self, sink: Sink, workers: Workers, base: BaseLink | None = None) -> None:
         self._sink, self._workers = sink, workers
         self._catalogue = Catalogue(CHUNK_BYTES, DeltaColumns(base) if base else None)
-        self._kinds: dict[tuple[Any, ...], int] = {}
+        self._layouts: dict[tuple[Any, ...], int] = {}
         self._codecs: list[ChunkCodec] = []
         self._has_large_tables = False
         sink.write(container.preamble())
@@ -48,41 +55,40 @@ class HptWriter:
         catalogue, delta = self._catalogue, self._catalogue.delta
         numbers, counterparts = {}, {}
         for tensor, settings in tensors:
-            numbers[tensor] = len(catalogue.kind)
-            catalogue.kind.append(self._kind_number(tensor, settings))
+            numbers[tensor] = len(catalogue.layout)
+            catalogue.layout.append(self._layout_number(tensor, settings))
             catalogue.offset.append(0)
             catalogue.paths.append(own := paths.get(tensor, []))
             if delta and (counterpart := delta.match(tensor, () if tensor in shares else own)):
                 counterparts[tensor] = counterpart
         catalogue.shares |= {numbers[tensor]: share for tensor, share in shares.items()}
-        limits.TENSORS.check(len(catalogue.kind), "the checkpoint")
+        limits.TENSORS.check(len(catalogue.layout), "the checkpoint")
         self._workers.expect(nbytes := sum(tensor.nbytes for tensor in numbers))
         prefetch(ByteRange(each, 0, each.nbytes) for each in counterparts.values() if each.nbytes)
 
-        def encode(batch: _Batch, scratch: Scratch) -> list[Chunk]:
-            raws, jobs = views(batch, scratch), []
+        def encode(batch: _Batch, scratch: Scratch) -> Iterable[Run]:
+            raws, owners = views(batch, scratch), [numbers[each.tensor] for each in batch]
+            codecs = [self._codecs[catalogue.layout[number]] for number in owners]
             over = [
                 r._replace(tensor=counterparts[r.tensor]) for r in batch if r[0] in counterparts
             ]
-            bases = iter(views(over, scratch))
-            for (tensor, start, _), raw in zip(batch, raws, strict=True):
-                codec = self._codecs[catalogue.kind[numbers[tensor]]]
+            bases, jobs = iter(views(over, scratch) if over else ()), []
+            for (tensor, start, _), raw, codec in zip(batch, raws, codecs, strict=True):
                 # A shared chunk is its own base, which gives just its checksum.
                 base = next(bases) if tensor in counterparts else raw if tensor in shares else b""
-                jobs.append((codec, codec.job(raw, start, base)))
-            chunks = []
-            for (tensor, start, _), encoded in zip(batch, encode_all(jobs, scratch), strict=True):
-                if tensor in shares:
-                    encoded = Encoded(SHARED, b"", encoded.base_crc, 0)
-                chunks.append(new_record(Chunk, (numbers[tensor], tensor.nbytes, start, *encoded)))
+                jobs.append(codec.job(raw, start, base))
+            encoded = encode_all(codecs, jobs, CHUNK_BYTES, scratch)
+            if shares:
+                pairs = zip(batch, encoded, strict=True)
+                encoded = [_as_shared(e) if each.tensor in shares else e for each, e in pairs]
             self._workers.advance(sum(map(len, raws)))
-            return chunks
+            return zip(owners, batch, encoded, strict=True)
 
         # Each raw byte needs room to be read into, to be encoded into, and perhaps for its base.
         copies = 2 + bool(counterparts) + self._sink.copies
         tables = _LARGE_TABLE_BYTES * self._has_large_tables
         size = self._workers.batch_bytes(nbytes, CHUNK_BYTES, copies, tables)
-        cut = batches(numbers, CHUNK_BYTES, gathered=size)
+        cut = batches(numbers, size - size % CHUNK_BYTES, gathered=size)
         self._sink.write_batches(cut, encode, self._placer.place, self._workers, copies * size)
         return numbers
 
@@ -90,30 +96,30 @@ class HptWriter:
     def needs_base(self) -> bool:
         return any(codec in self._catalogue.codec for codec in OVER_BASE)
 
-    def _kind_number(self, tensor: StoredTensor, settings: Settings) -> int:
-        kind = tensor.dtype, tensor.shape, tensor.framework, settings
-        number = self._kinds.setdefault(kind, len(self._kinds))
+    def _layout_number(self, tensor: StoredTensor, settings: Settings) -> int:
+        layout = tensor.dtype, tensor.shape, tensor.framework, settings
+        number = self._layouts.setdefault(layout, len(self._layouts))
         if number == len(self._codecs):
             check_shape(tensor.shape, "the checkpoint")
-            self._catalogue.kinds.append(Kind(*kind))
+            self._catalogue.layouts.append(layout_entry(tensor, settings))
             self._codecs.append(ChunkCodec(tensor.dtype, tensor.shape, settings))
             self._has_large_tables |= self._codecs[number].has_large_tables
         return number
 
     def finish(self, packed_tree: Node, metadata: dict[str, str], **more: Any) -> bytes:
         """Returns the trailer. Of `more`, what is not None goes into the index."""
-        self._sink.write_all(self._placer.finish())
+        last = self._placer.finish()
         fields = {
             "requires": [],
             "metadata": dict(sorted(metadata.items())),
-            **self._catalogue.tables(slice(None), slice(None)),
+            **self._catalogue.tables(slice(None), 0),
             "tree": packed_tree,
             **{key: value for key, value in more.items() if value is not None},
         }
         index = nodes.dumps(fields)
         limits.INDEX_BYTES.check(len(index), "the checkpoint (store large values as tensors)")
-        trailer = container.trailer(self._sink.position, index)
-        self._sink.write_all([index, trailer])
+        trailer = container.trailer(self._sink.position + sum(map(len, last)), index)
+        self._sink.write_all([*last, index, trailer])
         return trailer
 
 

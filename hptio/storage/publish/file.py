@@ -29,12 +29,9 @@ def _open_unnamed(folder: str, mode: int) -> int | None:
 
 
 def _link_unnamed(descriptor: int, path: str) -> None:
-    # Only with a folder descriptor does Python call linkat, which can follow the link in /proc.
-    descriptors = os.open("/proc/self/fd", os.O_RDONLY)
-    try:
-        os.link(str(descriptor), path, src_dir_fd=descriptors)
-    finally:
-        os.close(descriptors)
+    # Only with a descriptor, which an absolute path then overrides, does Python call linkat. That
+    # can follow the link in /proc.
+    os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
 
 
 def rename_if_free(source: str, dest: str) -> None:
@@ -112,7 +109,8 @@ def _replacing(
             with blaming(path):
                 if durable:
                     sync(descriptor)
-                pin(path)
+                if old:
+                    pin(path)
                 if not is_named:
                     _link_unnamed(descriptor, temporary)
                 (os.replace if replace else rename_if_free)(temporary, path)
@@ -136,11 +134,22 @@ def _device(path: str) -> Iterator[Sink]:
         yield Sink(file)
 
 
+def _status(path: str) -> os.stat_result | None:
+    with suppress(OSError, ValueError):
+        return os.stat(path)
+    return None
+
+
+def _is_stream(path: str, status: os.stat_result | None) -> bool:
+    return status is not None and (
+        not stat.S_ISREG(status.st_mode)
+        or os.path.dirname(os.path.abspath(path)) in _STREAM_FOLDERS
+    )
+
+
 def is_stream(path: str) -> bool:
     """Whether the path is a pipe or a device, which is written to instead of being replaced."""
-    return os.path.exists(path) and (
-        not os.path.isfile(path) or os.path.dirname(os.path.abspath(path)) in _STREAM_FOLDERS
-    )
+    return _is_stream(path, _status(path))
 
 
 def publish(dest: Dest, *, durable: bool, replace: bool = True) -> AbstractContextManager[Sink]:
@@ -153,6 +162,5 @@ def publish(dest: Dest, *, durable: bool, replace: bool = True) -> AbstractConte
             raise TypeError(f"expected a path or a binary file object, found {type(dest).__name__}")
         return _streaming(dest)
     path = os.fspath(dest)
-    if is_stream(path):
-        return _device(path)
-    return _replacing(path, os.stat(path) if os.path.exists(path) else None, durable, replace)
+    old = _status(path)
+    return _device(path) if _is_stream(path, old) else _replacing(path, old, durable, replace)

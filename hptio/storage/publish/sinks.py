@@ -5,10 +5,11 @@ import io
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import IO, Any, TypeAlias, TypeVar
 
 from hptio import _core
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.turns import Turns
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import direct_by_environment
@@ -23,6 +24,7 @@ _COPY_BYTES = 1 << 20
 _MOST_PARTS = 1024  # IOV_MAX on Linux and macOS.
 # A smaller write would mostly wait for the disk's answer.
 _LEAST_DIRECT_BYTES = 1 << 20
+_LEAST_RING_BYTES, _MOST_RING_BYTES = 8 << 20, 32 << 20
 
 
 class Sink:
@@ -94,38 +96,59 @@ class FileSink(Sink):
     ) -> None:
         """Each thread writes what it has made, and takes turns only to learn where."""
         turns, writing = Turns(), dict[int, threading.Lock]()
+        behind: _core.WriteBehind | None = None
+
+        def claim(made: R) -> Callable[[], object]:
+            nonlocal behind
+            start, end, parts = self._claim(place(made))
+            if not behind and self._is_direct and end - start >= _LEAST_DIRECT_BYTES:
+                behind = self._write_behind(start, room * workers.threads)
+            if behind:
+                return partial(behind.write, start, parts)
+            return partial(self._write_at, start, end, parts)
+
+        def cancel() -> None:
+            turns.cancel()
+            if behind:
+                behind.cancel()
 
         def work(numbered: tuple[int, T], scratch: Scratch) -> None:
             number, batch = numbered
             try:
                 made = make(batch, scratch)
                 with writing.setdefault(threading.get_ident(), threading.Lock()):
-                    if claim := turns.take(number, lambda: self._claim(place(made))):
-                        self._write_at(*claim, scratch)
+                    if write := turns.take(number, partial(claim, made)):
+                        write()
             except BaseException:
-                turns.cancel()
+                cancel()
                 raise
 
         try:
             workers.run(work, enumerate(batches))
+            if behind:
+                behind.finish(self.position)
         finally:
-            turns.cancel()
+            cancel()
             # After a failure the file is closed, and a late write could hit another in its place.
             for lock in list(writing.values()):
                 with lock:
                     pass
+            if behind:
+                behind.stop()
+
+    def _write_behind(self, start: int, room: int) -> _core.WriteBehind | None:
+        """`room` is that of all threads' batches, of which the sink's copy is about a third."""
+        (ring,) = allocate([min(max(room // 3, _LEAST_RING_BYTES), _MOST_RING_BYTES)])
+        behind = _core.WriteBehind(self._file.fileno(), start, ring)
+        self._is_direct = behind.is_direct
+        return behind if self._is_direct else None
 
     def _claim(self, parts: Parts) -> tuple[int, int, Parts]:
         start = self.position
         self.position += sum(map(len, parts))
         return start, self.position, parts
 
-    def _write_at(self, start: int, end: int, parts: Parts, scratch: Scratch | None = None) -> None:
-        if scratch and self._is_direct and end - start >= _LEAST_DIRECT_BYTES:
-            room = scratch.peek(end - start + _core.DIRECT_SLACK_BYTES)
-            if _core.write_directly(self._file.fileno(), start, list(parts), room):
-                return
-            self._is_direct = False
+    def _write_at(self, start: int, end: int, parts: Parts) -> None:
         rest, at = [b"".join(parts)] if len(parts) > _MOST_PARTS else parts, start
         while at < end:
             if not (count := os.pwritev(self._file.fileno(), rest, at)):

@@ -4,8 +4,9 @@ Most of torch's methods give the interpreter's lock away, and beside a busy thre
 get that back. So the way of an ordinary tensor calls none of those.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,22 @@ from hptio.tensor.dtype import Array, DType, Shape
 from hptio.tensor.interop import dlpack
 
 _dtype_of = cache(DType)
+_typestr = cache(attrgetter("str"))
 
 
 class _Exported:
     """Describes a tensor's memory to NumPy. `Tensor.numpy()` would forbid resizing its storage."""
 
+    __slots__ = ("__array_interface__", "_owner")
+
     def __init__(self, tensor: Any, storage: np.dtype[Any]) -> None:
-        self._owner = tensor.untyped_storage()
+        self._owner, itemsize = _storage_of(tensor), storage.itemsize
         self.__array_interface__ = {
             "version": 3,
             "data": (tensor.data_ptr(), False),
-            "typestr": storage.str,
-            "shape": tuple(tensor.shape),
-            "strides": tuple(stride * storage.itemsize for stride in tensor.stride()),
+            "typestr": _typestr(storage),
+            "shape": tensor.shape,
+            "strides": tuple([stride * itemsize for stride in tensor.stride()]),
         }
 
 
@@ -39,36 +43,42 @@ def check_plain(tensor: Any) -> None:
         raise TypeError(f"a {type(tensor).__name__} is not supported; make it a plain tensor")
 
 
+def _storage_of(tensor: Any) -> Any:
+    if not (storage := tensor.untyped_storage()).nbytes() and tensor.numel():
+        raise TypeError("the tensor's storage has been freed")
+    return storage
+
+
 def check_dense(tensor: Any) -> None:
     if tensor.is_meta:
         raise TypeError("a tensor on the meta device has no values")
     check_plain(tensor)
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise TypeError("the tensor's storage has been freed")
-
-
-def _keys(tensor: Any) -> int:
-    return int(require("torch", "torch")._C._dispatch_keys(tensor).raw_repr())
+    _storage_of(tensor)
 
 
 @cache
-def _ordinary_keys() -> list[int]:
-    torch, found = require("torch", "torch"), []
+def _ordinary() -> Callable[[Any], bool]:
+    torch, ordinary = require("torch", "torch"), []
+    keys_of = torch._C._dispatch_keys
     for is_inference in (False, True):
         with torch.inference_mode(is_inference):
-            found.append(_keys(torch.from_numpy(np.empty(1))))
-    return found
+            ordinary.append(keys_of(torch.from_numpy(np.empty(1))).raw_repr())
+    return lambda tensor: keys_of(tensor).raw_repr() in ordinary
 
 
 def _is_ordinary(tensor: Any) -> bool:
-    """Whether it is on the host, and its memory holds its values."""
-    return _keys(tensor) in _ordinary_keys()
+    """Whether it is plain, on the host, and its memory holds its values."""
+    return _ordinary()(tensor)
 
 
 def identity(tensor: Any) -> Hashable:
-    check_dense(tensor)
-    flags = (False, False) if _is_ordinary(tensor) else (tensor.is_conj(), tensor.is_neg())
-    return tensor.device, tensor.data_ptr(), tensor.stride(), tensor.dtype, tensor.shape, flags
+    rest = None
+    if _is_ordinary(tensor):
+        _storage_of(tensor)
+    else:
+        check_dense(tensor)
+        rest = tensor.device, tensor.is_conj(), tensor.is_neg()
+    return tensor.data_ptr(), tensor.stride(), tensor.dtype, tensor.shape, rest
 
 
 def layout(tensor: Any) -> tuple[DType, Shape]:
@@ -86,11 +96,12 @@ def resolved(tensor: Any) -> Any:
 
 
 def unwrap(tensor: Any) -> tuple[Array, DType, Shape]:
-    check_dense(tensor)
+    if not (is_ordinary := _is_ordinary(tensor)):
+        check_dense(tensor)
     dtype, shape = layout(tensor)
     if not tensor.numel():
         return np.empty(tuple(tensor.shape), dtype.storage), dtype, shape
-    on_host = tensor if _is_ordinary(tensor) else resolved(tensor).cpu()
+    on_host = tensor if is_ordinary else resolved(tensor).cpu()
     return np.asarray(_Exported(on_host, dtype.storage)), dtype, shape
 
 

@@ -1,27 +1,13 @@
-// Each call takes a whole batch, so that the interpreter's lock changes hands once for it.
+// Each call takes many chunks, so that the interpreter's lock changes hands once for them.
 #include <algorithm>
 #include <deque>
-#include <system_error>
 #include <vector>
 
 #include "bindings/buffer.h"
-#include "pipeline/encode.h"
 #include "pipeline/fetch.h"
 
 namespace hptio {
 namespace {
-
-// Without the interpreter's lock. A std::system_error becomes an OSError.
-auto with_files(auto work) {
-  try {
-    const nb::gil_scoped_release released;
-    return work();
-  } catch (const std::system_error& error) {
-    errno = error.code().value();
-    PyErr_SetFromErrno(PyExc_OSError);
-    throw nb::python_error();
-  }
-}
 
 // Plain bytes may be of any length.
 void add_request(ChunkRequest request, std::vector<ChunkRequest>& all) {
@@ -114,54 +100,9 @@ class Steps {
   std::optional<Fetching> fetching_;
 };
 
-nb::list encode_chunks(nb::list jobs, nb::handle out) {
-  std::deque<Buffer> buffers;
-  std::vector<ChunkToEncode> chunks;
-  size_t bytes = 0;
-  for (nb::handle job : jobs) {
-    const Bytes raw = buffers.emplace_back(job[0], PyBUF_SIMPLE).bytes();
-    const Bytes base = buffers.emplace_back(job[1], PyBUF_SIMPLE).bytes();
-    const nb::object kind = job[3];
-    const Grid grid{nb::cast<size_t>(kind[3]), nb::cast<size_t>(job[2])};
-    chunks.push_back(
-        {raw,
-         {nb::cast<size_t>(kind[0]), nb::cast<int>(kind[1]), nb::cast<bool>(kind[2]), grid, base},
-         static_cast<Coding>(nb::cast<int>(job[4]))});
-    bytes += raw.size();
-  }
-  const Buffer output(out, PyBUF_WRITABLE);
-  std::vector<std::pair<EncodedChunk, bool>> encoded;
-  {
-    const Unlocked unlocked(bytes);
-    MutableBytes room = output.bytes();
-    for (const ChunkToEncode& chunk : chunks) {
-      const EncodedChunk result = encode_chunk(chunk, room);
-      if (result.codec != Codec::kNone) room = room.subspan(result.size);
-      encoded.emplace_back(result,
-                           chunk.coding == Coding::kSmallest && looks_repetitive(chunk.raw));
-    }
-  }
-  nb::list results;
-  for (const auto& [each, is_repetitive] : encoded) {
-    results.append(nb::make_tuple(static_cast<int>(each.codec), each.size, each.crc, each.base_crc,
-                                  is_repetitive));
-  }
-  return results;
-}
-
-bool write_parts_directly(int file, uint64_t offset, nb::list parts, nb::handle room) {
-  std::deque<Buffer> buffers;
-  std::vector<Bytes> all;
-  for (nb::handle part : parts) all.push_back(buffers.emplace_back(part, PyBUF_SIMPLE).bytes());
-  const Buffer staging(room, PyBUF_WRITABLE);
-  return with_files([&] { return write_directly(file, offset, all, staging.bytes()); });
-}
-
 }  // namespace
 
-void bind_pipeline(nb::module_& module) {
-  module.attr("DIRECT_SLACK_BYTES") = kDirectSlackBytes;
-  module.def("write_directly", write_parts_directly);
+void bind_loading(nb::module_& module) {
   module.def("fetch_chunks", fetch_from_one);
   nb::class_<Steps>(module, "Fetching")
       .def(nb::init<nb::list, size_t, size_t, nb::handle>())
@@ -170,7 +111,6 @@ void bind_pipeline(nb::module_& module) {
       .def("stop", &Steps::stop)
       .def_prop_ro("has_work", &Steps::has_work)
       .def_prop_ro("done", &Steps::done);
-  module.def("encode_chunks", encode_chunks);
 }
 
 }  // namespace hptio

@@ -1,0 +1,146 @@
+#include "pipeline/write_behind.h"
+
+#include <algorithm>
+#include <system_error>
+
+namespace hptio {
+namespace {
+
+constexpr size_t kLeastReserved = 32 << 20, kMostReserved = 256 << 20;
+constexpr size_t kBlocksBetweenSyncs = 32;
+
+MutableBytes whole_blocks(MutableBytes room) {
+  room = whole_pages(room);
+  if (room.size() < WriteBehind::kBlockBytes) throw std::invalid_argument("the room is too small");
+  return room.first(room.size() - room.size() % WriteBehind::kBlockBytes);
+}
+
+}  // namespace
+
+WriteBehind::WriteBehind(int file, uint64_t start, MutableBytes room)
+    : file_(file, Access::kWrite),
+      start_(start),
+      room_(whole_blocks(room)),
+      slots_(room_.size() / kBlockBytes),
+      reserved_(start) {
+  const uint64_t first = start / kBlockBytes;
+  for (uint64_t block = first; block < first + slots_.size(); ++block) slot_of(block).block = block;
+  slot_of(first).filled = start % kBlockBytes;
+  // Half of the room is on its way to the disk while the rest fills.
+  const size_t wanted = is_direct() ? slots_.size() / 2 : 0;
+  writers_.reserve(wanted);
+  try {
+    while (writers_.size() < wanted) writers_.emplace_back(&WriteBehind::keep_writing, this);
+  } catch (const std::system_error&) {
+    // Without any, whoever fills a block writes it.
+  }
+}
+
+void WriteBehind::write(uint64_t offset, std::span<const Bytes> parts) {
+  for (Bytes rest : parts) {
+    while (!rest.empty()) {
+      const size_t size = std::min<size_t>(rest.size(), kBlockBytes - offset % kBlockBytes);
+      if (!take(offset, rest.first(size))) return;
+      offset += size;
+      rest = rest.subspan(size);
+    }
+  }
+}
+
+// `part` lies within one block. Returns false once stopped.
+bool WriteBehind::take(uint64_t offset, Bytes part) {
+  const uint64_t block = offset / kBlockBytes;
+  Slot& slot = slot_of(block);
+  std::unique_lock lock(mutex_);
+  block_written_.wait(lock, [&] { return is_stopped_ || slot.block == block; });
+  if (error_) std::rethrow_exception(error_);
+  if (is_stopped_) return false;
+  lock.unlock();
+  std::ranges::copy(part, place_of(offset));
+  lock.lock();
+  taken_ += part.size();
+  if ((slot.filled += part.size()) == kBlockBytes) {
+    full_.push_back(block);
+    ++unwritten_;
+    if (writers_.empty()) write_next(lock);
+    block_filled_.notify_one();
+  }
+  return true;
+}
+
+void WriteBehind::keep_writing() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    block_filled_.wait(lock, [&] { return is_stopped_ || !full_.empty(); });
+    if (is_stopped_) return;
+    write_next(lock);
+  }
+}
+
+void WriteBehind::write_next(std::unique_lock<std::mutex>& lock) {
+  const uint64_t block = full_.front(), end = (block + 1) * kBlockBytes;
+  full_.pop_front();
+  lock.unlock();
+  try {
+    reserve(end);
+    write_range(end - kBlockBytes, end);
+    free_slot(block);
+    // A disk may empty its own cache only when asked, and can do that while more is encoded.
+    if ((block + 1) % kBlocksBetweenSyncs == 0) file_.sync();
+    lock.lock();
+    --unwritten_;
+  } catch (...) {
+    lock.lock();
+    if (!error_) error_ = std::current_exception();
+    is_stopped_ = true;
+  }
+  block_written_.notify_all();
+}
+
+void WriteBehind::free_slot(uint64_t block) {
+  const std::lock_guard lock(mutex_);
+  slot_of(block) = {block + slots_.size()};
+  block_written_.notify_all();
+}
+
+void WriteBehind::write_range(uint64_t begin, uint64_t end) {
+  begin = std::max(begin, start_);
+  file_.write(begin, {place_of(begin), end - begin});
+}
+
+// File systems let only one write at a time make a file longer.
+void WriteBehind::reserve(uint64_t end) {
+  const std::lock_guard lock(reserving_);
+  if (end <= reserved_) return;
+  const uint64_t wanted = end + std::clamp<uint64_t>(end - start_, kLeastReserved, kMostReserved);
+  file_.try_to_allocate(reserved_, wanted);
+  reserved_ = wanted;
+}
+
+void WriteBehind::finish(uint64_t end) {
+  {
+    std::unique_lock lock(mutex_);
+    block_written_.wait(lock, [&] { return is_stopped_ || unwritten_ == 0; });
+    if (error_) std::rethrow_exception(error_);
+    if (is_stopped_ || start_ + taken_ != end)
+      throw std::logic_error("a range of the file is missing");
+  }
+  write_range(end - end % kBlockBytes, end);
+  if (reserved_ > end) file_.truncate(end);
+}
+
+void WriteBehind::cancel() {
+  const std::lock_guard lock(mutex_);
+  is_stopped_ = true;
+  block_filled_.notify_all();
+  block_written_.notify_all();
+}
+
+void WriteBehind::stop() {
+  cancel();
+  for (std::thread& writer : writers_) {
+    if (writer.joinable()) writer.join();
+  }
+}
+
+}  // namespace hptio
