@@ -22,9 +22,10 @@ from benchmarks.method import (
     scratch_folder,
     table,
 )
+from benchmarks.raw import BUFFERED
 
 PEERS = [MAPPED, "safetensors, pread"]
-NAMES = ["hptio", "hptio, uncompressed", *PEERS]
+NAMES = ["hptio", "hptio, uncompressed", *PEERS, BUFFERED]
 
 
 def speeds(
@@ -57,7 +58,8 @@ def _first_load(name: str, load: Callable[[], object], original: Path) -> float:
     started = time.perf_counter()
     loaded = load()
     seconds = time.perf_counter() - started
-    insist(Weights.read(original).match(loaded), name)
+    weights = Weights.read(original)
+    insist((weights.match_joined if name == BUFFERED else weights.match)(loaded), name)
     return seconds
 
 

@@ -25,11 +25,6 @@ Model read_model(Reader& input, Form form, size_t count) {
   return {std::move(scales), {mantissa_bits, code.tables() - 1, code.precision()}, code.slots()};
 }
 
-void add_tables(const uint8_t* __restrict symbols, const uint16_t* __restrict tables, size_t n,
-                uint8_t* __restrict tokens) {
-  for (size_t i = 0; i < n; ++i) tokens[i] = static_cast<uint8_t>(symbols[i] + tables[i]);
-}
-
 class SpanDecoder {
  public:
   SpanDecoder(const Model& model, size_t width, bool over_base, Bytes stored)
@@ -76,14 +71,17 @@ class SpanDecoder {
                    uint8_t* tops) {
     alignas(64) uint16_t tables[kStripValues];
     alignas(64) uint8_t tokens[kStripValues];
-    model_.scales.for_runs(first, n, [&](size_t i, const Run& run) {
-      if (over_base_) return kernels_.classify(run, model_.choice, bases + 2 * i, tables + i);
-      kernels_.predict(run, model_.choice, tables + i, predicted + 2 * i);
-    });
+    const TableChoice& choice = model_.choice;
     if (model_.slots) {
-      kernels_.decode(lanes_, model_.slots.get(), model_.choice.stride_bits, tables, n, tokens);
+      model_.scales.for_runs(first, n, [&](size_t i, const Run& run) {
+        if (over_base_) return kernels_.classify(run, choice, bases + 2 * i, tables + i);
+        kernels_.predict(run, choice, tables + i, predicted + 2 * i);
+      });
+      kernels_.decode(lanes_, model_.slots.get(), choice.stride_bits, tables, n, tokens);
     } else {
-      add_tables(symbols_, tables, n, tokens);
+      model_.scales.for_runs(first, n, [&](size_t i, const Run& run) {
+        kernels_.restore_tokens(run, choice, bases + 2 * i, symbols_ + i, tokens + i);
+      });
       symbols_ += n;
     }
     kernels_.expand(tokens, n, extra_, predicted, tops);

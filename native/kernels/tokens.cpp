@@ -32,14 +32,23 @@ void predict(const Run& given, const TableChoice& chosen, uint16_t* tables, uint
   }
 }
 
+int table_over_base(const Run& run, const TableChoice& choice, const uint8_t* bases, size_t i) {
+  const auto scale = static_cast<int16_t>(run.row_term + run.column_terms[i]);
+  const int exponent = (load<uint16_t>(bases + 2 * i) & 0x7FFF) >> choice.mantissa_bits;
+  return std::min(std::max(exponent - (scale >> 2), 0), choice.last_table) << choice.stride_bits;
+}
+
 void classify(const Run& given, const TableChoice& chosen, const uint8_t* bases, uint16_t* tables) {
   const auto [run, choice] = std::pair(given, chosen);
-  for (size_t i = 0; i < run.n; ++i) {
-    const auto scale = static_cast<int16_t>(run.row_term + run.column_terms[i]);
-    const int exponent = (load<uint16_t>(bases + 2 * i) & 0x7FFF) >> choice.mantissa_bits;
-    const int table = std::min(std::max(exponent - (scale >> 2), 0), choice.last_table);
-    tables[i] = static_cast<uint16_t>(table << choice.stride_bits);
-  }
+  for (size_t i = 0; i < run.n; ++i)
+    tables[i] = static_cast<uint16_t>(table_over_base(run, choice, bases, i));
+}
+
+void restore_tokens(const Run& given, const TableChoice& chosen, const uint8_t* bases,
+                    const uint8_t* symbols, uint8_t* tokens) {
+  const auto [run, choice] = std::pair(given, chosen);
+  for (size_t i = 0; i < run.n; ++i)
+    tokens[i] = static_cast<uint8_t>(symbols[i] + table_over_base(run, choice, bases, i));
 }
 
 void tokenise(const BandChoice& chosen, const uint8_t* tops, const uint8_t* predicted, size_t n,
@@ -105,7 +114,8 @@ void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* pr
 
 }  // namespace
 
-const TokenKernels kTokenKernels = {measure, predict, classify, tokenise, encode, decode, expand};
+const TokenKernels kTokenKernels = {measure,  predict, classify, restore_tokens,
+                                    tokenise, encode,  decode,   expand};
 
 }  // namespace scalar
 

@@ -90,6 +90,9 @@ struct TokenKernels {
   // base's exponent less the scale.
   void (*classify)(const Run& run, const TableChoice& choice, const uint8_t* bases,
                    uint16_t* tables);
+  // For tokens that are stored less their table, which must fit a byte: `classify`, and add that.
+  void (*restore_tokens)(const Run& run, const TableChoice& choice, const uint8_t* bases,
+                         const uint8_t* symbols, uint8_t* tokens);
   // Each symbol is its table times kTokens at first, and gains the token of top less prediction.
   void (*tokenise)(const BandChoice& choice, const uint8_t* tops, const uint8_t* predicted,
                    size_t n, uint16_t* symbols, BitWriter& extra);

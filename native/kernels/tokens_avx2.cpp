@@ -48,6 +48,27 @@ void classify(const Run& run, const TableChoice& choice, const uint8_t* bases, u
   });
 }
 
+void restore_tokens(const Run& run, const TableChoice& choice, const uint8_t* bases,
+                    const uint8_t* symbols, uint8_t* tokens) {
+  if (run.n < 32) return scalar::kTokenKernels.restore_tokens(run, choice, bases, symbols, tokens);
+  const Vector row = words(run.row_term), last = splat(choice.last_table);
+  const Vector per_octave = words(1 << (16 - choice.mantissa_bits));
+  const Vector stride = words(1 << choice.stride_bits);
+  const auto above = [=, terms = run.column_terms](size_t i) {
+    const Vector scale = _mm256_add_epi16(row, _mm256_cvtepu8_epi16(load16(terms + i)));
+    const Vector exponent = _mm256_mulhi_epu16(load32(bases + 2 * i) & words(0x7FFF), per_octave);
+    return _mm256_sub_epi16(exponent, _mm256_srai_epi16(scale, 2));
+  };
+  const auto at = [=](size_t i) {
+    const Vector table = _mm256_min_epu8(_mm256_packus_epi16(above(i), above(i + 16)), last);
+    const Vector added = _mm256_permute4x64_epi64(_mm256_mullo_epi16(table, stride), 0xD8);
+    store32(tokens + i, _mm256_add_epi8(load32(symbols + i), added));
+  };
+  const size_t end = run.n - 32;
+  for (size_t i = 0; i < end; i += 32) at(i);
+  at(end);
+}
+
 constexpr size_t kVectors = kLanes / 8;
 
 // On many processors, loading the slots one by one beats the gather instruction.
@@ -171,10 +192,10 @@ void decode(Lanes& lanes, const uint32_t* slots, int precision, const uint16_t* 
 
 }  // namespace
 
-const TokenKernels kTokenKernels = {measure,           predict,           classify, tokenise,
-                                    encode<load_each>, decode<load_each>, expand};
-const TokenKernels kGatheringTokenKernels = {measure,        predict,        classify, tokenise,
-                                             encode<gather>, decode<gather>, expand};
+const TokenKernels kTokenKernels = {measure,  predict,           classify,          restore_tokens,
+                                    tokenise, encode<load_each>, decode<load_each>, expand};
+const TokenKernels kGatheringTokenKernels = {
+    measure, predict, classify, restore_tokens, tokenise, encode<gather>, decode<gather>, expand};
 
 }  // namespace hptio::avx2
 HPTIO_END_AVX2

@@ -19,6 +19,10 @@ void predict(const Run& run, const TableChoice& choice, uint16_t* tables, uint8_
 void classify(const Run& run, const TableChoice& choice, const uint8_t* bases, uint16_t* tables) {
   scalar::kTokenKernels.classify(run, choice, bases, tables);
 }
+void restore_tokens(const Run& run, const TableChoice& choice, const uint8_t* bases,
+                    const uint8_t* symbols, uint8_t* tokens) {
+  scalar::kTokenKernels.restore_tokens(run, choice, bases, symbols, tokens);
+}
 void tokenise(const BandChoice& choice, const uint8_t* tops, const uint8_t* predicted, size_t n,
               uint16_t* symbols, BitWriter& extra) {
   scalar::kTokenKernels.tokenise(choice, tops, predicted, n, symbols, extra);
@@ -85,7 +89,8 @@ void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* pr
 
 }  // namespace
 
-const TokenKernels kTokenKernels = {measure, predict, classify, tokenise, encode, decode, expand};
+const TokenKernels kTokenKernels = {measure,  predict, classify, restore_tokens,
+                                    tokenise, encode,  decode,   expand};
 
 }  // namespace hptio::neon
 #endif
