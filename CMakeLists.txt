@@ -23,7 +23,8 @@ target_compile_options(hptio_native PRIVATE ${warnings} -ffp-contract=off -fno-m
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
-nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+# A domain of its own keeps its translation of exceptions from other extensions.
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN hptio ${binding_sources})
 target_link_libraries(_core PRIVATE hptio_native)
 target_compile_options(_core PRIVATE ${warnings})
 install(TARGETS _core LIBRARY DESTINATION hptio)

@@ -15,8 +15,6 @@ from hptio.tensor.dtype import DType, Shape
 MIB = 1 << 20
 # What a thread takes on at once. For fresh memory, `ReadSize` decides instead.
 TASK_BYTES = 8 * MIB
-# How often one fetch takes on more files. It holds them open, and a process may have few to spare.
-_MOST_OPENINGS = 4
 # What the handling of one more piece counts for, so that a batch of tiny ones stays short.
 _PIECE_COST = 4096
 #: Makes a named tuple in a third of the time, for the loops that run once for each tensor.
@@ -104,20 +102,20 @@ def fetch_pieces(pieces: Iterable[Piece[T]], run: Callable[[Fetch], int]) -> lis
     rest: list[Piece[T]] = []
     waiting = iter(pieces)
     while True:
-        fetch, planned, ends, openings = Fetch(), [], [0], 0
+        fetch, planned, ends = Fetch(), [], [0]
         for piece in waiting:
-            files = len(fetch.files)
             if piece.tensor.plan(piece.start, piece.out, fetch):
                 planned.append(piece)
                 ends.append(len(fetch.steps))
+                fetch.nbytes += len(piece.out)
             else:
                 fetch.rewind(ends[-1])
                 rest.append(piece)
-            if len(fetch.files) > files and (openings := openings + 1) == _MOST_OPENINGS:
+            if fetch.is_full:
                 break
         if fetch.steps and (done := run(fetch)) < ends[-1]:
             return [*planned[bisect_right(ends, done) - 1 :], *rest, *waiting]
-        if openings < _MOST_OPENINGS:
+        if not fetch.is_full:
             return rest
 
 

@@ -38,7 +38,8 @@ def fetch_whole(
 ) -> list[T]:
     """Has the core fill what it can by itself, as one job, and returns the other tensors."""
     pieces = (new_record(Piece, (tensor, 0, out)) for tensor, out in places if out)
-    rest = fetch_pieces(pieces, lambda fetch: fetch.share(workers, task_bytes, meanwhile))
+    scratch = Scratch()
+    rest = fetch_pieces(pieces, lambda fetch: fetch.share(scratch, workers, task_bytes, meanwhile))
     return [piece.tensor for piece in rest]
 
 

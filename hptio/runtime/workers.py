@@ -150,9 +150,7 @@ class Workers:
             scratch.clear()
             self._spare.append(scratch)
 
-    def run(
-        self, work: Callable[[T, Scratch], object], items: Iterable[T], threads: int | None = None
-    ) -> None:
+    def run(self, work: Callable[[T, Scratch], object], items: Iterable[T]) -> None:
         """Do all the work, for its effects. After a failure nothing more is started."""
         waiting = deque(items)
 
@@ -169,7 +167,7 @@ class Workers:
             finally:
                 waiting.clear()
 
-        helpers = [_Job(drain) for _ in range(min(threads or self.threads, len(waiting)) - 1)]
+        helpers = [_Job(drain) for _ in range(min(self.threads, len(waiting)) - 1)]
         try:
             for helper in helpers:
                 self._submit(helper)

@@ -6,7 +6,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,6 +26,10 @@ _LEAST_DIRECT_BYTES = 4 << 20
 _ROOM_ALONE, _ROOM_SHARED, _ROOM_FOR_THREAD = 12 << 20, 24 << 20, 4 << 20
 # Ctrl-C and the progress bar wait so long. Beside a busy thread, each return to Python costs 5 ms.
 _UNLOCKED_SECONDS = 0.05
+# A fetch holds its files open until the end, and a process may have few descriptors to spare.
+_MOST_REOPENED = 4
+# Each takes some hundreds of bytes, and none starts before all are planned.
+_MOST_STEPS = 16384
 _ROW = struct.Struct("5q")
 
 
@@ -55,6 +58,9 @@ class LocalFile(Hashable, Protocol):
     @property
     def descriptor(self) -> int | None: ...
 
+    @property
+    def stays_open(self) -> bool: ...
+
 
 class Fetch:
     """A step may build on what those just before it have left in the same memory."""
@@ -63,9 +69,14 @@ class Fetch:
         self.steps: list[tuple[bytes, int, memoryview, int, int]] = []
         #: Each call is due once so many steps are done.
         self.afterwards: deque[tuple[int, Callable[[], object]]] = deque()
-        #: Each is held open until the end.
-        self.files: dict[LocalFile, tuple[int, int]] = {}
-        self._nbytes, self._lock = 0, threading.Lock()
+        #: Of the memory that the steps fill, as whoever plans them counts it.
+        self.nbytes = 0
+        self._files: dict[LocalFile, tuple[int, int]] = {}
+        self._reopened, self._lock = 0, threading.Lock()
+
+    @property
+    def is_full(self) -> bool:
+        return self._reopened >= _MOST_REOPENED or len(self.steps) >= _MOST_STEPS
 
     def read(self, file: LocalFile, offset: int, out: memoryview) -> bool:
         """Returns False, and does nothing, if the core cannot read that file."""
@@ -73,12 +84,12 @@ class Fetch:
 
     def decode(self, file: LocalFile, table: bytes, first: int, out: memoryview) -> bool:
         """Likewise, for as many chunks of a `chunk_table` as fill `out`."""
-        if (place := self.files.get(file)) is None:
+        if (place := self._files.get(file)) is None:
             if (descriptor := file.descriptor) is None:
                 return False
-            place = self.files[file] = descriptor, _DIRECT[file.direct]
+            place = self._files[file] = descriptor, _DIRECT[file.direct]
+            self._reopened += not file.stays_open
         self.steps.append((table, first, out, *place))
-        self._nbytes += len(out)
         return True
 
     def check(self, out: memoryview, crc: int) -> None:
@@ -96,28 +107,36 @@ class Fetch:
 
     def run(self, scratch: Scratch) -> int:
         """Returns how many steps were done. If not all, a plain read can say what the damage is."""
-        with self._started(self._nbytes, 1, scratch, _ROOM_ALONE) as job:
+        with self._started(self.nbytes, 1, scratch, _ROOM_ALONE) as job:
             self._work(job, lambda nbytes: None)
             return job.done
 
-    def share(self, workers: Workers, task_bytes: int, meanwhile: Callable[[], object]) -> int:
+    def share(
+        self, scratch: Scratch, workers: Workers, task_bytes: int, meanwhile: Callable[[], object]
+    ) -> int:
         """`run` on all threads. If there are several, one calls `meanwhile` before it joins in."""
-        threads = max(1, min(workers.threads, -(-self._nbytes // task_bytes)))
+        threads = max(1, min(workers.threads, -(-self.nbytes // task_bytes)))
         room = max(_ROOM_ALONE, min(_ROOM_SHARED + _ROOM_FOR_THREAD * threads, memory_budget()))
-        with self._started(task_bytes, threads, Scratch(), room) as job:
-            work = partial(self._work, job, workers.advance)
-            calls: list[Callable[[], object]] = (
-                [*[work] * (threads - 1), meanwhile, work] if threads > 1 else [work]
-            )
-            workers.run(lambda call, _: call(), calls, threads)
+
+        def take_part(number: int, _: Scratch) -> None:
+            try:
+                if number and number == threads - 1:
+                    meanwhile()
+                self._work(job, workers.advance)
+            except BaseException:
+                job.cancel()
+                raise
+
+        with self._started(task_bytes, threads, scratch, room) as job:
+            workers.run(take_part, range(threads))
             return job.done
 
     @contextmanager
     def _started(
         self, task_bytes: int, threads: int, scratch: Scratch, room_bytes: int
     ) -> Iterator[_core.Fetching]:
-        is_large = self._nbytes >= _LEAST_DIRECT_BYTES
-        reads_ahead = any(file.direct or (is_large and file.direct is None) for file in self.files)
+        is_large = self.nbytes >= _LEAST_DIRECT_BYTES
+        reads_ahead = any(file.direct or (is_large and file.direct is None) for file in self._files)
         room = scratch.peek(room_bytes) if reads_ahead else bytearray()
         job = _core.Fetching(self.steps, task_bytes, threads, room)
         try:
@@ -128,14 +147,10 @@ class Fetch:
     def _work(self, job: _core.Fetching, advance: Callable[[int], object]) -> None:
         # The calls want bytes that are still in the cache.
         seconds = 0 if self.afterwards else _UNLOCKED_SECONDS
-        try:
-            while job.has_work:
-                advance(job.work(seconds))
-                while call := self._next_due(job.done):
-                    call()
-        except BaseException:
-            job.cancel()
-            raise
+        while job.has_work:
+            advance(job.work(seconds))
+            while call := self._next_due(job.done):
+                call()
 
     def _next_due(self, done: int) -> Callable[[], object] | None:
         with self._lock:

@@ -76,6 +76,11 @@ class Source(ABC):
         """
         return None
 
+    @property
+    def stays_open(self) -> bool:
+        """False if asking for the `descriptor` opens the file."""
+        return True
+
     def mapped(self, offset: int, size: int) -> memoryview | None:
         """A copy-on-write view that outlives the source, where there can be one."""
         return None
@@ -141,6 +146,10 @@ class PathSource(_LocalSource):
     def descriptor(self) -> int:
         kept = self._kept
         return self._reopened() if kept is None else kept
+
+    @property
+    def stays_open(self) -> bool:
+        return self._kept is not None
 
     def _reopened(self) -> Descriptor:
         if (path := self._path) is None:

@@ -4,7 +4,6 @@
 #include <nanobind/nanobind.h>
 
 #include <optional>
-#include <system_error>
 
 #include "kernels/bytes.h"
 
@@ -40,16 +39,9 @@ class Unlocked {
   std::optional<nb::gil_scoped_release> released_;
 };
 
-// Without the interpreter's lock. A std::system_error becomes an OSError.
-auto with_files(auto work) {
-  try {
-    const nb::gil_scoped_release released;
-    return work();
-  } catch (const std::system_error& error) {
-    errno = error.code().value();
-    PyErr_SetFromErrno(PyExc_OSError);
-    throw nb::python_error();
-  }
+auto without_lock(auto work) {
+  const nb::gil_scoped_release released;
+  return work();
 }
 
 void bind_codec(nb::module_& module);

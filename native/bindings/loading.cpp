@@ -40,7 +40,7 @@ nb::object fetch_from_one(nb::handle source, nb::list chunks) {
   if (is_held)
     held = {nb::cast<uint64_t>(source[0]), buffers.emplace_back(source[1], PyBUF_SIMPLE).bytes()};
   const std::optional<Damage> damage =
-      with_files([&] { return held ? fetch_chunks(requests, *held) : fetch_chunks(requests); });
+      without_lock([&] { return held ? fetch_chunks(requests, *held) : fetch_chunks(requests); });
   if (!damage) return nb::none();
   return nb::make_tuple(damage->request, damage->what.c_str());
 }
@@ -74,14 +74,15 @@ class Steps {
       }
       ends_.push_back(requests_.size());
     }
-    fetching_.emplace(requests_, task_bytes, threads,
-                      buffers_.emplace_back(room, PyBUF_WRITABLE).bytes());
+    const MutableBytes ring = buffers_.emplace_back(room, PyBUF_WRITABLE).bytes();
+    const Unlocked unlocked(ring.size());  // With a ring, it looks at the page cache.
+    fetching_.emplace(requests_, task_bytes, threads, ring);
   }
 
   Steps(const Steps&) = delete;
 
   size_t work(double seconds) {
-    return with_files([&] { return fetching_->work(std::chrono::duration<double>(seconds)); });
+    return without_lock([&] { return fetching_->work(std::chrono::duration<double>(seconds)); });
   }
   bool has_work() const { return fetching_->has_work(); }
   size_t done() const { return std::ranges::upper_bound(ends_, fetching_->done()) - ends_.begin(); }

@@ -1,6 +1,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <system_error>
+
 #include "bindings/buffer.h"
 #include "kernels/isa.h"
 
@@ -8,6 +10,14 @@ NB_MODULE(_core, module) {
   using namespace hptio;
   // Arrays that are still alive when the interpreter exits are no leak.
   nb::set_leak_warnings(false);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const std::system_error& error) {
+      errno = error.code().value();
+      PyErr_SetFromErrno(PyExc_OSError);
+    }
+  });
   module.def("active_isa", [] { return name_of(active_isa()); });
   module.def("select_isa", select_isa);
   module.def("supported_isas", [] {

@@ -60,14 +60,14 @@ class Writing {
     std::deque<Buffer> buffers;
     std::vector<Bytes> all;
     for (nb::handle part : parts) all.push_back(buffers.emplace_back(part, PyBUF_SIMPLE).bytes());
-    with_files([&] { behind_.write(offset, all); });
+    without_lock([&] { behind_.write(offset, all); });
   }
   void finish(uint64_t end) {
-    with_files([&] { behind_.finish(end); });
+    without_lock([&] { behind_.finish(end); });
   }
   void cancel() { behind_.cancel(); }
   void stop() {
-    with_files([&] { behind_.stop(); });
+    without_lock([&] { behind_.stop(); });
   }
 
  private:

@@ -66,27 +66,24 @@ bool probe_misses(int file, uint64_t offset, size_t size) {
   return preadv2(file, &one, 1, at, RWF_NOWAIT) < 0 && errno == EAGAIN;
 }
 
-bool is_in_memory(int file) {
-  struct statfs system;
-  return fstatfs(file, &system) == 0 && system.f_type == TMPFS_MAGIC;
-}
-
 int open_direct(int file, Access access) {
-  if (is_in_memory(file)) return -1;
   const std::string path = "/proc/self/fd/" + std::to_string(file);
   return open(path.c_str(), (access == Access::kRead ? O_RDONLY : O_WRONLY) | O_DIRECT | O_CLOEXEC);
 }
 
 }  // namespace
 
+bool is_in_memory(int file) {
+  struct statfs system;
+  return fstatfs(file, &system) == 0 && system.f_type == TMPFS_MAGIC;
+}
+
 bool is_cached(int file, uint64_t offset, size_t size) {
   constexpr size_t kSamples = 8;
   const size_t page = page_bytes();
   struct stat status;
   offset -= offset % page;
-  if (is_in_memory(file) || fstat(file, &status) != 0 ||
-      offset >= static_cast<uint64_t>(status.st_size))
-    return true;
+  if (fstat(file, &status) != 0 || offset >= static_cast<uint64_t>(status.st_size)) return true;
   size = std::min<uint64_t>(size, status.st_size - offset);
   void* mapping = mmap(nullptr, size, PROT_NONE, MAP_SHARED, file, static_cast<off_t>(offset));
   size_t held = 0;
@@ -102,7 +99,8 @@ bool is_cached(int file, uint64_t offset, size_t size) {
 }
 
 DirectFile::DirectFile(int file, Access access)
-    : buffered_(file), direct_(open_direct(file, access)) {}
+    : buffered_(file),
+      direct_(access == Access::kWrite && is_in_memory(file) ? -1 : open_direct(file, access)) {}
 
 void DirectFile::try_to_allocate(uint64_t begin, uint64_t end) const {
   std::ignore = fallocate(buffered_, 0, static_cast<off_t>(begin), static_cast<off_t>(end - begin));
@@ -115,6 +113,8 @@ void DirectFile::sync() const {
 
 #else
 
+bool is_in_memory(int) { return false; }
+
 bool is_cached(int, uint64_t, size_t) { return true; }
 
 DirectFile::DirectFile(int file, Access) : buffered_(file), direct_(-1) {}
@@ -124,6 +124,12 @@ void DirectFile::try_to_allocate(uint64_t, uint64_t) const {}
 void DirectFile::sync() const {}
 
 #endif
+
+Duplicate::Duplicate(int original) : file(fcntl(original, F_DUPFD_CLOEXEC, 0)) {
+  if (file < 0) throw std::system_error(errno, std::generic_category());
+}
+
+Duplicate::~Duplicate() { close(file); }
 
 DirectFile::~DirectFile() {
   if (direct_ >= 0) close(direct_);

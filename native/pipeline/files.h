@@ -9,11 +9,25 @@ namespace hptio {
 // std::system_error.
 size_t read_at_least(int file, uint64_t offset, MutableBytes out, size_t needed);
 
+// Whether the file system has no disk.
+bool is_in_memory(int file);
+
 // Whether the page cache holds most of a range. True where the system does not tell.
 bool is_cached(int file, uint64_t offset, size_t size);
 
 // The part of some memory that can be read into and written from directly.
 MutableBytes whole_pages(MutableBytes memory);
+
+// A descriptor of one's own, which stays the same file whatever becomes of the original.
+class Duplicate {
+ public:
+  // Throws std::system_error.
+  explicit Duplicate(int original);
+  Duplicate(const Duplicate&) = delete;
+  ~Duplicate();
+
+  const int file;
+};
 
 enum class Access { kRead, kWrite };
 
@@ -25,6 +39,7 @@ class DirectFile {
   DirectFile(const DirectFile&) = delete;
   ~DirectFile();
 
+  int file() const { return buffered_; }
   bool is_direct() const { return direct_ >= 0; }
 
   // As read_at_least.

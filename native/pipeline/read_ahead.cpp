@@ -20,8 +20,6 @@ ReadAhead::ReadAhead(std::span<const Task> tasks, MutableBytes room) : tasks_(ta
     slots_.push_back({at, at + size, size == 0});
     at += size;
     unread += size != 0;
-    for (const DirectRead& read : task.reads)
-      files_.try_emplace(read.file, read.file, Access::kRead);
   }
   skip_to_unread();
   const size_t wanted = unread > 1 ? std::min(unread, room.size() / kRoomForReader) : 0;
@@ -41,7 +39,7 @@ bool ReadAhead::may_read() const {
   return next_ < slots_.size() && slots_[next_].end - slots_[finished_].begin <= room_.size();
 }
 
-void ReadAhead::read_next(std::unique_lock<std::mutex>& lock) {
+void ReadAhead::read_next(std::unique_lock<std::mutex>& lock, std::optional<DirectFile>& last) {
   const Task& task = tasks_[next_];
   Slot& slot = slots_[next_++];
   skip_to_unread();
@@ -50,7 +48,8 @@ void ReadAhead::read_next(std::unique_lock<std::mutex>& lock) {
   try {
     for (size_t at = slot.begin % room_.size(); const DirectRead& read : task.reads) {
       const MutableBytes out = room_.subspan(at, read.room());
-      const size_t size = files_.at(read.file).read(read.begin, out, read.end - read.begin);
+      if (!last || last->file() != read.file) last.emplace(read.file, Access::kRead);
+      const size_t size = last->read(read.begin, out, read.end - read.begin);
       slot.fetched.push_back({read.begin, out.first(size)});
       at += out.size();
     }
@@ -63,20 +62,22 @@ void ReadAhead::read_next(std::unique_lock<std::mutex>& lock) {
 }
 
 void ReadAhead::keep_reading() {
+  std::optional<DirectFile> last;
   std::unique_lock lock(mutex_);
   while (true) {
     room_freed_.wait(lock, [&] { return is_stopped_ || may_read(); });
     if (is_stopped_) return;
-    read_next(lock);
+    read_next(lock, last);
   }
 }
 
 std::optional<std::vector<Fetched>> ReadAhead::take(size_t task) {
   Slot& slot = slots_[task];
+  std::optional<DirectFile> last;
   std::unique_lock lock(mutex_);
   while (!slot.is_read && !is_stopped_) {
     if (next_ == task && may_read()) {
-      read_next(lock);
+      read_next(lock, last);
     } else {
       changed_.wait(lock);
     }

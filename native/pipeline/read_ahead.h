@@ -3,7 +3,6 @@
 
 #include <condition_variable>
 #include <exception>
-#include <map>
 #include <mutex>
 #include <thread>
 
@@ -42,13 +41,13 @@ class ReadAhead {
   };
 
   bool may_read() const;
-  void read_next(std::unique_lock<std::mutex>& lock);
+  // A thread keeps only the `last` file open that it read, however many a load has.
+  void read_next(std::unique_lock<std::mutex>& lock, std::optional<DirectFile>& last);
   void skip_to_unread();
   void keep_reading();
 
   std::span<const Task> tasks_;
   MutableBytes room_;
-  std::map<int, DirectFile> files_;
   std::vector<Slot> slots_;
 
   mutable std::mutex mutex_;

@@ -35,14 +35,17 @@ std::vector<Task> inseparable(std::span<const ChunkRequest> requests) {
 class Router {
  public:
   bool is_direct(const ChunkRequest& request) {
-    if (request.size == 0 || request.direct != Direct::kIfUncached)
-      return request.size != 0 && request.direct == Direct::kAlways;
+    if (request.size == 0 || request.direct == Direct::kNever) return false;
+    const auto [file, is_unknown] = in_memory_.try_emplace(request.file);
+    if (is_unknown) file->second = is_in_memory(request.file);
+    if (file->second || request.direct == Direct::kAlways) return !file->second;
     const auto [found, is_new] = cached_.try_emplace({request.file, request.offset / kProbedBytes});
     if (is_new) found->second = is_cached(request.file, request.offset, kProbedBytes);
     return !found->second;
   }
 
  private:
+  std::map<int, bool> in_memory_;
   std::map<std::pair<int, uint64_t>, bool> cached_;
 };
 

@@ -6,7 +6,7 @@
 namespace hptio {
 namespace {
 
-constexpr size_t kLeastReserved = 32 << 20, kMostReserved = 256 << 20;
+constexpr size_t kLeastReserved = 8 << 20, kMostReserved = 128 << 20;
 constexpr size_t kBlocksBetweenSyncs = 32;
 
 MutableBytes whole_blocks(MutableBytes room) {
@@ -18,7 +18,8 @@ MutableBytes whole_blocks(MutableBytes room) {
 }  // namespace
 
 WriteBehind::WriteBehind(int file, uint64_t start, MutableBytes room)
-    : file_(file, Access::kWrite),
+    : own_(file),
+      file_(own_.file, Access::kWrite),
       start_(start),
       room_(whole_blocks(room)),
       slots_(room_.size() / kBlockBytes),
@@ -108,13 +109,14 @@ void WriteBehind::write_range(uint64_t begin, uint64_t end) {
   file_.write(begin, {place_of(begin), end - begin});
 }
 
-// File systems let only one write at a time make a file longer.
+// File systems let only one write at a time make a file longer. Little is taken in advance, since
+// others may need it.
 void WriteBehind::reserve(uint64_t end) {
   const std::lock_guard lock(reserving_);
-  if (end <= reserved_) return;
-  const uint64_t wanted = end + std::clamp<uint64_t>(end - start_, kLeastReserved, kMostReserved);
-  file_.try_to_allocate(reserved_, wanted);
-  reserved_ = wanted;
+  const uint64_t ahead = std::min<uint64_t>((end - start_) / 4, kMostReserved);
+  if (end <= reserved_ || ahead < kLeastReserved) return;
+  file_.try_to_allocate(std::max(reserved_, end - kBlockBytes), end + ahead);
+  reserved_ = end + ahead;
 }
 
 void WriteBehind::finish(uint64_t end) {

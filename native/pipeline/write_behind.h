@@ -50,6 +50,8 @@ class WriteBehind {
   void reserve(uint64_t end);
   void keep_writing();
 
+  // After Ctrl-C, a write may be in flight while the caller closes the file.
+  Duplicate own_;
   DirectFile file_;
   uint64_t start_;
   MutableBytes room_;

@@ -35,6 +35,8 @@ def test_the_stubs_have_the_names_and_arities_of_the_core():
         for node in nodes:
             if isinstance(node, ast.ClassDef):
                 compare(node.body, getattr(owner, node.name))
+            elif isinstance(node, ast.FunctionDef) and node.decorator_list:
+                assert isinstance(getattr(owner, node.name), property), node.name
             # A slot, which is a method only from Python 3.12 on.
             elif isinstance(node, ast.FunctionDef) and node.name != "__buffer__":
                 (bound,) = ast.parse(f"def {getattr(owner, node.name).__doc__}: ...").body

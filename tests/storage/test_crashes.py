@@ -291,6 +291,7 @@ def test_ctrl_c_stops_the_work_at_once(tmp_path, monkeypatch, command, threads):
         answered.wait()  # So that the count does not depend on the scheduler.
 
     monkeypatch.setattr(Workers, "advance", advance)
+    monkeypatch.setattr("hptio.storage.fetch._UNLOCKED_SECONDS", 0)  # Nor on the clock.
     monkeypatch.setattr(Workers, "__exit__", lambda *args: (answered.set(), leave(*args))[1])
     arguments = {"save": (tree, dest), "convert": (src, dest)}.get(command, (src,))
     with pytest.raises(KeyboardInterrupt):

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hptio
-from hptio import Anchor, AutotuneKey, Compress
+from hptio import Anchor, AutotuneKey, Compress, _core
 from hptio.cli import main
 from hptio.runtime.workers import Workers
 from hptio.tools import tune
@@ -192,11 +192,11 @@ def test_costly_saves_start_the_threads_that_the_budget_allows(path, many_cpus):
 def test_a_load_reads_by_the_winning_size(path, read_size, monkeypatch):
     tree = {"x": weights(4 * MIB, "float32")}
     hptio.save(tree, path)
-    sizes = []
-    monkeypatch.setattr(Workers, "advance", lambda self, nbytes: sizes.append(nbytes))
+    sizes, fetching = [], _core.Fetching
+    monkeypatch.setattr(_core, "Fetching", lambda *args: sizes.append(args[1]) or fetching(*args))
     with trying({str(READ_SIZE): read_size}):
         assert_same(hptio.load(path, threads=2), tree)
-    assert min(sizes) == read_size
+    assert sizes == [read_size]
 
 
 @pytest.mark.parametrize("level", [1, 9])

@@ -89,7 +89,7 @@ def read_tables(
 def _place_chunks(
     nbytes: Array, starts: Array, codecs: Array, sizes: Array, chunk_bytes: int, data_end: int
 ) -> tuple[Array, Array, Array, Array]:
-    """Each tensor's first chunk, and each chunk's tensor, offset and raw size, if all lie in order."""
+    """Each tensor's first chunk, and each chunk's tensor, offset and raw size, if in order."""
     counts = -(-nbytes // chunk_bytes)
     if counts.sum() != len(sizes):
         raise ValueError(f"the tensors need {counts.sum()} chunks, not {len(sizes)}")

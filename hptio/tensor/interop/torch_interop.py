@@ -63,7 +63,9 @@ def _ordinary() -> Callable[[Any], bool]:
     for is_inference in (False, True):
         with torch.inference_mode(is_inference):
             ordinary.append(keys_of(torch.from_numpy(np.empty(1))).raw_repr())
-    return lambda tensor: keys_of(tensor).raw_repr() in ordinary
+    plain = torch.Tensor.__torch_dispatch__
+    # Under a mode such as FakeTensorMode, the keys alone could be those of its stand-ins.
+    return lambda t: type(t).__torch_dispatch__ is plain and keys_of(t).raw_repr() in ordinary
 
 
 def _is_ordinary(tensor: Any) -> bool:
