@@ -46,11 +46,15 @@ double bits_to_choose(size_t some, size_t all) {
   return all * bits_of(all) - some * bits_of(some) - (all - some) * bits_of(all - some);
 }
 
-size_t count_changed(Bytes values, Bytes base) {
-  uint32_t count = 0;
-  for (size_t at = 0; at < values.size(); at += 2)
-    count += load<uint16_t>(&values[at]) != load<uint16_t>(&base[at]);
-  return count;
+bool mostly_unchanged(Bytes values, Bytes base) {
+  constexpr size_t kStep = 8192;
+  const size_t most = values.size() / 2 / 4;
+  uint32_t changed = 0;
+  for (size_t first = 0; first < values.size() && changed <= most; first += kStep) {
+    for (size_t at = first, end = std::min(first + kStep, values.size()); at < end; at += 2)
+      changed += load<uint16_t>(&values[at]) != load<uint16_t>(&base[at]);
+  }
+  return changed <= most;
 }
 
 class SparseEncoder {
@@ -191,7 +195,7 @@ Bytes encode_sparse(Bytes values, Bytes base, int mantissa_bits) {
 std::optional<Bytes> sparse_if_better(Bytes values, const EncodeOptions& options,
                                       size_t delta_bytes) {
   if (options.width != 2 || options.mantissa_bits == 0 || delta_bytes < kLeastDeltaBytes ||
-      4 * count_changed(values, options.base) > values.size() / 2)
+      !mostly_unchanged(values, options.base))
     return std::nullopt;
   const Bytes sparse = encode_sparse(values, options.base, options.mantissa_bits);
   return sparse.size() <= delta_bytes * 7 / 8 ? std::optional(sparse) : std::nullopt;

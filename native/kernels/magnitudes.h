@@ -1,5 +1,5 @@
-// How large the values of a row are, or their changes. Each instruction set compiles this same
-// source, whose order of operations is fixed, so all of them round alike.
+// How large the values of a row are, or their changes. The order of operations is fixed, so that
+// all instruction sets round alike.
 #pragma once
 
 #include <algorithm>
@@ -11,47 +11,49 @@ namespace hptio {
 
 // The top 16 bits of floats of any format as float32, relative to 2^exponent and never zero or
 // infinite.
-class Relative {
- public:
+struct Relative {
   static constexpr int kReachInOctaves = 24;
 
   Relative(int exponent, int mantissa_bits)
-      : least_(static_cast<int16_t>(std::max((exponent - kReachInOctaves) << mantissa_bits, 0))),
-        most_(
-            static_cast<int16_t>(std::min((exponent + kReachInOctaves) << mantissa_bits, 0x7FFF))),
-        shift_(23 - mantissa_bits),
-        bias_(static_cast<uint32_t>(127 - exponent) << 23) {}
+      : least(static_cast<int16_t>(std::max((exponent - kReachInOctaves) << mantissa_bits, 0))),
+        most(static_cast<int16_t>(std::min((exponent + kReachInOctaves) << mantissa_bits, 0x7FFF))),
+        shift(23 - mantissa_bits),
+        bias(static_cast<uint32_t>(127 - exponent) << 23) {}
 
   // Without its sign. Clamped in 16 bits, which every instruction set can do as vectors.
   [[gnu::always_inline]] uint32_t bits(int16_t top) const {
     const auto code = static_cast<int16_t>(top & 0x7FFF);
-    const int16_t raised = code < least_ ? least_ : code;
-    return (uint32_t{static_cast<uint16_t>(raised > most_ ? most_ : raised)} << shift_) + bias_;
+    const int16_t raised = code < least ? least : code;
+    return (uint32_t{static_cast<uint16_t>(raised > most ? most : raised)} << shift) + bias;
   }
 
- private:
-  int16_t least_, most_;
-  int shift_;
-  uint32_t bias_;
+  int16_t least, most;
+  int shift;
+  uint32_t bias;
 };
 
-// Returns the mean magnitude of `n` tops, or of their changes if there are `bases`. Adds each
-// magnitude, as a multiple of that mean, to its column. `row` is scratch.
-[[gnu::always_inline]] inline float measure_row(const Relative relative, const uint8_t* tops,
-                                                const uint8_t* bases, size_t n,
-                                                float* __restrict row, float* __restrict columns) {
-  constexpr float kTiny = 1.0f / (1 << Relative::kReachInOctaves);
+constexpr float kLeastChange = 1.0f / (1 << Relative::kReachInOctaves);
+
+// Of `n` tops, or of their changes if there are `bases`.
+[[gnu::always_inline]] inline void magnitudes_of(const Relative relative, const uint8_t* tops,
+                                                 const uint8_t* bases, size_t n,
+                                                 float* __restrict row) {
   if (bases) {
     for (size_t i = 0; i < n; ++i) {
       const auto top = load<int16_t>(tops + 2 * i), base = load<int16_t>(bases + 2 * i);
       const uint32_t turned = static_cast<uint32_t>(static_cast<int16_t>(top ^ base)) & 1u << 31;
-      row[i] = kTiny + std::abs(std::bit_cast<float>(relative.bits(top)) -
-                                std::bit_cast<float>(relative.bits(base) | turned));
+      row[i] = kLeastChange + std::abs(std::bit_cast<float>(relative.bits(top)) -
+                                       std::bit_cast<float>(relative.bits(base) | turned));
     }
   } else {
     for (size_t i = 0; i < n; ++i)
       row[i] = std::bit_cast<float>(relative.bits(load<int16_t>(tops + 2 * i)));
   }
+}
+
+// Returns the mean of the magnitudes, and adds each, as a multiple of that, to its column.
+[[gnu::always_inline]] inline float add_to_columns(const float* __restrict row, size_t n,
+                                                   float* __restrict columns) {
   constexpr size_t kSums = 32;
   float sums[kSums] = {}, total = 0;
   const size_t whole = n - n % kSums;

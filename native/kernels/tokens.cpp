@@ -19,7 +19,8 @@ T load_padded(Bytes bytes, size_t at) {
 
 float measure(Relative relative, const uint8_t* tops, const uint8_t* bases, size_t n, float* row,
               float* columns) {
-  return measure_row(relative, tops, bases, n, row, columns);
+  magnitudes_of(relative, tops, bases, n, row);
+  return add_to_columns(row, n, columns);
 }
 
 void predict(const Run& given, const TableChoice& chosen, uint16_t* tables, uint8_t* predicted) {

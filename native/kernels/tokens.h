@@ -83,7 +83,9 @@ struct BitWriter {
 
 // `bases`, `predicted` and `tops` are 16-bit words at any alignment.
 struct TokenKernels {
-  decltype(&measure_row) measure;
+  // `magnitudes_of` into `row`, and then `add_to_columns`.
+  float (*measure)(Relative relative, const uint8_t* tops, const uint8_t* bases, size_t n,
+                   float* row, float* columns);
   // The whole octaves of a scale are the prediction, and its quarters choose the table.
   void (*predict)(const Run& run, const TableChoice& choice, uint16_t* tables, uint8_t* predicted);
   // A change of one size is more steps where the base is small, so the table is chosen by the

@@ -8,9 +8,37 @@ HPTIO_BEGIN_AVX2
 namespace hptio::avx2 {
 namespace {
 
+// In the order that `widened` puts right.
+Vector words_at(const uint8_t* from) { return _mm256_permute4x64_epi64(load32(from), 0xD8); }
+
+Vector widened(Vector low, Vector high, size_t half) {
+  return half ? _mm256_unpackhi_epi16(low, high) : _mm256_unpacklo_epi16(low, high);
+}
+
+// The compiler's own vectors for changes cross lanes at every step.
 float measure(Relative relative, const uint8_t* tops, const uint8_t* bases, size_t n, float* row,
               float* columns) {
-  return measure_row(relative, tops, bases, n, row, columns);
+  const Vector least = words(relative.least), most = words(relative.most);
+  const Vector shift = _mm256_set1_epi32(relative.shift);
+  const Vector bias = _mm256_set1_epi32(static_cast<int>(relative.bias));
+  const auto bits = [=](Vector top, size_t half) {
+    const Vector code = _mm256_min_epi16(_mm256_max_epi16(top & words(0x7FFF), least), most);
+    return _mm256_add_epi32(_mm256_sllv_epi32(widened(code, Vector{}, half), shift), bias);
+  };
+  size_t i = 0;
+  for (; bases && i + 16 <= n; i += 16) {
+    const Vector top = words_at(tops + 2 * i), base = words_at(bases + 2 * i);
+    const Vector turned = (top ^ base) & words(0x8000);
+#pragma GCC unroll 2
+    for (size_t half = 0; half < 2; ++half) {
+      const __m256 change = _mm256_castsi256_ps(bits(top, half)) -
+                            _mm256_castsi256_ps(bits(base, half) | widened(Vector{}, turned, half));
+      _mm256_storeu_ps(row + i + 8 * half,
+                       _mm256_andnot_ps(_mm256_set1_ps(-0.0f), change) + kLeastChange);
+    }
+  }
+  magnitudes_of(relative, tops + 2 * i, bases ? bases + 2 * i : nullptr, n - i, row + i);
+  return add_to_columns(row, n, columns);
 }
 
 // Calls `work` for every 16 values. The last call overlaps the one before it.

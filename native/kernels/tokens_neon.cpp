@@ -10,7 +10,8 @@ namespace {
 // load.
 float measure(Relative relative, const uint8_t* tops, const uint8_t* bases, size_t n, float* row,
               float* columns) {
-  return measure_row(relative, tops, bases, n, row, columns);
+  magnitudes_of(relative, tops, bases, n, row);
+  return add_to_columns(row, n, columns);
 }
 
 void predict(const Run& run, const TableChoice& choice, uint16_t* tables, uint8_t* predicted) {
