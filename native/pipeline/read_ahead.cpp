@@ -1,7 +1,6 @@
 #include "pipeline/read_ahead.h"
 
 #include <algorithm>
-#include <system_error>
 
 namespace hptio {
 namespace {
@@ -23,12 +22,8 @@ ReadAhead::ReadAhead(std::span<const Task> tasks, MutableBytes room) : tasks_(ta
   }
   skip_to_unread();
   const size_t wanted = unread > 1 ? std::min(unread, room.size() / kRoomForReader) : 0;
-  readers_.reserve(wanted);
-  try {
-    while (readers_.size() < wanted) readers_.emplace_back(&ReadAhead::keep_reading, this);
-  } catch (const std::system_error&) {
-    // Whoever takes a task that nobody has started on reads it.
-  }
+  // Whoever takes a task that nobody has started on reads it.
+  readers_.start(wanted, [this] { keep_reading(); });
 }
 
 void ReadAhead::skip_to_unread() {
@@ -110,9 +105,7 @@ void ReadAhead::cancel() {
 
 void ReadAhead::stop() {
   cancel();
-  for (std::thread& reader : readers_) {
-    if (reader.joinable()) reader.join();
-  }
+  readers_.join();
 }
 
 }  // namespace hptio

@@ -4,10 +4,10 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
-#include <thread>
 
 #include "pipeline/files.h"
 #include "pipeline/tasks.h"
+#include "pipeline/threads.h"
 
 namespace hptio {
 
@@ -54,7 +54,7 @@ class ReadAhead {
   std::condition_variable room_freed_, changed_;
   size_t next_ = 0, finished_ = 0;
   bool is_stopped_ = false;
-  std::vector<std::thread> readers_;
+  Threads readers_;
 };
 
 }  // namespace hptio

@@ -1,7 +1,7 @@
 #include "pipeline/write_behind.h"
 
 #include <algorithm>
-#include <system_error>
+#include <stdexcept>
 
 namespace hptio {
 namespace {
@@ -28,13 +28,7 @@ WriteBehind::WriteBehind(int file, uint64_t start, MutableBytes room)
   for (uint64_t block = first; block < first + slots_.size(); ++block) slot_of(block).block = block;
   slot_of(first).filled = start % kBlockBytes;
   // Half of the room is on its way to the disk while the rest fills.
-  const size_t wanted = is_direct() ? slots_.size() / 2 : 0;
-  writers_.reserve(wanted);
-  try {
-    while (writers_.size() < wanted) writers_.emplace_back(&WriteBehind::keep_writing, this);
-  } catch (const std::system_error&) {
-    // Without any, whoever fills a block writes it.
-  }
+  writers_.start(is_direct() ? slots_.size() / 2 : 0, [this] { keep_writing(); });
 }
 
 void WriteBehind::write(uint64_t offset, std::span<const Bytes> parts) {
@@ -140,9 +134,7 @@ void WriteBehind::cancel() {
 
 void WriteBehind::stop() {
   cancel();
-  for (std::thread& writer : writers_) {
-    if (writer.joinable()) writer.join();
-  }
+  writers_.join();
 }
 
 }  // namespace hptio

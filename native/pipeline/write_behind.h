@@ -5,10 +5,10 @@
 #include <deque>
 #include <exception>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "pipeline/files.h"
+#include "pipeline/threads.h"
 
 namespace hptio {
 
@@ -67,7 +67,7 @@ class WriteBehind {
   size_t unwritten_ = 0;
   bool is_stopped_ = false;
   std::exception_ptr error_;
-  std::vector<std::thread> writers_;
+  Threads writers_;
 };
 
 }  // namespace hptio

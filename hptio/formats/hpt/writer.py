@@ -72,7 +72,7 @@ class HptWriter:
             over = [
                 r._replace(tensor=counterparts[r.tensor]) for r in batch if r[0] in counterparts
             ]
-            bases, jobs = iter(views(over, scratch) if over else ()), []
+            bases, jobs = iter(views(over, scratch)), []
             for (tensor, start, _), raw, codec in zip(batch, raws, codecs, strict=True):
                 # A shared chunk is its own base, which gives just its checksum.
                 base = next(bases) if tensor in counterparts else raw if tensor in shares else b""

@@ -5,13 +5,13 @@ import zlib
 from bisect import bisect_left, bisect_right
 from functools import cache, partial
 
+from hptio.checkpoint.ranges import TASK_BYTES
 from hptio.formats.common.damage import damaged
 from hptio.formats.common.parts import Part
 from hptio.storage.fetch import Fetch
 from hptio.storage.source import Source
 
 _POLYNOMIAL = 0xEDB88320
-_STEP_BYTES = 8 << 20
 
 
 def _times(left: int, right: int) -> int:
@@ -60,8 +60,8 @@ class Checked(Part):
         return view
 
     def plan(self, offset: int, out: memoryview, fetch: Fetch) -> bool:
-        for at in range(0, len(out), _STEP_BYTES):
-            if not self._source.plan(offset + at, part := out[at : at + _STEP_BYTES], fetch):
+        for at in range(0, len(out), TASK_BYTES):
+            if not self._source.plan(offset + at, part := out[at : at + TASK_BYTES], fetch):
                 return False
             fetch.then(partial(self._count, offset + at, part))
         return True
