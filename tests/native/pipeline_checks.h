@@ -117,7 +117,10 @@ inline void check_pipeline_on_a_file(const std::vector<Saved>& chunks) {
     job.stop();
     for (size_t i = 0; i < job.done(); ++i)
       expect(outs[i] == chunks[i].values, "a file gives its values");
-    return job.done() == requests.size();
+    if (job.done() == requests.size()) return true;
+    const std::optional<Damage> damage = fetch_chunks(std::span(requests).subspan(job.done()));
+    expect(damage && damage->what == "the file was cut short while being read", "a cut file");
+    return false;
   };
   const auto fetch_in_every_way = [&](bool is_whole) {
     for (const Direct direct : {Direct::kIfUncached, Direct::kAlways}) {

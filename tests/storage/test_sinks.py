@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -134,6 +135,13 @@ def test_a_file_that_just_fits_is_saved(tmp_path):
 def test_no_room_stays_reserved_beyond_the_file(tmp_path):
     hptio.save(weights(), path := tmp_path / "a.hpt")
     assert path.stat().st_blocks * 512 < path.stat().st_size + BLOCK
+
+
+def test_where_direct_writes_are_refused_the_cache_serves(tmp_path, monkeypatch):
+    asked, refusal = [], SimpleNamespace(is_direct=False)
+    monkeypatch.setattr(_core, "WriteBehind", lambda *arguments: asked.append(1) or refusal)
+    hptio.save(tree := weights(), tmp_path / "a.hpt", threads=1)
+    assert asked == [1] and (tmp_path / "a.hpt").read_bytes() == saved(tree)
 
 
 def test_a_file_system_in_memory_takes_a_durable_save():
