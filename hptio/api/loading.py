@@ -5,8 +5,8 @@ from hptio.api.keywords import LoadKeywords
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.on_device import Decode
 from hptio.checkpoint.tree import tensors_of
-from hptio.files.opening import open_checkpoint
-from hptio.files.options import LoadOptions
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import LoadOptions
 from hptio.runtime.collector import collector_paused_if_short
 from hptio.schema.bases import as_base
 from hptio.schema.delivery import Loading

@@ -3,8 +3,8 @@ from typing import Any, Self, Unpack
 from hptio.api.keywords import LoadKeywords, SaveKeywords
 from hptio.api.loading import load
 from hptio.api.saving import save
-from hptio.files.opening import open_checkpoint
-from hptio.files.options import LoadOptions
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import LoadOptions
 from hptio.schema.delivery import Delivery
 from hptio.schema.matching import plan_load
 from hptio.schema.records import Record

@@ -5,10 +5,10 @@ from typing import Any
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.threads import fit_to_save
 from hptio.compress import Compress
-from hptio.files.destination import Destination
-from hptio.files.options import SaveOptions
-from hptio.files.order import wait_for_background
-from hptio.files.writing import write
+from hptio.folders.destination import Destination
+from hptio.folders.options import SaveOptions
+from hptio.folders.order import wait_for_background
+from hptio.folders.writing import write
 from hptio.formats.common.content import Content, checked_metadata
 from hptio.runtime.collector import collector_paused_if_short
 from hptio.schema.bases import as_base

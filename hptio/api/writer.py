@@ -13,10 +13,10 @@ from hptio.compress import Compress
 from hptio.compress.settings import Inherited, Settings
 from hptio.devices.ring import Rings
 from hptio.errors import HptioError, SchemaError
-from hptio.files.destination import Destination
-from hptio.files.in_use import bases_in_use
-from hptio.files.options import SaveOptions
-from hptio.files.writing import opened_base, single_file, write
+from hptio.folders.destination import Destination
+from hptio.folders.in_use import bases_in_use
+from hptio.folders.options import SaveOptions
+from hptio.folders.writing import opened_base, single_file, write
 from hptio.formats.common.content import Content, checked_metadata
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.hpt.nodes import pack_flat

@@ -112,7 +112,7 @@ def mount_command(src: str, folder: str, allow_other: bool, **options: Any) -> N
 
     Nothing is written: bytes are decoded as they are read. A model.hpt shows as model.safetensors.
     """
-    from hptio.files.options import CommonOptions
+    from hptio.folders.options import CommonOptions
     from hptio.tools.mount.serving import mount
 
     mount(src, folder, CommonOptions(**options), partial(say, err=True), allow_other)

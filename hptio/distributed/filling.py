@@ -16,8 +16,8 @@ from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.tree import Node, Path, dotted, tensors_of
 from hptio.distributed.shards import Shard, local_shards, slices
 from hptio.errors import SchemaError
-from hptio.files.options import LoadOptions
-from hptio.files.ranks.tensor import JoinedTensor, Read, reads, run_reads
+from hptio.folders.options import LoadOptions
+from hptio.folders.ranks.tensor import JoinedTensor, Read, reads, run_reads
 from hptio.runtime.workers import Workers
 from hptio.schema.children import check_nesting, children_of
 from hptio.schema.choices import is_stored_record

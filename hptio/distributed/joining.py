@@ -14,7 +14,7 @@ from hptio.checkpoint.tree import Node, Path, Tagged, dotted, like, plain_key
 from hptio.distributed.holdings import Held, Part
 from hptio.distributed.shards import Box, shape_of
 from hptio.errors import SchemaError, listing, warn
-from hptio.files.ranks.manifest import Grid
+from hptio.folders.ranks.manifest import Grid
 from hptio.formats.common.bounds import check_writable
 from hptio.formats.hpt import nodes
 from hptio.runtime.collector import collector_paused

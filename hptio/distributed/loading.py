@@ -12,9 +12,9 @@ from hptio.checkpoint.tree import Path, dotted
 from hptio.distributed.filling import Filling
 from hptio.distributed.summary import summary
 from hptio.errors import CorruptError, warn
-from hptio.files.opening import open_checkpoint
-from hptio.files.options import LoadOptions
-from hptio.files.ranks.reader import RanksCheckpoint
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import LoadOptions
+from hptio.folders.ranks.reader import RanksCheckpoint
 from hptio.storage.folder import StorageOptions
 from hptio.storage.urls import redacted
 

@@ -16,7 +16,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from hptio.api.loading import load
 from hptio.api.saving import save
 from hptio.compress import Compress
-from hptio.files.order import anchored, wait_for_background
+from hptio.folders.order import anchored, wait_for_background
 from hptio.integrations import generators
 from hptio.integrations.pending import Pending
 from hptio.storage.folder import StorageOptions

@@ -10,10 +10,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import quote
 
-from hptio.files.names import parse
-from hptio.files.opening import open_checkpoint
-from hptio.files.options import LoadOptions
-from hptio.files.weights import weights_in
+from hptio.folders.names import parse
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import LoadOptions
+from hptio.folders.weights import weights_in
 from hptio.formats.registry import HPT
 from hptio.formats.safetensors import header
 from hptio.safetensors.reader import Reader

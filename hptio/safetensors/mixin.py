@@ -6,7 +6,7 @@ from hptio.api.saving import save
 from hptio.checkpoint.computed import cast_floats, matching
 from hptio.checkpoint.derived import SelectedTensor
 from hptio.errors import SchemaError, listing
-from hptio.files.options import LoadOptions
+from hptio.folders.options import LoadOptions
 from hptio.safetensors.export import flat_tensors
 from hptio.safetensors.fusing import remember_source
 from hptio.safetensors.matching import Findings, Matcher

@@ -8,8 +8,8 @@ import numpy as np
 from safetensors import SafetensorError
 
 from hptio.checkpoint.selection import Selection
-from hptio.files.opening import open_checkpoint
-from hptio.files.options import LoadOptions
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import LoadOptions
 from hptio.runtime.extras import require
 from hptio.safetensors.errors import as_safetensor_error
 from hptio.safetensors.reader import Reader

@@ -12,7 +12,7 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.tree import is_flat
 from hptio.errors import HptioError
-from hptio.files.options import LoadOptions
+from hptio.folders.options import LoadOptions
 from hptio.formats.common.flat import flatten
 from hptio.formats.safetensors.header import METADATA_KEY
 from hptio.schema.delivery import Loading

@@ -10,8 +10,8 @@ from safetensors import SafetensorError
 
 from hptio.api.saving import prepare
 from hptio.checkpoint import StoredTensor
-from hptio.files.options import SaveOptions
-from hptio.files.order import wait_for_background
+from hptio.folders.options import SaveOptions
+from hptio.folders.order import wait_for_background
 from hptio.formats.common.flat import check_dtypes, flatten
 from hptio.formats.registry import HPT, SAFETENSORS
 from hptio.formats.safetensors import header

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from hptio.checkpoint import StoredTensor
-from hptio.files.opening import open_checkpoint
-from hptio.files.options import LoadOptions
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import LoadOptions
 from hptio.safetensors.names import Names
 from hptio.schema.values import as_index
 from hptio.storage.folder import Src, StorageOptions

@@ -10,7 +10,7 @@ from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.threads import fit_to_load
 from hptio.devices.ring import is_linked
 from hptio.errors import SchemaError, warn
-from hptio.files.options import LoadOptions
+from hptio.folders.options import LoadOptions
 from hptio.runtime.collector import collector_paused
 from hptio.schema import custom, records
 from hptio.schema.hints import Hint

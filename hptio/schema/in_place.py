@@ -12,7 +12,7 @@ from hptio.checkpoint.ranges import MIB, ByteRange, batches
 from hptio.checkpoint.tree import Node, Path, dotted, is_flat, leaves, plain, tensors_of
 from hptio.devices.ring import is_linked
 from hptio.errors import warn
-from hptio.files.options import LoadOptions
+from hptio.folders.options import LoadOptions
 from hptio.runtime.extras import require
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.workers import Workers

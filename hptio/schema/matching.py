@@ -10,7 +10,7 @@ from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.derived import scalar_as_tensor
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, is_flat, like
 from hptio.errors import SchemaError, listing
-from hptio.files.options import LoadOptions
+from hptio.folders.options import LoadOptions
 from hptio.schema import flax, records
 from hptio.schema.children import check_nesting, children_of, stored_children, stored_key
 from hptio.schema.choices import is_tagged_array

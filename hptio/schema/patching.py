@@ -12,7 +12,7 @@ from hptio.checkpoint.filling import fill
 from hptio.checkpoint.on_device import OnDevices, can_decode
 from hptio.checkpoint.ranges import Ranges
 from hptio.checkpoint.reading import read_all
-from hptio.files.options import LoadOptions
+from hptio.folders.options import LoadOptions
 from hptio.formats.hpt.patch import bases_of, check, patch
 from hptio.formats.hpt.tensor import HptTensor
 from hptio.runtime.workers import Workers

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError, listing, warn
-from hptio.files.bases import Footprint
-from hptio.files.components import Component, Role, Tree
-from hptio.files.destination import Destination
-from hptio.files.model_folder import present
-from hptio.files.names import parse
-from hptio.files.staging import Staging
-from hptio.files.weights import weights_in
+from hptio.folders.bases import Footprint
+from hptio.folders.components import Component, Role, Tree
+from hptio.folders.destination import Destination
+from hptio.folders.model_folder import present
+from hptio.folders.names import parse
+from hptio.folders.staging import Staging
+from hptio.folders.weights import weights_in
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.names import is_ignored

@@ -7,8 +7,8 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node, Tagged, dotted, leaves, like
 from hptio.errors import CorruptError, FormatError, SchemaError, listing, warn
-from hptio.files.components import Component, find_components
-from hptio.files.options import LoadOptions
+from hptio.folders.components import Component, find_components
+from hptio.folders.options import LoadOptions
 from hptio.formats.registry import HPT, choose
 from hptio.schema.bases import as_base
 from hptio.storage.folder import Src

@@ -8,9 +8,9 @@ from dataclasses import replace
 from hptio.checkpoint import Checkpoint
 from hptio.compress.settings import Inherited
 from hptio.errors import HptioError, warn
-from hptio.files.names import parse
-from hptio.files.opening import open_packed
-from hptio.files.options import LoadOptions
+from hptio.folders.names import parse
+from hptio.folders.opening import open_packed
+from hptio.folders.options import LoadOptions
 from hptio.formats.common.content import Content
 from hptio.formats.packing import Packing, packable_format
 from hptio.formats.registry import HPT

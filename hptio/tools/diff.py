@@ -11,8 +11,8 @@ from hptio.checkpoint.derived import scalar_as_tensor
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.tree import Node, dotted, leaves, plain
 from hptio.errors import CorruptError, FormatError
-from hptio.files.components import Component, Role, Tree, find_components, unpacked
-from hptio.files.options import LoadOptions
+from hptio.folders.components import Component, Role, Tree, find_components, unpacked
+from hptio.folders.options import LoadOptions
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Folder, Src, StorageOptions
 from hptio.tensor.dtype import Shape

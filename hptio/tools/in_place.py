@@ -1,8 +1,8 @@
 """A folder's model that is converted, where it lies, to another format. The source stays."""
 
 from hptio.errors import FormatError, warn
-from hptio.files.destination import Destination
-from hptio.files.names import parse
+from hptio.folders.destination import Destination
+from hptio.folders.names import parse
 from hptio.formats.registry import SAFETENSORS
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import dotted, leaves
 from hptio.errors import CorruptError, FormatError, listing, warn
-from hptio.files.components import Component, find_components
-from hptio.files.names import STEP_FILE
-from hptio.files.options import LoadOptions
+from hptio.folders.components import Component, find_components
+from hptio.folders.names import STEP_FILE
+from hptio.folders.options import LoadOptions
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
 from hptio.tools.reading import Opener, require_any

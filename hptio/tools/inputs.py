@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import CorruptError, FormatError, warn
-from hptio.files.components import Component
-from hptio.files.destination import Destination
-from hptio.files.options import LoadOptions
+from hptio.folders.components import Component
+from hptio.folders.destination import Destination
+from hptio.folders.options import LoadOptions
 from hptio.tools.companions import Carried
 
 #: How to open a component.

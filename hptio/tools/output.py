@@ -12,12 +12,12 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import Node, dotted, leaves, tensors_of
 from hptio.compress import Compress
 from hptio.errors import FormatError
-from hptio.files.components import Component, Tree, find_components
-from hptio.files.destination import Destination
-from hptio.files.in_use import bases_in_use, others_needed
-from hptio.files.options import SaveOptions
-from hptio.files.staging import Staging, exists, staging
-from hptio.files.writing import rehearse, write
+from hptio.folders.components import Component, Tree, find_components
+from hptio.folders.destination import Destination
+from hptio.folders.in_use import bases_in_use, others_needed
+from hptio.folders.options import SaveOptions
+from hptio.folders.staging import Staging, exists, staging
+from hptio.folders.writing import rehearse, write
 from hptio.formats.common.content import Content, checked_metadata
 from hptio.formats.registry import SUFFIXES, TORCH_TAR
 from hptio.schema.bases import as_base

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError
-from hptio.files.components import Component, Tree, find_components
-from hptio.files.options import LoadOptions
+from hptio.folders.components import Component, Tree, find_components
+from hptio.folders.options import LoadOptions
 
 T = TypeVar("T")
 

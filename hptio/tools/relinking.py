@@ -5,7 +5,7 @@ from dataclasses import replace
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import tensors_of
 from hptio.compress.settings import Settings
-from hptio.files.destination import Destination
+from hptio.folders.destination import Destination
 from hptio.formats.common.content import Content
 from hptio.formats.registry import HPT
 from hptio.storage.relative import is_same_file

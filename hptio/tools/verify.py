@@ -7,8 +7,8 @@ from hptio.checkpoint.lineage import ChangedBaseError
 from hptio.checkpoint.ranges import MIB, ByteRange, batches
 from hptio.checkpoint.tree import tensors_of
 from hptio.errors import BaseMismatchError, CorruptError, listing
-from hptio.files.components import Component, find_components
-from hptio.files.options import LoadOptions
+from hptio.folders.components import Component, find_components
+from hptio.folders.options import LoadOptions
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions

@@ -18,8 +18,8 @@ from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.tree import map_tensors, tensors_of
 from hptio.errors import HptioError
-from hptio.files.options import SaveOptions
-from hptio.files.order import Turn, anchored
+from hptio.folders.options import SaveOptions
+from hptio.folders.order import Turn, anchored
 from hptio.runtime.workers import Workers
 from hptio.schema.bases import as_base
 from hptio.storage.publish.file import Dest

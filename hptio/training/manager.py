@@ -19,8 +19,8 @@ from hptio.api.saving import Saving
 from hptio.checkpoint.lineage import BaseLink
 from hptio.compress import Compress
 from hptio.errors import BaseMismatchError, CorruptError, FormatError, LimitError, listing, warn
-from hptio.files.opening import open_checkpoint
-from hptio.files.options import LoadOptions, SaveOptions
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.formats.hpt.delta import counterparts_in
 from hptio.runtime import limits
 from hptio.schema.bases import as_base

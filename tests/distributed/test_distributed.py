@@ -252,7 +252,7 @@ def die_in_mid_save(rank, folder, moment):
 
     victim, target = {
         "with its file half written": (1, "hptio.formats.hpt.writer.HptWriter.finish"),
-        "before the commit": (0, "hptio.files.ranks.manifest.Manifest.encode"),
+        "before the commit": (0, "hptio.folders.ranks.manifest.Manifest.encode"),
     }[moment]
     if rank == victim:
         mock.patch(target, die).start()

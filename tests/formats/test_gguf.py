@@ -9,8 +9,8 @@ from gguf import GGMLQuantizationType as Kind
 
 import hptio
 from hptio import FormatError, HptioWarning
-from hptio.files.opening import open_checkpoint
-from hptio.files.options import LoadOptions
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import LoadOptions
 from tests.support import bits, noise, saved, weights
 from tests.support.foreign import write_gguf
 

@@ -22,7 +22,7 @@ import pytest
 import hptio
 from hptio.cli import main
 from hptio.compress.settings import ENDIANS, LEVELS
-from hptio.files.options import LoadOptions, SaveOptions
+from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.tensor.frameworks import Framework
 from hptio.tools import tune
 from hptio.tools.output import OutputOptions

@@ -13,7 +13,7 @@ import pytest
 
 import hptio
 from hptio.storage import source as sources
-from tests.files.test_ranks_format import write_folder
+from tests.folders.test_ranks_format import write_folder
 from tests.support import assert_same, saved, weights
 from tests.support.descriptors import is_mapped, open_count, run_with_256_files
 

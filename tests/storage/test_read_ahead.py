@@ -13,7 +13,7 @@ import hptio
 from hptio import Map
 from hptio.storage.prefetch import OPEN_SOURCES
 from hptio.storage.remote import Store
-from tests.files.test_ranks_format import write_folder
+from tests.folders.test_ranks_format import write_folder
 from tests.support import assert_same, weights
 
 ARRAY = weights((1536, 1024))

@@ -22,8 +22,8 @@ from s3fs import S3FileSystem
 import hptio
 from hptio import Map
 from hptio.cli import main
-from hptio.files.destination import Destination
-from hptio.files.options import SaveOptions
+from hptio.folders.destination import Destination
+from hptio.folders.options import SaveOptions
 from hptio.storage.folder import locate, writable_folder
 from hptio.storage.relative import locate_beside, relative_path
 from hptio.storage.remote import s3 as s3_module

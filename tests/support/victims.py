@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import hptio
 from hptio import Compress, DType
-from tests.files.test_ranks_format import file_of, write_folder
+from tests.folders.test_ranks_format import file_of, write_folder
 from tests.support import ALGOS, index_of, noise, weights
 from tests.support.steps import stepped
 

@@ -15,7 +15,7 @@ import torch
 
 import hptio
 from hptio.checkpoint.assembled import Assembled
-from hptio.files.options import CommonOptions
+from hptio.folders.options import CommonOptions
 from hptio.tools.mount import cache, serving
 from hptio.tools.mount.view import View
 from tests.cli.test_cli import run

@@ -10,9 +10,9 @@ import pytest
 
 import hptio
 from hptio import HptioWarning
-from hptio.files.components import find_components
-from hptio.files.names import ModelName, parse
-from hptio.files.options import LoadOptions
+from hptio.folders.components import find_components
+from hptio.folders.names import ModelName, parse
+from hptio.folders.options import LoadOptions
 from hptio.tools.info import summarise
 from hptio.tools.output import Output, OutputOptions
 from tests.cli.test_cli import run

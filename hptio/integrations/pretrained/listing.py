@@ -9,8 +9,8 @@ from itertools import product
 from typing import Any
 
 from hptio.errors import HptioError
-from hptio.files.names import ModelName
-from hptio.files.shards import read_json
+from hptio.folders.names import ModelName
+from hptio.folders.shards import read_json
 from hptio.formats.registry import HPT, SAFETENSORS, TORCH
 from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
 from hptio.storage.hub import HubFolder

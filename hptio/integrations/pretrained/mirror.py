@@ -19,10 +19,10 @@ from typing import Any, NamedTuple, Self
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.ranges import MIB
 from hptio.errors import CorruptError, HptioError
-from hptio.files.components import Component, find_components
-from hptio.files.names import parse
-from hptio.files.opening import open_checkpoint
-from hptio.files.options import LoadOptions
+from hptio.folders.components import Component, find_components
+from hptio.folders.names import parse
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import LoadOptions
 from hptio.formats.common.flat import flatten
 from hptio.formats.registry import SAFETENSORS
 from hptio.integrations.pretrained.handles import Failures, Handle

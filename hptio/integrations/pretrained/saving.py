@@ -12,7 +12,7 @@ import safetensors
 
 from hptio.checkpoint import StoredTensor
 from hptio.compress import Compress
-from hptio.files.options import SaveOptions
+from hptio.folders.options import SaveOptions
 from hptio.formats.common.content import Content
 from hptio.formats.common.raw import RawTensor
 from hptio.formats.registry import SAFETENSORS

@@ -9,8 +9,8 @@ from typing import Any
 
 from hptio.checkpoint.on_device import Decode
 from hptio.errors import FormatError
-from hptio.files.components import Component, Role, components_among
-from hptio.files.names import MANIFEST, ModelName, parse
+from hptio.folders.components import Component, Role, components_among
+from hptio.folders.names import MANIFEST, ModelName, parse
 from hptio.formats.registry import HPT, TORCH
 from hptio.integrations.pretrained.listing import paths_in
 from hptio.runtime.extras import require

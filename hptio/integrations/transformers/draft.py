@@ -9,7 +9,7 @@ from typing import Any
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.reading import read_all
 from hptio.compress import Compress
-from hptio.files.options import SaveOptions
+from hptio.folders.options import SaveOptions
 from hptio.formats.common.raw import RawTensor
 from hptio.formats.registry import SAFETENSORS
 from hptio.integrations.pending import Pending

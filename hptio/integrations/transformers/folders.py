@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hptio.api.loading import open as open_checkpoint
 from hptio.errors import CorruptError, FormatError, warn
-from hptio.files.names import parse
+from hptio.folders.names import parse
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.file import sync_folder
 from hptio.storage.publish.folder import rename_folder

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from hptio.errors import SchemaError, listing, warn
-from hptio.files.components import Component, Role, Tree
-from hptio.files.names import ModelName
+from hptio.folders.components import Component, Role, Tree
+from hptio.folders.names import ModelName
 
 #: For each model that is merged, its inputs by the number of their tree, in order.
 Groups: TypeAlias = dict[Component, dict[int, Component]]

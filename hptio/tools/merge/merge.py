@@ -6,8 +6,8 @@ from typing import Any, Unpack
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node
-from hptio.files.components import Component, find_components
-from hptio.files.options import LoadOptions
+from hptio.folders.components import Component, find_components
+from hptio.folders.options import LoadOptions
 from hptio.schema.bases import as_base
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest

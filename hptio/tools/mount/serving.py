@@ -12,7 +12,7 @@ from typing import Any
 
 from hptio.checkpoint.assembled import Assembled
 from hptio.errors import FormatError, HptioError
-from hptio.files.options import CommonOptions
+from hptio.folders.options import CommonOptions
 from hptio.runtime.extras import require
 from hptio.storage.source import Source
 from hptio.tools.mount.cache import BlockCache

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from hptio.checkpoint.tree import is_flat
 from hptio.errors import HptioError, warn
-from hptio.files.components import Component, find_components
-from hptio.files.names import parse
-from hptio.files.opening import open_checkpoint
-from hptio.files.options import CommonOptions, LoadOptions
-from hptio.files.packed import original_name
-from hptio.files.shards import read_json
+from hptio.folders.components import Component, find_components
+from hptio.folders.names import parse
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import CommonOptions, LoadOptions
+from hptio.folders.packed import original_name
+from hptio.folders.shards import read_json
 from hptio.formats.common.content import Content
 from hptio.formats.registry import HPT, SAFETENSORS
 from hptio.formats.safetensors.writer import as_source

@@ -1,7 +1,7 @@
 """Which checkpoint of a base each file is stored over."""
 
-from hptio.files.components import find_components, unpacked
-from hptio.files.options import CommonOptions
+from hptio.folders.components import find_components, unpacked
+from hptio.folders.options import CommonOptions
 from hptio.schema.bases import as_base
 from hptio.storage.folder import Src
 from hptio.tools.pack.tree import FileTree

@@ -13,10 +13,10 @@ from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.ranges import MIB
 from hptio.errors import CorruptError, FormatError, HptioError, warn
-from hptio.files.components import unpacked
-from hptio.files.opening import open_packed
-from hptio.files.options import CommonOptions, LoadOptions
-from hptio.files.packed import original_name
+from hptio.folders.components import unpacked
+from hptio.folders.opening import open_packed
+from hptio.folders.options import CommonOptions, LoadOptions
+from hptio.folders.packed import original_name
 from hptio.formats.registry import HEAD_BYTES, HPT
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers

@@ -9,8 +9,8 @@ from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.ranges import MIB
 from hptio.compress import Compress
 from hptio.errors import CorruptError, HptioError, warn
-from hptio.files.bases import Footprint, linked_base
-from hptio.files.packed import packed_name
+from hptio.folders.bases import Footprint, linked_base
+from hptio.folders.packed import packed_name
 from hptio.formats.hpt.tensor import HptTensor
 from hptio.formats.packing import Packing, packable_format
 from hptio.formats.registry import HPT, SAFETENSORS, Format

@@ -12,15 +12,15 @@ from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.ranges import MIB
 from hptio.errors import warn
-from hptio.files.bases import Footprint, linked_base
-from hptio.files.components import Component, find_components
-from hptio.files.in_use import bases_in_use
-from hptio.files.model_folder import Slot
-from hptio.files.names import ModelName, parse, with_save_id
-from hptio.files.options import SaveOptions
-from hptio.files.packed import packed_name
-from hptio.files.splitting import encoded_index, with_shards_renamed
-from hptio.files.staging import NewModel, Staging, staging
+from hptio.folders.bases import Footprint, linked_base
+from hptio.folders.components import Component, find_components
+from hptio.folders.in_use import bases_in_use
+from hptio.folders.model_folder import Slot
+from hptio.folders.names import ModelName, parse, with_save_id
+from hptio.folders.options import SaveOptions
+from hptio.folders.packed import packed_name
+from hptio.folders.splitting import encoded_index, with_shards_renamed
+from hptio.folders.staging import NewModel, Staging, staging
 from hptio.formats.packing import Packing, packable_format
 from hptio.formats.registry import HPT, Format
 from hptio.runtime.workers import Workers

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from hptio.checkpoint.ranges import MIB
 from hptio.errors import FormatError, HptioError
-from hptio.files.opening import open_checkpoint
-from hptio.files.options import CommonOptions, LoadOptions
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import CommonOptions, LoadOptions
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
 from hptio.storage import hub

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from hptio.errors import CorruptError, FormatError, listing, warn
-from hptio.files.packed import original_name
+from hptio.folders.packed import original_name
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import StorageOptions
 from hptio.tools.pack.originals import Packed, find_packed

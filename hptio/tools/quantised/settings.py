@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hptio.checkpoint import Checkpoint
-from hptio.files.names import parse
+from hptio.folders.names import parse
 from hptio.tools.config import (
     CONFIG,
     QUANTISATION_FILES,

@@ -3,8 +3,8 @@
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import Node
 from hptio.errors import FormatError, listing, warn
-from hptio.files.components import Component, Role, Tree
-from hptio.files.options import LoadOptions
+from hptio.folders.components import Component, Role, Tree
+from hptio.folders.options import LoadOptions
 from hptio.tools.config import ADAPTER_CONFIG, read_object
 from hptio.tools.merge.blend import refuse
 from hptio.tools.merge.counterparts import Groups, report_unused

@@ -11,7 +11,7 @@ import numpy as np
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.errors import SchemaError, listing, warn
-from hptio.files.model_folder import present
+from hptio.folders.model_folder import present
 from hptio.runtime import limits
 from hptio.storage.folder import Folder
 from hptio.tools.config import Config, sections

@@ -12,8 +12,8 @@ from hptio.checkpoint.computed import CastTensor
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.stored import check_shape
 from hptio.errors import CorruptError, FormatError
-from hptio.files.sets.gathered import Gathered
-from hptio.files.sets.inside import Read
+from hptio.folders.sets.gathered import Gathered
+from hptio.folders.sets.inside import Read
 from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.damage import parsing
 from hptio.formats.common.omissions import Omissions

@@ -10,7 +10,7 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.lineage import ChangedBaseError
 from hptio.errors import FormatError, HptioError, LimitError
-from hptio.files.packed import either, original_name, packed_name
+from hptio.folders.packed import either, original_name, packed_name
 from hptio.formats.common.raw import RawTensor
 from hptio.formats.hpt.tensor import HptTensor
 from hptio.runtime.text import printable

@@ -16,7 +16,7 @@ from hptio.checkpoint.derived import untouched
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.selection import Selection, Window, windows
 from hptio.errors import CorruptError
-from hptio.files.ranks.manifest import Grid
+from hptio.folders.ranks.manifest import Grid
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.workers import Workers
 from hptio.storage.prefetch import Extent

@@ -14,14 +14,14 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.lineage import BaseLink, SiblingLink
 from hptio.errors import CorruptError, FormatError, LimitError
-from hptio.files.in_use import note_open
-from hptio.files.links import TROUBLES, Sibling, follow, lend_own
-from hptio.files.options import LoadOptions
-from hptio.files.packed import locate_packed
-from hptio.files.ranks.reader import is_manifest, read_ranks
-from hptio.files.sets.finding import completed, find_set, read_set
-from hptio.files.shards import read_sharded
-from hptio.files.weights import read_model, read_weights
+from hptio.folders.in_use import note_open
+from hptio.folders.links import TROUBLES, Sibling, follow, lend_own
+from hptio.folders.options import LoadOptions
+from hptio.folders.packed import locate_packed
+from hptio.folders.ranks.reader import is_manifest, read_ranks
+from hptio.folders.sets.finding import completed, find_set, read_set
+from hptio.folders.shards import read_sharded
+from hptio.folders.weights import read_model, read_weights
 from hptio.formats.hpt.delta import counterparts_in
 from hptio.formats.packing import contents_of
 from hptio.formats.registry import HEAD_BYTES, HPT, detect

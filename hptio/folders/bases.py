@@ -8,8 +8,8 @@ from typing import IO, NamedTuple, cast
 from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.lineage import BaseLink
 from hptio.errors import FormatError
-from hptio.files.opening import open_base
-from hptio.files.packed import locate_packed
+from hptio.folders.opening import open_base
+from hptio.folders.packed import locate_packed
 from hptio.formats.hpt.delta import counterparts_in
 from hptio.storage.folder import Folder, LocalFolder, Src, StorageOptions
 from hptio.storage.relative import is_same_file, relative_path

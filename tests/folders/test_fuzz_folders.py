@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import hptio
 from hptio import DType, HptioError
-from tests.files.test_ranks_format import write_folder, write_manifest
+from tests.folders.test_ranks_format import write_folder, write_manifest
 from tests.formats.test_fuzz import ROUNDS, survives
 from tests.support import assert_same, index_of, mutation
 from tests.support.excessive import with_packed_index

@@ -11,11 +11,11 @@ import numpy as np
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.lineage import Lineage
 from hptio.errors import CorruptError, FormatError
-from hptio.files.names import MANIFEST
-from hptio.files.options import LoadOptions
-from hptio.files.ranks import manifest as manifests
-from hptio.files.ranks.manifest import MAGIC, Grid, Manifest
-from hptio.files.ranks.tensor import Band, JoinedTensor
+from hptio.folders.names import MANIFEST
+from hptio.folders.options import LoadOptions
+from hptio.folders.ranks import manifest as manifests
+from hptio.folders.ranks.manifest import MAGIC, Grid, Manifest
+from hptio.folders.ranks.tensor import Band, JoinedTensor
 from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.damage import damaged, parsing, too_new
 from hptio.formats.hpt import nodes

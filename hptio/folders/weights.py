@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError, HptioError, listing
-from hptio.files.heads import heads_among
-from hptio.files.names import MANIFEST, RANK_FILE, parse, parts_of
-from hptio.files.twins import hold_the_same, twins_among
+from hptio.folders.heads import heads_among
+from hptio.folders.names import MANIFEST, RANK_FILE, parse, parts_of
+from hptio.folders.twins import hold_the_same, twins_among
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.registry import HPT, OTHER_SUFFIXES, SUFFIXES
 from hptio.storage.folder import Folder, LocalFolder

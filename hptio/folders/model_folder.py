@@ -6,11 +6,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from hptio.errors import FormatError, HptioError, listing, warn
-from hptio.files.bases import Footprint
-from hptio.files.heads import heads_among
-from hptio.files.names import MANIFEST, PIN, ModelName, WeightsFile, parse
-from hptio.files.opening import open_checkpoint
-from hptio.files.options import LoadOptions
+from hptio.folders.bases import Footprint
+from hptio.folders.heads import heads_among
+from hptio.folders.names import MANIFEST, PIN, ModelName, WeightsFile, parse
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import LoadOptions
 from hptio.formats.registry import SUFFIXES, Format
 from hptio.storage.folder import FileIn, Folder
 

@@ -15,7 +15,7 @@ import hptio
 from hptio import BaseMismatchError, Compress, FormatError, HptioWarning, LimitError
 from hptio.cli import main
 from hptio.tools.info import summarise
-from tests.files.test_ranks_format import ARRAYS, file_of, write_folder
+from tests.folders.test_ranks_format import ARRAYS, file_of, write_folder
 from tests.support import MIB, assert_same, noise, saved, weights
 
 
@@ -171,7 +171,7 @@ def test_a_location_that_is_no_relative_file_is_refused(pair, monkeypatch, locat
     hptio.save(pair[0], "memory://named/base.hpt")
     os.mkfifo("pipe")
     location = location.replace("ABSOLUTE", os.path.abspath("base.safetensors"))
-    monkeypatch.setattr("hptio.files.bases.relative_path", lambda *_: location)
+    monkeypatch.setattr("hptio.folders.bases.relative_path", lambda *_: location)
     hptio.save(pair[1], "forged.hpt", base="base.safetensors")
     with pytest.raises(BaseMismatchError, match=r"is no (relative path|plain file)"):
         hptio.load("forged.hpt")

@@ -4,10 +4,10 @@ import os
 from contextlib import suppress
 
 from hptio.errors import warn
-from hptio.files.names import MANIFEST, RANK_FILE
-from hptio.files.ranks.manifest import Manifest, rank_file
-from hptio.files.ranks.reader import open_rank_file
-from hptio.files.weights import weights_in
+from hptio.folders.names import MANIFEST, RANK_FILE
+from hptio.folders.ranks.manifest import Manifest, rank_file
+from hptio.folders.ranks.reader import open_rank_file
+from hptio.folders.weights import weights_in
 from hptio.formats.common.content import Content
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers

@@ -10,11 +10,11 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from hptio.files.components import unpacked
-from hptio.files.heads import heads_among
-from hptio.files.model_folder import Slot
-from hptio.files.names import PIN, parse, with_save_id
-from hptio.files.splitting import encoded_index, with_shards_renamed
+from hptio.folders.components import unpacked
+from hptio.folders.heads import heads_among
+from hptio.folders.model_folder import Slot
+from hptio.folders.names import PIN, parse, with_save_id
+from hptio.folders.splitting import encoded_index, with_shards_renamed
 from hptio.storage.platform import freeing
 from hptio.storage.publish.file import publish, rename_if_free, sync_folder
 from hptio.storage.publish.folder import keep_mode

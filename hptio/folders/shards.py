@@ -17,7 +17,7 @@ from hptio.checkpoint.derived import LostTensor
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.tree import Node, dotted, leaves
 from hptio.errors import CorruptError, FormatError, HptioError, listing, warn
-from hptio.files.packed import or_packed
+from hptio.folders.packed import or_packed
 from hptio.formats.hpt.container import END_MAGIC, trailer_of
 from hptio.runtime import limits
 from hptio.runtime.workers import fulfil

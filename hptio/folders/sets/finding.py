@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError
-from hptio.files.heads import heads_among
-from hptio.files.sets.external import supply_external_data
-from hptio.files.sets.inside import Read
-from hptio.files.sets.split import joined
+from hptio.folders.heads import heads_among
+from hptio.folders.sets.external import supply_external_data
+from hptio.folders.sets.inside import Read
+from hptio.folders.sets.split import joined
 from hptio.formats.common.external import CheckpointWithExternalData
 from hptio.formats.common.options import ReadOptions
 from hptio.storage.folder import Folder
@@ -32,7 +32,7 @@ def completed(checkpoint: Checkpoint, folder: Folder | None, read: Read) -> Chec
     if isinstance(checkpoint, CheckpointWithExternalData):
         supply_external_data(checkpoint, folder)
     elif isinstance(checkpoint.root, dict) and "ds_version" in checkpoint.root:
-        from hptio.files.sets.zero import note_zero_part
+        from hptio.folders.sets.zero import note_zero_part
 
         note_zero_part(checkpoint)
     return joined(checkpoint, folder, read)
@@ -76,8 +76,8 @@ def find_set(folder: Folder, names: list[str]) -> Ranks | None:
 
 
 def read_set(ranks: Ranks, options: ReadOptions, read: Read) -> Checkpoint:
-    from hptio.files.sets.distcp import METADATA, read_distcp
-    from hptio.files.sets.zero import read_zero
+    from hptio.folders.sets.distcp import METADATA, read_distcp
+    from hptio.folders.sets.zero import read_zero
 
     if METADATA in ranks.names:
         return read_distcp(ranks.folder, options)

@@ -9,7 +9,7 @@ from typing import Any
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import leaves, like
 from hptio.errors import FormatError
-from hptio.files.names import ModelName
+from hptio.folders.names import ModelName
 from hptio.formats.common.content import Content
 from hptio.formats.common.flat import flatten
 from hptio.formats.registry import HPT, SAFETENSORS, TORCH, Format

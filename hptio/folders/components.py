@@ -10,7 +10,7 @@ from enum import Enum
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError, HptioError, warn
-from hptio.files.names import (
+from hptio.folders.names import (
     MANIFEST,
     PIN,
     RANK_FILE,
@@ -20,11 +20,11 @@ from hptio.files.names import (
     parse,
     parts_of,
 )
-from hptio.files.opening import open_checkpoint
-from hptio.files.options import LoadOptions
-from hptio.files.sets.finding import find_set
-from hptio.files.shards import read_json
-from hptio.files.weights import weights_in
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import LoadOptions
+from hptio.folders.sets.finding import find_set
+from hptio.folders.shards import read_json
+from hptio.folders.weights import weights_in
 from hptio.storage.folder import FileIn, Folder, LocalFolder, Src, StorageOptions, folder_at
 from hptio.storage.relative import relative_path
 

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from hptio.errors import FormatError
-from hptio.files.sets.inside import open_inside
+from hptio.folders.sets.inside import open_inside
 from hptio.formats.common.damage import check_size
 from hptio.formats.common.external import CheckpointWithExternalData
 from hptio.storage.folder import Folder

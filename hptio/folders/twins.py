@@ -10,7 +10,7 @@ from hptio import _core
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.ranges import MIB, ByteRange, prefetch
 from hptio.checkpoint.tree import leaves
-from hptio.files.names import parse
+from hptio.folders.names import parse
 from hptio.formats.registry import HPT, SAFETENSORS
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers

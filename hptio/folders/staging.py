@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hptio.files.commit import Commit
-from hptio.files.model_folder import Slot
+from hptio.folders.commit import Commit
+from hptio.folders.model_folder import Slot
 from hptio.storage.folder import RemoteFolder, WritableFolder
 from hptio.storage.publish.file import Sink, publish, rename_if_free, sync_folder
 from hptio.storage.publish.folder import keep_mode, make_folders, rename_folder, staged

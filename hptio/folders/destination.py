@@ -9,12 +9,12 @@ from typing import cast
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError
-from hptio.files.bases import Footprint
-from hptio.files.in_use import bases_in_use
-from hptio.files.model_folder import Slot
-from hptio.files.names import ModelName, WeightsFile, parse
-from hptio.files.options import SaveOptions
-from hptio.files.splitting import shard_limit
+from hptio.folders.bases import Footprint
+from hptio.folders.in_use import bases_in_use
+from hptio.folders.model_folder import Slot
+from hptio.folders.names import ModelName, WeightsFile, parse
+from hptio.folders.options import SaveOptions
+from hptio.folders.splitting import shard_limit
 from hptio.formats.registry import HPT, choose, warn_of_foreign_suffix
 from hptio.storage.folder import LocalFolder, RemoteFolder, Src, WritableFolder
 from hptio.storage.publish.file import Dest, is_stream

@@ -9,11 +9,11 @@ from typing import Any, Never
 
 from hptio.checkpoint.lineage import BaseLink
 from hptio.errors import warn
-from hptio.files.bases import linked_base
-from hptio.files.destination import Destination
-from hptio.files.names import with_save_id
-from hptio.files.splitting import encoded_index, split, with_shards_renamed
-from hptio.files.staging import NewModel, Staging, staging
+from hptio.folders.bases import linked_base
+from hptio.folders.destination import Destination
+from hptio.folders.names import with_save_id
+from hptio.folders.splitting import encoded_index, split, with_shards_renamed
+from hptio.folders.staging import NewModel, Staging, staging
 from hptio.formats.common.content import Content
 from hptio.formats.hpt.delta import check_matches
 from hptio.formats.registry import HPT

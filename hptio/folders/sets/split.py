@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.lineage import Lineage
 from hptio.errors import CorruptError, warn
-from hptio.files.names import parts_of
-from hptio.files.sets.inside import Read
+from hptio.folders.names import parts_of
+from hptio.folders.sets.inside import Read
 from hptio.storage.folder import Folder
 
 _NUMBER, _COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"

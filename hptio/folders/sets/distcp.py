@@ -18,9 +18,9 @@ from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.tree import Node, Path, is_flat
 from hptio.errors import CorruptError, FormatError
-from hptio.files.ranks.manifest import Grid
-from hptio.files.ranks.tensor import Band, JoinedTensor
-from hptio.files.sets.inside import open_inside
+from hptio.folders.ranks.manifest import Grid
+from hptio.folders.ranks.tensor import Band, JoinedTensor
+from hptio.folders.sets.inside import open_inside
 from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.damage import check_size, parsing
 from hptio.formats.common.omissions import Omissions
