@@ -52,7 +52,7 @@ test-vllm:
 
 # Dequantising, against the libraries that quantise.
 test-quantisers: build $(VENV)/.test $(VENV)/.quantisers
-	$(PYTEST) -m "" tests/tools/quantised $(ARGS)
+	$(PYTEST) -m "" tests/quantised $(ARGS)
 
 # Without a GPU this fails, where the tests alone would be skipped.
 test-gpu: build $(VENV)/.test

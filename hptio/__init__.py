@@ -80,12 +80,12 @@ _EXPORTS = {
     "tensor": ["DType", "Tensor"],
     "tuning.keys": ["Anchor", "AutotuneKey"],
     "tensor.expression.fuse": ["fuse"],
-    "tools.convert": ["convert"],
-    "tools.diff": ["diff"],
-    "tools.merge.merge": ["merge"],
-    "tools.pack.pack": ["pack"],
-    "tools.pack.unpack": ["unpack"],
-    "tools.verify": ["verify"],
+    "commands.convert": ["convert"],
+    "commands.diff": ["diff"],
+    "merging.merge": ["merge"],
+    "packing.pack": ["pack"],
+    "packing.unpack": ["unpack"],
+    "commands.verify": ["verify"],
     "training.background": ["save_async"],
     "training.manager": ["CheckpointManager"],
 }
@@ -99,21 +99,21 @@ if TYPE_CHECKING:
     from hptio.api.saving import save
     from hptio.api.writer import Writer
     from hptio.checkpoint import Checkpoint, StoredTensor, TensorMeta
+    from hptio.commands.convert import convert
+    from hptio.commands.diff import diff
+    from hptio.commands.verify import verify
     from hptio.compress import Compress
     from hptio.integrations.pretrained.loading import from_pretrained
     from hptio.integrations.pretrained.saving import save_pretrained
+    from hptio.merging.merge import merge
+    from hptio.packing.pack import pack
+    from hptio.packing.unpack import unpack
     from hptio.safetensors.map import Map
     from hptio.safetensors.mixin import FromSafeTensors
     from hptio.schema.custom import register
     from hptio.schema.markers import Renamed, Skip
     from hptio.tensor import DType, Tensor
     from hptio.tensor.expression.fuse import fuse
-    from hptio.tools.convert import convert
-    from hptio.tools.diff import diff
-    from hptio.tools.merge.merge import merge
-    from hptio.tools.pack.pack import pack
-    from hptio.tools.pack.unpack import unpack
-    from hptio.tools.verify import verify
     from hptio.training.background import save_async
     from hptio.training.manager import CheckpointManager
     from hptio.tuning.keys import Anchor, AutotuneKey

@@ -26,12 +26,12 @@ from hptio.cli.heat import heat_map
 from hptio.cli.packing import mount_command, pack_command, unpack_command
 from hptio.errors import CorruptError
 from hptio.formats.registry import TORCH, TORCH_TAR
+from hptio.merging import METHODS
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
-from hptio.tools.merge import METHODS
 
 if TYPE_CHECKING:
-    from hptio.tools.output import Written
+    from hptio.output.output import Written
 
 
 def _source(src: str) -> Src:
@@ -194,7 +194,7 @@ def merge_command(sources: tuple[str, ...], dest: str, as_json: bool, **options:
 @json_option
 def info_command(src: str, as_json: bool, **options: Any) -> None:
     """List the tensors of SRC, from its header alone."""
-    from hptio.tools.info import summarise
+    from hptio.commands.info import summarise
 
     summary = summarise(_source(src), progress=True, **options)
     if as_json:
@@ -261,7 +261,7 @@ def scaffold_command(src: str, **options: Any) -> None:
 @json_option
 def tune_command(as_json: bool) -> None:
     """Find and keep the fastest settings for this machine."""
-    from hptio.tools.tune import tune
+    from hptio.commands.tune import tune
 
     result = tune(progress=True)
     if as_json:

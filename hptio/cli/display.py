@@ -11,10 +11,10 @@ from hptio.cli.outline import outline
 from hptio.runtime.text import printable
 
 if TYPE_CHECKING:
-    from hptio.tools.diff import Difference
-    from hptio.tools.output import Written
-    from hptio.tools.tune import Tuned
-    from hptio.tools.verify import Verified
+    from hptio.commands.diff import Difference
+    from hptio.commands.tune import Tuned
+    from hptio.commands.verify import Verified
+    from hptio.output.output import Written
 
 _BARS = " ▁▂▃▄▅▆▇█"
 # Behind a pipe there is no width, and one long name would pad every row.

@@ -14,7 +14,7 @@ from hptio.cli.outline import natural
 from hptio.runtime.text import printable
 
 if TYPE_CHECKING:
-    from hptio.tools.diff import Difference
+    from hptio.commands.diff import Difference
 
 _BARS, _SAME, _UNMEASURED = "▁▂▃▄▅▆▇█", "·", "!"
 #: From blue to red, among a terminal's 256.

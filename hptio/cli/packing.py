@@ -12,7 +12,7 @@ from hptio.compress.settings import LEVELS
 from hptio.runtime.text import printable
 
 if TYPE_CHECKING:
-    from hptio.tools.pack.report import Report
+    from hptio.packing.report import Report
 
 
 def _change(before: int, after: int) -> list[str]:
@@ -113,6 +113,6 @@ def mount_command(src: str, folder: str, allow_other: bool, **options: Any) -> N
     Nothing is written: bytes are decoded as they are read. A model.hpt shows as model.safetensors.
     """
     from hptio.folders.options import CommonOptions
-    from hptio.tools.mount.serving import mount
+    from hptio.packing.mount.serving import mount
 
     mount(src, folder, CommonOptions(**options), partial(say, err=True), allow_other)

@@ -2,7 +2,15 @@
 
 from collections.abc import Collection
 
-from hptio.folders.names import MANIFEST, PIN, STEP_FILE, ModelName, WeightsFile, is_later_part, parse
+from hptio.folders.names import (
+    MANIFEST,
+    PIN,
+    STEP_FILE,
+    ModelName,
+    WeightsFile,
+    is_later_part,
+    parse,
+)
 
 
 def _current(names: Collection[str]) -> list[WeightsFile]:

@@ -13,6 +13,7 @@ import pytest
 
 import hptio
 from hptio import DType, HptioWarning, Tensor, ops
+from hptio.commands.tune import gpu_contests
 from hptio.devices import cuda
 from hptio.devices.computing import running
 from hptio.devices.computing.self_check import alike
@@ -21,7 +22,6 @@ from hptio.devices.emulator import Emulator
 from hptio.devices.runtime import KernelError
 from hptio.tensor import cuda_tensor
 from hptio.tensor.cuda_tensor import CudaTensor
-from hptio.tools.tune import gpu_contests
 from hptio.tuning.choices import LaunchShape
 from hptio.tuning.winners import trying
 from tests.devices.expressions import CASES, TABLE, A, B, N, X, awkward, blend

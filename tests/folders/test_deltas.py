@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import hptio
 from hptio import BaseMismatchError, Compress, FormatError, HptioWarning, LimitError
 from hptio.cli import main
-from hptio.tools.info import summarise
+from hptio.commands.info import summarise
 from tests.folders.test_ranks_format import ARRAYS, file_of, write_folder
 from tests.support import MIB, assert_same, noise, saved, weights
 

@@ -8,8 +8,8 @@ import pytest
 
 import hptio
 from hptio import FormatError, HptioWarning
+from hptio.commands.info import summarise
 from hptio.storage.publish.folder import new_folder
-from hptio.tools.info import summarise
 from tests.cli.test_cli import run
 from tests.support import assert_same
 from tests.support.faults import NEW, OLD, before_each_call, litter_in, refuse_unnamed_files

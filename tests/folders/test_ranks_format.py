@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import basic_indices
 
 import hptio
 from hptio._core import crc32c
-from hptio.tools.info import summarise
+from hptio.commands.info import summarise
 from tests.support import assert_same, chunk_ranges, chunks_read, run_python, weights
 
 MIB = 1 << 20

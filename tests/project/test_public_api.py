@@ -21,11 +21,11 @@ import pytest
 
 import hptio
 from hptio.cli import main
+from hptio.commands import tune
 from hptio.compress.settings import ENDIANS, LEVELS
 from hptio.folders.options import LoadOptions, SaveOptions
+from hptio.output.output import OutputOptions
 from hptio.tensor.frameworks import Framework
-from hptio.tools import tune
-from hptio.tools.output import OutputOptions
 from tests.cli.test_cli import run
 from tests.support import saved
 

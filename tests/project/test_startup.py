@@ -28,8 +28,8 @@ def test_a_bare_import_takes_only_the_runtime():
 def test_info_imports_no_other_command(path, dtype):
     hptio.save({"x": weights(1000, dtype)}, path)
     modules = imported_by("from hptio.cli import main; main(standalone_mode=False)", "info", path)
-    others = ["schema", "safetensors", "training", "tools.output", "tools.diff", "tools.tune"]
-    assert "hptio.tools.info" in modules
+    others = ["schema", "safetensors", "training", "output", "commands.diff", "commands.tune"]
+    assert "hptio.commands.info" in modules
     assert not modules & {*HEAVY, *(f"hptio.{name}" for name in others)}
 
 

@@ -8,8 +8,8 @@ from unittest import mock
 import hptio
 from hptio import HptioError
 from hptio.cli import display
+from hptio.commands.info import summarise
 from hptio.formats.common import survey
-from hptio.tools.info import summarise
 from tests.support import MIB, saved
 
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import hptio
 from hptio import Anchor, AutotuneKey, Compress, _core
 from hptio.cli import main
+from hptio.commands import tune
 from hptio.runtime.workers import Workers
-from hptio.tools import tune
 from hptio.tuning import winners
 from hptio.tuning.choices import Gathers, LoadThreads, ReadSize, SaveThreads
 from hptio.tuning.winners import chosen, cpu_name, read_cache, trying

@@ -20,11 +20,11 @@ from hptio.formats.safetensors import header
 from hptio.formats.safetensors.writer import as_source
 from hptio.integrations.pretrained.sources import hub_url
 from hptio.integrations.pretrained.stand_ins import SERIALIZE_FILE
+from hptio.packing.saving import packed_folder
 from hptio.storage.folder import LocalFolder, StorageOptions, WritableFolder, writable_folder
 from hptio.storage.publish.folder import staged
 from hptio.storage.source import BytesSource, Source
 from hptio.storage.urls import writable_path
-from hptio.tools.pack.saving import packed_folder
 
 # Each would have the library use weights on the disk, which it has not written.
 _REFUSED = ("push_to_hub", "distributed_checkpoint", "use_flashpack")

@@ -16,11 +16,11 @@ from hptio.integrations.pending import Pending
 from hptio.integrations.pretrained.saving import stock_file, tensor_of
 from hptio.integrations.pretrained.stand_ins import SERIALIZE_FILE
 from hptio.integrations.transformers import folders
+from hptio.packing.saving import packed_folder
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import LocalFolder
 from hptio.storage.publish.folder import staged
 from hptio.storage.source import BytesSource, Source
-from hptio.tools.pack.saving import packed_folder
 from hptio.training.background import save_async
 
 

@@ -1,0 +1,188 @@
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Unpack
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.computed import cast_floats
+from hptio.checkpoint.tree import Node, Tagged, dotted, leaves, like
+from hptio.commands.editing import (
+    Renames,
+    filtered,
+    has_match,
+    has_subtree,
+    renamed,
+    subtree_of,
+    unwrapped,
+)
+from hptio.commands.verify import find_damage
+from hptio.errors import CorruptError, FormatError, SchemaError, listing, warn
+from hptio.folders.components import Component, find_components
+from hptio.folders.options import LoadOptions
+from hptio.formats.registry import HPT, choose
+from hptio.output.inputs import Load, OpenInput
+from hptio.output.omitted import with_placeholders
+from hptio.output.output import Output, OutputKeywords, OutputOptions, Written, like_source
+from hptio.output.patterns import Globs, listed, matched_together, matches
+from hptio.quantised.casting import for_convert
+from hptio.schema.bases import as_base
+from hptio.storage.folder import Src
+from hptio.storage.publish.file import Dest
+
+
+def _require_a_fit(models: list[Component], load: Load, fits: Callable[[Node], bool]) -> None:
+    """Before any is written, since a choice that fits none of them is most likely mistyped."""
+    for each in models:
+        with suppress(FormatError, CorruptError), each.open(load(each)) as source:
+            if fits(source.root):
+                return
+    paths = [repr(each.path) for each in models]
+    raise SchemaError(listing("subtree and include choose nothing in any of these", paths))
+
+
+def _without(node: Node, damaged: set[StoredTensor], by_position: bool = False) -> Node:
+    """A damaged tensor leaves its dict. Anywhere else it becomes None, so that no index shifts."""
+    if isinstance(node, Tagged) and node.has_children:
+        return replace(node, value=_without(node.value, damaged, node.kind == "namedtuple"))
+    if isinstance(node, dict):
+        items = ((key, old, _without(old, damaged)) for key, old in node.items())
+        return like(
+            node, ((k, n) for k, old, n in items if by_position or n is not None or old is None)
+        )
+    if isinstance(node, list | tuple):
+        return type(node)(_without(item, damaged) for item in node)
+    return None if isinstance(node, StoredTensor) and node in damaged else node
+
+
+def _intact_part(whole: Checkpoint, options: OutputOptions) -> Node:
+    with options.workers("Verifying") as workers:
+        damage = find_damage(whole, workers)
+    if damage is None:
+        return whole.root
+    if len(damage.tensors) == len(whole):
+        raise damage
+    warn(f"damaged tensors are left out. {damage}")
+    return _without(whole.root, {whole[name] for name in damage.tensors})
+
+
+def convert(
+    src: Src,
+    dest: Dest,
+    *,
+    base: Any = None,
+    source_base: Any = None,
+    dequantize: bool = False,
+    skip_damaged: bool = False,
+    subtree: str | None = None,
+    unwrap: bool = False,
+    include: Globs = (),
+    exclude: Globs = (),
+    rename: Renames = (),
+    dtype: Any = None,
+    keep: Globs = (),
+    remove_metadata: str | Iterable[str] = (),
+    **options: Unpack[OutputKeywords],
+) -> Written:
+    """Write a checkpoint in another format or with other settings, a few chunks at a time.
+
+    The edits apply in the order of the signature, each to the names left by those before. From
+    folder to folder, every model in the tree is converted, and all other files are copied.
+
+    Args:
+        src: A file or a tree of folders, by path, URL or `hf://org/name`; bytes; a binary file.
+        dest: A file or a folder, by path or URL, or a binary file.
+        base: An .hpt `dest` is stored as a delta over this. For other formats, as `source_base`.
+        source_base: Stands in for the base that `src` records.
+        dequantize: Whether to expand quantised weights.
+        skip_damaged: Whether to leave out damaged tensors, with a warning that names them.
+        subtree: Take only what lies under this name.
+        unwrap: Whether to remove the segments `module` and `_orig_mod`.
+        include: Globs for the only names to take.
+        exclude: Globs for names to leave out.
+        rename: Replacements by regular expression.
+        dtype: Casts the floating tensors, after it has expanded any quantised weights.
+        keep: Globs for tensors to leave out of that cast.
+        remove_metadata: Keys to drop from the source's metadata.
+        **options: Those of `save`. `compress`, `level` and `endian` take a value, or values by
+            glob. `metadata` is added to the source's. Only `force` replaces existing files, and
+            `dry_run` writes nothing.
+
+    Returns:
+        The counts, the sizes and the names of what was written.
+
+    Raises:
+        FormatError: If `src` is no checkpoint that this release reads, if weights that are not
+            excluded cannot be read, or if some that must be expanded are quantised in an unknown
+            way.
+        CorruptError: If it is damaged.
+        SchemaError: If an edit leaves nothing, or gives two values one name.
+        FileExistsError: If `dest` exists, and `force` is not given.
+
+    Example:
+        >>> hptio.save({"module.w": np.ones(2)}, "model.npz")
+        >>> hptio.convert("model.npz", "model.hpt", unwrap=True, dtype="float16").tensors
+        1
+        >>> hptio.load("model.hpt")
+        {'w': array([1., 1.], dtype=float16)}
+    """
+    storage_options = options.get("storage_options")
+    dest = like_source(dest, src, storage_options)
+    base_is_the_sources = source_base is None and choose(dest, options.get("format")) is not HPT
+    if base_is_the_sources:
+        base, source_base = None, base
+    removed = listed(remove_metadata)
+    output = Output(dest, OutputOptions(base=base, remove_metadata=removed, **options))
+    keep, include, exclude = listed(keep), listed(include), listed(exclude)
+    rename = list(rename.items() if isinstance(rename, Mapping) else rename)
+    if keep and dtype is None:
+        warn("keep only leaves tensors out of a cast, and no dtype is given")
+    tree = find_components(src, storage_options, output.folder)
+    bases = None if source_base is None else find_components(as_base(source_base), storage_options)
+    models = output.models_of(tree)
+
+    def load(component: Component) -> LoadOptions:
+        return LoadOptions(
+            base=bases.src_for(component) if bases else None,
+            dequantize=dequantize or dtype is not None,
+            salvage=skip_damaged,
+            rescue=skip_damaged,
+            storage_options=storage_options,
+        )
+
+    def fits(root: Node) -> bool:
+        if subtree is not None and not has_subtree(root, subtree):
+            return False
+        root = root if subtree is None else subtree_of(root, subtree)
+        with matched_together(report=False):
+            return not include or has_match(unwrapped(root) if unwrap else root, include)
+
+    def edit(component: Component, source: Checkpoint, _: OpenInput) -> Node:
+        is_alone = len(models) == 1
+        if (
+            is_alone
+            and base_is_the_sources
+            and source_base is not None
+            and not source.lineage.links
+        ):
+            raise FormatError(f"{source.name} is no delta, and only hpt can be stored over a base")
+        plain, kept = for_convert(source, dequantize, dtype is not None, keep)
+        root = source.root if plain is None else plain.root
+        if dequantize or dtype is not None:
+            output.follow(component, source, plain, dtype)
+        if skip_damaged:
+            # After dequantising, so that a weight goes with its damaged scale.
+            whole = Checkpoint(root, format=source.format, name=source.name)
+            root = _intact_part(whole, output.options)
+        root = with_placeholders(root, source)
+        if not (is_chosen := is_alone or fits(root)):
+            warn(f"subtree and include choose nothing in {component.path!r}, so it is taken whole")
+        root = subtree_of(root, subtree) if is_chosen and subtree is not None else root
+        root = unwrapped(root) if unwrap else root
+        root = renamed(filtered(root, include if is_chosen else (), exclude), rename)
+        for glob in keep:
+            matches("keep", glob, [dotted(path) for path, _ in leaves(root)])
+        return cast_floats(root, dtype, keep, kept)
+
+    if len(models) > 1 and (include or subtree is not None):
+        _require_a_fit(models, load, fits)
+    return output.write(tree, load, edit, "Converting")

@@ -1,0 +1,206 @@
+import hashlib
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.blocks import Group
+from hptio.checkpoint.derived import scalar_as_tensor
+from hptio.checkpoint.ranges import MIB
+from hptio.checkpoint.tree import Node, dotted, leaves, plain
+from hptio.commands.changes import Change, changes_in
+from hptio.commands.reading import Opener
+from hptio.errors import CorruptError, FormatError
+from hptio.folders.components import Component, Role, Tree, find_components, unpacked
+from hptio.folders.options import LoadOptions
+from hptio.runtime.workers import Workers
+from hptio.storage.folder import Folder, Src, StorageOptions
+from hptio.tensor.dtype import Shape
+
+_Pair: TypeAlias = tuple[Component | None, Component | None]
+_Measure: TypeAlias = Callable[[list[Group]], dict[Group, Change]]
+
+
+@dataclass
+class Difference:
+    """What sets two checkpoints apart, by name. Pairs are (in a, in b)."""
+
+    only_in_a: list[str]
+    only_in_b: list[str]
+    shapes: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
+    dtypes: dict[str, tuple[str, str]] = field(default_factory=dict)
+    values: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    #: Those with changed elements, within the tolerance or not.
+    tensors: dict[str, Change] = field(default_factory=dict)
+    compared: int = 0
+    #: By path: a folder's files that were not compared, and that the other side lacks.
+    files_only_in_a: list[str] = field(default_factory=list)
+    files_only_in_b: list[str] = field(default_factory=list)
+    #: The tensors whose values were compared, and are all equal.
+    unchanged: list[str] = field(default_factory=list, repr=False)
+
+    @property
+    def same(self) -> bool:
+        beyond = any(change.beyond_tolerance for change in self.tensors.values())
+        structure = self.only_in_a or self.only_in_b or self.shapes or self.dtypes
+        return not (beyond or structure or self.values)
+
+    def __bool__(self) -> bool:
+        return not self.same
+
+
+def _named(checkpoint: Checkpoint) -> dict[str, Node]:
+    """As a flat format would hold it, so that a tree equals its conversion."""
+    found = [(dotted(path), path, leaf) for path, leaf in leaves(checkpoint.root)]
+    uses = Counter(name for name, _, _ in found)
+    return {
+        name if uses[name] == 1 else repr(path): plain(scalar_as_tensor(leaf))
+        for name, path, leaf in found
+    }
+
+
+def _same_value(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and (
+        a == b or (isinstance(a, float | complex) and repr(a) == repr(b))
+    )
+
+
+def _pairs(a: Tree, b: Tree) -> list[_Pair]:
+    if not (a.folder and b.folder):
+        return [(a.main, b.main)]
+    pairs: list[_Pair] = []
+    left, right = list(a.components), list(b.components)
+    for each in a.components:
+        other = b.counterpart(each)
+        if (
+            other is not None
+            and other in right
+            and (other.role is Role.MODEL) == (each.role is Role.MODEL)
+        ):
+            pairs.append((each, other))
+            left.remove(each)
+            right.remove(other)
+    # A copy or training state that only one side has is like any other file.
+    kinds = (Role.MODEL, Role.EXTRA)
+    pairs += [(each, None) for each in left if each.role in kinds]
+    return pairs + [(None, each) for each in right if each.role in kinds]
+
+
+def _digests(component: Component, folder: Folder) -> dict[str, bytes]:
+    found = {}
+    for path in component.files:
+        digest = hashlib.sha256()
+        with closing(folder.open(path)) as source:
+            for start in range(0, source.size, MIB):
+                digest.update(source.read(start, MIB))
+        found[path] = digest.digest()
+    return found
+
+
+def _are_copies(pair: _Pair, trees: list[Tree]) -> bool:
+    (a, b), (first, second) = pair, trees
+    if not (a and b and first.folder and second.folder) or a.is_main:
+        return False
+    return _digests(a, first.folder) == _digests(b, second.folder)
+
+
+def _files(tree: Tree, compared: set[Component]) -> set[str]:
+    rest = (path for each in tree.components if each not in compared for path in each.files)
+    return set(map(unpacked, [*tree.others, *rest]))
+
+
+def _compare(
+    left: dict[str, Node], right: dict[str, Node], result: Difference, measure: _Measure
+) -> None:
+    result.only_in_a += [name for name in left if name not in right and left[name] is not None]
+    result.only_in_b += [name for name in right if name not in left and right[name] is not None]
+    pairs: dict[str, Group] = {}
+    for name in filter(right.__contains__, left):
+        x, y = left[name], right[name]
+        if not (isinstance(x, StoredTensor) and isinstance(y, StoredTensor)):
+            if not _same_value(x, y):
+                result.values[name] = x, y
+            continue
+        result.compared += 1
+        if x.dtype != y.dtype:
+            result.dtypes[name] = x.dtype, y.dtype
+        if x.shape != y.shape:
+            result.shapes[name] = x.shape, y.shape
+        elif x.dtype == y.dtype or "packed" not in (x.dtype.kind, y.dtype.kind):
+            pairs[name] = x, y
+    changes = measure(list(dict.fromkeys(pairs.values())))
+    result.tensors |= {name: changes[pair] for name, pair in pairs.items() if pair in changes}
+    result.unchanged += [name for name, pair in pairs.items() if pair not in changes]
+
+
+def diff(
+    a: Src,
+    b: Src,
+    *,
+    base: Any = None,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    threads: int | None = None,
+    progress: bool = False,
+    storage_options: StorageOptions = None,
+) -> Difference:
+    """Compare checkpoints of any two formats, a few chunks at a time.
+
+    Elements agree where |a - b| <= atol + rtol * |b|, or where both are NaN. Names are dotted, so
+    a tree equals its flat form, and a None equals an absence. Metadata is not compared. Of two
+    folders, every weights file at any depth is compared with its counterpart.
+
+    Args:
+        a: What `load` takes.
+        b: The same.
+        base: Stands in for the base that a delta records.
+        atol: The absolute tolerance.
+        rtol: The tolerance relative to `b`.
+        threads: How many to use. By default one for each core.
+        progress: Whether to draw a bar, if standard error is a terminal.
+        storage_options: For the file system of a URL.
+
+    Returns:
+        What sets them apart, by name. It is true if they differ.
+
+    Raises:
+        FormatError: If either is no checkpoint that this release reads.
+        CorruptError: If either is damaged.
+
+    Example:
+        >>> hptio.save({"w": np.zeros(2)}, "a.hpt")
+        >>> hptio.save({"w": np.array([0, 0.5])}, "b.safetensors")
+        >>> hptio.diff("a.hpt", "b.safetensors").tensors["w"].max_error
+        0.5
+    """
+    if not (atol >= 0 and rtol >= 0):
+        raise ValueError(f"atol and rtol must be at least 0, not {atol} and {rtol}")
+    opener = Opener(LoadOptions(base=base, dequantize=True, storage_options=storage_options))
+    trees = [find_components(src, storage_options) for src in (a, b)]
+    result, compared = Difference([], []), set()
+    with Workers(threads, "Comparing" if progress else None) as workers:
+        measure = partial(changes_in, atol=atol, rtol=rtol, workers=workers)
+        for pair in _pairs(*trees):
+            label = next(filter(None, pair)).label
+            sides: list[dict[str, Node]] = [{}, {}]
+            with ExitStack() as stack:
+                try:
+                    for side, each, tree in zip(sides, pair, trees, strict=True):
+                        if each and (checkpoint := opener.open(each, tree)) is not None:
+                            named = _named(stack.enter_context(checkpoint))
+                            side.update(zip(map(label, named), named.values(), strict=True))
+                            compared.add(each)
+                except (FormatError, CorruptError):
+                    # `convert` and `pack` copy weights that do not parse.
+                    if not _are_copies(pair, trees):
+                        raise
+                _compare(sides[0], sides[1], result, measure)
+    if all(tree.folder for tree in trees):
+        in_a, in_b = (_files(tree, compared) for tree in trees)
+    else:
+        in_a, in_b = ({m.path for m in tree.models if m not in compared} for tree in trees)
+    result.files_only_in_a, result.files_only_in_b = sorted(in_a - in_b), sorted(in_b - in_a)
+    return result

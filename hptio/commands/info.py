@@ -1,0 +1,100 @@
+"""What a checkpoint's header says, as plain data."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.tree import dotted, leaves
+from hptio.commands.reading import Opener, require_any
+from hptio.commands.statistics import statistics
+from hptio.errors import CorruptError, FormatError, listing, warn
+from hptio.folders.components import Component, find_components
+from hptio.folders.names import STEP_FILE
+from hptio.folders.options import LoadOptions
+from hptio.runtime.workers import Workers
+from hptio.storage.folder import Src, StorageOptions
+
+
+def _summary(checkpoint: Checkpoint, workers: Workers | None) -> dict[str, Any]:
+    """With workers, the tensors are read and measured too."""
+    first_names: dict[StoredTensor, str] = {}
+    rows = []
+    for path, leaf in leaves(checkpoint.root):
+        if isinstance(leaf, StoredTensor):
+            name = dotted(path)
+            row = {"name": name, **vars(leaf.meta), "tied_to": first_names.get(leaf)}
+            rows.append((leaf, row))
+            first_names.setdefault(leaf, name)
+    if workers:
+        measured = statistics(first_names, workers)
+        for tensor, row in rows:
+            row["stats"] = vars(measured[tensor]) if tensor in measured else None
+    dtypes: dict[str, int] = {}
+    for tensor in first_names:
+        dtypes[tensor.dtype] = dtypes.get(tensor.dtype, 0) + math.prod(tensor.shape)
+    return {
+        "format": checkpoint.format,
+        "parameters": sum(dtypes.values()),
+        "dtypes": dtypes,
+        "nbytes": sum(tensor.nbytes for tensor in first_names),
+        "stored_bytes": checkpoint.stored_bytes,
+        "base": next((link.location or link.name for link in checkpoint.lineage.links), None),
+        "metadata": checkpoint.metadata,
+        "tensors": [row for _, row in rows],
+    }
+
+
+def _total(summaries: dict[Component, dict[str, Any]]) -> dict[str, Any]:
+    """The format, the base and the metadata are those of the first."""
+    dtypes: Counter[str] = Counter()
+    for summary in summaries.values():
+        dtypes.update(summary["dtypes"])
+    sums = ("parameters", "nbytes", "stored_bytes")
+    rows = [
+        row | {key: each.label(row[key]) for key in ("name", "tied_to") if row[key] is not None}
+        for each, summary in summaries.items()
+        for row in summary["tensors"]
+    ]
+    return (
+        next(iter(summaries.values()))
+        | {key: sum(summary[key] for summary in summaries.values()) for key in sums}
+        | {"dtypes": dict(dtypes), "tensors": rows}
+    )
+
+
+def summarise(
+    src: Src,
+    *,
+    stats: bool = False,
+    base: Src | None = None,
+    threads: int | None = None,
+    progress: bool = False,
+    storage_options: StorageOptions = None,
+) -> dict[str, Any]:
+    """Totals count tied tensors once, and a tree's models in one format each.
+
+    Those of a folder of steps are the newest step's. Only `stats` reads more than the headers.
+    """
+    tree = find_components(src, storage_options)
+    opener = Opener(LoadOptions(base=base, dequantize=True, storage_options=storage_options))
+    found: dict[Component, dict[str, Any]] = {}
+    unreadable = []
+    with Workers(threads, "Measuring" if progress and stats else None) as workers:
+        for each in tree.components:
+            try:
+                if (checkpoint := opener.open(each, tree)) is not None:
+                    with checkpoint:
+                        found[each] = _summary(checkpoint, workers if stats else None)
+            except (FormatError, CorruptError) as error:
+                if tree.models == [each] or each.is_main:
+                    raise
+                unreadable.append(str(error))
+    if unreadable:
+        warn(listing("these cannot be read", unreadable))
+    require_any(found, tree)
+    models = [tree.main] if STEP_FILE.fullmatch(tree.main.path) else tree.models
+    total = _total({each: found[each] for each in models if each in found} or found)
+    if len(tree.components) > 1:
+        total["components"] = {each.path: summary for each, summary in found.items()}
+    return total

@@ -1,0 +1,152 @@
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.lineage import ChangedBaseError
+from hptio.checkpoint.ranges import MIB, ByteRange, batches
+from hptio.checkpoint.tree import tensors_of
+from hptio.commands.reading import Opener, require_any
+from hptio.errors import BaseMismatchError, CorruptError, listing
+from hptio.folders.components import Component, find_components
+from hptio.folders.options import LoadOptions
+from hptio.runtime.scratch import Scratch
+from hptio.runtime.workers import Workers
+from hptio.storage.folder import Src, StorageOptions
+
+_MOST_CAUSES = 3
+
+
+@dataclass(frozen=True)
+class Verified:
+    """A checkpoint without damage. Without `checksums`, only its structure could be checked."""
+
+    format: str
+    checksums: bool
+    tensors: int
+    nbytes: int
+    seconds: float
+    #: By path, if a folder holds several. The totals above count its models, in one format each.
+    components: dict[str, "Verified"] = field(default_factory=dict)
+    #: The files that have the suffix of weights, but are none.
+    skipped: list[str] = field(default_factory=list)
+
+
+class _DamagedBaseError(CorruptError, BaseMismatchError):
+    """Nothing tells a damaged base from a wrong one."""
+
+
+def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None:
+    """Reads and decodes everything. The error's `tensors` are keys of the checkpoint."""
+    tensors = tensors_of(checkpoint.root)
+    stored = dict.fromkeys(tensors + checkpoint.lineage.packed)
+    workers.expect(sum(tensor.nbytes for tensor in stored))
+    causes: dict[StoredTensor, str] = {}
+    kind = CorruptError
+
+    def check(batch: list[ByteRange[StoredTensor]], scratch: Scratch) -> None:
+        nonlocal kind
+        for tensor, start, size in batch:
+            try:
+                if tensor not in causes:
+                    tensor.view(start, size, scratch)
+            except CorruptError as error:
+                causes[tensor] = str(error)
+            except ChangedBaseError as error:
+                causes[tensor], kind = str(error), _DamagedBaseError
+            workers.advance(size)
+
+    workers.run(check, batches(stored, MIB))
+    if not causes:
+        return None
+    names: list[Any] = [name for name, tensor in checkpoint.items() if tensor in causes]
+    if not names:  # Only what lies between the tensors of an original.
+        return kind(next(iter(causes.values())))
+    fault = "is damaged" if kind is CorruptError else "has a wrong or damaged base"
+    count = len(causes.keys() & tensors)
+    heading = f"{checkpoint.name} {fault}, in {count} of its {len(tensors)} tensors"
+    first_causes = list(dict.fromkeys(causes[checkpoint[name]] for name in names))[:_MOST_CAUSES]
+    return kind("\n".join([listing(heading, list(map(repr, names))), *first_causes]), names)
+
+
+def _verified(checkpoint: Checkpoint, workers: Workers) -> Verified:
+    started = time.perf_counter()
+    with checkpoint:
+        if damage := find_damage(checkpoint, workers):
+            raise damage
+    tensors = tensors_of(checkpoint.root)
+    return Verified(
+        checkpoint.format,
+        checkpoint.has_checksums,
+        len(tensors),
+        sum(tensor.nbytes for tensor in tensors),
+        time.perf_counter() - started,
+    )
+
+
+def _joined(damaged: dict[Component, CorruptError]) -> CorruptError:
+    (first, error), *more = damaged.items()
+    if first.is_main and not more:
+        return error
+    of_base = any(isinstance(error, _DamagedBaseError) for error in damaged.values())
+    return (_DamagedBaseError if of_base else CorruptError)(
+        "\n".join(map(str, damaged.values())),
+        [each.label(name) for each, error in damaged.items() for name in error.tensors],
+    )
+
+
+def verify(
+    src: Src,
+    *,
+    base: Any = None,
+    threads: int | None = None,
+    progress: bool = False,
+    storage_options: StorageOptions = None,
+) -> Verified:
+    """Read, check and decode everything. In a folder, that is every weights file at any depth.
+
+    Args:
+        src: A file or a tree of folders, by path, URL or `hf://org/name`; bytes; a binary file.
+        base: Stands in for the base that a delta records.
+        threads: How many to use. By default one for each core.
+        progress: Whether to draw a bar, if standard error is a terminal.
+        storage_options: For the file system of a URL.
+
+    Returns:
+        What was checked. Without `checksums`, the format allowed only its structure to be.
+
+    Raises:
+        FormatError: If `src` is no checkpoint that this release reads.
+        CorruptError: If it is damaged. One error names every damaged tensor.
+
+    Example:
+        >>> hptio.save({"w": np.ones(2)}, "model.hpt")
+        >>> hptio.verify("model.hpt").checksums
+        True
+    """
+    started = time.perf_counter()
+    options = LoadOptions(base=base, dequantize=True, salvage=True, storage_options=storage_options)
+    workers = Workers(threads, "Verifying" if progress else None)
+    tree, opener = find_components(src, storage_options), Opener(options)
+    intact: dict[Component, Verified] = {}
+    damaged: dict[Component, CorruptError] = {}
+    with workers:
+        for each in tree.components:
+            try:
+                if (checkpoint := opener.open(each, tree)) is not None:
+                    intact[each] = _verified(checkpoint, workers)
+            except CorruptError as error:
+                damaged[each] = error
+    if damaged:
+        raise _joined(damaged)
+    require_any(intact, tree)
+    models = [intact[each] for each in tree.models if each in intact] or list(intact.values())
+    return Verified(
+        models[0].format,
+        all(each.checksums for each in models),
+        sum(each.tensors for each in models),
+        sum(each.nbytes for each in models),
+        time.perf_counter() - started,
+        {each.path: intact[each] for each in intact} if len(tree.components) > 1 else {},
+        [each.path for each in tree.components if each not in intact],
+    )

@@ -1,0 +1,156 @@
+"""Merges models that have the same tensors: every method but lora."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.blocks import Group
+from hptio.checkpoint.computed import is_counter
+from hptio.checkpoint.tree import Node, Path, dotted, map_tensors
+from hptio.errors import SchemaError, listing
+from hptio.folders.config import ADAPTER_CONFIG, read_object
+from hptio.merging import slerp
+from hptio.merging.formulas import Sum, TaskArithmetic, computed, rounded
+from hptio.merging.recipe import Recipe
+from hptio.merging.thinning import KEEP_ALL, Before, Drawn, largest
+from hptio.runtime.workers import Workers
+
+# A factor of a low-rank product, as PEFT, diffusers, kohya, LyCORIS, MLX and GGUF name them.
+_FACTOR = re.compile(
+    r"(?:^|[._])(?:lora_(?:embedding_)?[ABab]|lora(?:_linear_layer)?[._](?:down|up)"
+    r"|hada_w[12]_[ab]|lokr_w[12](?:_[ab])?)(?:\.|$)"
+)
+
+
+def is_mergeable(tensor: StoredTensor) -> bool:
+    return tensor.dtype.kind in ("float", "complex")
+
+
+def mismatch(first: StoredTensor, other: StoredTensor) -> str | None:
+    if other.shape != first.shape:
+        return f"has the shape {other.shape}, not {first.shape}"
+    if other.dtype.kind in ("float", "packed") and other.dtype.bits <= 8:
+        return f"is quantised as {other.dtype}; convert with --dequantize first"
+    if other.dtype.kind != first.dtype.kind and (is_mergeable(first) or is_mergeable(other)):
+        return f"is {other.dtype}, not {first.dtype}"
+    return None
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        raise SchemaError(listing("cannot merge these checkpoints", problems))
+
+
+def _text(key: Any) -> str:
+    return dotted(key) if isinstance(key, tuple) else key
+
+
+def _names_of_each(inputs: list[Checkpoint]) -> list[list[str]]:
+    """Of each tensor of the first input, and of those that only others have."""
+    names: dict[object, list[str]] = defaultdict(list)
+    for key, tensor in inputs[0].items():
+        names[tensor].append(_text(key))
+    more = {_text(key) for other in inputs[1:] for key in other if key not in inputs[0]}
+    return [*names.values(), *([name] for name in more)]
+
+
+def _part_of_adapter(checkpoint: Checkpoint, keys: list[Any]) -> str | None:
+    """PEFT's other methods, such as OFT and VeRA, are no more linear in their tensors than LoRA."""
+    names = list(map(_text, keys))
+    found = [name for name in names if _FACTOR.search(name)]
+    if not found and any(name.startswith("base_model.") for name in names):
+        found = names if read_object(checkpoint, ADAPTER_CONFIG) else []
+    return next(iter(found), None)
+
+
+def _problems(inputs: list[Checkpoint], recipe: Recipe, left_alone: set[str]) -> list[str]:
+    first, problems = inputs[0], []
+    keys = [key for key in first if _text(key) not in left_alone]
+    for other in inputs:
+        problems += [f"{other.name} lacks {key!r}" for key in keys if key not in other]
+        for key, tensor in other.items():
+            if _text(key) not in left_alone:
+                problem = (
+                    mismatch(first[key], tensor) if key in first else f"is not in {first.name}"
+                )
+                problems += [f"{other.name}: {key!r} {problem}"] if problem else []
+    if recipe.method not in ("linear", "task"):
+        problems += [
+            f"{key!r} is complex, which the {recipe.method} method does not take; exclude it"
+            for key in keys
+            if first[key].dtype.kind == "complex"
+        ]
+    if (part := _part_of_adapter(first, keys)) and (len(inputs) > 1 or recipe.weights):
+        problems.append(
+            f"{part!r} is part of an adapter, and to blend the parts is not to blend what they "
+            "stand for; fold the adapters into their base with the lora method and its weights"
+        )
+    return problems
+
+
+def _thinned(
+    names: dict[Group, str], recipe: Recipe, weights: tuple[float, ...], workers: Workers | None
+) -> dict[Group, StoredTensor]:
+    merged, densities = {}, recipe.densities
+    if recipe.method == "ties":
+        cuts = [
+            largest({(group[n], group[-1]): density for group in names}, workers) if workers else {}
+            for n, density in enumerate(densities)
+        ]
+        for group in names:
+            own = [each.get((group[n], group[-1]), KEEP_ALL) for n, each in enumerate(cuts)]
+            thresholds = tuple(cut.threshold for cut in own)
+            formula = TaskArithmetic(weights, thresholds, elects_sign=True, normalises=True)
+            early = [Before(group[0].shape, cut.end) for cut in own]
+            merged[group] = computed(formula, [*group, *early])
+        return merged
+    rescaled = tuple(weight / density for weight, density in zip(weights, densities, strict=True))
+    formula = TaskArithmetic(rescaled, elects_sign=recipe.method == "dare_ties")
+    for group, name in names.items():
+        drawn = [
+            Drawn(group[0].shape, density, f"{recipe.seed} {n} {name}")
+            for n, density in enumerate(densities)
+        ]
+        merged[group] = computed(formula, [*group, *drawn])
+    return merged
+
+
+def _merged(
+    names: dict[Group, str], recipe: Recipe, workers: Workers | None
+) -> dict[Group, StoredTensor]:
+    weights = recipe.weights
+    if recipe.method == "slerp":
+        arcs = slerp.arcs(names, recipe.t, workers) if workers else {}
+        return {pair: computed(arcs.get(pair, slerp.line(recipe.t)), pair) for pair in names}
+    if recipe.method == "linear" or weights is None:
+        return {group: computed(Sum(weights), group) for group in names}
+    if recipe.method == "task":
+        return {group: computed(TaskArithmetic(weights), group) for group in names}
+    return _thinned(names, recipe, weights, workers)
+
+
+def blend(
+    inputs: list[Checkpoint], recipe: Recipe, label: Callable[[str], str], workers: Workers | None
+) -> Node:
+    """The base comes last, if the method has one. A dry run has no workers, and reads nothing."""
+    first, left_alone = inputs[0], recipe.left_alone(_names_of_each(inputs), label)
+    refuse(_problems(inputs, recipe, left_alone))
+    # Names stay tied only if they are tied in every input.
+    groups = {
+        key: tuple(each[key] for each in inputs)
+        for key, tensor in first.items()
+        if is_mergeable(tensor) and not (_text(key) in left_alone or is_counter(_text(key), tensor))
+    }
+    names = {group: _text(key) for key, group in groups.items()}
+    merged = {
+        group: rounded(tensor, recipe.dtype_of(group[0]), names[group])
+        for group, tensor in _merged(names, recipe, workers).items()
+    }
+
+    def result(path: Path, tensor: StoredTensor) -> StoredTensor:
+        group = groups.get(dotted(path)) or groups.get(path)
+        return merged[group] if group else tensor
+
+    return map_tensors(first.root, result)

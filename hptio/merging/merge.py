@@ -1,0 +1,158 @@
+from collections.abc import Sequence
+from contextlib import nullcontext
+from os import PathLike
+from typing import Any, Unpack
+
+from hptio.checkpoint import Checkpoint
+from hptio.checkpoint.computed import cast_floats
+from hptio.checkpoint.tree import Node
+from hptio.folders.components import Component, find_components
+from hptio.folders.options import LoadOptions
+from hptio.merging import Method
+from hptio.merging.blend import blend
+from hptio.merging.counterparts import counterparts
+from hptio.merging.recipe import Recipe
+from hptio.output.inputs import OpenInput
+from hptio.output.output import Output, OutputKeywords, OutputOptions, Written, like_source
+from hptio.output.patterns import Globs
+from hptio.quantised.weights import plain_weights
+from hptio.schema.bases import as_base
+from hptio.storage.folder import Src
+from hptio.storage.publish.file import Dest
+
+
+def _misses_base(checkpoint: Checkpoint) -> bool:
+    return any(link.tensors is None for link in checkpoint.lineage.links)
+
+
+def _share_bases(inputs: list[Checkpoint], has_base: bool) -> None:
+    """The merge's base stands in for any that a delta misses, and no input's may be replaced."""
+    needed = [file for each in inputs for file in each.lineage.base_files]
+    for each in inputs:
+        for link in each.lineage.links:
+            if has_base and link.tensors is None and each is not inputs[-1]:
+                link.tensors = inputs[-1]
+                needed += inputs[-1].lineage.files
+        each.lineage.base_files = needed
+
+
+def merge(
+    sources: Sequence[Src],
+    dest: Dest,
+    *,
+    method: Method = "linear",
+    weights: Sequence[float] | None = None,
+    base: Any = None,
+    t: float | None = None,
+    density: float | Sequence[float] | None = None,
+    seed: int | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dtype: Any = None,
+    **options: Unpack[OutputKeywords],
+) -> Written:
+    """Combine checkpoints of any formats, a few chunks at a time, rounding each value once.
+
+    Integer tensors, step counters, plain values and metadata come from the first source; for lora,
+    from the base. From folders to a folder, each model in the tree is merged with its counterparts.
+
+    Args:
+        sources: The checkpoints, or for lora the adapters.
+        dest: A file or a folder, by path or URL, or a binary file.
+        method: "linear" is the weighted sum, by default the mean, and "slerp" follows the arc
+            between two sources. "task" is `base` plus the weighted differences from it; "ties",
+            "dare_linear" and "dare_ties" thin those out first. "lora" is `base`, or else the first
+            source, with the adapters folded in.
+        weights: One for each source or adapter. Except for linear, they are 1 by default.
+        base: The model that the sources were tuned from.
+        t: For slerp, from 0 for the first source to 1 for the second. By default 0.5.
+        density: For ties and dare, the share of each difference to keep: one for all sources, or
+            one for each. By default 0.5.
+        seed: For dare, what chooses the elements. By default 0.
+        include: Globs. Only the tensors that they match are merged.
+        exclude: Globs. These tensors are as in the first source; for lora, in the base.
+        dtype: Casts the floating tensors.
+        **options: Those of `convert`.
+
+    Returns:
+        The counts, the sizes and the names of what was written.
+
+    Raises:
+        SchemaError: If names, shapes or dtypes do not agree. The message lists them all.
+        FileExistsError: If `dest` exists, and `force` is not given.
+
+    Example:
+        >>> hptio.save({"w": np.zeros(2)}, "a.hpt")
+        >>> hptio.save({"w": np.ones(2)}, "b.hpt")
+        >>> _ = hptio.merge(["a.hpt", "b.hpt"], "mean.hpt")
+        >>> hptio.load("mean.hpt")
+        {'w': array([0.5, 0.5])}
+    """
+    if isinstance(sources, str | bytes | PathLike):
+        raise TypeError("sources must be a list of checkpoints")
+    base = as_base(base)
+    if method == "lora" and base is None and sources:
+        base, *sources = sources
+    recipe = Recipe.checked(
+        method,
+        len(sources),
+        include,
+        exclude,
+        dtype,
+        weights=weights,
+        t=t,
+        density=density,
+        seed=seed,
+    )
+    if base is None and recipe.needs_base:
+        raise ValueError(f"the {method} method needs a base")
+    storage_options = options.get("storage_options")
+    # The output has the form of this input, and its metadata and companions.
+    first = base if base is not None and method == "lora" else sources[0]
+    dest = like_source(dest, first, storage_options)
+    output = Output(dest, OutputOptions(**options))
+    target, load = recipe.dtype, LoadOptions(dequantize=True, storage_options=storage_options)
+    trees = [
+        find_components(src, storage_options, output.folder)
+        for src in (*sources, *([] if base is None else [base]))
+    ]
+    position = len(sources) if method == "lora" else 0
+    needed = len(trees) if recipe.needs_base else len(sources)
+    if method == "lora":
+        from hptio.merging.lora.trees import Adaptation  # pydantic is slow to import.
+
+        adaptation = Adaptation(trees, recipe, output, load)
+        groups = adaptation.groups()
+    else:
+        groups = counterparts(output.models_of(trees[0]), trees, needed)
+    uses_of_base: list[bool] = []
+
+    def combine(component: Component, model: Checkpoint, open_input: OpenInput) -> Node:
+        if component not in groups:
+            if target is None:
+                return model.root
+            output.follow(component, model, plain := plain_weights(model), target)
+            return cast_floats(plain.root, target)
+        inputs = [
+            model if number == position else open_input(each)
+            for number, each in groups[component].items()
+        ]
+        has_base = len(sources) in groups[component]
+        if base is not None and not recipe.needs_base:
+            uses_of_base.append(has_base and any(map(_misses_base, inputs[:-1])))
+            if len(uses_of_base) == len(groups) and not any(uses_of_base):
+                raise ValueError(
+                    f"the {method} method takes no base, unless a delta misses its own; "
+                    "the task method adds differences to a base"
+                )
+        _share_bases(inputs, has_base)
+        output.follow(component, model, plain := plain_weights(model), target)
+        if method == "lora":
+            adapters = dict(zip(groups[component], inputs[:-1], strict=False))
+            return cast_floats(adaptation.fold(component, plain, adapters), target)
+        inputs = [plain if each is model else plain_weights(each) for each in inputs[:needed]]
+        is_measured = method in ("slerp", "ties") and not output.options.dry_run
+        with output.options.workers("Measuring") if is_measured else nullcontext() as workers:
+            return cast_floats(blend(inputs[:needed], recipe, component.label, workers), target)
+
+    return output.write(trees[position], lambda _: load, combine, "Merging")

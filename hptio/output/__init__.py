@@ -1,0 +1,1 @@
+"""The writing half of the commands that write models: `convert` and `merge`."""
