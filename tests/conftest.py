@@ -6,9 +6,11 @@ from hypothesis import HealthCheck, settings
 
 from hptio import _core
 
-# Before anything reads it, and for child processes too: no test sees the user's own tuning.
+# Before anything reads it, and for child processes too: no test sees the user's own tuning, or
+# leaves notes on deltas in their state folder.
 _cache = tempfile.TemporaryDirectory()
 os.environ["HPTIO_CACHE"] = _cache.name
+os.environ["XDG_STATE_HOME"] = _cache.name
 
 settings.register_profile(
     "seeded",

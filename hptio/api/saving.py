@@ -36,9 +36,8 @@ def prepare(obj: Any, dest: Dest, options: SaveOptions) -> Saving:
     """The first half of `save` and of `save_async`."""
     destination, encoder = Destination(dest, options), Encoder()
     root = encoder.encode(obj, destination.format.outermost(options.compress))
-    destination.spare_open_deltas()
     if isinstance(obj, Checkpoint):
-        destination.spare_source(obj, is_update=True)
+        destination.keep_source(obj, is_update=True)
     kept = obj.metadata if isinstance(obj, Checkpoint) else {}
     metadata = kept | checked_metadata(options.metadata)
     return Saving(destination, Content(root, metadata, settings=encoder.settings))

@@ -14,7 +14,6 @@ from hptio.compress.settings import Inherited, Settings
 from hptio.devices.ring import Rings
 from hptio.errors import HptioError, SchemaError
 from hptio.folders.destination import Destination
-from hptio.folders.in_use import bases_in_use
 from hptio.folders.options import SaveOptions
 from hptio.folders.writing import opened_base, single_file, write
 from hptio.formats.common.content import Content, checked_metadata
@@ -26,7 +25,7 @@ from hptio.runtime.workers import Workers
 from hptio.schema.bases import as_base
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.file import Dest, Sink
-from hptio.storage.source import FileSource, Source
+from hptio.storage.source import FileSource
 from hptio.tensor import Tensor
 from hptio.tensor.frameworks import framework_of
 
@@ -57,22 +56,21 @@ class Writer:
         self._options = SaveOptions(**options)
         self._destination = Destination(dest, self._options)
         self._format = self._destination.format
-        # Other formats start with their header, and shards are named by their number, so the
-        # tensors wait in a temporary .hpt.
-        self._spools = self._format is not HPT or self._destination.limit is not None
+        # Shards are named by their number, and only all tensors tell whether a base pays.
+        self._is_one_plain_file = self._destination.limit is None and self._options.base is None
+        # Other formats start with their header. So the tensors may wait in a temporary .hpt.
+        self._spools = self._format is not HPT or not self._is_one_plain_file
         self._compress = self._format.outermost(self._options.compress)
         self._metadata = checked_metadata(self._options.metadata)
         self._rings = Rings()
-        self._bases_spared: list[Source] = []
         self._lock = threading.Lock()
         self._file: HptWriter | None = None
 
     def __enter__(self) -> Self:
         self._names: dict[str, Settings] = {}
-        self._spare_open_deltas()
         with ExitStack() as stack:
-            base = self._base = stack.enter_context(opened_base(self._destination))
-            if self._destination.limit is None:
+            self._base = stack.enter_context(opened_base(self._destination))
+            if self._is_one_plain_file:
                 sink = self._sink = stack.enter_context(single_file(self._destination))
             self._workers = stack.enter_context(self._options.workers("Saving"))
             if self._spools:
@@ -80,7 +78,7 @@ class Writer:
                     temporaries.spool(self._destination.spool_folder())
                 )
                 sink = Sink(self._spool)
-            self._file = HptWriter(sink, self._workers, None if self._spools else base)
+            self._file = HptWriter(sink, self._workers)
             self._stack = stack.pop_all()
         return self
 
@@ -102,18 +100,11 @@ class Writer:
                 raise SchemaError(f"the tensor {name!r} has been added already")
             # Half a tensor cannot be taken back, so a failure here spoils the file for good.
             file, self._file = self._file, None
-            self._spare_open_deltas()
             file.add(
                 [(stored, Inherited("none").settings if self._spools else settings)],
                 {stored: [(str.__str__(name),)]},
             )
             self._file, self._names[str.__str__(name)] = file, settings
-
-    def _spare_open_deltas(self) -> None:
-        """The tensors may come from a delta that is opened after this, and closed before it."""
-        if (needed := bases_in_use()) != self._bases_spared:
-            self._destination.spare_open_deltas()
-            self._bases_spared = needed
 
     def __exit__(
         self,
@@ -139,7 +130,7 @@ class Writer:
         content = Content(
             tensors, self._metadata, self._compress.settings, settings, base=self._base
         )
-        if self._destination.limit is None:
+        if self._is_one_plain_file:
             self._format.write(content, self._sink, self._workers)
         else:
             write(content, self._destination, self._workers)

@@ -159,6 +159,7 @@ def _checkpoint_info(summary: dict[str, Any], width: int) -> str:
         f"{summary['format']}: {counts}",
         f"{size(raw)} raw, {size(stored)} stored ({_share(stored, raw)})",
         *([_clipped(f"a delta over {summary['base']}", width)] if summary["base"] else []),
+        *(_clipped(f"shares tensors with {each}", width) for each in summary["needs"]),
         *textwrap.wrap(dtypes, width),
         *(_clipped(f"{key} = {value}", width) for key, value in summary["metadata"].items()),
         "",

@@ -1,7 +1,8 @@
-import hashlib
+import json
+import posixpath
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
@@ -9,14 +10,16 @@ from typing import Any, TypeAlias
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.blocks import Group
 from hptio.checkpoint.derived import scalar_as_tensor
-from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.tree import Node, dotted, leaves, plain
 from hptio.commands.changes import Change, changes_in
 from hptio.commands.reading import Opener
-from hptio.errors import CorruptError, FormatError
-from hptio.folders.components import Component, Role, Tree, find_components, unpacked
+from hptio.errors import CorruptError, FormatError, HptioError
+from hptio.folders.components import Component, Role, Tree, find_components
+from hptio.folders.index import json_in
+from hptio.folders.names import is_config, unpacked
 from hptio.folders.options import LoadOptions
 from hptio.runtime.workers import Workers
+from hptio.storage.digests import sha256_of
 from hptio.storage.folder import Folder, Src, StorageOptions
 from hptio.tensor.dtype import Shape
 
@@ -72,7 +75,7 @@ def _pairs(a: Tree, b: Tree) -> list[_Pair]:
     if not (a.folder and b.folder):
         return [(a.main, b.main)]
     pairs: list[_Pair] = []
-    left, right = list(a.components), list(b.components)
+    left, right = dict.fromkeys(a.components), dict.fromkeys(b.components)
     for each in a.components:
         other = b.counterpart(each)
         if (
@@ -81,23 +84,38 @@ def _pairs(a: Tree, b: Tree) -> list[_Pair]:
             and (other.role is Role.MODEL) == (each.role is Role.MODEL)
         ):
             pairs.append((each, other))
-            left.remove(each)
-            right.remove(other)
+            del left[each], right[other]
     # A copy or training state that only one side has is like any other file.
     kinds = (Role.MODEL, Role.EXTRA)
     pairs += [(each, None) for each in left if each.role in kinds]
     return pairs + [(None, each) for each in right if each.role in kinds]
 
 
-def _digests(component: Component, folder: Folder) -> dict[str, bytes]:
-    found = {}
-    for path in component.files:
-        digest = hashlib.sha256()
-        with closing(folder.open(path)) as source:
-            for start in range(0, source.size, MIB):
-                digest.update(source.read(start, MIB))
-        found[path] = digest.digest()
-    return found
+def _digest(folder: Folder, path: str) -> str:
+    with closing(folder.open(path)) as source:
+        return sha256_of(source)
+
+
+def _digests(component: Component, folder: Folder) -> dict[str, str]:
+    return {path: _digest(folder, path) for path in component.files}
+
+
+def _config_differences(a: Folder, b: Folder, path: str) -> dict[str, tuple[Any, Any]]:
+    """By key for a config, and by their SHA-256 for other files. Spacing is no difference."""
+    if (digests := (_digest(a, path), _digest(b, path)))[0] == digests[1]:
+        return {}
+    with suppress(HptioError):
+        x, y = json_in(a, path), json_in(b, path)
+        if _canonical(x) == _canonical(y):
+            return {}
+        if isinstance(x, dict) and isinstance(y, dict) and "config" in posixpath.basename(path):
+            keys = [key for key in x | y if _canonical(x.get(key)) != _canonical(y.get(key))]
+            return {f"{path}:{key}": (x.get(key), y.get(key)) for key in keys}
+    return {path: (f"sha256 {digests[0][:16]}", f"sha256 {digests[1][:16]}")}
+
+
+def _canonical(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
 
 
 def _are_copies(pair: _Pair, trees: list[Tree]) -> bool:
@@ -151,7 +169,7 @@ def diff(
 
     Elements agree where |a - b| <= atol + rtol * |b|, or where both are NaN. Names are dotted, so
     a tree equals its flat form, and a None equals an absence. Metadata is not compared. Of two
-    folders, every weights file at any depth is compared with its counterpart.
+    folders, every weights file, config and tokenizer at any depth is compared with its counterpart.
 
     Args:
         a: What `load` takes.
@@ -198,8 +216,12 @@ def diff(
                     if not _are_copies(pair, trees):
                         raise
                 _compare(sides[0], sides[1], result, measure)
-    if all(tree.folder for tree in trees):
+    first, second = trees
+    if first.folder and second.folder:
         in_a, in_b = (_files(tree, compared) for tree in trees)
+        for path in sorted(set(first.others).intersection(second.others)):
+            if is_config(posixpath.basename(path)):
+                result.values |= _config_differences(first.folder, second.folder, path)
     else:
         in_a, in_b = ({m.path for m in tree.models if m not in compared} for tree in trees)
     result.files_only_in_a, result.files_only_in_b = sorted(in_a - in_b), sorted(in_b - in_a)

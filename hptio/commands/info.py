@@ -40,6 +40,7 @@ def _summary(checkpoint: Checkpoint, workers: Workers | None) -> dict[str, Any]:
         "nbytes": sum(tensor.nbytes for tensor in first_names),
         "stored_bytes": checkpoint.stored_bytes,
         "base": next((link.location or link.name for link in checkpoint.lineage.links), None),
+        "needs": sorted({link.location for link in checkpoint.lineage.siblings if link.location}),
         "metadata": checkpoint.metadata,
         "tensors": [row for _, row in rows],
     }

@@ -1,5 +1,7 @@
 """Opens every checkpoint of a tree in turn, for the commands that only read."""
 
+import re
+from contextlib import closing
 from dataclasses import replace
 from typing import TypeVar
 
@@ -7,8 +9,24 @@ from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError
 from hptio.folders.components import Component, Tree, find_components
 from hptio.folders.options import LoadOptions
+from hptio.formats.registry import HEAD_BYTES
+from hptio.storage.folder import FileIn
 
 T = TypeVar("T")
+
+
+# How torch's files, pickles, GGUF and NumPy's files start, and what a failed download leaves.
+_STARTS = re.compile(rb"PK|\x80[\2-\5]|GGUF|\x93NUMPY|version https://git-lfs|\0*\Z")
+
+
+def _was_weights(component: Component) -> bool:
+    """Whether a file that does not parse is a checkpoint that was cut off, emptied or zeroed."""
+    if component.trouble or not isinstance(component.src, FileIn):
+        return False
+    with closing(component.src.folder.open(component.path)) as source:
+        head = source.read(0, HEAD_BYTES)
+    # Any program may call its raw data `.bin`.
+    return bool(_STARTS.match(head)) and (any(head) or not component.path.endswith(".bin"))
 
 
 class Opener:
@@ -27,7 +45,7 @@ class Opener:
         try:
             return component.open(replace(self._options, base=base))
         except FormatError:
-            if component.is_certain or tree.models == [component]:
+            if component.is_certain or tree.models == [component] or _was_weights(component):
                 raise
             return None
 

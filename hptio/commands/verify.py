@@ -1,4 +1,5 @@
 import time
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,11 +8,14 @@ from hptio.checkpoint.lineage import ChangedBaseError
 from hptio.checkpoint.ranges import MIB, ByteRange, batches
 from hptio.checkpoint.tree import tensors_of
 from hptio.commands.reading import Opener, require_any
-from hptio.errors import BaseMismatchError, CorruptError, listing
-from hptio.folders.components import Component, find_components
+from hptio.errors import BaseMismatchError, CorruptError, FormatError, listing
+from hptio.folders.components import Component, Tree, find_components
+from hptio.folders.manifest import Digest
 from hptio.folders.options import LoadOptions
+from hptio.packing.survey import Survey
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
+from hptio.storage.digests import sha256_of
 from hptio.storage.folder import Src, StorageOptions
 
 _MOST_CAUSES = 3
@@ -84,13 +88,29 @@ def _verified(checkpoint: Checkpoint, workers: Workers) -> Verified:
     )
 
 
-def _joined(damaged: dict[Component, CorruptError]) -> CorruptError:
-    (first, error), *more = damaged.items()
-    if first.is_main and not more:
-        return error
+def _compare_with_manifests(tree: Tree) -> tuple[set[str], list[str]]:
+    """The packed files that are destroyed beyond reading, and a line for each fault."""
+    if not (tree.folder and tree.packed_folders):
+        return set(), []
+    paths = [*tree.others, *(path for each in tree.components for path in each.files)]
+    survey, found = Survey(tree.folder, paths, tree.packed_folders), {}
+    for path in set(paths).intersection(survey.listed):
+        if survey.was_copied(path):
+            with closing(tree.folder.open(path)) as source:
+                found[path] = Digest(sha256_of(source))
+    lost = survey.lost()
+    return set(lost) - survey.damaged.keys(), [
+        *lost.values(),
+        *survey.changed(found, survey.listed),
+    ]
+
+
+def _joined(damaged: dict[Component, CorruptError], faults: list[str]) -> CorruptError:
+    if len(damaged) == 1 and next(iter(damaged)).is_main and not faults:
+        return next(iter(damaged.values()))
     of_base = any(isinstance(error, _DamagedBaseError) for error in damaged.values())
     return (_DamagedBaseError if of_base else CorruptError)(
-        "\n".join(map(str, damaged.values())),
+        "\n".join([*faults, *map(str, damaged.values())]),
         [each.label(name) for each, error in damaged.items() for name in error.tensors],
     )
 
@@ -104,6 +124,8 @@ def verify(
     storage_options: StorageOptions = None,
 ) -> Verified:
     """Read, check and decode everything. In a folder, that is every weights file at any depth.
+
+    A packed folder must also have each file that it was packed with, unchanged.
 
     Args:
         src: A file or a tree of folders, by path, URL or `hf://org/name`; bytes; a binary file.
@@ -130,15 +152,23 @@ def verify(
     tree, opener = find_components(src, storage_options), Opener(options)
     intact: dict[Component, Verified] = {}
     damaged: dict[Component, CorruptError] = {}
+    lost, faults = _compare_with_manifests(tree)
     with workers:
         for each in tree.components:
             try:
-                if (checkpoint := opener.open(each, tree)) is not None:
+                if (
+                    lost.isdisjoint(each.files)
+                    and (checkpoint := opener.open(each, tree)) is not None
+                ):
                     intact[each] = _verified(checkpoint, workers)
             except CorruptError as error:
                 damaged[each] = error
-    if damaged:
-        raise _joined(damaged)
+            except FormatError as error:
+                if not faults and (each.is_main or not tree.folder):
+                    raise
+                faults += [str(error)] * bool(each.path)
+    if damaged or faults:
+        raise _joined(damaged, faults)
     require_any(intact, tree)
     models = [intact[each] for each in tree.models if each in intact] or list(intact.values())
     return Verified(

@@ -15,8 +15,8 @@ from hptio.compress.settings import Inherited
 from hptio.distributed.holdings import Holdings
 from hptio.distributed.joining import Joined, Task
 from hptio.distributed.summary import summary
+from hptio.distributed.writer import RanksWriter, writable_place
 from hptio.folders.ranks.manifest import Grid, Manifest, new_save_id, rank_file, rank_metadata
-from hptio.folders.ranks.writer import RanksWriter, writable_place
 from hptio.formats.common.content import Content, checked_metadata
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers

@@ -3,13 +3,17 @@
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property, partial
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError, HptioError, warn
+from hptio.folders.choosing import check_forms, heads_among, heads_in, rival_forms
+from hptio.folders.index import ShardIndex
+from hptio.folders.manifest import PACK_MANIFEST
 from hptio.folders.names import (
     MANIFEST,
     PIN,
@@ -19,17 +23,24 @@ from hptio.folders.names import (
     is_later_part,
     parse,
     parts_of,
+    unpacked,
 )
-from hptio.folders.opening import open_checkpoint
+from hptio.folders.opening import open_checkpoint, read_in
 from hptio.folders.options import LoadOptions
 from hptio.folders.sets.finding import find_set
-from hptio.folders.shards import read_json
-from hptio.folders.weights import weights_in
-from hptio.storage.folder import FileIn, Folder, LocalFolder, Src, StorageOptions, folder_at
+from hptio.formats.registry import HEAD_BYTES, SAFETENSORS, detect
+from hptio.storage.access import version_of
+from hptio.storage.folder import (
+    FileIn,
+    Folder,
+    LocalFolder,
+    Src,
+    StorageOptions,
+    folder_at,
+)
+from hptio.storage.listing import Listing, names_used, scan
 from hptio.storage.relative import relative_path
-
-# As transformers chooses.
-_BY_PREFERENCE = (".safetensors", ".hpt", ".bin")
+from hptio.storage.source import open_path
 
 
 class Role(Enum):
@@ -61,6 +72,8 @@ class Component:
     trouble: str = ""
     #: The same model in other formats.
     copies: list["Component"] = field(default_factory=list)
+    #: Pairs of its forms that must agree, since either may be the stale one.
+    rivals: list[tuple[str, str]] = field(default_factory=list)
 
     @property
     def inside(self) -> str:
@@ -74,9 +87,16 @@ class Component:
         where = posixpath.join(self.inside, str(self.name)) if is_model else unpacked(self.path)
         return f"{where}:{tensor}"
 
+    def check_rivals(self, options: LoadOptions) -> None:
+        if self.rivals and isinstance(self.src, FileIn):
+            home = self.src.folder.at(self.inside) if self.inside else self.src.folder
+            check_forms(home, self.rivals, partial(read_in, home, options))
+
     def open(self, options: LoadOptions) -> Checkpoint:
         if self.trouble:
             raise FormatError(self.trouble)
+        if not self.is_main:  # That one opens by way of its folder, which checks them.
+            self.check_rivals(options)
         return open_checkpoint(self.src, options)
 
 
@@ -88,25 +108,34 @@ class Tree:
     components: list[Component]
     #: The files that belong to no component.
     others: list[str] = field(default_factory=list)
+    #: The subfolders that have a manifest, with "" for the top.
+    packed_folders: list[str] = field(default_factory=list)
+    #: Of a local tree: also its folders, and the links that are not followed.
+    listing: Listing | None = None
+    #: Of a local tree: the `version_of` each model's head when it was listed, by its full path.
+    versions: dict[str, Hashable] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def models(self) -> list[Component]:
         return [each for each in self.components if each.role is Role.MODEL]
 
-    @property
+    @cached_property
     def main(self) -> Component:
         """Where the folder has no model of its own, or several, opening this says so."""
         found = (each for each in self.components if each.is_main)
         return next(found, Component(self.src, is_main=True))
 
+    @cached_property
+    def _by_place(self) -> dict[object, Component]:
+        found: dict[object, Component] = {unpacked(c.path): c for c in self.components[::-1]}
+        return found | {(each.inside, each.name): each for each in self.models[::-1]}
+
     def counterpart(self, other: Component) -> Component | None:
         """What has the place of another tree's component here."""
         if other.role is not Role.MODEL:
-            path = unpacked(other.path)
-            return next((each for each in self.components if unpacked(each.path) == path), None)
-        named = (m for m in self.models if (m.inside, m.name) == (other.inside, other.name))
-        main = (each for each in self.models if each.is_main and other.is_main)
-        return next(named if self.folder else main, None) or next(main, None)
+            return self._by_place.get(unpacked(other.path))
+        named = self._by_place.get((other.inside, other.name)) if self.folder else None
+        return named or next((m for m in self.models[:1] if m.is_main and other.is_main), None)
 
     def src_for(self, other: Component) -> Src | None:
         """As the base of another tree's component. A file stands for every component."""
@@ -116,28 +145,14 @@ class Tree:
         return found.src if found else None
 
 
-def unpacked(path: str) -> str:
-    file = parse(posixpath.basename(path))
-    return path[: -len(".hpt")] if file and file.is_packed else path
-
-
-def _listed_shards(folder: Folder, index: str) -> set[str]:
-    """An index that cannot be read lists nothing. Opening it gives the reason."""
-    with suppress(HptioError, LookupError, TypeError, AttributeError):
-        with closing(folder.open(index)) as source:
-            shards = set(read_json(source)["weight_map"].values())
-        inside = posixpath.dirname(index)
-        return {posixpath.normpath(posixpath.join(inside, shard)) for shard in shards}
-    return set()
-
-
-def _preference(file: WeightsFile, first: str | None) -> tuple[bool, bool, int, bool, bool]:
-    rank = _BY_PREFERENCE.index(file.suffix) if file.is_model else len(_BY_PREFERENCE)
-    return file.name != first, file.kind == "shard", rank, file.kind == "index", file.is_packed
+def _preference(file: WeightsFile, heads: list[str] | list[str | None]) -> tuple[bool, ...]:
+    """What a load would choose comes first, and of two forms that it cannot rank, safetensors."""
+    is_other = file.suffix != SAFETENSORS.suffix
+    return file.name not in heads, file.kind == "shard", not file.is_model, is_other, file.is_packed
 
 
 class _Finder:
-    def __init__(self, folder: Folder, paths: list[str], top: list[str]) -> None:
+    def __init__(self, folder: Folder, paths: list[str]) -> None:
         self._folder = folder
         self._names: dict[str, list[str]] = defaultdict(list)
         self._shards: dict[str, list[str]] = {}
@@ -146,14 +161,17 @@ class _Finder:
             by_original[unpacked(path)].append(path)
         visible = [path for path in paths if "/." not in f"/{path}"]
         for path in visible:
-            if (file := parse(posixpath.basename(path))) and file.kind == "index":
-                listed = sorted(_listed_shards(folder, path) - {path})
-                self._shards[path] = [each for shard in listed for each in by_original[shard]]
+            inside, name = posixpath.split(path)
+            if (file := parse(name)) and file.kind == "index":
+                shards = ShardIndex.at(folder, path).shards
+                listed = {posixpath.normpath(posixpath.join(inside, each)) for each in shards}
+                self._shards[path] = [e for s in sorted(listed - {path}) for e in by_original[s]]
         claimed = {path for shards in self._shards.values() for path in shards}
         for path in visible:
             if path not in claimed:
                 self._names[posixpath.dirname(path)].append(posixpath.basename(path))
-        heads = weights_in(folder, top)
+        top = [path for path in paths if "/" not in path]
+        heads = heads_in(folder, top + self._pins("", top))
         self._main = heads[0] if len(heads) == 1 else None
 
     def components(self) -> list[Component]:
@@ -174,9 +192,18 @@ class _Finder:
         for file in filter(None, map(parse, names)):
             groups[file.model].append(file)
         for files in groups.values():
-            first = self._pinned(inside, files) or main
-            files.sort(key=lambda file: _preference(file, first))
-            yield from self._of_one_name(inside, files, main)
+            own = [file.name for file in files]
+            listed = (self._shards.get(posixpath.join(inside, name), ()) for name in own)
+            shards = [posixpath.relpath(path, inside or ".") for each in listed for path in each]
+            present = dict.fromkeys([*own, *shards, *self._pins(inside, own)])
+            # An index without any of its shards is no rival.
+            bare = {n for n in own if self._shards.get(posixpath.join(inside, n)) == []}
+            heads = heads_among([name for name in present if name not in bare])
+            files.sort(key=lambda file: _preference(file, [main] if main in own else heads))
+            for each in self._of_one_name(inside, files, main):
+                if posixpath.basename(each.path) == files[0].name:
+                    each.rivals = rival_forms(heads, present)
+                yield each
         if ranks := [name for name in names if name == MANIFEST or RANK_FILE.fullmatch(name)]:
             name = ModelName("ranks") if ModelName() in groups else ModelName()
             found = self._component(inside, MANIFEST, name, main)
@@ -186,12 +213,12 @@ class _Finder:
                 found.role = Role.EXTRA
             yield found
 
-    def _pinned(self, inside: str, files: list[WeightsFile]) -> str | None:
-        """The head that an unfinished save has chosen among several. Only a local one does."""
-        if len(files) == 1 or not isinstance(self._folder, LocalFolder):
-            return None
-        names = (file.name for file in files)
-        return next((n for n in names if self._folder.has(posixpath.join(inside, PIN + n))), None)
+    def _pins(self, inside: str, names: list[str]) -> list[str]:
+        """Those that an unfinished write has left for these files. A listing leaves them out."""
+        if len(names) == 1 or not isinstance(self._folder, LocalFolder):
+            return []
+        pins = (PIN + name for name in names if parse(name))
+        return [pin for pin in pins if self._folder.has(posixpath.join(inside, pin))]
 
     def _of_one_name(
         self, inside: str, files: list[WeightsFile], main: str | None
@@ -241,41 +268,70 @@ class _Finder:
 
 def components_among(folder: Folder, paths: list[str]) -> list[Component]:
     """For a caller that has a listing of its own."""
-    return _Finder(folder, paths, [path for path in paths if "/" not in path]).components()
+    return _Finder(folder, paths).components()
 
 
-def _paths(folder: Folder, top: list[str]) -> list[str]:
+def may_follow(link: str) -> bool:
+    """Whether a link that leaves its tree leads to weights, or to a blob of a Hub cache.
+
+    A copy takes in nothing else from outside, since that may be private.
+    """
+    if not os.path.isfile(link):
+        return False
+    if any(os.path.basename(os.path.dirname(name)) == "blobs" for name in names_used(link)[1:]):
+        return True
+    with suppress(OSError, HptioError, ImportError), closing(open_path(link)) as source:
+        return detect(source, source.read(0, HEAD_BYTES)).name not in ("gzip", "zstd")
+    return False
+
+
+def _listed(folder: Folder, is_copied: bool) -> tuple[list[str], Listing | None]:
     if isinstance(folder, LocalFolder):
-        return folder.walk()
+        listing = scan(folder.name, lambda link, is_inside: is_inside or may_follow(link))
+        linked = [path for path in listing.links if os.path.isfile(listing.path(path))]
+        return sorted(listing.files + linked), listing
     # Without a listing, the Hub still finds the usual weights.
-    known = {name for name in top if parse(name)}
+    known = {name for name in folder.names() if parse(name)}
     try:
-        return sorted(known | set(folder.walk()))
+        return sorted(known.union(folder.walk(complete=is_copied))), None
     except ConnectionError:
+        if is_copied:
+            raise
         warn(f"{folder.name} cannot be listed, so only its own weights are used")
-        return sorted(known)
+        return sorted(known), None
 
 
 def find_components(
     src: Src, storage_options: StorageOptions, output: Folder | None = None
 ) -> Tree:
-    """Reads the listing and the indexes of shards. `output` is passed over if it lies inside."""
+    """Read the listing and the indexes of shards.
+
+    `output` is the folder that the tree is to be copied to. It is passed over if it lies inside.
+    """
     if (folder := folder_at(src, storage_options)) is None:
         file = parse(os.path.basename(src)) if isinstance(src, str | os.PathLike) else None
         is_sought = file and file.is_model and file.model.is_usual and file.kind != "shard"
         name = file.model if file and is_sought else ModelName()
         return Tree(src, None, [Component(src, name=name, is_main=True)])
-    top = folder.names()
-    paths = _paths(folder, top)
+    paths, listing = _listed(folder, is_copied=output is not None)
     if output and (inside := relative_path(folder, output)):
         paths = [path for path in paths if not path.startswith(f"{inside}/")]
-    if ranks := find_set(folder, top):
+    packed = [home for home, name in map(posixpath.split, paths) if name == PACK_MANIFEST]
+    paths = [path for path in paths if posixpath.basename(path) != PACK_MANIFEST]
+    if ranks := find_set(folder, [path for path in paths if "/" not in path]):
         files = [posixpath.join(ranks.inside, name) for name in ranks.names]
-        whole = Component(src, files[0], files=files, is_main=True)
-        return Tree(src, folder, [whole], sorted(set(paths) - set(files)))
-    components = _Finder(folder, paths, top).components()
+        components = [Component(src, files[0], files=files, is_main=True)]
+    else:
+        components = components_among(folder, paths)
     owned = {path for each in components for path in each.files}
-    tree = Tree(src, folder, components, [path for path in paths if path not in owned])
-    if not tree.models:
-        tree.components.insert(0, tree.main)
-    return tree
+    heads = (
+        [listing.path(each.path) for each in components if each.role is Role.MODEL]
+        if listing
+        else []
+    )
+    if not any(each.role is Role.MODEL for each in components):
+        components.insert(
+            0, next((c for c in components if c.is_main), Component(src, is_main=True))
+        )
+    others = [path for path in paths if path not in owned]
+    return Tree(src, folder, components, others, packed, listing, {h: version_of(h) for h in heads})

@@ -8,7 +8,7 @@ from typing import Any
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError, warn
-from hptio.folders.shards import read_json
+from hptio.folders.index import read_json
 from hptio.tensor import DType
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"

@@ -4,21 +4,20 @@ import copy
 import dataclasses
 import errno
 import os
+import posixpath
 from contextlib import suppress
-from typing import cast
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError
-from hptio.folders.bases import Footprint
-from hptio.folders.in_use import bases_in_use
-from hptio.folders.model_folder import Slot
 from hptio.folders.names import ModelName, WeightsFile, parse
 from hptio.folders.options import SaveOptions
 from hptio.folders.splitting import shard_limit
+from hptio.folders.transaction import Transaction
 from hptio.formats.registry import HPT, choose, warn_of_foreign_suffix
+from hptio.storage.access import Access
 from hptio.storage.folder import LocalFolder, RemoteFolder, Src, WritableFolder
 from hptio.storage.publish.file import Dest, is_stream
-from hptio.storage.relative import is_same_file, relative_path
+from hptio.storage.relative import relative_path
 from hptio.storage.remote import Store, store_at
 from hptio.storage.urls import is_url, writable_path
 
@@ -43,9 +42,12 @@ class Destination:
 
     def __init__(self, dest: Dest, options: SaveOptions, replace: bool = True) -> None:
         self.options, self.replace = options, replace
-        #: In a folder: the model's name, its subfolder, and the files there that must stay.
+        #: In a folder: the model's name and its subfolder.
         self.model, self.inside = ModelName(), ""
-        self._spared: list[str] = []
+        #: The files there that the new model is made from, and that are to stay.
+        self.kept: set[str] = set()
+        #: The new files are no more readable than these.
+        self.limits: list[Access] = []
         #: The folder's model, if the new one is made from it in another format.
         self.kept_source: WeightsFile | None = None
         path = named = writable_path(dest) if isinstance(dest, str | os.PathLike) else None
@@ -81,21 +83,34 @@ class Destination:
     def for_model(self, model: ModelName, inside: str, base: Src | None) -> "Destination":
         """The place of one model, if this is a folder."""
         part = copy.copy(self)
-        part.model, part.inside = model, inside
+        part.model, part.inside, part.kept, part.limits = model, inside, set(), []
         part.options = dataclasses.replace(self.options, base=base)
         if self.folder and inside:
-            part.home = part.folder = cast(WritableFolder, self.folder.at(inside))
+            part.home = part.folder = self.folder.at(inside)
         return part
 
+    def transaction(self, any_format: bool = False) -> Transaction | None:
+        """A new one for its folder. None for a stream."""
+        if self.home is None or self.stream is not None:
+            return None
+        return Transaction(
+            self.home,
+            durable=self.options.durable,
+            replace=self.replace,
+            replaces_models=self.folder is not None,
+            any_format=any_format,
+        )
+
+    def path(self, name: str) -> str:
+        """Of a file in its folder, for a transaction."""
+        return posixpath.join(self.inside, name)
+
     @property
-    def slot(self) -> Slot:
-        assert self.folder is not None
-        return Slot(self.folder, self.model, self.format, self._spared)
+    def whole_name(self) -> str:
+        """The name of its file, if that is a single one."""
+        return self.name if self.folder is None else self.model.file(self.format)
 
-    def spare(self, names: list[str]) -> None:
-        self._spared = self._spared + names
-
-    def spare_source(self, source: Checkpoint, is_update: bool) -> None:
+    def keep_source(self, source: Checkpoint, is_update: bool) -> None:
         """A source that lies in the folder stays, unless its very name is written.
 
         An update of the folder's model in its own format rewrites it, whatever its shards.
@@ -110,32 +125,7 @@ class Destination:
             return
         if is_update and file and file.is_model and file.model == self.model:
             self.kept_source = file
-        files = source.lineage.files
-        self.spare(
-            [
-                name
-                for name in self.slot.earlier()
-                if name == head or any(is_same_file(self.folder, name, each) for each in files)
-            ]
-        )
-
-    def replaced(self) -> list[str]:
-        """The existing files that writing would replace or remove."""
-        if self.folder is not None:
-            return [os.path.join(self.folder.name, name) for name in self.slot.earlier()]
-        if self.home is None or self.stream is not None:
-            return []
-        if isinstance(self.home, RemoteFolder):
-            store, path = self.home.store, self.home.store.join(self.home.path, self.name)
-            return [store.name(path)] if store.kind(path) else []
-        return [path] if os.path.lexists(path := os.path.join(self.home.name, self.name)) else []
-
-    def footprint(self) -> Footprint:
-        return Footprint(self.home, self.slot.earlier() if self.folder else [self.name])
-
-    def spare_open_deltas(self) -> None:
-        if needed := bases_in_use():
-            self.footprint().spare(needed, "an open delta")
+        self.kept |= {head, *(os.path.basename(each.name) for each in source.lineage.files)}
 
     def spool_folder(self) -> str | None:
         """A place for temporary data that is on the destination's disk."""

@@ -22,8 +22,8 @@ from hptio.storage.source import Source
 TROUBLES = (OSError, UnicodeError, HptioError)
 
 
-def follow(location: str, source: Source, folder: Folder | None) -> Location:
-    """What `source` means by `location`, even if that has been packed or unpacked since."""
+def follow(location: str, file: str, folder: Folder | None) -> Location:
+    """What a file means by `location`, even if that has been packed or unpacked since."""
     if folder is None:
         raise FormatError("there is no folder to start from")
     bare = original_name(location)
@@ -31,8 +31,8 @@ def follow(location: str, source: Source, folder: Folder | None) -> Location:
     try:
         return either(partial(locate_beside, folder), location, other)
     except FileNotFoundError:
-        if isinstance(folder, LocalFolder) and os.path.islink(source.name):
-            home = LocalFolder(os.path.dirname(os.path.realpath(source.name)))
+        if isinstance(folder, LocalFolder) and os.path.islink(file):
+            home = LocalFolder(os.path.dirname(os.path.realpath(file)))
             with suppress(FileNotFoundError):
                 return either(partial(locate_beside, home), location, other)
         raise

@@ -1,5 +1,6 @@
 """What the files of a checkpoint are called, by hptio, transformers, diffusers and PEFT."""
 
+import posixpath
 import re
 from collections.abc import Container
 from functools import lru_cache
@@ -27,6 +28,14 @@ _COMMON_STEMS = {torch: common for common, torch in _TORCH_STEMS.items()}
 # What transformers' Trainer and Accelerate leave beside the weights.
 _TRAINING_STATE = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?"
+)
+_CONFIG = re.compile(
+    r"""(\w+_)?config(_\w+)?\.json | (model_index|modules)\.json
+    | (tokenizer|vocab|merges|special_tokens|added_tokens|normalizer|chat_template|tekken)
+      [\w.-]*\.(json|txt|jinja)
+    | \w[\w.-]*\.(model(\.v\d+)?|spm|tiktoken|codes)
+    | (configuration|modeling|tokenization|(\w+_)?processing)_\w+\.py""",
+    re.VERBOSE,
 )
 # The variants after a shard's number and before `.index` are those of older diffusers.
 _WEIGHTS_FILE = re.compile(
@@ -126,6 +135,17 @@ def parse(name: str) -> WeightsFile | None:
     if name.lower().endswith((*SUFFIXES, ".json")) and not RANK_FILE.fullmatch(name):
         return _parse(name)
     return None
+
+
+def unpacked(path: str) -> str:
+    """The path of a weights file before it was packed."""
+    file = parse(posixpath.basename(path))
+    return path[: -len(".hpt")] if file and file.is_packed else path
+
+
+def is_config(name: str) -> bool:
+    """Whether a file gives the weights their meaning: a config, a tokenizer or a model's code."""
+    return bool(_CONFIG.fullmatch(name))
 
 
 def parts_of(name: str) -> list[str]:

@@ -14,14 +14,14 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.lineage import BaseLink, SiblingLink
 from hptio.errors import CorruptError, FormatError, LimitError
-from hptio.folders.in_use import note_open
+from hptio.folders.choosing import read_model, read_steadily
 from hptio.folders.links import TROUBLES, Sibling, follow, lend_own
 from hptio.folders.options import LoadOptions
 from hptio.folders.packed import locate_packed
 from hptio.folders.ranks.reader import is_manifest, read_ranks
+from hptio.folders.registry import note_open
 from hptio.folders.sets.finding import completed, find_set, read_set
 from hptio.folders.shards import read_sharded
-from hptio.folders.weights import read_model, read_weights
 from hptio.formats.hpt.delta import counterparts_in
 from hptio.formats.packing import contents_of
 from hptio.formats.registry import HEAD_BYTES, HPT, detect
@@ -72,13 +72,12 @@ class _Opener:
             failing.enter_context(self._opened)
             if source is None:
                 assert folder is not None
-                checkpoint = read_weights(folder, partial(self._read_folder, folder))
+                checkpoint = read_steadily(folder, partial(self._read_folder, folder))
             else:
                 checkpoint = self._read_head(source, folder)
             failing.callback(checkpoint.on_close)
             checkpoint.on_close = failing.pop_all().close
         checkpoint.folder, checkpoint.lineage.base_files = folder, self.needed
-        note_open(checkpoint.lineage)
         return checkpoint
 
     def _read_folder(self, folder: Folder, names: list[str]) -> Checkpoint:
@@ -112,11 +111,12 @@ class _Opener:
             source.close()
             raise
 
-    def _keep(self, opener: "_Opener", place: Location) -> Checkpoint:
+    def _keep(self, opener: "_Opener", place: Location, dependent: Source) -> Checkpoint:
         opener.options = replace(self.options, dequantize=False, lazy=False)
         opener.needed = self.needed
         other = self._opened.enter_context(opener.open(place))
         self.needed += other.lineage.files
+        note_open(dependent, other.lineage.files)
         return other
 
     def _link_base(self, link: BaseLink, delta: Source, folder: Folder | None) -> None:
@@ -133,9 +133,10 @@ class _Opener:
                 self._bases[key] = self._recorded_base(opener, link.location, delta, folder)
             elif isinstance(given, HeldBase):
                 self.needed += given.lineage.files + given.lineage.base_files
+                note_open(delta, given.lineage.files)
                 self._bases[key] = _Base(counterparts_in(given.root))
             else:
-                base = self._keep(opener, locate_packed(given, self.options.storage_options))
+                base = self._keep(opener, locate_packed(given, self.options.storage_options), delta)
                 self._bases[key] = _Base(counterparts_in(base.root))
         link.tensors, link.trouble, link.is_damaged = self._bases[key]
         self._opened.callback(link.release)
@@ -148,7 +149,8 @@ class _Opener:
         if location is None:
             return _Base(None, "it does not say where that lies")
         try:
-            return _Base(counterparts_in(self._keep(opener, follow(location, delta, folder)).root))
+            base = self._keep(opener, follow(location, delta.name, folder), delta)
+            return _Base(counterparts_in(base.root))
         except LimitError:
             raise
         except TROUBLES as error:
@@ -166,7 +168,7 @@ class _Opener:
             find = partial(self._original, link.location, packed.lineage.files[0], folder)
             sibling = self._siblings[key] = Sibling(link.location, packed.name, find)
             self._opened.callback(sibling.release)
-            # The nearest are opened now, so that no save replaces them unawares. Beyond those,
+            # The nearest are opened now, so that they are noted as needed. Beyond those,
             # files may share with each other, and are opened as their tensors are read.
             if not self.depth:
                 sibling.find()
@@ -174,15 +176,16 @@ class _Opener:
 
     def _original(self, location: str, borrower: Source, folder: Folder | None) -> Source:
         limits.SIBLINGS.check(self.depth + 1, borrower.name)
-        source, home = follow(location, borrower, folder)
+        source, home = follow(location, borrower.name, folder)
         if source is None:
             raise FormatError("it is a folder")
         if not HPT.recognises(source, source.read(0, HEAD_BYTES)):
             source.direct = choose_direct(self.options.direct)
             self.needed.append(self._opened.enter_context(closing(source)))
+            note_open(borrower, [source])
             return source
         opener = _Opener(self.options, self.given, parses=False, depth=self.depth + 1)
-        if envelope := self._keep(opener, Location(source, home)).envelope:
+        if envelope := self._keep(opener, Location(source, home), borrower).envelope:
             return envelope.original
         raise FormatError("it is no longer a packed file")
 
@@ -192,6 +195,11 @@ def open_checkpoint(src: Src | HeldBase, options: LoadOptions) -> Checkpoint:
         return src
     opener = _Opener(options, lambda source: options.base)
     return opener.open(locate_packed(src, options.storage_options))
+
+
+def read_in(folder: Folder, options: LoadOptions, source: Source) -> Checkpoint:
+    """The checkpoint of a file that has been opened in that folder."""
+    return _Opener(options, lambda source: options.base).open(Location(source, folder))
 
 
 def open_packed(place: Location, options: LoadOptions, given: GivenBase) -> Checkpoint:

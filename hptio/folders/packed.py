@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from hptio.formats.registry import HPT
@@ -36,4 +37,9 @@ def or_packed(use: Callable[[str], T], name: str) -> T:
 def locate_packed(src: Src, storage_options: StorageOptions) -> Location:
     if not isinstance(src, str | os.PathLike):
         return locate(src, storage_options)
-    return or_packed(lambda each: locate(each, storage_options), os.fspath(src))
+    use = partial(locate, storage_options=storage_options)
+    if os.path.islink(src) and not os.path.exists(src):
+        # A link from elsewhere outlives the packing of its file.
+        with suppress(FileNotFoundError):
+            return use(packed_name(os.path.realpath(src)))
+    return or_packed(use, os.fspath(src))

@@ -1,25 +1,22 @@
 """Checkpoints in several files, joined by the Hub's JSON index."""
 
 import errno
-import json
 import os
 import posixpath
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import PurePosixPath
-from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.derived import LostTensor
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.tree import Node, dotted, leaves
 from hptio.errors import CorruptError, FormatError, HptioError, listing, warn
+from hptio.folders.index import ShardIndex
 from hptio.folders.packed import or_packed
 from hptio.formats.hpt.container import END_MAGIC, trailer_of
-from hptio.runtime import limits
 from hptio.runtime.workers import fulfil
 from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
 from hptio.storage.prefetch import IN_FLIGHT, in_background
@@ -32,60 +29,19 @@ _NO_SUCH_FILE = (errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 _Read = Callable[[Source, Folder], Checkpoint]
 
 
-def read_json(source: Source, make_object: Callable[[Any], Any] | None = None) -> Any:
-    limits.INDEX_BYTES.check(source.size, source.name)
-    try:
-        return json.loads(source.read(0, source.size), object_pairs_hook=make_object)
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{source.name} is not valid JSON: {error}") from error
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """One flipped bit can turn a name into its neighbour's, and would hide a shard."""
-    if len(fields := dict(pairs)) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"it repeats the key {key!r:.200}")
-    return fields
-
-
-def _read_index(source: Source) -> tuple[dict[str, str], dict[str, str]]:
-    """The shard of each tensor, and the trailer of each .hpt shard. None is outside the folder."""
-    import pydantic
-
-    class Index(pydantic.BaseModel):
-        weight_map: dict[str, str]
-        trailers: dict[str, str] = {}
-
-    try:
-        index = Index.model_validate(read_json(source, _without_repeats))
-    except pydantic.ValidationError as error:
-        raise FormatError(
-            f"{source.name} is no index of shards: expected a weight_map from tensors to files"
-        ) from error
-    for shard in set(index.weight_map.values()):
-        if not shard.isprintable():
-            raise FormatError(f"{source.name} names the shard {shard!r}, which is not printable")
-        path = PurePosixPath(shard)
-        if path.is_absolute() or ".." in path.parts or not path.parts or "\\" in shard:
-            raise FormatError(
-                f"{source.name} names the shard {shard!r}, which is outside its folder"
-            )
-    return index.weight_map, index.trailers
-
-
-def _report_plain_values(shards: Iterable[Checkpoint]) -> None:
+def _plain_values(index: Source, shards: Iterable[Checkpoint]) -> dict[str, Node]:
+    """By dotted name. An index lists only tensors, but another program's shards may hold more."""
+    found: dict[str, Node] = {}
     for shard in shards:
-        if not shard.is_flat and (
-            left_out := [
-                repr(dotted(path))
-                for path, leaf in leaves(shard.root)
-                if leaf is not None and not isinstance(leaf, StoredTensor)
-            ]
-        ):
-            warn(f"{shard.name}: an index lists only tensors; left out: {', '.join(left_out)}")
+        for path, leaf in () if shard.is_flat else leaves(shard.root):
+            if leaf is None or isinstance(leaf, StoredTensor):
+                continue
+            if repr(found.setdefault(name := dotted(path), leaf)) != repr(leaf):
+                raise FormatError(f"the shards of {index.name} disagree on {name!r}; name one")
+    return found
 
 
-def _as_state_dict(tensors: dict[str, StoredTensor], shards: Iterable[Checkpoint]) -> Node:
+def _as_state_dict(tensors: dict[str, Node], shards: Iterable[Checkpoint]) -> Node:
     """With the `_metadata` of the shards, if they are torch state dicts that have some."""
     parts = [getattr(shard.root, "_metadata", None) for shard in shards]
     metadata = OrderedDict(
@@ -148,7 +104,7 @@ def _at_once(call: Callable[[], Checkpoint]) -> Future[Checkpoint]:
 
 
 def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoint:
-    weight_map, trailers = _read_index(index)
+    weight_map, trailers, _ = ShardIndex.read(index)
     with ExitStack() as opened:
         shards: dict[str, Checkpoint] = {}
         lost: dict[str, str] = {}
@@ -180,16 +136,16 @@ def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoi
             name: shards[shard][name] if (name, shard) in held else LostTensor(lost.get(shard, why))
             for name, shard in weight_map.items()
         }
-        _report_plain_values(shards.values())
+        values = _plain_values(index, shards.values())
         return Checkpoint(
-            _as_state_dict(tensors, shards.values()),
+            _as_state_dict(values | tensors, shards.values()),
             format=next((shard.format for shard in shards.values()), "safetensors"),
             name=index.name,
             metadata={
                 key: value for shard in shards.values() for key, value in shard.metadata.items()
             },
             stored_bytes=sum(shard.stored_bytes for shard in shards.values()),
-            flat=True,
+            flat=not values,
             checksums=all(shard.has_checksums for shard in shards.values()),
             lineage=Lineage(
                 [file for shard in shards.values() for file in shard.lineage.files],

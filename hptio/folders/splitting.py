@@ -1,14 +1,14 @@
 """Cuts a checkpoint into shards, with the Hub's file names and index."""
 
-import json
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import leaves, like
 from hptio.errors import FormatError
+from hptio.folders.index import ShardIndex
 from hptio.folders.names import ModelName
 from hptio.formats.common.content import Content
 from hptio.formats.common.flat import flatten
@@ -33,17 +33,6 @@ def shard_limit(size: int | str | None, format: Format) -> int | None:
     return limit
 
 
-def encoded_index(index: dict[str, Any]) -> bytes:
-    return json.dumps(index, indent=2).encode() + b"\n"
-
-
-def with_shards_renamed(index: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
-    renamed = index | {"weight_map": {key: names[old] for key, old in index["weight_map"].items()}}
-    if "trailers" in index:
-        renamed["trailers"] = {names[old]: trailer for old, trailer in index["trailers"].items()}
-    return renamed
-
-
 def _shard_numbers(tensors: list[StoredTensor], limit: int, keeps_ties: bool) -> list[int]:
     """Shards fill in order. A tensor over the limit gets one to itself."""
     numbers, number, held = [], 0, 0
@@ -58,8 +47,12 @@ def _shard_numbers(tensors: list[StoredTensor], limit: int, keeps_ties: bool) ->
 
 
 def split(
-    content: Content, model: ModelName, format: Format, limit: int | None
-) -> tuple[dict[str, Content], dict[str, Any]]:
+    content: Content,
+    model: ModelName,
+    format: Format,
+    limit: int | None,
+    rename: Callable[[str], str],
+) -> tuple[dict[str, Content], dict[str, ShardIndex]]:
     """The shards and the index, by name. What fits into one keeps its tree, and has no index."""
     root, keeps_ties = content.root, format.keeps_ties
     found = [leaf for _, leaf in leaves(root) if isinstance(leaf, StoredTensor)]
@@ -69,7 +62,7 @@ def split(
     numbers = _shard_numbers(list(tensors.values()), limit, keeps_ties)
     last = max(numbers)
     weight_map = {
-        name: model.shard(format, number + 1, last + 1)
+        name: rename(model.shard(format, number + 1, last + 1))
         for name, number in zip(tensors, numbers, strict=True)
     }
     kind = root if hasattr(root, "_metadata") else {}
@@ -77,7 +70,7 @@ def split(
     for name, file in weight_map.items():
         shards[file][name] = tensors[name]
     stored = set(tensors.values()) if keeps_ties else tensors.values()
-    index = {"metadata": {"total_size": sum(t.nbytes for t in stored)}, "weight_map": weight_map}
+    index = ShardIndex(weight_map, {}, {"metadata": {"total_size": sum(t.nbytes for t in stored)}})
     return (
         {
             file: replace(content, root=shard, safetensors_header=None)

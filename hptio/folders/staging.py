@@ -1,128 +1,223 @@
-"""The new files of a folder: models, and files that go with them. None shows before all is done."""
+"""Where the new files of a transaction wait, and how they appear: on a disk, or in a store."""
 
 import errno
+import io
 import os
 import posixpath
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+import stat
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from itertools import accumulate
 from typing import NamedTuple
 
-from hptio.folders.commit import Commit
-from hptio.folders.model_folder import Slot
-from hptio.storage.folder import RemoteFolder, WritableFolder
-from hptio.storage.publish.file import Sink, publish, rename_if_free, sync_folder
-from hptio.storage.publish.folder import keep_mode, make_folders, rename_folder, staged
-from hptio.storage.publish.locks import turn
-from hptio.storage.remote.publishing import NewFile, upload_folder
+from hptio.errors import FormatError
+from hptio.folders.manifest import PACK_MANIFEST
+from hptio.folders.names import is_config
+from hptio.folders.plan import Plan
+from hptio.storage.access import Access, access_if_any
+from hptio.storage.folder import RemoteFolder
+from hptio.storage.publish.file import Sink, publish
+from hptio.storage.publish.folder import make_folders, rename_folder, staged
+from hptio.storage.publish.journal import Journal, Step, commit
+from hptio.storage.remote.publishing import Uploads, following
 
 
-class NewModel(NamedTuple):
-    #: The subfolder, or "".
-    inside: str
-    slot: Slot
-    #: The head is last.
-    names: list[str]
+class Stamp(NamedTuple):
+    """The access and the modification time that a file or folder is to have."""
 
-    def paths(self, names: list[str]) -> list[str]:
-        return [posixpath.join(self.inside, name) for name in names]
+    access: Access
+    mtime: int
 
+    @classmethod
+    def of(cls, path: str) -> "Stamp":
+        return cls(Access.of(path), os.stat(path).st_mtime_ns)
 
-@dataclass
-class Staging:
-    """Paths are relative to the folder."""
+    def for_copy(self) -> "Stamp":
+        """A copy belongs to whoever makes it."""
+        return self._replace(access=self.access._replace(uid=-1))
 
-    _new_file: NewFile
-    _on_model: Callable[[NewModel], None] = lambda model: None
-    models: list[NewModel] = field(default_factory=list)
-    paths: list[str] = field(default_factory=list)
-    #: Subfolders to make even if no file lies in them. An object store has none.
-    folders: list[str] = field(default_factory=list)
-
-    def new_file(self, path: str) -> AbstractContextManager[Sink]:
-        self.paths.append(path)
-        return self._new_file(path)
-
-    def announce(self, model: NewModel) -> None:
-        """Its files replace the earlier ones of its slot together."""
-        self.models.append(model)
-        self._on_model(model)
+    def apply(self, path: str) -> None:
+        with suppress(OSError):  # Some file systems keep no time, which is no reason to fail.
+            os.utime(path, ns=(time.time_ns(), self.mtime))
+        self.access.give(path)
 
 
-def exists(path: str) -> FileExistsError:
-    return FileExistsError(errno.EEXIST, "it exists, and only --force replaces it", path)
+class LocalStaging:
+    """A hidden folder on the same disk, laid out as the folder will be."""
+
+    def __init__(self, folder: str, durable: bool, stack: ExitStack) -> None:
+        self.folder, self._durable = folder, durable
+        self._root = stack.enter_context(staged(folder, durable))
+        #: The files without a stamp, and what they must not be more readable than.
+        self._limits: dict[str, Collection[Access]] = {}
+        self._folders: dict[str, Stamp | None] = {}
+
+    def path_of(self, path: str) -> str:
+        return os.path.join(self._root, path)
+
+    def _there(self, *path: str) -> str:
+        return os.path.join(self.folder, *path)
+
+    def place(self, path: str) -> str:
+        """Where an entry is to be made."""
+        make_folders(os.path.dirname(self.path_of(path)), self._durable)
+        return self.path_of(path)
+
+    @contextmanager
+    def new_file(
+        self, path: str, stamp: Stamp | None, limits: Collection[Access]
+    ) -> Iterator[Sink]:
+        with publish(self.place(path), durable=self._durable) as sink:
+            yield sink
+            if stamp and sink.preview:
+                stamp.apply(sink.preview)
+        if not stamp:
+            self._limits[path] = limits
+
+    def add_folder(self, path: str, stamp: Stamp | None) -> None:
+        if not os.path.isdir(self._there(path)):
+            make_folders(self.path_of(path).rstrip("/"), self._durable)
+            self._folders[path] = stamp
+
+    def access_of(self, path: str) -> Access | None:
+        """That of the new file, or else of the one in the folder."""
+        return access_if_any(self.path_of(path)) or access_if_any(self._there(path))
+
+    @contextmanager
+    def _with_access(self, plans: Mapping[str, Plan]) -> Iterator[None]:
+        """Give every new entry its access, before they appear inside."""
+        for inside, plan in plans.items():
+            # Where a model's files change their names, they take after its old head.
+            models = [model for model in plan.models if model.earlier]
+            heads = {name: m.earlier[0].name for m in models for name in (m.head, *m.shards)}
+            for name in plan.new:
+                if (path := posixpath.join(inside, name)) in self._limits:
+                    olds = (self._there(inside, each) for each in (name, heads.get(name, name)))
+                    if access := next(filter(None, map(access_if_any, olds)), None):
+                        access.give(self.path_of(path))
+                    for limit in self._limits[path]:
+                        limit.limit(self.path_of(path))
+        stamps = [(path, stamp) for path, stamp in self._folders.items() if stamp]
+        stamps = [(path, stamp) for path, stamp in stamps if not os.path.isdir(self._there(path))]
+        for path, (access, _) in stamps:  # Its owner must be able to move it.
+            access._replace(mode=access.mode | 0o700).give(self.path_of(path))
+        yield
+        for path, stamp in reversed(stamps):
+            if not os.path.lexists(self.path_of(path)):
+                with suppress(FileNotFoundError):
+                    stamp.apply(self._there(path))
+
+    def become_folder(self, plans: Mapping[str, Plan]) -> bool:
+        """Commit by one rename. Returns False, with nothing changed, if the folder exists."""
+        with self._with_access(plans):
+            return rename_folder(self._root, self.folder, self._durable)
+
+    def _first_missing(self, inside: str) -> str | None:
+        """The outermost folder on the way that does not exist yet."""
+        for path in accumulate(filter(None, inside.split("/")), posixpath.join):
+            if not os.path.isdir(there := self._there(path)):
+                if os.path.lexists(there):
+                    raise NotADirectoryError(errno.ENOTDIR, "expected a folder", there)
+                return path
+        return None
+
+    def _journal(self, plans: Mapping[str, Plan], originals: Collection[str]) -> Journal:
+        journal, seen = Journal(), set()
+        for inside, plan in plans.items():
+            if (plan.new or plan.removed) and not self._first_missing(inside):
+                if (real := os.path.realpath(self._there(inside))) in seen:
+                    raise FormatError(f"links lead to {real} twice, so it would be written twice")
+                seen.add(real)
+                paths = {name: posixpath.join(inside, name) for name in plan.removed}
+                statuses = {n: os.lstat(self._there(p)) for n, p in paths.items() if p in originals}
+                mtimes = {n: s.st_mtime_ns for n, s in statuses.items() if stat.S_ISREG(s.st_mode)}
+                part = journal.at(inside)
+                part.phases = plan.phases(self.path_of(inside), self._durable, mtimes)
+                part.is_always_readable = not any(map(is_config, plan.others + plan.removed))
+        for path in sorted(set(filter(None, map(self._first_missing, [*plans, *self._folders])))):
+            inside, name = posixpath.split(path)
+            journal.at(inside).phases.insert(0, [Step(name, name)])
+        return journal
+
+    def commit(self, plans: Mapping[str, Plan], originals: Collection[str], replace: bool) -> None:
+        """`originals` are the files that may go only while their new form is there."""
+        with self._with_access(plans):
+            commit(self._journal(plans, originals), self._root, self.folder, self._durable)
 
 
-def _refuse_earlier(models: list[NewModel]) -> None:
-    for model in models:
-        for name in model.slot.earlier():
-            raise exists(os.path.join(model.slot.folder.name, name))
+class RemoteStaging:
+    """Uploads that nobody sees yet. Configs wait in memory, to change together with the weights.
 
+    A store has neither locks nor links, so no shard is ever overwritten there: each save gives
+    its shards new names.
+    """
 
-def _move_in(new: str, folder: str, content: Staging, durable: bool, replace: bool) -> None:
-    """The models come last, since a loader starts from their heads."""
-    of_models = {path for model in content.models for path in model.paths(model.names)}
-    others = [path for path in content.paths if path not in of_models]
-    if not replace:
-        _refuse_earlier(content.models)
-    for path in others:
-        if not replace and os.path.lexists(os.path.join(folder, path)):
-            raise exists(os.path.join(folder, path))
-        keep_mode(os.path.join(folder, path), os.path.join(new, path))
-    for inside in {*map(posixpath.dirname, content.paths), *content.folders}:
-        make_folders(os.path.join(folder, inside).rstrip("/") or "/", durable)
-    for path in others:
-        move = os.replace if replace else rename_if_free
-        move(os.path.join(new, path), os.path.join(folder, path))
-    for inside in set(map(posixpath.dirname, others)) if durable else ():
-        sync_folder(os.path.join(folder, inside))
-    for inside, slot, names in content.models:
-        # A subfolder may be a link to the folder itself, whose turn it is already.
-        is_other = not os.path.samefile(slot.folder.name, folder)
-        with turn(slot.folder.name, "") if is_other else nullcontext():
-            if not replace:
-                _refuse_earlier([NewModel(inside, slot, names)])
-            Commit(os.path.join(new, inside), slot, names, durable, replace).run()
+    def __init__(self, folder: RemoteFolder, stack: ExitStack) -> None:
+        self._folder, self._uploads = folder, Uploads(folder.store, folder.path)
+        self._configs: dict[str, bytes] = {}
+        #: Shards that have been committed, and that no index names yet.
+        self._orphans: list[str] = []
+        stack.push(lambda _, error, __: self._abort(error) if error else None)
 
+    def _abort(self, error: BaseException) -> None:
+        self._uploads.abort(error)
+        for path in self._orphans:
+            with suppress(OSError):
+                self._folder.remove(path)
 
-@contextmanager
-def _local(path: str, durable: bool, replace: bool) -> Iterator[Staging]:
-    with staged(path, durable) as new:
+    def path_of(self, path: str) -> None:
+        """No file can be read before the commit."""
 
-        def new_file(name: str) -> AbstractContextManager[Sink]:
-            make_folders(os.path.dirname(os.path.join(new, name)), durable)
-            return publish(os.path.join(new, name), durable=durable)
+    def access_of(self, path: str) -> None:
+        """A store has no modes."""
 
-        yield (content := Staging(new_file))
-        for inside in content.folders:
-            make_folders(os.path.join(new, inside), durable)
-        if not rename_folder(new, path, durable):
-            with turn(path, ""):
-                _move_in(new, os.path.realpath(path), content, durable, replace)
+    @contextmanager
+    def new_file(
+        self, path: str, stamp: Stamp | None, limits: Collection[Access]
+    ) -> Iterator[Sink]:
+        if is_config(name := posixpath.basename(path)) or name == PACK_MANIFEST:
+            yield Sink(content := io.BytesIO())
+            self._configs[path] = content.getvalue()
+        else:
+            with self._uploads.new_file(path) as sink:
+                yield sink
 
+    def _publish(self, path: str, replace: bool) -> None:
+        if path in self._configs:
+            with self._uploads.new_file(path) as sink:
+                sink.write(self._configs[path])
+        self._uploads.commit(path, replace)
 
-@contextmanager
-def _remote(folder: RemoteFolder, replace: bool) -> Iterator[Staging]:
-    stale: list[str] = []
-    fresh: list[str] = []
-    heads: list[str] = []
+    def commit(self, plans: Mapping[str, Plan], originals: Collection[str], replace: bool) -> None:
+        # A loader starts from the top folder, so that comes last.
+        for inside in sorted(plans, reverse=True):
+            self._commit(inside, plans[inside], replace)
 
-    def note(model: NewModel) -> None:
-        names = model.slot.names()
-        stale.extend(model.paths(model.slot.earlier(names) + model.slot.pins(names)))
-        fresh.extend(model.paths(model.names[:-1]))
-        heads.extend(model.paths(model.names[-1:]))
+    def _commit(self, inside: str, plan: Plan, replace: bool) -> None:
+        def path(name: str) -> str:
+            return posixpath.join(inside, name)
 
-    with upload_folder(folder.store, folder.path, stale, fresh, replace, heads) as new_file:
-        yield (content := Staging(new_file, note))
-        if not replace:
-            _refuse_earlier(content.models)
-
-
-def staging(
-    folder: WritableFolder, durable: bool, replace: bool
-) -> AbstractContextManager[Staging]:
-    """Without `replace`, a file or an earlier model that is there by the exit is an error."""
-    if isinstance(folder, RemoteFolder):
-        return _remote(folder, replace)
-    return _local(folder.name, durable, replace)
+        folder, pins = self._folder.at(inside), [pin for m in plan.models for pin in m.pins]
+        stale = [name for name in (*plan.replaced, *plan.removed, *pins) if name not in plan.new]
+        main = next((model for model in plan.models if model.earlier), None)
+        with_head: dict[str, bytes | None] = {}
+        if main:
+            with_head = {n: self._configs[path(n)] for n in plan.others if path(n) in self._configs}
+            with_head |= {
+                f.name: None for f in main.earlier if not f.is_numbered and f.name in stale
+            }
+        for name in plan.others:
+            if name not in with_head:
+                self._publish(path(name), replace or name == PACK_MANIFEST)
+        for model in plan.models:
+            for name in model.shards:
+                self._orphans += [] if name in plan.replaced else [path(name)]
+                self._publish(path(name), replace)
+            self._orphans = []  # A commit that fails may yet have happened.
+            changes = following(folder.store, folder.path, model.head, with_head)
+            with changes if model is main and with_head else nullcontext():
+                self._publish(path(model.head), replace)
+        for name in dict.fromkeys(stale):
+            if name not in with_head:
+                folder.remove(name)

@@ -1,26 +1,21 @@
 """From a tree to the files of a destination."""
 
-import os
-import posixpath
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any, Never
+from typing import Never
 
 from hptio.checkpoint.lineage import BaseLink
-from hptio.errors import warn
 from hptio.folders.bases import linked_base
 from hptio.folders.destination import Destination
-from hptio.folders.names import with_save_id
-from hptio.folders.splitting import encoded_index, split, with_shards_renamed
-from hptio.folders.staging import NewModel, Staging, staging
+from hptio.folders.index import ShardIndex
+from hptio.folders.splitting import split
+from hptio.folders.transaction import Transaction
 from hptio.formats.common.content import Content
-from hptio.formats.hpt.delta import check_matches
+from hptio.formats.hpt.delta import useful_base
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import RemoteFolder
 from hptio.storage.publish.file import Sink, publish
-from hptio.storage.remote.publishing import NewFile
 
 
 class _AcceptedError(Exception):
@@ -35,64 +30,53 @@ class _Nowhere:
 def opened_base(dest: Destination) -> AbstractContextManager[BaseLink | None]:
     if dest.options.base is None:
         return nullcontext()
-    return linked_base(dest.options.base, dest.footprint(), dest.options.storage_options)
+    return linked_base(dest.options.base, dest.home, dest.options.storage_options)
 
 
-@contextmanager
-def _new_model(
-    dest: Destination,
-    names: list[str],
-    shared: Staging | None = None,
-    expected: Collection[str] = (),
-) -> Iterator[NewFile]:
-    """The files that are made inside take the old model's place together."""
-    assert dest.folder is not None
-    if foreign := ", ".join(dest.slot.check(names, expected)):
-        warn(f"the new model in {dest.folder.name} replaces one of another format: {foreign}")
-    with ExitStack() as stack:
-        new = shared or stack.enter_context(
-            staging(dest.folder, dest.options.durable, dest.replace)
-        )
-        new.announce(NewModel(dest.inside, dest.slot, names))
-        yield lambda name: new.new_file(posixpath.join(dest.inside, name))
+def _announce(
+    change: Transaction | None, dest: Destination, names: list[str], base: BaseLink | None
+) -> None:
+    """Raise now if the files may not be written."""
+    if change:
+        change.kept[dest.inside] |= dest.kept
+        if base:
+            change.add_base([dest.path(name) for name in names], base)
+        change.check(map(dest.path, names))
+
+
+def _new_file(
+    change: Transaction | None, dest: Destination, name: str
+) -> AbstractContextManager[Sink]:
+    if change is None:
+        assert dest.stream is not None
+        return publish(dest.stream, durable=dest.options.durable)
+    if dest.folder is None:
+        return change.only_file(name, dest.limits)
+    return change.new_file(dest.path(name), limits=dest.limits)
 
 
 @contextmanager
 def single_file(dest: Destination) -> Iterator[Sink]:
-    name, durable = dest.model.file(dest.format), dest.options.durable
-    if dest.folder is not None:
-        with _new_model(dest, [name]) as new, new(name) as sink:
-            yield sink
-    elif dest.stream is not None:
-        with publish(dest.stream, durable=durable) as sink:
-            yield sink
-    elif dest.home is not None:
-        with dest.home.new_file(dest.name, durable, dest.replace) as sink:
+    """The sink of a checkpoint that has neither shards nor a base."""
+    with dest.transaction() or nullcontext() as change:
+        _announce(change, dest, [dest.whole_name], None)
+        with _new_file(change, dest, dest.whole_name) as sink:
             yield sink
 
 
-def _files(content: Content, dest: Destination) -> tuple[dict[str, Content], dict[str, Any]]:
-    if dest.folder is None:
+def _files(
+    content: Content, dest: Destination, change: Transaction | None
+) -> tuple[dict[str, Content], dict[str, ShardIndex]]:
+    if dest.folder is None or change is None:
         return {dest.name: content}, {}
-    shards, index = split(content, dest.model, dest.format, dest.limit)
-    if not (index and isinstance(dest.folder, RemoteFolder)):
-        return shards, index
-    # No remote shard is ever overwritten, so an index can only name those of its own save.
-    save_id = os.urandom(8).hex()
-    fresh = {name: with_save_id(name, save_id) for name in shards}
-    return (
-        {fresh[name]: shard for name, shard in shards.items()},
-        {name: with_shards_renamed(fields, fresh) for name, fields in index.items()},
-    )
+    return split(content, dest.model, dest.format, dest.limit, change.shard_name)
 
 
-def rehearse(content: Content, dest: Destination, expected: Collection[str] = ()) -> list[str]:
+def dry_run(content: Content, dest: Destination, change: Transaction | None) -> list[str]:
     """Raise and warn as `write` would before its first byte. Returns the files' names."""
-    files, index = _files(content, dest)
-    if dest.folder is not None:
-        dest.slot.check([*files, *index], expected)
+    files, index = _files(content, dest, change)
     with opened_base(dest) as base:
-        check_matches(content.root, base)
+        _announce(change, dest, [*files, *index], useful_base(content.root, base))
     for part in files.values():
         with suppress(_AcceptedError):
             dest.format.write(part, Sink(_Nowhere()), Workers(1))
@@ -100,33 +84,24 @@ def rehearse(content: Content, dest: Destination, expected: Collection[str] = ()
 
 
 def write(
-    content: Content,
-    dest: Destination,
-    workers: Workers,
-    shared: Staging | None = None,
-    expected: Collection[str] = (),
+    content: Content, dest: Destination, workers: Workers, change: Transaction | None = None
 ) -> dict[str, int]:
-    """Returns the sizes of the files that make up the checkpoint.
-
-    A folder's files join `shared`, if there is one. `expected` is as for `Slot.check`.
-    """
-    with nullcontext(content.base) if content.base else opened_base(dest) as base:
-        check_matches(content.root, base)
-        files, index = _files(replace(content, base=base), dest)
-        if dest.folder is None:
-            with single_file(dest) as sink:
-                dest.format.write(files[dest.name], sink, workers)
-            return {dest.name: sink.position}
+    """Write a checkpoint, as a part of `change` if that is given. Returns its files' sizes."""
+    with ExitStack() as stack:
+        base = content.base or stack.enter_context(opened_base(dest))
+        change = change or stack.enter_context(dest.transaction() or nullcontext())
+        content = replace(content, base=useful_base(content.root, base))
+        files, index = _files(content, dest, change)
+        _announce(change, dest, [*files, *index], base)
         sizes, trailers = {}, {}
-        with _new_model(dest, [*files, *index], shared, expected) as new:
-            for name, part in files.items():
-                with new(name) as sink:
-                    trailers[name] = dest.format.write(part, sink, workers).hex()
-                sizes[name] = sink.position
-            for name, fields in index.items():
-                if dest.format is HPT:
-                    fields["trailers"] = trailers
-                with new(name) as sink:
-                    sink.write(encoded_index(fields))
-                sizes[name] = sink.position
+        for name, part in files.items():
+            with _new_file(change, dest, name) as sink:
+                trailers[name] = dest.format.write(part, sink, workers).hex()
+            sizes[name] = sink.position
+        for name, fields in index.items():
+            with _new_file(change, dest, name) as sink:
+                sink.write(
+                    fields._replace(trailers=trailers if dest.format is HPT else {}).encode()
+                )
+            sizes[name] = sink.position
         return sizes

@@ -17,7 +17,6 @@ from hptio.formats.common.parts import Joined, Span
 from hptio.formats.common.raw import RawTensor
 from hptio.formats.hpt import nodes
 from hptio.formats.hpt.envelope import OPAQUE, pack_envelope
-from hptio.formats.hpt.shared import Share
 from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.registry import GGUF, HEAD_BYTES, READABLE, SAFETENSORS, TORCH, Format
 from hptio.runtime.workers import Workers
@@ -98,7 +97,7 @@ class Packing:
         seal: Callable[[Assembled], Envelope],
         *,
         base: BaseLink | None = None,
-        shares: Mapping[StoredTensor, Share] = {},
+        shares: Mapping[StoredTensor, int] = {},
     ) -> bool:
         """Returns whether it needs `base`. `seal` is asked last, so it can hash meanwhile."""
         checkpoint, (rest, original) = self.checkpoint, self._assembled()

@@ -10,10 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import quote
 
-from hptio.folders.names import parse
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
-from hptio.folders.weights import weights_in
 from hptio.formats.registry import HPT
 from hptio.formats.safetensors import header
 from hptio.safetensors.reader import Reader
@@ -47,10 +45,7 @@ class Weights:
         if not (folder := folder_at(self._folder, self._options.storage_options)):
             raise NotADirectoryError(errno.ENOTDIR, "expected a model's folder", self._folder)
         if patterns is None:
-            # As in vLLM, the model's usual name hides others, such as a consolidated copy.
-            heads = weights_in(folder)
-            usual = [name for name in heads if (file := parse(name)) and file.is_model]
-            return usual if len(heads) > len(usual) == 1 else [""]
+            return [""]
         names = {name.removesuffix(HPT.suffix) for name in folder.walk()}
         for pattern in patterns:
             if found := sorted(name for name in names if _matches(name, pattern)):

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
@@ -15,14 +15,12 @@ from hptio.errors import FormatError
 from hptio.folders.components import Component, Tree, find_components
 from hptio.folders.config import Configs
 from hptio.folders.destination import Destination
-from hptio.folders.in_use import bases_in_use, others_needed
 from hptio.folders.options import SaveOptions
-from hptio.folders.staging import Staging, exists, staging
-from hptio.folders.writing import rehearse, write
+from hptio.folders.writing import dry_run, write
 from hptio.formats.common.content import Content, checked_metadata
 from hptio.formats.registry import SUFFIXES, TORCH_TAR
-from hptio.output.companions import Carried
-from hptio.output.in_place import beside_source
+from hptio.output.companions import Carried, limits_from
+from hptio.output.in_place import keep_beside_source
 from hptio.output.inputs import Inputs, Load, OpenInput
 from hptio.output.omitted import require_whole
 from hptio.output.patterns import ByGlob, CompressionRules, matched_together, warn_unless
@@ -118,12 +116,9 @@ class Output:
         #: By path in the destination: content to write instead of a carried file's, or besides.
         self.replacements: dict[str, bytes] = {}
         self.configs = Configs()
-        if self.folder is None:
-            self._refuse(self._destination.replaced())
-
-    def _refuse(self, existing: list[str]) -> None:
-        if existing and not self.options.force:
-            raise exists(existing[0])
+        self._change = self._destination.transaction(any_format=True)
+        if self._change and self.folder is None:
+            self._change.check([self._destination.name])
 
     def models_of(self, tree: Tree) -> list[Component]:
         """Those that are written. A single file takes only the folder's own."""
@@ -140,14 +135,16 @@ class Output:
 
     def write(self, tree: Tree, load: Load, transform: Transform, activity: str) -> Written:
         """Write what `transform` makes of each model, and carry the tree's other files along."""
-        folder, options = self.folder, self.options
+        folder, options, change = self.folder, self.options, self._change
         carried = Carried(tree, folder)
+        carried.check_left_out()
         places = self._places(tree, carried)
         parts = []
         with ExitStack() as stack:
-            new = None
-            if folder and not options.dry_run:
-                new = stack.enter_context(staging(folder, options.durable, options.force))
+            if change:
+                stack.enter_context(change)
+                if folder and not options.dry_run:
+                    change.depends_on(tree.versions)
             stack.enter_context(matched_together() if len(places) > 1 else nullcontext())
             for component, place in places.items():
                 with closing(Inputs(load, place)) as inputs:
@@ -157,22 +154,19 @@ class Output:
                     require_whole(root, inputs.sources)
                     carried.add_companions(source)
                     is_changed = root is not source.root or self._edits_metadata
-                    expected = beside_source(place, is_changed)
-                    self._spare(source, place, places.values(), carried)
+                    keep_beside_source(place, is_changed)
                     content = self._content(root, source, place)
-                    expected += carried.neighbours(component, place)
-                    sizes = self._write(content, place, new, expected, activity)
+                    sizes = self._write(content, place, activity)
                     parts.append(self._part(component, content, source, sizes))
             if not parts:
                 raise FormatError(f"none of the weights in {carried.origin_name} can be read")
             self.replacements = carried.follow(self.configs) | self.replacements
-            if folder and carried.is_in_place:
-                self._refuse([os.path.join(folder.name, path) for path in self.replacements])
             carried.check_names([path for part in parts for path in part.files])
-            if new:
-                with options.workers("Copying") as workers:
-                    carried.copy(new, self.replacements, workers)
-        carried.report_left_out()
+            if change and folder:
+                change.check(carried.paths(self.replacements), carried.stale)
+                if not options.dry_run:
+                    with options.workers("Copying") as workers:
+                        carried.copy(change, self.replacements, workers)
         return self._total(parts, carried.paths(self.replacements))
 
     def _places(self, tree: Tree, carried: Carried) -> dict[Component, Destination]:
@@ -181,28 +175,13 @@ class Output:
         for each in self.models_of(tree):
             base = bases.src_for(each) if bases else None
             places[each] = self._destination.for_model(each.name, each.inside, base)
-            places[each].spare(carried.weights_in(each.inside))
+            places[each].kept |= carried.weights[each.inside] if carried.is_in_place else set()
+            places[each].limits += limits_from(tree.folder, [each.inside])
         # Which of a folder's weights are the source, and so stay, shows once it is open.
-        if tree.folder and not carried.is_in_place:
-            self._refuse([path for place in places.values() for path in place.replaced()])
-            self._refuse(carried.existing())
+        if self._change and self.folder and tree.folder and not carried.is_in_place:
+            heads = [place.path(place.whole_name) for place in places.values()]
+            self._change.check([*heads, *carried.paths({})])
         return places
-
-    def _spare(
-        self,
-        source: Checkpoint,
-        place: Destination,
-        places: Iterable[Destination],
-        carried: Carried,
-    ) -> None:
-        if carried.is_in_place or not carried.is_from_folder:
-            self._refuse(place.replaced() + carried.existing())
-        files, needed = source.lineage.files, source.lineage.base_files
-        if source.lineage.siblings:
-            needed = others_needed(files, needed)
-        if needed := needed + bases_in_use():
-            for footprint in [*(each.footprint() for each in places), carried.footprint()]:
-                footprint.spare(needed)
 
     def _content(self, root: Node, source: Checkpoint, place: Destination) -> Content:
         options, metadata = self.options, dict(source.metadata)
@@ -217,18 +196,11 @@ class Output:
             return relinked(content, source, place)
         return content
 
-    def _write(
-        self,
-        content: Content,
-        place: Destination,
-        new: Staging | None,
-        expected: list[str],
-        activity: str,
-    ) -> dict[str, int]:
+    def _write(self, content: Content, place: Destination, activity: str) -> dict[str, int]:
         if self.options.dry_run:
-            return dict.fromkeys(rehearse(content, place, expected), 0)
+            return dict.fromkeys(dry_run(content, place, self._change), 0)
         with self.options.workers(activity) as workers:
-            return write(content, place, workers, new, expected)
+            return write(content, place, workers, self._change)
 
     def _part(
         self, component: Component, content: Content, source: Checkpoint, sizes: dict[str, int]

@@ -1,14 +1,15 @@
 """Which checkpoint of a base each file is stored over."""
 
-from hptio.folders.components import find_components, unpacked
+from hptio.folders.components import find_components
+from hptio.folders.names import unpacked
 from hptio.folders.options import CommonOptions
-from hptio.packing.tree import FileTree
 from hptio.schema.bases import as_base
 from hptio.storage.folder import Src
+from hptio.storage.listing import Listing
 
 
 class Bases:
-    def __init__(self, tree: FileTree, options: CommonOptions) -> None:
+    def __init__(self, tree: Listing, options: CommonOptions) -> None:
         self._for_any = given = as_base(options.base)
         self._by_file: dict[str, Src | None] = {}
         if given is not None and tree.folders:

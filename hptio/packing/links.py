@@ -2,13 +2,13 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 
-from hptio.packing.tree import FileTree, Link
+from hptio.storage.listing import Link, Listing
 
 
 def relinked(
-    tree: FileTree, renamed: Container[str], changed: Callable[[str], str], *, resuming: bool
+    tree: Listing, renamed: Mapping[str, str], changed: Callable[[str], str], *, resuming: bool
 ) -> dict[str, tuple[str, Link]]:
     """The new name and text of each link that leads, by whatever steps, to a renamed file."""
 
@@ -18,12 +18,21 @@ def relinked(
 
     by_target = defaultdict(list)
     for path, link in tree.links.items():
-        by_target[link.target].append(path)
-    moved = [each for each in by_target if each in renamed or (resuming and has_moved(each))]
+        if link.target is not None:
+            by_target[link.target].append(path)
+    moved = [
+        each
+        for each in by_target
+        if renamed.get(each, each) != each or (resuming and has_moved(each))
+    ]
     links: dict[str, tuple[str, Link]] = {}
     while moved:
         for path in by_target.pop(target := moved.pop(), ()):
-            links[path] = changed(path), Link(changed(tree.links[path].text), changed(target))
+            text, portable_text, _ = tree.links[path]
+            links[path] = (
+                changed(path),
+                Link(changed(text), changed(portable_text), changed(target)),
+            )
             if changed(path) != path:
                 moved.append(path)
     return links

@@ -1,47 +1,27 @@
 import os
-import re
-from collections.abc import Hashable
 from contextlib import ExitStack, closing
 from typing import Any
 
-from hptio.checkpoint.assembled import Assembled
-from hptio.checkpoint.envelope import Envelope
+from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.ranges import MIB
 from hptio.compress import Compress
 from hptio.errors import CorruptError, HptioError, warn
-from hptio.folders.bases import Footprint, linked_base
+from hptio.folders.bases import linked_base
+from hptio.folders.manifest import Digest
 from hptio.folders.packed import packed_name
-from hptio.formats.hpt.tensor import HptTensor
+from hptio.folders.staging import Stamp
+from hptio.folders.transaction import Transaction
 from hptio.formats.packing import Packing, packable_format
-from hptio.formats.registry import HPT, SAFETENSORS, Format
-from hptio.packing.bases import Bases
-from hptio.packing.equal import EqualTensors, Holder
-from hptio.packing.originals import Packed, hashing, open_if_packed
+from hptio.formats.registry import HPT
+from hptio.packing.originals import gives_back, opened_original, write_packed
 from hptio.packing.report import FileReport, Report
-from hptio.packing.transfer import Transfer, TransferOptions
-from hptio.packing.tree import is_in_version_control
+from hptio.packing.survey import is_in_version_control
+from hptio.packing.transfer import LeftAsItIsError, Rewritten, Transfer, TransferOptions
 from hptio.runtime.scratch import Scratch
-from hptio.runtime.workers import Workers
 from hptio.storage.folder import LocalFolder, StorageOptions
-from hptio.storage.source import open_path
+from hptio.storage.source import Source, address_of, open_path
 
-
-def _turn(path: str, format: Format) -> tuple[object, ...]:
-    """Equal tensors stay with the file that people are likeliest to keep: the top one, the one
-    that loaders prefer, and of numbered checkpoints the latest."""
-    folder, name = os.path.split(path)
-    numbers = [-int(digits) for digits in re.findall(r"[0-9]{1,18}", folder)]
-    return path.count("/"), numbers, format is not SAFETENSORS, len(name), path
-
-
-def _version(path: str) -> Hashable:
-    status = os.stat(path)
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_mode
-
-
-def _check_unchanged(path: str, version: Hashable) -> None:
-    if _version(path) != version:
-        raise HptioError(f"{path} changed while it was being packed, and is left as it is")
+_DISK_BLOCK = 4096
 
 
 def _is_intact(packing: Packing) -> bool:
@@ -57,157 +37,146 @@ def _is_intact(packing: Packing) -> bool:
     return True
 
 
-class _Packer:
-    def __init__(self, transfer: Transfer, compress: Compress | str | None, stack: ExitStack):
-        self._transfer, self._tree, self._stack = transfer, transfer.tree, stack
-        self._settings = HPT.outermost(compress).settings
-        self._bases = Bases(self._tree, transfer.options)
-        self._equal = EqualTensors()
-        #: Digests that no envelope holds yet.
-        self._copied: dict[str, bytes] = {}
-        self._has_base = False
+def _blocks(nbytes: int) -> int:
+    return -(-nbytes // _DISK_BLOCK)
 
-    def _format(self, path: str) -> Format | None:
-        if is_in_version_control(path):
-            return None
-        with closing(open_path(self._tree.path(path))) as source:
+
+def _parsed(source: Source) -> Packing | None:
+    format = packable_format(source)
+    return format and Packing.of(source, format)
+
+
+class _Packer(Transfer):
+    action, activity = "packed", "Packing"
+    rename = staticmethod(packed_name)
+
+    def __init__(self, src: Any, dest: Any, options: TransferOptions, compress: Any) -> None:
+        self._settings = HPT.outermost(compress).settings
+        super().__init__(src, dest, options)
+        self.has_delta = False
+
+    def _is_packable(self, path: str) -> bool:
+        with closing(open_path(self.tree.path(path))) as source:
             try:
-                if format := packable_format(source):
-                    Packing.of(source, format)
+                return not is_in_version_control(path) and bool(_parsed(source))
             except (HptioError, ImportError) as error:
                 warn(f"{path} is not packed: {error}")
-                return None
-        return format
+                return False
 
-    def _open(self, path: str) -> Packed | None:
-        options = self._transfer.options
-        return open_if_packed(self._tree, path, self._bases, options.storage_options, self._stack)
-
-    def run(self) -> None:
-        transfer, tree = self._transfer, self._tree
-        formats = {path: format for path in tree.files if (format := self._format(path))}
-        renamed = {path: packed_name(path) for path in formats}
-        # What a killed run has left. Its original still has to be compared with it.
-        left = {
-            path: packed
-            for path, new in renamed.items()
-            if transfer.in_place and (packed := self._try(new)) and self._holds(packed, path)
+    def choose(self) -> dict[str, str]:
+        """The originals, and the packed files that need others or are to become deltas."""
+        packed = self.survey.packed
+        originals = {
+            p: packed_name(p) for p in self.tree.files if p not in packed and self._is_packable(p)
         }
-        others = [path for path in tree.files if path not in formats]
-        if transfer.in_place:
-            others = sorted(set(others) - set(renamed.values()))
-        weights = sum(os.path.getsize(tree.path(path)) for path in formats)
-        nbytes = weights + sum(os.path.getsize(tree.path(path)) for path in others)
-        with transfer.running(renamed, left, nbytes) as workers:
-            for path in others:
-                packed = self._try(path) if formats else None
-                # In place, a file that is packed already is taken for this command's own work.
-                vouches = len(formats) > len(left) and not (packed and transfer.in_place)
-                digest = transfer.carry(path, workers, hashed=vouches)
-                if vouches:
-                    self._copied[path] = digest
-                if packed:
-                    self._offer(path, packed)
-            for path in sorted(formats, key=lambda path: _turn(path, formats[path])):
-                if packed := left.get(path):
-                    self._finish_earlier(path, packed, workers)
-                else:
-                    self._pack(path, formats[path], workers)
-        if transfer.options.base is not None and len(formats) > len(left) and not self._has_base:
-            warn("no file has a counterpart in the base, so all are whole")
+        taken = set(originals.values())
+        self._has_originals = bool(originals)
+        return originals | {
+            path: path
+            for path, file in packed.items()
+            if path not in taken and not self.survey.was_copied(path)
+            if file.names_others or self.bases.of(path) is not None
+        }
 
-    def _try(self, path: str) -> Packed | None:
-        try:
-            return self._open(path)
-        except (FileNotFoundError, IsADirectoryError, HptioError):
+    def raw_bytes(self, path: str) -> int:
+        is_repacked = path in self.renamed and path in self.survey.packed
+        return self.survey.packed[path].size if is_repacked else super().raw_bytes(path)
+
+    def why_left(self, paths: list[str]) -> str | None:
+        status = os.lstat(where := self.tree.path(paths[0]))
+        has_other_name = os.path.islink(where) or status.st_nlink > len(paths)
+        if has_other_name and paths[0] not in self.survey.packed:
+            return "it has another name outside, so its packed form would take room besides it"
+        return super().why_left(paths)
+
+    def _base(self, path: str, new: str, stack: ExitStack) -> BaseLink | None:
+        """None also for a file that is a part of the base, which is packed whole."""
+        if (over := self.bases.of(path)) is None:
             return None
+        home = LocalFolder(os.path.dirname(os.path.join(self.root, new)))
+        base = stack.enter_context(linked_base(over, home, self.options.storage_options))
+        own = os.stat(self.tree.path(path))
+        return None if any(file.address == address_of(own) for file in base.files) else base
 
-    def _holds(self, packed: Packed, path: str) -> bool:
-        try:
-            with closing(open_path(self._tree.path(path))) as source:
-                return packed.gives(source, self._transfer.options.threads)
-        except HptioError:
-            return False
-
-    def _offer(self, path: str, packed: Packed) -> None:
-        original = packed.envelope.original
-        offset, sizes = 0, {}
-        for tensor, _, size in original.ranges:
-            if size == tensor.nbytes and isinstance(tensor, HptTensor) and not tensor.is_shared:
-                sizes[offset] = size
-            offset += size
-        try:
-            self._equal.offer(Holder(path, original, packed.needs()), original, sizes)
-        except HptioError as error:
-            warn(f"no tensor is shared with {path}: {error}")
-
-    def _finish_earlier(self, path: str, packed: Packed, workers: Workers) -> None:
-        size, new = packed.envelope.original.size, packed_name(path)
-        self._transfer.settle(new)
-        self._transfer.remove(path)
-        self._transfer.note(FileReport(path, new, "packed", size, packed.checkpoint.stored_bytes))
-        self._offer(new, packed)
-        workers.advance(size)
-
-    def _pack(self, path: str, format: Format, workers: Workers) -> None:
-        transfer, where = self._transfer, self._tree.path(path)
-        new, version = transfer.chosen or packed_name(path), _version(where)
+    def rewrite(self, path: str, new: str, change: Transaction, name: str) -> Rewritten:
+        where, options = self.tree.path(path), self.options
+        stamp, before = Stamp.of(where), os.path.getsize(where)
+        mode, mtime, sha256 = stamp.access.mode, stamp.mtime, bytes(32) if options.dry_run else None
         with ExitStack() as stack:
-            source = stack.enter_context(closing(open_path(where)))
-            packing = Packing.of(source, format)
+            base = self._base(path, new, stack)
+            if path in self.survey.packed:
+                if base is None and not self.survey.packed[path].names_others:
+                    raise LeftAsItIsError
+                home = os.path.dirname(where)
+                envelope = stack.enter_context(
+                    opened_original(where, home, None, options.storage_options)
+                )
+                source: Source = envelope.original
+                mode, mtime, sha256 = envelope.mode, envelope.mtime, envelope.sha256
+            else:
+                source = stack.enter_context(closing(open_path(where)))
+            if not (packing := _parsed(source)):
+                raise LeftAsItIsError("it has changed")
             try:
-                report, holder, own = self._write(path, new, packing, workers, version)
+                with self.new_file(change, name, stamp) as sink:
+                    digest, is_delta = write_packed(
+                        packing,
+                        sink,
+                        self.workers,
+                        self._settings,
+                        mode,
+                        mtime,
+                        base=base,
+                        sha256=sha256,
+                    )
+                    # Only to stand alone may a file grow where it lies.
+                    is_freed = path in self.survey.packed and self.survey.packed[path].names_others
+                    if self.in_place and _blocks(sink.position) > _blocks(before) and not is_freed:
+                        raise LeftAsItIsError
             except CorruptError as error:
-                if _is_intact(packing):
+                if path in self.survey.packed or _is_intact(packing):
                     raise
                 # Packed, its wrong values would have right checksums.
-                warn(f"{path} is not packed: {error}")
-                self._copied[path] = transfer.carry(path, workers, hashed=True)
-                return
-            transfer.note(report)
-            self._equal.offer(holder, source, own)
-            if not transfer.in_place or transfer.options.dry_run:
-                self._stack.enter_context(stack.pop_all())
-                return
-            if not ((packed := self._try(new)) and self._holds(packed, path)):
-                transfer.remove(new)
-                raise CorruptError(f"{where} stays, since its packed form does not give it back")
-            holder.original = packed.envelope.original
-            _check_unchanged(where, version)
-            transfer.remove(path)
+                raise LeftAsItIsError(str(error)) from error
+            needs = [base.location or base.name] if base and is_delta else []
+            self.has_delta |= is_delta
+            if base and is_delta and not options.dry_run:
+                change.add_base([name], base)
+            if self.in_place and not options.dry_run:
+                given = self.bases.of(path) if is_delta else None
+                staged, home = change.staged(name), os.path.dirname(where)
+                with opened_original(staged, home, given, options.storage_options) as written:
+                    if not gives_back(written.original, source, options.threads):
+                        raise CorruptError(
+                            f"{where} stays, since its packed form does not give it back"
+                        )
+        return Rewritten(FileReport(path, new, "packed", before, sink.position, needs), digest)
 
-    def _write(
-        self, path: str, new: str, packing: Packing, workers: Workers, version: Hashable
-    ) -> tuple[FileReport, Holder, dict[int, int]]:
-        """Also returns the sizes of the tensors that it stores itself, by their offsets."""
-        transfer, source = self._transfer, packing.source
-        status, home = os.stat(source.name), os.path.dirname(new) or "."
-        mode, mtime = status.st_mode & 0o777, status.st_mtime_ns
-        copied = {os.path.relpath(each, home): sha for each, sha in self._copied.items()}
-        with ExitStack() as stack:
-            base, needs = None, []
-            if (over := self._bases.of(path)) is not None:
-                folder, name = os.path.split(transfer.final(new))
-                going = [name, os.path.basename(path)] if transfer.in_place else [name]
-                footprint = Footprint(LocalFolder(folder), going)
-                options = transfer.options.storage_options
-                base = stack.enter_context(linked_base(over, footprint, options))
-            digest = stack.enter_context(hashing(source, workers, transfer.options.dry_run))
-            shares = self._equal.shares(new, source, packing.regions, workers)
-            sink = stack.enter_context(transfer.new_file(new, mode, mtime))
+    def _stays_packed(self, path: str) -> bool:
+        """Whether `unpack` is to give a packed file back as it is, since the source had it so."""
+        is_among_originals = self._has_originals and not self.in_place
+        return self.survey.was_copied(path) or (
+            is_among_originals and path not in self.survey.listed
+        )
 
-            def seal(original: Assembled) -> Envelope:
-                return Envelope(original, digest(), mode, mtime, copied=copied)
+    def is_hashed(self, path: str) -> bool:
+        has_packed = bool(self.renamed or self.survey.packed)
+        is_plain = path not in self.survey.packed or self._stays_packed(path)
+        return has_packed and is_plain and self.is_folder and self.has_manifest(path)
 
-            if packing.write(sink, workers, self._settings, seal, base=base, shares=shares):
-                assert base is not None
-                self._has_base, needs = True, [base.location or base.name]
-            _check_unchanged(source.name, version)
-        self._copied = {}
-        needs += dict.fromkeys(share.location for share in shares.values() if share.location)
-        own = {at: each.nbytes for at, each in packing.regions.items() if each not in shares}
-        holder = Holder(new, source, {file.address for file in base.files} if base else ())
-        return FileReport(path, new, "packed", source.size, sink.position, needs), holder, own
+    def manifest_entries(self, others: list[str]) -> dict[str, Digest | None]:
+        if not self.is_folder:
+            return {}
+        survey = self.survey
+        # A packed file that is lost stays listed, until the user says otherwise.
+        kept = {} if self.options.force else survey.lost()
+        gone = survey.listed.keys() - self.renamed.values()
+        entries: dict[str, Digest | None] = dict.fromkeys(gone)
+        for path in filter(self.has_manifest, others):
+            entries[path] = self.found.get(path) or (
+                survey.packed[path].digest if path in survey.packed else None
+            )
+        return {path: digest for path, digest in entries.items() if path not in kept}
 
 
 def pack(
@@ -225,13 +194,13 @@ def pack(
     """Shrink a file or a whole tree of folders, so that `unpack` gives every byte back.
 
     Each safetensors, torch and GGUF file `X` becomes `X.hpt`, which loads as `X` did. All else is
-    copied. Equal tensors are stored once, so the files of a tree belong together afterwards.
+    copied. Each file stands alone, unless `base` makes it a delta.
 
     Args:
         src: A file, a folder or `hf://org/name`.
         dest: Where the result goes. Without it, each original is replaced once its packed form is
             on the disk and has been compared with it.
-        base: A folder or a file. Each file is stored as a delta over its counterpart there.
+        base: A folder or a file. A file is a delta over its counterpart there, if that saves 1%.
         compress: An algorithm's name, or a `Compress`.
         force: Whether to replace existing files.
         dry_run: Whether only to work out the sizes, and write nothing.
@@ -261,8 +230,7 @@ def pack(
         progress=progress,
         storage_options=storage_options,
     )
-    HPT.outermost(compress)
-    transfer = Transfer(src, dest, options, packed_name, "Packing")
-    with ExitStack() as stack:
-        _Packer(transfer, compress, stack).run()
-    return transfer.report()
+    report = (packer := _Packer(src, dest, options, compress)).run()
+    if base is not None and packer.renamed and not packer.has_delta:
+        warn("no file gains from a counterpart in the base, so all are whole")
+    return report

@@ -1,5 +1,7 @@
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeAlias
+
+Action: TypeAlias = Literal["packed", "unpacked", "copied", "kept"]
 
 
 @dataclass(frozen=True)
@@ -8,10 +10,10 @@ class FileReport:
 
     path: str
     new_path: str
-    action: Literal["packed", "unpacked", "copied", "kept"]
+    action: Action
     source_bytes: int
     stored_bytes: int
-    #: The other files that it needs: its base, and those that hold tensors equal to its own.
+    #: Its base, if it is a delta.
     needs: list[str] = field(default_factory=list)
 
 

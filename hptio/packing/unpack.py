@@ -1,89 +1,76 @@
-import hashlib
 import os
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from typing import Any
 
-from hptio.errors import CorruptError, FormatError, listing, warn
+from hptio.errors import FormatError, warn
+from hptio.folders.manifest import Digest
+from hptio.folders.names import unpacked
 from hptio.folders.packed import original_name
-from hptio.packing.originals import Packed, find_packed
+from hptio.folders.staging import Stamp
+from hptio.folders.transaction import Transaction
+from hptio.packing.originals import opened_original, write_original
 from hptio.packing.report import FileReport, Report
-from hptio.packing.transfer import Transfer, TransferOptions, stamp
-from hptio.runtime.workers import Workers
+from hptio.packing.survey import Survey
+from hptio.packing.transfer import Rewritten, Transfer, TransferOptions
 from hptio.storage.folder import StorageOptions
 
 
-def _is_original(path: str, packed: Packed) -> bool:
-    if not os.path.isfile(path) or os.path.getsize(path) != packed.envelope.original.size:
-        return False
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest() == packed.envelope.sha256
+def to_unpack(survey: Survey) -> list[str]:
+    paths = [path for path in survey.packed if not survey.was_copied(path)]
+    for path in paths:
+        if os.path.basename(original_name(path)) in ("", ".", ".."):
+            raise FormatError(f"{path!r} is packed, but leaves no name for its original; rename it")
+    return paths
 
 
-def _restore(transfer: Transfer, new: str, packed: Packed, workers: Workers) -> None:
-    envelope, digest = packed.envelope, hashlib.sha256()
-    with (
-        transfer.new_file(new, envelope.mode, envelope.mtime) as sink,
-        ThreadPoolExecutor(1, "hptio-hash") as hasher,
-    ):
-        for block in packed.blocks(workers):
-            hashed = hasher.submit(digest.update, block)
-            sink.write(block)
-            hashed.result()
-            workers.advance(len(block))
-        if digest.digest() != envelope.sha256:
-            raise CorruptError(
-                f"{packed.checkpoint.name} does not give the file that was packed: its SHA-256 "
-                "differs. Restore it from another copy"
+def original_mode(packed_with: int, mode_now: int) -> int:
+    """The mode of an original, less what its packed file has been closed to since."""
+    return packed_with & (mode_now | 0o711)
+
+
+class _Unpacker(Transfer):
+    action, activity = "unpacked", "Unpacking"
+    rename = staticmethod(original_name)
+
+    def choose(self) -> dict[str, str]:
+        survey = self.survey
+        for path, error in survey.damaged.items():
+            if survey.was_copied(path) or path in survey.listed:
+                continue
+            if unpacked(path) != path or not self.is_folder:
+                raise error
+            warn(f"{path} is left as it is: {error}")
+        if not self.options.force:
+            survey.require_whole()
+        if not (self.is_folder or survey.packed):
+            raise FormatError(
+                f"{self.tree.path(self.tree.files[0])} is no packed file, which `hptio pack` makes "
+                "and names X.hpt; `hptio convert` gives any checkpoint in another format"
             )
+        return {path: original_name(path) for path in to_unpack(survey)}
 
+    def raw_bytes(self, path: str) -> int:
+        return self.survey.packed[path].size if path in self.renamed else super().raw_bytes(path)
 
-def _unpack(transfer: Transfer, stack: ExitStack) -> None:
-    tree, options = transfer.tree, transfer.options
-    packed, damaged, copied = find_packed(tree, options, stack)
-    for cause in damaged.values():
-        raise cause
-    if not (tree.folders or packed):
-        raise FormatError(
-            f"{tree.path(tree.files[0])} is no packed file, which `hptio pack` makes and names "
-            "X.hpt; `hptio convert` gives any checkpoint in another format"
-        )
-    renamed = {path: transfer.chosen or original_name(path) for path in packed}
-    # What a killed run has left.
-    done = {
-        path: new
-        for path, new in renamed.items()
-        if transfer.in_place
-        and not os.path.islink(tree.path(new))
-        and _is_original(tree.path(new), packed[path])
-    }
-    made = set(renamed.values()) if transfer.in_place else set()
-    others = [path for path in tree.files if path not in packed and path not in made]
-    nbytes = sum(os.path.getsize(tree.path(path)) for path in others)
-    nbytes += sum(each.envelope.original.size for each in packed.values())
-    changed = [f"{path!r} is missing" for path in sorted(copied.keys() - set(tree.files))]
-    with transfer.running(renamed, done, nbytes) as workers:
-        for path in others:
-            digest = transfer.carry(path, workers, hashed=path in copied)
-            if copied.get(path, digest) != digest and not options.dry_run:
-                changed.append(f"{path!r} has changed")
-        # Those that lean on others go first, so that in place no open file takes room for long.
-        for path in sorted(packed, key=lambda path: not packed[path].needs()):
-            each, new = packed[path], renamed[path]
-            if options.dry_run or path in done:
-                workers.advance(each.envelope.original.size)
-                if not options.dry_run:
-                    stamp(transfer.final(new), each.envelope.mode, each.envelope.mtime)
-                    transfer.settle(new)
-            else:
-                _restore(transfer, new, each, workers)
-            sizes = each.checkpoint.stored_bytes, each.envelope.original.size
-            transfer.note(FileReport(path, new, "unpacked", *sizes))
-            each.checkpoint.close()
-            if transfer.in_place:
-                transfer.remove(path)
-    if changed:
-        warn(listing("these files are not as they were when the folder was packed", changed))
+    def rewrite(self, path: str, new: str, change: Transaction, name: str) -> Rewritten:
+        where, size = self.tree.path(path), self.survey.packed[path].size
+        if self.options.dry_run:
+            self.workers.advance(size)
+        else:
+            home, base, access = os.path.dirname(where), self.bases.of(path), Stamp.of(where).access
+            with opened_original(where, home, base, self.options.storage_options) as envelope:
+                access = access._replace(mode=original_mode(envelope.mode, access.mode))
+                with self.new_file(change, name, Stamp(access, envelope.mtime)) as sink:
+                    write_original(envelope, sink, self.workers)
+        return Rewritten(FileReport(path, new, "unpacked", os.path.getsize(where), size), None)
+
+    def is_hashed(self, path: str) -> bool:
+        return self.survey.was_copied(path)
+
+    def manifest_entries(self, others: list[str]) -> dict[str, Digest | None]:
+        """None is left, but for the packed files that could not be replaced."""
+        left = {p: each.digest for p, each in self.survey.packed.items() if p not in self.renamed}
+        listed = self.survey.listed.items() if self.in_place else ()
+        return {path: digest if left.get(path) == digest else None for path, digest in listed}
 
 
 def unpack(
@@ -114,7 +101,7 @@ def unpack(
         `source_bytes` and `stored_bytes`, and in `files` the same for each file.
 
     Raises:
-        CorruptError: If a packed file is damaged.
+        CorruptError: If a packed file is damaged, or is missing and `force` is not given.
         BaseMismatchError: If a file that it needs is missing, or has changed.
         FileExistsError: If a file is in the way, and `force` is not given.
 
@@ -132,7 +119,4 @@ def unpack(
         progress=progress,
         storage_options=storage_options,
     )
-    transfer = Transfer(src, dest, options, original_name, "Unpacking")
-    with ExitStack() as stack:
-        _unpack(transfer, stack)
-    return transfer.report()
+    return _Unpacker(src, dest, options).run()

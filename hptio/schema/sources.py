@@ -9,9 +9,9 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.compress.settings import Inherited
 from hptio.errors import FormatError
+from hptio.folders.index import read_json
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
-from hptio.folders.shards import read_json
 from hptio.formats.safetensors.header import DTYPES
 from hptio.runtime.scratch import Scratch
 from hptio.schema.encode import Encoder

@@ -13,16 +13,14 @@ class Folder(ABC):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """The files directly inside. On the Hub and the web, the usual ones may stand for all."""
-
-    def all_names(self) -> list[str]:
-        return self.names()
+        """The files directly inside. Where there is no listing, those with the usual names."""
 
     @abstractmethod
-    def walk(self) -> list[str]:
+    def walk(self, complete: bool = False) -> list[str]:
         """The sorted relative paths of the files at any depth, without version control's and ours.
 
-        A web server has no listing, and gives only the usual names.
+        A web server has no listing, and gives only the usual names. With `complete`, any other
+        reason to leave a file out is an error.
         """
 
     @abstractmethod
@@ -39,6 +37,9 @@ class Folder(ABC):
 
 
 class WritableFolder(Folder):
+    @abstractmethod
+    def at(self, relative: str) -> "WritableFolder": ...
+
     @abstractmethod
     def create(self, durable: bool) -> None: ...
 

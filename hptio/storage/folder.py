@@ -1,21 +1,21 @@
 """Places that hold files side by side: weights, their shards and `config.json`."""
 
-import errno
 import os
 import posixpath
-import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import IO, Any, NamedTuple, TypeAlias
 
 from hptio.storage.abc import Folder, WritableFolder
 from hptio.storage.hub import is_repo_url, on_hub
-from hptio.storage.names import content_of, is_ignored
+from hptio.storage.listing import scan
+from hptio.storage.names import JOURNAL, content_of
 from hptio.storage.publish.file import Sink, publish
 from hptio.storage.publish.folder import make_folders
+from hptio.storage.publish.journal import settle
 from hptio.storage.remote import Store, store_at
 from hptio.storage.remote.http import HttpStore
-from hptio.storage.remote.publishing import upload
+from hptio.storage.remote.publishing import resume, upload
 from hptio.storage.source import BytesSource, Source, open_path, open_stream
 from hptio.storage.urls import as_path, is_url
 
@@ -45,37 +45,19 @@ Src: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[by
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 
-def _files_under(folder: str, ancestors: tuple[os.stat_result, ...] = ()) -> Iterator[str]:
-    here = os.stat(folder)
-    if any(os.path.samestat(here, each) for each in ancestors):
-        return
-    for name in os.listdir(folder):
-        if is_ignored(name):
-            continue
-        path = os.path.join(folder, name)
-        try:
-            mode = os.stat(path).st_mode
-        except OSError as error:
-            # A link may lead nowhere. Any other failure would lose a file without a word.
-            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-                continue
-            raise
-        if stat.S_ISDIR(mode):
-            yield from (f"{name}/{inner}" for inner in _files_under(path, (*ancestors, here)))
-        elif stat.S_ISREG(mode):
-            yield name
-
-
 class LocalFolder(WritableFolder):
     def __init__(self, path: str) -> None:
         self.name = path
 
     def names(self) -> list[str]:
+        settle(self.name)
         with os.scandir(self.name or ".") as entries:
             return sorted(entry.name for entry in entries if not entry.is_dir())
 
-    def walk(self) -> list[str]:
-        return sorted(_files_under(self.name or "."))
+    def walk(self, complete: bool = False) -> list[str]:
+        return sorted(
+            scan(self.name, lambda path, is_inside: is_inside or os.path.isfile(path)).files
+        )
 
     def has(self, name: str) -> bool:
         return os.path.isfile(os.path.join(self.name, name))
@@ -83,8 +65,8 @@ class LocalFolder(WritableFolder):
     def open(self, name: str) -> Source:
         return open_path(os.path.join(self.name, name))
 
-    def at(self, relative: str) -> Folder:
-        return LocalFolder(os.path.join(self.name, relative))
+    def at(self, relative: str) -> "LocalFolder":
+        return LocalFolder(os.path.join(self.name, relative)) if relative else self
 
     def create(self, durable: bool) -> None:
         make_folders(os.path.abspath(self.name), durable)
@@ -104,10 +86,18 @@ class RemoteFolder(WritableFolder):
         self.store, self.path, self.name = store, path, store.name(path)
 
     def names(self) -> list[str]:
-        return self.store.names(self.path)
+        names = self.store.names(self.path)
+        return self.store.names(self.path) if self._settle(names) else names
 
-    def walk(self) -> list[str]:
-        return content_of(self.name, self.store.walk(self.path))
+    def walk(self, complete: bool = False) -> list[str]:
+        paths = self.store.walk(self.path)
+        paths = self.store.walk(self.path) if self._settle(paths) else paths
+        return content_of(self.name, paths, complete)
+
+    def _settle(self, paths: list[str]) -> bool:
+        """Finish the interrupted writes that a listing shows. Returns whether there were any."""
+        found = [inside for inside, name in map(posixpath.split, paths) if name == JOURNAL]
+        return sum(resume(self.store, self.store.join(self.path, each)) for each in found) > 0
 
     def has(self, name: str) -> bool:
         return self.store.has(self.store.join(self.path, name))
@@ -115,8 +105,8 @@ class RemoteFolder(WritableFolder):
     def open(self, name: str) -> Source:
         return self.store.open(self.store.join(self.path, name))
 
-    def at(self, relative: str) -> Folder:
-        return RemoteFolder(self.store, self.store.join(self.path, relative))
+    def at(self, relative: str) -> "RemoteFolder":
+        return RemoteFolder(self.store, self.store.join(self.path, relative)) if relative else self
 
     def create(self, durable: bool) -> None:
         self.store.make_folder(self.path)
@@ -158,7 +148,7 @@ def folder_at(src: Src, storage_options: StorageOptions = None) -> Folder | None
 def locate(src: Src, storage_options: StorageOptions = None) -> Location:
     if isinstance(src, FileIn):
         inside, name = posixpath.split(src.path)
-        home = src.folder.at(inside) if inside else src.folder
+        home = src.folder.at(inside)
         return Location(home.open(name) if name else None, home)
     if isinstance(src, bytes | bytearray | memoryview):
         return Location(BytesSource(src), None)
@@ -175,6 +165,7 @@ def locate(src: Src, storage_options: StorageOptions = None) -> Location:
         return Location(None, RemoteFolder(store, path))
     if os.path.isdir(path):
         return Location(None, LocalFolder(path))
+    settle(os.path.dirname(path))
     # Links are left unresolved: in a Hub cache, the siblings lie beside the link.
     return Location(open_path(path), LocalFolder(os.path.dirname(path)))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from hptio.errors import warn
+from hptio.errors import FormatError
 
 
 def forms_of(weights: str) -> tuple[str, ...]:
@@ -24,18 +24,36 @@ USUAL_COMPANIONS = (
 )
 
 
+#: Where a write that has been committed, but not finished, keeps what is left to do.
+JOURNAL = ".hptio-commit"
+
+
+def is_internal(name: str) -> bool:
+    """Whether an entry is one of hptio's temporaries, locks, pins or journals."""
+    return name.startswith(".hptio-")
+
+
+def is_version_control(name: str) -> bool:
+    return name in (".git", ".hg", ".svn")
+
+
 def is_ignored(name: str) -> bool:
-    """Version control's entries and our own temporaries are no part of a folder's content."""
-    return name in (".git", ".hg", ".svn") or name.startswith(".hptio-")
+    return is_internal(name) or is_version_control(name)
 
 
-def content_of(folder: str, listed: Iterable[str]) -> list[str]:
-    """The paths of a server's listing, sorted, that are safe to join to another folder."""
+def content_of(folder: str, listed: Iterable[str], complete: bool = False) -> list[str]:
+    """The paths of a server's listing, sorted, that are safe to join to another folder.
+
+    Any other is left out, or is an error if the result has to be `complete`.
+    """
     paths = []
     for path in sorted(set(listed)):
         parts = path.split("/")
-        if {"", ".", ".."} & set(parts) or "\0" in path:
-            warn(f"{folder} lists {path!r}, which is no plain relative path and is left out")
-        elif not any(map(is_ignored, parts)):
-            paths.append(path)
+        if not ({"", ".", ".."} & set(parts) or "\0" in path):
+            paths += [] if any(map(is_ignored, parts)) else [path]
+        elif complete:
+            raise FormatError(
+                f"{folder} lists {path!r}, which is no plain relative path and cannot be copied; "
+                "rename it, or name the model's own file"
+            )
     return paths

@@ -23,7 +23,7 @@ def locate_beside(folder: Folder, relative: str) -> Location:
         raise FileNotFoundError(errno.ENOENT, f"{relative!r:.200} is no relative path", folder.name)
     parent, name = posixpath.split(relative)
     if name not in ("", ".", ".."):
-        home = folder.at(parent) if parent else folder
+        home = folder.at(parent)
         if isinstance(home, LocalFolder) and _is_special(os.path.join(home.name, name)):
             raise FileNotFoundError(
                 errno.ENOENT, f"{relative!r:.200} is no plain file", folder.name

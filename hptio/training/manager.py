@@ -24,6 +24,7 @@ from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.formats.hpt.delta import counterparts_in
 from hptio.runtime import limits
 from hptio.schema.bases import as_base
+from hptio.storage.access import is_write_protected
 from hptio.storage.folder import StorageOptions
 from hptio.training import background
 from hptio.training.lock import WriterLock
@@ -189,12 +190,11 @@ class CheckpointManager:
         self._steps = Steps(self._place)
         steps = self._steps.listed()
         if leaving := [each for each in steps if each >= step]:
-            for path, base in self._steps.other_deltas():
-                if base in leaving:
-                    raise FormatError(
-                        f"step {step} would take the place of step {base}, which {path} in "
-                        f"{self._name} needs as its base; `hptio convert` makes that independent"
-                    )
+            for base, path in self._steps.needed_by_others(leaving).items():
+                raise FormatError(
+                    f"step {step} would take the place of step {base}, which {path} needs as its "
+                    "base; `hptio convert` makes that independent"
+                )
             if leaving != [step]:
                 aside = self._place.folder.at(ABANDONED).name
                 warn(f"step {step} rolls the run back, so the steps {leaving} will move to {aside}")
@@ -246,7 +246,8 @@ class CheckpointManager:
         sound = [step for step in listed if self._is_sound(step, steps)]
         wanted = self._retention.wanted(listed, sound, steps.metrics)
         if old := set(listed) - steps.with_bases(wanted):
-            steps.remove(old - steps.with_bases(base for _, base in steps.other_deltas()))
+            old -= {step for step in old if is_write_protected(self._path(step))}
+            steps.remove(old - steps.with_bases(steps.needed_by_others(old)))
 
     @overload
     def restore(

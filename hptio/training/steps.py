@@ -5,11 +5,13 @@ import json
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import closing, suppress
 from typing import NamedTuple
 
 from hptio.errors import CorruptError, FormatError, LimitError
+from hptio.folders.guard import dependents
+from hptio.folders.transaction import Transaction
 from hptio.formats.hpt.container import MAGIC
 from hptio.formats.hpt.heading import Heading, read_heading
 from hptio.training.places import Place
@@ -54,7 +56,6 @@ class Steps:
         self._place = place
         #: None for a file that is absent or does not open.
         self._records: dict[int, _Record | None] = {}
-        self._other_formats: set[str] = set()
 
     def listed(self) -> list[int]:
         try:
@@ -70,8 +71,6 @@ class Steps:
         ):
             if source.read(0, len(MAGIC)) == MAGIC:
                 return read_heading(source)
-            if source.size >= len(MAGIC) and not path.endswith(".hpt"):
-                self._other_formats.add(path)
         return None
 
     def _record(self, step: int) -> _Record | None:
@@ -102,14 +101,11 @@ class Steps:
     def with_bases(self, steps: Iterable[int]) -> set[int]:
         return {link for step in steps for link in self.chain(step)}
 
-    def other_deltas(self) -> Iterator[tuple[str, int]]:
-        """Those in the folder that are no steps, each with the step that is its base."""
-        for path in self._place.folder.walk():
-            is_ours = _step_of(path) is not None or path.startswith(f"{ABANDONED}/")
-            is_candidate = path.endswith(".hpt") or not ("/" in path or path in self._other_formats)
-            heading = self._heading(path) if is_candidate and not is_ours else None
-            if heading and (step := _base_step(path, heading)) is not None:
-                yield path, step
+    def needed_by_others(self, steps: Collection[int]) -> dict[int, str]:
+        """Those of the steps that another file needs, each with the name of one such file."""
+        names = {file_name(step): step for step in steps}
+        found = dependents(self._place.folder, names, search=True)
+        return {names[name]: delta for name, delta in found.items()}
 
     def remove(self, steps: Collection[int]) -> None:
         """Oldest first, but a delta before its base: if this is cut short, what is left loads."""
@@ -118,7 +114,10 @@ class Steps:
             deltas[self.chain(step)[-1]].append(step)
         for related in deltas.values():
             for step in sorted(related, key=lambda step: -len(self.chain(step))):
-                self._place.folder.remove(file_name(step))
+                with Transaction(
+                    self._place.folder, durable=False, replaces_models=False
+                ) as change:
+                    change.remove(file_name(step))
                 self.forget(step)
 
     def copy_aside(self, steps: Iterable[int]) -> None:

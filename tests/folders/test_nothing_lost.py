@@ -9,7 +9,6 @@ import pytest
 import hptio
 from hptio import FormatError, HptioWarning
 from hptio.commands.info import summarise
-from hptio.storage.publish.folder import new_folder
 from tests.cli.test_cli import run
 from tests.support import assert_same
 from tests.support.faults import NEW, OLD, before_each_call, litter_in, refuse_unnamed_files
@@ -50,15 +49,6 @@ def test_a_file_that_appears_meanwhile_stays(tmp_path, command, dest, theirs, si
         command("in", dest, max_shard_size=size)
     assert file.read_text() == "theirs" and litter_in(tmp_path) == []
     assert dest == theirs or os.listdir("out") == [file.name]
-
-
-def test_a_new_folder_does_not_replace_one_that_appears(tmp_path):
-    with new_folder("a/b", durable=True) as new:
-        (tmp_path / new / "file").touch()
-    assert os.listdir("a/b") == ["file"]
-    with pytest.raises(FileExistsError), new_folder("c", durable=True):
-        os.mkdir("c")
-    assert sorted(os.listdir()) == ["a", "c"]
 
 
 def by_writer(delta, dest):

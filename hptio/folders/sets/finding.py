@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError
-from hptio.folders.heads import heads_among
+from hptio.folders.choosing import heads_among
 from hptio.folders.sets.external import supply_external_data
 from hptio.folders.sets.inside import Read
 from hptio.folders.sets.split import joined

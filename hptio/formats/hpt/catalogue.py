@@ -9,7 +9,7 @@ from hptio.compress.codecs import OVER_BASE, SHARED
 from hptio.compress.settings import Settings
 from hptio.formats.hpt.columns import column
 from hptio.formats.hpt.delta import DeltaColumns
-from hptio.formats.hpt.shared import Share, pack_shares
+from hptio.formats.hpt.shared import pack_shares
 
 
 def layout_entry(tensor: StoredTensor, settings: Settings) -> dict[str, Any]:
@@ -26,7 +26,7 @@ class Catalogue:
     layout: list[int] = field(default_factory=list)
     offset: list[int] = field(default_factory=list)
     paths: list[list[Path]] = field(default_factory=list)
-    shares: dict[int, Share] = field(default_factory=dict)
+    shares: dict[int, int] = field(default_factory=dict)
     #: For each chunk, as the index has them.
     codec: bytearray = field(default_factory=bytearray)
     size: bytearray = field(default_factory=bytearray)

@@ -69,16 +69,20 @@ def _is_same_memory(tensor: StoredTensor, other: StoredTensor) -> bool:
     return False
 
 
-def check_matches(root: Node, base: BaseLink | None) -> None:
+def useful_base(root: Node, base: BaseLink | None) -> BaseLink | None:
+    """The base, unless it has nothing to offer or is the very memory that is being saved."""
     if base and (paths := paths_by_tensor(root)):
         columns = DeltaColumns(base)
         pairs = ((tensor, columns.match(tensor, each)) for tensor, each in paths.items())
         if any(other and not _is_same_memory(tensor, other) for tensor, other in pairs):
-            return
-        if None not in columns.names:
-            warn("the base holds the very tensors that are saved; copy them before they change")
-        elif all(name is None for name in columns.names):
+            return base
+        if all(name is None for name in columns.names):
             warn(f"no tensor has the name, dtype and shape of one in {base.name}, so all are whole")
+        elif None in columns.names:
+            return base  # Frozen tensors, beside new ones.
+        else:
+            warn("the base holds the very tensors that are saved, so all are whole; give a copy")
+    return None
 
 
 class Delta:

@@ -14,12 +14,18 @@ class Heading(NamedTuple):
     metadata: dict[str, str]
     #: Where a delta says that its base lies.
     base: str | None
+    #: The same for each file that it needs, with None for a base that the user must name.
+    needs: tuple[str | None, ...]
 
 
 def read_heading(source: Source) -> Heading:
     _, packed = container.read_index(source)
     with parsing(source.name, "its index"):
         index = Index(packed, source.name)
-        base = index["base"]["location"] if "base" in index else None
+        bases = [index["base"]["location"]] if "base" in index else []
+        siblings = (
+            filter(None, expect(index["shared"]["files"], tuple)) if "shared" in index else ()
+        )
+        needs = tuple(None if each is None else expect(each, str) for each in (*bases, *siblings))
         metadata = checked_metadata(expect(index["metadata"], dict))
-        return Heading(metadata, None if base is None else expect(base, str))
+        return Heading(metadata, needs[0] if bases else None, needs)

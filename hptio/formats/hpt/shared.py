@@ -1,7 +1,7 @@
 """The `shared` entry of the index: tensors whose bytes are stored with an equal tensor."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import ChangedBaseError, SiblingLink
@@ -9,22 +9,13 @@ from hptio.formats.hpt.columns import column, columns
 from hptio.formats.hpt.nodes import expect
 
 
-class Share(NamedTuple):
-    """Where an equal tensor lies in the original of a packed file."""
-
-    #: Of the packed file, from our folder. None for our own.
-    location: str | None
-    offset: int
-
-
-def pack_shares(shares: Mapping[int, Share]) -> dict[str, Any]:
-    """`shares` goes by the tensors' numbers."""
-    files = {location: n for n, location in enumerate(dict.fromkeys(s[0] for s in shares.values()))}
+def pack_shares(shares: Mapping[int, int]) -> dict[str, Any]:
+    """`shares` has, by a tensor's number, where an equal one lies in this file's original."""
     return {
-        "files": list(files),
+        "files": [None],
         "tensor": column(list(shares), "I"),
-        "file": column([files[share.location] for share in shares.values()], "I"),
-        "offset": column([share.offset for share in shares.values()], "Q"),
+        "file": column([0] * len(shares), "I"),
+        "offset": column(list(shares.values()), "Q"),
     }
 
 

@@ -3,7 +3,7 @@ from typing import Any
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import BaseLink
-from hptio.checkpoint.ranges import MIB, ByteRange, batches, prefetch, views
+from hptio.checkpoint.ranges import MIB, ByteRange, batches, cut_up, prefetch, views
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, Path, paths_by_tensor
 from hptio.compress.codecs import OVER_BASE, SHARED, ChunkCodec, Encoded, encode_all
@@ -13,7 +13,6 @@ from hptio.formats.hpt import container, nodes
 from hptio.formats.hpt.catalogue import Catalogue, layout_entry
 from hptio.formats.hpt.delta import DeltaColumns
 from hptio.formats.hpt.placing import Placer, Run
-from hptio.formats.hpt.shared import Share
 from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.scratch import Scratch
@@ -22,6 +21,7 @@ from hptio.storage.publish.file import Sink
 
 CHUNK_BYTES = MIB
 _LARGE_TABLE_BYTES = 15 * MIB
+_LEAST_SAVING = 0.01
 
 _Batch = list[ByteRange[StoredTensor]]
 
@@ -31,6 +31,44 @@ def _as_shared(unchanged: Encoded) -> Encoded:
     return Encoded(
         [b""], bytes([SHARED]) * len(unchanged.codecs), zeros, unchanged.base_crcs, zeros
     )
+
+
+def _base_pays(
+    codecs: Mapping[StoredTensor, ChunkCodec],
+    counterparts: Mapping[StoredTensor, StoredTensor],
+    workers: Workers,
+) -> bool:
+    """Whether a delta saves enough to be worth its need for another file.
+
+    Chunks are encoded both ways only until that is certain, which for a fine-tune is soon.
+    """
+
+    def measure(batch: _Batch, scratch: Scratch) -> tuple[int, int, int]:
+        """Its raw size, its stored size without the base, and what the base saves."""
+        pairs = list(zip(batch, views(batch, scratch), strict=True))
+        over = [r._replace(tensor=counterparts[r.tensor]) for r in batch if r[0] in counterparts]
+        bases, chosen = iter(views(over, scratch)), [codecs[each.tensor] for each in batch]
+        sizes = []
+        for has_base in (False, True) if over else (False,):
+            jobs = [
+                codecs[tensor].job(
+                    raw, start, next(bases) if has_base and tensor in counterparts else b""
+                )
+                for (tensor, start, _), raw in pairs
+            ]
+            encoded = encode_all(chosen, jobs, CHUNK_BYTES, scratch)
+            sizes.append(sum(len(part) for each in encoded for part in each.stored))
+        return sum(each.size for each in batch), sizes[0], sizes[0] - sizes[-1]
+
+    # What is not yet measured counts as raw, and the tensors that can save nothing come last.
+    whole, saved = sum(tensor.nbytes for tensor in codecs), 0
+    order = sorted(codecs, key=lambda tensor: tensor not in counterparts) if counterparts else []
+    cut = cut_up(order, CHUNK_BYTES, True, CHUNK_BYTES)
+    for raw, stored, saving in workers.stream(measure, cut):
+        whole, saved = whole - raw + stored, saved + saving
+        if saved and saved >= _LEAST_SAVING * whole:
+            return True
+    return False
 
 
 class HptWriter:
@@ -49,9 +87,12 @@ class HptWriter:
         self,
         tensors: Iterable[tuple[StoredTensor, Settings]],
         paths: Mapping[StoredTensor, list[Path]],
-        shares: Mapping[StoredTensor, Share] = {},
+        shares: Mapping[StoredTensor, int] = {},
     ) -> dict[StoredTensor, int]:
-        """Write distinct tensors, and return their numbers. Those in `shares` take no room."""
+        """Write distinct tensors, and return their numbers. With a base, all must come at once.
+
+        Those in `shares` take no room: each equals the one at that offset of a packed original.
+        """
         catalogue, delta = self._catalogue, self._catalogue.delta
         numbers, counterparts = {}, {}
         for tensor, settings in tensors:
@@ -63,6 +104,12 @@ class HptWriter:
                 counterparts[tensor] = counterpart
         catalogue.shares |= {numbers[tensor]: share for tensor, share in shares.items()}
         limits.TENSORS.check(len(catalogue.layout), "the checkpoint")
+        if delta:
+            stored = {
+                t: self._codecs[catalogue.layout[n]] for t, n in numbers.items() if t not in shares
+            }
+            if not _base_pays(stored, counterparts, self._workers):
+                catalogue.delta, counterparts = None, {}
         self._workers.expect(nbytes := sum(tensor.nbytes for tensor in numbers))
         prefetch(ByteRange(each, 0, each.nbytes) for each in counterparts.values() if each.nbytes)
 

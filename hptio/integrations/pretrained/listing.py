@@ -3,19 +3,19 @@
 import os
 import posixpath
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from itertools import product
-from typing import Any
 
 from hptio.errors import HptioError
+from hptio.folders.index import ShardIndex, json_in
 from hptio.folders.names import ModelName
-from hptio.folders.shards import read_json
 from hptio.formats.registry import HPT, SAFETENSORS, TORCH
 from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
 from hptio.storage.hub import HubFolder
 from hptio.storage.names import USUAL_COMPANIONS, content_of
 from hptio.storage.prefetch import IN_FLIGHT, in_background
+from hptio.storage.publish.journal import settle
 from hptio.storage.remote.http import HttpStore
 
 #: The components of a pipeline, and the modules inside a sentence-transformers `Router`.
@@ -29,13 +29,9 @@ _COMPANIONS = (
 )
 
 
-def json_in(folder: Folder, path: str) -> Any:
-    with closing(folder.open(path)) as source:
-        return read_json(source)
-
-
 def _local(root: str, inside: str, depth: int) -> Iterator[str]:
     """What cannot be read is passed over, since the library may have no use for it."""
+    settle(os.path.join(root, inside))
     with suppress(OSError), os.scandir(os.path.join(root, inside)) as entries:
         for entry in entries:
             path = posixpath.join(inside, entry.name)
@@ -78,12 +74,6 @@ def _parts(folder: Folder, path: str) -> list[str]:
     return []
 
 
-def _shards(folder: Folder, index: str) -> list[str]:
-    with suppress(HptioError, LookupError, TypeError, AttributeError):
-        return content_of(folder.name, json_in(folder, index)["weight_map"].values())
-    return []
-
-
 def _probed(folder: Folder, inside: str, variant: str, depth: int) -> Iterator[str]:
     stems = ("model", "diffusion_pytorch_model", "adapter_model")
     models = [ModelName(*each) for each in product(stems, dict.fromkeys(("", variant)))]
@@ -91,7 +81,7 @@ def _probed(folder: Folder, inside: str, variant: str, depth: int) -> Iterator[s
     for path in _present(folder, [posixpath.join(inside, name) for name in names]):
         yield path
         if ".index." in posixpath.basename(path):
-            shards = (posixpath.join(inside, each) for each in _shards(folder, path))
+            shards = (posixpath.join(inside, each) for each in ShardIndex.at(folder, path).shards)
             yield from _present(folder, [s + end for s in shards for end in ("", HPT.suffix)])
         for part in content_of(folder.name, _parts(folder, path)) if depth else ():
             yield from _probed(folder, posixpath.join(inside, part), variant, depth - 1)

@@ -9,9 +9,10 @@ from typing import Any
 from hptio.checkpoint.on_device import Decode, check_decode
 from hptio.devices.ring import is_linked
 from hptio.errors import FormatError, HptioError, warn
+from hptio.folders.index import json_in
 from hptio.folders.packed import packed_name
 from hptio.integrations.pretrained.handles import Failures
-from hptio.integrations.pretrained.listing import DEEPEST, json_in
+from hptio.integrations.pretrained.listing import DEEPEST
 from hptio.integrations.pretrained.mirror import Mirror
 from hptio.integrations.pretrained.renaming import renamed, restore_names
 from hptio.integrations.pretrained.sources import (

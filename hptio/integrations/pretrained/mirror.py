@@ -4,11 +4,8 @@ Its files are links, or small copies. In the place of weights are placeholders, 
 itself refuses, so that whatever reads them past hptio fails.
 """
 
-import json
 import os
 import posixpath
-import shutil
-import tempfile
 import threading
 import weakref
 from collections import defaultdict
@@ -18,19 +15,20 @@ from typing import Any, NamedTuple, Self
 
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.ranges import MIB
-from hptio.errors import CorruptError, HptioError
+from hptio.errors import CorruptError
 from hptio.folders.components import Component, find_components
+from hptio.folders.index import ShardIndex
 from hptio.folders.names import parse
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.formats.common.flat import flatten
 from hptio.formats.registry import SAFETENSORS
 from hptio.integrations.pretrained.handles import Failures, Handle
-from hptio.integrations.pretrained.listing import json_in
 from hptio.integrations.pretrained.sources import Origin, Request, hub_url, is_plain, name_of
 from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
 from hptio.storage.folder import FileIn, LocalFolder, Src
 from hptio.storage.hub import HubFolder
+from hptio.storage.publish.temporaries import work_folder
 
 _PLACEHOLDER = b"These weights can be read only during hptio.from_pretrained.\n"
 _SHARDED_STEMS = ("model", "diffusion_pytorch_model")
@@ -52,11 +50,12 @@ class Weights(NamedTuple):
 class Mirror:
     def __init__(self, origin: Origin, request: Request, failures: Failures) -> None:
         self.origin, self._request, self._failures = origin, request, failures
-        self._top = os.path.realpath(tempfile.mkdtemp(prefix="hptio-"))
-        self._remove = weakref.finalize(self, _remove, self._top, os.getpid())
+        self._top = ExitStack()
+        top = os.path.realpath(self._top.enter_context(work_folder()))
+        self._remove = weakref.finalize(self, self._top.close)
         # transformers names the package of a model's own code after the folder.
         name = os.path.basename(os.path.abspath(origin.name)) or "model"
-        self.root = os.path.join(self._top, name)
+        self.root = os.path.join(top, name)
         self.weights: dict[str, Weights] = {}
         self._checkpoints: dict[Component, Checkpoint] = {}
         self._opened, self._lock = ExitStack(), threading.RLock()
@@ -78,7 +77,7 @@ class Mirror:
     def outlast(self, owner: object) -> None:
         """Keep the files as long as `owner`, which refers to one that exists nowhere else."""
         if self._remove.detach():
-            weakref.finalize(owner, _remove, self._top, os.getpid())
+            weakref.finalize(owner, self._top.close)
 
     def _build(self) -> None:
         origin, is_local = self.origin, isinstance(self.origin.folder, LocalFolder)
@@ -139,7 +138,7 @@ class Mirror:
         }
         if files:
             weight_map = {key: file for file, each in files.items() for key in each.names or ()}
-            index = json.dumps({"metadata": {}, "weight_map": weight_map})
+            index = ShardIndex(weight_map, {}, {"metadata": {}})
             self.write(posixpath.join(model.inside, name.index_file(SAFETENSORS)), index.encode())
         for file, weights in (files or {name.file(SAFETENSORS): Weights(model)}).items():
             self.write(path := posixpath.join(model.inside, file), _PLACEHOLDER)
@@ -149,9 +148,8 @@ class Mirror:
         """The names in each. An index that cannot be read lists none, and opening it says why."""
         shards = defaultdict(list)
         if model.path.lower().endswith(".json"):
-            with suppress(HptioError, LookupError, TypeError, AttributeError):
-                for name, shard in json_in(self.origin.folder, model.path)["weight_map"].items():
-                    shards[str(shard)].append(name)
+            for name, shard in ShardIndex.at(self.origin.folder, model.path).weight_map.items():
+                shards[shard].append(name)
         return [shards[shard] for shard in sorted(shards)]
 
     def _base_of(self, model: Component) -> Src | None:
@@ -186,8 +184,3 @@ class Mirror:
         if weights := self.weights.get(os.path.normpath(filename)):
             return self.handle(weights, device)
         return SAFE_OPEN.__wrapped__(filename, framework, device, **kwargs)
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child leaves it to its parent.
-        shutil.rmtree(path, ignore_errors=True)

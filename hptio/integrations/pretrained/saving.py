@@ -2,7 +2,6 @@ import ctypes
 import errno
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -23,6 +22,7 @@ from hptio.integrations.pretrained.stand_ins import SERIALIZE_FILE
 from hptio.packing.saving import packed_folder
 from hptio.storage.folder import LocalFolder, StorageOptions, WritableFolder, writable_folder
 from hptio.storage.publish.folder import staged
+from hptio.storage.publish.temporaries import work_folder
 from hptio.storage.source import BytesSource, Source
 from hptio.storage.urls import writable_path
 
@@ -74,7 +74,7 @@ def _work_folder(dest: WritableFolder, stack: ExitStack) -> str:
     if isinstance(dest, LocalFolder):
         home = stack.enter_context(staged(dest.name, durable=False))
     else:
-        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="hptio-"))
+        home = stack.enter_context(work_folder())
     os.mkdir(work := os.path.join(home, os.path.basename(os.path.abspath(dest.name)) or "model"))
     with suppress(FileNotFoundError), closing(dest.open(_MODEL_CARD)) as source:
         Path(work, _MODEL_CARD).write_bytes(source.read(0, source.size))
@@ -105,14 +105,14 @@ def save_pretrained(
 
     Raises:
         ValueError: For `push_to_hub`, `distributed_checkpoint` and `use_flashpack`.
-        FormatError: If it would replace weights that the new ones need as their base.
+        FormatError: If it would replace the base of a delta, or `dest` holds a `model.hpt`.
 
     Example:
         >>> import os
         >>> from transformers import AutoModel, GPT2Config
         >>> hptio.save_pretrained(AutoModel.from_config(GPT2Config(n_layer=1, n_embd=12)), "model")
         >>> sorted(os.listdir("model"))
-        ['config.json', 'model.safetensors.hpt']
+        ['.hptio.json', 'config.json', 'model.safetensors.hpt']
     """
     if not hasattr(obj, "save_pretrained") or isinstance(obj, type):
         raise TypeError(f"expected a model that has save_pretrained, found a {type(obj).__name__}")

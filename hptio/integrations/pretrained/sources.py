@@ -11,6 +11,7 @@ from hptio.checkpoint.on_device import Decode
 from hptio.errors import FormatError
 from hptio.folders.components import Component, Role, components_among
 from hptio.folders.names import MANIFEST, ModelName, parse
+from hptio.folders.options import LoadOptions
 from hptio.formats.registry import HPT, TORCH
 from hptio.integrations.pretrained.listing import paths_in
 from hptio.runtime.extras import require
@@ -126,4 +127,6 @@ def find_origin(src: str | os.PathLike[str], request: Request) -> Origin | None:
         raise FormatError(f"{folder.name} holds no model, or may not be read")
     is_needed = is_url(name) or any(map(_is_ours, paths))
     models = _models(folder, paths, request.prefers_torch) if is_needed else []
+    for model in models:
+        model.check_rivals(LoadOptions(storage_options=request.options(pinned=False)))
     return Origin(redacted(name), folder, paths, models)

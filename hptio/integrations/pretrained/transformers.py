@@ -11,8 +11,8 @@ from typing import Any
 import transformers
 
 from hptio.errors import HptioError
+from hptio.folders.index import json_in
 from hptio.folders.names import ModelName
-from hptio.integrations.pretrained.listing import json_in
 from hptio.integrations.pretrained.mirror import Mirror, Weights
 from hptio.integrations.pretrained.sources import Request, name_of
 from hptio.storage.folder import LocalFolder

@@ -63,8 +63,7 @@ class Draft:
         """Copy the states, by the stems of their files, and leave the rest to the background."""
 
         def finish() -> None:
-            self._pack()
-            folders.commit(self._new, self._dest)
+            self._commit()
             folders.rotate(self._dest, limit, best)
 
         try:
@@ -76,10 +75,15 @@ class Draft:
             raise
         pending.then(finish, self._cleanup)
 
-    def _pack(self) -> None:
+    def _commit(self) -> None:
+        """A folder that exists keeps the files that are no part of a checkpoint."""
         mode = self._new.stat().st_mode & 0o666
         options = SaveOptions(compress=self._compress)
-        with packed_folder(LocalFolder(str(self._new)), options) as packed:
+        with packed_folder(LocalFolder(str(self._dest)), options, any_format=True) as packed:
             for name in list(self._weights):
                 packed.pack(name, self._weights.pop(name), SAFETENSORS, mode)
+            for state in self._new.iterdir():
+                packed.change.add_entry(state.name, state.rename)
             packed.add_tree(str(self.folder))
+            for path in folders.stale_states(self._dest):
+                packed.change.remove(path)

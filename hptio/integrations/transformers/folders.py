@@ -1,16 +1,14 @@
 """The `checkpoint-N` folders of a run. One counts only while it has its `trainer_state.json`."""
 
 import json
-import os
 import re
 from pathlib import Path
 
 from hptio.api.loading import open as open_checkpoint
 from hptio.errors import CorruptError, FormatError, warn
 from hptio.folders.names import parse
-from hptio.storage.publish import temporaries
-from hptio.storage.publish.file import sync_folder
-from hptio.storage.publish.folder import rename_folder
+from hptio.folders.transaction import remove_folder
+from hptio.storage.publish.journal import settle
 
 MARKER = "trainer_state.json"
 _FOLDER = re.compile(r"checkpoint-(\d+)")
@@ -47,6 +45,7 @@ def has_packed_weights(folder: str) -> bool:
 
 def flaw_of(folder: Path, needs_all_states: bool) -> str | None:
     """Why it cannot be resumed from, as far as names and headers tell."""
+    settle(str(folder))
     if (folder / _SENTINEL).exists():
         return f"it has a {_SENTINEL}"
     try:
@@ -80,26 +79,10 @@ def newest(run: Path, needs_all_states: bool) -> Path:
     raise ValueError(f"No valid checkpoint found in output directory ({run}){others}")
 
 
-def commit(new: Path, folder: Path) -> None:
-    """A folder that exists keeps the files that are no part of a checkpoint."""
-    if rename_folder(str(new), str(folder), durable=True):
-        return
-    (folder / MARKER).unlink(missing_ok=True)
-    sync_folder(str(folder))
-    states = [p for p in folder.iterdir() if (file := parse(p.name)) and file.is_training_state]
-    for path in [*_weights(folder), *states]:
-        path.unlink()
-    homes = {folder}
-    for path in sorted(new.rglob("*")):
-        if path.is_dir():
-            homes.add(home := folder / path.relative_to(new))
-            home.mkdir(exist_ok=True)
-        elif path != new / MARKER:
-            path.replace(folder / path.relative_to(new))
-    for home in homes:
-        sync_folder(str(home))
-    (new / MARKER).replace(folder / MARKER)
-    sync_folder(str(folder))
+def stale_states(folder: Path) -> list[str]:
+    """The weights and training states of an earlier checkpoint of the same step."""
+    states = [p for p in folder.glob("*") if (file := parse(p.name)) and file.is_training_state]
+    return [str(path.relative_to(folder)) for path in [*_weights(folder), *states]]
 
 
 def rotate(saved: Path, limit: int | None, best: str | None) -> None:
@@ -111,6 +94,7 @@ def rotate(saved: Path, limit: int | None, best: str | None) -> None:
     whole.sort(key=lambda folder: (folder / MARKER).stat().st_mtime_ns)
     kept = {saved.resolve(), Path(best or saved).resolve()}
     for folder in [each for each in whole if each.resolve() not in kept][: len(whole) - limit]:
-        # Under this name, what a kill leaves of it is swept up by a later save.
-        os.rename(folder, aside := temporaries.new_name(str(saved.parent)))
-        temporaries.discard(aside)
+        try:
+            remove_folder(str(folder))
+        except (FormatError, PermissionError) as error:
+            warn(f"{folder} is kept beyond save_total_limit: {error}")

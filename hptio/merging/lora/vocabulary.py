@@ -12,7 +12,7 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.errors import SchemaError, listing, warn
 from hptio.folders.config import Config, sections
-from hptio.folders.model_folder import present
+from hptio.folders.plan import Present
 from hptio.merging.structure.structure import Structure
 from hptio.runtime import limits
 from hptio.storage.folder import Folder
@@ -68,7 +68,7 @@ def _tokenizer(folder: Folder | None) -> dict[str, bytes]:
     if folder is None:
         return {}
     files = {}
-    for name in filter(_TOKENIZER.fullmatch, folder.all_names()):
+    for name in filter(_TOKENIZER.fullmatch, folder.names()):
         with closing(folder.open(name)) as source:
             limits.INDEX_BYTES.check(source.size, source.name)
             files[name] = bytes(source.read(0, source.size))
@@ -96,7 +96,7 @@ def tokenizer_files(
     def outdated(names: Sequence[str]) -> list[str]:
         return [n for n in names if is_whole and _TOKENIZER.fullmatch(n) and n not in files]
 
-    if there := outdated(sorted(present(dest.at(inside) if inside else dest))):
+    if there := outdated(sorted(Present(dest.at(inside) if inside else dest).names)):
         why = f"{dest.name} holds files of another tokenizer than the adapter's; remove them first"
         raise SchemaError(listing(why, list(map(repr, there))))
     if stale := outdated(list(own)):

@@ -73,7 +73,7 @@ class _Operations:
         return str(self._entry(path).content)
 
     def read(self, path: str, size: int, offset: int, fh: int) -> Any:
-        content = self._entry(path).content
+        content = (entry := self._entry(path)).content
         try:
             if isinstance(content, Assembled):
                 parts = list(self._cache.read(content, offset, size))
@@ -81,7 +81,12 @@ class _Operations:
                     return (ctypes.c_char * len(parts[0])).from_buffer(parts[0])
                 return b"".join(parts)
             if isinstance(content, Source):
-                return content.read(offset, size)
+                data = content.read(offset, size)
+                if (descriptor := content.descriptor) is not None:
+                    now = os.fstat(descriptor)
+                    if (now.st_mtime_ns, now.st_size) != (entry.mtime, entry.size):
+                        raise HptioError(f"{content.name} has changed; mount the folder again")
+                return data
             raise HptioError(str(content))
         except Exception as error:
             if (message := f"error: {error}") not in self._said:  # The kernel tries again.

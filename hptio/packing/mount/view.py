@@ -1,29 +1,34 @@
 """What the mount shows. It is fixed at the start, and each file stays open until the end."""
 
-import json
 import os
 import posixpath
 import stat
 from collections import defaultdict
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import NamedTuple
 
 from hptio.checkpoint.tree import is_flat
-from hptio.errors import HptioError, warn
+from hptio.errors import CorruptError, HptioError, warn
+from hptio.folders.choosing import check_forms
 from hptio.folders.components import Component, find_components
-from hptio.folders.names import parse
-from hptio.folders.opening import open_checkpoint
+from hptio.folders.index import ShardIndex
+from hptio.folders.names import is_config, parse, unpacked
+from hptio.folders.opening import open_checkpoint, read_in
 from hptio.folders.options import CommonOptions, LoadOptions
-from hptio.folders.packed import original_name
-from hptio.folders.shards import read_json
+from hptio.folders.packed import original_name, packed_name
 from hptio.formats.common.content import Content
 from hptio.formats.registry import HPT, SAFETENSORS
 from hptio.formats.safetensors.writer import as_source
 from hptio.packing.bases import Bases
 from hptio.packing.links import relinked
-from hptio.packing.originals import find_packed
-from hptio.packing.tree import FileTree
-from hptio.storage.source import BytesSource, Source, open_path
+from hptio.packing.originals import opened_original
+from hptio.packing.transfer import list_source
+from hptio.packing.unpack import original_mode, to_unpack
+from hptio.storage.folder import LocalFolder
+from hptio.storage.source import BytesSource, Source
+
+_MOST_HELD_BYTES = 1 << 20
 
 
 class Entry(NamedTuple):
@@ -46,33 +51,64 @@ class View:
     """Paths are relative, and the top is the empty one."""
 
     def __init__(self, src: str, options: CommonOptions, stack: ExitStack) -> None:
-        self._tree = tree = FileTree.at(src, to_copy=True)
+        tree, survey = list_source(src, follows_links=True)
+        self._tree = tree
         self._options, self._stack, self._bases = options, stack, Bases(tree, options)
         self.entries = {path: self._entry(path, None) for path in tree.folders or [""]}
-        packed, damaged, _ = find_packed(tree, options, stack)
-        taken = {*tree.files, *tree.folders, *tree.links}
-        # An original beside its packed form is as new, or newer.
-        shown = {path for path in [*packed, *damaged] if original_name(path) not in taken}
+        taken, lost = {*tree.files, *tree.folders, *tree.links}, survey.lost()
+        damaged: dict[str, HptioError] = {
+            path: CorruptError(lost[path]) for path in lost if path in taken
+        }
+        for path, error in survey.damaged.items():
+            if not survey.was_copied(path) and (unpacked(path) != path or not tree.folders):
+                damaged[path] = error
+        shown = {
+            path for path in [*to_unpack(survey), *damaged] if original_name(path) not in taken
+        }
         for path in shown:
-            if found := packed.get(path):
-                original, envelope = found.envelope.original, found.envelope
-                entry = Entry(stat.S_IFREG | envelope.mode, envelope.mtime, original.size, original)
-            else:
-                warn(f"reading {original_name(path)} will fail: {damaged[path]}")
-                entry = self._entry(path, damaged[path])
-            self.entries[original_name(path)] = entry
+            self.entries[original_name(path)] = self._original(path, damaged.get(path))
         converted = self._add_models(src, taken - tree.links.keys() - shown, taken)
         for path in set(tree.files) - shown - converted:
-            source = stack.enter_context(closing(open_path(tree.path(path))))
-            self.entries[path] = self._entry(path, source)
-        links = relinked(tree, shown, original_name, resuming=False)
-        links |= relinked(tree, converted, _as_safetensors, resuming=False)
+            self.entries[path] = self._plain(path, has_rival=packed_name(path) in survey.packed)
+        links = relinked(
+            tree, {path: original_name(path) for path in shown}, original_name, resuming=False
+        )
+        links |= relinked(
+            tree,
+            {path: _as_safetensors(path) for path in converted},
+            _as_safetensors,
+            resuming=False,
+        )
         for path, link in tree.links.items():
-            path, (text, _) = links.get(path, (path, link))
+            path, (_, text, _) = links.get(path, (path, link))
             self.entries.setdefault(path, Entry(stat.S_IFLNK | 0o777, 0, len(text), text))
         self.children: dict[str, list[str]] = defaultdict(list)
         for path in sorted(self.entries.keys() - {""}):
             self.children[posixpath.dirname(path)].append(posixpath.basename(path))
+
+    def _original(self, path: str, damage: HptioError | None) -> Entry:
+        if damage:
+            warn(f"reading {original_name(path)} will fail: {damage}")
+            return self._entry(path, damage)
+        where, base = self._tree.path(path), self._bases.of(path)
+        opened = opened_original(where, os.path.dirname(where), base, self._options.storage_options)
+        envelope = self._stack.enter_context(opened)
+        mode = stat.S_IFREG | original_mode(envelope.mode, os.stat(where).st_mode)
+        return Entry(mode, envelope.mtime, envelope.original.size, envelope.original)
+
+    def _plain(self, path: str, has_rival: bool) -> Entry:
+        home, name = LocalFolder(os.path.dirname(self._tree.path(path))), os.path.basename(path)
+        try:
+            read = partial(read_in, home, LoadOptions())
+            check_forms(home, [(name, packed_name(name))] * has_rival, read)
+        except HptioError as error:
+            warn(f"reading {path} will fail: {error}")
+            return self._entry(path, error)
+        source = self._stack.enter_context(closing(home.open(name)))
+        # Editors write over a config where it lies, which would change it under its readers.
+        if is_config(name) and source.size <= _MOST_HELD_BYTES:
+            source = BytesSource(source.read(0, source.size))
+        return self._entry(path, source)
 
     def _entry(self, path: str, content: Source | HptioError | None) -> Entry:
         status = os.stat(self._tree.path(path) or ".")
@@ -116,10 +152,6 @@ class View:
                 files[path] = as_source(content, checkpoint.name)
                 continue
             checkpoint.close()  # It has shown that the shards belong together.
-            with closing(open_path(self._tree.path(path))) as source:
-                index = read_json(source)
-            index.pop("trailers", None)
-            shards = index["weight_map"]
-            index["weight_map"] = {name: _as_safetensors(shards[name]) for name in shards}
-            files[path] = BytesSource(json.dumps(index, indent=2).encode())
+            index = ShardIndex.at(LocalFolder(self._tree.root), path)._replace(trailers={})
+            files[path] = BytesSource(index.renamed(_as_safetensors).encode())
         return files

@@ -3,18 +3,12 @@
 import errno
 import os
 import posixpath
-import re
-from collections.abc import Iterable
 
 from hptio.errors import warn
 from hptio.storage.abc import Folder
 from hptio.storage.hub.repo import Repo, missing
-from hptio.storage.names import USUAL_WEIGHTS, content_of, forms_of
+from hptio.storage.names import USUAL_WEIGHTS, content_of
 from hptio.storage.source import Source, open_path
-
-# As in transformers, the first of these hides other weights, such as a consolidated copy.
-_MAIN_WEIGHTS = forms_of("model.safetensors")
-_MAIN_SHARD = re.compile(r"model[\w.-]*-\d+-of-\d+\.safetensors(\.hpt)?")
 
 
 class HubFolder(Folder):
@@ -23,41 +17,26 @@ class HubFolder(Folder):
         self.name = repo.name + self._prefix
 
     def names(self) -> list[str]:
-        main = next(filter(self.has, _MAIN_WEIGHTS), None)
-        if main and main.endswith(".json"):
-            known = self._inside(self._repo.files or self._repo.cached())
-            return [*filter(_MAIN_SHARD.fullmatch, known), main]
-        if main:
-            return [main]
-        if self._repo.list_files() is None:
-            if found := sorted(filter(self.has, forms_of("pytorch_model.bin"))):
-                return found
-            if found := sorted(filter(self.has, USUAL_WEIGHTS)):
-                warn(f"{self.name} cannot be listed, so {found[0]} is taken for its weights")
-                return found
-        return self.all_names()
+        paths, is_complete = self.known()
+        usual = () if is_complete else filter(self.has, USUAL_WEIGHTS)
+        return sorted({*usual, *(path for path in paths if "/" not in path)})
 
-    def all_names(self) -> list[str]:
-        return [path for path in self.walk() if "/" not in path]
+    def walk(self, complete: bool = False) -> list[str]:
+        paths, is_complete = self.known(complete)
+        if not is_complete:
+            if not paths or (complete and not self._repo.wants_cache):
+                raise ConnectionError(
+                    f"{self.name} cannot be listed: {self._repo.failure}. Try again"
+                    + ", or set HF_HUB_OFFLINE=1 to take only its files in the cache" * bool(paths)
+                )
+            warn(f"{self.name} cannot be listed, so only its files in the cache are used")
+        return paths
 
-    def walk(self) -> list[str]:
-        if (files := self._repo.list_files()) is not None:
-            return self._inside(files)
-        if not (cached := self._inside(self._repo.cached())):
-            raise ConnectionError(
-                f"{self.name} cannot be listed, and the cache has none of it: {self._repo.failure}"
-            )
-        warn(f"{self.name} cannot be listed, so only its files in the cache are used")
-        return cached
-
-    def known(self) -> tuple[list[str], bool]:
+    def known(self, complete: bool = False) -> tuple[list[str], bool]:
         """The listing, or without one the files in the cache, and whether that is all of them."""
-        files = self._repo.list_files()
-        return self._inside(files or self._repo.cached()), files is not None
-
-    def _inside(self, paths: Iterable[str]) -> list[str]:
-        start = len(self._prefix)
-        return content_of(self.name, (p[start:] for p in paths if p.startswith(self._prefix)))
+        files, start = self._repo.list_files(), len(self._prefix)
+        inside = (p[start:] for p in files or self._repo.cached() if p.startswith(self._prefix))
+        return content_of(self.name, inside, complete), files is not None
 
     def has(self, name: str) -> bool:
         return self._repo.has(posixpath.normpath(self._prefix + name))
@@ -80,7 +59,7 @@ class HubFolder(Folder):
         """The local path of a file, or of the folder with all of its files."""
         if name:
             return self._repo.fetch(self._prefix + name)
-        if not (paths := self.walk()):
+        if not (paths := self.walk(complete=True)):
             raise missing(self.name)
         for path in paths:
             self._repo.fetch(self._prefix + path)

@@ -55,6 +55,8 @@ class Repo:
         self.files: frozenset[str] | None = None
         #: Why it has not.
         self.failure: Exception | None = None
+        #: Whether the user has asked for nothing but the cache.
+        self.wants_cache = options.get("local_files_only") or self._hub.constants.HF_HUB_OFFLINE
         if options.get("local_files_only"):
             commit, self.failure = None, ConnectionError("local_files_only is set")
         else:

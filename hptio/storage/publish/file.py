@@ -4,10 +4,11 @@ import errno
 import io
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import IO, Any, TypeAlias
 
+from hptio.storage.access import Access, access_if_any
 from hptio.storage.platform import freeing, sync
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.locks import hold
@@ -15,6 +16,8 @@ from hptio.storage.publish.sinks import FileSink
 from hptio.storage.publish.sinks import Sink as Sink
 
 Dest: TypeAlias = str | os.PathLike[str] | IO[bytes]
+#: Entered around the last step, with a path at which the finished file can be read.
+AroundRename: TypeAlias = Callable[[str], AbstractContextManager[object]]
 
 # Links in these folders stand for open streams, as /dev/stdout does, and must never be replaced.
 _STREAM_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
@@ -86,31 +89,39 @@ def _temporary(folder: str, mode: int) -> Iterator[tuple[str, int, bool]]:
 
 @contextmanager
 def _replacing(
-    path: str, old: os.stat_result | None, durable: bool, replace: bool
+    path: str,
+    old: os.stat_result | None,
+    durable: bool,
+    replace: bool,
+    limits: Collection[Access],
+    around: AroundRename,
 ) -> Iterator[Sink]:
     folder, name = os.path.split(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
     path = os.path.join(folder, name)
-    mode = stat.S_IMODE(old.st_mode) & 0o777 if old else 0o666
     temporaries.sweep(folder)
     with freeing() as pin, ExitStack() as stack:
         with blaming(path):
-            temporary, descriptor, is_named = stack.enter_context(_temporary(folder, mode))
+            temporary, descriptor, is_named = stack.enter_context(
+                _temporary(folder, 0o600 if old else 0o666)
+            )
         preview = temporary if is_named else f"/proc/self/fd/{descriptor}"
+        access = access_if_any(path) if old else None
         try:
+            for limit in limits if is_named else ():
+                limit.limit(preview)
             # Closing a copy reports a network file system's late errors before the rename.
             with open(os.dup(descriptor), "wb", buffering=0) as file:
                 yield FileSink(file, folder, preview, durable)
-            if old:
-                # File systems without owners or modes refuse with all sorts of numbers.
-                with suppress(OSError):
-                    os.fchown(descriptor, -1, old.st_gid)
-                with suppress(OSError):
-                    os.fchmod(descriptor, mode)
+            if access:
+                (access_if_any(path) or access).give(preview)
+            for limit in limits:
+                limit.limit(preview)
             with blaming(path):
                 if durable:
                     sync(descriptor)
                 if old:
                     pin(path)
+            with around(preview), blaming(path):
                 if not is_named:
                     _link_unnamed(descriptor, temporary)
                 (os.replace if replace else rename_if_free)(temporary, path)
@@ -152,10 +163,18 @@ def is_stream(path: str) -> bool:
     return _is_stream(path, _status(path))
 
 
-def publish(dest: Dest, *, durable: bool, replace: bool = True) -> AbstractContextManager[Sink]:
+def publish(
+    dest: Dest,
+    *,
+    durable: bool,
+    replace: bool = True,
+    limits: Collection[Access] = (),
+    around: AroundRename = nullcontext,
+) -> AbstractContextManager[Sink]:
     """A sink whose content takes the place of `dest` on a clean exit.
 
-    Without `replace`, a file that is there by then stays, and raises `FileExistsError`.
+    Without `replace`, a file that is there by then stays, and raises `FileExistsError`. The new
+    one gets the access of the old, and is no more readable than any of `limits`.
     """
     if not isinstance(dest, str | os.PathLike):
         if isinstance(dest, io.TextIOBase) or not hasattr(dest, "write"):
@@ -163,4 +182,6 @@ def publish(dest: Dest, *, durable: bool, replace: bool = True) -> AbstractConte
         return _streaming(dest)
     path = os.fspath(dest)
     old = _status(path)
-    return _device(path) if _is_stream(path, old) else _replacing(path, old, durable, replace)
+    if _is_stream(path, old):
+        return _device(path)
+    return _replacing(path, old, durable, replace, limits, around)

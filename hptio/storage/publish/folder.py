@@ -2,10 +2,8 @@
 
 import errno
 import os
-import shutil
-import stat
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from hptio.storage.platform import freeing
@@ -21,13 +19,6 @@ def make_folders(path: str, durable: bool) -> None:
             sync_folder(os.path.dirname(path))
 
 
-def _create_work_folder(path: str) -> int | None:
-    os.mkdir(path, stat.S_IRWXU)
-    with suppress(FileNotFoundError):
-        return os.open(path, os.O_RDONLY)
-    return None
-
-
 @contextmanager
 def staged(path: str, durable: bool) -> Iterator[str]:
     """An empty folder for the new content of `path`. What is left in it goes at the exit.
@@ -37,12 +28,11 @@ def staged(path: str, durable: bool) -> Iterator[str]:
     folder = os.path.realpath(path)
     parent = os.path.dirname(folder)
     make_folders(parent, durable)
-    temporaries.sweep(parent)
-    temporaries.sweep(folder)
+    if exists := os.path.isdir(folder):
+        temporaries.sweep(parent)
     with freeing() as pin, ExitStack() as stack:
         with blaming(path):
-            home = folder if os.path.isdir(folder) else parent
-            work, _ = stack.enter_context(temporaries.claimed(home, _create_work_folder))
+            work = stack.enter_context(temporaries.work_folder(folder if exists else parent))
             os.mkdir(new := os.path.join(work, ".hptio-new"))
         try:
             yield new
@@ -67,23 +57,3 @@ def rename_folder(new: str, path: str, durable: bool) -> bool:
     if durable:
         sync_folder(os.path.dirname(folder))
     return True
-
-
-@contextmanager
-def new_folder(path: str, durable: bool) -> Iterator[str]:
-    """An empty folder that becomes `path` on a clean exit. The caller syncs what it puts there.
-
-    Raises `FileExistsError` if `path` exists by then.
-    """
-    with staged(path, durable) as new:
-        yield new
-        if not rename_folder(new, path, durable):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
-
-
-def keep_mode(old: str, new: str) -> None:
-    """Prepare a file to take the place of `old`, which need not exist."""
-    if os.path.isdir(old):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), old)
-    with suppress(OSError):
-        shutil.copymode(old, new)

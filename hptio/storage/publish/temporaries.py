@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import IO
 
-from hptio.storage.publish.locks import hold, is_at, seized
+from hptio.storage.publish.locks import hold, is_at, try_lock
 
 NAME = re.compile(r"\.hptio-(?:(?P<host>[0-9a-f]{8})[0-9a-f]{16}\.tmp|[0-9a-f]{8}\.lock)")
 
@@ -52,6 +52,7 @@ def claimed(folder: str, create: Callable[[str], int | None]) -> Iterator[tuple[
 
     `create` makes and opens it, or returns None if a sweep came between the two.
     """
+    owner = os.getpid()
     while True:
         path, descriptor = new_name(folder), None
         try:
@@ -62,7 +63,8 @@ def claimed(folder: str, create: Callable[[str], int | None]) -> Iterator[tuple[
                     return
         finally:
             try:
-                discard(path)
+                if os.getpid() == owner:  # A forked child that exits leaves it to its parent.
+                    discard(path)
             finally:
                 # Even after Ctrl-C, or its lock would keep every sweep away.
                 if descriptor is not None:
@@ -71,6 +73,21 @@ def claimed(folder: str, create: Callable[[str], int | None]) -> Iterator[tuple[
 
 def claimed_file(folder: str, mode: int) -> AbstractContextManager[tuple[str, int]]:
     return claimed(folder, partial(os.open, flags=os.O_CREAT | os.O_EXCL | os.O_RDWR, mode=mode))
+
+
+def _create_private_folder(path: str) -> int | None:
+    os.mkdir(path, stat.S_IRWXU)
+    with suppress(FileNotFoundError):
+        return os.open(path, os.O_RDONLY)
+    return None
+
+
+@contextmanager
+def work_folder(parent: str | None = None) -> Iterator[str]:
+    """An empty folder that only this user can enter, by default among the system's temporaries."""
+    sweep(parent := parent or tempfile.gettempdir())
+    with claimed(parent, _create_private_folder) as (path, _):
+        yield path
 
 
 def spool(folder: str | None) -> IO[bytes]:
@@ -87,7 +104,7 @@ def _remove_if_stale(path: str, host: str | None) -> None:
         if os.path.lexists(os.path.join(path, ".hptio-journal")):
             return
         if found.st_uid == os.geteuid() and (host in (None, _host()) or is_old):
-            with seized(path):
+            with try_lock(path):
                 discard(path)
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from hptio.runtime.extras import require
-from hptio.storage.names import is_ignored
+from hptio.storage.names import JOURNAL, is_ignored
 from hptio.storage.remote.source import RemoteSource
 from hptio.storage.source import Source
 from hptio.storage.urls import failures_at, is_chain, redacted
@@ -110,6 +110,12 @@ class Store(ABC):
     def has(self, path: str) -> bool:
         return self.kind(path) == "file"
 
+    def version_text(self, path: str) -> str | None:
+        """A text that changes when the file is replaced. None if it is absent."""
+        with suppress(FileNotFoundError), failures_at(self.name(path)):
+            return repr(sorted(version_in(self._info(path)).items()))
+        return None
+
     def check_absent(self, path: str) -> None:
         if self.has(path):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), self.name(path))
@@ -144,7 +150,7 @@ class Store(ABC):
         for entry in self._entries(folder):
             name = posixpath.basename(entry["name"].rstrip("/"))
             is_itself = entry["name"].strip("/") == folder.strip("/")
-            if is_itself or name in ("", ".", "..") or is_ignored(name):
+            if is_itself or name in ("", ".", "..") or (is_ignored(name) and name != JOURNAL):
                 continue
             path = posixpath.join(folder, name)
             kind = entry["type"] if entry["type"] in ("file", "directory") else self.kind(path)

@@ -1,13 +1,13 @@
 """Writing a folder of ranks. No file is ever overwritten but the manifest, which comes last."""
 
 import os
-from contextlib import suppress
 
 from hptio.errors import warn
+from hptio.folders.choosing import heads_in
 from hptio.folders.names import MANIFEST, RANK_FILE
 from hptio.folders.ranks.manifest import Manifest, rank_file
 from hptio.folders.ranks.reader import open_rank_file
-from hptio.folders.weights import weights_in
+from hptio.folders.transaction import Transaction
 from hptio.formats.common.content import Content
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
@@ -46,15 +46,11 @@ class RanksWriter:
         workers.run(lambda rank, _: open_rank_file(folder, manifest, rank).close(), ranks)
         if self._durable and isinstance(folder, LocalFolder):
             sync_folder(os.path.dirname(os.path.realpath(folder.name)))
-        with folder.new_file(MANIFEST, self._durable) as sink:
-            sink.write(manifest.encode())
         current = {rank_file(manifest.save_id, rank) for rank in ranks}
-        stale = set(filter(RANK_FILE.fullmatch, folder.names())) - current
-        workers.run(lambda name, _: self._discard(name), stale)
-        if rivals := ", ".join(repr(name) for name in weights_in(folder) if name != MANIFEST):
+        with Transaction(folder, durable=self._durable, replaces_models=False) as change:
+            with change.new_file(MANIFEST) as sink:
+                sink.write(manifest.encode())
+            for name in set(filter(RANK_FILE.fullmatch, folder.names())) - current:
+                change.remove(name)
+        if rivals := ", ".join(repr(name) for name in heads_in(folder) if name != MANIFEST):
             warn(f"{folder.name} also holds {rivals}, so name {MANIFEST} when loading from it")
-
-    def _discard(self, name: str) -> None:
-        # The checkpoint is committed, and the next save tries again.
-        with suppress(OSError):
-            self._folder.remove(name)

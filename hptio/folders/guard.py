@@ -1,0 +1,185 @@
+"""The one check before hptio replaces or removes a file: nothing that stays may need it."""
+
+import errno
+import os
+import posixpath
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing, suppress
+from functools import cache, lru_cache
+from itertools import chain, islice
+from typing import NamedTuple
+
+from hptio.errors import FormatError, HptioError
+from hptio.folders.links import follow
+from hptio.folders.manifest import PACK_MANIFEST
+from hptio.folders.names import unpacked
+from hptio.folders.opening import open_base
+from hptio.folders.registry import Note, key_at, name_in, notes_on
+from hptio.formats.hpt.container import MAGIC
+from hptio.formats.hpt.heading import read_heading
+from hptio.formats.registry import HPT
+from hptio.storage.access import is_write_protected, version_of
+from hptio.storage.folder import Folder, LocalFolder
+from hptio.storage.listing import names_used
+from hptio.storage.urls import is_url
+
+# Where no note leads, a search ends after so many entries, to keep many saves linear.
+_MOST_NEIGHBOURS = 200
+
+#: A file that may be a dependent: its folder and its name.
+_Candidate = tuple[Folder, str]
+
+
+def _read_locations(folder: Folder, name: str) -> tuple[str | None, ...]:
+    with suppress(OSError, HptioError), closing(folder.open(name)) as source:
+        if source.read(0, len(MAGIC)) == MAGIC:
+            return read_heading(source).needs
+    return ()
+
+
+@lru_cache(4096)
+def _local_locations(path: str, version: object) -> tuple[str | None, ...]:
+    return _read_locations(LocalFolder(""), path) if os.path.isfile(path) else ()
+
+
+def _locations(folder: Folder, name: str) -> tuple[str | None, ...]:
+    """Where a file says that those lie which it needs."""
+    if not isinstance(folder, LocalFolder):
+        return _read_locations(folder, name)
+    with suppress(OSError):
+        path = os.path.join(folder.name, name)
+        return _local_locations(path, (version_of(path), os.stat(path).st_ctime_ns))
+    return ()
+
+
+class _Target(NamedTuple):
+    """The entries that make up what a location names."""
+
+    names: list[str]
+    #: Whether it names that very file, and not its folder or its form before packing.
+    is_exact: bool = True
+
+
+def _target(location: str | None, delta: str, folder: Folder) -> _Target | None:
+    """None if the location leads nowhere."""
+    if location is None:
+        return None
+    try:
+        source, _ = place = follow(location, delta, folder)
+        is_exact = bool(source and os.path.basename(source.name) == posixpath.basename(location))
+        if source and source.name.endswith(HPT.suffix):
+            with closing(source):
+                return _Target(names_used(source.name), is_exact)
+        with open_base(place, None) as base:
+            paths = [base.name, *(file.name for file in base.lineage.files)]
+            return _Target([name for path in paths for name in names_used(path)], is_exact)
+    except (OSError, UnicodeError, HptioError):
+        return None
+
+
+def _entries(folder: Folder, most: int | None) -> tuple[list[str], list[Folder]]:
+    """The names of its files, and on a local disk its subfolders."""
+    with suppress(OSError, HptioError):
+        if not isinstance(folder, LocalFolder):
+            return folder.names(), []
+        with os.scandir(folder.name or ".") as found:
+            entries = [each for each in islice(found, most) if not each.name.startswith(".hptio-")]
+        folders: list[Folder] = [folder.at(each.name) for each in entries if each.is_dir()]
+        return [each.name for each in entries if each.is_file()], folders
+    return [], []
+
+
+def _files_in(folder: Folder, most: int | None = None) -> Iterator[_Candidate]:
+    return ((folder, name) for name in _entries(folder, most)[0] if name.endswith(HPT.suffix))
+
+
+def _files_beside(folder: Folder) -> Iterator[_Candidate]:
+    """Those of the folders that have the same parent, as the checkpoints of one run do."""
+    if isinstance(folder, LocalFolder):
+        parent = LocalFolder(os.path.dirname(os.path.realpath(folder.name)))
+        for sibling in _entries(parent, _MOST_NEIGHBOURS)[1]:
+            yield from _files_in(sibling, _MOST_NEIGHBOURS)
+
+
+def _files_under(folder: Folder) -> Iterator[_Candidate]:
+    with suppress(OSError, HptioError):
+        for path in folder.walk():
+            inside, name = posixpath.split(path)
+            if name.endswith(HPT.suffix) or not inside:
+                yield folder.at(inside), name
+
+
+def _noted(folder: Folder, notes: Iterable[Note]) -> Iterator[_Candidate]:
+    """Where the deltas lay, and where they lie after the usual kinds of `mv` and `cp`."""
+    homes: dict[str, Folder] = {}
+    for note in notes:
+        inside, name = posixpath.split(note.delta)
+        places: list[Folder] = [] if is_url(inside) else [LocalFolder(inside)]
+        with suppress(FileNotFoundError):
+            places += [folder.at(note.relative)] * (is_url(note.delta) == is_url(note.base))
+        for home in places:
+            yield homes.setdefault(name_in(home, "_"), home), name
+    for key, home in homes.items():
+        yield from _files_in(home)
+        if key != name_in(folder, "_"):
+            yield from _files_beside(home)
+
+
+def _candidates(folder: Folder, names: list[str], notes: list[Note]) -> Iterator[_Candidate]:
+    yield from _noted(folder, notes)
+    if isinstance(folder, LocalFolder):
+        yield from _files_in(folder, _MOST_NEIGHBOURS)
+        # Only a release that wrote no manifests made packed files share tensors.
+        if any(unpacked(name) != name for name in names) and not folder.has(PACK_MANIFEST):
+            for inner in _entries(folder, _MOST_NEIGHBOURS)[1]:
+                yield from _files_in(inner, _MOST_NEIGHBOURS)
+            yield from _files_beside(folder)
+
+
+def dependents(
+    folder: Folder, paths: Iterable[str], hidden: Iterable[str] = (), search: bool = False
+) -> dict[str, str]:
+    """For each of the paths that a file outside them needs, the name of one such file.
+
+    Files in `hidden` stay, but a load will pass them over. With `search`, the whole folder is
+    looked through, for deltas that hptio has never seen.
+    """
+    going, staying = ({name_in(folder, path): path for path in each} for each in (paths, hidden))
+    asked, seen = staying | going, set(going)
+    by_home: dict[str, tuple[list[str], list[Note]]] = {}
+    #: By the key of a delta: what it needs, if it cannot say so itself.
+    noted: dict[str | None, _Target] = {}
+    for name, path in asked.items():
+        names, notes = by_home.setdefault(posixpath.dirname(path), ([], []))
+        names.append(posixpath.basename(path))
+        for note in notes_on(key := key_at(name)):
+            notes.append(note)
+            # A copy of a base is free while the base itself is where it was.
+            if note.base == name or (key_at(note.base) != key and not os.path.islink(name)):
+                noted.setdefault(note.key, _Target([])).names.append(name)
+    searches = [_candidates(folder.at(inside), *each) for inside, each in by_home.items()]
+    found, target_of = dict[str, str](), cache(_target)
+    for home, name in chain(*searches, _files_under(folder) if search and asked else ()):
+        if (locations := _locations(home, name)) and (delta := name_in(home, name)) not in seen:
+            seen.add(delta)
+            for location in locations:
+                target = target_of(location, delta if os.path.islink(delta) else "", home)
+                names, is_exact = target or noted.get(key_at(delta), _Target([]))
+                found |= {asked[n]: delta for n in names if n in (going if is_exact else asked)}
+    return found
+
+
+def base_in_use(path: str, delta: str) -> FormatError:
+    return FormatError(
+        f"this would replace or remove {path}, which {delta} needs as its base. Write somewhere "
+        "else, or first make that independent with `hptio convert`, or remove it"
+    )
+
+
+def check_replaceable(folder: Folder, paths: Collection[str], hidden: Collection[str] = ()) -> None:
+    """Raise if one of the files is write-protected or has `dependents`."""
+    for path in paths if isinstance(folder, LocalFolder) else ():
+        if is_write_protected(name := os.path.join(folder.name, path)):
+            raise PermissionError(errno.EACCES, "it is write-protected; `chmod u+w` it first", name)
+    for path, delta in dependents(folder, paths, hidden).items():
+        raise base_in_use(name_in(folder, path), delta)

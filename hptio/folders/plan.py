@@ -1,0 +1,181 @@
+"""What new files do to one folder: what they replace, and in which order they move in."""
+
+import errno
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import zip_longest
+from typing import NamedTuple
+
+from hptio.errors import FormatError, listing
+from hptio.folders.choosing import heads_among
+from hptio.folders.index import ShardIndex
+from hptio.folders.names import PIN, ModelName, WeightsFile, parse, unpacked, with_save_id
+from hptio.storage.folder import Folder, LocalFolder
+from hptio.storage.publish.file import publish
+from hptio.storage.publish.journal import Step
+
+_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+
+
+def by_model(names: Iterable[str]) -> dict[ModelName, list[WeightsFile]]:
+    groups = defaultdict(list)
+    for file in filter(None, map(parse, names)):
+        groups[file.model].append(file)
+    return groups
+
+
+class Present:
+    """The names in a folder, which need not exist."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.names: set[str] = set()
+        with suppress(FileNotFoundError, NotADirectoryError):
+            self.names = set(folder.names())
+        self.models = by_model(sorted(self.names))
+        self.pins = by_model(name[len(PIN) :] for name in self.names if name.startswith(PIN))
+
+
+class NewModel(NamedTuple):
+    #: The single file or the index, whose arrival decides what a load gets.
+    head: str
+    shards: list[str]
+    #: The files of the model that it replaces, with their heads first.
+    earlier: list[WeightsFile]
+    #: What a killed write has left.
+    pins: list[str]
+
+
+@dataclass
+class Plan:
+    """For one folder, by name."""
+
+    new: list[str]
+    #: What goes without a new file taking its name.
+    removed: list[str] = field(default_factory=list)
+    #: The existing files that go, or whose names are taken.
+    replaced: list[str] = field(default_factory=list)
+    #: What stays, but is passed over from now on.
+    hidden: list[str] = field(default_factory=list)
+    models: list[NewModel] = field(default_factory=list)
+
+    @property
+    def others(self) -> list[str]:
+        of_models = {name for model in self.models for name in (model.head, *model.shards)}
+        return [name for name in self.new if name not in of_models]
+
+    def add_models(
+        self, where: str, present: Present, kept: Collection[str], any_format: bool
+    ) -> None:
+        """Let each new model replace the files of its name and format, but those that are `kept`.
+
+        With `any_format`, it replaces those of the other formats too.
+        """
+        for name, files in by_model(self.new).items():
+            kinds = {file.kind for file in files}
+            heads = heads_among([file.name for file in files])
+            if not (heads and ("whole" in kinds or kinds == {"index", "shard"})):
+                continue
+            suffixes, is_saved = {f.suffix for f in files}, any(f.is_saved for f in files)
+            earlier = []
+            for old in sorted(present.models.get(name, ()), key=lambda file: file.is_numbered):
+                if old.name in kept:
+                    continue
+                if old.suffix in suffixes or (any_format and is_saved and old.is_saved):
+                    earlier.append(old)
+                elif is_saved and old.is_saved:
+                    self.hidden.append(old.name)
+            (head,) = (file for file in files if file.name == heads[0])
+            shards = [f.name for f in files if f.is_numbered and f.suffix == head.suffix]
+            pins = [PIN + file.name for file in present.pins.get(name, ())]
+            self.models.append(NewModel(head.name, shards * (head.kind == "index"), earlier, pins))
+            self.replaced += [file.name for file in earlier]
+            if is_saved:
+                going = {*(file.name for file in earlier), *pins, *self.removed}
+                _check_rivals(where, name, [f.name for f in files], present, {*going, *kept})
+
+    def phases(self, staged: str, durable: bool, mtimes: dict[str, int]) -> list[list[Step]]:
+        """The steps for a local folder. Whatever else they move in is made in `staged` now."""
+        taken = set(self.new)
+        of_models = (_switch(model, taken, staged, durable) for model in self.models)
+        merged = zip_longest(*of_models, fillvalue=[])
+        return [
+            [Step(name, name) for name in self.others],
+            *([step for steps in phase for step in steps] for phase in merged),
+            [Step(name, mtime=mtimes.get(name)) for name in self.removed],
+        ]
+
+
+def _check_rivals(
+    where: str, model: ModelName, new: list[str], present: Present, ignored: Collection[str]
+) -> None:
+    """Refuse a model that a load would pass over, or could not tell from one that stays."""
+    is_sought = model.is_usual and not (model.variant or model.stem == "consolidated")
+    pool = present.names if is_sought else [f.name for f in present.models.get(model, ())]
+    heads = heads_among([*new, *(name for name in pool if name not in ignored)])
+    rivals = [name for name in heads if name not in new]
+    if rivals and (len(rivals) == len(heads) or model in by_model(rivals)):
+        why = f"{where} holds weights that a load could take for the new ones. Remove them, write "
+        raise FormatError(listing(why + "their format, or name a file", [*map(repr, rivals)]))
+
+
+def _with_unique_names(model: NewModel, staged: str, durable: bool) -> tuple[list[Step], bool]:
+    """The moves of the shards and of an index under names that no earlier index can hold.
+
+    Also returns whether the shards are still staged under their own names, by hard links.
+    """
+    here, rename = partial(os.path.join, staged), partial(with_save_id, save_id=os.urandom(8).hex())
+    index = ShardIndex.at(LocalFolder(staged), model.head)
+    own = set(map(unpacked, model.shards))
+    provisional = f".hptio-index-{model.head}"
+    with publish(here(provisional), durable=durable) as sink:
+        sink.write(index.renamed(lambda name: rename(name) if name in own else name).encode())
+    with suppress(OSError):
+        os.chmod(here(provisional), os.stat(here(model.head)).st_mode)
+    head = Step(model.head, provisional)
+    try:
+        for name in model.shards:
+            os.link(here(name), here(f".hptio-shard-{name}"))
+    except OSError as error:
+        if error.errno in _FAILURES:
+            raise
+        return [*(Step(rename(name), name) for name in model.shards), head], False
+    return [*(Step(rename(name), f".hptio-shard-{name}") for name in model.shards), head], True
+
+
+def _switch(model: NewModel, taken: set[str], staged: str, durable: bool) -> list[list[Step]]:
+    """Steps after each of which a load gets the old weights or the new, in any program.
+
+    Until the head is replaced, shards wait under names that the old index cannot hold. Where the
+    head's name changes, an empty pin says which one counts, to hptio alone.
+    """
+    earlier = [file.name for file in model.earlier]
+    had_index = any(file.kind == "index" for file in model.earlier)
+    first, second = [Step(name, name) for name in (*model.shards, model.head)], []
+    if had_index and model.shards and all(with_save_id(n, "0") != n for n in model.shards):
+        own, (first, are_linked) = first, _with_unique_names(model, staged, durable)
+        second = own * are_linked
+    # A pin counts only while its file exists, and an index reads `X` in the place of `X.hpt`.
+    idle = [pin for pin in model.pins if pin.removeprefix(PIN) not in earlier]
+    plain = sorted(set(map(unpacked, model.shards)).intersection(earlier) - taken)
+    heads, pins = heads_among([*earlier, *model.pins]), []
+    if len(heads) == 1 and heads != [model.head]:
+        pins = [PIN + heads[0], PIN + model.head]
+        for pin in pins:
+            os.close(os.open(os.path.join(staged, pin), os.O_CREAT | os.O_WRONLY, 0o666))
+    stale = [name for name in earlier if name not in taken and name not in plain]
+    stale += [step.name for step in first[:-1] if second]
+    return [
+        [*map(Step, idle + plain * (not had_index))],
+        [Step(pin, pin) for pin in pins[:1]],
+        first[:-1],
+        first[-1:],
+        [*(Step(pin, pin) for pin in pins[1:]), *map(Step, pins[:1] + plain * had_index)],
+        second[:-1],
+        second[-1:],
+        [*map(Step, stale)],
+        [*map(Step, {*pins[1:], *model.pins} - {*idle, *pins[:1]} | set(pins[1:]))],
+    ]

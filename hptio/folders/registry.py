@@ -1,0 +1,124 @@
+"""The user's notes of which deltas lie over which base.
+
+A base does not know its deltas, and may be read-only. So whenever hptio writes or opens a delta,
+it notes that in the user's state folder, under a key that follows the base when it is moved or
+copied. A note only says where to look: `guard` decides from the files that lie there now.
+"""
+
+import hashlib
+import json
+import os
+import posixpath
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import NamedTuple
+
+from hptio.storage.digests import fingerprint
+from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
+from hptio.storage.listing import real_name
+from hptio.storage.publish.locks import folder_lock
+from hptio.storage.source import Source, open_path
+from hptio.storage.urls import is_url
+
+
+class Note(NamedTuple):
+    """Where a delta and one file of its base lay, as real paths or URLs."""
+
+    delta: str
+    base: str
+    #: The delta's own key.
+    key: str
+
+    @property
+    def relative(self) -> str:
+        """From the base's folder to the delta's, which holds when they are moved together."""
+        delta, base = (posixpath.join("/", posixpath.dirname(each)) for each in self[:2])
+        return posixpath.relpath(delta, base)
+
+
+def state_folder() -> str:
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(home, "hptio")
+
+
+def _file(key: str) -> str:
+    return os.path.join(state_folder(), "deltas", key)
+
+
+def name_in(folder: Folder, path: str) -> str:
+    if isinstance(folder, RemoteFolder):
+        return folder.store.name(folder.store.join(folder.path, path))
+    return real_name(os.path.join(folder.name, path))
+
+
+def key_at(name: str) -> str | None:
+    """The key of the file at a path or URL. None if there is no such local file to read."""
+    if is_url(name):
+        return hashlib.blake2b(os.fsencode(name), digest_size=12).hexdigest()
+    if os.path.isfile(name):
+        with suppress(OSError), closing(open_path(name)) as source:
+            return fingerprint(source)
+    return None
+
+
+def key_of(source: Source) -> str | None:
+    """The key of an open file, whatever has its name now. None if it has no name or is closed."""
+    if is_url(source.name):
+        return key_at(source.name)
+    with suppress(OSError, ValueError):
+        return None if source.descriptor is None else fingerprint(source)
+    return None
+
+
+def notes_on(key: str | None) -> list[Note]:
+    notes = []
+    if key:
+        with suppress(OSError), open(_file(key), "rb") as lines:
+            for line in filter(bytes.strip, lines):
+                with suppress(ValueError, TypeError):  # A kill may cut a line short.
+                    notes.append(Note(*map(str, json.loads(line))))
+    return notes
+
+
+def add_notes(key: str, notes: Iterable[Note], durable: bool) -> None:
+    """Raises `OSError` if the state folder cannot be written."""
+    if new := set(notes).difference(notes_on(key)):
+        os.makedirs(os.path.dirname(path := _file(key)), 0o700, exist_ok=True)
+        with open(path, "ab", buffering=0) as file:
+            file.write("".join(f"\n{json.dumps(note)}" for note in new).encode())
+            if durable:
+                os.fsync(file.fileno())
+
+
+def note_open(delta: Source, base_files: Iterable[Source]) -> None:
+    """So deltas that were downloaded, moved or made by an earlier release become known too."""
+    if key := key_of(delta):
+        for file in base_files:
+            if base_key := key_of(file):
+                with suppress(OSError):
+                    note = Note(real_name(delta.name), real_name(file.name), key)
+                    add_notes(base_key, [note], durable=False)
+
+
+def forget(key: str) -> None:
+    """Drop the notes on a base that has been replaced, unless a copy of it has deltas."""
+    notes = notes_on(key)
+    if notes and not any(
+        key_at(note.delta) == note.key for note in notes if not is_url(note.delta)
+    ):
+        with suppress(OSError):
+            os.unlink(_file(key))
+
+
+@contextmanager
+def registry_lock(folder: Folder) -> Iterator[None]:
+    """Keep a delta from appearing between the check of its base and that one's replacement.
+
+    Both hold this while they commit. It is taken last, and by one process of a host at a time.
+    """
+    with ExitStack() as stack:
+        if isinstance(folder, LocalFolder):
+            with suppress(OSError):
+                os.makedirs(state_folder(), 0o700, exist_ok=True)
+                stack.enter_context(folder_lock(state_folder(), os.uname().nodename))
+        yield

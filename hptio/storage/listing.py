@@ -1,0 +1,99 @@
+"""What a local folder holds, at any depth."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from hptio.storage.names import is_internal, is_version_control
+from hptio.storage.publish.journal import settle
+from hptio.storage.urls import is_url
+
+_MOST_LINKS = 40
+
+#: Whether a link counts as what it leads to, given its path and whether that lies in the tree.
+Follows: TypeAlias = Callable[[str, bool], bool]
+
+
+class Link(NamedTuple):
+    """A symbolic link that is not followed."""
+
+    text: str
+    #: What a copy must say to lead to the same entry of its own tree, or to the same place outside.
+    portable_text: str
+    #: The entry of the tree that it names. None if it leaves the tree.
+    target: str | None
+
+
+def real_name(path: str) -> str:
+    """One spelling for an entry of a folder. If the entry is a link, that is not followed."""
+    folder, name = os.path.split(path)
+    return path if is_url(path) else os.path.join(os.path.realpath(folder), name)
+
+
+def names_used(path: str) -> list[str]:
+    """The entries that a path leads through: each link, and last the file itself."""
+    names = [real_name(path)]
+    while os.path.islink(last := names[-1]) and len(names) < _MOST_LINKS:
+        names.append(real_name(os.path.join(os.path.dirname(last), os.readlink(last))))
+    return names
+
+
+def _leaves(relative: str) -> bool:
+    return relative.split("/")[0] == ".."
+
+
+@dataclass
+class Listing:
+    """Paths are relative to `root`, and a folder comes before what it holds."""
+
+    root: str
+    files: list[str] = field(default_factory=list)
+    #: With "" for the root.
+    folders: list[str] = field(default_factory=list)
+    links: dict[str, Link] = field(default_factory=dict)
+    #: Pipes, sockets and devices.
+    special: list[str] = field(default_factory=list)
+
+    def path(self, relative: str) -> str:
+        return os.path.join(self.root, relative) or "."
+
+    def _relative(self, real: str) -> str:
+        return os.path.relpath(real, os.path.realpath(self.root))
+
+    def _link(self, relative: str) -> Link:
+        text, here = os.readlink(self.path(relative)), os.path.dirname(relative)
+        real = os.path.normpath(real_name(os.path.join(self.path(here), text)))
+        if _leaves(target := self._relative(real)):
+            return Link(text, text if os.path.isabs(text) else real, None)
+        strays = os.path.isabs(text) or _leaves(os.path.normpath(os.path.join(here, text)))
+        return Link(text, os.path.relpath(target, here or ".") if strays else text, target)
+
+    def _is_followed(self, relative: str, follows: Follows, above: tuple[str, ...]) -> bool:
+        real = os.path.realpath(path := self.path(relative))
+        is_inside = not _leaves(self._relative(real))
+        return os.path.exists(path) and real not in above and follows(path, is_inside)
+
+    def _add(self, inside: str, follows: Follows, whole: bool, above: tuple[str, ...]) -> None:
+        settle(home := self.path(inside))
+        self.folders.append(inside)
+        above = (*above, os.path.realpath(home))
+        with os.scandir(home) as found:
+            entries = sorted(found, key=lambda entry: entry.name)
+        for entry in entries:
+            if is_internal(entry.name) or (is_version_control(entry.name) and not whole):
+                continue
+            relative = os.path.join(inside, entry.name)
+            if entry.is_symlink() and not self._is_followed(relative, follows, above):
+                self.links[relative] = self._link(relative)
+            elif entry.is_dir():
+                self._add(relative, follows, whole, above)
+            else:
+                (self.files if entry.is_file() else self.special).append(relative)
+
+
+def scan(root: str, follows: Follows, *, with_version_control: bool = False) -> Listing:
+    """List a tree. A link that leads nowhere, or back to a folder above it, is never followed."""
+    listing = Listing(root)
+    listing._add("", follows, with_version_control, ())
+    return listing

@@ -1,0 +1,241 @@
+"""Several changes to a local folder that all happen, or none.
+
+The new files wait in a hidden folder, with a list of steps. Renaming that to `JOURNAL` commits
+them. If the writer dies afterwards, whoever next uses the folder takes the remaining steps.
+"""
+
+import errno
+import json
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from hptio.errors import CorruptError, HptioError
+from hptio.runtime.interrupts import uninterrupted
+from hptio.storage.access import is_open_for_writing
+from hptio.storage.digests import fingerprint_at
+from hptio.storage.names import JOURNAL
+from hptio.storage.platform import freeing
+from hptio.storage.publish import temporaries
+from hptio.storage.publish.file import publish, sync_folder
+from hptio.storage.publish.locks import is_at, opened_with_lock
+
+_STEPS = ".hptio-steps"
+
+_thread = threading.local()
+
+
+class Step(NamedTuple):
+    """Put a staged entry under a name in the folder, or remove what has that name."""
+
+    name: str
+    staged: str | None = None
+    #: For a file that goes because its bytes are stored anew: the time that it must still have.
+    mtime: int | None = None
+    #: The fingerprint of what has the name before this step. If it differs, the step is skipped.
+    expected: str | None = None
+
+
+@dataclass
+class Journal:
+    """The steps for one folder, and the journals of its subfolders that exist already."""
+
+    #: The folder is synced after each phase.
+    phases: list[list[Step]] = field(default_factory=list)
+    folders: dict[str, "Journal"] = field(default_factory=dict)
+    #: Whether the folder reads as the old or the new one after each of its steps.
+    is_always_readable: bool = False
+
+    def at(self, inside: str) -> "Journal":
+        journal = self
+        for name in filter(None, inside.split("/")):
+            journal = journal.folders.setdefault(name, Journal())
+        return journal
+
+
+def interrupted(folder: str, cause: OSError) -> HptioError:
+    return HptioError(
+        f"a write to {folder} was interrupted, and cannot be finished ({cause}); run "
+        "`hptio info` on it as a user who may write there"
+    )
+
+
+def _record(journal: Journal, staged: str, folder: str, durable: bool) -> None:
+    """Write the list of steps among the staged files, and likewise for each subfolder."""
+    os.makedirs(staged, exist_ok=True)
+    for name, inner in journal.folders.items():
+        _record(inner, os.path.join(staged, name), os.path.join(folder, name), durable)
+    found: dict[str, str | None] = {}
+
+    def with_expected(step: Step) -> Step:
+        path = found.get(step.name, os.path.join(folder, step.name))
+        found[step.name] = step.staged and os.path.join(staged, step.staged)
+        return step._replace(expected=path and fingerprint_at(path))
+
+    fields = {
+        "phases": [list(map(with_expected, phase)) for phase in journal.phases if phase],
+        "folders": list(journal.folders),
+        "is_always_readable": journal.is_always_readable and not journal.folders,
+    }
+    with publish(os.path.join(staged, _STEPS), durable=durable) as sink:
+        sink.write(json.dumps(fields).encode())
+
+
+def _read(descriptor: int, where: str) -> tuple[list[list[Step]], list[str], bool]:
+    """A folder may come from anyone, so its steps may name only its own entries."""
+    try:
+        with open(descriptor, "rb", closefd=False) as file:
+            fields: Any = json.load(file)
+        phases = [[Step(*step) for step in phase] for phase in fields["phases"]]
+        names = [each for phase in phases for step in phase for each in step[:2] if each]
+        if all(n not in ("", ".", "..") and "/" not in n for n in names + fields["folders"]):
+            return phases, fields["folders"], bool(fields["is_always_readable"])
+    except (ValueError, LookupError, TypeError):
+        pass
+    raise CorruptError(f"{where} is no list of steps that hptio wrote; move its folder away")
+
+
+def _is_as_expected(step: Step, folder: str) -> bool:
+    if fingerprint_at(path := os.path.join(folder, step.name)) != step.expected:
+        return False
+    return step.mtime is None or (
+        os.stat(path).st_mtime_ns == step.mtime and not is_open_for_writing(path)
+    )
+
+
+def _remaining(phases: list[list[Step]], journal: str) -> list[list[Step]]:
+    """Without the moves that have happened, and the removals that made way for them."""
+    steps = [step for phase in phases for step in phase]
+    last = {
+        step.name: number
+        for number, step in enumerate(steps)
+        if step.staged and not os.path.lexists(os.path.join(journal, step.staged))
+    }
+    numbers = iter(range(len(steps)))
+    return [[step for step in phase if next(numbers) > last.get(step.name, -1)] for phase in phases]
+
+
+def _take(step: Step, staged: str, folder: str, keep_open: Callable[[str], None]) -> None:
+    keep_open(path := os.path.join(folder, step.name))
+    if step.staged:
+        os.replace(os.path.join(staged, step.staged), path)
+    else:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+def _take_steps(phases: list[list[Step]], folder: str, durable: bool) -> list[str]:
+    """Returns the names that somebody else has changed meanwhile, and that were left alone."""
+    journal, skipped = os.path.join(folder, JOURNAL), list[str]()
+    remaining = _remaining(phases, journal)
+    first = {step.name: step for phase in remaining[::-1] for step in phase[::-1]}
+    if remaining == phases and any(step.staged for step in first.values()):
+        # Nothing has happened yet, so it is still possible for nothing to happen.
+        gone = {s.name for s in first.values() if not os.path.lexists(os.path.join(folder, s.name))}
+        checked = (step for step in first.values() if step.staged or step.name not in gone)
+        if changed := [step.name for step in checked if not _is_as_expected(step, folder)]:
+            return changed
+    # An original goes only while its new form is there, which a user may have removed by now.
+    arrived = {step.name for phase in phases for step in phase if step.staged} - first.keys()
+    is_whole = all(os.path.lexists(os.path.join(folder, name)) for name in arrived)
+    with freeing() as keep_open:
+        for phase in filter(None, remaining):
+            for step in phase:
+                path = os.path.join(folder, step.name)
+                is_only_copy = step.mtime is not None and (skipped or not is_whole)
+                if os.path.lexists(path) and (is_only_copy or not _is_as_expected(step, folder)):
+                    skipped.append(step.name)
+                else:
+                    _take(step, journal, folder, keep_open)
+            if durable:
+                sync_folder(folder)
+    return skipped
+
+
+@contextmanager
+def _working_on(steps: str) -> Iterator[int]:
+    with opened_with_lock(steps) as descriptor:
+        _thread.depth = getattr(_thread, "depth", 0) + 1
+        try:
+            yield descriptor
+        finally:
+            _thread.depth -= 1
+
+
+def _finish(folder: str, descriptor: int, durable: bool, is_writer: bool) -> list[str]:
+    """Hand each subfolder its own journal, so that it can be moved or copied by itself."""
+    journal, skipped = os.path.join(folder, JOURNAL), []
+    phases, folders, is_always_readable = _read(descriptor, os.path.join(journal, _STEPS))
+    try:
+        for name in folders:
+            inner, staged = os.path.join(folder, name), os.path.join(journal, name)
+            is_own = is_writer or not (os.path.islink(inner) or os.path.islink(staged))
+            if os.path.isdir(inner) and os.path.isdir(staged) and is_own:
+                _resume(inner, durable, is_writer)
+                os.rename(staged, os.path.join(inner, JOURNAL))
+                skipped += [f"{name}/{each}" for each in _resume(inner, durable, is_writer)]
+        skipped += _take_steps(phases, folder, durable)
+        os.rename(journal, aside := temporaries.new_name(folder))
+    except OSError as error:
+        if is_writer:
+            error.add_note(f"The next use of {folder} finishes this write.")
+            raise
+        if not is_always_readable:
+            raise interrupted(folder, error) from error
+    else:
+        temporaries.discard(aside)
+    return skipped
+
+
+def _resume(folder: str, durable: bool, is_writer: bool) -> list[str]:
+    try:
+        status = os.lstat(journal := os.path.join(folder, JOURNAL))
+    except OSError:
+        return []
+    # In a folder such as /tmp, another user could have us remove files that they cannot.
+    is_foreign = status.st_uid != os.geteuid() and os.stat(folder).st_mode & stat.S_ISVTX
+    if stat.S_ISDIR(status.st_mode) and not is_foreign:
+        steps = os.path.join(journal, _STEPS)
+        with suppress(FileNotFoundError), _working_on(steps) as descriptor:
+            if is_at(descriptor, steps):  # Or its writer was alive, and has finished.
+                return _finish(folder, descriptor, durable, is_writer)
+    return []
+
+
+def settle(folder: str) -> None:
+    """Before a folder is read: wait for a write that is being committed, or finish a dead one."""
+    if not getattr(_thread, "depth", 0):
+        _resume(folder or ".", durable=True, is_writer=False)
+
+
+def settle_from_above(folder: str) -> None:
+    """Before a folder is written: also finish a dead write to a tree that it is part of."""
+    parts = os.path.realpath(folder).split("/")
+    for depth in range(2, len(parts)):
+        with suppress(HptioError, OSError):
+            settle("/".join(parts[:depth]))
+    _resume(folder or ".", durable=True, is_writer=True)
+
+
+def commit(journal: Journal, staged: str, folder: str, durable: bool) -> None:
+    """Take the steps. `staged` holds the new entries, and lies on the folder's file system."""
+    steps = [step for phase in journal.phases for step in phase]
+    if len(steps) < 2 and not journal.folders and not any(step.mtime for step in steps):
+        for step in steps:  # One step is whole by itself.
+            with freeing() as keep_open:
+                _take(step, staged, folder, keep_open)
+                if durable:
+                    sync_folder(folder)
+        return
+    _record(journal, staged, folder, durable)
+    with _working_on(os.path.join(staged, _STEPS)) as descriptor, uninterrupted():
+        os.rename(staged, os.path.join(folder, JOURNAL))
+        if durable:
+            sync_folder(folder)
+        if skipped := _finish(folder, descriptor, durable, is_writer=True):
+            why = "another program changed it meanwhile, so it is left as it is"
+            raise OSError(errno.ESTALE, why, os.path.join(folder, skipped[0]))
