@@ -7,6 +7,15 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from hptio.training.outcomes import Outcome
+
+
+def _raise_first_failure(futures: list[Future[None]]) -> None:
+    """Wait for all. The first failure stands for the others, which count as seen."""
+    for failure in [future.exception() for future in futures]:
+        if failure is not None:
+            raise failure
+
 
 class Pending:
     """A copy in another process, forked or pickled, has nothing to wait for."""
@@ -31,13 +40,11 @@ class Pending:
         self, job: Callable[[], object], cleanup: AbstractContextManager[Any] | None = None
     ) -> None:
         """Run `job` if all before it succeeds. In any case, exit `cleanup` afterwards."""
-        before = list(self._futures)
+        before, outcome = list(self._futures), Outcome()
 
-        def run() -> None:
+        def work() -> None:
             with cleanup or nullcontext():
-                wait(before)
-                for future in before:
-                    future.result()
+                _raise_first_failure(before)
                 try:
                     job()
                 except Exception as error:
@@ -45,12 +52,20 @@ class Pending:
                     logging.getLogger("hptio").error("a checkpoint was not finished: %r", error)
                     raise
 
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(None)
+
         pool = ThreadPoolExecutor(1, "hptio-checkpoint")
-        self.add(pool.submit(run))
+        pool.submit(run)
+        self.add(outcome)
         pool.shutdown(wait=False)
 
     def wait(self) -> None:
         """Raises the first failure, once."""
         wait(self._futures)  # If this is interrupted, all is still pending.
-        for future in self._by_process.pop(os.getpid()):
-            future.result()
+        _raise_first_failure(self._by_process.pop(os.getpid()))

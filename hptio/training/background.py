@@ -25,6 +25,7 @@ from hptio.schema.bases import as_base
 from hptio.storage.publish.file import Dest
 from hptio.storage.urls import redacted
 from hptio.tensor import Tensor
+from hptio.training.outcomes import Outcome
 
 _unfinished: set[Future[None]] = set()
 
@@ -34,7 +35,8 @@ def _disown_the_parents() -> None:
     while _unfinished:
         future = _unfinished.pop()
         Future.__init__(future)  # A new lock, and none of the parent's callbacks.
-        future.set_exception(HptioError("this save runs in the parent process; wait for it there"))
+        error = HptioError("this save runs in the parent process; wait for it there")
+        Future.set_exception(future, error)  # It is no failure of this process.
 
 
 os.register_at_fork(after_in_child=_disown_the_parents)
@@ -88,8 +90,7 @@ def start(
     """`write` runs in the background, with the copy. A base must be a `lasting_base`."""
     dest = anchored(dest)
     snapshot = _Snapshot(prepare(obj, dest, options))
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()
+    future = Outcome()
 
     def run() -> None:
         try:
@@ -130,7 +131,8 @@ def save_async(obj: Any, dest: Dest, **options: Unpack[SaveKeywords]) -> Future[
         **options: Those of `save`.
 
     Returns:
-        A future. Its `result()` raises a failure to write, which is also logged.
+        A future. Its `result()` raises a failure to write, which is also logged. If nothing asks
+        for that failure, the program exits with a status other than 0.
 
     Raises:
         SchemaError: At once, if a value cannot be saved.

@@ -7,7 +7,7 @@ import operator
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -29,7 +29,7 @@ from hptio.training import background
 from hptio.training.lock import WriterLock
 from hptio.training.places import Place
 from hptio.training.retention import Retention
-from hptio.training.steps import ABANDONED, METRICS, Steps, file_name
+from hptio.training.steps import ABANDONED, BEST, METRICS, Steps, file_name
 
 T = TypeVar("T")
 
@@ -45,7 +45,8 @@ class CheckpointManager:
         keep: How many of the last steps to keep, or None for all. Their bases stay too.
         full_every: One save in so many is full. Each other is a delta over the step before it.
         base: The full steps are deltas over this, which must not change. One in memory is copied.
-        best: The name of a metric. The steps that are best by it are kept as well.
+        best: The name of a metric. The steps that are best by it are kept as well, by later
+            managers too.
         mode: Whether the best has the "min" or the "max".
         keep_best: How many of the best to keep.
         compress: As for `save`.
@@ -131,11 +132,11 @@ class CheckpointManager:
 
     def best_step(self) -> int:
         """By the metric `best`, of those that are not known to be damaged."""
-        if self._retention.best is None:
+        if (rule := self._retention.rule) is None:
             raise ValueError("no step is the best unless best= names a metric")
         self._settle()
         steps = Steps(self._place)
-        for step in self._retention.ranked(steps.listed(), steps.metrics):
+        for step in rule.ranked(steps.listed(), steps.metrics):
             if self._is_sound(step, steps):
                 return step
         found = f"no step has the metric {self._retention.best!r}"
@@ -151,7 +152,7 @@ class CheckpointManager:
     def _settle(self) -> None:
         """A failed save is no obstacle to reading; the next `save` or `wait` raises it."""
         if future := self._pending.get(os.getpid()):
-            future.exception()
+            wait([future])
 
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
         """Copy the state and write it in the background, with its metrics: numbers by name.
@@ -177,9 +178,22 @@ class CheckpointManager:
         if not all(isinstance(name, str) for name in metrics):
             raise TypeError(f"the names of metrics must be strings, not {list(metrics)}")
         if (best := self._retention.best) is not None and best not in metrics:
-            warn(f"the metrics {list(metrics)} lack {best!r}, so this step cannot be the best")
-        text = json.dumps({name: float(value) for name, value in metrics.items()})
-        return replace(self._options, metadata={**(self._options.metadata or {}), METRICS: text})
+            self._check_is_recorded(best, list(metrics))
+        own = {METRICS: json.dumps({name: float(value) for name, value in metrics.items()})}
+        if rule := self._retention.rule:
+            own[BEST] = json.dumps(rule._asdict())
+        return replace(self._options, metadata={**(self._options.metadata or {}), **own})
+
+    def _check_is_recorded(self, best: str, names: list[str]) -> None:
+        """Refuse a metric that no step has: if it is mistyped, the best step would be removed."""
+        self._settle()
+        steps = Steps(self._place)
+        if not any(best in steps.metrics(step) for step in reversed(steps.listed())):
+            raise ValueError(
+                f"the metrics {names} lack {best!r}, and no step has it. Correct the name, or give "
+                'it as float("nan") until it is first measured'
+            )
+        warn(f"the metrics {names} lack {best!r}, so this step cannot be the best")
 
     def _plan(self, step: int) -> tuple[int | None, list[int]]:
         """The step before this one, and those that make way for it."""
@@ -244,7 +258,7 @@ class CheckpointManager:
         steps = self._steps
         listed = [step for step in steps.listed() if step <= saved]
         sound = [step for step in listed if self._is_sound(step, steps)]
-        wanted = self._retention.wanted(listed, sound, steps.metrics)
+        wanted = self._retention.wanted(listed, sound, steps.metrics, steps.rule)
         if old := set(listed) - steps.with_bases(wanted):
             steps.remove(old - steps.with_bases(base for _, base in steps.other_deltas()))
 

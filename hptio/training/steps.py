@@ -13,10 +13,13 @@ from hptio.errors import CorruptError, FormatError, LimitError
 from hptio.formats.hpt.container import MAGIC
 from hptio.formats.hpt.heading import Heading, read_heading
 from hptio.training.places import Place
+from hptio.training.retention import Rule
 
 ABANDONED = "abandoned"
 #: The key in a step's metadata, so that the metrics appear and go with their step.
 METRICS = "hptio.metrics"
+#: Likewise for the rule that chose the best, so that a later manager keeps them too.
+BEST = "hptio.best"
 
 _STEP_FILE = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.hpt")
 
@@ -39,12 +42,20 @@ def _base_step(path: str, heading: Heading) -> int | None:
 class _Record(NamedTuple):
     base: int | None
     metrics: dict[str, float]
+    rule: Rule | None
 
 
 def _metrics_in(heading: Heading) -> dict[str, float]:
     with suppress(LookupError, ValueError, TypeError, AttributeError):
         return {name: float(x) for name, x in json.loads(heading.metadata[METRICS]).items()}
     return {}
+
+
+def _rule_in(heading: Heading) -> Rule | None:
+    with suppress(LookupError, ValueError, TypeError, OverflowError):
+        fields = json.loads(heading.metadata[BEST])
+        return Rule(str(fields["metric"]), str(fields["mode"]), int(fields["keep"]))
+    return None
 
 
 class Steps:
@@ -78,7 +89,7 @@ class Steps:
         if step not in self._records:
             heading = self._heading(name := file_name(step))
             self._records[step] = heading and _Record(
-                _base_step(name, heading), _metrics_in(heading)
+                _base_step(name, heading), _metrics_in(heading), _rule_in(heading)
             )
         return self._records[step]
 
@@ -90,6 +101,9 @@ class Steps:
 
     def metrics(self, step: int) -> dict[str, float]:
         return record.metrics if (record := self._record(step)) else {}
+
+    def rule(self, step: int) -> Rule | None:
+        return record.rule if (record := self._record(step)) else None
 
     def chain(self, step: int) -> list[int]:
         """The step, its base, that one's base and so on. The last may be absent."""

@@ -150,6 +150,41 @@ hptio.save_async(0, "absent/lost.hpt")
     assert "lost.hpt' failed: FileNotFoundError" in result.stderr
 
 
+FAILING = 'hptio.save_async(0, "absent/lost.hpt")'
+FAILING_MANAGER = """
+Saving.write = lambda self: 1 / 0
+manager = hptio.CheckpointManager("run")
+manager.save(1, 1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "fails"),
+    [
+        (FAILING, True),
+        (f"{FAILING}; sys.stdout.close()", True),
+        (f"atexit.register(lambda: {FAILING})", True),
+        (f"{FAILING}.exception()", False),
+        (f"atexit.register({FAILING}.exception)", False),
+        (f"try: {FAILING}.result()\nexcept OSError: pass", False),
+        (f"{FAILING_MANAGER}try: manager.restore()\nexcept OSError: pass", True),
+        (f"{FAILING_MANAGER}try: manager.close()\nexcept ArithmeticError: pass", False),
+        ("from hptio.integrations.pending import Pending\nPending().then(lambda: 1 / 0)", True),
+        (
+            "from multiprocessing import get_context\n"
+            f"child = get_context('fork').Process(target=lambda: {FAILING})\n"
+            "child.start(); child.join(); sys.exit(child.exitcode)",
+            True,
+        ),
+    ],
+)
+def test_a_failure_that_nobody_has_seen_fails_the_program(tmp_path, code, fails):
+    start = 'unclosed = open("log", "w"); atexit.register(unclosed.write, "cleaned up")\n'
+    result = run_python(SLOWLY + start + code, tmp_path)
+    assert bool(result.returncode) == fails, result.stderr
+    assert (tmp_path / "log").read_text() == "cleaned up"
+
+
 def test_a_forked_child_does_not_wait_for_its_parents_saves(tmp_path):
     code = """
 manager = hptio.CheckpointManager("run")

@@ -39,6 +39,7 @@ class Saved:
     version: int
     loss: float
     base: "Saved | None"
+    keep_best: int
     is_damaged: bool = False
 
     def chain(self):
@@ -80,7 +81,8 @@ class Run:
         self.manager.save(step, state_at(step, version), metrics={"loss": loss})
         self.manager.wait()
         over = base_of(file_of(self.folder, step))
-        new = Saved(step, version, loss, None if over is None else self.listed[over])
+        keep_best = self.options["keep_best"] if self.options["best"] else 0
+        new = Saved(step, version, loss, None if over is None else self.listed[over], keep_best)
         assert len(new.chain()) <= self.options["full_every"]
         self.met["delta"] += over is not None
         before, self.listed[step] = self.listed, new
@@ -92,6 +94,9 @@ class Run:
         keep, best, keep_best = map(self.options.get, ("keep", "best", "keep_best"))
         wanted = before[-(keep or len(before)) :]
         wanted += sorted(before, key=lambda each: each.loss)[: keep_best if best else 0]
+        for count in () if best else (1, 2):  # What earlier managers kept as their best stays.
+            theirs = (each for each in before if each.keep_best == count)
+            wanted += sorted(theirs, key=lambda each: each.loss)[:count]
         needed = {link.step for each in wanted if each.is_intact for link in each.chain()}
         assert needed <= self.listed.keys()
         if all(each.is_intact for each in before):

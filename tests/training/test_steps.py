@@ -83,8 +83,11 @@ def test_refusals(tmp_path):
     with CheckpointManager(tmp_path, best="loss") as manager:
         with pytest.raises(TypeError):
             manager.save(1, {}, metrics={"loss": None})
-        with pytest.warns(hptio.HptioWarning, match=r"\['los'\] lack 'loss'"):
+        with pytest.raises(ValueError, match=r"\['los'\] lack 'loss', and no step has it"):
             manager.save(1, {}, metrics={"los": 1})
+        manager.save(1, {}, metrics={"loss": float("nan")})
+        with pytest.warns(hptio.HptioWarning, match="this step cannot be the best"):
+            manager.save(2, {}, metrics={"speed": 1})
         with pytest.raises(FileNotFoundError, match="no step has the metric 'loss'"):
             manager.best_step()
 
@@ -223,3 +226,17 @@ def test_a_reader_follows_a_writer_that_removes_what_it_has_listed(tmp_path, mon
 
     monkeypatch.setattr(CheckpointManager, "steps", overtaken)
     assert_same(reader.restore(), state_at(2))
+
+
+@pytest.mark.parametrize(
+    ("later", "kept"),
+    [({}, [1, 5]), ({"best": "score"}, [1, 3, 5]), ({"best": "score", "mode": "max"}, [1, 5])],
+)
+def test_a_later_manager_keeps_what_an_earlier_one_held_best(tmp_path, later, kept):
+    with CheckpointManager(tmp_path, keep=1, best="score", mode="max") as manager:
+        for step, score in enumerate([0.5, 0.9, 0.6]):
+            manager.save(step, step, metrics={"score": score})
+    with CheckpointManager(tmp_path, keep=1, **later) as manager:
+        for step, score in [(3, 0.1), (4, 0.2), (5, 0.3)]:
+            manager.save(step, step, metrics={"score": score})
+    assert manager.steps() == kept
