@@ -1,7 +1,13 @@
 """What hptio raises. Failures of the operating system stay `OSError`."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Literal, TypeAlias, get_args
+
+#: What a call refuses unless its `allow=` names it.
+Loss: TypeAlias = Literal["drop", "overflow", "unmatched"]
+Allow: TypeAlias = Loss | Collection[Loss]
+LOSSES: tuple[Loss, ...] = get_args(Loss)
 
 
 class HptioError(Exception):
@@ -48,7 +54,7 @@ class CorruptError(HptioError, ValueError):
 
 
 class SchemaError(HptioError, ValueError):
-    """A value cannot be saved, or a checkpoint does not fit a class.
+    """A value cannot be saved or cast, or a checkpoint does not fit a class or a pattern.
 
     Example:
         >>> hptio.save({"activation": print}, "model.hpt")
@@ -84,19 +90,36 @@ class BaseMismatchError(HptioError, ValueError):
 
 
 class HptioWarning(UserWarning):
-    """Something was ignored or left out.
+    """The call did what was asked, and there is something to know about the result.
 
     Example:
         >>> import warnings
         >>> with warnings.catch_warnings(action="error", category=hptio.HptioWarning):
-        ...     hptio.save({"step": 7}, "model.safetensors")
+        ...     hptio.save({"step": 7}, "model.safetensors", allow="drop")
         Traceback (most recent call last):
-        hptio.errors.HptioWarning: safetensors holds only tensors ...
+        hptio.errors.HptioWarning: safetensors holds only tensors, ...
     """
 
 
 def warn(message: str) -> None:
     warnings.warn(message, HptioWarning, stacklevel=2)
+
+
+def losses_in(allow: Allow) -> Collection[Loss]:
+    """The value of `allow=` as a collection. Raises `ValueError` for an unknown word."""
+    losses = (allow,) if isinstance(allow, str) else allow
+    if not (isinstance(losses, Collection) and all(each in LOSSES for each in losses)):
+        raise ValueError(f"allow takes one of {', '.join(LOSSES)} or a list of them, not {allow!r}")
+    return losses
+
+
+def refuse_unless(
+    loss: Loss, allow: Allow, problem: str, remedy: str, error: type[HptioError] = SchemaError
+) -> None:
+    """Raise `error`, or only warn of the problem if the caller has allowed this kind of loss."""
+    if loss not in losses_in(allow):
+        raise error(f'{problem}\n{remedy}, or accept this with allow="{loss}" (--allow {loss})')
+    warn(problem)
 
 
 def listing(heading: str, items: Sequence[str]) -> str:

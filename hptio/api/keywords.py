@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 
 from hptio.checkpoint.on_device import Decode
 from hptio.compress import Compress
+from hptio.errors import Allow
 from hptio.storage.folder import StorageOptions
 from hptio.tensor.frameworks import Framework
 
@@ -15,6 +16,7 @@ class SaveKeywords(TypedDict, total=False):
     max_shard_size: int | str | None
     metadata: Mapping[str, str] | None
     base: Any
+    allow: Allow
     durable: bool
     threads: int | None
     progress: bool
@@ -27,6 +29,7 @@ class LoadKeywords(TypedDict, total=False):
     dtype: Any
     base: Any
     strict: bool
+    allow: Allow
     mmap: bool
     direct: bool | None
     decode: Decode

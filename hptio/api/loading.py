@@ -5,6 +5,7 @@ from hptio.api.keywords import LoadKeywords
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.on_device import Decode
 from hptio.checkpoint.tree import tensors_of
+from hptio.errors import Allow
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.runtime.collector import collector_paused_if_short
@@ -33,6 +34,7 @@ def load(
     dtype: Any = None,
     base: Any = None,
     strict: bool = False,
+    allow: Allow = (),
     mmap: bool = False,
     direct: bool | None = None,
     decode: Decode = "auto",
@@ -51,6 +53,8 @@ def load(
         dtype: Casts the floating tensors.
         base: Stands in for the base that a delta records. May be a module or a tree of tensors.
         strict: Whether to refuse stored fields that the class lacks.
+        allow: "overflow" lets `dtype` turn values into inf or NaN. "drop" goes on without weights
+            that cannot be read, such as those in a model's missing parts. May be a list.
         mmap: Whether to map uncompressed tensors copy-on-write instead of reading them.
         direct: True reads past the page cache, and False fills it. By default, large reads pass
             by it where it lacks their pages.
@@ -62,9 +66,9 @@ def load(
         storage_options: For the file system of a URL.
 
     Raises:
-        FormatError: If `src` is no checkpoint that this release reads.
+        FormatError: If `src` is no checkpoint that this release reads, or lacks weights.
         CorruptError: If it is damaged.
-        SchemaError: If it does not fit `cls`. The message lists every mismatch.
+        SchemaError: If it does not fit `cls` or `dtype`. The message lists every mismatch.
         BaseMismatchError: If it is a delta whose base is missing or has changed.
 
     Example:
@@ -78,6 +82,7 @@ def load(
         dtype=dtype,
         base=as_base(base),
         strict=strict,
+        allow=allow,
         mmap=mmap,
         direct=direct,
         decode=decode,
@@ -88,6 +93,7 @@ def load(
     )
     loading, checkpoint = Loading(options), open_checkpoint(src, options)
     with collector_paused_if_short(checkpoint.stored_bytes), checkpoint:
+        checkpoint.refuse_omitted(allow)
         return loading.complete(plan_load(checkpoint, cls, loading, options))
 
 
@@ -132,6 +138,7 @@ def load_into(
     src: Src | Mapping[Any, Any],
     *,
     strict: bool = True,
+    allow: Allow = (),
     device: Any = "cpu",
     base: Any = None,
     direct: bool | None = None,
@@ -149,6 +156,8 @@ def load_into(
         target: What to fill.
         src: What `load` takes, an open `Checkpoint`, or a part of its `tree`.
         strict: Whether to refuse names that only one side has.
+        allow: As for `load`. Without "overflow", tensors that are cast to a narrower range, such as
+            float16's, are read twice: first to check that they fit.
         device: Where tensors on the meta device get their memory.
         base: As for `load`. If it is the target itself, all is checked first and then patched.
         direct: As for `load`.
@@ -178,6 +187,7 @@ def load_into(
         raise TypeError("expected a checkpoint or a part of its .tree, found tensors in memory")
     options = LoadOptions(
         strict=strict,
+        allow=allow,
         device=device,
         base=as_base(base),
         direct=direct,
@@ -189,4 +199,5 @@ def load_into(
     )
     targets = Targets(target)
     with open_source(src, options) as checkpoint:
+        checkpoint.refuse_omitted(allow)
         return InPlace(targets, checkpoint, options).carry_out()

@@ -5,6 +5,7 @@ from typing import Any
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.threads import fit_to_save
 from hptio.compress import Compress
+from hptio.errors import Allow
 from hptio.folders.destination import Destination
 from hptio.folders.options import SaveOptions
 from hptio.folders.order import wait_for_background
@@ -39,9 +40,11 @@ def prepare(obj: Any, dest: Dest, options: SaveOptions) -> Saving:
     destination.spare_open_deltas()
     if isinstance(obj, Checkpoint):
         destination.spare_source(obj, is_update=True)
+        obj.refuse_omitted(options.allow)
     kept = obj.metadata if isinstance(obj, Checkpoint) else {}
     metadata = kept | checked_metadata(options.metadata)
-    return Saving(destination, Content(root, metadata, settings=encoder.settings))
+    content = Content(root, metadata, settings=encoder.settings, allow=options.allow)
+    return Saving(destination, content)
 
 
 def save(
@@ -53,6 +56,7 @@ def save(
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
     base: Any = None,
+    allow: Allow = (),
     durable: bool = True,
     threads: int | None = None,
     progress: bool = False,
@@ -68,6 +72,7 @@ def save(
         max_shard_size: Such as "5GB". `dest` is then a folder of shards.
         metadata: Strings by string, kept in the header.
         base: A checkpoint, a module or a tree of tensors. Only the differences from it are stored.
+        allow: "drop" leaves out the plain values and metadata that the format has no place for.
         durable: Whether the data is on the disk when this returns.
         threads: How many to use. By default one for each core.
         progress: Whether to draw a bar, if standard error is a terminal.
@@ -90,6 +95,7 @@ def save(
         max_shard_size=max_shard_size,
         metadata=metadata,
         base=as_base(base),
+        allow=allow,
         durable=durable,
         threads=threads,
         progress=progress,

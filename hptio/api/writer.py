@@ -12,12 +12,13 @@ from hptio.checkpoint.derived import MemoryTensor, callers_tensor
 from hptio.compress import Compress
 from hptio.compress.settings import Inherited, Settings
 from hptio.devices.ring import Rings
-from hptio.errors import HptioError, SchemaError
+from hptio.errors import HptioError, SchemaError, losses_in
 from hptio.folders.destination import Destination
 from hptio.folders.in_use import bases_in_use
 from hptio.folders.options import SaveOptions
 from hptio.folders.writing import opened_base, single_file, write
 from hptio.formats.common.content import Content, checked_metadata
+from hptio.formats.common.flat import check_metadata
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.hpt.nodes import pack_flat
 from hptio.formats.hpt.writer import HptWriter
@@ -62,6 +63,9 @@ class Writer:
         self._spools = self._format is not HPT or self._destination.limit is not None
         self._compress = self._format.outermost(self._options.compress)
         self._metadata = checked_metadata(self._options.metadata)
+        if not self._format.holds_metadata and "drop" not in losses_in(self._options.allow):
+            # A refusal at the exit would cost the whole file.
+            check_metadata(Content({}, self._metadata), self._format.name)
         self._rings = Rings()
         self._bases_spared: list[Source] = []
         self._lock = threading.Lock()
@@ -137,7 +141,12 @@ class Writer:
         tensors = HPT.read(FileSource(self._spool, "the temporary file"), ReadOptions()).root
         settings = {tensors[name]: each for name, each in self._names.items()}
         content = Content(
-            tensors, self._metadata, self._compress.settings, settings, base=self._base
+            tensors,
+            self._metadata,
+            self._compress.settings,
+            settings,
+            base=self._base,
+            allow=self._options.allow,
         )
         if self._destination.limit is None:
             self._format.write(content, self._sink, self._workers)

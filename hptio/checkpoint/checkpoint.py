@@ -1,14 +1,24 @@
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
+from itertools import islice
 from typing import Any, Self
 
 from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.tree import Node, Path, dotted, is_flat, leaves, plain
-from hptio.errors import SchemaError
+from hptio.errors import Allow, FormatError, SchemaError, listing, refuse_unless
 from hptio.storage.folder import Folder
+
+_MOST_LISTED = 20
+
+
+def omitted_lines(omitted: Collection[tuple[Path, str]]) -> list[str]:
+    """The first of these names with their reasons, for a message."""
+    lines = [f"{dotted(path)!r:.200}: {why}" for path, why in islice(omitted, _MOST_LISTED)]
+    more = len(omitted) - len(lines)
+    return [*lines, f"and {more:,} more"] if more else lines
 
 
 class Checkpoint(Mapping[Any, StoredTensor]):
@@ -55,6 +65,10 @@ class Checkpoint(Mapping[Any, StoredTensor]):
         self.safetensors_header = safetensors_header
         # The weights that belong in the tree but could not be read, and why.
         self.omitted = omitted or {}
+        # Other data that could not be read, such as arrays of text.
+        self.omitted_values: dict[Path, str] = {}
+        # What the reader passed over, as the texts of warnings.
+        self.notices: list[str] = []
         self.on_close = close
         self.folder: Folder | None = None
         self.envelope: Envelope | None = None
@@ -94,6 +108,16 @@ class Checkpoint(Mapping[Any, StoredTensor]):
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.name!r}: {self.format}, {len(self)} tensors>"
+
+    def describe_omitted(self) -> str:
+        heading = f"{self.name} has weights that cannot be read"
+        return listing(heading, omitted_lines(self.omitted.items()))
+
+    def refuse_omitted(self, allow: Allow) -> None:
+        """Raise if weights are missing from the tree, unless they may be dropped."""
+        if self.omitted:
+            remedy = "Use a complete checkpoint"
+            refuse_unless("drop", allow, self.describe_omitted(), remedy, FormatError)
 
     def close(self) -> None:
         self.on_close()

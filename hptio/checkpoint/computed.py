@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from hptio.checkpoint.ranges import MIB
+from hptio.checkpoint.ranges import MIB, TASK_BYTES, ByteRange, batches
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.tree import Node, dotted, leaves, map_tensors
-from hptio.errors import warn
+from hptio.errors import Allow, refuse_unless
 from hptio.runtime.scratch import Scratch
+from hptio.runtime.workers import Workers
 from hptio.tensor import DType
 from hptio.tensor.expression.running import Streaming
 from hptio.tensor.expression.values import Value, elementwise, largest
@@ -60,29 +61,35 @@ class ComputedTensor(StoredTensor):
         self._function(out, inputs, count)
 
 
-def _is_lost(value: Value) -> Any:
-    return elementwise("isinf", value) | elementwise("isnan", value)
+def _is_lost(old: Value, new: Value) -> Any:
+    """Whether a number became infinite, or a number or an infinity became NaN."""
+    is_nan = elementwise("isnan", new) & ~elementwise("isnan", old)
+    return is_nan | (elementwise("isinf", new) & ~elementwise("isinf", old))
 
 
 @cache
 def _routines(source: DType, target: DType) -> tuple[Streaming, Streaming | None]:
     """The cast, and where it can overflow, a test of its input and output for that."""
-    can_overflow = largest(target) < largest(source) or target is DType.float8_e8m0fnu
-    test = (
-        Streaming(lambda old, new: _is_lost(new) & ~_is_lost(old), [source, target])
-        if can_overflow
-        else None
-    )
+    can_overflow = largest(target) <= largest(source) or target is DType.float8_e8m0fnu
+    test = Streaming(_is_lost, [source, target]) if can_overflow else None
     return Streaming(lambda value: value.astype(target), [source]), test
 
 
 class CastTensor(ComputedTensor):
-    __slots__ = ("_name", "_overflows")
+    """A floating tensor in another dtype. A read that meets an overflow raises, unless allowed."""
 
-    def __init__(self, source: StoredTensor, dtype: DType, name: str) -> None:
+    __slots__ = ("_allow", "_name", "_overflows")
+
+    def __init__(self, source: StoredTensor, dtype: DType, name: str, allow: Allow = ()) -> None:
         cast, self._overflows = _routines(source.dtype, dtype)
         super().__init__(cast, [source])
-        self._name = name
+        self._name, self._allow = name, allow
+
+    @property
+    def narrows_range(self) -> bool:
+        """Whether exponents are lost, as they are to float16 but not from float32 to bfloat16."""
+        is_unsigned = self.dtype is DType.float8_e8m0fnu
+        return is_unsigned or largest(self.dtype) < largest(self.inputs[0].dtype) / 2
 
     def _compute(
         self, out: memoryview, inputs: list[memoryview], count: int, scratch: Scratch
@@ -96,8 +103,25 @@ class CastTensor(ComputedTensor):
 
     def note_overflow(self) -> None:
         if self._overflows:
-            self._overflows = None
-            warn(f"{self._name!r} has values that {self.dtype} cannot hold, now inf or NaN")
+            problem = (
+                f"{self._name!r} has values that {self.dtype} cannot hold, except as inf or NaN"
+            )
+            remedy = "Give it a wider dtype (in convert, --keep spares a tensor)"
+            refuse_unless("overflow", self._allow, problem, remedy)
+            self._overflows = None  # One warning is enough.
+
+
+def read_through(tensors: Sequence[StoredTensor], workers: Workers) -> None:
+    """Read every value and keep none, for the sake of the errors."""
+
+    def read(batch: list[ByteRange[StoredTensor]], scratch: Scratch) -> None:
+        for tensor, start, size in batch:
+            with scratch.borrowed():
+                tensor.view(start, size, scratch)
+            workers.advance(size)
+
+    workers.expect(sum(tensor.nbytes for tensor in tensors))
+    workers.run(read, list(batches(tensors, TASK_BYTES, exact=False)))
 
 
 def floating(dtype: Any) -> DType:
@@ -117,7 +141,11 @@ def is_counter(name: str, tensor: StoredTensor) -> bool:
 
 
 def cast_floats(
-    root: Node, dtype: Any, keep: str | Iterable[str] = (), spared: Iterable[StoredTensor] = ()
+    root: Node,
+    dtype: Any,
+    allow: Allow,
+    keep: str | Iterable[str] = (),
+    spared: Iterable[StoredTensor] = (),
 ) -> Node:
     """The tree with its floating tensors cast, but for counters and those that a glob matches."""
     if dtype is None:
@@ -127,7 +155,7 @@ def cast_floats(
     kept = {tensor for name, tensor in named if is_kept(name) or is_counter(name, tensor)}
     kept.update(spared)
     casts = {
-        tensor: CastTensor(tensor, target, name)
+        tensor: CastTensor(tensor, target, name, allow)
         for name, tensor in reversed(named)
         if tensor.dtype.kind == "float" and tensor.dtype != target and tensor not in kept
     }

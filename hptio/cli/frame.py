@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from hptio.compress.settings import ENDIANS, LEVELS
-from hptio.errors import HptioError
+from hptio.errors import LOSSES, HptioError
 from hptio.formats.registry import FORMATS
 from hptio.runtime.text import printable
 from hptio.storage.fetch import DIRECT_VARIABLE
@@ -186,6 +186,14 @@ def output_options(command: Any) -> Any:
                 metavar="KEY=VALUE",
                 callback=_pairs,
                 help="Add to the metadata. May be repeated.",
+            ),
+            click.option(
+                "--allow",
+                multiple=True,
+                type=click.Choice(LOSSES),
+                metavar="LOSS",
+                help="Go on despite this: drop (what DEST has no place for), overflow (of a cast) "
+                "or unmatched (patterns and models). May be repeated.",
             ),
             click.option("--dry-run", is_flag=True, help="Show what would be written."),
             click.option("--force", is_flag=True, help="Replace an existing destination."),

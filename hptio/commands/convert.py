@@ -16,14 +16,14 @@ from hptio.commands.editing import (
     unwrapped,
 )
 from hptio.commands.verify import find_damage
-from hptio.errors import CorruptError, FormatError, SchemaError, listing, warn
+from hptio.errors import CorruptError, FormatError, SchemaError, listing, refuse_unless, warn
 from hptio.folders.components import Component, find_components
 from hptio.folders.options import LoadOptions
 from hptio.formats.registry import HPT, choose
 from hptio.output.inputs import Load, OpenInput
 from hptio.output.omitted import with_placeholders
 from hptio.output.output import Output, OutputKeywords, OutputOptions, Written, like_source
-from hptio.output.patterns import Globs, listed, matched_together, matches
+from hptio.output.patterns import Globs, listed, matches
 from hptio.quantised.casting import for_convert
 from hptio.schema.bases import as_base
 from hptio.storage.folder import Src
@@ -105,7 +105,8 @@ def convert(
         remove_metadata: Keys to drop from the source's metadata.
         **options: Those of `save`. `compress`, `level` and `endian` take a value, or values by
             glob. `metadata` is added to the source's. Only `force` replaces existing files, and
-            `dry_run` writes nothing.
+            `dry_run` writes nothing. `allow` also takes "overflow", for a cast that gives inf or
+            NaN, and "unmatched", for a pattern that matches nothing; or a list.
 
     Returns:
         The counts, the sizes and the names of what was written.
@@ -115,7 +116,8 @@ def convert(
             excluded cannot be read, or if some that must be expanded are quantised in an unknown
             way.
         CorruptError: If it is damaged.
-        SchemaError: If an edit leaves nothing, or gives two values one name.
+        SchemaError: If an edit leaves nothing or gives two values one name, a pattern matches
+            nothing, or a cast overflows.
         FileExistsError: If `dest` exists, and `force` is not given.
 
     Example:
@@ -132,6 +134,7 @@ def convert(
         base, source_base = None, base
     removed = listed(remove_metadata)
     output = Output(dest, OutputOptions(base=base, remove_metadata=removed, **options))
+    allow = output.options.allow
     keep, include, exclude = listed(keep), listed(include), listed(exclude)
     rename = list(rename.items() if isinstance(rename, Mapping) else rename)
     if keep and dtype is None:
@@ -153,8 +156,7 @@ def convert(
         if subtree is not None and not has_subtree(root, subtree):
             return False
         root = root if subtree is None else subtree_of(root, subtree)
-        with matched_together(report=False):
-            return not include or has_match(unwrapped(root) if unwrap else root, include)
+        return not include or has_match(unwrapped(root) if unwrap else root, include)
 
     def edit(component: Component, source: Checkpoint, _: OpenInput) -> Node:
         is_alone = len(models) == 1
@@ -173,15 +175,16 @@ def convert(
             # After dequantising, so that a weight goes with its damaged scale.
             whole = Checkpoint(root, format=source.format, name=source.name)
             root = _intact_part(whole, output.options)
-        root = with_placeholders(root, source)
+        root = with_placeholders(root, source, allow)
         if not (is_chosen := is_alone or fits(root)):
-            warn(f"subtree and include choose nothing in {component.path!r}, so it is taken whole")
+            problem = f"subtree and include choose nothing in {component.path!r}, which stays whole"
+            refuse_unless("unmatched", allow, problem, "Convert each model on its own")
         root = subtree_of(root, subtree) if is_chosen and subtree is not None else root
         root = unwrapped(root) if unwrap else root
         root = renamed(filtered(root, include if is_chosen else (), exclude), rename)
         for glob in keep:
             matches("keep", glob, [dotted(path) for path, _ in leaves(root)])
-        return cast_floats(root, dtype, keep, kept)
+        return cast_floats(root, dtype, allow, keep, kept)
 
     if len(models) > 1 and (include or subtree is not None):
         _require_a_fit(models, load, fits)

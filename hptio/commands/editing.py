@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, like, plain_key
 from hptio.errors import SchemaError, listing
-from hptio.output.patterns import Globs, listed, matches, warn_unless
+from hptio.output.patterns import Globs, listed, matches, require_match
 
 Renames: TypeAlias = Mapping[str, str] | Iterable[tuple[str, str]]
 _Items: TypeAlias = list[tuple[Any, Node]]
@@ -131,7 +131,6 @@ def unwrapped(root: Node) -> Node:
     """Without the segments that DataParallel and torch.compile add."""
     result = _unwrap(root)
     before, after = ([name for name, _ in _entries(tree)] for tree in (root, result))
-    warn_unless(before != after, f"unwrap found no segment named {' or '.join(_WRAPPERS)}")
     if len(set(after)) < len(set(before)):
         _refuse_repeats(map(repr, after))
     return result
@@ -175,7 +174,7 @@ def renamed(root: Node, renames: Renames) -> Node:
         except re.error as error:
             raise ValueError(f"cannot rename {pattern!r} to {replacement!r}: {error}") from error
         is_found = any(count for _, count in results)
-        warn_unless(is_found, f"the rename pattern {pattern!r} matches nothing")
+        require_match(is_found, f"the rename pattern {pattern!r} matches nothing")
         names = [name for name, _ in results]
     if names == old:
         return root

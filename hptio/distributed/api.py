@@ -7,6 +7,7 @@ import torch.distributed.checkpoint as dcp
 from hptio.compress import Compress
 from hptio.distributed.loading import LoadPlanner, StorageReader
 from hptio.distributed.saving import SavePlanner, StorageWriter
+from hptio.errors import Allow
 from hptio.storage.folder import StorageOptions
 
 
@@ -24,6 +25,7 @@ def save(
     *,
     compress: Compress | str | None = None,
     metadata: Mapping[str, str] | None = None,
+    allow: Allow = (),
     durable: bool = True,
     threads: int | None = None,
     storage_options: StorageOptions = None,
@@ -38,6 +40,8 @@ def save(
         folder: A path that the ranks share, or a URL.
         compress: As for `hptio.save`.
         metadata: As for `hptio.save`.
+        allow: "drop" keeps the lowest rank's values of unsharded tensors that differ between ranks,
+            such as the running statistics of batch norms under DDP.
         durable: As for `hptio.save`.
         threads: How many to use. By default one for each core.
         storage_options: For the file system of a URL.
@@ -62,7 +66,12 @@ def save(
         storage_options=storage_options,
     )
     try:
-        dcp.save(state, storage_writer=writer, planner=SavePlanner(), process_group=process_group)
+        dcp.save(
+            state,
+            storage_writer=writer,
+            planner=SavePlanner(allow=allow),
+            process_group=process_group,
+        )
     except dcp.CheckpointException as error:
         raise _first_failure(error) from error
 
@@ -71,6 +80,7 @@ def load(
     state: dict[str, Any],
     folder: str | os.PathLike[str],
     *,
+    allow: Allow = (),
     verify: bool = True,
     threads: int | None = None,
     storage_options: StorageOptions = None,
@@ -81,6 +91,7 @@ def load(
     Args:
         state: Only the keys at its top are loaded.
         folder: What `save` wrote, or any other checkpoint that `hptio.open` reads.
+        allow: As for `hptio.load`. "drop" also passes over tensors that the state of no rank has.
         verify: Whether to check the checksums.
         threads: How many to use. By default one for each core.
         storage_options: For the file system of a URL.
@@ -88,6 +99,7 @@ def load(
 
     Raises:
         SchemaError: On all ranks and before anything is changed, if a state does not fit.
+            An overflow is found later, as the values are read.
         CorruptError: If the checkpoint is damaged.
 
     Example:
@@ -100,7 +112,12 @@ def load(
     """
     reader = StorageReader(folder, verify=verify, threads=threads, storage_options=storage_options)
     try:
-        dcp.load(state, storage_reader=reader, planner=LoadPlanner(), process_group=process_group)
+        dcp.load(
+            state,
+            storage_reader=reader,
+            planner=LoadPlanner(allow=allow),
+            process_group=process_group,
+        )
     except dcp.CheckpointException as error:
         raise reader._failure or _first_failure(error) from error
     finally:

@@ -15,7 +15,7 @@ from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.tree import Node, Path, dotted, tensors_of
 from hptio.distributed.shards import Shard, local_shards, slices
-from hptio.errors import SchemaError
+from hptio.errors import Allow, SchemaError
 from hptio.folders.options import LoadOptions
 from hptio.folders.ranks.tensor import JoinedTensor, Read, reads, run_reads
 from hptio.runtime.workers import Workers
@@ -60,13 +60,15 @@ def _updated(old: Any, new: Any, done: set[int]) -> Any:
     return old
 
 
-def _in_memory(tensor: StoredTensor, shard: Shard, path: Path, workers: Workers) -> Any:
+def _in_memory(
+    tensor: StoredTensor, shard: Shard, path: Path, workers: Workers, allow: Allow
+) -> Any:
     """The shard's saved values, in its dtype and on its device."""
     values = torch.empty(shard.values.shape, dtype=tensor.dtype.torch, device="cpu")
     run_reads(list(reads(tensor, slices(shard.box), Tensor(values).storage)), workers)
     if (dtype := DType(shard.values.dtype)) != tensor.dtype:
         # Unlike torch's cast, this one tells of an overflow.
-        cast = CastTensor(MemoryTensor(values, None), dtype, dotted(path))
+        cast = CastTensor(MemoryTensor(values, None), dtype, dotted(path), allow)
         values = from_bytes(read_all([cast], workers)[cast], dtype, cast.shape, "torch", None)
     return values.to(shard.values.device)
 
@@ -78,11 +80,11 @@ def _bits(values: Any) -> Any:
 class Filling(Matcher):
     noun = "checkpoint"
 
-    def __init__(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:
+    def __init__(self, state: dict[str, Any], checkpoint: Checkpoint, allow: Allow) -> None:
         check_nesting(state, "the state")
         self._loading = Loading(LoadOptions())
         super().__init__(self._loading)
-        self._name = checkpoint.name
+        self._name, self._allow = checkpoint.name, allow
         # A fresh optimizer has no tensors to show that its parameters are sharded.
         self._may_be_sharded = (dist.is_initialized() and dist.get_world_size() > 1) or any(
             isinstance(each, DTensor) for each in _torch_tensors(state)
@@ -171,9 +173,9 @@ class Filling(Matcher):
         with Workers(threads) as workers, torch.no_grad():
             run_reads(direct, workers)
             for tensor, shard, path in indirect:
-                shard.values.copy_(_in_memory(tensor, shard, path, workers))
+                shard.values.copy_(_in_memory(tensor, shard, path, workers, self._allow))
             for tensor, shard, path, first_path in self._untied:
-                saved = _in_memory(tensor, shard, path, workers)
+                saved = _in_memory(tensor, shard, path, workers, self._allow)
                 if not torch.equal(_bits(saved), _bits(shard.values)):
                     raise SchemaError(
                         f"{dotted(path)!r} is tied to {dotted(first_path)!r} in the state, but "

@@ -3,9 +3,13 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
 from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import callers_tensor
+from hptio.checkpoint.ranges import TASK_BYTES
 from hptio.checkpoint.tree import Node, Path, dotted, map_tensors
 from hptio.compress.settings import Inherited, Settings
 from hptio.devices.ring import Rings
@@ -18,16 +22,16 @@ from hptio.tensor.dtype import Shape
 from hptio.tensor.frameworks import Framework
 from hptio.tensor.interop import torch_interop
 
-# Replicas up to this size are compared. It covers generators' states and running statistics.
-_COMPARED_BYTES = 64 << 10
+#: Replicas up to this size, such as generators' states and running statistics, come from one rank.
+SMALL_BYTES = 64 << 10
 
 
 class Part(NamedTuple):
     box: Box
     #: Which of the rank's local tensors has its values. Tied tensors have the same.
     number: int
-    #: Of a small tensor that the rank holds whole.
-    crc: int | None
+    #: Of a tensor that the rank holds whole, if it is to be compared with the others'.
+    checksums: tuple[int, ...] | None
 
 
 class Held(StoredTensor):
@@ -68,6 +72,7 @@ class Holdings:
         self._numbers: dict[Hashable, int] = {}
         #: By number: a shard of a torch tensor, or any other tensor whole.
         self._locals: list[tuple[Any, Settings]] = []
+        self._is_alone = not dist.is_initialized() or dist.get_world_size() == 1
         self.tree = map_tensors(root, self._describe)
 
     def piece(self, number: int, box: Box) -> tuple[StoredTensor, Settings]:
@@ -90,11 +95,14 @@ class Holdings:
                 raise TypeError(f"{dtype} is packed, and cannot be cut; view it as uint8")
         except (TypeError, ValueError) as error:
             raise SchemaError(f"cannot save {dotted(path)!r}: {error}") from error
+        # Only a DTensor says that its copies are replicas. Others may be each rank's own experts.
+        is_declared = isinstance(tensor, _Pending) and isinstance(tensor.value, DTensor)
+        is_trusted = self._is_alone or (is_declared and dtype.nbytes(shape) > SMALL_BYTES)
         parts = []
         for box, values in shards:
             number = self._number(values, self._settings[tensor])
-            is_compared = shape_of(box) == shape and dtype.nbytes(shape) <= _COMPARED_BYTES
-            parts.append(Part(box, number, self._crc(number, box) if is_compared else None))
+            is_compared = shape_of(box) == shape and not is_trusted
+            parts.append(Part(box, number, self._checksums(number, box) if is_compared else None))
         return Held(dtype, shape, framework, tuple(parts))
 
     def _number(self, values: Any, settings: Settings) -> int:
@@ -104,6 +112,10 @@ class Holdings:
             self._locals.append((values, settings))
         return number
 
-    def _crc(self, number: int, box: Box) -> int:
-        tensor, _ = self.piece(number, box)
-        return _core.crc32c(tensor.view(0, tensor.nbytes, Scratch()))
+    def _checksums(self, number: int, box: Box) -> tuple[int, ...]:
+        (tensor, _), scratch, found = self.piece(number, box), Scratch(), []
+        for start in range(0, tensor.nbytes, TASK_BYTES):
+            with scratch.borrowed():
+                size = min(TASK_BYTES, tensor.nbytes - start)
+                found.append(_core.crc32c(tensor.view(start, size, scratch)))
+        return tuple(found)

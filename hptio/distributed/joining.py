@@ -11,9 +11,9 @@ import numpy as np
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, like, plain_key
-from hptio.distributed.holdings import Held, Part
+from hptio.distributed.holdings import SMALL_BYTES, Held, Part
 from hptio.distributed.shards import Box, shape_of
-from hptio.errors import SchemaError, listing, warn
+from hptio.errors import Allow, SchemaError, listing, refuse_unless
 from hptio.folders.ranks.manifest import Grid
 from hptio.formats.common.bounds import check_writable
 from hptio.formats.hpt import nodes
@@ -48,7 +48,7 @@ def _form(node: Node) -> Hashable:
 class Joined:
     """Dicts are united key by key. Raises `SchemaError` where the ranks contradict each other."""
 
-    def __init__(self, trees: list[Node]) -> None:
+    def __init__(self, trees: list[Node], allow: Allow) -> None:
         self.grids: list[Grid] = []
         #: For each rank, in the order of the grids.
         self.tasks: list[list[Task]] = [[] for _ in trees]
@@ -63,11 +63,11 @@ class Joined:
             raise SchemaError(listing("the states of the ranks do not make one", self._problems))
         check_writable(self.root, keeps_ties=True)
         if self._unequal:
-            warn(
-                "these tensors are not sharded, yet differ between ranks, so only the lowest "
-                "rank's are saved; to keep all, put the rank in the key: "
-                + ", ".join(self._unequal)
+            problem = (
+                "these tensors are not sharded, yet differ between ranks, and there is room only "
+                f"for the lowest rank's: {', '.join(self._unequal)}"
             )
+            refuse_unless("drop", allow, problem, "Put the rank in the key")
         self.packed_tree = nodes.pack_tree(self.root, self._numbers)
 
     def _join(self, by_rank: dict[int, Node], path: Path) -> Node:
@@ -110,12 +110,15 @@ class Joined:
         if parts and (tied := self._tied.get((first.shape, parts))):
             return tied
         self._tied[first.shape, parts], self._numbers[first] = first, len(self.grids)
-        if len({part.crc for _, part in parts} - {None}) > 1:
+        if differ := len({part.checksums for _, part in parts} - {None}) > 1:
             self._unequal.append(repr(dotted(path)))
-        self.grids.append(self._share_out(first, parts, dotted(path)))
+        is_spread = first.nbytes > SMALL_BYTES and not differ
+        self.grids.append(self._share_out(first, parts, dotted(path), is_spread))
         return first
 
-    def _share_out(self, tensor: Held, parts: tuple[tuple[int, Part], ...], name: str) -> Grid:
+    def _share_out(
+        self, tensor: Held, parts: tuple[tuple[int, Part], ...], name: str, is_spread: bool
+    ) -> Grid:
         """Cut the tensor wherever a part ends, and give each piece to one rank that holds it."""
         edges = [
             sorted({0, length}.union(*(part.box[axis] for _, part in parts)))
@@ -141,9 +144,8 @@ class Joined:
                     "every rank of its mesh must save it"
                 )
                 break
-            # Small replicas, which may differ, all come from one rank. Large ones are spread.
             rank, part = min(
-                holders[box], key=lambda each: self._loads[each[0]] if each[1].crc is None else 0
+                holders[box], key=lambda each: self._loads[each[0]] if is_spread else 0
             )
             inside = tuple(
                 (start - corner, stop - corner)

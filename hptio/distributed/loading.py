@@ -11,7 +11,7 @@ from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import Path, dotted
 from hptio.distributed.filling import Filling
 from hptio.distributed.summary import summary
-from hptio.errors import CorruptError, warn
+from hptio.errors import Allow, CorruptError, losses_in, refuse_unless
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.folders.ranks.reader import RanksCheckpoint
@@ -29,6 +29,9 @@ class _Coverage(NamedTuple):
 class LoadPlanner(dcp.LoadPlanner):  # type: ignore[misc]
     """The planner for `dcp.load`. Its plans list no `ReadItem`s, which only torch's readers use.
 
+    Args:
+        allow: As for `hptio.distributed.load`.
+
     Raises:
         TypeError: Unless it goes with `StorageReader`.
 
@@ -42,12 +45,16 @@ class LoadPlanner(dcp.LoadPlanner):  # type: ignore[misc]
         {'step': 7}
     """
 
+    def __init__(self, *, allow: Allow = ()) -> None:
+        self._allow = losses_in(allow)
+
     def set_up_planner(
         self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False
     ) -> None:
         if not isinstance(getattr(metadata, "planner_data", None), Checkpoint):
             raise TypeError("this planner needs storage_reader=hptio.distributed.StorageReader(…)")
-        self._filling = Filling(state_dict, metadata.planner_data)
+        metadata.planner_data.refuse_omitted(self._allow)
+        self._filling = Filling(state_dict, metadata.planner_data, self._allow)
 
     def create_local_plan(self) -> Any:
         return dcp.LoadPlan([], planner_data=_Coverage(self._filling.taken, self._filling.left))
@@ -56,7 +63,8 @@ class LoadPlanner(dcp.LoadPlanner):  # type: ignore[misc]
         taken = set().union(*(plan.planner_data.taken for plan in global_plan))
         left = set().union(*(plan.planner_data.left for plan in global_plan))
         if names := ", ".join(sorted(repr(dotted(path)) for path in left - taken)):
-            warn(f"the checkpoint has tensors that the state of no rank has: {names}")
+            problem = f"the checkpoint has tensors that the state of no rank has: {names}"
+            refuse_unless("drop", self._allow, problem, "Add them to the state")
         return [replace(plan, planner_data=None) for plan in global_plan]
 
     def finish_plan(self, central_plan: Any) -> Any:

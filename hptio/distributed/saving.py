@@ -15,6 +15,7 @@ from hptio.compress.settings import Inherited
 from hptio.distributed.holdings import Holdings
 from hptio.distributed.joining import Joined, Task
 from hptio.distributed.summary import summary
+from hptio.errors import Allow, losses_in
 from hptio.folders.ranks.manifest import Grid, Manifest, new_save_id, rank_file, rank_metadata
 from hptio.folders.ranks.writer import RanksWriter, writable_place
 from hptio.formats.common.content import Content, checked_metadata
@@ -46,6 +47,9 @@ class _Outline(NamedTuple):
 class SavePlanner(dcp.SavePlanner):  # type: ignore[misc]
     """The planner for `dcp.save`. Its plans list no `WriteItem`s, which only torch's writers use.
 
+    Args:
+        allow: As for `hptio.distributed.save`.
+
     Raises:
         TypeError: Unless it goes with `StorageWriter`.
 
@@ -56,6 +60,9 @@ class SavePlanner(dcp.SavePlanner):  # type: ignore[misc]
         >>> hptio.load("run")
         {'step': 7}
     """
+
+    def __init__(self, *, allow: Allow = ()) -> None:
+        self._allow = losses_in(allow)
 
     def set_up_planner(
         self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False
@@ -68,7 +75,7 @@ class SavePlanner(dcp.SavePlanner):  # type: ignore[misc]
         return dcp.SavePlan([], planner_data=_Offer(self._holdings.tree))
 
     def create_global_plan(self, all_plans: list[Any]) -> tuple[list[Any], Any]:
-        joined = Joined([plan.planner_data.tree for plan in all_plans])
+        joined = Joined([plan.planner_data.tree for plan in all_plans], self._allow)
         plans = [dcp.SavePlan([], planner_data=tasks) for tasks in joined.tasks]
         return plans, summary(joined.root, _Outline(joined.grids, joined.packed_tree))
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from hptio.checkpoint import Checkpoint
-from hptio.errors import FormatError, warn
+from hptio.errors import FormatError
 from hptio.folders.shards import read_json
 from hptio.tensor import DType
 
@@ -37,8 +37,8 @@ def read_object(checkpoint: Checkpoint, name: str) -> Config | None:
         with closing(source):
             found = read_json(source)
     except FormatError as error:
-        warn(f"{error}. It is neither consulted nor changed")
-        return None
+        why = "The weights depend on what it says, so repair it or move it away"
+        raise FormatError(f"{error}. {why}") from error
     return found if isinstance(found, dict) else None
 
 

@@ -15,7 +15,7 @@ from hptio.folders.model_folder import Slot
 from hptio.folders.names import ModelName, WeightsFile, parse
 from hptio.folders.options import SaveOptions
 from hptio.folders.splitting import shard_limit
-from hptio.formats.registry import HPT, choose, warn_of_foreign_suffix
+from hptio.formats.registry import HPT, choose, refuse_foreign_suffix
 from hptio.storage.folder import LocalFolder, RemoteFolder, Src, WritableFolder
 from hptio.storage.publish.file import Dest, is_stream
 from hptio.storage.relative import is_same_file, relative_path
@@ -69,7 +69,7 @@ class Destination:
         elif self.limit:
             raise ValueError("max_shard_size needs a folder to write to, not a stream")
         if options.format is None and self.folder is None:
-            warn_of_foreign_suffix(dest if path is None else path)
+            refuse_foreign_suffix(dest if path is None else path)
 
     def _locate(self, store: Store | None, path: str, asked: bool) -> None:
         is_folder = _is_remote_folder(store, path, asked) if store else _is_folder(path, asked)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hptio.checkpoint.on_device import Decode, check_decode
+from hptio.errors import Allow, losses_in
 from hptio.formats.common.options import ReadOptions
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import StorageOptions
@@ -18,6 +19,10 @@ class CommonOptions:
     threads: int | None = None
     progress: bool = False
     storage_options: StorageOptions = None
+    allow: Allow = ()
+
+    def __post_init__(self) -> None:
+        losses_in(self.allow)
 
     def workers(self, activity: str) -> Workers:
         return Workers(self.threads, activity if self.progress else None)
@@ -47,4 +52,5 @@ class LoadOptions(CommonOptions, ReadOptions):
     salvage: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_decode(self.decode)

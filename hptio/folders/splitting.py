@@ -65,7 +65,7 @@ def split(
     found = [leaf for _, leaf in leaves(root) if isinstance(leaf, StoredTensor)]
     if limit is None or not any(_shard_numbers(found, limit, keeps_ties)):
         return {model.file(format): content}, {}
-    tensors = flatten(root, "a sharded checkpoint")
+    tensors = flatten(root, "a sharded checkpoint", content.allow)
     numbers = _shard_numbers(list(tensors.values()), limit, keeps_ties)
     last = max(numbers)
     weight_map = {

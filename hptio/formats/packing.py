@@ -1,6 +1,5 @@
 """Another format's file as an `.hpt` file: its tensors, and an envelope for all between them."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -43,6 +42,7 @@ def contents_of(packed: Checkpoint, options: ReadOptions) -> Checkpoint:
     inner = format.read(original, options)
     packed.root, packed.metadata, packed.is_flat = inner.root, inner.metadata, inner.is_flat
     packed.safetensors_header, packed.omitted = inner.safetensors_header, inner.omitted
+    packed.omitted_values = inner.omitted_values
     return packed
 
 
@@ -54,13 +54,10 @@ class Packing:
     checkpoint: Checkpoint
     #: By their offsets, in order. None overlaps another, and none is empty.
     regions: dict[int, StoredTensor]
-    #: Whether its reader left anything out, which it should go on saying.
-    has_warned: bool
 
     @classmethod
     def of(cls, source: Source, format: Format) -> "Packing":
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            checkpoint = format.read(source, ReadOptions())
+        checkpoint = format.parse(source, ReadOptions())
         placed = [
             (offset, stored)
             for tensor in paths_by_tensor(checkpoint.root)
@@ -72,7 +69,7 @@ class Packing:
         for offset, stored in sorted(placed, key=lambda pair: (pair[0], -pair[1].nbytes)):
             if offset >= end:
                 regions[offset], end = stored, offset + stored.nbytes
-        return cls(source, checkpoint, regions, bool(caught))
+        return cls(source, checkpoint, regions)
 
     def _assembled(self) -> tuple[StoredTensor, Assembled]:
         """All bytes between the tensors as one more tensor, and the file as ranges."""
@@ -104,7 +101,8 @@ class Packing:
         checkpoint, (rest, original) = self.checkpoint, self._assembled()
         paths, tensors = paths_by_tensor(checkpoint.root), [rest, *self.regions.values()]
         others = paths.keys() - set(tensors)
-        is_opaque = self.has_warned or any(tensor.nbytes for tensor in others)
+        # What the reader passed over must be reported whenever the packed file is opened.
+        is_opaque = bool(checkpoint.notices) or any(tensor.nbytes for tensor in others)
         if not is_opaque:
             tensors += [tensor for tensor in paths if tensor in others]
         writer = HptWriter(sink, workers, base)

@@ -25,6 +25,17 @@ def _module(format: str, part: str) -> Any:
     return importlib.import_module(f"hptio.formats.{format}.{part}")
 
 
+def with_warnings(checkpoint: Checkpoint) -> Checkpoint:
+    """Warn of what its reader passed over. Where warnings are errors, the checkpoint is closed."""
+    try:
+        for notice in checkpoint.notices:
+            warn(notice)
+    except BaseException:
+        checkpoint.close()
+        raise
+    return checkpoint
+
+
 class Format(NamedTuple):
     """The package of this name has `reader.recognises`, `reader.read` and `writer.write`."""
 
@@ -39,12 +50,20 @@ class Format(NamedTuple):
     def suffix(self) -> str:
         return self.suffixes[0]
 
+    @property
+    def holds_metadata(self) -> bool:
+        return self in (HPT, SAFETENSORS)
+
     def recognises(self, source: Source, head: bytes) -> bool:
         return bool(_module(self.name, "reader").recognises(source, head))
 
-    def read(self, source: Source, options: ReadOptions) -> Checkpoint:
+    def parse(self, source: Source, options: ReadOptions) -> Checkpoint:
+        """Read the file's index. What is passed over is only listed in the result's `notices`."""
         checkpoint: Checkpoint = _module(self.name, "reader").read(source, options)
         return checkpoint
+
+    def read(self, source: Source, options: ReadOptions) -> Checkpoint:
+        return with_warnings(self.parse(source, options))
 
     def write(self, content: Content, sink: Sink, workers: Workers) -> bytes:
         """Returns the trailer that stands for the whole file, in a format that has one."""
@@ -120,12 +139,13 @@ def _suffix(dest: Dest) -> str:
     return os.path.splitext(path)[1].lower()
 
 
-def warn_of_foreign_suffix(dest: Dest) -> None:
-    """For a file whose format was not named, so that its suffix chose."""
+def refuse_foreign_suffix(dest: Dest) -> None:
+    """Refuse a suffix that promises a format which is not written, unless a format was named."""
     if (suffix := _suffix(dest)) in OTHER_SUFFIXES + _UNREAD_SUFFIXES:
-        warn(
-            f"the file is written as .hpt, although its suffix {suffix} promises another format. "
-            f"Name the format, which is one of {', '.join(FORMATS)}, or use its suffix"
+        raise FormatError(
+            f"hptio does not write the format that the suffix {suffix} stands for. Change the "
+            'suffix, or name a format, as with format="hpt" (--format hpt). It writes '
+            + ", ".join(FORMATS)
         )
 
 

@@ -30,7 +30,7 @@ def read_inside(
         format = detect(inner, inner.read(0, HEAD_BYTES))
         if format.name in _WRAPPERS:
             raise FormatError(f"{source.name} is compressed twice; decompress it once first")
-        checkpoint = format.read(inner, options)
+        checkpoint = format.parse(inner, options)
         opened.callback(checkpoint.on_close)
         checkpoint.format, checkpoint.stored_bytes = f"{checkpoint.format}+{wrapper}", source.size
         checkpoint.on_close = opened.pop_all().close

@@ -145,7 +145,7 @@ def blend(
     }
     names = {group: _text(key) for key, group in groups.items()}
     merged = {
-        group: rounded(tensor, recipe.dtype_of(group[0]), names[group])
+        group: rounded(tensor, recipe.dtype_of(group[0]), names[group], recipe.allow)
         for group, tensor in _merged(names, recipe, workers).items()
     }
 

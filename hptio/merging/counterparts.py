@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TypeAlias
 
-from hptio.errors import SchemaError, listing, warn
+from hptio.errors import Allow, SchemaError, listing, refuse_unless
 from hptio.folders.components import Component, Role, Tree
 from hptio.folders.names import ModelName
 
@@ -19,18 +19,22 @@ def _counterpart(tree: Tree, model: Component) -> Component | None:
     )
 
 
-def report_unused(groups: Groups, trees: dict[int, Tree]) -> None:
+def refuse_unmerged(heading: str, paths: list[str], allow: Allow) -> None:
+    """Refuse weights that the result would lack, or would have from only one source."""
+    if paths:
+        refuse_unless("unmatched", allow, listing(heading, paths), "Name the files to merge")
+
+
+def refuse_unused(groups: Groups, trees: dict[int, Tree], allow: Allow) -> None:
     for number, tree in trees.items():
         used = [group.get(number) for group in groups.values()]
-        if tree.folder and (unused := [repr(m.path) for m in tree.models if m not in used]):
-            warn(
-                listing(
-                    f"these in {tree.folder.name} have no counterpart, and are left out", unused
-                )
-            )
+        if tree.folder:
+            unused = [repr(model.path) for model in tree.models if model not in used]
+            heading = f"these in {tree.folder.name} have no counterpart, so the result lacks them"
+            refuse_unmerged(heading, unused, allow)
 
 
-def counterparts(models: list[Component], trees: list[Tree], needed: int) -> Groups:
+def counterparts(models: list[Component], trees: list[Tree], needed: int, allow: Allow) -> Groups:
     """`models` are of the first tree. The first `needed` trees must all have a counterpart."""
     groups: Groups = {}
     for model in models:
@@ -42,7 +46,6 @@ def counterparts(models: list[Component], trees: list[Tree], needed: int) -> Gro
         raise SchemaError(listing("cannot merge: none of these is in every source", alone))
     if len(models) == len(trees[0].models):
         alone += [repr(each.path) for each in trees[0].components if each.role is Role.EXTRA]
-        report_unused(groups, dict(list(enumerate(trees))[1:needed]))
-    if alone:
-        warn(listing("these are not merged, and are as in the first source", alone))
+        refuse_unused(groups, dict(list(enumerate(trees))[1:needed]), allow)
+    refuse_unmerged("these cannot be merged, so they stay as in the first source", alone, allow)
     return groups

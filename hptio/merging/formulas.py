@@ -9,6 +9,7 @@ from typing import Any
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.computed import CastTensor, ComputedTensor
+from hptio.errors import Allow
 from hptio.tensor import DType
 from hptio.tensor.expression.running import Streaming
 from hptio.tensor.expression.values import Value, elementwise
@@ -100,5 +101,5 @@ def computed(formula: Callable[..., Any], tensors: Sequence[StoredTensor]) -> St
     return ComputedTensor(routine(formula, tuple(each.dtype for each in tensors)), tensors)
 
 
-def rounded(tensor: StoredTensor, dtype: DType, name: str) -> StoredTensor:
-    return tensor if tensor.dtype == dtype else CastTensor(tensor, dtype, name)
+def rounded(tensor: StoredTensor, dtype: DType, name: str, allow: Allow = ()) -> StoredTensor:
+    return tensor if tensor.dtype == dtype else CastTensor(tensor, dtype, name, allow)

@@ -93,12 +93,14 @@ def merge(
     base = as_base(base)
     if method == "lora" and base is None and sources:
         base, *sources = sources
+    allow = options.get("allow", ())
     recipe = Recipe.checked(
         method,
         len(sources),
         include,
         exclude,
         dtype,
+        allow,
         weights=weights,
         t=t,
         density=density,
@@ -124,7 +126,7 @@ def merge(
         adaptation = Adaptation(trees, recipe, output, load)
         groups = adaptation.groups()
     else:
-        groups = counterparts(output.models_of(trees[0]), trees, needed)
+        groups = counterparts(output.models_of(trees[0]), trees, needed, allow)
     uses_of_base: list[bool] = []
 
     def combine(component: Component, model: Checkpoint, open_input: OpenInput) -> Node:
@@ -132,7 +134,7 @@ def merge(
             if target is None:
                 return model.root
             output.follow(component, model, plain := plain_weights(model), target)
-            return cast_floats(plain.root, target)
+            return cast_floats(plain.root, target, allow)
         inputs = [
             model if number == position else open_input(each)
             for number, each in groups[component].items()
@@ -149,10 +151,11 @@ def merge(
         output.follow(component, model, plain := plain_weights(model), target)
         if method == "lora":
             adapters = dict(zip(groups[component], inputs[:-1], strict=False))
-            return cast_floats(adaptation.fold(component, plain, adapters), target)
+            return cast_floats(adaptation.fold(component, plain, adapters), target, allow)
         inputs = [plain if each is model else plain_weights(each) for each in inputs[:needed]]
         is_measured = method in ("slerp", "ties") and not output.options.dry_run
         with output.options.workers("Measuring") if is_measured else nullcontext() as workers:
-            return cast_floats(blend(inputs[:needed], recipe, component.label, workers), target)
+            blended = blend(inputs[:needed], recipe, component.label, workers)
+        return cast_floats(blended, target, allow)
 
     return output.write(trees[position], lambda _: load, combine, "Merging")

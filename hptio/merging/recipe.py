@@ -10,6 +10,7 @@ import numpy as np
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.computed import floating, matching
+from hptio.errors import Allow
 from hptio.merging import METHODS, Method
 from hptio.output.patterns import Globs, listed, matches
 from hptio.tensor import DType
@@ -39,10 +40,18 @@ class Recipe:
     include: list[str]
     exclude: list[str]
     dtype: DType | None
+    allow: Allow
 
     @classmethod
     def checked(
-        cls, method: Method, count: int, include: Globs, exclude: Globs, dtype: Any, **given: Any
+        cls,
+        method: Method,
+        count: int,
+        include: Globs,
+        exclude: Globs,
+        dtype: Any,
+        allow: Allow,
+        **given: Any,
     ) -> "Recipe":
         """`count` is of the sources or adapters. `given` has None for a setting that is not."""
         given = {name: value for name, value in given.items() if value is not None}
@@ -73,6 +82,7 @@ class Recipe:
             listed(include),
             listed(exclude),
             None if dtype is None else floating(dtype),
+            allow,
         )
 
     @property

@@ -4,14 +4,14 @@ import os
 import posixpath
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import Node, dotted, leaves, tensors_of
 from hptio.compress import Compress
-from hptio.errors import FormatError
+from hptio.errors import Allow, FormatError
 from hptio.folders.components import Component, Tree, find_components
 from hptio.folders.config import Configs
 from hptio.folders.destination import Destination
@@ -25,7 +25,7 @@ from hptio.output.companions import Carried
 from hptio.output.in_place import beside_source
 from hptio.output.inputs import Inputs, Load, OpenInput
 from hptio.output.omitted import require_whole
-from hptio.output.patterns import ByGlob, CompressionRules, matched_together, warn_unless
+from hptio.output.patterns import ByGlob, CompressionRules, checking_patterns, require_match
 from hptio.output.relinking import relinked
 from hptio.schema.bases import as_base
 from hptio.storage.folder import Src, StorageOptions, folder_at
@@ -67,6 +67,7 @@ class OutputKeywords(TypedDict, total=False):
     endian: ByGlob[str]
     max_shard_size: int | str | None
     metadata: Mapping[str, str] | None
+    allow: Allow
     force: bool
     dry_run: bool
     durable: bool
@@ -148,7 +149,7 @@ class Output:
             new = None
             if folder and not options.dry_run:
                 new = stack.enter_context(staging(folder, options.durable, options.force))
-            stack.enter_context(matched_together() if len(places) > 1 else nullcontext())
+            stack.enter_context(checking_patterns(options.allow, together=len(places) > 1))
             for component, place in places.items():
                 with closing(Inputs(load, place)) as inputs:
                     if (source := inputs.open_or_carry(component, carried, len(places))) is None:
@@ -207,11 +208,18 @@ class Output:
     def _content(self, root: Node, source: Checkpoint, place: Destination) -> Content:
         options, metadata = self.options, dict(source.metadata)
         for key in options.remove_metadata:
-            warn_unless(metadata.pop(key, None) is not None, f"there is no metadata key {key!r}")
+            require_match(metadata.pop(key, None) is not None, f"there is no metadata key {key!r}")
         settings = self._rules.settings(root)
         # The old header would keep what was removed.
         header = source.safetensors_header if metadata == source.metadata else None
-        content = Content(root, metadata | self._metadata, self._rules.default, settings, header)
+        content = Content(
+            root,
+            metadata | self._metadata,
+            self._rules.default,
+            settings,
+            header,
+            allow=options.allow,
+        )
         storage = (options.base, options.compress, options.level, options.endian)
         if self._edits_metadata and all(x in (None, {}) for x in storage):
             return relinked(content, source, place)

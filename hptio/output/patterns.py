@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias, TypeVar
 
@@ -10,7 +11,7 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import Node, dotted, leaves
 from hptio.compress import Compress
 from hptio.compress.settings import Settings
-from hptio.errors import warn
+from hptio.errors import Allow, refuse_unless
 from hptio.formats.registry import Format
 
 T = TypeVar("T")
@@ -23,33 +24,45 @@ def listed(globs: Globs) -> list[str]:
     return [globs] if isinstance(globs, str) else list(globs)
 
 
-_verdicts: ContextVar[dict[str, bool] | None] = ContextVar("verdicts", default=None)
+@dataclass
+class _Matching:
+    allow: Allow = ()
+    #: By the complaint about each pattern, whether it has matched. None to complain at once.
+    found: dict[str, bool] | None = None
 
 
-def warn_unless(is_found: object, message: str) -> None:
-    if (verdicts := _verdicts.get()) is not None:
-        verdicts[message] = verdicts.get(message) or bool(is_found)
+_matching: ContextVar[_Matching | None] = ContextVar("matching", default=None)
+
+
+def require_match(is_found: object, complaint: str, hint: str = "") -> None:
+    """Refuse a pattern that matches nothing, since it is most likely mistyped."""
+    state = _matching.get() or _Matching()
+    if state.found is not None:
+        state.found[complaint] = state.found.get(complaint) or bool(is_found)
     elif not is_found:
-        warn(message)
+        refuse_unless("unmatched", state.allow, complaint + hint, "Correct it")
 
 
 @contextmanager
-def matched_together(report: bool = True) -> Iterator[None]:
-    """Inside, a pattern may apply to several checkpoints, and needs a match in only one."""
-    verdicts: dict[str, bool] = {}
-    token = _verdicts.set(verdicts)
+def checking_patterns(allow: Allow, together: bool) -> Iterator[None]:
+    """Say how the patterns inside are checked: `together`, one match in any checkpoint will do."""
+    found: dict[str, bool] = {}
+    token = _matching.set(_Matching(allow, found if together else None))
     try:
         yield
     finally:
-        _verdicts.reset(token)
-    for message, is_found in verdicts.items():
-        warn_unless(is_found or not report, message)
+        _matching.reset(token)
+    for complaint in (each for each, is_found in found.items() if not is_found):
+        refuse_unless("unmatched", allow, complaint, "Correct it")
 
 
 def matches(option: str, glob: str, names: Collection[str]) -> list[str]:
-    """A pattern that matches nothing is most likely mistyped, and is reported."""
+    """The names that a glob matches, of which there must be one."""
     found = [name for name in names if fnmatchcase(name, glob)]
-    warn_unless(found, f"the {option} pattern {glob!r} matches nothing")
+    hint = ""
+    if not found and any(name.startswith(f"{glob}.") for name in names):
+        hint = f"; {glob + '.*'!r} matches what lies under that name"
+    require_match(found, f"the {option} pattern {glob!r} matches nothing", hint)
     return found
 
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 from hptio.api.saving import save
 from hptio.checkpoint.computed import cast_floats, matching
 from hptio.checkpoint.derived import SelectedTensor
-from hptio.errors import SchemaError, listing
+from hptio.errors import Allow, SchemaError, listing
 from hptio.folders.options import LoadOptions
 from hptio.safetensors.export import flat_tensors
 from hptio.safetensors.fusing import remember_source
@@ -82,6 +82,7 @@ class FromSafeTensors(Record):
         framework: Framework | None = None,
         device: Any = None,
         dtype: Any = None,
+        allow: Allow = (),
         base: Any = None,
         mmap: bool = False,
         direct: bool | None = None,
@@ -106,6 +107,7 @@ class FromSafeTensors(Record):
             framework=framework,
             device=device,
             base=as_base(base),
+            allow=allow,
             mmap=mmap,
             direct=direct,
             verify=verify,
@@ -115,7 +117,8 @@ class FromSafeTensors(Record):
         )
         hint, loading, path = hint_for(cls), Loading(options), path.removesuffix(".")
         with open_source(src, options) as checkpoint:
-            names = Names(cast_floats(checkpoint.root, dtype))
+            checkpoint.refuse_omitted(allow)
+            names = Names(cast_floats(checkpoint.root, dtype, allow))
             matcher = Matcher(
                 names, cache(lambda: read_config(checkpoint) if config is None else config)
             )
@@ -156,6 +159,7 @@ class FromSafeTensors(Record):
             format="safetensors",
             max_shard_size=max_shard_size,
             metadata=metadata,
+            allow="drop",  # Plain fields have no tensor to go to.
             durable=durable,
             threads=threads,
             progress=progress,

@@ -11,7 +11,7 @@ from typing import Any
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.tree import is_flat
-from hptio.errors import HptioError
+from hptio.errors import FormatError, HptioError
 from hptio.folders.options import LoadOptions
 from hptio.formats.common.flat import flatten
 from hptio.formats.safetensors.header import METADATA_KEY
@@ -33,6 +33,9 @@ class Reader:
     def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
         weakref.finalize(self, checkpoint.close)
         self._checkpoint, self.options = checkpoint, options
+        if checkpoint.omitted:
+            remedy = "`hptio convert --exclude` makes a file without them"
+            raise FormatError(f"{checkpoint.describe_omitted()}\n{remedy}")
         root = checkpoint.root
         self.tensors: dict[str, StoredTensor] = (
             dict(root) if is_flat(root) else flatten(root, "safetensors")

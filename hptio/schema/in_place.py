@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.computed import CastTensor
+from hptio.checkpoint.computed import CastTensor, read_through
 from hptio.checkpoint.ranges import MIB, ByteRange, batches
 from hptio.checkpoint.tree import Node, Path, dotted, is_flat, leaves, plain, tensors_of
 from hptio.devices.ring import is_linked
-from hptio.errors import warn
+from hptio.errors import losses_in, warn
 from hptio.folders.options import LoadOptions
 from hptio.runtime.extras import require
 from hptio.runtime.scratch import Scratch, allocate
@@ -24,6 +24,7 @@ from hptio.schema.matching import Matcher
 from hptio.schema.patching import Filling
 from hptio.schema.targets import Assign, Targets, TensorSlot, ValueSlot
 from hptio.schema.values import describe
+from hptio.tensor import DType
 from hptio.tensor.frameworks import from_bytes
 from hptio.tensor.interop import torch_interop
 
@@ -111,7 +112,7 @@ class InPlace(Matcher):
         if not found:
             self._missing += map(dotted, slot.paths)
         fitting = {
-            path: each if each.dtype == slot.dtype else CastTensor(each, slot.dtype, dotted(path))
+            path: self._as_dtype(each, slot.dtype, path)
             for path, node in {id(node): (path, node) for path, node in found}.values()
             if (each := self.source_for(node, slot.dtype, slot.shape, path))
         }
@@ -124,6 +125,11 @@ class InPlace(Matcher):
                 if not _are_equal(first, other, self._options.threads):
                     tie = dotted(first_path)
                     self.report(path, f"is tied to {tie!r} in the target, but not in the file")
+
+    def _as_dtype(self, tensor: StoredTensor, dtype: DType, path: Path) -> StoredTensor:
+        if tensor.dtype == dtype:
+            return tensor
+        return CastTensor(tensor, dtype, dotted(path), self._options.allow)
 
     def _match_value(self, slot: ValueSlot) -> None:
         if not (found := self._stored.claim(slot.path)):
@@ -140,9 +146,20 @@ class InPlace(Matcher):
         elif tensors_of(found) or plain(found[0]) != stored_key(slot.template):
             self.report(slot.path, f"cannot become {describe(found[0])} in an immutable container")
 
+    def _check_casts(self) -> None:
+        """Read the tensors that are likely to overflow, so that a refusal changes nothing."""
+        if "overflow" in losses_in(self._options.allow):
+            return
+        casts = [t for t, _ in self._tensors if isinstance(t, CastTensor) and t.narrows_range]
+        # Meta tensors get their values only once all has been read.
+        if casts and not all(slot.is_meta for _, slot in self._tensors):
+            with self._options.workers("Checking") as workers:
+                read_through(casts, workers)
+
     def carry_out(self) -> Unmatched:
         # What can fail without touching the target comes first.
         values = self._loading.complete(lambda: [(assign, make()) for assign, make in self._values])
+        self._check_casts()
         device = self._options.device
         slots = [slot for _, slot in self._tensors]
         places = _places(slots, device)

@@ -222,7 +222,7 @@ def _is_spelled(root: Node) -> bool:
 def plan_load(checkpoint: Checkpoint, cls: Any, delivery: Delivery, options: LoadOptions) -> Build:
     """`cls` is a class, a template or None. Raises one `SchemaError` for all that does not fit."""
     matcher = Matcher(delivery, strict=options.strict, halves_as_bits=checkpoint.format == "ftz")
-    root = cast_floats(checkpoint.root, options.dtype)
+    root = cast_floats(checkpoint.root, options.dtype, options.allow)
     if _is_template(cls):
         check_nesting(cls, "the template")
         by_name = is_flat(root) and (checkpoint.is_flat or _is_spelled(root))

@@ -62,10 +62,12 @@ def test_a_config_that_is_not_carried_is_not_written(tmp_path):
     assert config_in(source) == {"dtype": "float32"}
 
 
-def test_a_broken_config_is_reported_and_copied(tmp_path):
+def test_a_broken_config_stops_only_what_depends_on_it(tmp_path):
     source = model_with(tmp_path / "in", "{")
-    with pytest.warns(HptioWarning, match="config.json is not valid JSON"):
+    with pytest.raises(hptio.FormatError, match=r"config\.json is not valid JSON.*repair it"):
         hptio.convert(source, tmp_path / "out", dtype="float16")
+    assert not (tmp_path / "out").exists()
+    hptio.convert(source, tmp_path / "out")
     assert (tmp_path / "out/config.json").read_text() == "{"
 
 

@@ -81,9 +81,17 @@ def test_what_would_lose_a_value_is_refused(tree, options, message):
         {"endian": {"typo": "big"}},
     ],
 )
-def test_a_pattern_that_matches_nothing_is_reported(options):
+def test_a_pattern_that_matches_nothing_is_refused(options, path):
+    with pytest.raises(hptio.SchemaError, match=r"(?s)'typo' matches nothing.*--allow unmatched"):
+        hptio.convert(saved(FLAT), path, allow="drop", **options)
+    assert not path.exists()
     with pytest.warns(HptioWarning, match="'typo' matches nothing"):
-        assert_same(converted(FLAT, **options), FLAT)
+        assert_same(converted(FLAT, allow="unmatched", **options), FLAT)
+
+
+def test_a_pattern_that_names_a_container_is_told_how_to_match_its_content():
+    with pytest.raises(hptio.SchemaError, match=r"'args\.\*' matches what lies under"):
+        converted({"args": {"token": "dummy"}, "step": 1}, exclude="args")
 
 
 def settings(path):
@@ -119,9 +127,11 @@ def test_a_wrapped_training_checkpoint_becomes_safetensors(tmp_path):
 def test_a_dry_run_tells_all_and_writes_nothing(tmp_path, path):
     hptio.save(FLAT | {"step": 1}, path)
     flags = ["--dry-run", "--max-shard-size", 1600, "--dtype", "bfloat16"]
+    assert "--allow drop" in run("convert", path, tmp_path / "a/b", *flags).stderr
+    flags += ["--allow", "drop"]
     result = run("convert", path, tmp_path / "a/b", *flags)
     assert "model-00002-of-00002.hpt" in result.stdout and "bfloat16" in result.stdout
-    assert "left out: 'step'" in result.stderr
+    assert "no place for 'step'" in result.stderr
     plan = json.loads(run("convert", path, tmp_path / "a", *flags, "--json").stdout)["plan"]
     assert [tensor["name"] for tensor in plan] == list(FLAT)
     refused = run("convert", path, tmp_path / "x.npy", "--dry-run")

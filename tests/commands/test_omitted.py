@@ -1,11 +1,19 @@
 """No conversion succeeds with weights left out, unless it was told to leave them."""
 
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 import hptio
 from hptio import FormatError
+from hptio.formats.packing import Packing
+from hptio.formats.registry import TORCH
+from hptio.safetensors.torch import load_file
+from hptio.storage.source import BytesSource
 from tests.support import weights, writers
 from tests.support.foreign import torch_bytes
 from tests.support.makers import FIXTURES
@@ -76,3 +84,52 @@ def test_a_set_converts_to_one_model_in_a_folder(tmp_path, write, is_packed):
     assert {name: array.tolist() for name, array in found.items()} == {
         name: array.tolist() for name, array in arrays.items()
     }
+
+
+def test_no_way_of_loading_passes_over_lost_weights(tmp_path):
+    @dataclass
+    class Net(hptio.FromSafeTensors):
+        layers: list[torch.Tensor]
+
+    torch.save({"layers.0": torch.ones(1), "layers.1": META}, path := tmp_path / "a.pt")
+    with hptio.open(path) as opened:
+        for load in [
+            lambda **more: hptio.load(path, **more),
+            lambda **more: hptio.load_into({"layers.0": torch.zeros(1)}, path, **more),
+            lambda **more: Net.from_safetensors(path, **more),
+            lambda **more: hptio.save(opened, tmp_path / "b.hpt", **more),
+        ]:
+            with pytest.raises(FormatError, match=r"(?s)'layers\.1'.*--allow drop"):
+                load()
+            load(allow="drop")
+    with pytest.raises(safetensors.SafetensorError, match=r"(?s)'layers\.1'.*--exclude"):
+        load_file(path)
+    with pytest.raises(FormatError, match="--exclude them"):
+        hptio.convert(path, tmp_path / "c.hpt", allow="drop")
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.pt"])
+@pytest.mark.parametrize("way", [{"exclude": "labels"}, {"include": "w"}, {"allow": "drop"}])
+def test_text_that_cannot_be_read_is_dropped_only_on_request(tmp_path, name, way):
+    tree, path = {"w": np.ones(1), "labels": np.array(["cat", "dog"])}, tmp_path / name
+    np.savez(path, **tree) if name == "a.npz" else torch.save(tree, path)
+    with pytest.raises(FormatError, match=r"(?s)'labels'.*--exclude.*--allow drop"):
+        hptio.convert(path, path, force=True)
+    hptio.convert(path, path, force=True, **way)
+    assert list(hptio.load(path)) == ["w"]
+
+
+def test_code_in_a_pickle_does_not_stop_a_conversion(tmp_path):
+    data = torch_bytes({"w": torch.ones(1), "activation": torch.nn.GELU})
+    assert hptio.convert(data, tmp_path / "a.hpt").tensors == 1
+
+
+def test_packing_leaves_the_warnings_of_other_threads_alone():
+    class Noisy(BytesSource):
+        def read(self, offset, size):
+            warnings.warn("as if from another thread", stacklevel=1)
+            return super().read(offset, size)
+
+    with pytest.warns(UserWarning, match="another thread"):
+        packing = Packing.of(Noisy(torch_bytes({"w": torch.ones(1)})), TORCH)
+    assert not packing.checkpoint.notices

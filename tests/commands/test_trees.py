@@ -234,11 +234,17 @@ def test_edits_that_fit_some_components(src, out):
     assert_same(load(out), {"a.0": A["a.0"]})
     assert list(load(out / "2_Dense")) == ["x.0", "x.1"]
     for edit in ({"include": "a.0"}, {"subtree": "a"}):
-        with pytest.warns(HptioWarning, match="nothing in '2_Dense/model.safetensors'"):
+        with pytest.raises(hptio.SchemaError, match="--allow unmatched"):
             hptio.convert(src, out, force=True, **edit)
+        with pytest.warns(HptioWarning, match="nothing in '2_Dense/model.safetensors'"):
+            hptio.convert(src, out, force=True, allow="unmatched", **edit)
         assert_same(load(out / "2_Dense"), B)
-    with pytest.warns(HptioWarning, match="'typo' matches nothing") as caught:
+    before = hptio.load(out)
+    with pytest.raises(hptio.SchemaError, match="'typo' matches nothing"):
         hptio.convert(src, out, force=True, exclude="typo")
+    assert_same(hptio.load(out), before)
+    with pytest.warns(HptioWarning, match="'typo' matches nothing") as caught:
+        hptio.convert(src, out, force=True, exclude="typo", allow="unmatched")
     assert len(caught) == 1
     with pytest.raises(hptio.SchemaError, match="nothing in any"):
         hptio.convert(src, out, force=True, include="typo")
@@ -262,8 +268,11 @@ def test_a_command_can_replace_a_carried_file(src, out):
 def test_components_merge_with_their_counterparts(src, out, tmp_path):
     build(src, EMBEDDER | {"model.fp16.safetensors": A, "only/model.hpt": C})
     files = {"pytorch_model.bin": scaled(A, 0), "2_Dense/model.hpt": scaled(B, 0), "x/model.hpt": C}
+    sources = [src, build(tmp_path / "zero", files)]
+    with pytest.raises(hptio.SchemaError, match=r"(?s)x/model\.hpt.*--allow unmatched"):
+        hptio.merge(sources, out)
     with pytest.warns(HptioWarning) as caught:
-        hptio.merge([src, build(tmp_path / "zero", files)], out)
+        hptio.merge(sources, out, allow="unmatched")
     assert [str(each.message).split()[-1] for each in caught] == [
         "'x/model.hpt'",
         "'only/model.hpt'",

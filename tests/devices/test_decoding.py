@@ -111,7 +111,7 @@ def test_whole_chunks_of_real_models(device, model):
 def test_casts_equal_those_of_the_host(device, dtype):
     tensors = {str(each): noise((1001,), each) for each in [*FLOATS, "float64", "int32"]}
     data = saved(tensors, compress=hptio.Compress("none", endian="big"))
-    options = {"framework": "torch", "dtype": dtype}
+    options = {"framework": "torch", "dtype": dtype, "allow": "overflow"}
     found = hptio.load(data, device=device, decode="device", **options)
     assert bits(found) == bits(hptio.load(data, **options))
 
@@ -119,8 +119,11 @@ def test_casts_equal_those_of_the_host(device, dtype):
 def test_a_cast_that_overflows_warns_once(device, monkeypatch):
     monkeypatch.setattr("hptio.devices.steps.STEP_BYTES", 4096)
     data = saved({"w": torch.full((3000,), 1e9), "fine": torch.tensor([torch.inf, 1])})
+    for source, dtype in (data, "float16"), (saved(torch.tensor([torch.inf])), "float8_e4m3fn"):
+        with pytest.raises(hptio.SchemaError, match="--allow overflow"):
+            hptio.load(source, device=device, decode="device", dtype=dtype)
     with pytest.warns(hptio.HptioWarning, match="'w' has values that float16") as caught:
-        found = hptio.load(data, device=device, decode="device", dtype="float16")
+        found = hptio.load(data, device=device, decode="device", dtype="float16", allow="overflow")
     assert len(caught) == 1 and found["w"].isinf().all()
 
 

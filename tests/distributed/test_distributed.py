@@ -298,13 +298,19 @@ def make_mistakes(rank, folder):
         hd.save({"a": rows}, folder / f"disk{rank}")
     assert not (folder / "disk0/ranks.manifest").exists()
 
-    state = {"rng": torch.tensor([rank]), "a": rows}
+    expert = torch.zeros(3 * MIB)
+    expert[-1] = rank
+    state = {"rng": torch.tensor([rank]), "a": rows, "same": torch.ones(MIB), "expert": expert}
+    with pytest.raises(hptio.SchemaError, match=r"differ between ranks.*: 'rng', 'expert'\n"):
+        hd.save(state, good)
+    assert sorted(os.listdir(good)) == before
     if rank:
-        hd.save(state, folder / "other")
+        hd.save(state, folder / "other", allow="drop")
     else:
-        with pytest.warns(hptio.HptioWarning, match="differ between ranks.*'rng'$"):
-            hd.save(state, folder / "other")
-    assert hptio.load(folder / "other")["rng"] == 0
+        with pytest.warns(hptio.HptioWarning, match="differ between ranks"):
+            hd.save(state, folder / "other", allow="drop")
+    lowest = hptio.load(folder / "other")
+    assert lowest["rng"] == 0 and not lowest["expert"].any()
 
     hd.save({"a": rows}, folder / "third")
     with pytest.raises(hptio.CorruptError, match="different checkpoints"):

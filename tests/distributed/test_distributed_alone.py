@@ -82,12 +82,14 @@ def test_one_container_at_two_places_gives_each_its_own_values(tmp_path):
     assert state == saved
 
 
-def test_a_cast_that_overflows_is_reported(tmp_path):
+def test_a_cast_that_overflows_is_refused(tmp_path):
     values = torch.tensor([1e30, 0.1])
     hd.save({"a": values, "scalar": values[1]}, tmp_path)
     state = {"a": torch.zeros(2).half(), "scalar": torch.zeros(()).bfloat16()}
-    with pytest.warns(hptio.HptioWarning, match="'a' has values that float16 cannot hold"):
+    with pytest.raises(hptio.SchemaError, match="--allow overflow"):
         hd.load(state, tmp_path)
+    with pytest.warns(hptio.HptioWarning, match="'a' has values that float16 cannot hold"):
+        hd.load(state, tmp_path, allow="overflow")
     assert_equal(state, {"a": values.half(), "scalar": values[1].bfloat16()})
 
 
@@ -127,12 +129,14 @@ def test_a_state_that_does_not_fit(tmp_path, state, message):
         hd.load(state, tmp_path)
 
 
-def test_tensors_that_no_rank_takes_are_reported(tmp_path):
+def test_tensors_that_no_rank_takes_are_refused(tmp_path):
     hd.save({"model": tensors(), "optimizer": tensors()}, tmp_path)
     state = {"model": tensors(1)}
     del state["model"]["cube"]
-    with pytest.warns(hptio.HptioWarning, match=r"no rank has: 'model\.cube'$"):
+    with pytest.raises(hptio.SchemaError, match="--allow drop"):
         hd.load(state, tmp_path)
+    with pytest.warns(hptio.HptioWarning, match=r"no rank has: 'model\.cube'$"):
+        hd.load(state, tmp_path, allow="drop")
     assert "cube" not in state["model"]
 
 
@@ -153,3 +157,10 @@ def test_stale_weights_never_win(tmp_path):
         hptio.save(old, tmp_path)
     with pytest.raises(hptio.FormatError, match="several checkpoints"):
         hptio.load(tmp_path)
+
+
+def test_one_ranks_file_does_not_pass_for_the_checkpoint(tmp_path):
+    hd.save(tensors(), tmp_path)
+    (file,) = tmp_path.glob("rank-*.hpt")
+    with pytest.raises(hptio.FormatError, match="name its folder"):
+        hptio.load(file)

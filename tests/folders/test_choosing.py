@@ -75,11 +75,11 @@ def test_an_export_is_loaded_only_if_there_is_nothing_else_and_is_never_replaced
 
 
 @pytest.mark.parametrize("name", ["m.onnx", "m.H5", "m.keras", "m.pkl", "m.pt.gz", "m.pth.tar"])
-def test_hpt_under_another_formats_suffix_warns_unless_it_was_named(tmp_path, name):
-    with pytest.warns(HptioWarning, match=r"written as \.hpt"):
+def test_hpt_under_another_formats_suffix_is_refused_unless_it_was_named(tmp_path, name):
+    with pytest.raises(FormatError, match='format="hpt"'):
         hptio.save(weights(1), tmp_path / name)
-    assert hptio.verify(tmp_path / name).format == "hpt"
     hptio.save(weights(1), tmp_path / name, format="hpt")
+    assert hptio.verify(tmp_path / name).format == "hpt"
 
 
 def test_on_the_command_line_pth_tar_means_torch(tmp_path):

@@ -98,8 +98,10 @@ def test_plain_values_stay_in_one_file_and_are_named_with_shards(out):
     hptio.save(tree, out, max_shard_size="1GB")
     assert listed(out) == ["model.hpt"]
     assert_same(hptio.load(out), tree)
-    with pytest.warns(HptioWarning, match="left out: 'step'"):
+    with pytest.raises(hptio.FormatError, match="--allow drop"):
         hptio.save(tree, out, max_shard_size=3000)
+    with pytest.warns(HptioWarning, match="no place for 'step'"):
+        hptio.save(tree, out, max_shard_size=3000, allow="drop")
     assert list(hptio.load(out)) == [f"net.{n}" for n in range(6)]
 
 

@@ -7,7 +7,7 @@ import os
 import pytest
 
 import hptio
-from hptio import FormatError, HptioWarning
+from hptio import FormatError
 from hptio.commands.info import summarise
 from hptio.storage.publish.folder import new_folder
 from tests.cli.test_cli import run
@@ -116,8 +116,9 @@ def test_a_delta_whose_metadata_changes_in_place_stays_one(delta, size):
 
 def test_metadata_is_removed_from_a_safetensors_header_too():
     hptio.save(OLD, "in.safetensors", metadata={"secret": "hunter2", "kept": "1"})
-    with pytest.warns(HptioWarning, match="no metadata key 'typo'"):
+    with pytest.raises(hptio.SchemaError, match="no metadata key 'typo'"):
         hptio.convert("in.safetensors", "out.hpt", remove_metadata=["secret", "typo"])
+    hptio.convert("in.safetensors", "out.hpt", remove_metadata="secret")
     assert summarise("out.hpt")["metadata"] == {"kept": "1"}
     with open("out.hpt", "rb") as file:
         assert b"hunter2" not in file.read()

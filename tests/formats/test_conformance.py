@@ -67,7 +67,8 @@ def test_every_pair_keeps_every_bit(tmp_path, written, source, target):
     arrays["several_chunks"] = noise((301, 1999), "float32")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*holds no metadata.*(architecture|.yaml|.json)")
-        hptio.convert(written(source, arrays), out := tmp_path / "out.bin", format=target, **QUICK)
+        out = tmp_path / "out.bin"
+        hptio.convert(written(source, arrays), out, format=target, allow="drop", **QUICK)
     found = {dotted(path): leaf for path, leaf in leaves(LIBRARIES[target].read(out))}
     assert each(bits, found) == each(bits, arrays)
 
@@ -76,7 +77,7 @@ def test_every_pair_keeps_every_bit(tmp_path, written, source, target):
 @pytest.mark.filterwarnings("ignore:npy holds no")
 def test_every_format_converts_to_npy(tmp_path, written, source):
     array = noise((7, 3), "float32")
-    hptio.convert(written(source, {"x": array}), tmp_path / "x.npy", durable=False)
+    hptio.convert(written(source, {"x": array}), tmp_path / "x.npy", allow="drop", durable=False)
     assert bits(np.load(tmp_path / "x.npy")) == bits(array)
 
 
@@ -200,8 +201,13 @@ def test_a_dtype_that_does_not_fit_is_refused_by_name(tmp_path, target):
 
 @pytest.mark.parametrize("target", ["torch", "npz", "npy", "ftz"])
 def test_metadata_and_compression_that_do_not_fit_are_named(target):
-    with pytest.warns(HptioWarning, match="left out: 'author'$"):
-        saved(weights(2), format=target, metadata={"author": "x", "format": "pt"})
+    options = {"format": target, "metadata": {"author": "x", "format": "pt"}}
+    with pytest.raises(FormatError, match=r"(?s)no place for 'author'.*--allow drop"):
+        saved(weights(2), **options)
+    with pytest.raises(FormatError, match="'author'"):
+        hptio.Writer(io.BytesIO(), **options)
+    with pytest.warns(HptioWarning, match="no place for 'author'$"):
+        saved(weights(2), allow="drop", **options)
     with pytest.raises(FormatError, match="uncompressed"):
         saved(weights(2), format=target, compress="zstd")
 

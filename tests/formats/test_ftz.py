@@ -121,8 +121,13 @@ def test_the_checksum_in_a_gzip_stream_is_compared():
 
 def test_what_json_or_hpt_cannot_hold_is_named():
     tree = {"nan": float("nan"), "bytes": b"", "state": {0: 1}, "n": np.int8(3), "big": 2**64}
-    with pytest.warns(HptioWarning, match=r"'nan' as null, 'bytes'.*'state\.0' as a string, 'big'"):
-        found = read_as_hpt_would(saved(tree, format="ftz"))
+    with pytest.raises(
+        FormatError, match=r"(?s)null for 'nan', 'bytes', 'big', 'inf'.*--allow drop"
+    ):
+        saved(tree | {"inf": np.float32("inf")}, format="ftz")
+    with pytest.warns(HptioWarning, match=r"null for 'nan'|'state\.0' as a string") as caught:
+        found = read_as_hpt_would(saved(tree, format="ftz", allow="drop"))
+    assert len(caught) == 2
     assert found == {"nan": None, "bytes": None, "state": {"0": 1}, "n": 3, "big": None}
     with pytest.warns(HptioWarning, match="Hpt cannot load bool.*'0'"):
         saved([noise((2,), "bool")], format="ftz")

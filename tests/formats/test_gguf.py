@@ -102,10 +102,12 @@ def test_123_tensors_are_not_taken_for_safetensors(path):
     assert len(hptio.load(path)) == 123
 
 
-def test_a_part_of_a_split_model_is_reported(path):
+def test_a_part_of_a_split_model_loads_only_if_allowed(path):
     write_gguf({"a": weights(1)}, path, lambda writer: writer.add_uint16("split.count", 3))
     with pytest.warns(HptioWarning, match="one of 3 parts"):
-        hptio.load(path)
+        with pytest.raises(FormatError, match=r"(?s)one of 3 parts.*--allow drop"):
+            hptio.load(path)
+        assert list(hptio.load(path, allow="drop")) == ["a"]
 
 
 def test_gguf_is_not_written(path):

@@ -177,7 +177,7 @@ def test_no_graph_of_objects_keeps_a_file_from_opening():
     for _ in range(40):
         doubling = argparse.Namespace(left=doubling, right=doubling)
     with pytest.warns(HptioWarning, match="nested too deeply"):
-        assert hptio.load(data := torch_bytes({"chain": chain, "n": 1}))["n"] == 1
+        assert hptio.open(data := torch_bytes({"chain": chain, "n": 1})).root["n"] == 1
     assert omitted(data) == ["chain" + ".next" * 62 + ".<key>"]
     with pytest.warns(HptioWarning, match="repeated too often"):
         assert hptio.open(torch_bytes({"graph": doubling, "n": 1})).root["n"] == 1
@@ -292,7 +292,7 @@ def test_a_dtensor_is_read_only_if_this_rank_has_all_of_it():
     finally:
         torch.distributed.destroy_process_group()
     with pytest.warns(HptioWarning, match="one rank's part of a DTensor"):
-        assert hptio.load(data)[0].equal(local)
+        assert hptio.load(data, allow="drop")[0].equal(local)
     assert omitted(data) == ["1", "2"]
 
 

@@ -192,9 +192,12 @@ def test_what_the_format_cannot_hold_is_named(tmp_path, tree, named):
     assert not list(tmp_path.iterdir())
 
 
-def test_plain_values_are_reported_and_compression_is_refused():
+def test_plain_values_and_compression_are_refused():
+    tree = {"state": {"step": 3, "w": [np.ones(1), np.int8(2)]}}
+    with pytest.raises(FormatError, match=r"(?s)'state\.step'.*--allow drop"):
+        saved(tree, format="safetensors")
     with pytest.warns(HptioWarning, match=r"'state\.step'"):
-        data = saved({"state": {"step": 3, "w": [np.ones(1), np.int8(2)]}}, format="safetensors")
+        data = saved(tree, format="safetensors", allow="drop")
     assert_same(hptio.load(data), {"state.w.0": np.ones(1), "state.w.1": np.array(2, np.int8)})
     with pytest.raises(FormatError, match="uncompressed"):
         saved({}, format="safetensors", compress="zstd")
@@ -274,5 +277,5 @@ def test_zipnns_bytes_do_not_pass_for_weights(tmp_path):
     safetensors.numpy.save_file(
         {"w": np.zeros(5, np.uint8)}, path, {"znn_compressed_vectors": shapes}
     )
-    with pytest.warns(hptio.HptioWarning, match="ZipNN"):
+    with pytest.raises(FormatError, match="decompress it with ZipNN"):
         hptio.load(path)

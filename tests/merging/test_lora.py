@@ -93,8 +93,10 @@ def test_a_head_is_untied_only_if_it_comes_to_differ(options, stays_tied):
 def test_a_single_file_cannot_say_that_it_is_untied(path):
     base = saved_base("llama", "base", tie_word_embeddings=True)
     saved_adapter(base, "adapter", target_modules=["embed_tokens"])
-    with pytest.warns(HptioWarning, match="must be loaded with tie_word_embeddings=False"):
+    with pytest.raises(hptio.SchemaError, match="--allow drop"):
         hptio.merge(["base", "adapter"], path, method="lora")
+    with pytest.warns(HptioWarning, match="must be loaded with tie_word_embeddings=False"):
+        hptio.merge(["base", "adapter"], path, method="lora", allow="drop")
 
 
 def test_a_head_that_no_config_can_untie_is_refused():

@@ -147,9 +147,20 @@ def test_excluded_tensors_come_from_the_first_and_need_not_agree(path, choice):
     assert found["head"] is found["table"] and bits(found["table"]) == bits(table)
 
 
-def test_a_glob_that_matches_nothing_is_reported(path):
-    with pytest.warns(HptioWarning, match="'x' matches nothing"):
+def test_a_glob_that_matches_nothing_is_refused(path):
+    with pytest.raises(hptio.SchemaError, match="'x' matches nothing"):
         merged(path, [{"w": weights(1)}] * 2, exclude="x")
+    with pytest.warns(HptioWarning, match="'x' matches nothing"):
+        merged(path, [{"w": weights(1)}] * 2, exclude="x", allow="unmatched")
+
+
+def test_a_sum_that_overflows_is_refused(path):
+    models = [{"w": np.float16([6e4])}, {"w": np.float16([5e4])}]
+    with pytest.raises(hptio.SchemaError, match="'w' has values that float16 cannot hold"):
+        merged(path, models, weights=[1, 1])
+    assert not path.exists()
+    with pytest.warns(HptioWarning):
+        assert merged(path, models, weights=[1, 1], allow="overflow")["w"] == np.inf
 
 
 @pytest.mark.parametrize(

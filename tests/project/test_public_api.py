@@ -37,7 +37,7 @@ DROP_IN = "hptio.safetensors."
 # What hptio's own packages use of each other, and users may not.
 INTERNAL = {
     "Checkpoint": "__init__ envelope folder has_checksums is_flat lineage name on_close root "
-    "safetensors_header stored_bytes",
+    "describe_omitted notices omitted_values refuse_omitted safetensors_header stored_bytes",
     "DType": "kind nbytes safetensors storage word",
     "Map": "config is_constant name name_within path reads_tensors reshapes select tensor_name "
     "transpose under value vec_len",

@@ -23,7 +23,11 @@ void as_floats(unsigned dtype, const uint8_t* bytes, Work work) {
   if (dtype == 7) work((Float8E8M0*)bytes);
 }
 
-inline bool is_finite(float value) { return hptio::magnitude_bits(value) < 0x7F800000; }
+// 0 for a number, 1 for an infinity and 2 for NaN.
+inline int kind_of(float value) {
+  const uint32_t bits = hptio::magnitude_bits(value);
+  return (bits >= 0x7F800000) + (bits > 0x7F800000);
+}
 
 // A part is so many of the stored bytes.
 inline uint32_t cast_part(const Task& task, unsigned number) {
@@ -36,7 +40,7 @@ inline uint32_t cast_part(const Task& task, unsigned number) {
     as_floats(task.from, task.stored, [&](auto* in) { value = in[i].widened(); });
     as_floats(task.to, task.values, [&](auto* out) {
       const auto result = out->from(value);
-      if (is_finite(value) && !is_finite(result.widened())) faults = kOverflow;
+      if (kind_of(result.widened()) > kind_of(value)) faults = kOverflow;
       out[i] = result;
     });
   }

@@ -210,7 +210,7 @@ def read_distcp(folder: Folder, options: ReadOptions) -> Checkpoint:
         content = _Folder(folder, options, where, opened)
         root = content.tree(metadata)
         check_tree(root, where)
-        return Checkpoint(
+        checkpoint = Checkpoint(
             root,
             format="distcp",
             name=folder.name,
@@ -218,6 +218,6 @@ def read_distcp(folder: Folder, options: ReadOptions) -> Checkpoint:
             flat=is_flat(root),
             checksums=content.checksums and options.verify,
             lineage=Lineage(list(content.files.values())),
-            omitted=content.omissions.report(where),
             close=opened.pop_all().close,
         )
+        return content.omissions.noted_in(checkpoint)

@@ -12,6 +12,7 @@ from hptio.folders.sets.inside import Read
 from hptio.folders.sets.split import joined
 from hptio.formats.common.external import CheckpointWithExternalData
 from hptio.formats.common.options import ReadOptions
+from hptio.formats.registry import with_warnings
 from hptio.storage.folder import Folder
 
 _ZERO_FILE = re.compile(r".*zero_pp_rank_\d+.*_states\.pt(\.hpt)?")
@@ -19,6 +20,7 @@ _ZERO_FILE = re.compile(r".*zero_pp_rank_\d+.*_states\.pt(\.hpt)?")
 _CONSOLIDATED = re.compile(
     r"(?!.*_states\.pt\.hpt$).*\.(safetensors|hpt|manifest)|(pytorch|adapter)_model.*\.bin"
 )
+_RANK_FILE = re.compile(r"rank-[0-9]+-[0-9a-f]+\.hpt$")
 _TAG = re.compile(r"\w[\w.=+-]*")
 
 
@@ -35,6 +37,9 @@ def completed(checkpoint: Checkpoint, folder: Folder | None, read: Read) -> Chec
         from hptio.folders.sets.zero import note_zero_part
 
         note_zero_part(checkpoint)
+    elif checkpoint.metadata.keys() == {"save", "rank"} and _RANK_FILE.search(checkpoint.name):
+        why = "this file has only one rank's pieces; name its folder, which gives whole tensors"
+        checkpoint.omitted[("<other ranks>",)] = why
     return joined(checkpoint, folder, read)
 
 
@@ -80,5 +85,5 @@ def read_set(ranks: Ranks, options: ReadOptions, read: Read) -> Checkpoint:
     from hptio.folders.sets.zero import read_zero
 
     if METADATA in ranks.names:
-        return read_distcp(ranks.folder, options)
-    return read_zero(ranks.folder, ranks.names, options, read)
+        return with_warnings(read_distcp(ranks.folder, options))
+    return with_warnings(read_zero(ranks.folder, ranks.names, options, read))

@@ -15,7 +15,7 @@ _NUMBER, _COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"
 
 
 def _alone(part: Checkpoint, count: int, missing: list[str]) -> Checkpoint:
-    warn(f"{part.name} is one of {count} parts of a model; only its own tensors are read")
+    warn(f"{part.name} is one of {count} parts of a model, and has only its own tensors")
     why = f"it is one of {count} parts, which must lie in one folder under their own names"
     part.omitted[("<other parts>",)] = f"{missing[0]!r} is missing" if missing else why
     return part

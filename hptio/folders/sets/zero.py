@@ -75,7 +75,7 @@ def _weights(models: list[Any], optimizers: list[Any], where: str) -> tuple[Any,
     state: OrderedDict[str, Any] = OrderedDict()
     for name in filter(set(map(str, model.get("buffer_names", ()))).__contains__, module):
         is_cast = (buffer := module[name]).dtype.kind == "float" and buffer.dtype != DType.float32
-        state[name] = CastTensor(buffer, DType.float32, name) if is_cast else buffer
+        state[name] = CastTensor(buffer, DType.float32, name, "overflow") if is_cast else buffer
     for name, shape, count in _shapes(model.get("frozen_param_shapes") or {}, where):
         run = Gathered.flat([each["frozen_param_fragments"][name] for each in models])
         state[name] = Gathered(run.elements(0, count), run.dtype, shape)
@@ -130,16 +130,16 @@ def read_zero(folder: Folder, names: list[str], options: ReadOptions, read: Read
             models += [root("model", rank) for rank in ranks]
         state, omissions = _weights(models, optimizers, where)
         check_tree(state, where)
-        return Checkpoint(
+        checkpoint = Checkpoint(
             state,
             format="zero",
             name=folder.name,
             stored_bytes=sum(source.size for source in sources),
             flat=True,
             lineage=Lineage(sources),
-            omitted=omissions.report(where),
             close=opened.pop_all().close,
         )
+        return omissions.noted_in(checkpoint)
 
 
 def note_zero_part(checkpoint: Checkpoint) -> None:

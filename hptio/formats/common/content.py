@@ -5,6 +5,7 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.tree import Node
 from hptio.compress.settings import Inherited, Settings
+from hptio.errors import Allow
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Content:
     safetensors_header: bytes | None = None
     #: An open base, to store differences from.
     base: BaseLink | None = None
+    allow: Allow = ()
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:

@@ -1,17 +1,24 @@
 """Trees in formats that have only names."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import scalar_as_tensor
-from hptio.checkpoint.tree import Node, Path, dotted, leaves, tensors_of
-from hptio.errors import FormatError, listing, warn
+from hptio.checkpoint.tree import Node, Path, Tagged, dotted, leaves, tensors_of
+from hptio.errors import Allow, FormatError, listing, refuse_unless
+from hptio.formats.common.content import Content
 from hptio.runtime import limits
 from hptio.tensor import DType
 
+# These describe only the safetensors file that has them.
+_FRAMEWORK_MARKS = {("format", name) for name in ("pt", "np", "tf", "flax", "mlx")}
 
-def flatten(root: Node, format: str) -> dict[str, StoredTensor]:
-    """Tensors by dotted name. Other values are reported and left out; None is only an absence."""
+
+def flatten(root: Node, format: str, allow: Allow = "drop") -> dict[str, StoredTensor]:
+    """Tensors by dotted name. Other values are dropped or refused; None is only an absence.
+
+    The default is for a view of a file, which still holds them.
+    """
     paths: dict[str, Path] = {}
     tensors, left_out = {}, []
     for path, leaf in leaves(root):
@@ -28,15 +35,18 @@ def flatten(root: Node, format: str) -> dict[str, StoredTensor]:
             left_out.append(repr(name))
     limits.TENSORS.check(len(tensors), "the checkpoint, with its NumPy scalars")
     if left_out:
-        names = ", ".join(left_out)
-        warn(f"{format} holds only tensors (one .hpt file holds everything); left out: {names}")
+        is_dataclass = isinstance(root, Tagged) and root.kind == "record"
+        problem = f"{format} holds only tensors, and has no place for {', '.join(left_out)}"
+        remedy = "Write one .hpt file, which holds everything"
+        refuse_unless("drop", "drop" if is_dataclass else allow, problem, remedy, FormatError)
     return tensors
 
 
-def report_metadata(metadata: Mapping[str, str], format: str) -> None:
-    """For formats that have no place for it. `format=pt` describes only a safetensors file."""
-    if lost := [repr(key) for key, value in metadata.items() if (key, value) != ("format", "pt")]:
-        warn(f"{format} holds no metadata (.hpt and safetensors do); left out: {', '.join(lost)}")
+def check_metadata(content: Content, format: str) -> None:
+    """Drop or refuse the metadata, in a format that has no place for it."""
+    if lost := [repr(item[0]) for item in content.metadata.items() if item not in _FRAMEWORK_MARKS]:
+        problem = f"{format} holds no metadata, and has no place for {', '.join(lost)}"
+        refuse_unless("drop", content.allow, problem, "Write .hpt or safetensors", FormatError)
 
 
 def check_dtypes(root: Node, held: Container[DType], format: str) -> None:

@@ -138,12 +138,12 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
     check_tree(root, source.name)
     if not tensors_of(root):
         raise FormatError(f"{source.name} is msgpack, but holds no array that hptio reads")
-    return Checkpoint(
+    checkpoint = Checkpoint(
         root,
         format="flax",
         name=source.name,
         stored_bytes=source.size,
         flat=is_flat(root),
-        omitted=tree.omissions.report(source.name),
         close=source.close,
     )
+    return tree.omissions.noted_in(checkpoint)

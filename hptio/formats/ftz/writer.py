@@ -11,10 +11,10 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, is_flat, plain, plain_key
-from hptio.errors import FormatError, warn
+from hptio.errors import FormatError, refuse_unless, warn
 from hptio.formats.common.content import Content
 from hptio.formats.common.feed import Feed, compressed
-from hptio.formats.common.flat import check_dtypes, report_metadata
+from hptio.formats.common.flat import check_dtypes, check_metadata
 from hptio.formats.ftz import records
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
@@ -41,6 +41,7 @@ class _Document:
     content: Content
     saver: bool
     entries: list[_Entry] = field(default_factory=list)
+    nulled: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
 
@@ -60,7 +61,7 @@ class _Document:
             or (isinstance(node, str) and not _SURROGATE.search(node))
         ):
             return node
-        self.changed.append(f"{dotted(path)!r} as null")
+        self.nulled.append(repr(dotted(path)))
         return None
 
     def _untagged(self, node: Tagged, path: Path) -> Node:
@@ -109,6 +110,9 @@ class _Document:
         return record
 
     def report(self) -> None:
+        if names := ", ".join(self.nulled):
+            problem = f"ftz holds only what JSON does, and has only null for {names}"
+            refuse_unless("drop", self.content.allow, problem, "Write .hpt", FormatError)
         if self.changed:
             warn(
                 f"ftz holds only what JSON does (.hpt holds all); stored {', '.join(self.changed)}"
@@ -147,10 +151,10 @@ def _preamble(data_bytes: int) -> bytes:
 
 def write(content: Content, sink: Sink, workers: Workers) -> None:
     check_dtypes(content.root, _DTYPE_NAMES, "ftz")
+    check_metadata(content, "ftz")
     document = _Document(content, saver=is_flat(content.root))
     root, entries = document.value(content.root, ()), document.entries
     document.report()
-    report_metadata(content.metadata, "ftz")
     if all(entry.algo == "none" for entry in entries):
         sink.write(_preamble(sum(entry.tensor.nbytes for entry in entries)))
         _write_chunks(entries, sink, workers)

@@ -64,7 +64,7 @@ class _Walk:
         if not isinstance(member, h5py.Dataset) or member.shape is None:
             return None
         if h5py.check_string_dtype(member.dtype):
-            self.omissions.add(path, "text", weights=False)
+            self.omissions.add(path, "text", weights=False, data=True)
             return None
         if member.id not in self._tensors:
             self._tensors[member.id] = tensor_of(member, self._source)
@@ -96,13 +96,13 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
         limits.DECOMPRESSED_BYTES.check(
             nbytes - limits.FREE_DECOMPRESSION * source.size, source.name
         )
-        return Checkpoint(
+        checkpoint = Checkpoint(
             root,
             format="hdf5",
             name=source.name,
             metadata={_text(key): _text(value) for key, value in file.attrs.items()},
             stored_bytes=source.size,
             flat=is_flat(root),
-            omitted=walk.omissions.report(source.name),
             close=opened.pop_all().close,
         )
+        return walk.omissions.noted_in(checkpoint)

@@ -1,8 +1,9 @@
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.selection import Selection
-from hptio.errors import FormatError, warn
+from hptio.errors import FormatError
 from hptio.formats.common.damage import check_size
 from hptio.formats.common.dtypes import dtype_of
+from hptio.formats.common.omissions import Omissions
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.parts import Span
 from hptio.formats.common.raw import DenseTensor
@@ -54,8 +55,9 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
         rebuilt = objects_in(source, array, Opcodes(blobs=True))
         return checkpoint_of(source, rebuilt, "npy", "an array of Python objects")
     tensor = array_in(source, array, Bands())
-    if stray := source.size - array.data_offset - tensor.nbytes:
-        warn(f"{source.name}: ignoring {stray:,} bytes after the array")
-    return Checkpoint(
+    checkpoint = Checkpoint(
         tensor, format="npy", name=source.name, stored_bytes=source.size, close=source.close
+    )
+    return Omissions(stray_bytes=source.size - array.data_offset - tensor.nbytes).noted_in(
+        checkpoint
     )

@@ -3,16 +3,16 @@ from hptio.errors import FormatError, warn
 from hptio.formats.common.content import Content
 from hptio.formats.common.dtypes import DTYPES
 from hptio.formats.common.feed import Feed
-from hptio.formats.common.flat import check_dtypes, flatten, report_metadata
+from hptio.formats.common.flat import check_dtypes, check_metadata, flatten
 from hptio.formats.npy import header
 from hptio.runtime.workers import Workers
 from hptio.storage.publish.file import Sink
 
 
 def arrays_of(content: Content, format: str) -> dict[str, StoredTensor]:
-    tensors = flatten(content.root, format)
+    tensors = flatten(content.root, format, content.allow)
     check_dtypes(tensors, set(DTYPES.values()), format)
-    report_metadata(content.metadata, format)
+    check_metadata(content, format)
     return tensors
 
 

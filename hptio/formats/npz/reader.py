@@ -48,7 +48,7 @@ class _Members:
         data, name = self._archive.open(member, self._verify), member.name.removesuffix(".npy")
         array = header.parse(data) if member.name.endswith(".npy") else None
         if array is None or is_text_or_time(array.descr):
-            self.omissions.add((name,), "no array of numbers", weights=False)
+            self.omissions.add((name,), "no array of numbers", weights=False, data=True)
         elif array.descr == header.OBJECTS:
             self._add_objects(name, data, array)
         elif dtype_of(array.descr) is None:
@@ -82,13 +82,13 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
                 members.add(member)
     if members.has_objects:
         check_tree(members.values, source.name)
-    return Checkpoint(
+    checkpoint = Checkpoint(
         members.values,
         format="npz",
         name=source.name,
         stored_bytes=source.size,
         flat=is_flat(members.values),
         checksums=options.verify and not (members.omissions.listed or members.has_objects),
-        omitted=members.omissions.report(source.name),
         close=source.close,
     )
+    return members.omissions.noted_in(checkpoint)

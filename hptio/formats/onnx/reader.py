@@ -54,7 +54,9 @@ class _Weights:
         try:
             self._add(name, self.tensors.tensor(header, values))
         except UnreadableError as why:
-            self.omissions.add((name,), str(why), weights=header.data_type != header.STRING)
+            self.omissions.add(
+                (name,), str(why), weights=header.data_type != header.STRING, data=True
+            )
 
     def _sparse(self, message: Field, name: str | None = None) -> None:
         fields = list(self._wire.inside(message))
@@ -130,8 +132,8 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
         metadata=metadata,
         stored_bytes=source.size,
         flat=True,
-        omitted=weights.omissions.report(source.name),
         close=source.close,
     )
+    weights.omissions.noted_in(checkpoint)
     checkpoint.external = list(weights.tensors.external.values())
     return checkpoint

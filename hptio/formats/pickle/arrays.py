@@ -29,6 +29,10 @@ _FROM_BUFFER = "numpy._core.numeric._frombuffer"
 _MASKED = "numpy.ma.core._mareconstruct"
 
 
+def is_array(call: Call) -> bool:
+    return call.name in (_RECONSTRUCT, _FROM_BUFFER)
+
+
 def is_weights(call: Call) -> bool:
     """Whether it is an array of anything but objects, text or dates."""
     if call.name == _RECONSTRUCT and type(call.state) is tuple and len(call.state) >= 4:

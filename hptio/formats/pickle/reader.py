@@ -32,15 +32,15 @@ def checkpoint_of(source: Source, rebuilt: Rebuilt, format: str, what: str) -> C
     root, omissions = rebuilt
     if not (omissions.weights or tensors_of(root)):
         raise FormatError(f"{source.name} is {what}, but no checkpoint: it holds no arrays")
-    return Checkpoint(
+    checkpoint = Checkpoint(
         root,
         format=format,
         name=source.name,
         stored_bytes=source.size,
         flat=is_flat(root),
-        omitted=omissions.report(source.name),
         close=source.close,
     )
+    return omissions.noted_in(checkpoint)
 
 
 def recognises(source: Source, head: bytes) -> bool:

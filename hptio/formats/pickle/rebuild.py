@@ -71,6 +71,11 @@ class _Remains:
         return found
 
 
+def _is_data(call: Call) -> bool:
+    """Whether it makes an array of text or dates, or a time, rather than running a user's code."""
+    return arrays.is_array(call) or call.name.startswith("datetime.")
+
+
 def _account(builder: Builder, root: Node) -> Omissions:
     remains, omissions = _Remains(builder, root), Omissions()
     with_tensors = remains.holding(remains.is_tensor)
@@ -82,11 +87,13 @@ def _account(builder: Builder, root: Node) -> Omissions:
     for path, why, value, rank, repeats in builder.left_out:
         weights = id(value) in (trained if rank == "attribute" else with_tensors)
         is_reported = rank == "value" or id(value) in with_tensors
+        is_data = isinstance(value, Call) and _is_data(value)
         if repeats and (is_reported := reported[repeats.stop] > reported[repeats.start]):
             weights = weighty[repeats.stop] > weighty[repeats.start]
-            why = omissions.listed[reported[repeats.start]][1]
+            original, why = omissions.listed[reported[repeats.start]]
+            is_data = original in omissions.values
         if is_reported:
-            omissions.add(path, why, weights=weights)
+            omissions.add(path, why, weights=weights, data=is_data)
         reported.append(reported[-1] + is_reported)
         weighty.append(weighty[-1] + weights)
     return omissions

@@ -1,7 +1,8 @@
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.derived import LostTensor
-from hptio.errors import CorruptError, warn
+from hptio.errors import CorruptError, FormatError
 from hptio.formats.common.damage import check_size
+from hptio.formats.common.omissions import Omissions
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.raw import RawTensor
 from hptio.formats.safetensors.header import LENGTH, parse
@@ -33,11 +34,11 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
         for name, (start, end, _, _) in entries.items():
             if start < end and data_start + end > source.size:
                 tensors[name] = LostTensor(str(cut))
-    if (stray := source.size - data_start - data_bytes) > 0:
-        warn(f"{source.name}: ignoring {stray:,} bytes after the last tensor")
     if metadata.get("znn_compressed_vectors", "{}") != "{}":
-        warn(f"{source.name} holds ZipNN's compressed bytes, not weights; decompress it with ZipNN")
-    return Checkpoint(
+        raise FormatError(
+            f"{source.name} holds ZipNN's compressed bytes, not weights; decompress it with ZipNN"
+        )
+    checkpoint = Checkpoint(
         tensors,
         format="safetensors",
         name=source.name,
@@ -47,3 +48,4 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
         safetensors_header=text,
         close=source.close,
     )
+    return Omissions(stray_bytes=max(source.size - data_start - data_bytes, 0)).noted_in(checkpoint)

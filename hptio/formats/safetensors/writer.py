@@ -1,7 +1,7 @@
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.ranges import ByteRange
-from hptio.errors import FormatError, HptioError
+from hptio.errors import Allow, FormatError, HptioError
 from hptio.formats.common.content import Content
 from hptio.formats.common.feed import write_tensors
 from hptio.formats.common.flat import check_dtypes, flatten
@@ -57,9 +57,9 @@ def _ask_reference_parser(path: str) -> None:
         ) from error
 
 
-def _parts(content: Content) -> tuple[bytes, list[StoredTensor]]:
+def _parts(content: Content, allow: Allow) -> tuple[bytes, list[StoredTensor]]:
     """What comes before the tensors, and those in their order."""
-    tensors = flatten(content.root, "safetensors")
+    tensors = flatten(content.root, "safetensors", allow)
     check_dtypes(tensors, set(header.DTYPES.values()), "safetensors")
     if header.METADATA_KEY in tensors:
         raise FormatError(
@@ -72,13 +72,13 @@ def _parts(content: Content) -> tuple[bytes, list[StoredTensor]]:
 
 def as_source(content: Content, name: str) -> Assembled:
     """The file that `write` would make. Its tensors are read only as its bytes are."""
-    head, tensors = _parts(content)
+    head, tensors = _parts(content, "drop")
     first = RawTensor(BytesSource(head), 0, DType.uint8, (len(head),), len(head))
     return Assembled((ByteRange(each, 0, each.nbytes) for each in [first, *tensors]), name)
 
 
 def write(content: Content, sink: Sink, workers: Workers) -> None:
-    head, tensors = _parts(content)
+    head, tensors = _parts(content, content.allow)
     sink.write(head)
     write_tensors(tensors, sink, workers)
     if sink.preview:

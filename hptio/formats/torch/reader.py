@@ -1,6 +1,6 @@
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import is_flat
-from hptio.errors import FormatError, warn
+from hptio.errors import FormatError
 from hptio.formats.common.damage import parsing
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.tar import is_tar
@@ -32,9 +32,9 @@ def _read_legacy(source: Source) -> Rebuilt:
     stray = source.size - end
     if stray and _is_legacy(source.read(end, 32)):
         raise FormatError(f"{source.name} is several torch files in a row; save each on its own")
-    if stray:
-        warn(f"{source.name}: ignoring {stray:,} bytes after the last storage")
-    return rebuild(pickled, storages, opcodes, pickle_bytes)
+    rebuilt = rebuild(pickled, storages, opcodes, pickle_bytes)
+    rebuilt.omissions.stray_bytes = stray
+    return rebuilt
 
 
 def _is_legacy(head: bytes) -> bool:
@@ -51,16 +51,16 @@ def contents_of(source: Source, options: ReadOptions) -> Contents:
 
 
 def as_checkpoint(source: Source, contents: Contents, format: str) -> Checkpoint:
-    return Checkpoint(
+    checkpoint = Checkpoint(
         contents.root,
         format=format,
         name=source.name,
         stored_bytes=source.size,
         flat=is_flat(contents.root),
         checksums=contents.checksums,
-        omitted=contents.omissions.report(source.name),
         close=source.close,
     )
+    return contents.omissions.noted_in(checkpoint)
 
 
 def recognises(source: Source, head: bytes) -> bool:

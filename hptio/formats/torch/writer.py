@@ -14,7 +14,7 @@ from hptio.checkpoint.tree import Node, Path, Size, Tagged, dotted, maxlen_of, p
 from hptio.errors import FormatError, warn
 from hptio.formats.common.content import Content
 from hptio.formats.common.feed import Feed
-from hptio.formats.common.flat import check_dtypes, report_metadata
+from hptio.formats.common.flat import check_dtypes, check_metadata
 from hptio.formats.common.zip.writer import ZipWriter
 from hptio.formats.pickle.opcodes import Opcodes
 from hptio.formats.pickle.storages import DTYPES, STORAGE_CLASSES
@@ -219,6 +219,7 @@ def _check_size(pickled: bytes) -> None:
 
 def write(content: Content, sink: Sink, workers: Workers) -> None:
     check_dtypes(content.root, set(DTYPES.values()), "torch")
+    check_metadata(content, "torch")
     pickler = _Pickler()
     pickled = pickle.PROTO + b"\2" + pickler.dump(content.root, ()) + pickle.STOP
     _check_size(pickled)
@@ -227,7 +228,6 @@ def write(content: Content, sink: Sink, workers: Workers) -> None:
     if pickler.classes:
         classes = ", ".join(sorted(pickler.classes))
         warn(f"torch.load needs torch.serialization.safe_globals([{classes}]) for this file")
-    report_metadata(content.metadata, "torch")
     archive, feed = ZipWriter(sink), Feed(pickler.tensors, workers)
     for name, data in {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}.items():
         archive.add(_FOLDER + name, len(data), [data])

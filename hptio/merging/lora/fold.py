@@ -27,7 +27,7 @@ _TASK_HEAD = re.compile(r"(?:^|\.)(?:\w*classifier|score|qa_outputs|pooler|\w+_h
 
 def _differs(a: StoredTensor, b: StoredTensor) -> bool:
     return not same_values(
-        a, rounded(b, a.dtype, "") if a.dtype.kind == b.dtype.kind == "float" else b
+        a, rounded(b, a.dtype, "", "overflow") if a.dtype.kind == b.dtype.kind == "float" else b
     )
 
 
@@ -121,7 +121,7 @@ class Fold:
         if old.dtype.kind == "float" and old.dtype.bits > 8 and start.dtype.kind == "float":
             factors, terms = zip((1.0, start), *self._terms.get(name, ()), strict=True)
             total = computed(Sum(factors, may_be_mean=False), terms) if terms[1:] else start
-            start = rounded(total, recipe.dtype_of(old), name)
+            start = rounded(total, recipe.dtype_of(old), name, recipe.allow)
         elif start.dtype != old.dtype:
             self._problems.append(f"{name!r} is {start.dtype}, but {old.dtype} in the base")
         start.framework = old.framework
@@ -148,7 +148,7 @@ class Fold:
         return parts
 
     def _as_it_was(self, name: str, recipe: Recipe) -> StoredTensor:
-        return rounded(old := self._ties.tensor(name), recipe.dtype_of(old), name)
+        return rounded(old := self._ties.tensor(name), recipe.dtype_of(old), name, recipe.allow)
 
     def _changed(self, recipe: Recipe, label: Callable[[str], str]) -> Tensors:
         for adapter, _ in self._adapters:

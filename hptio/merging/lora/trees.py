@@ -2,12 +2,12 @@
 
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import Node
-from hptio.errors import FormatError, listing, warn
+from hptio.errors import FormatError, refuse_unless
 from hptio.folders.components import Component, Role, Tree
 from hptio.folders.config import ADAPTER_CONFIG, read_object
 from hptio.folders.options import LoadOptions
 from hptio.merging.blend import refuse
-from hptio.merging.counterparts import Groups, report_unused
+from hptio.merging.counterparts import Groups, refuse_unmerged, refuse_unused
 from hptio.merging.lora import diffusion
 from hptio.merging.lora.adapter import Adapter
 from hptio.merging.lora.fold import Fold
@@ -86,12 +86,13 @@ class Adaptation:
                 if not any(number in group for group in groups.values())
             ]
         )
-        report_unused(groups, adapters)
+        refuse_unused(groups, adapters, self._recipe.allow)
         if self._output.folder:
             extras = [each for each in self._base.components if each.role is Role.EXTRA]
             extras += [each for each in models if self._is_pipeline and not each.inside]
-            if alone := [repr(each.path) for each in extras if each not in groups]:
-                warn(listing("these are not adapted, and are as in the base", alone))
+            alone = [repr(each.path) for each in extras if each not in groups]
+            heading = "these cannot be adapted, so they stay as in the base"
+            refuse_unmerged(heading, alone, self._recipe.allow)
         return groups
 
     def fold(self, model: Component, base: Checkpoint, sources: dict[int, Checkpoint]) -> Node:
@@ -115,7 +116,10 @@ class Adaptation:
             for change in fold.config_changes.values():
                 change(output.configs.edit(model.inside, base))
         if fold.config_changes and not (output.folder and self._base.folder and fold.has_config):
-            warn(f"the result must be loaded with {' and '.join(fold.config_changes)}")
+            changes = " and ".join(fold.config_changes)
+            problem = f"the result must be loaded with {changes}, and gets no config.json to say so"
+            remedy = "Merge from a folder with a config.json to a folder"
+            refuse_unless("drop", self._recipe.allow, problem, remedy)
         files, stale = tokenizer_files(with_files, base, output.folder, model.inside)
         output.replacements |= files
         output.configs.stale.update(stale)
