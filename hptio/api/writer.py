@@ -15,7 +15,7 @@ from hptio.devices.ring import Rings
 from hptio.errors import HptioError, SchemaError, losses_in
 from hptio.folders.destination import Destination
 from hptio.folders.options import SaveOptions
-from hptio.folders.writing import opened_base, single_file, write
+from hptio.folders.writing import check_destination, opened_base, single_file, write
 from hptio.formats.common.content import Content, checked_metadata
 from hptio.formats.common.flat import check_metadata
 from hptio.formats.common.options import ReadOptions
@@ -76,6 +76,8 @@ class Writer:
             self._base = stack.enter_context(opened_base(self._destination))
             if self._is_one_plain_file:
                 sink = self._sink = stack.enter_context(single_file(self._destination))
+            else:
+                check_destination(self._destination, self._base)
             self._workers = stack.enter_context(self._options.workers("Saving"))
             if self._spools:
                 self._spool = stack.enter_context(

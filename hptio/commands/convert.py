@@ -139,9 +139,6 @@ def convert(
     rename = list(rename.items() if isinstance(rename, Mapping) else rename)
     if keep and dtype is None:
         warn("keep only leaves tensors out of a cast, and no dtype is given")
-    tree = find_components(src, storage_options, output.folder)
-    bases = None if source_base is None else find_components(as_base(source_base), storage_options)
-    models = output.models_of(tree)
 
     def load(component: Component) -> LoadOptions:
         return LoadOptions(
@@ -186,6 +183,12 @@ def convert(
             matches("keep", glob, [dotted(path) for path, _ in leaves(root)])
         return cast_floats(root, dtype, allow, keep, kept)
 
-    if len(models) > 1 and (include or subtree is not None):
-        _require_a_fit(models, load, fits)
-    return output.write(tree, load, edit, "Converting")
+    with output.locked():
+        tree = find_components(src, storage_options, output.folder)
+        bases = (
+            None if source_base is None else find_components(as_base(source_base), storage_options)
+        )
+        models = output.models_of(tree)
+        if len(models) > 1 and (include or subtree is not None):
+            _require_a_fit(models, load, fits)
+        return output.write(tree, load, edit, "Converting")

@@ -164,7 +164,7 @@ def verify(
             except CorruptError as error:
                 damaged[each] = error
             except FormatError as error:
-                if not faults and (each.is_main or not tree.folder):
+                if not faults and (each.is_certain or each.is_main or each.trouble):
                     raise
                 faults += [str(error)] * bool(each.path)
     if damaged or faults:

@@ -179,7 +179,7 @@ def check_forms(folder: Folder, pairs: Collection[tuple[str, str]], read: Read) 
         with ExitStack() as stack:
             a, b = (stack.enter_context(read(folder.open(name))) for name in (first, second))
             if not _hold_the_same(a, b):
-                why = f"{folder.name} holds several checkpoints, which differ; remove or name one"
+                why = f"{folder.name} holds several checkpoints, which differ; name one"
                 raise FormatError(listing(why, [repr(first), repr(second)]))
 
 

@@ -82,6 +82,7 @@ def _entries(folder: Folder, most: int | None) -> tuple[list[str], list[Folder]]
     with suppress(OSError, HptioError):
         if not isinstance(folder, LocalFolder):
             return folder.names(), []
+        settle(folder.name)  # A delta may be on its way in.
         with os.scandir(folder.name or ".") as found:
             entries = [each for each in islice(found, most) if not each.name.startswith(".hptio-")]
         folders: list[Folder] = [folder.at(each.name) for each in entries if each.is_dir()]

@@ -60,6 +60,8 @@ class Plan:
     replaced: list[str] = field(default_factory=list)
     #: What stays, but is passed over from now on.
     hidden: list[str] = field(default_factory=list)
+    #: Whether a manifest or an original depends on the exact names of the shards.
+    keeps_names: bool = False
     models: list[NewModel] = field(default_factory=list)
 
     @property
@@ -79,12 +81,17 @@ class Plan:
             heads = heads_among([file.name for file in files])
             if not (heads and ("whole" in kinds or kinds == {"index", "shard"})):
                 continue
-            suffixes, is_saved = {f.suffix for f in files}, any(f.is_saved for f in files)
+            forms, is_saved = (
+                {(f.suffix, f.is_saved) for f in files},
+                any(f.is_saved for f in files),
+            )
             earlier = []
             for old in sorted(present.models.get(name, ()), key=lambda file: file.is_numbered):
                 if old.name in kept:
                     continue
-                if old.suffix in suffixes or (any_format and is_saved and old.is_saved):
+                if (old.suffix, old.is_saved) in forms or (
+                    any_format and is_saved and old.is_saved
+                ):
                     earlier.append(old)
                 elif is_saved and old.is_saved:
                     self.hidden.append(old.name)
@@ -93,14 +100,19 @@ class Plan:
             pins = [PIN + file.name for file in present.pins.get(name, ())]
             self.models.append(NewModel(head.name, shards * (head.kind == "index"), earlier, pins))
             self.replaced += [file.name for file in earlier]
-            if is_saved:
+            # Whoever keeps a form of the model has decided that it may stay beside the new one.
+            if is_saved and not any(
+                old.name in kept for old in present.models.get(name, ()) if old.is_model
+            ):
                 going = {*(file.name for file in earlier), *pins, *self.removed}
                 _check_rivals(where, name, [f.name for f in files], present, {*going, *kept})
 
     def phases(self, staged: str, durable: bool, mtimes: dict[str, int]) -> list[list[Step]]:
         """The steps for a local folder. Whatever else they move in is made in `staged` now."""
         taken = set(self.new)
-        of_models = (_switch(model, taken, staged, durable) for model in self.models)
+        of_models = (
+            _switch(model, taken, staged, durable, self.keeps_names) for model in self.models
+        )
         merged = zip_longest(*of_models, fillvalue=[])
         return [
             [Step(name, name) for name in self.others],
@@ -146,7 +158,9 @@ def _with_unique_names(model: NewModel, staged: str, durable: bool) -> tuple[lis
     return [*(Step(rename(name), f".hptio-shard-{name}") for name in model.shards), head], True
 
 
-def _switch(model: NewModel, taken: set[str], staged: str, durable: bool) -> list[list[Step]]:
+def _switch(
+    model: NewModel, taken: set[str], staged: str, durable: bool, keeps_names: bool
+) -> list[list[Step]]:
     """Steps after each of which a load gets the old weights or the new, in any program.
 
     Until the head is replaced, shards wait under names that the old index cannot hold. Where the
@@ -156,8 +170,9 @@ def _switch(model: NewModel, taken: set[str], staged: str, durable: bool) -> lis
     had_index = any(file.kind == "index" for file in model.earlier)
     first, second = [Step(name, name) for name in (*model.shards, model.head)], []
     if had_index and model.shards and all(with_save_id(n, "0") != n for n in model.shards):
-        own, (first, are_linked) = first, _with_unique_names(model, staged, durable)
-        second = own * are_linked
+        unique, are_linked = _with_unique_names(model, staged, durable)
+        if are_linked or not keeps_names:
+            first, second = unique, first * are_linked
     # A pin counts only while its file exists, and an index reads `X` in the place of `X.hpt`.
     idle = [pin for pin in model.pins if pin.removeprefix(PIN) not in earlier]
     plain = sorted(set(map(unpacked, model.shards)).intersection(earlier) - taken)
@@ -166,7 +181,8 @@ def _switch(model: NewModel, taken: set[str], staged: str, durable: bool) -> lis
         pins = [PIN + heads[0], PIN + model.head]
         for pin in pins:
             os.close(os.open(os.path.join(staged, pin), os.O_CREAT | os.O_WRONLY, 0o666))
-    stale = [name for name in earlier if name not in taken and name not in plain]
+    unused = set(model.shards) - {step.name for step in first + second}
+    stale = [n for n in earlier if (n not in taken or n in unused) and n not in plain]
     stale += [step.name for step in first[:-1] if second]
     return [
         [*map(Step, idle + plain * (not had_index))],
@@ -177,5 +193,5 @@ def _switch(model: NewModel, taken: set[str], staged: str, durable: bool) -> lis
         second[:-1],
         second[-1:],
         [*map(Step, stale)],
-        [*map(Step, {*pins[1:], *model.pins} - {*idle, *pins[:1]} | set(pins[1:]))],
+        [*map(Step, sorted(set(model.pins).difference(idle, pins).union(pins[1:])))],
     ]

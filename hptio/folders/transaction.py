@@ -49,7 +49,7 @@ class _Base(NamedTuple):
 
 def _by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
     found = defaultdict(list)
-    for inside, name in map(posixpath.split, paths):
+    for inside, name in map(posixpath.split, dict.fromkeys(paths)):
         found[inside].append(name)
     return found
 
@@ -210,7 +210,7 @@ class Transaction:
     def _plans(self, paths: Iterable[str], removed: Iterable[str]) -> dict[str, Plan]:
         new, gone, plans = _by_folder(paths), _by_folder(removed), {}
         for inside in sorted({*new, *gone}):
-            plan = plans[inside] = Plan(new[inside])
+            plan = plans[inside] = Plan(new[inside], keeps_names=self._writes_manifests)
             going = set(gone[inside]).difference(plan.new)
             plan.removed = [name for name in sorted(going) if self._exists(inside, name)]
             plan.replaced = [name for name in plan.new if self._exists(inside, name)] + plan.removed

@@ -44,6 +44,11 @@ def _announce(
         change.check(map(dest.path, names))
 
 
+def check_destination(dest: Destination, base: BaseLink | None) -> None:
+    """Raise what a write would, for one whose files are not known yet."""
+    _announce(dest.transaction(), dest, [dest.whole_name], base)
+
+
 def _new_file(
     change: Transaction | None, dest: Destination, name: str
 ) -> AbstractContextManager[Sink]:

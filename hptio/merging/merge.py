@@ -114,48 +114,49 @@ def merge(
     dest = like_source(dest, first, storage_options)
     output = Output(dest, OutputOptions(**options))
     target, load = recipe.dtype, LoadOptions(dequantize=True, storage_options=storage_options)
-    trees = [
-        find_components(src, storage_options, output.folder)
-        for src in (*sources, *([] if base is None else [base]))
-    ]
-    position = len(sources) if method == "lora" else 0
-    needed = len(trees) if recipe.needs_base else len(sources)
-    if method == "lora":
-        from hptio.merging.lora.trees import Adaptation  # pydantic is slow to import.
-
-        adaptation = Adaptation(trees, recipe, output, load)
-        groups = adaptation.groups()
-    else:
-        groups = counterparts(output.models_of(trees[0]), trees, needed, allow)
-    uses_of_base: list[bool] = []
-
-    def combine(component: Component, model: Checkpoint, open_input: OpenInput) -> Node:
-        if component not in groups:
-            if target is None:
-                return model.root
-            output.follow(component, model, plain := plain_weights(model), target)
-            return cast_floats(plain.root, target, allow)
-        inputs = [
-            model if number == position else open_input(each)
-            for number, each in groups[component].items()
+    with output.locked():
+        trees = [
+            find_components(src, storage_options, output.folder)
+            for src in (*sources, *([] if base is None else [base]))
         ]
-        has_base = len(sources) in groups[component]
-        if base is not None and not recipe.needs_base:
-            uses_of_base.append(has_base and any(map(_misses_base, inputs[:-1])))
-            if len(uses_of_base) == len(groups) and not any(uses_of_base):
-                raise ValueError(
-                    f"the {method} method takes no base, unless a delta misses its own; "
-                    "the task method adds differences to a base"
-                )
-        _share_bases(inputs, has_base)
-        output.follow(component, model, plain := plain_weights(model), target)
+        position = len(sources) if method == "lora" else 0
+        needed = len(trees) if recipe.needs_base else len(sources)
         if method == "lora":
-            adapters = dict(zip(groups[component], inputs[:-1], strict=False))
-            return cast_floats(adaptation.fold(component, plain, adapters), target, allow)
-        inputs = [plain if each is model else plain_weights(each) for each in inputs[:needed]]
-        is_measured = method in ("slerp", "ties") and not output.options.dry_run
-        with output.options.workers("Measuring") if is_measured else nullcontext() as workers:
-            blended = blend(inputs[:needed], recipe, component.label, workers)
-        return cast_floats(blended, target, allow)
+            from hptio.merging.lora.trees import Adaptation  # pydantic is slow to import.
 
-    return output.write(trees[position], lambda _: load, combine, "Merging")
+            adaptation = Adaptation(trees, recipe, output, load)
+            groups = adaptation.groups()
+        else:
+            groups = counterparts(output.models_of(trees[0]), trees, needed, allow)
+        uses_of_base: list[bool] = []
+
+        def combine(component: Component, model: Checkpoint, open_input: OpenInput) -> Node:
+            if component not in groups:
+                if target is None:
+                    return model.root
+                output.follow(component, model, plain := plain_weights(model), target)
+                return cast_floats(plain.root, target, allow)
+            inputs = [
+                model if number == position else open_input(each)
+                for number, each in groups[component].items()
+            ]
+            has_base = len(sources) in groups[component]
+            if base is not None and not recipe.needs_base:
+                uses_of_base.append(has_base and any(map(_misses_base, inputs[:-1])))
+                if len(uses_of_base) == len(groups) and not any(uses_of_base):
+                    raise ValueError(
+                        f"the {method} method takes no base, unless a delta misses its own; "
+                        "the task method adds differences to a base"
+                    )
+            _share_bases(inputs, has_base)
+            output.follow(component, model, plain := plain_weights(model), target)
+            if method == "lora":
+                adapters = dict(zip(groups[component], inputs[:-1], strict=False))
+                return cast_floats(adaptation.fold(component, plain, adapters), target, allow)
+            inputs = [plain if each is model else plain_weights(each) for each in inputs[:needed]]
+            is_measured = method in ("slerp", "ties") and not output.options.dry_run
+            with output.options.workers("Measuring") if is_measured else nullcontext() as workers:
+                blended = blend(inputs[:needed], recipe, component.label, workers)
+            return cast_floats(blended, target, allow)
+
+        return output.write(trees[position], lambda _: load, combine, "Merging")

@@ -4,7 +4,7 @@ import os
 import posixpath
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
 
@@ -26,8 +26,11 @@ from hptio.output.omitted import require_whole
 from hptio.output.patterns import ByGlob, CompressionRules, checking_patterns, require_match
 from hptio.output.relinking import relinked
 from hptio.schema.bases import as_base
-from hptio.storage.folder import Src, StorageOptions, folder_at
+from hptio.storage.access import version_of
+from hptio.storage.folder import LocalFolder, Src, StorageOptions, folder_at
 from hptio.storage.publish.file import Dest
+from hptio.storage.publish.locks import folder_lock
+from hptio.storage.relative import is_same_file
 from hptio.storage.remote import store_at
 from hptio.storage.urls import as_path, is_url
 
@@ -121,6 +124,13 @@ class Output:
         if self._change and self.folder is None:
             self._change.check([self._destination.name])
 
+    def locked(self) -> AbstractContextManager[None]:
+        """Inside, no other command changes the folder, so that sources there may be read."""
+        is_there = isinstance(self.folder, LocalFolder) and os.path.isdir(self.folder.name)
+        if self.folder is None or not is_there or self.options.dry_run:
+            return nullcontext()
+        return folder_lock(self.folder.name)
+
     def models_of(self, tree: Tree) -> list[Component]:
         """Those that are written. A single file takes only the folder's own."""
         return tree.models if self.folder else [tree.main]
@@ -138,7 +148,7 @@ class Output:
         """Write what `transform` makes of each model, and carry the tree's other files along."""
         folder, options, change = self.folder, self.options, self._change
         carried = Carried(tree, folder)
-        carried.check_left_out()
+        carried.check_left_out(options.allow)
         places = self._places(tree, carried)
         parts = []
         with ExitStack() as stack:
@@ -151,6 +161,7 @@ class Output:
                 with closing(Inputs(load, place)) as inputs:
                     if (source := inputs.open_or_carry(component, carried, len(places))) is None:
                         continue
+                    self._depend_on_replaced(source, place)
                     root = transform(component, source, inputs.open)
                     require_whole(root, inputs.sources)
                     carried.add_companions(source)
@@ -183,6 +194,14 @@ class Output:
             heads = [place.path(place.whole_name) for place in places.values()]
             self._change.check([*heads, *carried.paths({})])
         return places
+
+    def _depend_on_replaced(self, source: Checkpoint, place: Destination) -> None:
+        """A file that is converted in place must not undo a save that comes meanwhile."""
+        if self._change and self.folder is None and isinstance(place.home, LocalFolder):
+            path = os.path.join(place.home.name, place.name)
+            if os.path.realpath(path) == os.path.realpath(source.name):
+                is_read = any(is_same_file(place.home, place.name, f) for f in source.lineage.files)
+                self._change.depends_on({path: version_of(path) if is_read else None})
 
     def _content(self, root: Node, source: Checkpoint, place: Destination) -> Content:
         options, metadata = self.options, dict(source.metadata)

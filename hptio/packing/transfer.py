@@ -32,6 +32,7 @@ from hptio.storage.access import is_open_for_writing, version_of
 from hptio.storage.digests import sha256_of
 from hptio.storage.folder import LocalFolder, StorageOptions
 from hptio.storage.listing import Listing, names_used, real_name, scan
+from hptio.storage.publish import temporaries
 from hptio.storage.publish.file import Sink
 from hptio.storage.publish.journal import settle, settle_from_above
 from hptio.storage.publish.locks import folder_lock
@@ -309,6 +310,8 @@ class Transfer(ABC):
                     del self.renamed[path]
             else:
                 groups.append(paths)
+        for folder in () if self.options.dry_run else tree.folders:
+            temporaries.sweep(tree.path(folder))
         self._sizes = {path: self.raw_bytes(path) for path in self.renamed}
         links = relinked(tree, self.renamed, self.rename, resuming=True)
         self._refuse_clashes(self.renamed | {path: new for path, (new, _) in links.items()})

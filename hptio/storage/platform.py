@@ -68,7 +68,12 @@ def freeing() -> Iterator[Callable[[str], None]]:
 
     def pin(path: str) -> None:
         with suppress(OSError):
-            if len(pinned) < _MOST_PINNED and os.stat(path).st_size >= _LARGE_BYTES:
+            status = os.stat(path)
+            if (
+                len(pinned) < _MOST_PINNED
+                and status.st_size >= _LARGE_BYTES
+                and status.st_nlink < 2
+            ):
                 pinned.append(os.open(path, os.O_RDONLY))
 
     def close() -> None:

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import hptio
-from hptio import FormatError, HptioWarning
+from hptio import FormatError
 from tests.quantised.layers import assert_plain, made
 from tests.support import saved
 
@@ -74,8 +74,8 @@ def test_a_broken_config_stops_only_what_depends_on_it(tmp_path):
 def test_a_folder_may_be_expanded_in_place(tmp_path):
     (layer := made("gptq")).write(tmp_path)
     (tmp_path / "quantize_config.json").write_text("{}")
-    with pytest.warns(HptioWarning, match="quantize_config.json"):
-        hptio.convert(tmp_path, tmp_path, dtype="float32", format="safetensors", force=True)
+    hptio.convert(tmp_path, tmp_path, dtype="float32", format="safetensors", force=True)
+    assert not (tmp_path / "quantize_config.json").exists()
     assert_plain(tmp_path, layer)
     assert config_in(tmp_path) == {"dtype": "float32"}
 

@@ -46,7 +46,7 @@ def test_further_formats_stay_too_and_only_force_repeats_it(tmp_path):
 
 def test_saving_an_open_checkpoint_keeps_its_file(tmp_path):
     before = model_in(tmp_path, "safetensors")
-    with hptio.open(tmp_path) as source, pytest.warns(HptioWarning, match="also holds"):
+    with hptio.open(tmp_path) as source:
         hptio.save(source, tmp_path)
     assert before.items() < contents(tmp_path).items()
     assert_same(load(tmp_path), A)

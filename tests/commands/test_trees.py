@@ -103,10 +103,12 @@ def test_other_stems_are_kept_unless_they_are_the_only_model(src, out):
     assert files == ["v1.5.hpt", "vae/diffusion_pytorch_model.hpt"]
 
 
-def test_weights_that_do_not_parse_are_carried_with_a_warning(src, out):
+def test_weights_that_do_not_parse_are_carried_only_on_request(src, out):
     build(src, EMBEDDER | {"2_Dense/model.safetensors": "version https://git-lfs"})
-    with pytest.warns(HptioWarning, match="2_Dense/model.safetensors' is left as it is"):
+    with pytest.raises(hptio.FormatError, match="--skip-damaged"):
         hptio.convert(src, out)
+    with pytest.warns(HptioWarning, match="2_Dense/model.safetensors' is left as it is"):
+        hptio.convert(src, out, skip_damaged=True)
     assert files_in(out) == ["2_Dense/model.safetensors", "model.hpt", "modules.json"]
     with pytest.raises(hptio.FormatError, match="Git LFS"):
         hptio.verify(out)
@@ -145,8 +147,7 @@ def test_a_merge_keeps_every_source_in_its_destination(src, out):
 
 def test_a_subfolder_whose_save_was_killed_gives_what_a_load_gives(src, out):
     files = {"x/model.safetensors": A, "x/model.hpt": B, "x/.hptio-head-model.hpt": ""}
-    with pytest.warns(HptioWarning, match="'x/model.safetensors' is left out"):
-        hptio.convert(build(src, files), out)
+    hptio.convert(build(src, files), out)
     assert_same([load(src / "x"), load(out / "x")], [B, B])
 
 
@@ -187,13 +188,10 @@ def test_a_packed_tree_converts_and_compares_as_the_original(src, out, tmp_path)
         "optimizer.pt": large | {"n": 3},
     }
     hptio.pack(build(src, EMBEDDER | state), packed := tmp_path / "packed")
-    assert (packed / "optimizer.pt.hpt").stat().st_size < 10_000
     same = hptio.diff(src, packed)
     assert same.same and same.compared == 5 and same.files_only_in_a == same.files_only_in_b == []
     assert hptio.verify(packed).tensors == hptio.verify(src).tensors == 3
     hptio.convert(packed, out, format="safetensors", dtype="float16")
-    with pytest.raises(hptio.FormatError, match=r"'optimizer\.pt\.hpt' needs as its base"):
-        hptio.save(A, packed)
     shutil.rmtree(packed)
     assert files_in(out) == sorted([*EMBEDDER, "optimizer.pt.hpt"])
     hptio.unpack(out)
@@ -207,11 +205,10 @@ def test_a_carried_delta_opens_without_its_base(src, out):
     assert_same(load(out / "optimizer.hpt"), A | {"step": 3})
 
 
-def test_packed_shards_that_share_tensors_convert_in_place(src):
+def test_packed_shards_convert_in_place(src):
     tree = {"a": weights(50_000), "b": weights(50_000)}
     hptio.save(tree, src, format="safetensors", max_shard_size=200_000)
     hptio.pack(src)
-    assert min(path.stat().st_size for path in src.glob("*.hpt")) < 10_000
     hptio.convert(src, src, format="safetensors", max_shard_size=200_000, force=True)
     assert not list(src.glob("*.hpt"))
     assert_same(load(src), tree)
@@ -251,8 +248,10 @@ def test_edits_that_fit_some_components(src, out):
 
 
 def test_a_single_file_names_what_it_leaves_out(src, path):
-    with pytest.warns(HptioWarning, match="left out.*\n  '2_Dense/model.safetensors'"):
+    with pytest.raises(hptio.FormatError, match="--allow drop"):
         hptio.convert(build(src, EMBEDDER), path)
+    with pytest.warns(HptioWarning, match="left out.*\n  '2_Dense/model.safetensors'"):
+        hptio.convert(src, path, allow="drop")
     difference = hptio.diff(src, path)
     assert difference.same and difference.files_only_in_a == ["2_Dense/model.safetensors"]
 

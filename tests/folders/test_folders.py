@@ -15,7 +15,7 @@ import torch
 
 import hptio
 from hptio import HptioWarning
-from tests.support import assert_same, peak_mebibytes, weights
+from tests.support import assert_same, peak_mebibytes, saved, weights
 from tests.support.faults import before_each_call
 
 OLD, NEW = (
@@ -126,14 +126,31 @@ LAYOUTS = [("hpt", None), ("hpt", 2000), ("safetensors", 3000), ("torch", 1000),
 
 @pytest.mark.parametrize("before", LAYOUTS)
 @pytest.mark.parametrize("after", [*LAYOUTS, ("safetensors", 1000)])
-def test_nothing_stale_stays(tmp_path, out, recwarn, before, after):
+def test_with_force_nothing_stale_stays(tmp_path, out, before, after):
     for tree, dest, (format, size) in [(OLD, out, before), (NEW, out, after), (NEW, "new", after)]:
-        hptio.save(tree, f"{tmp_path / dest}/", format=format, max_shard_size=size, durable=False)
-    assert ["another format" in str(each.message) for each in recwarn] == [True] * (
-        before[0] != after[0]
-    )
+        options = {"format": format, "max_shard_size": size, "durable": False}
+        hptio.convert(saved(tree), f"{tmp_path / dest}/", force=True, **options)
     assert listed(out) == listed(tmp_path / "new") and listed(tmp_path) == ["new", "out"]
     assert_same(hptio.load(out, framework="numpy"), NEW)
+
+
+@pytest.mark.parametrize("before", LAYOUTS)
+@pytest.mark.parametrize("after", [*LAYOUTS, ("safetensors", 1000)])
+def test_a_save_replaces_only_a_model_of_its_own_format(tmp_path, out, before, after):
+    def save(tree, dest, format, size):
+        hptio.save(tree, f"{dest}/", format=format, max_shard_size=size, durable=False)
+        return set(listed(dest))
+
+    old, new = save(OLD, out, *before), save(NEW, tmp_path / "new", *after)
+    rank = {"hpt": 0, "safetensors": 0, "torch": 1, "npz": 2}
+    if before[0] == after[0] or rank[after[0]] < rank[before[0]]:
+        assert save(NEW, out, *after) == (new if before[0] == after[0] else old | new)
+        assert_same(hptio.load(out, framework="numpy"), NEW)
+    else:
+        with pytest.raises(hptio.FormatError, match="could take for the new ones"):
+            save(NEW, out, *after)
+        assert set(listed(out)) == old
+        assert_same(hptio.load(out, framework="numpy"), OLD)
 
 
 def test_the_folder_and_its_other_files_stay_the_same_ones(out, monkeypatch):
@@ -182,8 +199,7 @@ def test_a_source_in_the_folder_stays(out):
     source = listed(out)
     hptio.convert(out, out, format="safetensors", force=True)
     assert listed(out) == ["model.safetensors", *source]
-    with pytest.warns(HptioWarning, match="also holds|another format"):
-        hptio.convert(out / "model.safetensors", out, force=True)
+    hptio.convert(out / "model.safetensors", out, force=True)
     assert listed(out) == ["model.hpt", "model.safetensors"]
 
 
@@ -192,12 +208,12 @@ def test_a_packed_model_is_replaced_unless_a_file_leans_on_it(out):
     hptio.save(OLD, packed := out / "model.safetensors.hpt")
     hptio.save(OLD, out / "pytorch_model.bin.hpt", base=packed)
     hptio.save(OLD, leaning := out / "ema.pt.hpt", base=packed)
-    with pytest.raises(hptio.FormatError, match=r"'ema\.pt\.hpt' needs as its base"):
+    with pytest.raises(hptio.FormatError, match=r"ema\.pt\.hpt needs as its base"):
         hptio.save(NEW, out, format="safetensors")
     assert_same(hptio.load(leaning), OLD)
     leaning.unlink()
-    with pytest.warns(HptioWarning, match="another format"):
-        hptio.save(NEW, out, format="safetensors")
+    (out / "pytorch_model.bin.hpt").unlink()
+    hptio.save(NEW, out, format="safetensors")
     assert listed(out) == ["model.safetensors"]
 
 
@@ -219,10 +235,10 @@ def test_without_hard_links_shards_keep_their_unique_names(out, monkeypatch):
 def test_weights_under_other_names_are_kept_and_never_win(out):
     out.mkdir()
     hptio.save(OLD, out / "other.hpt")
-    with pytest.raises(hptio.FormatError, match=r"would hide the new:\n  'other\.hpt'"):
+    with pytest.raises(hptio.FormatError, match=r"could take for the new.*\n  'other\.hpt'"):
         hptio.save(NEW, out, format="torch")
-    with pytest.warns(HptioWarning, match=r"also holds 'other\.hpt'"):
-        hptio.save(NEW, out)
+    hptio.save(NEW, out)
+    assert_same(hptio.load(out), NEW)
     assert listed(out) == ["model.hpt", "other.hpt"]
 
 
@@ -242,10 +258,9 @@ def test_a_models_folder_converts_with_its_config_and_tokenizer(tmp_path, out):
         hptio.convert(cache, out, format="safetensors")
     # In place, the links go and their targets stay.
     before = {blob: blob.read_bytes() for blob in blobs.iterdir()}
-    with pytest.warns(HptioWarning, match="another format: pytorch_model.bin"):
-        hptio.convert(
-            cache, cache, format="safetensors", max_shard_size=3000, dtype="float16", force=True
-        )
+    hptio.convert(
+        cache, cache, format="safetensors", max_shard_size=3000, dtype="float16", force=True
+    )
     assert before == {blob: blob.read_bytes() for blob in blobs.iterdir()}
     assert_same(hptio.load(cache), {name: t.astype(np.float16) for name, t in OLD.items()})
 

@@ -72,7 +72,7 @@ def test_the_bases_of_an_open_delta_are_not_replaced(write, dest):
     hptio.save(OLD, "first/", max_shard_size=20_000)
     hptio.save(TUNED, "second.hpt", base="first")
     hptio.save(TUNED, "third.hpt", base="second.hpt")
-    with pytest.raises(FormatError, match="an open delta needs"):
+    with pytest.raises(FormatError, match="needs as its base"):
         write("third.hpt", dest)
     assert_same(hptio.load("third.hpt"), TUNED)
 

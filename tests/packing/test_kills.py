@@ -95,7 +95,8 @@ def test_a_kill_at_a_random_moment(tmp_path, source, command):
 
 
 @every_command
-def test_a_file_goes_only_once_its_other_form_is_synced(tmp_path, source, command):
+def test_a_file_goes_only_once_its_other_form_is_synced(tmp_path, source, command, monkeypatch):
+    monkeypatch.setattr("hptio.packing.transfer._BATCH_BYTES", 1000)
     root, unsynced, most = copy_for(command, source, tmp_path / "root"), [], []
 
     def watch(_, name, args):
@@ -105,11 +106,11 @@ def test_a_file_goes_only_once_its_other_form_is_synced(tmp_path, source, comman
             del unsynced[:1]
         elif name == "unlink" and ".hptio-" not in args[0]:
             assert not unsynced
-            most.append(sum(each.is_file() and not each.is_symlink() for each in root.rglob("*")))
+            most.append(sum(each.lstat().st_size > 5000 for each in root.rglob("*")))
 
     with before_each_call(watch):
         command(root)
-    assert max(most) == 4 + 1
+    assert max(most) == 3 + 1
 
 
 def test_an_encoder_that_errs_costs_no_original(source, monkeypatch):

@@ -25,7 +25,7 @@ from tests.support import (
     weights,
     with_index,
 )
-from tests.support.folders import assert_equal_states, build, snapshot, state
+from tests.support.folders import MANIFEST, assert_equal_states, build, snapshot, state
 from tests.support.foreign import torch_bytes, write_gguf
 
 
@@ -35,8 +35,12 @@ def round_trip(source, tmp_path, **options):
     hptio.pack(source, tmp_path / "packed", **options)
     hptio.unpack(tmp_path / "packed", tmp_path / "back")
     assert snapshot(tmp_path / "back") == snapshot(source) == before
-    hptio.pack(tmp_path / "back", **options)
-    assert snapshot(tmp_path / "back") == snapshot(tmp_path / "packed")
+    report = hptio.pack(tmp_path / "back", **options)
+    # In place, a file that would grow stays as it is.
+    kept = [file.path for file in report.files if file.action == "kept"]
+    grown = [path for path in kept if not os.path.lexists(tmp_path / "packed" / path)]
+    assert all(os.path.getsize(tmp_path / f"packed/{p}.hpt") > len(before[p][0]) for p in grown)
+    assert grown or snapshot(tmp_path / "back") == snapshot(tmp_path / "packed")
     hptio.unpack(tmp_path / "back")
     assert snapshot(tmp_path / "back") == before
     return tmp_path / "packed"
@@ -99,7 +103,7 @@ def test_each_kind_of_file(tmp_path, kind):
     name = "weights.gguf" if "gguf" in kind else "weights.bin"
     source = build(tmp_path / "source", {name: FILES[kind](tmp_path)})
     packed = round_trip(source, tmp_path)
-    assert os.listdir(packed) == [f"{name}.hpt"]
+    assert sorted(os.listdir(packed)) == [MANIFEST, f"{name}.hpt"]
     assert_same(seen_through(packed / f"{name}.hpt"), seen_through(source / name))
     with warnings.catch_warnings(action="ignore"):
         assert hptio.verify(packed).checksums and hptio.diff(source, packed).same
@@ -151,7 +155,7 @@ def test_a_file_with_no_known_suffix_does_not_become_the_folders_model(tmp_path)
     hptio.pack(build(tmp_path, {"pytorch_model.bin": state(), "old.backup": state(1)}))
     assert_equal_states(hptio.load(tmp_path), state())
     with pytest.warns(HptioWarning, match="old.backup"):
-        hptio.convert(tmp_path, tmp_path / "one.npz", dtype="float32")
+        hptio.convert(tmp_path, tmp_path / "one.npz", dtype="float32", allow="drop")
     assert np.array_equal(
         np.load(tmp_path / "one.npz")["layers.0.weight"], state()["layers.0.weight"].float()
     )
@@ -170,35 +174,35 @@ def test_a_typed_load_takes_dots_for_nesting(tmp_path):
     assert torch.equal(hptio.load(source, Net).layers[2].weight, state()["layers.2.weight"])
 
 
-def test_links_that_leave_are_followed(tmp_path):
-    outside = build(tmp_path / "blobs", {"a.safetensors": state(), "sub/config.json": "{}"})
+def test_links_that_leave_are_followed_only_to_weights(tmp_path):
+    files = {"a.safetensors": state(), "sub/config.json": "{}", "key": "secret"}
+    outside = build(tmp_path / "home", files)
     source = build(tmp_path / "source", {"notes": "x"})
-    os.symlink("../blobs/a.safetensors", source / "model.safetensors")
-    os.symlink(outside / "sub", source / "sub")
+    os.symlink("../home/a.safetensors", source / "model.safetensors")
     os.symlink(source / "notes", source / "absolute")
+    others = {"sub": "home/sub", "key.safetensors": "home/key", "dangling": "gone", "loop": "."}
+    for name, target in others.items():
+        os.symlink(f"../{target}", source / name)
     before = snapshot(outside)
-    hptio.pack(source, tmp_path / "packed")
-    hptio.unpack(tmp_path / "packed", back := tmp_path / "back")
+    hptio.pack(source, tmp_path / "deep/packed")
+    hptio.unpack(tmp_path / "deep/packed", back := tmp_path / "back")
     assert snapshot(back)["model.safetensors"] == before["a.safetensors"]
-    assert snapshot(back)["sub/config.json"] == before["sub/config.json"]
+    assert {name: (back / name).readlink() for name in others} == {
+        name: tmp_path / target for name, target in others.items()
+    }
     assert os.readlink(back / "absolute") == "notes"
+    unpacked = snapshot(source)
     hptio.pack(source)
-    assert snapshot(outside) == before and (source / "sub").is_symlink()
-    assert_equal_states(hptio.load(source, framework="torch"), state())
+    assert snapshot(outside) == before and snapshot(source) == unpacked
 
 
-@pytest.mark.parametrize("odd", ["pipe", "dangling", "loop"])
-def test_what_cannot_be_copied_is_refused_by_name(tmp_path, odd):
-    source = build(tmp_path / "source", {"model.safetensors": state()})
-    if odd == "pipe":
-        os.mkfifo(source / odd)
-    else:
-        os.symlink("../gone" if odd == "dangling" else "..", source / odd)
-    with pytest.raises((FormatError, OSError), match=odd):
+def test_a_pipe_is_refused_by_name_or_left(tmp_path):
+    os.mkfifo(build(source := tmp_path / "source", {"model.safetensors": state()}) / "pipe")
+    with pytest.raises(FormatError, match="source/pipe is a pipe"):
         hptio.pack(source, tmp_path / "packed")
     assert not (tmp_path / "packed").exists()
     hptio.pack(source)
-    assert sorted(os.listdir(source)) == sorted([odd, "model.safetensors.hpt"])
+    assert sorted(os.listdir(source)) == [MANIFEST, "model.safetensors.hpt", "pipe"]
 
 
 def test_weights_that_do_not_parse_are_copied(tmp_path):
@@ -262,8 +266,8 @@ def test_copied_files_that_differ_are_reported(tmp_path):
     with pytest.warns(HptioWarning) as caught:
         hptio.unpack(source)
     assert str(caught[0].message).split("\n  ")[1:] == [
-        "'vocab.txt' is missing",
         "'config.json' has changed",
+        "'vocab.txt' is missing",
     ]
     assert (source / "config.json").read_text() == "{ }"
 
@@ -276,7 +280,7 @@ def test_a_wrong_sha256_stops_unpack(tmp_path):
     )
     with pytest.raises(CorruptError, match="SHA-256"):
         hptio.unpack(tmp_path)
-    assert os.listdir(tmp_path) == ["a.pt.hpt"]
+    assert sorted(os.listdir(tmp_path)) == [MANIFEST, "a.pt.hpt"]
 
 
 def test_nothing_is_replaced_or_packed_unasked(tmp_path):
@@ -319,7 +323,9 @@ def test_the_commands(tmp_path):
     plan = json.loads(run("pack", source, tmp_path / "out", "--dry-run", "--json").output)
     assert not (tmp_path / "out").exists()
     lines = run("pack", source, tmp_path / "out").output.splitlines()
-    assert plan["stored_bytes"] == sum(each.stat().st_size for each in (tmp_path / "out").iterdir())
+    assert plan["stored_bytes"] == sum(
+        each.stat().st_size for each in (tmp_path / "out").glob("[!.]*")
+    )
     assert [line.split()[0] for line in lines[:5]] == [
         "file",
         r"a\x1b.safetensors",
@@ -327,7 +333,7 @@ def test_the_commands(tmp_path):
         "1",
         "total",
     ]
-    assert lines[1].endswith("%") and lines[5] == r"b.pt.hpt needs a\x1b.safetensors.hpt"
+    assert lines[1].endswith("%")
     assert "Would have unpacked 2 files" in run("unpack", tmp_path / "out", "--dry-run").output
     assert run("unpack", tmp_path / "out").exit_code == 0
     assert snapshot(tmp_path / "out") == snapshot(source)

@@ -1,18 +1,22 @@
-"""Equal tensors are stored once, and a base is leaned on. Neither may ever cost a file."""
+"""Equal tensors of one file are stored once, and a base is leaned on. Neither may ever cost a file."""
 
 import json
 import os
 import random
 import shutil
+import warnings
 
 import pytest
 import torch
 
 import hptio
 from hptio import BaseMismatchError, CorruptError, FormatError, HptioError, HptioWarning
+from hptio.commands.info import summarise
 from tests.cli.test_cli import run
 from tests.formats.test_bit_flips import flipped
 from tests.packing.test_round_trip import round_trip
+from tests.support import noise
+from tests.support.faults import by_writer
 from tests.support.folders import assert_equal_states, build, snapshot, state
 
 MODEL = state(shape=(256, 192))
@@ -47,31 +51,17 @@ def test_within_a_file_they_come_back_separate(tmp_path):
         assert torch.equal(checkpoint["b"][500:600, ::7], long[500:600, ::7])
 
 
-def test_across_files_the_preferred_one_stands_alone(twins, tmp_path):
-    packed = round_trip(twins, tmp_path)
-    assert os.path.getsize(packed / "pytorch_model.bin.hpt") < RAW / 50
-    assert_equal_states(load(packed / "pytorch_model.bin"), MODEL)
-    os.rename(packed / "model.safetensors.hpt", tmp_path / "alone.hpt")
-    assert_equal_states(load(tmp_path / "alone.hpt"), MODEL)
-    with pytest.raises(BaseMismatchError, match=r"shares tensors with 'model\.safetensors\.hpt'"):
-        hptio.unpack(packed)
-    assert os.listdir(packed) == ["pytorch_model.bin.hpt"]
+def test_each_file_stands_alone(twins, tmp_path):
+    build(twins, {f"checkpoint-{n}/model.safetensors": MODEL for n in (1, 2)})
+    assert not any(file.needs for file in hptio.pack(twins).files)
+    for number, path in enumerate(sorted(twins.rglob("*.hpt"))):
+        assert_equal_states(load(path.rename(tmp_path / f"{number}.hpt")), MODEL)
+    assert number == 3
 
 
-def test_old_checkpoints_lean_on_the_latest(tmp_path):
-    files = {f"checkpoint-{n}/model.safetensors": MODEL | state(n, 1) for n in (9, 10, 100)}
-    report = hptio.pack(build(tmp_path, files))
-    assert {file.path.split("/")[0]: file.needs for file in report.files} == {
-        "checkpoint-9": ["../checkpoint-100/model.safetensors.hpt"],
-        "checkpoint-10": ["../checkpoint-100/model.safetensors.hpt"],
-        "checkpoint-100": [],
-    }
-
-
-def test_a_trifle_makes_no_file_need_another(tmp_path):
-    common = {"zeros": torch.zeros(100_000), "small": torch.randn(1024)}
-    files = {f"{n}.safetensors": state(n, shape=(400, 300)) | common for n in (0, 1)}
-    assert not any(file.needs for file in hptio.pack(build(tmp_path, files)).files)
+def test_a_packed_file_names_no_other(tmp_path):
+    hptio.pack(build(tmp_path, {"model.safetensors": MODEL, "private-draft.txt": "x"}))
+    assert b"private-draft" not in (tmp_path / "model.safetensors.hpt").read_bytes()
 
 
 def test_shards_that_are_cut_in_other_places(tmp_path):
@@ -80,57 +70,8 @@ def test_shards_that_are_cut_in_other_places(tmp_path):
         hptio.save(MODEL, tmp_path / format, format=format, max_shard_size=size)
         shutil.copytree(tmp_path / format, source, dirs_exist_ok=True)
     packed = round_trip(source, tmp_path)
-    assert sum(each.stat().st_size for each in packed.iterdir()) < 0.75 * RAW
     for src in (packed, packed / "pytorch_model.bin.index.json"):
         assert_equal_states(load(src), MODEL)
-
-
-def test_the_holder_may_be_unpacked_alone_and_packed_again(twins):
-    before = snapshot(twins)
-    hptio.pack(twins)
-    hptio.unpack(twins / "model.safetensors.hpt")
-    assert_equal_states(load(twins / "pytorch_model.bin"), MODEL)
-    hptio.pack(twins, compress="zstd")
-    assert_equal_states(load(twins / "pytorch_model.bin"), MODEL)
-    hptio.unpack(twins)
-    assert snapshot(twins) == before
-
-
-def test_a_holder_is_not_replaced(twins):
-    hptio.pack(build(twins, {"last.pt": MODEL}))
-    holder = twins / "model.safetensors.hpt"
-    with pytest.raises(FormatError, match="needs"):
-        hptio.convert(twins / "pytorch_model.bin.hpt", holder, force=True)
-    with pytest.raises(FormatError, match="needs"):
-        hptio.save(state(5), f"{twins}/")
-    build(twins, {"model.safetensors": state(5)})
-    assert_equal_states(load(twins), state(5))
-    with pytest.raises(FormatError, match=r"\.hpt needs"):
-        hptio.pack(twins, force=True)
-    assert_equal_states(load(twins / "pytorch_model.bin"), MODEL)
-
-
-def test_a_holder_that_has_changed_is_an_error(twins, tmp_path):
-    hptio.pack(twins)
-    for other in (state(1, shape=(256, 192)), state(1)):
-        build(tmp_path, {"model.safetensors": other})
-        hptio.pack(tmp_path / "model.safetensors")
-        os.replace(tmp_path / "model.safetensors.hpt", twins / "model.safetensors.hpt")
-        with pytest.raises(BaseMismatchError, match="has changed"):
-            load(twins / "pytorch_model.bin")
-
-
-def test_a_conversion_of_a_borrower_stands_alone(twins, tmp_path):
-    hptio.pack(twins)
-    hptio.convert(twins / "pytorch_model.bin", tmp_path / "alone.hpt")
-    shutil.rmtree(twins)
-    assert_equal_states(load(tmp_path / "alone.hpt"), MODEL)
-
-
-def test_a_link_to_a_borrower_finds_its_holder(twins, tmp_path):
-    hptio.pack(twins)
-    os.symlink(twins / "pytorch_model.bin.hpt", tmp_path / "link.hpt")
-    assert_equal_states(load(tmp_path / "link.hpt"), MODEL)
 
 
 @pytest.mark.parametrize("packed_base", [False, True])
@@ -173,8 +114,56 @@ def test_a_base_inside_the_tree_never_leans_on_its_delta(tmp_path):
     hptio.pack(tmp_path, base=tmp_path / "base")
     hptio.unpack(tmp_path)
     assert snapshot(tmp_path) == before
-    with pytest.raises(FormatError, match="needs as its base"):
+    with pytest.warns(HptioWarning, match="all are whole"):
         hptio.pack(tmp_path, base=tmp_path)
+    assert_equal_states(load(tmp_path / "base"), MODEL)
+
+
+def test_a_base_among_its_fine_tunes_is_packed_whole(tmp_path):
+    build(tmp_path, {"a.safetensors": tuned(MODEL), "v1.safetensors": MODEL, "z.pt": tuned(MODEL)})
+    report = hptio.pack(tmp_path, base=tmp_path / "v1.safetensors")
+    assert [bool(file.needs) for file in report.files] == [True, False, True]
+    assert_equal_states(load(tmp_path / "z.pt"), tuned(MODEL))
+
+
+def test_a_packed_folder_becomes_a_delta_and_a_copy_of_that_is_whole(tmp_path):
+    base = build(tmp_path / "base", {"model.safetensors": MODEL})
+    before = snapshot(source := build(tmp_path / "source", {"model.safetensors": tuned(MODEL)}))
+    hptio.pack(source)
+    assert hptio.pack(source, base=base).stored_bytes < RAW / 10
+    hptio.pack(source, tmp_path / "copy")
+    shutil.rmtree(base)
+    hptio.verify(tmp_path / "copy")
+    hptio.unpack(tmp_path / "copy")
+    assert snapshot(tmp_path / "copy") == before
+
+
+def test_a_copy_keeps_the_deltas_whose_base_comes_along(tmp_path):
+    source = build(tmp_path / "source", {"model.safetensors": MODEL})
+    hptio.save(tuned(MODEL), source / "tuned", base=source, max_shard_size=RAW // 2)
+    hptio.pack(source / "tuned", tmp_path / "alone")
+    round_trip(source, tmp_path)
+    shutil.rmtree(source)
+    for copy in ("alone", "packed/tuned"):
+        assert_equal_states(load(tmp_path / copy), tuned(MODEL))
+
+
+@pytest.mark.parametrize("write", ["save", "writer", "pack"])
+@pytest.mark.parametrize(("share", "is_delta"), [(0.005, False), (0.02, True)])
+def test_a_base_must_save_a_hundredth(tmp_path, write, share, is_delta):
+    common = {"ids": torch.from_numpy(noise((int(1_000_000 * share),), "uint8"))}
+    old, new = (
+        {"w": torch.from_numpy(noise((1_000_000,), "uint8", seed=n))} | common for n in (1, 2)
+    )
+    build(tmp_path, {"base.safetensors": old, "new.safetensors": new})
+    base, dest = tmp_path / "base.safetensors", tmp_path / "new.hpt"
+    with warnings.catch_warnings(action="ignore"):
+        if write == "pack":
+            hptio.pack(tmp_path / "new.safetensors", dest, base=base)
+        else:
+            (hptio.save if write == "save" else by_writer)(new, dest, base=base)
+    assert (summarise(dest)["base"] is not None) == is_delta
+    assert_equal_states(load(dest), new)
 
 
 def test_a_base_with_nothing_alike_is_reported(tmp_path):
@@ -190,7 +179,7 @@ def test_no_flipped_bit_gives_wrong_bytes(tmp_path):
     before, noticed = snapshot(source), 0
     hptio.pack(source)
     for round in range(120):
-        path = rng.choice(sorted(source.iterdir()))
+        path = rng.choice(sorted(source.glob("*.hpt")))
         with flipped(path, rng.randrange(path.stat().st_size), rng.randrange(8)):
             try:
                 hptio.unpack(source, tmp_path / str(round))
@@ -205,5 +194,5 @@ def test_no_flipped_bit_gives_wrong_bytes(tmp_path):
 
 
 def test_json_names_what_a_file_needs(twins):
-    files = json.loads(run("pack", twins, "--json").output)["files"]
-    assert [file["needs"] for file in files] == [[], ["model.safetensors.hpt"]]
+    output = run("pack", twins, "--base", twins / "model.safetensors", "--json").output
+    assert [file["needs"] for file in json.loads(output)["files"]] == [[], ["model.safetensors"]]

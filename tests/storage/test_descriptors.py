@@ -36,8 +36,8 @@ check(hptio.load(f"{place}/a", framework="numpy", mmap=True))
 with hptio.open(f"{place}/a", framework="numpy") as checkpoint:
     check({name: checkpoint[name].read() for name in checkpoint})
 hptio.verify(f"{place}/a")
-hptio.convert(f"{place}/a", f"{place}/b", max_shard_size=1, base=f"{place}/a")
 hptio.convert(f"{place}/a", f"{place}/a", force=True, **options)
+hptio.convert(f"{place}/a", f"{place}/b", max_shard_size=1, base=f"{place}/a")
 assert not hptio.diff(f"{place}/a", f"{place}/b")
 """
 

@@ -24,11 +24,12 @@ from hptio import Map
 from hptio.cli import main
 from hptio.folders.destination import Destination
 from hptio.folders.options import SaveOptions
+from hptio.folders.transaction import Transaction
 from hptio.storage.folder import locate, writable_folder
 from hptio.storage.relative import locate_beside, relative_path
 from hptio.storage.remote import s3 as s3_module
 from hptio.storage.remote import store_at
-from hptio.storage.remote.publishing import upload, upload_folder
+from hptio.storage.remote.publishing import upload
 from tests.support import MIB, assert_same, run_python, saved, weights
 from tests.support.descriptors import run_with_256_files
 from tests.support.servers import KEY, SECRET, s3_server
@@ -412,12 +413,12 @@ def test_relative_paths(anywhere):
     found = locate_beside(home, "../base/model.hpt")
     assert found.source.read(0, source.size) == source.read(0, source.size)
     assert found.folder.names() == locate_beside(home, "../base").folder.names() == ["model.hpt"]
+    hptio.save(model(), anywhere / "tuned/delta.hpt", base=anywhere / "base", **anywhere.keywords)
     for name in ("base/model.hpt", "base", "base/"):
-        for opened in (source, found.source):
-            with pytest.raises(hptio.FormatError, match="needs as its base"):
-                destination(name).footprint().spare([opened])
+        with pytest.raises(hptio.FormatError, match=r"delta\.hpt needs as its base"):
+            hptio.save(model(), anywhere / name, **anywhere.keywords)
     for name in ("base/other.hpt", "tuned/model.hpt", "tuned", "new/"):
-        destination(name).footprint().spare([source])
+        hptio.save(model(), anywhere / name, **anywhere.keywords)
     for hostile in ("memory://x", "zip::memory://x", "/etc/hostname", "file:x", "../" * 40 + "x"):
         with pytest.raises(FileNotFoundError):
             locate_beside(home, hostile)
@@ -466,13 +467,10 @@ def test_on_s3_the_server_refuses_to_replace(s3, monkeypatch, size):
 
 
 def test_a_folder_that_may_not_replace_changes_nothing(place):
-    store, path = store_at(place.url, place.options)
-    with (
-        pytest.raises(FileExistsError),
-        upload_folder(store, path, stale=["stale"], fresh=["shard"], replace=False) as new,
-    ):
+    folder = writable_folder(place.url, place.options)
+    with pytest.raises(FileExistsError), Transaction(folder, replace=False) as change:
         for name in ("sub/config", "shard", "index"):
-            with new(name) as sink:
+            with change.new_file(name) as sink:
                 sink.write(b"ours")
         place.put("index", b"theirs")
         place.put("stale", b"theirs")

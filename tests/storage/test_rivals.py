@@ -23,6 +23,7 @@ from tests.support.faults import (
     THIRD,
     Case,
     before_each_call,
+    by_convert,
     fork,
     killed,
     litter_in,
@@ -102,10 +103,9 @@ LAYOUTS = [("hpt", 1), ("safetensors", 1), ("safetensors", 2), ("safetensors", 4
 
 
 def lay_out(tree, root, layout):
-    Case("out/", format=layout[0]).write(tree, root, layout[1], durable=False)
+    Case("out/", by_convert, format=layout[0]).write(tree, root, layout[1], durable=False)
 
 
-@pytest.mark.filterwarnings("ignore:.*another format")
 @pytest.mark.parametrize("before", LAYOUTS, ids=str)
 @pytest.mark.parametrize("after", LAYOUTS, ids=str)
 def test_readers_at_every_step_of_a_save(root, monkeypatch, before, after):
@@ -122,7 +122,6 @@ def test_readers_at_every_step_of_a_save(root, monkeypatch, before, after):
     assert [name for name, _ in itertools.groupby(seen)] == ["old", "new"]
 
 
-@pytest.mark.filterwarnings("ignore:.*another format")
 def test_saves_that_are_killed_one_after_another(root):
     """Each starts from whatever the kills before it have left."""
     rng, trees = random.Random(0), {"old": OLD, "new": NEW, "third": THIRD}

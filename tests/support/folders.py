@@ -6,6 +6,8 @@ import stat
 import torch
 from safetensors.torch import save_file
 
+MANIFEST = ".hptio.json"
+
 
 def state(seed=0, count=3, shape=(64, 48), dtype=torch.bfloat16):
     generator = torch.Generator().manual_seed(seed)
@@ -39,6 +41,8 @@ def snapshot(root):
             found[name] = os.readlink(path)
         elif path.is_dir():
             found[name] = stat.S_IMODE(status.st_mode)
+        elif path.name == MANIFEST:
+            found[name] = path.read_bytes()
         else:
             found[name] = path.read_bytes(), stat.S_IMODE(status.st_mode), status.st_mtime_ns
     return found

@@ -3,6 +3,7 @@
 import errno
 import os
 import posixpath
+from collections.abc import Iterable
 
 from hptio.errors import warn
 from hptio.storage.abc import Folder
@@ -17,8 +18,9 @@ class HubFolder(Folder):
         self.name = repo.name + self._prefix
 
     def names(self) -> list[str]:
-        paths, is_complete = self.known()
-        usual = () if is_complete else filter(self.has, USUAL_WEIGHTS)
+        # An API that is busy is not waited for, if the usual names find the weights.
+        usual = list(filter(self.has, USUAL_WEIGHTS)) if self._repo.files is None else []
+        paths = self._inside(self._repo.cached()) if usual else self.walk()
         return sorted({*usual, *(path for path in paths if "/" not in path)})
 
     def walk(self, complete: bool = False) -> list[str]:
@@ -34,9 +36,14 @@ class HubFolder(Folder):
 
     def known(self, complete: bool = False) -> tuple[list[str], bool]:
         """The listing, or without one the files in the cache, and whether that is all of them."""
-        files, start = self._repo.list_files(), len(self._prefix)
-        inside = (p[start:] for p in files or self._repo.cached() if p.startswith(self._prefix))
-        return content_of(self.name, inside, complete), files is not None
+        files = self._repo.list_files()
+        return self._inside(files or self._repo.cached(), complete), files is not None
+
+    def _inside(self, paths: Iterable[str], complete: bool = False) -> list[str]:
+        inside = (
+            path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)
+        )
+        return content_of(self.name, inside, complete)
 
     def has(self, name: str) -> bool:
         return self._repo.has(posixpath.normpath(self._prefix + name))
