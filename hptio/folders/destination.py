@@ -48,8 +48,8 @@ class Destination:
         self.kept: set[str] = set()
         #: The new files are no more readable than these.
         self.limits: list[Access] = []
-        #: The folder's model, if the new one is made from it in another format.
-        self.kept_source: WeightsFile | None = None
+        #: The heads among those which are forms of this very model.
+        self.kept_heads: list[WeightsFile] = []
         path = named = writable_path(dest) if isinstance(dest, str | os.PathLike) else None
         store = None
         if path and is_url(path):
@@ -123,8 +123,8 @@ class Destination:
             self.model.index_file(format) if self.limit else self.model.file(format)
         ):
             return
-        if is_update and file and file.is_model and file.model == self.model:
-            self.kept_source = file
+        if file and file.is_model and file.model == self.model:
+            self.kept_heads = [*self.kept_heads, file]
         self.kept |= {head, *(os.path.basename(each.name) for each in source.lineage.files)}
 
     def spool_folder(self) -> str | None:

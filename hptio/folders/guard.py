@@ -21,6 +21,7 @@ from hptio.formats.registry import HPT
 from hptio.storage.access import is_write_protected, version_of
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.listing import names_used
+from hptio.storage.publish.journal import settle
 from hptio.storage.urls import is_url
 
 # Where no note leads, a search ends after so many entries, to keep many saves linear.

@@ -66,6 +66,11 @@ class ModelName(NamedTuple):
     def is_usual(self) -> bool:
         return bool(_USUAL_STEM.fullmatch(self.stem))
 
+    @property
+    def is_alternative(self) -> bool:
+        """Whether it is another form of a model, which a loader takes only when asked to."""
+        return bool(self.variant) or self.stem == "consolidated"
+
     def _spelled(self, format: Format) -> tuple[str, str]:
         if format is TORCH:
             return _TORCH_STEMS.get(self.stem, self.stem), ".bin"

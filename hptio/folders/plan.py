@@ -13,7 +13,15 @@ from typing import NamedTuple
 from hptio.errors import FormatError, listing
 from hptio.folders.choosing import heads_among
 from hptio.folders.index import ShardIndex
-from hptio.folders.names import PIN, ModelName, WeightsFile, parse, unpacked, with_save_id
+from hptio.folders.names import (
+    PIN,
+    ModelName,
+    WeightsFile,
+    is_config,
+    parse,
+    unpacked,
+    with_save_id,
+)
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.publish.file import publish
 from hptio.storage.publish.journal import Step
@@ -76,36 +84,31 @@ class Plan:
 
         With `any_format`, it replaces those of the other formats too.
         """
+        # The models that a load of the folder is meant to give.
+        meant = by_model(heads_among(self.new)) if any(map(is_config, self.new)) else {}
         for name, files in by_model(self.new).items():
-            kinds = {file.kind for file in files}
-            heads = heads_among([file.name for file in files])
-            if not (heads and ("whole" in kinds or kinds == {"index", "shard"})):
+            if not (head := _head_among(files)):
                 continue
-            forms, is_saved = (
-                {(f.suffix, f.is_saved) for f in files},
-                any(f.is_saved for f in files),
-            )
+            olds = sorted(present.models.get(name, ()), key=lambda file: file.is_numbered)
+            staying = [old for old in olds if old.name in kept]
+            forms = {(file.suffix, file.is_saved) for file in files}
             earlier = []
-            for old in sorted(present.models.get(name, ()), key=lambda file: file.is_numbered):
-                if old.name in kept:
-                    continue
-                if (old.suffix, old.is_saved) in forms or (
-                    any_format and is_saved and old.is_saved
-                ):
+            for old in (old for old in olds if old not in staying):
+                is_other_form = head.is_saved and old.is_saved
+                if (old.suffix, old.is_saved) in forms or (is_other_form and any_format):
                     earlier.append(old)
-                elif is_saved and old.is_saved:
+                elif is_other_form:
                     self.hidden.append(old.name)
-            (head,) = (file for file in files if file.name == heads[0])
             shards = [f.name for f in files if f.is_numbered and f.suffix == head.suffix]
             pins = [PIN + file.name for file in present.pins.get(name, ())]
             self.models.append(NewModel(head.name, shards * (head.kind == "index"), earlier, pins))
             self.replaced += [file.name for file in earlier]
             # Whoever keeps a form of the model has decided that it may stay beside the new one.
-            if is_saved and not any(
-                old.name in kept for old in present.models.get(name, ()) if old.is_model
-            ):
-                going = {*(file.name for file in earlier), *pins, *self.removed}
-                _check_rivals(where, name, [f.name for f in files], present, {*going, *kept})
+            if head.is_saved and not any(old.is_model for old in staying):
+                is_sought = (name.is_usual or name in meant) and not name.is_alternative
+                pool = present.names if is_sought else {old.name for old in olds}
+                others = pool.difference((file.name for file in earlier), pins, self.removed, kept)
+                _check_rivals(where, name, [file.name for file in files], others)
 
     def phases(self, staged: str, durable: bool, mtimes: dict[str, int]) -> list[list[Step]]:
         """The steps for a local folder. Whatever else they move in is made in `staged` now."""
@@ -121,13 +124,16 @@ class Plan:
         ]
 
 
-def _check_rivals(
-    where: str, model: ModelName, new: list[str], present: Present, ignored: Collection[str]
-) -> None:
+def _head_among(files: list[WeightsFile]) -> WeightsFile | None:
+    """None unless the files hold a whole model."""
+    kinds, heads = {file.kind for file in files}, heads_among([file.name for file in files])
+    is_whole = heads and ("whole" in kinds or kinds == {"index", "shard"})
+    return parse(heads[0]) if is_whole else None
+
+
+def _check_rivals(where: str, model: ModelName, new: list[str], others: set[str]) -> None:
     """Refuse a model that a load would pass over, or could not tell from one that stays."""
-    is_sought = model.is_usual and not (model.variant or model.stem == "consolidated")
-    pool = present.names if is_sought else [f.name for f in present.models.get(model, ())]
-    heads = heads_among([*new, *(name for name in pool if name not in ignored)])
+    heads = heads_among([*new, *sorted(others)])
     rivals = [name for name in heads if name not in new]
     if rivals and (len(rivals) == len(heads) or model in by_model(rivals)):
         why = f"{where} holds weights that a load could take for the new ones. Remove them, write "

@@ -217,6 +217,8 @@ class Transaction:
             if self._replaces_models:
                 where, present = self.folder.at(inside).name or ".", self._listed(inside)
                 plan.add_models(where, present, self.kept[inside], self._any_format)
+                # A delta beside its source must not come between that and a base that needs it.
+                plan.hidden += self.kept[inside] if self._bases else ()
             elif not self._repacked:
                 added = set(plan.new).difference(plan.replaced)
                 plan.hidden = [old for name in added for old in self._hidden_by(inside, name)]

@@ -166,7 +166,7 @@ class Output:
                     require_whole(root, inputs.sources)
                     carried.add_companions(source)
                     is_changed = root is not source.root or self._edits_metadata
-                    keep_beside_source(place, is_changed)
+                    keep_beside_source(place, is_changed, carried.is_in_place)
                     content = self._content(root, source, place)
                     sizes = self._write(content, place, activity)
                     parts.append(self._part(component, content, source, sizes))

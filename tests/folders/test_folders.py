@@ -199,8 +199,11 @@ def test_a_source_in_the_folder_stays(out):
     source = listed(out)
     hptio.convert(out, out, format="safetensors", force=True)
     assert listed(out) == ["model.safetensors", *source]
-    hptio.convert(out / "model.safetensors", out, force=True)
-    assert listed(out) == ["model.hpt", "model.safetensors"]
+    with pytest.raises(hptio.FormatError, match="would stay"):
+        hptio.convert(out / "model.safetensors", out, dtype="float16", force=True)
+    with pytest.warns(HptioWarning, match="stays in"):
+        hptio.convert(out / "model.safetensors", out, force=True)
+    assert listed(out) == ["model.hpt", "model.safetensors", *source]
 
 
 def test_a_packed_model_is_replaced_unless_a_file_leans_on_it(out):

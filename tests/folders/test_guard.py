@@ -135,9 +135,9 @@ def test_a_delta_and_the_replacement_of_its_base_cannot_both_succeed(first):
     hptio.save(OLD, "base/")
     jobs = [lambda: hptio.save(TUNED, "tuned/", base="base"), lambda: hptio.save(NEW, "base/")]
     outer, inner = jobs if first == "delta" else jobs[::-1]
-    with pytest.raises(HptioError, match="base"):
-        with before_each_call(lambda number, *_: number or inner(), ["pwritev"]):
-            outer()
+    meanwhile = before_each_call(lambda number, *_: number or inner(), ["pwritev"])
+    with pytest.raises(HptioError, match="base"), meanwhile:
+        outer()
     assert_same(*((hptio.load("base"), NEW) if first == "delta" else (hptio.load("tuned"), TUNED)))
     assert os.path.exists("tuned") == (first != "delta")
 
@@ -188,3 +188,21 @@ def test_the_second_file_of_a_glob_is_never_overwritten(command, end):
             command(f"a.safetensors{end}", f"b.safetensors{end}", force=force)
         assert "force" not in str(caught.value)
     assert_same(hptio.load("b.safetensors"), NEW)
+
+
+@pytest.mark.parametrize("copy", [hptio.pack, hptio.convert])
+def test_a_config_does_not_arrive_over_weights_that_hide_its_own(copy):
+    hptio.save(OLD, "deployed/"), hptio.save(NEW, "new/vae/"), hptio.save(NEW, "new/v2.safetensors")
+    with open("new/config.json", "w") as file:
+        file.write("{}")
+    with pytest.raises(FormatError, match="could take for the new"):
+        copy("new", "deployed", force=True)
+    assert os.listdir("deployed") == ["model.hpt"]
+
+
+@pytest.mark.filterwarnings("ignore:the source")
+def test_a_folder_does_not_gain_a_delta_over_its_own_delta():
+    pair()
+    with refused:
+        hptio.convert("base", "base", base="far/tuned")
+    assert_same(hptio.load("far/tuned"), TUNED)

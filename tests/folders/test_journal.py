@@ -122,15 +122,15 @@ def test_in_a_store_too(tmp_path, sizes):
     new, seen = lay_out(tmp_path / "new", "new", parts=[""]), []
     for step in itertools.count():
         root = lay_out(tmp_path / str(step), "old", sizes[0], parts=[""])
-        url = f"dir://{step}::file://{tmp_path}"
+        url, changes = f"dir://{step}::file://{tmp_path}", itertools.count()
 
         def work(url=url):
             hptio.convert(new, url, format="safetensors", max_shard_size=sizes[1], force=True)
 
-        changes = itertools.count()
-        if not killed(
-            work, lambda _, call, __: call in ("rename", "unlink") and next(changes) == step
-        ):  # noqa: B023
+        def is_due(_, call, args, step=step, changes=changes):
+            return call in ("rename", "unlink") and next(changes) == step
+
+        if not killed(work, is_due):
             break
         seen.append(which(hptio.load(url)))
         assert json.loads((root / "config.json").read_text()) == seen[-1]

@@ -84,7 +84,7 @@ class World:
         patch.setenv("XDG_STATE_HOME", str(root / "state"))
 
     def some(self):
-        return self.rng.choice(sorted(self.models) or PLACES)
+        return self.rng.choice(sorted(self.models.keys() - {"steps"}) or PLACES)
 
     def layout(self, may_be_delta=True):
         options = {"format": self.rng.choice(["hpt", "safetensors", "safetensors", "torch"])}
@@ -95,7 +95,9 @@ class World:
 
     def base(self):
         steps = sorted((self.root / "steps").glob("step-*"))
-        return self.rng.choice(steps) if steps and self.rng.random() < 0.3 else self.root / self.some()
+        return (
+            self.rng.choice(steps) if steps and self.rng.random() < 0.3 else self.root / self.some()
+        )
 
     def save(self):
         place, version, options = self.rng.choice(PLACES), next(self.versions), self.layout()
@@ -192,7 +194,11 @@ class World:
         command, changes, last = self.command(), itertools.count(), self.rng.randrange(12)
 
         def is_due(_, call, args):
-            return call in ("rename", "replace", "unlink") and ".tmp/" not in str(args[-1]) and next(changes) == last
+            return (
+                call in ("rename", "replace", "unlink")
+                and ".tmp/" not in str(args[-1])
+                and next(changes) == last
+            )
 
         self.log.append(f"{command.name}: killed at {last}")
         killed(partial(succeeds, command), is_due)
@@ -219,7 +225,7 @@ class World:
     def by_hand(self):
         name, src = self.rng.choice(["rm", "mv", "cp", "edit"]), self.some()
         free = [place for place in PLACES if not (self.root / place).exists()]
-        if src not in self.models or src == "steps" or not free:
+        if src not in self.models or not free:
             return
         dest, models = self.rng.choice(free), dict(self.models)
         self.log.append(f"{name} {src} {dest}")

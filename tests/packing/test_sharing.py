@@ -1,4 +1,4 @@
-"""Equal tensors of one file are stored once, and a base is leaned on. Neither may ever cost a file."""
+"""Equal tensors of one file are stored once, and a base is leaned on only on request."""
 
 import json
 import os

@@ -113,7 +113,7 @@ def test_the_base_of_another_delta_in_the_folder_stays(tmp_path, name):
     hptio.save(state_at(9), f"{tmp_path}/{name}", format="hpt", base=file_of(tmp_path, 2))
     filled(tmp_path, [3, 4, 5], keep=1, full_every=2)
     assert manager.steps() == [1, 2, 5]
-    with pytest.raises(hptio.FormatError, match="step 2, which .*best"):
+    with pytest.raises(hptio.FormatError, match=r"step 2, which .*best"):
         manager.save(2, state_at(2))
     assert_same(hptio.load(tmp_path / name)["w"], state_at(9)["w"])
 
