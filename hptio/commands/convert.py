@@ -17,7 +17,7 @@ from hptio.commands.editing import (
 )
 from hptio.commands.verify import find_damage
 from hptio.errors import CorruptError, FormatError, SchemaError, listing, refuse_unless, warn
-from hptio.folders.components import Component, find_components
+from hptio.folders.inventory import Component, take_inventory
 from hptio.folders.options import LoadOptions
 from hptio.formats.registry import HPT, choose
 from hptio.output.inputs import Load, OpenInput
@@ -184,9 +184,9 @@ def convert(
         return cast_floats(root, dtype, allow, keep, kept)
 
     with output.locked():
-        tree = find_components(src, storage_options, output.folder)
+        tree = take_inventory(src, storage_options, output.folder)
         bases = (
-            None if source_base is None else find_components(as_base(source_base), storage_options)
+            None if source_base is None else take_inventory(as_base(source_base), storage_options)
         )
         models = output.models_of(tree)
         if len(models) > 1 and (include or subtree is not None):

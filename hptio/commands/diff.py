@@ -14,8 +14,8 @@ from hptio.checkpoint.tree import Node, dotted, leaves, plain
 from hptio.commands.changes import Change, changes_in
 from hptio.commands.reading import Opener
 from hptio.errors import CorruptError, FormatError, HptioError
-from hptio.folders.components import Component, Role, Tree, find_components
 from hptio.folders.index import json_in
+from hptio.folders.inventory import Component, Inventory, Role, take_inventory
 from hptio.folders.names import is_config, unpacked
 from hptio.folders.options import LoadOptions
 from hptio.runtime.workers import Workers
@@ -71,7 +71,7 @@ def _same_value(a: Any, b: Any) -> bool:
     )
 
 
-def _pairs(a: Tree, b: Tree) -> list[_Pair]:
+def _pairs(a: Inventory, b: Inventory) -> list[_Pair]:
     if not (a.folder and b.folder):
         return [(a.main, b.main)]
     pairs: list[_Pair] = []
@@ -118,14 +118,14 @@ def _canonical(value: Any) -> str:
     return json.dumps(value, sort_keys=True)
 
 
-def _are_copies(pair: _Pair, trees: list[Tree]) -> bool:
+def _are_copies(pair: _Pair, trees: list[Inventory]) -> bool:
     (a, b), (first, second) = pair, trees
     if not (a and b and first.folder and second.folder) or a.is_main:
         return False
     return _digests(a, first.folder) == _digests(b, second.folder)
 
 
-def _files(tree: Tree, compared: set[Component]) -> set[str]:
+def _files(tree: Inventory, compared: set[Component]) -> set[str]:
     rest = (path for each in tree.components if each not in compared for path in each.files)
     return set(map(unpacked, [*tree.others, *rest]))
 
@@ -197,7 +197,7 @@ def diff(
     if not (atol >= 0 and rtol >= 0):
         raise ValueError(f"atol and rtol must be at least 0, not {atol} and {rtol}")
     opener = Opener(LoadOptions(base=base, dequantize=True, storage_options=storage_options))
-    trees = [find_components(src, storage_options) for src in (a, b)]
+    trees = [take_inventory(src, storage_options) for src in (a, b)]
     result, compared = Difference([], []), set()
     with Workers(threads, "Comparing" if progress else None) as workers:
         measure = partial(changes_in, atol=atol, rtol=rtol, workers=workers)

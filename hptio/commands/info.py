@@ -9,7 +9,7 @@ from hptio.checkpoint.tree import dotted, leaves
 from hptio.commands.reading import Opener, require_any
 from hptio.commands.statistics import statistics
 from hptio.errors import CorruptError, FormatError, listing, warn
-from hptio.folders.components import Component, find_components
+from hptio.folders.inventory import Component, take_inventory
 from hptio.folders.names import STEP_FILE
 from hptio.folders.options import LoadOptions
 from hptio.runtime.workers import Workers
@@ -77,7 +77,7 @@ def summarise(
 
     Those of a folder of steps are the newest step's. Only `stats` reads more than the headers.
     """
-    tree = find_components(src, storage_options)
+    tree = take_inventory(src, storage_options)
     opener = Opener(LoadOptions(base=base, dequantize=True, storage_options=storage_options))
     found: dict[Component, dict[str, Any]] = {}
     unreadable = []

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError
-from hptio.folders.components import Component, Tree, find_components
+from hptio.folders.inventory import Component, Inventory, take_inventory
 from hptio.folders.options import LoadOptions
 from hptio.formats.registry import HEAD_BYTES
 from hptio.storage.folder import FileIn
@@ -37,9 +37,9 @@ class Opener:
         if options.base is not None:
             from hptio.schema.bases import as_base  # `info` should start quickly.
 
-            self._bases = find_components(as_base(options.base), options.storage_options)
+            self._bases = take_inventory(as_base(options.base), options.storage_options)
 
-    def open(self, component: Component, tree: Tree) -> Checkpoint | None:
+    def open(self, component: Component, tree: Inventory) -> Checkpoint | None:
         """None for a file that only has the suffix of weights, such as `openvino_model.bin`."""
         base = self._bases.src_for(component) if self._bases else None
         try:
@@ -50,6 +50,6 @@ class Opener:
             return None
 
 
-def require_any(found: dict[Component, T], tree: Tree) -> None:
+def require_any(found: dict[Component, T], tree: Inventory) -> None:
     if not found and tree.folder:
         raise FormatError(f"{tree.folder.name} holds no weights that can be read")

@@ -9,7 +9,7 @@ from hptio.checkpoint.ranges import MIB, ByteRange, batches
 from hptio.checkpoint.tree import tensors_of
 from hptio.commands.reading import Opener, require_any
 from hptio.errors import BaseMismatchError, CorruptError, FormatError, listing
-from hptio.folders.components import Component, Tree, find_components
+from hptio.folders.inventory import Component, Inventory, take_inventory
 from hptio.folders.manifest import Digest
 from hptio.folders.options import LoadOptions
 from hptio.packing.survey import Survey
@@ -88,7 +88,7 @@ def _verified(checkpoint: Checkpoint, workers: Workers) -> Verified:
     )
 
 
-def _compare_with_manifests(tree: Tree) -> tuple[set[str], list[str]]:
+def _compare_with_manifests(tree: Inventory) -> tuple[set[str], list[str]]:
     """The packed files that are destroyed beyond reading, and a line for each fault."""
     if not (tree.folder and tree.packed_folders):
         return set(), []
@@ -149,7 +149,7 @@ def verify(
     started = time.perf_counter()
     options = LoadOptions(base=base, dequantize=True, salvage=True, storage_options=storage_options)
     workers = Workers(threads, "Verifying" if progress else None)
-    tree, opener = find_components(src, storage_options), Opener(options)
+    tree, opener = take_inventory(src, storage_options), Opener(options)
     intact: dict[Component, Verified] = {}
     damaged: dict[Component, CorruptError] = {}
     lost, faults = _compare_with_manifests(tree)

@@ -59,19 +59,18 @@ def _current(names: Collection[str]) -> list[WeightsFile]:
     ]
 
 
-def _without_lesser(chosen: list[WeightsFile]) -> list[WeightsFile]:
+def _without_lesser(chosen: list[WeightsFile], has_config: bool) -> list[WeightsFile]:
     """As transformers would pass them over, and steps before the newest."""
     if len(chosen) > 1 and all(STEP_FILE.fullmatch(file.name) for file in chosen):
         return [max(chosen, key=lambda file: (len(file.name), file.name))]
     models = {file.model for file in chosen}
-    has_main = any(
-        file.model == ModelName() and file.kind != "shard" for file in chosen if file.is_model
-    )
+    is_clear = has_config and ModelName() in {f.model for f in chosen if f.is_model}
     return [
         file
         for file in chosen
         if not (file.model.variant and ModelName(file.model.stem) in models)
-        and not (has_main and (file.model.stem == "consolidated" or not file.model.is_usual))
+        and not (file.model.stem == "consolidated" and ModelName() in models)
+        and not (is_clear and not file.model.is_usual)
     ]
 
 
@@ -79,7 +78,7 @@ def heads_among(names: Collection[str]) -> list[str]:
     """Several are rivals. Shards are among them only where their model has no head.
 
     safetensors, .hpt and ranks hide every other format, `pytorch_model.bin` and its like hide the
-    rest, a model hides its variants, and `model` hides the names that no loader seeks.
+    rest, and a model hides its variants. Beside a config, `model` hides the unusual names too.
     """
     files, manifest = _current(dict.fromkeys(names)), [MANIFEST] * (MANIFEST in names)
     if manifest or any(file.is_model and not file.is_training_state for file in files):
@@ -88,7 +87,7 @@ def heads_among(names: Collection[str]) -> list[str]:
     if not (chosen or manifest):
         chosen = [file for file in files if file.is_model]
         chosen = chosen or [file for file in files if not file.is_training_state]
-    chosen = _without_lesser(chosen)
+    chosen = _without_lesser(chosen, "config.json" in names)
     if any(file.kind == "index" for file in chosen):  # It may name shards of any stem.
         chosen = [file for file in chosen if not file.is_numbered]
     chosen.sort(key=lambda file: file.kind != "index")

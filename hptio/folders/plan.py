@@ -108,6 +108,7 @@ class Plan:
                 is_sought = (name.is_usual or name in meant) and not name.is_alternative
                 pool = present.names if is_sought else {old.name for old in olds}
                 others = pool.difference((file.name for file in earlier), pins, self.removed, kept)
+                others |= {"config.json"}.intersection(self.new)
                 _check_rivals(where, name, [file.name for file in files], others)
 
     def phases(self, staged: str, durable: bool, mtimes: dict[str, int]) -> list[list[Step]]:

@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from hptio.errors import Allow, SchemaError, listing, refuse_unless
-from hptio.folders.components import Component, Role, Tree
+from hptio.folders.inventory import Component, Inventory, Role
 from hptio.folders.names import ModelName
 
 #: For each model that is merged, its inputs by the number of their tree, in order.
 Groups: TypeAlias = dict[Component, dict[int, Component]]
 
 
-def _counterpart(tree: Tree, model: Component) -> Component | None:
+def _counterpart(tree: Inventory, model: Component) -> Component | None:
     """A variant such as `.fp16` that the tree lacks is merged with the model that it stands for."""
     plain = replace(model, name=ModelName(model.name.stem))
     return (
@@ -25,7 +25,7 @@ def refuse_unmerged(heading: str, paths: list[str], allow: Allow) -> None:
         refuse_unless("unmatched", allow, listing(heading, paths), "Name the files to merge")
 
 
-def refuse_unused(groups: Groups, trees: dict[int, Tree], allow: Allow) -> None:
+def refuse_unused(groups: Groups, trees: dict[int, Inventory], allow: Allow) -> None:
     for number, tree in trees.items():
         used = [group.get(number) for group in groups.values()]
         if tree.folder:
@@ -34,7 +34,9 @@ def refuse_unused(groups: Groups, trees: dict[int, Tree], allow: Allow) -> None:
             refuse_unmerged(heading, unused, allow)
 
 
-def counterparts(models: list[Component], trees: list[Tree], needed: int, allow: Allow) -> Groups:
+def counterparts(
+    models: list[Component], trees: list[Inventory], needed: int, allow: Allow
+) -> Groups:
     """`models` are of the first tree. The first `needed` trees must all have a counterpart."""
     groups: Groups = {}
     for model in models:

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node
-from hptio.folders.components import Component, find_components
+from hptio.folders.inventory import Component, take_inventory
 from hptio.folders.options import LoadOptions
 from hptio.merging import Method
 from hptio.merging.blend import blend
@@ -116,7 +116,7 @@ def merge(
     target, load = recipe.dtype, LoadOptions(dequantize=True, storage_options=storage_options)
     with output.locked():
         trees = [
-            find_components(src, storage_options, output.folder)
+            take_inventory(src, storage_options, output.folder)
             for src in (*sources, *([] if base is None else [base]))
         ]
         position = len(sources) if method == "lora" else 0

@@ -10,8 +10,8 @@ from functools import partial
 from hptio.checkpoint import Checkpoint
 from hptio.errors import Allow, FormatError, listing, refuse_unless
 from hptio.folders.choosing import heads_in
-from hptio.folders.components import Component, Role, Tree, may_follow
 from hptio.folders.config import Configs
+from hptio.folders.inventory import Component, Inventory, Role, may_follow
 from hptio.folders.names import STEP_FILE, is_config
 from hptio.folders.staging import Stamp
 from hptio.folders.transaction import Transaction
@@ -32,7 +32,7 @@ def limits_from(folder: Folder | None, paths: list[str]) -> list[Access]:
 class Carried:
     """From a tree, everything but the weights that are replaced. From a file, its companions."""
 
-    def __init__(self, tree: Tree, dest: Folder | None) -> None:
+    def __init__(self, tree: Inventory, dest: Folder | None) -> None:
         self._tree, self._origin, self._dest = tree, tree.folder, dest
         self.is_from_folder = tree.folder is not None
         self.is_in_place = bool(dest and tree.folder and relative_path(dest, tree.folder) == ".")

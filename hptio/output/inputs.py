@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import CorruptError, FormatError, warn
-from hptio.folders.components import Component
 from hptio.folders.destination import Destination
+from hptio.folders.inventory import Component
 from hptio.folders.options import LoadOptions
 from hptio.output.companions import Carried
 from hptio.storage.access import access_if_any

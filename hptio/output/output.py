@@ -12,9 +12,9 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import Node, dotted, leaves, tensors_of
 from hptio.compress import Compress
 from hptio.errors import Allow, FormatError
-from hptio.folders.components import Component, Tree, find_components
 from hptio.folders.config import Configs
 from hptio.folders.destination import Destination
+from hptio.folders.inventory import Component, Inventory, take_inventory
 from hptio.folders.options import SaveOptions
 from hptio.folders.writing import dry_run, write
 from hptio.formats.common.content import Content, checked_metadata
@@ -131,7 +131,7 @@ class Output:
             return nullcontext()
         return folder_lock(self.folder.name)
 
-    def models_of(self, tree: Tree) -> list[Component]:
+    def models_of(self, tree: Inventory) -> list[Component]:
         """Those that are written. A single file takes only the folder's own."""
         return tree.models if self.folder else [tree.main]
 
@@ -144,7 +144,7 @@ class Output:
         if self.folder is not None:
             self.configs.follow(component.inside, source, dtype, plain is not None)
 
-    def write(self, tree: Tree, load: Load, transform: Transform, activity: str) -> Written:
+    def write(self, tree: Inventory, load: Load, transform: Transform, activity: str) -> Written:
         """Write what `transform` makes of each model, and carry the tree's other files along."""
         folder, options, change = self.folder, self.options, self._change
         carried = Carried(tree, folder)
@@ -181,9 +181,9 @@ class Output:
                         carried.copy(change, self.replacements, workers)
         return self._total(parts, carried.paths(self.replacements))
 
-    def _places(self, tree: Tree, carried: Carried) -> dict[Component, Destination]:
+    def _places(self, tree: Inventory, carried: Carried) -> dict[Component, Destination]:
         base, places = as_base(self.options.base), {}
-        bases = None if base is None else find_components(base, self.options.storage_options)
+        bases = None if base is None else take_inventory(base, self.options.storage_options)
         for each in self.models_of(tree):
             base = bases.src_for(each) if bases else None
             places[each] = self._destination.for_model(each.name, each.inside, base)

@@ -1,6 +1,6 @@
 """Which checkpoint of a base each file is stored over."""
 
-from hptio.folders.components import find_components
+from hptio.folders.inventory import take_inventory
 from hptio.folders.names import unpacked
 from hptio.folders.options import CommonOptions
 from hptio.schema.bases import as_base
@@ -13,11 +13,11 @@ class Bases:
         self._for_any = given = as_base(options.base)
         self._by_file: dict[str, Src | None] = {}
         if given is not None and tree.folders:
-            base = find_components(given, options.storage_options)
+            base = take_inventory(given, options.storage_options)
             self._for_any = given if base.folder is None else None
             self._by_file = {
                 unpacked(path): base.src_for(component)
-                for component in find_components(tree.root, None).components
+                for component in take_inventory(tree.root, None).components
                 for path in component.files
             }
 

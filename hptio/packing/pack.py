@@ -15,8 +15,9 @@ from hptio.formats.packing import Packing, packable_format
 from hptio.formats.registry import HPT
 from hptio.packing.originals import gives_back, opened_original, write_packed
 from hptio.packing.report import FileReport, Report
+from hptio.packing.rewriting import LeftAsItIsError, Rewriter, Rewritten, TransferOptions
 from hptio.packing.survey import is_in_version_control
-from hptio.packing.transfer import LeftAsItIsError, Rewritten, Transfer, TransferOptions
+from hptio.packing.transfer import transfer
 from hptio.runtime.scratch import Scratch
 from hptio.storage.folder import LocalFolder, StorageOptions
 from hptio.storage.source import Source, address_of, open_path
@@ -46,7 +47,7 @@ def _parsed(source: Source) -> Packing | None:
     return format and Packing.of(source, format)
 
 
-class _Packer(Transfer):
+class _Packer(Rewriter):
     action, activity = "packed", "Packing"
     rename = staticmethod(packed_name)
 
@@ -230,7 +231,7 @@ def pack(
         progress=progress,
         storage_options=storage_options,
     )
-    report = (packer := _Packer(src, dest, options, compress)).run()
+    report = transfer(packer := _Packer(src, dest, options, compress))
     if base is not None and packer.renamed and not packer.has_delta:
         warn("no file gains from a counterpart in the base, so all are whole")
     return report

@@ -8,8 +8,8 @@ from contextlib import ExitStack, closing, contextmanager
 
 from hptio.errors import warn
 from hptio.folders.bases import linked_base
-from hptio.folders.components import Component, find_components
 from hptio.folders.index import ShardIndex
+from hptio.folders.inventory import Component, take_inventory
 from hptio.folders.manifest import Digest
 from hptio.folders.names import ModelName, parse
 from hptio.folders.options import SaveOptions
@@ -31,7 +31,7 @@ class PackedFolder:
         self.change, self._options = change, options
         self._settings = HPT.outermost(options.compress).settings
         base = as_base(options.base)
-        self._bases = None if base is None else find_components(base, options.storage_options)
+        self._bases = None if base is None else take_inventory(base, options.storage_options)
         #: For each packed file, whether it is a delta.
         self.deltas: list[bool] = []
 

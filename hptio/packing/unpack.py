@@ -9,8 +9,9 @@ from hptio.folders.staging import Stamp
 from hptio.folders.transaction import Transaction
 from hptio.packing.originals import opened_original, write_original
 from hptio.packing.report import FileReport, Report
+from hptio.packing.rewriting import Rewriter, Rewritten, TransferOptions
 from hptio.packing.survey import Survey
-from hptio.packing.transfer import Rewritten, Transfer, TransferOptions
+from hptio.packing.transfer import transfer
 from hptio.storage.folder import StorageOptions
 
 
@@ -27,7 +28,7 @@ def original_mode(packed_with: int, mode_now: int) -> int:
     return packed_with & (mode_now | 0o711)
 
 
-class _Unpacker(Transfer):
+class _Unpacker(Rewriter):
     action, activity = "unpacked", "Unpacking"
     rename = staticmethod(original_name)
 
@@ -119,4 +120,4 @@ def unpack(
         progress=progress,
         storage_options=storage_options,
     )
-    return _Unpacker(src, dest, options).run()
+    return transfer(_Unpacker(src, dest, options))

@@ -11,7 +11,7 @@ import pytest
 import hptio
 from hptio import HptioWarning
 from hptio.commands.info import summarise
-from hptio.folders.components import find_components
+from hptio.folders.inventory import take_inventory
 from hptio.folders.names import ModelName, parse
 from hptio.folders.options import LoadOptions
 from hptio.output.output import Output, OutputOptions
@@ -259,7 +259,7 @@ def test_a_single_file_names_what_it_leaves_out(src, path):
 def test_a_command_can_replace_a_carried_file(src, out):
     output = Output(f"{out}/", OutputOptions())
     output.replacements["modules.json"] = b"[1]"
-    tree = find_components(build(src, EMBEDDER), None)
+    tree = take_inventory(build(src, EMBEDDER), None)
     output.write(tree, lambda _: LoadOptions(), lambda _, source, more: source.root, "Copying")
     assert (out / "modules.json").read_text() == "[1]"
 

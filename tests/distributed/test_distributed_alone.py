@@ -151,7 +151,7 @@ def test_stale_weights_never_win(tmp_path):
     assert_equal(hptio.load(tmp_path / "ranks.manifest"), new)
 
     (tmp_path / "model.hpt").unlink()
-    with pytest.raises(hptio.FormatError, match="would hide the new"):
+    with pytest.raises(hptio.FormatError, match="could take for the new"):
         hptio.save(old, tmp_path, format="torch")
     with pytest.warns(hptio.HptioWarning, match=r"also holds 'ranks\.manifest'"):
         hptio.save(old, tmp_path)

@@ -241,8 +241,11 @@ def test_weights_under_other_names_are_kept_and_never_win(out):
     with pytest.raises(hptio.FormatError, match=r"could take for the new.*\n  'other\.hpt'"):
         hptio.save(NEW, out, format="torch")
     hptio.save(NEW, out)
-    assert_same(hptio.load(out), NEW)
     assert listed(out) == ["model.hpt", "other.hpt"]
+    with pytest.raises(hptio.FormatError, match="several checkpoints"):
+        hptio.load(out)
+    (out / "config.json").write_text("{}")
+    assert_same(hptio.load(out), NEW)
 
 
 def test_a_models_folder_converts_with_its_config_and_tokenizer(tmp_path, out):

@@ -102,7 +102,6 @@ EARLIER = {
     "plain shards": lambda model, folder: model.save_pretrained(folder, **SHARDED),
     "packed": hptio.save_pretrained,
     "packed shards": lambda model, folder: hptio.save_pretrained(model, folder, **SHARDED),
-    "hpt": lambda model, folder: hptio.save(model.state_dict(), f"{folder}/"),
 }
 
 

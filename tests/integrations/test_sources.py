@@ -80,11 +80,14 @@ def test_a_plain_repository_a_delta_over_it_and_an_adapter_for_that(hub, llama, 
     hub.push(files_in(llama), "org/base")
     for name in ("org/base", "hf://org/base"):
         assert_is_llama(hptio.from_pretrained(Auto, name), 0)
-    hub.push(packed_llama(tmp_path / "delta", 1, base="org/base"), ref="v2")
+    (tuned := models.llama(0)).model.norm.weight.data += 1
+    hptio.save_pretrained(tuned, tmp_path / "delta", base="org/base")
+    hub.push(files_in(tmp_path / "delta"), ref="v2")
     hub.push(files_in(tmp_path / "delta"))
     with pytest.raises(hptio.BaseMismatchError):
         hptio.from_pretrained(Auto, "org/name")
-    assert_is_llama(hptio.from_pretrained(Auto, "org/name", revision="v2", base="org/base"), 1)
+    found = hptio.from_pretrained(Auto, "org/name", revision="v2", base="org/base")
+    assert_bit_equal(logits(found), logits(tuned))
     adapted = models.lora(hptio.from_pretrained(Auto, "org/name", base="org/base"))
     hptio.save_pretrained(adapted, tmp_path / "adapter", save_embedding_layers=False)
     hub.push(files_in(tmp_path / "adapter"), "org/adapter")

@@ -12,12 +12,13 @@ import transformers
 
 import hptio
 from hptio import CorruptError, HptioWarning
+from hptio.integrations.transformers.draft import Draft
 from tests.integrations import models
 from tests.support import ranks
 
 pytest.importorskip("transformers")
 
-from hptio.integrations.transformers import Seq2SeqTrainer, folders
+from hptio.integrations.transformers import Seq2SeqTrainer
 from tests.integrations.runs import At, llama, losses_of, names_in, trainer_for
 
 STOCK = transformers.Trainer
@@ -52,6 +53,7 @@ def test_checkpoints_hold_what_the_stock_ones_do_and_no_pickle(stock, ours, tmp_
     assert names_in(ours[0]) == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]
     found, expected = ours[0] / "checkpoint-4", stock[0] / "checkpoint-4"
     assert names_in(found) == [
+        ".hptio.json",
         *("config.json", "generation_config.json", "model.safetensors.hpt", "optimizer.hpt"),
         *("rng_state.hpt", "scheduler.hpt", "trainer_state.json", "training_args.json"),
     ]
@@ -114,17 +116,17 @@ def test_damaged_weights_stop_the_resume(ours, tmp_path):
 def test_training_goes_on_and_the_old_checkpoint_stays_until_the_new_is_whole(
     tmp_path, monkeypatch
 ):
-    commit, may_go, seen = folders.commit, threading.Event(), []
+    commit, may_go, seen = Draft._commit, threading.Event(), []
 
-    def held(new, folder):
-        assert folder.name != "checkpoint-4" or may_go.wait(60)
-        commit(new, folder)
+    def held(draft):
+        assert draft.folder.name != "checkpoint-4" or may_go.wait(60)
+        commit(draft)
 
     def look():
         seen.extend(name for name in names_in(tmp_path) if not name.startswith("."))
         may_go.set()
 
-    monkeypatch.setattr(folders, "commit", held)
+    monkeypatch.setattr(Draft, "_commit", held)
     trainer_for(tmp_path, callbacks=[At(5, look)], save_total_limit=1).train()
     assert (seen, names_in(tmp_path)) == (["checkpoint-2"], ["checkpoint-6"])
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, Self
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.ranges import MIB
 from hptio.errors import CorruptError
-from hptio.folders.components import Component, find_components
 from hptio.folders.index import ShardIndex
+from hptio.folders.inventory import Component, take_inventory
 from hptio.folders.names import parse
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
@@ -155,7 +155,7 @@ class Mirror:
     def _base_of(self, model: Component) -> Src | None:
         if (base := self._request.base) is None:
             return None
-        tree = find_components(base := hub_url(base), self._request.options(pinned=False))
+        tree = take_inventory(base := hub_url(base), self._request.options(pinned=False))
         return tree.src_for(model) or (base if model.inside == self._request.subfolder else None)
 
     def _checkpoint(self, model: Component) -> Checkpoint:

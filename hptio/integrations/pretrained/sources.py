@@ -9,7 +9,7 @@ from typing import Any
 
 from hptio.checkpoint.on_device import Decode
 from hptio.errors import FormatError
-from hptio.folders.components import Component, Role, components_among
+from hptio.folders.inventory import Component, Role, components_among
 from hptio.folders.names import MANIFEST, ModelName, parse
 from hptio.folders.options import LoadOptions
 from hptio.formats.registry import HPT, TORCH

@@ -3,8 +3,8 @@
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import Node
 from hptio.errors import FormatError, refuse_unless
-from hptio.folders.components import Component, Role, Tree
 from hptio.folders.config import ADAPTER_CONFIG, read_object
+from hptio.folders.inventory import Component, Inventory, Role
 from hptio.folders.options import LoadOptions
 from hptio.merging.blend import refuse
 from hptio.merging.counterparts import Groups, refuse_unmerged, refuse_unused
@@ -36,13 +36,13 @@ class Adaptation:
     """`trees` are the adapters, then the base."""
 
     def __init__(
-        self, trees: list[Tree], recipe: Recipe, output: Output, load: LoadOptions
+        self, trees: list[Inventory], recipe: Recipe, output: Output, load: LoadOptions
     ) -> None:
         *self._adapters, self._base = trees
         self._recipe, self._output, self._load = recipe, output, load
         self._is_pipeline = _PIPELINE in self._base.others
 
-    def _parts(self, tree: Tree) -> list[str]:
+    def _parts(self, tree: Inventory) -> list[str]:
         """Of a pipeline, those that the tree's own file adapts."""
         if not (self._is_pipeline and any(each.is_main for each in tree.models)):
             return []
@@ -60,7 +60,7 @@ class Adaptation:
         )
         return parts
 
-    def _for(self, model: Component, tree: Tree, parts: list[str]) -> Component | None:
+    def _for(self, model: Component, tree: Inventory, parts: list[str]) -> Component | None:
         """An adapter applies to the model in the same subfolder, and to its variants."""
         beside = [each for each in tree.models if each.inside == model.inside]
         if parts:

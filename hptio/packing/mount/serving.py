@@ -15,7 +15,7 @@ from hptio.errors import FormatError, HptioError
 from hptio.folders.options import CommonOptions
 from hptio.packing.mount.cache import BlockCache
 from hptio.packing.mount.view import Entry, View
-from hptio.packing.transfer import local_source
+from hptio.packing.rewriting import local_source
 from hptio.runtime.extras import require
 from hptio.storage.source import Source
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from hptio.checkpoint.tree import is_flat
 from hptio.errors import CorruptError, HptioError, warn
 from hptio.folders.choosing import check_forms
-from hptio.folders.components import Component, find_components
 from hptio.folders.index import ShardIndex
+from hptio.folders.inventory import Component, take_inventory
 from hptio.folders.names import is_config, parse, unpacked
 from hptio.folders.opening import open_checkpoint, read_in
 from hptio.folders.options import CommonOptions, LoadOptions
@@ -23,7 +23,7 @@ from hptio.formats.safetensors.writer import as_source
 from hptio.packing.bases import Bases
 from hptio.packing.links import relinked
 from hptio.packing.originals import opened_original
-from hptio.packing.transfer import list_source
+from hptio.packing.rewriting import list_source
 from hptio.packing.unpack import original_mode, to_unpack
 from hptio.storage.folder import LocalFolder
 from hptio.storage.source import BytesSource, Source
@@ -117,7 +117,7 @@ class View:
 
     def _add_models(self, src: str, plain: set[str], taken: set[str]) -> set[str]:
         """Shows as safetensors the models that were saved as .hpt. Returns their files."""
-        models = find_components(src, None).components
+        models = take_inventory(src, None).components
         if not self._tree.folders:
             models = [Component(src, name, files=[name]) for name in self._tree.files]
         converted: set[str] = set()

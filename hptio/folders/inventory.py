@@ -101,7 +101,7 @@ class Component:
 
 
 @dataclass
-class Tree:
+class Inventory:
     src: Src
     #: None if the source is a file, which is then the one component.
     folder: Folder | None
@@ -301,9 +301,9 @@ def _listed(folder: Folder, is_copied: bool) -> tuple[list[str], Listing | None]
         return sorted(known), None
 
 
-def find_components(
+def take_inventory(
     src: Src, storage_options: StorageOptions, output: Folder | None = None
-) -> Tree:
+) -> Inventory:
     """Read the listing and the indexes of shards.
 
     `output` is the folder that the tree is to be copied to. It is passed over if it lies inside.
@@ -312,7 +312,7 @@ def find_components(
         file = parse(os.path.basename(src)) if isinstance(src, str | os.PathLike) else None
         is_sought = file and file.is_model and file.model.is_usual and file.kind != "shard"
         name = file.model if file and is_sought else ModelName()
-        return Tree(src, None, [Component(src, name=name, is_main=True)])
+        return Inventory(src, None, [Component(src, name=name, is_main=True)])
     paths, listing = _listed(folder, is_copied=output is not None)
     if output and (inside := relative_path(folder, output)):
         paths = [path for path in paths if not path.startswith(f"{inside}/")]
@@ -334,4 +334,6 @@ def find_components(
             0, next((c for c in components if c.is_main), Component(src, is_main=True))
         )
     others = [path for path in paths if path not in owned]
-    return Tree(src, folder, components, others, packed, listing, {h: version_of(h) for h in heads})
+    return Inventory(
+        src, folder, components, others, packed, listing, {h: version_of(h) for h in heads}
+    )
