@@ -14,7 +14,7 @@ from hptio.folders.links import follow
 from hptio.folders.manifest import PACK_MANIFEST
 from hptio.folders.names import unpacked
 from hptio.folders.opening import open_base
-from hptio.folders.registry import Note, key_at, name_in, notes_on
+from hptio.folders.registry import Note, is_in_use, key_at, name_in, notes_on
 from hptio.formats.hpt.container import MAGIC
 from hptio.formats.hpt.heading import read_heading
 from hptio.formats.registry import HPT
@@ -91,8 +91,11 @@ def _entries(folder: Folder, most: int | None) -> tuple[list[str], list[Folder]]
     return [], []
 
 
-def _files_in(folder: Folder, most: int | None = None) -> Iterator[_Candidate]:
-    return ((folder, name) for name in _entries(folder, most)[0] if name.endswith(HPT.suffix))
+def _files_in(
+    folder: Folder, most: int | None = None, unless: Collection[str] = ()
+) -> Iterator[_Candidate]:
+    names = _entries(folder, most)[0]
+    return ((folder, name) for name in names if name.endswith(HPT.suffix) and name not in unless)
 
 
 def _files_beside(folder: Folder) -> Iterator[_Candidate]:
@@ -127,12 +130,12 @@ def _noted(folder: Folder, notes: Iterable[Note]) -> Iterator[_Candidate]:
             yield from _files_beside(home)
 
 
-def _candidates(folder: Folder, names: list[str], notes: list[Note]) -> Iterator[_Candidate]:
+def _candidates(folder: Folder, going: set[str], notes: list[Note]) -> Iterator[_Candidate]:
     yield from _noted(folder, notes)
     if isinstance(folder, LocalFolder):
-        yield from _files_in(folder, _MOST_NEIGHBOURS)
+        yield from _files_in(folder, _MOST_NEIGHBOURS, unless=going)
         # Only a release that wrote no manifests made packed files share tensors.
-        if any(unpacked(name) != name for name in names) and not folder.has(PACK_MANIFEST):
+        if any(unpacked(name) != name for name in going) and not folder.has(PACK_MANIFEST):
             for inner in _entries(folder, _MOST_NEIGHBOURS)[1]:
                 yield from _files_in(inner, _MOST_NEIGHBOURS)
             yield from _files_beside(folder)
@@ -147,14 +150,14 @@ def dependents(
     looked through, for deltas that hptio has never seen.
     """
     going, staying = ({name_in(folder, path): path for path in each} for each in (paths, hidden))
-    asked, seen = staying | going, set(going)
-    by_home: dict[str, tuple[list[str], list[Note]]] = {}
+    asked, seen, has_notes = staying | going, set(going), is_in_use()
+    by_home: dict[str, tuple[set[str], list[Note]]] = {}
     #: By the key of a delta: what it needs, if it cannot say so itself.
     noted: dict[str | None, _Target] = {}
     for name, path in asked.items():
-        names, notes = by_home.setdefault(posixpath.dirname(path), ([], []))
-        names.append(posixpath.basename(path))
-        for note in notes_on(key := key_at(name)):
+        bare, notes = by_home.setdefault(posixpath.dirname(path), (set(), []))
+        bare.update([posixpath.basename(path)] if name in going else [])
+        for note in notes_on(key := key_at(name) if has_notes else None):
             notes.append(note)
             # A copy of a base is free while the base itself is where it was.
             if note.base == name or (key_at(note.base) != key and not os.path.islink(name)):

@@ -84,8 +84,8 @@ class Plan:
 
         With `any_format`, it replaces those of the other formats too.
         """
-        # The models that a load of the folder is meant to give.
-        meant = by_model(heads_among(self.new)) if any(map(is_config, self.new)) else {}
+        # A config that comes with one model belongs to that, whatever its name.
+        heads = heads_among(self.new) if any(map(is_config, self.new)) else []
         for name, files in by_model(self.new).items():
             if not (head := _head_among(files)):
                 continue
@@ -105,7 +105,7 @@ class Plan:
             self.replaced += [file.name for file in earlier]
             # Whoever keeps a form of the model has decided that it may stay beside the new one.
             if head.is_saved and not any(old.is_model for old in staying):
-                is_sought = (name.is_usual or name in meant) and not name.is_alternative
+                is_sought = (name.is_usual or heads == [head.name]) and not name.is_alternative
                 pool = present.names if is_sought else {old.name for old in olds}
                 others = pool.difference((file.name for file in earlier), pins, self.removed, kept)
                 others |= {"config.json"}.intersection(self.new)

@@ -45,6 +45,11 @@ def _file(key: str) -> str:
     return os.path.join(state_folder(), "deltas", key)
 
 
+def is_in_use() -> bool:
+    """Whether the user has ever had a delta. Most have not, and need no fingerprints."""
+    return os.path.isdir(_file(""))
+
+
 def name_in(folder: Folder, path: str) -> str:
     if isinstance(folder, RemoteFolder):
         return folder.store.name(folder.store.join(folder.path, path))
@@ -119,6 +124,7 @@ def registry_lock(folder: Folder) -> Iterator[None]:
     with ExitStack() as stack:
         if isinstance(folder, LocalFolder):
             with suppress(OSError):
-                os.makedirs(state_folder(), 0o700, exist_ok=True)
-                stack.enter_context(folder_lock(state_folder(), os.uname().nodename))
+                if not os.path.isdir(home := state_folder()):
+                    os.makedirs(home, 0o700, exist_ok=True)
+                stack.enter_context(folder_lock(home, os.uname().nodename))
         yield

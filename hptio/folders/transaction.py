@@ -285,7 +285,10 @@ class Transaction:
             self._check(plans := self._plans(self._new, self._removed))
             self._check_inputs()
             self._note_deltas(staged)
-            going = (posixpath.join(i, name) for i, plan in plans.items() for name in plan.replaced)
+            noted = plans.items() if registry.is_in_use() else ()
+            going = (
+                posixpath.join(inside, name) for inside, plan in noted for name in plan.replaced
+            )
             keys = {registry.key_at(registry.name_in(self.folder, path)) for path in going}
             for inside, present in self._present.items():
                 if JOURNAL in present.names and isinstance(self.folder, RemoteFolder):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Never
 
 from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.ranges import MIB
 from hptio.folders.bases import linked_base
 from hptio.folders.destination import Destination
 from hptio.folders.index import ShardIndex
@@ -36,17 +37,21 @@ def opened_base(dest: Destination) -> AbstractContextManager[BaseLink | None]:
 def _announce(
     change: Transaction | None, dest: Destination, names: list[str], base: BaseLink | None
 ) -> None:
-    """Raise now if the files may not be written."""
     if change:
         change.kept[dest.inside] |= dest.kept
         if base:
             change.add_base([dest.path(name) for name in names], base)
+
+
+def _check(change: Transaction | None, dest: Destination, names: list[str]) -> None:
+    if change:
         change.check(map(dest.path, names))
 
 
 def check_destination(dest: Destination, base: BaseLink | None) -> None:
     """Raise what a write would, for one whose files are not known yet."""
-    _announce(dest.transaction(), dest, [dest.whole_name], base)
+    _announce(change := dest.transaction(), dest, [dest.whole_name], base)
+    _check(change, dest, [dest.whole_name])
 
 
 def _new_file(
@@ -64,7 +69,7 @@ def _new_file(
 def single_file(dest: Destination) -> Iterator[Sink]:
     """The sink of a checkpoint that has neither shards nor a base."""
     with dest.transaction() or nullcontext() as change:
-        _announce(change, dest, [dest.whole_name], None)
+        _check(change, dest, [dest.whole_name])
         with _new_file(change, dest, dest.whole_name) as sink:
             yield sink
 
@@ -82,6 +87,7 @@ def dry_run(content: Content, dest: Destination, change: Transaction | None) -> 
     files, index = _files(content, dest, change)
     with opened_base(dest) as base:
         _announce(change, dest, [*files, *index], useful_base(content.root, base))
+    _check(change, dest, [*files, *index])
     for part in files.values():
         with suppress(_AcceptedError):
             dest.format.write(part, Sink(_Nowhere()), Workers(1))
@@ -98,6 +104,9 @@ def write(
         content = replace(content, base=useful_base(content.root, base))
         files, index = _files(content, dest, change)
         _announce(change, dest, [*files, *index], base)
+        # The commit checks too, so this only saves the work of a write that will be refused.
+        if not content.settings or sum(each.nbytes for each in content.settings) > MIB:
+            _check(change, dest, [*files, *index])
         sizes, trailers = {}, {}
         for name, part in files.items():
             with _new_file(change, dest, name) as sink:
