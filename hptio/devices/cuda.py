@@ -4,37 +4,50 @@ import ctypes
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from hptio.devices.runtime import Argument, KernelError, Memory, built, expanded, packed
 from hptio.runtime.extras import require
 
 # Without fused multiply-add, as in the host's core, so that both round alike.
-_OPTIONS = {"std": "c++20", "fma": False, "device_as_default_execution_space": True}
+_OPTIONS = ["--std=c++20", "--fmad=false", "--device-as-default-execution-space"]
 
 
 def cubin(source: str, arch: str) -> bytes:
     """Machine code for an architecture such as `sm_90`. This needs no GPU."""
-    core, text = require("cuda.core", "cuda"), expanded(source)
-
-    def compiled() -> bytes:
-        program = core.Program(text, "c++", core.ProgramOptions(arch=arch, **_OPTIONS))
-        return bytes(program.compile("cubin").code)
-
+    text, options = expanded(source), [*_OPTIONS, f"--gpu-architecture={arch}"]
     try:
-        version = require("cuda.bindings.nvrtc", "cuda").nvrtcVersion()[1:]
-        inputs = [text, arch, repr(_OPTIONS), repr(version)]
-        return built(inputs, ".cubin", lambda path: path.write_bytes(compiled())).read_bytes()
-    except Exception as error:  # cuda-core's errors have no common base.
+        inputs = [text, *options, repr(_nvrtc("nvrtcVersion"))]
+        path = built(inputs, ".cubin", lambda path: path.write_bytes(_compiled(text, options)))
+        return path.read_bytes()
+    except (OSError, RuntimeError) as error:  # The bindings raise the latter for a missing library.
         raise KernelError(f"NVRTC could not compile a kernel for {arch}: {error}") from error
 
 
-def _call(name: str, *arguments: Any) -> Any:
-    status, *results = getattr(require("cuda.bindings.driver", "cuda"), name)(*arguments)
+def _compiled(text: str, options: list[str]) -> bytearray:
+    program = _nvrtc("nvrtcCreateProgram", text.encode(), b"kernel.cu", 0, [], [])
+    try:
+        _nvrtc("nvrtcCompileProgram", program, len(options), [each.encode() for each in options])
+        _nvrtc("nvrtcGetCUBIN", program, code := bytearray(_nvrtc("nvrtcGetCUBINSize", program)))
+        return code
+    except KernelError as error:
+        log = bytearray(_nvrtc("nvrtcGetProgramLogSize", program))
+        _nvrtc("nvrtcGetProgramLog", program, log)
+        raise KernelError(f"{error}\n{log[:-1].decode(errors='replace')}") from None
+    finally:
+        _nvrtc("nvrtcDestroyProgram", program)
+
+
+def _call(library: str, name: str, *arguments: Any) -> Any:
+    status, *results = getattr(require(library, "cuda"), name)(*arguments)
     if status:
         raise KernelError(f"{name} failed with {status.name}")
-    return results[0] if results else None
+    return results[0] if len(results) == 1 else results
+
+
+_driver = partial(_call, "cuda.bindings.driver")
+_nvrtc = partial(_call, "cuda.bindings.nvrtc")
 
 
 class Gpu:
@@ -42,17 +55,17 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         attributes = require("cuda.bindings.driver", "cuda").CUdevice_attribute
-        _call("cuInit", 0)
-        device = _call("cuDeviceGet", index)
+        _driver("cuInit", 0)
+        device = _driver("cuDeviceGet", index)
         major, minor = (
-            _call("cuDeviceGetAttribute", attribute, device)
+            _driver("cuDeviceGetAttribute", attribute, device)
             for attribute in (
                 attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                 attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
             )
         )
         self.arch = f"sm_{major}{minor}"
-        self._context = _call("cuDevicePrimaryCtxRetain", device)
+        self._context = _driver("cuDevicePrimaryCtxRetain", device)
         self._modules: dict[str, Any] = {}
 
     def launch(
@@ -68,13 +81,13 @@ class Gpu:
         dimensions = (shape[0], 1, 1, shape[1], 1, 1)
         with self._current():
             if source not in self._modules:
-                self._modules[source] = _call("cuModuleLoadData", cubin(source, self.arch))
-            kernel = _call("cuModuleGetFunction", self._modules[source], name.encode())
-            _call("cuLaunchKernel", kernel, *dimensions, 0, stream, ctypes.addressof(pointers), 0)
+                self._modules[source] = _driver("cuModuleLoadData", cubin(source, self.arch))
+            kernel = _driver("cuModuleGetFunction", self._modules[source], name.encode())
+            _driver("cuLaunchKernel", kernel, *dimensions, 0, stream, ctypes.addressof(pointers), 0)
 
     def allocate(self, size: int, stream: int = 0) -> Memory:
         with self._current():
-            address = int(_call("cuMemAllocAsync", max(size, 1), stream))
+            address = int(_driver("cuMemAllocAsync", max(size, 1), stream))
         memory = Memory(address, size)
         weakref.finalize(memory, self._free, address, stream).atexit = False
         return memory
@@ -84,27 +97,27 @@ class Gpu:
             raise ValueError("the data is larger than its target")
         with self._current():
             # From pageable memory, this returns once the driver has its own copy.
-            _call("cuMemcpyHtoDAsync", target.address, data, len(data), stream)
+            _driver("cuMemcpyHtoDAsync", target.address, data, len(data), stream)
 
     def download(self, source: Memory, stream: int = 0) -> bytes:
         data = bytearray(source.size)
         with self._current():
-            _call("cuMemcpyDtoHAsync", data, source.address, source.size, stream)
-            _call("cuStreamSynchronize", stream)
+            _driver("cuMemcpyDtoHAsync", data, source.address, source.size, stream)
+            _driver("cuStreamSynchronize", stream)
         return bytes(data)
 
     def _free(self, address: int, stream: int) -> None:
         with self._current():
-            _call("cuMemFreeAsync", address, stream)
+            _driver("cuMemFreeAsync", address, stream)
 
     @contextmanager
     def _current(self) -> Iterator[None]:
         """Leaves the thread on whichever device it was."""
-        _call("cuCtxPushCurrent", self._context)
+        _driver("cuCtxPushCurrent", self._context)
         try:
             yield
         finally:
-            _call("cuCtxPopCurrent")
+            _driver("cuCtxPopCurrent")
 
 
 @cache

@@ -20,7 +20,7 @@ def has_gpu() -> bool:
     """Whether there is one, and all that computing on it takes."""
     try:
         ctypes.CDLL("libcuda.so.1")  # First, since it is much quicker than the imports.
-        require("cuda.core", "cuda")
+        require("cuda.bindings.nvrtc", "cuda")
         torch = require("torch", "torch")
     except (OSError, ImportError):
         return False

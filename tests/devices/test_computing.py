@@ -155,7 +155,7 @@ def test_kernels_equal_the_host(put, name):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_kernels_compile(arch):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings.nvrtc")
     code = cuda.cubin(together(), arch)
     assert len(set(re.findall(rb"\.text\.kernel(\d+)", code))) == len(all_sources()) > 60
 

@@ -20,7 +20,7 @@ from tests.support.plain import weights as plain_weights
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_kernel_compiles(name, arch):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings.nvrtc")
     assert f".text.{name}\0".encode() in cuda.cubin(KERNELS[name], arch)
 
 

@@ -1,5 +1,7 @@
 """The emulator does what CUDA's manual says, and catches what a GPU would let pass."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -76,13 +78,13 @@ def test_arguments_must_fit():
 
 
 def test_machine_code_is_kept_for_the_next_process(tmp_path, monkeypatch):
-    core = pytest.importorskip("cuda.core")
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     monkeypatch.setenv("HPTIO_CACHE", str(tmp_path))
     code = cuda.cubin(SUMS, "sm_80")
     assert code.startswith(b"\x7fELF") and b"sums" in code
     with pytest.raises(KernelError, match="undefined"):
         cuda.cubin(SUMS.replace("sum +=", "other +="), "sm_80")
-    monkeypatch.setattr(core, "Program", None)
+    monkeypatch.setattr(nvrtc, "nvrtcCompileProgram", mock.Mock(side_effect=RuntimeError))
     assert cuda.cubin(SUMS, "sm_80") == code
     with pytest.raises(KernelError):
         cuda.cubin(SUMS, "sm_90")
