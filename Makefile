@@ -12,9 +12,11 @@ NATIVE_TESTS := $(wildcard tests/native/*.cpp tests/native/*.h)
 KERNELS := $(wildcard $(addprefix hptio/devices/,kernels/*.cu kernels/*.cuh emulator/*.h emulator/*.cpp))
 WERROR := $(if $(CI),ON,OFF)
 PYTHON_TAG = $(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
+WHEEL_TOOLS = $(abspath $(BUILD))/venvs/wheel-$(PYTHON_TAG)
 
 .PHONY: build demo test test-all test-light test-faults test-transformers4 test-vllm \
-	test-quantisers test-gpu test-native test-arm fuzz lint format bench docs wheel clean
+	test-quantisers test-gpu unpack-wheels gpu-wheels test-native test-arm fuzz lint format bench \
+	docs wheel clean
 
 build: $(VENV)/.built
 
@@ -54,11 +56,30 @@ test-vllm:
 test-quantisers: build $(VENV)/.test $(VENV)/.quantisers
 	$(PYTEST) -m "" tests/quantised $(ARGS)
 
-# Without a GPU this fails, where the tests alone would be skipped.
-test-gpu: build $(VENV)/.test
-	$(BIN)/python -c "import torch; torch.cuda.init()"
-	$(BIN)/python -m pytest -m "not network and not large" tests/devices $(ARGS)
-	$(foreach each,$(wildcard benchmarks/gpu_*.py),$(BIN)/python -m $(subst /,.,$(each:.py=)) &&) true
+# With WHEELS, a folder from `make gpu-wheels`, it runs on PYTHON's own torch and NumPy, and needs no
+# network, compiler or pip. Without a GPU it fails, where the tests alone would be skipped.
+test-gpu: IN_PLACE = $(if $(WHEELS),cd $(BUILD)/gpu && $(PYTHON),$(BIN)/python)
+test-gpu: TESTS = $(IN_PLACE) -m pytest -p tests.support.light -m "gpu and not network" tests/devices
+test-gpu: $(if $(WHEELS),unpack-wheels,build $(VENV)/.test)
+	$(TESTS) --collect-only -qq
+	$(IN_PLACE) -c "import torch; torch.cuda.init()"
+	$(TESTS) --numprocesses auto --maxprocesses 8 $(ARGS)
+	$(IN_PLACE) -m benchmarks.gpu
+
+# The checkout's own package has no compiled core, so the tests run from a copy beside the wheel's.
+unpack-wheels:
+	rm -rf $(BUILD)/gpu
+	for wheel in $(WHEELS)/*.whl; do $(PYTHON) -m zipfile --extract $$wheel $(BUILD)/gpu || exit; done
+	cp -r benchmarks fixtures tests pyproject.toml $(BUILD)/gpu
+
+# hptio and all that `test-gpu` needs beside torch and NumPy, for PYTHON's version and platform.
+gpu-wheels: WHEELS ?= $(DIST)/gpu
+gpu-wheels:
+	rm -f $(WHEELS)/hptio-*
+	$(MAKE) wheel DIST=$(WHEELS)
+	$(WHEEL_TOOLS)/bin/python -m pip download --quiet --only-binary :all: --dest $(WHEELS) \
+		$(WHEELS)/hptio-*.whl --requirement requirements/gpu.txt
+	rm $(WHEELS)/numpy-*.whl $(WHEELS)/hptio-*.tar.gz
 
 test-native: $(BUILD)/sanitised/against_portable
 	$<
@@ -93,13 +114,12 @@ docs: build $(VENV)/.docs
 	$(BIN)/mkdocs build --site-dir $(BUILD)/site
 
 # The wheel is built from the sdist, so what the sdist lacks fails here. For Linux.
-wheel: TOOLS = $(abspath $(BUILD))/venvs/wheel-$(PYTHON_TAG)
 wheel:
-	$(MAKE) VENV=$(TOOLS) $(TOOLS)/.wheel
-	rm -rf $(TOOLS)/dist
-	$(TOOLS)/bin/python -m build --outdir $(TOOLS)/dist
-	PATH="$(TOOLS)/bin:$$PATH" auditwheel repair --wheel-dir $(DIST) $(TOOLS)/dist/*.whl
-	cp $(TOOLS)/dist/*.tar.gz $(DIST)
+	$(MAKE) VENV=$(WHEEL_TOOLS) $(WHEEL_TOOLS)/.wheel
+	rm -rf $(WHEEL_TOOLS)/dist
+	$(WHEEL_TOOLS)/bin/python -m build --outdir $(WHEEL_TOOLS)/dist
+	PATH="$(WHEEL_TOOLS)/bin:$$PATH" auditwheel repair --wheel-dir $(DIST) $(WHEEL_TOOLS)/dist/*.whl
+	cp $(WHEEL_TOOLS)/dist/*.tar.gz $(DIST)
 
 clean:
 	rm -rf $(VENV) $(BUILD) dist

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import hptio
+from benchmarks.drawn import MEDIUM, Tensors, are_equal
 from benchmarks.method import Trial, insist, median_seconds, scratch_folder, table
 from hptio.checkpoint.ranges import Piece, read_pieces
 from hptio.devices.batch import ROOM_BYTES, Batch, staged_bytes
@@ -20,21 +21,6 @@ from hptio.devices.decoder import memory_of
 from hptio.devices.ring import LINKS
 from hptio.devices.steps import Steps
 from hptio.runtime.scratch import Scratch
-
-SAMPLE = Path(__file__).parents[1] / "fixtures/weights/smollm2.safetensors"
-TENSORS, SHAPE = 32, (4096, 8192)
-
-Tensors = dict[str, torch.Tensor]
-
-
-def drawn(device: torch.device) -> Tensors:
-    values = load_file(SAMPLE)["base"].flatten().to(device)
-    places = (torch.randint(len(values), SHAPE, device=device) for _ in range(TENSORS))
-    return {f"layers.{number}": values[each] for number, each in enumerate(places)}
-
-
-def _equals(expected: Tensors, found: Tensors) -> bool:
-    return all(torch.equal(found[name], each) for name, each in expected.items())
 
 
 def _kernels(path: Path, tensors: Tensors, device: torch.device) -> Trial:
@@ -60,7 +46,7 @@ def _kernels(path: Path, tensors: Tensors, device: torch.device) -> Trial:
         link.copy(room[:1], staging[:1]).synchronize()
         return targets
 
-    return Trial(decode, check=partial(_equals, tensors))
+    return Trial(decode, check=partial(are_equal, tensors))
 
 
 def _pinned_copy(nbytes: int, device: torch.device) -> Trial:
@@ -71,7 +57,7 @@ def _pinned_copy(nbytes: int, device: torch.device) -> Trial:
 
 
 def report(tensors: Tensors, device: torch.device, title: str) -> Iterator[str]:
-    nbytes, check = sum(each.nbytes for each in tensors.values()), partial(_equals, tensors)
+    nbytes, check = sum(each.nbytes for each in tensors.values()), partial(are_equal, tensors)
     # A fallback to the host must not be timed as the device.
     strictly = warnings.catch_warnings(action="error", category=hptio.HptioWarning)
     with scratch_folder() as folder, strictly:
@@ -97,6 +83,6 @@ def report(tensors: Tensors, device: torch.device, title: str) -> Iterator[str]:
 
 if __name__ == "__main__":
     gpu, files = torch.device("cuda", torch.cuda.current_device()), sys.argv[1:]
-    weights = load_file(files[0], str(gpu)) if files else drawn(gpu)
-    name = files[0] if files else "bfloat16 drawn from SmolLM2"
+    weights = load_file(files[0], str(gpu)) if files else MEDIUM.drawn(gpu)
+    name = files[0] if files else MEDIUM.name
     print(*report(weights, gpu, f"{name}, {torch.cuda.get_device_name(gpu)}"), sep="\n\n")

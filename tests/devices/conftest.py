@@ -7,13 +7,14 @@ from hptio.devices.emulator import Emulator
 from tests.support import MIB
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def runtime(request):
-    if request.param == "emulator":
-        return Emulator()
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs a GPU")
-    return cuda.gpu(0)
+    return Emulator() if request.param == "emulator" else cuda.gpu(0)
 
 
 @pytest.fixture

@@ -39,8 +39,6 @@ def device(request, monkeypatch):
     """Fails the test if the host is given a chunk that the device should decode."""
     if request.param == "cpu":
         request.getfixturevalue("emulated")
-    elif not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     upload = Steps.upload
 
     def checked(steps, values, source, start):

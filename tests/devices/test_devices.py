@@ -8,10 +8,8 @@ from hptio import DType
 from hptio.devices import ring
 from tests.support import MIB, chunk_ranges, noise, run_python, saved
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     if request.param == "cpu":
         request.getfixturevalue("gpu")
@@ -100,7 +98,7 @@ def test_the_stand_in_exposes_a_missing_wait(gpu, monkeypatch):
     assert resaved != data
 
 
-@needs_cuda
+@pytest.mark.gpu
 def test_a_save_waits_for_kernels_on_the_callers_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         tensor = torch.zeros(MIB, device="cuda")
@@ -109,6 +107,7 @@ def test_a_save_waits_for_kernels_on_the_callers_stream():
     assert torch.equal(hptio.load(data), torch.ones(MIB))
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_the_threads_make_no_context_on_another_gpu():
     run_python(

@@ -24,8 +24,6 @@ def test_from_pretrained(request, monkeypatch, tmp_path, model, device, options)
     if device == "cpu":
         request.getfixturevalue("gpu").any_thread = True
         monkeypatch.setattr(on_device, "is_trusted", lambda device: True)
-    elif not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     monkeypatch.setattr(handles.ReadAhead, "take", None)
     monkeypatch.setattr("hptio.devices.ring.Ring.upload", None)
     found = hptio.from_pretrained(
