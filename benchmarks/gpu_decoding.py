@@ -1,11 +1,12 @@
-"""Decoding on a GPU: `python -m benchmarks.gpu_decoding [model.safetensors]`.
+"""Loading into a GPU: `python -m benchmarks.gpu_decoding [model.safetensors]`.
 
 Without a model, and so without a network, values are drawn from the trained weights in fixtures/.
 """
 
 import sys
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -14,46 +15,65 @@ from safetensors.torch import load_file, save_file
 
 import hptio
 from benchmarks.drawn import MEDIUM, Tensors, are_equal
-from benchmarks.method import Trial, insist, median_seconds, scratch_folder, table
-from hptio.checkpoint.ranges import Piece, read_pieces
+from benchmarks.method import Trial, in_new_process, insist, median_seconds, scratch_folder, table
 from hptio.devices.batch import ROOM_BYTES, Batch, staged_bytes
-from hptio.devices.decoder import memory_of
+from hptio.devices.decoder import BATCH_BYTES, memory_of
 from hptio.devices.ring import LINKS
-from hptio.devices.steps import Steps
+from hptio.devices.steps import STEP_BYTES, Steps
 from hptio.runtime.scratch import Scratch
+
+_PINNED_BYTES = 1 << 30
+_PEERS = "safetensors", "safetensors, pread"
 
 
 def _kernels(path: Path, tensors: Tensors, device: torch.device) -> Trial:
-    """Checksums and decoding alone, of chunks that are on the device already."""
-    link, steps = LINKS[device.type](device), Steps(device)
+    """Checksums and decoding alone, of batches that are on the device already."""
+    link, steps, batches = LINKS[device.type](device), Steps(device), []
     targets = {name: torch.zeros_like(each) for name, each in tensors.items()}
     with hptio.open(path) as checkpoint:
         for name, target in targets.items():
             checkpoint[name].plan_on_device(0, memory_of(target), steps)
-        host = torch.empty(sum(map(staged_bytes, steps)), dtype=torch.uint8)
-        staging = torch.empty_like(host, device=device)
-
-        def read(pieces: list) -> None:
-            read_pieces(map(Piece._make, pieces), Scratch())
-
-        batch = Batch(steps, host.numpy().data, memory_of(staging), read)
-    staging.copy_(host)
-    room = torch.empty(ROOM_BYTES, dtype=torch.uint8, device=device)
+        for first in range(0, len(steps), count := BATCH_BYTES // STEP_BYTES):
+            some = steps[first : first + count]
+            host = torch.empty(sum(map(staged_bytes, some)), dtype=torch.uint8)
+            staging, view = torch.empty_like(host, device=device), host.numpy().data
+            batches.append(batch := Batch(some, memory_of(staging)))
+            view[: len(batch.table)] = batch.table
+            for source, start, size, at in batch.reads:
+                source.read_into(start, view[at : at + size], Scratch())
+            staging.copy_(host)
+    room = memory_of(torch.empty(ROOM_BYTES, dtype=torch.uint8, device=device))
     link.follow_caller()
 
     def decode() -> Tensors:
-        batch.launch(link.runtime(), link.stream, memory_of(room), False)
-        link.copy(room[:1], staging[:1]).synchronize()
+        for batch in batches:
+            batch.launch(link.runtime(), link.stream, room, False)
+        link.mark().synchronize()
         return targets
 
     return Trial(decode, check=partial(are_equal, tensors))
 
 
 def _pinned_copy(nbytes: int, device: torch.device) -> Trial:
+    """From one buffer again and again, which is far larger than any cache."""
     link = LINKS[device.type](device)
-    host, target = link.pinned(nbytes), torch.empty(nbytes, dtype=torch.uint8, device=device)
+    host = link.pinned(min(nbytes, _PINNED_BYTES)).random_()
+    parts = torch.empty(nbytes, dtype=torch.uint8, device=device).split(len(host))
     link.follow_caller()
-    return Trial(lambda: link.copy(target, host).synchronize())
+    return Trial(lambda: [link.copy(each, host[: len(each)]) for each in parts][-1].synchronize())
+
+
+def _complete(load: Callable[[], Tensors]) -> Tensors:
+    tensors = load()
+    torch.cuda.synchronize()
+    return tensors
+
+
+def _first_load(load: Callable[[], Tensors], device: torch.device) -> float:
+    torch.ones(1, device=device).item()  # Starting CUDA is nobody's cost.
+    started = time.perf_counter()
+    _tensors = _complete(load)
+    return time.perf_counter() - started
 
 
 def report(tensors: Tensors, device: torch.device, title: str) -> Iterator[str]:
@@ -64,25 +84,36 @@ def report(tensors: Tensors, device: torch.device, title: str) -> Iterator[str]:
         save_file(tensors, plain := folder / "model.safetensors")
         hptio.save(tensors, path := folder / "model.hpt")
         insist(check(hptio.load(path, device=device, decode="device")), "the first load")
-        trials = {
-            "a pinned copy of the raw bytes": _pinned_copy(nbytes, device),
-            "safetensors": Trial(partial(load_file, plain, str(device)), check=check),
+        ours = partial(hptio.load, device=device)
+        loads = {
+            _PEERS[0]: partial(load_file, plain, str(device)),
+            _PEERS[1]: partial(load_file, plain, str(device), backend="pread"),
+            "hptio, the safetensors file": partial(ours, plain),
+            'hptio, `decode="host"`': partial(ours, path, decode="host"),
+            'hptio, `decode="device"`': partial(ours, path, decode="device"),
         }
-        for decode in ("host", "device"):
-            load = partial(hptio.load, path, device=device, decode=decode)
-            trials[f'hptio, decode="{decode}"'] = Trial(load, check=check)
+        trials = {"A pinned copy of the raw bytes": _pinned_copy(nbytes, device)}
+        for name, load in loads.items():
+            is_slow = name in _PEERS and nbytes > 2e9
+            trials[name] = Trial(partial(_complete, load), check=check, is_slow=is_slow)
         trials["hptio's kernels alone"] = _kernels(path, tensors, device)
         seconds, size = median_seconds(trials, fresh_heap=False), path.stat().st_size / nbytes
-    pinned = next(iter(seconds.values()))
+        del trials
+        torch.cuda.empty_cache()
+        first = {name: in_new_process(_first_load, load, device) for name, load in loads.items()}
+    pinned, peer = next(iter(seconds.values())), min(seconds[name] for name in _PEERS)
+    rows = [
+        [name, f"{nbytes / each / 1e9:.1f}", f"{pinned / each:.2f}", f"{peer / each:.1f}"]
+        for name, each in seconds.items()
+    ]
     yield table(
-        f"{title}: {nbytes / 1e9:.1f} GB, stored in {size:.1%} of that, from tmpfs",
-        ["", "GB/s", "Of a pinned copy"],
-        [[name, f"{nbytes / s / 1e9:.1f}", f"{pinned / s:.2f}"] for name, s in seconds.items()],
+        f"{title}: {nbytes / 1e9:.2f} GB in {len(tensors)} tensors, stored in {size:.1%} of that",
+        ["", "GB/s", "vs a pinned copy", "vs safetensors", "First load, ms"],
+        [[*row, f"{1000 * first[row[0]]:.0f}" if row[0] in first else ""] for row in rows],
     )
 
 
 if __name__ == "__main__":
     gpu, files = torch.device("cuda", torch.cuda.current_device()), sys.argv[1:]
     weights = load_file(files[0], str(gpu)) if files else MEDIUM.drawn(gpu)
-    name = files[0] if files else MEDIUM.name
-    print(*report(weights, gpu, f"{name}, {torch.cuda.get_device_name(gpu)}"), sep="\n\n")
+    print(*report(weights, gpu, files[0] if files else MEDIUM.name), sep="\n\n")

@@ -9,13 +9,20 @@ _Bytes: TypeAlias = bytes | bytearray | memoryview
 class Block:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
+class Uploader:
+    SLOT_BYTES: int
+    THREAD_BYTES: int
+    def __init__(self, functions: bytes, stream: int, pinned: _Array, /) -> None: ...
+    def close(self) -> None: ...
+
 class Fetching:
     def __init__(
         self,
-        steps: list[tuple[bytes, int, memoryview, int, int]],
+        steps: list[tuple[bytes, int, memoryview | range, int, int]],
         task_bytes: int,
         threads: int,
         room: _Bytes,
+        uploader: Uploader | None = None,
         /,
     ) -> None: ...
     def work(self, seconds: float, /) -> int: ...

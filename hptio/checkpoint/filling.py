@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from hptio.checkpoint.on_device import Decode, OnDevices, can_decode
+import numpy as np
+
+from hptio.checkpoint.on_device import Decode, OnDevices
 from hptio.checkpoint.ranges import (
     MIB,
     TASK_BYTES,
@@ -16,13 +18,14 @@ from hptio.checkpoint.ranges import (
 )
 from hptio.checkpoint.reading import fetch_whole, tapered
 from hptio.checkpoint.stored import StoredTensor
+from hptio.devices import ring
 from hptio.devices.ring import Rings
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
-from hptio.storage.fetch import Fetch
+from hptio.storage.fetch import Fetch, Place
 from hptio.tensor import Tensor
 from hptio.tensor.frameworks import framework_of
-from hptio.tensor.strided import bytes_of, scatter
+from hptio.tensor.strided import bytes_of, copy_into, scatter
 
 
 class _Route(Ranges):
@@ -40,29 +43,31 @@ class _Route(Ranges):
     def granule(self) -> int:
         return self.source.granule
 
-    def plan(self, start: int, out: memoryview, fetch: Fetch) -> bool:
+    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
         return self.source.plan(start, out, fetch)
 
     def relay(self, start: int, size: int, scratch: Scratch) -> None:
         """Move a range by way of a small buffer."""
-        if self._ring:
+        # A transposed tensor is one granule, and each part of that would cost all of it.
+        if self._ring and self.granule <= ring.SLOT_BYTES:
             read = partial(self.source.read_into, scratch=scratch)
-            self._ring.upload(self._target, start, size, read)
-            return
-        for at in range(start, start + size, MIB):
+            return self._ring.upload(self._target, start, size, read)
+        step = max(MIB, self.granule)
+        for at in range(start, start + size, step):
             with scratch.borrowed():
-                run = self.source.view(at, min(MIB, start + size - at), scratch)
-                scatter(self._target, at // self._target.itemsize, run)
+                run = self.source.view(at, min(step, start + size - at), scratch)
+                if self._ring:
+                    self._ring.upload(self._target, at, len(run), partial(_copy_part, run, at))
+                else:
+                    scatter(self._target, at // self._target.itemsize, run)
+
+
+def _copy_part(run: memoryview, first: int, start: int, out: memoryview) -> None:
+    copy_into(np.frombuffer(out, np.uint8), np.frombuffer(run, np.uint8, len(out), start - first))
 
 
 def fill(pairs: Iterable[tuple[StoredTensor, Any]], workers: Workers, decode: Decode) -> None:
     """Each target has its source's dtype and shape, and is on the host or on a linked device."""
-    rings, routes, decodable = Rings(), [], []
-    for source, target in pairs:
-        if can_decode(source, target, decode):
-            decodable.append((source, target))
-        elif source.nbytes:
-            routes.append(_Route(source, target, rings))
 
     def move(batch: list[ByteRange[_Route]], scratch: Scratch) -> None:
         pieces: list[Piece[StoredTensor]] = []
@@ -74,14 +79,11 @@ def fill(pairs: Iterable[tuple[StoredTensor, Any]], workers: Workers, decode: De
         read_pieces(pieces, scratch)
         workers.advance(sum(size for _, _, size in batch))
 
-    try:
-        with OnDevices() as on_devices, workers:
-            workers.expect(sum(route.nbytes for route in routes))
-            on_devices.decode(decodable, workers)
-            plain = [(route, route.memory) for route in routes if route.memory is not None]
-            rest = fetch_whole(plain, workers, TASK_BYTES)
-            rest += [route for route in routes if route.memory is None]
-            workers.run(move, tapered(batches(rest, TASK_BYTES, exact=False), workers.threads))
-    finally:
-        # Also after a failure: a copy in flight must not outlive the memory at its ends.
-        rings.drain()
+    with OnDevices() as on_devices, workers:
+        left = on_devices.fill(pairs, workers, decode)
+        routes = [_Route(*pair, on_devices.rings) for pair in left if pair[0].nbytes]
+        workers.expect(sum(route.nbytes for route in routes))
+        plain = [(route, route.memory) for route in routes if route.memory is not None]
+        rest = fetch_whole(plain, workers, TASK_BYTES)
+        rest += [route for route in routes if route.memory is None]
+        workers.run(move, tapered(batches(rest, TASK_BYTES, exact=False), workers.threads))

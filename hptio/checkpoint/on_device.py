@@ -1,25 +1,32 @@
-"""Filling tensors on a device with chunks that are decoded there."""
+"""Filling contiguous tensors on a device, with chunks that are decoded there or in the core."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, Literal, TypeAlias, get_args
+from operator import attrgetter
+from typing import Any, Literal, TypeAlias, cast, get_args
 
 from hptio.checkpoint.computed import CastTensor
-from hptio.checkpoint.ranges import ByteRange, Piece, Ranges, batches, read_pieces
+from hptio.checkpoint.ranges import MIB, ByteRange, Ranges, batches, cut_up
 from hptio.checkpoint.stored import StoredTensor
+from hptio.checkpoint.uploading import Upload, Uploads
 from hptio.devices import decoder
-from hptio.devices.ring import is_linked
+from hptio.devices.decoder import Read
+from hptio.devices.ring import LINKS, Rings
 from hptio.devices.runtime import Memory
 from hptio.devices.self_check import is_trusted
 from hptio.devices.steps import FLOATS, Steps
-from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
+from hptio.tensor.cuda_tensor import has_gpu
 from hptio.tensor.frameworks import framework_of
 
 Decode: TypeAlias = Literal["auto", "host", "device"]
 _Pair: TypeAlias = tuple[StoredTensor, Any]
+
+_AUTO_BYTES_FOR_THREAD = 64 * MIB
+# So that the threads go from one batch to the next with no pause.
+_UPLOADS_AHEAD = 2
 
 
 def check_decode(decode: Any) -> None:
@@ -27,25 +34,45 @@ def check_decode(decode: Any) -> None:
         raise ValueError(f'decode must be "auto", "host" or "device", not {decode!r}')
 
 
-def _stored(source: StoredTensor) -> Ranges:
+def _stored(source: StoredTensor) -> StoredTensor:
     """What the device decodes: the source, or that which it can cast to the source."""
     if isinstance(source, CastTensor) and {source.dtype, source.inputs[0].dtype} <= set(FLOATS):
-        return source.inputs[0]
+        return cast(StoredTensor, source.inputs[0])
     return source
 
 
-def can_decode(source: StoredTensor, target: Any, decode: Decode) -> bool:
-    """Whether the target's device can fill it. At first use, this checks that device."""
+def _is_plain(source: StoredTensor, target: Any) -> bool:
+    """Whether the target is on a linked device, and lies there as the source's bytes do."""
     return (
-        # "auto" means the host until the kernels have been tested on a GPU.
-        decode == "device"
-        and _stored(source).has_chunks
-        and framework_of(type(target)) == "torch"
-        and is_linked(target.device)
+        framework_of(type(target)) == "torch"
+        and target.device.type in LINKS
         and target.nbytes == source.nbytes > 0
         and target.is_contiguous()
-        and not (target.is_conj() or target.is_neg() or target.data_ptr() % 16)
+        and not (target.is_conj() or target.is_neg())
+    )
+
+
+def _suits_kernels(source: StoredTensor, target: Any) -> bool:
+    return _stored(source).has_chunks and not target.data_ptr() % 16
+
+
+def can_decode(source: StoredTensor, target: Any, decode: Decode) -> bool:
+    """Whether the target's device is asked to fill it, and can. At first use, that is checked."""
+    return (
+        decode == "device"
+        and _is_plain(source, target)
+        and _suits_kernels(source, target)
         and is_trusted(target.device)
+    )
+
+
+def _pays(pairs: list[_Pair], threads: int) -> bool:
+    """Whether "auto" means the device. The largest tensor stands for the compression of all."""
+    stored = [_stored(source) for source, _ in pairs]
+    return (
+        sum(each.nbytes for each in stored) >= threads * _AUTO_BYTES_FOR_THREAD
+        and max(stored, key=attrgetter("nbytes")).meta.algo == "weights"
+        and has_gpu()
     )
 
 
@@ -73,38 +100,87 @@ class _Route(Ranges):
         return size + -size % 16
 
 
+class _Whole(Ranges):
+    """A tensor that the host decodes, and its target. One tensor may have several."""
+
+    def __init__(self, source: StoredTensor, target: Any) -> None:
+        self.source, self.target, self.nbytes = source, target, source.nbytes
+
+    @property
+    def granule(self) -> int:
+        return self.source.granule
+
+
 def _plan(batch: list[ByteRange[_Route]], steps: Steps, scratch: Memory) -> None:
     used = 0
     for route, start, size in batch:
         used += route.add_steps(start, size, steps, scratch.part(used, scratch.size - used))
 
 
-def _send(
-    lanes: decoder.Decoder,
-    workers: Workers,
-    only_check: bool,
-    batch: list[ByteRange[_Route]],
-    scratch: Scratch,
-) -> None:
-    def read(pieces: list[tuple[Ranges, int, memoryview]]) -> None:
-        read_pieces(map(Piece._make, pieces), scratch)
-
-    lanes.run(partial(_plan, batch), read, only_check)
-    workers.advance(sum(size for _, _, size in batch))
-
-
 class OnDevices(ExitStack):
     """Its `with` goes around that of the workers, and ends when the devices are idle."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rings = Rings()
+        # Also after a failure: a copy in flight must not outlive the memory at its ends.
+        self.callback(self.rings.drain)
+
+    def fill(self, pairs: Iterable[_Pair], workers: Workers, decode: Decode) -> list[_Pair]:
+        """Returns the pairs that are left to Python."""
+        rest, by_device = list[_Pair](), defaultdict[Any, list[_Pair]](list)
+        for pair in pairs:
+            (by_device[pair[1].device] if _is_plain(*pair) else rest).append(pair)
+        for device, plain in by_device.items():
+            suited, others = list[_Pair](), list[_Pair]()
+            for pair in plain:
+                (suited if decode != "host" and _suits_kernels(*pair) else others).append(pair)
+            is_wanted = suited and (decode == "device" or _pays(suited, workers.threads))
+            if is_wanted and is_trusted(device):
+                # The host needs no memory on the device.
+                with suppress(decoder.NoRoomError):
+                    self.decode(suited, workers)
+                    plain = others
+            rest += self._upload(device, plain, workers)
+        return rest
 
     def decode(self, pairs: Iterable[_Pair], workers: Workers, only_check: bool = False) -> None:
         """Of pairs that pass `can_decode`. With `only_check`, each target is its source's base."""
         by_device = defaultdict(list)
         for source, target in pairs:
-            by_device[target.device].append(route := _Route(source, target))
-            workers.expect(route.nbytes)
+            by_device[target.device].append(_Route(source, target))
         for device, routes in by_device.items():
-            cut = list(batches(routes, decoder.BATCH_BYTES, exact=False))
-            scratch_bytes = decoder.BATCH_BYTES if any(route.cast for route in routes) else 0
-            lanes = self.enter_context(closing(decoder.Decoder(device, len(cut), scratch_bytes)))
-            workers.run(partial(_send, lanes, workers, only_check), cut)
+            ring, nbytes = self.rings[device], sum(route.nbytes for route in routes)
+            send = partial(Upload, Uploads(ring, workers, nbytes))
+            casts = any(route.cast for route in routes)
+            lanes = decoder.Decoder(ring, send, nbytes, casts, only_check)
+            self.callback(lanes.close)
+            workers.expect(nbytes)
+            for batch in batches(routes, decoder.BATCH_BYTES, exact=False):
+                lanes.run(partial(_plan, batch))
+                workers.advance(sum(size for _, _, size in batch))
             lanes.finish()
+            ring.drain()  # The next job may want more threads.
+
+    def _upload(self, device: Any, pairs: list[_Pair], workers: Workers) -> list[_Pair]:
+        """Has the core read, decode and copy what it can, and returns the rest."""
+        if not pairs:
+            return []
+        ring, routes = self.rings[device], [_Whole(*pair) for pair in pairs]
+        ring.link.follow_caller()
+        shared = Uploads(ring, workers, sum(route.nbytes for route in routes))
+        workers.expect(shared.nbytes)
+        started, left = deque[Upload](), list[Read]()
+        try:
+            for batch in cut_up(routes, decoder.BATCH_BYTES, False, decoder.BATCH_BYTES):
+                reads = [Read(each.source, at, size, each.target, at) for each, at, size in batch]
+                started.append(Upload(shared, reads))
+                if len(started) > _UPLOADS_AHEAD:
+                    left += started.popleft().wait(workers.advance)
+            while started:
+                left += started.popleft().wait(workers.advance)
+        finally:
+            for upload in started:
+                upload.cancel()
+        workers.expect(-sum(read.size for read in left))
+        return list({id(read.target): (read.source, read.target) for read in left}.values())

@@ -1,15 +1,13 @@
-"""Steps as the kernels take them: a table of tasks, lists of their parts, and the stored bytes.
+"""Steps as the kernels take them: a table of tasks, and after it the stored bytes."""
 
-All that lies in one buffer, and crosses the bus in one copy.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, get_args
 
 import numpy as np
 
 from hptio.devices.runtime import Memory, Runtime
-from hptio.devices.steps import Fault, OnHost, Step
+from hptio.devices.steps import Action, Fault, OnHost, Step
 
 #: In the order in which they run. Each is in a file of its name.
 KERNELS = {
@@ -18,110 +16,90 @@ KERNELS = {
 }
 
 # As in task.cuh and modelled.cu.
-_THREADS, _BLOCK, _SPAN, _ROOM_OF_A_BLOCK = 256, 1 << 15, 1 << 17, (1 << 15) + 64
-_TASK = np.dtype(
-    [
-        *((name, "u8") for name in ("stored", "values")),
-        *((name, "u4") for name in ("stored_bytes", "bytes", "crc", "base_crc", "faults")),
-        *((name, "u1") for name in ("has_crc", "over_base", "from", "to")),
-    ]
-)
-_FIRST_MODELLED_FORM = 32
-# Enough for a task, for its check and for 32 parts.
-_HEAD_BYTES = 176
+_THREADS, _BLOCK, _SPAN_BYTES, _ROOM_OF_A_BLOCK = 256, 1 << 15, 1 << 18, (1 << 15) + 64
+_TASK, _FAULTS_AT = struct.Struct("=2Q5I2?3B7x"), 32
+_ACTIONS = {action: number for number, action in enumerate(get_args(Action))}
+#: For each kernel, the action that needs it and the fewest bytes in a part of a task.
+_WORK = {
+    "copy": ("copy", _BLOCK),
+    "blocks": ("weights", _BLOCK),
+    "modelled": ("weights", _SPAN_BYTES),
+    "sparse": ("sparse", 1 << 32),
+    "cast": ("cast", _BLOCK),
+}
+# Stored bytes that lie closer than this are read together, with the padding between them.
+_GAP = 64
+#: No table is larger.
+TABLE_BYTES = 1 << 20
 #: Of device memory, for the kernels to work in.
-ROOM_BYTES = 64 * _ROOM_OF_A_BLOCK
-
-#: Fills each buffer from its source, from its start on.
-Read = Callable[[list[tuple[Any, int, memoryview]]], None]
+ROOM_BYTES = 256 * _ROOM_OF_A_BLOCK
 
 
 def staged_bytes(step: Step) -> int:
-    size = step.stored.size if isinstance(step.stored, OnHost) else 0
-    return _HEAD_BYTES + size + -size % 16
+    return _TASK.size + (step.stored.size + _GAP if type(step.stored) is OnHost else 0)
 
 
 def fitting(steps: Sequence[Step], capacity: int) -> Iterator[Sequence[Step]]:
     """In runs that each make a batch of at most that size."""
-    first = held = 0
-    for number, step in enumerate(steps):
-        if (held := held + staged_bytes(step)) > capacity:
+    first, held, most = 0, 0, TABLE_BYTES // _TASK.size
+    for number, size in enumerate(map(staged_bytes, steps)):
+        if (held := held + size) > capacity or number - first == most:
             yield steps[first:number]
-            first, held = number, staged_bytes(step)
+            first, held = number, size
     if steps:
         yield steps[first:]
 
 
-def _parts(step: Step, stored: memoryview) -> tuple[str, int]:
-    """Its kernel, and among how many blocks of threads that shares it out."""
-    if step.action == "weights":
-        # The kernel refuses whatever is wrong with this byte.
-        header = stored[0] if stored else 0
-        count = max(step.values.size // max(header % 16, 1), 1)
-        if header >= _FIRST_MODELLED_FORM:
-            return "modelled", -(-count // _SPAN)
-        return "blocks", -(-count // _BLOCK)
-    if step.action == "sparse":
-        return "sparse", 1
-    return step.action, -(-(step.stored if step.action == "cast" else step.values).size // _BLOCK)
-
-
 class Batch:
-    """Laid out in `host`, whose first `size` bytes are then to be copied to `device`."""
+    """Before its launch, `staging` must start with `table`, and hold what `reads` lists."""
 
-    def __init__(self, steps: Sequence[Step], host: memoryview, device: Memory, read: Read) -> None:
-        self._steps, self._device = steps, device
-        self.size = len(steps) * _HEAD_BYTES
-        places, pieces = [], []
-        for stored in (step.stored for step in steps):
+    def __init__(self, steps: Sequence[Step], staging: Memory) -> None:
+        self._steps, self._staging = steps, staging
+        #: Each is a source, where to start in it, a size, and a place in `staging`.
+        self.reads: list[list[Any]] = []
+        rows, used = [], len(steps) * _TASK.size
+        # Of the last read.
+        source, end = None, 0
+        for action, values, stored, _, crc, base_crc, settings in steps:
             if isinstance(stored, Memory):
-                places.append((stored.address, host[:0]))
-                continue
-            at = self.size + -self.size % 16
-            self.size = at + stored.size
-            places.append((device.address + at, out := host[at : self.size]))
-            if out:
-                pieces.append((stored.source, stored.start, out))
-        read(pieces)
-
-        #: So much is to be copied back for `report`.
-        self.table_bytes = len(steps) * _TASK.itemsize
-        self._table = np.frombuffer(host, _TASK, len(steps))
-        rows = []
-        parts: dict[str, list[int]] = {name: [] for name in KERNELS}
-        for number, (step, (address, staged)) in enumerate(zip(steps, places, strict=True)):
-            sizes, sums = (step.stored.size, step.values.size), (step.crc or 0, step.base_crc or 0)
-            checks = step.crc is not None, step.base_crc is not None
-            rows.append((address, step.values.address, *sizes, *sums, 0, *checks, *step.settings))
-            if any(checks):
-                parts["check"].append(number)
-            if step.action != "keep":
-                name, count = _parts(step, staged)
-                parts[name] += range(number, count << 16, 1 << 16)
-        self._table[:] = rows
-        self._lists: dict[str, Memory] = {}
-        at = self.table_bytes
-        for name, each in parts.items():
-            if each:
-                np.frombuffer(host, np.uint32, len(each), at)[:] = each
-                self._lists[name] = device.part(at, 4 * len(each))
-                at += 4 * len(each)
+                address = stored.address
+            else:
+                address, start = staging.address, stored.start
+                if stored.size:
+                    if stored.source is source and 0 <= start - end < _GAP:
+                        at = used + start - end
+                    else:
+                        at = used + (start - used) % _GAP  # Aligned as it is in its source.
+                        self.reads.append([source := stored.source, start, 0, at])
+                    address, used, end = address + at, at + stored.size, start + stored.size
+                    self.reads[-1][2] = used - self.reads[-1][3]
+            places = address, values.address, stored.size, values.size
+            sums = crc or 0, base_crc or 0, 0, crc is not None, base_crc is not None
+            rows.append(_TASK.pack(*places, *sums, _ACTIONS[action], *settings))
+        self.table = b"".join(rows)
 
     def launch(self, runtime: Runtime, stream: int, room: Memory, only_check: bool) -> None:
-        tasks = self._device.part(0, self.size)
-        reaches = [step.values for step in self._steps]
-        reaches += [step.stored for step in self._steps if isinstance(step.stored, Memory)]
-        for name, parts in self._lists.items():
-            if only_check and name != "check":
-                return
-            count = parts.size // 4
-            blocks = min(count, room.size // _ROOM_OF_A_BLOCK) if name == "modelled" else count
-            arguments = tasks, parts, np.uint32(count), room
+        """Every kernel goes through all tasks, and passes over those of the others."""
+        steps, parts = self._steps, {}
+        if any(step.crc is not None or step.base_crc is not None for step in steps):
+            parts["check"] = 1
+        actions = set() if only_check else {step.action for step in steps}
+        largest = max(step.values.size for step in steps)
+        for name, (action, part_bytes) in _WORK.items():
+            if action in actions:
+                parts[name] = -(-largest // part_bytes)
+        reaches = [step.values for step in steps]
+        reaches += [step.stored for step in steps if isinstance(step.stored, Memory)]
+        for name, each in parts.items():
+            blocks = len(steps) * each
+            if name == "modelled":
+                blocks = min(blocks, room.size // _ROOM_OF_A_BLOCK)
+            arguments = self._staging, np.uint32(len(steps)), np.uint32(each), room
             runtime.launch(KERNELS[name], name, (blocks, _THREADS), arguments, stream, reaches)
 
-    def report(self) -> None:
-        """Once the table is back. Damage comes before what a cast made of it."""
-        faults = self._table["faults"]
-        found = [(Fault(int(faults[number])), int(number)) for number in np.flatnonzero(faults)]
+    def report(self, table: memoryview) -> None:
+        """From the table as the kernels left it. Damage comes before what a cast made of it."""
+        faults = np.ndarray(len(self._steps), np.uint32, table, _FAULTS_AT, (_TASK.size,))
+        found = [(Fault(int(faults[number])), int(number)) for number in faults.nonzero()[0]]
         for fault, number in sorted(found, key=lambda each: each[0] == Fault.overflow):
             self._steps[number].report(fault)

@@ -1,21 +1,29 @@
-"""Steps on their way through a device, in a few lanes that each have a stream and buffers.
+"""Batches on their way through a device, in a few lanes that are used in turn.
 
-While one lane is filled from the file, others copy or decode.
+One thread plans and launches them all. Meanwhile the stored bytes of the newest lanes cross the
+bus, and the kernels decode the oldest.
 """
 
-import queue
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from hptio.devices.batch import ROOM_BYTES, Batch, Read, fitting
-from hptio.devices.ring import LINKS
+from hptio.devices.batch import ROOM_BYTES, TABLE_BYTES, Batch, fitting
+from hptio.devices.ring import LINKS, Ring
 from hptio.devices.runtime import Memory
 from hptio.devices.steps import Step, Steps
 from hptio.runtime.extras import require
 
-LANES, STAGING_BYTES = 12, 16 << 20
-#: The raw bytes that a lane takes on at once. Stored as they are, they still fit with their table.
-BATCH_BYTES = 15 << 20
+LANES = 4
+#: The raw bytes of a batch. Python takes less time to plan so many than the bus does to move them.
+BATCH_BYTES = 64 << 20
+# With this, a batch of raw bytes still fits with its table, and so does the largest chunk.
+_SPARE_BYTES = 3 << 20
+_LANES_ON_THE_BUS = 2
+
+
+class NoRoomError(RuntimeError):
+    """A decoder could not get its buffers. It has done nothing."""
 
 
 def memory_of(tensor: Any) -> Memory:
@@ -23,79 +31,115 @@ def memory_of(tensor: Any) -> Memory:
     return Memory(tensor.data_ptr(), tensor.nbytes, tensor)
 
 
-class _Lane:
-    def __init__(self, device: Any, scratch_bytes: int) -> None:
-        self._link = LINKS[device.type](device)
-        self._runtime = self._link.runtime()
-        torch = require("torch", "torch")
-        self._host = self._link.pinned(STAGING_BYTES)
-        self._staging, room, scratch = (
-            torch.empty(size, dtype=torch.uint8, device=device)
-            for size in (STAGING_BYTES, ROOM_BYTES, scratch_bytes)
-        )
-        self._room, self.scratch = memory_of(room), memory_of(scratch)
-        # The caller's kernels may still be using the targets, or what these buffers were before.
-        self._link.follow_caller()
-        self._busy: Any = None
-        self._batch: Batch | None = None
+class Read(NamedTuple):
+    """A range of a source, and where it goes in a contiguous tensor on the device."""
 
-    def submit(self, steps: Sequence[Step], read: Read, only_check: bool) -> None:
-        self.finish()
-        host, staging, link = self._host, self._staging, self._link
-        batch = Batch(steps, host.numpy().data, memory_of(staging), read)
-        try:
-            link.copy(staging[: batch.size], host[: batch.size])
-            batch.launch(self._runtime, link.stream, self._room, only_check)
-            self._batch = batch
-        finally:
-            self._busy = link.copy(host[: batch.table_bytes], staging[: batch.table_bytes])
+    source: Any
+    start: int
+    size: int
+    target: Any
+    at: int
 
-    def wait(self) -> None:
-        if self._busy is not None:
-            self._busy.synchronize()
-            self._busy = None
 
+class Arrival(Protocol):
     def finish(self) -> None:
-        self.wait()
-        batch, self._batch = self._batch, None
-        if batch:
-            batch.report()
+        """Returns once all copies are queued on the ring's stream."""
+
+    def cancel(self) -> None: ...
+
+
+class _Lane:
+    def __init__(self, staging: Any, table: Any) -> None:
+        self.staging, self.table, self.table_view = staging, table, table.numpy().data
+        self.batch: Batch | None = None
+        #: Until the kernels are launched. From then on, `busy` is the event that follows them.
+        self.arrival: Arrival | None = None
+        self.busy: Any = None
 
 
 class Decoder:
-    """Make it on the thread whose stream the work is to follow. `run` is safe across threads."""
+    """For the thread whose stream the work is to follow. `send` starts reads through the ring."""
 
-    def __init__(self, device: Any, batches: int, scratch_bytes: int = 0) -> None:
-        self._device = device
-        self._lanes = [_Lane(device, scratch_bytes) for _ in range(min(LANES, batches))]
-        self._free: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
-        for lane in self._lanes:
-            self._free.put(lane)
+    def __init__(
+        self,
+        ring: Ring,
+        send: Callable[[list[Read]], Arrival],
+        nbytes: int,
+        casts: bool = False,
+        only_check: bool = False,
+    ) -> None:
+        self._ring, self._send, self._only_check = ring, send, only_check
+        self._link = LINKS[ring.device.type](ring.device)
+        self._runtime = self._link.runtime()
+        torch, capacity = require("torch", "torch"), min(nbytes, BATCH_BYTES) + _SPARE_BYTES
+
+        def buffer(size: int) -> Any:
+            try:
+                return torch.empty(size, dtype=torch.uint8, device=ring.device)
+            except torch.OutOfMemoryError as error:
+                raise NoRoomError(f"{ring.device} has no room to decode in: {error}") from None
+
+        self._lanes = deque(
+            _Lane(buffer(capacity), self._link.pinned(TABLE_BYTES))
+            for _ in range(min(LANES, nbytes // BATCH_BYTES + 1))
+        )
+        self._room = memory_of(buffer(ROOM_BYTES))
+        self._scratch = memory_of(buffer(capacity if casts else 0))
+        # The caller's kernels may still be using the targets, or what these buffers were before.
+        ring.link.follow_caller()
+
+    def run(self, plan: Callable[[Steps, Memory], None]) -> None:
+        """`plan` adds the steps, and is given scratch memory that lasts as long as they do."""
+        plan(steps := Steps(self._ring.device), self._scratch)
+        rounds = [steps]
+        while rounds[-1]:
+            rounds.append(rounds[-1].earlier)
+        for each in reversed(rounds):
+            for some in fitting(each, self._lanes[0].staging.nbytes):
+                self._submit(some)
 
     def finish(self) -> None:
         """Waits for all work, and reports what went wrong."""
         for lane in self._lanes:
-            lane.finish()
+            self._launch(lane)
+        for lane in self._lanes:
+            self._finish(lane)
 
     def close(self) -> None:
-        """Also after a failure, once no thread runs: no kernel may outlive what it writes."""
+        """Also after a failure, once no thread runs: no work may outlive what it writes."""
         for lane in self._lanes:
-            lane.wait()
+            if lane.arrival:
+                lane.arrival.cancel()
+        self._ring.drain()
+        self._link.follow(self._ring.link)
+        self._link.mark().synchronize()
 
-    def run(
-        self, plan: Callable[[Steps, Memory], None], read: Read, only_check: bool = False
-    ) -> None:
-        """`plan` adds the steps, and is given scratch memory that lasts as long as they do."""
-        lane = self._free.get()
-        try:
-            plan(steps := Steps(self._device), lane.scratch)
-            rounds = [steps]
-            while rounds[-1]:
-                rounds.append(rounds[-1].earlier)
-            # Threads do not share torch's modes, so each may write to what any other has made.
-            with require("torch", "torch").inference_mode():
-                for each in reversed(rounds):
-                    for some in fitting(each, STAGING_BYTES):
-                        lane.submit(some, read, only_check)
-        finally:
-            self._free.put(lane)
+    def _submit(self, steps: Sequence[Step]) -> None:
+        self._finish(lane := self._lanes[0])
+        self._lanes.rotate(-1)
+        lane.batch = batch = Batch(steps, memory_of(lane.staging))
+        lane.arrival = self._send(
+            [Read(source, start, size, lane.staging, at) for source, start, size, at in batch.reads]
+        )
+        for each in list(self._lanes)[:-_LANES_ON_THE_BUS]:
+            self._launch(each)
+
+    def _launch(self, lane: _Lane) -> None:
+        if not (lane.batch and lane.arrival):
+            return
+        size, link = len(lane.batch.table), self._link
+        lane.table_view[:size] = lane.batch.table
+        here, there = lane.table[:size], lane.staging[:size]
+        self._ring.link.copy(there, here)
+        lane.arrival.finish()
+        lane.arrival = None
+        link.follow(self._ring.link)
+        lane.batch.launch(self._runtime, link.stream, self._room, self._only_check)
+        lane.busy = link.copy(here, there)
+
+    def _finish(self, lane: _Lane) -> None:
+        self._launch(lane)
+        batch, lane.batch = lane.batch, None
+        if batch:
+            lane.busy.synchronize()
+            batch.report(lane.table_view)

@@ -43,7 +43,8 @@ class KernelError(RuntimeError):
     """A kernel could not be compiled or run."""
 
 
-@dataclass(frozen=True)
+# Not frozen, which would treble the time to make one. A load makes one for each chunk.
+@dataclass(slots=True, weakref_slot=True)
 class Memory:
     """A run of a device's bytes. The emulator lets a kernel touch no others."""
 
@@ -60,7 +61,7 @@ class Memory:
     def parts(self, size: int) -> "Iterator[tuple[int, Memory]]":
         """Each with its start. The last may be shorter."""
         for start in range(0, self.size, size):
-            yield start, self.part(start, min(size, self.size - start))
+            yield start, Memory(self.address + start, min(size, self.size - start), self)
 
 
 Argument = Memory | np.generic

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hptio import _core
-from hptio.devices.decoder import Decoder, memory_of
+from hptio.devices.decoder import Decoder, Read, memory_of
+from hptio.devices.ring import Ring
 from hptio.devices.runtime import KernelError, Memory
 from hptio.devices.steps import FLOATS, Action, Fault, OnHost, Step, Steps
 from hptio.errors import warn
@@ -82,9 +83,19 @@ def cases() -> Iterator[Case]:
         yield _cast(Tensor.frombuffer(random.bytes(2048), dtype, (16384 // dtype.bits,)), FLOATS[0])
 
 
-def _read(pieces: list[tuple[bytes, int, memoryview]]) -> None:
-    for source, _, out in pieces:
-        out[:] = source
+class _Copied:
+    """The arrival of bytes that are in memory."""
+
+    def __init__(self, ring: Ring, reads: list[Read]) -> None:
+        self._ring, self._reads = ring, reads
+
+    def finish(self) -> None:
+        for source, _, size, target, at in self._reads:
+            data = require("torch", "torch").frombuffer(bytearray(source), dtype=target.dtype)
+            self._ring.link.copy(target[at : at + size], data).synchronize()
+
+    def cancel(self) -> None:
+        pass
 
 
 def run(device: Any, cases: list[Case]) -> list[tuple[bytes, Fault]]:
@@ -103,8 +114,9 @@ def run(device: Any, cases: list[Case]) -> list[tuple[bytes, Fault]]:
             report = partial(faults.__setitem__, number)
             steps.append(Step(case.action, *where, report, *sums, case.settings))
 
-    with closing(Decoder(device, 1)) as decoder:
-        decoder.run(plan, _read)
+    ring = Ring(device)
+    with closing(Decoder(ring, partial(_Copied, ring), nbytes=0)) as decoder:
+        decoder.run(plan)
         decoder.finish()
     return [(t.cpu().numpy().tobytes(), faults.get(n, Fault(0))) for n, t in enumerate(targets)]
 

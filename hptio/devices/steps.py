@@ -17,6 +17,7 @@ FLOATS = [
     DType.float8_e8m0fnu,
 ]
 
+#: In the order of task.cuh.
 Action = Literal["keep", "copy", "weights", "sparse", "cast"]
 
 

@@ -12,8 +12,11 @@ from torch.distributed.tensor import DTensor
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import CastTensor
 from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.filling import fill
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.tree import Node, Path, dotted, tensors_of
+from hptio.devices.ring import is_linked
+from hptio.distributed.parts import part_of
 from hptio.distributed.shards import Shard, local_shards, slices
 from hptio.errors import SchemaError
 from hptio.folders.options import LoadOptions
@@ -158,16 +161,21 @@ class Filling(Matcher):
 
     def carry_out(self, threads: int | None) -> None:
         direct: list[Read] = []
-        indirect = []
+        indirect, on_devices = [], []
         for tensor, shard, path in self._targets.values():
             values = shard.values
-            is_plain = values.is_cpu and not (values.is_conj() or values.is_neg())
-            if is_plain and values.is_contiguous() and values.dtype == tensor.dtype.torch:
+            is_lazy, dtype = values.is_conj() or values.is_neg(), DType(values.dtype)
+            if not is_lazy and is_linked(values.device):
+                part = part_of(tensor, shard.box)
+                part = part if dtype == part.dtype else CastTensor(part, dtype, dotted(path))
+                on_devices.append((part, values))
+            elif not is_lazy and values.is_cpu and values.is_contiguous() and dtype == tensor.dtype:
                 direct += reads(tensor, slices(shard.box), Tensor(values).storage)
-                # Autograd must learn that values which it has saved are gone.
-                torch.autograd.graph.increment_version(values)
             else:
                 indirect.append((tensor, shard, path))
+            # Autograd must learn that values which it has saved are gone.
+            torch.autograd.graph.increment_version(values)
+        fill(on_devices, Workers(threads), "auto")
         with Workers(threads) as workers, torch.no_grad():
             run_reads(direct, workers)
             for tensor, shard, path in indirect:

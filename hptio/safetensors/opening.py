@@ -8,6 +8,7 @@ import numpy as np
 from safetensors import SafetensorError
 
 from hptio.checkpoint.selection import Selection
+from hptio.devices.ring import with_index
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.runtime.extras import require
@@ -39,9 +40,10 @@ def _checked_device(device: Any, framework: Framework) -> Any:
     if type(device) is int and device >= 0:
         return device
     try:
-        return require("torch", "torch").device(device)
+        checked = require("torch", "torch").device(device)
     except (RuntimeError, TypeError) as error:
         raise SafetensorError(f"device {device} is invalid") from error
+    return with_index(checked)  # Other threads may do the reading.
 
 
 class _File:

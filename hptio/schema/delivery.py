@@ -19,6 +19,7 @@ from hptio.tensor.frameworks import (
     Framework,
     check_framework,
     check_holds,
+    framework_for,
     framework_of,
     from_bytes,
 )
@@ -61,12 +62,14 @@ class Loading(Delivery):
         super().__init__()
         check_framework(options.framework)
         self.options, self._framework, self._device = options, options.framework, options.device
+        #: The kind for a tensor that nothing else decides.
+        self._implied = None if options.device is None else framework_for(options.device)
         self._bytes: dict[StoredTensor, memoryview] = {}
         #: Each tensor as each kind, so that ties hold.
         self.made: dict[tuple[StoredTensor, Hashable], Any] = {}
 
     def request(self, tensor: StoredTensor, framework: Framework | None = None) -> None:
-        framework = framework or self._framework or tensor.framework
+        framework = framework or self._framework or tensor.framework or self._implied
         # Only JAX and the packed dtypes can fail.
         if framework == "jax" or (framework and tensor.dtype.kind == "packed"):
             try:
@@ -110,7 +113,8 @@ class Loading(Delivery):
                         self.tensor(tensor, framework)
 
     def tensor(self, tensor: StoredTensor, framework: Framework | None = None) -> Any:
-        framework = framework or self._framework or tensor.framework or tensor.default_framework
+        framework = framework or self._framework or tensor.framework or self._implied
+        framework = framework or tensor.default_framework
         if (value := self.made.get((tensor, framework))) is None:
             value = from_bytes(
                 self._bytes[tensor], tensor.dtype, tensor.shape, framework, self._device

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -31,6 +31,9 @@ _MOST_REOPENED = 4
 # Each takes some hundreds of bytes, and none starts before all are planned.
 _MOST_STEPS = 16384
 _ROW = struct.Struct("5q")
+
+#: Memory to fill: the host's, or for an upload a range of a device's addresses.
+Place: TypeAlias = memoryview | range
 
 
 def direct_by_environment() -> bool | None:
@@ -66,7 +69,7 @@ class Fetch:
     """A step may build on what those just before it have left in the same memory."""
 
     def __init__(self) -> None:
-        self.steps: list[tuple[bytes, int, memoryview, int, int]] = []
+        self.steps: list[tuple[bytes, int, Place, int, int]] = []
         #: Each call is due once so many steps are done.
         self.afterwards: deque[tuple[int, Callable[[], object]]] = deque()
         #: Of the memory that the steps fill, as whoever plans them counts it.
@@ -78,11 +81,11 @@ class Fetch:
     def is_full(self) -> bool:
         return self._reopened >= _MOST_REOPENED or len(self.steps) >= _MOST_STEPS
 
-    def read(self, file: LocalFile, offset: int, out: memoryview) -> bool:
+    def read(self, file: LocalFile, offset: int, out: Place) -> bool:
         """Returns False, and does nothing, if the core cannot read that file."""
         return self.decode(file, _ROW.pack(offset, len(out), NO_CRC, AS_STORED, len(out)), 0, out)
 
-    def decode(self, file: LocalFile, table: bytes, first: int, out: memoryview) -> bool:
+    def decode(self, file: LocalFile, table: bytes, first: int, out: Place) -> bool:
         """Likewise, for as many chunks of a `chunk_table` as fill `out`."""
         if (place := self._files.get(file)) is None:
             if (descriptor := file.descriptor) is None:
@@ -92,7 +95,7 @@ class Fetch:
         self.steps.append((table, first, out, *place))
         return True
 
-    def check(self, out: memoryview, crc: int) -> None:
+    def check(self, out: Place, crc: int) -> None:
         self.steps.append((_ROW.pack(0, 0, crc, _CHECK, len(out)), 0, out, -1, _DIRECT[False]))
 
     def then(self, call: Callable[[], object]) -> None:
@@ -131,14 +134,30 @@ class Fetch:
             workers.run(take_part, range(threads))
             return job.done
 
+    def upload(self, uploader: _core.Uploader, scratch: Scratch) -> _core.Fetching:
+        """Starts steps that fill a device's memory. Call `finish`, or else stop the job."""
+        room = self._room(scratch, _ROOM_SHARED)
+        return _core.Fetching(self.steps, uploader.SLOT_BYTES, 1, room, uploader)
+
+    def finish(self, job: _core.Fetching, advance: Callable[[int], object]) -> int:
+        """Waits until an upload has queued its copies, and returns what `run` does."""
+        try:
+            self._work(job, advance)
+            return job.done
+        finally:
+            job.stop()
+
+    def _room(self, scratch: Scratch, size: int) -> memoryview | bytearray:
+        """For direct reads, if there may be any."""
+        is_large = self.nbytes >= _LEAST_DIRECT_BYTES
+        reads_ahead = any(file.direct or (is_large and file.direct is None) for file in self._files)
+        return scratch.peek(size) if reads_ahead else bytearray()
+
     @contextmanager
     def _started(
         self, task_bytes: int, threads: int, scratch: Scratch, room_bytes: int
     ) -> Iterator[_core.Fetching]:
-        is_large = self.nbytes >= _LEAST_DIRECT_BYTES
-        reads_ahead = any(file.direct or (is_large and file.direct is None) for file in self._files)
-        room = scratch.peek(room_bytes) if reads_ahead else bytearray()
-        job = _core.Fetching(self.steps, task_bytes, threads, room)
+        job = _core.Fetching(self.steps, task_bytes, threads, self._room(scratch, room_bytes))
         try:
             yield job
         finally:

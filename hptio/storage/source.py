@@ -14,7 +14,7 @@ from typing import IO, Any
 from hptio.errors import CorruptError
 from hptio.runtime.scratch import Scratch
 from hptio.storage.descriptors import Descriptor, SelfClosingFile, is_spare, map_privately
-from hptio.storage.fetch import Fetch
+from hptio.storage.fetch import Fetch, Place
 from hptio.storage.prefetch import Extent
 
 
@@ -60,7 +60,7 @@ class Source(ABC):
         """What reading this range would fetch from a remote source."""
         return ()
 
-    def plan(self, offset: int, out: memoryview, fetch: Fetch) -> bool:
+    def plan(self, offset: int, out: Place, fetch: Fetch) -> bool:
         """Leave `read_into` to the core, if it can do that."""
         return fetch.read(self, offset, out)
 

@@ -34,6 +34,14 @@ def framework_of(cls: type) -> Framework | None:
     return None
 
 
+def framework_for(device: Any) -> Framework:
+    """The library that a device belongs to. A name is torch's, unless only JAX knows it."""
+    if isinstance(device, str):
+        return "jax" if device.partition(":")[0] in ("gpu", "tpu") else "torch"
+    jax = sys.modules.get("jax")
+    return "jax" if jax and isinstance(device, jax.Device | jax.sharding.Sharding) else "torch"
+
+
 def identity(value: Any, framework: Framework) -> Hashable:
     """Equal for two non-empty tensors just when they are the same view of the same memory."""
     if framework == "torch":

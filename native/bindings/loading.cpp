@@ -1,10 +1,11 @@
 // Each call takes many chunks, so that the interpreter's lock changes hands once for them.
 #include <algorithm>
 #include <deque>
+#include <utility>
 #include <vector>
 
 #include "bindings/buffer.h"
-#include "pipeline/fetch.h"
+#include "pipeline/upload.h"
 
 namespace hptio {
 namespace {
@@ -50,16 +51,23 @@ struct Row {
   int64_t offset, size, crc, decoding, raw_size;
 };
 
+MutableBytes addresses(nb::handle range) {
+  return {reinterpret_cast<uint8_t*>(nb::cast<uintptr_t>(range.attr("start"))), nb::len(range)};
+}
+
 // A Fetching, with all the memory that it uses.
 class Steps {
  public:
   // A step is a table, the first of its rows, the memory that those fill, a file and a Direct.
-  Steps(nb::list steps, size_t task_bytes, size_t threads, nb::handle room) {
+  // With an uploader, that memory is a range of a device's addresses, and the job starts at once.
+  Steps(nb::list steps, size_t task_bytes, size_t threads, nb::handle room, Uploader* uploader)
+      : uploader_(uploader) {
     for (nb::handle each : steps) {
       const auto step = nb::cast<nb::tuple>(each);
       const Buffer table(step[0], PyBUF_SIMPLE);
       const auto file = nb::cast<int>(step[3]), direct = nb::cast<int>(step[4]);
-      MutableBytes out = buffers_.emplace_back(step[2], PyBUF_WRITABLE).bytes();
+      MutableBytes out =
+          uploader ? addresses(step[2]) : buffers_.emplace_back(step[2], PyBUF_WRITABLE).bytes();
       for (size_t number = nb::cast<size_t>(step[1]); !out.empty(); ++number) {
         if (number >= table.bytes().size() / sizeof(Row)) throw nb::index_error("too few rows");
         const auto row = load<Row>(table.data() + number * sizeof(Row));
@@ -77,36 +85,63 @@ class Steps {
     const MutableBytes ring = buffers_.emplace_back(room, PyBUF_WRITABLE).bytes();
     const Unlocked unlocked(ring.size());  // With a ring, it looks at the page cache.
     fetching_.emplace(requests_, task_bytes, threads, ring);
+    if (uploader) uploader->add(*fetching_);
   }
 
   Steps(const Steps&) = delete;
-
-  size_t work(double seconds) {
-    return without_lock([&] { return fetching_->work(std::chrono::duration<double>(seconds)); });
+  ~Steps() {
+    if (uploader_) stop();
   }
-  bool has_work() const { return fetching_->has_work(); }
+
+  // Takes part for about that long, or else waits for the uploader. Returns the bytes filled.
+  size_t work(double seconds) {
+    const nb::gil_scoped_release released;
+    const std::chrono::duration<double> time(seconds);
+    if (!uploader_) {
+      fetching_->work(time);
+    } else if (uploader_->wait(*fetching_, time)) {
+      uploader_ = nullptr;
+    }
+    return fetching_->take_progress();
+  }
+  bool has_work() const { return uploader_ || fetching_->has_work(); }
   size_t done() const { return std::ranges::upper_bound(ends_, fetching_->done()) - ends_.begin(); }
 
   void cancel() { fetching_->cancel(); }
   // Only a job that is cut short has reads to wait for.
   void stop() {
-    const Unlocked unlocked(done() < ends_.size() ? SIZE_MAX : 0);
+    const Unlocked unlocked(uploader_ || done() < ends_.size() ? SIZE_MAX : 0);
     fetching_->stop();
+    if (Uploader* const uploader = std::exchange(uploader_, nullptr)) uploader->remove(*fetching_);
   }
 
  private:
+  Uploader* uploader_;  // Until it has let go of the job.
   std::deque<Buffer> buffers_;
   std::vector<ChunkRequest> requests_;
   std::vector<size_t> ends_;
   std::optional<Fetching> fetching_;
 };
 
+// `functions` holds the addresses that make up a Driver.
+void start_uploader(Uploader* self, nb::handle functions, uintptr_t stream, nb::handle pinned) {
+  const Buffer driver(functions, PyBUF_SIMPLE), slots(pinned, PyBUF_WRITABLE);
+  if (driver.bytes().size() != sizeof(Driver)) throw nb::value_error("expected 7 functions");
+  new (self) Uploader(load<Driver>(driver.data()), reinterpret_cast<void*>(stream), slots.bytes());
+}
+
 }  // namespace
 
 void bind_loading(nb::module_& module) {
   module.def("fetch_chunks", fetch_from_one);
+  nb::class_<Uploader>(module, "Uploader")
+      .def("__init__", start_uploader, nb::keep_alive<1, 4>())
+      .def("close", &Uploader::close, nb::call_guard<nb::gil_scoped_release>())
+      .def_ro_static("SLOT_BYTES", &Uploader::kSlotBytes)
+      .def_ro_static("THREAD_BYTES", &Uploader::kThreadBytes);
   nb::class_<Steps>(module, "Fetching")
-      .def(nb::init<nb::list, size_t, size_t, nb::handle>())
+      .def(nb::init<nb::list, size_t, size_t, nb::handle, Uploader*>(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg() = nb::none(), nb::keep_alive<1, 6>())
       .def("work", &Steps::work)
       .def("cancel", &Steps::cancel)
       .def("stop", &Steps::stop)

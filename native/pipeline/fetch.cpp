@@ -133,31 +133,30 @@ Fetching::Fetching(std::span<const ChunkRequest> requests, size_t task_bytes, si
       tasks_(cut_into_tasks(requests, {task_bytes, std::max<size_t>(threads, 1), room_.size()})),
       ahead_(tasks_, room_) {}
 
-bool Fetching::run(size_t number) {
+bool Fetching::run(size_t number, const Relay& relay) {
   const Task& task = tasks_[number];
   const std::optional<std::vector<Fetched>> fetched = ahead_.take(number);
-  return fetched &&
-         !fetch_task(requests_.subspan(task.first, task.end - task.first), task.reads, *fetched);
+  const auto requests = requests_.subspan(task.first, task.end - task.first);
+  const auto fill = [&](auto some) { return !fetch_task(some, task.reads, *fetched); };
+  return fetched && (relay ? relay(requests, fill) : fill(requests));
 }
 
-size_t Fetching::work(std::chrono::duration<double> time) {
+void Fetching::work(std::chrono::duration<double> time, const Relay& relay) {
   const auto end = std::chrono::steady_clock::now() + time;
-  size_t bytes = 0;
   try {
     for (size_t number; (number = next_++) < tasks_.size();) {
-      if (!run(number)) {
+      if (!run(number, relay)) {
         cancel();
         break;
       }
       ahead_.finish(number);
-      bytes += tasks_[number].bytes;
+      progress_ += tasks_[number].bytes;
       if (std::chrono::steady_clock::now() >= end) break;
     }
   } catch (...) {
     cancel();
     throw;
   }
-  return bytes;
 }
 
 size_t Fetching::done() const {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <string>
 
 #include "pipeline/read_ahead.h"
@@ -26,13 +27,19 @@ std::optional<Damage> fetch_chunks(std::span<const ChunkRequest> requests, Fetch
 // before it have left in its memory.
 class Fetching {
  public:
+  // Does requests, and says whether all were sound.
+  using Fill = std::function<bool(std::span<const ChunkRequest>)>;
+  // Has a task's requests done by a Fill, in other memory than they name.
+  using Relay = std::function<bool(std::span<const ChunkRequest>, const Fill&)>;
+
   // Direct reads go into `room`. Without that, all goes through the page cache.
   Fetching(std::span<const ChunkRequest> requests, size_t task_bytes, size_t threads,
            MutableBytes room);
 
-  // Does tasks for about that long, and returns the bytes that they filled. Throws
-  // std::system_error if a read fails.
-  size_t work(std::chrono::duration<double> time);
+  // Does tasks for about that long. Throws std::system_error if a read fails.
+  void work(std::chrono::duration<double> time, const Relay& relay = {});
+  // The bytes that any thread has filled since the last call.
+  size_t take_progress() { return progress_.exchange(0); }
   // Whether another call of `work` would find a task. After damage or an error, none does.
   bool has_work() const { return next_ < tasks_.size(); }
   // How many requests are done, with all before them.
@@ -44,13 +51,13 @@ class Fetching {
   void stop();
 
  private:
-  bool run(size_t task);
+  bool run(size_t task, const Relay& relay);
 
   std::span<const ChunkRequest> requests_;
   MutableBytes room_;
   std::vector<Task> tasks_;
   ReadAhead ahead_;
-  std::atomic<size_t> next_ = 0;
+  std::atomic<size_t> next_ = 0, progress_ = 0;
 };
 
 }  // namespace hptio

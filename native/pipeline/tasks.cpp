@@ -19,18 +19,6 @@ bool lies_in(Bytes part, Bytes whole) {
   return distance < whole.size();
 }
 
-// The smallest tasks there can be: a request, with those before it that fill the same memory.
-std::vector<Task> inseparable(std::span<const ChunkRequest> requests) {
-  std::vector<Task> groups;
-  for (size_t end = requests.size(), first; end > 0; end = first) {
-    const Bytes out = requests[end - 1].out;
-    for (first = end - 1; first > 0 && lies_in(requests[first - 1].out, out);) --first;
-    groups.push_back({first, end, out.size()});
-  }
-  std::ranges::reverse(groups);
-  return groups;
-}
-
 // Looks at the page cache once for many requests.
 class Router {
  public:
@@ -63,6 +51,17 @@ void add_read(Task& task, const ChunkRequest& request, size_t room) {
 }
 
 }  // namespace
+
+std::vector<Task> inseparable(std::span<const ChunkRequest> requests) {
+  std::vector<Task> groups;
+  for (size_t end = requests.size(), first; end > 0; end = first) {
+    const Bytes out = requests[end - 1].out;
+    for (first = end - 1; first > 0 && lies_in(requests[first - 1].out, out);) --first;
+    groups.push_back({first, end, out.size()});
+  }
+  std::ranges::reverse(groups);
+  return groups;
+}
 
 size_t Task::room() const {
   size_t sum = 0;

@@ -33,6 +33,9 @@ struct TaskSizes {
   size_t room;
 };
 
+// The smallest tasks there can be: a request, with those before it that fill the same memory.
+std::vector<Task> inseparable(std::span<const ChunkRequest> requests);
+
 std::vector<Task> cut_into_tasks(std::span<const ChunkRequest> requests, TaskSizes sizes);
 
 }  // namespace hptio

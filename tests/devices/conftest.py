@@ -23,7 +23,7 @@ def gpu(monkeypatch):
     from tests.support.lazy_link import LazyLink  # It needs torch.
 
     gpu = SimpleNamespace(links=[], callers_work=[], pinned_bytes=0, most_in_flight=0)
-    gpu.launched, gpu.any_thread = [], False
+    gpu.launched, gpu.any_thread, gpu.copied_by_core, gpu.status = [], False, 0, 0
 
     def link(device):
         gpu.links.append(LazyLink(gpu))

@@ -1,7 +1,9 @@
 """Loads with `decode="device"`: on a GPU where there is one, and always in the emulator."""
 
+import os
 import struct
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -29,8 +31,7 @@ def emulated(gpu, monkeypatch):
     """With small batches, and without the self-check, which has tests of its own."""
     monkeypatch.setattr(on_device, "is_trusted", lambda device: True)
     monkeypatch.setattr(ring, "SLOT_BYTES", MIB)
-    for name, value in {"LANES": 2, "BATCH_BYTES": MIB, "STAGING_BYTES": 3 * MIB}.items():
-        monkeypatch.setattr(decoder, name, value)
+    monkeypatch.setattr(decoder, "BATCH_BYTES", MIB)
     return gpu
 
 
@@ -187,16 +188,42 @@ def test_a_hostile_chunk_is_corrupt(device):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_buffers_are_bounded_and_reading_goes_on_while_kernels_are_queued(emulated, threads, path):
-    tensors = {"w": torch.from_numpy(noise((2 * MIB + 3,), "uint8"))}
+    tensors = {"w": torch.from_numpy(noise((9 * MIB + 3,), "uint8"))}
     hptio.save({"w": tensors["w"].numpy()}, path, compress="none")
     found = hptio.load(
         path, device="cpu", decode="device", threads=threads, direct=True, framework="torch"
     )
     assert bits(found) == bits(tensors)
-    assert emulated.pinned_bytes == decoder.LANES * decoder.STAGING_BYTES
-    # A copy each way and two kernels, with no wait among them.
-    assert emulated.most_in_flight == 4
-    assert sum(link.queued > 0 for link in emulated.links) == decoder.LANES
+    slots = threads * _core.Uploader.THREAD_BYTES
+    assert emulated.pinned_bytes == slots + decoder.LANES * batch.TABLE_BYTES
+    assert emulated.copied_by_core == tensors["w"].nbytes
+    # For each of two lanes a wait, two kernels and a copy.
+    assert emulated.most_in_flight >= 8
+
+
+def test_tensors_of_all_sizes_and_codecs_in_many_batches(device, monkeypatch, path):
+    monkeypatch.setattr(decoder, "BATCH_BYTES", MIB)
+    monkeypatch.setattr(batch, "TABLE_BYTES", 500)
+    tensors = {str(n): torch.randn(n * n * 37 + 1).bfloat16() for n in range(25)}
+    tensors["large"] = torch.from_numpy(noise((3 * MIB + 1,), "uint8"))
+    with hptio.Writer(path) as writer:
+        for number, (name, tensor) in enumerate(tensors.items()):
+            writer.add(name, tensor, compress=["weights", "zstd", "none"][number % 3])
+    assert bits(hptio.load(path, device=device, decode="device")) == bits(tensors)
+
+
+def test_a_file_that_is_cut_short_meanwhile_is_corrupt(device, path):
+    hptio.save({"w": torch.randn(9001)}, path)
+    with hptio.open(path) as checkpoint, pytest.raises(hptio.CorruptError, match="cut short"):
+        os.truncate(path, 5000)
+        fill([(checkpoint["w"], torch.empty(9001, device=device))], Workers(2), "device")
+
+
+def test_without_room_on_the_device_the_host_decodes(emulated, monkeypatch):
+    data, target = saved(torch.ones(9)), torch.zeros(9)
+    monkeypatch.setattr(torch, "empty", mock.Mock(side_effect=torch.OutOfMemoryError))
+    hptio.load_into(target, data, decode="device")
+    assert (target.tolist(), emulated.launched) == ([1] * 9, [])
 
 
 def test_no_kernel_is_left_in_flight_after_damage(emulated):
@@ -214,13 +241,29 @@ def test_kernels_come_after_the_work_that_the_caller_has_queued(emulated):
     assert (tensor.tolist(), emulated.callers_work) == ([1] * 9, [])
 
 
-def test_only_device_means_the_device(emulated):
-    data = saved(torch.ones(9))
-    for options in {}, {"decode": "auto"}, {"decode": "host"}:
-        hptio.load(data, device="cpu", **options)
-    assert not emulated.launched
+@pytest.mark.parametrize(
+    ("options", "compress", "has_gpu", "is_on_device"),
+    [
+        ({"threads": 1}, "weights", True, True),
+        ({"threads": 1, "decode": "host"}, "weights", True, False),
+        ({"threads": 2}, "weights", True, False),
+        ({"threads": 1}, "zstd", True, False),
+        ({"threads": 1}, "weights", False, False),
+    ],
+)
+def test_auto_means_the_device_where_that_pays(
+    emulated, monkeypatch, options, compress, has_gpu, is_on_device
+):
+    tensor = torch.randn(9000)
+    monkeypatch.setattr(on_device, "_AUTO_BYTES_FOR_THREAD", tensor.nbytes)
+    monkeypatch.setattr(on_device, "has_gpu", lambda: has_gpu)
+    found = hptio.load(saved(tensor, compress=compress), device="cpu", **options)
+    assert torch.equal(found, tensor) and bool(emulated.launched) == is_on_device
+
+
+def test_decode_is_checked():
     with pytest.raises(ValueError, match="decode must be"):
-        hptio.load(data, decode="gpu")
+        hptio.load(saved(torch.ones(9)), decode="gpu")
 
 
 @pytest.fixture
@@ -241,7 +284,7 @@ def test_the_self_check_runs_every_kernel_once_and_passes(gpu, first_use):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ('#include "task.cuh"\nKERNEL(copy, 0)', "differs from the host on a copy"),
+        ('#include "task.cuh"\nKERNEL(copy, 0, 0)', "differs from the host on a copy"),
         ("#error", "could not compile"),
     ],
 )

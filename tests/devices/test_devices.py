@@ -1,11 +1,21 @@
 """The ring of pinned buffers: on a GPU where there is one, and always on a stand-in."""
 
+import numpy as np
 import pytest
 import torch
 
 import hptio
+import hptio.distributed
+import hptio.safetensors
 from hptio import DType
-from hptio.devices import ring
+from hptio.checkpoint.derived import MemoryTensor, SelectedTensor
+from hptio.checkpoint.filling import fill
+from hptio.checkpoint.ranges import Ranges
+from hptio.checkpoint.selection import Selection
+from hptio.devices import decoder, ring
+from hptio.distributed.parts import part_of
+from hptio.distributed.shards import shape_of, slices
+from hptio.runtime.workers import Workers
 from tests.support import MIB, chunk_ranges, noise, run_python, saved
 
 
@@ -49,9 +59,13 @@ def test_saving(device, threads, path):
 
 @pytest.mark.parametrize("threads", [1, 5])
 @pytest.mark.parametrize("format", ["hpt", "torch"])
-def test_loading(device, threads, format):
+@pytest.mark.parametrize("is_file", [False, True])
+def test_loading(device, threads, format, is_file, path):
     tensors = samples()
     data = saved(tensors, format=format)
+    if is_file:
+        path.write_bytes(data)
+        data = path
     found = hptio.load(data, device=device, threads=threads)
     assert {tensor.device.type for tensor in found.values()} == {device}
     assert described(found) == described(tensors)
@@ -62,6 +76,67 @@ def test_loading(device, threads, format):
         assert described(target) == described(tensors)
 
 
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize("kind", ["model.hpt", "model.safetensors", "delta.hpt"])
+def test_the_core_uploads_local_files_by_itself(device, monkeypatch, tmp_path, kind, direct):
+    monkeypatch.setattr(decoder, "BATCH_BYTES", 5 * MIB)
+    monkeypatch.setattr(ring.Ring, "upload", None)
+    sizes = [1, 700_001, 3, 5_000_003, *range(1000, 90_000, 7001), 1 << 19]
+    base = {str(n): torch.randn(size) for n, size in enumerate(sizes)}
+    hptio.save(base, tmp_path / "base.hpt")
+    tensors = {name: each + 1e-4 * (int(name) % 2) for name, each in base.items()}
+    hptio.save(tensors, tmp_path / kind, base=tmp_path / "base.hpt" if "delta" in kind else None)
+    found = hptio.load(tmp_path / kind, device=device, decode="host", threads=3, direct=direct)
+    assert described(found) == described(tensors)
+
+
+def test_targets_that_overlap_are_not_written_beyond(device, path):
+    hptio.save({"a": torch.arange(3000.0)[1000:], "b": torch.arange(1500.0)}, path)
+    memory = torch.full((3001,), -1.0, device=device)
+    hptio.load_into({"a": memory[1000:3000], "b": memory[:1500]}, path)
+    assert memory.tolist() == [*range(3000), -1]
+
+
+def test_a_copy_that_the_driver_refuses_fails_the_load(gpu, path):
+    hptio.save(torch.ones(9), path)
+    gpu.status = 700
+    with pytest.raises(RuntimeError, match="CUDA error 700"):
+        hptio.load(path, device="cpu")
+
+
+@pytest.mark.parametrize("is_strided", [False, True])
+def test_a_transposed_tensor_is_read_once(device, is_strided):
+    values, sizes = random_tensor((2500, 1031)), []
+
+    class Counted(MemoryTensor):
+        view = Ranges.view
+
+        def read_into(self, start, out, scratch):
+            sizes.append(len(out))
+            super().read_into(start, out, scratch)
+
+    source = SelectedTensor(Counted(values, None), Selection.everything(values.shape).transposed())
+    target = torch.empty(1031, 2500, 1 + is_strided, device=device)[..., 0]
+    fill([(source, target)], Workers(2), "auto")
+    assert described({"": target}) == described({"": values.T})
+    assert sum(sizes) == values.nbytes
+
+
+def test_a_device_implies_torch_where_nothing_else_decides(device):
+    flat = saved({"w": np.ones(3)}, format="safetensors")
+    assert hptio.load(flat, device=device)["w"].device.type == device
+    assert type(hptio.load(flat, device="cpu", framework="numpy")["w"]) is np.ndarray
+    assert type(hptio.load(saved(np.ones(3)), device="cpu")) is np.ndarray
+
+
+def test_the_drop_in_takes_cuda_for_the_device_of_the_thread_that_opens(monkeypatch, path):
+    hptio.save({"w": torch.ones(3)}, path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    with hptio.safetensors.safe_open(path, "pt", "cuda") as file:
+        assert file._file.reader.options.device == torch.device("cuda", 3)
+
+
 def test_the_ring_is_bounded_and_decoding_goes_on_while_copies_are_in_flight(gpu):
     data = saved(noise((12 * MIB,), "uint8"))
     hptio.load(data, framework="torch", device="cpu", threads=1)
@@ -69,7 +144,7 @@ def test_the_ring_is_bounded_and_decoding_goes_on_while_copies_are_in_flight(gpu
     assert gpu.most_in_flight == ring.SLOTS
 
 
-def test_copies_come_after_the_work_that_the_caller_has_queued(gpu):
+def test_copies_come_after_the_work_that_the_caller_has_queued(gpu, path):
     tensor = torch.zeros(9)
     gpu.callers_work.append(lambda: tensor.fill_(1))
     data = saved(tensor)
@@ -77,13 +152,19 @@ def test_copies_come_after_the_work_that_the_caller_has_queued(gpu):
     gpu.callers_work.append(lambda: tensor.fill_(2))
     hptio.load_into(tensor, data)
     assert (tensor.tolist(), gpu.callers_work) == ([1] * 9, [])
+    path.write_bytes(data)
+    gpu.callers_work.append(lambda: tensor.fill_(3))
+    hptio.load_into(tensor, path)
+    assert (tensor.tolist(), gpu.callers_work, gpu.copied_by_core) == ([1] * 9, [], 36)
 
 
-def test_no_copy_is_left_in_flight_after_damage(gpu):
+@pytest.mark.parametrize("is_file", [False, True])
+def test_no_copy_is_left_in_flight_after_damage(gpu, is_file, path):
     data = bytearray(saved(torch.randn(3 * MIB)))
     data[chunk_ranges(data)[5][0] + 9] ^= 1
-    with pytest.raises(hptio.CorruptError):
-        hptio.load(bytes(data), device="cpu")
+    path.write_bytes(data)
+    with pytest.raises(hptio.CorruptError, match="checksum"):
+        hptio.load(path if is_file else bytes(data), device="cpu")
     assert not any(link.queue for link in gpu.links)
 
 
@@ -105,6 +186,41 @@ def test_a_save_waits_for_kernels_on_the_callers_stream():
         torch.cuda._sleep(10**8)
         data = saved(tensor.add_(1))
     assert torch.equal(hptio.load(data), torch.ones(MIB))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("decode", ["host", "device"])
+def test_a_load_waits_for_kernels_on_the_callers_stream(decode, path):
+    hptio.save(values := torch.randn(MIB), path)
+    hptio.load(path, device="cuda", decode=decode)  # The self-check would wait too.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = torch.zeros(MIB, device="cuda")
+        torch.cuda._sleep(10**8)
+        hptio.load_into(tensor.fill_(2), path, decode=decode)
+        assert torch.equal(tensor.cpu(), values)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_load_goes_through_the_ring(device, monkeypatch, tmp_path):
+    tensors = {name: torch.randn(700, 900) for name in ("plain", "cast", "strided")}
+    hptio.distributed.save(tensors, tmp_path / "run")
+    state = {
+        "plain": torch.empty(700, 900, device=device),
+        "cast": torch.empty(700, 900, device=device, dtype=torch.bfloat16),
+        "strided": torch.empty(900, 700, device=device).T,
+    }
+    monkeypatch.setattr("hptio.distributed.filling._in_memory", None)
+    monkeypatch.setattr("hptio.distributed.filling.run_reads", lambda reads, workers: None)
+    hptio.distributed.load(state, tmp_path / "run")
+    assert described(state) == described(tensors | {"cast": tensors["cast"].bfloat16()})
+
+
+@pytest.mark.parametrize("box", [((0, 700), (450, 900)), ((349, 700), (0, 900)), ((3, 4), (5, 9))])
+def test_a_box_of_a_tensor_fills_a_shard(device, box):
+    values = random_tensor((700, 900))
+    target = torch.empty(shape_of(box), device=device)
+    fill([(part_of(MemoryTensor(values, None), box), target)], Workers(2), "auto")
+    assert described({"": target}) == described({"": values[slices(box)]})
 
 
 @pytest.mark.gpu

@@ -1,10 +1,13 @@
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 
 import hptio
 from hptio.checkpoint import on_device
-from hptio.integrations.pretrained import handles
+from hptio.devices import decoder
+from hptio.integrations.pretrained import loading
 
 
 @pytest.fixture
@@ -19,19 +22,30 @@ def model(tmp_path):
 # An unknown keyword rules the library's hook out, so that it opens the weights by itself.
 @pytest.mark.parametrize("options", [{}, {"use_cache": False}])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_from_pretrained(request, monkeypatch, tmp_path, model, device, options):
+@pytest.mark.parametrize("decode", ["auto", "device"])
+def test_from_pretrained(request, monkeypatch, tmp_path, model, device, options, decode):
     pytest.importorskip("accelerate")
     if device == "cpu":
         request.getfixturevalue("gpu").any_thread = True
         monkeypatch.setattr(on_device, "is_trusted", lambda device: True)
-    monkeypatch.setattr(handles.ReadAhead, "take", None)
+    monkeypatch.setattr("hptio.schema.delivery.from_bytes", None)
+    monkeypatch.setattr(decoder, "Decoder", spy := mock.Mock(wraps=decoder.Decoder))
     monkeypatch.setattr("hptio.devices.ring.Ring.upload", None)
     found = hptio.from_pretrained(
-        transformers.AutoModel, tmp_path, device_map=device, decode="device", **options
+        transformers.AutoModel, tmp_path, device_map=device, decode=decode, **options
     )
-    assert found.device.type == device
+    assert (found.device.type, spy.called) == (device, decode == "device")
     tokens = torch.arange(8)[None]
     assert torch.equal(found.cpu()(tokens)[0], model(tokens)[0])
+
+
+def test_cuda_means_the_device_of_this_rank(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    for given, index in ("cuda", 2), ({"": "cuda"}, 3), ("cuda:1", 1):
+        found = loading._only_gpu(transformers.AutoModel, {"device_map": given}, "auto")
+        assert found == torch.device("cuda", index)
 
 
 def test_without_one_gpu_the_host_decodes(tmp_path, model):

@@ -24,22 +24,18 @@ def test_every_kernel_compiles(name, arch):
     assert f".text.{name}\0".encode() in cuda.cubin(KERNELS[name], arch)
 
 
-def on_device(runtime, action, stored, before, room=None, **sums):
+def on_device(runtime, action, stored, before, room=None, start=0, **sums):
     """The values and the faults. The kernels are given no byte beyond the chunk and its values."""
     faults, values = [], runtime.allocate(len(before))
     runtime.upload(values, before)
-    step = Step(action, values, OnHost(None, 0, len(stored)), faults.append, **sums)
-    host, staging = memoryview(bytearray(staged_bytes(step))), runtime.allocate(staged_bytes(step))
-
-    def read(pieces):
-        for _, _, out in pieces:
-            out[:] = stored
-
-    batch = Batch([step], host, staging, read)
-    runtime.upload(staging, bytes(host))
+    step = Step(action, values, OnHost(stored, start, len(stored)), faults.append, **sums)
+    staging = runtime.allocate(staged_bytes(step))
+    ends = [at + size for *_, size, at in Batch([step], staging).reads]
+    staging = staging.part(0, max(ends, default=staging.size))
+    batch = Batch([step], staging)
+    runtime.upload(staging, batch.table.ljust(staging.size - len(stored), b"\xa5") + stored)
     batch.launch(runtime, 0, room or runtime.allocate(0), False)
-    host[:] = runtime.download(staging)
-    batch.report()
+    batch.report(runtime.download(staging))
     return runtime.download(values), faults
 
 
@@ -47,7 +43,8 @@ def on_device(runtime, action, stored, before, room=None, **sums):
 def test_checksums(runtime, size):
     data = b"123456789" if size == 7 else random.Random(size).randbytes(size)
     crc, blank = 0xE3069283 if size == 7 else _core.crc32c(data), bytes(len(data))
-    assert on_device(runtime, "copy", data, blank, crc=crc) == (data, [])
+    for start in range(4):
+        assert on_device(runtime, "copy", data, blank, start=start, crc=crc) == (data, [])
     assert on_device(runtime, "copy", data, blank, crc=crc ^ 4) == (blank, [Fault.checksum])
     assert on_device(runtime, "keep", b"", data, base_crc=crc) == (data, [])
     assert on_device(runtime, "keep", b"", blank, base_crc=crc) == (blank, [Fault.wrong_base])
@@ -104,7 +101,7 @@ def test_a_spoilt_chunk_is_refused_or_decoded_just_as_on_the_host(runtime):
         )
         action = "sparse" if codec == SPARSE else "weights"
         sums = {} if codec == WEIGHTS else {"base_crc": _core.crc32c(before)}
-        found, faults = on_device(runtime, action, stored, before, room, **sums)
+        found, faults = on_device(runtime, action, stored, before, room, turn, **sums)
         assert faults == ([Fault.malformed] if damage else []), (turn, damage)
         assert damage or found == expected, turn
         outcomes.add((codec, bool(damage)))

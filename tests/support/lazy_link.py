@@ -1,5 +1,6 @@
 """A stand-in for a CUDA stream, whose kernels run in the emulator."""
 
+import ctypes
 import threading
 from collections import deque
 from types import SimpleNamespace
@@ -7,6 +8,9 @@ from types import SimpleNamespace
 import torch
 
 from hptio.devices.emulator import Emulator
+from hptio.devices.ring import addresses
+
+WORD, OUT = ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t)
 
 
 class LazyLink:
@@ -31,6 +35,37 @@ class LazyLink:
         self.gpu.launched.append(name)
         self.enqueue(lambda: Emulator().launch(source, name, shape, arguments, 0, reaches))
 
+    def driver(self):
+        """What the core calls in place of CUDA's functions."""
+        events = [None]
+
+        def create_event(out, flags):
+            with self.lock:
+                out[0] = len(events)
+                events.append(None)
+
+        def copy(device, host, size, stream):
+            self.gpu.copied_by_core += size
+            self.enqueue(lambda: ctypes.memmove(device, host, size))
+
+        def exported(function, *types):
+            def call(*arguments):
+                function(*arguments)
+                return self.gpu.status if function is copy else 0
+
+            return ctypes.CFUNCTYPE(ctypes.c_int, *types)(call)
+
+        self.functions = [
+            exported(lambda stream, context: None, WORD, OUT),
+            exported(lambda context: None, WORD),
+            exported(create_event, OUT, ctypes.c_uint),
+            exported(lambda event, stream: events.__setitem__(event, self.mark()), WORD, WORD),
+            exported(lambda event: events[event] and events[event].synchronize(), WORD),
+            exported(lambda event: None, WORD),
+            exported(copy, WORD, WORD, WORD, WORD),
+        ]
+        return addresses(self.functions)
+
     def pinned(self, size):
         self.gpu.pinned_bytes += size
         return torch.full((size,), 0xAB, dtype=torch.uint8)
@@ -40,15 +75,22 @@ class LazyLink:
         while self.gpu.callers_work:
             self.enqueue(self.gpu.callers_work.pop(0))
 
+    def follow(self, other):
+        self.enqueue(other.mark().synchronize)
+
+    def mark(self):
+        number = self.queued
+        return SimpleNamespace(synchronize=lambda: self.run_until(number))
+
     def copy(self, target, source):
         return self.enqueue(lambda: target.copy_(source))
 
     def enqueue(self, work):
         with self.lock:
             self.queue.append(work)
-            self.queued = number = self.queued + 1
+            self.queued += 1
             self.gpu.most_in_flight = max(self.gpu.most_in_flight, len(self.queue))
-        return SimpleNamespace(synchronize=lambda: self.run_until(number))
+            return self.mark()
 
     def run_until(self, number):
         with self.lock, torch.inference_mode():

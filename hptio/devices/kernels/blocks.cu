@@ -12,4 +12,4 @@ inline uint32_t decode_block(const Task& task, unsigned number) {
   return block.faults_at_end();
 }
 
-KERNEL(blocks, decode_block(task, number))
+KERNEL(blocks, parts_of_weights(task, false, kBlockValues), decode_block(task, number))

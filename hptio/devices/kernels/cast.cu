@@ -43,4 +43,5 @@ inline uint32_t cast_part(const Task& task, unsigned number) {
   return faults;
 }
 
-KERNEL(cast, cast_part(task, number))
+KERNEL(cast, task.action == Action::kCast ? ceil_div(task.stored_bytes, kBlockValues) : 0,
+       cast_part(task, number))

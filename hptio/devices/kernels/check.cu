@@ -32,23 +32,27 @@ __device__ const Powers powers = make_powers();
 __shared__ uint32_t advanced[4][256];
 __shared__ uint32_t total;
 
+inline uint32_t with_byte(uint32_t crc, uint8_t byte) { return product(crc ^ byte, kOne >> 8); }
+
 inline uint32_t crc32c(const uint8_t* bytes, unsigned size) {
+  uint32_t head = ~0u;
+  for (; size && reinterpret_cast<uint64_t>(bytes) % 4; --size) head = with_byte(head, *bytes++);
   const auto* const words = reinterpret_cast<const uint32_t*>(bytes);
   const unsigned count = size / 4, from_end = threadIdx.x;
   __syncthreads();
-  if (threadIdx.x == 0) total = count ? 0 : ~0u;
+  if (threadIdx.x == 0) total = count ? 0 : head;
   __syncthreads();
   if (from_end < count) {
     uint32_t sum = 0;
     for (unsigned i = (count - 1 - from_end) % kThreads; i < count; i += kThreads) {
       sum = advanced[0][sum & 255] ^ advanced[1][sum >> 8 & 255] ^ advanced[2][sum >> 16 & 255] ^
-            advanced[3][sum >> 24] ^ (i ? words[i] : ~words[i]);
+            advanced[3][sum >> 24] ^ words[i] ^ (i ? 0 : head);
     }
     atomicXor(&total, product(sum, powers.of_word[from_end]));
   }
   __syncthreads();
   uint32_t crc = total;
-  for (unsigned i = 4 * count; i < size; ++i) crc = product(crc ^ bytes[i], kOne >> 8);
+  for (unsigned i = 4 * count; i < size; ++i) crc = with_byte(crc, bytes[i]);
   return ~crc;
 }
 
@@ -60,4 +64,4 @@ inline uint32_t check_sums(const Task& task) {
   return task.has_crc && crc32c(task.stored, task.stored_bytes) != task.crc ? kChecksum : 0;
 }
 
-KERNEL(check, check_sums(task))
+KERNEL(check, task.has_crc || task.over_base, check_sums(task))

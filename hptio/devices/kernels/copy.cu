@@ -14,4 +14,5 @@ inline uint32_t copy_part(const Task& task, unsigned number) {
   return 0;
 }
 
-KERNEL(copy, copy_part(task, number))
+KERNEL(copy, task.action == Action::kCopy ? ceil_div(task.bytes, kBlockValues) : 0,
+       copy_part(task, number))

@@ -103,4 +103,5 @@ inline uint32_t decode_span(const Task& task, unsigned number, uint8_t* room) {
   return span.faults_at_end();
 }
 
-KERNEL(modelled, decode_span(task, number, room + blockIdx.x * kRoomBytes))
+KERNEL(modelled, parts_of_weights(task, true, kSpanValues),
+       decode_span(task, number, room + blockIdx.x * kRoomBytes))

@@ -220,6 +220,15 @@ struct Layout {
   }
 };
 
+// Into how many parts of so many values a chunk falls, or none if it is for the other kernel.
+// Whatever is wrong with its first byte, one of the two kernels gets to refuse it.
+inline unsigned parts_of_weights(const Task& task, bool with_model, unsigned values) {
+  if (task.action != Action::kWeights) return 0;
+  const unsigned byte = task.stored_bytes ? *task.stored : 0;
+  if ((byte / 16 >= Layout::kRansTokens) != with_model) return 0;
+  return ceil_div(std::max(task.bytes / std::max(byte % 16, 1u), 1u), values);
+}
+
 // Reads the lowest `count` planes of `n` values, and adds them to these, or with `replace` to
 // zeros. Each goes in with the stored ones before it, so that most blocks are written only once.
 inline void add_planes(Reader& input, Layout layout, unsigned count, bool over_base, bool replace,

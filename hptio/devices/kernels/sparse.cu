@@ -33,4 +33,4 @@ inline uint32_t decode_changes(const Task& task) {
   return input.faults_at_end();
 }
 
-KERNEL(sparse, decode_changes(task))
+KERNEL(sparse, task.action == Action::kSparse, decode_changes(task))

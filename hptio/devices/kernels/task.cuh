@@ -6,31 +6,31 @@ constexpr unsigned kThreads = 256, kBlockValues = 32768, kMostChunkBytes = 1 << 
 
 // As in steps.py.
 enum Fault : uint32_t { kChecksum = 1, kWrongBase = 2, kMalformed = 4, kOverflow = 8 };
+enum class Action : uint8_t { kKeep, kCopy, kWeights, kSparse, kCast };
 
-// As in batch.py. `values` is aligned to 16, and so is `stored` if it has a checksum.
+// As in batch.py. `values` is aligned to 16.
 struct Task {
   const uint8_t* stored;
   uint8_t* values;
   uint32_t stored_bytes, bytes, crc, base_crc, faults;
   bool has_crc, over_base;
+  Action action;
   uint8_t from, to;
 };
 
-struct Part {
-  uint16_t task, number;
-};
-
-// `work(task, number)` returns the faults that it found. `room` is memory to work in.
-#define KERNEL(name, work)                                                    \
-  extern "C" __global__ void __launch_bounds__(kThreads)                      \
-      name(Task* tasks, const Part* parts, uint32_t count, uint8_t* room) {   \
-    for (uint32_t i = blockIdx.x; i < count; i += gridDim.x) {                \
-      Task* const at = tasks + parts[i].task;                                 \
-      const Task task = *at;                                                  \
-      const unsigned number = parts[i].number;                                \
-      if (__syncthreads_or(task.faults & (kChecksum | kWrongBase))) continue; \
-      if (const uint32_t faults = (work)) atomicOr(&at->faults, faults);      \
-    }                                                                         \
+// `parts` is how many parts `task` has for this kernel, and `shares` blocks take those in turn.
+// `work` does the part `number`, and returns the faults that it found. `room` is memory to work in.
+#define KERNEL(name, parts, work)                                                         \
+  extern "C" __global__ void __launch_bounds__(kThreads)                                  \
+      name(Task* tasks, uint32_t count, uint32_t shares, uint8_t* room) {                 \
+    for (uint32_t i = blockIdx.x; i < count * shares; i += gridDim.x) {                   \
+      Task* const at = tasks + i / shares;                                                \
+      const Task task = *at;                                                              \
+      for (unsigned number = i % shares, end = (parts); number < end; number += shares) { \
+        if (__syncthreads_or(task.faults & (kChecksum | kWrongBase))) break;              \
+        if (const uint32_t faults = (work)) atomicOr(&at->faults, faults);                \
+      }                                                                                   \
+    }                                                                                     \
   }
 
 constexpr unsigned ceil_div(unsigned a, unsigned b) { return (a + b - 1) / b; }

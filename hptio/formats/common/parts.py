@@ -13,7 +13,7 @@ from hptio.compress.codecs import WINDOW_BITS
 from hptio.formats.common import survey
 from hptio.formats.common.damage import check_size, damaged
 from hptio.runtime import limits
-from hptio.storage.fetch import Fetch
+from hptio.storage.fetch import Fetch, Place
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
 
@@ -94,7 +94,7 @@ class Span(Part):
     def mapped(self, offset: int, size: int) -> memoryview | None:
         return self._source.mapped(self._offset + offset, size)
 
-    def plan(self, offset: int, out: memoryview, fetch: Fetch) -> bool:
+    def plan(self, offset: int, out: Place, fetch: Fetch) -> bool:
         return self._source.plan(self._offset + offset, out, fetch)
 
     def origin(self) -> tuple[Source, int]:

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import Lineage
-from hptio.checkpoint.ranges import Piece, read_pieces
+from hptio.checkpoint.ranges import Piece, Ranges, read_pieces
 from hptio.checkpoint.tree import Node, leaves, names_by_tensor
 from hptio.compress.codecs import DELTA, SHARED, SPARSE, UNCHANGED, WEIGHTS, Codec
 from hptio.errors import CorruptError
 from hptio.formats.hpt.delta import Delta
 from hptio.formats.hpt.shared import Shared
 from hptio.runtime.scratch import Scratch
-from hptio.storage.fetch import AS_DELTA, AS_ENTROPY, AS_SPARSE, AS_STORED, AS_WEIGHTS
+from hptio.storage.fetch import AS_DELTA, AS_ENTROPY, AS_SPARSE, AS_STORED, AS_WEIGHTS, Fetch, Place
 from hptio.storage.source import Source
 
 _MOST_GAP = 4096
@@ -41,6 +41,21 @@ class Request(NamedTuple):
     out: memoryview
 
 
+class _FileBytes(Ranges):
+    """A whole file, unchecked."""
+
+    __slots__ = ("_source",)
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
+        return self._source.plan(start, out, fetch)
+
+    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        self._source.read_into(start, out)
+
+
 @dataclass(eq=False)
 class Chunks:
     """A file's chunk table, by column."""
@@ -62,6 +77,11 @@ class Chunks:
     @cached_property
     def _names(self) -> dict[StoredTensor, list[str]]:
         return names_by_tensor(leaves(self.root))
+
+    @cached_property
+    def file(self) -> Ranges:
+        """For a device, which checks the chunks by itself."""
+        return _FileBytes(self.source)
 
     def lineage(self) -> Lineage:
         delta, shared = self.lenders.get(DELTA), self.lenders.get(SHARED)

@@ -3,13 +3,10 @@
 from functools import partial
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.ranges import Ranges
 from hptio.compress.codecs import DELTA, NONE, SHARED, SPARSE, UNCHANGED, WEIGHTS
 from hptio.devices.runtime import Memory
 from hptio.devices.steps import Action, Fault, OnHost, Step, Steps
-from hptio.formats.hpt.chunks import Chunks, Request
-from hptio.runtime.scratch import Scratch
-from hptio.storage.fetch import AS_STORED, Fetch
+from hptio.formats.hpt.chunks import Chunks
 
 _ACTIONS: dict[int, Action] = {
     NONE: "copy",
@@ -19,23 +16,6 @@ _ACTIONS: dict[int, Action] = {
     SHARED: "keep",
     SPARSE: "sparse",
 }
-
-
-class _FileBytes(Ranges):
-    """The file that holds a tensor, unchecked."""
-
-    __slots__ = ("_chunks", "_tensor")
-
-    def __init__(self, chunks: Chunks, tensor: StoredTensor) -> None:
-        self._chunks, self._tensor = chunks, tensor
-
-    def plan(self, start: int, out: memoryview, fetch: Fetch) -> bool:
-        return self._chunks.source.plan(start, out, fetch)
-
-    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
-        # The core copies without the interpreter's lock.
-        if damage := self._chunks.fetch([Request(start, len(out), None, AS_STORED, out)], scratch):
-            raise self._chunks.damaged(self._tensor, start, damage[1])
 
 
 def _report(
@@ -58,7 +38,7 @@ def plan_chunks(
     steps: Steps,
 ) -> None:
     """`first` numbers the tensor's first chunk. Raw bytes are reversed `swapped` at a time."""
-    step, file = chunks.raw_bytes, _FileBytes(chunks, tensor)
+    step, file = chunks.raw_bytes, chunks.file
     if start % step or (values.size % step and start + values.size != tensor.nbytes):
         return steps.upload(values, tensor, start)
     for at, part in values.parts(step):

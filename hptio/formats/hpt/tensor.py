@@ -16,7 +16,7 @@ from hptio.errors import BaseMismatchError
 from hptio.formats.hpt.chunks import DECODINGS, Chunks, Request
 from hptio.formats.hpt.on_device import plan_chunks
 from hptio.runtime.scratch import Scratch
-from hptio.storage.fetch import AS_STORED, Fetch
+from hptio.storage.fetch import AS_STORED, Fetch, Place
 from hptio.storage.prefetch import Extent
 from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.frameworks import Framework
@@ -122,7 +122,7 @@ class HptTensor(StoredTensor):
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         read_pieces([Piece(self, start, out)], scratch)
 
-    def plan(self, start: int, out: memoryview, fetch: Fetch) -> bool:
+    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
         chunks, size = self._chunks, len(out)
         step = chunks.raw_bytes
         if start % step or (size % step and start + size != self.nbytes):

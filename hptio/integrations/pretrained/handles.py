@@ -1,19 +1,17 @@
 """A checkpoint's tensors, with as much of `safe_open`'s interface as the libraries use."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.filling import fill
 from hptio.checkpoint.on_device import Decode
-from hptio.checkpoint.reading import read_all
-from hptio.devices.ring import is_linked
+from hptio.devices.ring import with_index
 from hptio.errors import HptioError
-from hptio.integrations.pretrained.read_ahead import ReadAhead, natural_order
-from hptio.runtime.workers import Workers
-from hptio.tensor.frameworks import export, from_bytes
-from hptio.tensor.interop import torch_interop
+from hptio.folders.options import LoadOptions
+from hptio.integrations.pretrained.read_ahead import ReadAhead, Tensors, natural_order
+from hptio.schema.delivery import Loading
+from hptio.tensor.frameworks import check_holds, export
 
 
 class Failures:
@@ -52,9 +50,10 @@ class Handle:
         decode: Decode = "auto",
     ) -> None:
         self._tensors, self._metadata, self._failures = tensors, metadata, failures
-        self._device = None if device == "cpu" else device
-        self.ahead = ReadAhead(tensors)
-        self.decodes_on_device = decode == "device" and device != "cpu" and is_linked(device)
+        # The library's threads, which do the reading, have a current GPU of their own.
+        self._device = None if device in (None, "cpu") else with_index(device)
+        self._decode = decode
+        self.ahead = ReadAhead(tensors, self._read)
 
     def __enter__(self) -> Self:
         return self
@@ -70,35 +69,27 @@ class Handle:
     def metadata(self) -> dict[str, str]:
         return {"format": "pt", **self._metadata}
 
-    def _as_torch(self, tensor: StoredTensor, data: memoryview) -> Any:
-        return from_bytes(data, tensor.dtype, tensor.shape, "torch", self._device)
-
-    def _on_device(self, tensors: Iterable[StoredTensor]) -> dict[StoredTensor, Any]:
-        made = {each: torch_interop.empty(each.dtype, each.shape, self._device) for each in tensors}
-        fill(made.items(), Workers(), "device")
+    def _read(self, tensors: list[StoredTensor]) -> Tensors:
+        loading = Loading(LoadOptions(framework="torch", device=self._device, decode=self._decode))
+        for tensor in tensors:
+            check_holds("torch", tensor.dtype, tensor.shape)
+            loading.request(tensor)
+        made: Tensors = loading.complete(lambda: {each: loading.tensor(each) for each in tensors})
         return made
 
     def read(self, tensor: StoredTensor, index: Any = ...) -> Any:
         with self._failures.noted():
             if index is ... or (isinstance(index, slice) and index == slice(None)):
-                if self.decodes_on_device:
-                    return self._on_device([tensor])[tensor]
-                return self._as_torch(tensor, self.ahead.take(tensor))
+                return self.ahead.take(tensor).detach()  # Each name gets an object of its own.
             return export(tensor.select(index), "torch", self._device)
 
     def get_tensor(self, name: str) -> Any:
         return self.read(self._tensors[name])
 
     def get_tensors(self) -> dict[str, Any]:
-        if self.decodes_on_device:
-            with self._failures.noted():
-                made = self._on_device(dict.fromkeys(self._tensors.values()))
-            return {name: made[each] for name, each in self._tensors.items()}
-        if self._device is not None:
-            return {name: self.get_tensor(name) for name in self.keys()}
-        with self._failures.noted(), Workers() as workers:
-            data = read_all(list(dict.fromkeys(self._tensors.values())), workers)
-        return {name: self._as_torch(each, data[each]) for name, each in self._tensors.items()}
+        with self._failures.noted():
+            made = self._read(list(dict.fromkeys(self._tensors.values())))
+        return {name: made[each].detach() for name, each in self._tensors.items()}
 
     def get_slice(self, name: str) -> "LazyTensor":
         return LazyTensor(self, self._tensors[name])

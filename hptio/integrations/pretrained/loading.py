@@ -1,13 +1,14 @@
 import json
 import os
 import posixpath
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from hptio.checkpoint.on_device import Decode, check_decode
-from hptio.devices.ring import is_linked
+from hptio.devices.ring import is_linked, with_index
 from hptio.errors import FormatError, HptioError, warn
 from hptio.folders.packed import packed_name
 from hptio.integrations.pretrained.handles import Failures
@@ -22,7 +23,6 @@ from hptio.integrations.pretrained.sources import (
     is_plain,
 )
 from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
-from hptio.runtime.extras import require
 from hptio.schema.bases import as_base
 from hptio.storage.folder import StorageOptions
 from hptio.storage.urls import as_path, is_url
@@ -59,15 +59,26 @@ def _request(cls: Any, kwargs: dict[str, Any]) -> Request:
     )
 
 
-def _only_gpu(kwargs: dict[str, Any]) -> Any:
-    """A tensor is read before the library says where it goes, so all must go to one device."""
+def _only_gpu(cls: Any, kwargs: dict[str, Any], decode: Decode) -> Any:
+    """The device to read tensors to, if any.
+
+    A tensor is read before the library says where it goes, so all must go to one device. Unasked,
+    that is only for transformers 5: the others take whole files, perhaps in a wider dtype.
+    """
+    is_lazy = _is_of(cls, "transformers") and not sys.modules[
+        "transformers"
+    ].__version__.startswith("4.")
     given = {**(kwargs.get("model_kwargs") or {}), **kwargs}.get("device_map")
-    with suppress(RuntimeError, TypeError, ValueError):
-        places = given.values() if isinstance(given, dict) else [given]
-        (device,) = {require("torch", "torch").device(each) for each in places}
-        if is_linked(device):
-            return device
-    warn(f'decoding on the host, since decode="device" needs one GPU as device_map, not {given!r}')
+    if given == "cuda" and is_lazy:
+        given = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"  # As the library takes it.
+    if is_lazy or decode == "device":
+        with suppress(RuntimeError, TypeError, ValueError):
+            places = given.values() if isinstance(given, dict) else [given]
+            (device,) = set(map(with_index, places))
+            if is_linked(device):
+                return device
+    if decode == "device":
+        warn(f'decoding on the host: decode="device" needs one GPU as device_map, not {given!r}')
     return None
 
 
@@ -174,8 +185,7 @@ def from_pretrained(
         raise TypeError(f"expected a class, such as AutoModel, and then the source; found {cls!r}")
     request = replace(_request(cls, kwargs), base=as_base(base), storage_options=storage_options)
     check_decode(decode)
-    if decode == "device":
-        request = replace(request, decode=decode, device=_only_gpu(kwargs))
+    request = replace(request, decode=decode, device=_only_gpu(cls, kwargs, decode))
     if (origin := find_origin(src, request)) is None:
         return _call(cls, as_path(src), kwargs)
     if gguf := kwargs.get("gguf_file"):

@@ -3,20 +3,19 @@
 import re
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import MIB
-from hptio.checkpoint.reading import read_all
-from hptio.runtime.workers import Workers
 
 BATCH_BYTES = 64 * MIB
 #: How far reading runs ahead of the last request, which bounds what waits in memory.
 AHEAD_BYTES = 256 * MIB
 
-_Buffers = dict[StoredTensor, memoryview]
+Tensors = dict[StoredTensor, Any]
 
 
 def natural_order(name: str) -> list[tuple[bool, int, str]]:
@@ -26,9 +25,12 @@ def natural_order(name: str) -> list[tuple[bool, int, str]]:
 
 
 class ReadAhead:
-    """Hands each buffer over, and keeps none. Requests in another order are only slower."""
+    """Hands each tensor over, and keeps none. Requests in another order are only slower."""
 
-    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+    def __init__(
+        self, tensors: Mapping[str, StoredTensor], read: Callable[[list[StoredTensor]], Tensors]
+    ) -> None:
+        self._read = read
         uses = Counter(tensors[name] for name in sorted(tensors, key=natural_order))
         self._batches: list[list[StoredTensor]] = []
         self._starts: list[int] = []
@@ -43,8 +45,8 @@ class ReadAhead:
             self._waiting[tensor] = len(self._batches) - 1
             position += tensor.nbytes
         #: A tensor with several names comes back tied.
-        self._tied: dict[StoredTensor, memoryview | None] = {t: None for t in uses if uses[t] > 1}
-        self._reads: dict[int, Future[_Buffers]] = {}
+        self._tied: dict[StoredTensor, Any] = {t: None for t in uses if uses[t] > 1}
+        self._reads: dict[int, Future[Tensors]] = {}
         self._next = 0
         self._lock, self._tie_lock = threading.Lock(), threading.Lock()
         self._pool = ThreadPoolExecutor(1, "hptio-ahead")
@@ -60,21 +62,22 @@ class ReadAhead:
             self._reads.pop(passed).cancel()  # The model has no use for what is left of it.
         self._next = max(self._next, number)
         while self._next < len(self._batches) and self._starts[self._next] - start < AHEAD_BYTES:
-            self._reads[self._next] = self._pool.submit(_read, self._batches[self._next])
+            self._reads[self._next] = self._pool.submit(self._read, self._batches[self._next])
             self._next += 1
 
-    def _take(self, tensor: StoredTensor) -> memoryview:
+    def _take(self, tensor: StoredTensor) -> Any:
         read = None
         with self._lock:
             if (number := self._waiting.pop(tensor, None)) is not None:
                 self._move_to(number)
                 read = self._reads.get(number)
         if read:
-            with suppress(CancelledError):
+            # A tensor that torch cannot hold is for its own request to report.
+            with suppress(CancelledError, TypeError):
                 return read.result().pop(tensor)
-        return _read([tensor])[tensor]
+        return self._read([tensor])[tensor]
 
-    def take(self, tensor: StoredTensor) -> memoryview:
+    def take(self, tensor: StoredTensor) -> Any:
         if tensor not in self._tied:
             return self._take(tensor)
         with self._tie_lock:
@@ -86,8 +89,3 @@ class ReadAhead:
         with self._lock:
             self._waiting, self._reads, self._tied = {}, {}, {}
         self._pool.shutdown(cancel_futures=True)
-
-
-def _read(tensors: list[StoredTensor]) -> _Buffers:
-    with Workers() as workers:
-        return read_all(tensors, workers)
