@@ -3,15 +3,22 @@
 import gc
 from collections.abc import Iterator
 
+import safetensors
 import torch
 
 from benchmarks import cores, gpu_blend, gpu_decoding
 from benchmarks.drawn import LARGE, MEDIUM, SMALL
+from hptio.runtime.machine import usable_cpus
 
 
 def report(device: torch.device) -> Iterator[str]:
+    yield (
+        f"{torch.cuda.get_device_name(device)}, {usable_cpus()} cores, torch {torch.__version__}, "
+        f"safetensors {safetensors.__version__}"
+    )
     for model in SMALL, MEDIUM, LARGE:
         yield from gpu_decoding.report(model.drawn(device), device, model.name)
+    yield from gpu_decoding.report_others(MEDIUM.drawn(device), device, MEDIUM.name)
     yield from gpu_blend.report()
     on_host = {name: each.cpu() for name, each in MEDIUM.drawn(device).items()}
     yield from cores.report(on_host, MEDIUM.name)

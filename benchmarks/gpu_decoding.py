@@ -113,6 +113,35 @@ def report(tensors: Tensors, device: torch.device, title: str) -> Iterator[str]:
     )
 
 
+def report_others(tensors: Tensors, device: torch.device, title: str) -> Iterator[str]:
+    """The loads that `decode="auto"` has to choose for."""
+    nbytes, rows = sum(each.nbytes for each in tensors.values()), []
+    halves = {name: each.half() for name, each in tensors.items()}
+    tuned = {name: each + 1e-3 * torch.randn_like(each) for name, each in tensors.items()}
+    strictly = warnings.catch_warnings(action="error", category=hptio.HptioWarning)
+    with scratch_folder() as folder, strictly:
+        hptio.save(tensors, path := folder / "model.hpt")
+        hptio.save(tensors, small := folder / "9.hpt", compress=hptio.Compress("weights", level=9))
+        hptio.save(tuned, delta := folder / "delta.hpt", base=path)
+        for name, (file, options, expected) in {
+            "With 2 threads": (path, {"threads": 2}, tensors),
+            "With 8 threads": (path, {"threads": 8}, tensors),
+            "Cast to float16": (path, {"dtype": "float16"}, halves),
+            "Level 9": (small, {}, tensors),
+            "A delta, and its base": (delta, {}, tuned),
+        }.items():
+            load = partial(hptio.load, file, device=device, **options)
+            trials = {
+                decode: Trial(
+                    partial(load, decode=decode), check=partial(are_equal, expected), is_slow=True
+                )
+                for decode in ("host", "device")
+            }
+            seconds = median_seconds(trials, fresh_heap=False).values()
+            rows.append([name, *(f"{nbytes / each / 1e9:.1f}" for each in seconds)])
+    yield table(f"{title}: other loads, GB/s", ["", "Host", "Device"], rows)
+
+
 if __name__ == "__main__":
     gpu, files = torch.device("cuda", torch.cuda.current_device()), sys.argv[1:]
     weights = load_file(files[0], str(gpu)) if files else MEDIUM.drawn(gpu)

@@ -4,27 +4,26 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
-from operator import attrgetter
-from typing import Any, Literal, TypeAlias, cast, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from hptio.checkpoint.computed import CastTensor
 from hptio.checkpoint.ranges import MIB, ByteRange, Ranges, batches, cut_up
 from hptio.checkpoint.stored import StoredTensor
-from hptio.checkpoint.uploading import Upload, Uploads
+from hptio.checkpoint.uploading import FOR_DECODING, FOR_READING, Upload, Uploads
 from hptio.devices import decoder
 from hptio.devices.decoder import Read
 from hptio.devices.ring import LINKS, Rings
 from hptio.devices.runtime import Memory
-from hptio.devices.self_check import is_trusted
+from hptio.devices.self_check import is_ready, is_trusted
 from hptio.devices.steps import FLOATS, Steps
 from hptio.runtime.workers import Workers
-from hptio.tensor.cuda_tensor import has_gpu
 from hptio.tensor.frameworks import framework_of
 
 Decode: TypeAlias = Literal["auto", "host", "device"]
 _Pair: TypeAlias = tuple[StoredTensor, Any]
 
-_AUTO_BYTES_FOR_THREAD = 64 * MIB
+# From these sizes on, "auto" may mean the device. docs/reference/gpu.md has the measurements.
+_AUTO_BYTES_FOR_THREAD, _AUTO_CAST_BYTES = 10**9, 10**9
 # So that the threads go from one batch to the next with no pause.
 _UPLOADS_AHEAD = 2
 
@@ -34,10 +33,10 @@ def check_decode(decode: Any) -> None:
         raise ValueError(f'decode must be "auto", "host" or "device", not {decode!r}')
 
 
-def _stored(source: StoredTensor) -> StoredTensor:
+def _stored(source: StoredTensor) -> Ranges:
     """What the device decodes: the source, or that which it can cast to the source."""
     if isinstance(source, CastTensor) and {source.dtype, source.inputs[0].dtype} <= set(FLOATS):
-        return cast(StoredTensor, source.inputs[0])
+        return source.inputs[0]
     return source
 
 
@@ -67,13 +66,15 @@ def can_decode(source: StoredTensor, target: Any, decode: Decode) -> bool:
 
 
 def _pays(pairs: list[_Pair], threads: int) -> bool:
-    """Whether "auto" means the device. The largest tensor stands for the compression of all."""
-    stored = [_stored(source) for source, _ in pairs]
-    return (
-        sum(each.nbytes for each in stored) >= threads * _AUTO_BYTES_FOR_THREAD
-        and max(stored, key=attrgetter("nbytes")).meta.algo == "weights"
-        and has_gpu()
-    )
+    """Whether the device would make up for its self-check. Compiling takes longer than any load."""
+    nbytes = cast_bytes = 0  # What the kernels are slow at counts against the first.
+    for source, _ in pairs:
+        stored = _stored(source)
+        nbytes += stored.nbytes if stored.is_quick_on_device else -stored.nbytes
+        cast_bytes += stored.nbytes if stored is not source else 0
+    least = min(threads, FOR_DECODING.most_threads) * _AUTO_BYTES_FOR_THREAD
+    is_large = nbytes >= least or min(nbytes, cast_bytes) >= _AUTO_CAST_BYTES
+    return is_large and is_ready(pairs[0][1].device)
 
 
 class _Route(Ranges):
@@ -151,12 +152,14 @@ class OnDevices(ExitStack):
             by_device[target.device].append(_Route(source, target))
         for device, routes in by_device.items():
             ring, nbytes = self.rings[device], sum(route.nbytes for route in routes)
-            send = partial(Upload, Uploads(ring, workers, nbytes))
+            send = partial(Upload, Uploads(ring, workers, FOR_READING, nbytes))
             casts = any(route.cast for route in routes)
             lanes = decoder.Decoder(ring, send, nbytes, casts, only_check)
             self.callback(lanes.close)
             workers.expect(nbytes)
-            for batch in batches(routes, decoder.BATCH_BYTES, exact=False):
+            for batch in batches(
+                routes, decoder.BATCH_BYTES // 4, exact=False, gathered=decoder.BATCH_BYTES + MIB
+            ):
                 lanes.run(partial(_plan, batch))
                 workers.advance(sum(size for _, _, size in batch))
             lanes.finish()
@@ -168,8 +171,8 @@ class OnDevices(ExitStack):
             return []
         ring, routes = self.rings[device], [_Whole(*pair) for pair in pairs]
         ring.link.follow_caller()
-        shared = Uploads(ring, workers, sum(route.nbytes for route in routes))
-        workers.expect(shared.nbytes)
+        workers.expect(nbytes := sum(route.nbytes for route in routes))
+        shared = Uploads(ring, workers, FOR_DECODING, nbytes)
         started, left = deque[Upload](), list[Read]()
         try:
             for batch in cut_up(routes, decoder.BATCH_BYTES, False, decoder.BATCH_BYTES):

@@ -36,6 +36,11 @@ class Ranges:
     has_chunks = False
 
     @property
+    def is_quick_on_device(self) -> bool:
+        """Whether a device would decode it faster than the host does."""
+        return False
+
+    @property
     def granule(self) -> int:
         """Reading a byte costs as much as reading this many around it."""
         return 64 << 10

@@ -2,8 +2,10 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
-from hptio.checkpoint.ranges import Ranges
+from hptio.checkpoint.ranges import MIB, Ranges
 from hptio.devices.decoder import Read
 from hptio.devices.ring import SLOT_BYTES, Ring
 from hptio.runtime.scratch import Scratch
@@ -11,11 +13,25 @@ from hptio.runtime.workers import Workers
 from hptio.storage.fetch import Fetch
 
 
+class Slots(NamedTuple):
+    """Each thread has two of this size. Large copies leave the bus idle less often."""
+
+    most_threads: int
+    size: int
+
+
+# Each is within 64 MiB, which stays in a server's cache. Ten threads that only read fill PCIe 5,
+# and more would spin on the core that the decoder's planning needs.
+FOR_DECODING, FOR_READING = Slots(16, 2 * MIB), Slots(10, 3 * MIB)
+
+
 class Uploads:
     """What the uploads of one job of `nbytes` share."""
 
-    def __init__(self, ring: Ring, workers: Workers, nbytes: int) -> None:
-        self.ring, self.workers, self.nbytes = ring, workers, nbytes
+    def __init__(self, ring: Ring, workers: Workers, slots: Slots, nbytes: int) -> None:
+        self.ring, self.workers = ring, workers
+        threads = min(workers.threads, slots.most_threads, nbytes // slots.size + 1)
+        self.uploader = partial(ring.uploader, threads, slots.size)
         #: Room for direct reads, from uploads that have ended.
         self.spare: list[Scratch] = []
 
@@ -39,9 +55,7 @@ class Upload:
                 fetch.rewind(self._ends[-1])
                 self._rest.append(read)
         self._scratch, self._job = shared.spare.pop() if shared.spare else Scratch(), None
-        if fetch.steps and (
-            uploader := shared.ring.uploader(shared.workers.threads, shared.nbytes)
-        ):
+        if fetch.steps and (uploader := shared.uploader()):
             self._job = fetch.upload(uploader, self._scratch)
 
     def wait(self, advance: Callable[[int], object]) -> list[Read]:

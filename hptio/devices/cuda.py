@@ -5,22 +5,28 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
-from hptio.devices.runtime import Argument, KernelError, Memory, built, expanded, packed
+from hptio.devices.runtime import Argument, KernelError, Memory, built, expanded, kept_path, packed
 from hptio.runtime.extras import require
 
 # Without fused multiply-add, as in the host's core, so that both round alike.
 _OPTIONS = ["--std=c++20", "--fmad=false", "--device-as-default-execution-space"]
 
 
+def _cubin_path(source: str, arch: str) -> Path:
+    return kept_path([expanded(source), arch, *_OPTIONS, repr(_nvrtc("nvrtcVersion"))], ".cubin")
+
+
 def cubin(source: str, arch: str) -> bytes:
     """Machine code for an architecture such as `sm_90`. This needs no GPU."""
-    text, options = expanded(source), [*_OPTIONS, f"--gpu-architecture={arch}"]
+
+    def build(path: Path) -> None:
+        path.write_bytes(_compiled(expanded(source), [*_OPTIONS, f"--gpu-architecture={arch}"]))
+
     try:
-        inputs = [text, *options, repr(_nvrtc("nvrtcVersion"))]
-        path = built(inputs, ".cubin", lambda path: path.write_bytes(_compiled(text, options)))
-        return path.read_bytes()
+        return built(_cubin_path(source, arch), build).read_bytes()
     except (OSError, RuntimeError) as error:  # The bindings raise the latter for a missing library.
         raise KernelError(f"NVRTC could not compile a kernel for {arch}: {error}") from error
 
@@ -66,7 +72,14 @@ class Gpu:
         )
         self.arch = f"sm_{major}{minor}"
         self._context = _driver("cuDevicePrimaryCtxRetain", device)
-        self._modules: dict[str, Any] = {}
+        self._kernels: dict[tuple[str, str], Any] = {}
+
+    def is_compiled(self, source: str, name: str) -> bool:
+        """Whether a launch would not have to wait for NVRTC."""
+        try:
+            return (source, name) in self._kernels or _cubin_path(source, self.arch).is_file()
+        except RuntimeError:
+            return False
 
     def launch(
         self,
@@ -80,9 +93,10 @@ class Gpu:
         pointers, _buffers = packed(arguments)
         dimensions = (shape[0], 1, 1, shape[1], 1, 1)
         with self._current():
-            if source not in self._modules:
-                self._modules[source] = _driver("cuModuleLoadData", cubin(source, self.arch))
-            kernel = _driver("cuModuleGetFunction", self._modules[source], name.encode())
+            if (kernel := self._kernels.get((source, name))) is None:
+                module = _driver("cuModuleLoadData", cubin(source, self.arch))
+                kernel = _driver("cuModuleGetFunction", module, name.encode())
+                self._kernels[source, name] = kernel
             _driver("cuLaunchKernel", kernel, *dimensions, 0, stream, ctypes.addressof(pointers), 0)
 
     def allocate(self, size: int, stream: int = 0) -> Memory:
@@ -105,6 +119,11 @@ class Gpu:
             _driver("cuMemcpyDtoHAsync", data, source.address, source.size, stream)
             _driver("cuStreamSynchronize", stream)
         return bytes(data)
+
+    def copy(self, target: Memory, source: Memory, stream: int) -> None:
+        """Queue a copy between the device's memory and pinned memory, in either direction."""
+        with self._current():
+            _driver("cuMemcpyAsync", target.address, source.address, target.size, stream)
 
     def _free(self, address: int, stream: int) -> None:
         with self._current():

@@ -50,7 +50,8 @@ class Arrival(Protocol):
 
 class _Lane:
     def __init__(self, staging: Any, table: Any) -> None:
-        self.staging, self.table, self.table_view = staging, table, table.numpy().data
+        self.staging, self.memory = staging, memory_of(staging)
+        self.table, self.table_view = memory_of(table), table.numpy().data
         self.batch: Batch | None = None
         #: Until the kernels are launched. From then on, `busy` is the event that follows them.
         self.arrival: Arrival | None = None
@@ -95,7 +96,7 @@ class Decoder:
         while rounds[-1]:
             rounds.append(rounds[-1].earlier)
         for each in reversed(rounds):
-            for some in fitting(each, self._lanes[0].staging.nbytes):
+            for some in fitting(each, self._lanes[0].memory.size):
                 self._submit(some)
 
     def finish(self) -> None:
@@ -117,7 +118,7 @@ class Decoder:
     def _submit(self, steps: Sequence[Step]) -> None:
         self._finish(lane := self._lanes[0])
         self._lanes.rotate(-1)
-        lane.batch = batch = Batch(steps, memory_of(lane.staging))
+        lane.batch = batch = Batch(steps, lane.memory)
         lane.arrival = self._send(
             [Read(source, start, size, lane.staging, at) for source, start, size, at in batch.reads]
         )
@@ -129,13 +130,14 @@ class Decoder:
             return
         size, link = len(lane.batch.table), self._link
         lane.table_view[:size] = lane.batch.table
-        here, there = lane.table[:size], lane.staging[:size]
-        self._ring.link.copy(there, here)
+        here, there = lane.table.part(0, size), lane.memory.part(0, size)
+        self._runtime.copy(there, here, self._ring.link.stream)
         lane.arrival.finish()
         lane.arrival = None
         link.follow(self._ring.link)
         lane.batch.launch(self._runtime, link.stream, self._room, self._only_check)
-        lane.busy = link.copy(here, there)
+        self._runtime.copy(here, there, link.stream)
+        lane.busy = link.mark()
 
     def _finish(self, lane: _Lane) -> None:
         self._launch(lane)

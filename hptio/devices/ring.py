@@ -12,14 +12,11 @@ from typing import Any
 import numpy as np
 
 from hptio import _core
-from hptio.devices.cuda import gpu
-from hptio.devices.runtime import Runtime
+from hptio.devices.cuda import Gpu, gpu
 from hptio.runtime.extras import require
 from hptio.tensor.strided import boxes, copy_into
 
 SLOTS, SLOT_BYTES = 16, 4 << 20
-# So many fill PCIe 5, and their slots take as much pinned memory as the ring's.
-_MOST_UPLOADING_THREADS = 16
 # In the order of `Driver` in upload.h.
 _DRIVER = (
     *("cuStreamGetCtx", "cuCtxSetCurrent", "cuEventCreate", "cuEventRecord"),
@@ -49,7 +46,7 @@ class CudaLink:
     def stream(self) -> int:
         return int(self._stream.cuda_stream)
 
-    def runtime(self) -> Runtime:
+    def runtime(self) -> Gpu:
         return gpu(self._stream.device.index)
 
     def driver(self) -> bytes | None:
@@ -150,12 +147,11 @@ class Ring:
                 for there, here in _paired(tensor, at, host):
                     slot.busy = self.link.copy(there, here)
 
-    def uploader(self, threads: int, nbytes: int) -> _core.Uploader | None:
+    def uploader(self, threads: int, slot_bytes: int) -> _core.Uploader | None:
         """The core's threads, which copy on this ring's stream until `drain`. For one thread."""
         if self._uploader is None and (driver := self.link.driver()):
-            threads = min(threads, _MOST_UPLOADING_THREADS, nbytes // _core.Uploader.SLOT_BYTES + 1)
-            slots = self.link.pinned(threads * _core.Uploader.THREAD_BYTES)
-            self._uploader = _core.Uploader(driver, self.link.stream, slots.numpy())
+            slots = self.link.pinned(2 * threads * slot_bytes).numpy()
+            self._uploader = _core.Uploader(driver, self.link.stream, slots, slot_bytes)
         return self._uploader
 
     def drain(self) -> None:

@@ -113,9 +113,13 @@ def packed(arguments: Sequence[Argument]) -> tuple[Any, list[Any]]:
     return (ctypes.c_void_p * len(buffers))(*map(ctypes.addressof, buffers)), buffers
 
 
-def built(inputs: Sequence[str], suffix: str, build: Callable[[Path], object]) -> Path:
-    """The file that `build` writes, which is kept for the next process with the same inputs."""
-    path = _folder() / (hashlib.sha256(repr(inputs).encode()).hexdigest()[:32] + suffix)
+def kept_path(inputs: Sequence[str], suffix: str) -> Path:
+    """Where what is built from those inputs is kept for the next process."""
+    return _folder() / (hashlib.sha256(repr(inputs).encode()).hexdigest()[:32] + suffix)
+
+
+def built(path: Path, build: Callable[[Path], object]) -> Path:
+    """Has `build` write the file, unless it is there already."""
     if not path.is_file():
         with tempfile.TemporaryDirectory(dir=path.parent) as staging:
             build(staged := Path(staging, path.name))

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hptio import _core
+from hptio.devices.batch import KERNELS
+from hptio.devices.cuda import gpu
 from hptio.devices.decoder import Decoder, Read, memory_of
 from hptio.devices.ring import Ring
 from hptio.devices.runtime import KernelError, Memory
@@ -16,6 +18,7 @@ from hptio.devices.steps import FLOATS, Action, Fault, OnHost, Step, Steps
 from hptio.errors import warn
 from hptio.runtime.extras import require
 from hptio.tensor import DType, Tensor
+from hptio.tensor.cuda_tensor import has_gpu
 from hptio.tensor.dtype import Array
 
 _LOCK = threading.Lock()
@@ -132,6 +135,11 @@ def trouble(device: Any) -> str | None:
         if found != case.expected or fault & ~Fault.overflow != case.fault:
             return f"it differs from the host on {case.name}"
     return None
+
+
+def is_ready(device: Any) -> bool:
+    """Whether the check could start at once, with kernels that were compiled before."""
+    return has_gpu() and all(gpu(device.index).is_compiled(KERNELS[name], name) for name in KERNELS)
 
 
 def is_trusted(device: Any) -> bool:

@@ -137,7 +137,7 @@ class Fetch:
     def upload(self, uploader: _core.Uploader, scratch: Scratch) -> _core.Fetching:
         """Starts steps that fill a device's memory. Call `finish`, or else stop the job."""
         room = self._room(scratch, _ROOM_SHARED)
-        return _core.Fetching(self.steps, uploader.SLOT_BYTES, 1, room, uploader)
+        return _core.Fetching(self.steps, uploader.slot_bytes, 1, room, uploader)
 
     def finish(self, job: _core.Fetching, advance: Callable[[int], object]) -> int:
         """Waits until an upload has queued its copies, and returns what `run` does."""

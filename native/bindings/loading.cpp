@@ -10,16 +10,17 @@
 namespace hptio {
 namespace {
 
-// Plain bytes may be of any length.
-void add_request(ChunkRequest request, std::vector<ChunkRequest>& all) {
-  while (request.decoding == Decoding::kNone && !request.crc && request.size > kMostStoredBytes &&
+// Plain bytes may be of any length, and are cut into requests of `most`.
+void add_request(ChunkRequest request, std::vector<ChunkRequest>& all,
+                 size_t most = kMostStoredBytes) {
+  while (request.decoding == Decoding::kNone && !request.crc && request.size > most &&
          request.size == request.out.size()) {
     all.push_back(request);
-    all.back().size = kMostStoredBytes;
-    all.back().out = request.out.first(kMostStoredBytes);
-    request.offset += kMostStoredBytes;
-    request.size -= kMostStoredBytes;
-    request.out = request.out.subspan(kMostStoredBytes);
+    all.back().size = most;
+    all.back().out = request.out.first(most);
+    request.offset += most;
+    request.size -= most;
+    request.out = request.out.subspan(most);
   }
   all.push_back(request);
 }
@@ -77,7 +78,7 @@ class Steps {
                      static_cast<size_t>(row.size),
                      row.crc < 0 ? std::nullopt : std::optional(static_cast<uint32_t>(row.crc)),
                      static_cast<Decoding>(row.decoding), out.first(raw_size)},
-                    requests_);
+                    requests_, uploader ? uploader->slot_bytes : kMostStoredBytes);
         out = out.subspan(raw_size);
       }
       ends_.push_back(requests_.size());
@@ -124,10 +125,13 @@ class Steps {
 };
 
 // `functions` holds the addresses that make up a Driver.
-void start_uploader(Uploader* self, nb::handle functions, uintptr_t stream, nb::handle pinned) {
+void start_uploader(Uploader* self, nb::handle functions, uintptr_t stream, nb::handle pinned,
+                    size_t slot) {
   const Buffer driver(functions, PyBUF_SIMPLE), slots(pinned, PyBUF_WRITABLE);
   if (driver.bytes().size() != sizeof(Driver)) throw nb::value_error("expected 7 functions");
-  new (self) Uploader(load<Driver>(driver.data()), reinterpret_cast<void*>(stream), slots.bytes());
+  if (slot == 0) throw nb::value_error("expected slots of some size");
+  new (self)
+      Uploader(load<Driver>(driver.data()), reinterpret_cast<void*>(stream), slots.bytes(), slot);
 }
 
 }  // namespace
@@ -137,8 +141,7 @@ void bind_loading(nb::module_& module) {
   nb::class_<Uploader>(module, "Uploader")
       .def("__init__", start_uploader, nb::keep_alive<1, 4>())
       .def("close", &Uploader::close, nb::call_guard<nb::gil_scoped_release>())
-      .def_ro_static("SLOT_BYTES", &Uploader::kSlotBytes)
-      .def_ro_static("THREAD_BYTES", &Uploader::kThreadBytes);
+      .def_ro("slot_bytes", &Uploader::slot_bytes);
   nb::class_<Steps>(module, "Fetching")
       .def(nb::init<nb::list, size_t, size_t, nb::handle, Uploader*>(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg() = nb::none(), nb::keep_alive<1, 6>())

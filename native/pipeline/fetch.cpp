@@ -93,8 +93,9 @@ std::optional<Damage> fetch_with(std::span<const ChunkRequest> requests, Read re
 
 std::span<const ChunkRequest> checked(std::span<const ChunkRequest> requests) {
   for (const ChunkRequest& request : requests) {
-    if (request.size > kMostStoredBytes || request.offset > INT64_MAX - 2 * kMostStoredBytes ||
-        (request.decoding == Decoding::kNone && request.size != request.out.size())) {
+    const bool fits = request.decoding == Decoding::kNone ? request.size == request.out.size()
+                                                          : request.size <= kMostStoredBytes;
+    if (!fits || request.offset > INT64_MAX - 2 * kMostStoredBytes) {
       throw std::invalid_argument("a chunk does not fit its buffers");
     }
   }

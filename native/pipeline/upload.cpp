@@ -5,6 +5,7 @@
 namespace hptio {
 namespace {
 
+// Waits for it spin: on an H100, events that let a thread sleep cost a sixth of the speed.
 constexpr unsigned kEventWithoutTiming = 2;
 constexpr size_t kAlignment = 64;
 
@@ -57,7 +58,7 @@ class Slots {
       check(driver_.set_context(context));
       check(driver_.create_event(&event, kEventWithoutTiming));
     }
-    return pinned_.subspan(turn_ * Uploader::kSlotBytes, Uploader::kSlotBytes);
+    return pinned_.subspan(turn_ * (pinned_.size() / 2), pinned_.size() / 2);
   }
 
   // Aims a group at `place`. False if it reaches beyond its last request, as targets that overlap
@@ -85,15 +86,15 @@ class Slots {
 
 }  // namespace
 
-Uploader::Uploader(Driver driver, void* stream, MutableBytes pinned)
-    : driver_(driver), stream_(stream), unclaimed_(pinned) {
-  threads_.start(pinned.size() / kThreadBytes, [this] { serve(); });
+Uploader::Uploader(Driver driver, void* stream, MutableBytes pinned, size_t slot)
+    : slot_bytes(slot), driver_(driver), stream_(stream), unclaimed_(pinned) {
+  threads_.start(pinned.size() / (2 * slot), [this] { serve(); });
 }
 
 void Uploader::serve() {
   std::unique_lock lock(mutex_);
-  Slots slots(driver_, stream_, unclaimed_.first(kThreadBytes));
-  unclaimed_ = unclaimed_.subspan(kThreadBytes);
+  Slots slots(driver_, stream_, unclaimed_.first(2 * slot_bytes));
+  unclaimed_ = unclaimed_.subspan(2 * slot_bytes);
   while (!is_closed_) {
     const auto entry = std::ranges::find_if(entries_, &Fetching::has_work, &Entry::job);
     if (entry == entries_.end()) {
@@ -114,7 +115,7 @@ void Uploader::serve() {
     if (error) entry->error = error;
     if (--entry->threads == 0) left_.notify_all();
   }
-  lock.unlock();
+  lock.unlock();  // Before the slots wait for their copies.
 }
 
 void Uploader::add(Fetching& job) {

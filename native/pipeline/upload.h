@@ -22,11 +22,8 @@ struct Driver {
 
 class Uploader {
  public:
-  // Smaller copies leave the bus idle between them, and larger slots fall out of the cache.
-  static constexpr size_t kSlotBytes = kMostStoredBytes, kThreadBytes = 2 * kSlotBytes;
-
-  // Starts a thread for each kThreadBytes of `pinned`.
-  Uploader(Driver driver, void* stream, MutableBytes pinned);
+  // Starts a thread for each two slots that `pinned` holds.
+  Uploader(Driver driver, void* stream, MutableBytes pinned, size_t slot);
   ~Uploader() { close(); }
 
   // The threads take it on after those before it. It must stay until it is waited for or removed.
@@ -38,6 +35,9 @@ class Uploader {
   void remove(Fetching& job);
   // Cancels all jobs, and returns once no copy is in flight.
   void close();
+
+  // A job ends at a request that fills more.
+  const size_t slot_bytes;
 
  private:
   struct Entry {

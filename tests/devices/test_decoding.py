@@ -14,7 +14,7 @@ from hptio import _core
 from hptio.checkpoint import on_device
 from hptio.checkpoint.filling import fill
 from hptio.compress.codecs import Codec
-from hptio.devices import batch, decoder, ring, self_check
+from hptio.devices import batch, cuda, decoder, ring, self_check
 from hptio.devices.steps import FLOATS, Steps
 from hptio.formats.hpt.tensor import HptTensor
 from hptio.runtime.workers import Workers
@@ -194,7 +194,7 @@ def test_buffers_are_bounded_and_reading_goes_on_while_kernels_are_queued(emulat
         path, device="cpu", decode="device", threads=threads, direct=True, framework="torch"
     )
     assert bits(found) == bits(tensors)
-    slots = threads * _core.Uploader.THREAD_BYTES
+    slots = 2 * threads * on_device.FOR_READING.size
     assert emulated.pinned_bytes == slots + decoder.LANES * batch.TABLE_BYTES
     assert emulated.copied_by_core == tensors["w"].nbytes
     # For each of two lanes a wait, two kernels and a copy.
@@ -242,23 +242,36 @@ def test_kernels_come_after_the_work_that_the_caller_has_queued(emulated):
 
 
 @pytest.mark.parametrize(
-    ("options", "compress", "has_gpu", "is_on_device"),
+    ("options", "compress", "is_ready", "is_on_device"),
     [
         ({"threads": 1}, "weights", True, True),
         ({"threads": 1, "decode": "host"}, "weights", True, False),
         ({"threads": 2}, "weights", True, False),
+        ({"threads": 2, "dtype": "float16"}, "weights", True, True),
+        ({"threads": 1}, hptio.Compress("weights", level=9), True, False),
         ({"threads": 1}, "zstd", True, False),
         ({"threads": 1}, "weights", False, False),
     ],
 )
 def test_auto_means_the_device_where_that_pays(
-    emulated, monkeypatch, options, compress, has_gpu, is_on_device
+    emulated, monkeypatch, options, compress, is_ready, is_on_device
 ):
     tensor = torch.randn(9000)
     monkeypatch.setattr(on_device, "_AUTO_BYTES_FOR_THREAD", tensor.nbytes)
-    monkeypatch.setattr(on_device, "has_gpu", lambda: has_gpu)
+    monkeypatch.setattr(on_device, "_AUTO_CAST_BYTES", tensor.nbytes)
+    monkeypatch.setattr(on_device, "is_ready", lambda device: is_ready)
     found = hptio.load(saved(tensor, compress=compress), device="cpu", **options)
-    assert torch.equal(found, tensor) and bool(emulated.launched) == is_on_device
+    assert torch.equal(found, tensor.to(found.dtype)) and bool(emulated.launched) == is_on_device
+
+
+@pytest.mark.gpu
+def test_auto_never_waits_for_the_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("HPTIO_CACHE", str(tmp_path))
+    monkeypatch.setattr(self_check, "gpu", cuda.Gpu)  # As in a new process.
+    for source in batch.KERNELS.values():
+        assert not self_check.is_ready(torch.device("cuda", 0))
+        cuda.cubin(source, cuda.gpu(0).arch)
+    assert self_check.is_ready(torch.device("cuda", 0))
 
 
 def test_decode_is_checked():

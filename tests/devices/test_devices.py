@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import hptio
 import hptio.distributed
@@ -213,6 +214,19 @@ def test_a_distributed_load_goes_through_the_ring(device, monkeypatch, tmp_path)
     monkeypatch.setattr("hptio.distributed.filling.run_reads", lambda reads, workers: None)
     hptio.distributed.load(state, tmp_path / "run")
     assert described(state) == described(tensors | {"cast": tensors["cast"].bfloat16()})
+
+
+@pytest.mark.gpu
+def test_sharded_tensors_under_nccl(tmp_path):
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/peers", world_size=1, rank=0)
+    try:
+        mesh, values = init_device_mesh("cuda", (1,)), torch.randn(700, 900, device="cuda")
+        hptio.distributed.save({"w": distribute_tensor(values, mesh, [Shard(0)])}, tmp_path / "run")
+        state = {"w": distribute_tensor(torch.zeros_like(values), mesh, [Shard(1)])}
+        hptio.distributed.load(state, tmp_path / "run")
+        assert torch.equal(state["w"].full_tensor(), values)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize("box", [((0, 700), (450, 900)), ((349, 700), (0, 900)), ((3, 4), (5, 9))])

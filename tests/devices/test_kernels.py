@@ -39,7 +39,7 @@ def on_device(runtime, action, stored, before, room=None, start=0, **sums):
     return runtime.download(values), faults
 
 
-@pytest.mark.parametrize("size", [1, 3, 4, 7, 1020, 1024, 1029, 5003])
+@pytest.mark.parametrize("size", [1, 3, 4, 7, 1020, 1024, 1029, 5003, 33_796, 70_001])
 def test_checksums(runtime, size):
     data = b"123456789" if size == 7 else random.Random(size).randbytes(size)
     crc, blank = 0xE3069283 if size == 7 else _core.crc32c(data), bytes(len(data))

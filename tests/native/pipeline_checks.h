@@ -4,11 +4,13 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <cstring>
+#include <deque>
 #include <thread>
 
 #include "codec_checks.h"
 #include "pipeline/encode.h"
-#include "pipeline/fetch.h"
+#include "pipeline/upload.h"
 #include "pipeline/write_behind.h"
 
 namespace hptio {
@@ -122,6 +124,38 @@ inline void check_pipeline_on_a_file(const std::vector<Saved>& chunks) {
     expect(damage && damage->what == "the file was cut short while being read", "a cut file");
     return false;
   };
+  // A device's memory is the host's here, and each copy is over when it returns.
+  const auto upload = [&](size_t slot, size_t threads) {
+    const Driver driver{[](void*, void**) { return 0; },
+                        [](void*) { return 0; },
+                        [](void** event, unsigned) { return *event = event, 0; },
+                        [](void*, void*) { return 0; },
+                        [](void*) { return 0; },
+                        [](void*) { return 0; },
+                        [](uint64_t device, const void* host, size_t size, void*) {
+                          return std::memcpy(reinterpret_cast<void*>(device), host, size), 0;
+                        }};
+    std::deque<Buffer> outs;
+    std::vector<ChunkRequest> requests;
+    for (uint64_t at = kStart; const Saved& chunk : chunks) {
+      const size_t size = chunk.stored.bytes.size();
+      if (size)
+        requests.push_back({file, Direct::kAlways, at, size, chunk.stored.crc, Decoding::kNone,
+                            outs.emplace_back(size)});
+      at += size;
+    }
+    Buffer pinned(2 * threads * slot), room(12 << 20);
+    Fetching job(requests, slot, 1, room), dropped({}, slot, 1, {});
+    Uploader uploader(driver, nullptr, pinned, slot);
+    uploader.add(job), uploader.add(dropped), uploader.remove(dropped);
+    while (!uploader.wait(job, std::chrono::milliseconds(1))) {
+    }
+    for (size_t i = 0; i < job.done(); ++i)
+      expect(crc32c(outs[i]) == requests[i].crc, "an upload gives the stored bytes");
+    return job.done() == requests.size();
+  };
+  expect(upload(kMostStoredBytes, 1) && upload(kMostStoredBytes, 3), "a whole file is uploaded");
+  expect(!upload(1, 2), "a chunk that is larger than a slot ends the job");
   const auto fetch_in_every_way = [&](bool is_whole) {
     for (const Direct direct : {Direct::kIfUncached, Direct::kAlways}) {
       for (const size_t room : {0, 100'000, 300'000, 12 << 20}) {

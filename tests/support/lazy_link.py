@@ -28,7 +28,11 @@ class LazyLink:
         return id(self)
 
     def runtime(self):
-        return SimpleNamespace(launch=self.launch)
+        return SimpleNamespace(launch=self.launch, copy=self.copy_memory)
+
+    def copy_memory(self, target, source, stream):
+        (link,) = (each for each in self.gpu.links if each.stream == stream)
+        link.enqueue(lambda: ctypes.memmove(target.address, source.address, target.size))
 
     def launch(self, source, name, shape, arguments, stream, reaches):
         assert stream == self.stream

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hptio.devices.runtime import Argument, KernelError, Memory, built, expanded, packed
+from hptio.devices.runtime import Argument, KernelError, Memory, built, expanded, kept_path, packed
 from hptio.tensor.dtype import Array
 
 _HERE = Path(__file__).parent
@@ -100,4 +100,4 @@ def _compiled(text: str, flags: list[str]) -> str:
             raise KernelError(f"g++ could not compile a kernel:\n{done.stderr}")
 
     header = (_HERE / "scheduler.h").read_text()
-    return str(built([text, header, platform.machine(), *_FLAGS, *flags], ".so", build))
+    return str(built(kept_path([text, header, platform.machine(), *_FLAGS, *flags], ".so"), build))

@@ -32,6 +32,11 @@ __device__ const Powers powers = make_powers();
 __shared__ uint32_t advanced[4][256];
 __shared__ uint32_t total;
 
+inline uint32_t advance(uint32_t sum) {
+  return advanced[0][sum & 255] ^ advanced[1][sum >> 8 & 255] ^ advanced[2][sum >> 16 & 255] ^
+         advanced[3][sum >> 24];
+}
+
 inline uint32_t with_byte(uint32_t crc, uint8_t byte) { return product(crc ^ byte, kOne >> 8); }
 
 inline uint32_t crc32c(const uint8_t* bytes, unsigned size) {
@@ -43,11 +48,18 @@ inline uint32_t crc32c(const uint8_t* bytes, unsigned size) {
   if (threadIdx.x == 0) total = count ? 0 : head;
   __syncthreads();
   if (from_end < count) {
-    uint32_t sum = 0;
-    for (unsigned i = (count - 1 - from_end) % kThreads; i < count; i += kThreads) {
-      sum = advanced[0][sum & 255] ^ advanced[1][sum >> 8 & 255] ^ advanced[2][sum >> 16 & 255] ^
-            advanced[3][sum >> 24] ^ words[i] ^ (i ? 0 : head);
+    unsigned i = (count - 1 - from_end) % kThreads;
+    uint32_t sum = words[i] ^ (i ? 0 : head);
+    // A batch has too few chunks to hide the latency of memory, so each thread loads far ahead.
+    constexpr unsigned kAhead = 32;
+    for (; i + kAhead * kThreads < count; i += kAhead * kThreads) {
+      uint32_t next[kAhead];
+#pragma unroll
+      for (unsigned k = 0; k < kAhead; ++k) next[k] = words[i + (k + 1) * kThreads];
+#pragma unroll
+      for (const uint32_t word : next) sum = advance(sum) ^ word;
     }
+    while ((i += kThreads) < count) sum = advance(sum) ^ words[i];
     atomicXor(&total, product(sum, powers.of_word[from_end]));
   }
   __syncthreads();

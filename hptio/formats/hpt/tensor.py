@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from hptio import _core
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import Piece, new_record, read_pieces
-from hptio.compress.codecs import NONE, SHARED, ChunkCodec, DecodeError
+from hptio.compress.codecs import NONE, SHARED, WEIGHTS, ChunkCodec, DecodeError
 from hptio.devices.runtime import Memory
 from hptio.devices.steps import Steps
 from hptio.errors import BaseMismatchError
@@ -21,6 +21,8 @@ from hptio.storage.prefetch import Extent
 from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.frameworks import Framework
 
+# From here on, a GPU decodes with one warp in eight.
+_FIRST_MODELLED_LEVEL = 5
 _DECODED = bytes(list(DECODINGS))
 _DECODED_OR_RAW = bytes([*DECODINGS, NONE])
 
@@ -72,6 +74,11 @@ class HptTensor(StoredTensor):
     @property
     def granule(self) -> int:
         return self._chunks.raw_bytes
+
+    @property
+    def is_quick_on_device(self) -> bool:
+        is_weights = bool(self.nbytes) and self._chunks.codec[self._first] == WEIGHTS
+        return is_weights and self._codec.settings.level < _FIRST_MODELLED_LEVEL
 
     @property
     def _numbers(self) -> range:
