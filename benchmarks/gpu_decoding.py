@@ -91,6 +91,7 @@ def report(tensors: Tensors, device: torch.device, title: str) -> Iterator[str]:
             "hptio, the safetensors file": partial(ours, plain),
             'hptio, `decode="host"`': partial(ours, path, decode="host"),
             'hptio, `decode="device"`': partial(ours, path, decode="device"),
+            'hptio, `decode="auto"`': partial(ours, path),
         }
         trials = {"A pinned copy of the raw bytes": _pinned_copy(nbytes, device)}
         for name, load in loads.items():
@@ -114,7 +115,7 @@ def report(tensors: Tensors, device: torch.device, title: str) -> Iterator[str]:
 
 
 def report_others(tensors: Tensors, device: torch.device, title: str) -> Iterator[str]:
-    """The loads that `decode="auto"` has to choose for."""
+    """The loads that `decode="auto"` has to choose for, and the jobs that go through Python."""
     nbytes, rows = sum(each.nbytes for each in tensors.values()), []
     halves = {name: each.half() for name, each in tensors.items()}
     tuned = {name: each + 1e-3 * torch.randn_like(each) for name, each in tensors.items()}
@@ -139,7 +140,16 @@ def report_others(tensors: Tensors, device: torch.device, title: str) -> Iterato
             }
             seconds = median_seconds(trials, fresh_heap=False).values()
             rows.append([name, *(f"{nbytes / each / 1e9:.1f}" for each in seconds)])
-    yield table(f"{title}: other loads, GB/s", ["", "Host", "Device"], rows)
+        hptio.save(tensors, pickled := folder / "model.pt")
+        load, copy = partial(hptio.load, pickled, device=device), folder / "copy.hpt"
+        save = partial(hptio.save, tensors, copy, durable=False)
+        trials = {
+            "A `.pt` file": Trial(load, check=partial(are_equal, tensors), is_slow=True),
+            "A save from the GPU": Trial(save, partial(copy.unlink, True), is_slow=True),
+        }
+        for name, each in median_seconds(trials, fresh_heap=False).items():
+            rows.append([name, f"{nbytes / each / 1e9:.1f}", ""])
+    yield table(f"{title}: other jobs, GB/s", ["", "Host", "Device"], rows)
 
 
 if __name__ == "__main__":

@@ -47,15 +47,15 @@ def load(
         src: A file or a model's folder, by path, URL or `hf://org/name`; bytes; a binary file.
         cls: A class, or an instance, such as a fresh Optax state, whose structure the result takes.
         framework: The kind of tensor where no annotation decides. By default the kind saved.
-        device: Where torch or JAX tensors go.
+        device: Where torch or JAX tensors go. Tensors of no recorded kind then become those.
         dtype: Casts the floating tensors.
         base: Stands in for the base that a delta records. May be a module or a tree of tensors.
         strict: Whether to refuse stored fields that the class lacks.
         mmap: Whether to map uncompressed tensors copy-on-write instead of reading them.
         direct: True reads past the page cache, and False fills it. By default, large reads pass
             by it where it lacks their pages.
-        decode: Where chunks bound for a GPU are decoded: "host" or "device", which has not yet run
-            on a real one. "auto" means the host.
+        decode: Where chunks bound for a GPU are decoded: "host" or "device". "auto" takes the
+            device for large loads, once its kernels have been compiled.
         verify: Whether to check the checksums.
         threads: How many to use. By default one for each core.
         progress: Whether to draw a bar, if standard error is a terminal.

@@ -23,7 +23,7 @@ Decode: TypeAlias = Literal["auto", "host", "device"]
 _Pair: TypeAlias = tuple[StoredTensor, Any]
 
 # From these sizes on, "auto" may mean the device. docs/reference/gpu.md has the measurements.
-_AUTO_BYTES_FOR_THREAD, _AUTO_CAST_BYTES = 10**9, 10**9
+_AUTO_BYTES_FOR_THREAD, _AUTO_CAST_BYTES = 750_000_000, 1_000_000_000
 # So that the threads go from one batch to the next with no pause.
 _UPLOADS_AHEAD = 2
 
