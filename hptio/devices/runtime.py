@@ -43,7 +43,8 @@ class KernelError(RuntimeError):
     """A kernel could not be compiled or run."""
 
 
-@dataclass(frozen=True)
+# Not frozen, which would treble the time to make one. A load makes one for each chunk.
+@dataclass(slots=True, weakref_slot=True)
 class Memory:
     """A run of a device's bytes. The emulator lets a kernel touch no others."""
 
@@ -60,7 +61,7 @@ class Memory:
     def parts(self, size: int) -> "Iterator[tuple[int, Memory]]":
         """Each with its start. The last may be shorter."""
         for start in range(0, self.size, size):
-            yield start, self.part(start, min(size, self.size - start))
+            yield start, Memory(self.address + start, min(size, self.size - start), self)
 
 
 Argument = Memory | np.generic
@@ -112,9 +113,13 @@ def packed(arguments: Sequence[Argument]) -> tuple[Any, list[Any]]:
     return (ctypes.c_void_p * len(buffers))(*map(ctypes.addressof, buffers)), buffers
 
 
-def built(inputs: Sequence[str], suffix: str, build: Callable[[Path], object]) -> Path:
-    """The file that `build` writes, which is kept for the next process with the same inputs."""
-    path = _folder() / (hashlib.sha256(repr(inputs).encode()).hexdigest()[:32] + suffix)
+def kept_path(inputs: Sequence[str], suffix: str) -> Path:
+    """Where what is built from those inputs is kept for the next process."""
+    return _folder() / (hashlib.sha256(repr(inputs).encode()).hexdigest()[:32] + suffix)
+
+
+def built(path: Path, build: Callable[[Path], object]) -> Path:
+    """Has `build` write the file, unless it is there already."""
     if not path.is_file():
         with tempfile.TemporaryDirectory(dir=path.parent) as staging:
             build(staged := Path(staging, path.name))

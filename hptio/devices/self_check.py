@@ -9,12 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hptio import _core
-from hptio.devices.decoder import Decoder, memory_of
+from hptio.devices.batch import KERNELS
+from hptio.devices.cuda import gpu
+from hptio.devices.decoder import Decoder, Read, memory_of
+from hptio.devices.ring import Ring
 from hptio.devices.runtime import KernelError, Memory
 from hptio.devices.steps import FLOATS, Action, Fault, OnHost, Step, Steps
 from hptio.errors import warn
 from hptio.runtime.extras import require
 from hptio.tensor import DType, Tensor
+from hptio.tensor.cuda_tensor import has_gpu
 from hptio.tensor.dtype import Array
 
 _LOCK = threading.Lock()
@@ -82,9 +86,19 @@ def cases() -> Iterator[Case]:
         yield _cast(Tensor.frombuffer(random.bytes(2048), dtype, (16384 // dtype.bits,)), FLOATS[0])
 
 
-def _read(pieces: list[tuple[bytes, int, memoryview]]) -> None:
-    for source, _, out in pieces:
-        out[:] = source
+class _Copied:
+    """The arrival of bytes that are in memory."""
+
+    def __init__(self, ring: Ring, reads: list[Read]) -> None:
+        self._ring, self._reads = ring, reads
+
+    def finish(self) -> None:
+        for source, _, size, target, at in self._reads:
+            data = require("torch", "torch").frombuffer(bytearray(source), dtype=target.dtype)
+            self._ring.link.copy(target[at : at + size], data).synchronize()
+
+    def cancel(self) -> None:
+        pass
 
 
 def run(device: Any, cases: list[Case]) -> list[tuple[bytes, Fault]]:
@@ -103,8 +117,9 @@ def run(device: Any, cases: list[Case]) -> list[tuple[bytes, Fault]]:
             report = partial(faults.__setitem__, number)
             steps.append(Step(case.action, *where, report, *sums, case.settings))
 
-    with closing(Decoder(device, 1)) as decoder:
-        decoder.run(plan, _read)
+    ring = Ring(device)
+    with closing(Decoder(ring, partial(_Copied, ring), nbytes=0)) as decoder:
+        decoder.run(plan)
         decoder.finish()
     return [(t.cpu().numpy().tobytes(), faults.get(n, Fault(0))) for n, t in enumerate(targets)]
 
@@ -120,6 +135,11 @@ def trouble(device: Any) -> str | None:
         if found != case.expected or fault & ~Fault.overflow != case.fault:
             return f"it differs from the host on {case.name}"
     return None
+
+
+def is_ready(device: Any) -> bool:
+    """Whether the check could start at once, with kernels that were compiled before."""
+    return has_gpu() and all(gpu(device.index).is_compiled(KERNELS[name], name) for name in KERNELS)
 
 
 def is_trusted(device: Any) -> bool:

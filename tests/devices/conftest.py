@@ -7,13 +7,14 @@ from hptio.devices.emulator import Emulator
 from tests.support import MIB
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def runtime(request):
-    if request.param == "emulator":
-        return Emulator()
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs a GPU")
-    return cuda.gpu(0)
+    return Emulator() if request.param == "emulator" else cuda.gpu(0)
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def gpu(monkeypatch):
     from tests.support.lazy_link import LazyLink  # It needs torch.
 
     gpu = SimpleNamespace(links=[], callers_work=[], pinned_bytes=0, most_in_flight=0)
-    gpu.launched, gpu.any_thread = [], False
+    gpu.launched, gpu.any_thread, gpu.copied_by_core, gpu.status = [], False, 0, 0
 
     def link(device):
         gpu.links.append(LazyLink(gpu))

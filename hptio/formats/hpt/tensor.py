@@ -9,18 +9,20 @@ from typing import Any, NamedTuple, TypeAlias
 from hptio import _core
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import Piece, new_record, read_pieces
-from hptio.compress.codecs import NONE, SHARED, ChunkCodec, DecodeError
+from hptio.compress.codecs import NONE, SHARED, WEIGHTS, ChunkCodec, DecodeError
 from hptio.devices.runtime import Memory
 from hptio.devices.steps import Steps
 from hptio.errors import BaseMismatchError
 from hptio.formats.hpt.chunks import DECODINGS, Chunks, Request
 from hptio.formats.hpt.on_device import plan_chunks
 from hptio.runtime.scratch import Scratch
-from hptio.storage.fetch import AS_STORED, Fetch
+from hptio.storage.fetch import AS_STORED, Fetch, Place
 from hptio.storage.prefetch import Extent
 from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.frameworks import Framework
 
+# From here on, a GPU decodes with one warp in eight.
+_FIRST_MODELLED_LEVEL = 5
 _DECODED = bytes(list(DECODINGS))
 _DECODED_OR_RAW = bytes([*DECODINGS, NONE])
 
@@ -74,6 +76,11 @@ class HptTensor(StoredTensor):
         return self._chunks.raw_bytes
 
     @property
+    def is_quick_on_device(self) -> bool:
+        is_weights = bool(self.nbytes) and self._chunks.codec[self._first] == WEIGHTS
+        return is_weights and self._codec.settings.level < _FIRST_MODELLED_LEVEL
+
+    @property
     def _numbers(self) -> range:
         return range(self._first, self._first - (-self.nbytes // self.granule))
 
@@ -122,7 +129,7 @@ class HptTensor(StoredTensor):
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         read_pieces([Piece(self, start, out)], scratch)
 
-    def plan(self, start: int, out: memoryview, fetch: Fetch) -> bool:
+    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
         chunks, size = self._chunks, len(out)
         step = chunks.raw_bytes
         if start % step or (size % step and start + size != self.nbytes):
