@@ -169,7 +169,11 @@ class Filling(Matcher):
             is_lazy, dtype = values.is_conj() or values.is_neg(), DType(values.dtype)
             if not is_lazy and is_linked(values.device):
                 part = part_of(tensor, shard.box)
-                part = part if dtype == part.dtype else CastTensor(part, dtype, dotted(path))
+                part = (
+                    part
+                    if dtype == part.dtype
+                    else CastTensor(part, dtype, dotted(path), self._allow)
+                )
                 on_devices.append((part, values))
             elif not is_lazy and values.is_cpu and values.is_contiguous() and dtype == tensor.dtype:
                 direct += reads(tensor, slices(shard.box), Tensor(values).storage)
