@@ -73,6 +73,7 @@ nav:
   - Reference:
       - reference/install.md
       - reference/cli.md
+      - reference/folders.md
       - reference/packing.md
       - reference/integrations.md
       - reference/models.md
