@@ -73,6 +73,7 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "narrow": lambda o: narrow.report(_first(o)),
     "deltas": lambda o: deltas.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
     "packing": lambda o: packing.report_packing(_first(o)),
+    "shelf": lambda o: packing.report_shelf(30 if o.quick else 3000),
     "mount": lambda o: packing.report_mount(_first(o)),
     "drop-in": lambda o: drop_in.report(_first(o)),
     "memory": lambda o: memory.report(_first(o)),

@@ -108,6 +108,27 @@ def report_packing(model: str) -> Iterator[str]:
         yield _compare("Its whole folder, with a pytorch_model.bin too", source, folder)
 
 
+def _shelf_row(count: int) -> list[str]:
+    with scratch_folder() as folder:
+        for number in range(count):
+            (home := folder / "shelf" / str(number)).mkdir(parents=True)
+            safetensors.torch.save_file({"w": torch.randn(10_000)}, home / "model.safetensors")
+            (home / "config.json").write_text("{}")
+        row = [f"{count:,}"]
+        for command, *dest in (["pack"], ["verify"], ["convert", folder / "out"], ["unpack"]):
+            started = time.perf_counter()
+            peak = _run(*HPTIO, command, folder / "shelf", *dest, "--threads", THREADS)
+            row += [f"{time.perf_counter() - started:.1f}", f"{peak:.0f}"]
+    return row
+
+
+def report_shelf(most: int) -> Iterator[str]:
+    commands = ("pack in place", "verify", "convert", "unpack in place")
+    header = ["Models", *(cell for name in commands for cell in (f"{name}, s", "MiB"))]
+    rows = [_shelf_row(count) for count in (most // 10, most // 3, most)]
+    yield table("Folders that each hold a model of 40 KB and its config", header, rows)
+
+
 @contextmanager
 def _mounted(command: list, point: Path) -> Iterator[subprocess.Popen]:
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as process:

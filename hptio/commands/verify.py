@@ -93,7 +93,8 @@ def _compare_with_manifests(tree: Inventory) -> tuple[set[str], list[str]]:
     if not (tree.folder and tree.packed_folders):
         return set(), []
     paths = [*tree.others, *(path for each in tree.components for path in each.files)]
-    survey, found = Survey(tree.folder, paths, tree.packed_folders), {}
+    folders = tree.listing.folders if tree.listing else ()
+    survey, found = Survey(tree.folder, paths, tree.packed_folders, folders), {}
     for path in set(paths).intersection(survey.listed):
         if survey.was_copied(path):
             with closing(tree.folder.open(path)) as source:

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from hptio.errors import FormatError, HptioError
 from hptio.folders.links import follow
-from hptio.folders.manifest import PACK_MANIFEST
-from hptio.folders.names import unpacked
+from hptio.folders.names import parse
 from hptio.folders.opening import open_base
 from hptio.folders.registry import Note, is_in_use, key_at, name_in, notes_on
 from hptio.formats.hpt.container import MAGIC
@@ -98,12 +97,9 @@ def _files_in(
     return ((folder, name) for name in names if name.endswith(HPT.suffix) and name not in unless)
 
 
-def _files_beside(folder: Folder) -> Iterator[_Candidate]:
-    """Those of the folders that have the same parent, as the checkpoints of one run do."""
-    if isinstance(folder, LocalFolder):
-        parent = LocalFolder(os.path.dirname(os.path.realpath(folder.name)))
-        for sibling in _entries(parent, _MOST_NEIGHBOURS)[1]:
-            yield from _files_in(sibling, _MOST_NEIGHBOURS)
+def _files_in_subfolders(folder: Folder) -> Iterator[_Candidate]:
+    for inner in _entries(folder, _MOST_NEIGHBOURS)[1]:
+        yield from _files_in(inner, _MOST_NEIGHBOURS)
 
 
 def _files_under(folder: Folder) -> Iterator[_Candidate]:
@@ -114,31 +110,46 @@ def _files_under(folder: Folder) -> Iterator[_Candidate]:
                 yield folder.at(inside), name
 
 
-def _noted(folder: Folder, notes: Iterable[Note]) -> Iterator[_Candidate]:
-    """Where the deltas lay, and where they lie after the usual kinds of `mv` and `cp`."""
-    homes: dict[str, Folder] = {}
-    for note in notes:
-        inside, name = posixpath.split(note.delta)
-        places: list[Folder] = [] if is_url(inside) else [LocalFolder(inside)]
+def _parent(folder: Folder) -> str:
+    return os.path.dirname(os.path.realpath(folder.name))
+
+
+def _noted_places(folder: Folder, note: Note) -> Iterator[Folder]:
+    """Where a delta lay, and where it lies if it has moved together with its base."""
+    if not is_url(note.delta):
+        yield LocalFolder(os.path.dirname(note.delta))
+    if is_url(note.delta) == is_url(note.base):
         with suppress(FileNotFoundError):
-            places += [folder.at(note.relative)] * (is_url(note.delta) == is_url(note.base))
-        for home in places:
-            yield homes.setdefault(name_in(home, "_"), home), name
-    for key, home in homes.items():
+            yield folder.at(note.relative)
+
+
+def _candidates(asked: Iterable[tuple[Folder, set[str], list[Note]]]) -> Iterator[_Candidate]:
+    """For folders, each with the names that go and the notes on them. No place is listed twice."""
+    homes: dict[str, Folder] = {}
+    #: The folders whose subfolders are searched.
+    parents: set[str] = set()
+    for folder, going, notes in asked:
+        own = name_in(folder, "_")
+        for note in notes:
+            for home in _noted_places(folder, note):
+                yield (
+                    homes.setdefault(key := name_in(home, "_"), home),
+                    os.path.basename(note.delta),
+                )
+                if key != own and isinstance(home, LocalFolder):
+                    parents.add(_parent(home))
+        if isinstance(folder, LocalFolder):
+            yield from _files_in(folder, _MOST_NEIGHBOURS, unless=going)
+            files = [file for file in map(parse, going) if file]
+            # A model's relatives lie in the folders beside its own, as a run's checkpoints do.
+            if any(file.is_packed or file.model.is_usual for file in files):
+                parents.add(_parent(folder))
+            if any(file.is_packed for file in files):
+                parents.add(os.path.realpath(folder.name))
+    for home in homes.values():
         yield from _files_in(home)
-        if key != name_in(folder, "_"):
-            yield from _files_beside(home)
-
-
-def _candidates(folder: Folder, going: set[str], notes: list[Note]) -> Iterator[_Candidate]:
-    yield from _noted(folder, notes)
-    if isinstance(folder, LocalFolder):
-        yield from _files_in(folder, _MOST_NEIGHBOURS, unless=going)
-        # Only a release that wrote no manifests made packed files share tensors.
-        if any(unpacked(name) != name for name in going) and not folder.has(PACK_MANIFEST):
-            for inner in _entries(folder, _MOST_NEIGHBOURS)[1]:
-                yield from _files_in(inner, _MOST_NEIGHBOURS)
-            yield from _files_beside(folder)
+    for parent in parents:
+        yield from _files_in_subfolders(LocalFolder(parent))
 
 
 def dependents(
@@ -162,9 +173,9 @@ def dependents(
             # A copy of a base is free while the base itself is where it was.
             if note.base == name or (key_at(note.base) != key and not os.path.islink(name)):
                 noted.setdefault(note.key, _Target([])).names.append(name)
-    searches = [_candidates(folder.at(inside), *each) for inside, each in by_home.items()]
+    near = _candidates((folder.at(inside), *each) for inside, each in by_home.items())
     found, target_of = dict[str, str](), cache(_target)
-    for home, name in chain(*searches, _files_under(folder) if search and asked else ()):
+    for home, name in chain(near, _files_under(folder) if search and asked else ()):
         if (locations := _locations(home, name)) and (delta := name_in(home, name)) not in seen:
             seen.add(delta)
             for location in locations:

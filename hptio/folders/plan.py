@@ -17,7 +17,6 @@ from hptio.folders.names import (
     PIN,
     ModelName,
     WeightsFile,
-    is_config,
     parse,
     unpacked,
     with_save_id,
@@ -84,8 +83,6 @@ class Plan:
 
         With `any_format`, it replaces those of the other formats too.
         """
-        # A config that comes with one model belongs to that, whatever its name.
-        heads = heads_among(self.new) if any(map(is_config, self.new)) else []
         for name, files in by_model(self.new).items():
             if not (head := _head_among(files)):
                 continue
@@ -105,11 +102,17 @@ class Plan:
             self.replaced += [file.name for file in earlier]
             # Whoever keeps a form of the model has decided that it may stay beside the new one.
             if head.is_saved and not any(old.is_model for old in staying):
-                is_sought = (name.is_usual or heads == [head.name]) and not name.is_alternative
+                is_sought = name.is_usual and not name.is_alternative
                 pool = present.names if is_sought else {old.name for old in olds}
                 others = pool.difference((file.name for file in earlier), pins, self.removed, kept)
                 others |= {"config.json"}.intersection(self.new)
                 _check_rivals(where, name, [file.name for file in files], others)
+        # A config must not arrive over other weights than its own, whatever those are called.
+        if any_format and self.models and "config.json" in self.new:
+            staying_names = present.names.difference(self.replaced, kept, self.new)
+            heads = heads_among([*self.new, *sorted(staying_names)])
+            if heads and staying_names.issuperset(heads):
+                raise _rivals_error(where, heads)
 
     def phases(self, staged: str, durable: bool, mtimes: dict[str, int]) -> list[list[Step]]:
         """The steps for a local folder. Whatever else they move in is made in `staged` now."""
@@ -137,8 +140,12 @@ def _check_rivals(where: str, model: ModelName, new: list[str], others: set[str]
     heads = heads_among([*new, *sorted(others)])
     rivals = [name for name in heads if name not in new]
     if rivals and (len(rivals) == len(heads) or model in by_model(rivals)):
-        why = f"{where} holds weights that a load could take for the new ones. Remove them, write "
-        raise FormatError(listing(why + "their format, or name a file", [*map(repr, rivals)]))
+        raise _rivals_error(where, rivals)
+
+
+def _rivals_error(where: str, rivals: list[str]) -> FormatError:
+    why = f"{where} holds weights that a load could take for the new ones"
+    return FormatError(listing(f"{why}. Remove them, or write elsewhere", [*map(repr, rivals)]))
 
 
 def _with_unique_names(model: NewModel, staged: str, durable: bool) -> tuple[list[Step], bool]:
@@ -179,7 +186,7 @@ def _switch(
     if had_index and model.shards and all(with_save_id(n, "0") != n for n in model.shards):
         unique, are_linked = _with_unique_names(model, staged, durable)
         if are_linked or not keeps_names:
-            first, second = unique, first * are_linked
+            first, second = unique, (first if are_linked else [])
     # A pin counts only while its file exists, and an index reads `X` in the place of `X.hpt`.
     idle = [pin for pin in model.pins if pin.removeprefix(PIN) not in earlier]
     plain = sorted(set(map(unpacked, model.shards)).intersection(earlier) - taken)
@@ -191,14 +198,17 @@ def _switch(
     unused = set(model.shards) - {step.name for step in first + second}
     stale = [n for n in earlier if (n not in taken or n in unused) and n not in plain]
     stale += [step.name for step in first[:-1] if second]
+    last_pins = set(model.pins).difference(idle, pins).union(pins[1:])
+    # An old index may name a plain shard, which then has to outlast it.
+    plain_before, plain_after = ([], plain) if had_index else (plain, [])
     return [
-        [*map(Step, idle + plain * (not had_index))],
-        [Step(pin, pin) for pin in pins[:1]],
+        [*map(Step, idle + plain_before)],
+        [Step(pin, pin) for pin in pins[:1]],  # The old head counts,
         first[:-1],
         first[-1:],
-        [*(Step(pin, pin) for pin in pins[1:]), *map(Step, pins[:1] + plain * had_index)],
+        [*(Step(pin, pin) for pin in pins[1:]), *map(Step, pins[:1] + plain_after)],  # now the new.
         second[:-1],
         second[-1:],
         [*map(Step, stale)],
-        [*map(Step, sorted(set(model.pins).difference(idle, pins).union(pins[1:])))],
+        [*map(Step, sorted(last_pins))],
     ]

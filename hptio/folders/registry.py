@@ -11,11 +11,13 @@ import os
 import posixpath
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from hptio.storage.digests import fingerprint
 from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
 from hptio.storage.listing import real_name
+from hptio.storage.publish import temporaries
 from hptio.storage.publish.locks import folder_lock
 from hptio.storage.source import Source, open_path
 from hptio.storage.urls import is_url
@@ -35,19 +37,25 @@ class Note(NamedTuple):
         delta, base = (posixpath.join("/", posixpath.dirname(each)) for each in self[:2])
         return posixpath.relpath(delta, base)
 
+    def for_base(self, base: str) -> list["Note"]:
+        """The notes for a new form of its base, whether or not the delta has moved with that."""
+        inside = posixpath.normpath(posixpath.join(posixpath.dirname(base), self.relative))
+        moved = posixpath.join(inside, posixpath.basename(self.delta))
+        return [self._replace(base=base), self._replace(base=base, delta=moved)]
+
 
 def state_folder() -> str:
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return os.path.join(home, "hptio")
 
 
-def _file(key: str) -> str:
+def _folder(key: str) -> str:
     return os.path.join(state_folder(), "deltas", key)
 
 
 def is_in_use() -> bool:
     """Whether the user has ever had a delta. Most have not, and need no fingerprints."""
-    return os.path.isdir(_file(""))
+    return os.path.isdir(_folder(""))
 
 
 def name_in(folder: Folder, path: str) -> str:
@@ -77,22 +85,24 @@ def key_of(source: Source) -> str | None:
 
 def notes_on(key: str | None) -> list[Note]:
     notes = []
-    if key:
-        with suppress(OSError), open(_file(key), "rb") as lines:
-            for line in filter(bytes.strip, lines):
-                with suppress(ValueError, TypeError):  # A kill may cut a line short.
-                    notes.append(Note(*map(str, json.loads(line))))
+    with suppress(OSError):
+        for path in Path(_folder(key)).iterdir() if key else ():
+            with suppress(OSError, ValueError, TypeError):  # A kill may cut one short.
+                notes.append(Note(*map(str, json.loads(path.read_bytes()))))
     return notes
 
 
 def add_notes(key: str, notes: Iterable[Note], durable: bool) -> None:
-    """Raises `OSError` if the state folder cannot be written."""
-    if new := set(notes).difference(notes_on(key)):
-        os.makedirs(os.path.dirname(path := _file(key)), 0o700, exist_ok=True)
-        with open(path, "ab", buffering=0) as file:
-            file.write("".join(f"\n{json.dumps(note)}" for note in new).encode())
-            if durable:
-                os.fsync(file.fileno())
+    """Each is a file, named by its content. Raises `OSError` if they cannot be written."""
+    for text in (json.dumps(note).encode() for note in notes):
+        path = os.path.join(_folder(key), hashlib.blake2b(text, digest_size=12).hexdigest())
+        if not (os.path.isfile(path) and os.path.getsize(path) == len(text)):
+            os.makedirs(state_folder(), 0o700, exist_ok=True)
+            os.makedirs(_folder(key), exist_ok=True)
+            with open(path, "wb", buffering=0) as file:
+                file.write(text)
+                if durable:
+                    os.fsync(file.fileno())
 
 
 def note_open(delta: Source, base_files: Iterable[Source]) -> None:
@@ -105,14 +115,11 @@ def note_open(delta: Source, base_files: Iterable[Source]) -> None:
                     add_notes(base_key, [note], durable=False)
 
 
-def forget(key: str) -> None:
-    """Drop the notes on a base that has been replaced, unless a copy of it has deltas."""
+def forget(key: str, base: str) -> None:
+    """Drop the notes on a base that has gone, unless they may serve a copy of it elsewhere."""
     notes = notes_on(key)
-    if notes and not any(
-        key_at(note.delta) == note.key for note in notes if not is_url(note.delta)
-    ):
-        with suppress(OSError):
-            os.unlink(_file(key))
+    if notes and all(note.base == base and key_at(note.delta) != note.key for note in notes):
+        temporaries.discard(_folder(key))
 
 
 @contextmanager

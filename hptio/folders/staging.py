@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from hptio.errors import FormatError
-from hptio.folders.manifest import PACK_MANIFEST
+from hptio.folders.manifest import PACK_MANIFEST, folders_above
 from hptio.folders.names import is_config
 from hptio.folders.plan import Plan
 from hptio.storage.access import Access, access_if_any
@@ -72,6 +72,8 @@ class LocalStaging:
             yield sink
             if stamp and sink.preview:
                 stamp.apply(sink.preview)
+                for limit in limits:
+                    limit.limit(sink.preview)
         if not stamp:
             self._limits[path] = limits
 
@@ -98,6 +100,9 @@ class LocalStaging:
                         access.give(self.path_of(path))
                     for limit in self._limits[path]:
                         limit.limit(self.path_of(path))
+                    if name == PACK_MANIFEST:  # Even a private one is for the folder's owner.
+                        with suppress(OSError):
+                            os.chown(self.path_of(path), os.stat(self._there(inside)).st_uid, -1)
         stamps = [(path, stamp) for path, stamp in self._folders.items() if stamp]
         stamps = [(path, stamp) for path, stamp in stamps if not os.path.isdir(self._there(path))]
         for path, (access, _) in stamps:  # Its owner must be able to move it.
@@ -122,6 +127,19 @@ class LocalStaging:
                 return path
         return None
 
+    def _check_reachable(self, inside: str) -> None:
+        """Refuse a folder in which the steps would fail, or change what lies outside the tree."""
+        root, device = os.path.realpath(self.folder), os.stat(self._root).st_dev
+        for there in (self._there(each) for each in folders_above(posixpath.join(inside, "_"))):
+            if os.path.commonpath([root, os.path.realpath(there)]) != root:
+                raise FormatError(
+                    f"{there} is a link out of {self.folder}; remove it, or write there"
+                )
+            if os.stat(there).st_dev != device:
+                raise OSError(errno.EXDEV, "it is on another disk; write to it by itself", there)
+            if not os.access(there, os.W_OK, effective_ids=True):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), there)
+
     def _journal(self, plans: Mapping[str, Plan], originals: Collection[str]) -> Journal:
         journal, seen = Journal(), set()
         for inside, plan in plans.items():
@@ -129,6 +147,7 @@ class LocalStaging:
                 if (real := os.path.realpath(self._there(inside))) in seen:
                     raise FormatError(f"links lead to {real} twice, so it would be written twice")
                 seen.add(real)
+                self._check_reachable(inside)
                 paths = {name: posixpath.join(inside, name) for name in plan.removed}
                 statuses = {n: os.lstat(self._there(p)) for n, p in paths.items() if p in originals}
                 mtimes = {n: s.st_mtime_ns for n, s in statuses.items() if stat.S_ISREG(s.st_mode)}
@@ -137,6 +156,7 @@ class LocalStaging:
                 part.is_always_readable = not any(map(is_config, plan.others + plan.removed))
         for path in sorted(set(filter(None, map(self._first_missing, [*plans, *self._folders])))):
             inside, name = posixpath.split(path)
+            self._check_reachable(inside)
             journal.at(inside).phases.insert(0, [Step(name, name)])
         return journal
 

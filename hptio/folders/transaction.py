@@ -14,7 +14,7 @@ from hptio.checkpoint.lineage import BaseLink
 from hptio.errors import FormatError, HptioError, warn
 from hptio.folders import registry
 from hptio.folders.guard import base_in_use, check_replaceable
-from hptio.folders.manifest import PACK_MANIFEST, Digest, encode_manifest, read_manifest
+from hptio.folders.manifest import PACK_MANIFEST, Digest, encode_manifest, updated_manifests
 from hptio.folders.names import parse, with_save_id
 from hptio.folders.packed import packed_name
 from hptio.folders.plan import Plan, Present
@@ -266,7 +266,9 @@ class Transaction:
             for old, new in self._repacked.items():
                 if notes := registry.notes_on(registry.key_at(self._there(old))):
                     key, name = key_and_name(new)
-                    registry.add_notes(key, [n._replace(base=name) for n in notes], self._durable)
+                    registry.add_notes(
+                        key, [n for old in notes for n in old.for_base(name)], self._durable
+                    )
         except OSError as error:
             warn(
                 f"this delta cannot be noted ({error}), so hptio protects its base only if they "
@@ -286,44 +288,34 @@ class Transaction:
             self._check_inputs()
             self._note_deltas(staged)
             noted = plans.items() if registry.is_in_use() else ()
-            going = (
-                posixpath.join(inside, name) for inside, plan in noted for name in plan.replaced
-            )
-            keys = {registry.key_at(registry.name_in(self.folder, path)) for path in going}
+            going = [registry.name_in(self.folder.at(i), n) for i, p in noted for n in p.replaced]
+            keys = {name: key for name in going if (key := registry.key_at(name))}
             for inside, present in self._present.items():
                 if JOURNAL in present.names and isinstance(self.folder, RemoteFolder):
                     # Its writer died before the head changed, and must not be taken for us.
                     self.folder.at(inside).remove(JOURNAL)
             yield plans
-            for key in filter(None, keys):
-                registry.forget(key)
+            for name, key in keys.items():
+                registry.forget(key, name)
 
-    def _manifest(self, inside: str, plan: Plan, names: list[str]) -> dict[str, Digest] | None:
-        """What the folder's manifest must say from now on. None if it need not change."""
-        old = None
-        with suppress(PermissionError, HptioError):
-            old = read_manifest(self.folder.at(inside))
-        if old is None and not self._writes_manifests:
-            return None
-        entries = (old or {}) | dict.fromkeys([*plan.replaced, *plan.new])
-        entries |= {name: self.digests[posixpath.join(inside, name)] for name in names}
-        new = {name: digest for name, digest in entries.items() if digest}
-        return None if new == (old or {}) else new
+    def _manifests(self, plans: Mapping[str, Plan]) -> dict[str, dict[str, Digest]]:
+        """By subfolder, the manifests that must change. Their paths are relative to the root."""
+        written = (posixpath.join(i, n) for i, p in plans.items() for n in (*p.replaced, *p.new))
+        return updated_manifests(
+            self.folder, dict.fromkeys(written) | self.digests, self._writes_manifests
+        )
 
     def _stage_manifests(self, plans: dict[str, Plan]) -> None:
-        names = _by_folder(self.digests)
-        for inside in {*plans, *names}:
+        for inside, entries in self._manifests(plans).items():
             plan = plans.setdefault(inside, Plan([]))
-            if (entries := self._manifest(inside, plan, names[inside])) is None:
-                continue
             (plan.new if entries else plan.removed).append(PACK_MANIFEST)
             # The digest of a short secret gives it away.
-            plain = [n for n in names[inside] if n in entries and not entries[n].is_packed]
-            limits = [self._staging.access_of(posixpath.join(inside, name)) for name in plain]
+            plain = [p for p, each in entries.items() if p in self.digests and not each.is_packed]
+            limits = [*filter(None, map(self._staging.access_of, plain))]
             if entries:
                 path = posixpath.join(inside, PACK_MANIFEST)
-                with self._staging.new_file(path, None, [*filter(None, limits)]) as sink:
-                    sink.write(encode_manifest(entries))
+                with self._staging.new_file(path, None, limits) as sink:
+                    sink.write(encode_manifest(entries, inside))
 
     def _commit(self) -> None:
         staging, is_done = self._staging, False
@@ -345,9 +337,9 @@ class Transaction:
             self._new[name] = None
             with self._stack, self._guarded(lambda _: staged) as plans:
                 # A manifest that says less is still true, so it changes first.
-                if (entries := self._manifest("", plans[""], [])) is not None:
+                for entries in self._manifests(plans).values():
                     with self.folder.new_file(PACK_MANIFEST, self._durable) as sink:
-                        sink.write(encode_manifest(entries))
+                        sink.write(encode_manifest(entries, ""))
                 yield
 
         @contextmanager

@@ -42,6 +42,8 @@ class Copier:
         self._origin, self._workers, self._keeps_tree = origin, workers, keeps_tree
         #: Of the files that were stored anew, for the indexes that name them.
         self._trailers: dict[str, str] = {}
+        #: The files that are still deltas.
+        self.deltas: list[str] = []
 
     def _needs_others(self, path: str, found: Checkpoint) -> bool:
         if not all(link.is_open for link in found.lineage.links):
@@ -84,6 +86,8 @@ class Copier:
                 with found:
                     if self._needs_others(path, found):
                         return self._store_whole(path, found, sink)
+                    if found.lineage.links:
+                        self.deltas.append(path)
         if self._trailers and _is_index(path) and (index := self._updated_index(path)):
             sink.write(index.encode())
             return None

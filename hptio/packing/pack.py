@@ -57,9 +57,11 @@ class _Packer(Rewriter):
         self.has_delta = False
 
     def _is_packable(self, path: str) -> bool:
+        if is_in_version_control(path):
+            return False
         with closing(open_path(self.tree.path(path))) as source:
             try:
-                return not is_in_version_control(path) and bool(_parsed(source))
+                return bool(_parsed(source))
             except (HptioError, ImportError) as error:
                 warn(f"{path} is not packed: {error}")
                 return False

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hptio.errors import FormatError, warn
 from hptio.folders.inventory import may_follow
-from hptio.folders.manifest import PACK_MANIFEST, Digest
+from hptio.folders.manifest import PACK_MANIFEST, Digest, folders_above
 from hptio.folders.options import CommonOptions
 from hptio.folders.staging import Stamp
 from hptio.folders.transaction import Transaction
@@ -19,7 +19,7 @@ from hptio.packing.report import Action, FileReport
 from hptio.packing.survey import Survey
 from hptio.runtime.workers import Workers
 from hptio.storage import hub
-from hptio.storage.access import is_open_for_writing, version_of
+from hptio.storage.access import Access, access_if_any, is_open_for_writing, version_of
 from hptio.storage.folder import LocalFolder, StorageOptions
 from hptio.storage.listing import Listing, scan
 from hptio.storage.publish.file import Sink
@@ -78,7 +78,7 @@ def list_source(path: str, follows_links: bool) -> tuple[Listing, Survey]:
     homes = [home for home, name in map(os.path.split, tree.files) if name == PACK_MANIFEST]
     tree.files = [path for path in tree.files if os.path.basename(path) != PACK_MANIFEST]
     # A link is no loss, whatever it leads to.
-    survey = Survey(LocalFolder(tree.root), tree.files, homes)
+    survey = Survey(LocalFolder(tree.root), tree.files, homes, tree.folders)
     survey.listed = {path: each for path, each in survey.listed.items() if path not in tree.links}
     return tree, survey
 
@@ -150,7 +150,15 @@ class Rewriter(ABC):
     ) -> AbstractContextManager[Sink]:
         if self.options.dry_run:
             return nullcontext(Sink(_Nowhere()))
-        return change.new_file(name, stamp if self.in_place else stamp.for_copy())
+        if self.in_place:
+            return change.new_file(name, stamp)
+        # A new folder is as private as the source's. In an open one, the files have to be.
+        homes = folders_above(name) if self.is_folder else ()
+        pairs = (
+            (Access.of(self.tree.path(h)), access_if_any(os.path.join(self.root, h))) for h in homes
+        )
+        limits = [ours for ours, theirs in pairs if theirs and theirs.mode & ~ours.mode & 0o055]
+        return change.new_file(name, stamp.for_copy(), limits)
 
     def list_files(self) -> None:
         self.tree, self.survey = list_source(self.src, follows_links=not self.in_place)
@@ -159,7 +167,7 @@ class Rewriter(ABC):
         self.renamed = {path: self.chosen or new for path, new in self.choose().items()}
 
     def has_manifest(self, path: str) -> bool:
-        """Whether the folder of a file gets one. Hidden folders belong to other programs."""
+        """Whether a file is listed in one. Hidden folders belong to other programs."""
         return "/." not in "/" + os.path.dirname(path)
 
     def why_left(self, paths: list[str]) -> str | None:

@@ -1,12 +1,13 @@
 """Which files of a tree are packed, and whether they are those that its manifests list."""
 
 import posixpath
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import closing
 from typing import NamedTuple
 
 from hptio.errors import CorruptError, FormatError, HptioError, listing
-from hptio.folders.manifest import PACK_MANIFEST, Digest, read_manifest
+from hptio.folders.manifest import Digest, folders_above, home_of, read_manifest, weights_folders
 from hptio.folders.packed import original_name
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.registry import HEAD_BYTES, HPT
@@ -30,15 +31,26 @@ def is_in_version_control(path: str) -> bool:
 class Survey:
     """Made from the manifests and the indexes of .hpt files alone. Paths are relative."""
 
-    def __init__(self, folder: Folder, paths: Iterable[str], homes: Collection[str]) -> None:
-        """`homes` are the subfolders whose manifests count."""
-        self._folder, self._paths = folder, dict.fromkeys(paths)
-        #: What the manifests say.
+    def __init__(
+        self,
+        folder: Folder,
+        paths: Iterable[str],
+        homes: Collection[str],
+        folders: Iterable[str] = (),
+    ) -> None:
+        """`homes` are the subfolders that have a manifest, and `folders` may add empty ones."""
+        self._folder, self._paths, self.homes = folder, dict.fromkeys(paths), homes
+        #: What the manifests say. Outdated is a folder that has gone, or has got weights.
         self.listed: dict[str, Digest] = {}
+        self.outdated: dict[str, list[str]] = defaultdict(list)
+        there = {*folders, *homes, *(each for path in self._paths for each in folders_above(path))}
+        all_homes = weights_folders(self._paths).union(homes)
         for inside in homes:
-            for name, digest in (read_manifest(folder.at(inside)) or {}).items():
-                if "/" not in name and name != PACK_MANIFEST:
-                    self.listed[posixpath.join(inside, name)] = digest
+            for path, digest in (read_manifest(folder, inside) or {}).items():
+                if posixpath.dirname(path) in there and home_of(path, all_homes) == inside:
+                    self.listed[path] = digest
+                else:
+                    self.outdated[inside].append(path)
         #: The same, and what the packed files of an earlier release say of the files copied along.
         self.expected = dict(self.listed)
         self.packed: dict[str, PackedFile] = {}

@@ -1,21 +1,24 @@
 """Runs `pack` or `unpack` over a tree: where it lies, or as a copy."""
 
+import errno
 import os
 import re
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import groupby
 
-from hptio.errors import FormatError, listing, warn
+from hptio.errors import FormatError, HptioError, listing, warn
 from hptio.folders.guard import check_replaceable
-from hptio.folders.manifest import Digest
+from hptio.folders.manifest import Digest, home_of, weights_folders
 from hptio.folders.names import parse
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import LoadOptions
 from hptio.folders.packed import original_name
 from hptio.folders.staging import Stamp
-from hptio.folders.transaction import Transaction, exists
+from hptio.folders.transaction import Transaction
 from hptio.formats.registry import HPT
 from hptio.packing.copying import Copier, indexes_last
 from hptio.packing.links import relinked
@@ -23,7 +26,7 @@ from hptio.packing.report import Report
 from hptio.packing.rewriting import Rewriter
 from hptio.packing.survey import Survey
 from hptio.runtime.workers import Workers
-from hptio.storage.access import version_of
+from hptio.storage.access import is_write_protected, version_of
 from hptio.storage.digests import sha256_of
 from hptio.storage.folder import LocalFolder
 from hptio.storage.listing import Link, Listing, names_used, real_name
@@ -110,7 +113,8 @@ def _check_in_place(job: Rewriter) -> set[str]:
     repeats = {new for path, new in taken.items() if _are_two_forms(job, path, new)}
     if others := [new for new in taken.values() if new not in repeats]:
         if not job.options.force:
-            raise exists(tree.path(others[0]))
+            why = "it lies beside another form that differs; remove the stale one"
+            raise FileExistsError(errno.EEXIST, why, tree.path(others[0]))
         check_replaceable(LocalFolder(job.root), others)
     return repeats
 
@@ -145,16 +149,26 @@ def _replace(change: Transaction, inside: str, path: str, new: str, repeats: set
 def _finish_in_place(job: Rewriter, others: list[str], repeats: set[str]) -> None:
     """Rename the links to files that have changed their names, and complete the manifests."""
     tree, entries, links = job.tree, job.manifest_entries(others), _links(job)
-    for inside, paths in groupby(sorted({*entries, *links}, key=os.path.dirname), os.path.dirname):
+    homes = weights_folders([*tree.files, *job.renamed.values()]).union(job.survey.homes)
+    by_home: dict[str, list[str]] = {inside: [] for inside in job.survey.outdated}
+    for path in {*entries, *links}:
+        inside = os.path.dirname(path) if path in links else home_of(path, homes)
+        by_home.setdefault(inside, []).append(path)
+    for inside, paths in by_home.items():
+        # A folder may have gone meanwhile, and one that is read-only has had nothing packed.
+        if not os.access(tree.path(inside), os.W_OK, effective_ids=True):
+            continue
         with _transaction(job, inside) as change:
             change.lock()
-            for path in paths if os.path.isdir(tree.path(inside)) else ():
+            relative = partial(os.path.relpath, start=inside or ".")
+            change.digests |= dict.fromkeys(map(relative, job.survey.outdated.get(inside, ())))
+            for path in paths:
                 if path in links:
                     new, link = links[path]
-                    change.add_entry(os.path.basename(new), partial(os.symlink, link.text))
+                    change.add_entry(relative(new), partial(os.symlink, link.text))
                     _replace(change, inside, path, new, repeats)
                 elif version_of(tree.path(path)) == job.versions.get(path):
-                    change.digests[os.path.basename(path)] = entries[path]
+                    change.digests[relative(path)] = entries[path]
 
 
 def _change_in_place(job: Rewriter) -> None:
@@ -193,12 +207,15 @@ def _check_copy(job: Rewriter, change: Transaction) -> list[str]:
     if not job.options.force:
         job.survey.require_whole()
     # A glob that matches two files makes the second the destination.
-    is_other_file = os.path.isfile(there) and not os.path.samefile(there, job.src)
-    if is_other_file and there.endswith(HPT.suffix) != (job.action == "packed"):
-        raise FormatError(
-            f"{there} exists, and would be the destination. This command takes one source: run it "
-            "for each file, or name their folder"
-        )
+    if os.path.isfile(there) and not os.path.samefile(there, job.src):
+        is_packed, was_packed = (each.endswith(HPT.suffix) for each in (there, job.src))
+        if (
+            not job.options.force
+            or is_packed == was_packed
+            or is_packed != (job.action == "packed")
+        ):
+            why = "it would be the destination. This command takes one source: run it for each file"
+            raise FileExistsError(errno.EEXIST, why, there)
     names = {path: job.chosen or job.renamed.get(path, path) for path in (*tree.files, *tree.links)}
     names |= {path: new for path, (new, _) in _links(job).items()}
     _refuse_clashes(tree, names)
@@ -206,20 +223,31 @@ def _check_copy(job: Rewriter, change: Transaction) -> list[str]:
     for new in names.values():
         if real_name(there := os.path.join(job.root, new)) in sources:
             raise FormatError(f"this would replace {there}, which is its own source")
+    # Git's objects are write-protected, and a copy that repeats one loses nothing.
+    for path in tree.files if job.options.force else ():
+        there = os.path.join(job.root, new := names[path])
+        if is_write_protected(there) and _digest(there) == _digest(tree.path(path)):
+            change.repack(new, new)
     plain = set(map(original_name, job.renamed.values())).difference(names.values())
-    stale = [path for path in plain if real_name(os.path.join(job.root, path)) not in sources]
+    stale = [
+        path
+        for path in plain
+        if os.path.isfile(there := os.path.join(job.root, path)) and real_name(there) not in sources
+        if parse(os.path.basename(path)) or not job.chosen
+    ]
     change.check(names.values(), stale)
     return stale
 
 
-def _copy(job: Rewriter, change: Transaction) -> None:
+def _copy(job: Rewriter, change: Transaction) -> list[str]:
+    """Returns the deltas that are copied together with their bases."""
     tree, stale = job.tree, _check_copy(job, change)
     for paths in _by_file(tree, job.renamed):
         job.rewrite_all_names(paths, change)
     for path in (others := [path for path in tree.files if path not in job.renamed]):
         job.report_kept(path)
     if job.options.dry_run:
-        return
+        return []
     copier = Copier(LocalFolder(tree.root), job.workers, keeps_tree=job.is_folder)
     for first, *more in _by_file(tree, indexes_last(others)):
         with job.new_file(change, job.chosen or first, Stamp.of(tree.path(first))) as sink:
@@ -237,6 +265,7 @@ def _copy(job: Rewriter, change: Transaction) -> None:
     change.digests |= job.manifest_entries(others)
     # Weights that are copied as they are must belong to the config that is copied too.
     change.depends_on({tree.path(p): job.versions[p] for p in others if parse(os.path.basename(p))})
+    return copier.deltas
 
 
 def transfer(job: Rewriter) -> Report:
@@ -253,7 +282,11 @@ def transfer(job: Rewriter) -> Report:
         if job.in_place:
             _change_in_place(job)
         else:
-            _copy(job, stack.enter_context(_transaction(job)))
+            with _transaction(job) as change:
+                deltas = _copy(job, change)
+            for path in deltas:  # Opening one notes its new base.
+                with suppress(HptioError, OSError):
+                    open_checkpoint(os.path.join(job.root, path), LoadOptions()).close()
     if changed := job.survey.changed(job.found, job.survey.expected):
         warn(listing("these files are not as they were when the folder was packed", changed))
     files = sorted(job.reports, key=lambda each: each.path)

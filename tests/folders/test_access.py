@@ -196,3 +196,38 @@ def test_a_write_protected_file_is_not_replaced(model, name):
     with as_nobody(model.parent, model), pytest.raises(PermissionError, match="write-protected"):
         hptio.save(NEW, model.parent / name, format="safetensors")
     assert_same(hptio.load(model), OLD)
+
+
+def test_a_read_only_subfolder_stops_a_write_to_it_before_anything_changes(model):
+    folder, new = model.parent, model.parent.parent / "new"
+    hptio.save(NEW, f"{new}/", format="safetensors")
+    for each in (folder, new):
+        (each / "docs").mkdir(), (each / "docs/notes").touch()
+    hptio.pack(new, new.with_name("warm")), hptio.unpack(new.with_name("warm"))
+    (folder / "docs").chmod(0o555)
+    with as_nobody(folder, model, folder / "docs/notes"):
+        with pytest.raises(PermissionError, match="docs"):
+            hptio.pack(new, folder, force=True)
+        hptio.pack(folder), hptio.verify(folder), hptio.unpack(folder)
+    assert_same(hptio.load(folder), OLD)
+
+
+@needs_root
+def test_a_private_manifest_belongs_to_the_folders_owner(model):
+    (model.parent / ".env").touch(0o600), os.chown(model.parent, 1234, -1)
+    hptio.pack(model.parent)
+    assert (mode(manifest := model.parent / MANIFEST), manifest.stat().st_uid) == (0o600, 1234)
+
+
+def test_the_files_of_a_private_folder_stay_private_in_an_open_one(model):
+    model.parent.chmod(0o700), (out := model.parent.with_name("out")).mkdir()
+    hptio.pack(model.parent, out)
+    assert mode(out / "model.safetensors.hpt") == 0o600
+
+
+def test_a_write_protected_file_may_be_copied_over_itself(model):
+    (model.parent / "object").touch(0o444), (out := model.parent.with_name("out")).mkdir()
+    hptio.pack(model.parent, out)
+    with as_nobody(out, *out.iterdir()):
+        hptio.pack(model.parent, out, force=True)
+    assert mode(out / "object") == 0o444

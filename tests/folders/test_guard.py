@@ -184,15 +184,20 @@ def test_the_second_file_of_a_glob_is_never_overwritten(command, end):
     if end:
         hptio.pack(".")
     for force in (False, True):
-        with pytest.raises(FormatError, match="takes one source") as caught:
+        with pytest.raises(FileExistsError, match="takes one source") as caught:
             command(f"a.safetensors{end}", f"b.safetensors{end}", force=force)
         assert "force" not in str(caught.value)
     assert_same(hptio.load("b.safetensors"), NEW)
 
 
 @pytest.mark.parametrize("copy", [hptio.pack, hptio.convert])
-def test_a_config_does_not_arrive_over_weights_that_hide_its_own(copy):
-    hptio.save(OLD, "deployed/"), hptio.save(NEW, "new/vae/"), hptio.save(NEW, "new/v2.safetensors")
+@pytest.mark.parametrize("name", ["v2", "model.fp16", "consolidated"])
+def test_a_config_does_not_arrive_over_weights_that_hide_its_own(copy, name):
+    (
+        hptio.save(OLD, "deployed/"),
+        hptio.save(NEW, "new/vae/"),
+        hptio.save(NEW, f"new/{name}.safetensors"),
+    )
     with open("new/config.json", "w") as file:
         file.write("{}")
     with pytest.raises(FormatError, match="could take for the new"):
@@ -206,3 +211,46 @@ def test_a_folder_does_not_gain_a_delta_over_its_own_delta():
     with refused:
         hptio.convert("base", "base", base="far/tuned")
     assert_same(hptio.load("far/tuned"), TUNED)
+
+
+@pytest.mark.parametrize(
+    "how", ["copied by pack", "moved, then packed", "moved, and a copy replaced"]
+)
+def test_notes_follow_a_tree(how):
+    hptio.save(OLD, "p/base/", format="safetensors")
+    hptio.save(TUNED, "p/far/tuned/", base="p/base")
+    if how == "copied by pack":
+        hptio.pack("p", "q")
+    else:
+        os.rename("p", "q")
+        if how == "moved, then packed":
+            hptio.pack("q/base")
+        else:
+            hptio.save(NEW, shutil.copy("q/base/model.safetensors", "copy.safetensors"))
+    with refused:
+        hptio.save(NEW, "q/base", format="safetensors")
+
+
+def test_a_delta_in_a_folder_beside_a_model_needs_no_note(tmp_path):
+    hptio.save(OLD, "base/"), hptio.save(TUNED, "tuned/", base="base")
+    shutil.rmtree(tmp_path / "state")
+    with refused:
+        hptio.save(NEW, "base")
+
+
+def test_a_chosen_name_removes_nothing_that_it_only_resembles():
+    hptio.save(OLD, "model/", format="safetensors")
+    open("notes", "w").close()
+    for name in ("model.hpt", "notes.hpt"):
+        hptio.pack("model/model.safetensors", name, force=True)
+    assert sorted(os.listdir()) == ["model", "model.hpt", "notes", "notes.hpt"]
+
+
+@pytest.mark.parametrize("copy", [hptio.pack, hptio.convert])
+def test_nothing_is_written_through_a_link_that_leaves_the_destination(copy):
+    for name, tree in {"shared/vae/": OLD, "out/": OLD, "new/": NEW, "new/vae/": NEW}.items():
+        hptio.save(tree, name)
+    os.symlink("../shared/vae", "out/vae")
+    with pytest.raises(FormatError, match="is a link out of"):
+        copy("new", "out", force=True)
+    assert_same([hptio.load("out"), hptio.load("shared/vae")], [OLD, OLD])

@@ -17,6 +17,7 @@ FILES = {
     "config.json": '{"rope_theta": 10000}',
     "vae/model.safetensors": state(1),
     "tokenizer/vocab.txt": "a",
+    "tokenizer/merges.txt": "",
 }
 
 
@@ -34,8 +35,9 @@ def test_it_has_the_digests_of_the_originals(tmp_path):
     assert json.loads((source / MANIFEST).read_text()) == {
         "version": 1,
         "packed": {"model.safetensors.hpt": digests["model.safetensors"]},
-        "files": {"config.json": digests["config.json"]},
+        "files": {name: digests[name] for name in FILES if "safetensors" not in name},
     }
+    assert sorted(source.rglob(MANIFEST)) == [source / MANIFEST, source / "vae" / MANIFEST]
 
 
 @pytest.mark.parametrize("name", ["model.safetensors.hpt", "vae/model.safetensors.hpt"])
@@ -100,7 +102,8 @@ def test_folders_may_be_removed_or_moved_and_files_added_or_renamed(packed, tmp_
     ],
 )
 def test_our_own_writes_keep_it_true(packed, tmp_path, write):
-    write(packed, build(tmp_path / "new", {"model.safetensors": state(5), "config.json": "{}"}))
+    new = {"model.safetensors": state(5), "config.json": "{}", "tokenizer/merges.txt": "new"}
+    write(packed, build(tmp_path / "new", new))
     assert_equal_states(hptio.load(packed, framework="torch"), state(5))
     hptio.verify(packed)
     (packed / "tokenizer/vocab.txt").write_text("b")
