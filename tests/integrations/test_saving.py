@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM as Auto
 
 import hptio
+from hptio.integrations.pretrained.mirror import Mirror
 from tests.integrations import models
 from tests.integrations.models import assert_bit_equal, files_in, image, logits
 from tests.support.faults import before_each_call
@@ -161,3 +162,18 @@ def test_a_save_that_fails_or_is_refused_changes_nothing(tmp_path):
     with pytest.raises(TypeError, match="has save_pretrained"):
         hptio.save_pretrained(model.state_dict(), tmp_path)
     assert files_in(tmp_path) == before and len(os.listdir(tmp_path)) == len(before)
+
+
+def test_a_load_does_not_pair_the_old_config_with_weights_that_arrive_meanwhile(
+    tmp_path, monkeypatch
+):
+    hptio.save_pretrained(models.llama(0), tmp_path)
+    new, handle = models.llama(1), Mirror.handle
+
+    def late(*args):
+        hptio.save_pretrained(new, tmp_path)
+        return handle(*args)
+
+    monkeypatch.setattr(Mirror, "handle", late)
+    with pytest.raises(hptio.CorruptError, match="changed while"):
+        hptio.from_pretrained(Auto, tmp_path)

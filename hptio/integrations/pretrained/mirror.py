@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.ranges import MIB
-from hptio.errors import CorruptError
+from hptio.errors import CorruptError, FormatError
 from hptio.folders.index import ShardIndex
 from hptio.folders.inventory import Component, take_inventory
 from hptio.folders.names import parse
@@ -26,8 +26,10 @@ from hptio.formats.registry import SAFETENSORS
 from hptio.integrations.pretrained.handles import Failures, Handle
 from hptio.integrations.pretrained.sources import Origin, Request, hub_url, is_plain, name_of
 from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
+from hptio.storage.access import version_of
 from hptio.storage.folder import FileIn, LocalFolder, Src
 from hptio.storage.hub import HubFolder
+from hptio.storage.publish.journal import settle
 from hptio.storage.publish.temporaries import work_folder
 
 _PLACEHOLDER = b"These weights can be read only during hptio.from_pretrained.\n"
@@ -59,6 +61,14 @@ class Mirror:
         self.weights: dict[str, Weights] = {}
         self._checkpoints: dict[Component, Checkpoint] = {}
         self._opened, self._lock = ExitStack(), threading.RLock()
+        # The library reads a config first, and must get the weights that were saved with that.
+        self._versions = {model: self._version(model) for model in origin.models}
+
+    def _version(self, model: Component) -> object:
+        if not isinstance(folder := self.origin.folder, LocalFolder):
+            return None
+        settle(os.path.join(folder.name, model.inside))
+        return version_of(os.path.join(folder.name, model.path))
 
     def __enter__(self) -> Self:
         try:
@@ -163,7 +173,11 @@ class Mirror:
             options = self._request.options(pinned=False)
             load = LoadOptions(base=self._base_of(model), storage_options=options)
             checkpoint = open_checkpoint(FileIn(self.origin.folder, model.path), load)
-            self._checkpoints[model] = self._opened.enter_context(checkpoint)
+            if self._opened.enter_context(checkpoint).omitted:
+                raise FormatError(checkpoint.describe_omitted())
+            if self._version(model) != self._versions[model]:
+                raise CorruptError(f"{checkpoint.name} changed while it was being loaded")
+            self._checkpoints[model] = checkpoint
         return self._checkpoints[model]
 
     def handle(self, weights: Weights, device: Any = "cpu") -> Handle:
