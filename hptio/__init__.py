@@ -35,6 +35,7 @@ __all__ = [
     "LimitError",
     "Load",
     "Map",
+    "Remap",
     "Renamed",
     "Savable",
     "Save",
@@ -46,6 +47,7 @@ __all__ = [
     "Writer",
     "convert",
     "diff",
+    "export",
     "from_pretrained",
     "fuse",
     "load",
@@ -70,7 +72,8 @@ _EXPORTS = {
     "integrations.pretrained.loading": ["from_pretrained"],
     "integrations.pretrained.saving": ["save_pretrained"],
     "api.writer": ["Writer"],
-    "safetensors.map": ["Map"],
+    "mapping.map": ["Map"],
+    "mapping.remap": ["Remap"],
     "safetensors.mixin": ["FromSafeTensors"],
     "api.loading": ["load", "load_into", "open"],
     "api.saving": ["save"],
@@ -82,6 +85,7 @@ _EXPORTS = {
     "tensor.expression.fuse": ["fuse"],
     "commands.convert": ["convert"],
     "commands.diff": ["diff"],
+    "commands.export": ["export"],
     "merging.merge": ["merge"],
     "packing.pack": ["pack"],
     "packing.unpack": ["unpack"],
@@ -101,14 +105,16 @@ if TYPE_CHECKING:
     from hptio.checkpoint import Checkpoint, StoredTensor, TensorMeta
     from hptio.commands.convert import convert
     from hptio.commands.diff import diff
+    from hptio.commands.export import export
     from hptio.commands.verify import verify
     from hptio.compress import Compress
     from hptio.integrations.pretrained.loading import from_pretrained
     from hptio.integrations.pretrained.saving import save_pretrained
+    from hptio.mapping.map import Map
+    from hptio.mapping.remap import Remap
     from hptio.merging.merge import merge
     from hptio.packing.pack import pack
     from hptio.packing.unpack import unpack
-    from hptio.safetensors.map import Map
     from hptio.safetensors.mixin import FromSafeTensors
     from hptio.schema.custom import register
     from hptio.schema.markers import Renamed, Skip

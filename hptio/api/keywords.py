@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 from hptio.checkpoint.on_device import Decode
 from hptio.compress import Compress
 from hptio.errors import Allow
+from hptio.mapping.remap import Rules
 from hptio.storage.folder import StorageOptions
 from hptio.tensor.frameworks import Framework
 
@@ -24,6 +25,7 @@ class SaveKeywords(TypedDict, total=False):
 
 
 class LoadKeywords(TypedDict, total=False):
+    remap: Rules | None
     framework: Framework | None
     device: Any
     dtype: Any

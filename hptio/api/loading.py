@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, TypeVar, Unpack, overload
 
 from hptio.api.keywords import LoadKeywords
@@ -8,6 +9,8 @@ from hptio.checkpoint.tree import tensors_of
 from hptio.errors import Allow
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
+from hptio.mapping.remap import Rules
+from hptio.mapping.targets import remapped_for
 from hptio.runtime.collector import collector_paused_if_short
 from hptio.schema.bases import as_base
 from hptio.schema.delivery import Loading
@@ -29,6 +32,7 @@ def load(
     src: Src,
     cls: Any = None,
     *,
+    remap: Rules | None = None,
     framework: Framework | None = None,
     device: Any = None,
     dtype: Any = None,
@@ -48,6 +52,7 @@ def load(
     Args:
         src: A file or a model's folder, by path, URL or `hf://org/name`; bytes; a binary file.
         cls: A class, or an instance, such as a fresh Optax state, whose structure the result takes.
+        remap: A `Remap`, or the path of one, that gives the tensors other names and layouts.
         framework: The kind of tensor where no annotation decides. By default the kind saved.
         device: Where torch or JAX tensors go. Tensors of no recorded kind then become those.
         dtype: Casts the floating tensors.
@@ -68,7 +73,7 @@ def load(
     Raises:
         FormatError: If `src` is no checkpoint that this release reads, or lacks weights.
         CorruptError: If it is damaged.
-        SchemaError: If it does not fit `cls` or `dtype`. The message lists every mismatch.
+        SchemaError: If it does not fit `cls`, `remap` or `dtype`. The message lists every mismatch.
         BaseMismatchError: If it is a delta whose base is missing or has changed.
 
     Example:
@@ -93,6 +98,8 @@ def load(
     )
     loading, checkpoint = Loading(options), open_checkpoint(src, options)
     with collector_paused_if_short(checkpoint.stored_bytes), checkpoint:
+        if remap is not None:
+            checkpoint = remapped_for(checkpoint, remap, cls, takes_all=strict)
         checkpoint.refuse_omitted(allow)
         return loading.complete(plan_load(checkpoint, cls, loading, options))
 
@@ -100,6 +107,7 @@ def load(
 def open(
     src: Src,
     *,
+    remap: Rules | None = None,
     framework: Framework | None = None,
     base: Any = None,
     direct: bool | None = None,
@@ -109,6 +117,7 @@ def open(
 
     Args:
         src: A file or a model's folder, by path, URL or `hf://org/name`; bytes; a binary file.
+        remap: A `Remap`, or the path of one. A slice of its tensors reads only what it needs.
         framework: The kind of tensor that reads give. By default the kind saved.
         base: Stands in for the base that a delta records.
         direct: As for `load`.
@@ -117,6 +126,7 @@ def open(
     Raises:
         FormatError: If `src` is no checkpoint that this release reads.
         CorruptError: If its header is damaged. Damaged data is found by the read that meets it.
+        SchemaError: If it does not fit `remap`.
 
     Example:
         >>> hptio.save({"layers": [np.arange(1000)]}, "net.hpt")
@@ -127,6 +137,10 @@ def open(
     check_framework(framework)
     options = LoadOptions(base=as_base(base), direct=direct, storage_options=storage_options)
     checkpoint = open_checkpoint(src, options)
+    if remap is not None:
+        with ExitStack() as failing:
+            checkpoint = remapped_for(failing.enter_context(checkpoint), remap)
+            failing.pop_all()
     if framework:
         for tensor in tensors_of(checkpoint.root):
             tensor.framework = framework
@@ -137,6 +151,7 @@ def load_into(
     target: Any,
     src: Src | Mapping[Any, Any],
     *,
+    remap: Rules | None = None,
     strict: bool = True,
     allow: Allow = (),
     device: Any = "cpu",
@@ -155,6 +170,7 @@ def load_into(
     Args:
         target: What to fill.
         src: What `load` takes, an open `Checkpoint`, or a part of its `tree`.
+        remap: A `Remap`, or the path of one, from the source's names and layouts to the target's.
         strict: Whether to refuse names that only one side has.
         allow: As for `load`. Without "overflow", tensors that are cast to a narrower range, such as
             float16's, are read twice: first to check that they fit.
@@ -199,5 +215,7 @@ def load_into(
     )
     targets = Targets(target)
     with open_source(src, options) as checkpoint:
+        if remap is not None:
+            checkpoint = remapped_for(checkpoint, remap, target, needs_all=strict, takes_all=strict)
         checkpoint.refuse_omitted(allow)
         return InPlace(targets, checkpoint, options).carry_out()

@@ -1,5 +1,6 @@
 """Each command imports its tool as it runs, so that none pays for the others."""
 
+import json
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -109,6 +110,7 @@ main.add_command(mount_command)
 @click.option(
     "--rename", multiple=True, metavar="REGEX=REPLACEMENT", callback=_renames, help="Rewrite names."
 )
+@click.option("--remap", type=PATH, metavar="FILE", help="Apply the rules in this JSON file.")
 @click.option("--keep", multiple=True, metavar="GLOB", help="Leave these tensors out of --dtype.")
 @click.option("--dequantize", is_flag=True, help="Expand quantised weights to float32.")
 @click.option(
@@ -136,6 +138,33 @@ def convert_command(src: str, dest: str, as_json: bool, **options: Any) -> None:
     """
     options = _with_format(dest, options)
     result = hptio.convert(_source(src), _destination(dest), progress=True, **options)
+    _report(result, dest, as_json)
+
+
+def _settings(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
+    try:
+        return {key: json.loads(value) for key, _, value in (t.partition("=") for t in texts)}
+    except ValueError:
+        raise click.BadParameter("expected KEY=JSON, such as vocab_size=32001") from None
+
+
+@main.command("export", epilog=examples.EXPORT)
+@click.argument("src", type=PATH)
+@click.argument("dest", type=PATH)
+@click.option("--like", required=True, type=PATH, metavar="MODEL", help="The pretrained model.")
+@click.option("--remap", type=PATH, metavar="FILE", help="The rules that lead from MODEL to SRC.")
+@click.option("--ignore", multiple=True, metavar="GLOB", help="Copy these tensors from MODEL.")
+@click.option(
+    "--config", multiple=True, metavar="KEY=JSON", callback=_settings, help="Change its config."
+)
+@output_options
+def export_command(src: str, dest: str, as_json: bool, **options: Any) -> None:
+    """Write SRC as a folder that MODEL's own library loads.
+
+    The rules run backwards. MODEL gives the names, shapes, dtypes, shards and ties, its config and
+    tokenizer, and the default format.
+    """
+    result = hptio.export(_source(src), _destination(dest), progress=True, **options)
     _report(result, dest, as_json)
 
 

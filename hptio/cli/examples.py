@@ -47,6 +47,15 @@ CONVERT = _epilog("""
     hptio convert last.ckpt net.safetensors --subtree state_dict
     # Write a folder of shards for the Hub
     hptio convert packed/ hub/ --format safetensors --max-shard-size 5GB
+    # Give a model other names and layouts
+    hptio convert model/ port.safetensors --remap rules.json
+""")
+
+EXPORT = _epilog("""
+    # Write a ported model back, for the original's library
+    hptio export ported.hpt back/ --like model/ --remap rules.json
+    # Give bare weights the original's shards, config and tokenizer
+    hptio export model.safetensors full/ --like model/ --dtype float32
 """)
 
 MERGE = _epilog("""

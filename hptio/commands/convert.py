@@ -20,6 +20,7 @@ from hptio.errors import CorruptError, FormatError, SchemaError, listing, refuse
 from hptio.folders.inventory import Component, take_inventory
 from hptio.folders.options import LoadOptions
 from hptio.formats.registry import HPT, choose
+from hptio.mapping.remap import Rules, applied, as_remap, plan_for
 from hptio.output.inputs import Load, OpenInput
 from hptio.output.omitted import with_placeholders
 from hptio.output.output import Output, OutputKeywords, OutputOptions, Written, like_source
@@ -78,6 +79,7 @@ def convert(
     include: Globs = (),
     exclude: Globs = (),
     rename: Renames = (),
+    remap: Rules | None = None,
     dtype: Any = None,
     keep: Globs = (),
     remove_metadata: str | Iterable[str] = (),
@@ -100,6 +102,7 @@ def convert(
         include: Globs for the only names to take.
         exclude: Globs for names to leave out.
         rename: Replacements by regular expression.
+        remap: A `Remap`, or the path of one. In a tree, it applies to the folder's own model.
         dtype: Casts the floating tensors, after it has expanded any quantised weights.
         keep: Globs for tensors to leave out of that cast.
         remove_metadata: Keys to drop from the source's metadata.
@@ -117,7 +120,7 @@ def convert(
             way.
         CorruptError: If it is damaged.
         SchemaError: If an edit leaves nothing or gives two values one name, a pattern matches
-            nothing, or a cast overflows.
+            nothing, the names do not fit `remap`, or a cast overflows.
         FileExistsError: If `dest` exists, and `force` is not given.
 
     Example:
@@ -137,6 +140,7 @@ def convert(
     allow = output.options.allow
     keep, include, exclude = listed(keep), listed(include), listed(exclude)
     rename = list(rename.items() if isinstance(rename, Mapping) else rename)
+    rules = None if remap is None else as_remap(remap)
     if keep and dtype is None:
         warn("keep only leaves tensors out of a cast, and no dtype is given")
 
@@ -179,6 +183,8 @@ def convert(
         root = subtree_of(root, subtree) if is_chosen and subtree is not None else root
         root = unwrapped(root) if unwrap else root
         root = renamed(filtered(root, include if is_chosen else (), exclude), rename)
+        if rules and (is_alone or component.is_main):
+            root = applied(plan_for(rules, root, source), source)
         for glob in keep:
             matches("keep", glob, [dotted(path) for path, _ in leaves(root)])
         return cast_floats(root, dtype, allow, keep, kept)
@@ -189,6 +195,9 @@ def convert(
             None if source_base is None else take_inventory(as_base(source_base), storage_options)
         )
         models = output.models_of(tree)
+        if rules and len(models) > 1 and not any(each.is_main for each in models):
+            paths = [repr(each.path) for each in models]
+            raise SchemaError(listing("remap applies to one model, so name one of these", paths))
         if len(models) > 1 and (include or subtree is not None):
             _require_a_fit(models, load, fits)
         return output.write(tree, load, edit, "Converting")

@@ -8,6 +8,7 @@ from hptio.compress import Compress
 from hptio.distributed.loading import LoadPlanner, StorageReader
 from hptio.distributed.saving import SavePlanner, StorageWriter
 from hptio.errors import Allow
+from hptio.mapping.remap import Rules
 from hptio.storage.folder import StorageOptions
 
 
@@ -80,6 +81,7 @@ def load(
     state: dict[str, Any],
     folder: str | os.PathLike[str],
     *,
+    remap: Rules | None = None,
     allow: Allow = (),
     verify: bool = True,
     threads: int | None = None,
@@ -91,6 +93,8 @@ def load(
     Args:
         state: Only the keys at its top are loaded.
         folder: What `save` wrote, or any other checkpoint that `hptio.open` reads.
+        remap: A `Remap`, or the path of one, from its names to the state's dotted ones. Each rank
+            reads only what its shards need.
         allow: As for `hptio.load`. "drop" also passes over tensors that the state of no rank has.
         verify: Whether to check the checksums.
         threads: How many to use. By default one for each core.
@@ -115,7 +119,7 @@ def load(
         dcp.load(
             state,
             storage_reader=reader,
-            planner=LoadPlanner(allow=allow),
+            planner=LoadPlanner(allow=allow, remap=remap),
             process_group=process_group,
         )
     except dcp.CheckpointException as error:

@@ -16,11 +16,11 @@ from hptio.checkpoint.filling import fill
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.tree import Node, Path, dotted, tensors_of
 from hptio.devices.ring import is_linked
-from hptio.distributed.parts import part_of
-from hptio.distributed.shards import Shard, local_shards, slices
+from hptio.distributed.parts import box_reads, part_of
+from hptio.distributed.shards import Shard, local_shards
 from hptio.errors import Allow, SchemaError
 from hptio.folders.options import LoadOptions
-from hptio.folders.ranks.tensor import JoinedTensor, Read, reads, run_reads
+from hptio.folders.ranks.tensor import JoinedTensor, Read, run_reads
 from hptio.runtime.workers import Workers
 from hptio.schema.children import check_nesting, children_of
 from hptio.schema.choices import is_stored_record
@@ -68,7 +68,7 @@ def _in_memory(
 ) -> Any:
     """The shard's saved values, in its dtype and on its device."""
     values = torch.empty(shard.values.shape, dtype=tensor.dtype.torch, device="cpu")
-    run_reads(list(reads(tensor, slices(shard.box), Tensor(values).storage)), workers)
+    run_reads(list(box_reads(tensor, shard.box, Tensor(values).storage)), workers)
     if (dtype := DType(shard.values.dtype)) != tensor.dtype:
         # Unlike torch's cast, this one tells of an overflow.
         cast = CastTensor(MemoryTensor(values, None), dtype, dotted(path), allow)
@@ -176,7 +176,7 @@ class Filling(Matcher):
                 )
                 on_devices.append((part, values))
             elif not is_lazy and values.is_cpu and values.is_contiguous() and dtype == tensor.dtype:
-                direct += reads(tensor, slices(shard.box), Tensor(values).storage)
+                direct += box_reads(tensor, shard.box, Tensor(values).storage)
             else:
                 indirect.append((tensor, shard, path))
             # Autograd must learn that values which it has saved are gone.

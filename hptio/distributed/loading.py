@@ -8,15 +8,20 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.tree import Path, dotted
+from hptio.checkpoint.tree import Node, Path, dotted
 from hptio.distributed.filling import Filling
 from hptio.distributed.summary import summary
 from hptio.errors import Allow, CorruptError, losses_in, refuse_unless
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.folders.ranks.reader import RanksCheckpoint
+from hptio.mapping.remap import Rules
+from hptio.mapping.targets import remapped_for
+from hptio.schema.children import children_of
 from hptio.storage.folder import StorageOptions
 from hptio.storage.urls import redacted
+
+_ABSENT = object()
 
 
 class _Coverage(NamedTuple):
@@ -26,11 +31,21 @@ class _Coverage(NamedTuple):
     left: set[Path]
 
 
+def _nested(rest: dict[str, Node], state: Any, path: Path) -> Node:
+    """Take the nodes that the state names out of a flat tree, nested as the state is."""
+    if (children := children_of(state)) is None:
+        return rest.pop(dotted(path), _ABSENT)
+    nodes = {key: _nested(rest, child, (*path, key)) for key, child in children.items()}
+    nodes = {key: node for key, node in nodes.items() if node is not _ABSENT}
+    return list(nodes.values()) if type(state) in (list, tuple) else nodes
+
+
 class LoadPlanner(dcp.LoadPlanner):  # type: ignore[misc]
     """The planner for `dcp.load`. Its plans list no `ReadItem`s, which only torch's readers use.
 
     Args:
         allow: As for `hptio.distributed.load`.
+        remap: Likewise.
 
     Raises:
         TypeError: Unless it goes with `StorageReader`.
@@ -45,16 +60,26 @@ class LoadPlanner(dcp.LoadPlanner):  # type: ignore[misc]
         {'step': 7}
     """
 
-    def __init__(self, *, allow: Allow = ()) -> None:
-        self._allow = losses_in(allow)
+    def __init__(self, *, allow: Allow = (), remap: Rules | None = None) -> None:
+        self._allow, self._remap = losses_in(allow), remap
 
     def set_up_planner(
         self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False
     ) -> None:
         if not isinstance(getattr(metadata, "planner_data", None), Checkpoint):
             raise TypeError("this planner needs storage_reader=hptio.distributed.StorageReader(…)")
-        metadata.planner_data.refuse_omitted(self._allow)
-        self._filling = Filling(state_dict, metadata.planner_data, self._allow)
+        checkpoint = metadata.planner_data
+        #: What the rules give, and this rank's state has no name for.
+        rest: dict[str, Node] = {}
+        if self._remap is not None:
+            checkpoint = remapped_for(checkpoint, self._remap, state_dict, takes_all=False)
+            rest = checkpoint.root
+            checkpoint.root = _nested(rest, state_dict, ())
+        checkpoint.refuse_omitted(self._allow)
+        self._filling = Filling(state_dict, checkpoint, self._allow)
+        if self._remap is not None:
+            self._filling.left |= {(name,) for name in rest}
+            self._filling.taken |= {(dotted(path),) for path in self._filling.taken}
 
     def create_local_plan(self) -> Any:
         return dcp.LoadPlan([], planner_data=_Coverage(self._filling.taken, self._filling.left))

@@ -1,15 +1,27 @@
 """A rank's box of a stored tensor, as a tensor of its own."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import untouched
+from hptio.checkpoint.selection import Selection
 from hptio.distributed.shards import Box, shape_of, slices
-from hptio.folders.ranks.tensor import reads
+from hptio.folders.ranks.tensor import Read, reads
+from hptio.mapping.tensors import Arranged
 from hptio.runtime.scratch import Scratch
+from hptio.tensor.dtype import Array
 from hptio.tensor.strided import boxes
+
+
+def box_reads(tensor: StoredTensor, box: Box, out: Array) -> Iterator[Read]:
+    """What fills a contiguous array with a box, and reads nothing else."""
+    if isinstance(tensor, Arranged):
+        selection = Selection.everything(tensor.shape).select(slices(box))
+        return map(Read._make, tensor.reads(selection, out))
+    return reads(tensor, slices(box), out)
 
 
 class _Part(StoredTensor):
@@ -30,9 +42,7 @@ class _Part(StoredTensor):
             axes[: len(inside)] = [axis[cut] for axis, cut in zip(axes, inside, strict=False)]
             box = tuple((axis.start, axis.stop) for axis in axes)
             size = math.prod(shape_of(box))
-            for piece, window in reads(
-                self._whole, slices(box), target[:size].reshape(shape_of(box))
-            ):
+            for piece, window in box_reads(self._whole, box, target[:size].reshape(shape_of(box))):
                 window.read(piece, scratch)
             target = target[size:]
 
@@ -40,6 +50,8 @@ class _Part(StoredTensor):
 def part_of(tensor: StoredTensor, box: Box) -> StoredTensor:
     """Where the box was saved as one piece, that piece, which the core can upload by itself."""
     part = _Part(tensor, box)
+    if isinstance(tensor, Arranged):  # What it reads from is in another order.
+        return tensor if part.shape == tensor.shape else part
     room = np.ndarray(part.shape, part.dtype.storage, untouched(part.nbytes))
     pieces = {read.tensor for read in reads(tensor, slices(box), room)}
     return piece if len(pieces) == 1 and (piece := pieces.pop()).shape == part.shape else part

@@ -56,10 +56,13 @@ def split(
     """The shards and the index, by name. What fits into one keeps its tree, and has no index."""
     root, keeps_ties = content.root, format.keeps_ties
     found = [leaf for _, leaf in leaves(root) if isinstance(leaf, StoredTensor)]
-    if limit is None or not any(_shard_numbers(found, limit, keeps_ties)):
+    if not (content.shards or (limit and any(_shard_numbers(found, limit, keeps_ties)))):
         return {model.file(format): content}, {}
     tensors = flatten(root, "a sharded checkpoint", content.allow)
-    numbers = _shard_numbers(list(tensors.values()), limit, keeps_ties)
+    if content.shards:
+        numbers = [content.shards.get(name, 0) for name in tensors]
+    else:
+        numbers = _shard_numbers(list(tensors.values()), limit or 0, keeps_ties)
     last = max(numbers)
     weight_map = {
         name: rename(model.shard(format, number + 1, last + 1))

@@ -120,6 +120,8 @@ class Output:
         #: By path in the destination: content to write instead of a carried file's, or besides.
         self.replacements: dict[str, bytes] = {}
         self.configs = Configs()
+        #: The number of each name's shard, where they are to be cut as another model's are.
+        self.shards: Mapping[str, int] | None = None
         self._change = self._destination.transaction(any_format=True)
         if self._change and self.folder is None:
             self._change.check([self._destination.name])
@@ -217,6 +219,7 @@ class Output:
             settings,
             header,
             allow=options.allow,
+            shards=self.shards,
         )
         storage = (options.base, options.compress, options.level, options.endian)
         if self._edits_metadata and all(x in (None, {}) for x in storage):

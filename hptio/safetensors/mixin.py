@@ -1,59 +1,35 @@
+"""Dataclasses that are filled from flat tensor names, and written back."""
+
+import json
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Any, Self
 
-from hptio.api.saving import save
-from hptio.checkpoint.computed import cast_floats, matching
-from hptio.checkpoint.derived import SelectedTensor
+from hptio.api.saving import prepare
+from hptio.checkpoint import Checkpoint
+from hptio.checkpoint.computed import cast_floats
+from hptio.checkpoint.tree import Node, tensors_of
 from hptio.errors import Allow, SchemaError, listing
-from hptio.folders.options import LoadOptions
-from hptio.safetensors.export import flat_tensors
-from hptio.safetensors.fusing import remember_source
-from hptio.safetensors.matching import Findings, Matcher
-from hptio.safetensors.names import Names, nearest, prefix_fix
+from hptio.folders.config import CONFIG, Configs
+from hptio.folders.destination import Destination
+from hptio.folders.options import LoadOptions, SaveOptions
+from hptio.folders.order import wait_for_background
+from hptio.folders.writing import write
+from hptio.mapping.classes import Matcher
+from hptio.mapping.config import Config, Setting, update
+from hptio.mapping.exporting import as_stored
+from hptio.mapping.instances import Instance, Origin, origin_of, remember
+from hptio.mapping.names import Names
+from hptio.mapping.steps import Forward
+from hptio.mapping.undoing import Backward
 from hptio.schema.bases import as_base
 from hptio.schema.decode import Decoder
 from hptio.schema.delivery import Loading
 from hptio.schema.matching import hint_for
 from hptio.schema.records import Record
 from hptio.schema.sources import open_source, read_config
-from hptio.storage.folder import StorageOptions
+from hptio.storage.folder import Src, StorageOptions
 from hptio.storage.publish.file import Dest
 from hptio.tensor.frameworks import Framework
-
-
-def _missing_lines(findings: Findings, names: Names, path: str) -> list[str]:
-    # Finding nothing at all is a wrong path, even if every field is optional.
-    missing = list(
-        dict.fromkeys(findings.missing or (findings.excused if findings.in_vain else ()))
-    )
-    if not missing:
-        return []
-    real, used = names.tensor_names(), set(findings.used)
-    alike = nearest(missing, sorted(real, key=used.__contains__))
-    lines = [
-        f"{name!r} is missing" + (f"; the nearest is {alike[name]!r}" if name in alike else "")
-        for name in missing
-    ]
-    if fix := prefix_fix(missing if findings.missing else missing[:1], real):
-        old, new = fix
-        if (
-            all(name.startswith(new) for name in used)
-            and (new or not used)
-            and old == (f"{path}." if path else "")
-        ):
-            lines.insert(0, f"hint: path={new.removesuffix('.')!r} would find them")
-        else:
-            lines.insert(0, f"hint: the missing names exist with {new!r} in place of {old!r}")
-    return lines
-
-
-def _unused_lines(findings: Findings, names: Names, path: str, ignore: Iterable[str]) -> list[str]:
-    used, is_ignored = set(findings.used), matching(ignore)
-    under_path = (name for name in names.tensor_names() if not path or name.startswith(f"{path}."))
-    return [
-        f"{name!r} is unused" for name in under_path if name not in used and not is_ignored(name)
-    ]
 
 
 class FromSafeTensors(Record):
@@ -119,23 +95,24 @@ class FromSafeTensors(Record):
         with open_source(src, options) as checkpoint:
             checkpoint.refuse_omitted(allow)
             names = Names(cast_floats(checkpoint.root, dtype, allow))
-            matcher = Matcher(
-                names, cache(lambda: read_config(checkpoint) if config is None else config)
+            forward = Forward(
+                names, Config(lambda: read_config(checkpoint) if config is None else config)
             )
-            decoder = Decoder(loading)
+            matcher, decoder = Matcher(forward), Decoder(loading)
             build = decoder.plan(matcher.match(hint, path), hint)
-            findings = matcher.findings
-            problems = findings.problems + decoder.problems + _missing_lines(findings, names, path)
+            problems = matcher.findings.problems + decoder.problems + matcher.missing(path)
             if strict:
-                problems += _unused_lines(findings, names, path, ignore)
+                problems += matcher.unused(path, ignore)
             if problems:
                 raise SchemaError(
                     listing(f"{checkpoint.name} does not fit {cls.__name__}", problems)
                 )
             instance: Self = loading.complete(build)
-        for (tensor, _), value in loading.made.items():
-            if isinstance(tensor, SelectedTensor):
-                remember_source(value, tensor.base.shape)
+        if changed := set(forward.made.values()):
+            origin = Origin.of(names, matcher.findings.used, forward.config.sizes)
+            for (tensor, _), value in loading.made.items():
+                if tensor in changed:
+                    remember(value, origin)
         return instance
 
     def to_safetensors(
@@ -143,6 +120,11 @@ class FromSafeTensors(Record):
         dest: Dest,
         path: str = "",
         *,
+        like: Src | None = None,
+        dtype: Any = None,
+        config: Mapping[str, Any] | None = None,
+        ignore: Iterable[str] = (),
+        allow: Allow = (),
         max_shard_size: int | str | None = None,
         metadata: Mapping[str, str] | None = None,
         durable: bool = True,
@@ -150,18 +132,107 @@ class FromSafeTensors(Record):
         progress: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
-        """Write the tensors under the names, and in the shapes, that `from_safetensors` reads."""
-        tensors, from_torch = flat_tensors(self, path.removesuffix("."))
-        metadata = {"format": "pt", **(metadata or {})} if from_torch else metadata
-        save(
-            tensors,
-            dest,
-            format="safetensors",
-            max_shard_size=max_shard_size,
-            metadata=metadata,
-            allow="drop",  # Plain fields have no tensor to go to.
-            durable=durable,
-            threads=threads,
-            progress=progress,
-            storage_options=storage_options,
-        )
+        """Write the tensors under the names, and in the shapes, that `from_safetensors` reads.
+
+        In a folder, the fields that came from the config are written back to it. Other options are
+        as for `hptio.save`.
+
+        Args:
+            dest: A file or a folder, by path or URL, or a binary file.
+            path: The prefix.
+            like: The pretrained model, as for `hptio.export`.
+            dtype: Casts the floating tensors.
+            config: More keys to write to the config, such as sizes that no field holds.
+            ignore: Globs for the tensors to copy from `like`.
+
+        Raises:
+            SchemaError: Before anything is written, for all that cannot be undone or leaves a gap.
+        """
+        wait_for_background(dest)
+        options: dict[str, Any] = {
+            "format": "safetensors",
+            "max_shard_size": max_shard_size,
+            "metadata": metadata,
+            "allow": allow,
+            "durable": durable,
+            "threads": threads,
+            "progress": progress,
+            "storage_options": storage_options,
+        }
+        if like is not None:
+            from hptio.commands.export import export
+
+            options |= {"dtype": dtype, "config": config, "ignore": ignore, "path": path}
+            export(self, dest, like=like, force=True, **options)
+        elif ignore:
+            raise ValueError("ignore names the tensors to copy from like, which is not given")
+        else:
+            _write_alone(
+                self, dest, path.removesuffix("."), dtype, config or {}, SaveOptions(**options)
+            )
+
+
+def _write_alone(
+    value: Any, dest: Dest, path: str, dtype: Any, keys: Mapping[str, Any], options: SaveOptions
+) -> None:
+    """Without the original, shapes and sizes come from the instance and from where it goes."""
+    instance, place = Instance(value, path), Destination(dest, options)
+    origin = origin_of(tensor for _, tensor in instance.tensors.values())
+    settings = instance.settings | {key: Setting(each) for key, each in keys.items()}
+    configs, neighbours = Configs(), Checkpoint({}, format="safetensors", name=place.name)
+    neighbours.folder = place.home if place.stream is None else None
+    sizes = origin.sizes | {key: each.value for key, each in settings.items()}
+    known = Config(lambda: configs.edit("", neighbours) | sizes)
+    root = _undone(
+        instance, Backward(known, Forward(Names(origin.tensors), Config(lambda: origin.sizes)))
+    )
+    if instance.problems:
+        heading = f"cannot write this {type(value).__name__} as flat tensors"
+        raise SchemaError(listing(heading, instance.problems))
+    settings = {key: Setting(size) for key, size in known.sizes.items()} | settings
+    text = _config_text(configs, neighbours, place, settings, dtype)
+    saving = prepare(cast_floats(root, dtype, options.allow), dest, options)
+    if text is None:
+        return saving.write()
+    change = saving.destination.transaction()
+    assert change
+    with change, options.workers("Saving") as workers:
+        write(saving.content, saving.destination, workers, change)
+        with change.new_file(CONFIG) as sink:
+            sink.write(text)
+
+
+def _undone(instance: Instance, backward: Backward) -> dict[str, Node]:
+    tensors = as_stored({field: value for field, (_, value) in instance.tensors.items()})
+    for field, (step, _) in instance.tensors.items():
+        backward.give(step, tensors_of(tensors[field])[0], repr(field))
+    root = instance.values | backward.finish()
+    instance.problems += backward.problems
+    return root
+
+
+def _config_text(
+    configs: Configs,
+    neighbours: Checkpoint,
+    place: Destination,
+    settings: Mapping[str, Setting],
+    dtype: Any,
+) -> bytes | None:
+    """The new config.json of a folder, if it needs one."""
+    if not settings and (dtype is None or place.folder is None):
+        return None
+    config = configs.edit("", neighbours)
+    is_new, changes = not config, update(config, settings)
+    if place.folder is None:
+        # It may be another model's, and is what a load of the new file would read.
+        if changes and not is_new:
+            lines = [
+                f"{key!r} is {old!r:.80}, not {new!r:.80}" for key, (old, new) in changes.items()
+            ]
+            problem = listing(f"the {CONFIG} beside {place.name} disagrees with it", lines)
+            raise SchemaError(f"{problem}\nWrite to a folder, whose config is kept true")
+        return None
+    configs.follow("", neighbours, dtype, False)
+    if is_new and changes:
+        return json.dumps(config, indent=2).encode() + b"\n"
+    return configs.changed().get(CONFIG)

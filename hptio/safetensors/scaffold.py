@@ -13,7 +13,7 @@ from typing import TypeAlias
 from hptio.checkpoint import StoredTensor
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
-from hptio.safetensors.names import Names
+from hptio.mapping.names import Names
 from hptio.schema.values import as_index
 from hptio.storage.folder import Src, StorageOptions
 

@@ -362,7 +362,7 @@ def test_only_a_default_is_left_out_in_silence(tmp_path):
         step: int = 0
 
     assert exported(Net(np.float32(2)), tmp_path) == {"scale": bits(np.float32(2))}
-    with pytest.warns(hptio.HptioWarning, match="'step'"):
+    with pytest.raises(hptio.FormatError, match="'step'"):
         exported(Net(step=7), tmp_path)
 
 

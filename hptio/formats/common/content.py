@@ -22,6 +22,8 @@ class Content:
     #: An open base, to store differences from.
     base: BaseLink | None = None
     allow: Allow = ()
+    #: For a folder: the number of each name's shard, in place of a limit on their size.
+    shards: Mapping[str, int] | None = None
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:

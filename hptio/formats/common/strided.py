@@ -158,11 +158,13 @@ class TransposedTensor(StridedTensor):
     back, and each slab of it goes to a temporary file in C order; a band is then one run from each.
     """
 
-    __slots__ = ("__weakref__", "_bands", "_discard_spool", "_key", "_passes", "_served")
+    __slots__ = ("__weakref__", "_bands", "_discard_spool", "_key", "_most", "_passes", "_served")
 
-    def __init__(self, base: StoredTensor, layout: Selection, bands: Bands) -> None:
+    def __init__(
+        self, base: StoredTensor, layout: Selection, bands: Bands, passes: int = _MOST_PASSES
+    ) -> None:
         super().__init__(base, layout)
-        self._bands, self._key = bands, object()
+        self._bands, self._key, self._most = bands, object(), passes
         self._passes = self._served = 0
         self._discard_spool: weakref.finalize[[], TransposedTensor] | None = None
 
@@ -194,7 +196,7 @@ class TransposedTensor(StridedTensor):
         held = self._bands.held
         if len(held) == _MOST_BANDS:
             del held[next(iter(held))]
-        if self._passes == _MOST_PASSES:
+        if self._passes == self._most:
             self._slabs = self._spool(Scratch())
         self._passes += 1
         start = number * BAND_BYTES

@@ -1,8 +1,10 @@
 """The dotted names of a checkpoint, and advice about those that it lacks."""
 
+import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from difflib import SequenceMatcher
+from functools import lru_cache
 from heapq import nsmallest
 
 from hptio.checkpoint import StoredTensor
@@ -13,6 +15,31 @@ from hptio.errors import SchemaError
 _MOST_COMPARISONS = 1_000_000
 _MOST_SUGGESTIONS = 1000
 _MOST_PREFIXES = 64
+_PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}", re.ASCII)
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def placeholders(template: str) -> list[str]:
+    return list(dict.fromkeys(_PLACEHOLDER.findall(template)))
+
+
+def filled(template: str, values: Mapping[str, str]) -> str:
+    """With the placeholders that have a value replaced, and the others left."""
+    return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), template)
+
+
+@lru_cache(1024)
+def expression(template: str) -> re.Pattern[str]:
+    """Matches the names that a template stands for."""
+    parts, seen = _PLACEHOLDER.split(template), set()
+    text = re.escape(parts[0])
+    for key, literal in zip(parts[1::2], parts[2::2], strict=True):
+        text += (f"(?P={key})" if key in seen else f"(?P<{key}>[^.]+)") + re.escape(literal)
+        seen.add(key)
+    return re.compile(text)
 
 
 class Names:
@@ -54,6 +81,12 @@ class Names:
         skip = len(prefix) + bool(prefix)
         return [name[skip:] for name in self._sorted[self._span(prefix)]]
 
+    def matches(self, template: str) -> list[dict[str, str]]:
+        """The values of its placeholders in each name that fits."""
+        prefix = _PLACEHOLDER.split(template)[0].rpartition(".")[0]
+        found = map(expression(template).fullmatch, self._sorted[self._span(prefix)])
+        return [match.groupdict() for match in found if match]
+
     def segments(self, prefix: str) -> list[str]:
         return list(dict.fromkeys(rest.partition(".")[0] for rest in self.below(prefix)))
 
@@ -71,6 +104,18 @@ def nearest(missing: Sequence[str], real: Sequence[str]) -> dict[str, str]:
 
     most = min(_MOST_SUGGESTIONS, _MOST_COMPARISONS // len(real) + 1) if real else 0
     return {name: closest(name) for name in missing[:most]}
+
+
+def missing_lines(
+    missing: Iterable[str], real: Sequence[str], used: Container[str], verdict: str = "is missing"
+) -> list[str]:
+    """A line for each name, with the nearest real one. Among equals, that is an unused one."""
+    names = list(dict.fromkeys(missing))
+    alike = nearest(names, sorted(real, key=used.__contains__)) if names else {}
+    return [
+        f"{name!r} {verdict}" + (f"; the nearest is {alike[name]!r}" if name in alike else "")
+        for name in names
+    ]
 
 
 def prefix_fix(missing: Sequence[str], real: Sequence[str]) -> tuple[str, str] | None:

@@ -1,18 +1,18 @@
 """Walks a class over a checkpoint's names, and gives the tree that the class would have saved."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Union
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import SelectedTensor
-from hptio.checkpoint.selection import Selection
+from hptio.checkpoint.computed import matching
 from hptio.checkpoint.tree import Node
 from hptio.errors import SchemaError
+from hptio.mapping.arms import DEFAULT, arm_for, name_within, step_at
+from hptio.mapping.map import Map
+from hptio.mapping.names import filled, join, missing_lines, prefix_fix
+from hptio.mapping.steps import Findings, Forward
 from hptio.runtime import limits
-from hptio.safetensors.map import DEFAULT, Map, arm_for, join
-from hptio.safetensors.names import Names
 from hptio.schema import records
 from hptio.schema.decode import Chosen, Given
 from hptio.schema.flat import MOST_GAPS
@@ -23,51 +23,63 @@ from hptio.schema.values import MismatchError, as_integer
 ABSENT: Any = object()
 
 
-@dataclass
-class Findings:
-    used: list[str] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
-    #: Looked for and not found, but allowed to be absent.
-    excused: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-
-    def add(self, other: "Findings") -> None:
-        self.used += other.used
-        self.missing += other.missing
-        self.excused += other.excused
-        self.problems += other.problems
-
-    @property
-    def in_vain(self) -> bool:
-        """Whether tensors were looked for, and none of them exists."""
-        return not self.used and bool(self.missing or self.excused)
-
-
 class Matcher:
-    def __init__(self, names: Names, config: Callable[[], Mapping[str, Any]]) -> None:
+    def __init__(self, forward: Forward) -> None:
         self.findings = Findings()
-        self._names, self._config = names, config
+        self._forward, self._names = forward, forward.names
         self._enclosing: list[tuple[type, str]] = []
+        #: The placeholders that the enclosing structs are stacked over.
+        self._stacks: list[str] = []
         self._trials: dict[tuple[Any, str, Map], tuple[Node, Findings]] = {}
-        self._selected: dict[tuple[StoredTensor, Selection], StoredTensor] = {}
 
     def match(self, hint: Hint, name: str, arm: Map = DEFAULT) -> Node:
         if hint.origin is Union:
             return self._union(hint, name, arm)
-        if records.is_record(hint.origin):
-            node = self._record(hint, name)
-            if arm.reshapes or arm.vec_len is not None:
-                raise MismatchError(f"{arm} does not apply to a {hint}")
-            return node
-        if hint.is_collection:
-            return self._items(hint, name, arm)
-        if arm.vec_len is not None:
+        is_record, first = records.is_record(hint.origin), self._first(name)
+        is_prefix = not arm.concat and first not in self._names.leaves and self._names.has(first)
+        is_mapping = hint.is_mapping or (hint.origin is Any and is_prefix)
+        if arm.vec_len is not None and (is_record or not hint.is_collection):
             raise MismatchError(f"vec_len applies to a list, not to {hint}")
-        if hint.is_mapping or (
-            hint.origin is Any and name not in self._names.leaves and self._names.has(name)
-        ):
-            return self._entries(hint, name, arm)
-        return self._leaf(name, arm)
+        if not (is_record or hint.is_collection or is_mapping):
+            return self._leaf(name, arm)
+        if arm.concat or (is_record and arm.reshapes):
+            raise MismatchError(f"{arm} does not apply to a {hint}")
+        outer = self._stacks
+        self._stacks = [*outer, arm.stack] if arm.stack else outer
+        try:
+            if is_record:
+                return self._record(hint, name)
+            return (self._items if hint.is_collection else self._entries)(hint, name, arm)
+        finally:
+            self._stacks = outer
+
+    def _first(self, name: str) -> str:
+        """In a stacked struct, the first item shows which names there are."""
+        return filled(name, dict.fromkeys(self._stacks, "0")) if self._stacks else name
+
+    def missing(self, path: str) -> list[str]:
+        """A line for each missing tensor, and a hint if one prefix would find them all."""
+        findings = self.findings
+        # Finding nothing at all is a wrong path, even if every field is optional.
+        if not (missing := findings.missing or (findings.excused if findings.in_vain else [])):
+            return []
+        real, used = self._names.tensor_names(), set(findings.used)
+        lines = missing_lines(missing, real, used)
+        if fix := prefix_fix(missing if findings.missing else missing[:1], real):
+            old, new = fix
+            if (
+                all(name.startswith(new) for name in used)
+                and (new or not used)
+                and old == (f"{path}." if path else "")
+            ):
+                lines.insert(0, f"hint: path={new.removesuffix('.')!r} would find them")
+            else:
+                lines.insert(0, f"hint: the missing names exist with {new!r} in place of {old!r}")
+        return lines
+
+    def unused(self, path: str, ignore: Iterable[str]) -> list[str]:
+        names = [n for n in self._names.tensor_names() if not path or n.startswith(f"{path}.")]
+        return self.findings.unused(names, matching(ignore))
 
     def _apart(self, attempt: Callable[[], Node]) -> tuple[Node, Findings]:
         outer, self.findings = self.findings, Findings()
@@ -97,7 +109,7 @@ class Matcher:
             if arm.tensor_name:
                 name = next(filter(self._names.has, arm.tensor_name), arm.tensor_name[0])
             else:
-                name = arm.name_within(struct, label, is_item=item is not None)
+                name = name_within(arm, struct, label, is_item=item is not None)
             arm = arm.under(item or DEFAULT)
             if required:
                 return self.match(hint, name, arm)
@@ -108,15 +120,13 @@ class Matcher:
 
     def _config_value(self, key: str, hint: Hint, required: bool) -> Node:
         try:
-            value: Any = self._config()
+            value = self._forward.config[key]
         except MismatchError as error:
             raise SchemaError(f"Map(config={key!r}): {error}") from None
-        for part in [key] if key in value else key.split("."):
-            if not isinstance(value, Mapping) or part not in value:
-                if required:
-                    raise MismatchError(f"the config has no key {key!r}")
-                return ABSENT
-            value = value[part]
+        except KeyError:
+            if required:
+                raise MismatchError(f"the config has no key {key!r}") from None
+            return ABSENT
         # JSON has one kind of number, and some writers spell 2048 as 2048.0.
         wants_int = all(member.origin is int for member in hint.members)
         return (
@@ -124,27 +134,11 @@ class Matcher:
         )
 
     def _leaf(self, name: str, arm: Map) -> Node:
-        if name not in self._names.leaves:
-            self.findings.missing.append(name)
-            return Given(None)
-        self.findings.used.append(name)
-        node = self._names[name]
-        return (
-            self._reshaped(node, arm) if arm.reshapes and isinstance(node, StoredTensor) else node
-        )
-
-    def _reshaped(self, tensor: StoredTensor, arm: Map) -> StoredTensor:
-        try:
-            selection = Selection.everything(tensor.shape).select(arm.select or ...)
-            if arm.transpose:
-                if len(selection.shape) < 2:
-                    raise IndexError("a transpose needs two axes")
-                selection = selection.transposed()
-            if tensor.nbytes and 0 in selection.shape:
-                raise IndexError("it selects nothing")
-            return self._selected.setdefault((tensor, selection), SelectedTensor(tensor, selection))
-        except (IndexError, TypeError) as error:
-            raise MismatchError(f"{arm} does not fit the shape {tensor.shape}: {error}") from error
+        # A container's changes pass over the plain values in it.
+        is_plain = not isinstance(self._names.leaves.get(name), StoredTensor | None)
+        step = step_at(DEFAULT if is_plain and not arm.concat else arm, (name,), self._stacks)
+        node = self._forward.run(step, self.findings)
+        return Given(None) if node is None else node
 
     def _union(self, hint: Hint, name: str, arm: Map) -> Node:
         def best_member() -> Node:
@@ -177,7 +171,7 @@ class Matcher:
         cls = hint.origin
         # A class that contains itself ends where the names do.
         if any(
-            outer is cls and (at == path or not self._names.has(path))
+            outer is cls and (at == path or not self._names.has(self._first(path)))
             for outer, at in self._enclosing
         ):
             self.findings.missing.append(path)
@@ -194,7 +188,7 @@ class Matcher:
 
     def _numbers(self, path: str) -> list[int]:
         numbers = []
-        for segment in self._names.segments(path):
+        for segment in self._names.segments(self._first(path)):
             if (number := as_integer(segment)) is not None:
                 numbers.append(number)
             elif segment.isdigit():
@@ -238,11 +232,11 @@ class Matcher:
         elif (
             not hint.keys
             and all(member.framework or member.origin is Any for member in values.members)
-            and not any(each.name for each in values.marked(Map))
+            and not any(each.name or each.concat for each in values.marked(Map))
         ):
-            labels = self._names.below(path)
+            labels = self._names.below(self._first(path))
         else:
-            labels = self._names.segments(path)
+            labels = self._names.segments(self._first(path))
         if not labels:
             return self._nothing_at(values, path, "0" if keys.origin is int else "*", arm)
         return {label: self._slot(hint.entry(label), path, label, item=arm) for label in labels}

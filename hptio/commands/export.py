@@ -1,0 +1,152 @@
+"""The way back: a model's tensors under the names, and in the layout, of the pretrained one."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from io import IOBase
+from typing import Any, Unpack
+
+from hptio.checkpoint import Checkpoint
+from hptio.checkpoint.computed import floating
+from hptio.checkpoint.tree import Node
+from hptio.errors import FormatError
+from hptio.folders.config import CONFIG
+from hptio.folders.index import ShardIndex
+from hptio.folders.inventory import Component, Inventory, Role, take_inventory
+from hptio.folders.names import parse
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import LoadOptions
+from hptio.formats.registry import SAFETENSORS, SUFFIXES, TORCH
+from hptio.mapping.config import Setting
+from hptio.mapping.exporting import Export
+from hptio.mapping.instances import Instance
+from hptio.mapping.remap import Remap, Rules, as_remap
+from hptio.mapping.targets import named_tensors
+from hptio.output.inputs import OpenInput
+from hptio.output.output import Output, OutputKeywords, OutputOptions, Written
+from hptio.storage.folder import Src
+from hptio.storage.publish.file import Dest
+from hptio.storage.urls import as_path
+
+#: Where repositories keep the same weights for other runtimes.
+_FORM_FOLDERS = ("coreml", "onnx", "openvino", "original")
+
+
+def _as_destination(dest: Dest) -> tuple[Dest, bool]:
+    """A path is a folder unless it is named like a file. Also says whether it is so named."""
+    if not isinstance(dest, str | os.PathLike):
+        return dest, False
+    if (path := as_path(dest)).lower().endswith(SUFFIXES):
+        return dest, True
+    return os.path.join(path, ""), False
+
+
+def _without_other_forms(tree: Inventory) -> Inventory:
+    """The models in its subfolders go along as they are. Other forms of its own would be stale."""
+    if not (main := tree.main).path:
+        return tree
+
+    def is_own(path: str) -> bool:
+        return path.partition("/")[0] in _FORM_FOLDERS
+
+    parts = [
+        replace(each, role=Role.EXTRA)
+        for each in tree.components
+        if each.role in (Role.MODEL, Role.EXTRA) and each.inside and not is_own(each.path)
+    ]
+    others = [path for path in tree.others if not is_own(path)]
+    return replace(tree, components=[main, *parts], others=others)
+
+
+def _shards_of(source: Checkpoint) -> dict[str, int] | None:
+    """The number of each tensor's shard."""
+    head = parse(name := os.path.basename(source.name))
+    if source.folder is None or head is None or head.kind != "index":
+        return None
+    index = ShardIndex.at(source.folder, name)
+    numbers = {shard: number for number, shard in enumerate(index.shards)}
+    return {tensor: numbers[shard] for tensor, shard in index.weight_map.items()}
+
+
+def export(
+    obj: Any,
+    dest: Dest,
+    *,
+    like: Src,
+    remap: Rules | None = None,
+    dtype: Any = None,
+    config: Mapping[str, Any] | None = None,
+    ignore: str | Iterable[str] = (),
+    path: str = "",
+    **options: Unpack[OutputKeywords],
+) -> Written:
+    """Run the rules backwards, into a folder that the pretrained model's own library loads.
+
+    Args:
+        obj: A module, a tree of tensors, a `FromSafeTensors` instance, or a checkpoint: open, or
+            by path or URL.
+        dest: A folder, by path or URL. A name with a format's suffix gives only the weights.
+        like: The pretrained model. It gives the names, shapes, dtypes, shards and ties, the files
+            beside them, and the ignored tensors.
+        remap: The `Remap` that loaded `obj` from it, or the path of one. Without it, the maps on
+            a `FromSafeTensors` class apply, and any other model has the original's names.
+        dtype: For the floating tensors, in place of the original's. The config follows.
+        config: Keys to change in its config. A shape may differ as a changed size explains.
+        ignore: Globs for more of its tensors to copy as they are.
+        path: The prefix that a `FromSafeTensors` instance was loaded from.
+        **options: As for `convert`. `allow="drop"` leaves out what the original has no place for.
+
+    Returns:
+        The counts, the sizes and the names of what was written.
+
+    Raises:
+        SchemaError: Before anything is written, for all that cannot be undone, would leave a gap,
+            or has the wrong shape.
+        FileExistsError: If `dest` holds a model, and `force` is not given.
+
+    Example:
+        >>> hptio.save({"fc.weight": np.zeros((2, 3))}, "pretrained/model.safetensors")
+        >>> rules = hptio.Remap({"kernel": hptio.Map("fc.weight", rearrange="o i -> i o")})
+        >>> model = hptio.load("pretrained", remap=rules)
+        >>> hptio.export(model, "tuned", like="pretrained", remap=rules).files
+        ['model.safetensors']
+    """
+    has_maps = remap is None and hasattr(obj, "to_safetensors")
+    if path and not has_maps:
+        raise ValueError("path is only for a FromSafeTensors instance, without remap")
+    rules = Remap({}, keep_others=True) if remap is None else as_remap(remap)
+    ignored = (*rules.ignore, *([ignore] if isinstance(ignore, str) else ignore))
+    cast = None if dtype is None else floating(dtype)
+    settings = {key: Setting(value) for key, value in (config or {}).items()}
+    reading = LoadOptions(storage_options=options.get("storage_options"))
+    dest, is_file = _as_destination(dest)
+    if not is_file and options.get("format") is None:
+        with open_checkpoint(like, reading) as original:
+            options["format"] = (TORCH if original.format == TORCH.name else SAFETENSORS).name
+    output = Output(dest, OutputOptions(**options))
+
+    def transform(component: Component, source: Checkpoint, open_input: OpenInput) -> Node:
+        job = Export(source, output.configs.edit("", source), ignored, cast, output.options.allow)
+        if has_maps:
+            job.take_instance(Instance(obj, path.removesuffix(".")), settings)
+        elif isinstance(obj, str | os.PathLike | bytes | IOBase | Checkpoint):
+            held = obj if isinstance(obj, Checkpoint) else open_input(Component(obj))
+            held.refuse_omitted(output.options.allow)
+            job.take_named(named_tensors(held.tree), rules, settings)
+        else:
+            job.take_named(named_tensors(obj), rules, settings)
+        root = job.finish()
+        if job.changes and (output.folder is None or not output.configs.changed()):
+            raise FormatError(
+                f"{', '.join(map(repr, job.changes))} would have to change in a {CONFIG}; "
+                "export to a folder, like a model that has one"
+            )
+        if cast is not None:
+            output.follow(component, source, None, cast)
+        if output.folder is not None and output.options.max_shard_size is None:
+            output.shards = _shards_of(source)
+        return root
+
+    with output.locked():
+        tree = _without_other_forms(take_inventory(like, reading.storage_options, output.folder))
+        return output.write(tree, lambda _: reading, transform, "Exporting")

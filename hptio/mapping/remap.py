@@ -1,0 +1,291 @@
+"""`Remap`: rules for a whole checkpoint, their file, and the checkpoint that they give."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.computed import matching
+from hptio.checkpoint.tree import Node, dotted
+from hptio.errors import FormatError, SchemaError, listing
+from hptio.mapping.config import Config
+from hptio.mapping.map import Map, as_map
+from hptio.mapping.names import Names, filled, missing_lines, placeholders
+from hptio.mapping.regions import parsed, spelled
+from hptio.mapping.steps import Findings, Forward, Step, step_for
+from hptio.runtime import limits
+from hptio.schema.sources import read_config
+from hptio.schema.values import MismatchError
+from hptio.storage.publish.file import publish
+
+_VERSION = 1
+
+
+class Remap:
+    """Rules that give a checkpoint other names and layouts, and that `export` runs backwards.
+
+    Args:
+        rules: For each wanted name, the source's name or a `Map`. A placeholder such as `{i}`
+            stands for one segment, or a part of one, and has the same value on both sides.
+        ignore: Globs for the source's tensors that are not wanted. An export copies them back.
+        keep_others: Whether a tensor that no rule uses keeps its name. Otherwise it is an error.
+
+    Raises:
+        TypeError: For a rule that is neither a name nor a `Map`.
+        ValueError: For a rule whose two sides differ in their placeholders.
+
+    Example:
+        >>> hptio.save({"h.0.w": np.zeros((2, 3)), "h.1.w": np.ones((2, 3))}, "net.safetensors")
+        >>> rules = hptio.Remap({"layers.{i}.kernel": hptio.Map("h.{i}.w", rearrange="o i -> i o")})
+        >>> hptio.load("net.safetensors", remap=rules)["layers.1.kernel"].shape
+        (3, 2)
+    """
+
+    def __init__(
+        self,
+        rules: Mapping[str, str | Map],
+        *,
+        ignore: str | Iterable[str] = (),
+        keep_others: bool = False,
+    ) -> None:
+        if not isinstance(rules, Mapping):
+            raise TypeError(f"rules must be a dict by wanted name, not a {type(rules).__name__}")
+        self.rules = dict(rules)
+        self.ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+        self.keep_others = keep_others
+        if not all(isinstance(glob, str) for glob in self.ignore):
+            raise TypeError(f"ignore must be a list of globs, not {ignore!r}")
+        if not isinstance(keep_others, bool):
+            raise TypeError(f"keep_others must be True or False, not {keep_others!r}")
+        for name, rule in self.rules.items():
+            _check_rule(name, rule)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the rules as JSON.
+
+        Raises:
+            SchemaError: If a rule has a function, since the file holds no code.
+        """
+        with publish(path, durable=True) as sink:
+            sink.write(self.to_json().encode())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read what `save` wrote. Nothing in it is run.
+
+        Raises:
+            FormatError: If the file is no JSON, or holds no such rules.
+        """
+        try:
+            fields = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+            if not isinstance(fields, dict) or not isinstance(fields.get("rules"), dict):
+                raise ValueError('expected an object with "rules"')
+            if (version := fields.pop("version", _VERSION)) != _VERSION:
+                raise ValueError(f"its version is {version!r}; upgrade hptio")
+            _check_keys(fields, ["rules", "ignore", "keep_others"])
+            if not isinstance(fields.get("ignore", []), list | str):
+                raise ValueError('expected a list of globs as "ignore"')
+            rules = {name: _named_rule(name, rule) for name, rule in fields.pop("rules").items()}
+            return cls(rules, **fields)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise FormatError(f"{os.fspath(path)} is no file of rules: {error}") from None
+
+    def to_json(self) -> str:
+        """The text of its file, with a line for each rule, or for each part of a long one."""
+        lines = []
+        for name, rule in self.rules.items():
+            fields = _as_json(as_map(rule), name)
+            line = f"    {json.dumps(name)}: {json.dumps(fields)}"
+            if len(line) > 100 and isinstance(fields, dict) and "concat" in fields:
+                parts = ",\n".join(f"      {json.dumps(each)}" for each in fields["concat"])
+                line = line.replace(json.dumps(fields["concat"]), f"[\n{parts}\n    ]", 1)
+            lines.append(line)
+        fields = {"version": _VERSION, "ignore": self.ignore, "keep_others": self.keep_others}
+        head = "".join(
+            f'  "{key}": {json.dumps(value)},\n' for key, value in fields.items() if value
+        )
+        return "{\n" + head + '  "rules": {\n' + ",\n".join(lines) + "\n  }\n}\n"
+
+    def __repr__(self) -> str:
+        return f"Remap({self.rules!r}, ignore={self.ignore!r}, keep_others={self.keep_others})"
+
+
+Rules: TypeAlias = Remap | str | os.PathLike[str]
+
+
+def as_remap(remap: Rules) -> Remap:
+    if isinstance(remap, str | os.PathLike):
+        return Remap.load(remap)
+    if not isinstance(remap, Remap):
+        raise TypeError(f"remap takes a Remap or the path of one, not a {type(remap).__name__}")
+    return remap
+
+
+def _open_placeholders(rule: Map) -> list[set[str]]:
+    """For each of its names, the placeholders that no stack takes."""
+    if rule.concat:
+        found = [each for part in rule.concat for each in _open_placeholders(part)]
+    else:
+        found = [set(placeholders(name)) for name in rule.names()]
+    return [each - {rule.stack} for each in found]
+
+
+def _stacked(rule: Map) -> set[str | None]:
+    return {rule.stack}.union(*map(_stacked, rule.concat or ()))
+
+
+def _check_rule(name: str, rule: str | Map) -> None:
+    if not (isinstance(name, str) and isinstance(rule, str | Map)):
+        raise TypeError(f"a rule maps a name to a name or a Map, not {name!r} to {rule!r}")
+    rule, wanted = as_map(rule), set(placeholders(name))
+    rule.check_names_tensors(f"the rule for {name!r}")
+    found = _open_placeholders(rule)
+    if stacked := wanted & _stacked(rule):
+        raise ValueError(f"{name!r} cannot have {{{stacked.pop()}}}, which its rule stacks")
+    if extra := set().union(*found) - wanted:
+        key = min(extra)
+        raise ValueError(f"{name!r} lacks its source's {{{key}}}; add it, or pass stack={key!r}")
+    if wanted not in found:
+        raise ValueError(f"{name!r} needs a source with all of its placeholders")
+
+
+def _as_json(rule: Map, name: str) -> Any:
+    fields = rule.options()
+    if rule.forward:
+        raise SchemaError(f"the rule for {name!r} has a function, which JSON cannot hold")
+    if rule.concat:
+        fields["concat"] = [_as_json(each, name) for each in rule.concat]
+    if rule.select is not None:
+        fields["select"] = spelled(rule.select)
+    return rule.name if list(fields) == ["name"] else fields
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"{key!r} is given twice")
+        fields[key] = value
+    return fields
+
+
+def _check_keys(fields: dict[str, Any], known: list[str]) -> None:
+    if unknown := fields.keys() - known:
+        raise ValueError(f"{min(unknown)!r} is none of {', '.join(known)}")
+
+
+_JSON_KEYS = "name tensor_name concat split part axis stack rearrange sizes transpose select"
+
+
+def _from_json(fields: Any, depth: int = 0) -> str | Map:
+    limits.NESTING.check(depth, "a rule")
+    if isinstance(fields, str):
+        return fields
+    if not isinstance(fields, dict):
+        raise ValueError(f"expected a name or an object, found {json.dumps(fields):.80}")
+    _check_keys(fields, _JSON_KEYS.split())
+    if isinstance(parts := fields.get("concat"), list):
+        fields["concat"] = [_from_json(each, depth + 1) for each in parts]
+    if "select" in fields:
+        fields["select"] = parsed(str(fields["select"]))
+    return Map(**fields)
+
+
+def _named_rule(name: str, fields: Any) -> str | Map:
+    try:
+        return _from_json(fields)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"in the rule for {name!r}, {error}") from None
+
+
+class Plan:
+    """What the rules make of one checkpoint's names, and all that does not fit."""
+
+    def __init__(self, remap: Remap, forward: Forward) -> None:
+        self.forward, self.findings = forward, Findings()
+        self.is_ignored = matching(remap.ignore)
+        #: By wanted name. A step that cannot be run has no node.
+        self.steps: dict[str, Step] = {}
+        self.nodes: dict[str, Node] = {}
+        self._first_source: dict[str, str] = {}
+        for name, rule in remap.rules.items():
+            template = step_for(as_map(rule))
+            for values in self._bindings(template, placeholders(name)):
+                self._add(filled(name, values), template.bound(values))
+        used = set(self.findings.used)
+        for name, leaf in forward.names.leaves.items():
+            is_kept = remap.keep_others or not isinstance(leaf, StoredTensor)
+            if is_kept and not (name in used or self.is_ignored(name)):
+                self._add(name, step_for(Map(name)))
+        # In the source's order, so that the parts of a fused tensor are read together.
+        order = {name: number for number, name in enumerate(forward.names.leaves)}
+        names = sorted(self.nodes, key=lambda name: order[self._first_source[name]])
+        self.nodes = {name: self.nodes[name] for name in names}
+
+    def _bindings(self, template: Step, keys: list[str]) -> list[dict[str, str]]:
+        """Each set of values that any of its sources has, so that the others can be missed."""
+        found = {
+            tuple(values[key] for key in keys): None
+            for name in template.templates()
+            if keys and set(keys) <= set(placeholders(name))
+            for values in self.forward.names.matches(name)
+            if not self.is_ignored(filled(name, values))
+        }
+        return [dict(zip(keys, each, strict=True)) for each in found] or [{}]
+
+    def _add(self, name: str, step: Step) -> None:
+        findings = self.findings
+        if (other := self.steps.setdefault(name, step)) != step:
+            findings.problems.append(f"{name!r} would come both from {other} and from {step}")
+        first = len(findings.used)
+        try:
+            if (node := self.forward.run(step, findings)) is not None:
+                self.nodes[name], self._first_source[name] = node, findings.used[first]
+        except MismatchError as error:
+            findings.problems.append(f"{name!r}, from {error}")
+
+    def misfits(self) -> list[str]:
+        """The rules that cannot be run."""
+        findings, real = self.findings, self.forward.names.tensor_names()
+        return missing_lines(findings.missing, real, set(findings.used)) + findings.problems
+
+    def unused(self) -> list[str]:
+        return self.findings.unused(self.forward.names.tensor_names(), self.is_ignored)
+
+
+def plan_for(remap: Remap, root: Node, source: Checkpoint) -> Plan:
+    """`root` is the tree of `source`, or one made from it."""
+    return Plan(remap, Forward(Names(root), Config(partial(read_config, source))))
+
+
+def applied(plan: Plan, source: Checkpoint, more_problems: Iterable[str] = ()) -> dict[str, Node]:
+    """The new tree. Raises one `SchemaError` for all that does not fit."""
+    if problems := [*plan.misfits(), *plan.unused(), *more_problems]:
+        raise SchemaError(listing(f"{source.name} does not fit the rules", problems))
+    return plan.nodes
+
+
+def remapped(plan: Plan, source: Checkpoint, root: Node) -> Checkpoint:
+    """A checkpoint with this tree in place of the source's. Closing it closes the source."""
+
+    def close() -> None:
+        plan.forward.cache.clear()
+        source.close()
+
+    result = Checkpoint(
+        root,
+        format=source.format,
+        name=source.name,
+        metadata=source.metadata,
+        stored_bytes=source.stored_bytes,
+        flat=all(isinstance(node, StoredTensor) for node in root.values()),
+        checksums=source.has_checksums,
+        lineage=source.lineage,
+        omitted={at: why for at, why in source.omitted.items() if not plan.is_ignored(dotted(at))},
+        close=close,
+    )
+    result.folder = source.folder
+    return result

@@ -1,0 +1,252 @@
+"""Steps run backwards: from a model's tensors to those of the checkpoint that they came from."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.computed import CastTensor
+from hptio.errors import Allow
+from hptio.mapping.config import Config
+from hptio.mapping.pattern import Pattern
+from hptio.mapping.regions import Index, by_axis, first_gap, whole_shape
+from hptio.mapping.steps import (
+    Concat,
+    Findings,
+    Forward,
+    Function,
+    Part,
+    Rearrange,
+    Select,
+    Source,
+    Split,
+    Stack,
+    Step,
+    computed,
+    joined,
+    require_elements,
+    selected,
+)
+from hptio.mapping.tensors import Arranged, Made, Viewed, in_memory, same_bits
+from hptio.schema.values import MismatchError
+from hptio.tensor import DType
+from hptio.tensor.dtype import Array, Shape
+from hptio.tensor.indexing import keeping_rank, shape_after
+from hptio.tensor.strided import copy_into, empty
+
+
+class _Piece(NamedTuple):
+    """A step's tensor, or with `part` some of it, and the caller's name that it comes from."""
+
+    label: str
+    tensor: StoredTensor
+    part: Part | None = None
+
+
+class Backward:
+    """Takes the tensors that steps gave, and puts their sources together again. Little is read.
+
+    `original` runs over the checkpoint that they came from, or over what is known of its shapes.
+    With `is_whole` it is the former, and its values may be read.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        original: Forward,
+        *,
+        is_whole: bool = False,
+        is_ignored: Callable[[str], bool] = lambda name: False,
+        dtype: DType | None = None,
+        allow: Allow = (),
+    ) -> None:
+        self._config, self._original, self._is_whole = config, original, is_whole
+        self._is_ignored, self._dtype, self._allow = is_ignored, dtype, allow
+        self._cache = original.cache
+        self._waiting: dict[int, dict[Step, list[_Piece]]] = defaultdict(dict)
+        self.problems: list[str] = []
+        #: The names that the problems are about.
+        self.failed: set[str] = set()
+
+    def give(self, step: Step, tensor: StoredTensor, label: str, part: Part | None = None) -> None:
+        self._waiting[step.depth].setdefault(step, []).append(_Piece(label, tensor, part))
+
+    def before(self, step: Step) -> StoredTensor | None:
+        """What the step gives for the original."""
+        with suppress(MismatchError):
+            node = self._original.run(step, Findings())
+            return node if isinstance(node, StoredTensor) else None
+        return None
+
+    def refuse(self, step: Step, problem: str | None) -> None:
+        """Note that a step's sources will not be made, and why unless that has been said."""
+        self.problems += [problem] if problem else []
+        findings = Findings()
+        with suppress(MismatchError):
+            self._original.run(step, findings)
+        self.failed.update(findings.used)
+
+    def finish(self) -> dict[str, StoredTensor]:
+        """The sources by name. A step is undone only after all that are made from it."""
+        sources: dict[str, _Piece] = {}
+        while self._waiting:
+            steps = self._waiting.pop(max(self._waiting))
+            for step in sorted(steps, key=lambda step: len(step.templates()) > 1):
+                labels = ", ".join(dict.fromkeys(piece.label for piece in steps[step]))
+                try:
+                    piece = _Piece(labels, self._whole(step, steps[step]))
+                    if isinstance(step, Source):
+                        self._name(step, piece, sources)
+                    else:
+                        self._undo(step, piece.tensor, labels)
+                except MismatchError as error:
+                    is_known = self.failed.intersection(step.templates())
+                    self.refuse(step, None if is_known else f"{step}, from {labels}: {error}")
+        return {name: piece.tensor for name, piece in sources.items()}
+
+    def _name(self, source: Source, piece: _Piece, sources: dict[str, _Piece]) -> None:
+        """Of several names it takes the original's, or else the first unless it is tied to one."""
+        name = self._original.name_of(source) if self._is_whole else None
+        others = [sources[each].tensor for each in source.names if each in sources]
+        if name is None and any(_is_tied(piece.tensor, other) for other in others):
+            return
+        other = sources.setdefault(name or source.names[0], piece)
+        if not same_bits(other.tensor, piece.tensor):
+            raise MismatchError(f"{other.label} has different values, but is the same tensor there")
+
+    def _undo(self, step: Step, tensor: StoredTensor, label: str) -> None:
+        require_elements(tensor)
+        inner = step.inputs[0]
+        if isinstance(step, Part):
+            self.give(inner, tensor, label, step)
+        elif isinstance(step, Stack):
+            if not tensor.shape or not tensor.shape[0]:
+                raise MismatchError(f"the shape {tensor.shape} has no items to unstack")
+            for number in range(tensor.shape[0]):
+                self.give(step.item(number), selected(tensor, (number,), self._cache), label)
+        elif isinstance(step, Concat):
+            for each, index in zip(step.inputs, self._cuts(step, tensor.shape), strict=True):
+                self.give(each, selected(tensor, index, self._cache), label)
+        elif isinstance(step, Rearrange):
+            self.give(inner, self._rearranged(step, tensor), label)
+        elif isinstance(step, Function):
+            self.give(inner, self._inverted(step, tensor, label), label)
+
+    def _cuts(self, step: Concat, shape: Shape) -> list[Index]:
+        parts, whole = list(map(self.before, step.inputs)), self.before(step)
+        if whole is None:
+            raise MismatchError("the sizes of the parts are unknown; pass like=")
+        if len(shape) != len(whole.shape) or shape[step.axis] != whole.shape[step.axis]:
+            raise MismatchError(f"the parts make the shape {whole.shape}, not {shape}")
+        edges = accumulate((part.shape[step.axis] for part in parts if part), initial=0)
+        return [(*[slice(None)] * (step.axis % len(shape)), slice(*at)) for at in pairwise(edges)]
+
+    def _rearranged(self, step: Rearrange, tensor: StoredTensor) -> StoredTensor:
+        pattern, hints = Pattern.parse(step.text), None
+        if before := self.before(step.inputs[0]):
+            pattern, hints = step.solve(before.shape, self._original.config)
+        sizes = {name: self._config.size(size) for name, size in step.sizes}
+        try:
+            pattern = pattern.reversed().for_rank(len(tensor.shape))
+            lengths = pattern.lengths(tensor.shape, sizes, hints)
+        except MismatchError as error:
+            problem = f"{step.text!r} cannot be undone for the shape {tensor.shape}: {error}"
+            raise MismatchError(problem) from None
+        return Viewed(tensor, *pattern.layout(lengths), self._cache)
+
+    def _inverted(self, step: Function, tensor: StoredTensor, label: str) -> StoredTensor:
+        if step.backward is None:
+            raise MismatchError("its forward function cannot be undone; give the Map backward=")
+        # Arithmetic rounds, so only the original itself has its exact bits.
+        if self._is_whole and (given := self.before(step)) and given.shape == tensor.shape:
+            unchanged = same_bits(self.cast(given, tensor.dtype, label), tensor)
+            if unchanged and (original := self.before(step.inputs[0])):
+                return original
+        return computed(step.backward, tensor, label, self._cache)
+
+    def cast(self, tensor: StoredTensor, dtype: DType, name: str) -> StoredTensor:
+        """A floating tensor in another floating dtype, and any other as it is."""
+        if tensor.dtype == dtype or not tensor.dtype.kind == dtype.kind == "float":
+            return tensor
+        return CastTensor(tensor, dtype, name, self._allow)
+
+    def _whole(self, step: Step, pieces: list[_Piece]) -> StoredTensor:
+        """A step's tensor from all that was given for it, which must agree and leave no gap."""
+        first = pieces[0]
+        if all(piece.tensor is first.tensor and piece.part is None for piece in pieces):
+            return first.tensor
+        before = self.before(step)
+        if len({piece.tensor.dtype for piece in pieces}) > 1 and before:
+            dtype = self._dtype or before.dtype
+            pieces = [p._replace(tensor=self.cast(p.tensor, dtype, p.label)) for p in pieces]
+        if len({piece.tensor.dtype for piece in pieces}) > 1:
+            raise MismatchError("its parts differ in dtype")
+        shape = self._shape_of(pieces, before.shape if before else None)
+        placed = [(p.part.index(shape, self._config) if p.part else (), p.tensor) for p in pieces]
+        for piece, (index, tensor) in zip(pieces, placed, strict=True):
+            if (expected := shape_after(shape, index)) != tensor.shape:
+                raise MismatchError(f"{piece.label} has the shape {tensor.shape}, not {expected}")
+        if (gap := first_gap(shape, [index for index, _ in placed])) is not None:
+            is_ignored = self._is_whole and all(map(self._is_ignored, step.templates()))
+            if not (is_ignored and before and before.shape == shape):
+                raise MismatchError(
+                    f"the parts leave a gap at {gap} of {shape}; map the rest of the tensor too"
+                )
+            rest = self.cast(before, pieces[0].tensor.dtype, str(step))
+            return self._pasted(placed, shape, rest)
+        return self._side_by_side(placed, shape) or self._pasted(placed, shape, None)
+
+    def _shape_of(self, pieces: list[_Piece], hint: Shape | None) -> Shape:
+        for _, tensor, part in pieces:
+            if isinstance(part, Split):
+                return part.whole_shape(tensor.shape, self._config)
+            if part is None:
+                return tensor.shape
+        parts = [(p.part.items, p.tensor.shape) for p in pieces if isinstance(p.part, Select)]
+        return whole_shape(parts, hint)
+
+    def _side_by_side(
+        self, placed: Sequence[tuple[Index, StoredTensor]], shape: Shape
+    ) -> StoredTensor | None:
+        """The parts joined lazily, if they only follow each other along one axis."""
+        starts, axes = [], set()
+        for index, tensor in placed:
+            items = by_axis(index, len(shape))
+            spans = [range(n)[item] for n, item in zip(shape, items, strict=True)]
+            if None in index or not all(isinstance(s, range) and s.step == 1 for s in spans):
+                return None
+            axes |= {axis for axis, n in enumerate(tensor.shape) if n != shape[axis]}
+            starts.append([span.start for span in spans if isinstance(span, range)])
+        tensors = [placed[n][1] for n in sorted(range(len(placed)), key=starts.__getitem__)]
+        if not axes and all(same_bits(tensors[0], other) for other in tensors):
+            return tensors[0]
+        if len(axes) != 1 or sum(t.shape[min(axes)] for t in tensors) != shape[min(axes)]:
+            return None
+        return joined(tensors, min(axes), self._cache)
+
+    def _pasted(
+        self, placed: Sequence[tuple[Index, StoredTensor]], shape: Shape, rest: StoredTensor | None
+    ) -> StoredTensor:
+        """Any parts, put together in memory: once now to see that they agree, and once to write."""
+        first = placed[0][1]
+        require_elements(first)
+
+        def make() -> Array:
+            whole = in_memory(rest).storage if rest else empty(shape, first.dtype.storage)
+            parts = [(whole[keeping_rank(index)], in_memory(t).storage) for index, t in placed]
+            for place, values in parts:
+                copy_into(place, values)
+            if any(place.tobytes() != values.tobytes() for place, values in parts):
+                raise MismatchError("they hold different values for the same elements")
+            return whole
+
+        make()
+        return Made(make, first.dtype, shape, first, self._cache)
+
+
+def _is_tied(tensor: StoredTensor, other: StoredTensor) -> bool:
+    """A transposed copy cannot share memory with its source, so there the values decide."""
+    is_view = isinstance(tensor, Arranged) or isinstance(other, Arranged)
+    return tensor is other or (is_view and same_bits(tensor, other))
