@@ -13,9 +13,7 @@ import numpy as np
 import hptio
 from hptio import FromSafeTensors, Map
 
-# A selection is part of the class, so these classes fit only the models of this width.
-WIDTH = 768
-QUERY, KEY, VALUE = np.s_[..., :WIDTH], np.s_[..., WIDTH : 2 * WIDTH], np.s_[..., 2 * WIDTH :]
+THIRDS = {"split": (1, 1, 1), "axis": -1}
 
 
 def gelu(x: np.ndarray) -> np.ndarray:
@@ -49,12 +47,12 @@ class LayerNorm:
 
 @dataclass
 class Attention:
-    query_weight: Annotated[np.ndarray, Map("c_attn.weight", select=QUERY)]
-    key_weight: Annotated[np.ndarray, Map("c_attn.weight", select=KEY)]
-    value_weight: Annotated[np.ndarray, Map("c_attn.weight", select=VALUE)]
-    query_bias: Annotated[np.ndarray, Map("c_attn.bias", select=QUERY)]
-    key_bias: Annotated[np.ndarray, Map("c_attn.bias", select=KEY)]
-    value_bias: Annotated[np.ndarray, Map("c_attn.bias", select=VALUE)]
+    query_weight: Annotated[np.ndarray, Map("c_attn.weight", part=0, **THIRDS)]
+    key_weight: Annotated[np.ndarray, Map("c_attn.weight", part=1, **THIRDS)]
+    value_weight: Annotated[np.ndarray, Map("c_attn.weight", part=2, **THIRDS)]
+    query_bias: Annotated[np.ndarray, Map("c_attn.bias", part=0, **THIRDS)]
+    key_bias: Annotated[np.ndarray, Map("c_attn.bias", part=1, **THIRDS)]
+    value_bias: Annotated[np.ndarray, Map("c_attn.bias", part=2, **THIRDS)]
     output: Annotated[Linear, Map("c_proj")]
     heads: Annotated[int, Map(config="n_head")]
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from io import IOBase
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import floating
@@ -116,7 +116,7 @@ def export(
         raise ValueError("path is only for a FromSafeTensors instance, without remap")
     rules = Remap({}, keep_others=True) if remap is None else as_remap(remap)
     ignored = (*rules.ignore, *([ignore] if isinstance(ignore, str) else ignore))
-    cast = None if dtype is None else floating(dtype)
+    dtype = None if dtype is None else floating(dtype)
     settings = {key: Setting(value) for key, value in (config or {}).items()}
     reading = LoadOptions(storage_options=options.get("storage_options"))
     dest, is_file = _as_destination(dest)
@@ -126,11 +126,11 @@ def export(
     output = Output(dest, OutputOptions(**options))
 
     def transform(component: Component, source: Checkpoint, open_input: OpenInput) -> Node:
-        job = Export(source, output.configs.edit("", source), ignored, cast, output.options.allow)
+        job = Export(source, output.configs.edit("", source), ignored, dtype, output.options.allow)
         if has_maps:
             job.take_instance(Instance(obj, path.removesuffix(".")), settings)
         elif isinstance(obj, str | os.PathLike | bytes | IOBase | Checkpoint):
-            held = obj if isinstance(obj, Checkpoint) else open_input(Component(obj))
+            held = obj if isinstance(obj, Checkpoint) else open_input(Component(cast(Src, obj)))
             held.refuse_omitted(output.options.allow)
             job.take_named(named_tensors(held.tree), rules, settings)
         else:
@@ -141,8 +141,8 @@ def export(
                 f"{', '.join(map(repr, job.changes))} would have to change in a {CONFIG}; "
                 "export to a folder, like a model that has one"
             )
-        if cast is not None:
-            output.follow(component, source, None, cast)
+        if dtype is not None:
+            output.follow(component, source, None, dtype)
         if output.folder is not None and output.options.max_shard_size is None:
             output.shards = _shards_of(source)
         return root

@@ -326,7 +326,7 @@ class Forward:
         )
         if isinstance(node, StoredTensor):
             try:
-                where = part and part.index(node.shape, self.config)
+                where = part.index(node.shape, self.config) if part else None
             except MismatchError as error:
                 findings.uses.append(Use(step, node, None))
                 raise MismatchError(f"{step}: {error}") from None

@@ -320,6 +320,6 @@ def same_bits(first: StoredTensor, second: StoredTensor) -> bool:
     for start in range(0, first.nbytes, step):
         size = min(step, first.nbytes - start)
         with scratch.borrowed():
-            if not np.array_equal(*(t.view(start, size, scratch) for t in (first, second))):
+            if not np.array_equal(first.view(start, size, scratch), second.view(start, size, scratch)):
                 return False
     return True

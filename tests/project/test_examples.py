@@ -22,7 +22,7 @@ TOLERANCE = {"atol": 1e-3, "rtol": 0}
 def small_gpt2():
     torch.manual_seed(0)
     config = transformers.GPT2Config(
-        n_embd=gpt2.WIDTH,
+        n_embd=48,
         n_layer=2,
         n_inner=64,
         n_positions=32,
