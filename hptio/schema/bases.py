@@ -10,7 +10,7 @@ from hptio.checkpoint.tree import Node, Path, dotted
 from hptio.devices.ring import Rings
 from hptio.errors import SchemaError
 from hptio.runtime import limits
-from hptio.schema import custom
+from hptio.schema import custom, flax, modules
 from hptio.schema.children import children_of, stored_key
 from hptio.storage.folder import FileIn
 from hptio.tensor.frameworks import framework_of
@@ -32,7 +32,9 @@ def _tensors_in(value: Any, path: Path, rings: Rings) -> Node:
         return value
     if registered := custom.BY_CLASS.get(type(value)):
         return _tensors_in(registered.encode(value), path, rings)
-    if hasattr(value, "load_state_dict"):
+    if flax.is_variable(value):
+        return _tensors_in(flax.unboxed(value), path, rings)
+    if modules.has_state_dict(type(value)) and not modules.is_module(type(value)):
         value = value.state_dict()
     if (children := children_of(value)) is None:
         return None

@@ -1,23 +1,34 @@
 """The parts of a caller's object and of a stored tree, under keys that agree."""
 
 import enum
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from hptio.checkpoint.tree import Node, plain_key
 from hptio.runtime import limits
-from hptio.schema import custom, records
+from hptio.schema import custom, modules, omega, records
 from hptio.schema.choices import is_stored_record
 from hptio.schema.hints import ANY
+from hptio.tensor.frameworks import framework_of
+
+
+def tensor_class(value: Any) -> type | None:
+    """The class of a tensor, or of the one that a `jax.ShapeDtypeStruct` stands for."""
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.ShapeDtypeStruct):
+        return jax.Array  # type: ignore[no-any-return]
+    return type(value) if framework_of(type(value)) else None
 
 
 def children_of(value: Any) -> dict[Any, Any] | None:
-    """What is saved of a container or a record, by key. None for anything else."""
+    """What is saved of a container, a record or a module, by key. None for anything else."""
     cls = type(value)
-    if cls in custom.BY_CLASS:
+    if cls in custom.BY_CLASS or omega.is_config(cls):
         return None
     if records.is_record(cls):
         return {name: child for name, child, _ in records.saved_fields(value, ANY)}
+    if modules.is_module(cls):
+        return dict(modules.state_of(value))
     if isinstance(value, Mapping):
         return dict(value)
     return dict(enumerate(value)) if isinstance(value, list | tuple) else None
@@ -31,7 +42,7 @@ def check_nesting(value: Any, where: str, depth: int = 0) -> None:
 
 
 def stored_children(node: Node) -> dict[Any, Node] | None:
-    node = node.value if is_stored_record(node) else node
+    node = node.value if is_stored_record(node) or omega.is_config_node(node) else node
     if isinstance(node, dict):
         return {plain_key(key): child for key, child in node.items()}
     return dict(enumerate(node)) if isinstance(node, list | tuple) else None

@@ -5,10 +5,12 @@ from typing import Any, Literal
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import Node, Size, Tagged, plain
-from hptio.schema import custom, records
+from hptio.schema import custom, omega, records
 from hptio.schema.hints import Hint
 from hptio.schema.values import MismatchError
 from hptio.tensor.interop import jax_interop
+
+FROZEN = "hptio.frozen"
 
 
 def is_stored_record(node: Node) -> bool:
@@ -16,11 +18,11 @@ def is_stored_record(node: Node) -> bool:
 
 
 def is_tagged_array(node: Node) -> bool:
-    """Whether it is a JAX key or a weakly typed array."""
+    """Whether it is a JAX key, a weakly typed array or a frozen parameter."""
     return (
         isinstance(node, Tagged)
         and node.kind == "custom"
-        and jax_interop.is_tag(node.tag)
+        and (node.tag == FROZEN or jax_interop.is_tag(node.tag))
         and isinstance(node.value, StoredTensor)
     )
 
@@ -79,6 +81,8 @@ def is_own_type(node: Node, member: Hint) -> bool:
         return member.origin is node.standard_class
     if node.kind == "enum":
         return member.is_a(enum.Enum) and member.origin.__name__ == node.tag
+    if omega.is_config_node(node):
+        return omega.is_config(member.origin) and member.is_mapping == isinstance(node.value, dict)
     if node.kind == "custom":
         return node.tag in custom.BY_TAG and custom.BY_TAG[node.tag].cls is member.origin
     return (

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from hptio.checkpoint import StoredTensor
+from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.filling import fill
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.threads import fit_to_load
@@ -12,7 +12,9 @@ from hptio.devices.ring import is_linked
 from hptio.errors import SchemaError, warn
 from hptio.folders.options import LoadOptions
 from hptio.runtime.collector import collector_paused
-from hptio.schema import custom, records
+from hptio.schema import custom, equinox, modules, omega, records
+from hptio.schema.choices import FROZEN
+from hptio.schema.construction import Origin, construct
 from hptio.schema.hints import Hint
 from hptio.schema.values import MismatchError
 from hptio.tensor.frameworks import (
@@ -42,8 +44,14 @@ class Delivery:
     def rewind(self, mark: int) -> None:
         del self._requested[mark:]
 
-    def tensor(self, tensor: StoredTensor) -> Any:
+    def tensor(self, tensor: StoredTensor, framework: Framework | None = None) -> Any:
         return tensor.meta
+
+    def lazy_tensor(self, tensor: StoredTensor) -> Any:
+        return tensor.meta
+
+    def keep_open(self, checkpoint: Checkpoint) -> None:
+        """If tensors were left unread, let the checkpoint's files close only with the last one."""
 
     def typed_tensor(self, tensor: StoredTensor, hint: Hint) -> Any:
         return tensor.meta
@@ -51,8 +59,11 @@ class Delivery:
     def custom(self, tag: str, value: Any) -> Any:
         return value
 
-    def record(self, cls: type, values: dict[str, Any], as_saved: bool) -> Any:
+    def record(self, cls: type, values: dict[str, Any], origin: Origin) -> Any:
         return records.assemble(cls, values)
+
+    def state(self, values: Any) -> Any:
+        return values
 
 
 class Loading(Delivery):
@@ -67,6 +78,7 @@ class Loading(Delivery):
         self._bytes: dict[StoredTensor, memoryview] = {}
         #: Each tensor as each kind, so that ties hold.
         self.made: dict[tuple[StoredTensor, Hashable], Any] = {}
+        self._has_lazy = False
 
     def request(self, tensor: StoredTensor, framework: Framework | None = None) -> None:
         framework = framework or self._framework or tensor.framework or self._implied
@@ -122,6 +134,16 @@ class Loading(Delivery):
             self.made[tensor, framework] = value
         return value
 
+    def lazy_tensor(self, tensor: StoredTensor) -> Any:
+        self._has_lazy = True
+        if self._framework:
+            tensor.framework = self._framework
+        return tensor
+
+    def keep_open(self, checkpoint: Checkpoint) -> None:
+        if self._has_lazy:
+            checkpoint.on_close = lambda: None
+
     def typed_tensor(self, tensor: StoredTensor, hint: Hint) -> Any:
         value = self.tensor(tensor, hint.framework)
         if hint.framework != "torch" or hint.origin is not sys.modules["torch"].nn.Parameter:
@@ -140,10 +162,19 @@ class Loading(Delivery):
                 )
             except (TypeError, ValueError) as error:
                 raise SchemaError(f"JAX cannot make a {tag!r:.80} of what is stored") from error
+        if tag == FROZEN:
+            return value.requires_grad_(False) if framework_of(type(value)) == "torch" else value
+        if tag == omega.TAG:
+            return omega.config_of(value)
+        if tag == equinox.CODE:
+            return value
         if tag in custom.BY_TAG:
             return custom.BY_TAG[tag].decode(value)
         warn(f"the type {tag!r:.80} is not registered, so it comes back as plain data")
         return value
 
-    def record(self, cls: type, values: dict[str, Any], as_saved: bool) -> Any:
-        return records.construct(cls, values, as_saved=as_saved)
+    def record(self, cls: type, values: dict[str, Any], origin: Origin) -> Any:
+        return construct(cls, values, origin)
+
+    def state(self, values: Any) -> Any:
+        return modules.State(values)

@@ -28,13 +28,15 @@ from hptio.devices.ring import Rings
 from hptio.errors import HptioError, LimitError, SchemaError
 from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
-from hptio.schema import custom, flax, records
+from hptio.schema import custom, equinox, flax, modules, omega, records
+from hptio.schema.choices import FROZEN
 from hptio.schema.hints import ANY, Hint
 from hptio.tensor import DType
 from hptio.tensor.frameworks import Framework, framework_of, identity
 from hptio.tensor.interop import jax_interop
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
+_CONTAINERS = {dict, OrderedDict, list, tuple}
 # Each gives the base type's value of a subclass's instance, whatever that overrides.
 _AS_PLAIN: dict[type, Any] = {
     int: int.__int__,
@@ -90,12 +92,26 @@ def _leaf(value: Any) -> Node:
     raise TypeError(f"a {type(value).__name__} is not plain data; {advice}")
 
 
+def _is_frozen(value: Any, hint: Hint) -> bool:
+    """Whether a load by this hint would give the parameter a gradient that it does not have."""
+    return (
+        modules.is_subclass(hint.origin, "torch.nn", "Parameter")
+        and isinstance(value, hint.origin)
+        and not value.requires_grad
+        and (value.is_floating_point() or value.is_complex())
+    )
+
+
 class Encoder:
     def __init__(self) -> None:
         self.settings: dict[StoredTensor, Settings] = {}
         # The values are kept too: while they live, no other tensor can take their address.
         self._seen: dict[Hashable, tuple[Node, Any]] = {}
         self._rings = Rings()
+        #: Whether names and values alone would not bring the object back.
+        self.needs_classes = False
+        self.has_frozen = False
+        self._is_in_equinox = False
 
     def encode(self, value: Any, compress: Inherited) -> Node:
         try:
@@ -123,7 +139,11 @@ class Encoder:
                 self._node(registered.encode(value), ANY, compress, _deeper(depth)),
             )
         if framework := framework_of(cls):
-            return self.tensor(value, framework, compress)
+            node = self.tensor(value, framework, compress)
+            if hint is not ANY and _is_frozen(value, hint):
+                self.has_frozen = True
+                return Tagged("custom", FROZEN, node)
+            return node
         if isinstance(value, StoredTensor):
             self.settings.setdefault(value, compress.settings)
             return value
@@ -135,6 +155,12 @@ class Encoder:
         if isinstance(value, Checkpoint):
             self.settings = dict.fromkeys(tensors_of(value.root), compress.settings) | self.settings
             return value.root
+        if cls not in _CONTAINERS:
+            if modules.is_module(cls):
+                return self._state(value, hint, compress, depth)
+            if omega.is_config(cls):
+                return self._config(value, compress, depth)
+            self.needs_classes |= modules.is_subclass(cls, "flax.nnx", "State")
         if isinstance(value, Mapping):
             return self._mapping(value, hint, compress, depth)
         if isinstance(value, list | tuple) or cls is deque:
@@ -153,10 +179,28 @@ class Encoder:
             return (set if isinstance(value, set) else frozenset)(
                 self._key(item, _deeper(depth)) for item in value
             )
+        if modules.has_state_dict(cls) and hasattr(cls, "state_dict"):
+            return self._state(value, hint, compress, depth)
+        if self._is_in_equinox and equinox.is_code(value):
+            return equinox.code_node(value)
         try:
             return _leaf(value)
         except (TypeError, ValueError) as error:
             raise _RefusedError(error) from error
+
+    def _state(self, module: Any, hint: Hint, compress: Inherited, depth: int) -> Node:
+        # Only a class that declares the module can make it again, and needs to know what is frozen.
+        is_declared = modules.is_torch(hint.origin)
+        entries = Hint(dict, (ANY, records.parameter_hint())) if is_declared else ANY
+        self.needs_classes |= hint is not ANY
+        return self._node(modules.state_of(module), entries, compress, _deeper(depth))
+
+    def _config(self, config: Any, compress: Inherited, depth: int) -> Node:
+        try:
+            values = omega.values_of(config)
+        except ValueError as error:
+            raise _RefusedError(error) from error
+        return Tagged("custom", omega.TAG, self._node(values, ANY, compress, _deeper(depth)))
 
     def _children(
         self, children: Iterable[tuple[Any, Any, Hint]], compress: Inherited, depth: int
@@ -213,13 +257,12 @@ class Encoder:
     def _record(self, value: Any, hint: Hint, compress: Inherited, depth: int) -> Node:
         cls: type = type(value)
         fields = records.saved_fields(value, hint)
-        nodes = dict(
-            zip(
-                (name for name, _, _ in fields),
-                self._children(fields, compress, depth),
-                strict=True,
-            )
-        )
+        self.needs_classes |= records.has_hooks(cls)
+        was_in_equinox = self._is_in_equinox
+        self._is_in_equinox |= equinox.is_module(cls)
+        children = self._children(fields, compress, depth)
+        self._is_in_equinox = was_in_equinox
+        nodes = dict(zip((name for name, _, _ in fields), children, strict=True))
         return Tagged(
             "namedtuple" if isinstance(value, tuple) else "record",
             cls.__name__,

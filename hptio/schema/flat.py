@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import Node
 from hptio.schema.hints import Hint
+from hptio.schema.modules import is_module
 from hptio.schema.records import Field, family
+from hptio.schema.spelling import misspelt, near_misses
 from hptio.schema.values import MismatchError, as_index
 
 # In the numbering of one list. Each gap becomes a None, so one large number must not fill memory.
@@ -37,12 +39,14 @@ class Flat:
         """A flat file has no entry for None or for an empty container, and no class names."""
         children = self.segments()
         known = {name for field in fields for name in (field.name, *field.old_names)}
-        if (more := children.keys() - known) and len(family(cls)) > 1:
+        if (more := children.keys() - known) and len(family(cls)) > 1 and not is_module(cls):
             raise MismatchError(
                 f"{min(more)!r} may belong to a subclass of {cls.__name__}, which only .hpt records"
             )
         for field in fields:
             if field.required and not children.keys() & {field.name, *field.old_names}:
+                if near := near_misses([field.name], more):
+                    raise MismatchError(f"{field.name!r} {misspelt(near[field.name])}")
                 if field.hint.is_optional:
                     children[field.name] = None
                 elif field.hint.is_collection or field.hint.is_mapping:

@@ -24,6 +24,10 @@ def boxed_like(variable: Any, content: Any) -> Any:
     return tree.map(lambda _: content, variable, is_leaf=lambda each: each is not variable)
 
 
+def put(variable: Any, content: Any) -> None:
+    variable.update_from_state(boxed_like(variable, content))
+
+
 def is_static(field: "dataclasses.Field[Any]") -> bool:
     """Whether JAX passes over it, as Flax or JAX itself marks that."""
     return field.metadata.get("pytree_node") is False or field.metadata.get("static") is True

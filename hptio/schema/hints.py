@@ -59,6 +59,8 @@ class Hint:
     keys: Mapping[str, Any] = field(default_factory=dict)
     #: Whether this `Any` stands for a type variable that was given no argument.
     unbound: bool = False
+    #: The jaxtyping annotation that gives a tensor's dtypes and axes.
+    array: Any = None
 
     def with_markers(self, *markers: Any) -> "Hint":
         return replace(self, markers=(*self.markers, *markers))
@@ -191,6 +193,10 @@ def parse(annotation: Any, scope: Scope) -> Hint:
     if type(origin).__name__ == "tensortype":
         # torch.FloatTensor and its like are no subclasses of Tensor, and stand for any precision.
         return Hint(sys.modules["torch"].Tensor)
+    if type(origin).__module__.startswith("jaxtyping."):
+        # Its PyTree says nothing of the structure.
+        is_array = hasattr(origin, "array_type")
+        return replace(parse(origin.array_type, scope), array=origin) if is_array else ANY
     if origin is None:
         return Hint(types.NoneType)
     if typing.is_typeddict(origin):

@@ -21,12 +21,13 @@ from hptio.schema.decode import Build
 from hptio.schema.delivery import Loading
 from hptio.schema.hints import Hint
 from hptio.schema.matching import Matcher
+from hptio.schema.modules import give_memory
 from hptio.schema.patching import Filling
-from hptio.schema.targets import Assign, Targets, TensorSlot, ValueSlot
+from hptio.schema.targets import ArraySlot, Assign, Targets, TensorSlot, ValueSlot
 from hptio.schema.values import describe
 from hptio.tensor import DType
 from hptio.tensor.frameworks import from_bytes
-from hptio.tensor.interop import torch_interop
+from hptio.tensor.interop import jax_interop, torch_interop
 
 
 class Unmatched(NamedTuple):
@@ -86,7 +87,7 @@ class InPlace(Matcher):
         super().__init__(self._loading, strict=options.strict)
         self._stored, self._options = _Stored(checkpoint.root), options
         self._has_only_tensors, self._unsaved = is_flat(checkpoint.root), targets.unsaved
-        self._cast = targets.cast
+        self._cast, self._finishers = targets.cast, targets.finishers
         self._missing: list[str] = []
         self._tensors: list[tuple[StoredTensor, TensorSlot]] = []
         self._values: list[tuple[Assign, Build]] = []
@@ -95,6 +96,8 @@ class InPlace(Matcher):
             self.report(path, why)
         for tensor_slot in targets.tensors.values():
             self._match_slot(tensor_slot)
+        for array_slot in targets.arrays:
+            self._match_array(array_slot)
         for value_slot in targets.values:
             self._match_value(value_slot)
         self._unmatched = Unmatched(self._missing, self._stored.unclaimed())
@@ -131,9 +134,22 @@ class InPlace(Matcher):
             return tensor
         return CastTensor(tensor, dtype, dotted(path), self._options.allow)
 
+    def _match_array(self, slot: ArraySlot) -> None:
+        if not (found := self._stored.claim(slot.path)):
+            self._missing.append(dotted(slot.path))
+            return
+        node, template = found[0], slot.template
+        if not jax_interop.is_key(template):
+            dtype = DType(template.dtype)
+            if not (source := self.source_for(node, dtype, tuple(template.shape), slot.path)):
+                return
+            node = node if source.dtype == dtype else self._as_dtype(source, dtype, slot.path)
+        self._values.append((slot.assign, self.match(node, template, slot.path)))
+
     def _match_value(self, slot: ValueSlot) -> None:
         if not (found := self._stored.claim(slot.path)):
-            if not (slot.is_plain and (self._has_only_tensors or slot.template is None)):
+            may_lack = slot.is_optional or self._has_only_tensors or slot.template is None
+            if not (slot.is_plain and may_lack):
                 self._missing.append(dotted(slot.path))
         elif slot.assign:
             node = found[0]
@@ -173,11 +189,13 @@ class InPlace(Matcher):
                 require("torch", "torch").autograd.graph.increment_version(changed)
         for slot, place in zip(slots, places, strict=True):
             if slot.is_meta:
-                _materialise(slot.tensor, place.to(device))
+                give_memory(slot.tensor, place.to(device), slot.tensor.requires_grad)
             elif place is not slot.tensor:
                 slot.tensor.detach().copy_(place)
         for assign, value in values:
             assign(value)
+        for finish in self._finishers:
+            finish()
         if names := ", ".join(map(repr, self._unsaved)):
             warn(f"no checkpoint holds the buffers {names}, so they are still on the meta device")
         return self._unmatched
@@ -195,11 +213,3 @@ def _places(slots: list[TensorSlot], device: Any) -> list[Any]:
     for (number, slot), buffer in zip(on_host, buffers, strict=True):
         places[number] = from_bytes(buffer, slot.dtype, slot.shape, "torch", None)
     return places
-
-
-def _materialise(meta: Any, values: Any) -> None:
-    """The object stays the same one, so ties hold, and so does an optimizer that was given it."""
-    # The last step of torch.utils.swap_tensors, which itself refuses the weights of an RNN, since
-    # that keeps weak references to them.
-    new = values.detach().requires_grad_(meta.requires_grad)
-    require("torch", "torch")._C._swap_tensor_impl(meta, new)

@@ -8,11 +8,17 @@ from typing import Any, cast
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.derived import scalar_as_tensor
-from hptio.checkpoint.tree import Node, Path, Tagged, dotted, is_flat, like
+from hptio.checkpoint.tree import Node, Path, Tagged, dotted, is_flat, like, tensors_of
 from hptio.errors import SchemaError, listing
 from hptio.folders.options import LoadOptions
-from hptio.schema import flax, records
-from hptio.schema.children import check_nesting, children_of, stored_children, stored_key
+from hptio.schema import equinox, flax, modules, omega, records
+from hptio.schema.children import (
+    check_nesting,
+    children_of,
+    stored_children,
+    stored_key,
+    tensor_class,
+)
 from hptio.schema.choices import is_tagged_array
 from hptio.schema.decode import Build, Decoder
 from hptio.schema.delivery import Delivery
@@ -20,23 +26,18 @@ from hptio.schema.flat import Flat
 from hptio.schema.hints import ANY, Hint, Scope, parse
 from hptio.schema.values import MismatchError, describe
 from hptio.tensor.dtype import DType, Shape
-from hptio.tensor.frameworks import framework_of
 from hptio.tensor.interop import jax_interop
 
 _ABSENT = object()
-
-
-def _tensor_class(value: Any) -> type | None:
-    if (jax := sys.modules.get("jax")) and isinstance(value, jax.ShapeDtypeStruct):
-        return jax.Array  # type: ignore[no-any-return]
-    return type(value) if framework_of(type(value)) else None
+#: For a part of a model that a file of tensors cannot hold, and which the template supplies.
+_KEPT = object()
 
 
 def _is_plain_data(value: Any) -> bool:
     """Such a part of a template, a history of losses say, has nothing to add to the file."""
-    if _tensor_class(value) or isinstance(value, enum.Enum) or records.is_record(type(value)):
+    if tensor_class(value) or isinstance(value, enum.Enum) or records.is_record(type(value)):
         return False
-    if flax.is_variable(value):
+    if flax.is_variable(value) or isinstance(value, StoredTensor) or equinox.is_code(value):
         return False
     if (children := children_of(value)) is None:
         return True
@@ -46,7 +47,7 @@ def _is_plain_data(value: Any) -> bool:
 
 
 def _is_template(value: Any) -> bool:
-    return children_of(value) is not None or _tensor_class(flax.unboxed(value)) is not None
+    return children_of(value) is not None or tensor_class(flax.unboxed(value)) is not None
 
 
 class Matcher(Decoder):
@@ -65,16 +66,25 @@ class Matcher(Decoder):
 
     def match(self, node: Node, target: Any, path: Path = ()) -> Build:
         try:
+            if node is _KEPT or equinox.stands_for(node, target):
+                return lambda: target
+            if equinox.is_code_node(node):
+                raise MismatchError(f"is the function {node.value!r:.80} in the {self.noun}")
             if node is _ABSENT:
                 raise MismatchError(f"is not in the {self.noun}")
             if flax.is_variable(target):
                 build = self.match(node, flax.unboxed(target), path)
                 return lambda: flax.boxed_like(target, build())
-            if _tensor_class(target):
+            if tensor_class(target):
                 return self.match_tensor(node, target, path)
+            if isinstance(target, StoredTensor) or omega.is_config(type(target)):
+                cls = StoredTensor if isinstance(target, StoredTensor) else type(target)
+                return self.plan(node, Hint(cls), path)
             if (children := children_of(target)) is not None:
                 whole = self.match_whole(node, target, path)
                 return whole or self._match_children(node, target, children, path)
+            if modules.has_state_dict(type(target)):
+                raise MismatchError(f"a {type(target).__name__} is no template; use load_into")
         except MismatchError as error:
             expected = type(target).__name__
             self.report(path, str(error) or f"expected {expected}, found {describe(node)}")
@@ -95,7 +105,7 @@ class Matcher(Decoder):
 
     def match_tensor(self, node: Node, target: Any, path: Path) -> Build:
         """Raises `MismatchError`."""
-        tensor, hint = _as_tensor(node), Hint(_tensor_class(target))
+        tensor, hint = _as_tensor(node), Hint(tensor_class(target))
         if not isinstance(tensor, StoredTensor):
             raise MismatchError
         is_key = hint.framework == "jax" and jax_interop.is_key(target)
@@ -104,6 +114,8 @@ class Matcher(Decoder):
         if (found := tensor.shape[:-1] if is_key else tensor.shape) != tuple(target.shape):
             raise MismatchError(f"expected the shape {tuple(target.shape)}, found {found}")
         build = self.plan(node, hint, path)
+        if modules.is_subclass(hint.origin, "torch.nn", "Parameter"):
+            return build if target.requires_grad else lambda: build().requires_grad_(False)
         if hint.framework == "jax" and (sharding := _sharding_of(target)):
             return lambda: sys.modules["jax"].device_put(build(), sharding)
         return build
@@ -144,10 +156,11 @@ class Matcher(Decoder):
             key: self.match(stored.pop(stored_key(key), _ABSENT), child, (*path, stored_key(key)))
             for key, child in children.items()
         }
+        is_module = modules.is_module(type(target))
         for key, extra in stored.items():
-            if self._strict:
+            if self._strict or (is_module and tensors_of(extra)):
                 self.report((*path, key), "is in the file, but not in the template")
-            elif not is_record and (build := self.match_extra(extra, (*path, key))):
+            elif not (is_record or is_module) and (build := self.match_extra(extra, (*path, key))):
                 builds[key] = build
         return lambda: self._rebuilt(target, {key: make() for key, make in builds.items()})
 
@@ -159,7 +172,9 @@ class Matcher(Decoder):
                 for field in records.fields_of(cls)
                 if hasattr(template, field.name) and field.is_left_out_of(template)
             }
-            return self._delivery.record(cls, values | skipped, True)
+            return self._delivery.record(cls, values | skipped, "saved")
+        if modules.is_module(cls):
+            return modules.with_state(template, values)
         if isinstance(template, dict):
             return like(template, values.items())
         if isinstance(template, MutableMapping):
@@ -191,15 +206,20 @@ def _has_names(node: Node) -> bool:
     return isinstance(node, dict | Tagged)
 
 
-def _nested(rest: dict[str, StoredTensor], template: Any, path: Path) -> Node:
-    """Take the tensors that the template names out of a flat file's, nested as it is."""
+def _nested(rest: dict[str, Node], template: Any, path: Path, absent: Node = _ABSENT) -> Node:
+    """Take the values that the template names out of a flat file's, nested as it is."""
+    if tensor_class(flax.unboxed(template)):
+        return rest.pop(dotted(path), _ABSENT)
     if (children := children_of(template)) is None:
-        return rest.pop(dotted(path), None if template is None else _ABSENT)
+        return rest.pop(dotted(path), None if template is None else absent)
     if children and _is_plain_data(template):
-        return _ABSENT
+        return absent
+    # The plain values of a model are its structure, unlike the step of a run.
+    if equinox.is_module(type(template)) or modules.is_module(type(template)):
+        absent = _KEPT
     keys = map(stored_key, children)
     nested = {
-        key: _nested(rest, child, (*path, key))
+        key: _nested(rest, child, (*path, key), absent)
         for key, child in zip(keys, children.values(), strict=True)
     }
     return list(nested.values()) if isinstance(template, list | tuple) else nested
@@ -221,7 +241,12 @@ def _is_spelled(root: Node) -> bool:
 
 def plan_load(checkpoint: Checkpoint, cls: Any, delivery: Delivery, options: LoadOptions) -> Build:
     """`cls` is a class, a template or None. Raises one `SchemaError` for all that does not fit."""
-    matcher = Matcher(delivery, strict=options.strict, halves_as_bits=checkpoint.format == "ftz")
+    matcher = Matcher(
+        delivery,
+        strict=options.strict,
+        halves_as_bits=checkpoint.format == "ftz",
+        unnamed="raw" if checkpoint.format == "hpt" else "unknown",
+    )
     root = cast_floats(checkpoint.root, options.dtype, options.allow)
     if _is_template(cls):
         check_nesting(cls, "the template")
@@ -235,4 +260,5 @@ def plan_load(checkpoint: Checkpoint, cls: Any, delivery: Delivery, options: Loa
         build = matcher.plan(Flat(root) if by_name else root, hint)
         verdict = "cannot be loaded" if cls is None else f"does not fit {hint}"
     matcher.refuse_problems(f"{checkpoint.name} {verdict}")
+    delivery.keep_open(checkpoint)
     return build

@@ -1,15 +1,15 @@
-"""Classes with named fields: dataclasses, named tuples and pydantic models."""
+"""Classes with named fields: dataclasses, named tuples, attrs classes and pydantic models."""
 
 import dataclasses
 import inspect
 import sys
 import types
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, get_args, get_origin
 
 from hptio.errors import SchemaError
-from hptio.schema import flax
+from hptio.schema import flax, modules
 from hptio.schema.hints import ANY, UNBOUND, Hint, Scope, parse
 from hptio.schema.markers import Renamed, Skip
 
@@ -21,6 +21,9 @@ class Field(NamedTuple):
     required: bool
     #: Whether JAX takes it for a part of the structure, and no value.
     static: bool = False
+    #: What the constructor calls it, if it takes it.
+    argument: str | None = None
+    default: Any = dataclasses.MISSING
 
     def is_left_out_of(self, record: Any) -> bool:
         """Code goes unsaved only where no default could take its place unnoticed."""
@@ -72,8 +75,29 @@ def is_named_tuple(cls: Any) -> bool:
     return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
+def _is_attrs(cls: Any) -> bool:
+    return isinstance(cls, type) and hasattr(cls, "__attrs_attrs__")
+
+
 def is_record(cls: Any) -> bool:
-    return dataclasses.is_dataclass(cls) or is_named_tuple(cls) or is_model(cls)
+    return dataclasses.is_dataclass(cls) or is_named_tuple(cls) or is_model(cls) or _is_attrs(cls)
+
+
+@lru_cache(maxsize=1024)
+def has_hooks(cls: Any) -> bool:
+    """Whether making an instance runs code of the class's own, which may change the values."""
+    if is_named_tuple(cls):
+        return False
+    if is_model(cls) or hasattr(cls, "__post_init__") or hasattr(cls, "__attrs_post_init__"):
+        return True
+    code = getattr(cls.__init__, "__code__", None)
+    if _is_attrs(cls):
+        is_generated = code and code.co_filename.startswith("<attrs")
+        return not is_generated or any(each.converter for each in cls.__attrs_attrs__)
+    is_generated = code and code.co_qualname.startswith("__create_fn__")
+    has_setter = cls.__setattr__ is not object.__setattr__ and not cls.__dataclass_params__.frozen
+    converts = any("converter" in each.metadata for each in dataclasses.fields(cls))
+    return not is_generated or has_setter or converts
 
 
 @lru_cache(maxsize=1024)
@@ -97,7 +121,7 @@ def family(cls: type) -> list[type]:
     # slots=True makes a class anew with the same fields, and a notebook's cell may be run twice.
     # The earlier class lingers in either case.
     def stands_for(each: type) -> Hashable:
-        if "<locals>" not in each.__qualname__:
+        if "<locals>" not in each.__qualname__ or _is_attrs(each):
             return each.__module__, each.__qualname__, base_names(each)
         return id(vars(each).get("__dataclass_fields__", each))
 
@@ -140,7 +164,7 @@ def _scopes(cls: type, args: tuple[Hint, ...]) -> dict[type, Scope]:
 
 def _check_decorated(cls: type) -> None:
     for owner in cls.__mro__:
-        if "__dataclass_fields__" in vars(owner):
+        if vars(owner).keys() & {"__dataclass_fields__", "__attrs_attrs__"}:
             return
         if any("ClassVar" not in str(each) for each in inspect.get_annotations(owner).values()):
             raise SchemaError(
@@ -160,25 +184,43 @@ def fields_of(cls: Any, args: tuple[Hint, ...] = ()) -> tuple[Field, ...]:
             )
             for name, info in cls.model_fields.items()
         )
-    static: set[str] = set()
-    if is_named_tuple(cls):
-        required = {name: name not in cls._field_defaults for name in cls._fields}
-    else:
-        _check_decorated(cls)
-        required = {
-            each.name: each.init and each.default is each.default_factory is dataclasses.MISSING
-            for each in dataclasses.fields(cls)
-        }
-        static = {each.name for each in dataclasses.fields(cls) if flax.is_static(each)}
     declared = {
         name: (annotation, dataclasses.replace(scope, where=f"{scope.where}.{name}"))
         for owner, scope in reversed(_scopes(cls, args).items())
         for name, annotation in inspect.get_annotations(owner).items()
     }
     return tuple(
-        Field(name, parse(*declared.get(name, (Any, Scope()))), needed, name in static)
-        for name, needed in required.items()
+        field._replace(hint=parse(*declared.get(field.name, (Any, Scope()))))
+        for field in _untyped_fields(cls)
     )
+
+
+def _untyped_fields(cls: Any) -> list[Field]:
+    if is_named_tuple(cls):
+        return [Field(name, ANY, name not in cls._field_defaults) for name in cls._fields]
+    _check_decorated(cls)
+    if _is_attrs(cls):
+        return [
+            Field(
+                each.name,
+                ANY,
+                each.init and each.default is sys.modules["attr"].NOTHING,
+                argument=each.alias if each.init else None,
+                default=each.default,
+            )
+            for each in cls.__attrs_attrs__
+        ]
+    return [
+        Field(
+            each.name,
+            ANY,
+            each.init and each.default is each.default_factory is dataclasses.MISSING,
+            flax.is_static(each),
+            each.name if each.init else None,
+            each.default,
+        )
+        for each in dataclasses.fields(cls)
+    ]
 
 
 def fields_for(cls: type, hint: Hint) -> tuple[Field, ...]:
@@ -191,6 +233,14 @@ def fields_for(cls: type, hint: Hint) -> tuple[Field, ...]:
     return fields_of(cls, tuple(passed.get(each, UNBOUND) for each in own))
 
 
+def skipped_names(cls: Any) -> set[str]:
+    return {field.name for field in fields_of(cls) if field.skipped} if is_record(cls) else set()
+
+
+def parameter_hint() -> Hint:
+    return Hint(sys.modules["torch"].nn.Parameter)
+
+
 def saved_fields(record: Any, hint: Hint) -> list[tuple[str, Any, Hint]]:
     """The name, the value and the hint of all that is saved of an instance."""
     fields = [
@@ -200,6 +250,11 @@ def saved_fields(record: Any, hint: Hint) -> list[tuple[str, Any, Hint]]:
     ]
     if is_model(type(record)):
         fields += [(name, extra, ANY) for name, extra in (record.model_extra or {}).items()]
+    elif modules.is_module(type(record)):
+        names = {field.name for field in fields_for(type(record), hint)}
+        state = modules.state_of(record).items()
+        entry = parameter_hint() if modules.is_torch(type(record)) else ANY
+        fields += [(key, each, entry) for key, each in state if key.partition(".")[0] not in names]
     return fields
 
 
@@ -226,15 +281,6 @@ def claim(
     }, rest
 
 
-@lru_cache(maxsize=1024)
-def _init_takes(cls: type, names: tuple[str, ...]) -> bool:
-    try:
-        inspect.signature(cls).bind(**dict.fromkeys(names))
-    except TypeError:
-        return False
-    return True
-
-
 def assemble(cls: Any, values: dict[str, Any]) -> Any:
     """An instance with these values and its defaults, without running the class's own code."""
     if is_named_tuple(cls):
@@ -244,40 +290,28 @@ def assemble(cls: Any, values: dict[str, Any]) -> Any:
     if is_model(cls):
         return cls.model_construct(**values)
     instance = object.__new__(cls)
+    if modules.is_torch(cls):
+        sys.modules["torch"].nn.Module.__init__(instance)
+    for name, value in values.items():
+        object.__setattr__(instance, name, value)
+    for name, value in _defaults(instance, values):
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def _defaults(instance: Any, given: Container[str]) -> Iterator[tuple[str, Any]]:
+    if _is_attrs(cls := type(instance)):
+        attr = sys.modules["attr"]
+        for each in cls.__attrs_attrs__:
+            if each.name in given or (default := each.default) is attr.NOTHING:
+                continue
+            if not isinstance(default, attr.Factory):
+                yield each.name, default
+            elif not default.takes_self:
+                yield each.name, default.factory()
+        return
     for each in dataclasses.fields(cls):
-        if each.name in values:
-            object.__setattr__(instance, each.name, values[each.name])
-        elif each.default is not dataclasses.MISSING:
-            object.__setattr__(instance, each.name, each.default)
-        elif each.default_factory is not dataclasses.MISSING:
-            object.__setattr__(instance, each.name, each.default_factory())
-    return instance
-
-
-def construct(cls: Any, values: dict[str, Any], *, as_saved: bool) -> Any:
-    """An instance made by the class's own constructor, where that takes the fields.
-
-    Values that were saved from an instance have been through `__post_init__` or the validators once
-    already. With `as_saved` they are put back afterwards, so that nothing is converted twice.
-    """
-    if is_named_tuple(cls):
-        return assemble(cls, values)
-    if is_model(cls):
-        given = values["root"] if cls.__pydantic_root_model__ else values
-        instance = cls.model_validate(given, by_alias=False, by_name=True)
-        arguments = tuple(values)
-    else:
-        arguments = tuple(
-            each.name for each in dataclasses.fields(cls) if each.init and each.name in values
-        )
-        if not _init_takes(cls, arguments):
-            return assemble(cls, values)
-        instance = cls(**{name: values[name] for name in arguments})
-    for each in (
-        fields_of(cls)
-        if as_saved
-        else (each for each in fields_of(cls) if each.name not in arguments)
-    ):
-        if each.name in values:
-            object.__setattr__(instance, each.name, values[each.name])
-    return instance
+        if each.name not in given and each.default is not dataclasses.MISSING:
+            yield each.name, each.default
+        elif each.name not in given and each.default_factory is not dataclasses.MISSING:
+            yield each.name, each.default_factory()

@@ -9,15 +9,14 @@ from typing import Any
 
 from hptio.checkpoint.tree import Path, dotted
 from hptio.runtime import limits
-from hptio.schema import custom, flax, records
-from hptio.schema.children import children_of, stored_key
+from hptio.schema import custom, equinox, flax, modules, records
+from hptio.schema.children import children_of, stored_key, tensor_class
+from hptio.schema.hints import ANY
 from hptio.schema.optimizers import is_optimizer, load_state
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Shape
 from hptio.tensor.frameworks import framework_of, identity
 from hptio.tensor.interop import torch_interop
-
-_EXTRA_STATE = "_extra_state"
 
 Assign = Callable[[Any], object]
 
@@ -49,10 +48,17 @@ class ValueSlot:
     assign: Assign | None
     #: Whether it is only plain values, which a flat format leaves out.
     is_plain: bool = False
+    #: Whether a file may lack it, as a state dict lacks the fields of its module.
+    is_optional: bool = False
 
 
-def _is_module(value: Any) -> bool:
-    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.nn.Module)
+@dataclass
+class ArraySlot:
+    """A JAX array in a model. It cannot be changed, so a new one takes its place."""
+
+    path: Path
+    template: Any
+    assign: Assign
 
 
 def _is_stateful(value: Any) -> bool:
@@ -62,7 +68,7 @@ def _is_stateful(value: Any) -> bool:
 def is_plain(value: Any, depth: int = 0) -> bool:
     """Whether nothing in it could be filled in place."""
     limits.NESTING.check(depth, "the target")
-    if framework_of(type(flax.unboxed(value))) or _is_stateful(value):
+    if tensor_class(flax.unboxed(value)) or _is_stateful(value):
         return False
     return all(is_plain(child, depth + 1) for child in (children_of(value) or {}).values())
 
@@ -97,8 +103,7 @@ def _overlaps_itself(shape: Shape, strides: Shape) -> bool:
 def _writable_layout(value: Any) -> tuple[Hashable, DType, Shape]:
     """Its identity, dtype and shape. Raises `TypeError` or `ValueError` if it cannot be filled."""
     framework = framework_of(type(value))
-    assert framework
-    if framework == "jax":
+    if framework in ("jax", None):
         raise TypeError("a JAX array cannot be changed; use hptio.load(src, template)")
     if framework == "torch":
         if sys.modules["torch"].nn.parameter.is_lazy(value):
@@ -134,6 +139,9 @@ class Targets:
     def __init__(self, root: Any) -> None:
         self.tensors: dict[Hashable, TensorSlot] = {}
         self.values: list[ValueSlot] = []
+        self.arrays: list[ArraySlot] = []
+        #: To be called once all values have been assigned.
+        self.finishers: list[Callable[[], object]] = []
         #: Buffers on the meta device that no state dict holds.
         self.unsaved: list[str] = []
         #: Why a part cannot be filled, by its path.
@@ -146,22 +154,44 @@ class Targets:
             )
         self._add(root, (), None)
 
-    def _add(self, value: Any, path: Path, assign: Assign | None) -> None:
-        if framework_of(type(tensor := flax.unboxed(value))):
-            self._add_tensor(tensor, path)
-        elif _is_module(value):
+    def _add(self, value: Any, path: Path, assign: Assign | None, in_model: bool = False) -> None:
+        """Inside a JAX model, arrays are replaced. Elsewhere the caller may hold the old ones."""
+        if flax.is_variable(value):
+            self._add(flax.unboxed(value), path, partial(flax.put, value), True)
+        elif cls := tensor_class(value):
+            if in_model and assign and framework_of(cls) == "jax":
+                self.arrays.append(ArraySlot(path, value, assign))
+            else:
+                self._add_tensor(value, path)
+        elif modules.is_module(type(value)):
             self._add_module(value, path)
         elif is_optimizer(value):
             self.values.append(ValueSlot(path, None, partial(load_state, value, self.cast)))
         elif _is_stateful(value):
             self.values.append(ValueSlot(path, None, value.load_state_dict))
         elif (children := children_of(value)) is None or (assign and is_plain(value, len(path))):
-            self.values.append(ValueSlot(path, value, assign, is_plain=True))
+            is_optional = in_model or equinox.is_module(type(value))
+            self.values.append(ValueSlot(path, value, assign, True, is_optional))
         else:
             limits.NESTING.check(len(path), "the target")
             setter = _setter(value, children, assign)
+            in_model = in_model or equinox.is_module(type(value))
             for key, child in children.items():
-                self._add(child, (*path, stored_key(key)), partial(setter, key) if setter else None)
+                at, put = (*path, stored_key(key)), partial(setter, key) if setter else None
+                self._add(child, at, put, in_model)
+
+    def _add_module(self, module: Any, path: Path) -> None:
+        state = modules.state_of(module)
+        if modules.is_torch(type(module)):
+            self._add_torch_state(module, state, path)
+        else:
+            self._add(state, path, None, True)
+            self.finishers.append(partial(modules.give_state, module, state))
+        if records.is_record(type(module)):
+            in_state = {name.partition(".")[0] for name in state}
+            for name, child, _ in records.saved_fields(module, ANY):
+                if name.partition(".")[0] not in in_state:
+                    self._add(child, (*path, name), partial(setattr, module, name), True)
 
     def _add_tensor(self, tensor: Any, path: Path) -> None:
         try:
@@ -171,15 +201,17 @@ class Targets:
         else:
             self.tensors.setdefault(key, TensorSlot(tensor, dtype, shape, [])).paths.append(path)
 
-    def _add_module(self, module: Any, path: Path) -> None:
-        state = module.state_dict(keep_vars=True)
+    def _add_torch_state(self, module: Any, state: dict[str, Any], path: Path) -> None:
+        skipped = records.skipped_names(type(module))
         owners = {
-            f"{name}.{_EXTRA_STATE}".removeprefix("."): owner
+            f"{name}.{modules.EXTRA_STATE}".removeprefix("."): owner
             for name, owner in module.named_modules(remove_duplicate=False)
         }
         own = [*module.parameters(), *module.buffers()]
         objects, memory = set(map(id, own)), set(map(_memory_of, own))
         for name, value in state.items():
+            if name.partition(".")[0] in skipped:
+                continue
             if name in owners:
                 self.values.append(ValueSlot((*path, name), None, owners[name].set_extra_state))
             elif id(value) in objects or (

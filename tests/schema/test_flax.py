@@ -65,7 +65,7 @@ def test_an_nnx_state_resumes_with_its_dropout_keys():
     template = nnx.state(models[0])
     assert jax.tree.structure(hptio.load(data, template)) == jax.tree.structure(template)
     with pytest.raises(SchemaError, match="a JAX array cannot be changed"):
-        hptio.load_into(template, data)
+        hptio.load_into(nnx.to_pure_dict(template), data)
 
 
 def test_a_template_made_under_a_mesh_gives_arrays_on_that_mesh():

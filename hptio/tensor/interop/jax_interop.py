@@ -11,7 +11,11 @@ _PYTHON_SCALARS = {"i": 0, "f": 0.0, "c": 0j}
 
 
 def is_tag(tag: str) -> bool:
-    return tag == _WEAK or tag.startswith(_KEY)
+    return tag == _WEAK or is_key_tag(tag)
+
+
+def is_key_tag(tag: str) -> bool:
+    return tag.startswith(_KEY)
 
 
 def is_key(array: Any) -> bool:

@@ -1,0 +1,123 @@
+"""Checking tensors against jaxtyping's annotations, such as `Float[Array, "vocab d"]`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.tree import Node, Path, Tagged, dotted
+from hptio.schema.values import MismatchError
+from hptio.tensor.interop import jax_interop
+
+
+class Owner(NamedTuple):
+    """An instance of a record in a model."""
+
+    cls: Any
+    path: Path
+
+
+class Axis(NamedTuple):
+    """A named axis of one tensor. `dim` is jaxtyping's description of it."""
+
+    dim: Any
+    #: A tuple for a name such as `*batch`.
+    length: Any
+    path: Path
+    #: The records around the tensor, outermost first.
+    owners: tuple[Owner, ...]
+
+
+def axes_of(node: Node, annotation: Any, path: Path, owners: tuple[Owner, ...]) -> list[Axis]:
+    """Check a tensor's dtype, rank and fixed lengths, and give its other axes.
+
+    Raises:
+        MismatchError: If it does not fit.
+    """
+    is_key = isinstance(node, Tagged) and jax_interop.is_key_tag(node.tag)
+    tensor: StoredTensor = node.value if isinstance(node, Tagged) else node
+    dtype = "prng_key" if is_key else tensor.dtype.value
+    shape = tensor.shape[:-1] if is_key else tensor.shape
+    dims, star = annotation.dims, annotation.index_variadic
+    lengths: list[Any] = list(shape)
+    if star is not None and len(shape) >= len(dims) - 1:
+        end = star + len(shape) - len(dims) + 1
+        lengths[star:end] = [shape[star:end]]
+    axes = [
+        Axis(dim, length, path, owners)
+        for dim, length in zip(dims, lengths, strict=False)
+        if not (getattr(dim, "broadcastable", False) and (length == 1 or type(length) is tuple))
+    ]
+    dtypes = annotation.dtypes if isinstance(annotation.dtypes, tuple | list) else [dtype]
+    if (
+        len(lengths) != len(dims)
+        or not any(re.fullmatch(each, dtype) for each in dtypes)
+        or any(getattr(axis.dim, "size", axis.length) != axis.length for axis in axes)
+    ):
+        raise MismatchError(
+            f"expected {annotation.dtype.__name__}[{annotation.dim_str!r}], "
+            f"found a {dtype} tensor of shape {shape}"
+        )
+    return axes
+
+
+def _declarer(axis: Axis) -> Owner:
+    return axis.owners[-1] if axis.owners else Owner(None, ())
+
+
+class _Lengths:
+    """What each name stands for.
+
+    A name that several classes use has one length in the whole model. One that a single class uses,
+    like the "in" of a linear layer, has one in each instance.
+    """
+
+    def __init__(self, named: list[Axis]) -> None:
+        self._classes: dict[str, set[Any]] = defaultdict(set)
+        for axis in named:
+            if not axis.dim.treepath:
+                self._classes[axis.dim.name].add(_declarer(axis).cls)
+        self.first: dict[tuple[str, Path | None], Axis] = {}
+
+    def key(self, name: str, axis: Axis) -> tuple[str, Path | None]:
+        return name, None if len(self._classes[name]) > 1 else _declarer(axis).path
+
+    def bind(self, axis: Axis) -> Axis:
+        """The first axis that this one must equal."""
+        if not axis.dim.treepath:
+            return self.first.setdefault(self.key(axis.dim.name, axis), axis)
+        # "?n" is private to the instance, and to one position of its containers.
+        at = _declarer(axis).path
+        return self.first.setdefault((f"?{axis.dim.name}", at + axis.path[len(at) + 1 :]), axis)
+
+    def evaluate(self, axis: Axis) -> Any:
+        """The length of an axis such as "3*d", or None if not all of its names are known."""
+        names = {}
+        for name in re.findall(r"[^\W\d]\w*", axis.dim.elem):
+            scopes = [None, *(owner.path for owner in axis.owners)]
+            for found in filter(None, (self.first.get((name, scope)) for scope in scopes)):
+                names[name] = found.length
+        try:
+            # The text is an annotation in the program's own source, never anything from a file.
+            return None if "{" in axis.dim.elem else eval(axis.dim.elem, names)
+        except (NameError, ZeroDivisionError):
+            return None
+
+
+def disagreements(axes: list[Axis]) -> Iterator[tuple[Path, str]]:
+    """Find the axes whose lengths contradict those of earlier tensors."""
+    named = [axis for axis in axes if hasattr(axis.dim, "name")]
+    lengths = _Lengths(named)
+    for axis in named:
+        if (first := lengths.bind(axis)).length != axis.length:
+            name, is_own = axis.dim.name, _declarer(first) == _declarer(axis)
+            advice = "" if is_own else f"; if they may differ, write '?{name}'"
+            found = f"its axis {name!r} is {axis.length}"
+            yield axis.path, f"{found}, but is {first.length} in {dotted(first.path)!r}{advice}"
+    for axis in axes:
+        if hasattr(axis.dim, "elem") and (wanted := lengths.evaluate(axis)) not in (
+            None,
+            axis.length,
+        ):
+            yield axis.path, f"its axis {axis.dim.elem!r} is {axis.length}, but should be {wanted}"
