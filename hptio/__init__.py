@@ -52,6 +52,7 @@ __all__ = [
     "fuse",
     "load",
     "load_into",
+    "match",
     "merge",
     "open",
     "ops",
@@ -86,6 +87,7 @@ _EXPORTS = {
     "commands.convert": ["convert"],
     "commands.diff": ["diff"],
     "commands.export": ["export"],
+    "commands.match": ["match"],
     "merging.merge": ["merge"],
     "packing.pack": ["pack"],
     "packing.unpack": ["unpack"],
@@ -106,6 +108,7 @@ if TYPE_CHECKING:
     from hptio.commands.convert import convert
     from hptio.commands.diff import diff
     from hptio.commands.export import export
+    from hptio.commands.match import match
     from hptio.commands.verify import verify
     from hptio.compress import Compress
     from hptio.integrations.pretrained.loading import from_pretrained

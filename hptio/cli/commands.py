@@ -24,6 +24,7 @@ from hptio.cli.frame import (
     width,
 )
 from hptio.cli.heat import heat_map
+from hptio.cli.matching import match_command
 from hptio.cli.packing import mount_command, pack_command, unpack_command
 from hptio.errors import CorruptError
 from hptio.formats.registry import TORCH, TORCH_TAR
@@ -88,6 +89,7 @@ def main() -> None:
 main.add_command(pack_command)
 main.add_command(unpack_command)
 main.add_command(mount_command)
+main.add_command(match_command)
 
 
 @main.command("convert", epilog=examples.CONVERT)

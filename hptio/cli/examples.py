@@ -85,6 +85,13 @@ DIFF = _epilog("""
     hptio diff model/ tuned/ --rtol 0.01
 """)
 
+MATCH = _epilog("""
+    # Find the rules between two copies of the same weights
+    hptio match model/ model.safetensors -o found.json
+    # Keep the rules, though some tensors have none
+    hptio match model/ tuned/ -o found.json --allow unmatched
+""")
+
 VERIFY = _epilog("""
     # Check a folder, at any depth
     hptio verify packed/

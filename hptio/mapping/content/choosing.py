@@ -1,0 +1,153 @@
+"""Chooses among equal tensors by their names, where the matches that are certain show how."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from difflib import SequenceMatcher
+from functools import lru_cache
+from itertools import takewhile
+from operator import eq
+from typing import NamedTuple, TypeAlias
+
+from hptio.mapping.content.arrangements import Arrangement
+from hptio.mapping.content.derivations import (
+    Choice,
+    Cut,
+    Derivation,
+    Taken,
+    choices_in,
+    kind_of,
+    with_choices,
+)
+
+#: A target's name, and which of its choices.
+_Place: TypeAlias = tuple[str, int]
+_Score: TypeAlias = tuple[float, ...]
+
+
+class Chosen(NamedTuple):
+    derivations: dict[str, Derivation]
+    #: By target, the sources that only the names chose.
+    by_name: dict[str, list[str]]
+    #: By target, the sources that neither values nor names could choose among.
+    undecided: dict[str, list[str]]
+
+
+@lru_cache(maxsize=1 << 14)
+def _scopes(name: str) -> tuple[str, ...]:
+    """The modules that hold a name, from the innermost out to the root, which is ""."""
+    return *[name[: found.end()] for found in re.finditer("[./]", name)][::-1], ""
+
+
+def _shared_ending(a: str, b: str, separator: str) -> int:
+    """How many words two names end with."""
+    return sum(takewhile(bool, map(eq, *(re.split(separator, name)[::-1] for name in (a, b)))))
+
+
+class _Evidence:
+    """What the matches so far say about names."""
+
+    def __init__(self, ties: Mapping[str, object]) -> None:
+        self._ties = ties
+        # For each module of the targets, the modules that hold all of its sources.
+        self._scopes: dict[str, set[str]] = {}
+        self._kinds: dict[str, set[str]] = defaultdict(set)
+        self._taken: set[Taken] = set()
+        # The sources' modules with a reordered tensor, and the targets' with a fused or split one.
+        self._reordered: set[str] = set()
+        self._fused: set[str] = set()
+
+    def learn(self, place: _Place, source: Taken) -> None:
+        target, number = place
+        if number or any(isinstance(step, Cut) for step in source.steps):
+            self._fused.add(_scopes(target)[0])
+        self._taken.add(source)
+        self._kinds[kind_of(target)].add(kind_of(source.name))
+        holders = set(_scopes(source.name))
+        for scope in _scopes(target):
+            self._scopes[scope] = self._scopes.get(scope, holders) & holders
+        if any(isinstance(step, Arrangement) and step.divides_an_axis for step in source.steps):
+            self._reordered.add(_scopes(source.name)[0])
+
+    def best(self, target: str, choice: Choice) -> tuple[_Score, Taken] | None:
+        """The one option that the names speak for, and how strongly."""
+        near = next((self._scopes[s] for s in _scopes(target)[:-1] if s in self._scopes), {""})
+        kinds = self._kinds.get(kind_of(target), set())
+
+        def nearness(name: str) -> _Score:
+            return name == target, kind_of(name) in kinds, len(near.intersection(_scopes(name)))
+
+        nearest = max(nearness(option.name) for option in choice.options)
+        options = [option for option in choice.options if nearness(option.name) == nearest]
+        free = [option for option in options if option not in self._taken]
+        # A weight may be used twice, but that one zero equals another is no sign of that.
+        options = free if free or choice.is_constant else options
+        are_tied = len({self._ties.get(option.name, option) for option in options}) == 1
+
+        def likeness(name: str) -> _Score:
+            spelling = SequenceMatcher(None, target, name).ratio() if are_tied else 0
+            return *(_shared_ending(target, name, each) for each in ("[./]", "[._/]")), spelling
+
+        scores = [(likeness(option.name), option) for option in options]
+        top = max((score for score, _ in scores), default=())
+        winners = [option for score, option in scores if score == top]
+        if len(winners) != 1 or not self._has_known_order(target, choice, winners[0]):
+            return None
+        return (*nearest, *top), winners[0]
+
+    def _has_known_order(self, target: str, choice: Choice, option: Taken) -> bool:
+        """A bias of zeros must be changed as its weight is, and cannot show whether it is."""
+        is_fused = target.endswith("bias") and _scopes(target)[0] in self._fused
+        return not (choice.is_constant and (is_fused or _scopes(option.name)[0] in self._reordered))
+
+
+def choose(derivations: Mapping[str, Derivation], ties: Mapping[str, object]) -> Chosen:
+    """Leave each choice with one option, or its target out. Tied sources are equal in `ties`."""
+    evidence = _Evidence(ties)
+    settled: dict[_Place, Taken] = {}
+    waiting: dict[_Place, Choice] = {}
+    for target, derivation in derivations.items():
+        for number, choice in enumerate(choices_in(derivation)):
+            if len(choice.options) == 1 and not choice.is_constant:
+                settled[target, number] = choice.options[0]
+                evidence.learn((target, number), choice.options[0])
+            else:
+                waiting[target, number] = choice
+    doubtful = list(waiting)
+
+    while winners := _best_claims(waiting, evidence):
+        for place, option in winners.items():
+            settled[place] = option
+            evidence.learn(place, option)
+            del waiting[place]
+
+    result = Chosen({}, {}, {})
+    for (target, _), choice in waiting.items():
+        names = [*result.undecided.get(target, ()), *(option.name for option in choice.options)]
+        result.undecided[target] = list(dict.fromkeys(names))
+    for place in doubtful:
+        if place[0] not in result.undecided:
+            result.by_name.setdefault(place[0], []).append(settled[place].name)
+    for target, derivation in derivations.items():
+        if target not in result.undecided:
+            result.derivations[target] = _settle(target, derivation, settled)
+    return result
+
+
+def _best_claims(waiting: Mapping[_Place, Choice], evidence: _Evidence) -> dict[_Place, Taken]:
+    """Each source goes to the one target with the best claim, and to none if two are as good."""
+    claims: dict[Taken, list[tuple[_Score, _Place]]] = defaultdict(list)
+    for place, choice in waiting.items():
+        if best := evidence.best(place[0], choice):
+            claims[best[1]].append((best[0], place))
+    winners = {}
+    for option, rivals in claims.items():
+        rivals.sort(reverse=True)
+        if len(rivals) == 1 or rivals[0][0] > rivals[1][0]:
+            winners[rivals[0][1]] = option
+    return winners
+
+
+def _settle(target: str, derivation: Derivation, settled: Mapping[_Place, Taken]) -> Derivation:
+    options = (settled[target, number] for number, _ in enumerate(choices_in(derivation)))
+    return with_choices(derivation, lambda _: Choice((next(options),)))

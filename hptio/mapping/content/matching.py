@@ -1,0 +1,199 @@
+"""From two checkpoints to the rules between them: search, choose, write and prove."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.folders.config import CONFIG, read_object
+from hptio.mapping.content.arrangements import Arrangement
+from hptio.mapping.content.choosing import choose
+from hptio.mapping.content.derivations import Cut, Derivation, Pick, Step, sources_of
+from hptio.mapping.content.fingerprints import in_dtype
+from hptio.mapping.content.resemblance import resemblances
+from hptio.mapping.content.rules import folded, globs_for, maps_for
+from hptio.mapping.content.search import Search
+from hptio.mapping.content.sizes import Sizes
+from hptio.mapping.names import Names, placeholders
+from hptio.mapping.remap import Remap, plan_for
+from hptio.mapping.tensors import same_bits
+from hptio.runtime.scratch import Scratch
+from hptio.runtime.workers import Workers
+from hptio.tensor import DType
+
+_INTEGERS = {"bool", "int", "uint"}
+_UNSPELLABLE = "no rule can spell its name"
+
+
+@dataclass
+class Match:
+    """The rules that turn `a` into `b`, and all that they leave open. Keys are names in `b`."""
+
+    #: They ignore what is unused.
+    remap: Remap
+    #: How many tensors of `b` the rules gave, bit for bit.
+    proved: int
+    #: Those without a rule, each with what is known of it.
+    unexplained: dict[str, str]
+    #: Those without a rule, each with the tensors that have its values.
+    ambiguous: dict[str, list[str]]
+    #: Those with a rule whose sources the names chose, since the values could not.
+    chosen_by_name: dict[str, list[str]]
+    #: The tensors of `a` that no rule uses, and those of which the rules use only a part.
+    unused: list[str]
+    partly_used: list[str]
+    #: How many tensors the rules give only after a cast, by "from to".
+    casts: dict[str, int]
+    #: The same, where `a` is the rounded copy: `b` was cast for the proof.
+    roundings: dict[str, int]
+    #: Why the rules might not serve other sizes of the model.
+    doubts: list[str]
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self.unexplained or self.ambiguous)
+
+
+def _can_cast(source: DType, target: DType) -> bool:
+    kinds = {source.kind, target.kind}
+    return source is target or kinds == {"float"} or (kinds <= _INTEGERS and target.kind != "bool")
+
+
+def _nameable(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    """The tensors whose names are their own, and would not be taken for placeholders."""
+    return {n: t for n, t in checkpoint.items() if isinstance(n, str) and not placeholders(n)}
+
+
+def _in_dtype(tensors: Mapping[str, StoredTensor], dtype: DType) -> dict[str, StoredTensor]:
+    casts = {tensor: in_dtype(tensor, dtype) for tensor in tensors.values()}
+    return {name: casts[tensor] for name, tensor in tensors.items()}
+
+
+class _Found:
+    """The derivations of all dtypes. Each target is compared in its own, or else in a source's."""
+
+    def __init__(
+        self,
+        sources: Mapping[str, StoredTensor],
+        targets: Mapping[str, StoredTensor],
+        workers: Workers,
+    ) -> None:
+        self.derivations: dict[str, Derivation] = {}
+        #: The dtype in which each was found.
+        self.dtypes: dict[str, DType] = {}
+        self.remarks: dict[str, str] = {}
+        # Copies come first in every dtype, since the search for a compound is slow to fail.
+        searches = []
+        for dtype, given, wanted in self._rounds(sources, targets):
+            if given and wanted:
+                search = Search(_in_dtype(given, dtype), sources, workers)
+                searches.append((dtype, search, wanted := _in_dtype(wanted, dtype)))
+                self._add(search.copies(wanted), dtype)
+                self.remarks = search.remarks | self.remarks
+        used = {taken.name for each in self.derivations.values() for taken in sources_of(each)}
+        for dtype, search, wanted in searches:
+            waiting = {name: each for name, each in wanted.items() if name not in self.derivations}
+            self._add(search.compounds(waiting, used), dtype)
+
+    def _add(self, found: Mapping[str, Derivation], dtype: DType) -> None:
+        self.derivations |= found
+        self.dtypes |= dict.fromkeys(found, dtype)
+
+    def _rounds(
+        self, sources: Mapping[str, StoredTensor], targets: Mapping[str, StoredTensor]
+    ) -> Iterator[tuple[DType, dict[str, StoredTensor], dict[str, StoredTensor]]]:
+        for dtype in dict.fromkeys(tensor.dtype for tensor in targets.values()):
+            given = {n: t for n, t in sources.items() if _can_cast(t.dtype, dtype)}
+            yield dtype, given, {n: t for n, t in targets.items() if t.dtype is dtype}
+        for dtype in dict.fromkeys(t.dtype for t in sources.values() if t.dtype.kind == "float"):
+            wanted = {
+                name: tensor
+                for name, tensor in targets.items()
+                if name not in self.derivations and tensor.dtype.kind == "float"
+                if tensor.dtype is not dtype and tensor.dtype.bits >= dtype.bits
+            }
+            yield dtype, {n: t for n, t in sources.items() if t.dtype is dtype}, wanted
+
+
+def _shares(derivations: Collection[Derivation]) -> dict[str, Fraction]:
+    """How much of each source is used."""
+    parts: dict[str, dict[tuple[Step, ...], Fraction]] = defaultdict(dict)
+    for name, steps in (taken for each in derivations for taken in sources_of(each)):
+        while steps and isinstance(steps[-1], Arrangement):
+            steps = steps[:-1]
+        parts[name][steps] = math.prod(map(_share, steps), start=Fraction(1))
+    return {name: sum(each.values(), Fraction()) for name, each in parts.items()}
+
+
+def _share(step: Step) -> Fraction:
+    if isinstance(step, Cut):
+        return Fraction(step.stop - step.start, step.length)
+    return Fraction(1, step.length if isinstance(step, Pick) else 1)
+
+
+def _prove(
+    remap: Remap, a: Checkpoint, wanted: Mapping[str, StoredTensor], workers: Workers
+) -> dict[str, DType]:
+    """Apply the rules as a load would. For each wanted tensor that they give, its dtype there."""
+    plan, proved = plan_for(remap, a.root, a), {}
+
+    def check(name: str, scratch: Scratch) -> None:
+        made, expected = plan.nodes[name], wanted[name]
+        if isinstance(made, StoredTensor) and same_bits(in_dtype(made, expected.dtype), expected):
+            proved[name] = made.dtype
+
+    workers.run(check, [name for name in plan.nodes if name in wanted])
+    return {name: proved[name] for name in wanted if name in proved}
+
+
+def find_match(a: Checkpoint, b: Checkpoint, workers: Workers) -> Match:
+    """Every rule in the result has been applied to `a`, and compared with `b`."""
+    sources, targets, names = _nameable(a), _nameable(b), Names(a.root)
+    found = _Found(sources, targets, workers)
+    in_order = {name: found.derivations[name] for name in targets if name in found.derivations}
+    derivations, by_name, ambiguous = choose(in_order, sources)
+    config = read_object(a, CONFIG) or {}
+    while True:
+        shares, sizes = _shares(derivations.values()), Sizes(config)
+        unused = [name for name in names.tensor_names() if name not in shares]
+        partly_used = [name for name in sources if shares.get(name, 1) < 1]
+        rules = folded(maps_for(derivations, sizes), names, set(partly_used))
+        remap = Remap(rules, ignore=globs_for(unused + partly_used, names.leaves))
+        wanted = {name: in_dtype(targets[name], found.dtypes[name]) for name in derivations}
+        proved = _prove(remap, a, wanted, workers)
+        if len(proved) == len(derivations):
+            break
+        for name in derivations.keys() - proved.keys():
+            first = next(sources_of(derivations.pop(name))).name
+            found.remarks[name] = f"has values of {first!r}, but no Map gives it"
+
+    missing = {n: t for n, t in targets.items() if n not in proved and n not in ambiguous}
+    remarks = resemblances(missing, {n: t for n, t in sources.items() if n not in shares})
+    remarks |= found.remarks
+    unexplained = {
+        str(name): f"{tensor.dtype} of shape {tensor.shape}"
+        + (f"; {why}" if (why := remarks.get(name) if name in targets else _UNSPELLABLE) else "")
+        for name, tensor in b.items()
+        if name in missing or name not in targets
+    }
+    casts, roundings = Counter[str](), Counter[str]()
+    for name, dtype in proved.items():
+        if found.dtypes[name] is not (own := targets[name].dtype):
+            roundings[f"{own} to {dtype}"] += 1
+        elif dtype is not own:
+            casts[f"{dtype} to {own}"] += 1
+    by_name = {name: each for name, each in by_name.items() if name in proved}
+    return Match(
+        remap,
+        len(proved),
+        unexplained,
+        ambiguous,
+        by_name,
+        unused,
+        partly_used,
+        dict(casts),
+        dict(roundings),
+        list(sizes.doubts),
+    )

@@ -1,0 +1,193 @@
+"""Writes derivations as `Map`s, and folds those of all layers into one with a placeholder."""
+
+import glob
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from fnmatch import filter as matching_glob
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from hptio.mapping.content.arrangements import Arrangement
+from hptio.mapping.content.derivations import (
+    NUMBER,
+    Choice,
+    Cut,
+    Derivation,
+    Joined,
+    Pick,
+    Step,
+    choices_in,
+    kind_of,
+)
+from hptio.mapping.content.sizes import Sizes
+from hptio.mapping.map import Map
+from hptio.mapping.names import Names
+
+#: The order in which a `Map` applies these.
+_STAGES = {"concat": 0, "split": 1, "select": 1, "stack": 2, "rearrange": 3}
+_PLACEHOLDERS = "ijklmn"
+_UNSTACKED = (
+    "a stack is taken apart by a rule for each index; the rules from B to A serve any count, "
+    "and an export runs them backwards"
+)
+
+
+def _then(rule: Map, **more: Any) -> Map:
+    """The rule with one more step. If that comes too late for it, the rule becomes a sole part."""
+    options = rule.options()
+    stage, done = (max(_STAGES.get(key, -1) for key in each) for each in (more, options))
+    return Map(**options, **more) if stage > done else Map(concat=[rule], **more)
+
+
+class _Writer:
+    def __init__(self, derivations: Iterable[Derivation], sizes: Sizes) -> None:
+        self._sizes = sizes
+        # A split names all parts of a tensor, so it needs the cuts of every rule.
+        self._edges: dict[object, set[int]] = defaultdict(set)
+        for derivation in derivations:
+            for name, steps in (choice.options[0] for choice in choices_in(derivation)):
+                for done, step in enumerate(steps):
+                    if isinstance(step, Cut):
+                        self._edges[name, steps[:done], step.axis] |= {step.start, step.stop}
+
+    def rule(self, derivation: Derivation, target: str) -> Map:
+        about = " ".join([target, *(choice.options[0].name for choice in choices_in(derivation))])
+        steps: tuple[Step, ...]
+        if isinstance(derivation, Choice):
+            name, steps = derivation.options[0]
+            rule = Map(name)
+        elif isinstance(derivation, Joined):
+            parts = [self.rule(part, target) for part in derivation.parts]
+            rule, steps = Map(concat=parts, axis=derivation.axis), derivation.steps
+        else:
+            each, length, steps = derivation.each, derivation.length, derivation.steps
+            # Where it can, the pattern comes after the stack, which keeps the rule flat.
+            if isinstance(each, Choice) and not steps:
+                name, inner = each.options[0]
+                if inner and isinstance(last := inner[-1], Arrangement):
+                    each = Choice((each.options[0]._replace(steps=inner[:-1]),))
+                    steps = (last.batched(length),)
+            rule = _then(self.rule(each, target), stack=derivation.placeholder)
+        for done, step in enumerate(steps):
+            if isinstance(step, Arrangement):
+                pattern, sizes = self._sizes.pattern(step, about)
+                rule = _then(rule, rearrange=pattern, sizes=sizes)
+            elif isinstance(step, Pick):
+                if not any(isinstance(each, Arrangement) for each in steps[:done]):
+                    self._sizes.doubts[_UNSTACKED] = None
+                rule = _then(rule, select=(*[slice(None)] * step.axis, step.at))
+            else:
+                inside = self._edges[rule.names()[0], steps[:done], step.axis]
+                edges = sorted({0, step.length, *inside} - {*range(step.start + 1, step.stop)})
+                split = self._sizes.proportions([b - a for a, b in pairwise(edges)], about)
+                rule = _then(rule, split=split, part=edges.index(step.start), axis=step.axis)
+        return rule
+
+
+def maps_for(derivations: Mapping[str, Derivation], sizes: Sizes) -> dict[str, Map]:
+    """A `Map` for each target. Each choice must have one option."""
+    writer = _Writer(derivations.values(), sizes)
+    return {target: writer.rule(each, target) for target, each in derivations.items()}
+
+
+def _renamed(rule: Map, rename: Callable[[str], str]) -> Map:
+    options = rule.options()
+    if rule.concat:
+        options["concat"] = [_renamed(part, rename) for part in rule.concat]
+    else:
+        options["name"] = rename(options["name"])
+    return Map(**options)
+
+
+class _Row(NamedTuple):
+    """A rule, with the numbers in its target's name and those in its sources' names."""
+
+    target: str
+    rule: Map
+    wanted: list[str]
+    given: list[str]
+
+
+class _Folder:
+    def __init__(self, names: Names, literal: Collection[str]) -> None:
+        self._names, self._literal = names, literal
+
+    def fold(self, rows: list[_Row]) -> list[tuple[str, Map]]:
+        """Few rules for rows that differ only in their numbers."""
+        if folded := self._as_one(rows):
+            return [folded]
+        ways = [[(row.target, row.rule) for row in rows]]
+        for column in range(len(rows[0].wanted)):
+            groups = defaultdict(list)
+            for row in rows:
+                groups[row.wanted[column]].append(row)
+            if 1 < len(groups) < len(rows):
+                ways.append([rule for group in groups.values() for rule in self.fold(group)])
+        return min(ways, key=len)
+
+    def _as_one(self, rows: list[_Row]) -> tuple[str, Map] | None:
+        wanted = list(zip(*(row.wanted for row in rows), strict=True))
+        given = list(zip(*(row.given for row in rows), strict=True))
+        varying = [column for column, numbers in enumerate(wanted) if len(set(numbers)) > 1]
+        if wanted[:1] == given[:1] and wanted and self._is_only_layer(rows[0]):
+            varying = sorted({0, *varying})
+        if not 0 < len(varying) <= len(_PLACEHOLDERS):
+            return None
+        keys = dict(zip(varying, _PLACEHOLDERS, strict=False))
+        by_numbers = {wanted[column]: key for column, key in keys.items()}
+        if len(by_numbers) < len(keys) or any(len({*n}) > 1 and n not in by_numbers for n in given):
+            return None
+
+        def spell(name: str, keys: Iterator[str | None]) -> str:
+            return NUMBER.sub(lambda n: f"{{{key}}}" if (key := next(keys)) else n[0], name)
+
+        in_sources = map(by_numbers.get, given)
+        rule = _renamed(rows[0].rule, lambda name: spell(name, in_sources))
+        # The rule must stand for these rows, and for nothing else in the source.
+        matched = {
+            tuple(values[key] for key in keys.values())
+            for name in rule.names()
+            if all(f"{{{key}}}" in name for key in keys.values())
+            for values in self._names.matches(name)
+        }
+        if matched != {tuple(row.wanted[column] for column in keys) for row in rows}:
+            return None
+        if any(name in self._literal for row in rows for name in row.rule.names()):
+            return None
+        return spell(rows[0].target, map(keys.get, range(len(wanted)))), rule
+
+    def _is_only_layer(self, row: _Row) -> bool:
+        """Whether the source's first number counts a list of one, as in a model made for a test."""
+        prefix, found, _ = row.rule.names()[0].partition(".0.")
+        return bool(found) and not NUMBER.search(prefix) and self._names.segments(prefix) == ["0"]
+
+
+def folded(maps: Mapping[str, Map], names: Names, literal: Collection[str]) -> dict[str, str | Map]:
+    """The same rules, with placeholders. Sources in `literal` keep their numbers."""
+    alike = defaultdict(list)
+    for target, rule in maps.items():
+        given = [number for name in rule.names() for number in NUMBER.findall(name)]
+        row = _Row(target, rule, NUMBER.findall(target), given)
+        alike[kind_of(target), repr(_renamed(rule, kind_of))].append(row)
+    folder = _Folder(names, literal)
+    return {
+        target: rule.names()[0] if list(rule.options()) == ["name"] else rule
+        for rows in alike.values()
+        for target, rule in folder.fold(rows)
+    }
+
+
+def globs_for(wanted: Sequence[str], names: Collection[str]) -> list[str]:
+    """Globs that match just the wanted ones of these names, in every layer where they can."""
+    alike = defaultdict(list)
+    for name in wanted:
+        alike[NUMBER.sub("*", glob.escape(name))].append(name)
+    return [
+        each
+        for pattern, group in alike.items()
+        for each in (
+            [pattern]
+            if len(group) > 1 and set(matching_glob(names, pattern)) <= set(wanted)
+            else map(glob.escape, group)
+        )
+    ]
