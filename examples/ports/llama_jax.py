@@ -77,7 +77,7 @@ class Llama(eqx.Module):
         length, _, head = x.shape
         angles = jnp.outer(jnp.arange(length), self.theta ** -(jnp.arange(0, head, 2) / head))
         cos, sin, (a, b) = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None], jnp.split(x, 2, -1)
-        return jnp.concat([a * cos - b * sin, b * cos + a * sin], -1)
+        return jnp.concat([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
     def step(self, x: Array, layer: Layers) -> tuple[Array, None]:
         y = self.normed(x, layer.attention_norm)
