@@ -5,7 +5,7 @@ from typing import Any
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.threads import fit_to_save
 from hptio.compress import Compress
-from hptio.errors import Allow
+from hptio.errors import Allow, FormatError, refuse_unless
 from hptio.folders.destination import Destination
 from hptio.folders.options import SaveOptions
 from hptio.folders.order import wait_for_background
@@ -14,6 +14,7 @@ from hptio.formats.common.content import Content, checked_metadata
 from hptio.runtime.collector import collector_paused_if_short
 from hptio.schema.bases import as_base
 from hptio.schema.encode import Encoder
+from hptio.schema.records import emptied
 from hptio.storage.folder import StorageOptions
 from hptio.storage.publish.file import Dest
 
@@ -33,6 +34,19 @@ class Saving:
             write(self.content, self.destination, workers)
 
 
+def _check_nothing_is_lost(encoder: Encoder, destination: Destination) -> None:
+    """Refuse what would load otherwise from a format that has no place for an outline."""
+    name = destination.format.name
+    lost = ["that a parameter is frozen"] if encoder.has_frozen else []
+    if name in ("npz", "npy") or destination.limit is not None:
+        fields = (field for record in encoder.records for field in emptied(record))
+        lost += [f"that {field} is None or empty" for field in dict.fromkeys(fields)]
+    if lost:
+        problem = f"{name} cannot record {', or '.join(lost)}"
+        allow = destination.options.allow
+        refuse_unless("drop", allow, problem, "Write .hpt or safetensors", FormatError)
+
+
 def prepare(obj: Any, dest: Dest, options: SaveOptions) -> Saving:
     """The first half of `save` and of `save_async`."""
     destination, encoder = Destination(dest, options), Encoder()
@@ -42,7 +56,15 @@ def prepare(obj: Any, dest: Dest, options: SaveOptions) -> Saving:
         obj.refuse_omitted(options.allow)
     kept = obj.metadata if isinstance(obj, Checkpoint) else {}
     metadata = kept | checked_metadata(options.metadata)
-    content = Content(root, metadata, settings=encoder.settings, allow=options.allow)
+    if not destination.format.holds_metadata:
+        _check_nothing_is_lost(encoder, destination)
+    content = Content(
+        root,
+        metadata,
+        settings=encoder.settings,
+        allow=options.allow,
+        needs_classes=encoder.needs_classes,
+    )
     return Saving(destination, content)
 
 
@@ -61,7 +83,7 @@ def save(
     progress: bool = False,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Save a dataclass, or any tree of tensors and plain values.
+    """Save a dataclass, a module, or any tree of tensors and plain values.
 
     Args:
         obj: What to save. Tensors may be NumPy's, torch's, JAX's or hptio's.

@@ -12,6 +12,7 @@ from hptio.folders.index import ShardIndex
 from hptio.folders.names import ModelName
 from hptio.formats.common.content import Content
 from hptio.formats.common.flat import flatten
+from hptio.formats.outline import flattened
 from hptio.formats.registry import HPT, SAFETENSORS, TORCH, Format
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -58,7 +59,9 @@ def split(
     found = [leaf for _, leaf in leaves(root) if isinstance(leaf, StoredTensor)]
     if limit is None or not any(_shard_numbers(found, limit, keeps_ties)):
         return {model.file(format): content}, {}
-    tensors = flatten(root, "a sharded checkpoint", content.allow)
+    if format.holds_metadata:
+        content = flattened(content, "a sharded checkpoint")
+    tensors = flatten(content.root, "a sharded checkpoint", content.allow)
     numbers = _shard_numbers(list(tensors.values()), limit, keeps_ties)
     last = max(numbers)
     weight_map = {

@@ -3,22 +3,30 @@
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import fsspec
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from hptio.api.loading import load
 from hptio.api.saving import save
+from hptio.checkpoint.tree import Node, Tagged
 from hptio.compress import Compress
+from hptio.errors import SchemaError, listing
+from hptio.folders.opening import open_checkpoint
+from hptio.folders.options import LoadOptions
 from hptio.folders.order import anchored, wait_for_background
 from hptio.integrations import generators
 from hptio.integrations.pending import Pending
+from hptio.schema import omega
+from hptio.schema.decode import Build, Decoder
+from hptio.schema.delivery import Loading
+from hptio.schema.matching import plan_load
+from hptio.schema.records import argument_hint
 from hptio.storage.folder import StorageOptions
 from hptio.storage.urls import is_url
 from hptio.training.background import save_async
@@ -29,6 +37,11 @@ T = TypeVar("T")
 _Path = str | os.PathLike[str]
 #: How a zip file and a pickle start.
 _TORCH_HEADS = (b"PK", b"\x80")
+#: Beside hyperparameters that are an OmegaConf config, Lightning keeps that config's class.
+_CONFIG_KEYS = {
+    each.CHECKPOINT_HYPER_PARAMS_KEY: each.CHECKPOINT_HYPER_PARAMS_TYPE
+    for each in (LightningModule, LightningDataModule)
+}
 
 
 def _is_stock(path: _Path) -> bool:
@@ -39,10 +52,57 @@ def _is_stock(path: _Path) -> bool:
     return bool(files.cat_file(inside, 0, 2).startswith(_TORCH_HEADS))
 
 
-def _load(path: _Path, map_location: Any) -> Any:
+def _named_classes(node: Node) -> list[str]:
+    """The classes of the records and enums in a tree, which only an annotation can bring back."""
+    if isinstance(node, Tagged):
+        is_named = node.kind in ("record", "namedtuple", "enum") and not node.standard_class
+        return [node.tag] if is_named else _named_classes(node.value)
+    children = node.values() if isinstance(node, dict) else node
+    is_container = isinstance(node, dict | list | tuple | set | frozenset)
+    return [name for each in children for name in _named_classes(each)] if is_container else []
+
+
+def _typed_arguments(
+    stored: Node, cls: type, given: Container[str], loading: Loading
+) -> dict[str, Build]:
+    """Plan the hyperparameters that are instances of the program's classes, by `__init__`."""
+    decoder, builds = Decoder(loading), {}
+    for name, node in stored.items() if isinstance(stored, dict) else ():
+        if name in given or not (classes := _named_classes(node)):
+            continue
+        if (hint := argument_hint(cls, name)) is None:
+            continue
+        if hint.origin is Any:
+            advice = "annotate that argument with its class, or pass it as a keyword"
+            decoder.report((name,), f"holds a {classes[0]!r:.80}; {advice}")
+        builds[name] = decoder.plan(node, hint, (name,))
+    if decoder.problems:
+        heading = f"the hyperparameters do not fit {cls.__name__}.__init__"
+        raise SchemaError(listing(heading, decoder.problems))
+    return builds
+
+
+def _load(path: _Path, map_location: Any, cls: Any = None, given: Container[str] = ()) -> Any:
+    """With `cls`, the hyperparameters that are not `given` come back as its constructor wants."""
     if not isinstance(map_location, str | torch.device | None):
         raise TypeError("an .hpt checkpoint takes a device for map_location, no dict or function")
-    return load(path, device=map_location)
+    options = LoadOptions(device=map_location)
+    loading, builds = Loading(options), {}
+    with open_checkpoint(path, options) as file:
+        file.refuse_omitted(options.allow)
+        build = plan_load(file, None, loading, options)
+        if cls is not None and isinstance(file.root, dict):
+            key = cls.CHECKPOINT_HYPER_PARAMS_KEY
+            builds = _typed_arguments(file.root.get(key), cls, given, loading)
+        checkpoint, typed = loading.complete(
+            lambda: (build(), {name: make() for name, make in builds.items()})
+        )
+    if typed:
+        checkpoint[key].update(typed)
+    for values, kind in _CONFIG_KEYS.items():
+        if isinstance(checkpoint, dict) and omega.is_config(type(checkpoint.get(values))):
+            checkpoint[kind] = type(checkpoint[values])
+    return checkpoint
 
 
 def _can_appear_later(checkpoint: Mapping[str, Any], path: str) -> bool:
@@ -102,6 +162,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         self, checkpoint: dict[str, Any], path: _Path, storage_options: StorageOptions = None
     ) -> None:
         path, step = os.fspath(path), checkpoint.get("global_step")
+        checkpoint = {k: v for k, v in checkpoint.items() if not omega.is_config(v)}
         # The best and the last of one step are written side by side. No older copy stays in memory.
         if step is None or step != self._step or path in self._paths:
             self.wait()
@@ -201,6 +262,8 @@ def load_from_checkpoint(cls: type[T], path: _Path, map_location: Any = None, **
 
     Raises:
         CorruptError: If the file is damaged.
+        SchemaError: If a hyperparameter is a dataclass or an enum, and the annotation of its
+            argument does not name that class.
 
     Example:
         >>> from lightning import Trainer
@@ -215,5 +278,5 @@ def load_from_checkpoint(cls: type[T], path: _Path, map_location: Any = None, **
     construct = cls.load_from_checkpoint  # type: ignore[attr-defined]
     if _is_stock(path):
         return construct(path, map_location=map_location, **kwargs)  # type: ignore[no-any-return]
-    with _as_torch_file(_load(path, map_location)) as file:
+    with _as_torch_file(_load(path, map_location, cls, kwargs)) as file:
         return construct(file, **kwargs)  # type: ignore[no-any-return]

@@ -53,6 +53,7 @@ def axes_of(node: Node, annotation: Any, path: Path, owners: tuple[Owner, ...]) 
     if (
         len(lengths) != len(dims)
         or not any(re.fullmatch(each, dtype) for each in dtypes)
+        or any(disagreements(axes))
         or any(getattr(axis.dim, "size", axis.length) != axis.length for axis in axes)
     ):
         raise MismatchError(

@@ -111,6 +111,7 @@ class Encoder:
         #: Whether names and values alone would not bring the object back.
         self.needs_classes = False
         self.has_frozen = False
+        self.records: list[Any] = []
         self._is_in_equinox = False
 
     def encode(self, value: Any, compress: Inherited) -> Node:
@@ -141,7 +142,7 @@ class Encoder:
         if framework := framework_of(cls):
             node = self.tensor(value, framework, compress)
             if hint is not ANY and _is_frozen(value, hint):
-                self.has_frozen = True
+                self.has_frozen = self.needs_classes = True
                 return Tagged("custom", FROZEN, node)
             return node
         if isinstance(value, StoredTensor):
@@ -258,6 +259,7 @@ class Encoder:
         cls: type = type(value)
         fields = records.saved_fields(value, hint)
         self.needs_classes |= records.has_hooks(cls)
+        self.records.append(value)
         was_in_equinox = self._is_in_equinox
         self._is_in_equinox |= equinox.is_module(cls)
         children = self._children(fields, compress, depth)

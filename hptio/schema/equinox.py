@@ -1,4 +1,4 @@
-"""The functions in an Equinox module. A file holds their names, and the template supplies them."""
+"""Equinox modules. A file holds only the names of their functions, which a template supplies."""
 
 import functools
 import sys
@@ -14,6 +14,22 @@ CODE = "hptio.code"
 
 def is_module(cls: Any) -> bool:
     return modules.is_subclass(cls, "equinox", "Module")
+
+
+def put(module: Any, name: str, value: Any) -> None:
+    """Set a field. One that is left to the class's default is no leaf to JAX, and stays so."""
+    old = getattr(module, name, None)
+    is_same = old is value or (type(old) is type(value) in (int, float, str) and old == value)
+    if name in vars(module) or not is_same:
+        object.__setattr__(module, name, value)
+
+
+def replaced(module: Any, values: dict[str, Any]) -> Any:
+    """A module like this one, with these values."""
+    vars(new := object.__new__(type(module))).update(vars(module))
+    for name, value in values.items():
+        put(new, name, value)
+    return new
 
 
 def is_code(value: Any) -> bool:

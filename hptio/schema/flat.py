@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import Node
 from hptio.schema.hints import Hint
 from hptio.schema.modules import is_module
@@ -16,12 +15,12 @@ MOST_GAPS = 10_000
 
 @dataclass
 class Flat:
-    """Tensors by the rest of their names."""
+    """Tensors, and perhaps plain values, by the rest of their names."""
 
-    tensors: dict[str, StoredTensor]
+    tensors: dict[str, Node]
 
     def segments(self) -> dict[str, Node]:
-        groups: dict[str, dict[str, StoredTensor]] = {}
+        groups: dict[str, dict[str, Node]] = {}
         children: dict[str, Node] = {}
         for name, tensor in self.tensors.items():
             head, dot, rest = name.partition(".")

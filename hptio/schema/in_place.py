@@ -13,6 +13,7 @@ from hptio.checkpoint.tree import Node, Path, dotted, is_flat, leaves, plain, te
 from hptio.devices.ring import is_linked
 from hptio.errors import losses_in, warn
 from hptio.folders.options import LoadOptions
+from hptio.formats.outline import Outline
 from hptio.runtime.extras import require
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.workers import Workers
@@ -85,8 +86,10 @@ class InPlace(Matcher):
     def __init__(self, targets: Targets, checkpoint: Checkpoint, options: LoadOptions) -> None:
         self._loading = Loading(LoadOptions(threads=options.threads))
         super().__init__(self._loading, strict=options.strict)
-        self._stored, self._options = _Stored(checkpoint.root), options
-        self._has_only_tensors, self._unsaved = is_flat(checkpoint.root), targets.unsaved
+        outline = Outline.of(checkpoint, checkpoint.root)
+        root = outline.tree() or outline.by_name() if outline else checkpoint.root
+        self._stored, self._options = _Stored(root), options
+        self._has_only_tensors, self._unsaved = is_flat(root), targets.unsaved
         self._cast, self._finishers = targets.cast, targets.finishers
         self._missing: list[str] = []
         self._tensors: list[tuple[StoredTensor, TensorSlot]] = []

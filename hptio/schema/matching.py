@@ -11,6 +11,7 @@ from hptio.checkpoint.derived import scalar_as_tensor
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, is_flat, like, tensors_of
 from hptio.errors import SchemaError, listing
 from hptio.folders.options import LoadOptions
+from hptio.formats.outline import Outline
 from hptio.schema import equinox, flax, modules, omega, records
 from hptio.schema.children import (
     check_nesting,
@@ -93,7 +94,7 @@ class Matcher(Decoder):
         hint = Hint(type(target)) if isinstance(target, enum.Enum) else ANY
         return self.plan(node, hint, path)
 
-    def match_flat(self, tensors: dict[str, StoredTensor], target: Any) -> Build:
+    def match_flat(self, tensors: dict[str, Node], target: Any) -> Build:
         rest = dict(tensors)
         root = _nested(rest, target, ())
         if isinstance(root, dict):
@@ -166,6 +167,8 @@ class Matcher(Decoder):
 
     def _rebuilt(self, template: Any, values: dict[Any, Any]) -> Any:
         cls: Any = type(template)
+        if equinox.is_module(cls):
+            return equinox.replaced(template, values)
         if records.is_record(cls):
             skipped = {
                 field.name: getattr(template, field.name)
@@ -208,10 +211,10 @@ def _has_names(node: Node) -> bool:
 
 def _nested(rest: dict[str, Node], template: Any, path: Path, absent: Node = _ABSENT) -> Node:
     """Take the values that the template names out of a flat file's, nested as it is."""
-    if tensor_class(flax.unboxed(template)):
+    if tensor_class(flax.unboxed(template)) or dotted(path) in rest:
         return rest.pop(dotted(path), _ABSENT)
     if (children := children_of(template)) is None:
-        return rest.pop(dotted(path), None if template is None else absent)
+        return None if template is None else absent
     if children and _is_plain_data(template):
         return absent
     # The plain values of a model are its structure, unlike the step of a run.
@@ -239,6 +242,22 @@ def _is_spelled(root: Node) -> bool:
     )
 
 
+def _root_for(checkpoint: Checkpoint, root: Node, cls: Any, hint: Hint) -> tuple[Node, bool]:
+    """The tree to match, with any outline's values, and whether its keys spell out the nesting."""
+    if (outline := Outline.of(checkpoint, root)) is None:
+        return root, checkpoint.is_flat and is_flat(root)
+    if cls is None:
+        return {name: each for name, each in outline.by_name().items() if each is not None}, True
+    wants_record = any(records.is_record(member.origin) for member in hint.members)
+    # A state dict, or a module, takes the tensors by their names.
+    if not wants_record and (
+        outline.is_record or (_is_template(cls) and _is_spelled(children_of(cls)))
+    ):
+        return root, True
+    tree = outline.tree()
+    return (outline.by_name(), True) if tree is None else (tree, False)
+
+
 def plan_load(checkpoint: Checkpoint, cls: Any, delivery: Delivery, options: LoadOptions) -> Build:
     """`cls` is a class, a template or None. Raises one `SchemaError` for all that does not fit."""
     matcher = Matcher(
@@ -248,15 +267,17 @@ def plan_load(checkpoint: Checkpoint, cls: Any, delivery: Delivery, options: Loa
         unnamed="raw" if checkpoint.format == "hpt" else "unknown",
     )
     root = cast_floats(checkpoint.root, options.dtype, options.allow)
-    if _is_template(cls):
+    is_template = _is_template(cls)
+    hint = Hint(type(cls)) if is_template else hint_for(cls)
+    root, has_only_names = _root_for(checkpoint, root, cls, hint)
+    if is_template:
         check_nesting(cls, "the template")
-        by_name = is_flat(root) and (checkpoint.is_flat or _is_spelled(root))
+        by_name = has_only_names or (is_flat(root) and _is_spelled(root))
         build = matcher.match_flat(root, cls) if by_name else matcher.match(root, cls)
         verdict = "does not fit the template"
     else:
-        hint = hint_for(cls)
         # No field's name has a dot, so such keys spell out the nesting in any format.
-        by_name = checkpoint.is_flat or (records.is_record(hint.origin) and _is_spelled(root))
+        by_name = has_only_names or (records.is_record(hint.origin) and _is_spelled(root))
         build = matcher.plan(Flat(root) if by_name else root, hint)
         verdict = "cannot be loaded" if cls is None else f"does not fit {hint}"
     matcher.refuse_problems(f"{checkpoint.name} {verdict}")

@@ -1,6 +1,7 @@
 """Classes with named fields: dataclasses, named tuples, attrs classes and pydantic models."""
 
 import dataclasses
+import enum
 import inspect
 import sys
 import types
@@ -231,6 +232,44 @@ def fields_for(cls: type, hint: Hint) -> tuple[Field, ...]:
     own = tuple(Hint(Any) for _ in getattr(cls, "__parameters__", ()))
     passed = dict(zip(_scopes(cls, own)[hint.origin].variables.values(), hint.args, strict=False))
     return fields_of(cls, tuple(passed.get(each, UNBOUND) for each in own))
+
+
+def argument_hint(cls: type, name: str) -> Hint | None:
+    """The type of a constructor's argument, by its annotation or else its default.
+
+    None if neither the class nor a base takes that argument.
+    """
+    hint = None
+    for owner in cls.__mro__[:-1]:
+        init = vars(owner).get("__init__")
+        if not (argument := init and inspect.signature(init).parameters.get(name)):
+            continue
+        if argument.annotation is not argument.empty:
+            return parse(argument.annotation, _scope(cls, owner, {}))
+        if is_record(default := type(argument.default)) or issubclass(default, enum.Enum):
+            return Hint(default)
+        hint = ANY
+    return hint
+
+
+def emptied(record: Any) -> list[str]:
+    """Name the fields that are None or empty, unlike their defaults."""
+    cls: Any = type(record)
+    values = {f.name: getattr(record, f.name, 0) for f in fields_of(cls) if not f.required}
+    empty = [
+        name
+        for name, value in values.items()
+        if value is None or (isinstance(value, list | tuple | dict) and not value)
+    ]
+    if not empty:
+        return []
+    defaults = assemble(cls, {name: None for name in values if name not in empty})
+    return [
+        f"{cls.__name__}.{name}"
+        for name in empty
+        if name not in skipped_names(cls)
+        and not (type(usual := getattr(defaults, name, None)) is type(values[name]) and not usual)
+    ]
 
 
 def skipped_names(cls: Any) -> set[str]:

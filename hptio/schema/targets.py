@@ -79,6 +79,8 @@ def _setter(
     """Sets a child by its key. A tuple is made anew, so that takes a way to `assign` it."""
     if isinstance(parent, MutableMapping | list):
         return partial(operator.setitem, parent)
+    if equinox.is_module(type(parent)):
+        return partial(equinox.put, parent)
     if not isinstance(parent, tuple):
         return partial(object.__setattr__, parent) if records.is_record(type(parent)) else None
     if assign is None:
@@ -170,8 +172,7 @@ class Targets:
         elif _is_stateful(value):
             self.values.append(ValueSlot(path, None, value.load_state_dict))
         elif (children := children_of(value)) is None or (assign and is_plain(value, len(path))):
-            is_optional = in_model or equinox.is_module(type(value))
-            self.values.append(ValueSlot(path, value, assign, True, is_optional))
+            self.values.append(ValueSlot(path, value, assign, True, in_model))
         else:
             limits.NESTING.check(len(path), "the target")
             setter = _setter(value, children, assign)

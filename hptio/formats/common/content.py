@@ -22,6 +22,8 @@ class Content:
     #: An open base, to store differences from.
     base: BaseLink | None = None
     allow: Allow = ()
+    #: Whether its records would come back otherwise from their tensors' names alone.
+    needs_classes: bool = False
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:

@@ -4,20 +4,23 @@ from collections.abc import Container
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import scalar_as_tensor
-from hptio.checkpoint.tree import Node, Path, Tagged, dotted, leaves, tensors_of
+from hptio.checkpoint.tree import Node, Path, dotted, leaves, tensors_of
 from hptio.errors import Allow, FormatError, listing, refuse_unless
 from hptio.formats.common.content import Content
 from hptio.runtime import limits
 from hptio.tensor import DType
 
+#: The key of the metadata that holds the outline of a tree.
+OUTLINE_KEY = "hptio.tree"
 # These describe only the safetensors file that has them.
 _FRAMEWORK_MARKS = {("format", name) for name in ("pt", "np", "tf", "flax", "mlx")}
 
 
-def flatten(root: Node, format: str, allow: Allow = "drop") -> dict[str, StoredTensor]:
+def flatten(root: Node, format: str, allow: Allow | None = "drop") -> dict[str, StoredTensor]:
     """Tensors by dotted name. Other values are dropped or refused; None is only an absence.
 
-    The default is for a view of a file, which still holds them.
+    The default is for a view of a file, which still holds them. With `allow=None` the caller keeps
+    them elsewhere.
     """
     paths: dict[str, Path] = {}
     tensors, left_out = {}, []
@@ -34,11 +37,10 @@ def flatten(root: Node, format: str, allow: Allow = "drop") -> dict[str, StoredT
         elif leaf is not None:
             left_out.append(repr(name))
     limits.TENSORS.check(len(tensors), "the checkpoint, with its NumPy scalars")
-    if left_out:
-        is_dataclass = isinstance(root, Tagged) and root.kind == "record"
+    if left_out and allow is not None:
         problem = f"{format} holds only tensors, and has no place for {', '.join(left_out)}"
         remedy = "Write one .hpt file, which holds everything"
-        refuse_unless("drop", "drop" if is_dataclass else allow, problem, remedy, FormatError)
+        refuse_unless("drop", allow, problem, remedy, FormatError)
     return tensors
 
 

@@ -6,6 +6,7 @@ from hptio.errors import CorruptError
 from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.content import checked_metadata
 from hptio.formats.common.damage import parsing, too_new
+from hptio.formats.common.flat import OUTLINE_KEY
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.hpt import container, nodes
 from hptio.formats.hpt.envelope import OPAQUE, read_envelope
@@ -41,7 +42,10 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
 def _indexed(source: Source, data_end: int, packed: bytes, options: ReadOptions) -> Checkpoint:
     with parsing(source.name, "its index"):
         index = Index(packed, source.name)
-        features = [known(each, [OPAQUE], "feature") for each in expect(index["requires"], tuple)]
+        features = [
+            known(each, [OPAQUE, OUTLINE_KEY], "feature")
+            for each in expect(index["requires"], tuple)
+        ]
         chunks, tensors = read_tables(index, source, data_end, options.verify)
         chunks.root = nodes.Unpacker(tensors, source.name).node(index["tree"])
         check_tree(chunks.root, source.name)

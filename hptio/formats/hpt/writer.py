@@ -9,6 +9,7 @@ from hptio.checkpoint.tree import Node, Path, paths_by_tensor
 from hptio.compress.codecs import OVER_BASE, SHARED, ChunkCodec, Encoded, encode_all
 from hptio.compress.settings import Settings
 from hptio.formats.common.content import Content
+from hptio.formats.common.flat import OUTLINE_KEY
 from hptio.formats.hpt import container, nodes
 from hptio.formats.hpt.catalogue import Catalogue, layout_entry
 from hptio.formats.hpt.delta import DeltaColumns
@@ -157,7 +158,8 @@ class HptWriter:
         """Returns the trailer. Of `more`, what is not None goes into the index."""
         last = self._placer.finish()
         fields = {
-            "requires": [],
+            # A release that passed over an outline would give its fields their defaults.
+            "requires": [OUTLINE_KEY] if OUTLINE_KEY in metadata else [],
             "metadata": dict(sorted(metadata.items())),
             **self._catalogue.tables(slice(None), 0),
             "tree": packed_tree,

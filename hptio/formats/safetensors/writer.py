@@ -1,11 +1,14 @@
+from dataclasses import replace
+
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.ranges import ByteRange
-from hptio.errors import Allow, FormatError, HptioError
+from hptio.errors import FormatError, HptioError
 from hptio.formats.common.content import Content
 from hptio.formats.common.feed import write_tensors
-from hptio.formats.common.flat import check_dtypes, flatten
+from hptio.formats.common.flat import check_dtypes
 from hptio.formats.common.raw import RawTensor
+from hptio.formats.outline import flattened
 from hptio.formats.safetensors import header
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
@@ -57,9 +60,10 @@ def _ask_reference_parser(path: str) -> None:
         ) from error
 
 
-def _parts(content: Content, allow: Allow) -> tuple[bytes, list[StoredTensor]]:
+def _parts(content: Content) -> tuple[bytes, list[StoredTensor]]:
     """What comes before the tensors, and those in their order."""
-    tensors = flatten(content.root, "safetensors", allow)
+    content = flattened(content, "safetensors")
+    tensors = content.root
     check_dtypes(tensors, set(header.DTYPES.values()), "safetensors")
     if header.METADATA_KEY in tensors:
         raise FormatError(
@@ -72,13 +76,13 @@ def _parts(content: Content, allow: Allow) -> tuple[bytes, list[StoredTensor]]:
 
 def as_source(content: Content, name: str) -> Assembled:
     """The file that `write` would make. Its tensors are read only as its bytes are."""
-    head, tensors = _parts(content, "drop")
+    head, tensors = _parts(replace(content, allow="drop"))
     first = RawTensor(BytesSource(head), 0, DType.uint8, (len(head),), len(head))
     return Assembled((ByteRange(each, 0, each.nbytes) for each in [first, *tensors]), name)
 
 
 def write(content: Content, sink: Sink, workers: Workers) -> None:
-    head, tensors = _parts(content, content.allow)
+    head, tensors = _parts(content)
     sink.write(head)
     write_tensors(tensors, sink, workers)
     if sink.preview:

@@ -1,0 +1,161 @@
+"""A record's tree without its tensors, kept in the metadata of a checkpoint that has only names."""
+
+import base64
+import json
+import math
+import struct
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.derived import LostTensor, scalar_as_tensor
+from hptio.checkpoint.tree import (
+    Node,
+    Path,
+    Tagged,
+    dotted,
+    is_flat,
+    leaves,
+    map_tensors,
+    plain_key,
+)
+from hptio.errors import FormatError
+from hptio.formats.common.bounds import check_tree
+from hptio.formats.common.content import Content
+from hptio.formats.common.damage import parsing
+from hptio.formats.common.flat import OUTLINE_KEY, flatten
+from hptio.formats.hpt.nodes import UnknownIdError, Unpacker, pack_tree
+from hptio.tensor.frameworks import Framework
+
+#: A tensor's number in an outline is the position of its framework here.
+_FRAMEWORKS: tuple[Framework | None, ...] = (None, "numpy", "torch", "jax", "hptio")
+_FLOAT = struct.Struct("<d")
+
+
+def _is_record(node: Node) -> bool:
+    return isinstance(node, Tagged) and node.kind == "record"
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(scalar_as_tensor(node), StoredTensor)
+
+
+def _children(node: Node) -> Iterator[tuple[Any, Node]]:
+    while isinstance(node, Tagged) and node.has_children:
+        node = node.value
+    if isinstance(node, dict):
+        yield from ((plain_key(key), child) for key, child in node.items())
+    elif isinstance(node, list | tuple):
+        yield from enumerate(node)
+
+
+def _values(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    """The largest parts of a tree that hold no tensor."""
+    for key, child in _children(node):
+        if any(_is_tensor(leaf) for _, leaf in leaves(child)):
+            yield from _values(child, (*path, key))
+        else:
+            yield (*path, key), child
+
+
+def _outside_records(node: Node) -> Iterator[Node]:
+    """The outermost records, and the leaves that lie in none."""
+    if _is_record(node) or not (children := list(_children(node))):
+        yield node
+    else:
+        for _, child in children:
+            yield from _outside_records(child)
+
+
+def _to_json(item: Any) -> Any:
+    if isinstance(item, list | tuple):
+        return list(map(_to_json, item))
+    if isinstance(item, bytes):
+        return {"binary": base64.b64encode(item).decode()}
+    if isinstance(item, float) and not math.isfinite(item):
+        return {"float": _FLOAT.pack(item).hex()}
+    return item
+
+
+def _from_json(item: Any) -> Any:
+    if isinstance(item, list):
+        return tuple(map(_from_json, item))
+    if isinstance(item, dict) and "binary" in item:
+        return base64.b64decode(item["binary"], validate=True)
+    return _FLOAT.unpack(bytes.fromhex(item["float"]))[0] if isinstance(item, dict) else item
+
+
+def outline_metadata(root: Node) -> dict[str, str]:
+    """The metadata that holds a tree's outline."""
+    tensors = (leaf for _, leaf in leaves(root) if isinstance(leaf, StoredTensor))
+    packed = pack_tree(root, {tensor: _FRAMEWORKS.index(tensor.framework) for tensor in tensors})
+    return {OUTLINE_KEY: json.dumps(_to_json(packed), separators=(",", ":"))}
+
+
+def flattened(content: Content, format: str) -> Content:
+    """The content as tensors by dotted name, with an outline if its records hold more than those.
+
+    Raises:
+        FormatError: If there are plain values outside the records, which may not be dropped.
+    """
+    if is_flat(content.root):
+        return content
+    metadata = {key: text for key, text in content.metadata.items() if key != OUTLINE_KEY}
+    parts = list(_outside_records(content.root))
+    records = list(filter(_is_record, parts))
+    values = [each for each in parts if not (each is None or _is_record(each))]
+    has_loose = any(not _is_tensor(leaf) for _, leaf in leaves(values))
+    has_more = content.needs_classes or any(True for each in records for _ in _values(each))
+    if has_loose or not (records and has_more):
+        return replace(
+            content, root=flatten(content.root, format, content.allow), metadata=metadata
+        )
+    root = flatten(content.root, format, None)
+    return replace(content, root=root, metadata=metadata | outline_metadata(content.root))
+
+
+class Outline:
+    """The outline of a flat checkpoint, and that checkpoint's tensors, perhaps after a cast."""
+
+    def __init__(self, checkpoint: Checkpoint, tensors: dict[str, StoredTensor]) -> None:
+        self._tensors, where = tensors, checkpoint.name
+        blanks = [LostTensor(where) for _ in _FRAMEWORKS]
+        for blank, framework in zip(blanks, _FRAMEWORKS, strict=True):
+            blank.framework = framework
+        try:
+            with parsing(where, f"its metadata {OUTLINE_KEY!r}"):
+                packed = _from_json(json.loads(checkpoint.metadata[OUTLINE_KEY]))
+                self._root = Unpacker(blanks, where).node(packed)
+        except UnknownIdError as error:
+            raise FormatError(
+                f"{where} uses {error}, which this release lacks; upgrade hptio"
+            ) from None
+        check_tree(self._root, where)
+        self.is_record = _is_record(self._root)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, root: Node) -> "Outline | None":
+        """None if there is none, or if the checkpoint has a tree of its own."""
+        return (
+            cls(checkpoint, root) if OUTLINE_KEY in checkpoint.metadata and is_flat(root) else None
+        )
+
+    def by_name(self) -> dict[str, Node]:
+        """The plain values and the tensors, by dotted name."""
+        return {dotted(path): value for path, value in _values(self._root)} | self._tensors
+
+    def tree(self) -> Node | None:
+        """The tree that was saved, or None if tensors have been renamed, added or removed since."""
+        names = {dotted(path) for path, leaf in leaves(self._root) if _is_tensor(leaf)}
+        return map_tensors(self._root, self._tensor) if names == self._tensors.keys() else None
+
+    def _tensor(self, path: Path, blank: StoredTensor) -> StoredTensor:
+        tensor = self._tensors[dotted(path)]
+        tensor.framework = tensor.framework or blank.framework
+        return tensor
+
+
+def with_values(checkpoint: Checkpoint, root: Node) -> Node:
+    """A checkpoint's root, or a cast of it, with the plain values of any outline by dotted name."""
+    return outline.by_name() if (outline := Outline.of(checkpoint, root)) else root
