@@ -85,7 +85,9 @@ class Transformer(nn.Module):
     def __init__(self, args: Args, feed_forward: type[nn.Module] = FeedForward) -> None:
         super().__init__()
         self.tok_embeddings = nn.Embedding(args.vocab_size, args.dim)
-        self.layers = nn.Sequential(*(Block(args, feed_forward(args)) for _ in range(args.n_layers)))
+        self.layers = nn.Sequential(
+            *(Block(args, feed_forward(args)) for _ in range(args.n_layers))
+        )
         self.norm = nn.RMSNorm(args.dim, args.norm_eps)
         self.output = nn.Linear(args.dim, args.vocab_size, bias=False)
         if args.tied:

@@ -1,9 +1,14 @@
 """The lazy tensors give what NumPy and einops compute, and read each byte once."""
 
+import io
 import math
+from fnmatch import fnmatch
+from itertools import pairwise
 
 import einops
 import numpy as np
+import pytest
+import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
@@ -11,7 +16,7 @@ from hypothesis.extra.numpy import basic_indices
 import hptio
 from hptio import Map, Remap
 from hptio.runtime.scratch import Scratch
-from tests.support import assert_same, saved, weights
+from tests.support import CountingFile, assert_same, bits, peak_mebibytes, saved, weights
 
 ROPE = "(h two r) d -> (h r two) d"
 
@@ -67,3 +72,133 @@ def test_nested_steps_agree_with_numpy_and_einops(port, data):
         stop = data.draw(st.integers(start + 1, expected.size))
         found = tensor.view(4 * start, 4 * (stop - start), Scratch())
         assert bytes(found) == expected.reshape(-1)[start:stop].tobytes()
+
+
+@settings(max_examples=100)
+@given(ports())
+def test_nested_steps_run_backwards(port):
+    tensors, rule, expected = port
+    file, like = io.BytesIO(), saved(tensors, format="safetensors")
+    hptio.export({"x": -expected}, file, like=like, remap=Remap({"x": rule}))
+    assert {
+        name: bits(array) for name, array in safetensors.numpy.load(file.getvalue()).items()
+    } == {name: bits(-array) for name, array in tensors.items()}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "sizes"),
+    [
+        ("... c -> c ...", {}),
+        ("a ... -> a (...)", {}),
+        ("a 1 b c -> () c (1 a) b 1", {}),
+        ("a ... (x y) -> y (... a) x", {"x": 2}),
+        ("a b c d ... -> (d a) ... b c", {"c": 3}),
+    ],
+)
+def test_the_notation_is_that_of_einops(pattern, sizes):
+    array, rules = weights((2, 1, 3, 4)), Remap({"x": Map("w", rearrange=pattern, sizes=sizes)})
+    like, file = saved({"w": array}), io.BytesIO()
+    model = hptio.load(like, remap=rules)
+    assert bits(model["x"]) == bits(einops.rearrange(array, pattern, **sizes))
+    hptio.export(model, file, like=like, remap=rules)
+    assert bits(hptio.load(file.getvalue())["w"]) == bits(array)
+
+
+# No tensor or part ends where a chunk does.
+LARGE = {
+    "q": weights((1200, 700), seed=1),
+    "k": weights((600, 700), seed=2),
+    "fused": weights((500, 2100), seed=3),
+    **{f"e.{n}": weights((300, 1000), seed=4 + n) for n in range(3)},
+}
+HEADS = {"two": 2, "h": 3}
+KINDS = {
+    "rope": {"x": Map(concat=[Map("q", rearrange=ROPE, sizes=HEADS), "k"])},
+    "transposed": {"x": Map(concat=["q", "k"], rearrange="a b -> b a")},
+    "rows": {f"x{n}": Map("q", split=(1, 1, 1), part=n) for n in range(3)},
+    "columns": {
+        f"x{n}": Map("fused", split=(1, 1, 1), part=n, axis=1, transpose=bool(n)) for n in range(3)
+    },
+    "stacked": {"x": Map("e.{n}", stack="n", rearrange="n a b -> n b a")},
+}
+EXPECTED = {
+    "rope": [np.concat([einops.rearrange(LARGE["q"], ROPE, **HEADS), LARGE["k"]])],
+    "transposed": [np.concat([LARGE["q"], LARGE["k"]]).T],
+    "rows": np.split(LARGE["q"], 3),
+    "columns": [a.T if n else a for n, a in enumerate(np.split(LARGE["fused"], 3, 1))],
+    "stacked": [np.stack([LARGE[f"e.{n}"].T for n in range(3)])],
+}
+
+
+@pytest.fixture(scope="module", params=["safetensors", "hpt"])
+def large(request):
+    return saved(LARGE, format=request.param)
+
+
+def rules_of(kind):
+    used = [name.replace("{n}", "*") for rule in KINDS[kind].values() for name in rule.names()]
+    return Remap(KINDS[kind], ignore=[n for n in LARGE if not any(fnmatch(n, u) for u in used)])
+
+
+def opening_reads(data):
+    hptio.open(file := CountingFile(data)).close()
+    return len(file.ranges)
+
+
+def by_load(source, rules, tmp_path):
+    return hptio.load(source, remap=rules)
+
+
+def by_convert(source, rules, tmp_path):
+    hptio.convert(source, tmp_path / "out.safetensors", remap=rules, durable=False)
+    return safetensors.numpy.load_file(tmp_path / "out.safetensors")
+
+
+def assert_read_once(way, kind, data, tmp_path):
+    found = way(file := CountingFile(data), rules_of(kind), tmp_path)
+    assert [bits(found[name]) for name in KINDS[kind]] == list(map(bits, EXPECTED[kind]))
+    ranges = sorted(file.ranges[opening_reads(data) :])
+    assert ranges and all(end <= start for (_, end), (start, _) in pairwise(ranges))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("way", [by_load, by_convert])
+def test_each_byte_is_read_once(way, kind, large, tmp_path):
+    assert_read_once(way, kind, large, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["transposed", "stacked"])
+def test_a_transpose_too_large_to_keep_is_read_once_too(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("hptio.mapping.tensors.BLOCK_BYTES", 1 << 20)
+    assert_read_once(by_convert, kind, saved(LARGE, format="safetensors"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "index"),
+    [
+        ("rope", np.s_[400:800]),
+        ("rope", np.s_[398:404]),
+        ("rope", np.s_[1500]),
+        ("transposed", np.s_[:, 1190:1210]),
+        ("stacked", np.s_[1, :, 7:9]),
+        ("rows", np.s_[::-100]),
+    ],
+    ids=str,
+)
+def test_a_slice_reads_only_what_it_needs(kind, index):
+    file = CountingFile(saved(LARGE, format="safetensors"))
+    with hptio.open(file, remap=rules_of(kind)) as opened:
+        before, expected = file.bytes_read(), EXPECTED[kind][0][index]
+        assert bits(next(iter(opened.values()))[index]) == bits(expected)
+        assert file.bytes_read() - before == expected.nbytes
+
+
+def test_a_conversion_keeps_little_in_memory(tmp_path):
+    row = weights(4096)
+    tensors = {f"w.{n}": np.broadcast_to(row + n, (1536, 4096)) for n in range(12)}
+    hptio.save(tensors, tmp_path / "in.safetensors", durable=False)
+    Remap({"w": Map("w.{n}", stack="n", rearrange="n a b -> b n a")}).save(tmp_path / "rules.json")
+    paths = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
+    assert peak_mebibytes("convert", *paths, "--remap", tmp_path / "rules.json") < 256
+    with hptio.open(paths[1]) as result:
+        assert bits(result["w"][:, 7, 99]) == bits(row + 7)
