@@ -1,5 +1,4 @@
 from collections.abc import Mapping
-from contextlib import ExitStack
 from typing import Any, TypeVar, Unpack, overload
 
 from hptio.api.keywords import LoadKeywords
@@ -10,6 +9,7 @@ from hptio.errors import Allow
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.mapping.remap import Rules
+from hptio.mapping.sharded import for_this_rank
 from hptio.mapping.targets import remapped_for
 from hptio.runtime.collector import collector_paused_if_short
 from hptio.schema.bases import as_base
@@ -22,6 +22,17 @@ from hptio.storage.folder import Src, StorageOptions
 from hptio.tensor.frameworks import Framework, check_framework
 
 T = TypeVar("T")
+
+
+def _opened(src: Src, options: LoadOptions, remap: Rules | None, cls: Any = None) -> Checkpoint:
+    checkpoint = open_checkpoint(src, options)
+    if remap is None:
+        return checkpoint
+    try:
+        return remapped_for(checkpoint, remap, cls, takes_all=options.strict)
+    except BaseException:
+        checkpoint.close()
+        raise
 
 
 @overload
@@ -96,10 +107,8 @@ def load(
         progress=progress,
         storage_options=storage_options,
     )
-    loading, checkpoint = Loading(options), open_checkpoint(src, options)
+    loading, checkpoint = Loading(options), _opened(src, options, remap, cls)
     with collector_paused_if_short(checkpoint.stored_bytes), checkpoint:
-        if remap is not None:
-            checkpoint = remapped_for(checkpoint, remap, cls, takes_all=strict)
         checkpoint.refuse_omitted(allow)
         return loading.complete(plan_load(checkpoint, cls, loading, options))
 
@@ -136,11 +145,7 @@ def open(
     """
     check_framework(framework)
     options = LoadOptions(base=as_base(base), direct=direct, storage_options=storage_options)
-    checkpoint = open_checkpoint(src, options)
-    if remap is not None:
-        with ExitStack() as failing:
-            checkpoint = remapped_for(failing.enter_context(checkpoint), remap)
-            failing.pop_all()
+    checkpoint = _opened(src, options, remap)
     if framework:
         for tensor in tensors_of(checkpoint.root):
             tensor.framework = framework
@@ -165,7 +170,8 @@ def load_into(
 ) -> Unmatched:
     """Fill a `torch.nn.Module`, or a tree of tensors and modules, in place.
 
-    Floating tensors are cast to the target's dtype.
+    Floating tensors are cast to the target's dtype. Of a tensor that is sharded, as under FSDP,
+    each rank reads only its own part.
 
     Args:
         target: What to fill.
@@ -218,4 +224,4 @@ def load_into(
         if remap is not None:
             checkpoint = remapped_for(checkpoint, remap, target, needs_all=strict, takes_all=strict)
         checkpoint.refuse_omitted(allow)
-        return InPlace(targets, checkpoint, options).carry_out()
+        return InPlace(targets, for_this_rank(checkpoint, target, targets), options).carry_out()

@@ -109,6 +109,23 @@ class Checkpoint(Mapping[Any, StoredTensor]):
     def __repr__(self) -> str:
         return f"<Checkpoint {self.name!r}: {self.format}, {len(self)} tensors>"
 
+    def with_root(self, root: Node) -> "Checkpoint":
+        """The same files under another tree. Closing it closes this one."""
+        other = Checkpoint(
+            root,
+            format=self.format,
+            name=self.name,
+            metadata=self.metadata,
+            stored_bytes=self.stored_bytes,
+            flat=self.is_flat,
+            checksums=self.has_checksums,
+            lineage=self.lineage,
+            omitted=self.omitted,
+            close=self.close,
+        )
+        other.folder = self.folder
+        return other
+
     def describe_omitted(self) -> str:
         heading = f"{self.name} has weights that cannot be read"
         return listing(heading, omitted_lines(self.omitted.items()))

@@ -47,8 +47,6 @@ CONVERT = _epilog("""
     hptio convert last.ckpt net.safetensors --subtree state_dict
     # Write a folder of shards for the Hub
     hptio convert packed/ hub/ --format safetensors --max-shard-size 5GB
-    # Give a model other names and layouts
-    hptio convert model/ port.safetensors --remap rules.json
 """)
 
 EXPORT = _epilog("""

@@ -105,7 +105,7 @@ def export(
         FileExistsError: If `dest` holds a model, and `force` is not given.
 
     Example:
-        >>> hptio.save({"fc.weight": np.zeros((2, 3))}, "pretrained/model.safetensors")
+        >>> hptio.save({"fc.weight": np.zeros((2, 3))}, "pretrained/", format="safetensors")
         >>> rules = hptio.Remap({"kernel": hptio.Map("fc.weight", rearrange="o i -> i o")})
         >>> model = hptio.load("pretrained", remap=rules)
         >>> hptio.export(model, "tuned", like="pretrained", remap=rules).files

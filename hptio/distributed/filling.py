@@ -17,7 +17,7 @@ from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.tree import Node, Path, dotted, tensors_of
 from hptio.devices.ring import is_linked
 from hptio.distributed.parts import box_reads, part_of
-from hptio.distributed.shards import Shard, local_shards
+from hptio.tensor.interop.torch_shards import Shard, local_shards
 from hptio.errors import Allow, SchemaError
 from hptio.folders.options import LoadOptions
 from hptio.folders.ranks.tensor import JoinedTensor, Read, run_reads

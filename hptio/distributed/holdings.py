@@ -13,7 +13,7 @@ from hptio.checkpoint.ranges import TASK_BYTES
 from hptio.checkpoint.tree import Node, Path, dotted, map_tensors
 from hptio.compress.settings import Inherited, Settings
 from hptio.devices.ring import Rings
-from hptio.distributed.shards import Box, Shard, local_shards, shape_of, slices, whole
+from hptio.tensor.interop.torch_shards import Box, Shard, local_shards, shape_of, slices, whole
 from hptio.errors import SchemaError
 from hptio.runtime.scratch import Scratch
 from hptio.schema.encode import Encoder

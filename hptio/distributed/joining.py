@@ -12,7 +12,7 @@ import numpy as np
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, like, plain_key
 from hptio.distributed.holdings import SMALL_BYTES, Held, Part
-from hptio.distributed.shards import Box, shape_of
+from hptio.tensor.interop.torch_shards import Box, shape_of
 from hptio.errors import Allow, SchemaError, listing, refuse_unless
 from hptio.folders.ranks.manifest import Grid
 from hptio.formats.common.bounds import check_writable

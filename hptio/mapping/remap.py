@@ -275,17 +275,7 @@ def remapped(plan: Plan, source: Checkpoint, root: Node) -> Checkpoint:
         plan.forward.cache.clear()
         source.close()
 
-    result = Checkpoint(
-        root,
-        format=source.format,
-        name=source.name,
-        metadata=source.metadata,
-        stored_bytes=source.stored_bytes,
-        flat=all(isinstance(node, StoredTensor) for node in root.values()),
-        checksums=source.has_checksums,
-        lineage=source.lineage,
-        omitted={at: why for at, why in source.omitted.items() if not plan.is_ignored(dotted(at))},
-        close=close,
-    )
-    result.folder = source.folder
+    result = source.with_root(root)
+    result.is_flat, result.on_close = True, close
+    result.omitted = {at: why for at, why in source.omitted.items() if not plan.is_ignored(dotted(at))}
     return result

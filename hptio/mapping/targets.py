@@ -1,6 +1,5 @@
 """A caller's model by dotted names, and a remapped checkpoint held against it."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,37 +8,39 @@ from hptio.checkpoint.tree import Path, dotted
 from hptio.mapping.names import missing_lines
 from hptio.mapping.remap import Plan, Rules, applied, as_remap, plan_for, remapped
 from hptio.runtime import limits
-from hptio.schema import flax
-from hptio.schema.children import children_of, stored_key
+from hptio.schema import flax, modules
+from hptio.schema.children import children_of, stored_key, tensor_class
+from hptio.schema.encode import Encoder
+from hptio.compress.settings import Inherited
 from hptio.tensor.frameworks import framework_of
 
 
 def _is_tensor(value: Any) -> bool:
-    jax = sys.modules.get("jax")
-    kinds = (StoredTensor, jax.ShapeDtypeStruct) if jax else StoredTensor
-    return isinstance(value, kinds) or framework_of(type(value)) is not None
+    return isinstance(value, StoredTensor) or tensor_class(value) is not None
 
 
-def named_leaves(value: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
+def _is_random_state(value: Any) -> bool:
+    """An NNX model holds the keys of its dropout, which no pretrained checkpoint has."""
+    return modules.is_subclass(type(value), "flax.nnx", "RngState")
+
+
+def _named_leaves(value: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
     """The tensors and plain values of a module or a tree, under the names that a save gives."""
     limits.NESTING.check(len(path), "the model")
-    value = flax.unboxed(value)
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Module):
-        value = value.state_dict(keep_vars=True)
+    value = value if _is_random_state(value) else flax.unboxed(value)
     if _is_tensor(value) or (children := children_of(value)) is None:
         yield dotted(path), value
         return
     for key, child in children.items():
-        yield from named_leaves(child, (*path, stored_key(key)))
+        yield from _named_leaves(child, (*path, stored_key(key)))
 
 
 def named_tensors(value: Any) -> list[tuple[str, Any]]:
-    return [(name, leaf) for name, leaf in named_leaves(value) if _is_tensor(leaf)]
+    return [(name, leaf) for name, leaf in _named_leaves(value) if _is_tensor(leaf)]
 
 
-def _misfits(plan: Plan, target: Any, *, needs_all: bool, takes_all: bool) -> list[str]:
+def _misfits(plan: Plan, leaves: dict[str, Any], needs_all: bool, takes_all: bool) -> list[str]:
     """What is wrong between the rules' results and a target, in the terms of the rules."""
-    leaves = dict(named_leaves(target))
     wanted = {name: leaf for name, leaf in leaves.items() if _is_tensor(leaf)}
     given = {name: node for name, node in plan.nodes.items() if isinstance(node, StoredTensor)}
     lines = [
@@ -69,8 +70,14 @@ def remapped_for(
 ) -> Checkpoint:
     """Raises one `SchemaError` for all that does not fit the rules, or a module or template."""
     plan = plan_for(as_remap(remap), source.root, source)
-    if not (names := dict(named_leaves(target))) or not any(map(_is_tensor, names.values())):
+    leaves = dict(_named_leaves(target))
+    if not any(map(_is_tensor, leaves.values())):
         return remapped(plan, source, applied(plan, source))
-    root = applied(plan, source, _misfits(plan, target, needs_all=needs_all, takes_all=takes_all))
-    root = {n: node for n, node in root.items() if isinstance(node, StoredTensor) or n in names}
-    return remapped(plan, source, root)
+    given = applied(plan, source, _misfits(plan, leaves, needs_all, takes_all))
+    root = {n: node for n, node in given.items() if isinstance(node, StoredTensor) or n in leaves}
+    own = {
+        name: flax.unboxed(leaf)
+        for name, leaf in leaves.items()
+        if _is_random_state(leaf) and framework_of(type(flax.unboxed(leaf)))
+    }
+    return remapped(plan, source, Encoder().encode(own, Inherited()) | root)

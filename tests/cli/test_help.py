@@ -49,6 +49,8 @@ def samples(tmp_path_factory):
     hptio.pack(root / "model", root / "packed")
     hptio.pack(root / "tuned", root / "delta", base=shutil.copytree(root / "model", root / "old"))
     shutil.rmtree(root / "old")
+    hptio.Remap({"up": hptio.Map(f"{LAYER}.weight", transpose=True)}).save(root / "rules.json")
+    hptio.save({"up": weight.T}, root / "ported.hpt")
     return root
 
 

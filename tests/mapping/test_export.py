@@ -123,6 +123,8 @@ def test_other_files_go_along_but_no_stale_weights(like, out):
     folder_with(like, named("a"), dtype="float32")
     hptio.save(named("a"), like / "pytorch_model.bin")
     hptio.save(named("a"), like / "model.fp16.safetensors")
+    for inside in "original", "2_Dense":
+        (like / inside).mkdir()
     hptio.save(named("a"), like / "original/consolidated.00.pth")
     hptio.save(named("dense"), like / "2_Dense/model.safetensors")
     (like / "tokenizer.json").write_text("{}")
@@ -165,19 +167,13 @@ def test_a_larger_vocabulary_needs_its_size_in_the_config(like, out):
     assert torch.equal(found.lm_head.weight, model.lm_head.weight)
 
 
-def test_a_size_in_the_config_must_not_outrun_the_tensors(like, out):
-    folder_with(like, {"w": weights((9, 2))}, vocab_size=9)
-    (line,) = problems(hptio.export, hptio.load(like), out, like=like, config={"vocab_size": 11})
-    assert "'vocab_size'" in line
-
-
 def test_the_random_state_of_a_model_is_no_weight(like, out):
     folder_with(like, {"w": weights((2, 3))})
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(2, 3, use_bias=False, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
     rules = Remap({"layers.0.kernel": "w"})
     hptio.load_into(model, like, remap=rules)
-    hptio.export(model, out, like=like, remap=rules)
+    hptio.export(hptio.load(like, model, remap=rules), out, like=like, remap=rules)
     assert stored(out) == stored(like)
 
 

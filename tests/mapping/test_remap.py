@@ -29,6 +29,7 @@ def problems(call, *args, **options):
 
 
 def folder_with(path, tensors, **config):
+    path.mkdir(exist_ok=True)
     hptio.save(tensors, path / "model.safetensors")
     (path / "config.json").write_text(json.dumps(config))
     return path
@@ -261,7 +262,7 @@ def test_each_rank_fills_its_shards(tmp_path):
 
 def test_convert_applies_the_rules_to_the_folders_own_model(tmp_path):
     folder_with(tmp_path / "in", {f"module.{name}": array for name, array in PARTS.items()})
-    hptio.save(named("other"), tmp_path / "in/head/model.safetensors")
+    folder_with(tmp_path / "in/head", named("other"))
     rules = fused_as("weight")
     hptio.convert(tmp_path / "in", tmp_path / "out", unwrap=True, remap=rules, dtype="float32")
     assert_same(hptio.load(tmp_path / "out"), {"weight": FUSED})
