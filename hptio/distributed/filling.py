@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -76,6 +77,14 @@ def _in_memory(
     return values.to(shard.values.device)
 
 
+def _memory(tensor: Any) -> Hashable:
+    """What tied tensors have in common. One with no elements here is tied only to itself."""
+    with suppress(TypeError, ValueError):
+        if shards := local_shards(tensor):
+            return tuple((shard.box, torch_interop.identity(shard.values)) for shard in shards)
+    return id(tensor)
+
+
 def _bits(values: Any) -> Any:
     return torch_interop.resolved(values).contiguous().reshape(-1).view(torch.uint8)
 
@@ -100,7 +109,13 @@ class Filling(Matcher):
         #: The paths that this rank has, and those with tensors that it leaves in the checkpoint.
         self.taken: set[Path] = set()
         self.left: set[Path] = set()
+        self._absent: list[tuple[Any, Path]] = []
+        self._filled: set[Hashable] = set()
         self._build = self.match(checkpoint.root, state) if state else lambda: None
+        # Any one of a tied tensor's names will do: safetensors files leave out the others.
+        for tensor, path in self._absent:
+            if _memory(tensor) not in self._filled:
+                super().match_absent(tensor, path)
         self.refuse_problems(f"{self._name} does not fit the state")
 
     def match(self, node: Node, target: Any, path: Path = ()) -> Build:
@@ -110,6 +125,12 @@ class Filling(Matcher):
             return lambda: target
         build = super().match(node, target, path)
         return lambda: _updated(target, build(), self._updated)
+
+    def match_absent(self, target: Any, path: Path) -> Build:
+        if not isinstance(target, torch.Tensor):
+            return super().match_absent(target, path)
+        self._absent.append((target, path))
+        return lambda: target
 
     def match_whole(self, node: Node, target: Any, path: Path) -> Build | None:
         if isinstance(target, dict) and (isinstance(node, dict) or is_stored_record(node)):
@@ -154,6 +175,7 @@ class Filling(Matcher):
         if dtype.kind == "packed":
             raise MismatchError(f"{dtype} is packed, and cannot be cut; view it as uint8")
         if source := self.source_for(node, dtype, shape, path):
+            self._filled.add(_memory(target))
             for shard in shards:
                 key = torch_interop.identity(shard.values)
                 first, aimed, first_path = self._targets.setdefault(key, (source, shard, path))

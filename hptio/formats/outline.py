@@ -159,3 +159,9 @@ class Outline:
 def with_values(checkpoint: Checkpoint, root: Node) -> Node:
     """A checkpoint's root, or a cast of it, with the plain values of any outline by dotted name."""
     return outline.by_name() if (outline := Outline.of(checkpoint, root)) else root
+
+
+def is_of_record(checkpoint: Checkpoint) -> bool:
+    """Whether it says that it was saved from an instance of a class."""
+    outline = Outline.of(checkpoint, checkpoint.root)
+    return outline.is_record if outline else _is_record(checkpoint.root)

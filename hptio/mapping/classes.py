@@ -17,6 +17,7 @@ from hptio.schema import records
 from hptio.schema.decode import Chosen, Given
 from hptio.schema.flat import MOST_GAPS
 from hptio.schema.hints import Hint
+from hptio.schema.spelling import near_misses
 from hptio.schema.values import MismatchError, as_integer
 
 #: Stands for a field that takes its default.
@@ -77,6 +78,15 @@ class Matcher:
                 lines.insert(0, f"hint: the missing names exist with {new!r} in place of {old!r}")
         return lines
 
+    def misspelt(self, ignore: Iterable[str]) -> list[str]:
+        """A line for each field that would take its default beside a nearly matching name."""
+        used, is_ignored = set(self.findings.used), matching(ignore)
+        unused = (name for name in self._names.leaves if not (name in used or is_ignored(name)))
+        return [
+            f"{name!r} is missing, and {other!r} is unused. Correct the name, or ignore the other"
+            for name, other in near_misses(self.findings.excused, unused).items()
+        ]
+
     def unused(self, path: str, ignore: Iterable[str]) -> list[str]:
         names = [n for n in self._names.tensor_names() if not path or n.startswith(f"{path}.")]
         return self.findings.unused(names, matching(ignore))
@@ -110,6 +120,10 @@ class Matcher:
                 name = next(filter(self._names.has, arm.tensor_name), arm.tensor_name[0])
             else:
                 name = name_within(arm, struct, label, is_item=item is not None)
+            if name in self._names.empty and (
+                hint.is_optional or self._names.empty[name] is not None
+            ):
+                return self._names.empty[name]
             arm = arm.under(item or DEFAULT)
             if required:
                 return self.match(hint, name, arm)

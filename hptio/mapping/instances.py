@@ -16,7 +16,8 @@ from hptio.mapping.map import Map
 from hptio.mapping.names import Names, join
 from hptio.mapping.steps import Step
 from hptio.runtime import limits
-from hptio.schema import records
+from hptio.schema import modules, records
+from hptio.schema.construction import changed_by_constructor
 from hptio.schema.hints import ANY, Hint
 from hptio.schema.values import MismatchError
 from hptio.tensor import DType
@@ -47,8 +48,8 @@ _ORIGINS: dict[int, Origin] = {}
 
 
 def remember(value: Any, origin: Origin) -> None:
-    _ORIGINS[id(value)] = origin
     weakref.finalize(value, _ORIGINS.pop, id(value), None)
+    _ORIGINS[id(value)] = origin
 
 
 def origin_of(values: Iterable[Any]) -> Origin:
@@ -68,6 +69,8 @@ class Instance:
         self.tensors: dict[str, tuple[Step, Any]] = {}
         #: By name, the plain values that no default would bring back.
         self.values: dict[str, Any] = {}
+        #: Likewise, the empty containers.
+        self.empty: dict[str, Any] = {}
         #: By key.
         self.settings: dict[str, Setting] = {}
         self.problems: list[str] = []
@@ -86,9 +89,19 @@ class Instance:
         if isinstance(value, StoredTensor) or framework_of(type(value)):
             self.tensors[field] = step_at(arm, names, stacks), value
             return
+        if modules.is_module(type(value)):
+            self.problems.append(f"{field or 'it'!r}: a module's weights need a Remap")
+            return
         if (slots := _slots(value, hint.narrowed(value))) is None:
             self.values[names[0]] = value
             return
+        if not slots and isinstance(value, list | tuple | dict):
+            self.empty[names[0]] = value
+        self.problems += [
+            f"{join(field, name)!r}: its constructor would change it again on a load; let a Map "
+            "do that work"
+            for name in changed_by_constructor(value)
+        ]
         if arm.vec_len not in (None, len(slots)):
             self.problems.append(f"{field!r}: expected {arm.vec_len} items, found {len(slots)}")
         is_item = not records.is_record(type(value))

@@ -54,6 +54,9 @@ class Names:
                     self._ambiguous.add(name)
                 self.leaves[name] = leaf
         self._sorted = sorted(self.leaves)
+        #: The names at the top that hold None or an empty container, which no default may replace.
+        top = root.items() if isinstance(root, dict) else ()
+        self.empty = {name: node for name, node in top if node is None or node in ([], (), {})}
 
     def __getitem__(self, name: str) -> Node:
         if name in self._ambiguous:

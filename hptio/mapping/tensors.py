@@ -320,6 +320,8 @@ def same_bits(first: StoredTensor, second: StoredTensor) -> bool:
     for start in range(0, first.nbytes, step):
         size = min(step, first.nbytes - start)
         with scratch.borrowed():
-            if not np.array_equal(first.view(start, size, scratch), second.view(start, size, scratch)):
+            if not np.array_equal(
+                first.view(start, size, scratch), second.view(start, size, scratch)
+            ):
                 return False
     return True

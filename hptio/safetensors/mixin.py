@@ -2,7 +2,11 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
+
+import numpy as np
 
 from hptio.api.saving import prepare
 from hptio.checkpoint import Checkpoint
@@ -14,6 +18,7 @@ from hptio.folders.destination import Destination
 from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.folders.order import wait_for_background
 from hptio.folders.writing import write
+from hptio.formats.outline import is_of_record, outline_metadata, with_values
 from hptio.mapping.classes import Matcher
 from hptio.mapping.config import Config, Setting, update
 from hptio.mapping.exporting import as_stored
@@ -94,13 +99,17 @@ class FromSafeTensors(Record):
         hint, loading, path = hint_for(cls), Loading(options), path.removesuffix(".")
         with open_source(src, options) as checkpoint:
             checkpoint.refuse_omitted(allow)
-            names = Names(cast_floats(checkpoint.root, dtype, allow))
+            names = Names(with_values(checkpoint, cast_floats(checkpoint.root, dtype, allow)))
             forward = Forward(
                 names, Config(lambda: read_config(checkpoint) if config is None else config)
             )
-            matcher, decoder = Matcher(forward), Decoder(loading)
+            matcher, decoder = (
+                Matcher(forward),
+                Decoder(loading, unnamed="saved" if is_of_record(checkpoint) else "raw"),
+            )
             build = decoder.plan(matcher.match(hint, path), hint)
             problems = matcher.findings.problems + decoder.problems + matcher.missing(path)
+            problems += matcher.misspelt(ignore)
             if strict:
                 problems += matcher.unused(path, ignore)
             if problems:
@@ -108,8 +117,12 @@ class FromSafeTensors(Record):
                     listing(f"{checkpoint.name} does not fit {cls.__name__}", problems)
                 )
             instance: Self = loading.complete(build)
+            if checkpoint is not src:
+                loading.keep_open(checkpoint)
         if changed := set(forward.made.values()):
             origin = Origin.of(names, matcher.findings.used, forward.config.sizes)
+            with suppress(TypeError):  # An instance with slots takes no weak reference.
+                remember(instance, origin)
             for (tensor, _), value in loading.made.items():
                 if tensor in changed:
                     remember(value, origin)
@@ -177,7 +190,7 @@ def _write_alone(
 ) -> None:
     """Without the original, shapes and sizes come from the instance and from where it goes."""
     instance, place = Instance(value, path), Destination(dest, options)
-    origin = origin_of(tensor for _, tensor in instance.tensors.values())
+    origin = origin_of([value, *(tensor for _, tensor in instance.tensors.values())])
     settings = instance.settings | {key: Setting(each) for key, each in keys.items()}
     configs, neighbours = Configs(), Checkpoint({}, format="safetensors", name=place.name)
     neighbours.folder = place.home if place.stream is None else None
@@ -191,6 +204,9 @@ def _write_alone(
         raise SchemaError(listing(heading, instance.problems))
     settings = {key: Setting(size) for key, size in known.sizes.items()} | settings
     text = _config_text(configs, neighbours, place, settings, dtype)
+    if values := {k: v for k, v in (instance.values | instance.empty).items() if k not in root}:
+        outline = outline_metadata(as_stored(values))
+        options = replace(options, metadata={**(options.metadata or {}), **outline})
     saving = prepare(cast_floats(root, dtype, options.allow), dest, options)
     if text is None:
         return saving.write()
@@ -206,7 +222,8 @@ def _undone(instance: Instance, backward: Backward) -> dict[str, Node]:
     tensors = as_stored({field: value for field, (_, value) in instance.tensors.items()})
     for field, (step, _) in instance.tensors.items():
         backward.give(step, tensors_of(tensors[field])[0], repr(field))
-    root = instance.values | backward.finish()
+    scalars = {name: v for name, v in instance.values.items() if isinstance(v, np.generic)}
+    root = scalars | backward.finish()
     instance.problems += backward.problems
     return root
 

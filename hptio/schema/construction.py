@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from hptio import _core
+from hptio.checkpoint import StoredTensor
 from hptio.errors import SchemaError
 from hptio.schema import custom, equinox, modules, records
 from hptio.schema.children import children_of
@@ -201,16 +202,23 @@ def construct(cls: Any, stored: dict[str, Any], origin: Origin) -> Any:
     return instance
 
 
+def _unread(value: Any) -> Iterator[StoredTensor]:
+    if isinstance(value, StoredTensor):
+        yield value
+    for child in (children_of(value) or {}).values():
+        yield from _unread(child)
+
+
 def changed_by_constructor(record: Any) -> list[str]:
     """Find the fields that would come back otherwise, were they stored as raw values."""
     cls: Any = type(record)
-    if not records.has_hooks(cls):
+    if not (records.is_record(cls) and records.has_hooks(cls)):
         return []
     values = {f.name: getattr(record, f.name) for f in records.fields_of(cls) if not f.skipped}
     if (arguments := _arguments(cls, values)) is None:
         return []
     try:
-        again = _call(cls, copy.deepcopy(values), arguments)
+        again = _call(cls, copy.deepcopy(values, {id(t): t for t in _unread(values)}), arguments)
     except Exception:  # Whatever it is, a load would meet it too.
         return list(arguments)
     return [name for name in arguments if not _is_same(getattr(again, name), values[name])]

@@ -55,7 +55,7 @@ class Matcher(Decoder):
     """Walks a target and a stored tree together. Every mismatch is noted before any read.
 
     By itself it builds new values like the target's. A subclass that fills the target overrides
-    `match_tensor`, `match_whole` and `match_extra`.
+    `match_tensor`, `match_absent`, `match_whole` and `match_extra`.
     """
 
     #: What messages call the checkpoint.
@@ -72,7 +72,7 @@ class Matcher(Decoder):
             if equinox.is_code_node(node):
                 raise MismatchError(f"is the function {node.value!r:.80} in the {self.noun}")
             if node is _ABSENT:
-                raise MismatchError(f"is not in the {self.noun}")
+                return self.match_absent(target, path)
             if flax.is_variable(target):
                 build = self.match(node, flax.unboxed(target), path)
                 return lambda: flax.boxed_like(target, build())
@@ -103,6 +103,11 @@ class Matcher(Decoder):
         for name in rest if self._strict else ():
             self.report((name,), "is in the file, but not in the template")
         return build
+
+    def match_absent(self, target: Any, path: Path) -> Build:
+        """For a part of the target that the file lacks."""
+        self.report(path, f"is not in the {self.noun}")
+        return lambda: None
 
     def match_tensor(self, node: Node, target: Any, path: Path) -> Build:
         """Raises `MismatchError`."""

@@ -238,7 +238,7 @@ def test_odd_names_stay_apart():
         np.datetime64("2020"),
         defaultdict(lambda: 1),
         {torch.ones(1)},
-        torch.nn.Linear(1, 1),
+        torch.Generator(),
     ],
     ids=lambda value: type(value).__name__,
 )

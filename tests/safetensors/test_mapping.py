@@ -355,15 +355,20 @@ def test_what_would_be_dropped_is_refused(annotation, message):
         model(h=annotation).from_safetensors(named("h.01.weight", "h.1.weight"))
 
 
-def test_only_a_default_is_left_out_in_silence(tmp_path):
+def test_plain_fields_go_into_the_metadata(tmp_path):
     @dataclass
     class Net(FromSafeTensors):
         scale: np.ndarray | None = None
         step: int = 0
+        limit: int | None = 5
+        sizes: tuple[int, ...] = (1,)
 
     assert exported(Net(np.float32(2)), tmp_path) == {"scale": bits(np.float32(2))}
-    with pytest.raises(hptio.FormatError, match="'step'"):
-        exported(Net(step=7), tmp_path)
+    for net in (Net(step=7, limit=None, sizes=()), Net(sizes=(2, 3))):
+        net.to_safetensors(path := tmp_path / "a.safetensors", "model")
+        assert Net.from_safetensors(path, "model") == net
+        hptio.save(net, path)
+        assert Net.from_safetensors(path) == net
 
 
 def test_mapped_loads_from_one_checkpoint_are_independent(path):

@@ -1,5 +1,7 @@
 """jaxtyping's annotations, lazy fields and misspelt ones."""
 
+# ruff: noqa: F722, F821 - it takes the names of axes for annotations.
+
 import gc
 from dataclasses import dataclass, make_dataclass
 from typing import Annotated, Any
@@ -58,8 +60,10 @@ def test_each_framework_keys_trees_and_unions():
     loaded = round_trip(net(4), Net)
     assert isinstance(loaded.a, torch.Tensor) and isinstance(loaded.b, jax.Array)
     assert (loaded.key, loaded.rest) == (jax.random.key(1), {"x": 1})
-    with pytest.raises(SchemaError, match=r"'b': its axis '2\*n' is 5, but should be 4"):
+    with pytest.raises(SchemaError, match=r"'b': expected Float\['n 2\*n'\], found .* \(2, 5\)"):
         round_trip(net(5), Net)
+    pair = [Shaped[np.ndarray, "n+1"], Shaped[np.ndarray, "n"]]
+    assert fits(pair, [np.ones(3), np.ones(2)]) and not fits(pair, [np.ones(2), np.ones(2)])
 
 
 @dataclass
@@ -165,3 +169,19 @@ def test_misspelt_fields_of_models_and_optionals_of_flat_files():
     cls = make_dataclass("Net", [("bais", np.ndarray | None)])
     with pytest.raises(SchemaError, match="the unused 'bias'"):
         round_trip({"bias": np.ones(1)}, cls, format="safetensors")
+
+
+def test_from_safetensors_checks_the_same(tmp_path):
+    @dataclass
+    class Net(hptio.FromSafeTensors):
+        w: Annotated[Float[np.ndarray, "in out"], hptio.Map("weight", transpose=True)]
+        table: StoredTensor
+        bais: Float[np.ndarray, "out"] | None = None
+
+    tensors = {"weight": np.ones((2, 3)), "table": np.arange(4)}
+    hptio.save(tensors | {"bias": np.ones(2)}, path := tmp_path / "a.safetensors")
+    with pytest.raises(SchemaError, match="'bais' is missing, and 'bias' is unused"):
+        Net.from_safetensors(path)
+    assert Net.from_safetensors(path, ignore=["bias"]).table[3] == 3
+    with pytest.raises(SchemaError, match="'bais': its axis 'out' is 3, but is 2 in 'w'"):
+        Net.from_safetensors(tensors | {"bais": np.ones(3)})

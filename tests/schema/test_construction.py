@@ -135,3 +135,29 @@ def test_attrs_classes(decorate):
     assert attrs.astuple(target) == attrs.astuple(loaded)
     with pytest.raises(ValueError, match="must be > 0"):
         Layer.load(saved({"w": np.ones(1), "_secret": -1}))
+
+
+def test_to_safetensors_refuses_what_from_safetensors_would_change_again(tmp_path):
+    @dataclass
+    class Net(hptio.FromSafeTensors):
+        w: np.ndarray
+
+        def __post_init__(self):
+            self.w = self.w.T
+
+    net = Net.from_safetensors({"w": np.ones((2, 3))})
+    with pytest.raises(SchemaError, match="'w': its constructor would change it again"):
+        net.to_safetensors(tmp_path / "a.safetensors")
+    for format in ("hpt", "safetensors"):
+        assert Net.from_safetensors(saved(net, format=format)).w.shape == (3, 2)
+
+
+def test_to_safetensors_knows_the_fused_shape_after_its_parts_are_replaced(tmp_path):
+    @dataclass
+    class Net(hptio.FromSafeTensors):
+        q: Annotated[np.ndarray, hptio.Map("qk", select=np.s_[:2])]
+
+    net = Net.from_safetensors({"qk": np.ones(4)})
+    net.q = net.q * 2
+    with pytest.raises(SchemaError, match="leave a gap"):
+        net.to_safetensors(tmp_path / "a.safetensors")

@@ -252,3 +252,15 @@ def test_jax_models_are_filled_by_dotted_names_and_cast():
             assert all((each.read() == 3).all() for each in found.values())
         with pytest.raises(SchemaError, match="bias': is not in the file"):
             hptio.load_into(fresh(), saved({names[0]: tensors[names[0]]}))
+
+
+def test_a_rank_fills_a_tied_tensor_from_any_one_of_its_names(tmp_path):
+    import hptio.distributed
+
+    net = nn.ModuleDict({"head": nn.Linear(2, 3, bias=False), "embed": nn.Embedding(3, 2)})
+    hptio.save({"embed.weight": torch.ones(3, 2)}, path := tmp_path / "a.safetensors")
+    with pytest.raises(SchemaError, match=r"'head\.weight': is not in the checkpoint"):
+        hptio.distributed.load(net.state_dict(), path)
+    net.head.weight = net.embed.weight
+    hptio.distributed.load(net.state_dict(), path)
+    assert net.head.weight.sum() == 6
