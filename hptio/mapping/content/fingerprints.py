@@ -16,6 +16,7 @@ import numpy as np
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.blocks import Group, by_group
 from hptio.checkpoint.computed import ComputedTensor
+from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array
@@ -79,6 +80,13 @@ def fingerprints(tensors: Collection[StoredTensor], workers: Workers) -> dict[St
     for (tensor,), sums in by_group(measure, [(tensor,) for tensor in found], workers):
         found[tensor] = sum(sums) % MODULUS
     return found
+
+
+def if_constant(tensor: StoredTensor) -> int:
+    """The fingerprint that a tensor would have if all its elements equalled the first."""
+    width = tensor.dtype.storage.itemsize
+    (first,) = _hashes(tensor.view(0, width, Scratch()), tensor.dtype)
+    return int(first[0]) * (tensor.nbytes // width) % MODULUS
 
 
 def profile(tensor: StoredTensor, workers: Workers) -> dict[int, Array]:

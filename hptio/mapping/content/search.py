@@ -14,6 +14,7 @@ import numpy as np
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import SelectedTensor
+from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.selection import Selection
 from hptio.mapping.content.arrangements import Arrangement, divisors, find_arrangements
@@ -27,9 +28,11 @@ from hptio.mapping.content.derivations import (
     sources_of,
     stacked,
 )
-from hptio.mapping.content.fingerprints import MODULUS, fingerprints, profile
+from hptio.mapping.content.fingerprints import MODULUS, fingerprints, if_constant, profile
+from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor.dtype import Array, Shape
+from hptio.tensor.strided import bytes_of
 
 CONSTANT = "all its elements are equal"
 _REORDERED = "has the values of {!r}, in an order that no Map gives"
@@ -151,7 +154,7 @@ class Search:
             alike = self._wholes.get(prints[tensor], [])
             if choice := self._choice(tensor, alike):
                 found[name] = choice
-            elif _is_divisible(tensor) and prints[tensor] == self._if_constant(tensor):
+            elif _is_divisible(tensor) and prints[tensor] == if_constant(tensor):
                 self.remarks[name] = CONSTANT
             elif _is_divisible(tensor):
                 self._waiting[name] = prints[tensor]
@@ -206,7 +209,11 @@ class Search:
 
     def _values(self, tensor: StoredTensor) -> Array:
         """The bits of each element, so that NaN equals itself and -0.0 is not 0.0."""
-        width, data = tensor.dtype.storage.itemsize, read_all([tensor], self._workers)[tensor]
+        width = tensor.dtype.storage.itemsize
+        if not 0 < tensor.nbytes <= MIB:
+            data = read_all([tensor], self._workers)[tensor]
+        else:  # Planning a read costs more than a small one does.
+            tensor.read_into(0, data := bytes_of(np.empty(tensor.nbytes, np.uint8)), Scratch())
         values = np.frombuffer(data, f"u{width}" if width <= 8 else f"V{width}")
         return values if tensor.dtype.kind == "packed" else values.reshape(tensor.shape)
 
@@ -270,7 +277,7 @@ class Search:
             whole = fingerprints([target], self._workers)[target]
         if choice := self._choice(target, self._wholes.get(whole, [])):
             return choice
-        if size < _SMALLEST_PART or whole == self._if_constant(target):
+        if size < _SMALLEST_PART or whole == if_constant(target):
             return None
         if (choice := self._part(target, whole)) or not depth:
             return choice
@@ -281,11 +288,6 @@ class Search:
             or self._sliced(target, depth - 1)
             or self._halved(target, sums, depth - 1)
         )
-
-    def _if_constant(self, tensor: StoredTensor) -> int:
-        """The fingerprint that the tensor has if all its elements equal the first."""
-        first = SelectedTensor(tensor, Selection(0, (1,), (1,)))
-        return fingerprints([first], self._workers)[first] * _size(tensor) % MODULUS
 
     def _part(self, target: StoredTensor, whole: int) -> Choice | None:
         """The target as a part of a fused source."""
