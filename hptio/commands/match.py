@@ -66,7 +66,7 @@ def remarks(found: Match) -> list[str]:
 
 def remedy(found: Match) -> str:
     if found.unexplained and found.proved + len(found.ambiguous) == 0:
-        return "Give two checkpoints of the very same weights"
+        return "Check that both hold the very same weights"
     if found.ambiguous or any(CONSTANT in why for why in found.unexplained.values()):
         return (
             "Fill every tensor with random values before converting, or write these rules by hand"

@@ -208,12 +208,15 @@ def test_one_changed_bit_is_refused(noise):
 
 def test_what_is_unexplained_is_described(noise):
     a = {"norm": noise(64), "q": noise(8, 8), "rows": noise(40, 8)}
+    a["half"] = noise(3, 8).astype(np.float16)
     b = {
         "plus": a["norm"] + 1,
         "scaled": a["q"] / 8,
         "sorted": np.random.default_rng(0).permutation(a["rows"]),
         "zeros": np.zeros(20, np.float32),
         "{x}": a["q"],
+        "padded": np.pad(a["rows"], ((0, 3), (0, 0))),
+        "mixed": np.concatenate([a["half"], a["q"]]),
     }
     remarks = {name: why.partition("; ")[2] for name, why in compare(a, b).unexplained.items()}
     assert remarks == {
@@ -222,6 +225,8 @@ def test_what_is_unexplained_is_described(noise):
         "sorted": "has the values of 'rows', in an order that no Map gives",
         "zeros": "all its elements are equal",
         "{x}": "no rule can spell its name",
+        "padded": "its first 40 rows are 'rows', and no Map adds the rest",
+        "mixed": "has values of 'half', but its parts differ in dtype, so cast them first",
     }
 
 
@@ -295,6 +300,13 @@ def test_a_zero_bias_of_a_fused_layer_is_not_taken_from_another(noise):
     a = {"q.weight": noise(8, 4), "k.weight": noise(8, 4), "other.bias": zeros}
     b = {"qk.weight": np.concatenate([a["q.weight"], a["k.weight"]]), "qk.bias": zeros}
     assert list(compare(a, b).ambiguous) == ["qk.bias"]
+
+
+def test_a_symmetric_matrix_does_not_show_whether_it_is_transposed(noise):
+    square = noise(5, 5)
+    assert complete({"a": square + square.T}, {"b": square + square.T}).chosen_by_name == {
+        "b": ["a"]
+    }
 
 
 def test_tied_tensors(noise):

@@ -81,7 +81,7 @@ class _Evidence:
         options = [option for option in choice.options if nearness(option.name) == nearest]
         free = [option for option in options if option not in self._taken]
         # A weight may be used twice, but that one zero equals another is no sign of that.
-        options = free if free or choice.is_constant else options
+        options = free if free or choice.hides_order else options
         are_tied = len({self._ties.get(option.name, option) for option in options}) == 1
 
         def likeness(name: str) -> _Score:
@@ -98,7 +98,7 @@ class _Evidence:
     def _has_known_order(self, target: str, choice: Choice, option: Taken) -> bool:
         """A bias of zeros must be changed as its weight is, and cannot show whether it is."""
         is_fused = target.endswith("bias") and _scopes(target)[0] in self._fused
-        return not (choice.is_constant and (is_fused or _scopes(option.name)[0] in self._reordered))
+        return not (choice.hides_order and (is_fused or _scopes(option.name)[0] in self._reordered))
 
 
 def choose(derivations: Mapping[str, Derivation], ties: Mapping[str, object]) -> Chosen:
@@ -108,7 +108,7 @@ def choose(derivations: Mapping[str, Derivation], ties: Mapping[str, object]) ->
     waiting: dict[_Place, Choice] = {}
     for target, derivation in derivations.items():
         for number, choice in enumerate(choices_in(derivation)):
-            if len(choice.options) == 1 and not choice.is_constant:
+            if len(choice.options) == 1 and not choice.hides_order:
                 settled[target, number] = choice.options[0]
                 evidence.learn((target, number), choice.options[0])
             else:

@@ -43,8 +43,8 @@ class Choice(NamedTuple):
     """Every source that gives these values. With several, the values cannot tell which is meant."""
 
     options: tuple[Taken, ...]
-    #: Whether all elements are equal, so that they say nothing of their order either.
-    is_constant: bool = False
+    #: Whether the values fit another order too, as zeros do.
+    hides_order: bool = False
 
 
 class Joined(NamedTuple):
@@ -131,6 +131,6 @@ def stacked(slices: Sequence[Derivation]) -> Stacked | None:
         if not everywhere:
             return None
         options = tuple(option for option in first if option in everywhere)
-        shared.append(Choice(options, all(each.is_constant for each in alike)))
+        shared.append(Choice(options, all(each.hides_order for each in alike)))
     waiting = iter(shared)
     return Stacked(with_choices(slices[0], lambda _: next(waiting)), placeholder, len(slices))

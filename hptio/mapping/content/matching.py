@@ -91,11 +91,11 @@ class _Found:
                 search = Search(_in_dtype(given, dtype), sources, workers)
                 searches.append((dtype, search, wanted := _in_dtype(wanted, dtype)))
                 self._add(search.copies(wanted), dtype)
-                self.remarks = search.remarks | self.remarks
         used = {taken.name for each in self.derivations.values() for taken in sources_of(each)}
         for dtype, search, wanted in searches:
             waiting = {name: each for name, each in wanted.items() if name not in self.derivations}
             self._add(search.compounds(waiting, used), dtype)
+            self.remarks = search.remarks | self.remarks
 
     def _add(self, found: Mapping[str, Derivation], dtype: DType) -> None:
         self.derivations |= found
@@ -166,8 +166,10 @@ def find_match(a: Checkpoint, b: Checkpoint, workers: Workers) -> Match:
         if len(proved) == len(derivations):
             break
         for name in derivations.keys() - proved.keys():
-            first = next(sources_of(derivations.pop(name))).name
-            found.remarks[name] = f"has values of {first!r}, but no Map gives it"
+            parts = [taken.name for taken in sources_of(derivations.pop(name))]
+            is_mixed = len({sources[part].dtype for part in parts}) > 1
+            why = "its parts differ in dtype, so cast them first" if is_mixed else "no Map gives it"
+            found.remarks[name] = f"has values of {parts[0]!r}, but {why}"
 
     missing = {n: t for n, t in targets.items() if n not in proved and n not in ambiguous}
     remarks = resemblances(missing, {n: t for n, t in sources.items() if n not in shares})

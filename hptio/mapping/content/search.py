@@ -36,6 +36,7 @@ from hptio.tensor.strided import bytes_of
 
 CONSTANT = "all its elements are equal"
 _REORDERED = "has the values of {!r}, in an order that no Map gives"
+_PADDED = "its first {} rows are {!r}, and no Map adds the rest"
 # Fewer elements than these are found inside other tensors by chance.
 _SMALLEST_PART = 8
 # How often a target is divided into parts that are themselves compound.
@@ -192,7 +193,18 @@ class Search:
         rows = {tensor.shape[1:] for tensor in waiting.values() if len(tensor.shape) > 1}
         twice = [s for s in self._sources if s.taken.name in used and s.tensor.shape[1:] in rows]
         keep(attempt(twice, 0))
+        for name, tensor in waiting.items():
+            self._note_padding(name, tensor)
         return found
+
+    def _note_padding(self, name: str, target: StoredTensor) -> None:
+        """Remark on a target that is a source with more rows, as a padded vocabulary is."""
+        shapes = {source.tensor.shape for source in self._sources}
+        for shape in shapes if len(target.shape) > 1 else ():
+            if shape[1:] == target.shape[1:] and target.shape[0] / 2 < shape[0] < target.shape[0]:
+                start = _Run(0, 1, 0, shape[0]).of(target)
+                if alike := self._wholes.get(fingerprints([start], self._workers)[start]):
+                    self.remarks[name] = _PADDED.format(shape[0], alike[0].taken.name)
 
     def _look_inside(self, sources: Sequence[_Source]) -> None:
         """Choose the sources in which parts are looked for."""
@@ -229,8 +241,8 @@ class Search:
         if not sources:
             return None
         values, options = self._values(target), []
-        is_constant = _is_constant(values)
-        if is_constant:  # Any shape would fit.
+        hides_order = _hides_order(values)
+        if hides_order:  # Any shape would fit.
             sources = [s for s in sources if s.tensor.shape == target.shape] or sources
         known: dict[object, tuple[Arrangement, ...] | None] = {}
         for (name, steps), tensor in sources:
@@ -239,7 +251,7 @@ class Search:
                 known[key] = find_arrangements(self._values(tensor), values)
             if (more := known[key]) is not None:
                 options.append(Taken(name, steps + more))
-        return Choice(tuple(options), is_constant) if options else None
+        return Choice(tuple(options), hides_order) if options else None
 
     def _profile(self, source: _Source) -> dict[int, Array]:
         if source.tensor not in self._profiles:
@@ -418,9 +430,14 @@ def _seam(running: Array, known: Array) -> int:
     return int(places[longest.argmax()]) if longest.any() else 0
 
 
-def _is_constant(values: Array) -> bool:
+def _hides_order(values: Array) -> bool:
+    """Whether the array is constant, or a symmetric matrix."""
     flat = values.reshape(-1)
-    return flat.size > 1 and flat[0] == flat[-1] and bool((flat == flat[0]).all())
+    if flat.size < 2:
+        return False
+    if values.ndim == 2 and np.array_equal(values[0], values[:, 0]):
+        return np.array_equal(values, values.T)
+    return flat[0] == flat[-1] and bool((flat == flat[0]).all())
 
 
 def _is_divisible(tensor: StoredTensor) -> bool:
