@@ -3,7 +3,7 @@
 import platform
 import re
 import textwrap
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 from hptio import _core
@@ -25,9 +25,8 @@ PEERS = [
 
 def machine() -> str:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    peers = textwrap.fill(
-        ", ".join(f"{name} {version(name)}" for name in PEERS), 110, break_on_hyphens=False
-    )
+    found = (f"{name} {each.version}" for name in PEERS for each in distributions(name=name))
+    peers = textwrap.fill(", ".join(dict.fromkeys(found)), 110, break_on_hyphens=False)
     return (
         f"Measured on {usable_cpus()} cores of {(names or [platform.machine()])[0]} "
         f"({_core.active_isa()}), with Python {platform.python_version()},\n{peers}."

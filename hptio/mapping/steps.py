@@ -19,7 +19,7 @@ from hptio.mapping.names import Names, filled
 from hptio.mapping.pattern import Pattern
 from hptio.mapping.regions import Index, first_gap, overhang, spelled
 from hptio.mapping.tensors import Cache, Joined, Made, Viewed, in_memory
-from hptio.schema.values import MismatchError, describe
+from hptio.schema.values import MismatchError, as_integer, describe
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array, Shape
 
@@ -305,17 +305,16 @@ class Forward:
     def name_of(self, source: Source) -> str | None:
         return next((name for name in source.names if name in self.names.leaves), None)
 
-    def count(self, stack: Stack) -> int:
-        """One more than the highest number that a name has for its placeholder."""
-        numbers = [
-            found[stack.placeholder]
+    def _items(self, stack: Stack) -> list[Step]:
+        """Those that some name has the number of, and any that are missing at the first gap."""
+        values = [
+            found.get(stack.placeholder, "")
             for template in stack.templates()
             for found in self.names.matches(template)
-            if stack.placeholder in found
         ]
-        highest = max([int(n) for n in numbers if n.isdecimal() and len(n) < 19], default=0)
-        # Enough to meet the first gap, whatever number a name holds.
-        return min(highest, len(numbers)) + 1
+        numbers = {n for n in map(as_integer, values) if n is not None and n >= 0}
+        numbers.update(range(min(max(numbers, default=0), len(numbers)) + 1))
+        return list(map(stack.item, sorted(numbers)))
 
     def run(self, step: Step, findings: Findings, part: Part | None = None) -> Node:
         """None if a name is missing, as `findings` then says. Raises `MismatchError`."""
@@ -341,11 +340,7 @@ class Forward:
         return self.names[name]
 
     def _made_by(self, step: Step, findings: Findings) -> StoredTensor | None:
-        inputs = (
-            list(map(step.item, range(self.count(step))))
-            if isinstance(step, Stack)
-            else step.inputs
-        )
+        inputs = self._items(step) if isinstance(step, Stack) else step.inputs
         tensors, errors = [], []
         for each in inputs:
             try:
