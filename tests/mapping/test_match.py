@@ -309,6 +309,22 @@ def test_a_symmetric_matrix_does_not_show_whether_it_is_transposed(noise):
     }
 
 
+def test_a_zero_bias_between_others_is_found_in_its_place(noise):
+    a, b = {}, {}
+    for i in range(2):
+        parts = {"q": noise(8), "k": np.zeros(8, np.float32), "v": noise(8)}
+        a[f"h.{i}.qkv.bias"] = np.concatenate(list(parts.values()))
+        b |= {f"l.{i}.{name}.bias": part for name, part in parts.items()}
+    assert list(complete(a, b).chosen_by_name) == ["l.0.k.bias", "l.1.k.bias"]
+    assert complete(b, a).remap.rules["h.{i}.qkv.bias"].names()[1] == "l.{i}.k.bias"
+
+
+def test_equal_experts_are_stacked_by_their_numbers_and_not_in_silence(noise):
+    expert = noise(4, 4)
+    found = complete({f"e.{e}": expert.copy() for e in range(3)}, {"w": np.stack([expert] * 3)})
+    assert found.chosen_by_name == {"w": ["e.{e}"]}
+
+
 def test_tied_tensors(noise):
     embed = noise(10, 4)
     b = {"output.weight": embed.copy(), "tok_embeddings.weight": embed.copy()}

@@ -56,9 +56,12 @@ class _Evidence:
         # The sources' modules with a reordered tensor, and the targets' with a fused or split one.
         self._reordered: set[str] = set()
         self._fused: set[str] = set()
+        self._joined: set[str] = set()
 
     def learn(self, place: _Place, source: Taken) -> None:
         target, number = place
+        if number:
+            self._joined.add(target)
         if number or any(isinstance(step, Cut) for step in source.steps):
             self._fused.add(_scopes(target)[0])
         self._taken.add(source)
@@ -97,7 +100,8 @@ class _Evidence:
 
     def _has_known_order(self, target: str, choice: Choice, option: Taken) -> bool:
         """A bias of zeros must be changed as its weight is, and cannot show whether it is."""
-        is_fused = target.endswith("bias") and _scopes(target)[0] in self._fused
+        is_part = target in self._joined or any(isinstance(step, Cut) for step in option.steps)
+        is_fused = target.endswith("bias") and _scopes(target)[0] in self._fused and not is_part
         return not (choice.hides_order and (is_fused or _scopes(option.name)[0] in self._reordered))
 
 

@@ -131,6 +131,8 @@ def stacked(slices: Sequence[Derivation]) -> Stacked | None:
         if not everywhere:
             return None
         options = tuple(option for option in first if option in everywhere)
-        shared.append(Choice(options, all(each.hides_order for each in alike)))
+        # Equal slices are put in order by their numbers alone.
+        in_doubt = any(each.hides_order or len(each.options) > 1 for each in alike)
+        shared.append(Choice(options, in_doubt))
     waiting = iter(shared)
     return Stacked(with_choices(slices[0], lambda _: next(waiting)), placeholder, len(slices))

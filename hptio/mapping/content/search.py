@@ -6,29 +6,26 @@ order. That comparison holds one source and one target, or one part of each, in 
 
 import hashlib
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import SelectedTensor
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.reading import read_all
-from hptio.checkpoint.selection import Selection
 from hptio.mapping.content.arrangements import Arrangement, divisors, find_arrangements
 from hptio.mapping.content.derivations import (
     Choice,
-    Cut,
     Derivation,
     Joined,
-    Pick,
     Taken,
     sources_of,
     stacked,
 )
 from hptio.mapping.content.fingerprints import MODULUS, fingerprints, if_constant, profile
+from hptio.mapping.content.runs import Run, Runs, Source, running_sums, size_of, slice_of, slices_of
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor.dtype import Array, Shape
@@ -43,85 +40,7 @@ _SMALLEST_PART = 8
 _DEEPEST = 3
 # Slices that are not numbered alike are joined one by one. With more, it is no layout but a sort.
 _MOST_UNNUMBERED = 16
-_MOST_INDEXES = 32
-
-
-def _size(tensor: StoredTensor) -> int:
-    return math.prod(tensor.shape)
-
-
-class _Run(NamedTuple):
-    """The same indices in each of `groups` equal stretches of an axis, as of each head."""
-
-    axis: int
-    groups: int
-    start: int
-    stop: int
-
-    def splitting(self, shape: Shape) -> tuple[Arrangement, ...]:
-        """The step that gives the groups an axis of their own, if there are several."""
-        return (Arrangement.splitting(shape, self.axis, self.groups),) if self.groups > 1 else ()
-
-    def of(self, tensor: StoredTensor) -> StoredTensor:
-        grouped = _after(self.splitting(tensor.shape), tensor)
-        index = (*[slice(None)] * (self.axis + (self.groups > 1)), slice(self.start, self.stop))
-        return SelectedTensor(tensor, Selection.everything(grouped.shape).select(index))
-
-
-def _after(splitting: tuple[Arrangement, ...], tensor: StoredTensor) -> StoredTensor:
-    return (
-        SelectedTensor(tensor, Selection.everything(splitting[0].factors)) if splitting else tensor
-    )
-
-
-def _slice(tensor: StoredTensor, axis: int, index: int) -> StoredTensor:
-    chosen = (*[slice(None)] * axis, index, ...)
-    return SelectedTensor(tensor, Selection.everything(tensor.shape).select(chosen))
-
-
-def _running(sums: Array, groups: int) -> Array:
-    """At each index, the fingerprint of all the slices before it in their groups."""
-    running = np.zeros(sums.size // groups + 1, np.uint64)
-    np.cumsum(sums.reshape(groups, -1).sum(axis=0), out=running[1:])
-    return running
-
-
-class _Source(NamedTuple):
-    """A source tensor, or a slice of one."""
-
-    taken: Taken
-    tensor: StoredTensor
-
-    def run(self, run: _Run) -> "_Source":
-        (name, steps), shape, part = self.taken, self.tensor.shape, run.of(self.tensor)
-        steps += run.splitting(shape)
-        axis, length = run.axis + (run.groups > 1), shape[run.axis] // run.groups
-        if run.stop - run.start == 1:
-            return _Source(
-                Taken(name, (*steps, Pick(axis, run.start, length))), _slice(part, axis, 0)
-            )
-        return _Source(Taken(name, (*steps, Cut(axis, run.start, run.stop, length))), part)
-
-
-class _Runs:
-    """Runs of sources, which are looked up by fingerprint."""
-
-    def __init__(self, found: Sequence[tuple[_Source, _Run, int, Array]]) -> None:
-        """Each entry has its first run, the distance to the next, and their fingerprints."""
-        self._found = [entry[:3] for entry in found]
-        self._firsts = np.cumsum([0, *(entry[3].size for entry in found)])
-        hashes = np.concatenate([np.zeros(0, np.uint64), *(entry[3] for entry in found)])
-        self._order = np.argsort(hashes, kind="stable")
-        self._sorted = hashes[self._order]
-
-    def __getitem__(self, fingerprint: int) -> Iterator[_Source]:
-        key = np.uint64(fingerprint)
-        first, stop = self._sorted.searchsorted(key), self._sorted.searchsorted(key, "right")
-        for place in self._order[first:stop].tolist():
-            number = int(self._firsts.searchsorted(place, "right")) - 1
-            source, run, distance = self._found[number]
-            shift = (place - int(self._firsts[number])) * distance
-            yield source.run(run._replace(start=run.start + shift, stop=run.stop + shift))
+_MOST_INDEXES, _MOST_CONSTANT_RUNS = 32, 256
 
 
 class Search:
@@ -132,12 +51,12 @@ class Search:
     ) -> None:
         """`names` are all of the checkpoint's, since a stack takes every one that fits it."""
         self._names, self._workers = names, workers
-        self._sources = [_Source(Taken(name), tensor) for name, tensor in sources.items()]
-        self._unread: dict[int, list[_Source]] = defaultdict(list)
+        self._sources = [Source(Taken(name), tensor) for name, tensor in sources.items()]
+        self._unread: dict[int, list[Source]] = defaultdict(list)
         for source in self._sources:
-            self._unread[_size(source.tensor)].append(source)
+            self._unread[size_of(source.tensor)].append(source)
         self._sizes = sorted(self._unread, reverse=True)
-        self._wholes: dict[int, list[_Source]] = defaultdict(list)
+        self._wholes: dict[int, list[Source]] = defaultdict(list)
         # The fingerprints of the targets that may yet be compounds.
         self._waiting: dict[str, int] = {}
         self._profiles: dict[StoredTensor, dict[int, Array]] = {}
@@ -149,17 +68,17 @@ class Search:
     def copies(self, targets: Mapping[str, StoredTensor]) -> dict[str, Derivation]:
         """The targets that are one whole source, in any arrangement."""
         prints = fingerprints(targets.values(), self._workers)
-        self._read_sizes({_size(tensor) for tensor in targets.values()})
+        self._read_sizes({size_of(tensor) for tensor in targets.values()})
         found: dict[str, Derivation] = {}
         for name, tensor in targets.items():
             alike = self._wholes.get(prints[tensor], [])
             if choice := self._choice(tensor, alike):
                 found[name] = choice
-            elif _is_divisible(tensor) and prints[tensor] == if_constant(tensor):
-                self.remarks[name] = CONSTANT
             elif _is_divisible(tensor):
                 self._waiting[name] = prints[tensor]
-                if alike:
+                if prints[tensor] == if_constant(tensor):
+                    self.remarks[name] = CONSTANT
+                elif alike:
                     self.remarks[name] = _REORDERED.format(alike[0].taken.name)
         return found
 
@@ -170,7 +89,7 @@ class Search:
         waiting = {name: tensor for name, tensor in targets.items() if name in self._waiting}
         found: dict[str, Derivation] = {}
 
-        def attempt(sources: list[_Source], depth: int) -> dict[str, Derivation]:
+        def attempt(sources: list[Source], depth: int) -> dict[str, Derivation]:
             self._look_inside(sources)
             derived = {n: self._derivation(t, depth, self._waiting[n]) for n, t in waiting.items()}
             return {name: derivation for name, derivation in derived.items() if derivation}
@@ -185,9 +104,9 @@ class Search:
         # A source may be a stack of fused tensors. Its first slice tells.
         for axes in (0,), (0, 0), (1,):
             stacks = [s for s in unused if _may_stack(s.tensor, axes, len(targets))]
-            firsts = attempt([next(_slices(source, axes)) for source in stacks], 0)
+            firsts = attempt([next(slices_of(source, axes)) for source in stacks], 0)
             told = {taken.name for each in firsts.values() for taken in sources_of(each)}
-            if slices := [e for s in stacks if s.taken.name in told for e in _slices(s, axes)]:
+            if slices := [e for s in stacks if s.taken.name in told for e in slices_of(s, axes)]:
                 keep(attempt(slices, _DEEPEST))
         # A source may be used whole and also in part, as an embedding is for a smaller head.
         rows = {tensor.shape[1:] for tensor in waiting.values() if len(tensor.shape) > 1}
@@ -202,14 +121,14 @@ class Search:
         shapes = {source.tensor.shape for source in self._sources}
         for shape in shapes if len(target.shape) > 1 else ():
             if shape[1:] == target.shape[1:] and target.shape[0] / 2 < shape[0] < target.shape[0]:
-                start = _Run(0, 1, 0, shape[0]).of(target)
+                start = Run(0, 1, 0, shape[0]).of(target)
                 if alike := self._wholes.get(fingerprints([start], self._workers)[start]):
                     self.remarks[name] = _PADDED.format(shape[0], alike[0].taken.name)
 
-    def _look_inside(self, sources: Sequence[_Source]) -> None:
+    def _look_inside(self, sources: Sequence[Source]) -> None:
         """Choose the sources in which parts are looked for."""
         self._divisible = [source for source in sources if _is_divisible(source.tensor)]
-        self._runs: dict[int, _Runs] = {}
+        self._runs: dict[int, Runs] = {}
         self._ends: Array | None = None
 
     def _read_sizes(self, sizes: Collection[int]) -> None:
@@ -234,7 +153,7 @@ class Search:
             self._digests[tensor] = hashlib.sha256(self._values(tensor).tobytes()).digest()
         return self._digests[tensor]
 
-    def _choice(self, target: StoredTensor, sources: Sequence[_Source]) -> Choice | None:
+    def _choice(self, target: StoredTensor, sources: Sequence[Source]) -> Choice | None:
         """Those of the sources that some arrangement turns into the target."""
         if target.dtype.kind == "packed":
             sources = [source for source in sources if source.tensor.shape == target.shape]
@@ -253,45 +172,52 @@ class Search:
                 options.append(Taken(name, steps + more))
         return Choice(tuple(options), hides_order) if options else None
 
-    def _profile(self, source: _Source) -> dict[int, Array]:
+    def _profile(self, source: Source) -> dict[int, Array]:
         if source.tensor not in self._profiles:
             self._profiles[source.tensor] = profile(source.tensor, self._workers)
         return self._profiles[source.tensor]
 
-    def _runs_of(self, size: int) -> _Runs:
+    def _runs_of(self, size: int) -> Runs:
         """The runs of this many elements, along any axis of any source."""
         if size not in self._runs:
             if len(self._runs) >= _MOST_INDEXES:
                 del self._runs[next(iter(self._runs))]
             found = []
             for source in self._divisible:
-                shape, whole = source.tensor.shape, _size(source.tensor)
+                shape, whole = source.tensor.shape, size_of(source.tensor)
                 for axis, length in enumerate(shape):
                     count, rest = divmod(size * length, whole)
                     if rest or count >= length or axis not in self._profile(source):
                         continue
                     for groups in divisors(math.gcd(count, length)):
-                        running = _running(self._profile(source)[axis], groups)
+                        running = running_sums(self._profile(source)[axis], groups)
                         # In groups, only where a split into equal parts would start one.
                         distance = math.gcd(count, length) // groups if groups > 1 else 1
                         width = count // groups
                         hashes = running[width::distance] - running[:-width:distance]
-                        found.append((source, _Run(axis, groups, 0, width), distance, hashes))
-            self._runs[size] = _Runs(found)
+                        found.append((source, Run(axis, groups, 0, width), distance, hashes))
+            self._runs[size] = Runs(found)
         return self._runs[size]
 
     def _derivation(
         self, target: StoredTensor, depth: int, whole: int | None = None
     ) -> Derivation | None:
-        size = _size(target)
+        size = size_of(target)
         self._read_sizes([size])
         if whole is None:
             whole = fingerprints([target], self._workers)[target]
         if choice := self._choice(target, self._wholes.get(whole, [])):
             return choice
-        if size < _SMALLEST_PART or whole == if_constant(target):
+        if size < _SMALLEST_PART:
             return None
-        if (choice := self._part(target, whole)) or not depth:
+        runs = self._runs_of(size)[whole]
+        if whole == if_constant(target):
+            # Zeros between other values have one place, and those among more zeros have none.
+            few = list(islice(runs, _MOST_CONSTANT_RUNS))
+            counts = Counter(run.taken.name for run in few)
+            lone = [run for run in few if counts[run.taken.name] == 1]
+            return self._choice(target, lone) if len(few) < _MOST_CONSTANT_RUNS else None
+        if (choice := self._choice(target, list(runs))) or not depth:
             return choice
         self._read_sizes([each for each in self._sizes if each < size])
         sums = profile(target, self._workers)
@@ -301,41 +227,36 @@ class Search:
             or self._halved(target, sums, depth - 1)
         )
 
-    def _part(self, target: StoredTensor, whole: int) -> Choice | None:
-        """The target as a part of a fused source."""
-        return self._choice(target, list(self._runs_of(_size(target))[whole]))
-
     def _tiled(self, target: StoredTensor, sums: dict[int, Array]) -> Derivation | None:
         """The target as whole sources side by side, or taking turns as with each head."""
         ways = sorted((g, axis) for axis in sums for g in divisors(target.shape[axis])[:-1])
         for groups, axis in ways:
-            running = _running(sums[axis], groups)
+            running = running_sums(sums[axis], groups)
             length = running.size - 1
-            slab = _size(target) // length
-            widths = [n // slab for n in self._sizes if n % slab == 0 and 0 < n < _size(target)]
-            tiles: list[tuple[_Run, list[_Source]]] = []
+            slab = size_of(target) // length
+            widths = [n // slab for n in self._sizes if n % slab == 0 and 0 < n < size_of(target)]
+            tiles: list[tuple[Run, list[Source]]] = []
             start = 0
             while start < length:
                 stops = (start + width for width in widths if start + width <= length)
                 prints = ((s, (int(running[s]) - int(running[start])) % MODULUS) for s in stops)
                 if not (hit := next((each for each in prints if each[1] in self._wholes), None)):
                     break
-                tiles.append((_Run(axis, groups, start, hit[0]), self._wholes[hit[1]]))
+                tiles.append((Run(axis, groups, start, hit[0]), self._wholes[hit[1]]))
                 start = hit[0]
             if start == length and (joined := self._from_tiles(target, tiles)):
                 return joined
         return None
 
     def _from_tiles(
-        self, target: StoredTensor, tiles: list[tuple[_Run, list[_Source]]]
+        self, target: StoredTensor, tiles: list[tuple[Run, list[Source]]]
     ) -> Derivation | None:
         axis, groups, _, width = tiles[0][0]
         shape = target.shape
         if groups == 1 and all(run.stop - run.start == width for run, _ in tiles):
             # Numbered sources are a stack, so that the rule serves any count of them.
-            apart = _after(_Run(axis, len(tiles), 0, width).splitting(shape), target)
-            apart = apart if width > 1 else target
-            slices = [self._choice(_slice(apart, axis, n), s) for n, (_, s) in enumerate(tiles)]
+            apart = Run(axis, len(tiles), 0, width).of(target) if width > 1 else target
+            slices = [self._choice(slice_of(apart, axis, n), s) for n, (_, s) in enumerate(tiles)]
             if stack := self._stack(slices, apart.shape, axis, is_merged=width > 1):
                 return stack
         parts = [self._choice(run.of(target), sources) for run, sources in tiles]
@@ -371,7 +292,7 @@ class Search:
                 continue
             slices: list[Derivation] = []
             for index in range(length):
-                if not (each := self._derivation(_slice(target, axis, index), depth)):
+                if not (each := self._derivation(slice_of(target, axis, index), depth)):
                     break
                 slices.append(each)
                 if index == 1 and length > _MOST_UNNUMBERED and not stacked(slices):
@@ -380,7 +301,7 @@ class Search:
                 if stack := self._stack(slices, shape, axis):
                     return stack
                 if 1 < length <= _MOST_UNNUMBERED:
-                    runs = (_Run(axis, 1, n, n + 1) for n in range(length))
+                    runs = (Run(axis, 1, n, n + 1) for n in range(length))
                     parts = [self._derivation(run.of(target), depth) for run in runs]
                     if all(parts):
                         return Joined(tuple(filter(None, parts)), axis)
@@ -392,7 +313,7 @@ class Search:
             ends = [np.array(list(self._wholes), np.uint64)]
             for source in self._divisible:
                 for sums in self._profile(source).values():
-                    running = _running(sums, 1)
+                    running = running_sums(sums, 1)
                     ends += [running[1:-1], running[-1] - running[1:-1]]
             self._ends = np.sort(np.concatenate(ends))
         return self._ends
@@ -403,12 +324,12 @@ class Search:
         """The target as two parts, of which one is a source, or one end of a source."""
         known = self._all_ends()
         for axis, each in sums.items() if known.size else ():
-            length, place = each.size, _seam(_running(each, 1), known)
-            if min(place, length - place) * _size(target) // length < _SMALLEST_PART:
+            length, place = each.size, _seam(running_sums(each, 1), known)
+            if min(place, length - place) * size_of(target) // length < _SMALLEST_PART:
                 continue
             parts: list[Derivation] = []
             for start, stop in (0, place), (place, length):
-                if not (part := self._derivation(_Run(axis, 1, start, stop).of(target), depth)):
+                if not (part := self._derivation(Run(axis, 1, start, stop).of(target), depth)):
                     break
                 is_alike = isinstance(part, Joined) and (part.axis, part.steps) == (axis, ())
                 parts += part.parts if isinstance(part, Joined) and is_alike else [part]
@@ -441,7 +362,7 @@ def _hides_order(values: Array) -> bool:
 
 
 def _is_divisible(tensor: StoredTensor) -> bool:
-    return tensor.dtype.kind != "packed" and _size(tensor) > 1
+    return tensor.dtype.kind != "packed" and size_of(tensor) > 1
 
 
 def _may_stack(tensor: StoredTensor, axes: tuple[int, ...], targets: int) -> bool:
@@ -450,11 +371,3 @@ def _may_stack(tensor: StoredTensor, axes: tuple[int, ...], targets: int) -> boo
     if not _is_divisible(tensor) or len(tensor.shape) <= stop:
         return False
     return math.prod(tensor.shape[first:stop]) <= targets
-
-
-def _slices(source: _Source, axes: tuple[int, ...]) -> Iterator[_Source]:
-    if not axes:
-        yield source
-        return
-    for index in range(source.tensor.shape[axes[0]]):
-        yield from _slices(source.run(_Run(axes[0], 1, index, index + 1)), axes[1:])
