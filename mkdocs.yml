@@ -51,6 +51,7 @@ nav:
   - Home: index.md
   - Quickstart: quickstart.md
   - Guides:
+      - guides/port-a-model.md
       - guides/shrink-a-folder.md
       - guides/use-a-packed-model.md
       - guides/get-out-of-pickle.md

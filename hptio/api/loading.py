@@ -3,6 +3,7 @@ from typing import Any, TypeVar, Unpack, overload
 
 from hptio.api.keywords import LoadKeywords
 from hptio.checkpoint import Checkpoint
+from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.on_device import Decode
 from hptio.checkpoint.tree import tensors_of
 from hptio.errors import Allow
@@ -219,6 +220,13 @@ def load_into(
         progress=progress,
         storage_options=storage_options,
     )
+    if (
+        remap is not None
+        and isinstance(options.base, HeldBase)
+        and not isinstance(base, Checkpoint)
+    ):
+        # It might be the target's own memory, which a patch reads in the order that it writes.
+        raise TypeError("with remap, base must be a checkpoint, and not tensors in memory")
     targets = Targets(target)
     with open_source(src, options) as checkpoint:
         if remap is not None:

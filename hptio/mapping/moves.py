@@ -1,7 +1,8 @@
 """Strided copies as plain integers, and how to follow them through a reshape."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -123,13 +124,15 @@ class Move(NamedTuple):
         return moves
 
 
-def within_rows(move: Move, shape: Shape) -> Iterator[Move]:
+@lru_cache(1024)  # Every layer asks the same.
+def within_rows(move: Move, shape: Shape) -> tuple[Move, ...]:
     """Cut a move until none of its axes wraps around the end of an axis of this shape."""
     rows = Selection.everything(shape).strides[-2::-1]
-    waiting = [move]
+    waiting, moves = [move], []
     while waiting:
         move = waiting.pop()
         if row := next((row for row in rows if move.last_column(row) >= row), 0):
             waiting += reversed(move.cut(row, row))
         else:
-            yield move
+            moves.append(move)
+    return tuple(moves)

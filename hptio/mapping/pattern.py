@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from hptio.checkpoint.selection import Selection
@@ -49,6 +50,7 @@ class Pattern(NamedTuple):
     right: Side
 
     @classmethod
+    @lru_cache(256)
     def parse(cls, text: str) -> "Pattern":
         """Raises `ValueError`."""
         try:

@@ -253,7 +253,10 @@ class Plan:
         return missing_lines(findings.missing, real, set(findings.used)) + findings.problems
 
     def unused(self) -> list[str]:
-        return self.findings.unused(self.forward.names.tensor_names(), self.is_ignored)
+        """The tensors that would be lost. One that is tied to a used one is not."""
+        names, taken = self.forward.names, {use.tensor for use in self.findings.uses}
+        left = [name for name in names.tensor_names() if names.leaves[name] not in taken]
+        return self.findings.unused(left, self.is_ignored)
 
 
 def plan_for(remap: Remap, root: Node, source: Checkpoint) -> Plan:

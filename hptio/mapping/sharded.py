@@ -1,4 +1,4 @@
-"""`load_into` for a model that is sharded over ranks: each fills its own part, and reads no more."""
+"""`load_into` for a model that is sharded over ranks: each fills its own part."""
 
 import sys
 from typing import Any

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -179,18 +180,32 @@ class Rearrange(Step):
     text: str
     sizes: tuple[tuple[str, int | str], ...] = ()
 
-    def solve(self, shape: Shape, config: Config) -> tuple[Pattern, dict[str, int]]:
-        """The pattern for an input of this shape, and the length of each of its factors."""
-        sizes = {name: config.size(size) for name, size in self.sizes}
-        try:
-            pattern = Pattern.parse(self.text).for_rank(len(shape))
-            return pattern, pattern.lengths(shape, sizes)
-        except MismatchError as error:
-            raise MismatchError(f"{self.text!r} does not fit the shape {shape}: {error}") from None
+    def solve(self, shape: Shape, config: Config) -> "_Solution":
+        return _solved(self.text, shape, tuple((n, config.size(size)) for n, size in self.sizes))
 
     def apply(self, tensors: Sequence[StoredTensor], config: Config, cache: Cache) -> StoredTensor:
-        pattern, lengths = self.solve(tensors[0].shape, config)
-        return Viewed(tensors[0], *pattern.layout(lengths), cache)
+        solution = self.solve(tensors[0].shape, config)
+        return Viewed(tensors[0], solution.selection, solution.shape, cache)
+
+
+class _Solution(NamedTuple):
+    """A pattern for an input of one shape."""
+
+    pattern: Pattern
+    #: Of each factor.
+    lengths: dict[str, int]
+    selection: Selection
+    shape: Shape
+
+
+@lru_cache(256)  # Every layer asks the same.
+def _solved(text: str, shape: Shape, sizes: tuple[tuple[str, int], ...]) -> _Solution:
+    try:
+        pattern = Pattern.parse(text).for_rank(len(shape))
+        lengths = pattern.lengths(shape, dict(sizes))
+    except MismatchError as error:
+        raise MismatchError(f"{text!r} does not fit the shape {shape}: {error}") from None
+    return _Solution(pattern, lengths, *pattern.layout(lengths))
 
 
 @dataclass(frozen=True)

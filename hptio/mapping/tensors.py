@@ -100,7 +100,7 @@ class Arranged(StoredTensor):
     def __init__(self, like: StoredTensor, shape: Shape, cache: Cache) -> None:
         self.dtype, self.shape, self.framework = like.dtype, shape, like.framework
         self.nbytes, self.cache = self.dtype.nbytes(shape), cache
-        self._item = self.dtype.storage.itemsize
+        self._item, self._size = self.dtype.storage.itemsize, math.prod(shape)
 
     def route(self, move: Move, in_bands: bool) -> Iterator[_Sourced]:
         """The same copy, out of stored tensors. `in_bands` is for one of many small reads."""
@@ -108,7 +108,7 @@ class Arranged(StoredTensor):
 
     @cached_property
     def _whole(self) -> list[_Sourced]:
-        return list(self.route(Move.run(0, math.prod(self.shape)), False)) if self.nbytes else []
+        return list(self.route(Move.run(0, self._size), False)) if self.nbytes else []
 
     @cached_property
     def _blocks(self) -> dict[StoredTensor, tuple[int, int]]:
@@ -147,16 +147,11 @@ class Arranged(StoredTensor):
         origin, size = self._blocks.get(tensor, (0, 1))
         first = move.offset - (move.offset - origin) % size
         is_part = move.size < size and move.offset + move.span <= first + size
-        # A caller who takes a large part at once has the memory for a few more.
-        if is_part and (
-            size * self._item <= BLOCK_BYTES or size <= 8 * move.size == 8 * self._size
-        ):
+        # A caller who takes all of a large part at once has the memory for a few more.
+        is_affordable = size * self._item <= BLOCK_BYTES or size <= 8 * move.size == 8 * self._size
+        if is_part and is_affordable:
             return ByteRange(tensor, first * self._item, size * self._item)
         return None
-
-    @property
-    def _size(self) -> int:
-        return self.nbytes // self._item
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         array, item = np.frombuffer(out, self.dtype.storage), self._item
@@ -224,7 +219,7 @@ class Viewed(Arranged):
             elif length != 1:
                 self._axes.append((length, stride))
         # Each small read of a large transpose would take a pass over all of it.
-        is_large = Move.filling(layout).shuffled().span * self._item > BLOCK_BYTES
+        is_large = base.nbytes > BLOCK_BYTES < Move.filling(layout).shuffled().span * self._item
         self._bands = (
             TransposedTensor(base, layout, cache.bands, passes=0)
             if is_large and self.nbytes and min(layout.strides) >= 0

@@ -146,7 +146,7 @@ class Backward:
     def _rearranged(self, step: Rearrange, tensor: StoredTensor) -> StoredTensor:
         pattern, hints = Pattern.parse(step.text), None
         if before := self.before(step.inputs[0]):
-            pattern, hints = step.solve(before.shape, self._original.config)
+            pattern, hints, _, _ = step.solve(before.shape, self._original.config)
         sizes = {name: self._config.size(size) for name, size in step.sizes}
         try:
             pattern = pattern.reversed().for_rank(len(tensor.shape))

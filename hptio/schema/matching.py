@@ -250,7 +250,7 @@ def _is_spelled(root: Node) -> bool:
 def _root_for(checkpoint: Checkpoint, root: Node, cls: Any, hint: Hint) -> tuple[Node, bool]:
     """The tree to match, with any outline's values, and whether its keys spell out the nesting."""
     if (outline := Outline.of(checkpoint, root)) is None:
-        return root, checkpoint.is_flat and is_flat(root)
+        return root, checkpoint.is_flat and isinstance(root, dict)
     if cls is None:
         return {name: each for name, each in outline.by_name().items() if each is not None}, True
     wants_record = any(records.is_record(member.origin) for member in hint.members)

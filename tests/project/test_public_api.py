@@ -23,7 +23,7 @@ import hptio
 from hptio.cli import main
 from hptio.commands import tune
 from hptio.compress.settings import ENDIANS, LEVELS
-from hptio.folders.options import LoadOptions, SaveOptions
+from hptio.folders.options import SaveOptions
 from hptio.output.output import OutputOptions
 from hptio.tensor.frameworks import Framework
 from tests.cli.test_cli import run
@@ -37,10 +37,13 @@ DROP_IN = "hptio.safetensors."
 # What hptio's own packages use of each other, and users may not.
 INTERNAL = {
     "Checkpoint": "__init__ envelope folder has_checksums is_flat lineage name on_close root "
-    "describe_omitted notices omitted_values refuse_omitted safetensors_header stored_bytes",
+    "describe_omitted notices omitted_values refuse_omitted safetensors_header stored_bytes "
+    "with_root",
     "DType": "kind nbytes safetensors storage word",
-    "Map": "config is_constant name name_within path reads_tensors reshapes select tensor_name "
+    "Map": "axis backward check_names_tensors concat config forward is_constant name names "
+    "options part path reads_tensors rearrange reshapes select sizes split stack tensor_name "
     "transpose under value vec_len",
+    "Remap": "to_json",
     "Renamed": "names",
     "StoredTensor": "default_framework extents framework granule inputs mapped read_into "
     "has_chunks is_quick_on_device plan plan_on_device read_pieces select underlying view",
@@ -50,7 +53,7 @@ INTERNAL = {
 NO_PROMISE = {"__init_subclass__", "__new__", "__new_member__", "__post_init__", "__repr__"}
 # Where the keywords behind `**options: Unpack[...]` get their defaults.
 RECEIVERS = {
-    "LoadKeywords": LoadOptions,
+    "LoadKeywords": hptio.load,
     "OutputKeywords": OutputOptions,
     "SaveKeywords": SaveOptions,
 }
