@@ -78,6 +78,7 @@ nav:
       - reference/integrations.md
       - reference/models.md
       - reference/mapping.md
+      - reference/matching.md
       - reference/compression.md
       - reference/formats.md
       - reference/pickles.md
