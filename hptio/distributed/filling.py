@@ -18,7 +18,6 @@ from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.tree import Node, Path, dotted, tensors_of
 from hptio.devices.ring import is_linked
 from hptio.distributed.parts import box_reads, part_of
-from hptio.tensor.interop.torch_shards import Shard, local_shards
 from hptio.errors import Allow, SchemaError
 from hptio.folders.options import LoadOptions
 from hptio.folders.ranks.tensor import JoinedTensor, Read, run_reads
@@ -34,6 +33,7 @@ from hptio.schema.values import MismatchError, describe
 from hptio.tensor import DType, Tensor
 from hptio.tensor.frameworks import from_bytes
 from hptio.tensor.interop import torch_interop
+from hptio.tensor.interop.torch_shards import Shard, local_shards
 
 
 def _torch_tensors(value: Any) -> Iterator[Any]:

@@ -13,7 +13,6 @@ from hptio.checkpoint.ranges import TASK_BYTES
 from hptio.checkpoint.tree import Node, Path, dotted, map_tensors
 from hptio.compress.settings import Inherited, Settings
 from hptio.devices.ring import Rings
-from hptio.tensor.interop.torch_shards import Box, Shard, local_shards, shape_of, slices, whole
 from hptio.errors import SchemaError
 from hptio.runtime.scratch import Scratch
 from hptio.schema.encode import Encoder
@@ -21,6 +20,7 @@ from hptio.tensor import DType
 from hptio.tensor.dtype import Shape
 from hptio.tensor.frameworks import Framework
 from hptio.tensor.interop import torch_interop
+from hptio.tensor.interop.torch_shards import Box, Shard, local_shards, shape_of, slices, whole
 
 #: Replicas up to this size, such as generators' states and running statistics, come from one rank.
 SMALL_BYTES = 64 << 10

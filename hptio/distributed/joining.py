@@ -12,13 +12,13 @@ import numpy as np
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, like, plain_key
 from hptio.distributed.holdings import SMALL_BYTES, Held, Part
-from hptio.tensor.interop.torch_shards import Box, shape_of
 from hptio.errors import Allow, SchemaError, listing, refuse_unless
 from hptio.folders.ranks.manifest import Grid
 from hptio.formats.common.bounds import check_writable
 from hptio.formats.hpt import nodes
 from hptio.runtime.collector import collector_paused
 from hptio.schema.values import describe
+from hptio.tensor.interop.torch_shards import Box, shape_of
 
 
 class Task(NamedTuple):

@@ -8,11 +8,11 @@ import numpy as np
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import untouched
 from hptio.checkpoint.selection import Selection
-from hptio.tensor.interop.torch_shards import Box, shape_of, slices
 from hptio.folders.ranks.tensor import Read, reads
 from hptio.mapping.tensors import Arranged
 from hptio.runtime.scratch import Scratch
 from hptio.tensor.dtype import Array
+from hptio.tensor.interop.torch_shards import Box, shape_of, slices
 from hptio.tensor.strided import boxes
 
 

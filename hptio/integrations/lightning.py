@@ -53,10 +53,12 @@ def _is_stock(path: _Path) -> bool:
 
 
 def _named_classes(node: Node) -> list[str]:
-    """The classes of the records and enums in a tree, which only an annotation can bring back."""
+    """The classes of the records, enums and modules in a tree, which a plain load would lose."""
     if isinstance(node, Tagged):
         is_named = node.kind in ("record", "namedtuple", "enum") and not node.standard_class
         return [node.tag] if is_named else _named_classes(node.value)
+    if hasattr(node, "_metadata"):  # Only a module's state dict has that.
+        return ["Module"]
     children = node.values() if isinstance(node, dict) else node
     is_container = isinstance(node, dict | list | tuple | set | frozenset)
     return [name for each in children for name in _named_classes(each)] if is_container else []
@@ -262,8 +264,8 @@ def load_from_checkpoint(cls: type[T], path: _Path, map_location: Any = None, **
 
     Raises:
         CorruptError: If the file is damaged.
-        SchemaError: If a hyperparameter is a dataclass or an enum, and the annotation of its
-            argument does not name that class.
+        SchemaError: If a hyperparameter is a module, or a dataclass or an enum whose class
+            the annotation of its argument does not name.
 
     Example:
         >>> from lightning import Trainer

@@ -277,5 +277,7 @@ def remapped(plan: Plan, source: Checkpoint, root: Node) -> Checkpoint:
 
     result = source.with_root(root)
     result.is_flat, result.on_close = True, close
-    result.omitted = {at: why for at, why in source.omitted.items() if not plan.is_ignored(dotted(at))}
+    result.omitted = {
+        at: why for at, why in source.omitted.items() if not plan.is_ignored(dotted(at))
+    }
     return result

@@ -5,13 +5,13 @@ from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import Path, dotted
+from hptio.compress.settings import Inherited
 from hptio.mapping.names import missing_lines
 from hptio.mapping.remap import Plan, Rules, applied, as_remap, plan_for, remapped
 from hptio.runtime import limits
 from hptio.schema import flax, modules
 from hptio.schema.children import children_of, stored_key, tensor_class
 from hptio.schema.encode import Encoder
-from hptio.compress.settings import Inherited
 from hptio.tensor.frameworks import framework_of
 
 

@@ -415,6 +415,8 @@ def _misspelt(
     fields: tuple[records.Field, ...], claimed: dict[str, Node], unclaimed: dict[Any, Node]
 ) -> dict[str, str]:
     """For fields that would take their default, an unused name that nearly matches."""
+    if not unclaimed:
+        return {}
     absent = (f.name for f in fields if not (f.required or f.skipped or f.name in claimed))
     return near_misses(absent, unclaimed)
 

@@ -258,6 +258,11 @@ class Encoder:
     def _record(self, value: Any, hint: Hint, compress: Inherited, depth: int) -> Node:
         cls: type = type(value)
         fields = records.saved_fields(value, hint)
+        if stray := records.stray_weights(value):
+            raise _RefusedError(
+                f"{cls.__name__} holds weights in {stray[0]!r}, which is not a field; declare it "
+                "with field(init=False), and mark it with Skip() if it is not to be saved"
+            )
         self.needs_classes |= records.has_hooks(cls)
         self.records.append(value)
         was_in_equinox = self._is_in_equinox

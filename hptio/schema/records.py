@@ -234,6 +234,30 @@ def fields_for(cls: type, hint: Hint) -> tuple[Field, ...]:
     return fields_of(cls, tuple(passed.get(each, UNBOUND) for each in own))
 
 
+def stray_weights(record: Any) -> list[str]:
+    """Name the attributes that hold a module's weights or a parameter, but are not fields."""
+    cls: Any = type(record)
+    attributes = getattr(record, "__dict__", {})
+    if modules.is_module(cls) or not has_hooks(cls):
+        return []
+    fields = {field.name: getattr(record, field.name, None) for field in fields_of(cls)}
+    saved = set(map(id, fields.values()))
+    return [
+        name
+        for name, value in attributes.items()
+        if name not in fields and id(value) not in saved and _has_weights(value)
+    ]
+
+
+def _has_weights(value: Any) -> bool:
+    parts = value.values() if type(value) is dict else value
+    return any(
+        modules.is_subclass(type(each), "torch.nn", "Parameter")
+        or (modules.is_module(type(each)) and bool(modules.state_of(each)))
+        for each in (parts if type(value) in (list, tuple, dict) else [value])
+    )
+
+
 def argument_hint(cls: type, name: str) -> Hint | None:
     """The type of a constructor's argument, by its annotation or else its default.
 

@@ -15,8 +15,8 @@ from hptio.checkpoint.ranges import Ranges
 from hptio.checkpoint.selection import Selection
 from hptio.devices import decoder, ring
 from hptio.distributed.parts import part_of
-from hptio.tensor.interop.torch_shards import shape_of, slices
 from hptio.runtime.workers import Workers
+from hptio.tensor.interop.torch_shards import shape_of, slices
 from tests.support import MIB, chunk_ranges, noise, run_python, saved
 
 

@@ -49,6 +49,7 @@ def test_every_golden_file_is_read():
         *rejected,
         *tensors.PACKED_FOLDERS,
         "base.safetensors",
+        "outlined",
     }
 
 
@@ -84,6 +85,11 @@ def test_what_equality_overlooks(read):
     assert tree["tied"] is tree["mappings"][-1]["z"]
     assert_same(tree["mappings"][-1]._metadata, trees.builtins(None)["mappings"][-1]._metadata)
     assert tuple(each.default_factory for each in tree["factories"]) == trees.FACTORIES
+
+
+def test_shards_with_an_outline():
+    assert_same(hptio.load(FOLDER / "outlined", trees.Outlined), trees.OUTLINED)
+    assert list(plain.read_shards(FOLDER / "outlined", set())) == ["first", "rest.0"]
 
 
 def test_standard_values():

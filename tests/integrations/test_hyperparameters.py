@@ -59,6 +59,8 @@ def test_a_class_that_no_annotation_names_is_refused_unless_given(tmp_path):
     with pytest.raises(SchemaError, match="'config': holds a 'Config'; annotate"):
         load_from_checkpoint(Untyped, path)
     assert load_from_checkpoint(Untyped, path, config=Config(5)).hparams.config == Config(5)
+    with pytest.raises(SchemaError, match="'config': holds a 'Module'"):
+        load_from_checkpoint(Untyped, checkpoint_of(Untyped(BoringModel()), tmp_path))
 
 
 @pytest.mark.parametrize("cls", [Hydra, Untyped])

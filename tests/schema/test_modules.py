@@ -117,6 +117,32 @@ def test_a_module_is_never_made_without_its_weights():
             round_trip(cls(nn.Linear(1, 1)), cls)
 
 
+def test_weights_outside_the_fields_are_refused():
+    @dataclass
+    class Net:
+        width: int
+
+        def __post_init__(self):
+            self.relu, self.layers = nn.ReLU(), [nn.Linear(1, 1)] * self.width
+
+    assert round_trip(Net(0), Net) == Net(0)
+    with pytest.raises(SchemaError, match="holds weights in 'layers', which is not a field"):
+        saved(Net(1))
+
+
+def test_a_dataclass_that_is_an_nnx_module_keeps_its_weights():
+    @dataclass
+    class Net(nnx.Module):
+        width: int
+
+        def __post_init__(self):
+            self.fc = nnx.Linear(1, self.width, rngs=nnx.Rngs(0))
+
+    (net := Net(2)).fc.bias[...] += 1
+    hptio.load_into(filled := Net(2), data := saved(net))
+    assert saved(hptio.load(data, Net)) == saved(filled) == data != saved(Net(2))
+
+
 def test_a_constructors_modules_are_filled():
     @dataclass
     class Run:

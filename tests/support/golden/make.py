@@ -126,6 +126,7 @@ def make_trees(folder):
     }.items():
         hptio.save(tree, folder / f"tree_{name}.hpt", metadata=trees.METADATA)
         hptio.save(tree, folder / f"delta_{name}.hpt", base=folder / f"tree_{name}.hpt")
+    hptio.save(trees.OUTLINED, folder / "outlined", format="hpt", max_shard_size=4)
     hptio.save(trees.STANDARD, folder / "tree_standard.hpt")
     of_torch = [torch.device("cuda", 1), torch.device("cpu"), torch.Size([2, 3])]
     hptio.save(of_torch, folder / "tree_standard_torch.hpt")

@@ -172,3 +172,14 @@ PLAIN_TREES = {
         Instance("custom", "jax.key:threefry2x32", Tensor("uint32", (2,), b"\1\0\0\0\2\0\0\0")),
     ],
 }
+
+
+@dataclass
+class Outlined:
+    first: np.ndarray
+    rest: list[np.ndarray]
+    step: int = 0
+    odd: tuple = ()
+
+
+OUTLINED = Outlined(ARRAY, [-ARRAY], 100, (None, b"\xff", float("-inf"), "\ud800"))
