@@ -329,6 +329,7 @@ def test_tied_tensors(noise):
     embed = noise(10, 4)
     b = {"output.weight": embed.copy(), "tok_embeddings.weight": embed.copy()}
     assert set(hptio.match({"embed": embed}, b).rules.values()) == {"embed"}
+    assert not complete({"embed": embed, "head": embed}, {"embed": embed}).remap.ignore
     with pytest.warns(hptio.HptioWarning, match="Chosen by name"):
         remap = hptio.match({"model.embed_tokens.weight": embed, "lm_head.weight": embed}, b)
     assert remap.rules["output.weight"] == "lm_head.weight"

@@ -12,6 +12,7 @@ HEAVY = {
     *(
         "boto3",
         "diffusers",
+        "einops",
         "flax",
         "h5py",
         "jax",

@@ -157,7 +157,9 @@ def find_match(a: Checkpoint, b: Checkpoint, workers: Workers) -> Match:
     config = read_object(a, CONFIG) or {}
     while True:
         shares, sizes = _shares(derivations.values()), Sizes(config)
-        unused = [name for name in names.tensor_names() if name not in shares]
+        # What is tied to a used tensor is not lost. Ignored, it would be for an untied model.
+        used = {sources[name] for name in shares}
+        unused = [name for name in names.tensor_names() if sources.get(name) not in used]
         partly_used = [name for name in sources if shares.get(name, 1) < 1]
         rules = folded(maps_for(derivations, sizes), names, set(partly_used))
         remap = Remap(rules, ignore=globs_for(unused + partly_used, names.leaves))
@@ -173,10 +175,10 @@ def find_match(a: Checkpoint, b: Checkpoint, workers: Workers) -> Match:
 
     missing = {n: t for n, t in targets.items() if n not in proved and n not in ambiguous}
     remarks = resemblances(missing, {n: t for n, t in sources.items() if n not in shares})
-    remarks |= found.remarks
+    remarks |= found.remarks | {name: _UNSPELLABLE for name in b if name not in targets}
     unexplained = {
         str(name): f"{tensor.dtype} of shape {tensor.shape}"
-        + (f"; {why}" if (why := remarks.get(name) if name in targets else _UNSPELLABLE) else "")
+        + (f"; {remarks[name]}" if name in remarks else "")
         for name, tensor in b.items()
         if name in missing or name not in targets
     }
