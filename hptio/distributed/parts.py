@@ -20,7 +20,7 @@ def box_reads(tensor: StoredTensor, box: Box, out: Array) -> Iterator[Read]:
     """What fills a contiguous array with a box, and reads nothing else."""
     if isinstance(tensor, Arranged):
         selection = Selection.everything(tensor.shape).select(slices(box))
-        return map(Read._make, tensor.reads(selection, out))
+        return (Read(*each) for each in tensor.reads(selection, out))
     return reads(tensor, slices(box), out)
 
 
