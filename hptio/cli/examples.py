@@ -49,6 +49,13 @@ CONVERT = _epilog("""
     hptio convert packed/ hub/ --format safetensors --max-shard-size 5GB
 """)
 
+EXPORT = _epilog("""
+    # Write a ported model back, for the original's library
+    hptio export ported.hpt back/ --like model/ --remap rules.json
+    # Give bare weights the original's shards, config and tokenizer
+    hptio export model.safetensors full/ --like model/ --dtype float32
+""")
+
 MERGE = _epilog("""
     # Average two models
     hptio merge model/ tuned/ -o soup/
@@ -74,6 +81,13 @@ DIFF = _epilog("""
     hptio diff model/ packed/
     # Allow for rounding
     hptio diff model/ tuned/ --rtol 0.01
+""")
+
+MATCH = _epilog("""
+    # Find the rules between two copies of the same weights
+    hptio match model/ model.safetensors -o found.json
+    # Keep the rules, though some tensors have none
+    hptio match model/ tuned/ -o found.json --allow unmatched
 """)
 
 VERIFY = _epilog("""

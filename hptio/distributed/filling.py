@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,11 +17,10 @@ from hptio.checkpoint.filling import fill
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.tree import Node, Path, dotted, tensors_of
 from hptio.devices.ring import is_linked
-from hptio.distributed.parts import part_of
-from hptio.distributed.shards import Shard, local_shards, slices
+from hptio.distributed.parts import box_reads, part_of
 from hptio.errors import Allow, SchemaError
 from hptio.folders.options import LoadOptions
-from hptio.folders.ranks.tensor import JoinedTensor, Read, reads, run_reads
+from hptio.folders.ranks.tensor import JoinedTensor, Read, run_reads
 from hptio.runtime.workers import Workers
 from hptio.schema.children import check_nesting, children_of
 from hptio.schema.choices import is_stored_record
@@ -33,6 +33,7 @@ from hptio.schema.values import MismatchError, describe
 from hptio.tensor import DType, Tensor
 from hptio.tensor.frameworks import from_bytes
 from hptio.tensor.interop import torch_interop
+from hptio.tensor.interop.torch_shards import Shard, local_shards
 
 
 def _torch_tensors(value: Any) -> Iterator[Any]:
@@ -68,12 +69,20 @@ def _in_memory(
 ) -> Any:
     """The shard's saved values, in its dtype and on its device."""
     values = torch.empty(shard.values.shape, dtype=tensor.dtype.torch, device="cpu")
-    run_reads(list(reads(tensor, slices(shard.box), Tensor(values).storage)), workers)
+    run_reads(list(box_reads(tensor, shard.box, Tensor(values).storage)), workers)
     if (dtype := DType(shard.values.dtype)) != tensor.dtype:
         # Unlike torch's cast, this one tells of an overflow.
         cast = CastTensor(MemoryTensor(values, None), dtype, dotted(path), allow)
         values = from_bytes(read_all([cast], workers)[cast], dtype, cast.shape, "torch", None)
     return values.to(shard.values.device)
+
+
+def _memory(tensor: Any) -> Hashable:
+    """What tied tensors have in common. One with no elements here is tied only to itself."""
+    with suppress(TypeError, ValueError):
+        if shards := local_shards(tensor):
+            return tuple((shard.box, torch_interop.identity(shard.values)) for shard in shards)
+    return id(tensor)
 
 
 def _bits(values: Any) -> Any:
@@ -100,7 +109,13 @@ class Filling(Matcher):
         #: The paths that this rank has, and those with tensors that it leaves in the checkpoint.
         self.taken: set[Path] = set()
         self.left: set[Path] = set()
+        self._absent: list[tuple[Any, Path]] = []
+        self._filled: set[Hashable] = set()
         self._build = self.match(checkpoint.root, state) if state else lambda: None
+        # Any one of a tied tensor's names will do: safetensors files leave out the others.
+        for tensor, path in self._absent:
+            if _memory(tensor) not in self._filled:
+                super().match_absent(tensor, path)
         self.refuse_problems(f"{self._name} does not fit the state")
 
     def match(self, node: Node, target: Any, path: Path = ()) -> Build:
@@ -110,6 +125,12 @@ class Filling(Matcher):
             return lambda: target
         build = super().match(node, target, path)
         return lambda: _updated(target, build(), self._updated)
+
+    def match_absent(self, target: Any, path: Path) -> Build:
+        if not isinstance(target, torch.Tensor):
+            return super().match_absent(target, path)
+        self._absent.append((target, path))
+        return lambda: target
 
     def match_whole(self, node: Node, target: Any, path: Path) -> Build | None:
         if isinstance(target, dict) and (isinstance(node, dict) or is_stored_record(node)):
@@ -154,6 +175,7 @@ class Filling(Matcher):
         if dtype.kind == "packed":
             raise MismatchError(f"{dtype} is packed, and cannot be cut; view it as uint8")
         if source := self.source_for(node, dtype, shape, path):
+            self._filled.add(_memory(target))
             for shard in shards:
                 key = torch_interop.identity(shard.values)
                 first, aimed, first_path = self._targets.setdefault(key, (source, shard, path))
@@ -176,7 +198,7 @@ class Filling(Matcher):
                 )
                 on_devices.append((part, values))
             elif not is_lazy and values.is_cpu and values.is_contiguous() and dtype == tensor.dtype:
-                direct += reads(tensor, slices(shard.box), Tensor(values).storage)
+                direct += box_reads(tensor, shard.box, Tensor(values).storage)
             else:
                 indirect.append((tensor, shard, path))
             # Autograd must learn that values which it has saved are gone.

@@ -12,6 +12,7 @@ from hptio.folders.index import ShardIndex
 from hptio.folders.names import ModelName
 from hptio.formats.common.content import Content
 from hptio.formats.common.flat import flatten
+from hptio.formats.outline import flattened
 from hptio.formats.registry import HPT, SAFETENSORS, TORCH, Format
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -56,10 +57,15 @@ def split(
     """The shards and the index, by name. What fits into one keeps its tree, and has no index."""
     root, keeps_ties = content.root, format.keeps_ties
     found = [leaf for _, leaf in leaves(root) if isinstance(leaf, StoredTensor)]
-    if limit is None or not any(_shard_numbers(found, limit, keeps_ties)):
+    if not (content.shards or (limit and any(_shard_numbers(found, limit, keeps_ties)))):
         return {model.file(format): content}, {}
-    tensors = flatten(root, "a sharded checkpoint", content.allow)
-    numbers = _shard_numbers(list(tensors.values()), limit, keeps_ties)
+    if format.holds_metadata:
+        content = flattened(content, "a sharded checkpoint")
+    tensors = flatten(content.root, "a sharded checkpoint", content.allow)
+    if content.shards:
+        numbers = [content.shards.get(name, 0) for name in tensors]
+    else:
+        numbers = _shard_numbers(list(tensors.values()), limit or 0, keeps_ties)
     last = max(numbers)
     weight_map = {
         name: rename(model.shard(format, number + 1, last + 1))

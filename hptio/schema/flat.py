@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import Node
 from hptio.schema.hints import Hint
+from hptio.schema.modules import is_module
 from hptio.schema.records import Field, family
+from hptio.schema.spelling import misspelt, near_misses
 from hptio.schema.values import MismatchError, as_index
 
 # In the numbering of one list. Each gap becomes a None, so one large number must not fill memory.
@@ -14,12 +15,12 @@ MOST_GAPS = 10_000
 
 @dataclass
 class Flat:
-    """Tensors by the rest of their names."""
+    """Tensors, and perhaps plain values, by the rest of their names."""
 
-    tensors: dict[str, StoredTensor]
+    tensors: dict[str, Node]
 
     def segments(self) -> dict[str, Node]:
-        groups: dict[str, dict[str, StoredTensor]] = {}
+        groups: dict[str, dict[str, Node]] = {}
         children: dict[str, Node] = {}
         for name, tensor in self.tensors.items():
             head, dot, rest = name.partition(".")
@@ -37,12 +38,14 @@ class Flat:
         """A flat file has no entry for None or for an empty container, and no class names."""
         children = self.segments()
         known = {name for field in fields for name in (field.name, *field.old_names)}
-        if (more := children.keys() - known) and len(family(cls)) > 1:
+        if (more := children.keys() - known) and len(family(cls)) > 1 and not is_module(cls):
             raise MismatchError(
                 f"{min(more)!r} may belong to a subclass of {cls.__name__}, which only .hpt records"
             )
         for field in fields:
             if field.required and not children.keys() & {field.name, *field.old_names}:
+                if near := near_misses([field.name], more):
+                    raise MismatchError(f"{field.name!r} {misspelt(near[field.name])}")
                 if field.hint.is_optional:
                     children[field.name] = None
                 elif field.hint.is_collection or field.hint.is_mapping:
