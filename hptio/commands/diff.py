@@ -18,6 +18,7 @@ from hptio.folders.index import json_in
 from hptio.folders.inventory import Component, Inventory, Role, take_inventory
 from hptio.folders.names import is_config, unpacked
 from hptio.folders.options import LoadOptions
+from hptio.formats.outline import with_values
 from hptio.runtime.workers import Workers
 from hptio.storage.digests import sha256_of
 from hptio.storage.folder import Folder, Src, StorageOptions
@@ -57,7 +58,8 @@ class Difference:
 
 def _named(checkpoint: Checkpoint) -> dict[str, Node]:
     """As a flat format would hold it, so that a tree equals its conversion."""
-    found = [(dotted(path), path, leaf) for path, leaf in leaves(checkpoint.root)]
+    root = with_values(checkpoint, checkpoint.root)
+    found = [(dotted(path), path, leaf) for path, leaf in leaves(root)]
     uses = Counter(name for name, _, _ in found)
     return {
         name if uses[name] == 1 else repr(path): plain(scalar_as_tensor(leaf))

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from hptio.checkpoint.standard import class_name
 from hptio.checkpoint.tree import Node, Tagged
 from hptio.schema import flax, modules
 from hptio.tensor.frameworks import framework_of
@@ -33,8 +34,8 @@ def replaced(module: Any, values: dict[str, Any]) -> Any:
 
 
 def is_code(value: Any) -> bool:
-    """Whether it is a function that shows no weights, or the marker of a `StateIndex`."""
-    if type(value) is object:
+    """Whether it is a function that shows no weights, or a mark of `StateIndex` or `Shared`."""
+    if type(value) is object or class_name(type(value)) == "equinox.nn._shared.SharedNode":
         return True
     if isinstance(value, tuple) or modules.is_module(type(value)) or not flax.is_code(value):
         return False

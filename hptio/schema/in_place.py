@@ -21,7 +21,7 @@ from hptio.schema.children import stored_children, stored_key
 from hptio.schema.decode import Build
 from hptio.schema.delivery import Loading
 from hptio.schema.hints import Hint
-from hptio.schema.matching import Matcher
+from hptio.schema.matching import Matcher, as_key_for
 from hptio.schema.modules import give_memory
 from hptio.schema.patching import Filling
 from hptio.schema.targets import ArraySlot, Assign, Targets, TensorSlot, ValueSlot
@@ -141,7 +141,7 @@ class InPlace(Matcher):
         if not (found := self._stored.claim(slot.path)):
             self._missing.append(dotted(slot.path))
             return
-        node, template = found[0], slot.template
+        node, template = as_key_for(found[0], slot.template), slot.template
         if not jax_interop.is_key(template):
             dtype = DType(template.dtype)
             if not (source := self.source_for(node, dtype, tuple(template.shape), slot.path)):

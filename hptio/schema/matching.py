@@ -27,6 +27,7 @@ from hptio.schema.flat import Flat
 from hptio.schema.hints import ANY, Hint, Scope, parse
 from hptio.schema.values import MismatchError, describe
 from hptio.tensor.dtype import DType, Shape
+from hptio.tensor.frameworks import framework_of
 from hptio.tensor.interop import jax_interop
 
 _ABSENT = object()
@@ -74,7 +75,8 @@ class Matcher(Decoder):
             if node is _ABSENT:
                 return self.match_absent(target, path)
             if flax.is_variable(target):
-                build = self.match(node, flax.unboxed(target), path)
+                content = flax.unboxed(target)
+                build = self.match(as_key_for(node, content), content, path)
                 return lambda: flax.boxed_like(target, build())
             if tensor_class(target):
                 return self.match_tensor(node, target, path)
@@ -204,6 +206,14 @@ def _sharding_of(template: Any) -> Any:
         axes = dict(abstract.shape)
         raise MismatchError(f"its mesh has no devices; load inside jax.set_mesh, with axes {axes}")
     return sharding.update(mesh=mesh)  # type: ignore[union-attr]
+
+
+def as_key_for(node: Node, template: Any) -> Node:
+    """Bare data as a key of the template's generator, which in a model is part of the structure."""
+    is_key = framework_of(type(template)) == "jax" and jax_interop.is_key(template)
+    if is_key and isinstance(node, StoredTensor) and node.dtype is DType.uint32:
+        return Tagged("custom", cast(str, jax_interop.untag(template)[1]), node)
+    return node
 
 
 def _as_tensor(node: Node) -> Node:

@@ -2,7 +2,7 @@
 
 import enum
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,8 @@ def test_the_library_reads_the_file_and_a_conversion_keeps_the_fields(tmp_path):
     with safetensors.safe_open(path, "numpy") as file:
         kind, name, (_, keys, values, _), _ = json.loads(file.metadata()["hptio.tree"])
     assert (kind, name, values[keys.index("step")]) == ("record", "Run", 100)
+    replace(run(), step=101).save(tmp_path / "b.safetensors")
+    assert hptio.diff(path, tmp_path / "b.safetensors").values["step"] == (100, 101)
     assert Run.load(path, dtype="float16").layers[0].w.dtype == np.float16
 
 

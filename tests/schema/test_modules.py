@@ -237,17 +237,26 @@ class Nnx(nnx.Module):
         return self.layers[1](self.layers[0](x)) + self.shift
 
 
-def test_nnx_modules_and_optimizers_are_values():
+def test_equinox_layers_may_share_weights():
+    def fresh(seed):
+        layers = [eqx.nn.Linear(2, 2, key=key) for key in jax.random.split(jax.random.key(seed))]
+        return eqx.nn.Shared(layers, lambda each: each[1].weight, lambda each: each[0].weight)
+
+    assert eqx.tree_equal(round_trip(fresh(0), fresh(1))(), fresh(0)())
+
+
+@pytest.mark.parametrize("format", ["hpt", "safetensors"])
+def test_nnx_modules_and_optimizers_are_values(format):
     def fresh(seed):
         return {"net": (net := Nnx(seed)), "sgd": nnx.Optimizer(net, optax.adam(1), wrt=nnx.Param)}
 
     run, x = fresh(0), jnp.ones(2)
     run["sgd"].update(run["net"], nnx.state(run["net"], nnx.Param))
-    data, filled, template = saved(run), fresh(1), fresh(2)
+    data, filled, template = saved(run, format=format), fresh(1), fresh(2)
     assert "net.layers.0.kernel" in hptio.open(data)
     hptio.load_into(filled, data)
     loaded = hptio.load(data, template)
-    assert saved(filled) == saved(loaded) == data and saved(template) == saved(fresh(2))
+    assert saved(filled) == saved(loaded) == saved(run) and saved(template) == saved(fresh(2))
     expected = run["net"](x)
     for each in (filled, loaded):
         np.testing.assert_array_equal(each["net"](x), expected)
