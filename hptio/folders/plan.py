@@ -14,6 +14,7 @@ from hptio.errors import FormatError, listing
 from hptio.folders.choosing import heads_among
 from hptio.folders.index import ShardIndex
 from hptio.folders.names import (
+    MANIFEST,
     PIN,
     ModelName,
     WeightsFile,
@@ -139,7 +140,8 @@ def _check_rivals(where: str, model: ModelName, new: list[str], others: set[str]
     """Refuse a model that a load would pass over, or could not tell from one that stays."""
     heads = heads_among([*new, *sorted(others)])
     rivals = [name for name in heads if name not in new]
-    if rivals and (len(rivals) == len(heads) or model in by_model(rivals)):
+    same = {*by_model(rivals), *([ModelName()] if MANIFEST in rivals else [])}
+    if rivals and (len(rivals) == len(heads) or model in same):
         raise _rivals_error(where, rivals)
 
 

@@ -151,12 +151,10 @@ def test_stale_weights_never_win(tmp_path):
     assert_equal(hptio.load(tmp_path / "ranks.manifest"), new)
 
     (tmp_path / "model.hpt").unlink()
-    with pytest.raises(hptio.FormatError, match="could take for the new"):
-        hptio.save(old, tmp_path, format="torch")
-    with pytest.warns(hptio.HptioWarning, match=r"also holds 'ranks\.manifest'"):
-        hptio.save(old, tmp_path)
-    with pytest.raises(hptio.FormatError, match="several checkpoints"):
-        hptio.load(tmp_path)
+    for format in ("torch", "hpt"):
+        with pytest.raises(hptio.FormatError, match="could take for the new"):
+            hptio.save(old, tmp_path, format=format)
+    assert_equal(hptio.load(tmp_path), new)
 
 
 def test_one_ranks_file_does_not_pass_for_the_checkpoint(tmp_path):
