@@ -80,11 +80,15 @@ class Remap:
             FormatError: If the file is no JSON, or holds no such rules.
         """
         try:
-            fields = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+            fields = json.loads(
+                Path(path).read_bytes(), object_pairs_hook=_checked, parse_float=_number
+            )
             if not isinstance(fields, dict) or not isinstance(fields.get("rules"), dict):
                 raise ValueError('expected an object with "rules"')
             if (version := fields.pop("version", _VERSION)) != _VERSION:
-                raise ValueError(f"its version is {version!r}; upgrade hptio")
+                raise ValueError(
+                    f"expected version {_VERSION}, not {version!r}; if newer, upgrade hptio"
+                )
             _check_keys(fields, ["rules", "ignore", "keep_others"])
             if not isinstance(fields.get("ignore", []), list | str):
                 raise ValueError('expected a list of globs as "ignore"')
@@ -163,11 +167,18 @@ def _as_json(rule: Map, name: str) -> Any:
     return rule.name if list(fields) == ["name"] else fields
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _number(text: str) -> int | float:
+    """JSON has one kind of number, and some writers spell 2 as 2.0."""
+    return int(number) if (number := float(text)).is_integer() else number
+
+
+def _checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
         if key in fields:
             raise ValueError(f"{key!r} is given twice")
+        if value is None:
+            raise ValueError(f"{key!r} is null; give it a value, or leave it out")
         fields[key] = value
     return fields
 

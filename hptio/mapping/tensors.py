@@ -19,7 +19,7 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.ranges import MIB, ByteRange, Ranges, prefetch
 from hptio.checkpoint.selection import Selection, Window, windows
-from hptio.formats.common.strided import Bands, TransposedTensor
+from hptio.formats.common.strided import BAND_BYTES, Bands, TransposedTensor
 from hptio.mapping.moves import Move, within_rows
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.workers import Workers
@@ -210,7 +210,7 @@ class Viewed(Arranged):
 
     def __init__(self, base: StoredTensor, layout: Selection, shape: Shape, cache: Cache) -> None:
         super().__init__(base, shape, cache)
-        self._base, self._offset = base, layout.offset
+        self._base, self._layout = base, layout
         #: The length and the stride of each axis, with neighbours joined where they can be.
         self._axes: list[tuple[int, int]] = []
         for length, stride in zip(layout.shape, layout.strides, strict=True):
@@ -218,13 +218,19 @@ class Viewed(Arranged):
                 self._axes[-1] = self._axes[-1][0] * length, stride
             elif length != 1:
                 self._axes.append((length, stride))
-        # Each small read of a large transpose would take a pass over all of it.
-        is_large = base.nbytes > BLOCK_BYTES < Move.filling(layout).shuffled().span * self._item
-        self._bands = (
-            TransposedTensor(base, layout, cache.bands, passes=0)
-            if is_large and self.nbytes and min(layout.strides) >= 0
-            else None
-        )
+
+    @cached_property
+    def _bands(self) -> TransposedTensor | None:
+        """Stands in where each small read would take a pass over more than can be kept."""
+        base, layout = self._base, self._layout
+        block = Move.filling(layout).shuffled().span * self._item
+        inner = [size for _, size in base._blocks.values()] if isinstance(base, Arranged) else []
+        reach = max([block, *(size * self._item for size in inner)])
+        if block <= MIB or reach <= BLOCK_BYTES or min(layout.strides) < 0:
+            return None
+        # By way of a view, which decodes no chunk twice.
+        whole = Viewed(base, Selection.everything(base.shape), base.shape, self.cache)
+        return TransposedTensor(whole, layout, self.cache.bands, int(self.nbytes <= BAND_BYTES))
 
     def _position(self, number: int) -> int:
         position = 0
@@ -238,7 +244,9 @@ class Viewed(Arranged):
             yield self._bands, move
             return
         for part in within_rows(move, tuple(length for length, _ in self._axes)):
-            yield from _followed(self._base, part.through(self._offset, self._position), in_bands)
+            yield from _followed(
+                self._base, part.through(self._layout.offset, self._position), in_bands
+            )
 
 
 class Joined(Arranged):

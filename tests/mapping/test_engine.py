@@ -16,7 +16,8 @@ from hypothesis.extra.numpy import basic_indices
 import hptio
 from hptio import Map, Remap
 from hptio.runtime.scratch import Scratch
-from tests.support import CountingFile, assert_same, bits, peak_mebibytes, saved, weights
+from tests.support import CountingFile, assert_same, bits, noise, peak_mebibytes, saved, weights
+from tests.support.servers import WebServer
 
 ROPE = "(h two r) d -> (h r two) d"
 
@@ -168,9 +169,18 @@ def test_each_byte_is_read_once(way, kind, large, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["transposed", "stacked"])
-def test_a_transpose_too_large_to_keep_is_read_once_too(kind, tmp_path, monkeypatch):
+def test_a_transpose_too_large_to_keep_is_read_once_too(kind, large, tmp_path, monkeypatch):
     monkeypatch.setattr("hptio.mapping.tensors.BLOCK_BYTES", 1 << 20)
-    assert_read_once(by_convert, kind, saved(LARGE, format="safetensors"), tmp_path)
+    monkeypatch.setattr("hptio.mapping.tensors.BAND_BYTES", 0)
+    assert_read_once(by_convert, kind, large, tmp_path)
+
+
+def test_columns_too_large_to_keep_take_one_pass_for_each_part(tmp_path, monkeypatch):
+    monkeypatch.setattr("hptio.mapping.tensors.BLOCK_BYTES", 2 << 20)
+    file = CountingFile(saved(LARGE, format="safetensors"))
+    found = by_convert(file, rules_of("columns"), tmp_path)
+    assert [bits(found[name]) for name in KINDS["columns"]] == list(map(bits, EXPECTED["columns"]))
+    assert file.bytes_read() < 3.1 * LARGE["fused"].nbytes
 
 
 @pytest.mark.parametrize(
@@ -202,3 +212,35 @@ def test_a_conversion_keeps_little_in_memory(tmp_path):
     assert peak_mebibytes("convert", *paths, "--remap", tmp_path / "rules.json") < 256
     with hptio.open(paths[1]) as result:
         assert bits(result["w"][:, 7, 99]) == bits(row + 7)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("way", [by_load, by_convert])
+def test_a_server_sends_each_byte_about_once(way, kind, large, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with WebServer() as web:
+        web.files["m"] = large
+        found = way(f"{web.url}/m", rules_of(kind), tmp_path)
+        assert [bits(found[name]) for name in KINDS[kind]] == list(map(bits, EXPECTED[kind]))
+        assert web.traffic()[1] < sum(each.nbytes for each in EXPECTED[kind]) + (2 << 20)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((), {}),
+        ((1,), {"rearrange": "e 1 -> 1 e"}),
+        ((0,), {"transpose": True}),
+        ((2, 0), {"split": (1,), "part": 0, "transpose": True}),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["bool", "float8_e4m3fn", "complex128"])
+def test_odd_shapes_and_dtypes_go_there_and_back(shape, options, dtype):
+    tensors = {f"w.{e}": noise(shape, dtype, e) for e in range(3)}
+    like, file = saved(tensors), io.BytesIO()
+    rules = Remap({"w": Map("w.{e}", stack="e", **options)})
+    expected = np.stack(list(tensors.values()))
+    model = hptio.load(like, remap=rules, mmap=True)
+    assert bits(model["w"]) == bits(expected.swapaxes(-1, -2) if options else expected)
+    hptio.export(model, file, like=like, remap=rules, format="hpt")
+    assert_same(hptio.load(file.getvalue()), tensors)

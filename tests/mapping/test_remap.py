@@ -166,7 +166,7 @@ EVERY_KIND = Remap(
 def test_rules_go_through_json(tmp_path, encoding):
     folder_with(tmp_path, named("a.0", "b.0", "b.x", "other"), n=2)
     EVERY_KIND.save(file := tmp_path / "rules.json")
-    file.write_text(file.read_text(), encoding, newline="\r\n")
+    file.write_text(file.read_text().replace('"part": 1', '"part": 1.0'), encoding, newline="\r\n")
     found = hptio.load(tmp_path, remap=file)
     assert_same(found, hptio.load(tmp_path, remap=EVERY_KIND))
     assert sorted(found) == ["other", "s", "t", "é.0"]
@@ -183,6 +183,7 @@ def test_rules_go_through_json(tmp_path, encoding):
         ('{"rules": {}, "keep_others": "false"}', "True or False"),
         ('{"rules": {"a": {"name": "b", "forward": "os.system"}}}', "for 'a', 'forward' is none"),
         ('{"rules": {"a": {"name": "b", "select": "print(1)"}}}', "for 'a'"),
+        ('{"rules": {"a": {"name": "b", "rearrange": null}}}', "'rearrange' is null"),
         ('{"rules": {"a": ["b"]}}', "expected a name or an object"),
     ],
 )
