@@ -22,6 +22,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def own_state_folder(monkeypatch):
+    """No test meets the notes that another has left on the same weights."""
+    monkeypatch.setenv("XDG_STATE_HOME", state := tempfile.mkdtemp(dir=_cache.name))
+    os.mkdir(os.path.join(state, "hptio"))
+
+
 @pytest.fixture(params=_core.supported_isas())
 def isa(request):
     before = _core.active_isa()

@@ -86,7 +86,7 @@ class _Opener:
         return read_model(folder, names, partial(self._read_head, folder=folder))
 
     def _read_head(self, source: Source, folder: Folder | None) -> Checkpoint:
-        if folder and source.name.partition("::")[0].lower().endswith(".json"):
+        if folder and any(link.endswith(".json") for link in source.name.lower().split("::")):
             with closing(source):
                 return read_sharded(source, folder, self._read, self.options.salvage)
         checkpoint, read = self._read(source, folder), partial(self._read, folder=folder)

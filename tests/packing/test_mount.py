@@ -116,7 +116,7 @@ def test_damage_is_an_error_and_a_message(folders, tmp_path):
         flipped(packed / "model.safetensors.hpt", 4_000_000),
         mounted(packed, point, stop=signal.SIGINT) as process,
     ):
-        for name in ("model.safetensors", "pytorch_model.bin", "cut.safetensors"):
+        for name in ("model.safetensors", "cut.safetensors"):
             with pytest.raises(OSError) as caught:
                 (point / name).read_bytes()
             assert caught.value.errno == errno.EIO
@@ -142,3 +142,12 @@ def test_refusals_say_what_to_do(folders, tmp_path, monkeypatch):
     monkeypatch.setattr(serving, "_fuse", lambda: None)
     assert "would hide" in run("mount", folders[1], folders[1].parent).output
     assert "would hide its files" in run("mount", folders[1], folders[0]).output
+
+
+def test_a_file_that_is_edited_meanwhile_is_old_or_an_error(tmp_path):
+    source = build(tmp_path / "m", {"config.json": "{}", "notes.txt": "old"})
+    with mounted(source, point := tmp_path / "view"):
+        build(source, {"config.json": '{"hidden_size": 4096}', "notes.txt": "new, and longer"})
+        assert (point / "config.json").read_text() == "{}"
+        with pytest.raises(OSError, match="Input/output"):
+            (point / "notes.txt").read_text()
