@@ -383,3 +383,51 @@ def test_the_command_ignores_nothing_while_rules_are_missing(run):
     found = json.loads(result.stdout)
     assert (result.exit_code, list(found["unexplained"])) == (0, ["new"])
     assert found["remap"]["ignore"] == ["extra"]
+
+
+#: How a converter may reorder the rows of a projection.
+HEAD_ORDERS = {
+    "halves to pairs": "(h two r) d -> (h r two) d",
+    "pairs to halves": "(h r two) d -> (h two r) d",
+    "transposed": "(h two r) d -> d (h r two)",
+    "fused by head": "(two h r) d -> (h two r) d",
+    "fused by part": "(h two r) d -> (two h r) d",
+    "taking turns": "(two h r) d -> (h r two) d",
+}
+
+
+@pytest.mark.parametrize("has_head_dim", [False, True])
+@pytest.mark.parametrize("order", HEAD_ORDERS)
+def test_rules_for_one_size_are_never_silently_wrong_for_another(
+    noise, tmp_path, order, has_head_dim
+):
+    def pair(heads, kv, size):
+        counts = {"q_proj": heads, "k_proj": kv}
+        a = {name: noise(count * size, 5) for name, count in counts.items()}
+        config = {"num_attention_heads": heads, "num_key_value_heads": kv}
+        config |= {"head_dim": size} if has_head_dim else {"hidden_size": heads * size}
+        folder = tmp_path / f"{heads}-{kv}-{size}"
+        folder.mkdir()
+        hptio.save(a, folder / "model.safetensors", durable=False)
+        (folder / "config.json").write_text(json.dumps(config))
+        pattern = HEAD_ORDERS[order]
+        return folder, {n: einops.rearrange(a[n], pattern, h=h, two=2) for n, h in counts.items()}
+
+    # Most rules divide these, so a wrong one seldom fails.
+    large, expected = pair(24, 12, 48)
+    exact, silent = set(), set()
+    heads = [(h, kv) for h in (1, 2, 3, 4, 6) for kv in range(1, h + 1) if h % kv == 0]
+    for sizes in [(h, kv, size) for h, kv in heads for size in (2, 4, 6, 8)]:
+        found = compare(*pair(*sizes))
+        try:
+            ported = hptio.load(large, remap=found.remap)
+        except hptio.SchemaError:
+            continue
+        if all(np.array_equal(ported.get(name), each) for name, each in expected.items()):
+            exact.add(sizes)
+        if not (found.doubts or found.unexplained or found.ambiguous):
+            silent.add(sizes)
+    assert silent <= exact
+    if "two h" not in HEAD_ORDERS[order]:
+        assert {(2, 1, 8), (4, 2, 8), (6, 3, 6)} <= exact
+        assert {(4, 2, 8), (6, 3, 6)} <= silent

@@ -99,7 +99,8 @@ def test_the_rules_of_a_small_model_convert_a_larger_one(pair, made):
     ("size", "doubt"),
     [
         (pairs.Size(1, 4, 2, 8, 0), ""),
-        (pairs.Size(4, 4, 1, 8, 0), ""),
+        (pairs.Size(4, 4, 1, 8, 0), "num_key_value_heads is 1"),
+        (pairs.Size(2, 2, 1, 8, 0), "num_key_value_heads is 1"),
         (pairs.Size(2, 8, 4, 16, 0), ""),
         (
             pairs.Size(2, 4, 4, 8, 0),
@@ -109,7 +110,7 @@ def test_the_rules_of_a_small_model_convert_a_larger_one(pair, made):
             pairs.Size(2, 2, 2, 8, 0),
             "taken for num_attention_heads, but is also num_key_value_heads",
         ),
-        (pairs.Size(2, 4, 2, 4, 0), "of two factors 2 in an axis, the first is fixed"),
+        (pairs.Size(2, 4, 2, 4, 0), "either may be the fixed one"),
     ],
 )
 def test_sizes_that_coincide_in_the_small_model(size, doubt, made):

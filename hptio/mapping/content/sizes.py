@@ -6,11 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
-from hptio.mapping.content.arrangements import Arrangement
+from hptio.mapping.content.arrangements import Arrangement, Axes
 
 _HEADS = re.compile(r"heads?$")
 _KV_HEADS = re.compile(r"(key_value|kv)_heads?$|heads?_kv$|query_groups$")
 _WIDTHS = re.compile(r"dim|size|embd|width|inner|channels|experts|groups|rank|(^|\.)d_")
+_HEAD_SIZE = re.compile(r"head_(dim|size)$|(^|\.)d_(kv|head)$")
+_MODEL_WIDTH = re.compile(r"(^|\.)(hidden_size|n_embd|d_model|dim|embed_dim)$")
 _KEY_OR_VALUE = re.compile(r"(^|[._/ ])(w?[kv]|kv|key|value)($|[._/ ])")
 _WORDS = {2: "two", 3: "three"}
 
@@ -44,7 +46,20 @@ class Sizes:
             if _counts_heads(key) or _WIDTHS.search(key)
         }
         #: Where the pair could not show what holds for other sizes of the model.
-        self.doubts: dict[str, None] = {}
+        self.doubts = dict.fromkeys(self._too_small())
+
+    def _too_small(self) -> Iterator[str]:
+        """A factor of 1 leaves no trace, so even a plain renaming may hide a reordering."""
+        values = self._values
+        for key, value in values.items():
+            if _counts_heads(key) and value == 1:
+                yield f"{key} is 1, which hides any order that goes head by head"
+            elif _HEAD_SIZE.search(key) and value <= 2:
+                yield f"{key} is {value}, which hides the RoPE order"
+            elif _counts_heads(key):
+                for width in filter(_MODEL_WIDTH.search, values):
+                    if _section(width) == _section(key) and values[width] in (value, 2 * value):
+                        yield f"{width} over {key} is at most 2, which hides the RoPE order"
 
     def _keys(self, value: int, about: str) -> list[str]:
         """Those with this value, the likeliest first."""
@@ -58,57 +73,71 @@ class Sizes:
 
         return sorted((key for key, each in self._values.items() if each == value), key=rank)
 
-    def _size(
-        self, value: int, about: str, is_first: bool = False, is_taken: bool = False
-    ) -> _Size:
-        """An axis is usually heads first, then a fixed 2 or 3, and a width that can be left out.
-
-        `is_taken` says that a later factor of the axis is the fixed one.
-        """
+    def _size(self, value: int, about: str, is_first: bool = False) -> _Size:
+        """An axis is usually heads first, then a fixed 2 or 3, and a width that can be left out."""
         keys = self._keys(value, about)
         is_heads = bool(keys) and _counts_heads(keys[0])
-        if value in _WORDS and not (is_first and is_heads) and not is_taken:
+        if value in _WORDS and not (is_first and is_heads):
+            if keys:
+                return _Size(1, value, f"the size {value} is fixed, but is also {_and(keys)}")
+            if not any(map(_counts_heads, self._values)):
+                return _Size(1, value, _in_no_key(value))
             return _Size(1, value)
         if not keys:
-            return _Size(4, value, f"the size {value} is in no key of the config, so it is fixed")
-        rivals = " and ".join(key for key in keys[1:] if _counts_heads(key) == is_heads)
-        doubt = rivals and f"the size {value} is taken for {keys[0]}, but is also {rivals}"
-        return _Size((0 if is_first else 2) if is_heads else 3, keys[0], doubt)
+            return _Size(4, value, _in_no_key(value))
+        rivals = keys[1:] + ["a common fixed factor"] * (value in _WORDS)
+        return _Size(
+            (0 if is_first else 2) if is_heads else 3, keys[0], _taken(value, keys[0], rivals)
+        )
+
+    def _heads(self, value: int, about: str) -> _Size:
+        """For a factor that is known to count heads."""
+        if keys := list(filter(_counts_heads, self._keys(value, about))):
+            return _Size(0, keys[0], _taken(value, keys[0], keys[1:]))
+        return _Size(4, value, _in_no_key(value))
 
     def pattern(self, arrangement: Arrangement, about: str) -> tuple[str, dict[str, int | str]]:
         """`rearrange` and `sizes`. In each axis, the least certain factor is left out."""
-        factors, before, after = arrangement
+        factors, before, after = self._with_single_head(arrangement)
         sized: dict[int, int | str] = {}
         for axis in before:
-            if len(axis) > 1:
-                first, *later = axis
-                sizes = {n: self._size(factors[n], about) for n in later}
-                is_taken = len(later) > 1 and any(factors[n] in _WORDS for n in later)
-                sizes[first] = self._size(factors[first], about, True, is_taken)
+            if len(axis) < 2:
+                continue
+            if _is_rope(axis, factors, after):
+                two, left_out = sorted(axis[1:], key=lambda n: factors[n] != 2)
+                sizes = {axis[0]: self._heads(factors[axis[0]], about), two: _Size(1, 2)}
+                is_open = factors[left_out] == 2
+            else:
+                sizes = {n: self._size(factors[n], about, n == axis[0]) for n in axis}
                 left_out = max(axis, key=lambda n: (sizes[n].risk, factors[n], n))
-                rest = [sizes[n] for n in axis if n != left_out]
-                sized |= {n: sizes[n].size for n in axis if n != left_out}
-                self.doubts |= dict.fromkeys(each.doubt for each in rest if each.doubt)
-                if factors[left_out] in _WORDS and sizes[left_out] in rest:
-                    doubt = f"of two factors {factors[left_out]} in an axis, the first is fixed"
-                    self.doubts[doubt] = None
-        sides = [[list(axis) for axis in side] for side in (before, after)]
-        if key := self._single_head(arrangement, about):
-            sized = {len(factors): key} | sized
-            for side in sides:
-                next(axis for axis in side if len(axis) > 1).insert(0, len(factors))
-        names = _factor_names([n for axis in sides[0] for n in axis], sized)
-        left, right = (" ".join(_spelled([names[n] for n in axis]) for axis in s) for s in sides)
+                del sizes[left_out]
+                is_open = sum(factors[n] in _WORDS for n in axis) > 1
+            sized |= {n: each.size for n, each in sizes.items()}
+            self.doubts |= dict.fromkeys(each.doubt for each in sizes.values() if each.doubt)
+            if is_open:
+                self.doubts["of two factors of 2 or 3 in an axis, either may be the fixed one"] = (
+                    None
+                )
+        names = _factor_names([n for axis in before for n in axis], sized)
+        left, right = (
+            " ".join(_spelled([names[n] for n in axis]) for axis in side)
+            for side in (before, after)
+        )
         return f"{left} -> {right}".strip(), {names[n]: size for n, size in sized.items()}
 
-    def _single_head(self, arrangement: Arrangement, about: str) -> str | None:
-        """The count of heads, if this is the RoPE reordering of one, where it leaves no trace."""
+    def _with_single_head(self, arrangement: Arrangement) -> Arrangement:
+        """With a factor of 1 for the heads, if this is the RoPE reordering of a single one."""
         factors, *sides = arrangement
-        before, after = ([axis for axis in side if len(axis) > 1] for side in sides)
-        if len(before) == 1 and len(before[0]) == 2 and after == [before[0][::-1]]:
-            keys = filter(_counts_heads, self._keys(1, about))
-            return next(keys, None) if 2 in (factors[n] for n in before[0]) else None
-        return None
+        head = len(factors)
+        before, after = (tuple((head, *a) if len(a) > 1 else a for a in side) for side in sides)
+        divided = [axis for axis in before if len(axis) > 1]
+        if (
+            any(map(_counts_heads, self._keys(1, "")))
+            and len(divided) == sum(len(axis) > 1 for axis in after) == 1
+            and _is_rope(divided[0], factors, after)
+        ):
+            return Arrangement((*factors, 1), before, after)
+        return arrangement
 
     def proportions(self, lengths: Sequence[int], about: str) -> tuple[int | str, ...]:
         """`split`, for parts of these lengths."""
@@ -129,6 +158,26 @@ class Sizes:
                 None
             )
         return tuple(length // unit for length in lengths)
+
+
+def _is_rope(axis: Sequence[int], factors: Sequence[int], after: Axes) -> bool:
+    """Whether, within each head, a factor of 2 changes places with the rest."""
+    if len(axis) != 3:
+        return False
+    heads, first, second = axis
+    return (heads, second, first) in after and 2 in (factors[first], factors[second])
+
+
+def _and(keys: Sequence[str]) -> str:
+    return " and ".join(keys)
+
+
+def _in_no_key(value: int) -> str:
+    return f"the size {value} is in no key of the config, so it is fixed"
+
+
+def _taken(value: int, key: str, rivals: Sequence[str]) -> str:
+    return f"the size {value} is taken for {key}, but is also {_and(rivals)}" if rivals else ""
 
 
 def _section(key: str) -> str:
