@@ -59,6 +59,7 @@ def open_source(src: Any, options: LoadOptions) -> AbstractContextManager[Checkp
             {name: _HandleTensor(src, name) for name in names},
             format="safetensors",
             name="the handle",
+            metadata=src.metadata() or {},
         )
     return open_checkpoint(src, options)
 
