@@ -157,7 +157,7 @@ def _put(instance: Any, name: str, value: Any) -> None:
     (setattr if modules.is_module(type(instance)) else object.__setattr__)(instance, name, value)
 
 
-def construct(cls: Any, stored: dict[str, Any], origin: Origin) -> Any:
+def construct(cls: Any, stored: dict[str, Any], origin: Origin, holders: modules.Holders) -> Any:
     """Make an instance by the class's own constructor, where that takes the fields.
 
     Raises:
@@ -193,12 +193,11 @@ def construct(cls: Any, stored: dict[str, Any], origin: Origin) -> Any:
                 f"{cls.__name__} makes no module for its field {name!r}. Make an instance with "
                 "one, and fill that with load_into"
             )
-        modules.give_state(made, state.values)
+        modules.give_state(made, state.values, holders)
     if is_module:
         of_fields = modules.state_of(instance).items()
-        modules.give_state(
-            instance, {k: v for k, v in of_fields if k.partition(".")[0] in names} | own_state
-        )
+        whole = {k: v for k, v in of_fields if k.partition(".")[0] in names} | own_state
+        modules.give_state(instance, whole, holders)
     return instance
 
 

@@ -33,6 +33,7 @@ class Delivery:
 
     def __init__(self) -> None:
         self._requested: list[tuple[StoredTensor, Framework | None]] = []
+        self.holders: modules.Holders = {}
 
     def request(self, tensor: StoredTensor, framework: Framework | None = None) -> None:
         """Raises `MismatchError` if the tensor cannot be delivered."""
@@ -174,7 +175,7 @@ class Loading(Delivery):
         return value
 
     def record(self, cls: type, values: dict[str, Any], origin: Origin) -> Any:
-        return construct(cls, values, origin)
+        return construct(cls, values, origin, self.holders)
 
     def state(self, values: Any) -> Any:
         return modules.State(values)

@@ -184,7 +184,7 @@ class Matcher(Decoder):
             }
             return self._delivery.record(cls, values | skipped, "saved")
         if modules.is_module(cls):
-            return modules.with_state(template, values)
+            return modules.with_state(template, values, self._delivery.holders)
         if isinstance(template, dict):
             return like(template, values.items())
         if isinstance(template, MutableMapping):

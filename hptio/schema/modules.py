@@ -3,12 +3,14 @@
 import copy
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from hptio.errors import SchemaError, listing
 from hptio.schema import custom, flax
 
 EXTRA_STATE = "_extra_state"
+#: Within one load, the tensor of a module that took each loaded one: as a parameter, or not.
+Holders: TypeAlias = dict[tuple[Any, bool], Any]
 
 
 class State(NamedTuple):
@@ -54,18 +56,18 @@ def state_of(value: Any) -> Any:
     return value.state_dict(keep_vars=True) if is_torch(cls) else value.state_dict()
 
 
-def with_state(template: Any, state: Mapping[Any, Any]) -> Any:
+def with_state(template: Any, state: Mapping[Any, Any], holders: Holders | None = None) -> Any:
     """A module like the template, with this state."""
     if is_equinox_state(cls := type(template)):
         _, keys = template.tree_flatten()
         return cls.tree_unflatten(keys, [state[key] for key in keys])
     module = sys.modules["flax.nnx"].clone(template) if is_nnx(cls) else copy.deepcopy(template)
-    give_state(module, state)
+    give_state(module, state, holders)
     return module
 
 
-def give_state(module: Any, state: Any) -> None:
-    """Make a module equal to the saved one, in its dtypes too. It keeps the state's tensors."""
+def give_state(module: Any, state: Any, holders: Holders | None = None) -> None:
+    """Make a module equal to the saved one, in dtypes and ties too. It keeps the tensors."""
     if is_equinox_state(cls := type(module)):
         vars(module).update(vars(with_state(module, state)))
         return
@@ -79,6 +81,7 @@ def give_state(module: Any, state: Any) -> None:
         return
     torch, taken = sys.modules["torch"], dict[int, str]()
     held = set(map(id, [*module.parameters(), *module.buffers()]))
+    holders, ties = {} if holders is None else holders, {}
     for name, old in own.items():
         new = state.get(name)
         if id(old) not in held:
@@ -86,10 +89,18 @@ def give_state(module: Any, state: Any) -> None:
         elif (first := taken.setdefault(id(old), name)) == name:
             is_trained = isinstance(new, torch.nn.Parameter) and isinstance(old, type(new))
             give_memory(old, new, (new if is_trained else old).requires_grad)
+            holder = holders.setdefault((new, isinstance(old, torch.nn.Parameter)), old)
+            if holder is not old:
+                ties[id(old)] = holder
         elif new is not state[first] and not torch.equal(new, state[first]):
             raise SchemaError(f"{cls.__name__} ties {name!r} to {first!r}, but the file does not")
     # For the extra state and the hooks. A tensor is not copied onto itself.
     module.load_state_dict(own)
+    # Two parameters on one memory would each get a part of the gradient, and a step of their own.
+    for layer in module.modules() if ties else ():
+        for name, old in (layer._parameters | layer._buffers).items():
+            if id(old) in ties:
+                setattr(layer, name, ties[id(old)])
 
 
 def give_memory(tensor: Any, values: Any, requires_grad: bool) -> None:

@@ -299,3 +299,44 @@ def test_a_rank_fills_a_tied_tensor_from_any_one_of_its_names(tmp_path):
     net.head.weight = net.embed.weight
     hptio.distributed.load(net.state_dict(), path)
     assert net.head.weight.sum() == 6
+
+
+@dataclass(eq=False)
+class Untied(nn.Module):
+    first: nn.Linear = field(init=False)
+
+    def __post_init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Linear(2, 2) for _ in range(3))
+
+    def forward(self, x):
+        return self.third(self.second(self.first(x)))
+
+
+@pytest.mark.parametrize("names", [("second", "third"), ("first", "third")])
+def test_a_tie_that_the_constructor_lacks_is_one_parameter_again(names):
+    def trained(net):
+        optimizer = torch.optim.AdamW(net.parameters(), 0.1)
+        net(torch.ones(2)).sum().backward()
+        optimizer.step()
+        return net
+
+    net, template = Untied(), Untied()
+    getattr(net, names[0]).weight = getattr(net, names[1]).weight
+    data = saved(net)
+    trained(net)
+    for loaded in (hptio.load(data, Untied), hptio.load(data, template)):
+        assert len(list(loaded.parameters())) == 5
+        assert_same_state(trained(loaded), net)
+    assert len(list(template.parameters())) == 6
+
+
+def test_a_tie_between_two_modules_is_one_parameter_again():
+    def pair():
+        return {"encoder": nn.Linear(2, 2), "decoder": nn.Linear(2, 2)}
+
+    nets = pair()
+    nets["decoder"].weight = nets["encoder"].weight
+    loaded = hptio.load(saved(nets), pair())
+    assert loaded["decoder"].weight is loaded["encoder"].weight
+    assert loaded["decoder"].bias is not loaded["encoder"].bias
