@@ -217,7 +217,7 @@ class Plan:
 
     def __init__(self, remap: Remap, forward: Forward) -> None:
         self.forward, self.findings = forward, Findings()
-        self.is_ignored = matching(remap.ignore)
+        self.is_ignored = forward.is_ignored = matching(remap.ignore)
         #: By wanted name. A step that cannot be run has no node.
         self.steps: dict[str, Step] = {}
         self.nodes: dict[str, Node] = {}

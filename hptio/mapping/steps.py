@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import lru_cache
@@ -16,10 +16,11 @@ from hptio.checkpoint.tree import Node
 from hptio.errors import SchemaError
 from hptio.mapping.config import Config
 from hptio.mapping.map import Map
-from hptio.mapping.names import Names, filled
+from hptio.mapping.names import Names, filled, placeholders
 from hptio.mapping.pattern import Pattern
 from hptio.mapping.regions import Index, first_gap, overhang, spelled
 from hptio.mapping.tensors import Cache, Joined, Made, Viewed, in_memory
+from hptio.runtime import limits
 from hptio.schema.values import MismatchError, as_integer, describe
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array, Shape
@@ -44,6 +45,11 @@ class Step:
     @property
     def depth(self) -> int:
         return 1 + max([each.depth for each in self.inputs], default=0)
+
+    @property
+    def size(self) -> int:
+        """The number of steps, with all those beneath it."""
+        return 1 + sum(each.size for each in self.inputs)
 
     def apply(self, tensors: Sequence[StoredTensor], config: Config, cache: Cache) -> StoredTensor:
         """Raises `MismatchError`."""
@@ -281,10 +287,12 @@ class Findings:
     excused: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
+    #: The number of steps that stacks were expanded to.
+    stacked: int = 0
 
     def add(self, other: "Findings") -> None:
         for name, items in vars(other).items():
-            getattr(self, name).extend(items)
+            vars(self)[name] += items
 
     @property
     def in_vain(self) -> bool:
@@ -316,20 +324,42 @@ class Forward:
     def __init__(self, names: Names, config: Config, cache: Cache | None = None) -> None:
         self.names, self.config, self.cache = names, config, cache or Cache()
         self.made: dict[tuple[Step, tuple[StoredTensor, ...]], StoredTensor] = {}
+        #: Which names a stack passes over. The plan of a `Remap` sets it.
+        self.is_ignored: Callable[[str], bool] = lambda name: False
 
     def name_of(self, source: Source) -> str | None:
         return next((name for name in source.names if name in self.names.leaves), None)
 
-    def _items(self, stack: Stack) -> list[Step]:
+    def _items(self, stack: Stack, findings: Findings) -> list[Step]:
         """Those that some name has the number of, and any that are missing at the first gap."""
-        values = [
-            found.get(stack.placeholder, "")
-            for template in stack.templates()
-            for found in self.names.matches(template)
-        ]
-        numbers = {n for n in map(as_integer, values) if n is not None and n >= 0}
-        numbers.update(range(min(max(numbers, default=0), len(numbers)) + 1))
+        present, wanted = set[int](), set[int]()
+        for template in set(stack.templates()):
+            for number, name in self._numbered(template, stack.placeholder):
+                present.add(number)
+                if not self.is_ignored(name):
+                    wanted.add(number)
+        # To ignore every item only lets the stack take a part of each.
+        numbers = wanted or present
+        last = max(numbers, default=0)
+        if gaps := [number for number in present - numbers if number < last]:
+            findings.problems.append(
+                f"{stack.item(min(gaps))} is ignored, which leaves a gap in its stack; "
+                "ignore only the last items, or list the wanted ones in a concat"
+            )
+        numbers.update(range(min(last, len(numbers)) + 1))
+        # Nested stacks multiply, so the count comes before the items are made.
+        findings.stacked += len(numbers) * stack.inputs[0].size
+        free = limits.FREE_STEPS * len(self.names.leaves)
+        if findings.stacked - free > limits.STACKED_STEPS.most:
+            raise limits.STACKED_STEPS.exceeded(f"the stack over {{{stack.placeholder}}}")
         return list(map(stack.item, sorted(numbers)))
+
+    def _numbered(self, template: str, placeholder: str) -> Iterator[tuple[int, str]]:
+        """Each name that fits, after the number that it has for the placeholder."""
+        if placeholder in placeholders(template):
+            for values in self.names.matches(template):
+                if (number := as_integer(values[placeholder])) is not None and number >= 0:
+                    yield number, filled(template, values)
 
     def run(self, step: Step, findings: Findings, part: Part | None = None) -> Node:
         """None if a name is missing, as `findings` then says. Raises `MismatchError`."""
@@ -355,7 +385,7 @@ class Forward:
         return self.names[name]
 
     def _made_by(self, step: Step, findings: Findings) -> StoredTensor | None:
-        inputs = self._items(step) if isinstance(step, Stack) else step.inputs
+        inputs = self._items(step, findings) if isinstance(step, Stack) else step.inputs
         tensors, errors = [], []
         for each in inputs:
             try:

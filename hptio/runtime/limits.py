@@ -36,7 +36,7 @@ PROTOBUF_FIELDS = Limit("the number of fields in the protobuf messages", 10_000_
 
 # Ways for a few bytes to stand for many. Each is free up to a point, and counted from there.
 FREE_VIEWS, FREE_TIES, FREE_INFLATION, FREE_NAME_LENGTH = 16, 1000, 64, 256
-FREE_DECOMPRESSION = 1100
+FREE_DECOMPRESSION, FREE_STEPS = 1100, 16
 DECOMPRESSED_BYTES = Limit(
     f"the decompressed size beyond {FREE_DECOMPRESSION:,} times the file's", 2**28
 )
@@ -44,6 +44,9 @@ VIEW_BYTES = Limit(f"the size of the views beyond {FREE_VIEWS} times their stora
 TIED_BYTES = Limit(f"the size of the tied tensors beyond {FREE_TIES:,} copies", 2**30)
 INFLATED_BYTES = Limit(
     f"the size of the pickle beyond {FREE_INFLATION} times its stored size", 2**18
+)
+STACKED_STEPS = Limit(
+    f"the number of steps that stacks expand to beyond {FREE_STEPS} for each tensor", 30_000
 )
 REPEATED_NAMES = Limit(
     f"the number of characters that names repeat of prefixes longer than {FREE_NAME_LENGTH}", 2**25

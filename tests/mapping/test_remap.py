@@ -268,3 +268,32 @@ def test_convert_applies_the_rules_to_the_folders_own_model(tmp_path):
     hptio.convert(tmp_path / "in", tmp_path / "out", unwrap=True, remap=rules, dtype="float32")
     assert_same(hptio.load(tmp_path / "out"), {"weight": FUSED})
     assert_same(hptio.load(tmp_path / "out/head"), named("other"))
+
+
+def test_a_stack_passes_over_ignored_names(tmp_path):
+    tensors = named(*(f"h.{i}.{name}" for i in range(3) for name in "ab"))
+    like = folder_with(tmp_path / "like", tensors)
+    rules = {"a": Map("h.{i}.a", stack="i"), "b.{i}": "h.{i}.b"}
+    loaded = hptio.load(like, remap=(remap := Remap(rules, ignore="h.2.*")))
+    assert_same(loaded["a"], np.stack([tensors["h.0.a"], tensors["h.1.a"]]))
+    hptio.export(loaded, tmp_path / "out", like=like, remap=remap)
+    assert not hptio.diff(like, tmp_path / "out")
+    for i in (0, 1):
+        [line] = problems(hptio.load, like, remap=Remap(rules, ignore=f"h.{i}.*"))
+        assert line.startswith(f"'h.{i}.a' is ignored, which leaves a gap in its stack")
+    halves = Remap({"a": Map("h.{i}.a", split=(1, 1), part=0, stack="i")}, ignore="h.*")
+    assert hptio.load(like, remap=halves)["a"].shape == (3, 2, 6)
+
+
+def test_stacks_cannot_expand_without_bound():
+    def nested(levels):
+        rule = Map(concat=[f"h.{{p{n}}}" for n in range(levels)])
+        for n in range(levels):
+            rule = Map(concat=[rule], stack=f"p{n}")
+        return rule
+
+    data = saved(named(*(f"h.{i}" for i in range(10)), shape=(1,)))
+    assert hptio.load(data, remap=Remap({"w": nested(3)}))["w"].shape == (10, 10, 10, 3)
+    for rules in ({"w": nested(5)}, {f"w{n}": nested(3) for n in range(10)}):
+        with pytest.raises(hptio.LimitError, match="steps that stacks expand to"):
+            hptio.open(data, remap=Remap(rules))
