@@ -2,34 +2,30 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from io import IOBase
 from typing import Any, Unpack, cast
 
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import floating
-from hptio.checkpoint.tree import Node
+from hptio.checkpoint.tree import Node, is_flat
 from hptio.errors import FormatError
 from hptio.folders.config import CONFIG
 from hptio.folders.index import ShardIndex
-from hptio.folders.inventory import Component, Inventory, Role, take_inventory
+from hptio.folders.inventory import Component, take_inventory
 from hptio.folders.names import parse
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.formats.registry import SAFETENSORS, SUFFIXES, TORCH
+from hptio.mapping.companions import refuse_leftovers, without_old_weights
 from hptio.mapping.config import Setting
 from hptio.mapping.exporting import Export
 from hptio.mapping.instances import Instance
 from hptio.mapping.remap import Remap, Rules, as_remap
-from hptio.mapping.targets import named_tensors
 from hptio.output.inputs import OpenInput
 from hptio.output.output import Output, OutputKeywords, OutputOptions, Written
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
 from hptio.storage.urls import as_path
-
-#: Where repositories keep the same weights for other runtimes.
-_FORM_FOLDERS = ("coreml", "onnx", "openvino", "original")
 
 
 def _as_destination(dest: Dest) -> tuple[Dest, bool]:
@@ -41,31 +37,15 @@ def _as_destination(dest: Dest) -> tuple[Dest, bool]:
     return os.path.join(path, ""), False
 
 
-def _without_other_forms(tree: Inventory) -> Inventory:
-    """The models in its subfolders go along as they are. Other forms of its own would be stale."""
-    if not (main := tree.main).path:
-        return tree
-
-    def is_own(path: str) -> bool:
-        return path.partition("/")[0] in _FORM_FOLDERS
-
-    parts = [
-        replace(each, role=Role.EXTRA)
-        for each in tree.components
-        if each.role in (Role.MODEL, Role.EXTRA) and each.inside and not is_own(each.path)
-    ]
-    others = [path for path in tree.others if not is_own(path)]
-    return replace(tree, components=[main, *parts], others=others)
-
-
-def _shards_of(source: Checkpoint) -> dict[str, int] | None:
-    """The number of each tensor's shard."""
+def _shards_of(source: Checkpoint, root: Node) -> dict[str, int] | None:
+    """The number of each tensor's shard. One that the original lacks goes into the last."""
     head = parse(name := os.path.basename(source.name))
     if source.folder is None or head is None or head.kind != "index":
         return None
     index = ShardIndex.at(source.folder, name)
     numbers = {shard: number for number, shard in enumerate(index.shards)}
-    return {tensor: numbers[shard] for tensor, shard in index.weight_map.items()}
+    known = {tensor: numbers[shard] for tensor, shard in index.weight_map.items()}
+    return dict.fromkeys(root if is_flat(root) else (), len(numbers) - 1) | known
 
 
 def export(
@@ -91,7 +71,7 @@ def export(
         remap: The `Remap` that loaded `obj` from it, or the path of one. Without it, the maps on
             a `FromSafeTensors` class apply, and any other model has the original's names.
         dtype: For the floating tensors, in place of the original's. The config follows.
-        config: Keys to change in its config. A shape may differ as a changed size explains.
+        config: Keys to change in its config. The shapes and the tie of the head must follow them.
         ignore: Globs for more of its tensors to copy as they are.
         path: The prefix that a `FromSafeTensors` instance was loaded from.
         **options: As for `convert`. `allow="drop"` leaves out what the original has no place for.
@@ -102,6 +82,7 @@ def export(
     Raises:
         SchemaError: Before anything is written, for all that cannot be undone, would leave a gap,
             or has the wrong shape.
+        FormatError: If files of another model would stay in `dest`, to be loaded with this one.
         FileExistsError: If `dest` holds a model, and `force` is not given.
 
     Example:
@@ -126,16 +107,19 @@ def export(
     output = Output(dest, OutputOptions(**options))
 
     def transform(component: Component, source: Checkpoint, open_input: OpenInput) -> Node:
+        if output.folder is not None:
+            refuse_leftovers(output.folder, source.folder, component.name, output.options.force)
         job = Export(source, output.configs.edit("", source), ignored, dtype, output.options.allow)
         if has_maps:
             job.take_instance(Instance(obj, path.removesuffix(".")), settings)
         elif isinstance(obj, str | os.PathLike | bytes | IOBase | Checkpoint):
             held = obj if isinstance(obj, Checkpoint) else open_input(Component(cast(Src, obj)))
             held.refuse_omitted(output.options.allow)
-            job.take_named(named_tensors(held.tree), rules, settings)
+            job.take_named(held, rules, settings)
         else:
-            job.take_named(named_tensors(obj), rules, settings)
+            job.take_named(obj, rules, settings)
         root = job.finish()
+        source.metadata = job.metadata
         if job.changes and (output.folder is None or not output.configs.changed()):
             raise FormatError(
                 f"{', '.join(map(repr, job.changes))} would have to change in a {CONFIG}; "
@@ -144,9 +128,9 @@ def export(
         if dtype is not None:
             output.follow(component, source, None, dtype)
         if output.folder is not None and output.options.max_shard_size is None:
-            output.shards = _shards_of(source)
+            output.shards = _shards_of(source, root)
         return root
 
     with output.locked():
-        tree = _without_other_forms(take_inventory(like, reading.storage_options, output.folder))
+        tree = without_old_weights(take_inventory(like, reading.storage_options, output.folder))
         return output.write(tree, lambda _: reading, transform, "Exporting")

@@ -126,13 +126,13 @@ class Outline:
         try:
             with parsing(where, f"its metadata {OUTLINE_KEY!r}"):
                 packed = _from_json(json.loads(checkpoint.metadata[OUTLINE_KEY]))
-                self._root = Unpacker(blanks, where).node(packed)
+                self.root = Unpacker(blanks, where).node(packed)
         except UnknownIdError as error:
             raise FormatError(
                 f"{where} uses {error}, which this release lacks; upgrade hptio"
             ) from None
-        check_tree(self._root, where)
-        self.is_record = _is_record(self._root)
+        check_tree(self.root, where)
+        self.is_record = _is_record(self.root)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, root: Node) -> "Outline | None":
@@ -143,12 +143,12 @@ class Outline:
 
     def by_name(self) -> dict[str, Node]:
         """The plain values and the tensors, by dotted name."""
-        return {dotted(path): value for path, value in _values(self._root)} | self._tensors
+        return {dotted(path): value for path, value in _values(self.root)} | self._tensors
 
     def tree(self) -> Node | None:
         """The tree that was saved, or None if tensors have been renamed, added or removed since."""
-        names = {dotted(path) for path, leaf in leaves(self._root) if _is_tensor(leaf)}
-        return map_tensors(self._root, self._tensor) if names == self._tensors.keys() else None
+        names = {dotted(path) for path, leaf in leaves(self.root) if _is_tensor(leaf)}
+        return map_tensors(self.root, self._tensor) if names == self._tensors.keys() else None
 
     def _tensor(self, path: Path, blank: StoredTensor) -> StoredTensor:
         tensor = self._tensors[dotted(path)]

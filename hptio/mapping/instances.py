@@ -64,17 +64,27 @@ def origin_of(values: Iterable[Any]) -> Origin:
 class Instance:
     """What an instance of a class with maps holds."""
 
-    def __init__(self, instance: Any, path: str) -> None:
+    def __init__(self, instance: Any, path: str, field: str = "") -> None:
+        """`path` is the prefix of its names, and `field` that of its fields."""
         #: Each tensor with the step that gave it, by its field.
         self.tensors: dict[str, tuple[Step, Any]] = {}
         #: By name, the plain values that no default would bring back.
         self.values: dict[str, Any] = {}
         #: Likewise, the empty containers.
         self.empty: dict[str, Any] = {}
+        #: By name, the fields that have their defaults, and the containers of only plain values.
+        self.defaults: dict[str, Any] = {}
+        self.containers: dict[str, Any] = {}
+        #: The names of the fields that are None or empty, unlike their defaults.
+        self.emptied: set[str] = set()
+        #: The fields that are constants, or come from the config.
+        self.implied: set[str] = set()
         #: By key.
         self.settings: dict[str, Setting] = {}
         self.problems: list[str] = []
-        self._visit(instance, ANY, (path,), DEFAULT, "", ())
+        #: Those of the problems that are about the config.
+        self.config_problems: list[str] = []
+        self._visit(instance, ANY, (path,), DEFAULT, field, ())
 
     def _visit(
         self,
@@ -97,6 +107,8 @@ class Instance:
             return
         if not slots and isinstance(value, list | tuple | dict):
             self.empty[names[0]] = value
+        if _is_plain(value):
+            self.containers[names[0]] = value
         self.problems += [
             f"{join(field, name)!r}: its constructor would change it again on a load; let a Map "
             "do that work"
@@ -105,19 +117,30 @@ class Instance:
         if arm.vec_len not in (None, len(slots)):
             self.problems.append(f"{field!r}: expected {arm.vec_len} items, found {len(slots)}")
         is_item = not records.is_record(type(value))
+        cleared = () if is_item else emptied(value)
         stacks += (arm.stack,) if arm.stack else ()
         for label, child, child_hint, is_default in slots:
             try:
                 inner = arm_for(child_hint, names[0])
                 if "." in label and _slots(child, ANY) is not None:
                     raise MismatchError("a key with a dot could not be found again")
-                if inner.config is not None:
-                    self._set(inner.config, Setting(_json(child), join(field, label), is_default))
             except MismatchError as error:
                 self.problems.append(f"{join(field, label)!r}: {error}")
                 continue
-            if inner.reads_tensors and not is_default:
-                within = tuple(name_within(inner, name, label, is_item=is_item) for name in names)
+            if inner.config is not None:
+                try:
+                    self._set(inner.config, Setting(_json(child), join(field, label), is_default))
+                except MismatchError as error:
+                    self.problems.append(f"{join(field, label)!r}: {error}")
+                    self.config_problems.append(self.problems[-1])
+            within = tuple(name_within(inner, name, label, is_item=is_item) for name in names)
+            if not inner.reads_tensors:
+                self.implied.add(join(field, label))
+            elif is_default:
+                self.defaults |= dict.fromkeys(inner.tensor_name or within, child)
+            else:
+                if label in cleared:
+                    self.emptied.add((inner.tensor_name or within)[0])
                 inner = inner.under(arm) if is_item else inner
                 self._visit(
                     child,
@@ -178,6 +201,25 @@ def _is_default(value: Any, default: Any) -> bool:
         and type(value) is type(default)
         and value == default
     )
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it holds no tensor, and no record, whose maps may rename its fields."""
+    if records.is_record(type(value)) or modules.is_module(type(value)):
+        return False
+    if (slots := _slots(value, ANY)) is not None:
+        return all(_is_plain(child) for _, child, _, _ in slots)
+    return not (isinstance(value, StoredTensor) or framework_of(type(value)))
+
+
+def defaulted(record: Any) -> set[str]:
+    """The fields that have their defaults."""
+    return {label for label, _, _, is_default in _slots(record, ANY) or () if is_default}
+
+
+def emptied(record: Any) -> list[str]:
+    """The fields that are None or empty, unlike their defaults."""
+    return [name.rpartition(".")[2] for name in records.emptied(record)]
 
 
 def _slots(value: Any, hint: Hint) -> list[tuple[str, Any, Hint, bool]] | None:

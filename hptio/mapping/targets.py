@@ -15,7 +15,7 @@ from hptio.schema.encode import Encoder
 from hptio.tensor.frameworks import framework_of
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     return isinstance(value, StoredTensor) or tensor_class(value) is not None
 
 
@@ -28,7 +28,7 @@ def _named_leaves(value: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
     """The tensors and plain values of a module or a tree, under the names that a save gives."""
     limits.NESTING.check(len(path), "the model")
     value = value if _is_random_state(value) else flax.unboxed(value)
-    if _is_tensor(value) or (children := children_of(value)) is None:
+    if is_tensor(value) or (children := children_of(value)) is None:
         yield dotted(path), value
         return
     for key, child in children.items():
@@ -36,12 +36,12 @@ def _named_leaves(value: Any, path: Path = ()) -> Iterator[tuple[str, Any]]:
 
 
 def named_tensors(value: Any) -> list[tuple[str, Any]]:
-    return [(name, leaf) for name, leaf in _named_leaves(value) if _is_tensor(leaf)]
+    return [(name, leaf) for name, leaf in _named_leaves(value) if is_tensor(leaf)]
 
 
 def _misfits(plan: Plan, leaves: dict[str, Any], needs_all: bool, takes_all: bool) -> list[str]:
     """What is wrong between the rules' results and a target, in the terms of the rules."""
-    wanted = {name: leaf for name, leaf in leaves.items() if _is_tensor(leaf)}
+    wanted = {name: leaf for name, leaf in leaves.items() if is_tensor(leaf)}
     given = {name: node for name, node in plan.nodes.items() if isinstance(node, StoredTensor)}
     lines = [
         f"{name!r} has the shape {tuple(wanted[name].shape)} in the target, "
@@ -71,7 +71,7 @@ def remapped_for(
     """Raises one `SchemaError` for all that does not fit the rules, or a module or template."""
     plan = plan_for(as_remap(remap), source.root, source)
     leaves = dict(_named_leaves(target))
-    if not any(map(_is_tensor, leaves.values())):
+    if not any(map(is_tensor, leaves.values())):
         return remapped(plan, source, applied(plan, source))
     given = applied(plan, source, _misfits(plan, leaves, needs_all, takes_all))
     root = {n: node for n, node in given.items() if isinstance(node, StoredTensor) or n in leaves}

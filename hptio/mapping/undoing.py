@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise, product
 from typing import NamedTuple
 
 from hptio.checkpoint import StoredTensor
@@ -12,6 +12,7 @@ from hptio.errors import Allow
 from hptio.mapping.config import Config
 from hptio.mapping.pattern import Pattern
 from hptio.mapping.regions import Index, by_axis, first_gap, whole_shape
+from hptio.mapping.sizes import Sizes
 from hptio.mapping.steps import (
     Concat,
     Findings,
@@ -35,6 +36,8 @@ from hptio.tensor import DType
 from hptio.tensor.dtype import Array, Shape
 from hptio.tensor.indexing import keeping_rank, shape_after
 from hptio.tensor.strided import copy_into, empty
+
+_MOST_CUTS = 100_000
 
 
 class _Piece(NamedTuple):
@@ -65,6 +68,8 @@ class Backward:
         self._config, self._original, self._is_whole = config, original, is_whole
         self._is_ignored, self._dtype, self._allow = is_ignored, dtype, allow
         self._cache = original.cache
+        #: How the config has changed since the original.
+        self.sizes = Sizes({}, {}, {})
         self._waiting: dict[int, dict[Step, list[_Piece]]] = defaultdict(dict)
         self.problems: list[str] = []
         #: The names that the problems are about.
@@ -109,6 +114,8 @@ class Backward:
     def _name(self, source: Source, piece: _Piece, sources: dict[str, _Piece]) -> None:
         """Of several names it takes the original's, or else the first unless it is tied to one."""
         name = self._original.name_of(source) if self._is_whole else None
+        if name in sources and self.sizes.is_new_head(piece.tensor.shape):
+            name = source.names[0]
         others = [sources[each].tensor for each in source.names if each in sources]
         if name is None and any(_is_tied(piece.tensor, other) for other in others):
             return
@@ -138,9 +145,18 @@ class Backward:
         parts, whole = list(map(self.before, step.inputs)), self.before(step)
         if whole is None:
             raise MismatchError("the sizes of the parts are unknown; pass like=")
-        if len(shape) != len(whole.shape) or shape[step.axis] != whole.shape[step.axis]:
+        lengths = [part.shape[step.axis] for part in parts if part]
+        # Parts of one length are taken to have one size in the config.
+        kinds = sorted(set(lengths))
+        choices = islice(product(*map(self.sizes.lengths, kinds)), _MOST_CUTS)
+        ways = [[choice[kinds.index(n)] for n in lengths] for choice in choices]
+        is_alike = len(shape) == len(whole.shape)
+        ways = [way for way in ways if is_alike and sum(way) == shape[step.axis]]
+        if not ways:
             raise MismatchError(f"the parts make the shape {whole.shape}, not {shape}")
-        edges = accumulate((part.shape[step.axis] for part in parts if part), initial=0)
+        if len(ways) > 1:
+            raise MismatchError(f"by the config, the parts may be {ways[0]} or {ways[1]} long")
+        edges = accumulate(ways[0], initial=0)
         return [(*[slice(None)] * (step.axis % len(shape)), slice(*at)) for at in pairwise(edges)]
 
     def _rearranged(self, step: Rearrange, tensor: StoredTensor) -> StoredTensor:

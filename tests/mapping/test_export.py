@@ -128,14 +128,21 @@ def test_other_files_go_along_but_no_stale_weights(like, out):
     hptio.save(named("a"), like / "original/consolidated.00.pth")
     hptio.save(named("dense"), like / "2_Dense/model.safetensors")
     (like / "tokenizer.json").write_text("{}")
+    (like / "modules.json").write_text('[{"path": ""}, {"path": "2_Dense"}]')
+    for name in "tf_model.h5", "64.tflite", "model.onnx_data", "original/params.json", "metal/w.x":
+        (like / name).parent.mkdir(exist_ok=True)
+        (like / name).write_text("old")
+    hptio.export(named("a"), like / "earlier", like=like)
     hptio.export(named("a"), out, like=like, dtype="float16")
     files = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
     assert files == {
         "model.safetensors",
         "config.json",
         "tokenizer.json",
+        "modules.json",
         "2_Dense/model.safetensors",
     }
+    assert [path.name for path in out.iterdir() if path.is_dir()] == ["2_Dense"]
     assert config_of(out) == {"dtype": "float16"} and hptio.load(out)["a"].dtype == np.float16
     with pytest.raises(FileExistsError):
         hptio.export(named("a"), out, like=like)

@@ -1,0 +1,85 @@
+"""The files beside an export's weights: those that go along, and those that are in the way."""
+
+import posixpath
+from contextlib import suppress
+from dataclasses import replace
+
+from hptio.errors import FormatError, listing
+from hptio.folders.index import json_in
+from hptio.folders.inventory import Inventory, Role
+from hptio.folders.names import INDEX_SUFFIX, ModelName, is_config, parse
+from hptio.folders.plan import Present
+from hptio.formats.registry import OTHER_SUFFIXES
+from hptio.storage.folder import Folder
+
+#: Weights come in ever more formats, so this lists what is known to hold none.
+_DOCUMENTS = {
+    *("", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".xml", ".csv", ".tsv"),
+    *(".txt", ".md", ".rst", ".html", ".pdf", ".py", ".sh", ".ipynb", ".jinja", ".vocab", ".bpe"),
+    *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".wav", ".flac", ".mp3", ".mp4"),
+}
+_RUNTIME_STEMS = ("model", "tf_model", "flax_model", "rust_model", "openvino_model")
+
+
+def _is_document(path: str) -> bool:
+    name = posixpath.basename(path)
+    is_listed = is_config(name) or posixpath.splitext(name)[1].lower() in _DOCUMENTS
+    return is_listed and not name.endswith(INDEX_SUFFIX)
+
+
+def _parts(folder: Folder, paths: list[str]) -> list[str]:
+    """The subfolders that a sentence-transformers or a diffusers model names as its own."""
+    names: list[object] = []
+    if "modules.json" in paths and isinstance(found := json_in(folder, "modules.json"), list):
+        names += [each.get("path") for each in found if isinstance(each, dict)]
+    if "model_index.json" in paths:
+        with suppress(TypeError):
+            names += json_in(folder, "model_index.json")
+    return [f"{posixpath.normpath(name)}/" for name in names if name and isinstance(name, str)]
+
+
+def without_old_weights(tree: Inventory) -> Inventory:
+    """Only the model's own parts go along with weights. Any others are the old ones, or may be."""
+    if tree.folder is None or not (main := tree.main).path:
+        return tree
+    parts = tuple(_parts(tree.folder, tree.others))
+    weights = [path for each in tree.components for path in each.files]
+    weights += [path for path in tree.others if not _is_document(path)]
+    # A folder with weights goes as a whole, since its config and tokenizer are theirs.
+    left_out = {path.partition("/")[0] for path in weights if not path.startswith(parts)}
+
+    def goes_along(path: str) -> bool:
+        return f"{path}/".startswith(parts) or path.partition("/")[0] not in left_out
+
+    components = [
+        replace(each, role=Role.EXTRA)
+        for each in tree.components
+        if each.role in (Role.MODEL, Role.EXTRA) and each.path.startswith(parts)
+    ]
+    if listed := tree.listing:
+        links = {path: link for path, link in listed.links.items() if goes_along(path)}
+        listed = replace(listed, folders=list(filter(goes_along, listed.folders)), links=links)
+    others = list(filter(goes_along, tree.others))
+    return replace(tree, components=[main, *components], others=others, listing=listed)
+
+
+def _is_sought(name: str) -> bool:
+    """Whether it is named as the weights are that some library loads from a folder."""
+    if file := parse(name):
+        return file.model.is_usual
+    is_export = name.lower().endswith(OTHER_SUFFIXES) and "model" in name
+    return not _is_document(name) and (is_export or name.partition(".")[0] in _RUNTIME_STEMS)
+
+
+def refuse_leftovers(dest: Folder, origin: Folder | None, model: ModelName, force: bool) -> None:
+    """Refuse a folder where files of an earlier model would stay, to be loaded with the new one."""
+    present = Present(dest)
+    replaced = {file.name for file in present.models.get(model, ()) if file.is_saved}
+    weights = set(filter(_is_sought, present.names - replaced))
+    # Without force, the write itself says that the model exists.
+    if not (force if replaced else weights):
+        return
+    configs = {n for n in present.names if is_config(n) and not (origin and origin.has(n))}
+    if left := sorted(weights | configs):
+        why = f"{dest.name} holds files of another model, which loaders would take with the new one"
+        raise FormatError(listing(f"{why}. Remove them, or write elsewhere", [*map(repr, left)]))
