@@ -29,7 +29,6 @@ from hptio.folders.opening import open_checkpoint, read_in
 from hptio.folders.options import LoadOptions
 from hptio.folders.sets.finding import find_set
 from hptio.formats.registry import HEAD_BYTES, SAFETENSORS, detect
-from hptio.storage.access import version_of
 from hptio.storage.folder import (
     FileIn,
     Folder,
@@ -324,16 +323,11 @@ def take_inventory(
     else:
         components = components_among(folder, paths)
     owned = {path for each in components for path in each.files}
-    heads = (
-        [listing.path(each.path) for each in components if each.role is Role.MODEL]
-        if listing
-        else []
-    )
+    heads = [each.path for each in components if each.role is Role.MODEL]
+    versions = {listing.path(path): listing.versions.get(path) for path in heads} if listing else {}
     if not any(each.role is Role.MODEL for each in components):
         components.insert(
             0, next((c for c in components if c.is_main), Component(src, is_main=True))
         )
     others = [path for path in paths if path not in owned]
-    return Inventory(
-        src, folder, components, others, packed, listing, {h: version_of(h) for h in heads}
-    )
+    return Inventory(src, folder, components, others, packed, listing, versions)

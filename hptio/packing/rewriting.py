@@ -74,7 +74,8 @@ def list_source(path: str, follows_links: bool) -> tuple[Listing, Survey]:
         settle(os.path.dirname(path))
         if os.stat(path) and not os.path.isfile(path):
             raise FormatError(f"{path} is neither a file nor a folder")
-        tree = Listing(os.path.dirname(path), [os.path.basename(path)])
+        home, name = os.path.split(path)
+        tree = Listing(home, [name], versions={name: version_of(path)})
     homes = [home for home, name in map(os.path.split, tree.files) if name == PACK_MANIFEST]
     tree.files = [path for path in tree.files if os.path.basename(path) != PACK_MANIFEST]
     # A link is no loss, whatever it leads to.
@@ -162,7 +163,6 @@ class Rewriter(ABC):
 
     def list_files(self) -> None:
         self.tree, self.survey = list_source(self.src, follows_links=not self.in_place)
-        self.versions = {path: version_of(self.tree.path(path)) for path in self.tree.files}
         self.bases = Bases(self.tree, self.options)
         self.renamed = {path: self.chosen or new for path, new in self.choose().items()}
 
@@ -197,7 +197,7 @@ class Rewriter(ABC):
             change.add_entry(name, partial(os.link, change.staged(names[0])))
         for path, name in zip(paths, names, strict=True):
             change.digests[name] = digest if self.has_manifest(path) else None
-            change.depends_on({self.tree.path(path): self.versions[path]})
+            change.depends_on({self.tree.path(path): self.tree.versions[path]})
         return True
 
     def report_kept(self, path: str) -> None:

@@ -167,7 +167,7 @@ def _finish_in_place(job: Rewriter, others: list[str], repeats: set[str]) -> Non
                     new, link = links[path]
                     change.add_entry(relative(new), partial(os.symlink, link.text))
                     _replace(change, inside, path, new, repeats)
-                elif version_of(tree.path(path)) == job.versions.get(path):
+                elif version_of(tree.path(path)) == tree.versions.get(path):
                     change.digests[relative(path)] = entries[path]
 
 
@@ -264,7 +264,9 @@ def _copy(job: Rewriter, change: Transaction) -> list[str]:
         change.remove(path)
     change.digests |= job.manifest_entries(others)
     # Weights that are copied as they are must belong to the config that is copied too.
-    change.depends_on({tree.path(p): job.versions[p] for p in others if parse(os.path.basename(p))})
+    change.depends_on(
+        {tree.path(p): tree.versions[p] for p in others if parse(os.path.basename(p))}
+    )
     return copier.deltas
 
 

@@ -1,15 +1,17 @@
 """What a local folder holds, at any depth."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from hptio.storage.access import version_of
 from hptio.storage.names import is_internal, is_version_control
 from hptio.storage.publish.journal import settle
 from hptio.storage.urls import is_url
 
-_MOST_LINKS = 40
+_MOST_LINKS, _MOST_LISTINGS = 40, 10
 
 #: Whether a link counts as what it leads to, given its path and whether that lies in the tree.
 Follows: TypeAlias = Callable[[str, bool], bool]
@@ -54,6 +56,8 @@ class Listing:
     links: dict[str, Link] = field(default_factory=dict)
     #: Pipes, sockets and devices.
     special: list[str] = field(default_factory=list)
+    #: The `version_of` each entry, to tell later whether it is still what was listed.
+    versions: dict[str, Hashable] = field(default_factory=dict)
 
     def path(self, relative: str) -> str:
         return os.path.join(self.root, relative) or "."
@@ -74,14 +78,25 @@ class Listing:
         is_inside = not _leaves(self._relative(real))
         return os.path.exists(path) and real not in above and follows(path, is_inside)
 
+    def _entries(self, inside: str) -> list[os.DirEntry[str]]:
+        """Those of a folder. Their `versions` are from a moment at which it had just these."""
+        names = None
+        for _ in range(_MOST_LISTINGS):
+            settle(self.path(inside))
+            with os.scandir(self.path(inside)) as found:
+                entries = [entry for entry in found if not is_internal(entry.name)]
+            if names == (names := {entry.name for entry in entries}):
+                break
+            for path in (os.path.join(inside, name) for name in names):
+                with suppress(OSError):  # Such as a link to itself.
+                    self.versions[path] = version_of(self.path(path))
+        return sorted(entries, key=lambda entry: entry.name)
+
     def _add(self, inside: str, follows: Follows, whole: bool, above: tuple[str, ...]) -> None:
-        settle(home := self.path(inside))
         self.folders.append(inside)
-        above = (*above, os.path.realpath(home))
-        with os.scandir(home) as found:
-            entries = sorted(found, key=lambda entry: entry.name)
-        for entry in entries:
-            if is_internal(entry.name) or (is_version_control(entry.name) and not whole):
+        above = (*above, os.path.realpath(self.path(inside)))
+        for entry in self._entries(inside):
+            if is_version_control(entry.name) and not whole:
                 continue
             relative = os.path.join(inside, entry.name)
             if entry.is_symlink() and not self._is_followed(relative, follows, above):

@@ -10,6 +10,7 @@ import pytest
 
 import hptio
 from hptio import CorruptError, HptioError
+from hptio.storage import listing
 from hptio.storage.names import JOURNAL
 from tests.support import assert_same
 from tests.support.faults import NEW, OLD, THIRD, fork, killed, litter_in, wait, which
@@ -155,3 +156,21 @@ def test_edits_in_place_all_count(tmp_path):
     children = [fork(partial(edit, rename={f"w{n}": f"x{n}"})) for n in range(4)]
     assert list(map(wait, children)) == [0] * 4
     assert_same(hptio.load(root), {name.replace("w", "x"): each for name, each in OLD.items()})
+
+
+@pytest.mark.parametrize("copy", [hptio.convert, hptio.pack])
+def test_a_copy_does_not_take_new_weights_without_the_config_they_came_with(
+    tmp_path, monkeypatch, copy
+):
+    new, out = (lay_out(tmp_path / name, name, parts=[""]) for name in ("new", "third"))
+    hptio.save(OLD, f"{tmp_path}/source/", format="safetensors")
+    version_of, pending = listing.version_of, [tmp_path / "source"]
+
+    def late(path):
+        if pending:
+            hptio.convert(new, pending.pop(), format="safetensors", force=True)
+        return version_of(path)
+
+    monkeypatch.setattr(listing, "version_of", late)
+    copy(tmp_path / "source", out, force=True)
+    assert held(out) == "new"
