@@ -248,9 +248,9 @@ def test_a_chosen_name_removes_nothing_that_it_only_resembles():
 
 @pytest.mark.parametrize("copy", [hptio.pack, hptio.convert])
 def test_nothing_is_written_through_a_link_that_leaves_the_destination(copy):
-    for name, tree in {"shared/vae/": OLD, "out/": OLD, "new/": NEW, "new/vae/": NEW}.items():
+    for name, tree in {"common/vae/": OLD, "out/": OLD, "new/": NEW, "new/vae/": NEW}.items():
         hptio.save(tree, name)
-    os.symlink("../shared/vae", "out/vae")
+    os.symlink("../common/vae", "out/vae")
     with pytest.raises(FormatError, match="is a link out of"):
         copy("new", "out", force=True)
-    assert_same([hptio.load("out"), hptio.load("shared/vae")], [OLD, OLD])
+    assert_same([hptio.load("out"), hptio.load("common/vae")], [OLD, OLD])
