@@ -90,7 +90,7 @@ class Gpu:
         stream: int = 0,
         reaches: Sequence[Memory] = (),
     ) -> None:
-        pointers, _buffers = packed(arguments)
+        pointers, _kept_alive = packed(arguments)
         dimensions = (shape[0], 1, 1, shape[1], 1, 1)
         with self._current():
             if (kernel := self._kernels.get((source, name))) is None:

@@ -85,6 +85,7 @@ def _entries(folder: Folder, most: int | None) -> tuple[list[str], list[Folder]]
         settle(folder.name)  # A delta may be on its way in.
         with os.scandir(folder.name or ".") as found:
             entries = [each for each in islice(found, most) if not each.name.startswith(".hptio-")]
+        entries.sort(key=lambda entry: entry.name)
         folders: list[Folder] = [folder.at(each.name) for each in entries if each.is_dir()]
         return [each.name for each in entries if each.is_file()], folders
     return [], []
@@ -181,7 +182,8 @@ def dependents(
             for location in locations:
                 target = target_of(location, delta if os.path.islink(delta) else "", home)
                 names, is_exact = target or noted.get(key_at(delta), _Target([]))
-                found |= {asked[n]: delta for n in names if n in (going if is_exact else asked)}
+                for needed in (n for n in names if n in (going if is_exact else asked)):
+                    found.setdefault(asked[needed], delta)
     return found
 
 
