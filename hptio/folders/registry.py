@@ -89,7 +89,7 @@ def notes_on(key: str | None) -> list[Note]:
         for path in Path(_folder(key)).iterdir() if key else ():
             with suppress(OSError, ValueError, TypeError):  # A kill may cut one short.
                 notes.append(Note(*map(str, json.loads(path.read_bytes()))))
-    return notes
+    return sorted(notes)
 
 
 def add_notes(key: str, notes: Iterable[Note], durable: bool) -> None:
