@@ -162,8 +162,11 @@ class LocalStaging:
 
     def commit(self, plans: Mapping[str, Plan], originals: Collection[str], replace: bool) -> None:
         """`originals` are the files that may go only while their new form is there."""
+        # Manifests and repacked files are replaced without `force`.
+        replace = replace or bool(originals) or any(PACK_MANIFEST in p.new for p in plans.values())
         with self._with_access(plans):
-            commit(self._journal(plans, originals), self._root, self.folder, self._durable)
+            journal = self._journal(plans, originals)
+            commit(journal, self._root, self.folder, self._durable, replace)
 
 
 class RemoteStaging:

@@ -147,3 +147,16 @@ def test_macos_flushes_the_drives_cache(monkeypatch, code, plain):
         hptio.save(OLD, "x.hpt")
         assert commands == [51, 51]
     assert len(plain_syncs) == plain and os.path.exists("x.hpt") == (code != errno.EIO)
+
+
+def test_a_file_that_appears_after_the_last_check_stays(tmp_path):
+    hptio.save(OLD, "in.hpt"), os.mkdir("out")
+    theirs = tmp_path / "out/model.hpt"
+
+    def appear(_, name, args):
+        if os.path.abspath(args[1]) == str(theirs):
+            theirs.write_text("theirs")
+
+    with pytest.raises(FileExistsError), before_each_call(appear, ["link", "replace"]):
+        hptio.convert("in.hpt", "out")
+    assert theirs.read_text() == "theirs"

@@ -21,7 +21,7 @@ from hptio.storage.digests import fingerprint_at
 from hptio.storage.names import JOURNAL
 from hptio.storage.platform import freeing
 from hptio.storage.publish import temporaries
-from hptio.storage.publish.file import publish, sync_folder
+from hptio.storage.publish.file import publish, rename_if_free, sync_folder
 from hptio.storage.publish.locks import is_at, opened_with_lock
 
 _STEPS = ".hptio-steps"
@@ -221,13 +221,21 @@ def settle_from_above(folder: str) -> None:
     _resume(folder or ".", durable=True, is_writer=True)
 
 
-def commit(journal: Journal, staged: str, folder: str, durable: bool) -> None:
-    """Take the steps. `staged` holds the new entries, and lies on the folder's file system."""
+def commit(journal: Journal, staged: str, folder: str, durable: bool, replace: bool) -> None:
+    """Take the steps. `staged` holds the new entries, and lies on the folder's file system.
+
+    Without `replace`, a lone new entry raises `FileExistsError` if its name is taken by then.
+    """
     steps = [step for phase in journal.phases for step in phase]
     if len(steps) < 2 and not journal.folders and not any(step.mtime for step in steps):
         for step in steps:  # One step is whole by itself.
             with freeing() as keep_open:
-                _take(step, staged, folder, keep_open)
+                if step.staged and not replace:
+                    rename_if_free(
+                        os.path.join(staged, step.staged), os.path.join(folder, step.name)
+                    )
+                else:
+                    _take(step, staged, folder, keep_open)
                 if durable:
                     sync_folder(folder)
         return
