@@ -3,10 +3,9 @@
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from functools import cache
 from itertools import pairwise
 
 from hptio import _core
@@ -14,11 +13,15 @@ from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.ranges import MIB
+from hptio.checkpoint.tree import paths_by_tensor
 from hptio.compress.settings import Settings
 from hptio.errors import CorruptError, FormatError
 from hptio.folders.manifest import Digest
 from hptio.folders.opening import open_packed
 from hptio.folders.options import LoadOptions
+from hptio.formats.hpt import nodes
+from hptio.formats.hpt.envelope import OPAQUE, pack_envelope
+from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.packing import Packing
 from hptio.packing.equal import equal_tensors
 from hptio.runtime.scratch import Scratch
@@ -66,23 +69,34 @@ def write_packed(
     mode: int,
     mtime: int,
     *,
-    base: BaseLink | None = None,
+    bases: Sequence[BaseLink] = (),
     sha256: bytes | None = None,
-) -> tuple[Digest, bool]:
-    """Write a packed file. Returns its original's digest, and whether it needs `base`.
+) -> tuple[Digest, list[BaseLink]]:
+    """Write a packed file. Returns its original's digest, and those of `bases` that it needs.
 
     `sha256` saves the hashing where it is known.
     """
+    checkpoint, (rest, original) = packing.checkpoint, packing.assembled()
+    paths, tensors = paths_by_tensor(checkpoint.root), [rest, *packing.regions.values()]
+    others = paths.keys() - set(tensors)
+    # What the reader passed over must be reported whenever the packed file is opened.
+    is_opaque = bool(checkpoint.notices) or any(tensor.nbytes for tensor in others)
+    if not is_opaque:
+        tensors += [tensor for tensor in paths if tensor in others]
     with (
         _hashing(packing.source, workers) if sha256 is None else nullcontext(lambda: sha256) as wait
     ):
-        digest, shares = cache(wait), equal_tensors(packing.source, packing.regions, workers)
-
-        def seal(original: Assembled) -> Envelope:
-            return Envelope(original, digest(), mode, mtime)
-
-        is_delta = packing.write(sink, workers, settings, seal, base=base, shares=shares)
-        return Digest(digest().hex(), is_packed=True), is_delta
+        shares = equal_tensors(packing.source, packing.regions, workers)
+        writer = HptWriter(sink, workers, next(iter(bases), None))
+        numbers = writer.add(((tensor, settings) for tensor in tensors), paths, shares)
+        digest = wait()
+    envelope = pack_envelope(Envelope(original, digest, mode, mtime), numbers)
+    if is_opaque:
+        writer.finish(None, {}, requires=[OPAQUE], envelope=envelope)
+    else:
+        tree, header = nodes.pack_tree(checkpoint.root, numbers), checkpoint.safetensors_header
+        writer.finish(tree, checkpoint.metadata, safetensors_header=header, envelope=envelope)
+    return Digest(digest.hex(), is_packed=True), list(bases[:1]) if writer.needs_base else []
 
 
 @contextmanager

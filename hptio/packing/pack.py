@@ -122,14 +122,14 @@ class _Packer(Rewriter):
                 raise LeftAsItIsError("it has changed")
             try:
                 with self.new_file(change, name, stamp) as sink:
-                    digest, is_delta = write_packed(
+                    digest, needed = write_packed(
                         packing,
                         sink,
                         self.workers,
                         self._settings,
                         mode,
                         mtime,
-                        base=base,
+                        bases=[base] if base else [],
                         sha256=sha256,
                     )
                     # Only to stand alone may a file grow where it lies.
@@ -141,7 +141,7 @@ class _Packer(Rewriter):
                     raise
                 # Packed, its wrong values would have right checksums.
                 raise LeftAsItIsError(str(error)) from error
-            needs = [base.location or base.name] if base and is_delta else []
+            needs, is_delta = [each.location or each.name for each in needed], bool(needed)
             self.has_delta |= is_delta
             if base and is_delta and not options.dry_run:
                 change.add_base([name], base)

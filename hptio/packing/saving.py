@@ -50,11 +50,11 @@ class PackedFolder:
             change.check([new])
             with change.new_file(new) as sink:
                 packing, now = Packing.of(source, format), time.time_ns()
-                digest, is_delta = write_packed(
-                    packing, sink, workers, self._settings, mode, now, base=base
+                digest, needed = write_packed(
+                    packing, sink, workers, self._settings, mode, now, bases=[base] if base else []
                 )
         change.digests[new] = digest
-        self.deltas.append(is_delta)
+        self.deltas.append(bool(needed))
 
     def add_tree(self, root: str) -> None:
         """The rest of the content, from a local folder. Any weights there are packed too."""
