@@ -68,7 +68,7 @@ def _common(command: Any) -> Any:
 def pack_command(algo: str | None, level: int | None, as_json: bool, **options: Any) -> None:
     """Shrink a file or a whole folder, into DEST or else in place.
 
-    Each safetensors, torch and GGUF file X becomes X.hpt, and all else is copied. The result loads
+    Each weights file X, of nearly any format, becomes X.hpt. All else is copied. The result loads
     as SRC did, and `hptio unpack` gives SRC back, byte for byte.
     """
     report = hptio.pack(compress=hptio.Compress(algo, level=level), progress=True, **options)

@@ -155,7 +155,7 @@ def verify(
     damaged: dict[Component, CorruptError] = {}
     lost, faults = _compare_with_manifests(tree)
     with workers:
-        for each in tree.components:
+        for each in [*tree.components, *tree.packed_exports]:
             try:
                 if (
                     lost.isdisjoint(each.files)

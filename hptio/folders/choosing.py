@@ -2,6 +2,7 @@
 
 import errno
 import os
+import posixpath
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, suppress
 from typing import TypeAlias
@@ -18,13 +19,16 @@ from hptio.folders.names import (
     STEP_FILE,
     ModelName,
     WeightsFile,
+    is_export,
     is_later_part,
     parse,
     parts_of,
+    unpacked,
 )
 from hptio.folders.packed import packed_name
+from hptio.formats.common.external import EXTERNAL_DATA
 from hptio.formats.common.options import ReadOptions
-from hptio.formats.registry import HPT, OTHER_SUFFIXES, SAFETENSORS, SUFFIXES
+from hptio.formats.registry import HPT, ONNX, SAFETENSORS, SUFFIXES
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Folder, LocalFolder
@@ -94,17 +98,39 @@ def heads_among(names: Collection[str]) -> list[str]:
     return [file.name for file in chosen] + manifest
 
 
+def _packed_file(folder: Folder, name: str) -> Checkpoint | None:
+    """The index of a packed file, which is closed again. None for any other file."""
+    with suppress(OSError, HptioError), closing(folder.open(name)) as source:
+        checkpoint = HPT.read(source, ReadOptions())
+        return checkpoint if checkpoint.envelope else None
+    return None
+
+
 def _envelope_time(folder: Folder, name: str) -> int | None:
     """When the original of a packed file was last modified. None for any other file."""
-    with suppress(OSError, HptioError), closing(folder.open(name)) as source:
-        envelope = HPT.read(source, ReadOptions()).envelope
-        return envelope.mtime if envelope else None
-    return None
+    packed = _packed_file(folder, name)
+    return packed.envelope.mtime if packed is not None and packed.envelope else None
+
+
+def without_external_data(folder: Folder, paths: list[str]) -> list[str]:
+    """Leave out the packed data of ONNX models, which may have any name and is no model."""
+    if not any(unpacked(path).lower().endswith(ONNX.suffix) for path in paths):
+        return paths
+    files = ((path, parse(posixpath.basename(path))) for path in paths)
+    probed = (path for path, file in files if file and path.endswith(HPT.suffix))
+    data = {
+        path
+        for path in probed
+        if not path.endswith(packed_name(SAFETENSORS.suffix))
+        if (packed := _packed_file(folder, path)) is not None and EXTERNAL_DATA in packed.metadata
+    }
+    return [path for path in paths if path not in data]
 
 
 def heads_in(folder: Folder, names: list[str] | None = None) -> list[str]:
     """As `heads_among`, but `old.backup` is not among the weights, packed or not."""
-    heads = heads_among(names := folder.names() if names is None else names)
+    names = without_external_data(folder, folder.names() if names is None else names)
+    heads = heads_among(names)
     if sum(1 for name in names if parse(name)) == 1 or len(heads) > _MOST_PROBED:
         return heads
     files = filter(None, map(parse, heads))
@@ -182,25 +208,25 @@ def check_forms(folder: Folder, pairs: Collection[tuple[str, str]], read: Read) 
                 raise FormatError(listing(why, [repr(first), repr(second)]))
 
 
-def _exports(present: list[str]) -> list[str]:
-    return [
-        name
-        for name in present
-        if name.lower().endswith(OTHER_SUFFIXES) and not name.startswith((".", "random_states"))
-    ]
+def exports_among(names: Collection[str]) -> list[str]:
+    """The files that a folder without a model of a usual form gives."""
+    return [n for n in names if is_export(n) and not n.startswith((".", "random_states"))]
 
 
 def read_model(folder: Folder, present: list[str], read: Read) -> Checkpoint:
     """The folder's one model, or an error that says why it has none."""
     names = heads_in(folder, present)
     pairs = rival_forms(names, dict.fromkeys(present))
-    names = [name for name in names if name not in {second for _, second in pairs}]
     if not names and any(map(RANK_FILE.fullmatch, present)):
         raise FormatError(
             f"{folder.name} holds the files of ranks but no {MANIFEST}: its save never finished, "
             "or this copy is incomplete"
         )
-    if not (names := names or _exports(present)):
+    if not names:
+        exports = set(names := exports_among(present))
+        pairs = [(name, packed_name(name)) for name in names if packed_name(name) in exports]
+    seconds = {second for _, second in pairs}
+    if not (names := [name for name in names if name not in seconds]):
         raise FormatError(f"{folder.name} holds no weights: expected one of {' '.join(SUFFIXES)}")
     if len(names) > 1:
         raise FormatError(

@@ -11,7 +11,13 @@ from functools import cached_property, partial
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError, HptioError, warn
-from hptio.folders.choosing import check_forms, heads_among, heads_in, rival_forms
+from hptio.folders.choosing import (
+    check_forms,
+    heads_among,
+    heads_in,
+    rival_forms,
+    without_external_data,
+)
 from hptio.folders.index import ShardIndex
 from hptio.folders.manifest import PACK_MANIFEST
 from hptio.folders.names import (
@@ -28,7 +34,7 @@ from hptio.folders.names import (
 from hptio.folders.opening import open_checkpoint, read_in
 from hptio.folders.options import LoadOptions
 from hptio.folders.sets.finding import find_set
-from hptio.formats.registry import HEAD_BYTES, SAFETENSORS, detect
+from hptio.formats.registry import HEAD_BYTES, HPT, SAFETENSORS, detect
 from hptio.storage.folder import (
     FileIn,
     Folder,
@@ -124,6 +130,16 @@ class Inventory:
         found = (each for each in self.components if each.is_main)
         return next(found, Component(self.src, is_main=True))
 
+    @property
+    def packed_exports(self) -> list[Component]:
+        """The packed ones among `others`, such as ONNX models and their data."""
+        paths = [p for p in self.others if p.endswith(HPT.suffix) and "/." not in f"/{p}"]
+        return [
+            Component(FileIn(self.folder, path), path, files=[path], role=Role.EXTRA)
+            for path in paths
+            if self.folder
+        ]
+
     @cached_property
     def _by_place(self) -> dict[object, Component]:
         found: dict[object, Component] = {unpacked(c.path): c for c in self.components[::-1]}
@@ -155,7 +171,7 @@ class _Finder:
         self._folder = folder
         self._names: dict[str, list[str]] = defaultdict(list)
         self._shards: dict[str, list[str]] = {}
-        by_original = defaultdict(list)
+        by_original, paths = defaultdict(list), without_external_data(folder, paths)
         for path in paths:
             by_original[unpacked(path)].append(path)
         visible = [path for path in paths if "/." not in f"/{path}"]

@@ -6,7 +6,7 @@ from collections.abc import Container
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from hptio.formats.registry import HPT, SAFETENSORS, SUFFIXES, TORCH, Format
+from hptio.formats.registry import HPT, OTHER_SUFFIXES, SAFETENSORS, SUFFIXES, TORCH, Format
 
 INDEX_SUFFIX = ".index.json"
 MANIFEST = "ranks.manifest"
@@ -135,17 +135,24 @@ def _parse(name: str) -> WeightsFile | None:
     )
 
 
+def is_export(name: str) -> bool:
+    """Whether a file, packed or not, is named as a format that is only read, such as ONNX."""
+    return name.removesuffix(HPT.suffix).lower().endswith(OTHER_SUFFIXES)
+
+
 def parse(name: str) -> WeightsFile | None:
-    """None for hidden files, those of ranks, and those that are not named like weights."""
+    """None for hidden files, those of ranks, exports, and those not named like weights."""
     if name.lower().endswith((*SUFFIXES, ".json")) and not RANK_FILE.fullmatch(name):
-        return _parse(name)
+        return None if is_export(name) else _parse(name)
     return None
 
 
 def unpacked(path: str) -> str:
     """The path of a weights file before it was packed."""
     file = parse(posixpath.basename(path))
-    return path[: -len(".hpt")] if file and file.is_packed else path
+    if file and file.is_packed:
+        return path[: -len(".hpt")]
+    return path.removesuffix(HPT.suffix) if is_export(path) else path
 
 
 def is_config(name: str) -> bool:

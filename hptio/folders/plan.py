@@ -11,7 +11,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from hptio.errors import FormatError, listing
-from hptio.folders.choosing import heads_among
+from hptio.folders.choosing import heads_among, without_external_data
 from hptio.folders.index import ShardIndex
 from hptio.folders.names import (
     MANIFEST,
@@ -42,7 +42,7 @@ class Present:
     def __init__(self, folder: Folder) -> None:
         self.names: set[str] = set()
         with suppress(FileNotFoundError, NotADirectoryError):
-            self.names = set(folder.names())
+            self.names = set(without_external_data(folder, folder.names()))
         self.models = by_model(sorted(self.names))
         self.pins = by_model(name[len(PIN) :] for name in self.names if name.startswith(PIN))
 

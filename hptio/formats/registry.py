@@ -103,7 +103,7 @@ READABLE = (
     Format("hdf5", (".h5", ".hdf5"), algos=()),
     Format("pickle", (".pkl", ".pickle", ".pdparams"), algos=()),
     Format("flax", (".msgpack",), algos=()),
-    Format("onnx", (".onnx",), algos=()),
+    ONNX := Format("onnx", (".onnx",), algos=()),
 )
 #: Those that can be written, by name.
 FORMATS = {format.name: format for format in READABLE if format.algos}

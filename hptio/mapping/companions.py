@@ -7,9 +7,8 @@ from dataclasses import replace
 from hptio.errors import FormatError, listing
 from hptio.folders.index import json_in
 from hptio.folders.inventory import Inventory, Role
-from hptio.folders.names import INDEX_SUFFIX, ModelName, is_config, parse
+from hptio.folders.names import INDEX_SUFFIX, ModelName, is_config, is_export, parse
 from hptio.folders.plan import Present
-from hptio.formats.registry import OTHER_SUFFIXES
 from hptio.storage.folder import Folder
 
 #: Weights come in ever more formats, so this lists what is known to hold none.
@@ -67,8 +66,8 @@ def _is_sought(name: str) -> bool:
     """Whether it is named as the weights are that some library loads from a folder."""
     if file := parse(name):
         return file.model.is_usual
-    is_export = name.lower().endswith(OTHER_SUFFIXES) and "model" in name
-    return not _is_document(name) and (is_export or name.partition(".")[0] in _RUNTIME_STEMS)
+    is_model = is_export(name) and "model" in name
+    return not _is_document(name) and (is_model or name.partition(".")[0] in _RUNTIME_STEMS)
 
 
 def refuse_leftovers(dest: Folder, origin: Folder | None, model: ModelName, force: bool) -> None:

@@ -13,7 +13,7 @@ from hptio.folders.names import parse
 from hptio.folders.opening import open_packed
 from hptio.folders.options import LoadOptions
 from hptio.formats.common.content import Content
-from hptio.formats.packing import Packing, packable_format
+from hptio.formats.packing import external_layout, repacking
 from hptio.formats.registry import HPT
 from hptio.packing.originals import write_packed
 from hptio.packing.survey import is_in_version_control
@@ -56,8 +56,9 @@ class Copier:
         return any(sibling.location for sibling in found.lineage.siblings)
 
     def _store_whole(self, path: str, found: Checkpoint, sink: Sink) -> Digest | None:
-        if (envelope := found.envelope) and (format := packable_format(envelope.original)):
-            packing, settings = Packing.of(envelope.original, format), Inherited().settings
+        if envelope := found.envelope:
+            packing = repacking(envelope.original, external_layout(found))
+            settings = Inherited().settings
             mode, mtime, sha256 = envelope.mode, envelope.mtime, envelope.sha256
             return write_packed(packing, sink, self._workers, settings, mode, mtime, sha256=sha256)[
                 0

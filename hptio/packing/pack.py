@@ -1,5 +1,5 @@
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import Any
 
 from hptio.checkpoint.lineage import BaseLink
@@ -11,8 +11,9 @@ from hptio.folders.manifest import Digest
 from hptio.folders.packed import packed_name
 from hptio.folders.staging import Stamp
 from hptio.folders.transaction import Transaction
-from hptio.formats.packing import Packing, packable_format
+from hptio.formats.packing import Packing, repacking
 from hptio.formats.registry import HPT
+from hptio.packing.finding import external_layouts, layout_in, open_packing
 from hptio.packing.originals import gives_back, opened_original, write_packed
 from hptio.packing.report import FileReport, Report
 from hptio.packing.rewriting import LeftAsItIsError, Rewriter, Rewritten, TransferOptions
@@ -20,7 +21,7 @@ from hptio.packing.survey import is_in_version_control
 from hptio.packing.transfer import transfer
 from hptio.runtime.scratch import Scratch
 from hptio.storage.folder import LocalFolder, StorageOptions
-from hptio.storage.source import Source, address_of, open_path
+from hptio.storage.source import address_of
 
 _DISK_BLOCK = 4096
 
@@ -42,11 +43,6 @@ def _blocks(nbytes: int) -> int:
     return -(-nbytes // _DISK_BLOCK)
 
 
-def _parsed(source: Source) -> Packing | None:
-    format = packable_format(source)
-    return format and Packing.of(source, format)
-
-
 class _Packer(Rewriter):
     action, activity = "packed", "Packing"
     rename = staticmethod(packed_name)
@@ -59,16 +55,18 @@ class _Packer(Rewriter):
     def _is_packable(self, path: str) -> bool:
         if is_in_version_control(path):
             return False
-        with closing(open_path(self.tree.path(path))) as source:
-            try:
-                return bool(_parsed(source))
-            except (HptioError, ImportError) as error:
-                warn(f"{path} is not packed: {error}")
-                return False
+        try:
+            with open_packing(self.tree.path(path), self._layouts) as packing:
+                return packing is not None
+        except (HptioError, ImportError) as error:
+            warn(f"{path} is not packed: {error}")
+            return False
 
     def choose(self) -> dict[str, str]:
         """The originals, and the packed files that need others or are to become deltas."""
-        packed = self.survey.packed
+        tree, packed = self.tree, self.survey.packed
+        near = tree.files if self.is_folder else os.listdir(tree.root or ".")
+        self._layouts = external_layouts(map(tree.path, [*near, *tree.links]))
         originals = {
             p: packed_name(p) for p in self.tree.files if p not in packed and self._is_packable(p)
         }
@@ -114,11 +112,11 @@ class _Packer(Rewriter):
                 envelope = stack.enter_context(
                     opened_original(where, home, None, options.storage_options)
                 )
-                source: Source = envelope.original
+                packing: Packing | None = repacking(envelope.original, layout_in(where))
                 mode, mtime, sha256 = envelope.mode, envelope.mtime, envelope.sha256
             else:
-                source = stack.enter_context(closing(open_path(where)))
-            if not (packing := _parsed(source)):
+                packing = stack.enter_context(open_packing(where, self._layouts))
+            if packing is None:
                 raise LeftAsItIsError("it has changed")
             try:
                 with self.new_file(change, name, stamp) as sink:
@@ -149,7 +147,7 @@ class _Packer(Rewriter):
                 given = self.bases.of(path) if is_delta else None
                 staged, home = change.staged(name), os.path.dirname(where)
                 with opened_original(staged, home, given, options.storage_options) as written:
-                    if not gives_back(written.original, source, options.threads):
+                    if not gives_back(written.original, packing.source, options.threads):
                         raise CorruptError(
                             f"{where} stays, since its packed form does not give it back"
                         )
@@ -196,8 +194,9 @@ def pack(
 ) -> Report:
     """Shrink a file or a whole tree of folders, so that `unpack` gives every byte back.
 
-    Each safetensors, torch and GGUF file `X` becomes `X.hpt`, which loads as `X` did. All else is
-    copied. Each file stands alone, unless `base` makes it a delta.
+    Each file `X` whose tensors are ranges of its bytes becomes `X.hpt`, which loads as `X` did:
+    safetensors, torch, GGUF, ONNX and its data, Flax, HDF5, NumPy and more. All else is copied.
+    Each file stands alone, unless `base` makes it a delta.
 
     Args:
         src: A file, a folder or `hf://org/name`.

@@ -126,9 +126,9 @@ def test_code_in_a_pickle_does_not_stop_a_conversion(tmp_path):
 
 def test_packing_leaves_the_warnings_of_other_threads_alone():
     class Noisy(BytesSource):
-        def read(self, offset, size):
+        def read_into(self, offset, out):
             warnings.warn("as if from another thread", stacklevel=1)
-            return super().read(offset, size)
+            return super().read_into(offset, out)
 
     with pytest.warns(UserWarning, match="another thread"):
         packing = Packing.of(Noisy(torch_bytes({"w": torch.ones(1)})), TORCH)

@@ -18,7 +18,7 @@ from hptio.storage.folder import Folder
 _ZERO_FILE = re.compile(r".*zero_pp_rank_\d+.*_states\.pt(\.hpt)?")
 #: The whole model, as transformers' Trainer or a conversion leaves it beside the ranks' files.
 _CONSOLIDATED = re.compile(
-    r"(?!.*_states\.pt\.hpt$).*\.(safetensors|hpt|manifest)|(pytorch|adapter)_model.*\.bin"
+    r"(?!.*(_states\.pt|\.pkl)\.hpt$).*\.(safetensors|hpt|manifest)|(pytorch|adapter)_model.*\.bin"
 )
 _RANK_FILE = re.compile(r"rank-[0-9]+-[0-9a-f]+\.hpt$")
 _TAG = re.compile(r"\w[\w.=+-]*")
@@ -32,7 +32,7 @@ def completed(checkpoint: Checkpoint, folder: Folder | None, read: Read) -> Chec
             f"{checkpoint.name} is a part of a distributed checkpoint; name its folder"
         )
     if isinstance(checkpoint, CheckpointWithExternalData):
-        supply_external_data(checkpoint, folder)
+        supply_external_data(checkpoint, folder, read)
     elif isinstance(checkpoint.root, dict) and "ds_version" in checkpoint.root:
         from hptio.folders.sets.zero import note_zero_part
 

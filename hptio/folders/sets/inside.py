@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import CorruptError, FormatError
+from hptio.folders.packed import packed_name
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.source import Source
 
@@ -25,14 +26,22 @@ def _leads_outside(folder: str, path: str) -> bool:
     return not any(map(Path(folder, path).resolve().is_relative_to, homes))
 
 
-def open_inside(folder: Folder, location: str, named_by: str) -> Source:
-    """Whatever is opened ends up in a conversion's output, so it may not be just any file."""
+def path_inside(folder: Folder, location: str, named_by: str, *, or_packed: bool = False) -> str:
+    """Check the path of a file that another names.
+
+    Whatever is opened ends up in a conversion's output, so it may not be just any file.
+    """
     path, what = PurePosixPath(location), f"{named_by} names the file {location!r:.200}"
     is_plain = location.isprintable() and "\\" not in location and "::" not in location
     if not is_plain or path.is_absolute() or ".." in path.parts or "://" in location:
         raise FormatError(f"{what}, which is outside its folder")
-    if not folder.has(str(path)):
+    forms = [str(path), packed_name(str(path))] if or_packed else [str(path)]
+    if (found := next(filter(folder.has, forms), None)) is None:
         raise CorruptError(f"{what}, which is missing; download it")
-    if isinstance(folder, LocalFolder) and _leads_outside(folder.name, str(path)):
+    if isinstance(folder, LocalFolder) and _leads_outside(folder.name, found):
         raise FormatError(f"{what}, which is a link that leaves its folder; copy it there")
-    return folder.open(str(path))
+    return found
+
+
+def open_inside(folder: Folder, location: str, named_by: str) -> Source:
+    return folder.open(path_inside(folder, location, named_by))

@@ -1,12 +1,19 @@
 """Data that a file only names. Whoever knows the file's folder supplies it."""
 
 from collections.abc import Iterable
+from typing import TypeAlias
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError
 from hptio.formats.common.parts import Part
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
+from hptio.tensor.dtype import DType, Shape
+
+#: In the metadata of a packed file whose original is such data, and so no model by itself.
+EXTERNAL_DATA = "external_data"
+#: By name, the offset, dtype and shape of each tensor in a file.
+Layout: TypeAlias = dict[str, tuple[int, DType, Shape]]
 
 
 class ExternalFile(Part):
@@ -15,6 +22,7 @@ class ExternalFile(Part):
         self.name = self.location = location
         #: As many bytes as are needed of it.
         self.size = 0
+        self.layout: Layout = {}
         self.found: Source | None = None
 
     def _read_some(self, offset: int, out: memoryview) -> int:
@@ -32,3 +40,7 @@ class ExternalFile(Part):
 
 class CheckpointWithExternalData(Checkpoint):
     external: list[ExternalFile]
+
+
+def external_files(checkpoint: Checkpoint) -> list[ExternalFile]:
+    return checkpoint.external if isinstance(checkpoint, CheckpointWithExternalData) else []

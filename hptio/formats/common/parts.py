@@ -106,12 +106,12 @@ class Joined(Part):
     """Several sources, end to end."""
 
     def __init__(self, parts: Sequence[Source], name: str) -> None:
-        self._parts, self.name = parts, name
+        self.parts, self.name = parts, name
         *self._starts, self.size = accumulate((part.size for part in parts), initial=0)
 
     def _read_some(self, offset: int, out: memoryview) -> int:
         number = bisect_right(self._starts, offset) - 1
-        part, inside = self._parts[number], offset - self._starts[number]
+        part, inside = self.parts[number], offset - self._starts[number]
         out = out[: part.size - inside]
         part.read_into(inside, out)
         return len(out)
@@ -119,7 +119,7 @@ class Joined(Part):
     def extents(self, offset: int, size: int) -> Iterable[Extent]:
         end = offset + size
         for number in range(bisect_right(self._starts, offset) - 1, bisect_left(self._starts, end)):
-            part, start = self._parts[number], self._starts[number]
+            part, start = self.parts[number], self._starts[number]
             inside = max(0, offset - start)
             yield from part.extents(inside, min(end - start, part.size) - inside)
 

@@ -4,6 +4,8 @@ from dataclasses import replace
 import numpy as np
 
 from hptio.checkpoint import StoredTensor, TensorMeta
+from hptio.checkpoint.ranges import MIB
+from hptio.formats.common.parts import Joined
 from hptio.runtime.scratch import Scratch
 from hptio.storage.fetch import Fetch, Place
 from hptio.storage.prefetch import Extent
@@ -35,6 +37,17 @@ class RawTensor(StoredTensor):
         if self._offset % self.dtype.storage.itemsize:
             return None
         return self._source.mapped(self._offset, self.nbytes)
+
+    def parts(self) -> list["RawTensor"]:
+        """The tensor itself, or the flat parts that a file holds it in, if those are large."""
+        joined, dtype = self._source, self.dtype
+        if not isinstance(joined, Joined) or self.nbytes != joined.size:
+            return [self]
+        return [
+            RawTensor(part, 0, dtype, (8 * part.size // dtype.bits,), part.size)
+            for part in joined.parts
+            if part.size >= MIB and not part.size % dtype.storage.itemsize
+        ]
 
     def offset_in(self, file: Source) -> int | None:
         """Where a file holds this tensor as it would lie in memory, if it does."""

@@ -23,20 +23,19 @@ def array_in(
             f"{source.name} is an array of the dtype {array.descr!r:.80}; hptio reads arrays of "
             "numbers"
         )
+    columns = Selection(0, array.shape, Selection.everything(array.shape[::-1]).strides[::-1])
+    is_transposed = array.fortran_order and not is_contiguous(columns)
     tensor = DenseTensor(
         source,
         array.data_offset,
         dtype,
-        array.shape,
+        array.shape[::-1] if is_transposed else array.shape,
         big_endian=array.descr.startswith(">"),
         algo=algo,
         stored_bytes=stored_bytes,
     )
     check_size(source, array.data_offset + tensor.nbytes)
-    columns = Selection(0, array.shape, Selection.everything(array.shape[::-1]).strides[::-1])
-    if array.fortran_order and not is_contiguous(columns):
-        return view_of(tensor, columns, bands)
-    return tensor
+    return view_of(tensor, columns, bands) if is_transposed else tensor
 
 
 def objects_in(source: Source, array: header.Header, opcodes: Opcodes) -> Rebuilt:

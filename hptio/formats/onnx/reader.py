@@ -35,11 +35,12 @@ class _Weights:
         self.tensors, self.omissions = Tensors(wire), Omissions()
         self.found: dict[str, StoredTensor] = {}
 
-    def _add(self, name: str, tensor: StoredTensor) -> None:
+    def _key(self, name: str) -> str:
         """Graphs side by side may use the same names."""
-        if name in self.found:
-            name = f"{name}#{len(self.found)}"
-        if self.found.setdefault(name, tensor) is not tensor:
+        return f"{name}#{len(self.found)}" if name in self.found else name
+
+    def _add(self, name: str, tensor: StoredTensor) -> None:
+        if self.found.setdefault(name := self._key(name), tensor) is not tensor:
             raise ValueError(f"the name {name!r:.200} is used twice")
         limits.TENSORS.check(len(self.found), self._where)
 
@@ -52,7 +53,7 @@ class _Weights:
         if constant and (header.data_type in of_the_graph or math.prod(header.dims[:64]) <= 1):
             return
         try:
-            self._add(name, self.tensors.tensor(header, values))
+            self._add(name, self.tensors.tensor(self._key(name), header, values))
         except UnreadableError as why:
             self.omissions.add(
                 (name,), str(why), weights=header.data_type != header.STRING, data=True

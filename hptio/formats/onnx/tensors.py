@@ -95,7 +95,7 @@ class Tensors:
                 header.append(self._wire.read(field.tag, field.end))
         return parsed(library().TensorProto, b"".join(header)), values
 
-    def tensor(self, header: Any, values: list[Field]) -> StoredTensor:
+    def tensor(self, key: str, header: Any, values: list[Field]) -> StoredTensor:
         onnx, shape = library(), tuple(header.dims)
         check_shape(shape, self._where)
         if header.data_type not in onnx.helper.get_all_tensor_dtypes():
@@ -105,7 +105,7 @@ class Tensors:
             raise UnreadableError(f"a tensor of {name}" if name not in BY_NAME else "a segment")
         dtype = BY_NAME[name]
         if header.data_location == header.EXTERNAL:
-            data = self._external(header, dtype.nbytes(shape))
+            data = self._external(key, header, dtype)
         else:
             data = self._inline(header, values, dtype, dtype.nbytes(shape))
         if data.size != dtype.nbytes(shape):
@@ -127,7 +127,8 @@ class Tensors:
             return data
         return _Varints(data, dtype.word, nbytes // dtype.word)
 
-    def _external(self, header: Any, nbytes: int) -> Source:
+    def _external(self, key: str, header: Any, dtype: DType) -> Source:
+        nbytes = dtype.nbytes(shape := tuple(header.dims))
         entries = {entry.key: entry.value for entry in header.external_data}
         location = entries["location"]
         offset, size = int(entries.get("offset") or 0), int(entries.get("length") or nbytes)
@@ -135,4 +136,5 @@ class Tensors:
             raise ValueError("external data has a negative offset, or no location")
         file = self.external.setdefault(location, ExternalFile(location))
         file.size = max(file.size, offset + size)
+        file.layout[key] = offset, dtype, shape
         return Span(file, offset, size, self._where)

@@ -18,7 +18,7 @@ from hptio.checkpoint.ranges import MIB
 from hptio.errors import CorruptError, FormatError
 from hptio.folders.index import ShardIndex
 from hptio.folders.inventory import Component, take_inventory
-from hptio.folders.names import parse
+from hptio.folders.names import parse, unpacked
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.formats.common.flat import flatten
@@ -103,7 +103,7 @@ class Mirror:
             if file and file.is_model and (owner := chosen.get((inside, file.model))):
                 is_shown = path in plain_files.get(owner, ())
             else:
-                is_shown = is_local or not (file or name.lower().endswith(_UNUSED))
+                is_shown = is_local or not (file or unpacked(name).lower().endswith(_UNUSED))
             if is_shown:
                 self._show(path)
         for home in {"", self._request.subfolder} if is_local else ():
