@@ -68,11 +68,23 @@ def _is_lost(old: Value, new: Value) -> Any:
 
 
 @cache
+def cast_routine(source: DType, target: DType) -> Streaming:
+    return Streaming(lambda value: value.astype(target), [source])
+
+
+def in_dtype(tensor: StoredTensor, dtype: DType) -> StoredTensor:
+    """The tensor as a cast would give it, overflows and all."""
+    if tensor.dtype is dtype:
+        return tensor
+    return ComputedTensor(cast_routine(tensor.dtype, dtype), [tensor])
+
+
+@cache
 def _routines(source: DType, target: DType) -> tuple[Streaming, Streaming | None]:
     """The cast, and where it can overflow, a test of its input and output for that."""
     can_overflow = largest(target) <= largest(source) or target is DType.float8_e8m0fnu
     test = Streaming(_is_lost, [source, target]) if can_overflow else None
-    return Streaming(lambda value: value.astype(target), [source]), test
+    return cast_routine(source, target), test
 
 
 class CastTensor(ComputedTensor):

@@ -6,10 +6,10 @@ from typing import Any
 
 from hptio.errors import Allow, listing, losses_in, refuse_unless, warn
 from hptio.folders.options import LoadOptions
-from hptio.mapping.content.derivations import kind_of
 from hptio.mapping.content.matching import Match, find_match
-from hptio.mapping.content.search import CONSTANT
 from hptio.mapping.remap import Remap
+from hptio.relatives.derivations import kind_of
+from hptio.relatives.search import CONSTANT
 from hptio.runtime.workers import Workers
 from hptio.schema.sources import open_source
 from hptio.storage.folder import Src, StorageOptions

@@ -9,7 +9,7 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import untouched
 from hptio.checkpoint.selection import Selection
 from hptio.folders.ranks.tensor import Read, reads
-from hptio.mapping.tensors import Arranged
+from hptio.formats.common.arranged import Arranged
 from hptio.runtime.scratch import Scratch
 from hptio.tensor.dtype import Array
 from hptio.tensor.interop.torch_shards import Box, shape_of, slices

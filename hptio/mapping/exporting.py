@@ -10,6 +10,7 @@ from hptio.checkpoint.computed import cast_floats, matching
 from hptio.checkpoint.tree import Node, dotted, is_flat, map_tensors, plain
 from hptio.compress.settings import Inherited
 from hptio.errors import Allow, SchemaError, listing, losses_in, warn
+from hptio.formats.common.arranged import same_bits
 from hptio.formats.outline import Outline, outline_metadata
 from hptio.mapping.config import Config, Setting, update
 from hptio.mapping.instances import Instance
@@ -18,7 +19,6 @@ from hptio.mapping.remap import Plan, Remap
 from hptio.mapping.sizes import Sizes
 from hptio.mapping.steps import Concat, Forward, Source, Step
 from hptio.mapping.targets import named_tensors
-from hptio.mapping.tensors import same_bits
 from hptio.mapping.undoing import Backward
 from hptio.mapping.values import Values
 from hptio.runtime.scratch import Scratch

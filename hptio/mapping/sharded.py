@@ -5,9 +5,9 @@ from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import Path, dotted, map_tensors
+from hptio.formats.common.arranged import Cache
 from hptio.mapping.steps import selected
 from hptio.mapping.targets import named_tensors
-from hptio.mapping.tensors import Cache
 from hptio.schema.targets import Targets, TensorSlot
 from hptio.tensor import DType
 

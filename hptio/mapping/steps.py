@@ -14,12 +14,12 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.tree import Node
 from hptio.errors import SchemaError
+from hptio.formats.common.arranged import Cache, Joined, Made, Viewed, in_memory
 from hptio.mapping.config import Config
 from hptio.mapping.map import Map
 from hptio.mapping.names import Names, filled, placeholders
 from hptio.mapping.pattern import Pattern
 from hptio.mapping.regions import Index, first_gap, overhang, spelled
-from hptio.mapping.tensors import Cache, Joined, Made, Viewed, in_memory
 from hptio.runtime import limits
 from hptio.schema.values import MismatchError, as_integer, describe
 from hptio.tensor import DType, Tensor

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.computed import CastTensor
 from hptio.errors import Allow
+from hptio.formats.common.arranged import Arranged, Made, Viewed, in_memory, same_bits
 from hptio.mapping.config import Config
 from hptio.mapping.pattern import Pattern
 from hptio.mapping.regions import Index, by_axis, first_gap, whole_shape
@@ -30,7 +31,6 @@ from hptio.mapping.steps import (
     require_elements,
     selected,
 )
-from hptio.mapping.tensors import Arranged, Made, Viewed, in_memory, same_bits
 from hptio.schema.values import MismatchError
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array, Shape

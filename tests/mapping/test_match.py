@@ -13,11 +13,12 @@ import pytest
 from click.testing import CliRunner
 
 import hptio
+from hptio.checkpoint.computed import in_dtype
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.cli import main
 from hptio.commands.match import compare
 from hptio.mapping.content import matching
-from hptio.mapping.content.fingerprints import MODULUS, fingerprints, in_dtype, profile
+from hptio.relatives.fingerprints import MODULUS, fingerprints, profile
 from hptio.runtime.workers import Workers
 
 BF16 = ml_dtypes.bfloat16

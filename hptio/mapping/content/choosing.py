@@ -9,8 +9,8 @@ from itertools import takewhile
 from operator import eq
 from typing import NamedTuple, TypeAlias
 
-from hptio.mapping.content.arrangements import Arrangement
-from hptio.mapping.content.derivations import (
+from hptio.relatives.arrangements import Arrangement
+from hptio.relatives.derivations import (
     Choice,
     Cut,
     Derivation,

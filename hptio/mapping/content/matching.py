@@ -2,28 +2,27 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.computed import in_dtype
 from hptio.folders.config import CONFIG, read_object
-from hptio.mapping.content.arrangements import Arrangement
+from hptio.formats.common.arranged import same_bits
 from hptio.mapping.content.choosing import choose
-from hptio.mapping.content.derivations import Cut, Derivation, Pick, Step, sources_of
-from hptio.mapping.content.fingerprints import in_dtype
 from hptio.mapping.content.resemblance import resemblances
 from hptio.mapping.content.rules import folded, globs_for, maps_for
-from hptio.mapping.content.search import Search
 from hptio.mapping.content.sizes import Sizes
 from hptio.mapping.names import Names, placeholders
 from hptio.mapping.remap import Remap, plan_for
-from hptio.mapping.tensors import same_bits
+from hptio.relatives.arrangements import Arrangement
+from hptio.relatives.derivations import Cut, Derivation, Pick, Step, sources_of
+from hptio.relatives.exact import ExactMatches
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType
 
-_INTEGERS = {"bool", "int", "uint"}
 _UNSPELLABLE = "no rule can spell its name"
 
 
@@ -56,65 +55,9 @@ class Match:
         return not (self.unexplained or self.ambiguous)
 
 
-def _can_cast(source: DType, target: DType) -> bool:
-    kinds = {source.kind, target.kind}
-    return source is target or kinds == {"float"} or (kinds <= _INTEGERS and target.kind != "bool")
-
-
 def _nameable(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     """The tensors whose names are their own, and would not be taken for placeholders."""
     return {n: t for n, t in checkpoint.items() if isinstance(n, str) and not placeholders(n)}
-
-
-def _in_dtype(tensors: Mapping[str, StoredTensor], dtype: DType) -> dict[str, StoredTensor]:
-    casts = {tensor: in_dtype(tensor, dtype) for tensor in tensors.values()}
-    return {name: casts[tensor] for name, tensor in tensors.items()}
-
-
-class _Found:
-    """The derivations of all dtypes. Each target is compared in its own, or else in a source's."""
-
-    def __init__(
-        self,
-        sources: Mapping[str, StoredTensor],
-        targets: Mapping[str, StoredTensor],
-        workers: Workers,
-    ) -> None:
-        self.derivations: dict[str, Derivation] = {}
-        #: The dtype in which each was found.
-        self.dtypes: dict[str, DType] = {}
-        self.remarks: dict[str, str] = {}
-        # Copies come first in every dtype, since the search for a compound is slow to fail.
-        searches = []
-        for dtype, given, wanted in self._rounds(sources, targets):
-            if given and wanted:
-                search = Search(_in_dtype(given, dtype), sources, workers)
-                searches.append((dtype, search, wanted := _in_dtype(wanted, dtype)))
-                self._add(search.copies(wanted), dtype)
-        used = {taken.name for each in self.derivations.values() for taken in sources_of(each)}
-        for dtype, search, wanted in searches:
-            waiting = {name: each for name, each in wanted.items() if name not in self.derivations}
-            self._add(search.compounds(waiting, used), dtype)
-            self.remarks = search.remarks | self.remarks
-
-    def _add(self, found: Mapping[str, Derivation], dtype: DType) -> None:
-        self.derivations |= found
-        self.dtypes |= dict.fromkeys(found, dtype)
-
-    def _rounds(
-        self, sources: Mapping[str, StoredTensor], targets: Mapping[str, StoredTensor]
-    ) -> Iterator[tuple[DType, dict[str, StoredTensor], dict[str, StoredTensor]]]:
-        for dtype in dict.fromkeys(tensor.dtype for tensor in targets.values()):
-            given = {n: t for n, t in sources.items() if _can_cast(t.dtype, dtype)}
-            yield dtype, given, {n: t for n, t in targets.items() if t.dtype is dtype}
-        for dtype in dict.fromkeys(t.dtype for t in sources.values() if t.dtype.kind == "float"):
-            wanted = {
-                name: tensor
-                for name, tensor in targets.items()
-                if name not in self.derivations and tensor.dtype.kind == "float"
-                if tensor.dtype is not dtype and tensor.dtype.bits >= dtype.bits
-            }
-            yield dtype, {n: t for n, t in sources.items() if t.dtype is dtype}, wanted
 
 
 def _shares(derivations: Collection[Derivation]) -> dict[str, Fraction]:
@@ -151,7 +94,7 @@ def _prove(
 def find_match(a: Checkpoint, b: Checkpoint, workers: Workers) -> Match:
     """Every rule in the result has been applied to `a`, and compared with `b`."""
     sources, targets, names = _nameable(a), _nameable(b), Names(a.root)
-    found = _Found(sources, targets, workers)
+    found = ExactMatches(sources, targets, workers)
     in_order = {name: found.derivations[name] for name in targets if name in found.derivations}
     derivations, by_name, ambiguous = choose(in_order, sources)
     config = read_object(a, CONFIG) or {}

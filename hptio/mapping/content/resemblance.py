@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.mapping.content.fingerprints import in_dtype
+from hptio.checkpoint.computed import in_dtype
 from hptio.runtime.scratch import Scratch
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array, Shape

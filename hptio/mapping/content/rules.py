@@ -7,8 +7,11 @@ from fnmatch import filter as matching_glob
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from hptio.mapping.content.arrangements import Arrangement
-from hptio.mapping.content.derivations import (
+from hptio.mapping.content.sizes import Sizes
+from hptio.mapping.map import Map
+from hptio.mapping.names import Names
+from hptio.relatives.arrangements import Arrangement
+from hptio.relatives.derivations import (
     NUMBER,
     Choice,
     Cut,
@@ -19,9 +22,6 @@ from hptio.mapping.content.derivations import (
     choices_in,
     kind_of,
 )
-from hptio.mapping.content.sizes import Sizes
-from hptio.mapping.map import Map
-from hptio.mapping.names import Names
 
 #: The order in which a `Map` applies these.
 _STAGES = {"concat": 0, "split": 1, "select": 1, "stack": 2, "rearrange": 3}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
-from hptio.mapping.content.arrangements import Arrangement, Axes
+from hptio.relatives.arrangements import Arrangement, Axes
 
 _HEADS = re.compile(r"heads?$")
 _KV_HEADS = re.compile(r"(key_value|kv)_heads?$|heads?_kv$|query_groups$")

@@ -19,8 +19,8 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.ranges import MIB, ByteRange, Ranges, prefetch
 from hptio.checkpoint.selection import Selection, Window, windows
+from hptio.formats.common.moves import Move, within_rows
 from hptio.formats.common.strided import BAND_BYTES, Bands, TransposedTensor
-from hptio.mapping.moves import Move, within_rows
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import Fetch, Place

@@ -9,8 +9,8 @@ import numpy as np
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import SelectedTensor
 from hptio.checkpoint.selection import Selection
-from hptio.mapping.content.arrangements import Arrangement
-from hptio.mapping.content.derivations import (
+from hptio.relatives.arrangements import Arrangement
+from hptio.relatives.derivations import (
     Cut,
     Pick,
     Taken,

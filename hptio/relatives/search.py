@@ -15,8 +15,8 @@ import numpy as np
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.reading import read_all
-from hptio.mapping.content.arrangements import Arrangement, divisors, find_arrangements
-from hptio.mapping.content.derivations import (
+from hptio.relatives.arrangements import Arrangement, divisors, find_arrangements
+from hptio.relatives.derivations import (
     Choice,
     Derivation,
     Joined,
@@ -24,8 +24,8 @@ from hptio.mapping.content.derivations import (
     sources_of,
     stacked,
 )
-from hptio.mapping.content.fingerprints import MODULUS, fingerprints, if_constant, profile
-from hptio.mapping.content.runs import Run, Runs, Source, running_sums, size_of, slice_of, slices_of
+from hptio.relatives.fingerprints import MODULUS, fingerprints, if_constant, profile
+from hptio.relatives.runs import Run, Runs, Source, running_sums, size_of, slice_of, slices_of
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor.dtype import Array, Shape

@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from hptio.mapping.content.arrangements import Arrangement
-from hptio.mapping.names import filled
+from hptio.relatives.arrangements import Arrangement
 
 #: The numbers in a name that a placeholder can stand for.
 NUMBER = re.compile(r"(?<![^._/])(0|[1-9][0-9]{0,8})(?![^._/])")
@@ -61,6 +60,9 @@ class Stacked(NamedTuple):
     length: int
     steps: tuple[Arrangement, ...] = ()
 
+    def name_at(self, template: str, index: int) -> str:
+        return template.replace(f"{{{self.placeholder}}}", str(index))
+
 
 Derivation: TypeAlias = Choice | Joined | Stacked
 
@@ -97,7 +99,7 @@ def sources_of(derivation: Derivation) -> Iterator[Taken]:
     else:
         for name, steps in sources_of(derivation.each):
             for index in range(derivation.length):
-                yield Taken(filled(name, {derivation.placeholder: str(index)}), steps)
+                yield Taken(derivation.name_at(name, index), steps)
 
 
 def _depth(derivation: Derivation) -> int:

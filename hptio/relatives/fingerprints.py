@@ -15,12 +15,10 @@ import numpy as np
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.blocks import Group, by_group
-from hptio.checkpoint.computed import ComputedTensor
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array
-from hptio.tensor.expression.running import Streaming
 from hptio.tensor.strided import boxes
 
 MODULUS = 1 << 64
@@ -53,21 +51,6 @@ def _hashes(data: memoryview, dtype: DType) -> Iterator[Array]:
     for first in range(0, words.size, _BLOCK):
         block = words[first : first + _BLOCK]
         yield _table().take(block, mode="wrap") if width <= 2 else _mixed(block)
-
-
-@cache
-def _cast(source: DType, target: DType) -> Streaming:
-    return Streaming(lambda value: value.astype(target), [source])
-
-
-def in_dtype(tensor: StoredTensor, dtype: DType) -> StoredTensor:
-    """The tensor as a cast would give it, overflows and all.
-
-    A copy in another dtype has the fingerprint of its original in that dtype.
-    """
-    if tensor.dtype is dtype:
-        return tensor
-    return ComputedTensor(_cast(tensor.dtype, dtype), [tensor])
 
 
 def fingerprints(tensors: Collection[StoredTensor], workers: Workers) -> dict[StoredTensor, int]:

@@ -1,0 +1,68 @@
+"""Finds the tensors that hold just the values of others, in any dtype and layout."""
+
+from collections.abc import Iterator, Mapping
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.computed import in_dtype
+from hptio.relatives.derivations import Derivation, sources_of
+from hptio.relatives.search import Search
+from hptio.runtime.workers import Workers
+from hptio.tensor import DType
+
+_INTEGERS = {"bool", "int", "uint"}
+
+
+def _can_cast(source: DType, target: DType) -> bool:
+    kinds = {source.kind, target.kind}
+    return source is target or kinds == {"float"} or (kinds <= _INTEGERS and target.kind != "bool")
+
+
+def _in_dtype(tensors: Mapping[str, StoredTensor], dtype: DType) -> dict[str, StoredTensor]:
+    casts = {tensor: in_dtype(tensor, dtype) for tensor in tensors.values()}
+    return {name: casts[tensor] for name, tensor in tensors.items()}
+
+
+class ExactMatches:
+    """The derivations of all dtypes. Each target is compared in its own, or else in a source's."""
+
+    def __init__(
+        self,
+        sources: Mapping[str, StoredTensor],
+        targets: Mapping[str, StoredTensor],
+        workers: Workers,
+    ) -> None:
+        self.derivations: dict[str, Derivation] = {}
+        #: The dtype in which each was found.
+        self.dtypes: dict[str, DType] = {}
+        self.remarks: dict[str, str] = {}
+        # Copies come first in every dtype, since the search for a compound is slow to fail.
+        searches = []
+        for dtype, given, wanted in self._rounds(sources, targets):
+            if given and wanted:
+                search = Search(_in_dtype(given, dtype), sources, workers)
+                searches.append((dtype, search, wanted := _in_dtype(wanted, dtype)))
+                self._add(search.copies(wanted), dtype)
+        used = {taken.name for each in self.derivations.values() for taken in sources_of(each)}
+        for dtype, search, wanted in searches:
+            waiting = {name: each for name, each in wanted.items() if name not in self.derivations}
+            self._add(search.compounds(waiting, used), dtype)
+            self.remarks = search.remarks | self.remarks
+
+    def _add(self, found: Mapping[str, Derivation], dtype: DType) -> None:
+        self.derivations |= found
+        self.dtypes |= dict.fromkeys(found, dtype)
+
+    def _rounds(
+        self, sources: Mapping[str, StoredTensor], targets: Mapping[str, StoredTensor]
+    ) -> Iterator[tuple[DType, dict[str, StoredTensor], dict[str, StoredTensor]]]:
+        for dtype in dict.fromkeys(tensor.dtype for tensor in targets.values()):
+            given = {n: t for n, t in sources.items() if _can_cast(t.dtype, dtype)}
+            yield dtype, given, {n: t for n, t in targets.items() if t.dtype is dtype}
+        for dtype in dict.fromkeys(t.dtype for t in sources.values() if t.dtype.kind == "float"):
+            wanted = {
+                name: tensor
+                for name, tensor in targets.items()
+                if name not in self.derivations and tensor.dtype.kind == "float"
+                if tensor.dtype is not dtype and tensor.dtype.bits >= dtype.bits
+            }
+            yield dtype, {n: t for n, t in sources.items() if t.dtype is dtype}, wanted
