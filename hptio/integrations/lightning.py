@@ -16,10 +16,11 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from hptio.api.saving import save
 from hptio.checkpoint.tree import Node, Tagged
 from hptio.compress import Compress
-from hptio.errors import SchemaError, listing
+from hptio.errors import FormatError, SchemaError, listing, warn
 from hptio.folders.opening import open_checkpoint
-from hptio.folders.options import LoadOptions
+from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.folders.order import anchored, wait_for_background
+from hptio.folders.transaction import Transaction
 from hptio.integrations import generators
 from hptio.integrations.pending import Pending
 from hptio.schema import omega
@@ -27,9 +28,10 @@ from hptio.schema.decode import Build, Decoder
 from hptio.schema.delivery import Loading
 from hptio.schema.matching import plan_load
 from hptio.schema.records import argument_hint
-from hptio.storage.folder import StorageOptions
+from hptio.storage.folder import LocalFolder, StorageOptions
 from hptio.storage.urls import is_url
-from hptio.training.background import save_async
+from hptio.training.background import lasting_base, start
+from hptio.training.bases import base_to_resume, holds_base
 
 __all__ = ["CheckpointIO", "RandomStates", "load_from_checkpoint"]
 
@@ -84,11 +86,13 @@ def _typed_arguments(
     return builds
 
 
-def _load(path: _Path, map_location: Any, cls: Any = None, given: Container[str] = ()) -> Any:
+def _load(
+    path: _Path, map_location: Any, cls: Any = None, given: Container[str] = (), base: Any = None
+) -> Any:
     """With `cls`, the hyperparameters that are not `given` come back as its constructor wants."""
     if not isinstance(map_location, str | torch.device | None):
         raise TypeError("an .hpt checkpoint takes a device for map_location, no dict or function")
-    options = LoadOptions(device=map_location)
+    options = LoadOptions(device=map_location, base=base_to_resume(path, base))
     loading, builds = Loading(options), {}
     with open_checkpoint(path, options) as file:
         file.refuse_omitted(options.allow)
@@ -129,6 +133,8 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
     Args:
         background: Whether training goes on while a file is written. By default it does for the
             files of `ModelCheckpoint`, and `trainer.save_checkpoint` returns with its file there.
+        base: As for `save`. Each file is a delta over it. One in memory is copied, and must be
+            given again to resume.
         compress: As for `save`.
 
     Raises:
@@ -146,11 +152,15 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
     """
 
     def __init__(
-        self, *, background: bool | None = None, compress: Compress | str | None = None
+        self,
+        *,
+        background: bool | None = None,
+        base: Any = None,
+        compress: Compress | str | None = None,
     ) -> None:
         super().__init__()
         self._background, self._compress = background, compress
-        self._pending = Pending()
+        self._base, self._pending = lasting_base(base, None), Pending()
         #: The step of the pending work, and the files that it writes or removes.
         self._step: object = None
         self._paths: set[str] = set()
@@ -174,12 +184,13 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         if background is None:
             background = _can_appear_later(checkpoint, path)
         options: Any = {"compress": self._compress, "storage_options": storage_options}
+        options |= {"format": "hpt", "base": self._base}
         if background:
             self._step = step
             self._paths.add(path)
-            self._pending.add(save_async(checkpoint, path, format="hpt", **options))
+            self._pending.add(start(checkpoint, path, SaveOptions(**options)))
         else:
-            save(checkpoint, path, format="hpt", **options)
+            save(checkpoint, path, **options)
 
     def load_checkpoint(
         self, path: _Path, map_location: Any = "cpu", *args: Any, **kwargs: Any
@@ -187,11 +198,25 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         self.wait()
         if _is_stock(path):
             return super().load_checkpoint(path, map_location, *args, **kwargs)
-        return _load(path, map_location)
+        return _load(path, map_location, base=self._base)
+
+    def _remove(self, path: str) -> None:
+        """Unless it is a base, or is write-protected."""
+        if holds_base(path, self._base):
+            return
+        if is_url(path) or os.path.isdir(path):
+            super().remove_checkpoint(path)
+            return
+        home, name = os.path.split(path)
+        try:
+            with Transaction(LocalFolder(home), durable=False, replaces_models=False) as change:
+                change.remove(name)
+        except (FormatError, PermissionError) as error:
+            warn(f"{path} is kept beyond save_top_k: {error}")
 
     def remove_checkpoint(self, path: _Path) -> None:
         """The file goes only once those that take its place are on the disk."""
-        remove = partial(super().remove_checkpoint, anchored(path))
+        remove = partial(self._remove, anchored(path))
         if self._pending:
             self._paths.add(os.fspath(path))
             self._pending.then(remove)

@@ -136,3 +136,34 @@ def test_two_ranks(tmp_path):
         resume = tmp_path / "epoch=1-step=2.ckpt"
         fit(tmp_path, epochs=4, model=(resumed := Reseeded()), ranks=2, resume=resume, save_top_k=0)
     assert_same(resumed.state_dict(), whole.state_dict())
+
+
+def half_frozen():
+    torch.manual_seed(0)
+    (model := Net(4096)).layers[0].requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize("is_in_memory", [False, True])
+def test_deltas_resume(tmp_path, is_in_memory):
+    hptio.save({"state_dict": half_frozen().state_dict()}, base := tmp_path / "base.safetensors")
+
+    def run(name, base, **options):
+        held = {"state_dict": (model := half_frozen()).state_dict()}
+        plugin = partial(CheckpointIO, base=held if is_in_memory and base else base)
+        return fit(tmp_path / name, plugin, model=model, save_last=True, **options).model.losses
+
+    losses = run("whole", None)
+    run("deltas", base, epochs=2)
+    whole, delta = (tmp_path / name / "last.ckpt" for name in ("whole", "deltas"))
+    assert delta.stat().st_size < whole.stat().st_size - 50_000
+    assert run("deltas", base.rename(tmp_path / "moved"), resume="last") == losses[4:]
+
+
+def test_rotation_spares_a_base(tmp_path):
+    first = fit(tmp_path, epochs=1, model=half_frozen()).checkpoint_callback.best_model_path
+    fit(tmp_path, partial(CheckpointIO, base=first), epochs=3, resume=first, model=half_frozen())
+    assert names_in(tmp_path) == ["epoch=0-step=2.ckpt", "epoch=2-step=6.ckpt"]
+    with pytest.warns(hptio.HptioWarning, match="kept beyond save_top_k"):
+        CheckpointIO().remove_checkpoint(first)
+    load_from_checkpoint(Net, tmp_path / "epoch=2-step=6.ckpt")
