@@ -35,13 +35,14 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.method import SETTINGS, THREADS
 
 SMOLLM, DISTILBERT = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilbert-base-uncased"
+GPT2 = "openai-community/gpt2"
 SIZE_MODELS = [
     SMOLLM,
     "sentence-transformers/all-MiniLM-L6-v2",
     "timm/resnet18.a1_in1k",
     "openai/whisper-tiny",
     "google-t5/t5-small",
-    "openai-community/gpt2",
+    GPT2,
     DISTILBERT,
     "google/flan-t5-small",
     "facebook/dinov2-small",
@@ -90,6 +91,7 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     # Last, since they import transformers, which slows every later garbage collection.
     "pretrained": lambda o: pretrained.report(_first(o, f"{SMOLLM}-Instruct")),
     "trainer": lambda o: trainers.report_trainer(_first(o)),
+    "frozen": lambda o: map(trainers.report_frozen, o.model or [f"{SMOLLM}-Instruct", GPT2]),
     "lightning": lambda o: trainers.report_lightning(_first(o)),
     "steps": lambda o: steps.report(_first(o)),
     "sizes": lambda o: sizes.report(o.model or SIZE_MODELS, adam=not o.model),

@@ -1,4 +1,4 @@
-"""How long a checkpoint holds up transformers' Trainer and Lightning, beside their own classes."""
+"""How long a checkpoint holds up transformers' Trainer and Lightning, and the room it takes."""
 
 import os
 import statistics
@@ -140,6 +140,44 @@ def _report(title: str, name: str, run: Callable[[str, Path, bool], _Clock]) -> 
             ]
             for contender, (blocked, durable, size) in results.items()
         ],
+    )
+
+
+def _three_checkpoints(name: str, folder: Path, contender: str) -> list[float]:
+    """The bytes of their weights, each file counted once; of the model; and of its last layer."""
+    import transformers
+
+    from hptio.integrations.transformers import Trainer
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).requires_grad_(False)
+    layers = next(each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
+    layers[-1].requires_grad_(True)
+    arguments = transformers.TrainingArguments(
+        str(folder), max_steps=3, save_steps=1, report_to=[], disable_tqdm=True, learning_rate=1e-3
+    )
+    cls = transformers.Trainer if contender == "stock" else Trainer
+    options = {"base": name} if "base" in contender else {}
+    data = [{"input_ids": TOKENS, "labels": TOKENS}]
+    trainer = cls(model, arguments, train_dataset=data, **options)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    _check(model, hptio.from_pretrained(type(model), folder / "checkpoint-3").state_dict(), name)
+    files = {each.st_ino: each.st_size for each in map(os.stat, folder.glob("*/model*"))}
+    sizes = (sum(each.nbytes for each in part.parameters()) for part in (model, layers[-1]))
+    return [sum(files.values()), *sizes]
+
+
+def report_frozen(name: str) -> str:
+    rows = []
+    for contender in "stock", "hptio", "hptio, with the model as base":
+        with scratch_folder(on_disk=True) as folder:
+            stored, weights, layer = _three_checkpoints(name, folder, contender)
+        ratios = (f"{stored / each:.3f}x" for each in (weights, weights + 2 * layer))
+        rows.append([contender, f"{stored / 1e6:.1f}", *ratios])
+    return table(
+        f"The weights in three checkpoints of `Trainer`, {name} with its last layer training",
+        ["", "MB", "Of the weights", "Of the weights and what changed"],
+        rows,
     )
 
 

@@ -158,7 +158,7 @@ def _are_equal(pair: _Pair, scratch: Scratch) -> bool:
     return _core.same_bytes(*(each.view(start, size, scratch) for each, start, size in pair))
 
 
-def _hold_the_same(a: Checkpoint, b: Checkpoint) -> bool:
+def hold_the_same(a: Checkpoint, b: Checkpoint) -> bool:
     if _outline(a) != _outline(b):
         return False
     ranges = (each for pair in _pairs(a, b) for each in pair)
@@ -203,7 +203,7 @@ def check_forms(folder: Folder, pairs: Collection[tuple[str, str]], read: Read) 
             continue
         with ExitStack() as stack:
             a, b = (stack.enter_context(read(folder.open(name))) for name in (first, second))
-            if not _hold_the_same(a, b):
+            if not hold_the_same(a, b):
                 why = f"{folder.name} holds several checkpoints, which differ; name one"
                 raise FormatError(listing(why, [repr(first), repr(second)]))
 

@@ -138,11 +138,8 @@ def test_exports_are_no_rivals_of_a_folders_model_and_outlast_it(tmp_path):
     assert list(hptio.load(folder)) == ["new"]
     assert exports <= set(os.listdir(folder)) & set(os.listdir(copy))
     for name in "tf_model.h5.hpt", "weights.pb.hpt":
-        intact = (folder / name).read_bytes()
-        (folder / name).write_bytes(flipped(intact, 8 * 5000))
-        with pytest.raises(CorruptError, match=name):
+        with flipped(folder / name, 5000), pytest.raises(CorruptError, match=name):
             hptio.verify(folder)
-        (folder / name).write_bytes(intact)
 
 
 def test_an_export_beside_a_packed_form_that_differs_is_refused(tmp_path):

@@ -9,6 +9,7 @@ from hptio.errors import CorruptError, FormatError, warn
 from hptio.folders.names import parse
 from hptio.folders.transaction import remove_folder
 from hptio.storage.publish.journal import settle
+from hptio.training.bases import holds_base
 
 MARKER = "trainer_state.json"
 _FOLDER = re.compile(r"checkpoint-(\d+)")
@@ -17,13 +18,19 @@ _SENTINEL = "checkpoint-is-incomplete.txt"
 _MODELS = ("model", "adapter_model")
 
 
+def _step(folder: Path) -> int:
+    return int(folder.name.rpartition("-")[2])
+
+
 def _by_step(run: Path) -> list[Path]:
-    found = {
-        path: int(match[1])
-        for path in run.glob("checkpoint-*")
-        if (match := _FOLDER.fullmatch(path.name)) and path.is_dir()
-    }
-    return sorted(found, key=found.__getitem__)
+    paths = (path for path in run.glob("checkpoint-*") if _FOLDER.fullmatch(path.name))
+    return sorted(filter(Path.is_dir, paths), key=_step)
+
+
+def before(folder: Path) -> Path | None:
+    """The whole checkpoint of the highest step below this one's."""
+    earlier = (each for each in reversed(_by_step(folder.parent)) if _step(each) < _step(folder))
+    return next((each for each in earlier if (each / MARKER).is_file()), None)
 
 
 def state_file(folder: str | Path, stem: str) -> Path | None:
@@ -85,9 +92,10 @@ def stale_states(folder: Path) -> list[str]:
     return [str(path.relative_to(folder)) for path in [*_weights(folder), *states]]
 
 
-def rotate(saved: Path, limit: int | None, best: str | None) -> None:
-    """Remove the oldest beyond the limit. One that was cut off neither counts nor goes."""
+def rotate(saved: Path, limit: int | None, best: str | None, base: object) -> None:
+    """Remove the oldest beyond the limit. The base and one that was cut off stay, uncounted."""
     whole = [folder for folder in _by_step(saved.parent) if (folder / MARKER).is_file()]
+    whole = [folder for folder in whole if not holds_base(folder, base)]
     if not limit or not 0 < limit < len(whole):
         return
     # By time, since the later steps of a run that was rolled back are the older ones.

@@ -13,21 +13,25 @@ import transformers
 from hptio.api.loading import load
 from hptio.compress import Compress
 from hptio.errors import warn
+from hptio.folders.bases import linked_base
 from hptio.integrations import generators
 from hptio.integrations.pending import Pending
 from hptio.integrations.pretrained.handles import Failures
 from hptio.integrations.pretrained.loading import from_pretrained
 from hptio.integrations.pretrained.mirror import Mirror
-from hptio.integrations.pretrained.sources import Request, find_origin
+from hptio.integrations.pretrained.sources import Request, find_origin, hub_url
 from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
 from hptio.integrations.transformers import folders
 from hptio.integrations.transformers.draft import Draft
+from hptio.integrations.transformers.frozen import untrained
+from hptio.training.background import lasting_base
+from hptio.training.bases import base_to_resume
 
 
 @contextmanager
-def _unpacked(folder: str) -> Iterator[str]:
+def _unpacked(folder: str, base: Any) -> Iterator[str]:
     """A folder in which the stock class finds the weights."""
-    request, failures = Request(depth=1), Failures()
+    request, failures = Request(depth=1, base=base_to_resume(folder, base)), Failures()
     if not (folders.has_packed_weights(folder) and (origin := find_origin(folder, request))):
         yield folder
         return
@@ -39,7 +43,7 @@ def _unpacked(folder: str) -> Iterator[str]:
         yield mirror.root
 
 
-def _load_renamed(model: Any, folder: str, names: list[str]) -> Any:
+def _load_renamed(model: Any, folder: str, names: list[str], base: Any) -> Any:
     """Saving undoes the fusing and renaming of some models' weights, such as Mixtral's experts.
 
     The stock class then resumes without them. Only `from_pretrained` can redo it.
@@ -47,7 +51,10 @@ def _load_renamed(model: Any, folder: str, names: list[str]) -> Any:
     own = model.state_dict()
     floats = [own[name].dtype for name in names if own[name].is_floating_point()]
     dtype = reduce(torch.promote_types, floats, model.dtype)
-    saved, info = from_pretrained(type(model), folder, dtype=dtype, output_loading_info=True)
+    base = base_to_resume(folder, base)
+    saved, info = from_pretrained(
+        type(model), folder, base=base, dtype=dtype, output_loading_info=True
+    )
     found = set(names) - set(info["missing_keys"])
     state = {name: tensor for name, tensor in saved.state_dict().items() if name in found}
     return model.load_state_dict(state, strict=False)._replace(
@@ -62,12 +69,15 @@ def _uses_the_folder(callback: Any) -> bool:
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """transformers' `Trainer`, whose checkpoints are `.hpt` and are written in the background.
 
-    A checkpoint appears whole or not at all, and holds no pickle. Stock ones resume too.
+    A checkpoint appears whole or not at all, and holds no pickle. Stock ones resume too. Frozen
+    weights get shards of their own, which are hard links to those of the checkpoint before.
 
     Args:
         *args: For the stock class.
         background: Whether training goes on while a checkpoint is written. By default it does,
             unless a callback has an `on_save`, which may expect the folder.
+        base: As for `save`, or a name on the Hub. The weights are deltas over it, in place of the
+            links. One in memory is copied, and must be given again to resume.
         compress: As for `save`.
         **kwargs: For the stock class.
 
@@ -92,10 +102,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self,
         *args: Any,
         background: bool | None = None,
+        base: Any = None,
         compress: Compress | str | None = None,
         **kwargs: Any,
     ) -> None:
         self._background, self._compress = background, compress
+        self._base = lasting_base(hub_url(base), None)
+        if self._base is not None:
+            with linked_base(self._base, None, None):
+                pass  # One that does not open fails now, and not at the first checkpoint.
         self._pending = Pending()
         #: While a checkpoint is being made: its hidden folder, and the states by file.
         self._draft: Draft | None = None
@@ -147,6 +162,23 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.wait()  # Whoever asks is about to look at the checkpoints.
         return super()._get_output_dir(trial)
 
+    def _new_draft(self, dest: Path) -> Draft:
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        kinds = untrained(model, self.optimizer) if self._base is None else {}
+        return Draft(dest, self._compress, self._base, kinds)
+
+    def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
+        """With a limit of one, the stock class would remove all but the best, even a base."""
+        limit, self.args.save_total_limit = self.args.save_total_limit, None
+        try:
+            result = super()._finalize_training(trial, *args, **kwargs)
+        finally:
+            self.args.save_total_limit = limit
+        if limit == 1 and self.args.should_save and (best := self.state.best_model_checkpoint):
+            run = Path(self._get_output_dir(trial))
+            folders.rotate(run / Path(best).name, limit, best, self._base)
+        return result
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self._settle()
         state, run = self.state, self._get_output_dir(trial)
@@ -155,7 +187,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             found = os.path.join(run, f"checkpoint-{best_step}")
             best = found if best_step == state.global_step or os.path.isdir(found) else best
         dest = Path(run, f"checkpoint-{state.global_step}").absolute()
-        draft = self._draft = Draft(dest, self._compress) if self.args.should_save else None
+        draft = self._draft = self._new_draft(dest) if self.args.should_save else None
         try:
             with draft.filling() if draft else nullcontext():
                 super()._save_checkpoint(model, trial)
@@ -190,14 +222,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         self._source = resume_from_checkpoint
-        with _unpacked(resume_from_checkpoint) as folder:
+        with _unpacked(resume_from_checkpoint, self._base) as folder:
             super()._load_from_checkpoint(folder, model)
 
     def _load_best_model(self) -> None:
         self._settle()
         best = self._source = self.state.best_model_checkpoint
         try:
-            with _unpacked(best) as self.state.best_model_checkpoint:
+            with _unpacked(best, self._base) as self.state.best_model_checkpoint:
                 super()._load_best_model()
         finally:
             self.state.best_model_checkpoint = best
@@ -206,7 +238,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         missing, unexpected = load_result
         is_pretrained = isinstance(self.model, transformers.PreTrainedModel)
         if missing and unexpected and is_pretrained and self._source:
-            load_result = _load_renamed(self.model, self._source, missing)
+            load_result = _load_renamed(self.model, self._source, missing, self._base)
         super()._issue_warnings_after_load(load_result)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
