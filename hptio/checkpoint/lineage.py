@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from hptio.checkpoint.stored import StoredTensor
 from hptio.errors import BaseMismatchError
 from hptio.storage.source import Source
+from hptio.tensor.dtype import Array
 
 
 class ChangedBaseError(BaseMismatchError):
@@ -28,6 +29,9 @@ class BaseLink:
     is_damaged: bool = False
     #: For a delta that is being written: the base's files, and those that they lean on.
     files: Sequence[Source] = ()
+    #: Likewise: the samples that the search for counterparts has read, and whether it found any.
+    samples: dict[Any, Array] = field(default_factory=dict)
+    has_counterparts: bool = False
 
     @property
     def is_open(self) -> bool:

@@ -54,6 +54,10 @@ class StoredTensor(Ranges):
 
     #: The kind that it is read as. None where the format records none.
     framework: Framework | None
+    #: For quantised values, the bytes of their blocks. For those bytes, if they can be predicted
+    #: from values, what they expand to.
+    blocks: "StoredTensor | None" = None
+    expanded: "StoredTensor | None" = None
 
     @property
     def meta(self) -> TensorMeta:

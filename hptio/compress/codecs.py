@@ -34,6 +34,8 @@ class Codec(IntEnum):
     entropy = 9
     #: Few changes to the same chunk of a base, in 16-bit floats.
     sparse = 10
+    #: GGUF blocks, from the values that they were made of.
+    quantised = 11
 
 
 class DecodeError(ValueError):
@@ -59,8 +61,9 @@ _CODINGS = {"none": _RAW, "auto": _SMALLEST, "weights": _NEVER_RAW}
 
 NONE, WEIGHTS, _ZSTD = Codec.none.value, Codec.weights.value, Codec.zstd.value
 DELTA, UNCHANGED, SHARED = Codec.delta.value, Codec.unchanged.value, Codec.shared.value
-SPARSE = Codec.sparse.value
+SPARSE, QUANTISED = Codec.sparse.value, Codec.quantised.value
 OVER_BASE = DELTA, UNCHANGED, SPARSE
+PREDICTED = *OVER_BASE, QUANTISED
 #: What selects each of its three framings in the zlib module.
 WINDOW_BITS = {"gzip": 31, "deflate": -15, "zlib": 15}
 

@@ -7,10 +7,13 @@ from typing import IO, cast
 
 from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.tree import Node, paths_by_tensor
+from hptio.errors import warn
 from hptio.folders.opening import open_base
 from hptio.folders.packed import locate_packed
-from hptio.formats.hpt.delta import counterparts_in
+from hptio.relatives.counterparts import address_in_memory, counterparts_in, names_at
 from hptio.storage.folder import Folder, LocalFolder, Src, StorageOptions
+from hptio.storage.hub import HubFolder
 from hptio.storage.publish.journal import settle_from_above
 from hptio.storage.relative import relative_path
 from hptio.storage.source import FileSource, Source
@@ -21,6 +24,19 @@ def _behind(stream: Src, name: str) -> list[Source]:
     with suppress(AttributeError, OSError):
         return [FileSource(cast(IO[bytes], stream), name)]
     return []
+
+
+def unless_saved(root: Node, base: BaseLink | None) -> BaseLink | None:
+    """The base, unless it is the very memory that is being saved."""
+    if not (base and base.tensors and (paths := paths_by_tensor(root))):
+        return base
+    for tensor, each in paths.items():
+        namesakes = (base.tensors[name] for name in names_at(each) if name in base.tensors)
+        address = address_in_memory(tensor)
+        if address is None or address not in map(address_in_memory, namesakes):
+            return base
+    warn("the base holds the very tensors that are saved, so all are whole; give a copy")
+    return None
 
 
 @contextmanager
@@ -49,7 +65,9 @@ def linked_base(
             # A folder stays the base when its model is converted, but not once the delta joins it.
             if source is None and location != file:
                 location = relative_path(home, folder)
-        if folder and not isinstance(folder, LocalFolder):
+        if isinstance(folder, HubFolder):
+            name = folder.pinned(file if source else "")
+        elif folder and not isinstance(folder, LocalFolder):
             name = base.name
         elif folder and source is None:
             name = os.path.basename(os.path.abspath(folder.name))

@@ -22,14 +22,15 @@ from hptio.folders.ranks.reader import is_manifest, read_ranks
 from hptio.folders.registry import note_open
 from hptio.folders.sets.finding import completed, find_set, read_set
 from hptio.folders.shards import read_sharded
-from hptio.formats.hpt.delta import counterparts_in
 from hptio.formats.packing import contents_of
 from hptio.formats.registry import HEAD_BYTES, HPT, detect
+from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.text import printable
 from hptio.storage.fetch import choose_direct
 from hptio.storage.folder import Folder, Location, Src, StorageOptions
+from hptio.storage.hub import cached_path
 from hptio.storage.source import Source
 
 #: For a file, what stands in for the base that it records.
@@ -122,7 +123,7 @@ class _Opener:
     def _link_base(self, link: BaseLink, delta: Source, folder: Folder | None) -> None:
         if delta.address and delta.address in self.waiting:
             raise FormatError("it is the delta itself, or one that depends on it")
-        key: Hashable = folder and folder.name, link.location
+        key: Hashable = folder and folder.name, link.location or (link.name,)
         if (given := self.given(delta)) is not None:
             key = os.fspath(given) if isinstance(given, str | os.PathLike) else id(given)
         if key not in self._bases:
@@ -130,7 +131,7 @@ class _Opener:
             opener = _Opener(self.options, bases=self.bases, depth=self.depth)
             if given is None:
                 opener.waiting = self.waiting | {delta.address}
-                self._bases[key] = self._recorded_base(opener, link.location, delta, folder)
+                self._bases[key] = self._recorded_base(opener, link, delta, folder)
             elif isinstance(given, HeldBase):
                 self.needed += given.lineage.files + given.lineage.base_files
                 note_open(delta, given.lineage.files)
@@ -143,18 +144,24 @@ class _Opener:
         self._opened.callback(self._bases.pop, key, None)
 
     def _recorded_base(
-        self, opener: "_Opener", location: str | None, delta: Source, folder: Folder | None
+        self, opener: "_Opener", link: BaseLink, delta: Source, folder: Folder | None
     ) -> _Base:
         """A base that cannot be had is no error yet, since the header can be read without it."""
-        if location is None:
-            return _Base(None, "it does not say where that lies")
+        location = link.location
         try:
-            base = self._keep(opener, follow(location, delta.name, folder), delta)
+            if location is not None:
+                place = follow(location, delta.name, folder)
+            elif path := cached_path(link.name, self.options.storage_options):
+                place = locate_packed(path, None)
+            else:
+                return _Base(None, "it does not say where that lies")
+            base = self._keep(opener, place, delta)
             return _Base(counterparts_in(base.root))
         except LimitError:
             raise
-        except TROUBLES as error:
-            trouble = f"{location!r:.200} cannot be opened ({printable(str(error))})"
+        except (*TROUBLES, ValueError, ImportError) as error:
+            what = "its copy in the Hub's cache" if location is None else f"{location!r:.200}"
+            trouble = f"{what} cannot be opened ({printable(str(error))})"
             return _Base(None, trouble, isinstance(error, CorruptError))
 
     def _link_sibling(self, link: SiblingLink, packed: Checkpoint, folder: Folder | None) -> None:

@@ -7,13 +7,14 @@ from typing import Never
 
 from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.ranges import MIB
-from hptio.folders.bases import linked_base
+from hptio.checkpoint.tree import tensors_of
+from hptio.errors import warn
+from hptio.folders.bases import linked_base, unless_saved
 from hptio.folders.destination import Destination
 from hptio.folders.index import ShardIndex
 from hptio.folders.splitting import split
 from hptio.folders.transaction import Transaction
 from hptio.formats.common.content import Content
-from hptio.formats.hpt.delta import useful_base
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
 from hptio.storage.publish.file import Sink, publish
@@ -86,7 +87,7 @@ def dry_run(content: Content, dest: Destination, change: Transaction | None) -> 
     """Raise and warn as `write` would before its first byte. Returns the files' names."""
     files, index = _files(content, dest, change)
     with opened_base(dest) as base:
-        _announce(change, dest, [*files, *index], useful_base(content.root, base))
+        _announce(change, dest, [*files, *index], base)
     _check(change, dest, [*files, *index])
     for part in files.values():
         with suppress(_AcceptedError):
@@ -101,7 +102,7 @@ def write(
     with ExitStack() as stack:
         base = content.base or stack.enter_context(opened_base(dest))
         change = change or stack.enter_context(dest.transaction() or nullcontext())
-        content = replace(content, base=useful_base(content.root, base))
+        content = replace(content, base=unless_saved(content.root, base))
         files, index = _files(content, dest, change)
         _announce(change, dest, [*files, *index], base)
         # The commit checks too, so this only saves the work of a write that will be refused.
@@ -112,6 +113,8 @@ def write(
             with _new_file(change, dest, name) as sink:
                 trailers[name] = dest.format.write(part, sink, workers).hex()
             sizes[name] = sink.position
+        if content.base and not content.base.has_counterparts and tensors_of(content.root):
+            warn(f"no tensor has a counterpart in {content.base.name}, so all are whole")
         for name, fields in index.items():
             with _new_file(change, dest, name) as sink:
                 sink.write(

@@ -23,7 +23,6 @@ from hptio.formats.hpt import nodes
 from hptio.formats.hpt.envelope import OPAQUE, pack_envelope
 from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.packing import Packing
-from hptio.packing.equal import equal_tensors
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import LocalFolder, Location, Src, StorageOptions
@@ -86,9 +85,8 @@ def write_packed(
     with (
         _hashing(packing.source, workers) if sha256 is None else nullcontext(lambda: sha256) as wait
     ):
-        shares = equal_tensors(packing.source, packing.regions, workers)
-        writer = HptWriter(sink, workers, next(iter(bases), None))
-        numbers = writer.add(((tensor, settings) for tensor in tensors), paths, shares)
+        writer = HptWriter(sink, workers, bases)
+        numbers = writer.add(((tensor, settings) for tensor in tensors), paths)
         digest = wait()
     envelope = pack_envelope(Envelope(original, digest, mode, mtime), numbers)
     if is_opaque:
@@ -96,7 +94,7 @@ def write_packed(
     else:
         tree, header = nodes.pack_tree(checkpoint.root, numbers), checkpoint.safetensors_header
         writer.finish(tree, checkpoint.metadata, safetensors_header=header, envelope=envelope)
-    return Digest(digest.hex(), is_packed=True), list(bases[:1]) if writer.needs_base else []
+    return Digest(digest.hex(), is_packed=True), writer.needed_bases
 
 
 @contextmanager

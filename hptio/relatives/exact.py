@@ -1,13 +1,19 @@
 """Finds the tensors that hold just the values of others, in any dtype and layout."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.computed import in_dtype
-from hptio.relatives.derivations import Derivation, sources_of
+from hptio.checkpoint.selection import Selection
+from hptio.relatives.arrangements import Arrangement
+from hptio.relatives.derivations import Choice, Cut, Derivation, Stacked, Step, sources_of
+from hptio.relatives.predictions import Leaf, Prediction, concatenated, viewed
 from hptio.relatives.search import Search
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType
+from hptio.tensor.dtype import Shape
 
 _INTEGERS = {"bool", "int", "uint"}
 
@@ -66,3 +72,39 @@ class ExactMatches:
                 if tensor.dtype is not dtype and tensor.dtype.bits >= dtype.bits
             }
             yield dtype, {n: t for n, t in sources.items() if t.dtype is dtype}, wanted
+
+
+def _stepped(node: Prediction, shape: Shape, steps: Iterable[Step]) -> tuple[Prediction, Shape]:
+    for step in steps:
+        if isinstance(step, Arrangement):
+            strides, lengths = Selection.everything(step.factors).strides, step.factors
+            moved = ([each[n] for n in step.order] for each in (lengths, strides))
+            selection = Selection(0, *map(tuple, moved))
+            shape = tuple(math.prod(lengths[n] for n in axis) for axis in step.after)
+        else:
+            index = slice(step.start, step.stop) if isinstance(step, Cut) else step.at
+            selection = Selection.everything(shape).select((*[slice(None)] * step.axis, index, ...))
+            shape = selection.shape
+        node = viewed(node, selection)
+    return node, shape
+
+
+def as_prediction(derivation: Derivation, leaf: Callable[[str], Leaf]) -> tuple[Prediction, Shape]:
+    """The same in the terms of a file, and its shape. `leaf` gives the source of a name."""
+    if isinstance(derivation, Choice):
+        name, steps = derivation.options[0]
+        return _stepped(leaf(name), leaf(name).tensor.shape, steps)
+    if isinstance(derivation, Stacked):
+        stack, axis = derivation, 0
+
+        def leaf_at(index: int, name: str) -> Leaf:
+            return leaf(stack.name_at(name, index))
+
+        parts = [as_prediction(stack.each, partial(leaf_at, n)) for n in range(stack.length)]
+        shape = (stack.length, *parts[0][1])
+    else:
+        axis, parts = derivation.axis, [as_prediction(each, leaf) for each in derivation.parts]
+        first = parts[0][1]
+        shape = (*first[:axis], sum(each[axis] for _, each in parts), *first[axis + 1 :])
+    whole = concatenated([node for node, _ in parts], math.prod(shape[:axis]))
+    return _stepped(whole, shape, derivation.steps)

@@ -56,8 +56,10 @@ def _region_of(tensor: Any) -> _Region:
 def _beneath(tensor: Ranges, depth: int = 0) -> Iterator[tuple[Ranges, int]]:
     """All that reading it would read, each with its distance, starting with itself."""
     yield tensor, depth
-    for each in bases_of(tensor) if isinstance(tensor, HptTensor) else tensor.inputs:
-        yield from _beneath(each, depth + 1)
+    inputs = [(each, True) for each in tensor.inputs]
+    for each, is_plain in bases_of(tensor) if isinstance(tensor, HptTensor) else inputs:
+        # A cast or a view lies between the two.
+        yield from _beneath(each, depth + (1 if is_plain else 2))
 
 
 class _Use(NamedTuple):

@@ -21,7 +21,7 @@ from hptio.compress import Compress
 from hptio.errors import BaseMismatchError, CorruptError, FormatError, LimitError, listing, warn
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions, SaveOptions
-from hptio.formats.hpt.delta import counterparts_in
+from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime import limits
 from hptio.schema.bases import as_base
 from hptio.storage.access import is_write_protected

@@ -75,7 +75,7 @@ def test_an_unrelated_base_costs_nothing():
     assert saved(tuned, base=saved(noise(tuned.shape, "float32"))) == saved(tuned)
 
 
-def test_tensors_match_by_name_shape_and_dtype():
+def test_tensors_match_whatever_their_names_and_shapes():
     w = weights(50_000)
     base = saved({"a.0": w, "shape": w, "dtype": w, "head": w}, format="safetensors")
     tied = w.copy()
@@ -91,8 +91,8 @@ def test_tensors_match_by_name_shape_and_dtype():
     delta = saved(tree, base=base)
     with hptio.open(delta) as checkpoint:
         free = [name for name, tensor in checkpoint.items() if not tensor.meta.stored_bytes]
-        assert_same(checkpoint["new"].read(), w)  # Whole tensors need no base.
-    assert free == ["a.0", "embedding", "head"]
+        assert_same(checkpoint["dtype"].read(), tree["dtype"])  # Whole tensors need no base.
+    assert free == ["a.0", "shape", "new", "embedding", "head"]
     assert_same(hptio.load(delta, base=base), tree)
 
 
@@ -103,7 +103,7 @@ def test_only_strings_and_integers_make_a_name():
 
 
 def test_a_base_with_nothing_in_common_is_reported():
-    with pytest.warns(HptioWarning, match="no tensor has the name"):
+    with pytest.warns(HptioWarning, match="no tensor has a counterpart"):
         data = saved({"module.w": weights(9)}, base=saved({"w": weights(9)}))
     assert data == saved({"module.w": weights(9)})
 

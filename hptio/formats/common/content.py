@@ -6,6 +6,7 @@ from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.tree import Node
 from hptio.compress.settings import Inherited, Settings
 from hptio.errors import Allow
+from hptio.relatives.counterparts import Placement
 
 
 @dataclass
@@ -21,6 +22,8 @@ class Content:
     safetensors_header: bytes | None = None
     #: An open base, to store differences from.
     base: BaseLink | None = None
+    #: For the tensors that are pieces of larger ones, which the base may hold whole.
+    placements: Mapping[StoredTensor, Placement] = field(default_factory=dict)
     allow: Allow = ()
     #: Whether its records would come back otherwise from their tensors' names alone.
     needs_classes: bool = False

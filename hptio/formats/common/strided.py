@@ -146,7 +146,7 @@ class Bands:
     """The few bands that the transposed tensors of one file keep in memory."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # A band may be made of others.
         #: By tensor and number: the bytes, and how many of them nobody has asked for yet.
         self.held: dict[tuple[object, int], tuple[memoryview, int]] = {}
 
@@ -194,7 +194,7 @@ class TransposedTensor(StridedTensor):
 
     def _band(self, number: int) -> tuple[memoryview, int]:
         held = self._bands.held
-        if len(held) == _MOST_BANDS:
+        while len(held) >= _MOST_BANDS:
             del held[next(iter(held))]
         if self._passes == self._most:
             self._slabs = self._spool(Scratch())

@@ -16,6 +16,7 @@ import numpy as np
 from hptio.checkpoint import Checkpoint, StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.stored import check_shape
+from hptio.compress.quantised import BLOCKS
 from hptio.errors import FormatError
 from hptio.formats.common.damage import check_size, parsing
 from hptio.formats.common.options import ReadOptions
@@ -41,15 +42,19 @@ def _library() -> Any:
     return require("gguf", "gguf")
 
 
+class _Blocks(DenseTensor):
+    __slots__ = ("expanded",)
+
+
 class _QuantisedTensor(StoredTensor):
     """Blocks that read as float32, or that raise `refusal` if there is one."""
 
-    __slots__ = ("_blocks", "_kind", "_refusal")
+    __slots__ = ("_blocks", "_kind", "_refusal", "blocks")
 
     def __init__(self, blocks: Source, kind: Any, shape: Shape, refusal: str | None) -> None:
         self._blocks, self._kind, self._refusal = blocks, kind, refusal
         self.dtype, self.shape, self.framework = DType.float32, shape, None
-        self.nbytes = self.dtype.nbytes(shape)
+        self.nbytes, self.blocks = self.dtype.nbytes(shape), None
 
     @property
     def meta(self) -> TensorMeta:
@@ -57,7 +62,7 @@ class _QuantisedTensor(StoredTensor):
 
     @property
     def underlying(self) -> StoredTensor:
-        return DenseTensor(self._blocks, 0, DType.uint8, (self._blocks.size,))
+        return self.blocks or self
 
     def extents(self, start: int, size: int) -> Iterable[Extent]:
         first, end = (at * self._blocks.size // self.nbytes for at in (start, start + size))
@@ -79,6 +84,16 @@ class _QuantisedTensor(StoredTensor):
             except NotImplementedError as error:
                 raise FormatError(f"{what}, which the gguf package cannot dequantise") from error
             target[:] = values[skipped : skipped + target.size]
+
+
+def _quantised(
+    data: Source, kind: Any, shape: Shape, refusal: str | None, is_native: bool
+) -> StoredTensor:
+    tensor = _QuantisedTensor(data, kind, shape, refusal)
+    tensor.blocks = blocks = _Blocks(data, 0, DType.uint8, (data.size,))
+    is_known = is_native and kind.name in BLOCKS
+    blocks.expanded = _QuantisedTensor(data, kind, shape, None) if is_known else None
+    return tensor
 
 
 class _Header:
@@ -171,7 +186,7 @@ def _contents(source: Source, dequantize: bool) -> tuple[dict[str, StoredTensor]
         tensors[name] = (
             DenseTensor(data, 0, _PLAIN[kind.name], shape, big_endian=header.big_endian)
             if kind.name in _PLAIN
-            else _QuantisedTensor(data, kind, shape, refusal)
+            else _quantised(data, kind, shape, refusal, not header.big_endian)
         )
     if len(fields) != field_count or len(tensors) != tensor_count:
         raise ValueError("a name is repeated")

@@ -5,11 +5,10 @@ from typing import Any
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import Path
-from hptio.compress.codecs import OVER_BASE, SHARED
+from hptio.compress.codecs import PREDICTED
 from hptio.compress.settings import Settings
 from hptio.formats.hpt.columns import column
 from hptio.formats.hpt.delta import DeltaColumns
-from hptio.formats.hpt.shared import pack_shares
 
 
 def layout_entry(tensor: StoredTensor, settings: Settings) -> dict[str, Any]:
@@ -20,13 +19,12 @@ def layout_entry(tensor: StoredTensor, settings: Settings) -> dict[str, Any]:
 @dataclass
 class Catalogue:
     chunk_bytes: int
-    delta: DeltaColumns | None
+    delta: DeltaColumns
     layouts: list[dict[str, Any]] = field(default_factory=list)
     #: For each tensor.
     layout: list[int] = field(default_factory=list)
     offset: list[int] = field(default_factory=list)
     paths: list[list[Path]] = field(default_factory=list)
-    shares: dict[int, int] = field(default_factory=dict)
     #: For each chunk, as the index has them.
     codec: bytearray = field(default_factory=bytearray)
     size: bytearray = field(default_factory=bytearray)
@@ -47,10 +45,8 @@ class Catalogue:
             },
             "chunks": {"codec": codecs, "size": self.size[words], "crc": self.crc[words]},
         }
-        if self.delta and any(codec in codecs for codec in OVER_BASE):
-            fields["base"] = self.delta.packed(tensors, words)
-        if SHARED in codecs:
-            pairs = enumerate(range(len(self.layout))[tensors])
-            shares = {new: self.shares[old] for new, old in pairs if old in self.shares}
-            fields["shared"] = pack_shares(shares)
+        if self.delta.used and any(codec in codecs for codec in PREDICTED):
+            fields["base"] = self.delta.packed(range(len(self.layout))[tensors], words)
+        if tensors.start and self.delta.has_own:
+            fields["first"] = tensors.start
         return fields

@@ -1,6 +1,7 @@
 """A file's chunk table, and fetching the chunks that it locates."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.ranges import Piece, Ranges, read_pieces
 from hptio.checkpoint.tree import Node, leaves, names_by_tensor
-from hptio.compress.codecs import DELTA, SHARED, SPARSE, UNCHANGED, WEIGHTS, Codec
+from hptio.compress import quantised
+from hptio.compress.codecs import DELTA, SHARED, SPARSE, UNCHANGED, WEIGHTS, Codec, DecodeError
 from hptio.errors import CorruptError
 from hptio.formats.hpt.delta import Delta
 from hptio.formats.hpt.shared import Shared
@@ -71,6 +73,7 @@ class Chunks:
     table: bytes
     #: Where the chunks of each codec that leans on other tensors find those.
     lenders: dict[int, Delta | Shared]
+    delta: Delta | None = None
     #: For naming a damaged tensor.
     root: Node = None
 
@@ -84,14 +87,16 @@ class Chunks:
         return _FileBytes(self.source)
 
     def lineage(self) -> Lineage:
-        delta, shared = self.lenders.get(DELTA), self.lenders.get(SHARED)
+        shared = self.lenders.get(SHARED)
         return Lineage(
-            links=[delta.link] if isinstance(delta, Delta) else [],
+            links=list(self.delta.links) if self.delta else [],
             siblings=shared.links if isinstance(shared, Shared) else [],
         )
 
     def close(self) -> None:
         self.source.close()
+        if self.delta:
+            self.delta.close()
         # The tensors refer to this table, and with that cycle gone they are freed at once.
         self.root = None
         vars(self).pop("_names", None)
@@ -119,6 +124,25 @@ class Chunks:
             if _core.crc32c(out) != lender.crc[number]:
                 what = f"other values in the {len(out):,} bytes from {start:,}"
                 raise lender.mismatch(number, what)
+
+    def rebuild(
+        self,
+        tensor: StoredTensor,
+        number: int,
+        stored: memoryview,
+        start: int,
+        out: memoryview,
+        scratch: Scratch,
+    ) -> None:
+        """Decode a chunk of quantised blocks, whose stored bytes have passed their check."""
+        assert self.delta
+        values = self.delta.prediction(tensor, number)
+        lead, data, dtype = values.for_chunk(start, len(out), scratch)
+        with suppress(DecodeError):
+            quantised.decode(values.kind, stored, lead, data, dtype, out)
+            if _core.crc32c(out) == self.delta.crc[number]:
+                return
+        raise self.delta.mismatch(number, f"other values for the {len(out):,} bytes from {start:,}")
 
     def fetch(self, requests: list[Request], scratch: Scratch) -> tuple[int, str] | None:
         """Returns the first damaged request and what is wrong with it."""

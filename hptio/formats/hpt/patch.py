@@ -6,6 +6,7 @@ from itertools import groupby
 from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import TASK_BYTES, ByteRange, Piece, batches, read_pieces
+from hptio.compress.codecs import PREDICTED, SHARED
 from hptio.formats.hpt.chunks import DECODINGS, Chunks, Request
 from hptio.formats.hpt.tensor import HptTensor
 from hptio.runtime.scratch import Scratch
@@ -15,16 +16,24 @@ from hptio.storage.fetch import AS_STORED
 _Wanted = list[tuple[HptTensor, Request]]
 
 
-def bases_of(tensor: HptTensor) -> list[StoredTensor]:
-    """The tensors that reading it would read. Raises if one is missing or does not fit."""
+def bases_of(tensor: HptTensor) -> list[tuple[StoredTensor, bool]]:
+    """The tensors that reading it would read, and whether each is used byte for byte, as it lies.
+
+    Raises if one is missing or does not fit.
+    """
     if not (chunks := tensor._chunks).lenders:
         return []
-    numbers = tensor._numbers
+    numbers, found = tensor._numbers, []
     codecs = chunks.codec[numbers.start : numbers.stop]
-    leaning = {
-        each: codecs.index(codec) for codec, each in chunks.lenders.items() if codec in codecs
-    }
-    return [lender.counterpart(tensor, numbers[at]) for lender, at in leaning.items()]
+    if SHARED in codecs:
+        found.append(
+            (chunks.lenders[SHARED].counterpart(tensor, numbers[codecs.index(SHARED)]), True)
+        )
+    if chunks.delta and any(codec in codecs for codec in PREDICTED):
+        whole = chunks.delta.prediction(tensor, numbers[0])
+        for each in chunks.delta.sources(tensor, numbers[0]):
+            found.append((each, each is whole and each.shape == tensor.shape))
+    return found
 
 
 def _chunks_in(tensor: HptTensor, start: int, size: int) -> Iterator[tuple[int, slice]]:

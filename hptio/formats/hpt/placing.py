@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from hptio.checkpoint.ranges import ByteRange
-from hptio.compress.codecs import NONE, Encoded
+from hptio.compress.codecs import NONE, PREDICTED, Encoded
 from hptio.formats.hpt import container, nodes, rescue
 from hptio.formats.hpt.catalogue import Catalogue
 from hptio.storage.publish.sinks import Parts
@@ -34,6 +34,7 @@ class Placer:
     def place(self, runs: Iterable[Run]) -> Parts:
         """What the file goes on with. Once that is written, the chunks' bytes are not needed."""
         catalogue, waiting, step = self._catalogue, self._waiting, self._catalogue.chunk_bytes
+        delta = catalogue.delta
         for number, (tensor, start, size), (stored, codecs, sizes, crcs, base_crcs) in runs:
             nbytes = tensor.nbytes
             if not start:
@@ -49,8 +50,9 @@ class Placer:
             catalogue.codec += codecs
             catalogue.size += sizes
             catalogue.crc += crcs
-            if catalogue.delta:
-                catalogue.delta.crc += base_crcs
+            delta.crc += base_crcs
+            if number in delta.predictions and any(codec in codecs for codec in PREDICTED):
+                delta.used.add(number)
             if nbytes > step:  # Its record can only follow it.
                 self._release()
                 is_due = start + size == nbytes

@@ -9,9 +9,11 @@ from hptio.formats.common.damage import parsing, too_new
 from hptio.formats.common.flat import OUTLINE_KEY
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.hpt import container, nodes
+from hptio.formats.hpt.delta import OwnTensors
 from hptio.formats.hpt.envelope import OPAQUE, read_envelope
 from hptio.formats.hpt.index import Index
 from hptio.formats.hpt.nodes import UnknownIdError, expect, known
+from hptio.formats.hpt.predictions import PREDICTIONS
 from hptio.formats.hpt.rescue import rescued
 from hptio.formats.hpt.tables import read_tables
 from hptio.storage.source import Source
@@ -43,10 +45,13 @@ def _indexed(source: Source, data_end: int, packed: bytes, options: ReadOptions)
     with parsing(source.name, "its index"):
         index = Index(packed, source.name)
         features = [
-            known(each, [OPAQUE, OUTLINE_KEY], "feature")
+            known(each, [OPAQUE, OUTLINE_KEY, PREDICTIONS], "feature")
             for each in expect(index["requires"], tuple)
         ]
-        chunks, tensors = read_tables(index, source, data_end, options.verify)
+        chunks, tensors = read_tables(index, source, data_end, options.verify, own := OwnTensors())
+        if own.sources:
+            own.add(tensors)
+            own.check()
         chunks.root = nodes.Unpacker(tensors, source.name).node(index["tree"])
         check_tree(chunks.root, source.name)
         metadata = checked_metadata(expect(index["metadata"], dict))

@@ -16,6 +16,7 @@ from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.damage import parsing
 from hptio.formats.hpt import container, nodes
 from hptio.formats.hpt.columns import column, columns
+from hptio.formats.hpt.delta import OwnTensors
 from hptio.formats.hpt.index import Index
 from hptio.formats.hpt.tables import read_tables
 from hptio.runtime import limits
@@ -82,14 +83,16 @@ def _put(top: dict[Any, Node], path: Path, tensor: StoredTensor) -> None:
 def rescued(source: Source, damage: CorruptError) -> Checkpoint:
     """The tensors that records describe, in dicts. Reading one that is not whole raises."""
     top: dict[Any, Node] = {}
-    lineage, tables, count = Lineage(), [], 0
+    lineage, tables, count, own = Lineage(), [], 0, OwnTensors()
     with parsing(source.name, "a rescue record"):
         for at, length, body in _records(source):
             fields = dict(Index(body, source.name))
             (offsets,) = columns(fields["tensors"], offset="Q")
             starts = (offsets + length * (offsets >= at)).tolist()
             fields["tensors"]["offset"] = column(starts, "Q")
-            chunks, tensors = read_tables(fields, source, _NO_END, verify=True)
+            own.first = nodes.expect(fields.get("first", 0), int)
+            chunks, tensors = read_tables(fields, source, _NO_END, True, own)
+            own.add(tensors)
             limits.TENSORS.check(count := count + len(tensors), source.name)
             for tensor, start, paths in zip(tensors, starts, fields["paths"], strict=True):
                 is_cut = tensor.nbytes and start + tensor.meta.stored_bytes > source.size
@@ -102,6 +105,7 @@ def rescued(source: Source, damage: CorruptError) -> Checkpoint:
             lineage.siblings += chunks.lineage().siblings
         if not top:
             raise damage
+        own.check()
         check_tree(root := top["root"], source.name)
     closing = ExitStack()
     for chunks in tables:

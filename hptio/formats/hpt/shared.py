@@ -1,22 +1,12 @@
-"""The `shared` entry of the index: tensors whose bytes are stored with an equal tensor."""
+"""The `shared` entry, in which earlier releases gave the tensors that equal another."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import ChangedBaseError, SiblingLink
-from hptio.formats.hpt.columns import column, columns
+from hptio.formats.hpt.columns import columns
 from hptio.formats.hpt.nodes import expect
-
-
-def pack_shares(shares: Mapping[int, int]) -> dict[str, Any]:
-    """`shares` has, by a tensor's number, where an equal one lies in this file's original."""
-    return {
-        "files": [None],
-        "tensor": column(list(shares), "I"),
-        "file": column([0] * len(shares), "I"),
-        "offset": column(list(shares.values()), "Q"),
-    }
 
 
 class Shared:

@@ -7,12 +7,21 @@ import numpy as np
 
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.stored import check_shape
-from hptio.compress.codecs import NONE, OVER_BASE, SHARED, UNCHANGED, ChunkCodec, Codec
+from hptio.compress.codecs import (
+    NONE,
+    OVER_BASE,
+    PREDICTED,
+    QUANTISED,
+    SHARED,
+    UNCHANGED,
+    ChunkCodec,
+    Codec,
+)
 from hptio.compress.settings import LEVELS, Settings
 from hptio.formats.hpt import container
 from hptio.formats.hpt.chunks import DECODINGS, Chunks
 from hptio.formats.hpt.columns import columns
-from hptio.formats.hpt.delta import Delta
+from hptio.formats.hpt.delta import Delta, OwnTensors
 from hptio.formats.hpt.nodes import expect, known
 from hptio.formats.hpt.shared import Shared
 from hptio.formats.hpt.tensor import HptTensor, Layout
@@ -27,7 +36,7 @@ _LEAST_CHUNK_BYTES = 4096
 _MOST_STORED_BYTES = 2 * MIB
 # By codec.
 _DECODINGS = np.array([DECODINGS.get(codec, AS_STORED) for codec in Codec])
-_IS_OVER_BASE = np.array([codec in OVER_BASE for codec in Codec])
+_IS_PREDICTED = np.array([codec in PREDICTED for codec in Codec])
 _IS_EMPTY = np.array([codec in (UNCHANGED, SHARED) for codec in Codec])
 
 
@@ -43,8 +52,9 @@ def _read_layout(fields: Any, where: str) -> Layout:
 
 
 def read_tables(
-    index: Mapping[str, Any], source: Source, data_end: int, verify: bool
+    index: Mapping[str, Any], source: Source, data_end: int, verify: bool, own: OwnTensors
 ) -> tuple[Chunks, list[HptTensor]]:
+    """The caller checks `own`, once it has all the tables of the file."""
     chunk_bytes = expect(index["chunk_bytes"], int)
     if not _LEAST_CHUNK_BYTES <= chunk_bytes <= MIB or chunk_bytes.bit_count() != 1:
         raise ValueError(f"the chunk size is {chunk_bytes}")
@@ -62,9 +72,6 @@ def read_tables(
     )
 
     lenders: dict[int, Delta | Shared] = {}
-    if len(over_base := np.flatnonzero(_IS_OVER_BASE[codecs])):
-        delta = Delta(index["base"], source.name, owners.tolist(), over_base.tolist())
-        lenders |= dict.fromkeys(OVER_BASE, delta)
     if len(shared := np.flatnonzero(codecs == SHARED)):
         owner_of = dict(zip(shared.tolist(), owners[shared].tolist(), strict=True))
         lenders[SHARED] = Shared(index["shared"], source.name, owner_of, crcs.tolist())
@@ -80,10 +87,17 @@ def read_tables(
         chunk_table(offsets, sizes, checked, _DECODINGS[codecs], raw_sizes),
         lenders,
     )
-    return chunks, [
+    tensors = [
         HptTensor(chunks, layouts[number], first)
         for number, first in zip(numbers.tolist(), firsts.tolist(), strict=True)
     ]
+    if len(predicted := np.flatnonzero(_IS_PREDICTED[codecs])):
+        needed = dict(
+            zip(predicted.tolist(), (codecs[predicted] == QUANTISED).tolist(), strict=True)
+        )
+        chunks.delta = Delta(index["base"], source.name, tensors, owners.tolist(), needed, own)
+        lenders |= dict.fromkeys(OVER_BASE, chunks.delta)
+    return chunks, tensors
 
 
 def _place_chunks(

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 from hptio import _core
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import Piece, new_record, read_pieces
-from hptio.compress.codecs import NONE, SHARED, WEIGHTS, ChunkCodec, DecodeError
+from hptio.compress.codecs import NONE, QUANTISED, SHARED, WEIGHTS, ChunkCodec, DecodeError
 from hptio.devices.runtime import Memory
 from hptio.devices.steps import Steps
-from hptio.errors import BaseMismatchError
+from hptio.errors import BaseMismatchError, CorruptError
 from hptio.formats.hpt.chunks import DECODINGS, Chunks, Request
 from hptio.formats.hpt.on_device import plan_chunks
 from hptio.runtime.scratch import Scratch
@@ -55,7 +55,11 @@ class _Unfinished(NamedTuple):
             if codec not in DECODINGS:
                 raw = out if len(out) == raw_size else scratch.take(raw_size)
                 try:
-                    tensor._codec.decode(codec, self.fetched, raw)
+                    if codec == QUANTISED:
+                        start = (number - tensor._first) * chunks.raw_bytes
+                        chunks.rebuild(tensor, number, self.fetched, start, raw, scratch)
+                    else:
+                        tensor._codec.decode(codec, self.fetched, raw)
                 except DecodeError as error:
                     raise chunks.damaged(tensor, chunks.offset[number], str(error)) from error
             if raw is not out:
@@ -97,11 +101,14 @@ class HptTensor(StoredTensor):
     def extents(self, start: int, size: int) -> Iterable[Extent]:
         chunks, step = self._chunks, self.granule
         for number in self._numbers[start // step : -(-(start + size) // step)]:
-            if lender := chunks.lenders.get(chunks.codec[number]):
-                at = (number - self._first) * step
-                with suppress(BaseMismatchError):  # That is for the read to report.
-                    counterpart = lender.counterpart(self, number)
-                    yield from counterpart.extents(at, min(step, self.nbytes - at))
+            at = (number - self._first) * step
+            part = at, min(step, self.nbytes - at)
+            with suppress(BaseMismatchError, CorruptError):  # That is for the read to report.
+                if lender := chunks.lenders.get(chunks.codec[number]):
+                    yield from lender.counterpart(self, number).extents(*part)
+                elif chunks.delta and chunks.codec[number] == QUANTISED:
+                    blocks = chunks.delta.prediction(self, number)
+                    yield from blocks.values.extents(*blocks.span(*part))
             if chunks.size[number]:
                 yield from chunks.source.extents(chunks.offset[number], chunks.size[number])
 

@@ -13,7 +13,7 @@ from hptio.storage.hub.folder import HubFolder
 from hptio.storage.hub.repo import Repo, pause_after
 from hptio.storage.retries import retried
 
-__all__ = ["HubFolder", "is_repo_url", "on_hub", "snapshot"]
+__all__ = ["HubFolder", "cached_path", "is_repo_url", "on_hub", "snapshot"]
 
 # The Hub's client parses these differently from version to version, and only with the network.
 _URL = re.compile(
@@ -75,6 +75,17 @@ def on_hub(url: str, storage_options: Mapping[str, Any] | None) -> tuple[HubFold
         return HubFolder(repo, path), None
     parent, name = posixpath.split(path)
     return HubFolder(repo, parent), name
+
+
+def cached_path(url: str, storage_options: Mapping[str, Any] | None) -> str | None:
+    """Where the cache holds what a URL with a commit names. Nothing is asked of the Hub."""
+    if not (
+        (match := _URL.fullmatch(url)) and re.fullmatch("[0-9a-f]{40}", match["revision"] or "")
+    ):
+        return None
+    cache = _own_options(storage_options or {}).get("cache_dir")
+    repo, path = _open_repo(url, {"cache_dir": cache, "local_files_only": True})
+    return str(repo.snapshot / path)
 
 
 def snapshot(url: str, storage_options: Mapping[str, Any] | None = None) -> str:

@@ -17,6 +17,10 @@ class HubFolder(Folder):
         self._repo, self._prefix = repo, f"{path}/" if path else ""
         self.name = repo.name + self._prefix
 
+    def pinned(self, name: str) -> str:
+        """The URL of a file, or of the folder, at this very commit."""
+        return f"{self._repo.pinned}/{self._prefix}{name}".rstrip("/")
+
     def names(self) -> list[str]:
         # An API that is busy is not waited for, if the usual names find the weights.
         usual = list(filter(self.has, USUAL_WEIGHTS)) if self._repo.files is None else []

@@ -66,6 +66,7 @@ class Repo:
         self._commit = commit or self._remembered()
         if not _COMMIT.fullmatch(self._commit):
             raise OSError(errno.EIO, f"expected a commit, found {self._commit!r:.60}", self.name)
+        self.pinned = f"hf://{prefix}{repo_id}@{self._commit}"
         self.snapshot = self._cache / "snapshots" / self._commit
         if self.files is None and self.failure is None:
             self.list_files()

@@ -1,0 +1,164 @@
+"""Chooses what each tensor of a file is predicted from, and encodes it over that."""
+
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from hptio import _core
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.ranges import MIB, ByteRange, cut_up, views
+from hptio.checkpoint.tree import Path
+from hptio.compress import quantised
+from hptio.compress.codecs import QUANTISED, ChunkCodec, Encoded, encode_all
+from hptio.formats.common.arranged import Cache
+from hptio.formats.hpt.predictions import BlockValues, counterpart_of, entry_of
+from hptio.relatives.counterparts import Placement, find_counterparts, names_at
+from hptio.relatives.predictions import Leaf, Match, Prediction, Quantised, leaves_of
+from hptio.relatives.within import matches_within
+from hptio.runtime.scratch import Scratch
+from hptio.runtime.workers import Workers
+from hptio.tensor import DType
+
+CHUNK_BYTES = MIB
+_LEAST_SAVING = 0.01
+_TRIAL_BYTES = 32 << 10
+
+Batch: TypeAlias = list[ByteRange[StoredTensor]]
+
+
+def _computed(node: Prediction, dtype: DType, cache: Cache) -> Any:
+    tensors = {leaf[:2]: leaf.tensor for leaf in leaves_of(node)}
+    return counterpart_of(entry_of(node, int), dtype, lambda *leaf: tensors[leaf[:2]], cache)
+
+
+def _encode_blocks(values: BlockValues, raw: memoryview, start: int, scratch: Scratch) -> Encoded:
+    stored, raw_crcs = [], array("I")
+    for at in range(0, len(raw), CHUNK_BYTES):
+        chunk = raw[at : at + CHUNK_BYTES]
+        with scratch.borrowed():
+            source = values.for_chunk(start + at, len(chunk), scratch)
+            stored.append(bytes(quantised.encode(values.kind, chunk, *source, scratch)))
+        raw_crcs.append(_core.crc32c(chunk))
+    sizes, crcs = (bytes(array("I", map(measure, stored))) for measure in (len, _core.crc32c))
+    return Encoded(stored, bytes([QUANTISED]) * len(stored), sizes, crcs, bytes(raw_crcs))
+
+
+def _stored_bytes(encoded: Iterable[Encoded]) -> int:
+    return sum(len(part) for each in encoded for part in each.stored)
+
+
+def _with_quantisers(matches: Mapping[StoredTensor, Match]) -> dict[StoredTensor, Prediction]:
+    """Blocks are often made from a 16-bit copy of the weights. A trial tells which one."""
+    found = {tensor: match.prediction for tensor, match in matches.items()}
+    dtypes: dict[tuple[int | None, DType], DType] = {}
+    for tensor in sorted((each for each in found if each.expanded), key=lambda each: each.nbytes):
+        assert tensor.expanded
+        node, kind = found[tensor], tensor.expanded.meta.algo
+        if (leaf := next(leaves_of(node))).tensor.expanded:
+            continue
+        if (key := (leaf.base, leaf.tensor.dtype)) not in dtypes:
+            sizes, scratch = {}, Scratch()
+            raw = tensor.view(0, min(tensor.nbytes, _TRIAL_BYTES), scratch)
+            for dtype in sorted(quantised.SOURCE_DTYPES, key=lambda each: each is not key[1]):
+                values = _computed(Quantised(node, kind, dtype), tensor.dtype, Cache())
+                sizes[dtype] = _stored_bytes([_encode_blocks(values, raw, 0, scratch)])
+            dtypes[key] = min(sizes, key=sizes.__getitem__)
+        found[tensor] = Quantised(node, kind, dtypes[key])
+    return found
+
+
+class Encoder:
+    """Encodes ranges of tensors, each over its prediction if it has one."""
+
+    def __init__(
+        self, codecs: Mapping[StoredTensor, ChunkCodec], matches: Mapping[StoredTensor, Match]
+    ) -> None:
+        self._codecs, self.predictions = codecs, _with_quantisers(matches) if matches else {}
+        self.counterparts: dict[StoredTensor, StoredTensor] = {}
+        self._blocks: dict[StoredTensor, BlockValues] = {}
+        cache = Cache()
+        for tensor, node in self.predictions.items():
+            if not isinstance(node, Quantised):
+                self.counterparts[tensor] = _computed(node, tensor.dtype, cache)
+            elif codecs[tensor].settings.algo != "none":
+                self._blocks[tensor] = _computed(node, tensor.dtype, cache)
+
+    def _encode_values(
+        self, batch: Batch, raws: list[memoryview], scratch: Scratch
+    ) -> list[Encoded]:
+        known, codecs = self.counterparts, [self._codecs[each.tensor] for each in batch]
+        over = [each._replace(tensor=known[each.tensor]) for each in batch if each[0] in known]
+        bases = iter(views(over, scratch))
+        jobs = [
+            codec.job(raw, start, next(bases) if tensor in known else b"")
+            for (tensor, start, _), raw, codec in zip(batch, raws, codecs, strict=True)
+        ]
+        return encode_all(codecs, jobs, CHUNK_BYTES, scratch)
+
+    def encode(self, batch: Batch, raws: list[memoryview], scratch: Scratch) -> list[Encoded]:
+        if not self._blocks:
+            return self._encode_values(batch, raws, scratch)
+        encoded = []
+        for each, raw in zip(batch, raws, strict=True):
+            values = self._blocks.get(each.tensor)
+            ways = [_encode_blocks(values, raw, each.start, scratch)] if values else []
+            if not ways or _stored_bytes(ways) > len(raw) // 2:
+                ways = self._encode_values([each], [raw], scratch) + ways
+            encoded.append(min(ways, key=lambda way: _stored_bytes([way])))
+        return encoded
+
+
+def _base_pays(
+    tensors: list[StoredTensor], over: Encoder, alone: Encoder, workers: Workers
+) -> bool:
+    """Whether a delta saves enough to be worth its need for another file.
+
+    Chunks are encoded both ways only until that is certain, which for a fine-tune is soon.
+    """
+    leaning = {t for t, node in over.predictions.items() if alone.predictions.get(t) != node}
+
+    def measure(batch: Batch, scratch: Scratch) -> tuple[int, int, int]:
+        """Its raw size, its stored size without the base, and what the base saves."""
+        raws, ways = (
+            views(batch, scratch),
+            (alone, over) if batch[0].tensor in leaning else (alone,),
+        )
+        sizes = [_stored_bytes(way.encode(batch, raws, scratch)) for way in ways]
+        return sum(each.size for each in batch), sizes[0], sizes[0] - sizes[-1]
+
+    # What is not yet measured counts as raw, and the tensors that can save nothing come last.
+    whole, saved = sum(tensor.nbytes for tensor in tensors), 0
+    order = sorted(tensors, key=lambda tensor: tensor not in leaning) if leaning else []
+    for raw, stored, saving in workers.stream(
+        measure, cut_up(order, CHUNK_BYTES, True, CHUNK_BYTES)
+    ):
+        whole, saved = whole - raw + stored, saved + saving
+        if saved and saved >= _LEAST_SAVING * whole:
+            return True
+    return False
+
+
+def choose_encoder(
+    numbers: Mapping[StoredTensor, int],
+    codecs: Mapping[StoredTensor, ChunkCodec],
+    paths: Mapping[StoredTensor, list[Path]],
+    placements: Mapping[StoredTensor, Placement],
+    bases: Sequence[BaseLink],
+    workers: Workers,
+) -> Encoder:
+    """Each tensor gets its nearest relative, in the file itself or in a base that pays."""
+    # An uncompressed tensor is meant to lie in the file as it does in memory.
+    compressed = {t: n for t, n in numbers.items() if codecs[t].settings.algo != "none"}
+    within = matches_within(compressed, workers)
+    alone = Encoder(codecs, within)
+    if not bases:
+        return alone
+    stored = {tensor.blocks or tensor: each for tensor, each in paths.items()}
+    names = {Leaf(None, n, t): names_at(stored.get(t, ())) for t, n in numbers.items() if t.nbytes}
+    found = find_counterparts(names, placements, bases, workers)
+    for leaf in (leaf for match in found.values() for leaf in leaves_of(match.prediction)):
+        bases[leaf.base or 0].has_counterparts = True
+    nearer = {t: m for t, m in found.items() if t not in within or m.distance < within[t].distance}
+    over = Encoder(codecs, within | nearer)
+    return over if _base_pays(list(numbers), over, alone, workers) else alone

@@ -1,0 +1,183 @@
+"""Predictions as the index has them, and as tensors that are computed when they are read.
+
+The writer computes from the same entry that it stores, so it predicts just what a reader will.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.computed import in_dtype
+from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.selection import Selection
+from hptio.checkpoint.stored import check_shape
+from hptio.compress.quantised import BLOCKS, SOURCE_DTYPES
+from hptio.formats.common.arranged import Cache, Joined, Viewed
+from hptio.formats.hpt.nodes import expect, known
+from hptio.relatives.predictions import Concat, Leaf, Prediction, View, Zeros, can_cast
+from hptio.runtime import limits
+from hptio.runtime.scratch import Scratch
+from hptio.tensor import DType, Tensor
+
+#: The feature of a file in which a counterpart is more than a name in one base.
+PREDICTIONS = "predictions"
+
+Entry: TypeAlias = tuple[Any, ...]
+#: Gives the tensor that a leaf names, from its base's number, its key, its dtype and its size.
+Resolve: TypeAlias = Callable[[int | None, Any, DType, int], StoredTensor]
+
+
+def entry_of(node: Prediction, number_of: Callable[[int], int]) -> Entry:
+    """`number_of` says what a base is numbered in this index."""
+    if isinstance(node, Leaf):
+        base, dtype = None if node.base is None else number_of(node.base), node.tensor.dtype
+        return "tensor", base, node.key, dtype.value, math.prod(node.tensor.shape)
+    if isinstance(node, View):
+        return "view", entry_of(node.of, number_of), *node.selection
+    if isinstance(node, Concat):
+        return "concat", tuple(entry_of(part, number_of) for part in node.parts), node.rows
+    if isinstance(node, Zeros):
+        return "zeros", node.size
+    return "quantised", entry_of(node.of, number_of), node.kind, node.dtype.value
+
+
+def leaves_in(entry: Entry) -> Iterator[Entry]:
+    """The base, the key, the dtype and the size of each."""
+    if entry[0] == "tensor":
+        yield entry[1:]
+    elif entry[0] != "zeros":
+        for part in entry[1] if entry[0] == "concat" else [entry[1]]:
+            yield from leaves_in(part)
+
+
+def _count(value: Any) -> int:
+    if not 0 < expect(value, int) <= limits.TENSOR_BYTES.most:
+        raise ValueError(f"a prediction has the count {value}")
+    return int(value)
+
+
+def _check_view(offset: Any, lengths: Any, strides: Any, size: int, where: str) -> None:
+    check_shape(lengths, where)
+    span = 1
+    for stride, length in sorted(zip(expect(strides, tuple), map(_count, lengths), strict=True)):
+        if not (span if length > 1 else 0) <= expect(stride, int) <= size:
+            raise ValueError("a view takes an element twice")
+        span += (length - 1) * stride
+    if not 0 <= expect(offset, int) <= size - span:
+        raise ValueError("a view reaches outside its source")
+
+
+def _checked_size(entry: Any, dtype: DType, bases: int, where: str, depth: int = 0) -> int:
+    limits.PREDICTION_DEPTH.check(depth, where)
+    kind, *parts = expect(entry, tuple)
+    if known(kind, ("tensor", "view", "concat", "zeros"), "kind of prediction") == "tensor":
+        base, key, source, size = parts
+        expect(key, int if base is None else str)
+        if base is not None and not 0 <= expect(base, int) < bases:
+            raise ValueError("a prediction names a base that is not listed")
+        if not can_cast(DType(known(source, DType.__members__, "dtype")), dtype):
+            raise ValueError(f"a prediction casts {source} to {dtype}")
+        return _count(size)
+    if dtype.kind == "packed":
+        raise ValueError(f"a prediction rearranges {dtype}")
+    if kind == "zeros":
+        (size,) = parts
+        return _count(size)
+    if kind == "view":
+        inner, offset, lengths, strides = parts
+        size = _checked_size(inner, dtype, bases, where, depth + 1)
+        _check_view(offset, lengths, strides, size, where)
+        return math.prod(lengths)
+    inner, rows = parts
+    sizes = [_checked_size(each, dtype, bases, where, depth + 1) for each in expect(inner, tuple)]
+    if any(size % _count(rows) for size in sizes):
+        raise ValueError("a part of a prediction does not fill its rows")
+    return _count(sum(sizes))
+
+
+def check_entry(entry: Any, tensor: StoredTensor, bases: int, where: str) -> None:
+    """Raises `ValueError` unless it gives as many values as the tensor has."""
+    dtype, size = tensor.dtype, math.prod(tensor.shape)
+    if is_quantised(expect(entry, tuple)):
+        _, entry, kind, source = entry
+        block = BLOCKS[known(kind, BLOCKS, "type of block")]
+        if dtype is not DType.uint8 or size % block.nbytes:
+            raise ValueError(f"a tensor is no whole number of {kind} blocks")
+        dtype = DType(known(source, SOURCE_DTYPES, "dtype"))
+        size = size // block.nbytes * block.values
+    if _checked_size(entry, dtype, bases, where) != size:
+        raise ValueError("a prediction has another size than its tensor")
+
+
+def is_quantised(entry: Entry | str) -> bool:
+    return entry[:1] == ("quantised",)
+
+
+def _flat(tensor: StoredTensor, rows: int, cache: Cache) -> StoredTensor:
+    """In so many rows. Reads of it decode each chunk once, wherever they begin and end."""
+    size = math.prod(tensor.shape)
+    return Viewed(tensor, Selection.everything((size,)), (rows, size // rows), cache)
+
+
+def predicted(entry: Entry, dtype: DType, resolve: Resolve, cache: Cache) -> StoredTensor:
+    """The tensor that a checked entry stands for, in some shape."""
+    kind, first, *rest = entry
+    if kind == "tensor":
+        key, source, size = rest
+        found = resolve(first, key, DType(source), size)
+        is_widened = found.has_chunks and found.dtype.bits < dtype.bits
+        return in_dtype(_flat(found, 1, cache) if is_widened else found, dtype)
+    if kind == "zeros":
+        zeros = np.broadcast_to(np.zeros((), dtype.storage), (first,))
+        return MemoryTensor(Tensor.from_storage(zeros, dtype), None)
+    if kind == "view":
+        return Viewed(predicted(first, dtype, resolve, cache), Selection(*rest), rest[1], cache)
+    (rows,) = rest
+    parts = [_flat(predicted(each, dtype, resolve, cache), rows, cache) for each in first]
+    return Joined(parts, 1, (rows, sum(part.shape[1] for part in parts)), cache)
+
+
+class BlockValues(NamedTuple):
+    """The values that a tensor's blocks were made of."""
+
+    kind: str
+    values: StoredTensor
+
+    @classmethod
+    def of(cls, entry: Entry, resolve: Resolve, cache: Cache) -> "BlockValues":
+        _, inner, kind, dtype = entry
+        return cls(kind, _flat(predicted(inner, DType(dtype), resolve, cache), 1, cache))
+
+    def span(self, start: int, size: int) -> tuple[int, int]:
+        """For the blocks that begin within a range of bytes, the range of their values."""
+        block = BLOCKS[self.kind]
+        first, stop = (-(-at // block.nbytes) for at in (start, start + size))
+        width = block.values * self.values.dtype.bits // 8
+        return first * width, (stop - first) * width
+
+    def for_chunk(self, start: int, size: int, scratch: Scratch) -> tuple[int, memoryview, DType]:
+        """What the codec takes: the bytes before the first block, and the whole blocks' values."""
+        block, dtype = BLOCKS[self.kind], self.values.dtype
+        lead, (first, length) = min(-start % block.nbytes, size), self.span(start, size)
+        # Those of a block that the chunk cuts are read too, so that no cached chunk waits for them.
+        data = self.values.view(first, length, scratch) if length else memoryview(b"")
+        return lead, data[: (size - lead) // block.nbytes * block.values * dtype.bits // 8], dtype
+
+
+def counterpart_of(
+    entry: Entry, dtype: DType, resolve: Resolve, cache: Cache
+) -> StoredTensor | BlockValues:
+    if is_quantised(entry):
+        return BlockValues.of(entry, resolve, cache)
+    return predicted(entry, dtype, resolve, cache)
+
+
+def check_depth(sources: Mapping[int, set[int]], deepest: int) -> None:
+    """`sources` has, for each tensor that is predicted from others of its file, their numbers."""
+    for _ in range(deepest):
+        sources = {n: each for n, each in sources.items() if any(map(sources.__contains__, each))}
+    if sources:
+        raise ValueError("tensors are predicted from each other in a circle, or too long a chain")

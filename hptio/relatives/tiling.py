@@ -1,0 +1,151 @@
+"""Finds the tensors that are near to others once those are transposed, fused or split.
+
+A target is covered from its start with runs of the sources. Where one run ends, the search goes on
+from there, in the target and in the source.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from itertools import permutations
+from typing import NamedTuple
+
+from hptio.checkpoint.selection import Selection
+from hptio.relatives.arrangements import divisors
+from hptio.relatives.predictions import (
+    Leaf,
+    Match,
+    Prediction,
+    Zeros,
+    concatenated,
+    size_of,
+    values_of,
+    viewed,
+)
+from hptio.relatives.samples import LENGTH, NEAR, Sampler, Spot, look_alikes
+from hptio.tensor.dtype import Shape
+
+_HIGHEST_PERMUTED_RANK = 4
+# Each round looks at every open end again, which costs about as much as saving so many bytes.
+_BYTES_FOR_A_LOOK, _FREE_ROUNDS = 1024, 8
+
+
+class Strand(NamedTuple):
+    """A tensor with its axes in some order, from one of its values on."""
+
+    leaf: Leaf
+    order: Selection
+    start: int = 0
+
+    @classmethod
+    def of(cls, leaf: Leaf) -> "Strand":
+        return cls(leaf, Selection.everything(values_of(leaf.tensor).shape))
+
+    @property
+    def spot(self) -> Spot:
+        return viewed(self.leaf, self.order), self.start
+
+    @property
+    def left(self) -> int:
+        return math.prod(self.order.shape) - self.start
+
+    def permuted(self, axes: tuple[int, ...]) -> "Strand":
+        _, shape, strides = self.order
+        order = Selection(0, tuple(shape[n] for n in axes), tuple(strides[n] for n in axes))
+        return self._replace(order=order)
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length != 1)
+
+
+def orientations(source: Leaf, shapes: Collection[Shape]) -> Iterator[Strand]:
+    """As it lies, transposed if it is a matrix, and in any order of axes that gives a shape."""
+    yield (plain := Strand.of(source))
+    shape = plain.order.shape
+    axes = [axis for axis, length in enumerate(shape) if length != 1]
+    if len(axes) <= _HIGHEST_PERMUTED_RANK:
+        for order in list(permutations(axes))[1:]:
+            if len(axes) == 2 or tuple(shape[axis] for axis in order) in shapes:
+                yield plain.permuted(order)
+
+
+class Tiling:
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        #: Whether a target began just as a source does, and then went on in an unknown order.
+        self.met_unknown_order = False
+        #: The reordering of rows that last served, which the next layer is likely to have too.
+        self._likely = 0, 0
+
+    def _layouts(self, source: Strand, size: int) -> Iterator[tuple[tuple[int, int], Prediction]]:
+        """The next `size` values: in order, and with the two halves of each head interleaved or
+        parted, as the two conventions for rotary embeddings have them."""
+        (node, start), columns = source.spot, source.order.shape[-1]
+        ways = [(0, 0)]
+        if not size % columns:
+            halves = [head // 2 for head in divisors(size // columns) if head > 2 and not head % 2]
+            ways += [way for half in halves for way in ((half, 2), (2, half))]
+        for way in sorted(dict.fromkeys(ways), key=lambda way: way not in ((0, 0), self._likely)):
+            outer, inner = way
+            if outer:
+                head = outer * inner * columns
+                shape = size // head, outer, inner, columns
+                selection = Selection(start, shape, (head, columns, outer * columns, 1))
+            else:
+                selection = Selection(start, (size,), (1,))
+            yield way, viewed(node, selection)
+
+    def _run(self, target: Strand, source: Strand) -> Match | None:
+        """The longest run that both have from here on."""
+        if (first := self._sampler.distance(target.spot, source.spot)) >= NEAR:
+            return None
+        for way, part in self._layouts(source, min(target.left, source.left)):
+            if (distance := self._sampler.distance_inside(target.spot, part)) < NEAR:
+                self._likely = way if any(way) else self._likely
+                return Match(distance, part)
+        self.met_unknown_order |= not first
+        return None
+
+    def _runs(self, targets: list[Strand], sources: list[Strand]) -> dict[Leaf, list[Match]]:
+        runs: dict[Leaf, list[Match]] = {}
+        tried: set[tuple[Strand, Strand]] = set()
+        nbytes, ends = sum(each.leaf.tensor.nbytes for each in targets), len(targets) + len(sources)
+        for _ in range(_FREE_ROUNDS + nbytes // (_BYTES_FOR_A_LOOK * ends)):
+            ours, theirs = ([each.spot for each in side] for side in (targets, sources))
+            new: list[Strand] = []
+            for number, alike in look_alikes(self._sampler.rows(ours), self._sampler.rows(theirs)):
+                pairs = [(targets[number], sources[each]) for each in alike]
+                found = [
+                    (run, pair) for pair in pairs if pair not in tried and (run := self._run(*pair))
+                ]
+                tried.update(pairs)
+                if found:
+                    run, (target, source) = min(found, key=lambda each: each[0].distance)
+                    runs.setdefault(target.leaf, []).append(run)
+                    size = size_of(run.prediction)
+                    targets[number] = target._replace(start=target.start + size)
+                    new.append(source._replace(start=source.start + size))
+            targets = [each for each in targets if each.left >= LENGTH]
+            sources = list(dict.fromkeys(sources + [each for each in new if each.left >= LENGTH]))
+            if not (new and targets):
+                break
+        return runs
+
+    def matches(self, targets: Collection[Leaf], sources: Collection[Leaf]) -> dict[Leaf, Match]:
+        """Targets are tried as they lie, and matrices then by columns."""
+        shapes = {_squeezed(values_of(each.tensor).shape) for each in targets}
+        strands = [strand for source in sources for strand in orientations(source, shapes)]
+        found: dict[Leaf, Match] = {}
+        for by_columns in False, True:
+            fronts = [Strand.of(each) for each in targets if each not in found]
+            if by_columns:
+                fronts = [each.permuted((1, 0)) for each in fronts if len(each.order.shape) == 2]
+            for target, runs in (self._runs(fronts, strands) if fronts and strands else {}).items():
+                parts = [run.prediction for run in runs]
+                missing = size_of(target) - sum(map(size_of, parts))
+                whole = concatenated(parts + [Zeros(missing)] * bool(missing))
+                if by_columns:
+                    shape = values_of(target.tensor).shape[::-1]
+                    whole = viewed(whole, Selection.everything(shape).transposed())
+                found[target] = Match(max(run.distance for run in runs), whole)
+        return found
