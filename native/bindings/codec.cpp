@@ -1,11 +1,30 @@
+#include <nanobind/stl/string_view.h>
+
 #include <algorithm>
 
 #include "bindings/buffer.h"
+#include "codec/quantised.h"
 #include "codec/weights.h"
 #include "kernels/crc32c.h"
 #include "kernels/isa.h"
 
 namespace hptio {
+namespace {
+
+// Calls encode_quantised or decode_quantised.
+template <auto code>
+auto call_quantised(std::string_view kind, nb::handle from, size_t lead, nb::handle values,
+                    unsigned values_type, nb::handle to) {
+  const auto type = std::ranges::find(block_types(), kind, &BlockType::name);
+  if (type == block_types().end() || values_type > static_cast<unsigned>(FloatType::kFloat32))
+    throw std::invalid_argument("the type of the blocks or of their values is unknown");
+  const Buffer input(from, PyBUF_SIMPLE), source(values, PyBUF_SIMPLE), output(to, PyBUF_WRITABLE);
+  const Unlocked unlocked(source->len);
+  return code(input.bytes(), {*type, lead, source.bytes(), static_cast<FloatType>(values_type)},
+              output.bytes());
+}
+
+}  // namespace
 
 void bind_codec(nb::module_& module) {
   module.def("crc32c", [](nb::handle data) {
@@ -24,6 +43,16 @@ void bind_codec(nb::module_& module) {
     const EncodeOptions options{width, mantissa_bits, thorough, {columns, first}, before.bytes()};
     return encode_weights(input.bytes(), options, output.bytes());
   });
+
+  module.def("block_types", [] {
+    nb::list types;
+    for (const BlockType& type : block_types())
+      types.append(nb::make_tuple(type.name, type.values, type.bytes));
+    return types;
+  });
+  module.def("quantised_bound", quantised_bound);
+  module.def("encode_quantised", call_quantised<encode_quantised>);
+  module.def("decode_quantised", call_quantised<decode_quantised>);
 
   module.def("same_bytes", [](nb::handle a, nb::handle b) {
     const Buffer first(a, PyBUF_SIMPLE), second(b, PyBUF_SIMPLE);

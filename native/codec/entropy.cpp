@@ -47,18 +47,11 @@ std::vector<uint8_t> encode_entropy(Bytes values) {
 
 void decode_entropy(Bytes stored, MutableBytes values) {
   Reader input(stored);
-  const TokenCode code = TokenCode::read(input);
-  if (code.tables() != 1) throw DecodeError("the tables have an impossible size");
-  const std::unique_ptr<uint32_t[]> slots = code.slots();
-  Lanes lanes{input.read<States>(), input.take_sized()};
+  TokenReader tokens(input, 1);
   static constexpr uint16_t kOnlyTable[kStripValues] = {};
-  for (size_t at = 0; at < values.size(); at += kStripValues) {
-    token_kernels().decode(lanes, slots.get(), code.precision(), kOnlyTable,
-                           std::min(kStripValues, values.size() - at), &values[at]);
-  }
-  if (lanes.used_bytes != lanes.words.size() ||
-      std::ranges::count(lanes.states, kLeastState) != kLanes)
-    throw DecodeError("the tokens do not end with their data");
+  for (size_t at = 0; at < values.size(); at += kStripValues)
+    tokens.read(kOnlyTable, std::min(kStripValues, values.size() - at), &values[at]);
+  tokens.expect_end();
 
   const uint8_t escape = input.read<uint8_t>();
   MutableBytes rest = values;

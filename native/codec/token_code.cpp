@@ -108,4 +108,18 @@ std::unique_ptr<uint32_t[]> TokenCode::slots() const {
   return slots;
 }
 
+TokenReader::TokenReader(Reader& input, int tables) {
+  const TokenCode code = TokenCode::read(input);
+  if (code.tables() != tables) throw DecodeError("the tables have an impossible size");
+  precision_ = code.precision();
+  slots_ = code.slots();
+  lanes_ = {input.read<States>(), input.take_sized()};
+}
+
+void TokenReader::expect_end() const {
+  if (lanes_.used_bytes != lanes_.words.size() ||
+      std::ranges::count(lanes_.states, kLeastState) != kLanes)
+    throw DecodeError("the tokens do not end with their data");
+}
+
 }  // namespace hptio

@@ -36,4 +36,22 @@ class TokenCode {
   int precision_;
 };
 
+// Reads what TokenCode's `write` and then `encode` wrote, for a code with that many tables.
+class TokenReader {
+ public:
+  TokenReader(Reader& input, int tables);
+
+  int precision() const { return precision_; }
+  // `tables` are shifted left by the precision. Only the last `n` need not be a multiple of kLanes.
+  void read(const uint16_t* tables, size_t n, uint8_t* tokens) {
+    token_kernels().decode(lanes_, slots_.get(), precision_, tables, n, tokens);
+  }
+  void expect_end() const;
+
+ private:
+  int precision_;
+  std::unique_ptr<uint32_t[]> slots_;
+  Lanes lanes_;
+};
+
 }  // namespace hptio

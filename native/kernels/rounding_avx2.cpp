@@ -1,0 +1,135 @@
+#if defined(__x86_64__)
+#include "kernels/rounding.h"
+#include "kernels/vectors_avx2.h"
+
+HPTIO_BEGIN_AVX2
+namespace hptio::avx2 {
+namespace {
+
+template <FloatType type>
+void widen_all(const uint8_t* values, bool halved, size_t n, float* out) {
+  // Doubling drops the sign, and the offset lets a signed comparison stand for an unsigned one.
+  const Vector offset = _mm256_set1_epi32(static_cast<int>(kSignBit - 2 * kLeastTame)),
+               end = _mm256_set1_epi32(static_cast<int>(kSignBit + 2 * kTameRange));
+  for (size_t i = 0; i < n; i += 8) {
+    const uint8_t* from = values + i * width_of(type);
+    __m256 wide;
+    if constexpr (type == FloatType::kBFloat16) {
+      wide = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load16(from)), 16));
+    } else if constexpr (type == FloatType::kFloat16) {
+      wide = _mm256_cvtph_ps(load16(from));
+    } else {
+      wide = _mm256_castsi256_ps(load32(from));
+    }
+    if (halved) wide = _mm256_cvtph_ps(_mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT));
+    const Vector bits = _mm256_castps_si256(wide);
+    const Vector place = _mm256_add_epi32(_mm256_add_epi32(bits, bits), offset);
+    store32(out + i, _mm256_and_si256(bits, _mm256_cmpgt_epi32(end, place)));
+  }
+}
+
+void widen(const uint8_t* values, FloatType type, bool halved, size_t n, float* out) {
+  if (type == FloatType::kBFloat16) widen_all<FloatType::kBFloat16>(values, halved, n, out);
+  if (type == FloatType::kFloat16) widen_all<FloatType::kFloat16>(values, halved, n, out);
+  if (type == FloatType::kFloat32) widen_all<FloatType::kFloat32>(values, halved, n, out);
+}
+
+struct Extremes {
+  __m256 low, high;
+};
+
+// Of `count` groups. Each round of merging halves the lanes that a group takes.
+template <size_t group, size_t count>
+inline Extremes extremes_of(const float* values) {
+  if constexpr (count == 1) {
+    Extremes found{_mm256_loadu_ps(values), _mm256_loadu_ps(values)};
+    for (size_t i = 8; i < group; i += 8) {
+      const __m256 next = _mm256_loadu_ps(values + i);
+      found = {_mm256_min_ps(found.low, next), _mm256_max_ps(found.high, next)};
+    }
+    return found;
+  } else {
+    const Extremes a = extremes_of<group, count / 2>(values),
+                   b = extremes_of<group, count / 2>(values + group * count / 2);
+    if constexpr (count == 8) {
+      return {_mm256_min_ps(_mm256_blend_ps(a.low, b.low, 0xF0),
+                            _mm256_permute2f128_ps(a.low, b.low, 0x21)),
+              _mm256_max_ps(_mm256_blend_ps(a.high, b.high, 0xF0),
+                            _mm256_permute2f128_ps(a.high, b.high, 0x21))};
+    } else {
+      return {_mm256_min_ps(_mm256_shuffle_ps(a.low, b.low, 0x88),
+                            _mm256_shuffle_ps(a.low, b.low, 0xDD)),
+              _mm256_max_ps(_mm256_shuffle_ps(a.high, b.high, 0x88),
+                            _mm256_shuffle_ps(a.high, b.high, 0xDD))};
+    }
+  }
+}
+
+void extremes(const float* values, size_t n, size_t group, float* lows, float* highs) {
+  for (size_t at = 0; at < n; at += 8 * group, lows += 8, highs += 8) {
+    const Extremes found =
+        group == 16 ? extremes_of<16, 8>(values + at) : extremes_of<32, 8>(values + at);
+    _mm256_storeu_ps(lows, found.low);
+    _mm256_storeu_ps(highs, found.high);
+  }
+}
+
+// Of 16 values, as words in the order that packing leaves: 0-3, 8-11, 4-7, 12-15. Multiplying
+// everything by 16 beforehand changes no rounding.
+template <bool mirrored>
+inline Vector sixteenths_of(const float* values, float origin, float inverse, __m256 bias,
+                            __m256 limit) {
+  const __m256 origins = _mm256_set1_ps(origin), inverses = _mm256_set1_ps(16 * inverse);
+  Vector steps[2], found[2];
+  for (size_t k = 0; k < 2; ++k) {
+    __m256 scaled =
+        _mm256_mul_ps(_mm256_sub_ps(_mm256_loadu_ps(values + 8 * k), origins), inverses);
+    steps[k] = _mm256_castps_si256(scaled);
+    if (mirrored) scaled = _mm256_andnot_ps(_mm256_set1_ps(-0.0f), scaled);
+    // What is too negative for an integer becomes the least one, which packing turns into 0.
+    found[k] = _mm256_cvttps_epi32(_mm256_min_ps(_mm256_add_ps(scaled, bias), limit));
+  }
+  const Vector packed = _mm256_packus_epi32(found[0], found[1]);
+  if (!mirrored) return packed;
+  const Vector negative = _mm256_srai_epi16(_mm256_packs_epi32(steps[0], steps[1]), 15);
+  return _mm256_add_epi16(_mm256_xor_si256(packed, negative),
+                          _mm256_and_si256(negative, words(16)));
+}
+
+template <bool mirrored>
+void round_all(const float* values, size_t n, size_t group, const float* origins,
+               const float* inverses, Rounding rounding, uint8_t* codes, uint16_t* tables) {
+  const __m256 bias = _mm256_set1_ps(16 * rounding.bias);
+  const __m256 limit = _mm256_set1_ps(16 * rounding.limit);
+  const __m128i shift = _mm_cvtsi32_si128(rounding.table_shift);
+  const size_t second = group == 16;
+  for (size_t at = 0, g = 0; at < n; at += 32, g += 1 + second) {
+    const Vector halves[] = {
+        sixteenths_of<mirrored>(values + at, origins[g], inverses[g], bias, limit),
+        sixteenths_of<mirrored>(values + at + 16, origins[g + second], inverses[g + second], bias,
+                                limit)};
+    const Vector bytes =
+        _mm256_packs_epi16(_mm256_srai_epi16(halves[0], 4), _mm256_srai_epi16(halves[1], 4));
+    store32(codes + at,
+            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    if (!tables) continue;
+    for (size_t k = 0; k < 2; ++k) {
+      const Vector dropped = _mm256_sll_epi16(_mm256_and_si256(halves[k], words(15)), shift);
+      store32(tables + at + 16 * k, _mm256_permute4x64_epi64(dropped, 0b11011000));
+    }
+  }
+}
+
+void round(const float* values, size_t n, size_t group, const float* origins, const float* inverses,
+           Rounding rounding, uint8_t* codes, uint16_t* tables) {
+  (rounding.mirrored ? round_all<true> : round_all<false>)(values, n, group, origins, inverses,
+                                                           rounding, codes, tables);
+}
+
+}  // namespace
+
+const RoundingKernels kRoundingKernels = {widen, extremes, round};
+
+}  // namespace hptio::avx2
+HPTIO_END_AVX2
+#endif
