@@ -24,6 +24,7 @@ def save(
     state: Mapping[str, Any],
     folder: str | os.PathLike[str],
     *,
+    base: Any = None,
     compress: Compress | str | None = None,
     metadata: Mapping[str, str] | None = None,
     allow: Allow = (),
@@ -39,6 +40,8 @@ def save(
     Args:
         state: A value at its top that has `state_dict` and `load_state_dict` is saved as the first.
         folder: A path that the ranks share, or a URL.
+        base: As for `hptio.save`, and the same on every rank. Each piece is a delta over its place
+            in a whole tensor of the base, and a rank reads little more of the base than that.
         compress: As for `hptio.save`.
         metadata: As for `hptio.save`.
         allow: "drop" keeps the lowest rank's values of unsharded tensors that differ between ranks,
@@ -60,6 +63,7 @@ def save(
     """
     writer = StorageWriter(
         folder,
+        base=base,
         compress=compress,
         metadata=metadata,
         durable=durable,
@@ -81,6 +85,7 @@ def load(
     state: dict[str, Any],
     folder: str | os.PathLike[str],
     *,
+    base: Any = None,
     remap: Rules | None = None,
     allow: Allow = (),
     verify: bool = True,
@@ -93,6 +98,7 @@ def load(
     Args:
         state: Only the keys at its top are loaded.
         folder: What `save` wrote, or any other checkpoint that `hptio.open` reads.
+        base: Stands in for the base that the checkpoint records, as for `hptio.load`.
         remap: A `Remap`, or the path of one, from its names to the state's dotted ones. Each rank
             reads only what its shards need.
         allow: As for `hptio.load`. "drop" also passes over tensors that the state of no rank has.
@@ -114,7 +120,9 @@ def load(
         >>> state
         {'w': tensor([1., 1.])}
     """
-    reader = StorageReader(folder, verify=verify, threads=threads, storage_options=storage_options)
+    reader = StorageReader(
+        folder, base=base, verify=verify, threads=threads, storage_options=storage_options
+    )
     try:
         dcp.load(
             state,

@@ -18,6 +18,7 @@ from hptio.formats.common.bounds import check_writable
 from hptio.formats.hpt import nodes
 from hptio.runtime.collector import collector_paused
 from hptio.schema.values import describe
+from hptio.tensor.dtype import Shape
 from hptio.tensor.interop.torch_shards import Box, shape_of
 
 
@@ -27,6 +28,9 @@ class Task(NamedTuple):
     name: str
     number: int
     box: Box
+    #: The shape of the whole tensor, and where the piece lies in it.
+    shape: Shape
+    place: Box
 
 
 def _spelling(node: Node) -> Hashable:
@@ -151,7 +155,7 @@ class Joined:
                 (start - corner, stop - corner)
                 for (start, stop), (corner, _) in zip(box, part.box, strict=True)
             )
-            self.tasks[rank].append(Task(name, part.number, inside))
+            self.tasks[rank].append(Task(name, part.number, inside, tensor.shape, box))
             self._loads[rank] += tensor.dtype.nbytes(shape_of(box))
             ranks.append(rank)
         cuts = tuple(tuple(stop - start for start, stop in pairwise(axis)) for axis in edges)

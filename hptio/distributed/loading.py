@@ -17,6 +17,7 @@ from hptio.folders.options import LoadOptions
 from hptio.folders.ranks.reader import RanksCheckpoint
 from hptio.mapping.remap import Rules
 from hptio.mapping.targets import remapped_for
+from hptio.schema.bases import as_base
 from hptio.schema.children import children_of
 from hptio.storage.folder import StorageOptions
 from hptio.storage.urls import redacted
@@ -119,11 +120,12 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         self,
         folder: str | os.PathLike[str],
         *,
+        base: Any = None,
         verify: bool = True,
         threads: int | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._folder, self._verify = folder, verify
+        self._folder, self._base, self._verify = folder, as_base(base), verify
         self._threads, self._storage_options = threads, storage_options
         self._checkpoint: Checkpoint | None = None
         #: Why the checkpoint could not be opened. torch passes on only the text of that error.
@@ -147,7 +149,12 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         try:
             self._checkpoint = open_checkpoint(
                 self._folder,
-                LoadOptions(verify=self._verify, lazy=True, storage_options=self._storage_options),
+                LoadOptions(
+                    base=self._base,
+                    verify=self._verify,
+                    lazy=True,
+                    storage_options=self._storage_options,
+                ),
             )
         except Exception as error:
             self._failure = error

@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
 from torch.distributed.checkpoint.storage import WriteResult
 
+from hptio.checkpoint.selection import Selection
 from hptio.compress import Compress
 from hptio.compress.settings import Inherited
 from hptio.distributed.holdings import Holdings
@@ -21,7 +22,9 @@ from hptio.folders.ranks.manifest import Grid, Manifest, new_save_id, rank_file,
 from hptio.formats.common.content import Content, checked_metadata
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
+from hptio.schema.bases import lasting_base
 from hptio.storage.folder import StorageOptions
+from hptio.tensor.interop.torch_shards import slices
 
 
 @dataclass
@@ -87,15 +90,18 @@ class SavePlanner(dcp.SavePlanner):  # type: ignore[misc]
 
     def _content(self, tasks: list[Task], metadata: dict[str, str]) -> Content:
         """The rank's file. The state is let go of, so that a kept planner holds no snapshot."""
-        pieces, settings = {}, {}
+        pieces, settings, placements = {}, {}, {}
         for place, task in enumerate(tasks):
             name = task.name
             while name in pieces:
                 name = f"{name}#{place}"
             piece, piece_settings = self._holdings.piece(task.number, task.box)
             pieces[name], settings[piece] = piece, piece_settings
+            if piece.shape != task.shape:
+                selection = Selection.everything(task.shape).select(slices(task.place))
+                placements[piece] = task.shape, selection
         del self._holdings
-        return Content(pieces, metadata, settings=settings)
+        return Content(pieces, metadata, settings=settings, placements=placements)
 
 
 class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
@@ -119,6 +125,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         self,
         folder: str | os.PathLike[str],
         *,
+        base: Any = None,
         compress: Compress | str | None = None,
         metadata: Mapping[str, str] | None = None,
         durable: bool = True,
@@ -127,7 +134,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
     ) -> None:
         self._compress, self._metadata = HPT.outermost(compress), checked_metadata(metadata)
         self._durable, self._threads, self._storage_options = durable, threads, storage_options
-        self._place = writable_place(folder)
+        self._place, self._base = writable_place(folder), lasting_base(base, threads)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -152,7 +159,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         return plan
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        self._save_id = new_save_id()
+        self._save_id, self._base_versions = new_save_id(), self._writer().check_base()
         return [replace(plan, storage_data=(self._save_id, at)) for at, plan in enumerate(plans)]
 
     def write_data(self, plan: Any, planner: SavePlanner) -> Any:
@@ -169,8 +176,8 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         grids, packed_tree = metadata.planner_data
         manifest = Manifest(self._save_id, trailers, grids, packed_tree, self._metadata)
         with Workers(self._threads) as workers:
-            self._writer().commit(manifest, workers)
+            self._writer().commit(manifest, self._base_versions, workers)
 
     def _writer(self) -> RanksWriter:
         """Not kept: this object is pickled for a background process, and a connection cannot be."""
-        return RanksWriter(self._place, self._durable, self._storage_options)
+        return RanksWriter(self._place, self._base, self._durable, self._storage_options)

@@ -99,18 +99,21 @@ class _Opener:
             with collector_paused():
                 head = source.read(0, HEAD_BYTES)
                 if is_manifest(source, head):
-                    return read_ranks(source, folder, self.options)
+                    return read_ranks(source, folder, self.options, partial(self._link, folder))
                 checkpoint = detect(source, head).read(source, self.options)
             checkpoint.lineage.files.append(source)
-            with self._lock:
-                for link in checkpoint.lineage.links:
-                    self._link_base(link, source, folder)
-                for sibling in checkpoint.lineage.siblings:
-                    self._link_sibling(sibling, checkpoint, folder)
+            self._link(folder, checkpoint, source)
             return contents_of(checkpoint, self.options) if self.parses else checkpoint
         except BaseException:
             source.close()
             raise
+
+    def _link(self, folder: Folder | None, checkpoint: Checkpoint, source: Source) -> None:
+        with self._lock:
+            for link in checkpoint.lineage.links:
+                self._link_base(link, source, folder)
+            for sibling in checkpoint.lineage.siblings:
+                self._link_sibling(sibling, checkpoint, folder)
 
     def _keep(self, opener: "_Opener", place: Location, dependent: Source) -> Checkpoint:
         opener.options = replace(self.options, dequantize=False, lazy=False)

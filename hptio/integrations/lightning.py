@@ -24,13 +24,14 @@ from hptio.folders.transaction import Transaction
 from hptio.integrations import generators
 from hptio.integrations.pending import Pending
 from hptio.schema import omega
+from hptio.schema.bases import lasting_base
 from hptio.schema.decode import Build, Decoder
 from hptio.schema.delivery import Loading
 from hptio.schema.matching import plan_load
 from hptio.schema.records import argument_hint
 from hptio.storage.folder import LocalFolder, StorageOptions
 from hptio.storage.urls import is_url
-from hptio.training.background import lasting_base, start
+from hptio.training.background import start
 from hptio.training.bases import base_to_resume, holds_base
 
 __all__ = ["CheckpointIO", "RandomStates", "load_from_checkpoint"]

@@ -9,9 +9,10 @@ from hptio.compress.settings import Inherited
 from hptio.errors import HptioError, warn
 from hptio.folders.index import ShardIndex
 from hptio.folders.manifest import Digest
-from hptio.folders.names import parse
+from hptio.folders.names import MANIFEST, parse
 from hptio.folders.opening import open_packed
 from hptio.folders.options import LoadOptions
+from hptio.folders.ranks.manifest import Manifest, rank_file, read_manifest
 from hptio.formats.common.content import Content
 from hptio.formats.packing import external_layout, repacking
 from hptio.formats.registry import HPT
@@ -24,7 +25,8 @@ from hptio.storage.publish.file import Sink
 
 
 def _is_index(path: str) -> bool:
-    return bool((file := parse(posixpath.basename(path))) and file.kind == "index")
+    file = parse(name := posixpath.basename(path))
+    return file.kind == "index" if file else name == MANIFEST
 
 
 def indexes_last(paths: Iterable[str]) -> list[str]:
@@ -67,7 +69,18 @@ class Copier:
         self._trailers[path] = HPT.write(content, sink, self._workers).hex()
         return None
 
-    def _updated_index(self, path: str) -> ShardIndex | None:
+    def _updated_manifest(self, path: str) -> Manifest:
+        with closing(self._origin.open(path)) as source:
+            manifest = read_manifest(source)
+        for rank in range(len(manifest.trailers)):
+            name = posixpath.join(posixpath.dirname(path), rank_file(manifest.save_id, rank))
+            if name in self._trailers:
+                manifest.trailers[rank] = bytes.fromhex(self._trailers[name])
+        return manifest
+
+    def _updated_index(self, path: str) -> ShardIndex | Manifest | None:
+        if posixpath.basename(path) == MANIFEST:
+            return self._updated_manifest(path)
         index, inside = ShardIndex.at(self._origin, path), posixpath.dirname(path)
         paths = {shard: posixpath.join(inside, shard) for shard in index.trailers}
         new = {

@@ -4,15 +4,19 @@ import os
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.derived import callers_tensor
+from hptio.checkpoint.derived import MemoryTensor, callers_tensor
 from hptio.checkpoint.held import HeldBase
-from hptio.checkpoint.tree import Node, Path, dotted
+from hptio.checkpoint.reading import read_all
+from hptio.checkpoint.tree import Node, Path, dotted, map_tensors, tensors_of
 from hptio.devices.ring import Rings
 from hptio.errors import SchemaError
+from hptio.folders.order import anchored
 from hptio.runtime import limits
+from hptio.runtime.workers import Workers
 from hptio.schema import custom, flax, modules
 from hptio.schema.children import children_of, stored_key
 from hptio.storage.folder import FileIn
+from hptio.tensor import Tensor
 from hptio.tensor.frameworks import framework_of
 from hptio.tensor.interop import jax_interop
 
@@ -54,3 +58,19 @@ def as_base(base: Any) -> Any:
     if hasattr(base, "read") or (root := _tensors_in(base, (), Rings())) is None:
         return base
     return HeldBase(root)
+
+
+def as_copies(data: dict[StoredTensor, memoryview]) -> dict[StoredTensor, StoredTensor]:
+    return {
+        old: MemoryTensor(Tensor.frombuffer(data[old], old.dtype, old.shape), old.framework)
+        for old in data
+    }
+
+
+def lasting_base(base: Any, threads: int | None) -> Any:
+    """The same base, whatever becomes of the caller's tensors and of the working folder."""
+    if not isinstance(base := as_base(base), HeldBase):
+        return anchored(base)
+    with Workers(threads) as workers:
+        copies = as_copies(read_all(tensors_of(base.root), workers))
+    return HeldBase(map_tensors(base.root, lambda _, old: copies[old]), base.name, base.lineage)

@@ -12,19 +12,15 @@ from typing import Any, Unpack
 
 from hptio.api.keywords import SaveKeywords
 from hptio.api.saving import Saving, prepare
-from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import MemoryTensor
-from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.tree import map_tensors, tensors_of
 from hptio.errors import HptioError
 from hptio.folders.options import SaveOptions
 from hptio.folders.order import Turn, anchored
 from hptio.runtime.workers import Workers
-from hptio.schema.bases import as_base
+from hptio.schema.bases import as_copies, lasting_base
 from hptio.storage.publish.file import Dest
 from hptio.storage.urls import redacted
-from hptio.tensor import Tensor
 from hptio.training.outcomes import Outcome
 
 _unfinished: set[Future[None]] = set()
@@ -46,22 +42,6 @@ with suppress(RuntimeError):  # The exit has begun.
     threading._register_atexit(lambda: wait(list(_unfinished)))  # type: ignore[attr-defined]
 
 
-def _copies(data: dict[StoredTensor, memoryview]) -> dict[StoredTensor, StoredTensor]:
-    return {
-        old: MemoryTensor(Tensor.frombuffer(data[old], old.dtype, old.shape), old.framework)
-        for old in data
-    }
-
-
-def lasting_base(base: Any, threads: int | None) -> Any:
-    """The same base, whatever becomes of the caller's tensors and of the working folder."""
-    if not isinstance(base := as_base(base), HeldBase):
-        return anchored(base)
-    with Workers(threads) as workers:
-        copies = _copies(read_all(tensors_of(base.root), workers))
-    return HeldBase(map_tensors(base.root, lambda _, old: copies[old]), base.name, base.lineage)
-
-
 class _Snapshot:
     """A save with its own copy of the tensors. Encoding has already copied everything else."""
 
@@ -72,7 +52,7 @@ class _Snapshot:
     def take(self) -> Saving:
         """Only once, so that nothing here keeps the copy or the caller's tensors alive."""
         saving, data = self._parts.pop()
-        copies = _copies(data)
+        copies = as_copies(data)
         content = replace(
             saving.content,
             root=map_tensors(saving.content.root, lambda _, old: copies[old]),

@@ -23,7 +23,7 @@ from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime import limits
-from hptio.schema.bases import as_base
+from hptio.schema.bases import as_base, lasting_base
 from hptio.storage.access import is_write_protected
 from hptio.storage.folder import StorageOptions
 from hptio.training import background
@@ -90,7 +90,7 @@ class CheckpointManager:
         self._place = Place(folder, storage_options)
         self._name = self._place.folder.name
         self._options = SaveOptions(
-            base=background.lasting_base(base, threads),
+            base=lasting_base(base, threads),
             compress=compress,
             metadata=metadata,
             threads=threads,

@@ -213,3 +213,14 @@ def test_onnxruntime_runs_a_real_model_through_the_mount(tmp_path, has_external_
     with mounted(folder, tmp_path / "view"):
         assert bits(run(tmp_path / "view" / "model.onnx")) == bits(run(real))
     assert content(folder) == content(real)
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "odd.onnx", "mixed.h5"])
+def test_an_export_and_the_model_that_it_was_made_of_are_bases_of_each_other(tmp_path, name):
+    renamed = {f"model.{key}.weight": value for key, value in ARRAYS.items()}
+    hptio.save(renamed, model := tmp_path / "model", format="safetensors", max_shard_size=10**9)
+    export = written(tmp_path / "export", name)
+    for number, (src, base) in enumerate([(export, model), (model, export)]):
+        report = hptio.pack(src, packed := tmp_path / str(number), base=base)
+        assert report.stored_bytes < 0.03 * report.source_bytes
+        assert content(packed) == content(src)

@@ -2,14 +2,15 @@
 
 import posixpath
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.lineage import Lineage
+from hptio.checkpoint.lineage import BaseLink, Lineage
 from hptio.errors import CorruptError, FormatError
 from hptio.folders.names import MANIFEST
 from hptio.folders.options import LoadOptions
@@ -28,6 +29,9 @@ from hptio.storage.source import Source
 
 # Enough for threads that read a little ahead of each other.
 _KEPT_BANDS = 4
+
+#: Opens the bases that a file needs.
+Link: TypeAlias = Callable[[Checkpoint, Source], None]
 
 
 def is_manifest(source: Source, head: bytes) -> bool:
@@ -64,13 +68,17 @@ def _wrong_file(source: Source, rank: int) -> CorruptError:
 class _RankFiles:
     """The files of one save, each opened when it is first needed."""
 
-    def __init__(self, manifest: Manifest, folder: Folder, options: LoadOptions) -> None:
+    def __init__(
+        self, manifest: Manifest, folder: Folder, options: LoadOptions, link: Link
+    ) -> None:
+        self._link = link
         self._manifest, self._folder, self._options = manifest, folder, options
         self._lock, self._opened, self._closed = threading.Lock(), ExitStack(), False
         self._turns = [threading.Lock() for _ in manifest.trailers]
         self._pieces: dict[int, list[StoredTensor]] = {}
         self._faults: dict[int, str] = {}
         self.sources: list[Source] = []
+        self.links: list[BaseLink] = []
         # A file holds its pieces in the order in which the manifest lists them.
         ranks = np.concatenate([np.empty(0, np.int64), *(grid.ranks for grid in manifest.grids)])
         self._counts = counts = np.bincount(ranks, minlength=len(manifest.trailers))
@@ -124,7 +132,9 @@ class _RankFiles:
             and all(isinstance(piece, StoredTensor) for piece in pieces)
         ):
             raise _wrong_file(source, rank)
+        self._link(file, source)
         self.sources.append(source)
+        self.links += file.lineage.links
         return pieces
 
     def piece(self, grid: Grid, first: int, number: int) -> StoredTensor:
@@ -148,13 +158,15 @@ class RanksCheckpoint(Checkpoint):
     save_id: bytes
 
 
-def read_ranks(source: Source, folder: Folder | None, options: LoadOptions) -> Checkpoint:
+def read_ranks(
+    source: Source, folder: Folder | None, options: LoadOptions, link: Link
+) -> Checkpoint:
     """Unless `lazy`, every file is opened at once, and outlasts a later save to the folder."""
     with closing(source):
         if folder is None:
             raise FormatError(f"{source.name} is only the manifest of a folder; name the folder")
         manifest = manifests.read_manifest(source)
-    files, band = _RankFiles(manifest, folder, options), lru_cache(_KEPT_BANDS)(Band)
+    files, band = _RankFiles(manifest, folder, options, link), lru_cache(_KEPT_BANDS)(Band)
     tensors, first = [], 0
     for grid in manifest.grids:
         tensors.append(JoinedTensor(grid, partial(files.piece, grid, first), band))
@@ -180,7 +192,7 @@ def read_ranks(source: Source, folder: Folder | None, options: LoadOptions) -> C
             metadata=manifest.metadata,
             stored_bytes=source.size + sum(file.size for file in files.sources),
             checksums=True,
-            lineage=Lineage(files.sources),
+            lineage=Lineage(files.sources, files.links),
             close=opened.pop_all().close,
         )
     checkpoint.save_id = manifest.save_id

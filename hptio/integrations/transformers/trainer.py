@@ -24,7 +24,7 @@ from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
 from hptio.integrations.transformers import folders
 from hptio.integrations.transformers.draft import Draft
 from hptio.integrations.transformers.frozen import untrained
-from hptio.training.background import lasting_base
+from hptio.schema.bases import lasting_base
 from hptio.training.bases import base_to_resume
 
 
