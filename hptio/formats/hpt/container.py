@@ -11,6 +11,8 @@ MAGIC = b"\x89HPT\r\n\x1a\n"
 END_MAGIC = b"HPT-END\n"
 VERSION = 1
 ALIGNMENT = 64
+#: The size of the chunks that hptio writes.
+CHUNK_BYTES = 1 << 20
 
 _PREAMBLE = struct.Struct("<8sI")
 _LOCATION = struct.Struct("<QQI")

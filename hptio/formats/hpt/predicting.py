@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import BaseLink
-from hptio.checkpoint.ranges import MIB, ByteRange, cut_up, views
+from hptio.checkpoint.ranges import ByteRange, cut_up, views
 from hptio.checkpoint.tree import Path
 from hptio.compress import quantised
 from hptio.compress.codecs import QUANTISED, ChunkCodec, Encoded, encode_all
 from hptio.formats.common.arranged import Cache
+from hptio.formats.hpt import container
 from hptio.formats.hpt.predictions import BlockValues, counterpart_of, entry_of
 from hptio.relatives.counterparts import Placement, find_counterparts, names_at
 from hptio.relatives.predictions import Leaf, Match, Prediction, Quantised, leaves_of
@@ -20,9 +21,7 @@ from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType
 
-CHUNK_BYTES = MIB
 _LEAST_SAVING = 0.01
-_TRIAL_BYTES = 32 << 10
 
 Batch: TypeAlias = list[ByteRange[StoredTensor]]
 
@@ -34,8 +33,8 @@ def _computed(node: Prediction, dtype: DType, cache: Cache) -> Any:
 
 def _encode_blocks(values: BlockValues, raw: memoryview, start: int, scratch: Scratch) -> Encoded:
     stored, raw_crcs = [], array("I")
-    for at in range(0, len(raw), CHUNK_BYTES):
-        chunk = raw[at : at + CHUNK_BYTES]
+    for at in range(0, len(raw), container.CHUNK_BYTES):
+        chunk = raw[at : at + container.CHUNK_BYTES]
         with scratch.borrowed():
             source = values.for_chunk(start + at, len(chunk), scratch)
             stored.append(bytes(quantised.encode(values.kind, chunk, *source, scratch)))
@@ -48,24 +47,14 @@ def _stored_bytes(encoded: Iterable[Encoded]) -> int:
     return sum(len(part) for each in encoded for part in each.stored)
 
 
-def _with_quantisers(matches: Mapping[StoredTensor, Match]) -> dict[StoredTensor, Prediction]:
-    """Blocks are often made from a 16-bit copy of the weights. A trial tells which one."""
-    found = {tensor: match.prediction for tensor, match in matches.items()}
-    dtypes: dict[tuple[int | None, DType], DType] = {}
-    for tensor in sorted((each for each in found if each.expanded), key=lambda each: each.nbytes):
-        assert tensor.expanded
-        node, kind = found[tensor], tensor.expanded.meta.algo
-        if (leaf := next(leaves_of(node))).tensor.expanded:
-            continue
-        if (key := (leaf.base, leaf.tensor.dtype)) not in dtypes:
-            sizes, scratch = {}, Scratch()
-            raw = tensor.view(0, min(tensor.nbytes, _TRIAL_BYTES), scratch)
-            for dtype in sorted(quantised.SOURCE_DTYPES, key=lambda each: each is not key[1]):
-                values = _computed(Quantised(node, kind, dtype), tensor.dtype, Cache())
-                sizes[dtype] = _stored_bytes([_encode_blocks(values, raw, 0, scratch)])
-            dtypes[key] = min(sizes, key=sizes.__getitem__)
-        found[tensor] = Quantised(node, kind, dtypes[key])
-    return found
+def _with_quantiser(tensor: StoredTensor, node: Prediction) -> Prediction:
+    """Blocks that come from values are predicted from those in their own dtype, if they can be."""
+    sources = [leaf.tensor for leaf in leaves_of(node)]
+    if not tensor.expanded or sources[0].expanded:
+        return node
+    first, *others = {each.dtype for each in sources}
+    dtype = first if first in quantised.SOURCE_DTYPES and not others else DType.float32
+    return Quantised(node, tensor.expanded.meta.algo, dtype)
 
 
 class Encoder:
@@ -74,7 +63,8 @@ class Encoder:
     def __init__(
         self, codecs: Mapping[StoredTensor, ChunkCodec], matches: Mapping[StoredTensor, Match]
     ) -> None:
-        self._codecs, self.predictions = codecs, _with_quantisers(matches) if matches else {}
+        self._codecs = codecs
+        self.predictions = {t: _with_quantiser(t, each.prediction) for t, each in matches.items()}
         self.counterparts: dict[StoredTensor, StoredTensor] = {}
         self._blocks: dict[StoredTensor, BlockValues] = {}
         cache = Cache()
@@ -94,7 +84,7 @@ class Encoder:
             codec.job(raw, start, next(bases) if tensor in known else b"")
             for (tensor, start, _), raw, codec in zip(batch, raws, codecs, strict=True)
         ]
-        return encode_all(codecs, jobs, CHUNK_BYTES, scratch)
+        return encode_all(codecs, jobs, container.CHUNK_BYTES, scratch)
 
     def encode(self, batch: Batch, raws: list[memoryview], scratch: Scratch) -> list[Encoded]:
         if not self._blocks:
@@ -130,9 +120,8 @@ def _base_pays(
     # What is not yet measured counts as raw, and the tensors that can save nothing come last.
     whole, saved = sum(tensor.nbytes for tensor in tensors), 0
     order = sorted(tensors, key=lambda tensor: tensor not in leaning) if leaning else []
-    for raw, stored, saving in workers.stream(
-        measure, cut_up(order, CHUNK_BYTES, True, CHUNK_BYTES)
-    ):
+    step = container.CHUNK_BYTES
+    for raw, stored, saving in workers.stream(measure, cut_up(order, step, True, step)):
         whole, saved = whole - raw + stored, saved + saving
         if saved and saved >= _LEAST_SAVING * whole:
             return True

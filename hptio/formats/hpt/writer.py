@@ -14,7 +14,7 @@ from hptio.formats.hpt import container, nodes
 from hptio.formats.hpt.catalogue import Catalogue, layout_entry
 from hptio.formats.hpt.delta import DeltaColumns
 from hptio.formats.hpt.placing import Placer, Run
-from hptio.formats.hpt.predicting import CHUNK_BYTES, Batch, choose_encoder
+from hptio.formats.hpt.predicting import Batch, choose_encoder
 from hptio.formats.hpt.predictions import PREDICTIONS
 from hptio.relatives.counterparts import Placement
 from hptio.runtime import limits
@@ -31,7 +31,7 @@ class HptWriter:
 
     def __init__(self, sink: Sink, workers: Workers, bases: Sequence[BaseLink] = ()) -> None:
         self._sink, self._workers = sink, workers
-        self._catalogue = Catalogue(CHUNK_BYTES, DeltaColumns(bases))
+        self._catalogue = Catalogue(container.CHUNK_BYTES, DeltaColumns(bases))
         self._layouts: dict[tuple[Any, ...], int] = {}
         self._codecs: list[ChunkCodec] = []
         self._has_large_tables = False
@@ -68,8 +68,9 @@ class HptWriter:
         # Each raw byte needs room to be read into, to be encoded into, and perhaps for its base.
         copies = 2 + bool(encoder.predictions) + self._sink.copies
         tables = _LARGE_TABLE_BYTES * self._has_large_tables
-        size = self._workers.batch_bytes(nbytes, CHUNK_BYTES, copies, tables)
-        cut = batches(numbers, size - size % CHUNK_BYTES, gathered=size)
+        step = catalogue.chunk_bytes
+        size = self._workers.batch_bytes(nbytes, step, copies, tables)
+        cut = batches(numbers, size - size % step, gathered=size)
         self._sink.write_batches(cut, encode, self._placer.place, self._workers, copies * size)
         return numbers
 

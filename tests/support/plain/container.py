@@ -1,13 +1,15 @@
 """The frame of a file, its tables and its chunks."""
 
+import functools
 import math
 import zlib
+from collections import namedtuple
 from dataclasses import dataclass
 
 import numpy as np
 import zstandard
 
-from tests.support.plain import entropy, sparse, weights
+from tests.support.plain import entropy, predictions, sparse, weights
 from tests.support.plain.wire import Cursor, crc32c, require_known, unpack_map
 
 BITS = {
@@ -36,6 +38,9 @@ class Tensor:
     data: bytes  # in C order and little-endian
 
 
+Chunk = namedtuple("Chunk", "number codec stored crc part")
+
+
 def read_index(data):
     """The index, and its offset."""
     preamble, trailer = Cursor(data), Cursor(data[-32:])
@@ -50,43 +55,58 @@ def read_index(data):
     return unpack_map(data[offset:-32]), offset
 
 
-def read_tensors(data, index, index_offset, counterparts, met, shared=None):
-    """`counterparts` has the base's tensors by their dotted names.
+def read_tensors(data, index, index_offset, bases, met, shared=None):
+    """`bases` has the tensors of each base by their dotted names.
 
-    `shared` gives the bytes of a shared tensor from its number, its size and the tensors before it.
+    `shared` gives the bytes of a shared tensor from its number, its size and the other tensors.
     """
-    step, chunks, base = index["chunk_bytes"], index["chunks"], index.get("base")
+    step, chunks = index["chunk_bytes"], index["chunks"]
     assert step in [1 << bits for bits in range(12, 21)]
     met.add(("chunk_bytes", step))
     numbers, offsets = Cursor(index["tensors"]["layout"]), Cursor(index["tensors"]["offset"])
     codecs, sizes, crcs = (Cursor(chunks[column]) for column in ("codec", "size", "crc"))
-    tensors, end = [], 16
-    for n in range(len(numbers.data) // 4):
+    stored, end = [], 16
+    for _ in range(len(numbers.data) // 4):
         layout, offset = index["layouts"][numbers.integer(4)], offsets.integer(8)
-        nbytes, pieces = _nbytes(layout, met), []
+        nbytes, own = _nbytes(layout, met), []
         for start in range(0, nbytes, step):
             codec, size, raw_size = codecs.integer(1), sizes.integer(4), min(step, nbytes - start)
-            require_known("codec", codec, range(11))
+            require_known("codec", codec, range(12))
             met.update([("codec", codec, layout["endian"]), ("chunk", start // step)])
             assert end <= offset and offset + size <= index_offset and size <= 2 << 20
             assert start or codec or offset % 64 == 0
-            stored, old = data[offset : offset + size], None
-            if codec == 8:
-                old = shared(n, nbytes, tensors)[start : start + raw_size]
-            assert crc32c(old if codec == 8 else stored) == crcs.integer(4)
-            if codec in (6, 7, 10):
-                counterpart = counterparts[base["tensors"][n]]
-                assert counterpart.dtype == layout["dtype"]
-                assert list(counterpart.shape) == layout["shape"]
-                old = counterpart.data[start : start + raw_size]
-                assert crc32c(old) == np.frombuffer(base["crc"], "<u4")[codecs.at - 1]
-            pieces.append(_decode(codec, stored, raw_size, old, layout, met))
-            assert len(pieces[-1]) == raw_size
+            part = slice(start, start + raw_size)
+            own.append(Chunk(codecs.at - 1, codec, data[offset:][:size], crcs.integer(4), part))
             end = offset = offset + size
-        tensors.append(Tensor(layout["dtype"], tuple(layout["shape"]), b"".join(pieces)))
+        stored.append((layout, own))
     for column in (numbers, offsets, codecs, sizes, crcs):
         column.finish()
-    return tensors
+
+    def source(base, key):
+        return tensor(key - index.get("first", 0)) if base is None else bases[base][key]
+
+    @functools.cache
+    def tensor(n):
+        (layout, own), pieces = stored[n], []
+        entry = index["base"]["tensors"][n] if "base" in index else None
+        for number, codec, stored_bytes, crc, part in own:
+            old, raw_size = None, part.stop - part.start
+            if codec == 8:
+                old = shared(n, own[-1].part.stop, tensor)[part]
+            assert crc32c(old if codec == 8 else stored_bytes) == crc
+            if codec in (6, 7, 10):
+                old = predictions.counterpart(entry, layout, source, met)[part]
+            if codec == 11:
+                new = old = predictions.blocks(entry, stored_bytes, part, source, met)
+            else:
+                new = _decode(codec, stored_bytes, raw_size, old, layout, met)
+            if codec in (6, 7, 10, 11):
+                assert crc32c(old) == np.frombuffer(index["base"]["crc"], "<u4")[number]
+            assert len(new) == raw_size
+            pieces.append(new)
+        return Tensor(layout["dtype"], tuple(layout["shape"]), b"".join(pieces))
+
+    return [tensor(n) for n in range(len(stored))]
 
 
 def _nbytes(layout, met):

@@ -21,11 +21,12 @@ class Contents:
 def read_file(path, met):
     data = path.read_bytes()
     index, index_offset = read_index(data)
-    counterparts = {}
-    if "base" in index:
-        counterparts = _read_base(path.parent / index["base"]["location"], met)
+    first = index.get("base", {"name": None})
+    places = [] if first["name"] is None else [first, *first.get("others", [])]
+    met.add(("bases", len(places)))
+    bases = [_read_base(path.parent / each["location"], met) for each in places]
     shared = sharing(index, lambda location: read_file(path.parent / location, met).original, met)
-    tensors = read_tensors(data, index, index_offset, counterparts, met, shared)
+    tensors = read_tensors(data, index, index_offset, bases, met, shared)
     original = original_of(index, tensors) if "envelope" in index else None
     met.update(("feature", feature) for feature in index["requires"])
     return Contents(read_node(index["tree"], tensors, met), index, original)

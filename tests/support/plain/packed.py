@@ -27,7 +27,7 @@ def original_of(index, tensors):
 def sharing(index, original_at, met):
     """For `read_tensors`. `original_at` gives the original of another file."""
 
-    def shared(wanted, size, before):
+    def shared(wanted, size, tensor):
         rows = _rows(index["shared"], tensor=4, file=4, offset=8)
         ((file, offset),) = (place for number, *place in rows if number == wanted)
         location = index["shared"]["files"][file]
@@ -37,7 +37,7 @@ def sharing(index, original_at, met):
         for number, length in _rows(index["envelope"]["pieces"], tensor=4, size=8):
             if offset == 0:
                 assert length == size
-                return before[number].data
+                return tensor(number).data
             offset -= length
         raise AssertionError("no piece starts there")
 

@@ -25,7 +25,7 @@ def read_records(data):
         offsets = np.frombuffer(fields["tensors"]["offset"], "<u8").copy()
         offsets[offsets >= match.start()] += length
         fields["tensors"]["offset"] = offsets.tobytes()
-        tensors = read_tensors(data, fields, len(data), {}, set())
+        tensors = read_tensors(data, fields, len(data), [], set())
         for tensor, paths in zip(tensors, fields["paths"], strict=True):
             found |= dict.fromkeys(map(tuple, paths), tensor)
     return found

@@ -32,7 +32,7 @@ def unpack_map(data):
     """An index or a manifest's body."""
     fields = msgpack.unpackb(data, unicode_errors="surrogatepass")
     for feature in fields["requires"]:
-        require_known("feature", feature, ["opaque", "hptio.tree"])
+        require_known("feature", feature, ["opaque", "hptio.tree", "predictions"])
     return fields
 
 
