@@ -94,6 +94,7 @@ nav:
       - reference/performance.md
       - reference/reliability.md
       - reference/format.md
+      - reference/quantised-codec.md
       - reference/architecture.md
   - API:
       - api/hptio.md
