@@ -26,7 +26,7 @@ from hptio.tensor.dtype import Shape
 
 _HIGHEST_PERMUTED_RANK = 4
 # Each round looks at every open end again, which costs about as much as saving so many bytes.
-_BYTES_FOR_A_LOOK, _FREE_ROUNDS = 1024, 8
+_BYTES_FOR_A_LOOK, _FREE_LOOKS, _LEAST_ROUNDS = 1024, 1 << 16, 8
 
 
 class Strand(NamedTuple):
@@ -58,10 +58,24 @@ def _squeezed(shape: Shape) -> Shape:
     return tuple(length for length in shape if length != 1)
 
 
+def _rotary_orders(start: int, size: int, columns: int) -> Iterator[Selection]:
+    """Rows with the two halves of each head interleaved or parted, for each size of head.
+
+    The two conventions for rotary embeddings differ so, and GGUF has the other one.
+    """
+    rows, rest = divmod(size, columns)
+    for head in (each for each in divisors(rows) if each > 2 and not each % 2 and not rest):
+        for outer in {head // 2: None, 2: None}:
+            lengths = rows // head, outer, head // outer, columns
+            yield Selection(start, lengths, (head * columns, columns, outer * columns, 1))
+
+
 def orientations(source: Leaf, shapes: Collection[Shape]) -> Iterator[Strand]:
     """As it lies, transposed if it is a matrix, and in any order of axes that gives a shape."""
     yield (plain := Strand.of(source))
     shape = plain.order.shape
+    if len(shape) == 2 and shape[1] < LENGTH:  # Its first sample goes beyond the first row.
+        yield from (Strand(source, each) for each in _rotary_orders(0, plain.left, shape[1]))
     axes = [axis for axis, length in enumerate(shape) if length != 1]
     if len(axes) <= _HIGHEST_PERMUTED_RANK:
         for order in list(permutations(axes))[1:]:
@@ -74,34 +88,22 @@ class Tiling:
         self._sampler = sampler
         #: Whether a target began just as a source does, and then went on in an unknown order.
         self.met_unknown_order = False
-        #: The reordering of rows that last served, which the next layer is likely to have too.
-        self._likely = 0, 0
+        #: The rotary order that last served, which the next layer is likely to have too.
+        self._likely: Shape = ()
 
-    def _layouts(self, source: Strand, size: int) -> Iterator[tuple[tuple[int, int], Prediction]]:
-        """The next `size` values: in order, and with the two halves of each head interleaved or
-        parted, as the two conventions for rotary embeddings have them."""
-        (node, start), columns = source.spot, source.order.shape[-1]
-        ways = [(0, 0)]
-        if not size % columns:
-            halves = [head // 2 for head in divisors(size // columns) if head > 2 and not head % 2]
-            ways += [way for half in halves for way in ((half, 2), (2, half))]
-        for way in sorted(dict.fromkeys(ways), key=lambda way: way not in ((0, 0), self._likely)):
-            outer, inner = way
-            if outer:
-                head = outer * inner * columns
-                shape = size // head, outer, inner, columns
-                selection = Selection(start, shape, (head, columns, outer * columns, 1))
-            else:
-                selection = Selection(start, (size,), (1,))
-            yield way, viewed(node, selection)
+    def _orders(self, source: Strand, size: int) -> Iterator[Selection]:
+        yield Selection(source.start, (size,), (1,))
+        rotary = _rotary_orders(source.start, size, source.order.shape[-1])
+        yield from sorted(rotary, key=lambda order: order.shape[1:] != self._likely)
 
     def _run(self, target: Strand, source: Strand) -> Match | None:
         """The longest run that both have from here on."""
         if (first := self._sampler.distance(target.spot, source.spot)) >= NEAR:
             return None
-        for way, part in self._layouts(source, min(target.left, source.left)):
+        for order in self._orders(source, min(target.left, source.left)):
+            part = viewed(source.spot[0], order)
             if (distance := self._sampler.distance_inside(target.spot, part)) < NEAR:
-                self._likely = way if any(way) else self._likely
+                self._likely = order.shape[1:] or self._likely
                 return Match(distance, part)
         self.met_unknown_order |= not first
         return None
@@ -110,7 +112,7 @@ class Tiling:
         runs: dict[Leaf, list[Match]] = {}
         tried: set[tuple[Strand, Strand]] = set()
         nbytes, ends = sum(each.leaf.tensor.nbytes for each in targets), len(targets) + len(sources)
-        for _ in range(_FREE_ROUNDS + nbytes // (_BYTES_FOR_A_LOOK * ends)):
+        for _ in range(_LEAST_ROUNDS + (_FREE_LOOKS + nbytes // _BYTES_FOR_A_LOOK) // ends):
             ours, theirs = ([each.spot for each in side] for side in (targets, sources))
             new: list[Strand] = []
             for number, alike in look_alikes(self._sampler.rows(ours), self._sampler.rows(theirs)):
