@@ -18,7 +18,7 @@ class Uploader:
 class Fetching:
     def __init__(
         self,
-        steps: list[tuple[bytes, int, memoryview | range, int, int]],
+        steps: list[tuple[Any, ...]],
         task_bytes: int,
         threads: int,
         room: _Bytes,

@@ -14,6 +14,7 @@ from hptio.checkpoint.tree import Node, dotted, leaves, map_tensors
 from hptio.errors import Allow, refuse_unless
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
+from hptio.storage.fetch import Fetch, Place
 from hptio.tensor import DType
 from hptio.tensor.expression.running import Streaming
 from hptio.tensor.expression.values import Value, elementwise, largest
@@ -72,11 +73,29 @@ def cast_routine(source: DType, target: DType) -> Streaming:
     return Streaming(lambda value: value.astype(target), [source])
 
 
+class _Cast(ComputedTensor):
+    __slots__ = ()
+
+    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
+        (source,), step = self.inputs, max(MIB, self.granule)
+        theirs, ours = source.dtype.bits // 8, self.dtype.bits // 8
+        if theirs > ours or step > TASK_BYTES:
+            return False
+        for at in range(0, len(out), step):
+            part, later = out[at : at + step], len(fetch.afterwards)
+            end = part[len(part) - len(part) // ours * theirs :]
+            is_planned = source.plan((start + at) // ours * theirs, end, fetch)
+            if not is_planned or len(fetch.afterwards) > later:  # A call would see them cast.
+                return False
+            fetch.compute(part, self._function.program, theirs, ours)
+        return True
+
+
 def in_dtype(tensor: StoredTensor, dtype: DType) -> StoredTensor:
     """The tensor as a cast would give it, overflows and all."""
     if tensor.dtype is dtype:
         return tensor
-    return ComputedTensor(cast_routine(tensor.dtype, dtype), [tensor])
+    return _Cast(cast_routine(tensor.dtype, dtype), [tensor])
 
 
 @cache

@@ -14,7 +14,6 @@ from hptio.relatives.arrangements import divisors
 from hptio.relatives.predictions import (
     Leaf,
     Match,
-    Prediction,
     Zeros,
     concatenated,
     size_of,

@@ -69,7 +69,7 @@ class Fetch:
     """A step may build on what those just before it have left in the same memory."""
 
     def __init__(self) -> None:
-        self.steps: list[tuple[bytes, int, Place, int, int]] = []
+        self.steps: list[tuple[Any, ...]] = []
         #: Each call is due once so many steps are done.
         self.afterwards: deque[tuple[int, Callable[[], object]]] = deque()
         #: Of the memory that the steps fill, as whoever plans them counts it.
@@ -95,8 +95,14 @@ class Fetch:
         self.steps.append((table, first, out, *place))
         return True
 
-    def check(self, out: Place, crc: int) -> None:
-        self.steps.append((_ROW.pack(0, 0, crc, _CHECK, len(out)), 0, out, -1, _DIRECT[False]))
+    def check(self, out: Place, crc: int = NO_CRC, *change: object) -> None:
+        """Even with no checksum, this keeps all the steps that filled `out` on one thread."""
+        row = _ROW.pack(0, 0, crc, _CHECK, len(out))
+        self.steps.append((row, 0, out, -1, _DIRECT[False], *change))
+
+    def compute(self, out: Place, program: _core.Program, input_item: int, item: int) -> None:
+        """Fill `out` from the elements at its end, which are no wider than its own."""
+        self.check(out, NO_CRC, program, input_item, item)
 
     def then(self, call: Callable[[], object]) -> None:
         """To be called, by any thread, once the steps so far are done."""

@@ -1,10 +1,12 @@
 // Each call takes many chunks, so that the interpreter's lock changes hands once for them.
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <utility>
 #include <vector>
 
 #include "bindings/buffer.h"
+#include "elementwise/program.h"
 #include "pipeline/upload.h"
 
 namespace hptio {
@@ -56,11 +58,29 @@ MutableBytes addresses(nb::handle range) {
   return {reinterpret_cast<uint8_t*>(nb::cast<uintptr_t>(range.attr("start"))), nb::len(range)};
 }
 
+// Runs a program of one input over memory whose end holds that input, which is no longer than it.
+struct InPlace {
+  Program program;
+  size_t input_item, output_item;
+
+  void operator()(MutableBytes out) const {
+    alignas(kMostAlignment) uint8_t block[16 << 10];
+    const size_t count = out.size() / output_item, step = sizeof(block) / output_item;
+    const Bytes input = out.last(count * input_item);
+    for (size_t at = 0; at < count; at += step) {
+      const size_t n = std::min(step, count - at);
+      std::copy_n(input.data() + at * input_item, n * input_item, block);
+      program.run(std::array<MutableBytes, 2>{out.subspan(at * output_item), block}, n);
+    }
+  }
+};
+
 // A Fetching, with all the memory that it uses.
 class Steps {
  public:
   // A step is a table, the first of its rows, the memory that those fill, a file and a Direct.
   // With an uploader, that memory is a range of a device's addresses, and the job starts at once.
+  // A check may go on with the parts of an InPlace.
   Steps(nb::list steps, size_t task_bytes, size_t threads, nb::handle room, Uploader* uploader)
       : uploader_(uploader) {
     for (nb::handle each : steps) {
@@ -80,6 +100,13 @@ class Steps {
                      static_cast<Decoding>(row.decoding), out.first(raw_size)},
                     requests_, uploader ? uploader->slot_bytes : kMostStoredBytes);
         out = out.subspan(raw_size);
+      }
+      if (step.size() > 5) {
+        const InPlace change{nb::cast<Program>(step[5]), nb::cast<size_t>(step[6]),
+                             nb::cast<size_t>(step[7])};
+        if (!change.input_item || change.input_item > change.output_item || requests_.empty())
+          throw nb::value_error("a program does not fit its memory");
+        requests_.back().change = &changes_.emplace_back(change);
       }
       ends_.push_back(requests_.size());
     }
@@ -119,6 +146,7 @@ class Steps {
  private:
   Uploader* uploader_;  // Until it has let go of the job.
   std::deque<Buffer> buffers_;
+  std::deque<std::function<void(MutableBytes)>> changes_;
   std::vector<ChunkRequest> requests_;
   std::vector<size_t> ends_;
   std::optional<Fetching> fetching_;

@@ -13,7 +13,7 @@ struct Cast {
   template <class From>
   To operator()(From x) const {
     if constexpr (requires { x.widened(); }) {
-      return x.widened();
+      return (*this)(x.widened());
     } else if constexpr (requires { To::kName; }) {
       return To::from(x);
     } else if constexpr (std::same_as<To, Bool>) {

@@ -40,6 +40,11 @@ bool narrow_to_float16(Float16* to, const float* from) {
   return !any_nan(a, b);
 }
 
+bool bfloat16_to_float16(Float16* to, const BFloat16* from) {
+  alignas(kAlignment) float wide[16];
+  return widen_bfloat16(wide, from) && narrow_to_float16(to, wide);
+}
+
 // The halves of all 16 values are separated first, so that rounding takes one vector instead of
 // two.
 bool narrow_to_bfloat16(BFloat16* to, const float* from) {
@@ -100,6 +105,7 @@ void declare_kernels(Kernels& kernels) {
   declare_cast<float, BFloat16, widen_bfloat16>(kernels);
   declare_cast<float, Float16, widen_float16>(kernels);
   declare_cast<Float16, float, narrow_to_float16>(kernels);
+  declare_cast<Float16, BFloat16, bfloat16_to_float16>(kernels);
   declare_cast<BFloat16, float, narrow_to_bfloat16>(kernels);
 }
 

@@ -78,6 +78,7 @@ std::optional<Damage> fetch_with(std::span<const ChunkRequest> requests, Read re
     try {
       const Fetched fetched = read(i);
       if (request.decoding == Decoding::kCheck) {
+        if (request.change) (*request.change)(request.out);
         finish(request, request.out);
       } else if (holds(fetched, request)) {
         finish(request, fetched.bytes.subspan(request.offset - fetched.offset, request.size));

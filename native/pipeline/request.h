@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "kernels/bytes.h"
@@ -23,6 +24,8 @@ struct ChunkRequest {
   std::optional<uint32_t> crc;
   Decoding decoding;
   MutableBytes out;  // Of the stored size, if there is no decoding.
+  // For kCheck: what is first done to `out`, such as a cast.
+  const std::function<void(MutableBytes)>* change = nullptr;
 };
 
 // Bytes of a file, from `offset` on, that are in memory already.

@@ -52,6 +52,10 @@ class Cursor:
         self.position += size
         return self._buffer[at : at + size]
 
+    def ahead(self) -> bytes:
+        """What has been read already beyond the position."""
+        return self._buffer[self.position - self._start :]
+
     def skip(self, size: int) -> "Span":
         check_size(self.source, self.position + size)
         self.position += size

@@ -115,6 +115,21 @@ class _Header:
     def string(self) -> str:
         return self.cursor.read(self.number("Q")).decode("utf-8", "surrogateescape")
 
+    def _strings(self, count: int) -> list[str]:
+        """A vocabulary has many, so those that have been read ahead are cut out in one loop."""
+        found: list[str] = []
+        length_at = struct.Struct(f"{self._order}Q").unpack_from
+        while len(found) < count:
+            found.append(self.string())
+            data, at = self.cursor.ahead(), 0
+            for _ in range(count - len(found)):
+                if at + 8 > len(data) or (end := at + 8 + length_at(data, at)[0]) > len(data):
+                    break
+                found.append(data[at + 8 : end].decode("utf-8", "surrogateescape"))
+                at = end
+            self.cursor.position += at
+        return found
+
     def count(self) -> int:
         """Of items that take a byte each at least."""
         count = self.number("Q")
@@ -129,7 +144,7 @@ class _Header:
         limits.NESTING.check(depth, self._where)
         kind = _library().GGUFValueType(number)
         if kind.name == "STRING":
-            return [self.string() for _ in range(count)]
+            return self._strings(count) if count > 1 else [self.string() for _ in range(count)]
         if kind.name == "ARRAY":
             return [self._values(self.number("I"), self.count(), depth + 1) for _ in range(count)]
         dtype = np.dtype(kind.name.lower()).newbyteorder(self._order)

@@ -23,6 +23,7 @@ from hptio.tensor.frameworks import Framework
 
 # From here on, a GPU decodes with one warp in eight.
 _FIRST_MODELLED_LEVEL = 5
+_MOST_WIDENING = 4
 _DECODED = bytes(list(DECODINGS))
 _DECODED_OR_RAW = bytes([*DECODINGS, NONE])
 
@@ -145,20 +146,30 @@ class HptTensor(StoredTensor):
         codecs = chunks.codec[first : first - (-size // step)]
         if codecs.strip(_DECODED if self._codec.swaps else _DECODED_OR_RAW):
             return False
-        if not chunks.lenders:
+        if not (chunks.lenders and (found := [c for c in chunks.lenders if c in codecs])):
             return fetch.decode(chunks.source, chunks.table, first, out)
-        # A base's bytes should still be in the cache when the differences are added.
-        for number, at in enumerate(range(0, size, step), first):
-            part = out[at : at + step]
-            if lender := chunks.lenders.get(chunks.codec[number]):
-                later = len(fetch.afterwards)
-                if not lender.counterpart(self, number).plan(start + at, part, fetch):
+        leaning = first + codecs.index(found[0])
+        counterpart = chunks.lenders[chunks.codec[leaning]].counterpart(self, leaning)
+        # A base's bytes should still be in the cache when the differences are added. One of its
+        # chunks may be cast to several of ours.
+        stretch = step * min(max(1, counterpart.granule // step), _MOST_WIDENING)
+        for at in range(0, size, stretch):
+            part, later = out[at : at + stretch], len(fetch.afterwards)
+            numbers = range(first + at // step, first - (-(at + len(part)) // step))
+            if any(chunks.codec[number] in chunks.lenders for number in numbers):
+                is_planned = counterpart.plan(start + at, part, fetch)
+                if not is_planned or len(fetch.afterwards) > later:  # A call would see it changed.
                     return False
-                if len(fetch.afterwards) > later:  # It would see the base's bytes changed.
+            for n, number in enumerate(numbers):
+                chunk = part[n * step : (n + 1) * step]
+                if lender := chunks.lenders.get(chunks.codec[number]):
+                    fetch.check(chunk, lender.crc[number])
+                if chunks.size[number] and not fetch.decode(
+                    chunks.source, chunks.table, number, chunk
+                ):
                     return False
-                fetch.check(part, lender.crc[number])
-            if chunks.size[number] and not fetch.decode(chunks.source, chunks.table, number, part):
-                return False
+            if len(numbers) > 1:
+                fetch.check(part)
         return True
 
     def plan_on_device(self, start: int, values: Memory, steps: Steps) -> None:

@@ -171,8 +171,9 @@ class _Lowering:
             return slot
         if (slot, dtype) not in self._converted:
             source = slot
-            if computed_as(slot.dtype) != slot.dtype and dtype is not DType.float32:
-                source = self.converted(slot, DType.float32)
+            if computed_as(slot.dtype) != slot.dtype:
+                is_direct = find_kernel("cast", (slot.dtype,), 0, dtype)
+                source = slot if is_direct else self.converted(slot, DType.float32)
             elif computed_as(dtype) != dtype:
                 source = (
                     self.converted(slot, DType.float64) if slot.dtype.kind == "complex" else slot

@@ -202,7 +202,7 @@ class Streaming:
         result = function(*inputs)
         self.dtype = result.dtype
         routine = lower(result)
-        self._program, self._leaves = assemble(routine), list(routine.leaves.values())
+        self.program, self._leaves = assemble(routine), list(routine.leaves.values())
 
     def __call__(self, out: memoryview, inputs: Sequence[memoryview], count: int) -> None:
         buffers = [
@@ -211,4 +211,4 @@ class Streaming:
             else leaf.value.detail.storage
             for leaf in self._leaves
         ]
-        self._program.run([out, *buffers], count)
+        self.program.run([out, *buffers], count)
