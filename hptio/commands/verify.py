@@ -154,8 +154,11 @@ def verify(
     intact: dict[Component, Verified] = {}
     damaged: dict[Component, CorruptError] = {}
     lost, faults = _compare_with_manifests(tree)
+    # A folder without a model of a usual form has one component that stands for its exports.
+    exports = tree.packed_exports
+    components = [each for each in tree.components if each.files or not exports] + exports
     with workers:
-        for each in [*tree.components, *tree.packed_exports]:
+        for each in components:
             try:
                 if (
                     lost.isdisjoint(each.files)
@@ -178,6 +181,6 @@ def verify(
         sum(each.tensors for each in models),
         sum(each.nbytes for each in models),
         time.perf_counter() - started,
-        {each.path: intact[each] for each in intact} if len(tree.components) > 1 else {},
-        [each.path for each in tree.components if each not in intact],
+        {each.path: intact[each] for each in intact} if len(components) > 1 else {},
+        [each.path for each in components if each not in intact],
     )

@@ -142,6 +142,15 @@ def test_exports_are_no_rivals_of_a_folders_model_and_outlast_it(tmp_path):
             hptio.verify(folder)
 
 
+def test_exports_in_a_subfolder_alone_are_verified(tmp_path):
+    written(tmp_path / "onnx", "data.onnx")
+    hptio.pack(tmp_path)
+    assert list(hptio.verify(tmp_path).components) == [
+        "onnx/data.onnx.hpt",
+        "onnx/data.onnx_data.hpt",
+    ]
+
+
 def test_an_export_beside_a_packed_form_that_differs_is_refused(tmp_path):
     hptio.pack(written(tmp_path / "other", "model.onnx", SMALL), tmp_path / "packed")
     shutil.copy(tmp_path / "packed/model.onnx.hpt", folder := written(tmp_path / "m", "model.onnx"))

@@ -92,7 +92,7 @@ def stale_states(folder: Path) -> list[str]:
     return [str(path.relative_to(folder)) for path in [*_weights(folder), *states]]
 
 
-def rotate(saved: Path, limit: int | None, best: str | None, base: object) -> None:
+def rotate(saved: Path, limit: int | None, best: str | None, base: object = None) -> None:
     """Remove the oldest beyond the limit. The base and one that was cut off stay, uncounted."""
     whole = [folder for folder in _by_step(saved.parent) if (folder / MARKER).is_file()]
     whole = [folder for folder in whole if not holds_base(folder, base)]
