@@ -22,6 +22,7 @@ from benchmarks import (
     porting,
     pretrained,
     readers,
+    relatives,
     scale,
     sizes,
     speed,
@@ -63,6 +64,13 @@ def _speed(options: Options) -> Iterator[str]:
             page.CHART.write_text(chart.draw(caption, results))
 
 
+def _relatives(options: Options) -> Iterator[str]:
+    if options.model:
+        return relatives.report(options.model[-1:], [(options.model[0], options.model[-1])])
+    pairs = [(SMOLLM, f"{SMOLLM}-Instruct"), (DISTILBERT, f"{DISTILBERT}-finetuned-sst-2-english")]
+    return relatives.report([f"{SMOLLM}-Instruct", "openai-community/gpt2"], pairs)
+
+
 def _first(options: Options, default: str = SMOLLM) -> str:
     return (options.model or [default])[0]
 
@@ -74,6 +82,7 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "threads": lambda o: threads.report(_first(o)),
     "narrow": lambda o: narrow.report(_first(o)),
     "deltas": lambda o: deltas.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
+    "relatives": _relatives,
     "packing": lambda o: packing.report_packing(_first(o)),
     "shelf": lambda o: packing.report_shelf(30 if o.quick else 3000),
     "mount": lambda o: packing.report_mount(_first(o)),

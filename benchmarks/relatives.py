@@ -22,8 +22,11 @@ from benchmarks.method import (
 )
 from hptio.checkpoint.ranges import Ranges
 from hptio.checkpoint.reading import read_all
+from hptio.folders.opening import open_packed
+from hptio.folders.options import LoadOptions
 from hptio.formats.hpt import predicting
 from hptio.runtime.workers import Workers
+from hptio.storage.folder import locate
 
 Tensors = dict[str, torch.Tensor]
 
@@ -128,8 +131,9 @@ def report_sizes(base: str, tuned: str) -> str:
 
 
 def _rebuild(path: Path) -> object:
-    """A packed file's tensors as its original has them."""
-    with hptio.open(path) as checkpoint, Workers(THREADS) as workers:
+    """A packed file's tensors as its original has them, read as `unpack` and the mount read them."""
+    checkpoint = open_packed(locate(path), LoadOptions(), lambda _: None)
+    with checkpoint, Workers(THREADS) as workers:
         return read_all(_stored(checkpoint), workers)
 
 

@@ -84,8 +84,8 @@ def test_a_plain_repository_a_delta_over_it_and_an_adapter_for_that(hub, llama, 
     hptio.save_pretrained(tuned, tmp_path / "delta", base="org/base")
     hub.push(files_in(tmp_path / "delta"), ref="v2")
     hub.push(files_in(tmp_path / "delta"))
-    with pytest.raises(hptio.BaseMismatchError):
-        hptio.from_pretrained(Auto, "org/name")
+    # Its base is in the cache, at the commit that it records.
+    assert_bit_equal(logits(hptio.from_pretrained(Auto, "org/name")), logits(tuned))
     found = hptio.from_pretrained(Auto, "org/name", revision="v2", base="org/base")
     assert_bit_equal(logits(found), logits(tuned))
     adapted = models.lora(hptio.from_pretrained(Auto, "org/name", base="org/base"))
