@@ -131,7 +131,7 @@ def report_sizes(base: str, tuned: str) -> str:
 
 
 def _rebuild(path: Path) -> object:
-    """A packed file's tensors as its original has them, read as `unpack` and the mount read them."""
+    """A packed file's tensors as its original has them, as `unpack` and the mount read them."""
     checkpoint = open_packed(locate(path), LoadOptions(), lambda _: None)
     with checkpoint, Workers(THREADS) as workers:
         return read_all(_stored(checkpoint), workers)

@@ -45,8 +45,9 @@ INTERNAL = {
     "transpose under value vec_len",
     "Remap": "to_json",
     "Renamed": "names",
-    "StoredTensor": "blocks default_framework expanded extents framework granule inputs mapped read_into "
-    "has_chunks is_quick_on_device plan plan_on_device read_pieces select underlying view",
+    "StoredTensor": "blocks default_framework expanded extents framework granule inputs "
+    "has_chunks is_quick_on_device mapped plan plan_on_device read_into read_pieces select "
+    "underlying view",
     "Tensor": "from_storage storage",
     "TensorMeta": "__init__",
 }
