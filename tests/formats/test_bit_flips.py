@@ -145,7 +145,8 @@ def test_the_victims_have_every_codec(tmp_path):
         (tmp_path / name).mkdir()
         for path in (target.path for target in make(tmp_path / name).targets):
             codecs.update(chunk[2] for chunk in (chunks_of(path) if path.suffix == ".hpt" else ()))
-    assert set(codecs) == set(Codec) - {Codec.shared}  # The tests of packing flip those.
+    # Only packed files have the other two, and the tests of those flip their bits.
+    assert set(codecs) == set(Codec) - {Codec.shared, Codec.quantised}
     path = tmp_path / "modelled" / "x.hpt"
     start = next(chunks_of(path))[3]
     assert path.read_bytes()[start] == 32 + 2  # The form with a model, and the width.

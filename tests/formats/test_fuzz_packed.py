@@ -1,6 +1,7 @@
 """Spoiled envelopes, shared tensors and rescue records either read or raise our errors."""
 
 import io
+import random
 import shutil
 import struct
 import tempfile
@@ -9,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgpack
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,6 +20,7 @@ from hptio import HptioError, LimitError, _core
 from tests.formats.test_fuzz import HPT_WORDS, ROUNDS, hpt_file, survives
 from tests.support import index_of, mutation, with_index
 from tests.support.excessive import with_packed_index
+from tests.support.faults import SCALE
 from tests.support.golden import FOLDER, tensors
 
 PACKED = FOLDER / "packed_little"
@@ -41,6 +44,48 @@ def test_the_index_of_a_packed_file(name, key, data):
             for each in filter(lambda each: (out / each).exists(), tensors.PACKED):
                 assert (out / each).read_bytes() == (good / each).read_bytes()
         assert {each.name for each in Path(scratch).iterdir()} <= {"packed", "good", "out"}
+
+
+PREDICTED = [
+    "predicted_layouts.hpt",
+    "predicted_casts.hpt",
+    f"{tensors.BLOCK_FOLDERS[0]}/model.gguf.hpt",
+]
+PREDICTION_WORDS = [*HPT_WORDS, "view", "concat", "zeros", "quantised", "Q8_0", "Q6_K", "grid", "a"]
+PREDICTION_WORDS += [["zeros", 1200], ["tensor", None, 0, "bfloat16", 1200], "base.safetensors"]
+
+
+@pytest.fixture(scope="module")
+def golden_copy(tmp_path_factory):
+    return shutil.copytree(FOLDER, tmp_path_factory.mktemp("golden") / "hpt")
+
+
+def _contents(path):
+    with hptio.open(path) as checkpoint:
+        if original := checkpoint.envelope and checkpoint.envelope.original:
+            return original.read(0, original.size)
+        return [each.select(...).tobytes() for each in checkpoint.values()]
+
+
+@settings(max_examples=3 * ROUNDS)
+@given(name=st.sampled_from(PREDICTED), data=st.data())
+def test_predictions_give_the_right_bytes_or_an_error(golden_copy, name, data):
+    original = (FOLDER / name).read_bytes()
+    offset, index = index_of(original)
+    mutation.in_values(data.draw, index["base"], PREDICTION_WORDS)
+    (golden_copy / name).write_bytes(with_packed_index(original[:offset], msgpack.packb(index)))
+    with warnings.catch_warnings(action="ignore"), suppress(HptioError):
+        assert _contents(golden_copy / name) == _contents(FOLDER / name)
+
+
+@pytest.mark.parametrize("seed", range(4 * SCALE))
+def test_flipped_bits_in_quantised_blocks(golden_copy, seed):
+    data, name = bytearray((FOLDER / PREDICTED[2]).read_bytes()), PREDICTED[2]
+    offsets = np.frombuffer(index_of(data)[1]["tensors"]["offset"], "<u8")
+    data[random.Random(seed).choice(offsets[1:].tolist())] ^= 1 << seed % 8
+    (golden_copy / name).write_bytes(data)
+    with pytest.raises(hptio.CorruptError, match="checksum"):
+        _contents(golden_copy / name)
 
 
 @settings(max_examples=2 * ROUNDS)

@@ -12,8 +12,11 @@ import pytest
 
 import hptio
 from hptio.compress.codecs import Codec
+from hptio.compress.quantised import BLOCKS, SOURCE_DTYPES
 from hptio.compress.settings import LEVELS
 from hptio.formats.hpt.envelope import OPAQUE
+from hptio.formats.hpt.predictions import PREDICTIONS
+from hptio.relatives.predictions import CASTABLE
 from tests.support import assert_same, index_of, plain
 from tests.support.golden import FOLDER, digests, pinned, tensors, trees
 from tests.support.golden.tensors import CONTENTS
@@ -21,6 +24,7 @@ from tests.support.plain.tree import KINDS
 
 EXPECTED = CONTENTS | trees.PLAIN_TREES
 PACKED = list(itertools.product(tensors.PACKED_FOLDERS, tensors.PACKED))
+BLOCK_FILES = [f"{folder}/model.gguf.hpt" for folder in tensors.BLOCK_FOLDERS]
 REJECTED = ["version", "feature", "codec", "dtype", "algorithm", "node"]
 
 
@@ -48,6 +52,7 @@ def test_every_golden_file_is_read():
         *EXPECTED,
         *rejected,
         *tensors.PACKED_FOLDERS,
+        *tensors.BLOCK_FOLDERS,
         "base.safetensors",
         "outlined",
     }
@@ -156,6 +161,18 @@ def test_a_packed_file_is_a_checkpoint_and_its_original(tmp_path, folder, file):
     assert (tmp_path / "out/config.json").read_bytes() == tensors.PACKED_CONFIG
 
 
+@pytest.mark.parametrize("name", BLOCK_FILES)
+def test_quantised_blocks_give_their_original(isa, tmp_path, name):
+    """Each reader checks the SHA-256 that the file records."""
+    hptio.unpack(FOLDER / name, again := tmp_path / "model.gguf")
+    assert again.read_bytes() == plain_original(name)
+
+
+@functools.cache
+def plain_original(name):
+    return plain.read_file(FOLDER / name, set()).original
+
+
 def test_records_stand_in_for_the_index(tmp_path):
     data, expected = (FOLDER / "records.hpt").read_bytes(), CONTENTS["records.hpt"]
     cut = data[: index_of(data)[0]]
@@ -177,7 +194,7 @@ def test_what_is_unknown_is_refused(what):
 def test_the_golden_files_cover_the_format():
     """Where hptio has a table, that is the measure: an addition to it needs a golden file."""
     met = defaultdict(set)
-    for name in [*EXPECTED, *(f"{folder}/{file}.hpt" for folder, file in PACKED)]:
+    for name in [*EXPECTED, *BLOCK_FILES, *(f"{folder}/{file}.hpt" for folder, file in PACKED)]:
         for topic, *details in read_plainly(name)[1]:
             met[topic].add(tuple(details))
 
@@ -209,7 +226,13 @@ def test_the_golden_files_cover_the_format():
     assert met["precision"] == every([9, 10, 11])
     assert met["starts within a row"] == every([False, True])
     assert met["chunk_bytes"] == every([4096, 1 << 20])
-    assert met["shared"] == every(["own", "other"]) and met["feature"] == every([OPAQUE])
+    assert met["shared"] == every(["own", "other"])
+    assert met["feature"] == every([OPAQUE, PREDICTIONS])
+    assert met["prediction"] == every(["tensor", "view", "concat", "zeros", "quantised"])
+    assert met["cast"] == every(CASTABLE, CASTABLE)
+    assert met["source"] == every([None, 0, 1]) and met["bases"] == every([0, 1, 2])
+    assert met["blocks"] == every(BLOCKS) and met["made of"] == every(SOURCE_DTYPES)
+    assert met["quantised flag"] == every([1, 2, 4], [False, True])
     assert met["base"] == every([".hpt", ".safetensors"])
     assert (1,) in met["chunk"] & met["block"] & met["span"]
 

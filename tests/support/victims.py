@@ -166,6 +166,16 @@ def sparse(folder):
     return Victim(folder / "x.hpt", tree, [hpt_target(folder / "x.hpt")])
 
 
+def predicted(folder):
+    """A transpose of the base in another dtype, and a cast of that within the file."""
+    base = {"w": weights((60, 70), "bfloat16")}
+    full = base["w"].T.astype(np.float32) * (1 + weights((70, 60), seed=1))
+    tree = {"full": full, "half": full.astype(np.float16)}
+    hptio.save(base, folder / "base.hpt", durable=False)
+    hptio.save(tree, folder / "x.hpt", base=folder / "base.hpt", durable=False)
+    return Victim(folder / "x.hpt", tree, [hpt_target(folder / "x.hpt", None, lambda *_: {*tree})])
+
+
 def sharded(folder):
     save(model(), folder, max_shard_size=6000)
     return Victim(folder, model(), _shard_targets(folder))
@@ -193,6 +203,7 @@ VICTIMS = {
     "delta over safetensors": lambda folder: delta(folder, "base.safetensors"),
     "sharded delta": lambda folder: delta(folder, "base.safetensors", 12_000),
     "sparse delta": sparse,
+    "predicted": predicted,
     "shards": sharded,
     "ranks": ranks,
 }

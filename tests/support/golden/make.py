@@ -3,12 +3,16 @@
 It never replaces or remakes one. They are the evidence that old files still open.
 """
 
+import ctypes
+import itertools
 import json
 import os
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
+import gguf
 import jax
 import numpy as np
 import safetensors.torch
@@ -18,10 +22,14 @@ from torch.distributed.tensor import Replicate, Shard
 import hptio
 import hptio.distributed
 from hptio import Compress
+from hptio.compress.quantised import BLOCKS
+from hptio.relatives.predictions import Concat, Leaf, Match, Zeros
 from tests.support import index_of, ranks, saved, with_index
 from tests.support.golden import FOLDER, PINS, by_hand, digests, pinned, tensors, trees
+from tests.support.golden.formulas import below
 from tests.support.golden.tensors import BASE, CONTENTS, LEVELS, SMALL, WIDTHS
 from tests.support.plain import Tensor
+from tests.support.predicted import save_predicted, view
 
 FAST, SMALLEST = Compress("weights", level=1), Compress("weights", level=9)
 # The `compress` and the base of each file that is one plain save. A base comes before its deltas.
@@ -54,6 +62,7 @@ SAVES = {
     "delta_several_chunks.hpt": (SMALLEST, "long_base.hpt"),
     "delta_token_planes_several_chunks.hpt": (FAST, "long_base.hpt"),
     "sparse_base.hpt": (FAST, None),
+    "predicted_base.hpt": (FAST, None),
     "sparse_little.hpt": (None, "sparse_base.hpt"),
     "sparse_big.hpt": (Compress(endian="big"), "sparse_base.hpt"),
 }
@@ -182,6 +191,70 @@ def make_by_hand(folder):
     write(name, by_hand.with_chunks_of(template, groups, base=index_of(template)[1]["base"]))
 
 
+def make_predicted(folder):
+    def casts(leaf):
+        return {name: leaf(name.split()[0], 0) for name in CONTENTS["predicted_casts.hpt"]}
+
+    def layouts(leaf):
+        columns = view(leaf("grid", 0), 160, (5, 5), (50, 2))
+        return {
+            "half of the average": leaf("average"),
+            "average": leaf("turned"),
+            "turned": view(leaf("grid", 0), 0, (50, 24), (1, 50)),
+            "joined": Concat((columns, Zeros(10), leaf("a", 1)), 5),
+        }
+
+    bases = [folder / "predicted_base.hpt", folder / "base.safetensors"]
+    for make in casts, layouts:
+        name = f"predicted_{make.__name__}.hpt"
+        save_predicted(all_live(CONTENTS[name]), folder / name, make, bases)
+
+
+def make_blocks(folder):
+    """With llama.cpp's own quantisers, from its library `libggml-base.so`."""
+    quantise = ctypes.CDLL("libggml-base.so").ggml_quantize_chunk
+    quantise.argtypes = [
+        ctypes.c_int,
+        *[ctypes.c_void_p] * 2,
+        *[ctypes.c_int64] * 3,
+        ctypes.c_void_p,
+    ]
+    base = folder / "predicted_blocks_base.hpt"
+    hptio.save(all_live(tensors.BLOCKS_BASE), base, compress="none")
+    writer, sources = gguf.GGUFWriter(source := folder.parent / "model.gguf", "llama"), {}
+    for (kind, block), dtype in zip(BLOCKS.items(), itertools.cycle(tensors.BLOCKS_BASE)):
+        values = live(tensors.BLOCKS_BASE[dtype]).astype("float32").numpy()
+        # From the weights themselves; from a float16 copy, by importance; and from a fine-tune.
+        tuned = values * (1 + (below(9, values.size, 14).reshape(values.shape) - 4) / 64)
+        ways = {"same": values, "weighted": values.astype("f2"), "tuned": tuned}
+        for way, given in ways.items():
+            type_, given = gguf.GGMLQuantizationType[kind], np.array(given, np.float32)
+            out = np.zeros((20, 256 // block.values * block.nbytes), np.uint8)
+            importance = np.array(below(9, 256, 15) + 1, np.float32)
+            weights = importance.ctypes.data if way == "weighted" else None
+            quantise(type_, given.ctypes.data, out.ctypes.data, 0, 20, 256, weights)
+            writer.add_tensor(f"{kind}.{way}", out, raw_dtype=type_)
+            sources[f"{kind}.{way}"] = dtype
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    def named(names, placements, bases, workers):
+        pairs = ((leaf.tensor, sources[each[0]]) for leaf, each in names.items() if each)
+        return {t: Match(0, Leaf(0, name, bases[0].tensors[name])) for t, name in pairs}
+
+    with (
+        mock.patch("hptio.formats.hpt.container.CHUNK_BYTES", 4096),
+        mock.patch("hptio.formats.hpt.predicting.find_counterparts", named),
+        mock.patch("hptio.formats.hpt.predicting.matches_within", lambda *_: {}),
+    ):
+        for name in tensors.BLOCK_FOLDERS:
+            (folder / name).mkdir()
+            compress = Compress(endian=name.rpartition("_")[2])
+            hptio.pack(source, folder / name / "model.gguf.hpt", base=base, compress=compress)
+
+
 def save_from_rank(rank, folder):
     state = {name: tensor.torch() for name, tensor in all_live(CONTENTS["ranks"]).items()}
     mesh = ranks.mesh_of(2, 2)
@@ -206,5 +279,8 @@ if __name__ == "__main__":
         (made := Path(scratch, "made")).mkdir()
         for make in (make_safetensors, make_tensors, make_packed, make_trees, make_by_hand):
             make(made)
+        make_predicted(made)
+        if f"{tensors.BLOCK_FOLDERS[0]}/model.gguf.hpt" not in pinned():
+            make_blocks(made)
         ranks.run(save_from_rank, 4, f"{made}/ranks")
         add_new(made)

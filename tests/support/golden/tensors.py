@@ -17,6 +17,7 @@ from tests.support.golden.formulas import (
     stacked,
     with_every_top,
 )
+from tests.support.plain import Tensor, predictions
 from tests.support.plain.container import BITS
 
 FLOATS = ["bfloat16", "float16", "float32", "float64"]
@@ -173,3 +174,44 @@ CONTENTS["sparse_little.hpt"] = CONTENTS["sparse_big.hpt"] = {
     "both": _stepped(SPARSE_BASE["both"], 10, 10, every=200),
     "listed": _changed_at_its_ends(SPARSE_BASE["listed"]),
 }
+
+
+def _patterns(dtype):
+    """Every code of a float8. Of the wider floats, zeros, ties, subnormals, infinities and NaNs."""
+    if (width := BITS[dtype]) == 8:
+        return of_bits(dtype, np.arange(256))
+    tops = np.array([0, 1, 0x3380, 0x3F81, 0x43E8, 0x477F, 0x7BFF, 0x7C00, 0x7C01, 0x7F80, 0x7F81])
+    tops = np.concatenate([tops, tops | 0x8000, below(1 << 16, 234, 12)])
+    tails = np.resize([0, 0x1000, 0x8000, 0xF000, 0x8001], 256)
+    return of_bits(dtype, tops << 16 | tails if width == 32 else tops)
+
+
+def _cast(tensor, dtype):
+    return Tensor(dtype, tensor.shape, predictions.cast(tensor.data, tensor.dtype, dtype))
+
+
+_GRID = matrix("float32", 24, 50)
+PREDICTED_BASE = CONTENTS["predicted_base.hpt"] = {
+    **{dtype: _patterns(dtype) for dtype in predictions.FLOATS},
+    "grid": _GRID,
+}
+CONTENTS["predicted_casts.hpt"] = {
+    f"{source} as {target}": _cast(PREDICTED_BASE[source], target)
+    for source in predictions.FLOATS
+    for target in predictions.FLOATS
+}
+_TURNED = nudged(of_bits("float32", bits_of(_GRID).T), 2)
+CONTENTS["predicted_layouts.hpt"] = {
+    "half of the average": _cast(nudged(_TURNED, 1, 13), "bfloat16"),
+    "average": nudged(_TURNED, 1, 13),
+    "turned": _TURNED,
+    "joined": of_bits(
+        "float32",
+        np.hstack([bits_of(_GRID)[3:8, 10:20:2], np.zeros((5, 2), int), bits_of(SMALL["a"])]),
+    ),
+}
+# What the GGUF in `predicted_blocks_*/` was made of, in each dtype that a prediction may name.
+BLOCKS_BASE = CONTENTS["predicted_blocks_base.hpt"] = {
+    dtype: matrix(dtype, 20, 256) for dtype in ("bfloat16", "float16", "float32")
+}
+BLOCK_FOLDERS = ["predicted_blocks_little", "predicted_blocks_big"]
