@@ -54,11 +54,16 @@ void move_field(const uint8_t* __restrict from, uint8_t* __restrict to) {
   constexpr uint64_t kOnes = 0x0101010101010101;
   if constexpr (field.bits == 1 && field.run == 1) {
     // One multiplication gathers a bit from each of eight bytes, or spreads eight bits.
-    for (size_t i = 0; i < count / 8; ++i) {
-      if constexpr (packs) {
-        const uint64_t bits = load<uint64_t>(from + 8 * i) >> field.shift & kOnes;
-        to[field.offset + i] = static_cast<uint8_t>(bits * 0x0102040810204080 >> 56);
-      } else {
+    static_assert(count == 32);
+    if constexpr (packs) {
+      const auto eight = [from](size_t i) {
+        return (load<uint64_t>(from + i) & kOnes << field.shift) *
+                   (0x0102040810204080 >> field.shift) >>
+               56 << i;
+      };
+      store(to + field.offset, static_cast<uint32_t>(eight(0) | eight(8) | eight(16) | eight(24)));
+    } else {
+      for (size_t i = 0; i < count / 8; ++i) {
         const uint64_t marks = (from[field.offset + i] * kOnes & 0x8040201008040201) + 127 * kOnes;
         store(to + 8 * i, load<uint64_t>(to + 8 * i) | (marks >> 7 & kOnes) << field.shift);
       }

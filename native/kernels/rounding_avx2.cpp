@@ -11,8 +11,11 @@ void widen_all(const uint8_t* values, bool halved, size_t n, float* out) {
   // Doubling drops the sign, and the offset lets a signed comparison stand for an unsigned one.
   const Vector offset = _mm256_set1_epi32(static_cast<int>(kSignBit - 2 * kLeastTame)),
                end = _mm256_set1_epi32(static_cast<int>(kSignBit + 2 * kTameRange));
+#pragma GCC unroll 4
   for (size_t i = 0; i < n; i += 8) {
     const uint8_t* from = values + i * width_of(type);
+    // The next strip, which arrives while this one is rounded.
+    if (i % 16 == 0) _mm_prefetch(reinterpret_cast<const char*>(from) + 8192, _MM_HINT_T1);
     __m256 wide;
     if constexpr (type == FloatType::kBFloat16) {
       wide = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load16(from)), 16));
