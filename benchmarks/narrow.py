@@ -1,12 +1,13 @@
-"""Sizes of float8 and integer weights, beside the entropy of their bytes."""
+"""Sizes of float8 and integer weights, beside the entropy of their bytes, and their speeds."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from benchmarks.contenders import Weights, as_bytes, enter
+from benchmarks.contenders import MAPPED, Weights, as_bytes, enter
 from benchmarks.method import insist, model_file, scratch_folder, table
+from benchmarks.speed import compare
 
 NAMES = ["hptio", "hptio, level 9", "zstd -3, in memory"]
 
@@ -35,8 +36,15 @@ def _entropy_bytes(tensor: torch.Tensor) -> float:
     return -(counts * np.log2(counts / tensor.nbytes)).sum() / 8
 
 
+def _speeds(weights: Weights) -> list[str]:
+    with scratch_folder() as folder:
+        ours, theirs = compare(weights, enter(weights, folder, ["hptio", MAPPED])).values()
+    pairs = (ours.save, theirs.save), (ours.load, theirs.load)
+    return [cell for speed, peer in pairs for cell in (f"{speed:.2f}", f"{speed / peer:.2f}x")]
+
+
 def report(model: str) -> Iterator[str]:
-    tensors, rows = Weights.read(model_file(model)).tensors, []
+    tensors, sizes, speeds = Weights.read(model_file(model)).tensors, [], []
     matrices = {name: w for name, w in tensors.items() if w.ndim == 2 and w.shape[1] % 64 == 0}
     for scheme, quantise in SCHEMES.items():
         weights = Weights({name: quantise(matrix) for name, matrix in matrices.items()})
@@ -44,11 +52,18 @@ def report(model: str) -> Iterator[str]:
             contenders = enter(weights, folder, NAMES)
             for name, contender in contenders.items():
                 insist(contender.is_right(contender.load()), name)
-            sizes = [contender.stored_bytes() for contender in contenders.values()]
-        sizes.append(sum(map(_entropy_bytes, weights.tensors.values())))
-        rows.append([scheme, *(f"{100 * size / weights.nbytes:.2f}" for size in sizes)])
+            stored = [contender.stored_bytes() for contender in contenders.values()]
+        stored.append(sum(map(_entropy_bytes, weights.tensors.values())))
+        sizes.append([scheme, *(f"{100 * size / weights.nbytes:.2f}" for size in stored)])
+        speeds.append([scheme, *_speeds(weights)])
+    halves = Weights({name: matrix.half() for name, matrix in matrices.items()})
     yield table(
         f"The matrices of {model}, quantised: per cent of the raw tensors",
         ["", "hptio", "hptio, level 9", "zstd -3", "Order-0 entropy of each tensor"],
-        rows,
+        sizes,
+    )
+    yield table(
+        "Default saves and loads of those matrices, in GB/s",
+        ["", "Save", "Over safetensors'", "Load", "Over safetensors'"],
+        [*speeds, ["float16", *_speeds(halves)]],
     )

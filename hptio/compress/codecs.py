@@ -84,12 +84,12 @@ def _zstd_compress(data: memoryview, level: int) -> bytes:
     return compressor.compress(data)
 
 
-def _may_beat(raw: memoryview, size: int, level: int) -> bool:
+def _may_beat(raw: memoryview, size: float, level: int) -> bool:
     """Whether zstd could come below that size, judged at a tenth of the cost of trying."""
     if len(raw) <= 2 * _SAMPLE_BYTES:
         return True
     sample = raw[len(raw) // 128 * 64 :][:_SAMPLE_BYTES]
-    if len(_zstd_compress(sample, level)) * len(raw) < 1.05 * size * _SAMPLE_BYTES:
+    if len(_zstd_compress(sample, level)) * len(raw) < size * _SAMPLE_BYTES:
         return True
     # A sample misses distant repeats. A level below 0 looks for nothing else.
     return len(_zstd_compress(raw, -1)) < 0.98 * len(raw)
@@ -174,8 +174,13 @@ class ChunkCodec:
         if codec == UNCHANGED:
             return None
         if algo == "auto":
-            is_promising = looks_repetitive or not self._floating
-            is_promising = is_promising or (self._thorough and _may_beat(raw, size, level))
+            if self._thorough:
+                is_promising = looks_repetitive or not self._floating
+                is_promising = is_promising or _may_beat(raw, 1.05 * size, level)
+            else:
+                is_promising = looks_repetitive or (
+                    not self._floating and _may_beat(raw, 0.97 * size, level)
+                )
             if is_promising and len(raw) >= _core.LEAST_WORTH_CODING:
                 frame = _zstd_compress(self._ordered(raw, scratch), level)
                 # zstd is the slower to decode, so at the fast levels it has to win clearly.

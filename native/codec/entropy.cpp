@@ -1,7 +1,9 @@
 #include "codec/entropy.h"
 
 #include "codec/modelled.h"
+#include "codec/per_thread.h"
 #include "codec/token_code.h"
+#include "kernels/pick.h"
 
 namespace hptio {
 namespace {
@@ -10,39 +12,39 @@ namespace {
 // So bytes that would earn fewer slots than this share one token, the escape, and follow in planes.
 constexpr size_t kLeastSlots = 3;
 
+struct Buffers {
+  uint8_t escaped[kMostChunkBytes + kPickSlack];
+  uint8_t stored[2 * kMostChunkBytes];
+};
+
 }  // namespace
 
-std::vector<uint8_t> encode_entropy(Bytes values) {
+Bytes encode_entropy(Bytes values) {
   if (values.empty() || values.size() > kMostChunkBytes)
     throw std::invalid_argument("the data does not fit a chunk");
-  std::array<uint32_t, kTokens> counts = {}, token_counts = {};
-  for (const uint8_t value : values) ++counts[value];
+  const Histogram counts = count_bytes(values);
   const auto escape = static_cast<uint8_t>(std::ranges::min_element(counts) - counts.begin());
-  std::array<uint8_t, kTokens> token_of;
+  Histogram token_counts = {};
+  ByteMap token_of;
+  std::bitset<kTokens> is_escaped;
   for (size_t value = 0; value < kTokens; ++value) {
-    const bool is_rare = size_t{counts[value]} << kMostPrecision < kLeastSlots * values.size();
-    token_of[value] = is_rare ? escape : static_cast<uint8_t>(value);
+    is_escaped[value] =
+        value == escape || size_t{counts[value]} << kMostPrecision < kLeastSlots * values.size();
+    token_of[value] = is_escaped[value] ? escape : static_cast<uint8_t>(value);
     token_counts[token_of[value]] += counts[value];
   }
-  std::vector<uint16_t> tokens(values.size());
-  std::vector<uint8_t> escaped(token_counts[escape] + 1);
-  for (size_t i = 0, n = 0; i < values.size(); ++i) {
-    escaped[n] = values[i];
-    n += (tokens[i] = token_of[values[i]]) == escape;
-  }
-  escaped.pop_back();
+  Buffers& buffers = of_this_thread<Buffers>();
+  const size_t n_escaped = pick_bytes(values.data(), values.size(), is_escaped, buffers.escaped);
 
-  std::vector<uint8_t> stored(2 * weights_bound(values.size()));
-  Output out(stored);
+  Output out(buffers.stored);
   const TokenCode code = TokenCode::fit(token_counts, kMostPrecision);
   code.write(out);
-  code.encode(tokens, out);
+  code.encode(values, token_of, out);
   out.write(escape);
-  out.write(static_cast<uint32_t>(escaped.size()));
-  for (size_t at = 0; at < escaped.size(); at += kBlockValues)
-    write_plane({&escaped[at], std::min(kBlockValues, escaped.size() - at)}, out);
-  stored.resize(out.size());
-  return stored;
+  out.write(static_cast<uint32_t>(n_escaped));
+  for (size_t at = 0; at < n_escaped; at += kBlockValues)
+    write_plane({buffers.escaped + at, std::min(kBlockValues, n_escaped - at)}, out);
+  return {buffers.stored, out.size()};
 }
 
 void decode_entropy(Bytes stored, MutableBytes values) {

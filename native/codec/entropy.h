@@ -2,14 +2,13 @@
 // docs/reference/format.md specifies the bytes.
 #pragma once
 
-#include <vector>
-
 #include "codec/weights.h"
 
 namespace hptio {
 
-// Of 1 to kMostChunkBytes bytes. Every instruction set gives the same result.
-std::vector<uint8_t> encode_entropy(Bytes values);
+// Of 1 to kMostChunkBytes bytes. Every instruction set gives the same result, which lasts until
+// this thread next encodes with this codec.
+Bytes encode_entropy(Bytes values);
 
 // Fills `values` exactly, or throws DecodeError. Safe on any input.
 void decode_entropy(Bytes stored, MutableBytes values);

@@ -35,6 +35,8 @@ void decode_block(Reader& input, ValueLayout layout, MutableBytes values);
 // Plane `k` of a block alone. The symbols last until this thread next decodes a plane `k`.
 const uint8_t* decode_plane(Reader& input, size_t n, size_t k);
 
+Histogram count_bytes(Bytes bytes);
+
 // A list of at most kBlockValues bytes, as a plane.
 void write_plane(Bytes symbols, Output& out);
 std::vector<uint8_t> read_plane(Reader& input, size_t n);

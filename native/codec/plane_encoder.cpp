@@ -14,18 +14,17 @@ constexpr size_t kSampleRun = 8, kSampleStride = 127, kLeastSampled = 4096;
 constexpr size_t kMostSampledSymbols = 40;
 
 // Counts runs of kSampleRun symbols, one every `stride`. Four tables spare repeated symbols from
-// waiting for each other's increments.
+// waiting for each other's increments, and counts of 32 bits are twice as fast as those of 16.
 Histogram count_runs(const uint8_t* symbols, size_t n, size_t stride) {
-  uint16_t partial[4][256] = {};
+  Histogram partial[4] = {};
   size_t i = 0;
   for (; i + kSampleRun <= n; i += stride) {
-    for (size_t k = 0; k < kSampleRun; ++k) ++partial[k % 4][symbols[i + k]];
+    const auto run = load<uint64_t>(symbols + i);
+    for (size_t k = 0; k < kSampleRun; ++k) ++partial[k % 4][run >> 8 * k & 255];
   }
   for (; i < n; ++i) ++partial[0][symbols[i]];
-  Histogram counts;
-  for (size_t s = 0; s < 256; ++s)
-    counts[s] = partial[0][s] + partial[1][s] + partial[2][s] + partial[3][s];
-  return counts;
+  for (size_t s = 0; s < 256; ++s) partial[0][s] += partial[1][s] + partial[2][s] + partial[3][s];
+  return partial[0];
 }
 
 size_t distinct(const Histogram& counts) {
@@ -225,6 +224,8 @@ void PlaneEncoder::encode(Bytes values, Output& out) {
     if (!thorough_ && noisy_ == k && *plane == kStored) ++noisy_;
   }
 }
+
+Histogram count_bytes(Bytes bytes) { return count_runs(bytes.data(), bytes.size(), kSampleRun); }
 
 void write_plane(Bytes symbols, Output& out) {
   PlaneEncoder({1, false}, 1, true).encode(symbols, out);

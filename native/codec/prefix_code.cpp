@@ -1,6 +1,7 @@
 #include "codec/prefix_code.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace hptio {
 namespace {
@@ -9,21 +10,39 @@ namespace {
 // once the sign has moved, so a plane of exponents needs only a short list.
 uint8_t symbol_at(int place) { return std::rotr(static_cast<uint8_t>(place), 1); }
 
+// For many leaves a radix sort is the faster, since it has no branches to mispredict.
+void sort_by_count(std::span<uint32_t> leaves) {
+  if (leaves.size() < 32) return std::sort(leaves.begin(), leaves.end());
+  const int bits = std::bit_width(std::ranges::max(leaves));
+  for (int shift = 8; shift < bits; shift += 6) {
+    uint32_t starts[65] = {}, sorted[256];
+    for (const uint32_t leaf : leaves) ++starts[(leaf >> shift & 63) + 1];
+    std::partial_sum(starts, starts + 64, starts);
+    for (const uint32_t leaf : leaves) sorted[starts[leaf >> shift & 63]++] = leaf;
+    std::copy_n(sorted, leaves.size(), leaves.begin());
+  }
+}
+
 // Huffman's algorithm with two queues. `leaves` holds count << 8 | place, sorted.
 // Returns the greatest length.
 int assign_lengths(std::span<const uint32_t> leaves, uint32_t least_count, ByteMap& lengths) {
   const size_t n = leaves.size(), root = 2 * n - 2;
-  uint32_t weight[511];
+  // Each queue ends with a weight that is never taken, so that choosing needs no branch.
+  uint32_t leaf_weight[257], inner_weight[256];
   uint16_t parent[511];
-  for (size_t i = 0; i < n; ++i) weight[i] = std::max(leaves[i] >> 8, least_count);
-  for (size_t node = n, leaf = 0, inner = n; node <= root; ++node) {
-    weight[node] = 0;
+  for (size_t i = 0; i < n; ++i) leaf_weight[i] = std::max(leaves[i] >> 8, least_count);
+  leaf_weight[n] = UINT32_MAX;
+  for (size_t node = 0, leaf = 0, inner = 0; node + 1 < n; ++node) {
+    inner_weight[node] = UINT32_MAX;
+    uint32_t weight = 0;
     for (int side = 0; side < 2; ++side) {
-      const bool take_leaf = leaf < n && (inner == node || weight[leaf] <= weight[inner]);
-      const size_t child = take_leaf ? leaf++ : inner++;
-      weight[node] += weight[child];
-      parent[child] = static_cast<uint16_t>(node);
+      const size_t take_leaf = leaf_weight[leaf] <= inner_weight[inner];
+      weight += std::min(leaf_weight[leaf], inner_weight[inner]);
+      parent[take_leaf * leaf + (1 - take_leaf) * (n + inner)] = static_cast<uint16_t>(n + node);
+      leaf += take_leaf;
+      inner += 1 - take_leaf;
     }
+    inner_weight[node] = weight;
   }
   uint8_t depth[511];
   depth[root] = 0;
@@ -61,7 +80,7 @@ PrefixCode PrefixCode::fit(const Histogram& counts) {
     if (const uint32_t count = counts[symbol_at(place)]) leaves[n++] = count << 8 | place;
   }
   const int lowest = leaves[0] & 255, highest = leaves[n - 1] & 255;
-  std::sort(leaves, leaves + n);
+  sort_by_count({leaves, n});
   // Overrating the rarest symbols costs almost nothing, and gathers them in a few flat subtrees.
   ByteMap lengths{};
   for (uint32_t least = 4; assign_lengths({leaves, n}, least, lengths) > kMaxLength;) least *= 2;

@@ -163,7 +163,7 @@ void write_list(Bytes list, Output& out) {
     write_plane(list.subspan(at, std::min(kBlockValues, list.size() - at)), out);
   const size_t as_planes = out.size() - begin;
   if (as_planes < 256 + list.size() / 16) return;
-  const std::vector<uint8_t> coded = encode_entropy(list);
+  const Bytes coded = encode_entropy(list);
   if (coded.size() + sizeof(uint32_t) >= as_planes) return;
   out.end_at(start);
   out.write(uint8_t{1});

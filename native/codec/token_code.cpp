@@ -36,6 +36,18 @@ void fit_table(const uint32_t* counts, int precision, uint8_t* grades) {
   grades[order.back()] = kRest;
 }
 
+// `encode` writes the words of `n` tokens backwards from an end, and returns where they begin.
+void write_lanes(size_t n, Output& out, auto encode) {
+  const size_t room = 2 * n + 16;
+  const auto words = std::make_unique_for_overwrite<uint8_t[]>(room);
+  uint8_t* const end = words.get() + room;
+  States states;
+  states.fill(kLeastState);
+  const uint8_t* begin = encode(states, end);
+  out.write(states);
+  out.write_sized({begin, end});
+}
+
 }  // namespace
 
 TokenCode::TokenCode(std::vector<uint8_t> grades, int precision)
@@ -80,21 +92,36 @@ void TokenCode::write(Output& out) const {
   write_plane(grades_, out);
 }
 
-void TokenCode::encode(std::span<const uint16_t> symbols, Output& out) const {
+std::vector<uint32_t> TokenCode::steps() const {
   std::vector<uint32_t> steps;
   for (uint32_t start = 0; const uint32_t frequency : frequencies_) {
     steps.push_back(make_step(start % (1 << precision_), frequency));
     start += frequency;
   }
-  const size_t room = symbols.size_bytes() + 16;
-  const auto words = std::make_unique_for_overwrite<uint8_t[]>(room);
-  uint8_t* const end = words.get() + room;
-  States states;
-  states.fill(kLeastState);
-  const uint8_t* begin =
-      token_kernels().encode(states, steps.data(), precision_, symbols.data(), symbols.size(), end);
-  out.write(states);
-  out.write_sized({begin, end});
+  return steps;
+}
+
+void TokenCode::encode(std::span<const uint16_t> symbols, Output& out) const {
+  write_lanes(symbols.size(), out, [&](States& states, uint8_t* end) {
+    return token_kernels().encode(states, steps().data(), precision_, symbols.data(),
+                                  symbols.size(), end);
+  });
+}
+
+void TokenCode::encode(Bytes bytes, const std::array<uint8_t, kTokens>& token_of,
+                       Output& out) const {
+  const std::vector<uint32_t> by_token = steps();
+  uint32_t by_byte[kTokens];
+  for (size_t byte = 0; byte < kTokens; ++byte) by_byte[byte] = by_token[token_of[byte]];
+  write_lanes(bytes.size(), out, [&](States& states, uint8_t* end) {
+    uint16_t strip[64 * kLanes];
+    for (size_t k = ceil_div(bytes.size(), std::size(strip)); k-- > 0;) {
+      const size_t at = k * std::size(strip), n = std::min(std::size(strip), bytes.size() - at);
+      std::copy_n(&bytes[at], n, strip);
+      end = token_kernels().encode(states, by_byte, precision_, strip, n, end);
+    }
+    return end;
+  });
 }
 
 std::unique_ptr<uint32_t[]> TokenCode::slots() const {

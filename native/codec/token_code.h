@@ -24,11 +24,14 @@ class TokenCode {
 
   // The lanes' states, the size of their words, and the words.
   void encode(std::span<const uint16_t> symbols, Output& out) const;
+  // The same with one table, for the token that each byte stands for.
+  void encode(Bytes bytes, const std::array<uint8_t, kTokens>& token_of, Output& out) const;
   // For the decoding kernel: `tables() << precision()` of them.
   std::unique_ptr<uint32_t[]> slots() const;
 
  private:
   TokenCode(std::vector<uint8_t> grades, int precision);
+  std::vector<uint32_t> steps() const;
 
   // Frequencies as they are stored, with four significant bits.
   std::vector<uint8_t> grades_;

@@ -46,4 +46,21 @@ size_t pick_small(const uint8_t* words, size_t n, uint16_t limit, uint16_t* pick
   return scalar::pick_small(words, 0, n, limit, picked, places);
 }
 
+size_t scalar::pick_bytes(const uint8_t* bytes, size_t n, const std::bitset<256>& set,
+                          uint8_t* picked) {
+  size_t found = 0;
+  for (size_t i = 0; i < n; ++i) {
+    picked[found] = bytes[i];
+    found += set[bytes[i]];
+  }
+  return found;
+}
+
+size_t pick_bytes(const uint8_t* bytes, size_t n, const std::bitset<256>& set, uint8_t* picked) {
+#if defined(__x86_64__)
+  if (may_use(Isa::kAvx2)) return avx2::pick_bytes(bytes, n, set, picked);
+#endif
+  return scalar::pick_bytes(bytes, n, set, picked);
+}
+
 }  // namespace hptio

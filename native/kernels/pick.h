@@ -1,5 +1,7 @@
-// Picks the 16-bit floats of small magnitude out of a run.
+// Picks the 16-bit floats of small magnitude out of a run, or the bytes of a set.
 #pragma once
+
+#include <bitset>
 
 #include "kernels/bytes.h"
 
@@ -13,17 +15,22 @@ constexpr size_t kPickSlack = 32;
 size_t pick_small(const uint8_t* words, size_t n, uint16_t limit, uint16_t* picked,
                   uint16_t* places);
 
+// Lists those of `n` bytes that are in the set, and returns their number.
+size_t pick_bytes(const uint8_t* bytes, size_t n, const std::bitset<256>& set, uint8_t* picked);
+
 // The portable one starts at word `first`, so that it can finish for the others.
 namespace scalar {
 size_t pick_small(const uint8_t* words, size_t first, size_t n, uint16_t limit, uint16_t* picked,
                   uint16_t* places);
-}
+decltype(hptio::pick_bytes) pick_bytes;
+}  // namespace scalar
 namespace neon {
 decltype(hptio::pick_small) pick_small;
 }
 namespace avx2 {
+decltype(hptio::pick_bytes) pick_bytes;
 decltype(hptio::pick_small) pick_small;
-}
+}  // namespace avx2
 namespace avx512 {
 decltype(hptio::pick_small) pick_small;
 }

@@ -1,6 +1,6 @@
 #if defined(__x86_64__)
 #include "kernels/pick.h"
-#include "kernels/vectors_avx2.h"
+#include "kernels/planes_avx2.h"
 
 HPTIO_BEGIN_AVX2
 namespace hptio::avx2 {
@@ -31,6 +31,15 @@ size_t pick_small(const uint8_t* from, size_t n, uint16_t limit, uint16_t* picke
     }
   }
   return found + scalar::pick_small(from, i, n, limit, picked + found, places + found);
+}
+
+size_t pick_bytes(const uint8_t* bytes, size_t n, const std::bitset<256>& set, uint8_t* picked) {
+  const ByteSet members(set);
+  uint8_t* end = picked;
+  size_t i = 0;
+  for (; i + kStep <= n; i += kStep)
+    end = append_marked(bytes + i, ~members.lacks(load32(bytes + i)), end);
+  return end - picked + scalar::pick_bytes(bytes + i, n - i, set, end);
 }
 
 }  // namespace hptio::avx2

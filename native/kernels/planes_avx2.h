@@ -37,6 +37,32 @@ inline uint8_t* append_marked(const uint8_t* symbols, uint32_t marks, uint8_t* e
   return end;
 }
 
+// A set of 256 bits: the low nibble and the top bit choose a byte, the other three a bit of it.
+class ByteSet {
+ public:
+  template <class Members>
+  explicit ByteSet(const Members& members) {
+    uint8_t rows[2][16] = {};
+    for (int s = 0; s < 256; ++s) {
+      if (members[s]) rows[s >> 7][s & 15] |= static_cast<uint8_t>(1 << ((s >> 4) & 7));
+    }
+    below_128_ = load_table(rows[0]);
+    from_128_ = load_table(rows[1]);
+  }
+
+  // Marks the bytes that are not members.
+  uint32_t lacks(Vector v) const {
+    const Vector single_bits = _mm256_set1_epi64x(0x8040201008040201);
+    const Vector byte =
+        _mm256_shuffle_epi8(below_128_, v) | _mm256_shuffle_epi8(from_128_, v ^ splat(0x80));
+    const Vector bit = _mm256_shuffle_epi8(single_bits, _mm256_srli_epi16(v, 4) & splat(7));
+    return top_bits(_mm256_cmpeq_epi8(byte & bit, Vector{}));
+  }
+
+ private:
+  Vector below_128_, from_128_;
+};
+
 // The members of PlaneKernels that serve trees.
 void count_unseen(const uint8_t* symbols, size_t n, Histogram& counts);
 void translate(const uint8_t* symbols, size_t n, const ByteMap& map, uint8_t* out);

@@ -72,19 +72,9 @@ void unpack_as(const uint8_t* bitmaps, size_t n, const uint8_t* table, uint8_t* 
 }  // namespace
 
 void count_unseen(const uint8_t* symbols, size_t n, Histogram& counts) {
-  // A set of 256 bits: the low nibble and the top bit choose a byte, the other three a bit of it.
-  uint8_t seen[2][16] = {};
-  for (int s = 0; s < 256; ++s) {
-    if (counts[s]) seen[s >> 7][s & 15] |= static_cast<uint8_t>(1 << ((s >> 4) & 7));
-  }
-  const Vector below_128 = load_table(seen[0]), from_128 = load_table(seen[1]);
-  const Vector single_bits = _mm256_set1_epi64x(0x8040201008040201);
+  const ByteSet seen(counts);
   for (size_t i = 0; i < n; i += kStep) {
-    const Vector v = load32(symbols + i);
-    const Vector byte =
-        _mm256_shuffle_epi8(below_128, v) | _mm256_shuffle_epi8(from_128, v ^ splat(0x80));
-    const Vector bit = _mm256_shuffle_epi8(single_bits, _mm256_srli_epi16(v, 4) & splat(7));
-    uint32_t unseen = top_bits(_mm256_cmpeq_epi8(byte & bit, Vector{}));
+    uint32_t unseen = seen.lacks(load32(symbols + i));
     if (unseen == 0) continue;
     for (unseen &= live_lanes(n - i); unseen; unseen &= unseen - 1) {
       ++counts[symbols[i + _tzcnt_u32(unseen)]];

@@ -136,9 +136,10 @@ constexpr auto kMarkedLast = [] {
 
 // Exact for quotients up to 2^21, of which floats give one that is off by at most 1.
 Vector divide(Vector dividend, Vector divisor) {
-  const __m256 by = _mm256_cvtepi32_ps(divisor),
+  // The slow division does not wait for the dividend.
+  const __m256 by = _mm256_set1_ps(2) / _mm256_cvtepi32_ps(divisor),
                half = _mm256_cvtepi32_ps(_mm256_srli_epi32(dividend, 1));
-  const Vector nearly = _mm256_cvttps_epi32((half + half) / by);
+  const Vector nearly = _mm256_cvttps_epi32(half * by);
   const Vector left = _mm256_sub_epi32(dividend, _mm256_mullo_epi32(nearly, divisor));
   const Vector too_low = _mm256_cmpgt_epi32(left, _mm256_sub_epi32(divisor, _mm256_set1_epi32(1)));
   return _mm256_add_epi32(_mm256_sub_epi32(nearly, too_low), _mm256_srai_epi32(left, 31));
@@ -151,6 +152,8 @@ uint8_t* encode(States& states, const uint32_t* steps, int precision, const uint
   end = scalar::kTokenKernels.encode(states, steps, precision, symbols + i, n - i, end);
   const Vector low_half = _mm256_set1_epi32(0xFFFF), slots = _mm256_set1_epi32(1 << precision);
   const Vector shift = _mm256_set1_epi32(32 - precision);
+  Vector held[kVectors];
+  for (size_t k = 0; k < kVectors; ++k) held[k] = load32(&states[8 * k]);
   for (; i > 0; i -= kLanes) {
     Vector step[kVectors];
     for (size_t k = 0; k < kVectors; ++k)
@@ -159,7 +162,7 @@ uint8_t* encode(States& states, const uint32_t* steps, int precision, const uint
 #pragma GCC unroll 4
     for (size_t done = 1; done <= kVectors; ++done) {
       const size_t k = kVectors - done;
-      Vector state = load32(&states[8 * k]);
+      Vector state = held[k];
       const Vector frequency = step[k] & low_half, low = state & low_half;
       const Vector has_room = _mm256_cmpgt_epi32(frequency, _mm256_srlv_epi32(state, shift));
       const unsigned marks = _mm256_movemask_ps(_mm256_castsi256_ps(has_room)) ^ 255;
@@ -171,10 +174,10 @@ uint8_t* encode(States& states, const uint32_t* steps, int precision, const uint
       state = _mm256_blendv_epi8(_mm256_srli_epi32(state, 16), state, has_room);
       const Vector growth =
           _mm256_mullo_epi32(divide(state, frequency), _mm256_sub_epi32(slots, frequency));
-      store32(&states[8 * k],
-              _mm256_add_epi32(_mm256_add_epi32(state, _mm256_srli_epi32(step[k], 16)), growth));
+      held[k] = _mm256_add_epi32(_mm256_add_epi32(state, _mm256_srli_epi32(step[k], 16)), growth);
     }
   }
+  for (size_t k = 0; k < kVectors; ++k) store32(&states[8 * k], held[k]);
   return end;
 }
 

@@ -9,7 +9,7 @@
 
 namespace hptio {
 
-// The entropy codec is slower than planes and unknown to the first release, so it must be worth it.
+// The entropy codec is slower to decode than planes, so it must be worth it.
 constexpr size_t kLeastEntropyBytes = 16 << 10, kLeastEntropyGain = 512;
 
 EncodedChunk encode_chunk(const ToEncode& chunk, MutableBytes out) {
@@ -43,7 +43,7 @@ EncodedChunk encode_chunk(const ToEncode& chunk, MutableBytes out) {
   }
   if (coding == Coding::kSmallest && options.thorough && options.mantissa_bits == 0 &&
       raw.size() >= kLeastEntropyBytes) {
-    const std::vector<uint8_t> coded = encode_entropy(raw);
+    const Bytes coded = encode_entropy(raw);
     if (coded.size() + raw.size() / kLeastEntropyGain < size) {
       std::ranges::copy(coded, out.begin());
       codec = Codec::kEntropy;

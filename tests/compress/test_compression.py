@@ -158,7 +158,7 @@ def test_level_9_codes_bytes_within_a_third_of_a_point_of_their_entropy(isa, dty
     data = saved(array, compress=Compress(level=9))
     assert len(data) / raw.size < -(shares * np.log2(shares)).sum() / 8 + 0.003
     assert_same(hptio.load(data), array)
-    # The first release reads what the default writes.
+    # Planes load faster, and a GPU decodes them.
     assert set(index_of(saved(array))[1]["chunks"]["codec"]) == {1}
 
 
@@ -171,6 +171,13 @@ def test_level_9_finds_what_only_zstd_can_use(kind):
         array[100_000:180_000] = array[:80_000]
     sizes = [len(saved(array, compress=Compress(algo, level=9))) for algo in ("auto", "weights")]
     assert sizes[0] < 0.9 * sizes[1]
+
+
+@pytest.mark.parametrize("kind", ["distant repeats", "short period"])
+def test_the_default_gives_zstd_the_integers_that_repeat(kind):
+    array = np.random.default_rng(0).normal(0, 25, MIB).astype(np.int8)
+    array[300_000:600_000] = np.resize(array[: 50 if kind == "short period" else None], 300_000)
+    assert len(saved(array)) < 0.8 * len(saved(array, compress="weights"))
 
 
 def test_a_few_values_among_zeros_cost_little():
