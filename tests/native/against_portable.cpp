@@ -1,5 +1,9 @@
 // Each instruction set against the portable kernels, without Python, so that it can run under
 // sanitisers or an emulator.
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
 #include "codec_checks.h"
 #include "elementwise/registry.h"
 #include "kernels/crc32c.h"
@@ -117,6 +121,31 @@ void check_entropy() {
   check_entropy_round_trip(values);
 }
 
+void check_quantised() {
+  for (const BlockType& type : block_types()) {
+    for (int round = 0; round < 12; ++round) {
+      const size_t count = generator() % ((round ? 6000 : 80'000) / type.values);
+      const BlockSample sample = random_blocks(type, count, round % 3 * (round % 2 ? 2 : 2000));
+      Buffer stored = check_quantised_round_trip(sample.raw, sample.chunk());
+#if defined(__x86_64__)
+      const unsigned mode = _mm_getcsr();
+      _mm_setcsr(mode | 0x8040);
+      expect(check_quantised_round_trip(sample.raw, sample.chunk()) == stored,
+             "flushing subnormals to zero changes nothing");
+      _mm_setcsr(mode);
+#endif
+      stored[generator() % stored.size()] ^= 1 << generator() % 8;
+      decoded_quantised(stored, sample.chunk(), sample.raw.size());
+    }
+  }
+  // The most values that a chunk can hold, all missed.
+  const BlockType& densest = *std::ranges::find(block_types(), "Q2_K", &BlockType::name);
+  const Buffer raw = symbols(kNoise, kMostChunkBytes),
+               zeros(2 * (raw.size() / densest.bytes * densest.values));
+  Buffer room(quantised_bound(raw.size()));
+  encode_quantised(raw, {densest, 0, zeros, FloatType::kFloat16}, room);
+}
+
 void check_pipeline() {
   std::vector<Saved> chunks;
   for (int round = 0; round < 60; ++round) {
@@ -155,6 +184,7 @@ int main() {
   check_entropy();
   check_pipeline();
   check_sparse_chunks();
+  check_quantised();
   int modelled = 0;
   for (int round = 0; round < 200; ++round)
     modelled += check_codec(random_sample(round % 8 ? 10'000 : kMostChunkBytes / 6));

@@ -7,6 +7,7 @@
 
 #include "codec/entropy.h"
 #include "codec/modelled.h"
+#include "codec/quantised.h"
 #include "codec/sparse.h"
 #include "kernels/isa.h"
 
@@ -113,11 +114,37 @@ inline Buffer check_round_trips(const Buffer& values, const EncodeOptions& optio
 
 inline Buffer check_entropy_round_trip(const Buffer& values) {
   return agreed("every variant codes bytes alike", [&] {
-    Buffer stored = encode_entropy(values), found(values.size());
+    Buffer found(values.size());
+    const Bytes coded = encode_entropy(values);
+    Buffer stored(coded.begin(), coded.end());
     decode_entropy(stored, found);
     expect(found == values, "a round trip of bytes");
     return stored;
   });
+}
+
+inline Decoded decoded_quantised(Bytes stored, const QuantisedChunk& chunk, size_t size) {
+  const Buffer input(stored.begin(), stored.end());
+  return agreed("every variant decodes blocks alike", [&] {
+    Decoded found{Buffer(size), ""};
+    try {
+      decode_quantised(input, chunk, found.values);
+    } catch (const DecodeError& error) {
+      found.error = error.what();
+    }
+    return found;
+  });
+}
+
+inline Buffer check_quantised_round_trip(const Buffer& raw, const QuantisedChunk& chunk) {
+  Buffer stored = agreed("every variant encodes blocks alike", [&] {
+    Buffer room(quantised_bound(raw.size()));
+    room.resize(encode_quantised(raw, chunk, room));
+    return room;
+  });
+  expect(decoded_quantised(stored, chunk, raw.size()) == Decoded{raw, ""},
+         "a round trip of blocks");
+  return stored;
 }
 
 }  // namespace hptio

@@ -43,6 +43,24 @@ void round_trip(FuzzHeader header, Bytes body) {
   if (width == 1 && size > 0) check_entropy_round_trip(values);
 }
 
+// The body is the chunk or the raw bytes, and then the values. Values that are not there are zeros.
+void try_blocks(FuzzHeader header, Bytes body) {
+  const BlockType& type = block_types()[header.columns % block_types().size()];
+  const auto values_type = static_cast<FloatType>(header.width % 3);
+  const size_t size = header.raw_bytes % 20'000, lead = header.first % (size + 1);
+  Buffer values((size - lead) / type.bytes * type.values * width_of(values_type));
+  const size_t given = values.size() < body.size() ? values.size() : 0;
+  std::ranges::copy(body.last(given), values.begin());
+  Buffer bytes(body.begin(), body.end() - given);
+  const QuantisedChunk chunk{type, lead, values, values_type};
+  if (header.encodes % 2) {
+    bytes.resize(size);
+    check_quantised_round_trip(bytes, chunk);
+  } else {
+    decoded_quantised(bytes, chunk, size);
+  }
+}
+
 }  // namespace
 }  // namespace hptio
 
@@ -50,6 +68,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace hptio;
   if (size < sizeof(FuzzHeader)) return 0;
   const auto header = load<FuzzHeader>(data);
-  (header.encodes % 2 ? round_trip : decode)(header, Bytes(data, size).subspan(sizeof header));
+  const auto plain = header.encodes % 2 ? round_trip : decode;
+  (header.is_quantised % 2 ? try_blocks : plain)(header, Bytes(data, size).subspan(sizeof header));
   return 0;
 }

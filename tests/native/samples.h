@@ -82,4 +82,42 @@ inline Sample random_step(size_t count) {
   return {values, base, {2, mantissa_bits}};
 }
 
+struct BlockSample {
+  const BlockType& type;
+  FloatType values_type;
+  size_t lead;
+  Buffer raw, values;
+
+  QuantisedChunk chunk() const { return {type, lead, values, values_type}; }
+};
+
+// Blocks that the values predict, until `noise` of their bytes are overwritten. Half of the samples
+// have any bits for values, and the others have those of weights.
+inline BlockSample random_blocks(const BlockType& type, size_t count, size_t noise) {
+  const auto values_type = static_cast<FloatType>(generator() % 3);
+  const size_t lead = generator() % type.bytes, width = width_of(values_type),
+               ends = lead + generator() % type.bytes, n = count * type.values;
+  BlockSample sample{type, values_type, lead, Buffer(ends + count * type.bytes),
+                     symbols(kNoise, n * width)};
+  if (generator() % 2) {
+    for (size_t i = width - 1; i < n * width; i += width)
+      sample.values[i] = (sample.values[i] & 0x81) | 0x3C;
+  }
+  // A chunk without misses: flags, the ends, and constant planes.
+  Buffer stored = symbols(kNoise, 1 + ends);
+  stored[0] &= type.groups() > 1 ? 1 : 3;
+  const auto add_planes = [&](size_t size, uint8_t symbol, bool is_list) {
+    if (size && is_list) stored.push_back(0);
+    for (size_t at = 0; at < size; at += 32768) stored.insert(stored.end(), {1, symbol});
+  };
+  for (size_t k = 0; k < 2 * type.halves(); ++k) add_planes(count, 0x80, true);
+  add_planes(count * type.factor_count(), 0, true);
+  add_planes(n, 0, false);
+  const Decoded found = decoded_quantised(stored, sample.chunk(), sample.raw.size());
+  expect(found.error.empty(), "a chunk without misses");
+  sample.raw = found.values;
+  while (count && noise--) sample.raw[generator() % sample.raw.size()] = symbol(kNoise);
+  return sample;
+}
+
 }  // namespace hptio

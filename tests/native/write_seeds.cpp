@@ -43,10 +43,22 @@ int main(int, char** arguments) {
     if (!is_sparse && options.mantissa_bits != 0 && size > 0)
       with_base("modelled-", false, encoded_with_model(sample.values, options));
     if (number % 3 == 0) with_base("values-", true, sample.values);
+    if (number < 60) {
+      const uint16_t kind = number % block_types().size();
+      const BlockType& type = block_types()[kind];
+      const BlockSample blocks = random_blocks(type, 1024 / type.values, number / 20 * 250);
+      const bool encodes = number / 10 % 2;
+      Buffer body = encodes ? blocks.raw : check_quantised_round_trip(blocks.raw, blocks.chunk());
+      std::ranges::copy(blocks.values, std::back_inserter(body));
+      write("blocks-",
+            {static_cast<uint32_t>(blocks.raw.size()), kind, static_cast<uint16_t>(blocks.lead),
+             encodes, false, false, static_cast<uint8_t>(blocks.values_type), 0, false, true},
+            body);
+    }
     if (options.width == 1 && size > 0) {
       write("entropy-",
             {size, 0, 0, false, false, true, static_cast<uint8_t>(Decoding::kEntropy), 0, false},
-            encode_entropy(sample.values));
+            check_entropy_round_trip(sample.values));
     }
   }
   for (const int width : {2, 4, 8}) {
