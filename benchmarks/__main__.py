@@ -22,6 +22,7 @@ from benchmarks import (
     porting,
     pretrained,
     readers,
+    relatives,
     scale,
     sizes,
     speed,
@@ -35,13 +36,14 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.method import SETTINGS, THREADS
 
 SMOLLM, DISTILBERT = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilbert-base-uncased"
+GPT2 = "openai-community/gpt2"
 SIZE_MODELS = [
     SMOLLM,
     "sentence-transformers/all-MiniLM-L6-v2",
     "timm/resnet18.a1_in1k",
     "openai/whisper-tiny",
     "google-t5/t5-small",
-    "openai-community/gpt2",
+    GPT2,
     DISTILBERT,
     "google/flan-t5-small",
     "facebook/dinov2-small",
@@ -62,6 +64,13 @@ def _speed(options: Options) -> Iterator[str]:
             page.CHART.write_text(chart.draw(caption, results))
 
 
+def _relatives(options: Options) -> Iterator[str]:
+    if options.model:
+        return relatives.report(options.model[-1:], [(options.model[0], options.model[-1])])
+    pairs = [(SMOLLM, f"{SMOLLM}-Instruct"), (DISTILBERT, f"{DISTILBERT}-finetuned-sst-2-english")]
+    return relatives.report([f"{SMOLLM}-Instruct", "openai-community/gpt2"], pairs)
+
+
 def _first(options: Options, default: str = SMOLLM) -> str:
     return (options.model or [default])[0]
 
@@ -73,6 +82,7 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "threads": lambda o: threads.report(_first(o)),
     "narrow": lambda o: narrow.report(_first(o)),
     "deltas": lambda o: deltas.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
+    "relatives": _relatives,
     "packing": lambda o: packing.report_packing(_first(o)),
     "shelf": lambda o: packing.report_shelf(30 if o.quick else 3000),
     "mount": lambda o: packing.report_mount(_first(o)),
@@ -90,6 +100,7 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     # Last, since they import transformers, which slows every later garbage collection.
     "pretrained": lambda o: pretrained.report(_first(o, f"{SMOLLM}-Instruct")),
     "trainer": lambda o: trainers.report_trainer(_first(o)),
+    "frozen": lambda o: map(trainers.report_frozen, o.model or [f"{SMOLLM}-Instruct", GPT2]),
     "lightning": lambda o: trainers.report_lightning(_first(o)),
     "steps": lambda o: steps.report(_first(o)),
     "sizes": lambda o: sizes.report(o.model or SIZE_MODELS, adam=not o.model),

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 from hptio import _core
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import Piece, new_record, read_pieces
-from hptio.compress.codecs import NONE, SHARED, WEIGHTS, ChunkCodec, DecodeError
+from hptio.compress.codecs import NONE, QUANTISED, SHARED, WEIGHTS, ChunkCodec, DecodeError
 from hptio.devices.runtime import Memory
 from hptio.devices.steps import Steps
-from hptio.errors import BaseMismatchError
+from hptio.errors import BaseMismatchError, CorruptError
 from hptio.formats.hpt.chunks import DECODINGS, Chunks, Request
 from hptio.formats.hpt.on_device import plan_chunks
 from hptio.runtime.scratch import Scratch
@@ -23,6 +23,7 @@ from hptio.tensor.frameworks import Framework
 
 # From here on, a GPU decodes with one warp in eight.
 _FIRST_MODELLED_LEVEL = 5
+_MOST_WIDENING = 4
 _DECODED = bytes(list(DECODINGS))
 _DECODED_OR_RAW = bytes([*DECODINGS, NONE])
 
@@ -55,7 +56,11 @@ class _Unfinished(NamedTuple):
             if codec not in DECODINGS:
                 raw = out if len(out) == raw_size else scratch.take(raw_size)
                 try:
-                    tensor._codec.decode(codec, self.fetched, raw)
+                    if codec == QUANTISED:
+                        start = (number - tensor._first) * chunks.raw_bytes
+                        chunks.rebuild(tensor, number, self.fetched, start, raw, scratch)
+                    else:
+                        tensor._codec.decode(codec, self.fetched, raw)
                 except DecodeError as error:
                     raise chunks.damaged(tensor, chunks.offset[number], str(error)) from error
             if raw is not out:
@@ -97,11 +102,14 @@ class HptTensor(StoredTensor):
     def extents(self, start: int, size: int) -> Iterable[Extent]:
         chunks, step = self._chunks, self.granule
         for number in self._numbers[start // step : -(-(start + size) // step)]:
-            if lender := chunks.lenders.get(chunks.codec[number]):
-                at = (number - self._first) * step
-                with suppress(BaseMismatchError):  # That is for the read to report.
-                    counterpart = lender.counterpart(self, number)
-                    yield from counterpart.extents(at, min(step, self.nbytes - at))
+            at = (number - self._first) * step
+            part = at, min(step, self.nbytes - at)
+            with suppress(BaseMismatchError, CorruptError):  # That is for the read to report.
+                if lender := chunks.lenders.get(chunks.codec[number]):
+                    yield from lender.counterpart(self, number).extents(*part)
+                elif chunks.delta and chunks.codec[number] == QUANTISED:
+                    blocks = chunks.delta.prediction(self, number)
+                    yield from blocks.values.extents(*blocks.span(*part))
             if chunks.size[number]:
                 yield from chunks.source.extents(chunks.offset[number], chunks.size[number])
 
@@ -138,20 +146,30 @@ class HptTensor(StoredTensor):
         codecs = chunks.codec[first : first - (-size // step)]
         if codecs.strip(_DECODED if self._codec.swaps else _DECODED_OR_RAW):
             return False
-        if not chunks.lenders:
+        if not (chunks.lenders and (found := [c for c in chunks.lenders if c in codecs])):
             return fetch.decode(chunks.source, chunks.table, first, out)
-        # A base's bytes should still be in the cache when the differences are added.
-        for number, at in enumerate(range(0, size, step), first):
-            part = out[at : at + step]
-            if lender := chunks.lenders.get(chunks.codec[number]):
-                later = len(fetch.afterwards)
-                if not lender.counterpart(self, number).plan(start + at, part, fetch):
+        leaning = first + codecs.index(found[0])
+        counterpart = chunks.lenders[chunks.codec[leaning]].counterpart(self, leaning)
+        # A base's bytes should still be in the cache when the differences are added. One of its
+        # chunks may be cast to several of ours.
+        stretch = step * min(max(1, counterpart.granule // step), _MOST_WIDENING)
+        for at in range(0, size, stretch):
+            part, later = out[at : at + stretch], len(fetch.afterwards)
+            numbers = range(first + at // step, first - (-(at + len(part)) // step))
+            if any(chunks.codec[number] in chunks.lenders for number in numbers):
+                is_planned = counterpart.plan(start + at, part, fetch)
+                if not is_planned or len(fetch.afterwards) > later:  # A call would see it changed.
                     return False
-                if len(fetch.afterwards) > later:  # It would see the base's bytes changed.
+            for n, number in enumerate(numbers):
+                chunk = part[n * step : (n + 1) * step]
+                if lender := chunks.lenders.get(chunks.codec[number]):
+                    fetch.check(chunk, lender.crc[number])
+                if chunks.size[number] and not fetch.decode(
+                    chunks.source, chunks.table, number, chunk
+                ):
                     return False
-                fetch.check(part, lender.crc[number])
-            if chunks.size[number] and not fetch.decode(chunks.source, chunks.table, number, part):
-                return False
+            if len(numbers) > 1:
+                fetch.check(part)
         return True
 
     def plan_on_device(self, start: int, values: Memory, steps: Steps) -> None:
