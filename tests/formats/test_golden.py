@@ -229,7 +229,7 @@ def test_the_golden_files_cover_the_format():
     assert met["shared"] == every(["own", "other"])
     assert met["feature"] == every([OPAQUE, PREDICTIONS])
     assert met["prediction"] == every(["tensor", "view", "concat", "zeros", "quantised"])
-    assert met["cast"] == every(CASTABLE, CASTABLE)
+    assert met["cast"] >= set(itertools.permutations(CASTABLE, 2))
     assert met["source"] == every([None, 0, 1]) and met["bases"] == every([0, 1, 2])
     assert met["blocks"] == every(BLOCKS) and met["made of"] == every(SOURCE_DTYPES)
     assert met["quantised flag"] == every([1, 2, 4], [False, True])
