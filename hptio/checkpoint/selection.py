@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,28 +23,34 @@ class Selection(NamedTuple):
     strides: tuple[int, ...]
 
     @classmethod
+    @lru_cache(256)
     def everything(cls, shape: Shape) -> "Selection":
         return cls(0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
     def select(self, index: Any) -> "Selection":
         items = keeping_rank(basic_index(index))
-        result_shape = shape_after(self.shape, items)
-        skipped = len(self.shape) - sum(item is not None and item is not ... for item in items)
+        skipped = len(self.shape) - len(items) + items.count(None) + 1
+        if skipped < 0 or items.count(...) > 1:
+            shape_after(self.shape, items)  # Raises as NumPy does.
         axes = zip(self.shape, self.strides, strict=True)
-        offset, strides = self.offset, []
+        offset, kept = self.offset, list[tuple[int, int]]()
         for item in items:
             if item is None:
-                strides.append(0)
+                kept.append((1, 0))
             elif item is ...:
-                strides += [next(axes)[1] for _ in range(skipped)]
+                kept += islice(axes, skipped)
             else:
                 length, stride = next(axes)
-                chosen = range(length)[item]
-                if isinstance(chosen, range):
-                    strides.append(chosen.step * stride if len(chosen) > 1 else 0)
-                    chosen = chosen.start
-                offset += chosen * stride
-        return Selection(offset, result_shape, tuple(strides))
+                if type(item) is slice:
+                    chosen = range(length)[item]
+                    kept.append((len(chosen), chosen.step * stride if len(chosen) > 1 else 0))
+                    offset += chosen.start * stride
+                elif -length <= item < length:
+                    offset += item % length * stride
+                else:
+                    shape_after(self.shape, items)
+        shape, strides = zip(*kept, strict=True) if kept else ((), ())
+        return Selection(offset, shape, strides)
 
     def transposed(self) -> "Selection":
         """With the last two axes swapped."""
@@ -88,6 +96,11 @@ def windows(tensor: Ranges, selection: Selection, out: Array) -> Iterator[Window
     """Cut a selection so that no window is large, or covers a granule that it does not need."""
     if not out.size:
         return
+    item = out.itemsize
+    most, granule = max(TASK_BYTES, tensor.granule) // item, tensor.granule // item
+    if out.flags.c_contiguous and selection.strides == Selection.everything(out.shape).strides:
+        yield from _cut(Window(selection.offset, (1,), out.reshape(-1)), most, granule)
+        return
     # Walk the tensor forwards and outermost axis first, turning `out` to match.
     offset, shape, strides = selection
     offset += sum(
@@ -100,11 +113,10 @@ def windows(tensor: Ranges, selection: Selection, out: Array) -> Iterator[Window
         else out
     )
     forwards = tuple(abs(strides[axis]) for axis in order if shape[axis] > 1)
-    item = out.itemsize
     whole = Window(offset, forwards, out.squeeze())
     if out.flags.c_contiguous and _spans(whole.out.shape, forwards)[0] == out.size:
         whole = Window(offset, (1,), out.reshape(-1))
-    yield from _cut(whole, max(TASK_BYTES, tensor.granule) // item, tensor.granule // item)
+    yield from _cut(whole, most, granule)
 
 
 def _cut(window: Window, most: int, granule: int) -> Iterator[Window]:

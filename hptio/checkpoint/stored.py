@@ -8,7 +8,9 @@ from hptio.checkpoint.ranges import ByteRange, Ranges, prefetch
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.selection import Selection, windows
 from hptio.runtime import limits
+from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
+from hptio.storage.prefetch import OPEN_SOURCES
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array, Shape
 from hptio.tensor.frameworks import Framework, export
@@ -100,9 +102,12 @@ class StoredTensor(Ranges):
 def read_selection(tensor: StoredTensor, selection: Selection) -> Tensor:
     out = empty(selection.shape, tensor.dtype.storage)
     parts = list(windows(tensor, selection, out))
-    ranges = (ByteRange(tensor, *part.covered()) for part in parts)
-    with closing(prefetch(ranges)), Workers() as workers:
-        workers.run(lambda window, scratch: window.read(tensor, scratch), parts)
+    if len(parts) == 1 and not OPEN_SOURCES:
+        parts[0].read(tensor, Scratch())
+    else:
+        ranges = (ByteRange(tensor, *part.covered()) for part in parts)
+        with closing(prefetch(ranges)), Workers() as workers:
+            workers.run(lambda window, scratch: window.read(tensor, scratch), parts)
     return Tensor.from_storage(out, tensor.dtype)
 
 

@@ -51,6 +51,8 @@ class Encoded(NamedTuple):
     crcs: bytes
     #: Of the base's bytes, for the chunks that lean on them.
     base_crcs: bytes
+    #: For some chunks of the weights codec, by their number here, where their blocks end.
+    blocks: Sequence[tuple[int, bytes]] = ()
 
 
 #: As `_core.encode_runs` takes a run of chunks.
@@ -159,7 +161,7 @@ class ChunkCodec:
     ) -> Encoded:
         """What the core cannot do: the general codecs, and the other byte order."""
         (rest,), codecs, stored = best.stored, bytearray(best.codecs), []
-        sizes, crcs, base_crcs = (array("I", column) for column in best[2:])
+        sizes, crcs, base_crcs = (array("I", column) for column in best[2:5])
         for n, looks_repetitive in enumerate(hints):
             part, rest = rest[: sizes[n]], rest[sizes[n] :]
             chunk = raw[n * chunk_bytes : (n + 1) * chunk_bytes]
@@ -167,7 +169,8 @@ class ChunkCodec:
                 codecs[n], part = better
                 sizes[n], crcs[n], base_crcs[n] = len(part), _core.crc32c(part), 0
             stored.append(part)
-        return Encoded(stored, *map(bytes, (codecs, sizes, crcs, base_crcs)))
+        blocks = [each for each in best.blocks if codecs[each[0]] == WEIGHTS]
+        return Encoded(stored, bytes(codecs), bytes(sizes), bytes(crcs), bytes(base_crcs), blocks)
 
     def _better(
         self, raw: memoryview, codec: int, size: int, looks_repetitive: int, scratch: Scratch
@@ -229,9 +232,9 @@ def encode_all(
     out, at = scratch.take(sum([result[0] or 0 for result in results])), 0
     encoded = []
     for codec, job, result in zip(codecs, jobs, results, strict=True):
-        used, ids, sizes, crcs, base_crcs, hints = result
+        used, ids, sizes, crcs, base_crcs, hints, blocks = result
         stored = job[0] if used is None else out[at : (at := at + used)]
-        best = tuple.__new__(Encoded, ((stored,), ids, sizes, crcs, base_crcs))
+        best = tuple.__new__(Encoded, ((stored,), ids, sizes, crcs, base_crcs, blocks))
         if codec.is_picky or any(hints):
             best = codec.improve(job[0], best, hints, chunk_bytes, scratch)
         encoded.append(best)

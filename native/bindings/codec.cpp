@@ -27,11 +27,14 @@ auto call_quantised(std::string_view kind, nb::handle from, size_t lead, nb::han
 }  // namespace
 
 void bind_codec(nb::module_& module) {
-  module.def("crc32c", [](nb::handle data) {
-    const Buffer input(data, PyBUF_SIMPLE);
-    const Unlocked unlocked(input->len);
-    return crc32c(input.bytes());
-  });
+  module.def(
+      "crc32c",
+      [](nb::handle data, uint32_t before) {
+        const Buffer input(data, PyBUF_SIMPLE);
+        const Unlocked unlocked(input->len);
+        return crc32c(input.bytes(), before);
+      },
+      nb::arg(), nb::arg() = 0);
 
   module.def("weights_bound", weights_bound);
 

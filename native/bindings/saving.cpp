@@ -43,8 +43,11 @@ nb::list encode_runs(nb::list jobs, size_t chunk_bytes, nb::handle out) {
   }
   nb::list results;
   for (const EncodedRun& run : encoded) {
+    nb::list blocks;
+    for (const auto& [number, table] : run.blocks)
+      blocks.append(nb::make_tuple(number, column(table)));
     results.append(nb::make_tuple(run.used, column(run.codecs), column(run.sizes), column(run.crcs),
-                                  column(run.base_crcs), column(run.look_repetitive)));
+                                  column(run.base_crcs), column(run.look_repetitive), blocks));
   }
   return results;
 }

@@ -32,14 +32,14 @@ uint32_t scalar::crc32c_update(uint32_t crc, Bytes data) {
   return crc;
 }
 
-uint32_t crc32c(Bytes data) {
+uint32_t crc32c(Bytes data, uint32_t before) {
 #if defined(__x86_64__)
-  if (may_use(Isa::kAvx512)) return ~avx512::crc32c_update(~0u, data);
-  if (may_use(Isa::kAvx2)) return ~avx2::crc32c_update(~0u, data);
+  if (may_use(Isa::kAvx512)) return ~avx512::crc32c_update(~before, data);
+  if (may_use(Isa::kAvx2)) return ~avx2::crc32c_update(~before, data);
 #elif defined(__aarch64__)
-  if (may_use(Isa::kNeon)) return ~neon::crc32c_update(~0u, data);
+  if (may_use(Isa::kNeon)) return ~neon::crc32c_update(~before, data);
 #endif
-  return ~scalar::crc32c_update(~0u, data);
+  return ~scalar::crc32c_update(~before, data);
 }
 
 }  // namespace hptio

@@ -4,7 +4,8 @@
 
 namespace hptio {
 
-uint32_t crc32c(Bytes data);
+// `before` is the checksum of the bytes that `data` follows.
+uint32_t crc32c(Bytes data, uint32_t before = 0);
 
 // Reflected: the top bit is the coefficient of x^0.
 constexpr uint32_t crc_times_x(uint32_t remainder) {

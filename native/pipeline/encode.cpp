@@ -1,6 +1,8 @@
 #include "pipeline/encode.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 
 #include "codec/entropy.h"
 #include "codec/output.h"
@@ -11,6 +13,21 @@ namespace hptio {
 
 // The entropy codec is slower to decode than planes, so it must be worth it.
 constexpr size_t kLeastEntropyBytes = 16 << 10, kLeastEntropyGain = 512;
+
+// In a smaller chunk, reading a block alone saves little.
+constexpr size_t kLeastListedBytes = 256 << 10;
+
+// Sums a chunk of the weights codec block by block, which costs no more than summing it at once.
+static EncodedChunk with_blocks(Bytes stored) {
+  EncodedChunk chunk{Codec::kWeights, stored.size(), 0, 0, {stored[0]}};
+  for (uint32_t begin = 0, end = 1; end < stored.size(); begin = end) {
+    end += sizeof(uint32_t) + load<uint32_t>(&stored[end]);
+    chunk.crc = crc32c(stored.subspan(begin, end - begin), chunk.crc);
+    const auto row = std::bit_cast<std::array<uint8_t, 8>>(std::array{end, chunk.crc});
+    chunk.blocks.insert(chunk.blocks.end(), row.begin(), row.end());
+  }
+  return chunk;
+}
 
 EncodedChunk encode_chunk(const ToEncode& chunk, MutableBytes out) {
   const Bytes raw = chunk.raw;  // Before version 16, clang lets no lambda capture a binding.
@@ -50,6 +67,8 @@ EncodedChunk encode_chunk(const ToEncode& chunk, MutableBytes out) {
       size = coded.size();
     }
   }
+  if (codec == Codec::kWeights && out[0] < kRansTokens && raw.size() >= kLeastListedBytes)
+    return with_blocks(out.first(size));
   return {codec, size, crc32c(codec == Codec::kNone ? raw : Bytes(out.first(size))),
           codec == Codec::kDelta ? crc32c(options.base) : 0};
 }
@@ -75,6 +94,7 @@ EncodedRun encode_run(const ToEncode& run, size_t chunk_bytes, MutableBytes out)
       std::ranges::copy(chunk.raw, Output(room).room(encoded.size));
     }
     used += encoded.size;
+    if (!encoded.blocks.empty()) result.blocks.emplace_back(at / chunk_bytes, encoded.blocks);
     result.codecs.push_back(encoded.codec);
     result.sizes.push_back(static_cast<uint32_t>(encoded.size));
     result.crcs.push_back(encoded.crc);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "codec/weights.h"
@@ -36,6 +37,8 @@ struct EncodedChunk {
   size_t size;
   uint32_t crc;
   uint32_t base_crc = 0;
+  // If its blocks can be read alone: its first byte, and where each ends with the checksum so far.
+  std::vector<uint8_t> blocks = {};
 };
 
 // `out` needs twice the weights_bound of the chunk.
@@ -49,6 +52,8 @@ struct EncodedRun {
   std::vector<uint32_t> sizes, crcs, base_crcs;
   // Whether a dictionary coder is worth a try.
   std::vector<uint8_t> look_repetitive;
+  // For the chunks that have them, each with its number in the run.
+  std::vector<std::pair<size_t, std::vector<uint8_t>>> blocks;
 };
 
 // `out` needs room for all chunks, and for the last what encode_chunk needs.

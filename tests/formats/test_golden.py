@@ -173,6 +173,14 @@ def plain_original(name):
     return plain.read_file(FOLDER / name, set()).original
 
 
+def test_blocks_are_read_by_their_tables():
+    with hptio.open(FOLDER / "tables_of_blocks.hpt") as checkpoint:
+        for name, expected in CONTENTS["tables_of_blocks.hpt"].items():
+            for start in range(0, 4 * 32_768, 30_000):
+                part = checkpoint[name][start : start + 20_000]
+                assert part.tobytes() == expected.data[2 * start :][:40_000]
+
+
 def test_records_stand_in_for_the_index(tmp_path):
     data, expected = (FOLDER / "records.hpt").read_bytes(), CONTENTS["records.hpt"]
     cut = data[: index_of(data)[0]]
@@ -217,6 +225,7 @@ def test_the_golden_files_cover_the_format():
         [6], [48], [2, 4, 8]
     )
     assert met["mode"] == {(mode, *form) for mode in range(5) for form in blocks}
+    assert met["blocks listed"] == every([2, 18])
     assert met["inner mode"] == every([0, 1, 2, 4])
     assert met["flat"] == every(range(5))
     assert met["gap"] == every(["short", "long"])

@@ -145,12 +145,16 @@ def chunk_ranges(data):
 
 @contextmanager
 def chunks_read():
-    """The stored sizes of the chunks that are read meanwhile, by either of the two ways."""
-    sizes, fetch, start = [], Chunks.fetch, Fetch._started
+    """The stored sizes of the chunks that are read meanwhile, in any way."""
+    sizes, fetch, read_blocks, start = [], Chunks.fetch, Chunks.read_blocks, Fetch._started
 
     def fetching(chunks, requests, *args):
-        sizes.extend(request[1] for request in requests)
+        sizes.extend(request[0].stored for request in requests)
         return fetch(chunks, requests, *args)
+
+    def in_part(chunks, chunk, blocks, *args):
+        sizes.append(blocks.stored)
+        return read_blocks(chunks, chunk, blocks, *args)
 
     def running(batch, *args):
         for table, first, out, *_ in batch.steps:
@@ -160,6 +164,7 @@ def chunks_read():
 
     with (
         mock.patch.object(Chunks, "fetch", fetching),
+        mock.patch.object(Chunks, "read_blocks", in_part),
         mock.patch.object(Fetch, "_started", running),
     ):
         yield sizes

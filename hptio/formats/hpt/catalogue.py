@@ -29,6 +29,8 @@ class Catalogue:
     codec: bytearray = field(default_factory=bytearray)
     size: bytearray = field(default_factory=bytearray)
     crc: bytearray = field(default_factory=bytearray)
+    #: For some chunks, their number and the table of their blocks.
+    blocks: list[tuple[int, bytes]] = field(default_factory=list)
 
     def tables(self, tensors: slice, first_chunk: int) -> dict[str, Any]:
         """The entries of an index that has only these tensors, whose chunks are the last so far."""

@@ -1,6 +1,10 @@
-"""A file's chunk table, and fetching the chunks that it locates."""
+"""A file's chunk table: which chunks hold a range of a tensor, and fetching those.
 
-from collections.abc import Iterator, Sequence
+Every way of reading starts from `Chunks.walk`, whether the core, a batch or a device does the work.
+"""
+
+import struct
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,11 +13,12 @@ from typing import Any, NamedTuple
 from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import Lineage
-from hptio.checkpoint.ranges import Piece, Ranges, read_pieces
+from hptio.checkpoint.ranges import ByteRange, Ranges, new_record
 from hptio.checkpoint.tree import Node, leaves, names_by_tensor
 from hptio.compress import quantised
 from hptio.compress.codecs import DELTA, SHARED, SPARSE, UNCHANGED, WEIGHTS, Codec, DecodeError
-from hptio.errors import CorruptError
+from hptio.errors import CorruptError, HptioError
+from hptio.formats.common.damage import parsing
 from hptio.formats.hpt.delta import Delta
 from hptio.formats.hpt.shared import Shared
 from hptio.runtime.scratch import Scratch
@@ -21,6 +26,7 @@ from hptio.storage.fetch import AS_DELTA, AS_ENTROPY, AS_SPARSE, AS_STORED, AS_W
 from hptio.storage.source import Source
 
 _MOST_GAP = 4096
+_BLOCK_VALUES, _BLOCK_ROW = 32768, struct.Struct("<II")
 
 #: The codecs whose chunks the core gives decoded, and how it is asked to.
 DECODINGS = {
@@ -33,14 +39,53 @@ DECODINGS = {
 }
 
 
-class Request(NamedTuple):
-    """A chunk for the core to read, check and decode."""
-
-    offset: int
+class Chunk(NamedTuple):
+    tensor: StoredTensor
+    number: int
+    codec: int
+    #: Its range of the tensor, and of the file.
+    start: int
     size: int
-    crc: int | None
-    decoding: int
-    out: memoryview
+    offset: int
+    stored: int
+    #: Set if it is stored over the same range of a counterpart.
+    lender: Delta | Shared | None
+
+    @property
+    def base(self) -> ByteRange[StoredTensor]:
+        assert self.lender
+        return ByteRange(self.lender.counterpart(self.tensor, self.number), self.start, self.size)
+
+    @property
+    def base_crc(self) -> int | None:
+        return self.lender.crc[self.number] if self.lender else None
+
+    def wrong_base(self) -> HptioError:
+        assert self.lender
+        what = f"other values in the {self.size:,} bytes from {self.start:,}"
+        return self.lender.mismatch(self.number, what)
+
+    def check_base(self, data: memoryview) -> None:
+        if _core.crc32c(data) != self.base_crc:
+            raise self.wrong_base()
+
+
+class Blocks(NamedTuple):
+    """Some blocks of a chunk of the weights codec, which can be checked and decoded alone."""
+
+    #: Their range of the chunk's raw bytes, and of the file.
+    start: int
+    size: int
+    offset: int
+    stored: int
+    #: The chunk's first byte, and its checksum up to them and up to their end.
+    form: int
+    crc_before: int
+    crc: int
+
+
+#: A chunk for the core to read and check, how it is to be decoded, and where to.
+Request = tuple[Chunk, int, memoryview]
 
 
 class _FileBytes(Ranges):
@@ -73,6 +118,7 @@ class Chunks:
     table: bytes
     #: Where the chunks of each codec that leans on other tensors find those.
     lenders: dict[int, Delta | Shared]
+    index: Mapping[str, Any]
     delta: Delta | None = None
     #: For naming a damaged tensor.
     root: Node = None
@@ -80,6 +126,12 @@ class Chunks:
     @cached_property
     def _names(self) -> dict[StoredTensor, list[str]]:
         return names_by_tensor(leaves(self.root))
+
+    @cached_property
+    def _block_tables(self) -> dict[int, bytes]:
+        """Unpacked only once a part of a chunk is wanted."""
+        with parsing(self.source.name, "its table of blocks"):
+            return dict(self.index.get("blocks", ()))
 
     @cached_property
     def file(self) -> Ranges:
@@ -101,66 +153,88 @@ class Chunks:
         self.root = None
         vars(self).pop("_names", None)
 
-    def damaged(self, tensor: StoredTensor, offset: int, what: str) -> CorruptError:
-        names = self._names.get(tensor, [])
+    def walk(self, tensor: StoredTensor, first: int, start: int, size: int) -> Iterator[Chunk]:
+        """The chunks that hold a range of a tensor, whose first chunk has the number `first`."""
+        step, nbytes = self.raw_bytes, tensor.nbytes
+        for at in range(start - start % step, start + size if size else 0, step):
+            codec, raw = self.codec[n := first + at // step], min(step, nbytes - at)
+            lender = self.lenders.get(codec)
+            yield new_record(
+                Chunk, (tensor, n, codec, at, raw, self.offset[n], self.size[n], lender)
+            )
+
+    def blocks(self, chunk: Chunk, start: int, size: int) -> Blocks | None:
+        """Those that hold a range of the tensor, if the index lists them and that is a part."""
+        start, end = max(start - chunk.start, 0), min(start + size - chunk.start, chunk.size)
+        if chunk.codec != WEIGHTS or end - start == chunk.size:
+            return None
+        if type(table := self._block_tables.get(chunk.number)) is not bytes or not table:
+            return None
+        step = _BLOCK_VALUES * (table[0] & 15)
+        if not step or len(table) != 1 + _BLOCK_ROW.size * -(-chunk.size // step):
+            raise self.damaged(chunk, "its table of blocks has the wrong size")
+        first, last = start // step, (end - 1) // step
+        begin, before = _BLOCK_ROW.unpack_from(table, 8 * first - 7) if first else (0, 0)
+        stop, crc = _BLOCK_ROW.unpack_from(table, 8 * last + 1)
+        if not begin < stop <= chunk.stored:
+            raise self.damaged(chunk, "its table of blocks leads outside it")
+        raw = min((last + 1) * step, chunk.size) - first * step
+        return Blocks(first * step, raw, chunk.offset + begin, stop - begin, table[0], before, crc)
+
+    def damaged(self, chunk: Chunk, what: str) -> CorruptError:
+        names = self._names.get(chunk.tensor, [])
         part = f"tensor {' = '.join(map(repr, names))}" if names else "the packed file"
         return CorruptError(
             f"{self.source.name}: {part} is damaged, in its chunk "
-            f"at byte {offset:,}: {what}. Restore the file from another copy",
+            f"at byte {chunk.offset:,}: {what}. Restore the file from another copy",
             names,
         )
 
-    def borrow(self, wanted: Sequence[tuple[int, Piece[Any]]], scratch: Scratch) -> None:
-        """Read and check the counterparts of whole chunks, each given with its number."""
-        lenders = [self.lenders[self.codec[number]] for number, _ in wanted]
-        read_pieces(
-            [
-                piece._replace(tensor=lender.counterpart(piece.tensor, number))
-                for lender, (number, piece) in zip(lenders, wanted, strict=True)
-            ],
-            scratch,
-        )
-        for lender, (number, (_, start, out)) in zip(lenders, wanted, strict=True):
-            if _core.crc32c(out) != lender.crc[number]:
-                what = f"other values in the {len(out):,} bytes from {start:,}"
-                raise lender.mismatch(number, what)
+    def read_blocks(self, chunk: Chunk, blocks: Blocks, out: memoryview, scratch: Scratch) -> None:
+        """Behind the chunk's first byte, its blocks decode as a shorter chunk would."""
+        stored = scratch.take(blocks.stored + bool(blocks.start))
+        stored[0] = blocks.form
+        self.source.read_into(blocks.offset, part := stored[-blocks.stored :])
+        is_checked = self.crc[chunk.number] is not None
+        if is_checked and _core.crc32c(part, blocks.crc_before) != blocks.crc:
+            raise self.damaged(chunk, "it fails its checksum")
+        if damage := _core.fetch_chunks((0, stored), [(0, len(stored), None, AS_WEIGHTS, out)]):
+            raise self.damaged(chunk, damage[1])
 
-    def rebuild(
-        self,
-        tensor: StoredTensor,
-        number: int,
-        stored: memoryview,
-        start: int,
-        out: memoryview,
-        scratch: Scratch,
-    ) -> None:
+    def rebuild(self, chunk: Chunk, stored: memoryview, out: memoryview, scratch: Scratch) -> None:
         """Decode a chunk of quantised blocks, whose stored bytes have passed their check."""
         assert self.delta
-        values = self.delta.prediction(tensor, number)
-        lead, data, dtype = values.for_chunk(start, len(out), scratch)
+        values = self.delta.prediction(chunk.tensor, chunk.number)
+        lead, data, dtype = values.for_chunk(chunk.start, chunk.size, scratch)
         with suppress(DecodeError):
             quantised.decode(values.kind, stored, lead, data, dtype, out)
-            if _core.crc32c(out) == self.delta.crc[number]:
+            if _core.crc32c(out) == self.delta.crc[chunk.number]:
                 return
-        raise self.delta.mismatch(number, f"other values for the {len(out):,} bytes from {start:,}")
+        raise chunk._replace(lender=self.delta).wrong_base()
 
-    def fetch(self, requests: list[Request], scratch: Scratch) -> tuple[int, str] | None:
-        """Returns the first damaged request and what is wrong with it."""
-        if (descriptor := self.source.descriptor) is not None:
-            return _core.fetch_chunks(descriptor, requests)
-        for first, run in _runs(requests):
-            begin, end = run[0].offset, run[-1].offset + run[-1].size
+    def fetch(
+        self, requests: list[Request], scratch: Scratch, held: tuple[int, memoryview] | None = None
+    ) -> None:
+        """Read, check and decode chunks. `held` is an offset and bytes, if they are in memory."""
+        descriptor = self.source.descriptor
+        for run in _runs(requests) if held is None and descriptor is None else [requests]:
             with scratch.borrowed():
-                if damage := _core.fetch_chunks(
-                    (begin, self.source.view(begin, end - begin, scratch)), run
-                ):
-                    return first + damage[0], damage[1]
-        return None
+                if (source := held or descriptor) is None:
+                    begin, last = run[0][0].offset, run[-1][0]
+                    source = (
+                        begin,
+                        self.source.view(begin, last.offset + last.stored - begin, scratch),
+                    )
+                rows = [(c.offset, c.stored, self.crc[c.number], how, out) for c, how, out in run]
+                if damage := _core.fetch_chunks(source, rows):
+                    raise self.damaged(run[damage[0]][0], damage[1])
 
 
-def _runs(requests: list[Request]) -> Iterator[tuple[int, list[Request]]]:
+def _runs(requests: list[Request]) -> Iterator[list[Request]]:
+    """Those that lie close together in the file."""
     first = 0
-    for number, (offset, size, *_) in enumerate(requests, 1):
-        if number == len(requests) or not 0 <= requests[number].offset - offset - size <= _MOST_GAP:
-            yield first, requests[first:number]
+    for number, (chunk, _, _) in enumerate(requests, 1):
+        end = chunk.offset + chunk.stored
+        if number == len(requests) or not 0 <= requests[number][0].offset - end <= _MOST_GAP:
+            yield requests[first:number]
             first = number

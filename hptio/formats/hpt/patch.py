@@ -2,18 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
+from typing import cast
 
-from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import TASK_BYTES, ByteRange, Piece, batches, read_pieces
 from hptio.compress.codecs import PREDICTED, SHARED
-from hptio.formats.hpt.chunks import DECODINGS, Chunks, Request
+from hptio.formats.hpt.chunks import DECODINGS, Chunk, Chunks, Request
 from hptio.formats.hpt.tensor import HptTensor
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import AS_STORED
-
-_Wanted = list[tuple[HptTensor, Request]]
 
 
 def bases_of(tensor: HptTensor) -> list[tuple[StoredTensor, bool]]:
@@ -23,51 +21,33 @@ def bases_of(tensor: HptTensor) -> list[tuple[StoredTensor, bool]]:
     """
     if not (chunks := tensor._chunks).lenders:
         return []
-    numbers, found = tensor._numbers, []
-    codecs = chunks.codec[numbers.start : numbers.stop]
+    found: list[tuple[StoredTensor, bool]] = []
+    codecs = chunks.codec[tensor._rows]
     if SHARED in codecs:
-        found.append(
-            (chunks.lenders[SHARED].counterpart(tensor, numbers[codecs.index(SHARED)]), True)
-        )
+        number = tensor._first + codecs.index(SHARED)
+        found.append((chunks.lenders[SHARED].counterpart(tensor, number), True))
     if chunks.delta and any(codec in codecs for codec in PREDICTED):
-        whole = chunks.delta.prediction(tensor, numbers[0])
-        for each in chunks.delta.sources(tensor, numbers[0]):
+        whole = chunks.delta.prediction(tensor, tensor._first)
+        for each in chunks.delta.sources(tensor, tensor._first):
             found.append((each, each is whole and each.shape == tensor.shape))
     return found
 
 
-def _chunks_in(tensor: HptTensor, start: int, size: int) -> Iterator[tuple[int, slice]]:
-    """The number of each, and its place in the range, which must hold whole ones."""
-    step = tensor.granule
-    for at in range(0, size, step):
-        yield tensor._first + (start + at) // step, slice(at, min(at + step, size))
-
-
-def _request(chunks: Chunks, number: int, how: int, out: memoryview) -> Request:
-    return Request(chunks.offset[number], chunks.size[number], chunks.crc[number], how, out)
-
-
-def _fetch(wanted: _Wanted, scratch: Scratch) -> None:
-    for chunks, of_one_file in groupby(wanted, lambda each: each[0]._chunks):
-        owners, requests = zip(*of_one_file, strict=True)
-        if damage := chunks.fetch(list(requests), scratch):
-            raise chunks.damaged(owners[damage[0]], requests[damage[0]].offset, damage[1])
+def _by_file(batch: list[ByteRange[HptTensor]]) -> Iterator[tuple[Chunks, Iterator[Chunk]]]:
+    for chunks, ranges in groupby(batch, lambda each: each.tensor._chunks):
+        yield chunks, (c for tensor, start, size in ranges for c in tensor._walk(start, size))
 
 
 def _check(batch: list[ByteRange[HptTensor]], scratch: Scratch) -> None:
-    wanted: _Wanted = []
-    for tensor, start, size in batch:
-        chunks, bases = tensor._chunks, {}
-        for number, part in _chunks_in(tensor, start, size):
-            if lender := chunks.lenders.get(chunks.codec[number]):
-                if lender not in bases:
-                    bases[lender] = lender.counterpart(tensor, number).view(start, size, scratch)
-                if _core.crc32c(base := bases[lender][part]) != lender.crc[number]:
-                    what = f"other values in the {len(base):,} bytes from {start + part.start:,}"
-                    raise lender.mismatch(number, what)
-            if stored := chunks.size[number]:
-                wanted.append((tensor, _request(chunks, number, AS_STORED, scratch.take(stored))))
-    _fetch(wanted, scratch)
+    for chunks, wanted in _by_file(batch):
+        requests: list[Request] = []
+        for chunk in wanted:
+            if chunk.lender:
+                with scratch.borrowed():
+                    chunk.check_base(chunk.base.tensor.view(chunk.start, chunk.size, scratch))
+            if chunk.stored:
+                requests.append((chunk, AS_STORED, scratch.take(chunk.stored)))
+        chunks.fetch(requests, scratch)
 
 
 def check(tensors: Iterable[HptTensor], workers: Workers) -> None:
@@ -79,17 +59,17 @@ def patch(memory: Mapping[HptTensor, memoryview], workers: Workers) -> None:
     """Turn each tensor's base, which has passed `check`, into the tensor. Nothing checks again."""
 
     def apply(batch: list[ByteRange[HptTensor]], scratch: Scratch) -> None:
-        wanted: _Wanted = []
-        whole = []
-        for tensor, start, size in batch:
-            chunks, out = tensor._chunks, memory[tensor][start : start + size]
-            for number, part in _chunks_in(tensor, start, size):
-                if (codec := chunks.codec[number]) not in chunks.lenders:
-                    whole.append(Piece(tensor, start + part.start, out[part]))
-                elif chunks.size[number]:
-                    wanted.append((tensor, _request(chunks, number, DECODINGS[codec], out[part])))
-        _fetch(wanted, scratch)
-        read_pieces(whole, scratch)
+        for chunks, wanted in _by_file(batch):
+            requests: list[Request] = []
+            whole = []
+            for chunk in wanted:
+                out = memory[cast(HptTensor, chunk.tensor)][chunk.start : chunk.start + chunk.size]
+                if not chunk.lender:
+                    whole.append(Piece(chunk.tensor, chunk.start, out))
+                elif chunk.stored:
+                    requests.append((chunk, DECODINGS[chunk.codec], out))
+            chunks.fetch(requests, scratch)
+            read_pieces(whole, scratch)
         workers.advance(sum([each.size for each in batch]))
 
     workers.expect(sum([tensor.nbytes for tensor in memory]))

@@ -35,7 +35,7 @@ class Placer:
         """What the file goes on with. Once that is written, the chunks' bytes are not needed."""
         catalogue, waiting, step = self._catalogue, self._waiting, self._catalogue.chunk_bytes
         delta = catalogue.delta
-        for number, (tensor, start, size), (stored, codecs, sizes, crcs, base_crcs) in runs:
+        for number, (tensor, start, size), (stored, codecs, sizes, crcs, base_crcs, blocks) in runs:
             nbytes = tensor.nbytes
             if not start:
                 if nbytes > step and waiting:
@@ -47,6 +47,8 @@ class Placer:
             for part in stored:
                 self._position += len(part)
                 waiting.append(bytes(part) if nbytes < _SMALL_BYTES else part)
+            for at, table in blocks:
+                catalogue.blocks.append((len(catalogue.codec) + at, table))
             catalogue.codec += codecs
             catalogue.size += sizes
             catalogue.crc += crcs

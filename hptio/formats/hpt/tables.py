@@ -86,6 +86,7 @@ def read_tables(
         checksums,
         chunk_table(offsets, sizes, checked, _DECODINGS[codecs], raw_sizes),
         lenders,
+        index,
     )
     tensors = [
         HptTensor(chunks, layouts[number], first)

@@ -24,6 +24,8 @@ from hptio.runtime.workers import Workers
 from hptio.storage.publish.file import Sink
 
 _LARGE_TABLE_BYTES = 15 * MIB
+# They take at most a third of the room that an index may have.
+_MOST_BLOCK_TABLES = 120_000
 
 
 class HptWriter:
@@ -107,6 +109,8 @@ class HptWriter:
             "tree": packed_tree,
             **{key: value for key, value in more.items() if value is not None},
         }
+        if blocks := self._catalogue.blocks[:_MOST_BLOCK_TABLES]:
+            fields["blocks"] = blocks
         index = nodes.dumps(fields)
         limits.INDEX_BYTES.check(len(index), "the checkpoint (store large values as tensors)")
         trailer = container.trailer(self._sink.position + sum(map(len, last)), index)

@@ -44,6 +44,7 @@ SAVES = {
     "shapes.hpt": (None, None),
     "no_tensors.hpt": (None, None),
     "several_blocks.hpt": (FAST, None),
+    "tables_of_blocks.hpt": (FAST, None),
     "several_chunks.hpt": ("zstd", None),
     "modelled.hpt": (SMALLEST, None),
     "modelled_several_spans.hpt": (SMALLEST, None),

@@ -215,3 +215,6 @@ BLOCKS_BASE = CONTENTS["predicted_blocks_base.hpt"] = {
     dtype: matrix(dtype, 20, 256) for dtype in ("bfloat16", "float16", "float32")
 }
 BLOCK_FOLDERS = ["predicted_blocks_little", "predicted_blocks_big"]
+CONTENTS["tables_of_blocks.hpt"] = {
+    dtype: of_planes(dtype, PLANES["rare"], 4 * 32_768 + 1001) for dtype in ("bfloat16", "int16")
+}

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import struct
 import zlib
 from collections import namedtuple
 from dataclasses import dataclass
@@ -82,6 +83,8 @@ def read_tensors(data, index, index_offset, bases, met, shared=None):
     for column in (numbers, offsets, codecs, sizes, crcs):
         column.finish()
 
+    tables = dict(index.get("blocks", []))
+
     def source(base, key):
         return tensor(key - index.get("first", 0)) if base is None else bases[base][key]
 
@@ -102,11 +105,23 @@ def read_tensors(data, index, index_offset, bases, met, shared=None):
                 new = _decode(codec, stored_bytes, raw_size, old, layout, met)
             if codec in (6, 7, 10, 11):
                 assert crc32c(old) == np.frombuffer(index["base"]["crc"], "<u4")[number]
+            if number in tables:
+                assert (codec, tables[number]) == (1, _table_of_blocks(stored_bytes))
+                met.add(("blocks listed", stored_bytes[0]))
             assert len(new) == raw_size
             pieces.append(new)
         return Tensor(layout["dtype"], tuple(layout["shape"]), b"".join(pieces))
 
     return [tensor(n) for n in range(len(stored))]
+
+
+def _table_of_blocks(stored):
+    cursor = Cursor(stored)
+    table = cursor.take(1)
+    while cursor.at < len(stored):
+        cursor.take(cursor.integer(4))
+        table += struct.pack("<II", cursor.at, crc32c(stored[: cursor.at]))
+    return table
 
 
 def _nbytes(layout, met):
