@@ -8,6 +8,7 @@ from typing import Any
 from hptio.checkpoint.ranges import MIB, ByteRange, Piece, read_pieces
 from hptio.checkpoint.stored import StoredTensor
 from hptio.runtime.scratch import Scratch
+from hptio.storage.fetch import Fetch, Place
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
 
@@ -80,6 +81,15 @@ class Assembled(Source):
         out = out[: max(0, self.size - offset)]
         self.fill(offset, out, Scratch())
         return len(out)
+
+    def plan(self, offset: int, out: Place, fetch: Fetch) -> bool:
+        if offset + len(out) > self.size:
+            return False
+        for tensor, start, size in self._within(offset, len(out)):
+            if not tensor.plan(start, out[:size], fetch):
+                return False
+            out = out[size:]
+        return True
 
     def extents(self, offset: int, size: int) -> Iterable[Extent]:
         for tensor, start, count in self._within(offset, min(size, self.size - offset)):

@@ -29,6 +29,7 @@ from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.source import Source
+from hptio.storage.stored import status_of
 
 Read: TypeAlias = Callable[[Source], Checkpoint]
 _Pair: TypeAlias = tuple[ByteRange[StoredTensor], ...]
@@ -147,7 +148,7 @@ def _was_written_after_packing(folder: Folder, name: str) -> bool:
     """
     if not isinstance(folder, LocalFolder):
         return False
-    plain, packed = (os.stat(os.path.join(folder.name, n)) for n in (name, packed_name(name)))
+    plain, packed = (status_of(os.path.join(folder.name, n)) for n in (name, packed_name(name)))
     is_later = packed.st_mtime_ns < plain.st_mtime_ns >= packed.st_ctime_ns
     return is_later and packed.st_mtime_ns == _envelope_time(folder, packed_name(name))
 

@@ -19,11 +19,12 @@ from hptio.storage.folder import LocalFolder, RemoteFolder, Src, WritableFolder
 from hptio.storage.publish.file import Dest, is_stream
 from hptio.storage.relative import relative_path
 from hptio.storage.remote import Store, store_at
+from hptio.storage.stored import exists
 from hptio.storage.urls import is_url, writable_path
 
 
 def _is_folder(path: str, asked: bool) -> bool:
-    if asked and os.path.exists(os.path.realpath(path)) and not os.path.isdir(path):
+    if asked and exists(os.path.realpath(path)) and not os.path.isdir(path):
         raise NotADirectoryError(errno.ENOTDIR, "expected a folder, found a file", path)
     return asked or os.path.isdir(path)
 

@@ -19,8 +19,9 @@ from hptio.formats.hpt.heading import read_heading
 from hptio.formats.registry import HPT
 from hptio.storage.access import is_write_protected, version_of
 from hptio.storage.folder import Folder, LocalFolder
-from hptio.storage.listing import names_used
+from hptio.storage.listing import leads_to_folder, names_used
 from hptio.storage.publish.journal import settle
+from hptio.storage.stored import is_file
 from hptio.storage.urls import is_url
 
 # Where no note leads, a search ends after so many entries, to keep many saves linear.
@@ -86,8 +87,8 @@ def _entries(folder: Folder, most: int | None) -> tuple[list[str], list[Folder]]
         with os.scandir(folder.name or ".") as found:
             entries = [each for each in islice(found, most) if not each.name.startswith(".hptio-")]
         entries.sort(key=lambda entry: entry.name)
-        folders: list[Folder] = [folder.at(each.name) for each in entries if each.is_dir()]
-        return [each.name for each in entries if each.is_file()], folders
+        folders: list[Folder] = [folder.at(each.name) for each in entries if leads_to_folder(each)]
+        return [each.name for each in entries if is_file(each)], folders
     return [], []
 
 

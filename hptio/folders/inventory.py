@@ -40,6 +40,7 @@ from hptio.storage.folder import (
 from hptio.storage.listing import Listing, names_used, scan
 from hptio.storage.relative import relative_path
 from hptio.storage.source import open_path
+from hptio.storage.stored import is_file, stored_at
 
 
 class Role(Enum):
@@ -275,6 +276,8 @@ def may_follow(link: str) -> bool:
 
     A copy takes in nothing else from outside, since that may be private.
     """
+    if stored_at(link):
+        return True
     if not os.path.isfile(link):
         return False
     if any(os.path.basename(os.path.dirname(name)) == "blobs" for name in names_used(link)[1:]):
@@ -287,7 +290,7 @@ def may_follow(link: str) -> bool:
 def _listed(folder: Folder, is_copied: bool) -> tuple[list[str], Listing | None]:
     if isinstance(folder, LocalFolder):
         listing = scan(folder.name, lambda link, is_inside: is_inside or may_follow(link))
-        linked = [path for path in listing.links if os.path.isfile(listing.path(path))]
+        linked = [path for path in listing.links if is_file(listing.path(path))]
         return sorted(listing.files + linked), listing
     # Without a listing, the Hub still finds the usual weights.
     known = {name for name in folder.names() if parse(name)}

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from hptio.formats.registry import HPT
 from hptio.storage.folder import Location, Src, StorageOptions, locate
+from hptio.storage.stored import exists
 
 T = TypeVar("T")
 
@@ -38,7 +39,7 @@ def locate_packed(src: Src, storage_options: StorageOptions) -> Location:
     if not isinstance(src, str | os.PathLike):
         return locate(src, storage_options)
     use = partial(locate, storage_options=storage_options)
-    if os.path.islink(src) and not os.path.exists(src):
+    if os.path.islink(src) and not exists(src):
         # A link from elsewhere outlives the packing of its file.
         with suppress(FileNotFoundError):
             return use(packed_name(os.path.realpath(src)))

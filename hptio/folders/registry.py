@@ -20,6 +20,7 @@ from hptio.storage.listing import real_name
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.locks import folder_lock
 from hptio.storage.source import Source, open_path
+from hptio.storage.stored import is_file
 from hptio.storage.urls import is_url
 
 
@@ -68,7 +69,7 @@ def key_at(name: str) -> str | None:
     """The key of the file at a path or URL. None if there is no such local file to read."""
     if is_url(name):
         return hashlib.blake2b(os.fsencode(name), digest_size=12).hexdigest()
-    if os.path.isfile(name):
+    if is_file(name):
         with suppress(OSError), closing(open_path(name)) as source:
             return fingerprint(source)
     return None
@@ -79,7 +80,7 @@ def key_of(source: Source) -> str | None:
     if is_url(source.name):
         return key_at(source.name)
     with suppress(OSError, ValueError):
-        return None if source.descriptor is None else fingerprint(source)
+        return None if source.address is None else fingerprint(source)
     return None
 
 

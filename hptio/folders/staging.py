@@ -21,6 +21,7 @@ from hptio.storage.publish.file import Sink, publish
 from hptio.storage.publish.folder import make_folders, rename_folder, staged
 from hptio.storage.publish.journal import Journal, Step, commit
 from hptio.storage.remote.publishing import Uploads, following
+from hptio.storage.stored import status_of
 
 
 class Stamp(NamedTuple):
@@ -31,7 +32,7 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, path: str) -> "Stamp":
-        return cls(Access.of(path), os.stat(path).st_mtime_ns)
+        return cls(Access.of(path), status_of(path).st_mtime_ns)
 
     def for_copy(self) -> "Stamp":
         """A copy belongs to whoever makes it."""

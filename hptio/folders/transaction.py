@@ -28,6 +28,7 @@ from hptio.storage.publish.file import Sink, blaming, publish
 from hptio.storage.publish.journal import settle_from_above
 from hptio.storage.publish.locks import folder_lock
 from hptio.storage.source import address_of
+from hptio.storage.stored import status_of
 from hptio.storage.urls import is_url
 
 
@@ -248,7 +249,7 @@ class Transaction:
                 raise HptioError(f"{path} changed while it was being read, so nothing is written")
         for base in self._bases:
             with suppress(FileNotFoundError, NotADirectoryError):
-                if base.address is None or base.address == address_of(os.stat(base.path)):
+                if base.address is None or base.address == address_of(status_of(base.path)):
                     continue
             raise HptioError(f"the base {base.path} changed while its delta was being written")
 

@@ -20,6 +20,7 @@ from hptio.runtime.workers import Workers
 from hptio.storage.access import Access, access_if_any
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.relative import relative_path
+from hptio.storage.stored import is_file
 
 
 def limits_from(folder: Folder | None, paths: list[str]) -> list[Access]:
@@ -43,9 +44,7 @@ class Carried:
         self._links: dict[str, str] = {}
         if dest and tree.listing and not self.is_in_place:
             self._links = {p: link.portable_text for p, link in tree.listing.links.items()}
-            self._paths += [
-                path for path in self._links if not os.path.isfile(tree.listing.path(path))
-            ]
+            self._paths += [path for path in self._links if not is_file(tree.listing.path(path))]
         #: In place: the files that are no longer true.
         self.stale: list[str] = []
         for each in tree.components:

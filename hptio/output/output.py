@@ -32,6 +32,7 @@ from hptio.storage.publish.file import Dest
 from hptio.storage.publish.locks import folder_lock
 from hptio.storage.relative import is_same_file
 from hptio.storage.remote import store_at
+from hptio.storage.stored import real_path
 from hptio.storage.urls import as_path, is_url
 
 #: What to write for an open component. The function opens further inputs.
@@ -201,7 +202,7 @@ class Output:
         """A file that is converted in place must not undo a save that comes meanwhile."""
         if self._change and self.folder is None and isinstance(place.home, LocalFolder):
             path = os.path.join(place.home.name, place.name)
-            if os.path.realpath(path) == os.path.realpath(source.name):
+            if real_path(path) == real_path(source.name):
                 is_read = any(is_same_file(place.home, place.name, f) for f in source.lineage.files)
                 self._change.depends_on({path: version_of(path) if is_read else None})
 

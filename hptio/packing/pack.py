@@ -21,6 +21,7 @@ from hptio.packing.transfer import transfer
 from hptio.runtime.scratch import Scratch
 from hptio.storage.folder import LocalFolder, StorageOptions
 from hptio.storage.source import Source, address_of, open_path
+from hptio.storage.stored import size_of, status_of
 
 _DISK_BLOCK = 4096
 
@@ -98,12 +99,12 @@ class _Packer(Rewriter):
             return None
         home = LocalFolder(os.path.dirname(os.path.join(self.root, new)))
         base = stack.enter_context(linked_base(over, home, self.options.storage_options))
-        own = os.stat(self.tree.path(path))
+        own = status_of(self.tree.path(path))
         return None if any(file.address == address_of(own) for file in base.files) else base
 
     def rewrite(self, path: str, new: str, change: Transaction, name: str) -> Rewritten:
         where, options = self.tree.path(path), self.options
-        stamp, before = Stamp.of(where), os.path.getsize(where)
+        stamp, before = Stamp.of(where), size_of(where)
         mode, mtime, sha256 = stamp.access.mode, stamp.mtime, bytes(32) if options.dry_run else None
         with ExitStack() as stack:
             base = self._base(path, new, stack)

@@ -24,6 +24,7 @@ from hptio.storage.folder import LocalFolder, StorageOptions
 from hptio.storage.listing import Listing, scan
 from hptio.storage.publish.file import Sink
 from hptio.storage.publish.journal import settle
+from hptio.storage.stored import is_file, size_of, status_of
 from hptio.storage.urls import as_path, is_url, redacted
 
 
@@ -72,7 +73,7 @@ def list_source(path: str, follows_links: bool) -> tuple[Listing, Survey]:
         )
     else:
         settle(os.path.dirname(path))
-        if os.stat(path) and not os.path.isfile(path):
+        if status_of(path) and not is_file(path):
             raise FormatError(f"{path} is neither a file nor a folder")
         home, name = os.path.split(path)
         tree = Listing(home, [name], versions={name: version_of(path)})
@@ -144,7 +145,7 @@ class Rewriter(ABC):
         """What changes in the manifests, beyond the entries of the files that were written anew."""
 
     def raw_bytes(self, path: str) -> int:
-        return os.path.getsize(self.tree.path(path))
+        return size_of(self.tree.path(path))
 
     def new_file(
         self, change: Transaction, name: str, stamp: Stamp
@@ -201,7 +202,7 @@ class Rewriter(ABC):
         return True
 
     def report_kept(self, path: str) -> None:
-        size, new = os.path.getsize(self.tree.path(path)), self.chosen or path
+        size, new = size_of(self.tree.path(path)), self.chosen or path
         self.reports.append(
             FileReport(path, new, "kept" if self.in_place else "copied", size, size)
         )

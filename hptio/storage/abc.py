@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 
 from hptio.storage.publish.file import Sink
 from hptio.storage.source import Source
+from hptio.storage.stored import Stored
 
 
 class Folder(ABC):
@@ -30,6 +31,10 @@ class Folder(ABC):
     @abstractmethod
     def open(self, name: str) -> Source:
         """Raises `FileNotFoundError`."""
+
+    def stored(self, name: str) -> Stored | None:
+        """What that stands for if it is a link into a store, for which others need the mount."""
+        return None
 
     def at(self, relative: str) -> "Folder":
         """Another folder of the same file system. `relative` is a path, whatever it looks like."""

@@ -11,6 +11,8 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import NamedTuple
 
+from hptio.storage.stored import status_of, stored_at
+
 _ACL = "system.posix_acl_access"
 
 
@@ -36,9 +38,10 @@ class Access(NamedTuple):
 
     @classmethod
     def of(cls, path: str) -> "Access":
-        status = os.stat(path)
+        status, stored = status_of(path), stored_at(path)
+        attributes = _attributes(stored.object if stored else path)
         bits = 0o3777 if stat.S_ISDIR(status.st_mode) else 0o777
-        return cls(status.st_mode & bits, status.st_uid, status.st_gid, _attributes(path))
+        return cls(status.st_mode & bits, status.st_uid, status.st_gid, attributes)
 
     def give(self, path: str) -> None:
         """Apply it to a new file. Where the group or the ACL is refused, the mode is narrowed.
@@ -82,12 +85,14 @@ def access_if_any(path: str) -> Access | None:
 
 def is_write_protected(path: str) -> bool:
     """Whether `open(path, "w")` would be refused. A link is replaced, never its target."""
-    is_allowed = os.access(path, os.W_OK, effective_ids=True)
-    return not is_allowed and os.path.isfile(path) and not os.path.islink(path)
+    is_plain = not os.path.islink(path) and os.path.isfile(path)
+    return is_plain and not os.access(path, os.W_OK, effective_ids=True)
 
 
 def version_of(path: str) -> Hashable:
     """A value that changes when the file is written or replaced. None if it is absent."""
+    if stored := stored_at(path):
+        return stored.sha256
     with suppress(FileNotFoundError, NotADirectoryError):
         status = os.stat(path)
         return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
@@ -105,7 +110,7 @@ def _has_visible_writer(status: os.stat_result) -> bool:
 
 def is_open_for_writing(path: str) -> bool:
     """Whether any process has the file open or mapped for writing. Only Linux tells."""
-    if sys.platform != "linux":
+    if sys.platform != "linux" or stored_at(path):
         return False
     with open(path, "rb", buffering=0) as file:
         try:

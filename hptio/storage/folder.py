@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 
 from hptio.storage.abc import Folder, WritableFolder
 from hptio.storage.hub import is_repo_url, on_hub
-from hptio.storage.listing import scan
+from hptio.storage.listing import leads_to_folder, scan
 from hptio.storage.names import JOURNAL, content_of
 from hptio.storage.publish.file import Sink, publish
 from hptio.storage.publish.folder import make_folders
@@ -17,6 +17,7 @@ from hptio.storage.remote import Store, store_at
 from hptio.storage.remote.http import HttpStore
 from hptio.storage.remote.publishing import resume, upload
 from hptio.storage.source import BytesSource, Source, open_path, open_stream
+from hptio.storage.stored import Stored, is_file, is_folder, stored_at
 from hptio.storage.urls import as_path, is_url
 
 __all__ = [
@@ -52,15 +53,16 @@ class LocalFolder(WritableFolder):
     def names(self) -> list[str]:
         settle(self.name)
         with os.scandir(self.name or ".") as entries:
-            return sorted(entry.name for entry in entries if not entry.is_dir())
+            return sorted(entry.name for entry in entries if not leads_to_folder(entry))
 
     def walk(self, complete: bool = False) -> list[str]:
-        return sorted(
-            scan(self.name, lambda path, is_inside: is_inside or os.path.isfile(path)).files
-        )
+        return sorted(scan(self.name, lambda path, is_inside: is_inside or is_file(path)).files)
 
     def has(self, name: str) -> bool:
-        return os.path.isfile(os.path.join(self.name, name))
+        return is_file(os.path.join(self.name, name))
+
+    def stored(self, name: str) -> Stored | None:
+        return stored_at(os.path.join(self.name, name))
 
     def open(self, name: str) -> Source:
         return open_path(os.path.join(self.name, name))
@@ -142,7 +144,7 @@ def folder_at(src: Src, storage_options: StorageOptions = None) -> Folder | None
         with suppress(PermissionError):
             return RemoteFolder(store, path) if store.kind(path) == "directory" else None
         return None
-    return LocalFolder(path) if os.path.isdir(path) else None
+    return LocalFolder(path) if is_folder(path) else None
 
 
 def locate(src: Src, storage_options: StorageOptions = None) -> Location:
@@ -163,8 +165,10 @@ def locate(src: Src, storage_options: StorageOptions = None) -> Location:
         with suppress(IsADirectoryError):
             return Location(store.open(path), RemoteFolder(store, posixpath.dirname(path)))
         return Location(None, RemoteFolder(store, path))
-    if os.path.isdir(path):
+    if is_folder(path):
         return Location(None, LocalFolder(path))
+    if (stored := stored_at(path)) and not stored.link:  # Nothing lies beside it in a store's view.
+        return Location(open_path(path), None)
     settle(os.path.dirname(path))
     # Links are left unresolved: in a Hub cache, the siblings lie beside the link.
     return Location(open_path(path), LocalFolder(os.path.dirname(path)))

@@ -9,9 +9,10 @@ from typing import NamedTuple, TypeAlias
 from hptio.storage.access import version_of
 from hptio.storage.names import is_internal, is_version_control
 from hptio.storage.publish.journal import settle
+from hptio.storage.stored import MOST_LINKS, exists, is_file, is_folder, real_path
 from hptio.storage.urls import is_url
 
-_MOST_LINKS, _MOST_LISTINGS = 40, 10
+_MOST_LISTINGS = 10
 
 #: Whether a link counts as what it leads to, given its path and whether that lies in the tree.
 Follows: TypeAlias = Callable[[str, bool], bool]
@@ -35,10 +36,14 @@ def real_name(path: str) -> str:
 
 def names_used(path: str) -> list[str]:
     """The entries that a path leads through: each link, and last the file itself."""
-    names = [real_name(path)]
-    while os.path.islink(last := names[-1]) and len(names) < _MOST_LINKS:
+    names, end = [real_name(path)], real_path(path)
+    while (last := names[-1]) != end and os.path.islink(last) and len(names) < MOST_LINKS:
         names.append(real_name(os.path.join(os.path.dirname(last), os.readlink(last))))
     return names
+
+
+def leads_to_folder(entry: os.DirEntry[str]) -> bool:
+    return is_folder(entry) if entry.is_symlink() else entry.is_dir()
 
 
 def _leaves(relative: str) -> bool:
@@ -74,9 +79,9 @@ class Listing:
         return Link(text, os.path.relpath(target, here or ".") if strays else text, target)
 
     def _is_followed(self, relative: str, follows: Follows, above: tuple[str, ...]) -> bool:
-        real = os.path.realpath(path := self.path(relative))
-        is_inside = not _leaves(self._relative(real))
-        return os.path.exists(path) and real not in above and follows(path, is_inside)
+        real = real_path(path := self.path(relative))
+        is_inside = real != real_name(path) and not _leaves(self._relative(real))
+        return exists(path) and real not in above and follows(path, is_inside)
 
     def _entries(self, inside: str) -> list[os.DirEntry[str]]:
         """Those of a folder. Their `versions` are from a moment at which it had just these."""
@@ -101,10 +106,11 @@ class Listing:
             relative = os.path.join(inside, entry.name)
             if entry.is_symlink() and not self._is_followed(relative, follows, above):
                 self.links[relative] = self._link(relative)
-            elif entry.is_dir():
+            elif leads_to_folder(entry):
                 self._add(relative, follows, whole, above)
             else:
-                (self.files if entry.is_file() else self.special).append(relative)
+                is_plain = is_file(entry) if entry.is_symlink() else entry.is_file()
+                (self.files if is_plain else self.special).append(relative)
 
 
 def scan(root: str, follows: Follows, *, with_version_control: bool = False) -> Listing:

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 
 from hptio.runtime.interrupts import uninterrupted
+from hptio.storage.stored import stored_at
 
 _STEP_BYTES = 8 << 20
 _BACKLOG_BYTES = 64 << 20
@@ -67,6 +68,8 @@ def freeing() -> Iterator[Callable[[str], None]]:
     pinned: list[int] = []
 
     def pin(path: str) -> None:
+        if stored_at(path):  # Only a link goes.
+            return
         with suppress(OSError):
             status = os.stat(path)
             if (

@@ -7,11 +7,12 @@ from contextlib import suppress
 
 from hptio.storage.folder import Folder, LocalFolder, Location, RemoteFolder
 from hptio.storage.source import Source, address_of
+from hptio.storage.stored import is_file, status_of
 
 
 def _is_special(path: str) -> bool:
     """A pipe or a device, which could block whoever opens it."""
-    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+    return not (is_file(path) or os.path.isdir(path)) and os.path.exists(path)
 
 
 def locate_beside(folder: Folder, relative: str) -> Location:
@@ -60,5 +61,5 @@ def is_same_file(folder: Folder, name: str, source: Source) -> bool:
         return source.address == (folder.store.identity, folder.store.join(folder.path, name))
     if isinstance(folder, LocalFolder):
         with suppress(FileNotFoundError):
-            return source.address == address_of(os.stat(os.path.join(folder.name, name)))
+            return source.address == address_of(status_of(os.path.join(folder.name, name)))
     return False

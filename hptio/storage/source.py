@@ -16,6 +16,7 @@ from hptio.runtime.scratch import Scratch
 from hptio.storage.descriptors import Descriptor, SelfClosingFile, is_spare, map_privately
 from hptio.storage.fetch import Fetch, Place
 from hptio.storage.prefetch import Extent
+from hptio.storage.stored import object_reader, stored_at
 
 
 class Source(ABC):
@@ -227,6 +228,10 @@ def _spooled(stream: IO[bytes], name: str) -> Source:
 
 
 def open_path(path: str | os.PathLike[str]) -> Source:
+    """Open a local file. A link into a store gives the file that it stands for."""
+    if stored := stored_at(path):
+        source: Source = object_reader()(stored, os.fspath(path))
+        return source
     file = SelfClosingFile(os.fspath(path))
     if file.seekable():
         return PathSource(file, os.fspath(path))

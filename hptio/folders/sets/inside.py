@@ -10,6 +10,7 @@ from hptio.checkpoint import Checkpoint
 from hptio.errors import CorruptError, FormatError
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.source import Source
+from hptio.storage.stored import real_path
 
 #: Reads one file of any format, and owns its source from then on.
 Read: TypeAlias = Callable[[Source], Checkpoint]
@@ -22,7 +23,7 @@ def _leads_outside(folder: str, path: str) -> bool:
     homes = [home := os.path.realpath(folder)]
     if cached := _SNAPSHOT.fullmatch(home):
         homes += [f"{cached[1]}/{cached[2]}/blobs", os.path.realpath(f"{cached[1]}/blobs")]
-    return not any(map(Path(folder, path).resolve().is_relative_to, homes))
+    return not any(map(Path(real_path(Path(folder, path))).is_relative_to, homes))
 
 
 def open_inside(folder: Folder, location: str, named_by: str) -> Source:

@@ -17,6 +17,7 @@ from hptio.storage.names import USUAL_COMPANIONS, content_of
 from hptio.storage.prefetch import IN_FLIGHT, in_background
 from hptio.storage.publish.journal import settle
 from hptio.storage.remote.http import HttpStore
+from hptio.storage.stored import is_file
 
 #: The components of a pipeline, and the modules inside a sentence-transformers `Router`.
 DEEPEST = 3
@@ -35,7 +36,7 @@ def _local(root: str, inside: str, depth: int) -> Iterator[str]:
     with suppress(OSError), os.scandir(os.path.join(root, inside)) as entries:
         for entry in entries:
             path = posixpath.join(inside, entry.name)
-            if os.path.isfile(entry):
+            if is_file(entry):
                 yield path
             elif depth and not entry.name.startswith("."):
                 yield from _local(root, path, depth - 1)

@@ -94,7 +94,7 @@ def _for_mirror(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_packed(origin: Origin) -> bool:
-    return is_url(origin.name) or not all(map(is_plain, origin.models))
+    return is_url(origin.name) or not all(is_plain(m, origin.folder) for m in origin.models)
 
 
 def _adapted(origin: Origin, request: Request) -> tuple[dict[str, Any], Origin, Request] | None:
@@ -193,6 +193,8 @@ def from_pretrained(
         path = posixpath.join(request.subfolder, gguf)
         if is_url(origin.name) or (packed_name(path) in origin.paths and path not in origin.paths):
             raise FormatError(f"gguf_file= needs {gguf} as a plain file; use `hptio mount`")
+        if (stored := origin.folder.stored(path)) and not os.path.exists(stored.link or ""):
+            raise FormatError(f"gguf_file= needs {gguf} as a plain file; use `hptio store mount`")
         return _call(cls, as_path(src), kwargs)
     adapted = None if "model" in kwargs else _adapted(origin, request)
     if not (adapted or _is_packed(origin)):

@@ -31,6 +31,7 @@ from hptio.storage.folder import FileIn, LocalFolder, Src
 from hptio.storage.hub import HubFolder
 from hptio.storage.publish.journal import settle
 from hptio.storage.publish.temporaries import work_folder
+from hptio.storage.stored import is_folder
 
 _PLACEHOLDER = b"These weights can be read only during hptio.from_pretrained.\n"
 _SHARDED_STEMS = ("model", "diffusion_pytorch_model")
@@ -92,7 +93,9 @@ class Mirror:
     def _build(self) -> None:
         origin, is_local = self.origin, isinstance(self.origin.folder, LocalFolder)
         os.makedirs(self.root)
-        plain_files = {m: set(m.files) for m in origin.models if is_local and is_plain(m)}
+        plain_files = {
+            m: set(m.files) for m in origin.models if is_local and is_plain(m, origin.folder)
+        }
         for model in origin.models:
             if model not in plain_files:
                 self._add(model)
@@ -136,7 +139,7 @@ class Mirror:
         """The subfolders that were not searched for weights."""
         with suppress(OSError), os.scandir(os.path.join(self.origin.folder.name, inside)) as found:
             for entry in found:
-                if os.path.isdir(entry):
+                if is_folder(entry):
                     self._show(posixpath.join(inside, entry.name))
 
     def _add(self, model: Component) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from hptio.errors import FormatError
 from hptio.integrations.pretrained.mirror import Mirror
+from hptio.storage.stored import is_file
 
 _LIBRARIES = {"transformers", "diffusers", "sentence_transformers", "peft", "accelerate"}
 
@@ -49,7 +50,7 @@ def restore_names(result: object, mirror: Mirror) -> None:
                 f"disk offload would read {mirror.origin.name} as safetensors files while the "
                 "model runs. Use `hptio mount` or `hptio unpack`, or a `device_map` without 'disk'"
             )
-        if os.path.islink(path) and os.path.isfile(path):
+        if os.path.islink(path) and is_file(path):
             name = os.readlink(path)
         elif os.path.isfile(path):
             mirror.outlast(result)  # A tokenizer copies its vocabulary from there when it is saved.

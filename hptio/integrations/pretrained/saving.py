@@ -24,6 +24,7 @@ from hptio.storage.folder import LocalFolder, StorageOptions, WritableFolder, wr
 from hptio.storage.publish.folder import staged
 from hptio.storage.publish.temporaries import work_folder
 from hptio.storage.source import BytesSource, Source
+from hptio.storage.stored import is_file
 from hptio.storage.urls import writable_path
 
 # Each would have the library use weights on the disk, which it has not written.
@@ -119,7 +120,7 @@ def save_pretrained(
     for keyword in filter(kwargs.get, _REFUSED):
         raise ValueError(f"{keyword}=True cannot be used with hptio.save_pretrained")
     folder = writable_folder(path := writable_path(dest), storage_options)
-    if os.path.isfile(path):
+    if is_file(path):
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path)
     base = None if base is None else hub_url(base)
     options = SaveOptions(base=base, compress=compress, storage_options=storage_options)

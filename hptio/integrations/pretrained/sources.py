@@ -16,6 +16,7 @@ from hptio.formats.registry import HPT, TORCH
 from hptio.integrations.pretrained.listing import paths_in
 from hptio.runtime.extras import require
 from hptio.storage.folder import Folder, LocalFolder, Src, StorageOptions, folder_at
+from hptio.storage.stored import exists, stored_at
 from hptio.storage.urls import as_path, is_url, redacted
 
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -51,7 +52,7 @@ class Request:
 
 
 def is_repo_id(name: str) -> bool:
-    return bool(_REPO_ID.fullmatch(name)) and not os.path.exists(name)
+    return bool(_REPO_ID.fullmatch(name)) and not exists(name)
 
 
 def hub_url(src: Src) -> Src:
@@ -92,8 +93,10 @@ def _is_torch(path: str) -> bool:
     return file is not None and file.suffix in TORCH.suffixes
 
 
-def is_plain(model: Component) -> bool:
+def is_plain(model: Component, folder: Folder) -> bool:
     """Whether all of its files are there as the library knows them."""
+    if any(map(folder.stored, model.files)):
+        return False
     return all(
         not _is_ours(path) or path.removesuffix(HPT.suffix) in model.files
         for path in model.files[1:]
@@ -113,7 +116,7 @@ def _folder(name: str, request: Request) -> Folder | None:
         if mark or not (folder := folder_at(path.rstrip("/") + "/", options)):
             raise FormatError(f"{redacted(name)} is no folder; name the one with the config")
         return folder
-    if os.path.isfile(name) and _is_ours(name):
+    if stored_at(name) or (os.path.isfile(name) and _is_ours(name)):
         raise FormatError(f"{name} is a file; name the folder that holds it and the config")
     return LocalFolder(name) if os.path.isdir(name) else None
 
@@ -125,7 +128,7 @@ def find_origin(src: str | os.PathLike[str], request: Request) -> Origin | None:
     paths = paths_in(folder, request.subfolder, request.variant, request.depth)
     if is_url(name) and not paths:
         raise FormatError(f"{folder.name} holds no model, or may not be read")
-    is_needed = is_url(name) or any(map(_is_ours, paths))
+    is_needed = is_url(name) or any(map(_is_ours, paths)) or any(map(folder.stored, paths))
     models = _models(folder, paths, request.prefers_torch) if is_needed else []
     for model in models:
         model.check_rivals(LoadOptions(storage_options=request.options(pinned=False)))

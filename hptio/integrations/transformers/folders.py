@@ -9,6 +9,7 @@ from hptio.errors import CorruptError, FormatError, warn
 from hptio.folders.names import parse
 from hptio.folders.transaction import remove_folder
 from hptio.storage.publish.journal import settle
+from hptio.storage.stored import is_file, stored_at
 
 MARKER = "trainer_state.json"
 _FOLDER = re.compile(r"checkpoint-(\d+)")
@@ -29,7 +30,7 @@ def _by_step(run: Path) -> list[Path]:
 def state_file(folder: str | Path, stem: str) -> Path | None:
     """Ours, a stock one, or a stock one that was packed."""
     paths = (Path(folder, stem + end) for end in (".hpt", ".pt", ".pth", ".pt.hpt", ".pth.hpt"))
-    return next(filter(Path.is_file, paths), None)
+    return next(filter(is_file, paths), None)
 
 
 def _weights(folder: Path) -> list[Path]:
@@ -40,7 +41,7 @@ def _weights(folder: Path) -> list[Path]:
 
 
 def has_packed_weights(folder: str) -> bool:
-    return any(path.suffix == ".hpt" for path in _weights(Path(folder)))
+    return any(path.suffix == ".hpt" or stored_at(path) for path in _weights(Path(folder)))
 
 
 def flaw_of(folder: Path, needs_all_states: bool) -> str | None:

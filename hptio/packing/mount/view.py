@@ -27,6 +27,7 @@ from hptio.packing.rewriting import list_source
 from hptio.packing.unpack import original_mode, to_unpack
 from hptio.storage.folder import LocalFolder
 from hptio.storage.source import BytesSource, Source
+from hptio.storage.stored import status_of
 
 _MOST_HELD_BYTES = 1 << 20
 
@@ -111,7 +112,7 @@ class View:
         return self._entry(path, source)
 
     def _entry(self, path: str, content: Source | HptioError | None) -> Entry:
-        status = os.stat(self._tree.path(path) or ".")
+        status = status_of(self._tree.path(path) or ".")
         size = content.size if isinstance(content, Source) else status.st_size
         return Entry(status.st_mode, status.st_mtime_ns, size, content)
 

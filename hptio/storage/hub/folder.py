@@ -10,6 +10,7 @@ from hptio.storage.abc import Folder
 from hptio.storage.hub.repo import Repo, missing
 from hptio.storage.names import USUAL_WEIGHTS, content_of
 from hptio.storage.source import Source, open_path
+from hptio.storage.stored import Stored, stored_at
 
 
 class HubFolder(Folder):
@@ -47,6 +48,9 @@ class HubFolder(Folder):
 
     def has(self, name: str) -> bool:
         return self._repo.has(posixpath.normpath(self._prefix + name))
+
+    def stored(self, name: str) -> Stored | None:
+        return stored_at(self._repo.snapshot / self._prefix / name)
 
     def open(self, name: str) -> Source:
         path = posixpath.normpath(self._prefix + name)

@@ -12,6 +12,7 @@ from typing import Any
 from hptio.runtime.extras import require
 from hptio.storage.publish.file import publish
 from hptio.storage.retries import asked_pause, retried
+from hptio.storage.stored import is_file, is_folder
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 # Beyond this, the list that comes with a repository's description may be cut short.
@@ -127,13 +128,13 @@ class Repo:
         return self.files
 
     def cached(self) -> list[str]:
-        files = filter(Path.is_file, self.snapshot.rglob("*"))
+        files = filter(is_file, self.snapshot.rglob("*"))
         return [file.relative_to(self.snapshot).as_posix() for file in files]
 
     def has(self, path: str) -> bool:
         if self.files is not None:
             return path in self.files
-        if (self.snapshot / path).is_file():
+        if is_file(self.snapshot / path):
             return True
         return self.is_online and retried(partial(self._head, path, self._commit), pause_after)[0]
 
@@ -142,14 +143,14 @@ class Repo:
         return {str(folder) for file in self.files or () for folder in PurePosixPath(file).parents}
 
     def has_folder(self, path: str) -> bool:
-        return (self.snapshot / path).is_dir() if self.files is None else path in self._folders
+        return is_folder(self.snapshot / path) if self.files is None else path in self._folders
 
     def fetch(self, path: str) -> str:
         """Its path in the cache."""
         local = self.snapshot / path
-        if not local.is_file() or (self._renewed is not None and path not in self._renewed):
+        if not is_file(local) or (self._renewed is not None and path not in self._renewed):
             self._download(path)
-            if not local.is_file():
+            if not is_file(local):
                 raise OSError(errno.ESTALE, "the server sends another commit's", self.name + path)
         self._remember()
         return str(local)

@@ -14,6 +14,7 @@ from hptio.storage.publish import temporaries
 from hptio.storage.publish.locks import hold
 from hptio.storage.publish.sinks import FileSink
 from hptio.storage.publish.sinks import Sink as Sink
+from hptio.storage.stored import status_of
 
 Dest: TypeAlias = str | os.PathLike[str] | IO[bytes]
 #: Entered around the last step, with a path at which the finished file can be read.
@@ -147,7 +148,7 @@ def _device(path: str) -> Iterator[Sink]:
 
 def _status(path: str) -> os.stat_result | None:
     with suppress(OSError, ValueError):
-        return os.stat(path)
+        return status_of(path)
     return None
 
 

@@ -1,0 +1,85 @@
+"""Stored files: links to `<store>/view/<sha256>/<name>`, which lead nowhere without the mount.
+
+To hptio such a link is the file that it replaced, whether or not the store is mounted. `open_path`
+gives that file's bytes, and the functions here stand in for those of `os`.
+"""
+
+import importlib
+import os
+import re
+from typing import Any, NamedTuple
+
+from hptio.errors import CorruptError
+
+_IN_VIEW = re.compile(r"(.*/)?view/([0-9a-f]{64})/[^/]+", re.DOTALL)
+MOST_LINKS = 40
+
+
+class LostObjectError(CorruptError, OSError):
+    """A stored file's object is gone or does not open. It must not pass for an absent file."""
+
+
+class Stored(NamedTuple):
+    """Which object a path stands for."""
+
+    root: str
+    sha256: str
+    #: The last link on the way, which took the file's place. None for a path inside the view.
+    link: str | None = None
+
+    @property
+    def object(self) -> str:
+        return os.path.join(self.root, "objects", f"{self.sha256}.hpt")
+
+
+def stored_at(path: str | os.PathLike[str]) -> Stored | None:
+    """Follow a path's links as far as a store's view. None if they lead elsewhere."""
+    path, link = os.fsdecode(path), None
+    for _ in range(MOST_LINKS):
+        if match := _IN_VIEW.fullmatch(path):
+            root = match[1] or "."
+            # Another program's folder may have such names. A store on an absent disk has nothing.
+            if os.path.isdir(os.path.join(root, "objects")) or not os.path.exists(path):
+                return Stored(os.path.realpath(root), match[2], link)
+        try:
+            link, path = path, os.path.join(os.path.dirname(path), os.readlink(path))
+        except (OSError, ValueError):
+            break
+    return None
+
+
+def object_reader() -> Any:
+    """The class that reads objects. They are packed files, which only a higher layer knows."""
+    return importlib.import_module("hptio.folders.stored").StoredFile
+
+
+def is_file(path: str | os.PathLike[str]) -> bool:
+    """As `os.path.isfile`. A stored file is one even if its object is gone."""
+    return stored_at(path) is not None or os.path.isfile(path)
+
+
+def is_folder(path: str | os.PathLike[str]) -> bool:
+    """As `os.path.isdir`, without asking a store's mount."""
+    return stored_at(path) is None and os.path.isdir(path)
+
+
+def exists(path: str | os.PathLike[str]) -> bool:
+    return stored_at(path) is not None or os.path.exists(path)
+
+
+def status_of(path: str | os.PathLike[str]) -> os.stat_result:
+    """As `os.stat`. A stored file has the size, the mode and the time of its original."""
+    stored = stored_at(path)
+    return object_reader().status(stored, os.fspath(path)) if stored else os.stat(path)
+
+
+def size_of(path: str | os.PathLike[str]) -> int:
+    return status_of(path).st_size
+
+
+def real_path(path: str | os.PathLike[str]) -> str:
+    """As `os.path.realpath`, but a stored file lies where its link is."""
+    if (stored := stored_at(path)) and stored.link:
+        folder, name = os.path.split(stored.link)
+        return os.path.join(os.path.realpath(folder), name)
+    return os.path.realpath(path)
