@@ -9,7 +9,6 @@ from contextlib import closing, contextmanager
 from functools import lru_cache
 
 from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.envelope import Envelope
 from hptio.errors import CorruptError, FormatError, HptioError
 from hptio.folders.opening import open_packed
@@ -44,17 +43,25 @@ def _reporting_loss(stored: Stored, name: str) -> Iterator[None]:
 
 def _envelope(packed: Checkpoint, stored: Stored) -> Envelope:
     if packed.envelope is None or packed.envelope.sha256.hex() != stored.sha256:
-        packed.close()
         raise CorruptError(f"{stored.object} holds another file than its name says")
     return packed.envelope
 
 
+def _status(envelope: Envelope, stored: Stored) -> os.stat_result:
+    """An original is no more readable than its object."""
+    own, mtime = os.stat(stored.object), envelope.mtime
+    mode = stat.S_IFREG | envelope.mode & (own.st_mode | 0o711)
+    # No real file has this device, and the inode stays when the object is stored anew.
+    device, inode = -1, int(stored.sha256[:15], 16)
+    fields = mode, inode, device, 1, own.st_uid, own.st_gid, envelope.original.size
+    times = {f"st_{each}time_ns": mtime for each in "amc"}
+    return os.stat_result((*fields, *[mtime // 10**9] * 3), times)
+
+
 @lru_cache(_MOST_REMEMBERED)
-def _described(stored: Stored, version: Hashable) -> tuple[int, int, int]:
-    """The size, the mode and the time of an object's original."""
+def _read_status(stored: Stored, version: Hashable) -> os.stat_result:
     with closing(open_path(stored.object)) as source:
-        envelope = _envelope(HPT.read(source, LoadOptions()), stored)
-    return envelope.original.size, envelope.mode, envelope.mtime
+        return _status(_envelope(HPT.read(source, LoadOptions()), stored), stored)
 
 
 def _is_current(file: Source) -> bool:
@@ -94,27 +101,25 @@ class StoredFile(Source):
     def __init__(self, stored: Stored, name: str) -> None:
         self.name, self._stored = name, stored
         self._closers: list[weakref.finalize[[], StoredFile]] = []
-        self._original = self._open()
-        self.size, self.address = self._original.size, _address(stored)
+        self._open()
+        self.size, self.address = self.status.st_size, address_of(self.status)
 
     @staticmethod
-    def status(stored: Stored, name: str) -> os.stat_result:
-        """What `os.stat` would say of the original. It is no more readable than its object."""
+    def status_of(stored: Stored, name: str) -> os.stat_result:
+        """What `os.stat` would say of the original."""
         with _reporting_loss(stored, name):
             own = os.stat(stored.object)
-            size, mode, mtime = _described(stored._replace(link=None), version_of(stored.object))
-        mode = stat.S_IFREG | mode & (own.st_mode | 0o711)
-        device, inode = _address(stored)
-        fields = mode, inode, device, 1, own.st_uid, own.st_gid, size, *[mtime // 10**9] * 3
-        return os.stat_result(fields, {f"st_{each}time_ns": mtime for each in "amc"})
+            return _read_status(stored._replace(link=None), (own.st_ino, own.st_ctime_ns))
 
-    def _open(self) -> Assembled:
+    def _open(self) -> None:
         with _reporting_loss(self._stored, self.name):
-            original = _envelope(packed := _open_object(self._stored), self._stored).original
+            packed = _open_object(self._stored)
+            self._closers.append(closer := weakref.finalize(self, packed.close))
+            closer.atexit = False  # A save in the background may still be reading it.
+            envelope = _envelope(packed, self._stored)
+            self.status = _status(envelope, self._stored)
+        self._original = envelope.original
         self._files = packed.lineage.files + packed.lineage.base_files
-        self._closers.append(closer := weakref.finalize(self, packed.close))
-        closer.atexit = False  # A save in the background may still be reading it.
-        return original
 
     def cuts(self, step: int) -> list[int]:
         return self._original.cuts(step)
@@ -126,7 +131,7 @@ class StoredFile(Source):
             if error.errno != errno.ESTALE:
                 raise
             # For want of descriptors the object was not kept open, and it has been stored anew.
-            self._original = self._open()
+            self._open()
             self._original.fill(offset, out, scratch)
 
     def _read_some(self, offset: int, out: memoryview) -> int:
@@ -148,8 +153,3 @@ class StoredFile(Source):
     def close(self) -> None:
         for close in self._closers:
             close()
-
-
-def _address(stored: Stored) -> tuple[int, int]:
-    """A device and an inode that no real file has, and that stay when the object is stored anew."""
-    return -1, int(stored.sha256[:15], 16)

@@ -70,7 +70,7 @@ def exists(path: str | os.PathLike[str]) -> bool:
 def status_of(path: str | os.PathLike[str]) -> os.stat_result:
     """As `os.stat`. A stored file has the size, the mode and the time of its original."""
     stored = stored_at(path)
-    return object_reader().status(stored, os.fspath(path)) if stored else os.stat(path)
+    return object_reader().status_of(stored, os.fspath(path)) if stored else os.stat(path)
 
 
 def size_of(path: str | os.PathLike[str]) -> int:

@@ -64,7 +64,9 @@ def test_any_range_through_a_small_cache(folders, monkeypatch):
             data = (folders[0] / name).read_bytes()
             for _ in range(10):
                 at, size = rng.randrange(len(data) + 9), rng.choice([1, 999, 131_072, 3_000_000])
-                assert b"".join(blocks.read(files[name], at, size)) == data[at : at + size]
+                out = bytearray(len(expected := data[at : at + size]))
+                blocks.read_into(files[name], at, memoryview(out))
+                assert out == expected
 
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(read, range(8)))
@@ -139,7 +141,7 @@ def test_refusals_say_what_to_do(folders, tmp_path, monkeypatch):
 
     monkeypatch.setattr(serving, "require", lack_the_library)
     assert "apt install fuse3" in run("mount", folders[1], tmp_path).output
-    monkeypatch.setattr(serving, "_fuse", lambda: None)
+    monkeypatch.setattr(serving, "require_fuse", lambda: None)
     assert "would hide" in run("mount", folders[1], folders[1].parent).output
     assert "would hide its files" in run("mount", folders[1], folders[0]).output
 

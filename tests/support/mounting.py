@@ -11,10 +11,18 @@ class NoFuseError(Exception):
     """This machine cannot mount."""
 
 
-@contextmanager
 def mounted(src, point, *options, stop=signal.SIGTERM):
     """Gives the process. Afterwards, its `messages` has what it said."""
-    command = [sys.executable, "-m", "hptio", "mount", src, point, *options]
+    return _serving(["mount", src, point, *options], point, stop)
+
+
+def mounted_store(root, stop=signal.SIGTERM):
+    return _serving(["store", "mount", "--store", root], os.path.join(root, "view"), stop)
+
+
+@contextmanager
+def _serving(arguments, point, stop):
+    command = [sys.executable, "-m", "hptio", *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         process.messages = ""
         try:

@@ -1,5 +1,6 @@
 """What the mount shows. It is fixed at the start, and each file stays open until the end."""
 
+import errno
 import os
 import posixpath
 import stat
@@ -49,7 +50,9 @@ def _as_safetensors(path: str) -> str:
 
 
 class View:
-    """Paths are relative, and the top is the empty one."""
+    """The `Files` of a packed folder."""
+
+    lifetime = 86_400
 
     def __init__(self, src: str, options: CommonOptions, stack: ExitStack) -> None:
         tree, survey = list_source(src, follows_links=True)
@@ -83,9 +86,28 @@ class View:
         for path, link in tree.links.items():
             path, (_, text, _) = links.get(path, (path, link))
             self.entries.setdefault(path, Entry(stat.S_IFLNK | 0o777, 0, len(text), text))
-        self.children: dict[str, list[str]] = defaultdict(list)
+        self._modes: dict[str, dict[str, int]] = defaultdict(dict)
         for path in sorted(self.entries.keys() - {""}):
-            self.children[posixpath.dirname(path)].append(posixpath.basename(path))
+            self._modes[posixpath.dirname(path)][posixpath.basename(path)] = self.entries[path].mode
+
+    def entry(self, path: str) -> Entry:
+        if path not in self.entries:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+        return self.entries[path]
+
+    def modes_in(self, path: str) -> dict[str, int]:
+        return self._modes.get(path, {})
+
+    def source(self, path: str) -> Source:
+        if not isinstance(content := self.entries[path].content, Source):
+            raise HptioError(str(content))
+        return content
+
+    def open(self, path: str) -> None:
+        pass
+
+    def release(self, path: str) -> None:
+        pass
 
     def _original(self, path: str, damage: HptioError | None) -> Entry:
         if damage:
