@@ -41,6 +41,7 @@ __all__ = [
     "Save",
     "SchemaError",
     "Skip",
+    "Store",
     "StoredTensor",
     "Tensor",
     "TensorMeta",
@@ -91,6 +92,7 @@ _EXPORTS = {
     "merging.merge": ["merge"],
     "packing.pack": ["pack"],
     "packing.unpack": ["unpack"],
+    "store.store": ["Store"],
     "commands.verify": ["verify"],
     "training.background": ["save_async"],
     "training.manager": ["CheckpointManager"],
@@ -121,6 +123,7 @@ if TYPE_CHECKING:
     from hptio.safetensors.mixin import FromSafeTensors
     from hptio.schema.custom import register
     from hptio.schema.markers import Renamed, Skip
+    from hptio.store.store import Store
     from hptio.tensor import DType, Tensor
     from hptio.tensor.expression.fuse import fuse
     from hptio.training.background import save_async

@@ -26,6 +26,7 @@ from hptio.cli.frame import (
 from hptio.cli.heat import heat_map
 from hptio.cli.matching import match_command
 from hptio.cli.packing import mount_command, pack_command, unpack_command
+from hptio.cli.store import store_command
 from hptio.errors import CorruptError
 from hptio.formats.registry import TORCH, TORCH_TAR
 from hptio.merging import METHODS
@@ -90,6 +91,7 @@ main.add_command(pack_command)
 main.add_command(unpack_command)
 main.add_command(mount_command)
 main.add_command(match_command)
+main.add_command(store_command)
 
 
 @main.command("convert", epilog=examples.CONVERT)

@@ -83,6 +83,13 @@ DIFF = _epilog("""
     hptio diff model/ tuned/ --rtol 0.01
 """)
 
+STORE = _epilog("""
+    # See what a folder of models would shrink to
+    hptio store add model/ tuned/ --store shelf/ --dry-run
+    # Show the families, and what each member costs
+    hptio store list --store shelf/
+""")
+
 MATCH = _epilog("""
     # Find the rules between two copies of the same weights
     hptio match model/ model.safetensors -o found.json

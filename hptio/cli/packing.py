@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hptio.packing.report import Report
 
 
-def _change(before: int, after: int) -> list[str]:
+def savings(before: int, after: int) -> list[str]:
     saved = f"{1 - after / before:.1%}" if before > after else "-"
     return [display.size(before), display.size(after), saved]
 
@@ -25,12 +25,12 @@ def _table(report: "Report", verb: str) -> str:
     done = [file for file in report.files if file.action == verb]
     others = [file for file in report.files if file.action != verb]
     rows = [["file", "before", "after", "saved"]]
-    rows += [[file.path, *_change(file.source_bytes, file.stored_bytes)] for file in done]
+    rows += [[file.path, *savings(file.source_bytes, file.stored_bytes)] for file in done]
     if others:
         nbytes = sum(file.source_bytes for file in others)
         label = f"{display.count(len(others), 'other file')}, {others[0].action}"
-        rows.append([label, *_change(nbytes, nbytes)])
-    rows.append(["total", *_change(report.source_bytes, report.stored_bytes)])
+        rows.append([label, *savings(nbytes, nbytes)])
+    rows.append(["total", *savings(report.source_bytes, report.stored_bytes)])
     lines = list(display.table(rows if verb == "packed" else [row[:3] for row in rows], width()))
     lines += [printable(f"{f.new_path} needs {', '.join(f.needs)}") for f in done if f.needs]
     files = display.count(len(done), "file")

@@ -1,0 +1,1 @@
+"""The store: weights files become links to packed objects, each stored over its relatives."""

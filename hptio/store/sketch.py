@@ -1,0 +1,134 @@
+"""Samples of a file's tensors: keys to find its relatives by, and estimates of what they save."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+
+from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.tree import paths_by_tensor
+from hptio.errors import HptioError
+from hptio.tensor.dtype import Array
+
+_MOST_TENSORS, _KEPT_VALUES = 256, 64
+# A key is the three peaks of a sample. A relative has them among its own first five.
+_KEY_PEAKS, _PROBED_PEAKS = 3, 5
+# The fewest values that share a scale in a quantised block.
+_GROUP = 16
+# What the sign and the magnitude of a miss cost, beyond its digits.
+_MISS_BITS = 3
+
+
+def sample(tensor: StoredTensor) -> Array | None:
+    from hptio.runtime.scratch import Scratch
+
+    if tensor.dtype.kind in ("packed", "complex") or math.prod(tensor.shape) < 256:
+        return None
+    from hptio.tensor import Tensor
+
+    data = bytearray(tensor.view(0, 256 * tensor.dtype.bits // 8, Scratch()))
+    values = Tensor.frombuffer(memoryview(data), tensor.dtype, (256,)).numpy()
+    return np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
+
+
+_ROW = np.dtype(
+    [
+        ("values", "<f4", _KEPT_VALUES),
+        # The places of the largest magnitudes, from 1, and negative where the value is.
+        ("peaks", "<i2", _PROBED_PEAKS),
+        ("size", "<f8"),
+        ("is_quantised", "?"),
+    ]
+)
+
+
+def _rows(checkpoint: Checkpoint) -> Iterator[tuple[Array, Array, int, bool]]:
+    tensors = sorted(paths_by_tensor(checkpoint.root), key=lambda each: -math.prod(each.shape))
+    for tensor in tensors[:_MOST_TENSORS]:
+        # Such as a tensor whose data lies in another file, or an unknown kind of block.
+        with suppress(HptioError, ImportError):
+            if (values := sample(tensor)) is not None and values.min() < values.max():
+                places = np.argsort(-np.abs(values), kind="stable")[:_PROBED_PEAKS]
+                peaks = np.where(values[places] < 0, -1 - places, 1 + places)
+                is_quantised = tensor.underlying.dtype != tensor.dtype
+                yield values[:_KEPT_VALUES], peaks, math.prod(tensor.shape), is_quantised
+
+
+class Sketch:
+    """The first values of a file's largest tensors, whatever their names, dtypes and format."""
+
+    def __init__(self, rows: Array | None = None, is_export: bool = False) -> None:
+        self._rows = rows = np.empty(0, _ROW) if rows is None else rows
+        #: Whether its format is one that weights are converted to, and seldom from.
+        self.is_export = is_export
+        self._values = rows["values"].astype(np.float64)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Sketch":
+        rows = np.array(list(_rows(checkpoint)), _ROW)
+        return cls(rows, checkpoint.format in ("gguf", "onnx"))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Sketch":
+        data = zlib.decompress(data)
+        return cls(np.frombuffer(data, _ROW, offset=1), bool(data[0]))
+
+    def to_bytes(self) -> bytes:
+        return zlib.compress(bytes([self.is_export]) + self._rows.tobytes(), 1)
+
+    def keys(self, is_probe: bool = False) -> set[int]:
+        """Numbers that relatives share. With `is_probe`, all that one of them may be filed under.
+
+        Peaks outlast casts, quantising and fine-tuning. The first values, rounded to bfloat16, tell
+        the copies of one fine-tune from the others.
+        """
+        keys = set()
+        for peaks in self._rows["peaks"][:, : _PROBED_PEAKS if is_probe else _KEY_PEAKS].tolist():
+            for some in combinations(sorted(peaks), _KEY_PEAKS):
+                keys.add(sum(peak << 10 * number for number, peak in enumerate(some)))
+        bits = self._rows["values"][:, :_GROUP].view("<u4")
+        rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return keys | {1 << 32 | zlib.crc32(row.tobytes()) for row in rounded}
+
+    @cached_property
+    def _steps(self) -> Array:
+        """For each value, how far the next one is that its tensor could hold."""
+        # By the bits that are in use, so that a float32 copy of bfloat16 counts as bfloat16.
+        used = np.bitwise_or.reduce(self._rows["values"].view("<u4"), axis=1) | 1 << 23
+        exponents = np.frexp(np.maximum(np.abs(self._values), 2.0**-126))[1]
+        steps = np.ldexp((used & -used)[:, None].astype(np.float64), exponents - 24)
+        gaps = np.diff(np.sort(self._values.reshape(-1, _GROUP)))
+        least = np.where(gaps > 0, gaps, np.inf).min(axis=1).repeat(_GROUP)
+        return np.where(self._rows["is_quantised"][:, None], least.reshape(steps.shape), steps)
+
+    def _bytes(self, errors: Array) -> Array:
+        misses = np.rint(np.abs(errors) / self._steps)
+        bits = np.log2(1 + misses) + _MISS_BITS * np.minimum(misses, 1)
+        estimate: Array = bits.mean(axis=1) * self._rows["size"] / 8
+        return estimate
+
+    @cached_property
+    def whole(self) -> Array:
+        """The estimated bytes of each tensor, with no base."""
+        return self._bytes(self._values)
+
+    @property
+    def precision(self) -> float:
+        """About how many bits a value takes."""
+        return 8 * float(self.whole.sum()) / max(1.0, float(self._rows["size"].sum()))
+
+    def over(self, base: "Sketch") -> Array:
+        """The estimated bytes of each tensor, over the nearest one of `base`."""
+        ours, theirs = self._values, base._values
+        if not (len(ours) and len(theirs)):
+            return self.whole
+        nearest = (np.square(theirs).sum(axis=1) - 2 * ours @ theirs.T).argmin(axis=1)
+        errors = ours - theirs[nearest]
+        is_near = 2 * np.square(errors).sum(axis=1) < np.square(ours).sum(axis=1)
+        # Quantised blocks predict nothing but themselves.
+        is_near &= ~(base._rows["is_quantised"][nearest] & errors.any(axis=1))
+        return np.where(is_near, np.minimum(self._bytes(errors), self.whole), self.whole)
