@@ -26,7 +26,7 @@ from hptio.cli.frame import (
 from hptio.cli.heat import heat_map
 from hptio.cli.matching import match_command
 from hptio.cli.packing import mount_command, pack_command, unpack_command
-from hptio.cli.store import store_command
+from hptio.cli.store import family_tree, store_command
 from hptio.errors import CorruptError
 from hptio.formats.registry import TORCH, TORCH_TAR
 from hptio.merging import METHODS
@@ -234,6 +234,8 @@ def info_command(src: str, as_json: bool, **options: Any) -> None:
         say_json(summary)
     else:
         say(display.info(summary, width()))
+        if family := summary.get("family"):
+            say("\n".join(["", "In the store:", *family_tree(family)]))
 
 
 @main.command("diff", epilog=examples.DIFF)

@@ -1,19 +1,25 @@
 """What a checkpoint's header says, as plain data."""
 
 import math
+import os
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import dotted, leaves
 from hptio.commands.reading import Opener, require_any
 from hptio.commands.statistics import statistics
 from hptio.errors import CorruptError, FormatError, listing, warn
-from hptio.folders.inventory import Component, take_inventory
+from hptio.folders.inventory import Component, Inventory, take_inventory
 from hptio.folders.names import STEP_FILE
 from hptio.folders.options import LoadOptions
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
+from hptio.storage.stored import stored_at
+from hptio.storage.urls import as_path
+
+if TYPE_CHECKING:
+    from hptio.store.report import Member
 
 
 def _summary(checkpoint: Checkpoint, workers: Workers | None) -> dict[str, Any]:
@@ -64,6 +70,21 @@ def _total(summaries: dict[Component, dict[str, Any]]) -> dict[str, Any]:
     )
 
 
+def _family(tree: Inventory) -> "list[Member]":
+    """The objects of the source's stored files, with all that are joined to them by bases."""
+    if folder := tree.folder:
+        found = [folder.stored(path) for each in tree.components for path in each.files]
+    else:
+        found = [stored_at(as_path(tree.src))] if isinstance(tree.src, str | os.PathLike) else []
+    members: dict[str, Member] = {}
+    for stored in filter(None, found):
+        if stored.sha256 not in members:
+            from hptio.store.store import Store  # `info` should start quickly.
+
+            members |= {each.id: each for each in Store(stored.root).family(stored.sha256)}
+    return list(members.values())
+
+
 def summarise(
     src: Src,
     *,
@@ -96,6 +117,8 @@ def summarise(
     require_any(found, tree)
     models = [tree.main] if STEP_FILE.fullmatch(tree.main.path) else tree.models
     total = _total({each: found[each] for each in models if each in found} or found)
+    if family := _family(tree):
+        total["family"] = family
     if len(tree.components) > 1:
         total["components"] = {each.path: summary for each, summary in found.items()}
     return total

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import NamedTuple
 
-from hptio.storage.stored import status_of, stored_at
+from hptio.storage.stored import object_reader, status_of, stored_at
 
 _ACL = "system.posix_acl_access"
 
@@ -38,8 +38,10 @@ class Access(NamedTuple):
 
     @classmethod
     def of(cls, path: str) -> "Access":
-        status, stored = status_of(path), stored_at(path)
-        attributes = _attributes(stored.object if stored else path)
+        if (stored := stored_at(path)) and (stamp := object_reader().stamp_of(stored)):
+            access: Access = stamp.access
+            return access
+        status, attributes = status_of(path), {} if stored else _attributes(path)
         bits = 0o3777 if stat.S_ISDIR(status.st_mode) else 0o777
         return cls(status.st_mode & bits, status.st_uid, status.st_gid, attributes)
 

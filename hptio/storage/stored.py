@@ -50,7 +50,7 @@ def stored_at(path: str | os.PathLike[str]) -> Stored | None:
 
 def object_reader() -> Any:
     """The class that reads objects. They are packed files, which only a higher layer knows."""
-    return importlib.import_module("hptio.folders.stored").StoredFile
+    return importlib.import_module("hptio.store.reading").StoredFile
 
 
 def is_file(path: str | os.PathLike[str]) -> bool:

@@ -16,11 +16,11 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from hptio.folders.stored import StoredFile
 from hptio.packing.mount.serving import require_fuse, serve
 from hptio.packing.mount.view import Entry
 from hptio.storage.publish.locks import folder_lock
 from hptio.storage.stored import Stored
+from hptio.store.reading import StoredFile
 
 _PATH = re.compile(r"([0-9a-f]{64})(/[^/]+)?")
 _FOLDER = stat.S_IFDIR | 0o555

@@ -15,7 +15,7 @@ from huggingface_hub import constants, snapshot_download
 import hptio
 import hptio.safetensors.torch
 from hptio import CorruptError, FormatError
-from hptio.folders import stored as reading
+from hptio.store import reading
 from hptio.storage import source
 from tests.cli.test_cli import run
 from tests.packing.test_mount import seen

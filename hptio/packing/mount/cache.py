@@ -6,23 +6,27 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeAlias
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.ranges import MIB
-from hptio.folders.stored import StoredFile
 from hptio.runtime.machine import usable_cpus
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import fulfil
 
-#: A file whose bytes have to be decoded.
-Decoded: TypeAlias = Assembled | StoredFile
-
 # A block is smaller than this and one chunk.
 _BLOCK_BYTES = 2 * MIB
 _MOST_BLOCKS, _MOST_AHEAD = 24, 8
+
+
+@runtime_checkable
+class Decoded(Protocol):
+    """A file whose bytes have to be decoded, as those of an `Assembled` do."""
+
+    def cuts(self, step: int) -> list[int]: ...
+
+    def fill(self, offset: int, out: memoryview, scratch: Scratch) -> None: ...
 
 
 class _Block:

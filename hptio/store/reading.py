@@ -5,7 +5,7 @@ import os
 import stat
 import weakref
 from collections.abc import Hashable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 
 from hptio.checkpoint import Checkpoint
@@ -13,11 +13,13 @@ from hptio.checkpoint.envelope import Envelope
 from hptio.errors import CorruptError, FormatError, HptioError
 from hptio.folders.opening import open_packed
 from hptio.folders.options import LoadOptions
+from hptio.folders.staging import Stamp
 from hptio.formats.registry import HPT
 from hptio.runtime.scratch import Scratch
-from hptio.storage.access import version_of
+from hptio.storage.access import Access, version_of
 from hptio.storage.fetch import Fetch, Place
 from hptio.storage.folder import LocalFolder, Location
+from hptio.storage.listing import real_name
 from hptio.storage.source import Source, address_of, open_path
 from hptio.storage.stored import LostObjectError, Stored, stored_at
 
@@ -47,21 +49,25 @@ def _envelope(packed: Checkpoint, stored: Stored) -> Envelope:
     return packed.envelope
 
 
-def _status(envelope: Envelope, stored: Stored) -> os.stat_result:
-    """An original is no more readable than its object."""
-    own, mtime = os.stat(stored.object), envelope.mtime
-    mode = stat.S_IFREG | envelope.mode & (own.st_mode | 0o711)
+def _status(stored: Stored, size: int, stamp: Stamp) -> os.stat_result:
+    (mode, uid, gid, _), mtime = stamp
     # No real file has this device, and the inode stays when the object is stored anew.
     device, inode = -1, int(stored.sha256[:15], 16)
-    fields = mode, inode, device, 1, own.st_uid, own.st_gid, envelope.original.size
-    times = {f"st_{each}time_ns": mtime for each in "amc"}
-    return os.stat_result((*fields, *[mtime // 10**9] * 3), times)
+    fields = stat.S_IFREG | mode, inode, device, 1, uid, gid, size, *[mtime // 10**9] * 3
+    return os.stat_result(fields, {f"st_{each}time_ns": mtime for each in "amc"})
+
+
+def _own_status(envelope: Envelope, stored: Stored) -> os.stat_result:
+    """What an object alone says. Its mode may be that of a more public copy, and is narrowed."""
+    own = os.stat(stored.object)
+    access = Access(envelope.mode & 0o700, own.st_uid, own.st_gid, {})
+    return _status(stored, envelope.original.size, Stamp(access, envelope.mtime))
 
 
 @lru_cache(_MOST_REMEMBERED)
 def _read_status(stored: Stored, version: Hashable) -> os.stat_result:
     with closing(open_path(stored.object)) as source:
-        return _status(_envelope(HPT.read(source, LoadOptions()), stored), stored)
+        return _own_status(_envelope(HPT.read(source, LoadOptions()), stored), stored)
 
 
 def _is_current(file: Source) -> bool:
@@ -109,7 +115,20 @@ class StoredFile(Source):
         """What `os.stat` would say of the original."""
         with _reporting_loss(stored, name):
             own = os.stat(stored.object)
-            return _read_status(stored._replace(link=None), (own.st_ino, own.st_ctime_ns))
+            status = _read_status(stored._replace(link=None), (own.st_ino, own.st_ctime_ns))
+        stamp = StoredFile.stamp_of(stored)
+        return _status(stored, status.st_size, stamp) if stamp else status
+
+    @staticmethod
+    def stamp_of(stored: Stored) -> Stamp | None:
+        """The access and the time of the very file that a link replaced, if they are on record."""
+        if stored.link:
+            from hptio.store.links import Links  # A load has no use for it.
+
+            with suppress(OSError, CorruptError):
+                record = Links(stored.root).find(stored.sha256, real_name(stored.link))
+                return record.stamp if record else None
+        return None
 
     def _open(self) -> None:
         with _reporting_loss(self._stored, self.name):
@@ -117,7 +136,7 @@ class StoredFile(Source):
             self._closers.append(closer := weakref.finalize(self, packed.close))
             closer.atexit = False  # A save in the background may still be reading it.
             envelope = _envelope(packed, self._stored)
-            self.status = _status(envelope, self._stored)
+            self.status = _own_status(envelope, self._stored)
         self._original = envelope.original
         self._files = packed.lineage.files + packed.lineage.base_files
 
