@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hptio.errors import HptioError
 from hptio.folders.staging import Stamp
+from hptio.formats.common.external import external_files
 from hptio.formats.hpt.container import MAGIC
 from hptio.packing.finding import external_layouts, open_packing
 from hptio.runtime.workers import Workers
@@ -106,6 +107,8 @@ class Adder:
         if any(map(is_unfinished, paths)):
             raise LeftError("it is an unfinished download")
         with open_packing(paths[0], self._layouts) as packing:
+            if packing and (paths[0] in self._layouts or external_files(packing.checkpoint)):
+                raise LeftError("onnxruntime would refuse external data that lies behind a link")
             if packing and packing.regions:
                 self._check_replaceable(paths, os.lstat(paths[0]))
                 sketch, size = Sketch.of(packing.checkpoint), packing.source.size

@@ -15,8 +15,8 @@ from huggingface_hub import constants, snapshot_download
 import hptio
 import hptio.safetensors.torch
 from hptio import CorruptError, FormatError
-from hptio.store import reading
 from hptio.storage import source
+from hptio.store import reading
 from tests.cli.test_cli import run
 from tests.packing.test_mount import seen
 from tests.storage.test_hub import hub  # noqa: F401

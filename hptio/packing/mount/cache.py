@@ -64,7 +64,7 @@ class BlockCache:
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def forget(self, file: Decoded) -> None:
+    def forget(self, file: object) -> None:
         with self._lock:
             for key in [key for key in self._blocks if key[0] is file]:
                 del self._blocks[key]

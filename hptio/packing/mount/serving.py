@@ -116,8 +116,9 @@ class _Operations:
         return 0
 
     def release(self, path: str, fh: int) -> None:
-        if isinstance(source := self._files.release(path[1:]), Decoded):
+        if source := self._files.release(path[1:]):
             self._cache.forget(source)
+            source.close()
 
     def read(self, path: str, offset: int, out: memoryview) -> int:
         """Unlike mfusepy's, this fills the library's own buffer."""
