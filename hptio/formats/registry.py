@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -59,7 +60,10 @@ class Format(NamedTuple):
 
     def parse(self, source: Source, options: ReadOptions) -> Checkpoint:
         """Read the file's index. What is passed over is only listed in the result's `notices`."""
+        if source.has_checksums:  # A zip archive's own would halve the speed, and add nothing.
+            options = replace(options, verify=False)
         checkpoint: Checkpoint = _module(self.name, "reader").read(source, options)
+        checkpoint.has_checksums |= source.has_checksums
         return checkpoint
 
     def read(self, source: Source, options: ReadOptions) -> Checkpoint:

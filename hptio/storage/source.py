@@ -28,6 +28,8 @@ class Source(ABC):
     address: Hashable = None
     #: Of a local file: whether large reads pass by the page cache. None does where it lacks them.
     direct: bool | None = None
+    #: Whether every byte is checked as it is read.
+    has_checksums = False
 
     @abstractmethod
     def _read_some(self, offset: int, out: memoryview) -> int: ...

@@ -104,6 +104,8 @@ def _open_object(stored: Stored) -> Checkpoint:
 class StoredFile(Source):
     """The original of an object. It closes by itself once nobody holds it."""
 
+    has_checksums = True
+
     def __init__(self, stored: Stored, name: str) -> None:
         self.name, self._stored = name, stored
         self._closers: list[weakref.finalize[[], StoredFile]] = []

@@ -98,6 +98,7 @@ def test_commands_that_read(pair):
     plain, stored = pair
     assert run("diff", plain, stored).exit_code == 0
     assert run("match", stored / "extra.pt", plain / "extra.pt").exit_code == 0
+    assert hptio.verify(stored).checksums and not hptio.verify(plain).checksums
     assert hptio.verify(stored).components.keys() == hptio.verify(plain).components.keys()
     before, after = (json.loads(run("info", each, "--json").stdout) for each in pair)
     assert before["tensors"] == after["tensors"] and before["nbytes"] == after["nbytes"]

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 import numpy as np
 
@@ -20,7 +20,6 @@ _BLOCK_BYTES = 2 * MIB
 _MOST_BLOCKS, _MOST_AHEAD = 24, 8
 
 
-@runtime_checkable
 class Decoded(Protocol):
     """A file whose bytes have to be decoded, as those of an `Assembled` do."""
 

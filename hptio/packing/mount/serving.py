@@ -8,7 +8,7 @@ import stat
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from hptio.errors import FormatError, HptioError
 from hptio.folders.options import CommonOptions
@@ -125,8 +125,8 @@ class _Operations:
         try:
             source = self._files.source(path[1:])
             out = out[: max(0, source.size - offset)]
-            if isinstance(source, Decoded):
-                self._cache.read_into(source, offset, out)
+            if hasattr(source, "cuts"):
+                self._cache.read_into(cast(Decoded, source), offset, out)
                 return len(out)
             source.read_into(offset, out)
             if (descriptor := source.descriptor) is not None:
