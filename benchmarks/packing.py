@@ -25,7 +25,7 @@ _PEAK = (
 )
 
 
-def _run(*command: object) -> float:
+def peak_of(*command: object) -> float:
     """Returns the peak memory in MiB."""
     command = sys.executable, "-S", "-c", _PEAK, *command
     return (
@@ -72,7 +72,7 @@ def _compare(title: str, source: Path, folder: Path) -> str:
         outputs = packed[name], folder / "back"
         for command, output, check in zip(commands, outputs, (None, is_the_source), strict=True):
             trials[name, check is None] = Trial(
-                lambda command=command, name=name: peaks[name].append(_run(*command)),
+                lambda command=command, name=name: peaks[name].append(peak_of(*command)),
                 lambda output=output: _remove(output),
                 check,
                 is_slow=True,
@@ -117,7 +117,7 @@ def _shelf_row(count: int) -> list[str]:
         row = [f"{count:,}"]
         for command, *dest in (["pack"], ["verify"], ["convert", folder / "out"], ["unpack"]):
             started = time.perf_counter()
-            peak = _run(*HPTIO, command, folder / "shelf", *dest, "--threads", THREADS)
+            peak = peak_of(*HPTIO, command, folder / "shelf", *dest, "--threads", THREADS)
             row += [f"{time.perf_counter() - started:.1f}", f"{peak:.0f}"]
     return row
 
@@ -162,8 +162,8 @@ def report_mount(model: str) -> Iterator[str]:
         original, ours, theirs = source / "model.safetensors", folder / "ours", folder / "theirs"
         store = ["--store", folder / "store", "-q"]
         theirs.mkdir()
-        _run(*HPTIO, "pack", source, folder / "packed")
-        _run(*LMZ, "add", source, *store)
+        peak_of(*HPTIO, "pack", source, folder / "packed")
+        peak_of(*LMZ, "add", source, *store)
         with (
             _mounted([*HPTIO, "mount", folder / "packed", ours], ours) as first,
             _mounted([*LMZ, "mount", theirs, *store], theirs) as second,

@@ -40,7 +40,7 @@ _HUB_CACHE = re.compile(r"/(models|datasets|spaces)--[^/]+/(snapshots|blobs)/")
 _BATCH_BYTES = 64 << 20
 
 
-class _Planned(Workers):
+class Planned(Workers):
     """One bar for all files, whose total is known before the first."""
 
     def plan(self, nbytes: int) -> None:
@@ -278,7 +278,7 @@ def transfer(job: Rewriter) -> Report:
             stack.enter_context(folder_lock(job.root))
             settle_from_above(job.root)
         job.list_files()
-        workers = _Planned(options.threads, job.activity if options.progress else None)
+        workers = Planned(options.threads, job.activity if options.progress else None)
         job.workers = stack.enter_context(workers)
         workers.plan(sum(map(job.raw_bytes, job.tree.files)))
         if job.in_place:

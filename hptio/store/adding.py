@@ -186,7 +186,7 @@ class Adder:
             if self._dry_run or not (target := target_of(path)):
                 return
             (root, id), objects = target, catalogue.objects
-            is_ours = os.path.realpath(root) == objects.root
+            is_ours = root == objects.root
             if not is_ours and os.path.isdir(os.path.join(root, "objects")):
                 raise LeftError(f"it is in the store {root}")
             if not os.path.exists(objects.path(id)):

@@ -9,7 +9,6 @@ import ctypes
 import errno
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -23,9 +22,9 @@ from hptio.storage.folder import LocalFolder
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.file import publish, sync_folder
 from hptio.storage.publish.locks import folder_lock
+from hptio.storage.stored import stored_at
 from hptio.store.objects import ids_in
 
-_IN_VIEW = re.compile(r"(/.*)/view/([0-9a-f]{64})/[^/]+", re.DOTALL)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -55,10 +54,8 @@ class Link:
 
 def target_of(path: str) -> tuple[str, str] | None:
     """The store and the object that a link names. None for any other entry."""
-    with suppress(OSError):
-        if match := _IN_VIEW.fullmatch(os.readlink(path)):
-            return match[1], match[2]
-    return None
+    stored = stored_at(path)
+    return (stored.root, stored.sha256) if stored and stored.link == path else None
 
 
 def _exchange(first: str, second: str) -> bool:

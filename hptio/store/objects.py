@@ -4,14 +4,15 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.lineage import BaseLink
-from hptio.errors import CorruptError, HptioError
+from hptio.errors import CorruptError, FormatError, HptioError
 from hptio.folders.bases import linked_base
-from hptio.folders.opening import open_packed
+from hptio.folders.opening import open_base, open_packed
 from hptio.folders.options import LoadOptions
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.hpt.heading import read_heading
@@ -19,6 +20,7 @@ from hptio.formats.packing import Packing, repacking
 from hptio.formats.registry import HPT
 from hptio.packing.finding import layout_in
 from hptio.packing.originals import write_original, write_packed
+from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import LocalFolder, Location
 from hptio.storage.publish.file import Sink, publish, sync_folder
@@ -115,6 +117,13 @@ class Objects:
                 raise CorruptError(f"{self.path(id)} would be its own base")
             write_original(_envelope(packed, id), Sink(_Nowhere()), workers)
 
+    def _offers(self, path: str) -> set[str]:
+        """The names by which dependents know an object's tensors."""
+        place = partial(Location, folder=LocalFolder(self.folder))
+        with suppress(*DAMAGE, ImportError), open_base(place(open_path(path)), None) as base:
+            return set(counterparts_in(base.root))
+        return set()
+
     def _write(
         self, original: Original, bases: Sequence[str], sink: Sink, workers: Workers
     ) -> Entry:
@@ -143,6 +152,10 @@ class Objects:
             os.chmod(path, 0o400)
             with Workers(workers.threads) as quiet:
                 self.check(original.id, quiet, path)
+
+            # Another release may have parsed the same file into another tree.
+            if (names := self._offers(self.path(original.id))) and names - self._offers(path):
+                raise FormatError(f"{self.path(original.id)} would lose tensors that others need")
 
             def commit() -> None:
                 os.replace(path, self.path(original.id))

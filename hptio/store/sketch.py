@@ -9,9 +9,10 @@ from itertools import combinations
 
 import numpy as np
 
-from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import paths_by_tensor
 from hptio.errors import HptioError
+from hptio.relatives.samples import sample
 from hptio.tensor.dtype import Array
 
 _MOST_TENSORS, _KEPT_VALUES = 256, 64
@@ -21,18 +22,6 @@ _KEY_PEAKS, _PROBED_PEAKS = 3, 5
 _GROUP = 16
 # What the sign and the magnitude of a miss cost, beyond its digits.
 _MISS_BITS = 3
-
-
-def sample(tensor: StoredTensor) -> Array | None:
-    from hptio.runtime.scratch import Scratch
-
-    if tensor.dtype.kind in ("packed", "complex") or math.prod(tensor.shape) < 256:
-        return None
-    from hptio.tensor import Tensor
-
-    data = bytearray(tensor.view(0, 256 * tensor.dtype.bits // 8, Scratch()))
-    values = Tensor.frombuffer(memoryview(data), tensor.dtype, (256,)).numpy()
-    return np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
 
 
 _ROW = np.dtype(
@@ -54,7 +43,7 @@ def _rows(checkpoint: Checkpoint) -> Iterator[tuple[Array, Array, int, bool]]:
             if (values := sample(tensor)) is not None and values.min() < values.max():
                 places = np.argsort(-np.abs(values), kind="stable")[:_PROBED_PEAKS]
                 peaks = np.where(values[places] < 0, -1 - places, 1 + places)
-                is_quantised = tensor.underlying.dtype != tensor.dtype
+                is_quantised = tensor.blocks is not None
                 yield values[:_KEPT_VALUES], peaks, math.prod(tensor.shape), is_quantised
 
 
@@ -100,10 +89,12 @@ class Sketch:
         # By the bits that are in use, so that a float32 copy of bfloat16 counts as bfloat16.
         used = np.bitwise_or.reduce(self._rows["values"].view("<u4"), axis=1) | 1 << 23
         exponents = np.frexp(np.maximum(np.abs(self._values), 2.0**-126))[1]
-        steps = np.ldexp((used & -used)[:, None].astype(np.float64), exponents - 24)
+        steps: Array = np.ldexp((used & -used)[:, None].astype(np.float64), exponents - 24)
         gaps = np.diff(np.sort(self._values.reshape(-1, _GROUP)))
         least = np.where(gaps > 0, gaps, np.inf).min(axis=1).repeat(_GROUP)
-        return np.where(self._rows["is_quantised"][:, None], least.reshape(steps.shape), steps)
+        is_quantised = self._rows["is_quantised"]
+        steps[is_quantised] = least.reshape(steps.shape)[is_quantised]
+        return steps
 
     def _bytes(self, errors: Array) -> Array:
         misses = np.rint(np.abs(errors) / self._steps)

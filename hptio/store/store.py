@@ -10,6 +10,7 @@ from functools import partial
 from hptio.errors import CorruptError, FormatError, HptioError, listing
 from hptio.folders.staging import Stamp
 from hptio.packing.originals import write_original
+from hptio.packing.transfer import Planned
 from hptio.runtime.workers import Workers
 from hptio.storage.access import Access
 from hptio.storage.publish.file import publish, sync_folder
@@ -24,17 +25,6 @@ from hptio.store.planning import MOST_DEPTH, Planner
 from hptio.store.report import FileReport, Member, Report, Verified
 
 _SHORTEST_ID = 6
-
-
-class _Progress(Workers):
-    """Its bar has the total of the whole job, which the writer of one file does not know."""
-
-    def __init__(self, threads: int | None, label: str | None, nbytes: int) -> None:
-        super().__init__(threads, label)
-        super().expect(nbytes)
-
-    def expect(self, nbytes: int) -> None:
-        pass
 
 
 def _default_root() -> str:
@@ -142,12 +132,13 @@ class Store:
             locked: Callable[[], AbstractContextManager[Catalogue]] = self._locked
             if dry_run:
                 copy = stack.enter_context(opened_catalogue(TrialObjects(self.root), is_copy=True))
-                locked = partial(nullcontext, copy)
+                locked = partial(nullcontext[Catalogue], copy)
             adder = Adder(found, self._links, locked, device, dry_run)
             for path, alias in found.links.items():
                 adder.learn(path, alias)
-            files, label = adder.choose(), "Storing" if progress else None
-            with _Progress(threads, label, sum(file.size for file in files)) as workers:
+            with Planned(threads, "Storing" if progress else None) as workers:
+                files = adder.choose()
+                workers.plan(sum(file.size for file in files))
                 for file in files:
                     adder.add(file, workers)
             with Workers(threads, "Moving relatives" if progress else None) as workers:
@@ -159,7 +150,7 @@ class Store:
         if not (target := target_of(path)):
             raise LeftError("it changed meanwhile")
         root, id = target
-        if not os.path.exists(self._objects.path(id)) and os.path.realpath(root) != self.root:
+        if not os.path.exists(self._objects.path(id)) and root != self.root:
             raise LeftError(f"it is in the store {root}; name that with --store")
         with ExitStack() as stack:
             envelope = stack.enter_context(self._objects.opened(id))
@@ -209,7 +200,8 @@ class Store:
             with suppress(*DAMAGE):
                 nbytes += self._objects.source_bytes(target[1])
         reports, failures, made = [], [], dict[object, str]()
-        with _Progress(threads, "Restoring" if progress else None, nbytes) as workers:
+        with Planned(threads, "Restoring" if progress else None) as workers:
+            workers.plan(nbytes)
             for path, alias in links.items():
                 try:
                     reports.append(report := self._restore(path, made, workers))
@@ -328,7 +320,8 @@ class Store:
         self._require()
         started, members = time.perf_counter(), {member.id: member for member in self.list()}
         nbytes, errors = sum(each.source_bytes for each in members.values()), dict[str, Exception]()
-        with _Progress(threads, "Verifying" if progress else None, nbytes) as workers:
+        with Planned(threads, "Verifying" if progress else None) as workers:
+            workers.plan(nbytes)
             for id in members:
                 try:
                     self._objects.check(id, workers)
