@@ -73,13 +73,12 @@ def _make_family(base: str, tuned: str, folder: Path) -> list[str]:
 
 
 def _peers(source: Path, out: Path) -> dict[str, list[object]]:
-    peers: dict[str, list[object]] = {
+    return {
         "`hptio pack`": [*HPTIO, "pack", source, out, "--threads", THREADS],
         "`lmz compress`": [*LMZ, "c", source, out, "-q", "-j", THREADS],
         "`lmz add`": [*LMZ, "add", source, "--store", out, "-q", "-j", THREADS],
         "`tar --zstd`": ["tar", "-I", f"zstd -T{THREADS}", "-cf", out, "-C", source, "."],
     }
-    return peers
 
 
 def report_family(base: str, tuned: str) -> Iterator[str]:

@@ -16,8 +16,6 @@ from hptio.runtime.text import printable
 if TYPE_CHECKING:
     from hptio.store.report import FileReport, Member, Report
 
-_ID_DIGITS = 12
-
 
 def _short(path: str) -> str:
     """From the working folder or the home folder, if it lies in one."""
@@ -58,24 +56,26 @@ def _with_rows(rows: list[list[str]]) -> Iterator[tuple[str, bool]]:
 
 def family_tree(members: "list[Member]") -> Iterator[str]:
     """Each object under its first base, with its links."""
-    by_id = {member.id: member for member in members}
+    from hptio.store.objects import SHOWN_DIGITS
+
+    ids = {member.id for member in members}
     over: dict[str | None, list[Member]] = {}
     for member in sorted(members, key=lambda each: each.name):
-        over.setdefault(next((id for id in member.bases if id in by_id), None), []).append(member)
+        over.setdefault(next((id for id in member.bases if id in ids), None), []).append(member)
     rows = [["model", "id", "size", "stored"]]
 
     def add(member: "Member", branch: str, indent: str) -> None:
         sizes = map(display.size, (member.source_bytes, member.stored_bytes))
         states = {link.state for link in member.links if link.alias == member.name}
         mark = "" if "there" in states else f" ({min(states, default='no link')})"
-        rows.append([f"{branch}{_short(member.name)}{mark}", member.id[:_ID_DIGITS], *sizes])
+        rows.append([f"{branch}{_short(member.name)}{mark}", member.id[:SHOWN_DIGITS], *sizes])
         dependents = over.get(member.id, [])
         notes = [
             f"also {_short(link.alias)}" + ("" if link.state == "there" else f" ({link.state})")
             for link in member.links
             if link.alias != member.name
         ]
-        notes += [f"also over {id[:_ID_DIGITS]}" for id in member.bases[1:]]
+        notes += [f"also over {id[:SHOWN_DIGITS]}" for id in member.bases[1:]]
         rows.extend([f"{indent}{'│' if dependents else ' '} {n}", "", "", ""] for n in notes)
         for each in dependents:
             is_last = each is dependents[-1]

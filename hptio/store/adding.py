@@ -1,6 +1,8 @@
 """Taking files into a store, and storing earlier ones anew over them."""
 
+import errno
 import os
+import stat
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple
@@ -9,13 +11,14 @@ from hptio.errors import HptioError
 from hptio.folders.staging import Stamp
 from hptio.formats.hpt.container import MAGIC
 from hptio.packing.finding import external_layouts, open_packing
+from hptio.packing.transfer import Planned
 from hptio.runtime.workers import Workers
-from hptio.storage.access import Access, is_open_for_writing, version_of
+from hptio.storage.access import is_open_for_writing, version_of
 from hptio.storage.digests import sha256_of
 from hptio.storage.source import open_path
 from hptio.store.catalogue import Catalogue
 from hptio.store.finding import Found, is_unfinished
-from hptio.store.links import LeftError, Links, Record, target_of
+from hptio.store.links import LeftError, Links, Record, private_record, target_of
 from hptio.store.objects import DAMAGE, Original, Staged
 from hptio.store.planning import Planner
 from hptio.store.report import FileReport
@@ -53,9 +56,15 @@ def rebase(
             catalogue.commit(id, staged, size, catalogue.sketch(id))
 
 
+def _require_untouched(path: str, status: os.stat_result) -> None:
+    """This also shows a write that has kept the time of modification."""
+    if os.lstat(path).st_ctime_ns != status.st_ctime_ns:
+        raise LeftError("it changed meanwhile")
+
+
 class _File(NamedTuple):
     #: Sources come before their copies, so that few files are stored twice.
-    order: tuple[float, ...]
+    rank: tuple[int, ...]
     #: Its hard links.
     paths: list[str]
     size: int
@@ -90,6 +99,8 @@ class Adder:
             self.reports.append(FileReport(alias, "left", why=why))
 
     def _check_replaceable(self, paths: list[str], status: os.stat_result) -> None:
+        if not stat.S_ISREG(status.st_mode):
+            raise LeftError("it changed meanwhile")
         if status.st_nlink > len(paths):
             raise LeftError("it has a hard link elsewhere, so no room would be freed")
         if self._device not in (None, status.st_dev):
@@ -108,15 +119,14 @@ class Adder:
         with open_packing(paths[0], self._layouts) as packing:
             if packing and packing.regions:
                 self._check_replaceable(paths, os.lstat(paths[0]))
-                sketch, size = Sketch.of(packing.checkpoint), packing.source.size
-                order = sketch.is_export, -round(sketch.precision / 5)
-                return _File((*order, -size if sketch.is_export else size), paths, size)
+                size = packing.source.size
+                return _File(Sketch.of(packing.checkpoint).rank(size), paths, size)
         with closing(open_path(paths[0])) as source:
             if source.read(0, len(MAGIC)) == MAGIC:
                 raise LeftError("it is an .hpt file, which is small already")
         return None
 
-    def choose(self) -> list[_File]:
+    def _choose(self) -> list[_File]:
         by_inode: dict[Hashable, list[str]] = {}
         for path, alias in self._found.files.items():
             with self._leaving(alias):
@@ -148,11 +158,11 @@ class Adder:
             catalogue.commit(id, staged, packing.source.size, sketch)
         return True
 
-    def add(self, file: _File, workers: Workers) -> None:
+    def _add(self, file: _File, workers: Workers) -> None:
         paths, aliases = file.paths, self._found.files
         with self._leaving(aliases[paths[0]]), ExitStack() as stack:
             catalogue = stack.enter_context(self._locked())
-            if any(map(os.path.islink, paths)):
+            if not (paths := [path for path in paths if not target_of(path)]):
                 return  # Another process has taken it in.
             status, version, stamp = os.lstat(paths[0]), version_of(paths[0]), Stamp.of(paths[0])
 
@@ -164,21 +174,43 @@ class Adder:
             if not (packing := stack.enter_context(open_packing(paths[0], self._layouts))):
                 raise LeftError("it changed meanwhile")
             id = sha256_of(packing.source)
-            is_new = self._store(
-                catalogue, Original(id, packing, stamp.access.mode, stamp.mtime), workers
-            )
-            # This also shows a write that has kept the time of modification.
-            if os.lstat(paths[0]).st_ctime_ns != status.st_ctime_ns:
-                raise LeftError("it changed meanwhile")
+            original = Original(id, packing, stamp.access.mode, stamp.mtime)
+            try:
+                is_new = self._store(catalogue, original, workers)
+            except HptioError:
+                _require_untouched(paths[0], status)
+                raise
+            _require_untouched(paths[0], status)
+            group = f"{status.st_ino}-{status.st_ctime_ns}"
             for path in paths:
                 if not self._dry_run:
-                    record = Record(path, aliases[path], stamp, status.st_ino, "")
+                    record = Record(path, aliases[path], stamp, group)
                     self._links.make(id, record, is_unchanged)
                 is_first = path == paths[0]
                 report = FileReport(aliases[path], "duplicate", status.st_size * is_first, id=id)
                 if is_new and is_first:
                     report.action, self._owners[id] = "stored", report
                 self.reports.append(report)
+
+    def add_files(self, workers: Planned) -> None:
+        """A file that finds no room is tried again once the others have freed theirs."""
+        files = self._choose()
+        workers.plan(sum(file.size for file in files))
+        while files:
+            waiting: list[_File] = []
+            for file in files:
+                try:
+                    self._add(file, workers)
+                except OSError as error:
+                    waiting.append(file)
+                    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                        raise
+                    if len(waiting) == len(files):
+                        why = f"{error.strerror}. Free about as much room as this file takes"
+                        raise OSError(
+                            error.errno, f"{why}, and add it again", file.paths[0]
+                        ) from error
+            files = waiting
 
     def learn(self, path: str, alias: str) -> None:
         """Record a link that is new to the store. One to where the store used to lie is mended."""
@@ -191,15 +223,13 @@ class Adder:
                 raise LeftError(f"it is in the store {root}")
             if not os.path.exists(objects.path(id)):
                 raise LeftError(f"its object is missing from the store {root}")
-            if not (record := self._links.find(id, path)):
+            if not (known := self._links.find(id, path)):
                 with objects.opened(id) as envelope:
-                    status = os.lstat(path)
-                    access = Access(envelope.mode & 0o700, status.st_uid, status.st_gid, {})
-                    record = Record(path, alias, Stamp(access, envelope.mtime), 0, "")
-            record = record._replace(path=path, alias=alias)
+                    known = private_record(path, envelope)
             if not is_ours:
+                record = known._replace(path=path, alias=alias)
                 self._links.make(id, record, lambda each: target_of(each) == target)
-            if self._links.learn(id, record) or not is_ours:
+            if not is_ours or self._links.learn(id, path, alias, known):
                 self.reports.append(FileReport(alias, "learnt", id=id))
 
     def settle(self, workers: Workers) -> None:

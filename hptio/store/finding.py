@@ -1,5 +1,6 @@
 """The files and the links under the paths that a command was given."""
 
+import errno
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -8,10 +9,11 @@ from fnmatch import fnmatchcase
 from typing import TypeAlias
 
 from hptio.errors import FormatError, warn
-from hptio.storage.listing import names_used
+from hptio.storage.listing import names_used, real_name
 from hptio.storage.names import is_ignored, is_internal
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.journal import settle
+from hptio.storage.stored import exists, is_folder, real_path
 from hptio.storage.urls import is_url, redacted
 from hptio.store.links import target_of
 
@@ -42,10 +44,17 @@ class Found:
 
 def _is_excluded(path: str, patterns: Collection[str]) -> bool:
     """A pattern matches the last parts of a path, or the whole of it."""
-    return any(fnmatchcase(path, f"*/{each.strip('/')}") for each in patterns)
+    return any(fnmatchcase(path, f"*/{os.path.normpath(each).strip('/')}") for each in patterns)
 
 
-def _walk(folder: str, root: str, exclude: Collection[str], tidy: bool) -> Iterator[str]:
+def _is_blob(path: str) -> bool:
+    return os.path.basename(os.path.dirname(path)) == "blobs"
+
+
+def _walk(
+    folder: str, root: str, exclude: Collection[str], tidy: bool
+) -> Iterator[tuple[str, bool]]:
+    """Each entry that is no folder, and whether it is excluded."""
     try:
         if tidy:
             settle(folder)
@@ -56,61 +65,54 @@ def _walk(folder: str, root: str, exclude: Collection[str], tidy: bool) -> Itera
         return
     if tidy and any(is_internal(entry.name) for entry in entries):
         temporaries.sweep(folder)
-    for entry in entries:
-        if not (is_ignored(entry.name) or entry.path == root or _is_excluded(entry.path, exclude)):
-            if entry.is_dir(follow_symlinks=False):
-                yield from _walk(entry.path, root, exclude, tidy)
-            else:
-                yield entry.path
-        elif entry.is_symlink():
-            yield entry.path  # What an excluded link leads to is excluded too.
+    for entry in (each for each in entries if not (is_ignored(each.name) or each.path == root)):
+        is_excluded = _is_excluded(entry.path, exclude)
+        if not entry.is_dir(follow_symlinks=False):
+            yield entry.path, is_excluded
+        elif not is_excluded:
+            yield from _walk(entry.path, root, exclude, tidy)
+        elif "/models--" in entry.path:  # Its blobs may lie outside it, and are excluded too.
+            yield from _walk(entry.path, root, ["*"], tidy)
 
 
-def _end_of(path: str) -> str:
-    """The file that a path leads to, or the link that has taken its place."""
-    names = names_used(path)
-    return next((name for name in names if target_of(name)), names[-1])
-
-
-def find(paths: Iterable[Path], root: str, exclude: Collection[str], *, tidy: bool) -> Found:
+def find(paths: Iterable[Path], root: str, exclude: str | Collection[str], *, tidy: bool) -> Found:
     """List files and folders. Within a folder, only a link to a Hub cache's blob is followed.
 
     With `tidy`, what a killed write has left is finished or removed.
     """
-    found, excluded = Found(), set[str]()
-    ends: dict[str, str] = {}
+    patterns = [exclude] if isinstance(exclude, str) else exclude
+    found, excluded, aliases = Found(), set[str](), dict[str, str]()
     for given in (os.fspath(path) for path in paths):
         if is_url(given):
             raise FormatError(f"{redacted(given)} is not local; a store takes files and folders")
-        if target_of(end := _end_of(given)) is None:
-            os.stat(given)
-            end = os.path.realpath(given)
-        if os.path.commonpath([end, root]) == root:
+        if not exists(given):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), given)
+        if os.path.commonpath([real := real_path(given), root]) == root:
             raise FormatError(f"{given} lies inside the store {root}; name a model's own folder")
-        is_folder = not os.path.islink(end) and os.path.isdir(end)
-        if tidy and not is_folder:
-            temporaries.sweep(os.path.dirname(end))
-        for name in _walk(end, root, exclude, tidy) if is_folder else names_used(given)[:1]:
-            is_link = os.path.islink(name)
-            end = _end_of(name) if is_link else name
-            is_blob = any(
-                os.path.basename(os.path.dirname(each)) == "blobs"
-                for each in (names_used(name)[1:] if is_link else ())
-            )
+        if is_walked := is_folder(real):
+            entries = _walk(real, root, patterns, tidy)
+        else:
+            entries = iter([(name := real_name(given), _is_excluded(name, patterns))])
+            if tidy:
+                temporaries.sweep(os.path.dirname(real))
+        for name, is_excluded in entries:
+            *way, end = names_used(name) if os.path.islink(name) else [name]
             found.names.append(name)
-            if _is_excluded(name, exclude):
+            if is_excluded:
                 excluded.add(end)
-            elif end == name or is_blob or not is_folder:
-                # A blob's own name says nothing, and neither does that of a link among the blobs.
-                if end not in ends or os.path.basename(os.path.dirname(ends[end])) == "blobs":
-                    ends[end] = name
-            elif os.path.isfile(end) and not os.path.islink(end):
+            elif way and is_walked and not any(map(_is_blob, [*way[1:], end])):
                 found.outside[end] = name
-    for end, name in ends.items():
+            elif end not in aliases or (way and (aliases[end] == end or _is_blob(aliases[end]))):
+                aliases[end] = name  # A blob's own name says nothing.
+    for end, alias in aliases.items():
         if end not in excluded and os.path.commonpath([end, root]) != root:
             if target_of(end):
-                found.links[end] = name
+                found.links[end] = alias
             elif os.path.isfile(end):
-                found.files[end] = name
-    found.outside = {k: v for k, v in found.outside.items() if k not in ends and k not in excluded}
+                found.files[end] = alias
+    found.outside = {
+        end: name
+        for end, name in found.outside.items()
+        if not (end in aliases or end in excluded or os.path.islink(end)) and os.path.isfile(end)
+    }
     return found

@@ -1,19 +1,22 @@
 """The links that stand for stored files, and the store's records of them.
 
-`links/<sha256>.json` lists an object's links, each with the access and the time of the file that it
-replaced. Beside it lies a hard link to each of them, its pin. A pin recognises its link under any
-name, and its count of names tells a link that was moved from one that was deleted.
+`links/<sha256>/` has a JSON file for each of an object's links, with the access and the time of the
+file that it replaced. Beside that lies a hard link to the link itself, its pin. A pin recognises
+its link under any name, and its count of names tells a moved link from a deleted one.
 """
 
 import ctypes
 import errno
+import hashlib
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
+from hptio.checkpoint.envelope import Envelope
 from hptio.errors import CorruptError
 from hptio.folders.registry import registry_lock
 from hptio.folders.staging import Stamp
@@ -21,9 +24,12 @@ from hptio.storage.access import Access
 from hptio.storage.folder import LocalFolder
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.file import publish, sync_folder
+from hptio.storage.publish.folder import make_folders
 from hptio.storage.publish.locks import folder_lock
 from hptio.storage.stored import stored_at
-from hptio.store.objects import ids_in
+from hptio.store.objects import SHOWN_DIGITS, ids_in
+
+State: TypeAlias = Literal["there", "moved", "gone"]
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -37,10 +43,10 @@ class Record(NamedTuple):
     #: What people know the file as: in a Hub cache, the snapshot's link to the blob.
     alias: str
     stamp: Stamp
-    #: Of the file, so that its hard links are joined again.
-    inode: int
-    #: The name of its pin.
-    pin: str
+    #: Equal for the hard links of one file, which are joined again. Empty for a copied link.
+    group: str = ""
+    #: Where its pin lies, once it is recorded.
+    pin: str = ""
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class Link:
 
     path: str
     alias: str
-    state: Literal["there", "moved", "gone"]
+    state: State
 
 
 def target_of(path: str) -> tuple[str, str] | None:
@@ -96,137 +102,140 @@ def replacing(path: str, is_unchanged: Callable[[str], bool]) -> Iterator[str]:
         sync_folder(folder)
 
 
+def private_record(path: str, envelope: Envelope) -> Record:
+    """For a link that has no record. The envelope's mode may be that of a more public copy."""
+    status = os.lstat(path)
+    access = Access(envelope.mode & 0o700, status.st_uid, status.st_gid, {})
+    return Record(path, path, Stamp(access, envelope.mtime))
+
+
+def _read(pin: str) -> Record | None:
+    try:
+        with open(f"{pin}.json", "rb") as file:
+            row = json.load(file)
+        attributes = {name: bytes.fromhex(value) for name, value in row["attributes"].items()}
+        stamp = Stamp(Access(row["mode"], row["uid"], row["gid"], attributes), row["mtime"])
+        return Record(row["path"], row["alias"], stamp, row["group"], pin)
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise CorruptError(
+            f"{pin}.json is damaged, which costs no weights. Delete it, and `hptio store add` the "
+            "folder of its link again"
+        ) from error
+
+
+def _status(path: str) -> os.stat_result | None:
+    with suppress(OSError):
+        return os.lstat(path)
+    return None
+
+
+def _is_pinned(record: Record, path: str) -> bool:
+    pin, link = _status(record.pin), _status(path)
+    return bool(pin and link and os.path.samestat(pin, link))
+
+
+def _is_own(record: Record, path: str) -> bool:
+    """Whether the record is that of this very link, and not of one that it is a copy of."""
+    return _is_pinned(record, path) if _status(record.pin) else record.path == path
+
+
+def _state(id: str, record: Record) -> State:
+    if (target := target_of(record.path)) and target[1] == id:
+        return "there"
+    return "moved" if (pin := _status(record.pin)) and pin.st_nlink > 1 else "gone"
+
+
+def _pin(record: Record) -> None:
+    with suppress(OSError):  # On another disk, a link can only be known by its path.
+        os.link(record.path, record.pin, follow_symlinks=False)
+
+
 class Links:
     """Only reading needs no lock on the store."""
 
     def __init__(self, root: str) -> None:
-        self._root, self.folder = root, os.path.join(root, "links")
+        self._root, self._folder = root, os.path.join(root, "links")
 
-    def _file(self, id: str) -> str:
-        return os.path.join(self.folder, f"{id}.json")
+    def _pins_for(self, id: str, path: str) -> Iterator[str]:
+        """The names that the records of a path take, the first one first."""
+        digest = hashlib.blake2b(os.fsencode(path), digest_size=8).hexdigest()
+        return (os.path.join(self._folder, id, f"{digest}-{n}") for n in itertools.count())
 
     def ids(self) -> list[str]:
-        return ids_in(self.folder, ".json")
+        return ids_in(self._folder, "")
 
-    def records(self, id: str) -> list[Record]:
-        records = []
-        try:
-            with open(self._file(id), "rb") as file:
-                for each in json.load(file):
-                    attributes = {k: bytes.fromhex(v) for k, v in each["attributes"].items()}
-                    access = Access(each["mode"], each["uid"], each["gid"], attributes)
-                    stamp, pin = Stamp(access, each["mtime"]), os.path.basename(each["pin"])
-                    records.append(Record(each["path"], each["alias"], stamp, each["inode"], pin))
-        except FileNotFoundError:
-            pass
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise CorruptError(
-                f"{self._file(id)} is damaged, which costs no weights. Delete it, and `hptio store "
-                "add` the folders of its links again"
-            ) from error
-        return records
-
-    def _write(self, id: str, records: list[Record]) -> None:
-        rows = []
-        for path, alias, ((mode, uid, gid, attributes), mtime), inode, pin in records:
-            row = {"path": path, "alias": alias, "mode": mode, "uid": uid, "gid": gid}
-            row |= {"attributes": {name: value.hex() for name, value in attributes.items()}}
-            rows.append(row | {"mtime": mtime, "inode": inode, "pin": pin})
-        with temporaries.work_folder(self._root) as work:
-            with publish(new := os.path.join(work, "records"), durable=True) as sink:
-                sink.write(memoryview(json.dumps(rows, indent=1).encode()))
-            os.replace(new, self._file(id))
-        sync_folder(self.folder)
-
-    def _pin_status(self, record: Record) -> os.stat_result | None:
+    def _records(self, id: str) -> list[Record]:
+        names = []
         with suppress(FileNotFoundError):
-            return os.lstat(os.path.join(self.folder, record.pin))
-        return None
-
-    def _pin(self, record: Record) -> None:
-        if self._pin_status(record) is None:
-            with suppress(OSError):  # On another disk, a link can only be known by its path.
-                os.link(record.path, os.path.join(self.folder, record.pin), follow_symlinks=False)
-
-    def _state(self, id: str, record: Record) -> Literal["there", "moved", "gone"]:
-        pin, is_there = self._pin_status(record), False
-        if (target := target_of(record.path)) and target[1] == id:
-            is_there = True
-            if pin is None or os.path.samestat(pin, os.lstat(record.path)):
-                return "there"
-        return "moved" if pin and pin.st_nlink > 1 else "there" if is_there else "gone"
+            names = os.listdir(home := os.path.join(self._folder, id))
+        pins = (os.path.join(home, n.removesuffix(".json")) for n in names if n.endswith(".json"))
+        return sorted(filter(None, map(_read, pins)), key=lambda record: record.path)
 
     def of(self, id: str) -> list[Link]:
-        return [Link(each.path, each.alias, self._state(id, each)) for each in self.records(id)]
+        """Those that are there come first."""
+        links = (Link(each.path, each.alias, _state(id, each)) for each in self._records(id))
+        return sorted(links, key=lambda link: link.state != "there")
 
     def name(self, id: str) -> str:
         """What people know an object by: one of its links, or else the start of its id."""
-        links = sorted(self.of(id), key=lambda link: link.state != "there")
-        return links[0].alias if links else id[:12]
+        return next((link.alias for link in self.of(id)), id[:SHOWN_DIGITS])
 
     def find(self, id: str, path: str) -> Record | None:
         """The record of a link. For a copy, that of the link which it was most likely made from."""
-        status, name = os.lstat(path), os.path.basename(os.readlink(path))
+        if (usual := _read(next(self._pins_for(id, path)))) and _is_pinned(usual, path):
+            return usual
+        mtime, name = os.lstat(path).st_mtime_ns, os.path.basename(os.readlink(path))
 
         def likeness(record: Record) -> tuple[bool | int, ...]:
-            pin, (access, mtime) = self._pin_status(record), record.stamp
             return (
-                bool(pin and os.path.samestat(pin, status)),
+                _is_pinned(record, path),
+                record.stamp.mtime == mtime,
                 record.path == path,
-                mtime == status.st_mtime_ns,
                 os.path.basename(record.path) == name,
-                -(access.mode & 0o077).bit_count(),  # When in doubt, the more private.
+                -(record.stamp.access.mode & 0o077).bit_count(),  # In doubt, the more private.
             )
 
-        return max(reversed(self.records(id)), key=likeness, default=None)
+        found = max(self._records(id), key=likeness, default=None)
+        return found if not found or _is_own(found, path) else found._replace(group="")
 
-    def _note(self, id: str, new: Record) -> None:
-        """Add a record, in place of those for the same path or the same link."""
-        kept, dropped = list[Record](), list[Record]()
-        for each in self.records(id):
-            if each.pin != new.pin:
-                is_kept = each.path != new.path or self._state(id, each) == "moved"
-                (kept if is_kept else dropped).append(each)
-        self._write(id, [*kept, new])
-        for each in dropped:
-            temporaries.discard(os.path.join(self.folder, each.pin))
+    def _note(self, id: str, record: Record) -> Record:
+        """Write a record, in place of one for the same path unless its link lives elsewhere."""
+        pins = self._pins_for(id, record.path)
+        pin = next(each for each in pins if not (found := _status(each)) or found.st_nlink < 2)
+        path, alias, ((mode, uid, gid, attributes), mtime), group, _ = record
+        row = {"path": path, "alias": alias, "mode": mode, "uid": uid, "gid": gid, "mtime": mtime}
+        row |= {"attributes": {k: value.hex() for k, value in attributes.items()}, "group": group}
+        make_folders(os.path.dirname(pin), durable=True)
+        temporaries.discard(pin)
+        with publish(f"{pin}.json", durable=True) as sink:
+            sink.write(memoryview(json.dumps(row, indent=1).encode()))
+        return record._replace(pin=pin)
 
     def make(self, id: str, record: Record, is_unchanged: Callable[[str], bool]) -> None:
         """Replace a file by a link. The record comes first, so that no link is ever unknown."""
-        self._note(id, record := record._replace(pin=_new_pin(id)))
+        record = self._note(id, record)
         with replacing(record.path, is_unchanged) as new:
             os.symlink(os.path.join(self._root, "view", id, os.path.basename(record.path)), new)
             access, mtime = record.stamp
             with suppress(OSError):
                 os.utime(new, ns=(mtime, mtime), follow_symlinks=False)
                 os.chown(new, access.uid, access.gid, follow_symlinks=False)
-        self._pin(record)
+        _pin(record)
 
-    def learn(self, id: str, found: Record) -> bool:
-        """Record a link that was moved or copied. Returns whether it was unknown.
-
-        `found` has the stamp to fall back on.
-        """
-        known, path = self.find(id, found.path), found.path
-        record = known._replace(path=path, alias=found.alias) if known else found
-        pin = known and self._pin_status(known)
-        is_pinned = bool(pin and os.path.samestat(pin, os.lstat(path)))
-        if known and known.path == path and (is_pinned or not pin):
-            self._pin(known)
+    def learn(self, id: str, path: str, alias: str, known: Record) -> bool:
+        """Record a link that was moved or copied from `known`. Returns whether it was unknown."""
+        if known.pin and known.path == path and _is_own(known, path):
+            _pin(known)
             return False
-        if not (known and is_pinned and self._state(id, known) == "moved"):
-            record = record._replace(pin=_new_pin(id))
-        self._note(id, record)
-        self._pin(record)
+        record = self._note(id, known._replace(path=path, alias=alias))
+        if _is_pinned(known, path) and not _is_pinned(known, known.path):
+            os.rename(known.pin, record.pin)
+            os.unlink(f"{known.pin}.json")
+        else:
+            _pin(record)
         return True
 
     def forget(self, id: str) -> None:
-        for name in os.listdir(self.folder):
-            if name.startswith(f"{id}-"):
-                os.unlink(os.path.join(self.folder, name))
-        with suppress(FileNotFoundError):
-            os.unlink(self._file(id))
-
-
-def _new_pin(id: str) -> str:
-    return f"{id}-{os.urandom(6).hex()}"
+        temporaries.discard(os.path.join(self._folder, id))

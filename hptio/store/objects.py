@@ -29,6 +29,8 @@ from hptio.storage.source import open_path
 
 #: What reading a damaged or missing object raises.
 DAMAGE = (HptioError, OSError)
+#: Of an id.
+SHOWN_DIGITS = 12
 
 
 class Original(NamedTuple):

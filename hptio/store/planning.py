@@ -3,7 +3,7 @@
 A plan is the bases of some objects, as they would be. All others keep those in the catalogue.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from functools import cache
 from typing import TypeAlias
 
@@ -94,9 +94,10 @@ class Planner:
         family = dict.fromkeys(each for relative in near for each in self.needed(relative))
         return [each for each in family if each != id]
 
-    def best_bases(self, id: str, without: Collection[str] = ()) -> list[str]:
-        relatives = self._relatives(id)
-        return self._choose(id, (each for each in relatives if each not in without), {})
+    def best_bases(self, id: str, without: Set[str] = frozenset()) -> list[str]:
+        """None of them is in `without`, or needs one that is."""
+        among = (each for each in self._relatives(id) if without.isdisjoint(self.needed(each)))
+        return self._choose(id, among, {})
 
     def _is_gain(self, id: str, bases: Sequence[str], plan: Plan) -> bool:
         return self._cost(id, plan | {id: bases}) < self._cost(id, plan) - self._least_gain(id)
@@ -125,6 +126,11 @@ class Planner:
         relatives = self._relatives(id)
         bases = self._choose(id, relatives, {})
         best = self._taking_over(id, bases, relatives)
+        if any(
+            self._over(id, base).sum() < self._least_gain(id) and not self._sketch(base).is_export
+            for base in bases
+        ):
+            return best  # One more copy, which can do nothing that its source cannot.
 
         def cost(plan: Plan) -> float:
             return sum(self._cost(each, plan) for each in (id, *relatives))

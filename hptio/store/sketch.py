@@ -107,10 +107,11 @@ class Sketch:
         """The estimated bytes of each tensor, with no base."""
         return self._bytes(self._values)
 
-    @property
-    def precision(self) -> float:
-        """About how many bits a value takes."""
-        return 8 * float(self.whole.sum()) / max(1.0, float(self._rows["size"].sum()))
+    def rank(self, nbytes: int) -> tuple[int, ...]:
+        """A key that sorts a file of this size before the copies that were made from it."""
+        bits = 8 * float(self.whole.sum()) / max(1.0, float(self._rows["size"].sum()))
+        # About 10 for bfloat16, 13 for float16 and 26 for float32.
+        return (1, -nbytes) if self.is_export else (0, -int(bits / 4), nbytes)
 
     def over(self, base: "Sketch") -> Array:
         """The estimated bytes of each tensor, over the nearest one of `base`."""

@@ -6,23 +6,25 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
+from typing import TypeVar
 
 from hptio.errors import CorruptError, FormatError, HptioError, listing
-from hptio.folders.staging import Stamp
 from hptio.packing.originals import write_original
 from hptio.packing.transfer import Planned
 from hptio.runtime.workers import Workers
-from hptio.storage.access import Access
 from hptio.storage.publish.file import publish, sync_folder
-from hptio.storage.publish.locks import opened_with_lock
+from hptio.storage.publish.locks import opened_with_lock, try_lock
 from hptio.storage.publish.temporaries import sweep
+from hptio.storage.stored import real_path
 from hptio.store.adding import Adder, rebase
 from hptio.store.catalogue import Catalogue, opened_catalogue
 from hptio.store.finding import Path, find
-from hptio.store.links import LeftError, Links, replacing, target_of
-from hptio.store.objects import DAMAGE, Objects, TrialObjects
+from hptio.store.links import LeftError, Links, private_record, replacing, target_of
+from hptio.store.objects import DAMAGE, SHOWN_DIGITS, Objects, TrialObjects
 from hptio.store.planning import MOST_DEPTH, Planner
 from hptio.store.report import FileReport, Member, Report, Verified
+
+T = TypeVar("T")
 
 _SHORTEST_ID = 6
 
@@ -35,9 +37,9 @@ def _default_root() -> str:
 
 def _device_of(path: str) -> int:
     """The disk that a path is on, or would be on."""
-    while not os.path.exists(path):
+    while not os.path.lexists(path):
         path = os.path.dirname(path)
-    return os.stat(path).st_dev
+    return os.lstat(path).st_dev
 
 
 class Store:
@@ -69,9 +71,9 @@ class Store:
 
     def create(self) -> None:
         """Make the store's folders, if they are not there yet. Only their owner may enter them."""
-        if not os.path.exists(self._lock):
-            os.makedirs(self.root, 0o700, exist_ok=True)
-            for name in ("objects", "links", "view"):
+        os.makedirs(self.root, 0o700, exist_ok=True)
+        if missing := {"objects", "links", "view", "lock"} - set(os.listdir(self.root)):
+            for name in missing - {"lock"}:
                 with suppress(FileExistsError):
                     os.mkdir(os.path.join(self.root, name), 0o700)
             os.close(os.open(self._lock, os.O_CREAT | os.O_WRONLY, 0o600))
@@ -90,6 +92,27 @@ class Store:
             sweep(self.root)
             with opened_catalogue(self._objects) as catalogue:
                 yield catalogue
+
+    @contextmanager
+    def _unlocked(self) -> Iterator[Catalogue]:
+        """The catalogue, to read. It is a copy while a writer is at work, or the disk is full."""
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(try_lock(self._lock))
+                catalogue = stack.enter_context(opened_catalogue(self._objects))
+            except OSError:
+                catalogue = stack.enter_context(opened_catalogue(self._objects, is_copy=True))
+            yield catalogue
+
+    def _steadily(self, read: Callable[[], T]) -> T:
+        """A writer may remove a base while a chain is opened. So what fails is tried in peace."""
+        try:
+            return read()
+        except (HptioError, FileNotFoundError):
+            if not os.path.exists(self._lock):
+                raise
+        with opened_with_lock(self._lock):
+            return read()
 
     def add(
         self,
@@ -119,59 +142,54 @@ class Store:
             FormatError: For a path on another disk than the store, unless `root` was given.
         """
         started, device = time.perf_counter(), None if self._is_chosen else _device_of(self.root)
-        patterns = [exclude] if isinstance(exclude, str) else exclude
-        found = find(paths, self.root, patterns, tidy=not dry_run)
-        for path in map(os.path.abspath, paths):
-            home = os.path.dirname(path) if os.path.realpath(path).startswith(self.root) else path
-            if device not in (None, _device_of(home)):
+        found = find(paths, self.root, exclude, tidy=not dry_run)
+        for path in paths:
+            if device not in (None, _device_of(real_path(path))):
                 raise FormatError(
                     f"{path} is on another disk than the store {self.root}, which would have to "
                     "hold its weights. Name a store with --store: one on that disk, or this one"
                 )
         with ExitStack() as stack:
-            locked: Callable[[], AbstractContextManager[Catalogue]] = self._locked
+            copy = None
             if dry_run:
                 copy = stack.enter_context(opened_catalogue(TrialObjects(self.root), is_copy=True))
-                locked = partial(nullcontext[Catalogue], copy)
+
+            def locked() -> AbstractContextManager[Catalogue]:
+                return nullcontext(copy) if copy else self._locked()
+
             adder = Adder(found, self._links, locked, device, dry_run)
             for path, alias in found.links.items():
                 adder.learn(path, alias)
-            with Planned(threads, "Storing" if progress else None) as workers:
-                files = adder.choose()
-                workers.plan(sum(file.size for file in files))
-                for file in files:
-                    adder.add(file, workers)
+            with Planned(threads, "Storing" if progress else None) as planned:
+                adder.add_files(planned)
             with Workers(threads, "Moving relatives" if progress else None) as workers:
                 adder.settle(workers)
             adder.account()
         return Report(adder.reports, time.perf_counter() - started, dry_run)
 
-    def _restore(self, path: str, made: dict[object, str], workers: Workers) -> FileReport:
+    def _restore(self, path: str, alias: str, made: dict[str, str], workers: Workers) -> FileReport:
+        """`made` has a restored file for each group of hard links."""
         if not (target := target_of(path)):
             raise LeftError("it changed meanwhile")
         root, id = target
         if not os.path.exists(self._objects.path(id)) and root != self.root:
             raise LeftError(f"it is in the store {root}; name that with --store")
-        with ExitStack() as stack:
-            envelope = stack.enter_context(self._objects.opened(id))
-            record, status = self._links.find(id, path), os.lstat(path)
-            # With no record, the envelope's mode may be that of a more public copy.
-            access = Access(envelope.mode & 0o700, status.st_uid, status.st_gid, {})
-            stamp = record.stamp if record else Stamp(access, envelope.mtime)
-            file = (id, record.inode, stamp.mtime) if record and record.path == path else path
-            new = stack.enter_context(replacing(path, lambda each: target_of(each) == target))
-            with suppress(KeyError, OSError):
-                os.link(made[file], new)
-            if not (is_joined := os.path.exists(new)):
+        with self._objects.opened(id) as envelope:
+            record = self._links.find(id, path) or private_record(path, envelope)
 
-                def stamped(finished: str) -> AbstractContextManager[None]:
-                    stamp.apply(finished)
-                    return nullcontext()
+            def stamped(finished: str) -> AbstractContextManager[None]:
+                record.stamp.apply(finished)
+                return nullcontext()
 
-                with publish(new, durable=True, around=stamped) as sink:
-                    write_original(envelope, sink, workers)
-        made[file] = path
-        return FileReport(path, "restored", 0, 0 if is_joined else envelope.original.size, id)
+            with replacing(path, lambda each: target_of(each) == target) as new:
+                with suppress(KeyError, OSError):
+                    os.link(made[id + record.group], new)
+                if not (is_joined := os.path.exists(new)):
+                    with publish(new, durable=True, around=stamped) as sink:
+                        write_original(envelope, sink, workers)
+        if record.group:
+            made[id + record.group] = path
+        return FileReport(alias, "restored", 0, 0 if is_joined else envelope.original.size, id)
 
     def restore(
         self,
@@ -194,18 +212,19 @@ class Store:
         Raises:
             CorruptError: At the end, naming each file that could not be restored.
         """
-        started, patterns = time.perf_counter(), [exclude] if isinstance(exclude, str) else exclude
-        links, nbytes = find(paths, self.root, patterns, tidy=True).links, 0
+        started = time.perf_counter()
+        links, nbytes = find(paths, self.root, exclude, tidy=True).links, 0
         for target in filter(None, map(target_of, links if progress else ())):
             with suppress(*DAMAGE):
                 nbytes += self._objects.source_bytes(target[1])
-        reports, failures, made = [], [], dict[object, str]()
+        reports, failures, made = [], [], dict[str, str]()
         with Planned(threads, "Restoring" if progress else None) as workers:
             workers.plan(nbytes)
             for path, alias in links.items():
                 try:
-                    reports.append(report := self._restore(path, made, workers))
-                    report.path = alias
+                    reports.append(
+                        self._steadily(partial(self._restore, path, alias, made, workers))
+                    )
                 except (LeftError, HptioError, PermissionError, FileNotFoundError) as error:
                     if target_of(path):
                         failures.append(f"{alias}: {error}")
@@ -224,12 +243,12 @@ class Store:
 
     def list(self) -> builtins.list[Member]:
         """Every object: its `id`, `name`, `source_bytes`, `stored_bytes`, `bases` and `links`."""
-        with opened_catalogue(self._objects, is_copy=True) as catalogue:
+        with self._unlocked() as catalogue:
             return [self._member(catalogue, id) for id in self._ids(catalogue)]
 
     def family(self, id: str) -> builtins.list[Member]:
         """As `list`, but only the objects that are joined to this one by bases."""
-        with opened_catalogue(self._objects, is_copy=True) as catalogue:
+        with self._unlocked() as catalogue:
             ids, seen = [id], {id}
             for each in ids:
                 new = {*catalogue.bases(each), *catalogue.dependents(each)} - seen
@@ -282,11 +301,11 @@ class Store:
             going = {self._removable(start, known, force) for start in ids}
             staying = {each for id in going for each in catalogue.dependents(id)} - going
             members = {id: self._member(catalogue, id) for id in sorted(going | staying)}
-            # The largest is the likeliest to be the source of the others.
-            for id in sorted(staying, key=lambda id: -members[id].stored_bytes):
-                now = Planner(catalogue)
-                doomed = [each for each in staying | going if going & set(now.needed(each))]
-                rebase(catalogue, id, now.best_bases(id, doomed), workers, must_gain=False)
+            for id in sorted(
+                staying, key=lambda id: catalogue.sketch(id).rank(members[id].source_bytes)
+            ):
+                bases = Planner(catalogue).best_bases(id, without=going)
+                rebase(catalogue, id, bases, workers, must_gain=False)
                 bases = builtins.list(map(self._links.name, catalogue.bases(id)))
                 after = self._member(catalogue, id).stored_bytes
                 reports[id] = FileReport(
@@ -319,26 +338,25 @@ class Store:
         """
         self._require()
         started, members = time.perf_counter(), {member.id: member for member in self.list()}
-        nbytes, errors = sum(each.source_bytes for each in members.values()), dict[str, Exception]()
+        nbytes, errors = sum(each.source_bytes for each in members.values()), dict[str, object]()
         with Planned(threads, "Verifying" if progress else None) as workers:
             workers.plan(nbytes)
             for id in members:
                 try:
-                    self._objects.check(id, workers)
-                except DAMAGE:
-                    # It may have been moved or removed under our hands, so ask again in peace.
-                    with opened_with_lock(self._lock):
-                        try:
-                            if os.path.exists(self._objects.path(id)) or self._links.records(id):
-                                self._objects.check(id, workers)
-                        except DAMAGE as error:
-                            errors[id] = error
+                    self._steadily(partial(self._objects.check, id, workers))
+                except DAMAGE as error:
+                    # One that is gone, and that nothing asks for, has been removed.
+                    states = {link.state for link in self._links.of(id)} - {"gone"}
+                    if states or os.path.exists(self._objects.path(id)):
+                        errors[id] = error
+        lost = {base for id in errors for base in members[id].bases if base in members}
+        errors |= {id: "it is missing" for id in lost if not os.path.exists(self._objects.path(id))}
         if errors:
             raise CorruptError(_losses(members, errors))
         return Verified(len(members), nbytes, time.perf_counter() - started)
 
 
-def _losses(members: dict[str, Member], errors: dict[str, Exception]) -> str:
+def _losses(members: dict[str, Member], errors: dict[str, object]) -> str:
     """Say which objects are at fault, and which models each of them costs."""
     causes = {id: {id} for id in errors}
     for _ in range(MOST_DEPTH):
@@ -349,12 +367,14 @@ def _losses(members: dict[str, Member], errors: dict[str, Exception]) -> str:
     for cause in (id for id in errors if id in causes[id]):
         lost = [members[id] for id in errors if cause in causes[id]]
         names = [
-            f"{each.id[:12]}  {name}"
+            f"{each.id[:SHOWN_DIGITS]}  {name}"
             for each in lost
             for name in [link.alias for link in each.links] or ["(no link is known)"]
         ]
         parts.append(
-            listing(f"the object {cause[:12]} is damaged ({errors[cause]}). It costs", names)
+            listing(
+                f"the object {cause[:SHOWN_DIGITS]} is damaged ({errors[cause]}). It costs", names
+            )
         )
     remedy = (
         "Add a good copy of the damaged object's own file, or put the object back from a backup"
