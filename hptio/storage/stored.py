@@ -50,7 +50,7 @@ def stored_at(path: str | os.PathLike[str]) -> Stored | None:
 
 def object_reader() -> Any:
     """The class that reads objects. They are packed files, which only a higher layer knows."""
-    return importlib.import_module("hptio.folders.stored").StoredFile
+    return importlib.import_module("hptio.store.reading").StoredFile
 
 
 def is_file(path: str | os.PathLike[str]) -> bool:
@@ -70,7 +70,7 @@ def exists(path: str | os.PathLike[str]) -> bool:
 def status_of(path: str | os.PathLike[str]) -> os.stat_result:
     """As `os.stat`. A stored file has the size, the mode and the time of its original."""
     stored = stored_at(path)
-    return object_reader().status(stored, os.fspath(path)) if stored else os.stat(path)
+    return object_reader().status_of(stored, os.fspath(path)) if stored else os.stat(path)
 
 
 def size_of(path: str | os.PathLike[str]) -> int:
