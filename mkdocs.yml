@@ -52,6 +52,7 @@ nav:
   - Quickstart: quickstart.md
   - Guides:
       - guides/port-a-model.md
+      - guides/free-your-disk.md
       - guides/shrink-a-folder.md
       - guides/use-a-packed-model.md
       - guides/get-out-of-pickle.md

@@ -73,7 +73,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_the_commands_and_their_options_exist(page):
     shell = "".join(block for kind, block in BLOCK.findall(page.read_text()) if kind == "sh")
     for arguments in commands(shell):
-        command = main if arguments[0].startswith("-") else main.commands[arguments.pop(0)]
+        command = main
+        while isinstance(command, click.Group) and not arguments[0].startswith("-"):
+            command = command.commands[arguments.pop(0)]
         *_, left_over, _ = command.make_parser(click.Context(command)).parse_args(arguments)
         assert not left_over
 
