@@ -202,8 +202,10 @@ class Links:
 
     def _note(self, id: str, record: Record) -> Record:
         """Write a record, in place of one for the same path unless its link lives elsewhere."""
-        pins = self._pins_for(id, record.path)
-        pin = next(each for each in pins if not (found := _status(each)) or found.st_nlink < 2)
+        for pin in self._pins_for(id, record.path):
+            is_alone = not (found := _status(pin)) or found.st_nlink < 2
+            if is_alone or _is_pinned(record._replace(pin=pin), record.path):
+                break
         path, alias, ((mode, uid, gid, attributes), mtime), group, _ = record
         row = {"path": path, "alias": alias, "mode": mode, "uid": uid, "gid": gid, "mtime": mtime}
         row |= {"attributes": {k: value.hex() for k, value in attributes.items()}, "group": group}

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
 from typing import NamedTuple
 
 from hptio.checkpoint import Checkpoint
@@ -12,13 +11,12 @@ from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.lineage import BaseLink
 from hptio.errors import CorruptError, FormatError, HptioError
 from hptio.folders.bases import linked_base
-from hptio.folders.opening import open_base, open_packed
+from hptio.folders.opening import open_packed
 from hptio.folders.options import LoadOptions
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.hpt.heading import read_heading
 from hptio.formats.packing import Packing, repacking
 from hptio.formats.registry import HPT
-from hptio.packing.finding import layout_in
 from hptio.packing.originals import write_original, write_packed
 from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime.workers import Workers
@@ -106,7 +104,7 @@ class Objects:
     @contextmanager
     def original(self, id: str) -> Iterator[Original]:
         with self.opened(id) as envelope:
-            packing = repacking(envelope.original, layout_in(self.path(id)))
+            packing = repacking(envelope.original, None)
             with packing.checkpoint:
                 yield Original(id, packing, envelope.mode, envelope.mtime)
 
@@ -121,9 +119,8 @@ class Objects:
 
     def _offers(self, path: str) -> set[str]:
         """The names by which dependents know an object's tensors."""
-        place = partial(Location, folder=LocalFolder(self.folder))
-        with suppress(*DAMAGE, ImportError), open_base(place(open_path(path)), None) as base:
-            return set(counterparts_in(base.root))
+        with suppress(*DAMAGE), closing(open_path(path)) as source:
+            return set(counterparts_in(HPT.read(source, ReadOptions()).root))
         return set()
 
     def _write(

@@ -11,6 +11,7 @@ import random
 import shutil
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -79,6 +80,8 @@ class World:
     def __init__(self, root, seed, patch):
         self.root, self.rng, self.patch, self.log = root / "world", random.Random(seed), patch, []
         self.versions, self.models = itertools.count(), {}
+        self.store = hptio.Store(root / "store")
+        self.store.create()
         for parent in ("run", "shelf"):
             (self.root / parent).mkdir(parents=True)
         patch.setenv("XDG_STATE_HOME", str(root / "state"))
@@ -133,6 +136,19 @@ class World:
         place = self.rng.choice(["", "run", self.some(), self.some()])
         return Command(f"{name} {place}", partial(getattr(hptio, name), self.root / place))
 
+    def shelving(self):
+        name = self.rng.choice(["add", "add", "add", "restore", "remove"])
+        place = self.rng.choice(["", "run", "shelf", self.some()])
+
+        def remove():
+            """The store is asked for every object, and must refuse those that a model needs."""
+            for member in self.store.list():
+                with suppress(hptio.FormatError):
+                    self.store.remove(member.id)
+
+        run = remove if name == "remove" else partial(getattr(self.store, name), self.root / place)
+        return Command(f"store {name} {place}", run)
+
     def rotation(self):
         kept = self.some()
         others = tuple(p for p in PLACES if p != kept and Path(p).parent == Path(kept).parent)
@@ -154,7 +170,7 @@ class World:
 
     def command(self):
         kinds = [self.save] * 3 + [self.copy] * 5 + [self.in_place] * 3 + [self.rotation, self.step]
-        return self.rng.choice(kinds)()
+        return self.rng.choice(kinds + [self.shelving] * 5)()
 
     def look(self, root, is_noticed=False):
         """Unless `is_noticed`, looking tells hptio of no delta."""
@@ -234,7 +250,9 @@ class World:
             return self.write_config(src)
         if name == "cp":
             copy = self.rng.choice([shutil.copy, shutil.copy2])
-            shutil.copytree(self.root / src, self.root / dest, copy_function=copy)
+            shutil.copytree(self.root / src, self.root / dest, True, copy_function=copy)
+            if any(path.is_symlink() for path in (self.root / dest).iterdir()):
+                self.store.add(self.root / dest)  # A copied link is known once it has been added.
             models[dest] = models[src]
         elif name == "mv":
             os.rename(self.root / src, self.root / dest)
@@ -263,6 +281,10 @@ class World:
             self.write_config(place)
         for _ in range(STEPS):
             self.rng.choice([self.alone] * 3 + [self.kill, self.by_hand] * 2 + [self.race])()
+        self.store.verify()
+        self.store.restore(self.root)
+        shutil.rmtree(self.store.root)
+        self.expect([self.models], [])
 
 
 def succeeds(command):
