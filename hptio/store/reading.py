@@ -1,0 +1,176 @@
+"""Reading a stored file from its object. `storage` imports this by name."""
+
+import errno
+import os
+import stat
+import weakref
+from collections.abc import Hashable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
+
+from hptio.checkpoint import Checkpoint
+from hptio.checkpoint.envelope import Envelope
+from hptio.errors import CorruptError, FormatError, HptioError
+from hptio.folders.opening import open_packed
+from hptio.folders.options import LoadOptions
+from hptio.folders.staging import Stamp
+from hptio.formats.registry import HPT
+from hptio.runtime.scratch import Scratch
+from hptio.storage.access import Access, version_of
+from hptio.storage.fetch import Fetch, Place
+from hptio.storage.folder import LocalFolder, Location
+from hptio.storage.listing import real_name
+from hptio.storage.source import Source, address_of, open_path
+from hptio.storage.stored import LostObjectError, Stored, stored_at
+
+_MOST_ATTEMPTS, _MOST_REMEMBERED = 10, 4096
+
+
+@contextmanager
+def _reporting_loss(stored: Stored, name: str) -> Iterator[None]:
+    try:
+        if stored_at(stored.object) or not stat.S_ISREG(os.stat(stored.object).st_mode):
+            raise FormatError(f"{stored.object} is no plain file")
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise LostObjectError(
+            f"{name} is a link into the store {stored.root}, but its object {stored.sha256}.hpt is "
+            "gone. Put the store back where it was, or get the file again"
+        ) from None
+    except (CorruptError, FormatError) as error:
+        raise LostObjectError(
+            f"{name} is a link into a store, but its object cannot be read: {error}"
+        ) from error
+
+
+def _envelope(packed: Checkpoint, stored: Stored) -> Envelope:
+    if packed.envelope is None or packed.envelope.sha256.hex() != stored.sha256:
+        raise CorruptError(f"{stored.object} holds another file than its name says")
+    return packed.envelope
+
+
+def _status(stored: Stored, size: int, stamp: Stamp) -> os.stat_result:
+    (mode, uid, gid, _), mtime = stamp
+    # No real file has this device, and the inode stays when the object is stored anew.
+    device, inode = -1, int(stored.sha256[:15], 16)
+    fields = stat.S_IFREG | mode, inode, device, 1, uid, gid, size, *[mtime // 10**9] * 3
+    return os.stat_result(fields, {f"st_{each}time_ns": mtime for each in "amc"})
+
+
+def _own_status(envelope: Envelope, stored: Stored) -> os.stat_result:
+    """What an object alone says. Its mode may be that of a more public copy, and is narrowed."""
+    own = os.stat(stored.object)
+    access = Access(envelope.mode & 0o700, own.st_uid, own.st_gid, {})
+    return _status(stored, envelope.original.size, Stamp(access, envelope.mtime))
+
+
+@lru_cache(_MOST_REMEMBERED)
+def _read_status(stored: Stored, version: Hashable) -> os.stat_result:
+    with closing(open_path(stored.object)) as source:
+        return _own_status(_envelope(HPT.read(source, LoadOptions()), stored), stored)
+
+
+def _is_current(file: Source) -> bool:
+    try:
+        return file.address == address_of(os.stat(file.name))
+    except FileNotFoundError:
+        return False
+
+
+def _open_object(stored: Stored) -> Checkpoint:
+    """Open an object with its bases, and again if one of them is stored anew meanwhile.
+
+    The bases that it had until then may be gone by the time that they are looked for.
+    """
+    home = LocalFolder(os.path.dirname(stored.object))
+
+    def attempt() -> Checkpoint:
+        return open_packed(Location(open_path(stored.object), home), LoadOptions(), lambda _: None)
+
+    for _ in range(_MOST_ATTEMPTS):
+        version = version_of(stored.object)
+        try:
+            packed = attempt()
+        except HptioError:
+            if version_of(stored.object) == version:
+                raise
+        else:
+            if all(map(_is_current, packed.lineage.files + packed.lineage.base_files)):
+                return packed
+            packed.close()
+    return attempt()
+
+
+class StoredFile(Source):
+    """The original of an object. It closes by itself once nobody holds it."""
+
+    has_checksums = True
+
+    def __init__(self, stored: Stored, name: str) -> None:
+        self.name, self._stored = name, stored
+        self._closers: list[weakref.finalize[[], StoredFile]] = []
+        self._open()
+        self.size, self.address = self.status.st_size, address_of(self.status)
+
+    @staticmethod
+    def status_of(stored: Stored, name: str) -> os.stat_result:
+        """What `os.stat` would say of the original."""
+        with _reporting_loss(stored, name):
+            own = os.stat(stored.object)
+            status = _read_status(stored._replace(link=None), (own.st_ino, own.st_ctime_ns))
+        stamp = StoredFile.stamp_of(stored)
+        return _status(stored, status.st_size, stamp) if stamp else status
+
+    @staticmethod
+    def stamp_of(stored: Stored) -> Stamp | None:
+        """The access and the time of the very file that a link replaced, if they are on record."""
+        if stored.link:
+            from hptio.store.links import Links  # A load has no use for it.
+
+            with suppress(OSError, CorruptError):
+                record = Links(stored.root).find(stored.sha256, real_name(stored.link))
+                return record.stamp if record else None
+        return None
+
+    def _open(self) -> None:
+        with _reporting_loss(self._stored, self.name):
+            packed = _open_object(self._stored)
+            self._closers.append(closer := weakref.finalize(self, packed.close))
+            closer.atexit = False  # A save in the background may still be reading it.
+            envelope = _envelope(packed, self._stored)
+            self.status = _own_status(envelope, self._stored)
+        self._original = envelope.original
+        self._files = packed.lineage.files + packed.lineage.base_files
+
+    def cuts(self, step: int) -> list[int]:
+        return self._original.cuts(step)
+
+    def fill(self, offset: int, out: memoryview, scratch: Scratch) -> None:
+        try:
+            self._original.fill(offset, out, scratch)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            # For want of descriptors the object was not kept open, and it has been stored anew.
+            self._open()
+            self._original.fill(offset, out, scratch)
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        self.fill(offset, out := out[: max(0, self.size - offset)], Scratch())
+        return len(out)
+
+    def view(self, offset: int, size: int, scratch: Scratch) -> memoryview:
+        self.fill(offset, out := scratch.take(size), scratch)
+        return out
+
+    def plan(self, offset: int, out: Place, fetch: Fetch) -> bool:
+        for file in self._files if self.direct is not None else ():
+            file.direct = self.direct
+        try:
+            return self._original.plan(offset, out, fetch)
+        except OSError:  # `fill` opens it again, or says why not.
+            return False
+
+    def close(self) -> None:
+        for close in self._closers:
+            close()
