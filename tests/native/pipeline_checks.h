@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "codec_checks.h"
+#include "kernels/crc32c.h"
 #include "pipeline/encode.h"
 #include "pipeline/upload.h"
 #include "pipeline/write_behind.h"
