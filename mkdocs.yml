@@ -77,6 +77,7 @@ nav:
       - reference/cli.md
       - reference/folders.md
       - reference/packing.md
+      - reference/store.md
       - reference/integrations.md
       - reference/models.md
       - reference/mapping.md

@@ -62,6 +62,8 @@ def commands() -> str:
     """Each `--help` as the terminal shows it, with its examples."""
     top = main.make_context("hptio", [], resilient_parsing=True, terminal_width=80)
     below = [click.Context(each, top, name) for name, each in main.commands.items()]
+    for group in [context for context in below if isinstance(context.command, click.Group)]:
+        below += [click.Context(each, group, name) for name, each in group.command.commands.items()]
     return "\n".join(
         f"## `{context.command_path}`\n\n```text\n{context.get_help()}\n```\n"
         for context in [top, *below]
