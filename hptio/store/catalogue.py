@@ -3,9 +3,10 @@
 import errno
 import os
 import sqlite3
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from heapq import nlargest
 from typing import Any
 from urllib.parse import quote
 
@@ -71,13 +72,15 @@ class Catalogue:
         return Sketch() if data is None else Sketch.from_bytes(data)
 
     def relatives(self, sketch: Sketch) -> list[str]:
-        """The objects that share the most keys with a sketch."""
+        """The objects that share the most keys with a sketch. A rare key counts for more."""
         query = "SELECT number FROM keys WHERE key = ? ORDER BY number DESC LIMIT ?"
-        votes = Counter[int]()
+        votes = defaultdict[int, float](float)
         for key in sorted(sketch.keys(is_probe=True)):
-            votes.update(self._column(query, key, _MOST_FOR_A_KEY))
+            for number in (numbers := self._column(query, key, _MOST_FOR_A_KEY)):
+                votes[number] += 1 / len(numbers)
+        best = nlargest(_MOST_RELATIVES, votes, key=votes.__getitem__)
         query = "SELECT id FROM objects WHERE number = ?"
-        return [self._one(query, number) for number, _ in votes.most_common(_MOST_RELATIVES)]
+        return [self._one(query, number) for number in best]
 
     def pending(self) -> list[str]:
         return self._column("SELECT id FROM objects WHERE is_pending")

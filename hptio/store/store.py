@@ -12,7 +12,7 @@ from hptio.errors import CorruptError, FormatError, HptioError, listing
 from hptio.packing.originals import write_original
 from hptio.packing.transfer import Planned
 from hptio.runtime.workers import Workers
-from hptio.storage.publish.file import publish, sync_folder
+from hptio.storage.publish.file import blaming, publish, sync_folder
 from hptio.storage.publish.locks import opened_with_lock, try_lock
 from hptio.storage.publish.temporaries import sweep
 from hptio.storage.stored import real_path
@@ -185,7 +185,7 @@ class Store:
                 with suppress(KeyError, OSError):
                     os.link(made[id + record.group], new)
                 if not (is_joined := os.path.exists(new)):
-                    with publish(new, durable=True, around=stamped) as sink:
+                    with blaming(path), publish(new, durable=True, around=stamped) as sink:
                         write_original(envelope, sink, workers)
         if record.group:
             made[id + record.group] = path

@@ -89,7 +89,8 @@ def completions(line):
         ("convert a b", "file"),
         ("merge a -o b", "file"),
         ("pack a --base b", "file"),
-        *((f"{name} a", "file") for name in main.commands if name != "tune"),
+        *((f"{name} a", "file") for name in main.commands if name not in ("store", "tune")),
+        ("store add a", "file"),
     ],
 )
 def test_completion(line, expected):

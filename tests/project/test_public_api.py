@@ -45,6 +45,7 @@ INTERNAL = {
     "transpose under value vec_len",
     "Remap": "to_json",
     "Renamed": "names",
+    "Store": "create family",
     "StoredTensor": "blocks default_framework expanded extents framework granule inputs "
     "has_chunks is_quick_on_device mapped plan plan_on_device read_into read_pieces select "
     "underlying view",
@@ -224,6 +225,8 @@ def command_line():
     yield from (f"hptio {flag}" for flag in main.context_settings["help_option_names"])
     for name, command in sorted(main.commands.items()):
         yield from flags(f"hptio {name}", command)
+        for inner, each in sorted(getattr(command, "commands", {}).items()):
+            yield from flags(f"hptio {name} {inner}", each)
     hptio.save({"*t": np.ones(2), "*s": np.ones(2), "*v": 1}, "a.hpt", metadata={"*": ""})
     hptio.save({"*t": np.zeros(2, "f4"), "*s": np.ones(3), "*v": 2}, "b.hpt")
     Path("cut.hpt").write_bytes(Path("a.hpt").read_bytes()[:-1])

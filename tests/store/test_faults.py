@@ -15,7 +15,7 @@ import pytest
 
 import hptio
 from hptio.storage.source import open_path
-from hptio.store import links
+from hptio.store import links, objects
 from tests.support.families import depths, model, store, tuned, write  # noqa: F401
 from tests.support.faults import CALLS, SCALE, before_each_call, fork, litter_in, wait
 from tests.support.folders import snapshot
@@ -150,8 +150,6 @@ def test_the_file_goes_only_after_all_is_synced(store, tmp_path):
 @pytest.mark.parametrize("when", ["write", "swap"])
 @pytest.mark.parametrize("how", ["edit", "replace", "open", "delete"])
 def test_what_another_program_does_meanwhile_is_kept(store, tmp_path, monkeypatch, when, how):
-    from hptio.store import objects
-
     path, files = write(tmp_path / "model.safetensors", BASE), []
     expected = path.read_bytes() + b"more"
     home, name = (objects, "write_packed") if when == "write" else (links, "_exchange")

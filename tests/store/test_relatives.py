@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import hptio
+from hptio.runtime import limits
+from hptio.store import catalogue, objects
 from tests.support.families import bases_by_name, depths, model, store, tuned, write  # noqa: F401
 from tests.support.faults import SCALE
 from tests.support.folders import snapshot
@@ -49,8 +51,6 @@ def test_a_family_takes_the_room_of_its_base_and_delta_in_any_order(family, stor
 
 
 def test_one_call_stores_no_file_twice(family, store, tmp_path, monkeypatch):
-    from hptio.store import objects
-
     calls, write_packed = [], objects.write_packed
     monkeypatch.setattr(
         objects, "write_packed", lambda *a, **k: calls.append(1) or write_packed(*a, **k)
@@ -102,8 +102,6 @@ def test_a_file_lies_over_all_the_shards_of_its_source(store, tmp_path, is_first
 
 
 def test_no_object_needs_more_files_than_a_reader_opens(store, tmp_path, monkeypatch):
-    from hptio.runtime import limits
-
     monkeypatch.setattr(limits, "BASES", limits.BASES._replace(most=5))
     base = model(count=4)
     store.add(write(tmp_path / "all.gguf", chat := tuned(base, 1), "Q8_0"))
@@ -121,6 +119,17 @@ def test_a_copy_with_transposed_matrices_is_found_by_the_others(store, tmp_path)
     assert bases_by_name(store) == {"source.safetensors": [], "turned.gguf": ["source.safetensors"]}
 
 
+def test_a_cast_finds_its_source_among_more_fine_tunes_than_are_ranked(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(catalogue, "_MOST_FOR_A_KEY", 3)
+    monkeypatch.setattr(catalogue, "_MOST_RELATIVES", 3)
+    base = model(shape=(16, 256))
+    for seed in range(7):
+        tensors = base | tuned({"w0": base["w0"]}, seed, 0.01 * bool(seed))
+        store.add(write(tmp_path / f"{seed}.safetensors", tensors))
+    store.add(write(tmp_path / "cast.gguf", hptio.load(tmp_path / "1.safetensors"), "F16"))
+    assert "1.safetensors" in bases_by_name(store)["cast.gguf"]
+
+
 def test_strangers_and_odd_values_stand_alone(store, tmp_path):
     odd = np.tile(np.array([np.nan, np.inf, 3e38, -3e38, 1e-45, 0, -0.0, 1], np.float32), 64)
     contents = [model(1), model(2), {"w": odd}, {"w": np.zeros(999)}, {"w": np.arange(3)}]
@@ -134,8 +143,6 @@ def test_the_work_for_one_more_does_not_grow_with_the_store(
     store, tmp_path, monkeypatch, is_family
 ):
     """Counted in the steps of SQLite's machine, since no test is timed."""
-    from hptio.store import catalogue
-
     steps, connect, base = [], sqlite3.connect, model(count=2, shape=(4, 256))
 
     def counting(*args, **options):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import hptio
+from hptio.store.objects import Objects
 from hptio.tensor import DType
 from tests.support import weights
 
@@ -50,8 +51,6 @@ def bases_by_name(store):
 
 def depths(store):
     """Of each object, by what its file says. A circle raises `RecursionError`."""
-    from hptio.store.objects import Objects
-
     objects = Objects(store.root)
 
     def depth(id):
