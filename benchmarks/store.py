@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import statistics
+import tempfile
 import time
 from collections.abc import Iterator
 from itertools import permutations
@@ -161,31 +162,37 @@ def report_cache() -> Iterator[str]:
     yield table(title, ["", "MB", "vs by hand", "s", "Peak, MiB"], rows)
 
 
-def _one_more(most: int, is_family: bool) -> list[str]:
-    """The median milliseconds of the last few `add`s, as the store comes to three sizes."""
+def _one_more(counts: list[int], is_family: bool) -> list[str]:
+    """The median milliseconds of an `add`. Stores of these sizes take turns."""
     torch.manual_seed(0)
-    base, times = torch.randn(8, 64, 64), []
+    base, times = torch.randn(8, 64, 64), {count: [] for count in counts}
     with scratch_folder() as folder:
-        store = hptio.Store(folder / "store")
-        for number in range(most):
+
+        def add(store: Path, number: int) -> float:
             noise = torch.randn_like(base)
             values = (base + 0.02 * noise * bool(number) if is_family else noise).bfloat16()
-            (home := folder / str(number)).mkdir()
-            tensors = {f"w{n}": each.clone() for n, each in enumerate(values)}
-            safetensors.torch.save_file(tensors, home / "model.safetensors")
+            path = Path(tempfile.mkdtemp(dir=folder), "model.safetensors")
+            safetensors.torch.save_file({f"w{n}": w.clone() for n, w in enumerate(values)}, path)
             started = time.perf_counter()
-            store.add(home, threads=THREADS)
-            times.append(time.perf_counter() - started)
-        deltas = sum(bool(member.bases) for member in store.list())
-        insist(deltas == (most - 1) * is_family, "the choice of relatives")
-    ends = most // 10, most // 3, most
-    return [f"{1000 * statistics.median(times[max(0, end - 30) : end]):.1f}" for end in ends]
+            (file, *_) = hptio.Store(store).add(path, threads=THREADS).files
+            insist(bool(file.bases) == (is_family and number > 0), "the choice of relatives")
+            return time.perf_counter() - started
+
+        for number in range(max(counts)):
+            add(folder / "store", number)
+            if number + 1 in counts:
+                shutil.copytree(folder / "store", folder / str(number + 1), symlinks=True)
+        for _ in range(21):
+            for count in counts:
+                times[count].append(add(folder / str(count), count))
+    return [f"{1000 * statistics.median(each):.1f}" for each in times.values()]
 
 
 def report_many(most: int) -> Iterator[str]:
+    counts = [most // 10, most // 3, most]
     rows = [
-        ["Strangers", *_one_more(most, False)],
-        ["Fine-tunes of one base", *_one_more(most, True)],
+        ["Strangers", *_one_more(counts, False)],
+        ["Fine-tunes of one base", *_one_more(counts, True)],
     ]
-    header = ["", *(f"{count:,} models" for count in (most // 10, most // 3, most))]
+    header = ["", *(f"{count:,} models" for count in counts)]
     yield table("Milliseconds to add one more model of 66 KB", header, rows)
