@@ -50,6 +50,11 @@ class Ranges:
         """The tensor that is stored for this one: itself, unless it is a view or is computed."""
         return self.inputs[0].underlying if self.inputs else self
 
+    @property
+    def origin(self) -> "Ranges":
+        """The tensor whose stored bytes it is made from: its own, or another's of its file."""
+        return self.inputs[0].origin if self.inputs else self
+
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         raise NotImplementedError
 
@@ -160,13 +165,19 @@ def prefetch(ranges: Iterable[ByteRange[Any]]) -> Plan:
 
 
 def batches(
-    tensors: Iterable[T], size: int, *, exact: bool = True, gathered: int = 0
+    tensors: Iterable[T],
+    size: int,
+    *,
+    exact: bool = True,
+    gathered: int = 0,
+    any_order: bool = False,
 ) -> Iterator[list[ByteRange[T]]]:
     """Ranges, cut at multiples of `size` and gathered up to about as much, or to `gathered`.
 
-    Unless `exact`, no cut falls inside a granule. Remote ranges are prefetched, in this order.
+    Unless `exact`, no cut falls inside a granule, and the order may change as with `any_order`.
+    Remote ranges are prefetched, in the order that is given back.
     """
-    cut = cut_up(tensors, size, exact, gathered or size)
+    cut = cut_up(tensors, size, exact, gathered or size, any_order)
     if OPEN_SOURCES:
         known = list(cut)
         prefetch(chain.from_iterable(known))
@@ -174,8 +185,33 @@ def batches(
     return cut
 
 
-def cut_up(tensors: Iterable[T], size: int, exact: bool, most: int) -> Iterator[list[ByteRange[T]]]:
+def _in_step(family: list[T], size: int) -> Iterator[list[ByteRange[T]]]:
+    """The same part of each in turn, so that what they have in common is downloaded once."""
+    widest = max(each.nbytes for each in family)
+    # Whole chunks of the narrowest, which has at least a quarter of the bytes.
+    step = size + -size % (4 * MIB)
+    for start in range(0, widest, step):
+        for tensor in family:
+            first, end = (at * tensor.nbytes // widest // 64 * 64 for at in (start, start + step))
+            end = tensor.nbytes if start + step >= widest else end
+            if end > first:
+                yield [ByteRange(tensor, first, end - first)]
+
+
+def cut_up(
+    tensors: Iterable[T], size: int, exact: bool, most: int, any_order: bool = False
+) -> Iterator[list[ByteRange[T]]]:
     """`batches`, with nothing announced."""
+    if OPEN_SOURCES and (any_order or not exact):
+        families: dict[Ranges, list[T]] = {}
+        for tensor in tensors:
+            families.setdefault(tensor.origin if tensor.granule <= MIB else tensor, []).append(
+                tensor
+            )
+        tensors = [alone for alone, *others in families.values() if not others]
+        yield from chain.from_iterable(
+            _in_step(each, size) for each in families.values() if each[1:]
+        )
     batch: list[ByteRange[T]] = []
     held = 0
     for tensor in tensors:

@@ -60,7 +60,7 @@ def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None
                 causes[tensor], kind = str(error), _DamagedBaseError
             workers.advance(size)
 
-    workers.run(check, batches(stored, MIB))
+    workers.run(check, batches(stored, MIB, any_order=True))
     if not causes:
         return None
     names: list[Any] = [name for name, tensor in checkpoint.items() if tensor in causes]

@@ -1,10 +1,12 @@
 """The base of a delta that is being written, and what the delta records of it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from typing import IO, cast
 
+from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.tree import Node, paths_by_tensor
@@ -26,17 +28,29 @@ def _behind(stream: Src, name: str) -> list[Source]:
     return []
 
 
+def not_being_saved(
+    tensors: Mapping[str, StoredTensor], root: Node
+) -> dict[str, StoredTensor] | None:
+    """The tensors of a base that may serve for a tree. None if they are just those of the tree.
+
+    One that is itself being saved will change as training goes on. It stays only under the name
+    that it is saved by, since that is how frozen weights are left out of a file.
+    """
+    saved = [(address_in_memory(t), names_at(each)) for t, each in paths_by_tensor(root).items()]
+    named = {(address, name) for address, names in saved if address for name in names}
+    live = {address for address, _ in saved if address}
+    held = {n: address_in_memory(t) for n, t in tensors.items()}
+    if saved and all(address and address in map(held.get, names) for address, names in saved):
+        warn("the base holds the very tensors that are saved, so all are whole; give a copy")
+        return None
+    return {n: t for n, t in tensors.items() if held[n] not in live or (held[n], n) in named}
+
+
 def unless_saved(root: Node, base: BaseLink | None) -> BaseLink | None:
-    """The base, unless it is the very memory that is being saved."""
-    if not (base and base.tensors and (paths := paths_by_tensor(root))):
+    if not (base and base.tensors and any(map(address_in_memory, base.tensors.values()))):
         return base
-    for tensor, each in paths.items():
-        namesakes = (base.tensors[name] for name in names_at(each) if name in base.tensors)
-        address = address_in_memory(tensor)
-        if address is None or address not in map(address_in_memory, namesakes):
-            return base
-    warn("the base holds the very tensors that are saved, so all are whole; give a copy")
-    return None
+    tensors = not_being_saved(base.tensors, root)
+    return None if tensors is None else replace(base, tensors=tensors)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ The steps go from the cheap to the dear, and each looks only at what the earlier
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import TypeAlias
 
 from hptio import _core
@@ -29,6 +30,7 @@ from hptio.relatives.predictions import (
 from hptio.relatives.samples import (
     LENGTH,
     NEAR,
+    UNREADABLE,
     Sampler,
     Spot,
     can_sample,
@@ -161,11 +163,15 @@ class _Search:
 
     def _left_over(self, sources: list[Leaf]) -> tuple[list[Leaf], list[Leaf]]:
         """The targets without a counterpart, and the sources that they may yet have."""
-        targets = [each for each in self._names if each not in self.found]
+        found = {t: each for t, each in self.found.items() if each.distance < math.inf}
+        targets = [each for each in self._names if each not in found]
         targets = [t for t in targets if can_sample(t.tensor) and t.tensor not in self._placements]
-        used = {leaf.tensor for each in self.found.values() for leaf in leaves_of(each.prediction)}
-        # A head may be the embedding again, transposed.
-        turned = {shape[::-1] for t in targets if len(set(shape := values_of(t.tensor).shape)) == 2}
+        used = {leaf.tensor for each in found.values() for leaf in leaves_of(each.prediction)}
+        # A head may be the embedding again, transposed. An optimizer's moments come in pairs.
+        shapes = Counter(values_of(each.tensor).shape for each in targets)
+        turned = {
+            shape[::-1] for shape, count in shapes.items() if count == 1 and len(set(shape)) == 2
+        }
         spare = [each for each in sources if each.tensor not in used or each.tensor.shape in turned]
         return targets, [each for each in spare if not each.tensor.expanded]
 
@@ -177,7 +183,8 @@ class _Search:
         targets, spare = self._left_over(sources)
         if not (targets and spare):
             return
-        tiling = Tiling(self._sampler)
+        tensors = (each for base in self._bases for each in (base.tensors or {}).values())
+        tiling = Tiling(self._sampler, {each.shape[0] for each in tensors if len(each.shape) == 1})
         for target, match in tiling.matches(targets, spare).items():
             self._take(target, match)
         targets, spare = self._left_over(sources)
@@ -208,7 +215,8 @@ class _Search:
         given, asked = (
             {name: each.tensor for name, each in side.items()} for side in (named, wanted)
         )
-        with Workers(self._sampler.workers.threads) as workers:
+        derivations = {}
+        with Workers(self._sampler.workers.threads) as workers, suppress(*UNREADABLE):
             derivations = ExactMatches(given, asked, workers).derivations
         for name, derivation in derivations.items():
             self._take(wanted[name], Match(0, as_prediction(derivation, named.__getitem__)[0]))
@@ -230,16 +238,12 @@ class _Search:
                     self._take(target, Match(math.inf, guess))
 
 
-def _sources(bases: Sequence[BaseLink], targets: Iterable[Leaf]) -> list[Leaf]:
-    """Each tensor once. One that is being saved will change, so only its name can pick it."""
-    live = {address_in_memory(each.tensor) for each in targets} - {None}
+def _sources(bases: Sequence[BaseLink]) -> list[Leaf]:
+    """Each tensor that can be sampled, once."""
     found: dict[StoredTensor, Leaf] = {}
     for number, base in enumerate(bases):
         for name, tensor in (base.tensors or {}).items():
-            if (
-                can_sample(stored := tensor.blocks or tensor)
-                and address_in_memory(stored) not in live
-            ):
+            if can_sample(stored := tensor.blocks or tensor):
                 found.setdefault(tensor, Leaf(number, name, stored))
     return list(found.values())
 
@@ -260,7 +264,7 @@ def find_counterparts(
     workers: Workers,
 ) -> dict[StoredTensor, Match]:
     """`names` has the tensors that are to be written, each with its dotted names."""
-    search, sources = _Search(names, placements, bases, workers), _sources(bases, names)
+    search, sources = _Search(names, placements, bases, workers), _sources(bases)
     search.by_name()
     search.by_size(sources)
     search.by_layout(sources)

@@ -18,7 +18,7 @@ from hptio.tensor.dtype import Shape
 _INTEGERS = {"bool", "int", "uint"}
 
 
-def _can_cast(source: DType, target: DType) -> bool:
+def _may_convert(source: DType, target: DType) -> bool:
     kinds = {source.kind, target.kind}
     return source is target or kinds == {"float"} or (kinds <= _INTEGERS and target.kind != "bool")
 
@@ -62,7 +62,7 @@ class ExactMatches:
         self, sources: Mapping[str, StoredTensor], targets: Mapping[str, StoredTensor]
     ) -> Iterator[tuple[DType, dict[str, StoredTensor], dict[str, StoredTensor]]]:
         for dtype in dict.fromkeys(tensor.dtype for tensor in targets.values()):
-            given = {n: t for n, t in sources.items() if _can_cast(t.dtype, dtype)}
+            given = {n: t for n, t in sources.items() if _may_convert(t.dtype, dtype)}
             yield dtype, given, {n: t for n, t in targets.items() if t.dtype is dtype}
         for dtype in dict.fromkeys(t.dtype for t in sources.values() if t.dtype.kind == "float"):
             wanted = {

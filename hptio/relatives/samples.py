@@ -14,8 +14,9 @@ import numpy as np
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.computed import cast_routine
 from hptio.checkpoint.derived import MemoryTensor, SelectedTensor
-from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.lineage import BaseLink, ChangedBaseError
 from hptio.checkpoint.ranges import ByteRange, prefetch, views
+from hptio.errors import CorruptError
 from hptio.relatives.predictions import (
     CASTABLE,
     Leaf,
@@ -38,6 +39,7 @@ NEAR = 0.4
 _MOST_FLIPS = 32
 _MOST_CANDIDATES, _WINDOW, _PAIRS_AT_ONCE = 8, 2048, 1 << 18
 _BATCH = 32
+UNREADABLE = CorruptError, ChangedBaseError
 
 #: A leaf or a view of one, and the number of a sample's first value in it.
 Spot: TypeAlias = tuple[Prediction, int]
@@ -76,6 +78,16 @@ def _read(batch: Sequence[tuple[StoredTensor, int]], scratch: Scratch) -> Array:
     return found
 
 
+def _read_sound(batch: Sequence[tuple[StoredTensor, int]], scratch: Scratch) -> Array:
+    """A damaged sample is zeros, which match nothing. If its tensor is needed, that will show."""
+    try:
+        return _read(batch, scratch)
+    except UNREADABLE:
+        if len(batch) == 1:
+            return np.zeros((1, LENGTH), np.float32)
+        return np.concatenate([_read_sound([each], scratch) for each in batch])
+
+
 def _ranges(batch: Iterable[tuple[StoredTensor, int]]) -> Iterator[ByteRange[StoredTensor]]:
     for tensor, start in batch:
         item = tensor.dtype.bits // 8
@@ -85,10 +97,10 @@ def _ranges(batch: Iterable[tuple[StoredTensor, int]]) -> Iterator[ByteRange[Sto
 def samples(wanted: Sequence[tuple[StoredTensor, int]], workers: Workers) -> Array:
     """The values from each start on, as rows of float32."""
     if len(wanted) <= _BATCH or all(type(tensor) is MemoryTensor for tensor, _ in wanted):
-        return _read(wanted, Scratch())
+        return _read_sound(wanted, Scratch())
     batches = [wanted[at : at + _BATCH] for at in range(0, len(wanted), _BATCH)]
     with closing(prefetch(_ranges(wanted))):
-        return np.concatenate(list(workers.stream(_read, batches)))
+        return np.concatenate(list(workers.stream(_read_sound, batches)))
 
 
 def sample(tensor: StoredTensor, start: int = 0) -> Array | None:

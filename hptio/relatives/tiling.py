@@ -5,9 +5,12 @@ from there, in the target and in the source.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from itertools import permutations
 from typing import NamedTuple
+
+import numpy as np
 
 from hptio.checkpoint.selection import Selection
 from hptio.relatives.arrangements import divisors
@@ -25,7 +28,8 @@ from hptio.tensor.dtype import Shape
 
 _HIGHEST_PERMUTED_RANK = 4
 # Each round looks at every open end again, which costs about as much as saving so many bytes.
-_BYTES_FOR_A_LOOK, _FREE_LOOKS, _LEAST_ROUNDS = 1024, 1 << 16, 8
+_BYTES_FOR_A_LOOK, _FREE_LOOKS, _LEAST_ROUNDS = 512, 1 << 20, 8
+_MOST_GAPS, _MOST_VECTORS_IN_A_GAP = 48, 4
 
 
 class Strand(NamedTuple):
@@ -83,12 +87,21 @@ def orientations(source: Leaf, shapes: Collection[Shape]) -> Iterator[Strand]:
 
 
 class Tiling:
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
+    def __init__(self, sampler: Sampler, lengths: Collection[int]) -> None:
+        """`lengths` are those of the base's vectors, which may be too short or constant to find."""
+        self._sampler, gaps = sampler, {0}
+        for _ in range(_MOST_VECTORS_IN_A_GAP):
+            gaps |= {gap + length for gap in gaps for length in sorted(lengths)[:_MOST_GAPS]}
+            gaps = set(sorted(gaps)[: _MOST_GAPS + 1])
+        self._gaps, self._longest = sorted(gaps - {0}), max(lengths, default=0)
         #: Whether a target began just as a source does, and then went on in an unknown order.
         self.met_unknown_order = False
         #: The rotary order that last served, which the next layer is likely to have too.
         self._likely: Shape = ()
+        #: The places in the sources where a run may begin, and their samples.
+        self._sources: list[Strand] = []
+        self._rows = np.zeros((0, LENGTH), np.float32)
+        self._tried: set[tuple[Strand, Strand]] = set()
 
     def _orders(self, source: Strand, size: int) -> Iterator[Selection]:
         yield Selection(source.start, (size,), (1,))
@@ -107,46 +120,70 @@ class Tiling:
         self.met_unknown_order |= not first
         return None
 
-    def _runs(self, targets: list[Strand], sources: list[Strand]) -> dict[Leaf, list[Match]]:
-        runs: dict[Leaf, list[Match]] = {}
-        tried: set[tuple[Strand, Strand]] = set()
-        nbytes, ends = sum(each.leaf.tensor.nbytes for each in targets), len(targets) + len(sources)
+    def _advance(self, fronts: list[Strand]) -> Iterator[tuple[Strand, Match]]:
+        """The best run from each of those places that has one. What it leaves is a new source."""
+        ours, ends = self._sampler.rows([each.spot for each in fronts]), []
+        for number, alike in look_alikes(ours, self._rows):
+            target, found = fronts[number], []
+            for source in (self._sources[each] for each in alike):
+                if (target, source) not in self._tried and (run := self._run(target, source)):
+                    found.append((run, source))
+                self._tried.add((target, source))
+            if found:
+                run, source = min(found, key=lambda each: each[0].distance)
+                ends.append(source._replace(start=source.start + size_of(run.prediction)))
+                yield target, run
+        self._add_sources([each for each in ends if each.left >= LENGTH])
+
+    def _add_sources(self, strands: list[Strand]) -> None:
+        if strands:
+            self._sources += strands
+            rows = self._sampler.rows([each.spot for each in strands])
+            self._rows = np.concatenate([self._rows, rows])
+
+    def _runs(self, targets: list[Strand]) -> dict[Leaf, list[Match]]:
+        """A flat buffer may go on after vectors that were not found, which become zeros."""
+        runs: dict[Leaf, list[Match]] = defaultdict(list)
+        fronts, is_stuck = {each.leaf: each for each in targets}, False
+        nbytes, ends = sum(each.tensor.nbytes for each in fronts), len(fronts) + len(self._sources)
         for _ in range(_LEAST_ROUNDS + (_FREE_LOOKS + nbytes // _BYTES_FOR_A_LOOK) // ends):
-            ours, theirs = ([each.spot for each in side] for side in (targets, sources))
-            new: list[Strand] = []
-            for number, alike in look_alikes(self._sampler.rows(ours), self._sampler.rows(theirs)):
-                pairs = [(targets[number], sources[each]) for each in alike]
-                found = [
-                    (run, pair) for pair in pairs if pair not in tried and (run := self._run(*pair))
-                ]
-                tried.update(pairs)
-                if found:
-                    run, (target, source) = min(found, key=lambda each: each[0].distance)
-                    runs.setdefault(target.leaf, []).append(run)
-                    size = size_of(run.prediction)
-                    targets[number] = target._replace(start=target.start + size)
-                    new.append(source._replace(start=source.start + size))
-            targets = [each for each in targets if each.left >= LENGTH]
-            sources = list(dict.fromkeys(sources + [each for each in new if each.left >= LENGTH]))
-            if not (new and targets):
+            places = list(fronts.values())
+            if is_stuck:
+                flat = (e for e in places if len(e.order.shape) == 1 and e.left > 2 * self._longest)
+                places = [e._replace(start=e.start + gap) for e in flat for gap in self._gaps]
+            found = self._advance([each for each in places if each.left >= LENGTH])
+            # Of several gaps, the shortest comes last and stays.
+            first = {each[0].leaf: each for each in sorted(found, key=lambda e: -e[0].start)}
+            for leaf, (at, run) in first.items():
+                gap = at.start - fronts[leaf].start
+                runs[leaf] += [Match(0, Zeros(gap)), run] if gap else [run]
+                fronts[leaf] = at._replace(start=at.start + size_of(run.prediction))
+            if is_stuck and not first:
                 break
+            is_stuck = not first
         return runs
 
     def matches(self, targets: Collection[Leaf], sources: Collection[Leaf]) -> dict[Leaf, Match]:
         """Targets are tried as they lie, and matrices then by columns."""
         shapes = {_squeezed(values_of(each.tensor).shape) for each in targets}
-        strands = [strand for source in sources for strand in orientations(source, shapes)]
+        self._add_sources([each for source in sources for each in orientations(source, shapes)])
         found: dict[Leaf, Match] = {}
         for by_columns in False, True:
             fronts = [Strand.of(each) for each in targets if each not in found]
             if by_columns:
                 fronts = [each.permuted((1, 0)) for each in fronts if len(each.order.shape) == 2]
-            for target, runs in (self._runs(fronts, strands) if fronts and strands else {}).items():
+            for target, runs in self._runs(fronts).items():
                 parts = [run.prediction for run in runs]
                 missing = size_of(target) - sum(map(size_of, parts))
                 whole = concatenated(parts + [Zeros(missing)] * bool(missing))
                 if by_columns:
                     shape = values_of(target.tensor).shape[::-1]
                     whole = viewed(whole, Selection.everything(shape).transposed())
-                found[target] = Match(max(run.distance for run in runs), whole)
+                distance = max(run.distance for run in runs)
+                if 2 * missing > size_of(target):  # It serves only if nothing better is found.
+                    self.met_unknown_order, distance = (
+                        self.met_unknown_order or not distance,
+                        math.inf,
+                    )
+                found[target] = Match(distance, whole)
         return found

@@ -17,7 +17,7 @@ from hptio.tensor.dtype import Shape
 # A smaller tensor is not worth its entry.
 _LEAST_BYTES = 4096
 # A sample costs about as much as saving 4 KiB.
-_BYTES_FOR_A_SAMPLE, _FREE_SAMPLES = 256 << 10, 2
+_BYTES_FOR_A_SAMPLE, _FREE_SAMPLES = 256 << 10, 1
 # A delta is slower to save and to load, and from here on it saves less than a tenth.
 _CLOSE = 0.02
 
@@ -33,10 +33,12 @@ def _is_cheap_to_sample(tensor: StoredTensor) -> bool:
 
 
 def _probes(alike: list[StoredTensor]) -> list[StoredTensor]:
-    """As many as their size pays for. An average of the weights starts halfway through."""
-    count = _FREE_SAMPLES + len(alike) * alike[0].nbytes // (2 * _BYTES_FOR_A_SAMPLE)
-    half = len(alike) // 2
-    return alike[:half][:count] + alike[half:][:count]
+    """As many as their size pays for. A copy of the weights starts the second of a few parts."""
+    count = _FREE_SAMPLES + len(alike) * alike[0].nbytes // (4 * _BYTES_FOR_A_SAMPLE)
+    if 4 * count >= len(alike):
+        return alike
+    starts = 0, *(len(alike) // parts for parts in (4, 3, 2))
+    return list(dict.fromkeys(each for start in starts for each in alike[start : start + count]))
 
 
 def _pairs(tensors: list[StoredTensor], workers: Workers) -> dict[StoredTensor, list[StoredTensor]]:

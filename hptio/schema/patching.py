@@ -53,13 +53,19 @@ def _region_of(tensor: Any) -> _Region:
     return _Region(device, low, high, reaches, is_native)
 
 
-def _beneath(tensor: Ranges, depth: int = 0) -> Iterator[tuple[Ranges, int]]:
-    """All that reading it would read, each with its distance, starting with itself."""
-    yield tensor, depth
-    inputs = [(each, True) for each in tensor.inputs]
-    for each, is_plain in bases_of(tensor) if isinstance(tensor, HptTensor) else inputs:
-        # A cast or a view lies between the two.
-        yield from _beneath(each, depth + (1 if is_plain else 2))
+def _beneath(tensor: Ranges) -> list[tuple[Ranges, int]]:
+    """All that reading it would read, starting with itself, each with a distance of 0 to 2.
+
+    1 is for what it uses byte for byte. Each is visited once, however many ways lead to it.
+    """
+    found, seen = [(tensor, 0)], set[tuple[Ranges, int]]()
+    for above, depth in found:
+        inputs = [(each, True) for each in above.inputs]
+        for each, is_plain in bases_of(above) if isinstance(above, HptTensor) else inputs:
+            if (pair := (each, 1 if is_plain and not depth else 2)) not in seen:
+                seen.add(pair)
+                found.append(pair)
+    return found
 
 
 class _Use(NamedTuple):
@@ -98,7 +104,7 @@ class Filling:
         self._patches: dict[HptTensor, memoryview] = {}
         #: Patches that a device applies, and so checks.
         self._on_devices: dict[int, tuple[StoredTensor, Any]] = {}
-        beneath = [list(_beneath(source)) for source, _ in self._pairs.values()]
+        beneath = [_beneath(source) for source, _ in self._pairs.values()]
         reads = [
             _Use(_region_of(each.memory), number, depth)
             for number, found in enumerate(beneath)

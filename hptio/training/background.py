@@ -12,13 +12,16 @@ from typing import Any, Unpack
 
 from hptio.api.keywords import SaveKeywords
 from hptio.api.saving import Saving, prepare
+from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.tree import map_tensors, tensors_of
 from hptio.errors import HptioError
+from hptio.folders.bases import not_being_saved
 from hptio.folders.options import SaveOptions
 from hptio.folders.order import Turn, anchored
+from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime.workers import Workers
-from hptio.schema.bases import as_copies, lasting_base
+from hptio.schema.bases import as_base, as_copies, lasting_base
 from hptio.storage.publish.file import Dest
 from hptio.storage.urls import redacted
 from hptio.training.outcomes import Outcome
@@ -125,5 +128,9 @@ def save_async(obj: Any, dest: Dest, **options: Unpack[SaveKeywords]) -> Future[
         >>> hptio.load("weight.hpt")
         array([0., 0.])
     """
-    options["base"] = lasting_base(options.get("base"), options.get("threads"))
+    if isinstance(base := as_base(options.get("base")), HeldBase):
+        # Once both are copied, nothing would show which tensors were the same.
+        tensors = not_being_saved(counterparts_in(base.root), getattr(as_base(obj), "root", None))
+        base = None if tensors is None else HeldBase(tensors, base.name, base.lineage)
+    options["base"] = lasting_base(base, options.get("threads"))
     return start(obj, dest, SaveOptions(**options))

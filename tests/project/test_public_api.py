@@ -47,7 +47,7 @@ INTERNAL = {
     "Renamed": "names",
     "Store": "create family",
     "StoredTensor": "blocks default_framework expanded extents framework granule inputs "
-    "has_chunks is_quick_on_device mapped plan plan_on_device read_into read_pieces select "
+    "has_chunks is_quick_on_device mapped origin plan plan_on_device read_into read_pieces select "
     "underlying view",
     "Tensor": "from_storage storage",
     "TensorMeta": "__init__",

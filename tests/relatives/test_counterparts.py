@@ -2,6 +2,7 @@
 
 import io
 import random
+from unittest import mock
 
 import einops
 import gguf
@@ -23,11 +24,12 @@ from hptio.formats.packing import Packing
 from hptio.formats.registry import HPT, SAFETENSORS
 from hptio.packing.originals import write_packed
 from hptio.runtime.workers import Workers
+from hptio.schema import patching
 from hptio.storage.folder import LocalFolder
 from hptio.storage.publish.file import Sink, publish
 from hptio.storage.source import BytesSource, open_path
 from tests.folders.test_deltas import tuned_from
-from tests.support import MIB, assert_same, index_of, saved, weights
+from tests.support import MIB, assert_same, chunk_ranges, index_of, saved, weights
 from tests.support.predicted import shares_of
 
 CASTABLE = ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
@@ -186,12 +188,52 @@ def test_a_wrong_base_is_an_error(layout, change):
         hptio.load(delta, base=saved(base))
 
 
-def test_tensors_that_are_being_saved_are_no_base_under_other_names():
+@pytest.mark.parametrize("save", [hptio.save, lambda *a, **k: hptio.save_async(*a, **k).result()])
+@pytest.mark.parametrize("nest", [lambda live: {"model": live}, dict])
+def test_tensors_that_are_being_saved_are_no_base(tmp_path, save, nest):
     """They go on training, so nothing would be left to load the file with."""
     live = model()
     with pytest.warns(HptioWarning, match="all are whole"):
-        data = saved({"model": live}, base=live)
-    assert_same(hptio.load(data), {"model": live})
+        save(nest(live), tmp_path / "x.hpt", base=live)
+    assert_same(hptio.load(tmp_path / "x.hpt"), nest(live))
+
+
+def test_a_part_of_a_model_in_memory_is_patched_without_the_rest():
+    old = {name: weights((99, 99)) for name in ("embed", "head")}
+    new = {name: tuned_from(each, share=0.01) for name, each in old.items()}
+    with hptio.open(saved(new, base=old), base={"head": old["head"]}) as checkpoint:
+        assert_same(checkpoint["head"].read(), new["head"])
+
+
+def test_damage_to_a_tensor_of_the_base_that_is_not_needed():
+    base = bytearray(saved({"old head": weights((99, 99), seed=7), **model()}))
+    base[chunk_ranges(base)[0][0] + 99] ^= 1
+    shares = over({**model(), "new head": weights((99, 99), seed=8)}, bytes(base))
+    assert [name for name, share in shares.items() if share] == ["new head"]
+
+
+def test_a_stack_of_many_small_tensors():
+    stack = weights((256, 32, 64))
+    base = {f"experts.{n}": each for n, each in enumerate(stack)}
+    assert over({"experts": stack}, saved(base)) == {"experts": 0}
+
+
+@pytest.mark.parametrize("vector", [weights(128), np.ones(512, "f4")], ids=["short", "constant"])
+def test_a_flat_buffer_goes_on_past_vectors_that_cannot_be_found(vector):
+    parts = [(vector * n, weights((256, 256), seed=n), vector * -n) for n in range(1, 9)]
+    flat = np.concatenate([each.ravel() for layer in parts for each in layer])
+    assert over({"flat": flat}, saved(parts))["flat"] < 0.05
+
+
+def test_a_chain_that_fuses_and_splits_is_walked_once(tmp_path, monkeypatch):
+    whole, base = weights((300, 400)), None
+    for n in range(15):
+        tree = {"w": whole} if n % 2 else dict(zip("abcd", np.split(whole, 4, 1), strict=True))
+        hptio.save(tree, path := tmp_path / f"{n}.hpt", base=base, durable=False)
+        base = path
+    monkeypatch.setattr(patching, "bases_of", counted := mock.Mock(wraps=patching.bases_of))
+    hptio.load_into(target := {name: np.zeros((300, 100), "f4") for name in tree}, base)
+    assert np.array_equal(np.hstack(list(target.values())), whole) and counted.call_count < 200
 
 
 @pytest.mark.parametrize("layout", ["swapped", "transposed", "cast", "copied"])

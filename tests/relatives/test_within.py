@@ -49,6 +49,34 @@ def test_equal_tensors_are_stored_once_and_come_back_apart(dtype):
     assert not np.shares_memory(found["copy0"], found["copy1"])
 
 
+@pytest.mark.parametrize("others", [0, 1, 2])
+def test_a_copy_among_many_small_tensors(others):
+    parts = [[weights((64, 64), seed=[k, n]) for n in range(200)] for k in range(1 + others)]
+    assert len(saved([parts[0], [t.copy() for t in parts[0]], *parts[1:]])) < 1.02 * len(
+        saved(parts)
+    )
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_source_that_changes_during_the_save_is_refused(order):
+    full = weights(8_000_000)
+
+    class Training(io.BytesIO):
+        def write(self, data):
+            full[::9999] += 1
+            return super().write(data)
+
+    with pytest.raises(hptio.HptioError, match="changed while it was being saved"):
+        hptio.save([full, full.astype(np.float16)][::order], Training(), threads=1)
+
+
+def test_a_copy_in_a_closed_file_is_not_called_damaged():
+    with hptio.open(saved([masters(), halves(masters())])) as checkpoint:
+        half = checkpoint["1.w0"]
+    with pytest.raises(ValueError, match="closed file"):
+        half.read()
+
+
 def test_a_long_run_of_averages_makes_no_long_chain():
     steps = [weights(9000)]
     for n in range(20):

@@ -11,7 +11,7 @@ import hptio
 from hptio.storage import prefetch
 from hptio.storage.folder import locate
 from hptio.storage.urls import redacted
-from tests.support import MIB, assert_same, chunk_ranges, saved, weights
+from tests.support import MIB, assert_same, chunk_ranges, saved, weights, with_index
 
 KINDS = [
     *({"format": name} for name in ("hpt", "safetensors", "torch", "npz", "ftz")),
@@ -61,7 +61,13 @@ def test_requests_overlap_even_with_one_thread(web):
 
 
 def test_a_slice_fetches_only_its_chunks(web, model):
-    web.files["m"] = data = saved({"first": model["first"]})
+    data = saved({"first": model["first"]})
+    web.files["blocks"], web.files["m"] = data, with_index(data, lambda index: index.pop("blocks"))
+    with hptio.open(f"{web.url}/blocks") as checkpoint:
+        web.traffic()
+        assert_same(checkpoint["first"][300:310], model["first"][300:310])
+        requests, nbytes = web.traffic()
+        assert requests == 1 and nbytes < 128 << 10
     sizes = [end - start for start, end in chunk_ranges(data)]
     with hptio.open(f"{web.url}/m") as checkpoint:
         for rows, requests, chunks in (
@@ -178,3 +184,13 @@ def test_redaction(url, shown):
 def test_a_packed_file_is_found_in_a_folder(web, name):
     web.files[name] = saved(tensors := {"x": weights((9,))})
     assert_same(hptio.load(f"{web.url}/"), tensors)
+
+
+def test_masters_are_fetched_once_for_themselves_and_their_copies(web):
+    full = {"large": weights(14_000_000), **{f"w{n}": weights(300_000, seed=n) for n in range(20)}}
+    tree = {"half": {name: each.astype(np.float16) for name, each in full.items()}, "full": full}
+    web.files["m"] = data = saved(tree)
+    assert_same(hptio.load(f"{web.url}/m"), tree)
+    assert web.traffic()[1] < 1.2 * len(data)
+    hptio.verify(f"{web.url}/m")
+    assert web.traffic()[1] < 1.2 * len(data)

@@ -119,7 +119,9 @@ def test_a_copy_with_transposed_matrices_is_found_by_the_others(store, tmp_path)
     assert bases_by_name(store) == {"source.safetensors": [], "turned.gguf": ["source.safetensors"]}
 
 
-def test_a_cast_finds_its_source_among_more_fine_tunes_than_are_ranked(store, tmp_path, monkeypatch):
+def test_a_cast_finds_its_source_among_more_fine_tunes_than_are_ranked(
+    store, tmp_path, monkeypatch
+):
     monkeypatch.setattr(catalogue, "_MOST_FOR_A_KEY", 3)
     monkeypatch.setattr(catalogue, "_MOST_RELATIVES", 3)
     base = model(shape=(16, 256))

@@ -121,6 +121,7 @@ class Delta:
         `needed` has the chunks that are predicted, and whether each is of quantised blocks.
         """
         self.links, self._where, self._own = read_links(fields, where), where, own
+        self._first = own.first
         self._owners, self._entries = owners, expect(fields["tensors"], tuple)
         self.crc = np.frombuffer(expect(fields["crc"], bytes), "<u4").tolist()
         if len(self.crc) != len(owners):
@@ -132,12 +133,14 @@ class Delta:
                     own.sources[own.first + owner] = sources
             if is_quantised(entry) != is_blocks:
                 raise ValueError("a chunk's codec does not suit its prediction")
+        self._is_closed = False
         self._cache, self._made = Cache(), dict[int, StoredTensor | BlockValues]()
 
     def close(self) -> None:
         self._made.clear()
         self._cache.clear()
         self._own.tensors.clear()
+        self._is_closed = True
 
     def _named(self, base: int, name: str) -> StoredTensor | None:
         link = self.links[base]
@@ -151,6 +154,8 @@ class Delta:
         return found
 
     def _resolve(self, base: int | None, key: Any, dtype: DType, size: int) -> StoredTensor:
+        if base is None and self._is_closed:
+            raise ValueError(f"I/O operation on closed file {self._where}")
         found = self._own.tensors.get(key) if base is None else self._named(base, key)
         found = found and (found.blocks or found)
         if found is None or (found.dtype, math.prod(found.shape)) != (dtype, size):
@@ -179,6 +184,11 @@ class Delta:
         if type(entry := self._entries[self._owners[number]]) is str:
             return [self.counterpart(tensor, number)]
         return [self._resolve(base, key, DType(d), n) for base, key, d, n in leaves_in(entry)]
+
+    def source_within(self, number: int) -> StoredTensor | None:
+        """The tensor of this file, if any, that a chunk's tensor is predicted from."""
+        sources = self._own.sources.get(self._first + self._owners[number])
+        return self._own.tensors.get(min(sources)) if sources else None
 
     def mismatch(self, number: int, expected: str) -> HptioError:
         entry = self._entries[self._owners[number]]

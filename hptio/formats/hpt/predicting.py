@@ -11,11 +11,13 @@ from hptio.checkpoint.ranges import ByteRange, cut_up, views
 from hptio.checkpoint.tree import Path
 from hptio.compress import quantised
 from hptio.compress.codecs import QUANTISED, ChunkCodec, Encoded, encode_all
+from hptio.errors import HptioError
 from hptio.formats.common.arranged import Cache
 from hptio.formats.hpt import container
 from hptio.formats.hpt.predictions import BlockValues, counterpart_of, entry_of
-from hptio.relatives.counterparts import Placement, find_counterparts, names_at
+from hptio.relatives.counterparts import Placement, address_in_memory, find_counterparts, names_at
 from hptio.relatives.predictions import Leaf, Match, Prediction, Quantised, leaves_of
+from hptio.relatives.samples import NEAR
 from hptio.relatives.within import matches_within
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
@@ -26,8 +28,38 @@ _LEAST_SAVING = 0.01
 Batch: TypeAlias = list[ByteRange[StoredTensor]]
 
 
-def _computed(node: Prediction, dtype: DType, cache: Cache) -> Any:
-    tensors = {leaf[:2]: leaf.tensor for leaf in leaves_of(node)}
+class _Steady(StoredTensor):
+    """A tensor that is read twice, to be stored and to predict another.
+
+    If it changed in between, the other could never be decoded.
+    """
+
+    def __init__(self, tensor: StoredTensor) -> None:
+        self._tensor, self._crcs = tensor, dict[int, int]()
+        self.dtype, self.shape, self.nbytes = tensor.dtype, tensor.shape, tensor.nbytes
+        self.framework = tensor.framework
+
+    def check(self, start: int, data: memoryview) -> None:
+        for at in range(0, len(data), container.CHUNK_BYTES):
+            crc = _core.crc32c(data[at : at + container.CHUNK_BYTES])
+            if self._crcs.setdefault(start + at, crc) != crc:
+                raise HptioError(
+                    f"a tensor of shape {self.shape} changed while it was being saved. Pause what "
+                    "changes it, or use save_async, which copies it first"
+                )
+
+    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        self._tensor.read_into(start, out, scratch)
+        self.check(start, out)
+
+
+def _computed(
+    node: Prediction, dtype: DType, steady: Mapping[StoredTensor, _Steady], cache: Cache
+) -> Any:
+    tensors = {
+        leaf[:2]: steady[leaf.tensor] if leaf.base is None else leaf.tensor
+        for leaf in leaves_of(node)
+    }
     return counterpart_of(entry_of(node, int), dtype, lambda *leaf: tensors[leaf[:2]], cache)
 
 
@@ -67,12 +99,14 @@ class Encoder:
         self.predictions = {t: _with_quantiser(t, each.prediction) for t, each in matches.items()}
         self.counterparts: dict[StoredTensor, StoredTensor] = {}
         self._blocks: dict[StoredTensor, BlockValues] = {}
+        leaves = (leaf for node in self.predictions.values() for leaf in leaves_of(node))
+        self._steady = {leaf.tensor: _Steady(leaf.tensor) for leaf in leaves if leaf.base is None}
         cache = Cache()
         for tensor, node in self.predictions.items():
             if not isinstance(node, Quantised):
-                self.counterparts[tensor] = _computed(node, tensor.dtype, cache)
+                self.counterparts[tensor] = _computed(node, tensor.dtype, self._steady, cache)
             elif codecs[tensor].settings.algo != "none":
-                self._blocks[tensor] = _computed(node, tensor.dtype, cache)
+                self._blocks[tensor] = _computed(node, tensor.dtype, self._steady, cache)
 
     def _encode_values(
         self, batch: Batch, raws: list[memoryview], scratch: Scratch
@@ -87,6 +121,11 @@ class Encoder:
         return encode_all(codecs, jobs, container.CHUNK_BYTES, scratch)
 
     def encode(self, batch: Batch, raws: list[memoryview], scratch: Scratch) -> list[Encoded]:
+        for number, (tensor, start, size) in enumerate(batch) if self._steady else ():
+            if steady := self._steady.get(tensor):
+                (copy := scratch.take(size))[:] = raws[number]
+                steady.check(start, copy)
+                raws[number] = copy
         if not self._blocks:
             return self._encode_values(batch, raws, scratch)
         encoded = []
@@ -148,6 +187,14 @@ def choose_encoder(
     found = find_counterparts(names, placements, bases, workers)
     for leaf in (leaf for match in found.values() for leaf in leaves_of(match.prediction)):
         bases[leaf.base or 0].has_counterparts = True
-    nearer = {t: m for t, m in found.items() if t not in within or m.distance < within[t].distance}
+
+    def is_better(tensor: StoredTensor, match: Match) -> bool:
+        # Whoever patches a model in memory may hold only some of its tensors.
+        is_in_memory = address_in_memory(next(leaves_of(match.prediction)).tensor) is not None
+        return tensor not in within or match.distance < max(
+            within[tensor].distance, is_in_memory * NEAR
+        )
+
+    nearer = {tensor: match for tensor, match in found.items() if is_better(tensor, match)}
     over = Encoder(codecs, within | nearer)
     return over if _base_pays(list(numbers), over, alone, workers) else alone

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from hptio.checkpoint import StoredTensor, TensorMeta
-from hptio.checkpoint.ranges import Piece, read_pieces
+from hptio.checkpoint.ranges import Piece, Ranges, read_pieces
 from hptio.compress.codecs import NONE, QUANTISED, SHARED, WEIGHTS, ChunkCodec, DecodeError
 from hptio.devices.runtime import Memory
 from hptio.devices.steps import Steps
@@ -54,6 +54,13 @@ class HptTensor(StoredTensor):
     def is_quick_on_device(self) -> bool:
         is_weights = bool(self.nbytes) and self._chunks.codec[self._first] == WEIGHTS
         return is_weights and self._codec.settings.level < _FIRST_MODELLED_LEVEL
+
+    @property
+    def origin(self) -> Ranges:
+        source = (
+            self._chunks.delta and self.nbytes and self._chunks.delta.source_within(self._first)
+        )
+        return source.origin if source else self
 
     @property
     def _rows(self) -> slice:
