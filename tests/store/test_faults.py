@@ -90,7 +90,8 @@ def test_a_kill_loses_nothing(tmp_path, monkeypatch, name, share):
     with monkeypatch.context() as patch, at_each_step(steps.append, patch):
         scene.run()
     # A few steps depend on chance, so the last ones may not come.
-    for last in random.Random(0).sample(steps[:-3], min(KILLS // share, len(steps) - 3)):
+    random.Random(0).shuffle(steps := steps[:-3])
+    for last in itertools.islice(itertools.cycle(steps), KILLS // share):
         scene = Scene(tmp_path / "scene", name)
 
         def doomed(last=last, scene=scene):
