@@ -1,6 +1,7 @@
 """The commands under `hptio store`."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +17,13 @@ from hptio.runtime.text import printable
 if TYPE_CHECKING:
     from hptio.store.report import FileReport, Member, Report
 
+_SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{7})[0-9a-f]{33}/(.+)")
+
 
 def _short(path: str) -> str:
-    """From the working folder or the home folder, if it lies in one."""
+    """A path from the working folder or the home folder. In a Hub cache, org/name@commit/file."""
+    if match := _SNAPSHOT.fullmatch(path):
+        return f"{match[1].replace('--', '/')}@{match[2]}/{match[3]}"
     for start, sign in ((os.getcwd(), ""), (os.path.expanduser("~"), "~/")):
         if path.startswith(f"{start}/"):
             return sign + path[len(start) + 1 :]

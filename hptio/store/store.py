@@ -61,8 +61,8 @@ class Store:
     """
 
     def __init__(self, root: Path | None = None) -> None:
-        self.root = os.path.realpath(os.path.expanduser(_default_root() if root is None else root))
-        self._is_chosen = root is not None
+        self.root = os.path.realpath(os.path.expanduser(root or _default_root()))
+        self._is_chosen = bool(root)
         self._objects, self._links = Objects(self.root), Links(self.root)
         self._lock = os.path.join(self.root, "lock")
 

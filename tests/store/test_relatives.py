@@ -119,12 +119,14 @@ def test_a_copy_with_transposed_matrices_is_found_by_the_others(store, tmp_path)
     assert bases_by_name(store) == {"source.safetensors": [], "turned.gguf": ["source.safetensors"]}
 
 
-def test_a_cast_finds_its_source_among_more_fine_tunes_than_are_ranked(store, tmp_path, monkeypatch):
+def test_a_cast_finds_its_source_among_more_fine_tunes_than_are_ranked(
+    store, tmp_path, monkeypatch
+):
     monkeypatch.setattr(catalogue, "_MOST_FOR_A_KEY", 3)
     monkeypatch.setattr(catalogue, "_MOST_RELATIVES", 3)
     base = model(shape=(16, 256))
     for seed in range(7):
-        tensors = base | tuned({"w0": base["w0"]}, seed, 0.01 * bool(seed))
+        tensors = tuned(base, seed, 0.01 * bool(seed)) | {"w0": base["w0"]}
         store.add(write(tmp_path / f"{seed}.safetensors", tensors))
     store.add(write(tmp_path / "cast.gguf", hptio.load(tmp_path / "1.safetensors"), "F16"))
     assert "1.safetensors" in bases_by_name(store)["cast.gguf"]

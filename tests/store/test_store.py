@@ -315,10 +315,10 @@ def test_the_commands(models, tmp_path, monkeypatch):
     monkeypatch.chdir(models)
     monkeypatch.setenv("HPTIO_STORE", str(tmp_path / "store"))
     put(models / "red\x1b[31m")
-    put(models / "a.part")
+    put(models / f"models--org--name/snapshots/{'1' * 40}/a.part")
     assert "Would have stored 3 files" in run("add", ".", "--dry-run", "--exclude", "*.gguf")
     text = run("add", ".")
-    assert "%  over chat/model.safetensors\n" in text and "a.part is left as it is" in text
+    assert "%  over chat/model.safetensors\n" in text and "org/name@1111111/a.part is left" in text
     id = id_of(models / "chat.gguf")
     os.unlink(models / "chat.gguf")
     assert "\n   └─ chat.gguf (gone)" in (tree := run("list")) and "also red" in tree
