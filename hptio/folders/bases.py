@@ -10,7 +10,7 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.tree import Node, paths_by_tensor
-from hptio.errors import warn
+from hptio.errors import FormatError, warn
 from hptio.folders.opening import open_base
 from hptio.folders.packed import locate_packed
 from hptio.relatives.counterparts import address_in_memory, counterparts_in, names_at
@@ -19,6 +19,7 @@ from hptio.storage.hub import HubFolder
 from hptio.storage.publish.journal import settle_from_above
 from hptio.storage.relative import relative_path
 from hptio.storage.source import FileSource, Source
+from hptio.storage.stored import stored_at
 
 
 def _behind(stream: Src, name: str) -> list[Source]:
@@ -62,6 +63,10 @@ def linked_base(
         files = src.lineage.files + src.lineage.base_files
         yield BaseLink(None, src.name, counterparts_in(src.root), files=files)
         return
+    if isinstance(src, str | os.PathLike) and (stored := stored_at(src)) and not stored.link:
+        raise FormatError(
+            f"{src} lies in a store's view; name the link that leads there as the base"
+        )
     if isinstance(src, str | os.PathLike) and os.path.exists(src):
         with suppress(OSError):
             settle_from_above(os.path.dirname(os.path.join(os.path.realpath(src), "")))

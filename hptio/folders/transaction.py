@@ -28,7 +28,7 @@ from hptio.storage.publish.file import Sink, blaming, publish
 from hptio.storage.publish.journal import settle_from_above
 from hptio.storage.publish.locks import folder_lock
 from hptio.storage.source import address_of
-from hptio.storage.stored import status_of
+from hptio.storage.stored import refuse_object, status_of
 from hptio.storage.urls import is_url
 
 
@@ -231,6 +231,8 @@ class Transaction:
             paths = (posixpath.join(inside, name) for name in dict.fromkeys(plan.replaced))
             replaced += [path for path in paths if path not in self._repacked]
             hidden += [posixpath.join(inside, name) for name in plan.hidden]
+            for name in plan.replaced if isinstance(self.folder, LocalFolder) else ():
+                refuse_object(self._there(posixpath.join(inside, name)))
         if replaced and not self._replace:
             raise exists(self._there(replaced[0]))
         for path in replaced if self._bases else ():

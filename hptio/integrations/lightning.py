@@ -30,6 +30,7 @@ from hptio.schema.delivery import Loading
 from hptio.schema.matching import plan_load
 from hptio.schema.records import argument_hint
 from hptio.storage.folder import LocalFolder, StorageOptions
+from hptio.storage.stored import stored_at
 from hptio.storage.urls import is_url
 from hptio.training.background import start
 from hptio.training.bases import base_to_resume, holds_base
@@ -51,6 +52,8 @@ def _is_stock(path: _Path) -> bool:
     wait_for_background(path)
     if os.path.islink(path):
         wait_for_background(os.path.realpath(path))
+    if stored_at(path) and not os.path.isfile(path):  # Lightning's loader needs the mount.
+        return False
     files, inside = fsspec.url_to_fs(os.fspath(path))
     return bool(files.cat_file(inside, 0, 2).startswith(_TORCH_HEADS))
 

@@ -203,7 +203,9 @@ def _check_copy(job: Rewriter, change: Transaction) -> list[str]:
     """Raise if the copy cannot be made. Returns the files there that would hide packed ones."""
     tree, there = job.tree, os.path.join(job.root, job.chosen or "")
     for path in tree.special:
-        raise FormatError(f"{tree.path(path)} is a pipe, a socket or a device; move it away")
+        raise FormatError(
+            f"{tree.path(path)} is a pipe, a socket, a device or a store; move it away"
+        )
     if not job.options.force:
         job.survey.require_whole()
     # A glob that matches two files makes the second the destination.

@@ -6,10 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from hptio.errors import FormatError
 from hptio.storage.access import version_of
 from hptio.storage.names import is_internal, is_version_control
 from hptio.storage.publish.journal import settle
-from hptio.storage.stored import MOST_LINKS, exists, is_file, is_folder, real_path
+from hptio.storage.stored import MOST_LINKS, exists, is_file, is_folder, is_store, real_path
 from hptio.storage.urls import is_url
 
 _MOST_LISTINGS = 10
@@ -59,7 +60,7 @@ class Listing:
     #: With "" for the root.
     folders: list[str] = field(default_factory=list)
     links: dict[str, Link] = field(default_factory=dict)
-    #: Pipes, sockets and devices.
+    #: Pipes, sockets, devices and stores.
     special: list[str] = field(default_factory=list)
     #: The `version_of` each entry, to tell later whether it is still what was listed.
     versions: dict[str, Hashable] = field(default_factory=dict)
@@ -106,7 +107,7 @@ class Listing:
             relative = os.path.join(inside, entry.name)
             if entry.is_symlink() and not self._is_followed(relative, follows, above):
                 self.links[relative] = self._link(relative)
-            elif leads_to_folder(entry):
+            elif leads_to_folder(entry) and not is_store(entry.path):
                 self._add(relative, follows, whole, above)
             else:
                 is_plain = is_file(entry) if entry.is_symlink() else entry.is_file()
@@ -115,6 +116,8 @@ class Listing:
 
 def scan(root: str, follows: Follows, *, with_version_control: bool = False) -> Listing:
     """List a tree. A link that leads nowhere, or back to a folder above it, is never followed."""
+    if is_store(root):
+        raise FormatError(f"{root} is a store; use `hptio store`, or name a model's own folder")
     listing = Listing(root)
     listing._add("", follows, with_version_control, ())
     return listing

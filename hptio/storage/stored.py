@@ -9,10 +9,13 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from hptio.errors import CorruptError
+from hptio.errors import CorruptError, FormatError
 
 _IN_VIEW = re.compile(r"(.*/)?view/([0-9a-f]{64})/[^/]+", re.DOTALL)
+_OBJECT = re.compile(r"[0-9a-f]{64}\.hpt")
 MOST_LINKS = 40
+#: The lock of a store, by which it is known wherever it has been copied.
+STORE_LOCK = "hptio-store.lock"
 
 
 class LostObjectError(CorruptError, OSError):
@@ -46,6 +49,21 @@ def stored_at(path: str | os.PathLike[str]) -> Stored | None:
         except (OSError, ValueError):
             break
     return None
+
+
+def is_store(folder: str) -> bool:
+    return os.path.lexists(os.path.join(folder, STORE_LOCK))
+
+
+def refuse_object(path: str) -> None:
+    """Only the store itself may replace or remove one of its objects."""
+    if _OBJECT.fullmatch(os.path.basename(path)):
+        home = os.path.realpath(os.path.dirname(path))
+        if is_store(root := os.path.dirname(home)):
+            raise FormatError(
+                f"{path} is an object of the store {root}, and may hold the only copy of a model. "
+                "Write somewhere else, or use `hptio store restore` or `remove`"
+            )
 
 
 def object_reader() -> Any:

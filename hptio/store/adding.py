@@ -18,9 +18,9 @@ from hptio.storage.access import is_open_for_writing, version_of
 from hptio.storage.digests import sha256_of
 from hptio.storage.source import open_path
 from hptio.store.catalogue import Catalogue
-from hptio.store.finding import Found, is_unfinished
+from hptio.store.finding import Found, is_tracked, is_unfinished
 from hptio.store.links import LeftError, Links, Record, private_record, target_of
-from hptio.store.objects import DAMAGE, Original, Staged
+from hptio.store.objects import DAMAGE, Objects, Original, Staged
 from hptio.store.planning import Planner
 from hptio.store.report import FileReport
 from hptio.store.sketch import Sketch
@@ -122,6 +122,8 @@ class Adder:
                 raise LeftError("onnxruntime would refuse external data that lies behind a link")
             if packing and packing.regions:
                 self._check_replaceable(paths, os.lstat(paths[0]))
+                if any(map(is_tracked, paths)):
+                    raise LeftError("git tracks it, and would commit the link in its place")
                 size = packing.source.size
                 return _File(Sketch.of(packing.checkpoint).rank(size), paths, size)
         with closing(open_path(paths[0])) as source:
@@ -140,8 +142,8 @@ class Adder:
             with self._leaving(self._found.files[paths[0]]):
                 files += filter(None, [self._inspect(paths)])
         for path, alias in self._found.outside.items():
-            with suppress(*DAMAGE, ImportError), open_packing(path, {}) as packing:
-                if packing:
+            with suppress(*DAMAGE, ImportError), ExitStack() as stack:
+                if os.path.isdir(path) or stack.enter_context(open_packing(path, {})):
                     why = f"it is a link to {path}, which was not named"
                     self.reports.append(FileReport(alias, "left", why=why))
         return sorted(files)
@@ -159,6 +161,8 @@ class Adder:
         catalogue.set_pending([each for each in plan if each != id], True)
         with _staged(catalogue, original, plan[id], workers) as staged:
             catalogue.commit(id, staged, packing.source.size, sketch)
+        if self._links.of(id):  # It was lost, and what lies over it can be read again.
+            catalogue.refresh(always=True)
         return True
 
     def _add(self, file: _File, workers: Workers) -> None:
@@ -222,7 +226,7 @@ class Adder:
                 return
             (root, id), objects = target, catalogue.objects
             is_ours = root == objects.root
-            if not is_ours and os.path.isdir(os.path.join(root, "objects")):
+            if not is_ours and os.path.exists(Objects(root).path(id)):
                 raise LeftError(f"it is in the store {root}")
             if not os.path.exists(objects.path(id)):
                 raise LeftError(f"its object is missing from the store {root}")

@@ -2,8 +2,11 @@
 
 import errno
 import os
+import pathlib
 import re
+import subprocess
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TypeAlias
@@ -13,7 +16,7 @@ from hptio.storage.listing import names_used, real_name
 from hptio.storage.names import is_ignored, is_internal
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.journal import settle
-from hptio.storage.stored import exists, is_folder, real_path
+from hptio.storage.stored import exists, is_folder, is_store, real_path
 from hptio.storage.urls import is_url, redacted
 from hptio.store.links import target_of
 
@@ -29,6 +32,18 @@ def is_unfinished(path: str) -> bool:
     return bool(_UNFINISHED.search(path)) or os.path.exists(f"{path}.aria2")
 
 
+def is_tracked(path: str) -> bool:
+    """Whether git has a file in its index. `path` is absolute."""
+    if not any((folder / ".git").exists() for folder in pathlib.Path(path).parents):
+        return False
+    # The monitor is a program that a repository's own settings may name.
+    git = ["git", "-c", "core.fsmonitor=false", "--literal-pathspecs", "-C", os.path.dirname(path)]
+    with suppress(FileNotFoundError):
+        command = [*git, "ls-files", "--", os.path.basename(path)]
+        return bool(subprocess.run(command, capture_output=True, check=False).stdout)
+    return False
+
+
 @dataclass
 class Found:
     """Each is by its real path, with the name that people know it by."""
@@ -36,7 +51,7 @@ class Found:
     files: dict[str, str] = field(default_factory=dict)
     #: Links into any store.
     links: dict[str, str] = field(default_factory=dict)
-    #: Files that a link leads to, but that lie outside the paths.
+    #: Files and folders that a link leads to, but that lie outside the paths.
     outside: dict[str, str] = field(default_factory=dict)
     #: Every entry that is no folder, as it was reached.
     names: list[str] = field(default_factory=list)
@@ -55,6 +70,8 @@ def _walk(
     folder: str, root: str, exclude: Collection[str], tidy: bool
 ) -> Iterator[tuple[str, bool]]:
     """Each entry that is no folder, and whether it is excluded."""
+    if is_store(folder):
+        return
     try:
         if tidy:
             settle(folder)
@@ -110,9 +127,11 @@ def find(paths: Iterable[Path], root: str, exclude: str | Collection[str], *, ti
                 found.links[end] = alias
             elif os.path.isfile(end):
                 found.files[end] = alias
+    walked = {os.path.join(os.path.dirname(name), "") for name in found.names}
     found.outside = {
         end: name
         for end, name in found.outside.items()
-        if not (end in aliases or end in excluded or os.path.islink(end)) and os.path.isfile(end)
+        if not (end in aliases or end in excluded or os.path.islink(end)) and os.path.exists(end)
+        if os.path.isfile(end) or not any(each.startswith(end + os.sep) for each in walked)
     }
     return found

@@ -2,7 +2,8 @@
 
 `links/<sha256>/` has a JSON file for each of an object's links, with the access and the time of the
 file that it replaced. Beside that lies a hard link to the link itself, its pin. A pin recognises
-its link under any name, and its count of names tells a moved link from a deleted one.
+its link under any name, and its count of names tells a moved link from a deleted one. A copy of the
+store has pins that count nothing, so an empty file is named after the inode of each true one.
 """
 
 import ctypes
@@ -11,13 +12,14 @@ import hashlib
 import itertools
 import json
 import os
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from hptio.checkpoint.envelope import Envelope
-from hptio.errors import CorruptError
+from hptio.errors import warn
 from hptio.folders.registry import registry_lock
 from hptio.folders.staging import Stamp
 from hptio.storage.access import Access
@@ -118,11 +120,11 @@ def _read(pin: str) -> Record | None:
         return Record(row["path"], row["alias"], stamp, row["group"], pin)
     except FileNotFoundError:
         return None
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise CorruptError(
-            f"{pin}.json is damaged, which costs no weights. Delete it, and `hptio store add` the "
-            "folder of its link again"
-        ) from error
+    except (ValueError, TypeError, KeyError, AttributeError):
+        warn(
+            f"{pin}.json is damaged. Delete it, and `hptio store add` the folder of its link again"
+        )
+        return Record(pin, f"{pin}.json", Stamp(Access(0o600, os.geteuid(), os.getegid(), {}), 0))
 
 
 def _status(path: str) -> os.stat_result | None:
@@ -141,15 +143,27 @@ def _is_own(record: Record, path: str) -> bool:
     return _is_pinned(record, path) if _status(record.pin) else record.path == path
 
 
+def _proof(pin: str, status: os.stat_result) -> str:
+    return os.path.join(os.path.dirname(pin), f"inode-{status.st_ino}")
+
+
 def _state(id: str, record: Record) -> State:
+    """A link counts as moved unless its pin, or the restored file, proves that it is gone."""
     if (target := target_of(record.path)) and target[1] == id:
         return "there"
-    return "moved" if (pin := _status(record.pin)) and pin.st_nlink > 1 else "gone"
+    if (pin := _status(record.pin)) and os.path.exists(_proof(record.pin, pin)):
+        return "moved" if pin.st_nlink > 1 else "gone"
+    file = _status(record.path)
+    is_restored = file and stat.S_ISREG(file.st_mode) and file.st_mtime_ns == record.stamp.mtime
+    return "gone" if is_restored else "moved"
 
 
 def _pin(record: Record) -> None:
     with suppress(OSError):  # On another disk, a link can only be known by its path.
         os.link(record.path, record.pin, follow_symlinks=False)
+    if _is_pinned(record, record.path):
+        with suppress(OSError):
+            os.close(os.open(_proof(record.pin, os.lstat(record.pin)), os.O_CREAT, 0o600))
 
 
 class Links:
@@ -194,11 +208,16 @@ class Links:
                 record.stamp.mtime == mtime,
                 record.path == path,
                 os.path.basename(record.path) == name,
-                -(record.stamp.access.mode & 0o077).bit_count(),  # In doubt, the more private.
             )
 
-        found = max(self._records(id), key=likeness, default=None)
-        return found if not found or _is_own(found, path) else found._replace(group="")
+        records = self._records(id)
+        if not (found := max(records, key=likeness, default=None)) or _is_own(found, path):
+            return found
+        # A copy may be of any of them, so it is as private as the most private.
+        access = min(
+            (each.stamp.access for each in records), key=lambda a: (a.mode & 0o077).bit_count()
+        )
+        return found._replace(group="", stamp=Stamp(access, found.stamp.mtime))
 
     def _note(self, id: str, record: Record) -> Record:
         """Write a record, in place of one for the same path unless its link lives elsewhere."""
@@ -235,8 +254,7 @@ class Links:
         if _is_pinned(known, path) and not _is_pinned(known, known.path):
             os.rename(known.pin, record.pin)
             os.unlink(f"{known.pin}.json")
-        else:
-            _pin(record)
+        _pin(record)
         return True
 
     def forget(self, id: str) -> None:

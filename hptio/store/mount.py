@@ -14,7 +14,6 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 from hptio.packing.mount.serving import require_fuse, serve
 from hptio.packing.mount.view import Entry
@@ -61,9 +60,8 @@ class _Objects:
         return Entry(status.st_mode, status.st_mtime_ns, status.st_size)
 
     def modes_in(self, path: str) -> dict[str, int]:
-        """An object's folder lists nothing, so that no backup or search decodes the whole store."""
-        found = [] if path else [file.stem for file in Path(self._root).glob("objects/*.hpt")]
-        return dict.fromkeys(filter(_PATH.fullmatch, found), _FOLDER)
+        """Nothing is listed, so that no backup or search decodes the store or copies the view."""
+        return {}
 
     def source(self, path: str) -> StoredFile:
         sha256 = path.partition("/")[0]

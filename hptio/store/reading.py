@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 import weakref
 from collections.abc import Hashable, Iterator
@@ -35,7 +36,7 @@ def _reporting_loss(stored: Stored, name: str) -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError):
         raise LostObjectError(
             f"{name} is a link into the store {stored.root}, but its object {stored.sha256}.hpt is "
-            "gone. Put the store back where it was, or get the file again"
+            "gone. If the store has moved, `hptio store add --store NEW` mends the link"
         ) from None
     except (CorruptError, FormatError) as error:
         raise LostObjectError(
@@ -101,6 +102,22 @@ def _open_object(stored: Stored) -> Checkpoint:
     return attempt()
 
 
+def _is_mounted(view: str) -> bool:
+    """Without asking the mount itself where that can be avoided, since its server may hang."""
+    with suppress(OSError), open("/proc/self/mounts", "rb") as mounts:
+        escaped = re.sub(rb"[ \t\n\\]", lambda each: b"\\%03o" % each[0][0], os.fsencode(view))
+        return b" %s " % escaped in mounts.read()
+    return os.path.ismount(view)
+
+
+def _written_through(stored: Stored) -> str | None:
+    """A real file where the link leads, which other programs would take for the model."""
+    assert stored.link
+    view = os.path.join(stored.root, "view")
+    path = os.path.join(view, stored.sha256, os.path.basename(os.readlink(stored.link)))
+    return path if not _is_mounted(view) and os.path.isfile(path) else None
+
+
 class StoredFile(Source):
     """The original of an object. It closes by itself once nobody holds it."""
 
@@ -108,6 +125,11 @@ class StoredFile(Source):
 
     def __init__(self, stored: Stored, name: str) -> None:
         self.name, self._stored = name, stored
+        if stored.link and (stray := _written_through(stored)):
+            raise LostObjectError(
+                f"a program wrote {stray} through the link {name}, with no mount. "
+                "Move that file over the link, or delete it to get the stored one again"
+            )
         self._closers: list[weakref.finalize[[], StoredFile]] = []
         self._open()
         self.size, self.address = self.status.st_size, address_of(self.status)

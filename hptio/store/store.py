@@ -4,24 +4,33 @@ import builtins
 import os
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import partial
 from typing import TypeVar
 
 from hptio.errors import CorruptError, FormatError, HptioError, listing
+from hptio.folders import registry
 from hptio.packing.originals import write_original
 from hptio.packing.transfer import Planned
 from hptio.runtime.workers import Workers
 from hptio.storage.publish.file import blaming, publish, sync_folder
 from hptio.storage.publish.locks import opened_with_lock, try_lock
 from hptio.storage.publish.temporaries import sweep
-from hptio.storage.stored import real_path
+from hptio.storage.stored import STORE_LOCK, Stored, real_path
 from hptio.store.adding import Adder, rebase
 from hptio.store.catalogue import Catalogue, opened_catalogue
 from hptio.store.finding import Path, find
-from hptio.store.links import LeftError, Links, private_record, replacing, target_of
+from hptio.store.links import LeftError, Link, Links, private_record, replacing, target_of
 from hptio.store.objects import DAMAGE, SHOWN_DIGITS, Objects, TrialObjects
 from hptio.store.planning import MOST_DEPTH, Planner
+from hptio.store.reading import StoredFile
 from hptio.store.report import FileReport, Member, Report, Verified
 
 T = TypeVar("T")
@@ -64,7 +73,7 @@ class Store:
         self.root = os.path.realpath(os.path.expanduser(root or _default_root()))
         self._is_chosen = bool(root)
         self._objects, self._links = Objects(self.root), Links(self.root)
-        self._lock = os.path.join(self.root, "lock")
+        self._lock = os.path.join(self.root, STORE_LOCK)
 
     def __repr__(self) -> str:
         return f"Store({self.root!r})"
@@ -72,13 +81,16 @@ class Store:
     def create(self) -> None:
         """Make the store's folders, if they are not there yet. Only their owner may enter them."""
         os.makedirs(self.root, 0o700, exist_ok=True)
-        if missing := {"objects", "links", "view", "lock"} - set(os.listdir(self.root)):
-            for name in missing - {"lock"}:
+        if missing := {"objects", "links", "view", STORE_LOCK} - set(os.listdir(self.root)):
+            for name in missing - {STORE_LOCK}:
                 with suppress(FileExistsError):
                     os.mkdir(os.path.join(self.root, name), 0o700)
             os.close(os.open(self._lock, os.O_CREAT | os.O_WRONLY, 0o600))
             for folder in (self.root, os.path.dirname(self.root)):
                 sync_folder(folder)
+
+    def _is_ours(self) -> bool:
+        return not os.path.exists(self._lock) or os.stat(self._lock).st_uid == os.geteuid()
 
     def _require(self) -> None:
         if not os.path.isdir(self._objects.folder):
@@ -87,6 +99,11 @@ class Store:
     @contextmanager
     def _locked(self) -> Iterator[Catalogue]:
         """Let in one writer at a time. Readers need no lock."""
+        if not self._is_ours():
+            raise FormatError(
+                f"the store {self.root} belongs to another user, who could not read what you put "
+                "there. Run this as that user, or name a store of your own with --store"
+            )
         self.create()
         with opened_with_lock(self._lock):
             sweep(self.root)
@@ -99,7 +116,8 @@ class Store:
         with ExitStack() as stack:
             try:
                 stack.enter_context(try_lock(self._lock))
-                catalogue = stack.enter_context(opened_catalogue(self._objects))
+                is_copy = not self._is_ours()
+                catalogue = stack.enter_context(opened_catalogue(self._objects, is_copy=is_copy))
             except OSError:
                 catalogue = stack.enter_context(opened_catalogue(self._objects, is_copy=True))
             yield catalogue
@@ -227,7 +245,7 @@ class Store:
                     )
                 except (LeftError, HptioError, PermissionError, FileNotFoundError) as error:
                     if target_of(path):
-                        failures.append(f"{alias}: {error}")
+                        failures.append(f"{alias}: {getattr(error, 'strerror', None) or error}")
         if failures:
             heading = f"restored {len(reports)} of {len(links)} files. These are still links"
             raise CorruptError(listing(heading, failures))
@@ -256,6 +274,19 @@ class Store:
                 seen |= new
             return [self._member(catalogue, each) for each in ids]
 
+    def _doubt_about(self, id: str, links: builtins.list[Link]) -> str | None:
+        """Why an object with no link in its place may be needed all the same."""
+        remedy = "`hptio store add` finds the links in a folder"
+        if moved := [link.path for link in links if link.state == "moved"]:
+            return f"the link {moved[0]} was moved, or cannot be seen from here. {remedy}"
+        if not links:
+            return f"its links are not known. {remedy}"
+        with suppress(*DAMAGE), closing(StoredFile(Stored(self.root, id), id)) as original:
+            for note in registry.notes_on(registry.key_of(original)):
+                if not os.path.isfile(note.base) and registry.key_at(note.delta) == note.key:
+                    return f"{note.delta} is a delta over it, and {note.base} is gone"
+        return None
+
     def _removable(self, start: str, ids: builtins.list[str], force: bool) -> str:
         """The id that starts so. Raises unless its object may go."""
         matches = [id for id in ids if id.startswith(start)]
@@ -268,12 +299,9 @@ class Store:
         if there := [link.path for link in links if link.state == "there"]:
             heading = f"{start} is the only copy of these files. Restore or delete them first"
             raise FormatError(listing(heading, there))
-        moved = [link.path for link in links if link.state == "moved"]
-        if (moved or not links) and not force:
-            what = f"the link {moved[0]} was moved" if moved else "its links are not known"
+        if not force and (doubt := self._doubt_about(id, links)):
             raise FormatError(
-                f"{start} may still be in use, since {what}. `hptio store add` finds the links in "
-                "a folder, and --force removes it all the same"
+                f"{start} may still be in use, since {doubt}. --force removes it all the same"
             )
         return id
 
@@ -284,7 +312,7 @@ class Store:
 
         Args:
             ids: As `list` gives them, or their first six digits or more.
-            force: Whether to go on although a link was moved to an unknown place.
+            force: Whether to go on although a link may have moved, or a delta needs the object.
             threads: How many to use. By default one for each core.
             progress: Whether to draw a bar, if standard error is a terminal.
 

@@ -74,7 +74,7 @@ def test_what_is_added_is_served_at_once_to_every_kind_of_reader(served, tmp_pat
     assert_equal_states(torch.load(tmp_path / "b.bin", mmap=True), TUNED)
     assert {name: (tmp_path / name).read_bytes() for name in before} == before
     assert link.resolve().with_name("any name").read_bytes() == before["a.safetensors"]
-    assert link.resolve().parent.name in os.listdir(f"{store.root}/view")
+    assert not os.listdir(f"{store.root}/view")  # Or a backup would copy its folders.
     assert not Path(store.root, "view", "0" * 64).exists()
     with pytest.raises(OSError, match="Read-only"):
         link.write_bytes(b"")

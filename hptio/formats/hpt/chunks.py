@@ -216,6 +216,13 @@ class Chunks:
         self, requests: list[Request], scratch: Scratch, held: tuple[int, memoryview] | None = None
     ) -> None:
         """Read, check and decode chunks. `held` is an offset and bytes, if they are in memory."""
+        # Raised here, so that no traceback keeps the descriptor open.
+        if damage := self._first_damaged(requests, scratch, held):
+            raise self.damaged(*damage)
+
+    def _first_damaged(
+        self, requests: list[Request], scratch: Scratch, held: tuple[int, memoryview] | None
+    ) -> tuple[Chunk, str] | None:
         descriptor = self.source.descriptor
         for run in _runs(requests) if held is None and descriptor is None else [requests]:
             with scratch.borrowed():
@@ -227,7 +234,8 @@ class Chunks:
                     )
                 rows = [(c.offset, c.stored, self.crc[c.number], how, out) for c, how, out in run]
                 if damage := _core.fetch_chunks(source, rows):
-                    raise self.damaged(run[damage[0]][0], damage[1])
+                    return run[damage[0]][0], damage[1]
+        return None
 
 
 def _runs(requests: list[Request]) -> Iterator[list[Request]]:
