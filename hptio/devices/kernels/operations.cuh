@@ -146,7 +146,7 @@ To cast(From x) {
   if constexpr (kSame<To, From>) {
     return x;
   } else if constexpr (requires { x.widened(); }) {
-    return x.widened();
+    return cast<To>(x.widened());
   } else if constexpr (requires { To::kName; }) {
     return To::from(x);
   } else if constexpr (kSame<To, bool>) {
