@@ -10,6 +10,7 @@ namespace {
 constexpr Isa kIsa = Isa::kAvx2;
 constexpr size_t kWidth = 32, kAlignment = 32;
 #include "elementwise/loops.inc"
+#include "elementwise/reductions.inc"
 #include "elementwise/vector_casts.inc"
 
 bool any_nan(__m256 a, __m256 b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)); }
@@ -92,12 +93,39 @@ void declare_scaling(Kernels& kernels, std::string_view name) {
                      .scalars = 0b10});
 }
 
+__m128 four(const float* at) { return _mm_loadu_ps(at); }
+__m128 four(const Float16* at) { return _mm_cvtph_ps(_mm_loadu_si64(at)); }
+__m128 four(const BFloat16* at) {
+  return _mm_castsi128_ps(_mm_unpacklo_epi16(__m128i{}, _mm_loadu_si64(at)));
+}
+
+// Compilers would load eight values at once, and lose time in splitting them.
+template <class In>
+double sum(const In* values, size_t n) {
+  if (n % kLanes) return in_order<op::add, double>(values, n);
+  __m256d totals[kLanes / 4];
+  for (size_t k = 0; k < kLanes; k += 4) totals[k / 4] = _mm256_cvtps_pd(four(values + k));
+  for (size_t i = kLanes; i < n; i += kLanes) {
+    __builtin_prefetch(values + i + kBytesAhead / sizeof(In));
+    for (size_t k = 0; k < kLanes; k += 4) totals[k / 4] += _mm256_cvtps_pd(four(values + i + k));
+  }
+  double total = totals[0][0];
+  for (size_t k = 1; k < kLanes; ++k) total += totals[k / 4][k % 4];
+  return total;
+}
+
 }  // namespace
 
 void declare_kernels(Kernels& kernels) {
   declare_simple_operations(kernels, OrderedTypes{});
+  declare_functions(kernels, Types<float, double>{});
+  declare_reductions(kernels);
+  declare_reduction<double, float, sum<float>>(kernels, "sum");
+  declare_reduction<double, Float16, sum<Float16>>(kernels, "sum");
+  declare_reduction<double, BFloat16, sum<BFloat16>>(kernels, "sum");
   declare_cast_matrix(kernels, Types<Bool, int8_t, uint8_t, int32_t, float, double>{},
                       Types<float, double>{});
+  declare_cast_matrix(kernels, Types<float>{}, Types<Bool, int8_t, uint8_t, int32_t>{});
   declare_cast_matrix(kernels, Float8Types{}, Types<float>{});
   declare_cast_matrix(kernels, Types<float>{}, Float8Types{});
   declare_scaling<>(kernels, "multiply");

@@ -1,6 +1,8 @@
 // What loops.inc needs, to be included before an instruction set is switched on.
 #pragma once
 
+#include <cstring>
+#include <numeric>
 #include <tuple>
 
 #include "elementwise/casts.h"

@@ -3,14 +3,34 @@
 // each.
 
 template <auto operation, unsigned scalars, class Out, class... In, size_t... i>
-void apply(Out* out, const void* const* inputs, size_t n, std::index_sequence<i...>) {
+[[gnu::flatten]] void apply(Out* out, const void* const* inputs, size_t n,
+                            std::index_sequence<i...>) {
   const std::tuple<const In*...> columns{static_cast<const In*>(inputs[i])...};
   const std::tuple<In...> firsts{*std::get<i>(columns)...};
+  const auto result = [&](auto function, size_t at) {
+    return to_stored(
+        function(to_value((scalars >> i) & 1 ? std::get<i>(firsts) : std::get<i>(columns)[at])...));
+  };
   n -= n % kWidth;  // No change, but the compiler now knows that no remainder loop is needed.
-  HPTIO_INDEPENDENT_ITERATIONS
-  for (size_t at = 0; at < n; ++at) {
-    out[at] = to_stored(operation(
-        to_value((scalars >> i) & 1 ? std::get<i>(firsts) : std::get<i>(columns)[at])...));
+  if constexpr (std::same_as<Out, float> && requires { operation.usual; }) {
+    // Through a buffer, since the output may be an input that is needed again.
+    constexpr size_t kPart = 256;
+    for (size_t first = 0; first < n; first += kPart) {
+      const size_t count = std::min(kPart, n - first) / kWidth * kWidth;
+      float part[kPart];
+      int left = 0;
+      for (size_t k = 0; k < count; ++k) {
+        part[k] = result(operation.usual, first + k);
+        left += part[k] != part[k];
+      }
+      for (size_t k = 0; left > 0; ++k) {
+        if (part[k] != part[k]) part[k] = result(operation, first + k), --left;
+      }
+      std::copy_n(part, count, out + first);
+    }
+  } else {
+    HPTIO_INDEPENDENT_ITERATIONS
+    for (size_t at = 0; at < n; ++at) out[at] = result(operation, at);
   }
 }
 
@@ -86,4 +106,20 @@ void declare_simple_operations(Kernels& kernels, Types<T...> types) {
   (declare<op::where, 0, Bool, T, T>(kernels, "where"), ...);
   // Spreads a scalar over a block.
   (declare<Cast<T>{}, 0b1, T>(kernels, "cast"), ...);
+}
+
+// The operations that vector instructions can do for some of the floats.
+template <class... T>
+void declare_functions(Kernels& kernels, Types<T...> types) {
+  declare_binary<op::remainder>(kernels, "remainder", types);
+  declare_binary<op::pow>(kernels, "pow", types);
+  declare_binary<op::hypot>(kernels, "hypot", types);
+  declare_binary<op::log_base>(kernels, "log_base", types);
+  declare_unary<op::log>(kernels, "log", types);
+  declare_unary<op::exp>(kernels, "exp", types);
+  declare_unary<op::log1p>(kernels, "log1p", types);
+  declare_unary<op::sin>(kernels, "sin", types);
+  declare_unary<op::cos>(kernels, "cos", types);
+  declare_unary<op::tanh>(kernels, "tanh", types);
+  declare_unary<op::erf>(kernels, "erf", types);
 }

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "elementwise/types.h"
+#include "elementwise/functions.h"
 
 namespace hptio::op {
 
@@ -16,6 +16,21 @@ template <class T>
 concept Ordered = std::integral<T> || Real<T>;
 template <class T>
 concept Signable = Integer<T> || Inexact<T>;
+
+// One operation from functions for different types.
+template <class... Function>
+struct Overloads : Function... {
+  using Function::operator()...;
+};
+template <class... Function>
+Overloads(Function...) -> Overloads<Function...>;
+
+// For float, `usual` is tried first, and `general` gets only the elements for which that gives NaN.
+template <class Usual, class General>
+struct Shortcut : General {
+  constexpr Shortcut(Usual, General general) : General(general) {}
+  static constexpr Usual usual{};
+};
 
 // Integers wrap around. Unsigned arithmetic, at least as wide as an int, makes that defined.
 template <class T>
@@ -58,18 +73,20 @@ constexpr auto clamp = []<Real T>(T x, T bound) {
 };
 
 // With the sign of the divisor, as in Python. An integer divisor of 0 gives 0.
-constexpr auto remainder = []<Ordered T>(T a, T b) -> T
-  requires(!Boolean<T>)
-{
-  if constexpr (Real<T>) {
-    const T rest = std::fmod(a, b);
-    return rest == 0 ? std::copysign(T{0}, b) : (rest < 0) != (b < 0) ? rest + b : rest;
-  } else {
-    if (b == 0 || std::cmp_equal(b, -1)) return 0;
-    const T rest = a % b;
-    return rest != 0 && is_negative(rest) != is_negative(b) ? rest + b : rest;
-  }
-};
+constexpr Shortcut remainder{
+    [](float a, float b) { return math::remainder(a, b); },
+    []<Ordered T>(T a, T b) -> T
+      requires(!Boolean<T>)
+    {
+      if constexpr (Real<T>) {
+        const T rest = std::fmod(a, b);
+        return rest == 0 ? std::copysign(T{0}, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+      } else {
+        if (b == 0 || std::cmp_equal(b, -1)) return 0;
+        const T rest = a % b;
+        return rest != 0 && is_negative(rest) != is_negative(b) ? rest + b : rest;
+      }
+    }};
 
 constexpr auto abs = []<class T>(T x) {
   if constexpr (Inexact<T>) {
@@ -90,25 +107,35 @@ constexpr auto ceil = []<Ordered T>(T x) -> T {
 };
 
 constexpr auto divide = []<Inexact T>(T a, T b) { return a / b; };
-constexpr auto pow = []<Inexact T>(T a, T b) -> T { return b == T{0} ? T{1} : std::pow(a, b); };
-constexpr auto hypot = []<Real T>(T a, T b) { return std::hypot(a, b); };
-constexpr auto log = []<Inexact T>(T x) { return std::log(x); };
-// Powers of 2 and of 10 give whole numbers.
-constexpr auto log_base = []<Inexact T>(T x, T base) -> T {
-  if constexpr (Complex<T>) {
-    return std::log(x) / std::log(base);
-  } else {
-    return static_cast<T>(base == 10 ? std::log10(double{x})
-                                     : std::log2(double{x}) / std::log2(double{base}));
-  }
-};
-constexpr auto exp = []<Inexact T>(T x) { return std::exp(x); };
-constexpr auto log1p = []<Real T>(T x) { return std::log1p(x); };
 constexpr auto sqrt = []<Inexact T>(T x) { return std::sqrt(x); };
-constexpr auto sin = []<Inexact T>(T x) { return std::sin(x); };
-constexpr auto cos = []<Inexact T>(T x) { return std::cos(x); };
-constexpr auto tanh = []<Inexact T>(T x) { return std::tanh(x); };
-constexpr auto erf = []<Real T>(T x) { return std::erf(x); };
+constexpr Overloads exp{[]<Real T>(T x) { return math::exp(x); },
+                        []<Complex T>(T x) { return std::exp(x); }};
+constexpr Overloads log{[]<Real T>(T x) { return math::log(x); },
+                        []<Complex T>(T x) { return std::log(x); }};
+constexpr Overloads tanh{[]<Real T>(T x) { return math::tanh(x); },
+                         []<Complex T>(T x) { return std::tanh(x); }};
+constexpr auto log1p = []<Real T>(T x) { return math::log1p(x); };
+constexpr Overloads erf{[]<std::same_as<float> T>(T x) { return math::erf(x); },
+                        []<std::same_as<double> T>(T x) { return std::erf(x); }};
+// Powers of 2 and of 10 give whole numbers.
+constexpr Shortcut log_base{
+    [](float x, float base) { return math::log_base(x, base); },
+    []<Inexact T>(T x, T base) -> T {
+      if constexpr (Complex<T>) {
+        return std::log(x) / std::log(base);
+      } else {
+        return static_cast<T>(base == 10 ? std::log10(double{x})
+                                         : std::log2(double{x}) / std::log2(double{base}));
+      }
+    }};
+constexpr Shortcut pow{[](float a, float b) { return math::pow(a, b); },
+                       []<Inexact T>(T a, T b) -> T { return b == T{0} ? T{1} : std::pow(a, b); }};
+constexpr Shortcut hypot{[](float a, float b) { return math::hypot(a, b); },
+                         []<Real T>(T a, T b) { return std::hypot(a, b); }};
+constexpr Shortcut sin{[](float x) { return math::sine(x, 0); },
+                       []<Inexact T>(T x) { return std::sin(x); }};
+constexpr Shortcut cos{[](float x) { return math::sine(x, 0.5); },
+                       []<Inexact T>(T x) { return std::cos(x); }};
 
 constexpr auto bitwise_and = []<Bitwise T>(T a, T b) { return static_cast<T>(a & b); };
 constexpr auto bitwise_or = []<Bitwise T>(T a, T b) { return static_cast<T>(a | b); };

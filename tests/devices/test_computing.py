@@ -147,7 +147,7 @@ def assert_equal(found, expected):
 def test_kernels_equal_the_host(put, name):
     case = CASES[name]
     found, expected = call(case, put), call(case, Tensor)
-    if case.exact or put is emulated:
+    if case.exact:
         assert_equal(found, expected)
     else:
         np.testing.assert_array_max_ulp(found.numpy(), expected.numpy(), 8)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from hptio import DType, _core
 from hptio.tensor.expression.kernels import all_kernels
+from hptio.tensor.expression.values import REDUCTIONS
 from hptio.tensor.strided import empty
 from tests.support import bits, noise
 
@@ -26,6 +27,7 @@ def operand(dtype, size, rng):
 def run(kernel, inputs, size, offset, in_place):
     out = empty((size + 80,), kernel.out.storage)
     out[:] = 1
+    in_place &= kernel.operation not in REDUCTIONS
     if in_place and kernel.inputs[0] == kernel.out and not kernel.scalars & 1:
         out[offset : offset + size] = inputs[0][:size]
         inputs = [out[offset:], *inputs[1:]]

@@ -25,7 +25,7 @@ _FROM_LIBRARY = FLOAT_OUT - {"divide", "sqrt"}
 
 
 def _is_exact(routine: Routine) -> bool:
-    """CUDA's mathematical functions differ from the C library's in the last places."""
+    """CUDA's mathematical functions differ from the host's in the last places."""
     return not any(
         step.kernel.operation in _FROM_LIBRARY
         or (step.kernel.operation == "abs" and step.inputs[0].dtype.kind == "complex")

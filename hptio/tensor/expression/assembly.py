@@ -5,6 +5,7 @@ from collections import Counter
 from hptio import _core
 from hptio.tensor.expression.kernels import find_kernel
 from hptio.tensor.expression.lowering import Routine, Slot, Step
+from hptio.tensor.expression.values import REDUCTIONS
 from hptio.tensor.promotion import computed_as
 
 
@@ -15,7 +16,11 @@ def _joined(first: Step, second: Step) -> Step | None:
         is_widening = (
             first.inputs[0].dtype is not first.out.dtype is computed_as(first.inputs[0].dtype)
         )
-        if not is_widening or operation not in ("multiply", "multiply_add"):
+        # A reduction widens each element to the dtype of its result.
+        is_implied = operation in REDUCTIONS and (
+            is_widening or first.out.dtype is second.kernel.out
+        )
+        if not is_implied and not (is_widening and operation in ("multiply", "multiply_add")):
             return None
         inputs = (*first.inputs, *inputs[1:])
     elif (first.kernel.operation, first.kernel.scalars, operation, scalars) == (
@@ -29,7 +34,7 @@ def _joined(first: Step, second: Step) -> Step | None:
     else:
         return None
     kernel = find_kernel(operation, tuple(slot.dtype for slot in inputs), scalars)
-    return Step(kernel, second.out, inputs) if kernel else None
+    return Step(kernel, second.out, inputs) if kernel and kernel.out is second.kernel.out else None
 
 
 def _with_fewer_passes(steps: list[Step]) -> list[Step]:
@@ -37,12 +42,12 @@ def _with_fewer_passes(steps: list[Step]) -> list[Step]:
     uses = Counter(slot for step in steps for slot in step.inputs)
     kept: dict[Slot, Step] = {}
     for step in steps:
-        kept[step.out] = step
-        for slot in reversed(step.inputs):
-            if uses[slot] == 1 and slot in kept and (joined := _joined(kept[slot], step)):
+        kept[step.out], inputs = step, list(step.inputs)
+        while inputs:
+            slot = inputs.pop()
+            if uses[slot] == 1 and slot in kept and (joined := _joined(kept[slot], kept[step.out])):
                 del kept[slot]
-                kept[step.out] = joined
-                break
+                kept[step.out], inputs = joined, list(joined.inputs)
     return list(kept.values())
 
 

@@ -114,6 +114,8 @@ def elementwise(name: str, *operands: Operand) -> Value:
     if kernel is None:
         raise TypeError(f"{name} is not defined for {dtype}")
     values = (*conditions, *(_brought_to(each, dtype, name in COMPARISONS) for each in operands))
+    if name == "pow" and not isinstance(operands[1], Value) and operands[1] == 2:
+        name, values = "multiply", (values[0], values[0])
     shape = np.broadcast_shapes(*(value.shape for value in values))
     return Value(name, dtype if kernel.out == working else kernel.out, shape, values, working)
 
@@ -179,7 +181,8 @@ def _flat_indices(shape: Shape, indices: Value, axis: int, beyond: int) -> Value
         before + (1,) * (indices.ndim + len(after))
     )
     valid = (indices >= -length) & (indices < length)
-    starts = elementwise("where", valid, indices % length * inner.size, beyond)
+    forwards = elementwise("where", indices < 0, indices + length, indices)
+    starts = elementwise("where", valid, forwards * inner.size, beyond)
     result: Value = starts[(..., *(None,) * len(after))] + inner + outer * (length * inner.size)
     return result
 
