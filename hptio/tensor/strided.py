@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from hptio import _core
-from hptio.runtime.scratch import allocate
 from hptio.tensor.dtype import Array, Shape
 
 
 def empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
     """Like `np.empty`, but aligned, and on huge pages when it is large."""
-    return np.ndarray(shape, dtype, allocate([math.prod(shape) * dtype.itemsize])[0])
+    block: Any = _core.allocate([math.prod(shape) * dtype.itemsize])[0]
+    return np.ndarray(shape, dtype, block)
 
 
 def bytes_of(array: Array) -> memoryview:

@@ -1,6 +1,8 @@
+import functools
 import itertools
 import math
 import operator
+import weakref
 
 import numpy as np
 import pytest
@@ -302,3 +304,48 @@ def test_reductions_of_nan_and_of_nothing():
     assert ops.sum(np.ones((2, 0))).item() == 0
     with pytest.raises(ValueError, match="empty"):
         ops.max(np.ones(0))
+
+
+def in_the_documented_order(combine, values):
+    """Blocks of 1,024 elements, each by 16 running totals and then its leftovers."""
+    if len(values) > 1024:
+        blocks = np.split(values, range(1024, len(values), 1024))
+        partials = [in_the_documented_order(combine, block) for block in blocks]
+        return in_the_documented_order(combine, np.array(partials))
+    whole = len(values) // 16 * 16
+    lanes = functools.reduce(combine, values[:whole].reshape(-1, 16)) if whole else []
+    return functools.reduce(combine, [*lanes, *values[whole:]])
+
+
+@pytest.mark.parametrize("dtype", [DType.float16, DType.bfloat16, DType.float32, DType.float64])
+@pytest.mark.parametrize("size", [7, 64, 1024, 3000])
+def test_reductions_of_floats_keep_their_order(isa, dtype, size):
+    rng = np.random.default_rng(size)
+    combining = {
+        ops.sum: np.add,
+        ops.min: lambda a, b: np.where((a < b) | (a != a), a, b),
+        ops.max: lambda a, b: np.where((a > b) | (a != a), a, b),
+    }
+    spread = rng.standard_normal(size) * 10.0 ** rng.integers(-12, 3, size)
+    samples = [spread, abs(spread), rng.choice([0.0, -0.0, 1], size), rng.choice([0.0, 1], size)]
+    samples += [np.where(np.arange(size) == 5, odd, spread) for odd in (np.inf, np.nan)]
+    for each, sign, reduce in itertools.product(samples, (1, -1), combining):
+        array = (each if sign > 0 else -each).astype(dtype.numpy)
+        expected = in_the_documented_order(combining[reduce], array.astype(np.float64))
+        assert bits(reduce(array)) == bits(ops.cast(np.array(expected), dtype))
+
+
+def test_a_plan_is_not_shared_by_numbers_that_only_compare_equal():
+    flags, one = Tensor([True]), Tensor([1.0])
+    assert [(flags + number).dtype for number in (True, 1, 1.0)] == ["bool", "int64", "float32"]
+    assert [(one / zero).item() for zero in (0.0, -0.0)] == [math.inf, -math.inf]
+
+
+def test_a_plan_keeps_no_tensor():
+    for value in (1.0, 2.0):
+        array = np.full(5000, value)
+        tensor, alive = Tensor(array), weakref.ref(array)
+        tensor += tensor
+        assert (tensor * tensor).sum().item() == 20_000 * value**2
+        del array, tensor
+        assert alive() is None
