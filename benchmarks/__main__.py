@@ -17,6 +17,7 @@ from benchmarks import (
     memory,
     merging,
     narrow,
+    operations,
     packing,
     page,
     porting,
@@ -96,6 +97,7 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "startup": lambda o: startup.report(),
     "training": lambda o: training.report(_first(o)),
     "core": lambda o: core.report(_first(o, DISTILBERT)),
+    "operations": lambda o: operations.report(256 if o.quick else 4096),
     "merging": lambda o: merging.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
     # Last, since they import transformers, which slows every later garbage collection.
     "pretrained": lambda o: pretrained.report(_first(o, f"{SMOLLM}-Instruct")),
