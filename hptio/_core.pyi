@@ -1,3 +1,4 @@
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -110,6 +111,13 @@ def encode_runs(
     out: _Bytes,
     /,
 ) -> list[tuple[int | None, bytes, bytes, bytes, bytes, bytes, list[tuple[int, bytes]]]]: ...
+def place_chunks(
+    tensors: tuple[list[int], array[int]],
+    chunks: tuple[array[int], array[int], array[int] | bytes],
+    by_codec: tuple[bytes, bytes],
+    bounds: tuple[int, int, int, int],
+    /,
+) -> tuple[bytes, list[int], list[int], list[int]]: ...
 def block_types() -> list[tuple[str, int, int]]: ...
 def quantised_bound(raw_bytes: int, /) -> int: ...
 def encode_quantised(

@@ -8,8 +8,6 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeAlias
 
-import numpy as np
-
 from hptio import _core
 from hptio.runtime.machine import memory_budget
 from hptio.runtime.scratch import Scratch
@@ -30,6 +28,7 @@ _UNLOCKED_SECONDS = 0.05
 _MOST_REOPENED = 4
 # Each takes some hundreds of bytes, and none starts before all are planned.
 _MOST_STEPS = 16384
+# A chunk's offset, stored size, checksum, decoding and raw size.
 _ROW = struct.Struct("5q")
 
 #: Memory to fill: the host's, or for an upload a range of a device's addresses.
@@ -48,11 +47,6 @@ def choose_direct(given: bool | None) -> bool | None:
         return given
     # Ranks that torchrun starts on one host often read the same bytes.
     return None if os.environ.get("LOCAL_WORLD_SIZE", "1") == "1" else False
-
-
-def chunk_table(*columns: np.ndarray[Any, Any]) -> bytes:
-    """From each chunk's offset, stored size, checksum, decoding and raw size."""
-    return np.array(columns, np.int64).tobytes("F")
 
 
 class LocalFile(Hashable, Protocol):
@@ -86,7 +80,7 @@ class Fetch:
         return self.decode(file, _ROW.pack(offset, len(out), NO_CRC, AS_STORED, len(out)), 0, out)
 
     def decode(self, file: LocalFile, table: bytes, first: int, out: Place) -> bool:
-        """Likewise, for as many chunks of a `chunk_table` as fill `out`."""
+        """Likewise, for as many chunks of a table of `_ROW`s as fill `out`."""
         if (place := self._files.get(file)) is None:
             if (descriptor := file.descriptor) is None:
                 return False

@@ -50,5 +50,6 @@ void bind_loading(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_saving(nb::module_& module);
 void bind_survey(nb::module_& module);
+void bind_tables(nb::module_& module);
 
 }  // namespace hptio

@@ -31,4 +31,5 @@ NB_MODULE(_core, module) {
   bind_memory(module);
   bind_saving(module);
   bind_survey(module);
+  bind_tables(module);
 }

@@ -94,7 +94,7 @@ def test_damage_anywhere_ends_all_threads(tmp_path, name, place, direct):
 
 def test_a_read_that_fails_is_an_os_error(tmp_path):
     folder, out = os.open(tmp_path, os.O_RDONLY), memoryview(bytearray(100))
-    table = fetch.chunk_table(*np.array([[0, 100, fetch.NO_CRC, fetch.AS_STORED, 100]]).T)
+    table = np.array([0, 100, fetch.NO_CRC, fetch.AS_STORED, 100], np.int64).tobytes()
     job = _core.Fetching([(table, 0, out, folder, 0)], 100, 1, bytearray())
     with pytest.raises(IsADirectoryError):
         job.work(1)

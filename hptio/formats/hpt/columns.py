@@ -15,11 +15,14 @@ def column(values: Sequence[int], code: str) -> bytes:
     return array(code, values).tobytes()
 
 
-def columns(table: Any, **codes: str) -> list[Array]:
-    found = [
-        np.frombuffer(expect(table[name], bytes), f"<{code}").astype(np.int64)
-        for name, code in codes.items()
-    ]
+def values_of(table: Any, **codes: str) -> "list[array[int]]":
+    """Read these columns, which must be of one length."""
+    found = [array(code, expect(table[name], bytes)) for name, code in codes.items()]
     if len(set(map(len, found))) > 1:
         raise ValueError("columns differ in length")
     return found
+
+
+def columns(table: Any, **codes: str) -> list[Array]:
+    """`values_of`, as int64 for arithmetic."""
+    return [np.asarray(each).astype(np.int64) for each in values_of(table, **codes)]
