@@ -111,7 +111,9 @@ def load(
     loading, checkpoint = Loading(options), _opened(src, options, remap, cls)
     with collector_paused_if_short(checkpoint.stored_bytes), checkpoint:
         checkpoint.refuse_omitted(allow)
-        return loading.complete(plan_load(checkpoint, cls, loading, options))
+        result = loading.complete(plan_load(checkpoint, cls, loading, options))
+        del loading  # Or the collector would start by walking its notes on each tensor.
+        return result
 
 
 def open(

@@ -11,7 +11,7 @@ from hptio.folders.options import SaveOptions
 from hptio.folders.order import wait_for_background
 from hptio.folders.writing import write
 from hptio.formats.common.content import Content, checked_metadata
-from hptio.runtime.collector import collector_paused_if_short
+from hptio.runtime.collector import collector_paused, collector_paused_if_short
 from hptio.schema.bases import as_base
 from hptio.schema.encode import Encoder
 from hptio.schema.records import emptied
@@ -49,7 +49,13 @@ def _check_nothing_is_lost(encoder: Encoder, destination: Destination) -> None:
 
 def prepare(obj: Any, dest: Dest, options: SaveOptions) -> Saving:
     """The first half of `save` and of `save_async`."""
-    destination, encoder = Destination(dest, options), Encoder()
+    destination = Destination(dest, options)
+    with collector_paused():  # Until the encoder's notes on each tensor are freed.
+        return Saving(destination, _content(obj, destination, options))
+
+
+def _content(obj: Any, destination: Destination, options: SaveOptions) -> Content:
+    encoder = Encoder()
     root = encoder.encode(obj, destination.format.outermost(options.compress))
     if isinstance(obj, Checkpoint):
         destination.keep_source(obj, is_update=True)
@@ -58,14 +64,13 @@ def prepare(obj: Any, dest: Dest, options: SaveOptions) -> Saving:
     metadata = kept | checked_metadata(options.metadata)
     if not destination.format.holds_metadata:
         _check_nothing_is_lost(encoder, destination)
-    content = Content(
+    return Content(
         root,
         metadata,
         settings=encoder.settings,
         allow=options.allow,
         needs_classes=encoder.needs_classes,
     )
-    return Saving(destination, content)
 
 
 def save(

@@ -26,6 +26,8 @@ TagKind: TypeAlias = Literal[
     "record", "namedtuple", "custom", "enum", "scalar", "dtype", "path", "standard", "deque"
 ]
 
+#: The plain values that msgpack has too.
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 # A file chooses among these by name, and can name nothing else.
 DEFAULT_FACTORIES: dict[str, Any] = {
     "": None,
@@ -59,7 +61,7 @@ class Size(tuple[int, ...]):
     TAG = "torch.Size"
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)  # A frozen one would take three times as long to make.
 class Tagged:
     """An instance of a class, as plain data and the name of what it was.
 
@@ -106,6 +108,8 @@ def maxlen_of(node: Tagged) -> int | None:
 
 def like(model: dict[Any, Any], items: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     """A dict of the model's class, with its default factory or its torch `_metadata`."""
+    if type(model) is dict:
+        return dict(items)
     result = defaultdict(model.default_factory) if isinstance(model, defaultdict) else type(model)()
     # Counter's own update would count the items.
     (OrderedDict if isinstance(result, OrderedDict) else dict).update(result, items)
@@ -147,6 +151,8 @@ def plain(
     """The tree as ordinary Python values: records as dicts, and enum members as their values."""
     if isinstance(node, StoredTensor):
         return tensor(node)
+    if type(node) in SCALARS:
+        return node
     if isinstance(node, Tagged):
         if not node.has_children:
             return _plain_leaf(node, custom)
@@ -166,9 +172,11 @@ def plain(
         return type(node)([plain(item, tensor, custom) for item in node])
     if isinstance(node, dict):
         keys = [key if type(key) is str else plain_key(key, custom) for key in node]
-        result: Any = like(
-            node, zip(keys, [plain(value, tensor, custom) for value in node.values()], strict=True)
-        )
+        values = [
+            tensor(each) if isinstance(each, StoredTensor) else plain(each, tensor, custom)
+            for each in node.values()
+        ]
+        result: Any = like(node, zip(keys, values, strict=True))
     elif isinstance(node, set | frozenset):
         result = type(node)(plain_key(item, custom) for item in node)
     else:
@@ -251,8 +259,10 @@ def tensors_of(tree: Node) -> list[StoredTensor]:
 
 def is_flat(root: Node) -> bool:
     """Whether the tree is only names and tensors."""
-    return isinstance(root, dict) and all(
-        type(name) is str and isinstance(tensor, StoredTensor) for name, tensor in root.items()
+    return (
+        isinstance(root, dict)
+        and set(map(type, root)) <= {str}
+        and all(issubclass(cls, StoredTensor) for cls in set(map(type, root.values())))
     )
 
 
@@ -265,12 +275,25 @@ def names_by_tensor(found: Iterable[tuple[Path, Node]]) -> dict[StoredTensor, li
     return names
 
 
+def _collect_paths(node: Node, path: Path, paths: dict[StoredTensor, list[Path]]) -> None:
+    while isinstance(node, Tagged) and node.has_children:
+        node = node.value
+    if isinstance(node, StoredTensor):
+        paths.setdefault(node, []).append(path)
+    elif isinstance(node, (dict, list, tuple)):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            if type(child) not in SCALARS:
+                step = key if type(key) in SCALARS else plain_key(key)
+                if isinstance(child, StoredTensor) and child not in paths:
+                    paths[child] = [(*path, step)]
+                else:
+                    _collect_paths(child, (*path, step), paths)
+
+
 def paths_by_tensor(root: Node) -> dict[StoredTensor, list[Path]]:
     """The distinct tensors in order, each with its paths: several if it is tied."""
     paths: dict[StoredTensor, list[Path]] = {}
-    for path, leaf in leaves(root):
-        if isinstance(leaf, StoredTensor):
-            paths.setdefault(leaf, []).append(path)
+    _collect_paths(root, (), paths)
     return paths
 
 

@@ -235,7 +235,7 @@ def encode_all(
         used, ids, sizes, crcs, base_crcs, hints, blocks = result
         stored = job[0] if used is None else out[at : (at := at + used)]
         best = tuple.__new__(Encoded, ((stored,), ids, sizes, crcs, base_crcs, blocks))
-        if codec.is_picky or any(hints):
+        if codec.is_picky or 1 in hints:
             best = codec.improve(job[0], best, hints, chunk_bytes, scratch)
         encoded.append(best)
     return encoded

@@ -6,17 +6,16 @@ from itertools import repeat
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.stored import check_shape
-from hptio.checkpoint.tree import Node, Tagged, plain_key
+from hptio.checkpoint.tree import SCALARS, Node, Tagged, plain_key
 from hptio.runtime import limits
 
-_PLAIN = {type(None), bool, int, float, str, bytes}
 _COLLECTIONS = list, tuple, set, frozenset
 _HASHED = dict, set, frozenset
 
 
 def check_keys(keys: Collection[Node], where: str) -> None:
     """Numbers can be chosen to share a hash, which would make filling a dict quadratic."""
-    if len(keys) > limits.COLLIDING_KEYS.most:
+    if len(keys) > limits.COLLIDING_KEYS.most and set(map(type, keys)) != {str}:
         hashes = Counter(hash(plain_key(key)) for key in keys if type(key) is not str)
         limits.COLLIDING_KEYS.check(max(hashes.values(), default=0), where)
 
@@ -53,7 +52,7 @@ class _Survey:
             name = key if type(key) is str else self._name(key, depth)
             if isinstance(child, StoredTensor):
                 self.tensors.append(child)
-            elif type(child) not in _PLAIN:
+            elif type(child) not in SCALARS:
                 self.visit(child, depth, name_length + len(name) + 1)
 
     def _name(self, key: Node, depth: int) -> str:

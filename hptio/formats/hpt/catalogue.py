@@ -1,6 +1,7 @@
 """What a writer remembers of its tensors, for the index and for the rescue records."""
 
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from hptio.checkpoint import StoredTensor
@@ -35,14 +36,13 @@ class Catalogue:
     def tables(self, tensors: slice, first_chunk: int) -> dict[str, Any]:
         """The entries of an index that has only these tensors, whose chunks are the last so far."""
         layouts, codecs = self.layout[tensors], self.codec[first_chunk:]
-        renumbered: dict[int, int] = {}
-        numbers = [renumbered.setdefault(layout, len(renumbered)) for layout in layouts]
+        renumbered = dict(zip(dict.fromkeys(layouts), count()))
         words = slice(4 * first_chunk, None)
         fields = {
             "chunk_bytes": self.chunk_bytes,
             "layouts": [self.layouts[layout] for layout in renumbered],
             "tensors": {
-                "layout": column(numbers, "I"),
+                "layout": column([*map(renumbered.__getitem__, layouts)], "I"),
                 "offset": column(self.offset[tensors], "Q"),
             },
             "chunks": {"codec": codecs, "size": self.size[words], "crc": self.crc[words]},

@@ -14,6 +14,7 @@ from hptio.checkpoint.tree import (
     DEFAULT_FACTORIES,
     DTYPE_FORMS,
     PATH_CLASSES,
+    SCALARS,
     Node,
     Size,
     Tagged,
@@ -26,7 +27,6 @@ from hptio.formats.common.bounds import check_keys
 from hptio.runtime import limits
 from hptio.tensor import DType
 
-_SCALARS = (type(None), bool, int, float, str, bytes)
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _DICTS: dict[str, type] = {
     "dict": dict,
@@ -37,6 +37,7 @@ _DICTS: dict[str, type] = {
 _PAIRS = {"tensor", "int", "complex", *_SEQUENCES}
 _KIND_OF = {cls: kind for kind, cls in (_SEQUENCES | _DICTS).items()}
 _FACTORY_NAMES = {factory: name for name, factory in DEFAULT_FACTORIES.items()}
+_TAG_KINDS = get_args(TagKind)
 _COMPLEX = struct.Struct("<dd")
 
 
@@ -70,7 +71,7 @@ def pack_tree(node: Node, numbers: Mapping[StoredTensor, int]) -> Any:
     cls = type(node)
     if cls is int and not -(2**63) <= node < 2**64:
         return "int", node.to_bytes(node.bit_length() // 8 + 1, "little", signed=True)
-    if cls in _SCALARS:
+    if cls in SCALARS:
         return node
     if cls is complex:
         return "complex", _COMPLEX.pack(node.real, node.imag)
@@ -85,10 +86,14 @@ def pack_tree(node: Node, numbers: Mapping[StoredTensor, int]) -> Any:
         # The order of a set changes with the hash seed.
         return _KIND_OF[cls], sorted(items, key=dumps) if cls in (set, frozenset) else items
     if isinstance(node, defaultdict):
-        extra = _FACTORY_NAMES[node.default_factory]
+        extra: Any = _FACTORY_NAMES[node.default_factory]
     else:
-        extra = pack_tree(getattr(node, "_metadata", None), numbers)
-    return _KIND_OF[cls], items, [pack_tree(value, numbers) for value in node.values()], extra
+        extra = None if cls is dict else pack_tree(getattr(node, "_metadata", None), numbers)
+    values = [
+        ("tensor", numbers[each]) if isinstance(each, StoredTensor) else pack_tree(each, numbers)
+        for each in node.values()
+    ]
+    return _KIND_OF[cls], items, values, extra
 
 
 def pack_flat(names: Sequence[str]) -> Any:
@@ -104,9 +109,9 @@ def expect(value: Any, cls: type) -> Any:
 def _checked(node: Tagged) -> Node:
     value = node.value
     if node.kind in ("record", "namedtuple"):
-        for name in expect(value, dict):
-            expect(name, str)
-        if (node.kind, node.tag) == ("namedtuple", Size.TAG):
+        if not set(map(type, expect(value, dict))) <= {str}:
+            raise ValueError("a field's name is no string")
+        if node.tag == Size.TAG and node.kind == "namedtuple":
             return Size(expect(length, int) for length in value.values())
     elif node.kind == "deque":
         return deque_node(expect(value, list), maxlen_of(node))
@@ -133,7 +138,7 @@ def _checked(node: Tagged) -> Node:
 
 
 def _without_tensors(node: Node) -> Node:
-    if type(node) not in _SCALARS and tensors_of(node):
+    if type(node) not in SCALARS and tensors_of(node):
         raise ValueError("a tensor stands where only a plain value may")
     return node
 
@@ -147,11 +152,11 @@ class Unpacker:
 
     def node(self, item: Any, depth: int = 0) -> Node:
         if type(item) is not tuple:
-            if type(item) not in _SCALARS:
+            if type(item) not in SCALARS:
                 raise ValueError(f"a tree node is a {type(item).__name__}")
             return item
         kind = item[0]
-        if kind in _PAIRS and len(item) != 2:
+        if len(item) != 2 and kind in _PAIRS:
             raise ValueError(f"a node of the kind {kind} has {len(item)} parts")
         if kind == "tensor":
             if item[1] < 0:
@@ -161,29 +166,29 @@ class Unpacker:
         limits.NESTING.check(depth // 2, self.where)
         depth += 1
         if kind in _DICTS:
-            return self._dict(kind, *item[1:], depth=depth)
+            return self._dict(depth, *item)
         if kind in ("list", "tuple"):
-            return _SEQUENCES[kind](self.node(child, depth) for child in expect(item[1], tuple))
+            return _SEQUENCES[kind]([self.node(child, depth) for child in expect(item[1], tuple)])
         if kind in _SEQUENCES:
             return _SEQUENCES[kind](self._keys(item[1], depth))
         if kind == "int":
             return int.from_bytes(expect(item[1], bytes), "little", signed=True)
         if kind == "complex":
             return complex(*_COMPLEX.unpack(item[1]))
-        known(kind, get_args(TagKind), "kind of tree node")
+        known(kind, _TAG_KINDS, "kind of tree node")
         _, tag, value, bases = item
-        bases = tuple(expect(base, str) for base in expect(bases, tuple))
+        for base in expect(bases, tuple):
+            expect(base, str)
         return _checked(Tagged(kind, expect(tag, str), self.node(value, depth), bases))
 
-    def _keys(self, items: Any, depth: int) -> list[Node]:
-        keys = [
-            key if type(key) is str else _without_tensors(self.node(key, depth))
-            for key in expect(items, tuple)
-        ]
+    def _keys(self, items: Any, depth: int) -> Sequence[Node]:
+        if set(map(type, expect(items, tuple))) <= {str}:
+            return cast(Sequence[Node], items)
+        keys = [_without_tensors(self.node(key, depth)) for key in items]
         check_keys(keys, self.where)
         return keys
 
-    def _dict(self, kind: str, keys: Any, values: Any, extra: Any, *, depth: int) -> Node:
+    def _dict(self, depth: int, kind: str, keys: Any, values: Any, extra: Any) -> Node:
         keys = self._keys(keys, depth)
         items = dict(
             zip(keys, [self.node(value, depth) for value in expect(values, tuple)], strict=True)

@@ -1,11 +1,11 @@
 """Lays chunks into a file, with rescue records between the tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from hptio.checkpoint.ranges import ByteRange
 from hptio.compress.codecs import NONE, PREDICTED, Encoded
-from hptio.formats.hpt import container, nodes, rescue
+from hptio.formats.hpt import container, rescue
 from hptio.formats.hpt.catalogue import Catalogue
 from hptio.storage.publish.sinks import Parts
 
@@ -20,12 +20,14 @@ Run: TypeAlias = tuple[int, ByteRange[Any], Encoded]
 class Placer:
     """Where records go depends on the tensors alone, and not on how they are handed over."""
 
-    def __init__(self, position: int, catalogue: Catalogue) -> None:
-        self._catalogue, self._pack = catalogue, nodes.packer()
+    def __init__(self, position: int, catalogue: Catalogue, pack: Callable[[Any], bytes]) -> None:
+        self._catalogue, self._pack = catalogue, pack
         self._ready: list[bytes | memoryview] = []
         self._waiting: list[bytes | memoryview] = []
         self._waiting_tensors: list[int] = []
         self._waiting_cost = 0
+        #: How many of the waiting parts are copies.
+        self._copied = 0
         #: Where the parts that are ready end, and where those that wait would end without a record.
         self._end = self._position = position
         #: How many tensors, and how many chunks, have been in a record.
@@ -34,7 +36,7 @@ class Placer:
     def place(self, runs: Iterable[Run]) -> Parts:
         """What the file goes on with. Once that is written, the chunks' bytes are not needed."""
         catalogue, waiting, step = self._catalogue, self._waiting, self._catalogue.chunk_bytes
-        delta = catalogue.delta
+        delta, offsets, self._copied = catalogue.delta, catalogue.offset, len(waiting)
         for number, (tensor, start, size), (stored, codecs, sizes, crcs, base_crcs, blocks) in runs:
             nbytes = tensor.nbytes
             if not start:
@@ -43,10 +45,10 @@ class Placer:
                 if codecs[0] == NONE and (padding := -self._position % container.ALIGNMENT):
                     waiting.append(bytes(padding))
                     self._position += padding
-                catalogue.offset[number] = self._position
+                offsets[number] = self._position
             for part in stored:
                 self._position += len(part)
-                waiting.append(bytes(part) if nbytes < _SMALL_BYTES else part)
+            waiting += stored
             for at, table in blocks:
                 catalogue.blocks.append((len(catalogue.codec) + at, table))
             catalogue.codec += codecs
@@ -64,6 +66,8 @@ class Placer:
                 is_due = nbytes >= _SMALL_BYTES or self._waiting_cost >= _MOST_WAITING
             if is_due:
                 self._record(number + 1)
+        # What still waits must outlive the batch's memory.
+        waiting[self._copied :] = map(bytes, waiting[self._copied :])
         ready, self._ready = self._ready, []
         return ready
 
@@ -75,7 +79,8 @@ class Placer:
     def _release(self) -> None:
         self._ready += self._waiting
         self._waiting.clear()
-        self._end, self._waiting_tensors, self._waiting_cost = self._position, [], 0
+        self._end, self._waiting_tensors = self._position, []
+        self._waiting_cost = self._copied = 0
 
     def _record(self, end: int) -> None:
         """Of the tensors before number `end` that have been in none."""
@@ -84,7 +89,8 @@ class Placer:
         fields = catalogue.tables(slice(first, end), first_chunk)
         record = rescue.record(self._end, fields, catalogue.paths[first:end], self._pack)
         self._ready.append(record)
+        offsets, length = catalogue.offset, len(record)
         for number in self._waiting_tensors:
-            catalogue.offset[number] += len(record)
-        self._position += len(record)
+            offsets[number] += length
+        self._position += length
         self._release()

@@ -40,7 +40,8 @@ def record(
     offset: int, tables: dict[str, Any], paths: list[list[Path]], pack: Callable[[Any], bytes]
 ) -> bytes:
     """As long as a multiple of the alignment, so that what follows stays aligned."""
-    if not {type(step) for each in paths for path in each for step in path} <= {str}:
+    steps = [step for each in paths for path in each for step in path if type(step) is not str]
+    if steps and (set(map(type, steps)) != {int} or max(map(abs, steps)) >= 2**63):
         paths = [list(map(_storable, each)) for each in paths]
     body = pack({**tables, "paths": paths})
     data = _HEAD.pack(_MAGIC, offset, len(body), _core.crc32c(body)) + body

@@ -1,4 +1,5 @@
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 from hptio.checkpoint import StoredTensor
@@ -38,7 +39,8 @@ class HptWriter:
         self._codecs: list[ChunkCodec] = []
         self._has_large_tables = False
         sink.write(container.preamble())
-        self._placer = Placer(sink.position, self._catalogue)
+        self._pack = nodes.packer()
+        self._placer = Placer(sink.position, self._catalogue, self._pack)
 
     def add(
         self,
@@ -48,18 +50,20 @@ class HptWriter:
     ) -> dict[StoredTensor, int]:
         """Write distinct tensors, and return their numbers. With a base, all must come at once."""
         catalogue, delta = self._catalogue, self._catalogue.delta
-        numbers, codecs = {}, {}
-        for tensor, settings in tensors:
-            numbers[tensor] = len(catalogue.layout)
-            catalogue.layout.append(layout := self._layout_number(tensor, settings))
-            catalogue.offset.append(0)
-            catalogue.paths.append(paths.get(tensor, []))
-            codecs[tensor] = self._codecs[layout]
+        numbers, codecs, layouts = {}, {}, self._layouts
+        for number, (tensor, settings) in enumerate(tensors, len(catalogue.layout)):
+            kind = tensor.dtype, tensor.shape, tensor.framework, settings
+            if (layout := layouts.get(kind)) is None:
+                layout = layouts[kind] = self._add_layout(tensor, settings)
+            catalogue.layout.append(layout)
+            numbers[tensor], codecs[tensor] = number, self._codecs[layout]
+        catalogue.offset += [0] * len(numbers)
+        catalogue.paths += map(paths.get, numbers, repeat([]))
         limits.TENSORS.check(len(catalogue.layout), "the checkpoint")
         encoder = choose_encoder(numbers, codecs, paths, placements, delta.links, self._workers)
         for tensor, prediction in encoder.predictions.items():
             delta.add(numbers[tensor], tensor, prediction)
-        self._workers.expect(nbytes := sum(tensor.nbytes for tensor in numbers))
+        self._workers.expect(nbytes := sum([tensor.nbytes for tensor in numbers]))
         prefetch(ByteRange(each, 0, each.nbytes) for each in encoder.counterparts.values())
 
         def encode(batch: Batch, scratch: Scratch) -> Iterable[Run]:
@@ -80,15 +84,12 @@ class HptWriter:
     def needed_bases(self) -> list[BaseLink]:
         return self._catalogue.delta.needed
 
-    def _layout_number(self, tensor: StoredTensor, settings: Settings) -> int:
-        layout = tensor.dtype, tensor.shape, tensor.framework, settings
-        number = self._layouts.setdefault(layout, len(self._layouts))
-        if number == len(self._codecs):
-            check_shape(tensor.shape, "the checkpoint")
-            self._catalogue.layouts.append(layout_entry(tensor, settings))
-            self._codecs.append(ChunkCodec(tensor.dtype, tensor.shape, settings))
-            self._has_large_tables |= self._codecs[number].has_large_tables
-        return number
+    def _add_layout(self, tensor: StoredTensor, settings: Settings) -> int:
+        check_shape(tensor.shape, "the checkpoint")
+        self._catalogue.layouts.append(layout_entry(tensor, settings))
+        self._codecs.append(codec := ChunkCodec(tensor.dtype, tensor.shape, settings))
+        self._has_large_tables |= codec.has_large_tables
+        return len(self._codecs) - 1
 
     def finish(
         self, packed_tree: Node, metadata: dict[str, str], requires: Sequence[str] = (), **more: Any
@@ -111,7 +112,7 @@ class HptWriter:
         }
         if blocks := self._catalogue.blocks[:_MOST_BLOCK_TABLES]:
             fields["blocks"] = blocks
-        index = nodes.dumps(fields)
+        index = self._pack(fields)
         limits.INDEX_BYTES.check(len(index), "the checkpoint (store large values as tensors)")
         trailer = container.trailer(self._sink.position + sum(map(len, last)), index)
         self._sink.write_all([*last, index, trailer])
@@ -123,7 +124,7 @@ def write(content: Content, sink: Sink, workers: Workers) -> bytes:
     settings, default = content.settings, content.default
     with collector_paused():
         paths = paths_by_tensor(content.root)
-    tensors = ((tensor, settings.get(tensor, default)) for tensor in paths)
+    tensors = zip(paths, map(settings.get, paths, repeat(default)), strict=True)
     numbers = writer.add(tensors, paths, content.placements)
     with collector_paused():
         return writer.finish(
