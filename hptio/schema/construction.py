@@ -61,20 +61,16 @@ def _holds_tensors(value: Any) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _init_takes(cls: type, names: tuple[str, ...]) -> bool:
-    try:
-        inspect.signature(cls).bind(**dict.fromkeys(names))
-    except TypeError:
-        return False
-    return True
-
-
-def _arguments(cls: Any, values: Mapping[str, Any]) -> dict[str, str] | None:
+def _arguments(cls: Any, given: tuple[str, ...]) -> Mapping[str, str] | None:
     """The constructor's name for each value that it takes. None if it needs more than those."""
     if records.is_model(cls):
-        return {name: name for name in values}
-    names = {f.name: f.argument for f in records.fields_of(cls) if f.argument and f.name in values}
-    return names if _init_takes(cls, tuple(names.values())) else None
+        return {name: name for name in given}
+    names = {f.name: f.argument for f in records.fields_of(cls) if f.argument and f.name in given}
+    try:
+        inspect.signature(cls).bind(**dict.fromkeys(names.values()))
+    except TypeError:
+        return None
+    return names
 
 
 def _call(cls: Any, values: Mapping[str, Any], arguments: Mapping[str, str]) -> Any:
@@ -126,7 +122,9 @@ def _derived(instance: Any, values: Mapping[str, Any]) -> Iterator[str]:
             yield name
 
 
-def _as_saved(cls: Any, values: dict[str, Any], arguments: dict[str, str], origin: Origin) -> Any:
+def _as_saved(
+    cls: Any, values: dict[str, Any], arguments: Mapping[str, str], origin: Origin
+) -> Any:
     instance, changed = _run(cls, values, arguments)
     if changed and origin == "unknown":
         raise SchemaError(
@@ -164,14 +162,16 @@ def construct(cls: Any, stored: dict[str, Any], origin: Origin, holders: modules
         SchemaError: If the instance might differ from the one that was saved.
     """
     states = {name: each for name, each in stored.items() if isinstance(each, modules.State)}
-    values = {name: each for name, each in stored.items() if name not in states}
+    values = dict(stored)
+    for name in states:
+        del values[name]
     own_state = {}
     if is_module := modules.is_module(cls):
         names = {each.name for each in records.fields_of(cls)}
         own_state = {name: values.pop(name) for name in list(values) if name not in names}
     # An Equinox module is its fields, and JAX too rebuilds it without its constructor.
     is_bare = records.is_named_tuple(cls) or (origin == "saved" and equinox.is_module(cls))
-    if is_bare or (arguments := _arguments(cls, values)) is None:
+    if is_bare or (arguments := _arguments(cls, tuple(values))) is None:
         if is_module or states:
             raise SchemaError(
                 f"the constructor of {cls.__name__} needs more than its saved fields. Make one, "
@@ -183,7 +183,7 @@ def construct(cls: Any, stored: dict[str, Any], origin: Origin, holders: modules
     else:
         instance = _as_saved(cls, values, arguments, origin)
     for each in records.fields_of(cls):
-        is_restored = each.name not in arguments or (each.skipped and origin == "saved")
+        is_restored = each.name not in arguments or (each.hint.is_skipped and origin == "saved")
         if each.name in values and is_restored:
             _put(instance, each.name, values[each.name])
     for name, state in states.items():
@@ -214,7 +214,7 @@ def changed_by_constructor(record: Any) -> list[str]:
     if not (records.is_record(cls) and records.has_hooks(cls)):
         return []
     values = {f.name: getattr(record, f.name) for f in records.fields_of(cls) if not f.skipped}
-    if (arguments := _arguments(cls, values)) is None:
+    if (arguments := _arguments(cls, tuple(values))) is None:
         return []
     try:
         again = _call(cls, copy.deepcopy(values, {id(t): t for t in _unread(values)}), arguments)

@@ -5,7 +5,7 @@ import sys
 from collections import abc, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import product
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias, Union
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias, Union
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import scalar_as_tensor
 from hptio.checkpoint.tree import (
+    SCALARS,
     Node,
     Path,
     Size,
@@ -81,12 +82,14 @@ class Decoder:
         self._delivery, self._strict = delivery, strict
         # While a union looks for the member that was saved, nothing may be converted or left over.
         self._exact = False
-        # Every layer of a model asks the same two questions, and both search the subclasses.
-        self._has_record_class, self._choose_class = cache(has_record_class), cache(choose_class)
         self._halves_as_bits, self._unnamed = halves_as_bits, unnamed
         self._axes: list[Axis] = []
         self._owners: tuple[Owner, ...] = ()
         self._depth = 0
+
+    # Every layer of a model asks the same two questions, and both search the subclasses.
+    _has_record_class = cached_property(lambda _: cache(has_record_class))
+    _choose_class = cached_property(lambda _: cache(choose_class))
 
     def plan(self, node: Node, hint: Hint, path: Path = ()) -> Build:
         """Every mismatch is added to `problems`, and then the result must not be called."""
@@ -108,6 +111,11 @@ class Decoder:
         self.problems.append(f"{dotted(path)!r}: {problem}" if path else problem)
 
     def _plan(self, node: Node, hint: Hint, path: Path) -> Build:
+        # Most nodes are leaves of the very class that is asked for.
+        if isinstance(node, StoredTensor) and hint.framework and hint.array is None:
+            return self._tensor(node, hint)
+        if type(node) is hint.origin and type(node) in SCALARS and hint.array is None:
+            return lambda: node
         if isinstance(node, Given):
             return lambda: copy.deepcopy(node.value)
         if isinstance(node, Chosen):
@@ -214,7 +222,7 @@ class Decoder:
 
     def _tensor(self, node: Node, hint: Hint) -> Build:
         # Arithmetic on a NumPy array of rank 0 gives a scalar.
-        if not self._exact:
+        if not self._exact and isinstance(node, Tagged):
             node = scalar_as_tensor(node)
         if not isinstance(node, StoredTensor):
             raise MismatchError
@@ -293,7 +301,7 @@ class Decoder:
         builds = {}
         outer, self._owners = self._owners, (*self._owners, Owner(cls, path))
         for field in fields:
-            if field.name in nodes and not field.skipped:
+            if field.name in nodes and not field.hint.is_skipped:
                 builds[field.name] = self._field(nodes[field.name], field, path, origin)
             elif field.required:
                 why = "is skipped" if field.skipped else "is not in the file"
@@ -324,7 +332,7 @@ class Decoder:
         path, members = (*path, field.name), field.hint.members
         if equinox.stands_for(node, field.default):
             return lambda: field.default
-        is_state = isinstance(node, dict | Flat) and len(members) == 1 and _is_stateful(members[0])
+        is_state = isinstance(node, (dict, Flat)) and len(members) == 1 and _is_stateful(members[0])
         if is_state and not field.required:
             state = self._state(node, members[0].origin, path, origin)
             return lambda: self._delivery.state(state())

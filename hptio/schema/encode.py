@@ -5,7 +5,8 @@ import pathlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import repeat
-from typing import Any
+from operator import itemgetter
+from typing import Any, Union
 
 import numpy as np
 
@@ -126,7 +127,7 @@ class Encoder:
         cls = type(value)
         if cls in _PLAIN:
             return value
-        if hint is not ANY:
+        if hint.markers or hint.origin is Union:
             member = hint.narrowed(value)
             for marker in hint.marked(Compress) + (
                 member.marked(Compress) if member is not hint else []
@@ -141,7 +142,7 @@ class Encoder:
             )
         if framework := framework_of(cls):
             node = self.tensor(value, framework, compress)
-            if hint is not ANY and _is_frozen(value, hint):
+            if framework == "torch" and hint is not ANY and _is_frozen(value, hint):
                 self.has_frozen = self.needs_classes = True
                 return Tagged("custom", FROZEN, node)
             return node
@@ -269,7 +270,7 @@ class Encoder:
         self._is_in_equinox |= equinox.is_module(cls)
         children = self._children(fields, compress, depth)
         self._is_in_equinox = was_in_equinox
-        nodes = dict(zip((name for name, _, _ in fields), children, strict=True))
+        nodes = dict(zip(map(itemgetter(0), fields), children, strict=True))
         return Tagged(
             "namedtuple" if isinstance(value, tuple) else "record",
             cls.__name__,

@@ -52,7 +52,7 @@ def code_node(value: Any) -> Tagged:
 
 
 def is_code_node(node: Node) -> bool:
-    return isinstance(node, Tagged) and (node.kind, node.tag) == ("custom", CODE)
+    return isinstance(node, Tagged) and node.tag == CODE and node.kind == "custom"
 
 
 def code_in(node: Node) -> Iterator[Tagged]:

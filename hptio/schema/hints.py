@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Annotated, Any, ForwardRef, Literal, TypeVar, Union, get_args, get_origin
 
 from hptio.errors import SchemaError
+from hptio.schema.markers import Skip
 from hptio.tensor.frameworks import Framework, framework_of
 
 M = TypeVar("M")
@@ -137,6 +138,10 @@ class Hint:
             if (member.is_collection or member.is_mapping) and isinstance(value, member.origin)
         ]
         return fitting[0] if fitting else ANY
+
+    @cached_property
+    def is_skipped(self) -> bool:
+        return any(isinstance(marker, Skip) or marker is Skip for marker in self.markers)
 
     def marked(self, cls: type[M]) -> list[M]:
         return [marker for marker in self.markers if isinstance(marker, cls)]

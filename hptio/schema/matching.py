@@ -282,7 +282,7 @@ def plan_load(checkpoint: Checkpoint, cls: Any, delivery: Delivery, options: Loa
         unnamed="raw" if checkpoint.format == "hpt" else "unknown",
     )
     root = cast_floats(checkpoint.root, options.dtype, options.allow)
-    is_template = _is_template(cls)
+    is_template = cls is not None and _is_template(cls)
     hint = Hint(type(cls)) if is_template else hint_for(cls)
     root, has_only_names = _root_for(checkpoint, root, cls, hint)
     if is_template:

@@ -2,7 +2,8 @@
 
 import copy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from hptio.errors import SchemaError, listing
@@ -38,9 +39,12 @@ def is_equinox_state(cls: Any) -> bool:
     return is_subclass(cls, "equinox.nn", "State")
 
 
-def is_module(cls: Any) -> bool:
-    """Whether its state is a tree of tensors, whose names and shapes an instance shows."""
+def _is_module(cls: Any) -> bool:
     return is_torch(cls) or is_nnx(cls) or is_equinox_state(cls)
+
+
+#: Whether a class's state is a tree of tensors, whose names and shapes an instance shows.
+is_module: Callable[[Any], bool] = lru_cache(maxsize=1024)(_is_module)
 
 
 def has_state_dict(cls: Any) -> bool:

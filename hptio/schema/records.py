@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 from hptio.errors import SchemaError
 from hptio.schema import flax, modules
 from hptio.schema.hints import ANY, UNBOUND, Hint, Scope, parse
-from hptio.schema.markers import Renamed, Skip
+from hptio.schema.markers import Renamed
 
 
 class Field(NamedTuple):
@@ -28,13 +28,13 @@ class Field(NamedTuple):
 
     def is_left_out_of(self, record: Any) -> bool:
         """Code goes unsaved only where no default could take its place unnoticed."""
-        return self.skipped or (
+        return self.hint.is_skipped or (
             self.static and self.required and flax.is_code(getattr(record, self.name))
         )
 
     @property
     def skipped(self) -> bool:
-        return any(isinstance(marker, Skip) or marker is Skip for marker in self.hint.markers)
+        return self.hint.is_skipped
 
     @property
     def old_names(self) -> list[str]:
@@ -237,9 +237,9 @@ def fields_for(cls: type, hint: Hint) -> tuple[Field, ...]:
 def stray_weights(record: Any) -> list[str]:
     """Name the attributes that hold a module's weights or a parameter, but are not fields."""
     cls: Any = type(record)
-    attributes = getattr(record, "__dict__", {})
     if modules.is_module(cls) or not has_hooks(cls):
         return []
+    attributes = getattr(record, "__dict__", {})
     fields = {field.name: getattr(record, field.name, None) for field in fields_of(cls)}
     saved = set(map(id, fields.values()))
     return [
@@ -328,17 +328,14 @@ def claim(
     claimed: dict[str, Any] = {}
     rest = dict(stored)
     # Old names go first, since another field may have taken one over; that one is then in need too.
-    while renamed := next(
-        (
-            (field.name, old)
-            for field in fields
-            if field.name not in rest and field.name not in claimed
-            for old in field.old_names
-            if old in rest
-        ),
-        None,
-    ):
-        claimed[renamed[0]] = rest.pop(renamed[1])
+    while renamed := [
+        (field.name, old)
+        for field in fields
+        if field.name not in rest and field.name not in claimed
+        for old in field.old_names
+        if old in rest
+    ]:
+        claimed[renamed[0][0]] = rest.pop(renamed[0][1])
     return claimed | {
         field.name: rest.pop(field.name) for field in fields if field.name in rest
     }, rest

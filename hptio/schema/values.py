@@ -46,6 +46,8 @@ def describe(node: Node) -> str:
 
 def check_dtype(dtype: DType, hint: Hint) -> None:
     """For annotations such as `NDArray[np.float32]`."""
+    if not hint.raw_args or hint.framework != "numpy" or dtype.kind == "packed":
+        return
     wanted = hint.arg(1).arg(0)
 
     def allows(scalar: Hint) -> bool:
@@ -57,11 +59,7 @@ def check_dtype(dtype: DType, hint: Hint) -> None:
             np.issubdtype(dtype.numpy, scalar.origin)
         )
 
-    if (
-        hint.framework == "numpy"
-        and dtype.kind != "packed"
-        and not any(map(allows, wanted.members))
-    ):
+    if not any(map(allows, wanted.members)):
         advice = "; pass dtype= to cast it" if dtype.kind == "float" else ""
         raise MismatchError(f"expected {wanted} elements, found {dtype}{advice}")
 
