@@ -63,6 +63,8 @@ class Checkpoint(Mapping[Any, StoredTensor]):
         self.has_checksums = checksums
         # What is needed to write the safetensors file that this came from again, byte for byte.
         self.safetensors_header = safetensors_header
+        # The names in the order of their data, if the reader has sorted them.
+        self.names_by_offset: list[str] | None = None
         # The weights that belong in the tree but could not be read, and why.
         self.omitted = omitted or {}
         # Other data that could not be read, such as arrays of text.

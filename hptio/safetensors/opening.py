@@ -23,6 +23,7 @@ _FRAMEWORKS: dict[str, Framework] = {
     **dict.fromkeys(["np", "numpy"], "numpy"),
     **dict.fromkeys(["flax", "jax"], "jax"),
 }
+_TRANSLATING = as_safetensor_error()
 
 
 def as_name(filename: Filename) -> str:
@@ -64,7 +65,7 @@ class _File:
             device=device,
             mmap=self.is_torchs and device is None,
         )
-        with as_safetensor_error():
+        with _TRANSLATING:
             self.reader = Reader(open_checkpoint(src, LoadOptions()), options)
 
     def checked(self, name: str) -> str:
@@ -77,11 +78,11 @@ class _File:
         return require("jax", "jax").device_put(value) if self._framework == "jax" else value
 
     def whole(self, name: str) -> Any:
-        with as_safetensor_error():
+        with _TRANSLATING:
             return self._delivered(self.reader.read(name))
 
     def everything(self) -> dict[str, Any]:
-        with as_safetensor_error():
+        with _TRANSLATING:
             return {name: self._delivered(each) for name, each in self.reader.read_all().items()}
 
     def part(self, name: str, index: tuple[Any, ...]) -> Any:
@@ -89,7 +90,7 @@ class _File:
         everything = Selection.everything(tensor.shape)
         if everything.select(index) == everything.select(...):
             return self.whole(name)
-        with as_safetensor_error():
+        with _TRANSLATING:
             part = tensor.select(index)
         return self._delivered(export(part, options.framework or "numpy", options.device))
 
@@ -179,7 +180,8 @@ class safe_open:
 
     def get_tensor(self, name: str) -> Any:
         """Raises `SafetensorError` if the tensor is absent or damaged."""
-        return self._file.whole(self._file.checked(name))
+        file = self._file
+        return file.whole(file.checked(name))
 
     def get_tensors(self) -> dict[str, Any]:
         """All tensors, in the order of `offset_keys`."""

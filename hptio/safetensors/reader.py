@@ -15,6 +15,7 @@ from hptio.errors import FormatError, HptioError
 from hptio.folders.options import LoadOptions
 from hptio.formats.common.flat import flatten
 from hptio.formats.safetensors.header import METADATA_KEY
+from hptio.runtime.collector import collector_paused_if_short
 from hptio.schema.delivery import Loading
 from hptio.schema.values import MismatchError
 from hptio.tensor.frameworks import from_bytes
@@ -62,6 +63,8 @@ class Reader:
 
     @cached_property
     def by_offset(self) -> list[str]:
+        if (names := self._checkpoint.names_by_offset) is not None:
+            return names
         with suppress(KeyError, TypeError):
             return sorted(self.tensors, key=lambda name: self._header[name]["data_offsets"])
         return list(self.tensors)
@@ -74,9 +77,8 @@ class Reader:
 
     def _mapped(self, name: str) -> Any:
         tensor = self.tensors[name]
-        if self._maps and (data := tensor.mapped()):
-            return from_bytes(data, tensor.dtype, tensor.shape, "torch", None)
-        return None
+        data = tensor.mapped()
+        return from_bytes(data, tensor.dtype, tensor.shape, "torch", None) if data else None
 
     def _load(self, names: Sequence[str]) -> dict[str, Any]:
         results: dict[str, Any] = {}
@@ -85,26 +87,30 @@ class Reader:
         uses: dict[StoredTensor, int] = {}
         for name in names:
             tensor = self.tensors[name]
-            uses[tensor] = uses.get(tensor, 0) + 1
-            if uses[tensor] > len(rounds):
+            uses[tensor] = (number := uses.get(tensor, 0)) + 1
+            if number == len(rounds):
                 rounds.append({})
-            rounds[uses[tensor] - 1][name] = tensor
-        for tensors in rounds:
-            results |= _load_distinct(tensors, self._loading)
+            rounds[number][name] = tensor
+        with collector_paused_if_short(sum([tensor.nbytes for tensor in uses])):
+            for tensors in rounds:
+                results |= _load_distinct(tensors, self._loading)
         return results
 
     def read_all(self) -> dict[str, Any]:
-        results = {name: self._mapped(name) for name in self.by_offset}
+        results = {name: self._mapped(name) if self._maps else None for name in self.by_offset}
         return results | self._load([name for name, value in results.items() if value is None])
 
     def read(self, name: str) -> Any:
-        if (mapped := self._mapped(name)) is not None:
+        if self._maps and (mapped := self._mapped(name)) is not None:
             return mapped
         with self._lock:
-            order = next((each for each in self._orders if each.get(self._last) == name), {})
-            self._last = name
+            last, self._last, order = self._last, name, None
+            for each in self._orders:
+                if each.get(last) == name:
+                    order = each
+                    break
             self._bytes_in_order = self._bytes_in_order + self.tensors[name].nbytes if order else 0
-            if name not in self._ahead and (following := self._following(name, order)):
+            if name not in self._ahead and order and (following := self._following(name, order)):
                 self._ahead.clear()
                 try:
                     self._ahead = self._load([name, *following])

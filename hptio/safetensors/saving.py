@@ -3,13 +3,12 @@
 import io
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 from safetensors import SafetensorError
 
 from hptio.api.saving import prepare
-from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.tree import is_flat
 from hptio.folders.options import SaveOptions
 from hptio.folders.order import wait_for_background
 from hptio.formats.common.flat import check_dtypes, flatten
@@ -31,15 +30,6 @@ _DTYPE_ORDER = [
 _RANKS = {header.DTYPES[code]: rank for rank, code in enumerate(_DTYPE_ORDER)}
 
 
-def _header(tensors: dict[str, StoredTensor], metadata: Metadata) -> bytes:
-    entries, position = {}, 0
-    for name in sorted(tensors, key=lambda name: (_RANKS[tensors[name].dtype], name)):
-        tensor = tensors[name]
-        entries[name] = header.Entry(position, position + tensor.nbytes, tensor.dtype, tensor.shape)
-        position += tensor.nbytes
-    return header.render(entries, metadata)
-
-
 def _save(tensors: Mapping[str, Any], dest: Dest, metadata: Metadata, format: str) -> None:
     for name, value in tensors.items():
         if not isinstance(name, str):
@@ -53,10 +43,14 @@ def _save(tensors: Mapping[str, Any], dest: Dest, metadata: Metadata, format: st
         options = SaveOptions(format=format, metadata=metadata, durable=False)
         saving = prepare(dict(tensors), dest, options)
         content = saving.content
-        stored = flatten(content.root, "safetensors")
+        stored = content.root if is_flat(content.root) else flatten(content.root, "safetensors")
         check_dtypes(stored, _RANKS, "safetensors")
-        text = _header(stored, None if metadata is None else content.metadata)
-        replace(saving, content=replace(content, safetensors_header=text)).write()
+        order = sorted(sorted(stored), key=lambda name: _RANKS[stored[name].dtype])
+        content.names_by_offset, entries = order, header.lay_out(stored, order)
+        content.safetensors_header = header.render(
+            entries, None if metadata is None else content.metadata
+        )
+        saving.write()
 
 
 def to_bytes(tensors: Mapping[str, Any], metadata: Metadata) -> bytes:

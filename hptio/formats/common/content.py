@@ -20,6 +20,8 @@ class Content:
     settings: Mapping[StoredTensor, Settings] = field(default_factory=dict)
     #: The header of the safetensors file that this came from.
     safetensors_header: bytes | None = None
+    #: Given with a header that was made for these very tensors, and so needs no check.
+    names_by_offset: list[str] | None = None
     #: An open base, to store differences from.
     base: BaseLink | None = None
     #: For the tensors that are pieces of larger ones, which the base may hold whole.

@@ -3,9 +3,11 @@
 import json
 import struct
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from hptio.checkpoint.stored import check_shape
+from hptio.checkpoint.ranges import new_record
+from hptio.checkpoint.stored import StoredTensor, check_shape
 from hptio.errors import FormatError
 from hptio.formats.common.content import checked_metadata
 from hptio.formats.common.damage import parsing
@@ -31,9 +33,7 @@ class Header(NamedTuple):
     entries: dict[str, Entry]
     metadata: dict[str, str]
     data_bytes: int
-
-    def names_by_offset(self) -> list[str]:
-        return sorted(self.entries, key=self.entries.__getitem__)
+    names_by_offset: list[str]
 
 
 def _entry(name: str, fields: Any, where: str) -> Entry:
@@ -45,7 +45,7 @@ def _entry(name: str, fields: Any, where: str) -> Entry:
         )
     if type(start) is not int or type(end) is not int or type(shape) is not list:
         raise ValueError(f"tensor {name!r} has a malformed shape or offsets")
-    return Entry(start, end, DTYPES[dtype], tuple(shape))
+    return new_record(Entry, (start, end, DTYPES[dtype], tuple(shape)))
 
 
 def _check_strictly(text: str) -> None:
@@ -89,7 +89,7 @@ def parse(text: bytes, where: str, *, any_metadata: bool = False) -> Header:
             raise ValueError("a shape holds something other than integers")
         sizes: dict[tuple[DType, Shape], int] = {}
         position = 0
-        for name in sorted(entries, key=entries.__getitem__):
+        for name in (order := sorted(entries, key=entries.__getitem__)):
             start, end, dtype, shape = entries[name]
             if (size := sizes.get((dtype, shape))) is None:
                 check_shape(shape, where)
@@ -102,7 +102,17 @@ def parse(text: bytes, where: str, *, any_metadata: bool = False) -> Header:
                     f"not {start} to {end}"
                 )
             position = end
-    return Header(entries, metadata, position)
+    return Header(entries, metadata, position, order)
+
+
+def lay_out(tensors: Mapping[str, StoredTensor], order: Iterable[str]) -> dict[str, Entry]:
+    """The entries of tensors that lie end to end in this order."""
+    entries, end = {}, 0
+    for name in order:
+        tensor, start = tensors[name], end
+        end += tensor.nbytes
+        entries[name] = new_record(Entry, (start, end, tensor.dtype, tensor.shape))
+    return entries
 
 
 def render(entries: dict[str, Entry], metadata: dict[str, str] | None) -> bytes:
@@ -111,7 +121,7 @@ def render(entries: dict[str, Entry], metadata: dict[str, str] | None) -> bytes:
     )
     for name, (start, end, dtype, shape) in entries.items():
         fields[name] = {"dtype": dtype.safetensors, "shape": shape, "data_offsets": (start, end)}
-    text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
+    text = json.dumps(fields, ensure_ascii=False, check_circular=False, separators=(",", ":"))
     try:
         encoded = text.encode()
     except UnicodeEncodeError as error:

@@ -21,7 +21,7 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
     check_size(source, data_start)
     limits.INDEX_BYTES.check(length, source.name)
     text = source.read(LENGTH.size, length)
-    entries, metadata, data_bytes = parse(text, source.name, any_metadata=True)
+    entries, metadata, data_bytes, order = parse(text, source.name, any_metadata=True)
     tensors: dict[str, StoredTensor] = {
         name: RawTensor(source, data_start + start, dtype, shape, end - start)
         for name, (start, end, dtype, shape) in entries.items()
@@ -48,4 +48,5 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
         safetensors_header=text,
         close=source.close,
     )
+    checkpoint.names_by_offset = order
     return Omissions(stray_bytes=max(source.size - data_start - data_bytes, 0)).noted_in(checkpoint)

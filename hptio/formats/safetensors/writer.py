@@ -23,6 +23,8 @@ def _original_layout(
     """The header that the content came with, and its order of data, if it is still true."""
     if content.safetensors_header is None:
         return None
+    if content.names_by_offset is not None:
+        return content.safetensors_header, content.names_by_offset
     try:
         original = header.parse(content.safetensors_header, "")
     except HptioError:
@@ -31,17 +33,13 @@ def _original_layout(
     found = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
     if described != found or original.metadata != content.metadata:
         return None
-    return content.safetensors_header, original.names_by_offset()
+    return content.safetensors_header, original.names_by_offset
 
 
 def _new_layout(content: Content, tensors: dict[str, StoredTensor]) -> tuple[bytes, list[str]]:
     # With the widest elements first, every tensor is aligned although the format has no padding.
     order = sorted(tensors, key=lambda name: -tensors[name].dtype.bits)
-    entries, position = {}, 0
-    for name in order:
-        tensor = tensors[name]
-        entries[name] = header.Entry(position, position + tensor.nbytes, tensor.dtype, tensor.shape)
-        position += tensor.nbytes
+    entries = header.lay_out(tensors, order)
     metadata = content.metadata
     if any(tensor.framework == "torch" for tensor in tensors.values()):
         metadata = {"format": "pt", **metadata}  # transformers looks for it.
