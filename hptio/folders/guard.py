@@ -19,9 +19,8 @@ from hptio.formats.hpt.heading import read_heading
 from hptio.formats.registry import HPT
 from hptio.storage.access import is_write_protected, version_of
 from hptio.storage.folder import Folder, LocalFolder
-from hptio.storage.listing import leads_to_folder, names_used
+from hptio.storage.listing import leads_to_file, leads_to_folder, names_used
 from hptio.storage.publish.journal import settle
-from hptio.storage.stored import is_file
 from hptio.storage.urls import is_url
 
 # Where no note leads, a search ends after so many entries, to keep many saves linear.
@@ -88,7 +87,7 @@ def _entries(folder: Folder, most: int | None) -> tuple[list[str], list[Folder]]
             entries = [each for each in islice(found, most) if not each.name.startswith(".hptio-")]
         entries.sort(key=lambda entry: entry.name)
         folders: list[Folder] = [folder.at(each.name) for each in entries if leads_to_folder(each)]
-        return [each.name for each in entries if is_file(each)], folders
+        return [each.name for each in entries if leads_to_file(each)], folders
     return [], []
 
 
@@ -131,7 +130,7 @@ def _candidates(asked: Iterable[tuple[Folder, set[str], list[Note]]]) -> Iterato
     #: The folders whose subfolders are searched.
     parents: set[str] = set()
     for folder, going, notes in asked:
-        own = name_in(folder, "_")
+        own = name_in(folder, "_") if notes else None
         for note in notes:
             for home in _noted_places(folder, note):
                 yield (
@@ -155,12 +154,17 @@ def _candidates(asked: Iterable[tuple[Folder, set[str], list[Note]]]) -> Iterato
 
 
 def dependents(
-    folder: Folder, paths: Iterable[str], hidden: Iterable[str] = (), search: bool = False
+    folder: Folder,
+    paths: Iterable[str],
+    hidden: Iterable[str] = (),
+    search: bool = False,
+    noted_keys: dict[str, str] | None = None,
 ) -> dict[str, str]:
     """For each of the paths that a file outside them needs, the name of one such file.
 
     Files in `hidden` stay, but a load will pass them over. With `search`, the whole folder is
-    looked through, for deltas that hptio has never seen.
+    looked through, for deltas that hptio has never seen. `noted_keys` gets the key of each file
+    that goes and has notes, by its name.
     """
     going, staying = ({name_in(folder, path): path for path in each} for each in (paths, hidden))
     asked, seen, has_notes = staying | going, set(going), is_in_use()
@@ -172,6 +176,8 @@ def dependents(
         bare.update([posixpath.basename(path)] if name in going else [])
         for note in notes_on(key := key_at(name) if has_notes else None):
             notes.append(note)
+            if noted_keys is not None and key and name in going:
+                noted_keys[name] = key
             # A copy of a base is free while the base itself is where it was.
             if note.base == name or (key_at(note.base) != key and not os.path.islink(name)):
                 noted.setdefault(note.key, _Target([])).names.append(name)
@@ -195,10 +201,14 @@ def base_in_use(path: str, delta: str) -> FormatError:
     )
 
 
-def check_replaceable(folder: Folder, paths: Collection[str], hidden: Collection[str] = ()) -> None:
-    """Raise if one of the files is write-protected or has `dependents`."""
+def check_replaceable(
+    folder: Folder, paths: Collection[str], hidden: Collection[str] = ()
+) -> dict[str, str]:
+    """Raise if one of the files is write-protected or has `dependents`. Returns `noted_keys`."""
     for path in paths if isinstance(folder, LocalFolder) else ():
         if is_write_protected(name := os.path.join(folder.name, path)):
             raise PermissionError(errno.EACCES, "it is write-protected; `chmod u+w` it first", name)
-    for path, delta in dependents(folder, paths, hidden).items():
+    keys: dict[str, str] = {}
+    for path, delta in dependents(folder, paths, hidden, noted_keys=keys).items():
         raise base_in_use(name_in(folder, path), delta)
+    return keys

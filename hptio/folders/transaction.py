@@ -225,7 +225,8 @@ class Transaction:
                 plan.hidden = [old for name in added for old in self._hidden_by(inside, name)]
         return plans
 
-    def _check(self, plans: Mapping[str, Plan]) -> None:
+    def _check(self, plans: Mapping[str, Plan]) -> dict[str, str]:
+        """Returns the keys of the files that go and have notes, by name."""
         replaced, hidden = [], []
         for inside, plan in plans.items():
             paths = (posixpath.join(inside, name) for name in dict.fromkeys(plan.replaced))
@@ -236,8 +237,7 @@ class Transaction:
         for path in replaced if self._bases else ():
             if (name := registry.name_in(self.folder, path)) in self._base_names:
                 raise base_in_use(name, "the new delta")
-        if replaced or hidden:
-            check_replaceable(self.folder, replaced, hidden)
+        return check_replaceable(self.folder, replaced, hidden) if replaced or hidden else {}
 
     def check(self, paths: Iterable[str], removed: Iterable[str] = ()) -> None:
         """Raise now what the commit would if these files were written, before work is spent."""
@@ -285,12 +285,12 @@ class Transaction:
         if is_addition and isinstance(self.folder, LocalFolder):
             is_addition = not any(os.path.lexists(self._there(path)) for path in self._new)
         with nullcontext() if is_addition else registry.registry_lock(self.folder):
-            self._check(plans := self._plans(self._new, self._removed))
+            keys = self._check(plans := self._plans(self._new, self._removed))
             self._check_inputs()
             self._note_deltas(staged)
-            noted = plans.items() if registry.is_in_use() else ()
-            going = [registry.name_in(self.folder.at(i), n) for i, p in noted for n in p.replaced]
-            keys = {name: key for name in going if (key := registry.key_at(name))}
+            for name in (registry.name_in(self.folder, path) for path in self._repacked):
+                if registry.is_in_use() and (key := registry.key_at(name)):
+                    keys[name] = key
             for inside, present in self._present.items():
                 if JOURNAL in present.names and isinstance(self.folder, RemoteFolder):
                     # Its writer died before the head changed, and must not be taken for us.

@@ -41,7 +41,7 @@ class Access(NamedTuple):
         if (stored := stored_at(path)) and (stamp := object_reader().stamp_of(stored)):
             access: Access = stamp.access
             return access
-        status, attributes = status_of(path), {} if stored else _attributes(path)
+        status, attributes = (status_of(path), {}) if stored else (os.stat(path), _attributes(path))
         bits = 0o3777 if stat.S_ISDIR(status.st_mode) else 0o777
         return cls(status.st_mode & bits, status.st_uid, status.st_gid, attributes)
 
@@ -87,8 +87,9 @@ def access_if_any(path: str) -> Access | None:
 
 def is_write_protected(path: str) -> bool:
     """Whether `open(path, "w")` would be refused. A link is replaced, never its target."""
-    is_plain = not os.path.islink(path) and os.path.isfile(path)
-    return is_plain and not os.access(path, os.W_OK, effective_ids=True)
+    if os.access(path, os.W_OK, effective_ids=True):
+        return False
+    return os.path.isfile(path) and not os.path.islink(path)
 
 
 def version_of(path: str) -> Hashable:

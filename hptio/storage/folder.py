@@ -165,13 +165,13 @@ def locate(src: Src, storage_options: StorageOptions = None) -> Location:
         with suppress(IsADirectoryError):
             return Location(store.open(path), RemoteFolder(store, posixpath.dirname(path)))
         return Location(None, RemoteFolder(store, path))
-    if is_folder(path):
+    if not (stored := stored_at(path)) and os.path.isdir(path):
         return Location(None, LocalFolder(path))
-    if (stored := stored_at(path)) and not stored.link:  # Nothing lies beside it in a store's view.
+    if stored and not stored.link:  # Nothing lies beside it in a store's view.
         return Location(open_path(path), None)
-    settle(os.path.dirname(path))
+    settle(parent := os.path.dirname(path))
     # Links are left unresolved: in a Hub cache, the siblings lie beside the link.
-    return Location(open_path(path), LocalFolder(os.path.dirname(path)))
+    return Location(open_path(path), LocalFolder(parent))
 
 
 def writable_folder(path: str, options: StorageOptions) -> WritableFolder:

@@ -46,6 +46,10 @@ def leads_to_folder(entry: os.DirEntry[str]) -> bool:
     return is_folder(entry) if entry.is_symlink() else entry.is_dir()
 
 
+def leads_to_file(entry: os.DirEntry[str]) -> bool:
+    return is_file(entry) if entry.is_symlink() else entry.is_file()
+
+
 def _leaves(relative: str) -> bool:
     return relative.split("/")[0] == ".."
 
@@ -109,8 +113,7 @@ class Listing:
             elif leads_to_folder(entry):
                 self._add(relative, follows, whole, above)
             else:
-                is_plain = is_file(entry) if entry.is_symlink() else entry.is_file()
-                (self.files if is_plain else self.special).append(relative)
+                (self.files if leads_to_file(entry) else self.special).append(relative)
 
 
 def scan(root: str, follows: Follows, *, with_version_control: bool = False) -> Listing:

@@ -36,15 +36,16 @@ def stored_at(path: str | os.PathLike[str]) -> Stored | None:
     """Follow a path's links as far as a store's view. None if they lead elsewhere."""
     path, link = os.fsdecode(path), None
     for _ in range(MOST_LINKS):
-        if match := _IN_VIEW.fullmatch(path):
+        if "view/" in path and (match := _IN_VIEW.fullmatch(path)):
             root = match[1] or "."
             # Another program's folder may have such names. A store on an absent disk has nothing.
             if os.path.isdir(os.path.join(root, "objects")) or not os.path.exists(path):
                 return Stored(os.path.realpath(root), match[2], link)
         try:
-            link, path = path, os.path.join(os.path.dirname(path), os.readlink(path))
+            target = os.readlink(path)
         except (OSError, ValueError):
             break
+        link, path = path, os.path.join(os.path.dirname(path), target)
     return None
 
 

@@ -83,8 +83,10 @@ def _temporary(folder: str, mode: int) -> Iterator[tuple[str, int, bool]]:
     try:
         hold(descriptor)
         yield path, descriptor, False
-    finally:
+    except BaseException:
         temporaries.discard(path)
+        raise
+    finally:
         os.close(descriptor)
 
 
@@ -97,9 +99,8 @@ def _replacing(
     limits: Collection[Access],
     around: AroundRename,
 ) -> Iterator[Sink]:
-    folder, name = os.path.split(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
-    path = os.path.join(folder, name)
-    temporaries.sweep(folder)
+    path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    temporaries.sweep(folder := os.path.dirname(path))
     with freeing() as pin, ExitStack() as stack:
         with blaming(path):
             temporary, descriptor, is_named = stack.enter_context(
