@@ -1,5 +1,7 @@
 """Checkpoints whose cost lies in the call and in each tensor, and not in their bytes."""
 
+import fcntl
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +14,10 @@ import safetensors.numpy
 import hptio
 import hptio.safetensors.numpy
 from benchmarks.method import SETTINGS, THREADS, Trial, median_seconds, scratch_folder, table
+from hptio import _core
 
 Arrays = dict[str, np.ndarray]
+_ROOM = memoryview(bytearray(1 << 20))
 
 
 @dataclass
@@ -42,6 +46,30 @@ def _are_equal(expected: Arrays, found: Any) -> bool:
 def _one_by_one(safe_open: Callable[..., Any], path: Path) -> Arrays:
     with safe_open(path, "np") as file:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def _bare_save(arrays: Arrays, path: Path) -> None:
+    """The codec and the system calls that an atomic, guarded save needs. It writes no index."""
+    folder, lock = str(path.parent), f"{path.parent}/lock"
+    jobs = [(each, b"", 0, (4, 7, False, each.shape[1]), 2) for each in arrays.values()]
+    sizes = [result[0] for result in _core.encode_runs(jobs, 1 << 20, _ROOM)]
+    os.listdir(folder)  # For what dead writers left.
+    file = os.open(folder, os.O_TMPFILE | os.O_RDWR)
+    fcntl.flock(file, fcntl.LOCK_EX)
+    os.write(file, _ROOM[: sum(sizes)])
+    held = os.open(lock, os.O_CREAT | os.O_EXCL | os.O_RDWR)
+    os.fchmod(held, 0o666)
+    fcntl.flock(held, fcntl.LOCK_EX)
+    os.path.samestat(os.fstat(held), os.stat(lock))
+    parts = os.path.realpath(folder).split("/")
+    journals = ["/".join([*parts[:depth], "journal"]) for depth in range(2, len(parts) + 1)]
+    for name in (*journals, path, f"{path}.hpt", f"{folder}/manifest"):
+        os.access(name, os.F_OK)
+    os.link(f"/proc/self/fd/{file}", f"{folder}/new", src_dir_fd=file)
+    os.replace(f"{folder}/new", path)
+    os.unlink(lock)
+    os.close(held)
+    os.close(file)
 
 
 def _row(name: str, ours: Trial, theirs: Trial, repeats: int = 1) -> list[str]:
@@ -89,6 +117,8 @@ def _rows(title: str, arrays: Arrays, folder: Path, repeats: int) -> Iterator[li
         "Drop-in `load_file`": (loading(drop_in.load_file, st), loading(library.load_file, st)),
         "`get_tensor` loop, `.hpt`": (loading(next(loops), "hpt"), loading(next(loops), st)),
     }
+    if repeats > 1:
+        jobs["Codec and system calls of a `save`"] = saving(_bare_save, "bare"), jobs["`save`"][1]
     for name, (ours, theirs) in jobs.items():
         yield _row(f"{title}: {name}", ours, theirs, repeats)
 

@@ -80,7 +80,7 @@ def read_all(
     In a large job, one of the threads gives `meanwhile` the buffers, perhaps unfilled.
     """
     results: dict[T, memoryview] = {}
-    nbytes = sum(tensor.nbytes for tensor in tensors)
+    nbytes = sum([tensor.nbytes for tensor in tensors])
     workers.expect(nbytes)
     if mmap:
         for tensor, mapped in zip(
@@ -109,7 +109,8 @@ def read_all(
         workers.advance(sum([each.size for each in batch]))
 
     size = chosen(ReadSize(nbytes, workers.threads))
-    rest = fetch_whole(zip(tensors, room, strict=True), workers, size, call_once)
+    if not (rest := fetch_whole(zip(tensors, room, strict=True), workers, size, call_once)):
+        return results
     cut = tapered(cut_up(rest, size, False, size), workers.threads)
     tasks: list[Callable[[Scratch], object]] = [partial(read, batch) for batch in cut]
     if min(len(tasks), workers.threads) > 1:

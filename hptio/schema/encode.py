@@ -106,8 +106,9 @@ def _is_frozen(value: Any, hint: Hint) -> bool:
 class Encoder:
     def __init__(self) -> None:
         self.settings: dict[StoredTensor, Settings] = {}
-        # The values are kept too: while they live, no other tensor can take their address.
-        self._seen: dict[Hashable, tuple[Node, Any]] = {}
+        self._seen: dict[Hashable, Node] = {}
+        # While these live, no other tensor can take their address.
+        self._kept: list[Any] = []
         self._rings = Rings()
         #: Whether names and values alone would not bring the object back.
         self.needs_classes = False
@@ -220,15 +221,16 @@ class Encoder:
     def tensor(self, value: Any, framework: Framework, compress: Inherited) -> Node:
         try:
             key = identity(value, framework)
-            if key in self._seen:
-                return self._seen[key][0]
+            if (known := self._seen.get(key)) is not None:
+                return known
             elements, tag = jax_interop.untag(value) if framework == "jax" else (value, None)
             tensor = callers_tensor(elements, framework, self._rings)
         except (TypeError, ValueError) as error:
             raise _RefusedError(error) from error
         node = Tagged("custom", tag, tensor) if tag else tensor
         if tensor.nbytes:
-            self._seen[key] = node, value
+            self._seen[key] = node
+            self._kept.append(value)
         self.settings[tensor] = compress.settings
         return node
 
