@@ -125,6 +125,25 @@ def test_a_malformed_index_is_refused(edit, error):
         hptio.load(with_index(saved(TREE), edit))
 
 
+@pytest.mark.parametrize(
+    ("table", "column", "data", "why"),
+    [
+        ("tensors", "layout", struct.pack("<II", 0, 2), "IndexError"),
+        ("tensors", "offset", struct.pack("<Q", 64), "differ in length"),
+        ("tensors", "offset", struct.pack("<QQ", 0, 64), "outside the data"),
+        ("tensors", "offset", struct.pack("<QQ", 64, 64), "overlap"),
+        ("tensors", "offset", struct.pack("<QQ", 64, 2**63 - 64), "outside the data"),
+        ("tensors", "offset", struct.pack("<QQ", 64, 129), "not aligned"),
+        ("chunks", "size", struct.pack("<II", 64, 63), "impossible size"),
+        ("chunks", "codec", bytes([0, 7]), "impossible size"),
+    ],
+)
+def test_each_rule_of_the_tables_is_checked_on_opening(table, column, data, why):
+    file = saved([np.arange(8), np.arange(8, dtype=np.uint64)[::-1]], compress="none")
+    with pytest.raises(CorruptError, match=why):
+        hptio.open(with_index(file, lambda index: index[table].update({column: data})))
+
+
 def test_a_shard_of_another_save_is_refused(tmp_path):
     for seed in (0, 1):
         tree = {name: weights(500, seed=10 * seed + ord(name)) for name in "ab"}
