@@ -6,7 +6,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from types import TracebackType
 from typing import NamedTuple, Self
 
@@ -330,31 +330,30 @@ class Transaction:
                     staging.commit(plans, self._repacked.keys(), self._replace)
                     is_done = True
 
+    @contextmanager
+    def _committing_only(self, name: str, staged: str | None) -> Iterator[None]:
+        self._new[name] = None
+        with self._stack, self._guarded(lambda _: staged) as plans:
+            # A manifest that says less is still true, so it changes first.
+            for entries in self._manifests(plans).values():
+                with self.folder.new_file(PACK_MANIFEST, self._durable) as sink:
+                    sink.write(encode_manifest(entries, ""))
+            yield
+
+    @contextmanager
+    def _uploading_only(self, name: str) -> Iterator[Sink]:
+        upload = self.folder.new_file(name, self._durable, self._replace)
+        with ExitStack() as stack, upload as sink:
+            yield sink
+            stack.enter_context(self._committing_only(name, None))
+
     def only_file(self, name: str, limits: Collection[Access] = ()) -> AbstractContextManager[Sink]:
         """The sink of the transaction's one file, which needs no staging and leaves no litter."""
-
-        @contextmanager
-        def committing(staged: str | None) -> Iterator[None]:
-            self._new[name] = None
-            with self._stack, self._guarded(lambda _: staged) as plans:
-                # A manifest that says less is still true, so it changes first.
-                for entries in self._manifests(plans).values():
-                    with self.folder.new_file(PACK_MANIFEST, self._durable) as sink:
-                        sink.write(encode_manifest(entries, ""))
-                yield
-
-        @contextmanager
-        def uploading() -> Iterator[Sink]:
-            upload = self.folder.new_file(name, self._durable, self._replace)
-            with ExitStack() as stack, upload as sink:
-                yield sink
-                stack.enter_context(committing(None))
-
         if not isinstance(self.folder, LocalFolder):
-            return uploading()
-        path, replace = self._there(name), self._replace
+            return self._uploading_only(name)
+        path, around = self._there(name), partial(self._committing_only, name)
         return publish(
-            path, durable=self._durable, replace=replace, limits=limits, around=committing
+            path, durable=self._durable, replace=self._replace, limits=limits, around=around
         )
 
 

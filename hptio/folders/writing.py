@@ -102,11 +102,12 @@ def write(
     with ExitStack() as stack:
         base = content.base or stack.enter_context(opened_base(dest))
         change = change or stack.enter_context(dest.transaction() or nullcontext())
-        content = replace(content, base=unless_saved(content.root, base))
+        if base:
+            content = replace(content, base=unless_saved(content.root, base))
         files, index = _files(content, dest, change)
         _announce(change, dest, [*files, *index], base)
         # The commit checks too, so this only saves the work of a write that will be refused.
-        if not content.settings or sum(each.nbytes for each in content.settings) > MIB:
+        if not content.settings or sum([each.nbytes for each in content.settings]) > MIB:
             _check(change, dest, [*files, *index])
         sizes, trailers = {}, {}
         for name, part in files.items():

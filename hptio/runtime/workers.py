@@ -121,8 +121,9 @@ class Workers:
 
         If the budget does not let every thread have the `least`, there will be fewer threads.
         """
-        self.at_most(max(1, memory_budget() // (copies * least + per_thread)))
-        each = (memory_budget() - self.threads * per_thread) // (self.threads + 2) // copies
+        budget = memory_budget()
+        self.at_most(max(1, budget // (copies * least + per_thread)))
+        each = (budget - self.threads * per_thread) // (self.threads + 2) // copies
         return max(least, min(each, total // (8 * self.threads), _MOST_BATCH_BYTES))
 
     def stream(

@@ -23,7 +23,7 @@ _FRAMEWORKS: dict[str, Framework] = {
     **dict.fromkeys(["np", "numpy"], "numpy"),
     **dict.fromkeys(["flax", "jax"], "jax"),
 }
-_TRANSLATING = as_safetensor_error()
+_TRANSLATING, _OPENING = as_safetensor_error(), LoadOptions()
 
 
 def as_name(filename: Filename) -> str:
@@ -66,7 +66,7 @@ class _File:
             mmap=self.is_torchs and device is None,
         )
         with _TRANSLATING:
-            self.reader = Reader(open_checkpoint(src, LoadOptions()), options)
+            self.reader = Reader(open_checkpoint(src, _OPENING), options)
 
     def checked(self, name: str) -> str:
         if name not in self.reader.tensors:

@@ -64,7 +64,8 @@ class HptWriter:
         for tensor, prediction in encoder.predictions.items():
             delta.add(numbers[tensor], tensor, prediction)
         self._workers.expect(nbytes := sum([tensor.nbytes for tensor in numbers]))
-        prefetch(ByteRange(each, 0, each.nbytes) for each in encoder.counterparts.values())
+        if encoder.counterparts:
+            prefetch(ByteRange(each, 0, each.nbytes) for each in encoder.counterparts.values())
 
         def encode(batch: Batch, scratch: Scratch) -> Iterable[Run]:
             encoded = encoder.encode(batch, raws := views(batch, scratch), scratch)

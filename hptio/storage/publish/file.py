@@ -62,13 +62,18 @@ def sync_folder(folder: str) -> None:
             raise
 
 
-@contextmanager
-def blaming(path: str) -> Iterator[None]:
+class blaming:
     """Inside, an `OSError` names the destination instead of a temporary."""
-    try:
-        yield
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError):
+            raise OSError(error.errno, error.strerror, self._path) from None
 
 
 @contextmanager
