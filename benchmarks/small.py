@@ -84,7 +84,7 @@ def _row(name: str, ours: Trial, theirs: Trial, repeats: int = 1) -> list[str]:
         return Trial(call, trial.prepare, trial.check)
 
     seconds = median_seconds({"ours": repeated(ours), "theirs": repeated(theirs)})
-    times = (f"{1000 * each / repeats:.3g}" for each in seconds.values())
+    times = (f"{1000 * each / repeats:.{2 if repeats > 1 else 0}f}" for each in seconds.values())
     return [name, *times, f"{seconds['theirs'] / seconds['ours']:.2f}"]
 
 
