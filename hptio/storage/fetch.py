@@ -4,7 +4,8 @@ import os
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol, TypeAlias
 
 from hptio import _core
@@ -109,8 +110,9 @@ class Fetch:
 
     def run(self, scratch: Scratch) -> int:
         """Returns how many steps were done. If not all, a plain read can say what the damage is."""
-        job = _core.Fetching(self.steps, self.nbytes, 1, self._room(scratch, _ROOM_ALONE))
-        return self.finish(job, lambda nbytes: None)
+        with self._started(self.nbytes, 1, scratch, _ROOM_ALONE) as job:
+            self._work(job, lambda nbytes: None)
+            return job.done
 
     def share(
         self, scratch: Scratch, workers: Workers, task_bytes: int, meanwhile: Callable[[], object]
@@ -128,12 +130,9 @@ class Fetch:
                 job.cancel()
                 raise
 
-        job = _core.Fetching(self.steps, task_bytes, threads, self._room(scratch, room))
-        try:
+        with self._started(task_bytes, threads, scratch, room) as job:
             workers.run(take_part, range(threads))
             return job.done
-        finally:
-            job.stop()
 
     def upload(self, uploader: _core.Uploader, scratch: Scratch) -> _core.Fetching:
         """Starts steps that fill a device's memory. Call `finish`, or else stop the job."""
@@ -141,7 +140,7 @@ class Fetch:
         return _core.Fetching(self.steps, uploader.slot_bytes, 1, room, uploader)
 
     def finish(self, job: _core.Fetching, advance: Callable[[int], object]) -> int:
-        """Works until the job is done, or an upload has queued its copies. Returns as `run`."""
+        """Waits until an upload has queued its copies, and returns what `run` does."""
         try:
             self._work(job, advance)
             return job.done
@@ -153,6 +152,16 @@ class Fetch:
         is_large = self.nbytes >= _LEAST_DIRECT_BYTES
         reads_ahead = any(file.direct or (is_large and file.direct is None) for file in self._files)
         return scratch.peek(size) if reads_ahead else bytearray()
+
+    @contextmanager
+    def _started(
+        self, task_bytes: int, threads: int, scratch: Scratch, room_bytes: int
+    ) -> Iterator[_core.Fetching]:
+        job = _core.Fetching(self.steps, task_bytes, threads, self._room(scratch, room_bytes))
+        try:
+            yield job
+        finally:
+            job.stop()
 
     def _work(self, job: _core.Fetching, advance: Callable[[int], object]) -> None:
         # The calls want bytes that are still in the cache.

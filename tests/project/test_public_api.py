@@ -38,7 +38,7 @@ DROP_IN = "hptio.safetensors."
 INTERNAL = {
     "Checkpoint": "__init__ envelope folder has_checksums is_flat lineage name on_close root "
     "describe_omitted notices omitted_values refuse_omitted safetensors_header stored_bytes "
-    "with_root",
+    "names_by_offset with_root",
     "DType": "kind nbytes safetensors storage word",
     "Map": "axis backward check_names_tensors concat config forward is_constant name names "
     "options part path reads_tensors rearrange reshapes select sizes split stack tensor_name "
