@@ -6,7 +6,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from types import TracebackType
 from typing import NamedTuple, Self
 
@@ -225,7 +225,8 @@ class Transaction:
                 plan.hidden = [old for name in added for old in self._hidden_by(inside, name)]
         return plans
 
-    def _check(self, plans: Mapping[str, Plan]) -> None:
+    def _check(self, plans: Mapping[str, Plan]) -> dict[str, str]:
+        """Returns the keys of the files that go and have notes, by name."""
         replaced, hidden = [], []
         for inside, plan in plans.items():
             paths = (posixpath.join(inside, name) for name in dict.fromkeys(plan.replaced))
@@ -238,8 +239,7 @@ class Transaction:
         for path in replaced if self._bases else ():
             if (name := registry.name_in(self.folder, path)) in self._base_names:
                 raise base_in_use(name, "the new delta")
-        if replaced or hidden:
-            check_replaceable(self.folder, replaced, hidden)
+        return check_replaceable(self.folder, replaced, hidden) if replaced or hidden else {}
 
     def check(self, paths: Iterable[str], removed: Iterable[str] = ()) -> None:
         """Raise now what the commit would if these files were written, before work is spent."""
@@ -287,12 +287,12 @@ class Transaction:
         if is_addition and isinstance(self.folder, LocalFolder):
             is_addition = not any(os.path.lexists(self._there(path)) for path in self._new)
         with nullcontext() if is_addition else registry.registry_lock(self.folder):
-            self._check(plans := self._plans(self._new, self._removed))
+            keys = self._check(plans := self._plans(self._new, self._removed))
             self._check_inputs()
             self._note_deltas(staged)
-            noted = plans.items() if registry.is_in_use() else ()
-            going = [registry.name_in(self.folder.at(i), n) for i, p in noted for n in p.replaced]
-            keys = {name: key for name in going if (key := registry.key_at(name))}
+            for name in (registry.name_in(self.folder, path) for path in self._repacked):
+                if registry.is_in_use() and (key := registry.key_at(name)):
+                    keys[name] = key
             for inside, present in self._present.items():
                 if JOURNAL in present.names and isinstance(self.folder, RemoteFolder):
                     # Its writer died before the head changed, and must not be taken for us.
@@ -332,31 +332,30 @@ class Transaction:
                     staging.commit(plans, self._repacked.keys(), self._replace)
                     is_done = True
 
+    @contextmanager
+    def _committing_only(self, name: str, staged: str | None) -> Iterator[None]:
+        self._new[name] = None
+        with self._stack, self._guarded(lambda _: staged) as plans:
+            # A manifest that says less is still true, so it changes first.
+            for entries in self._manifests(plans).values():
+                with self.folder.new_file(PACK_MANIFEST, self._durable) as sink:
+                    sink.write(encode_manifest(entries, ""))
+            yield
+
+    @contextmanager
+    def _uploading_only(self, name: str) -> Iterator[Sink]:
+        upload = self.folder.new_file(name, self._durable, self._replace)
+        with ExitStack() as stack, upload as sink:
+            yield sink
+            stack.enter_context(self._committing_only(name, None))
+
     def only_file(self, name: str, limits: Collection[Access] = ()) -> AbstractContextManager[Sink]:
         """The sink of the transaction's one file, which needs no staging and leaves no litter."""
-
-        @contextmanager
-        def committing(staged: str | None) -> Iterator[None]:
-            self._new[name] = None
-            with self._stack, self._guarded(lambda _: staged) as plans:
-                # A manifest that says less is still true, so it changes first.
-                for entries in self._manifests(plans).values():
-                    with self.folder.new_file(PACK_MANIFEST, self._durable) as sink:
-                        sink.write(encode_manifest(entries, ""))
-                yield
-
-        @contextmanager
-        def uploading() -> Iterator[Sink]:
-            upload = self.folder.new_file(name, self._durable, self._replace)
-            with ExitStack() as stack, upload as sink:
-                yield sink
-                stack.enter_context(committing(None))
-
         if not isinstance(self.folder, LocalFolder):
-            return uploading()
-        path, replace = self._there(name), self._replace
+            return self._uploading_only(name)
+        path, around = self._there(name), partial(self._committing_only, name)
         return publish(
-            path, durable=self._durable, replace=replace, limits=limits, around=committing
+            path, durable=self._durable, replace=self._replace, limits=limits, around=around
         )
 
 

@@ -62,13 +62,18 @@ def sync_folder(folder: str) -> None:
             raise
 
 
-@contextmanager
-def blaming(path: str) -> Iterator[None]:
+class blaming:
     """Inside, an `OSError` names the destination instead of a temporary."""
-    try:
-        yield
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError):
+            raise OSError(error.errno, error.strerror, self._path) from None
 
 
 @contextmanager
@@ -83,8 +88,10 @@ def _temporary(folder: str, mode: int) -> Iterator[tuple[str, int, bool]]:
     try:
         hold(descriptor)
         yield path, descriptor, False
-    finally:
+    except BaseException:
         temporaries.discard(path)
+        raise
+    finally:
         os.close(descriptor)
 
 
@@ -97,9 +104,8 @@ def _replacing(
     limits: Collection[Access],
     around: AroundRename,
 ) -> Iterator[Sink]:
-    folder, name = os.path.split(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
-    path = os.path.join(folder, name)
-    temporaries.sweep(folder)
+    path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    temporaries.sweep(folder := os.path.dirname(path))
     with freeing() as pin, ExitStack() as stack:
         with blaming(path):
             temporary, descriptor, is_named = stack.enter_context(
