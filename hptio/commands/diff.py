@@ -2,7 +2,7 @@ import json
 import posixpath
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
@@ -20,7 +20,7 @@ from hptio.folders.names import is_config, unpacked
 from hptio.folders.options import LoadOptions
 from hptio.formats.outline import with_values
 from hptio.runtime.workers import Workers
-from hptio.storage.digests import sha256_of
+from hptio.storage.digests import file_sha256
 from hptio.storage.folder import Folder, Src, StorageOptions
 from hptio.tensor.dtype import Shape
 
@@ -93,18 +93,13 @@ def _pairs(a: Inventory, b: Inventory) -> list[_Pair]:
     return pairs + [(None, each) for each in right if each.role in kinds]
 
 
-def _digest(folder: Folder, path: str) -> str:
-    with closing(folder.open(path)) as source:
-        return sha256_of(source)
-
-
 def _digests(component: Component, folder: Folder) -> dict[str, str]:
-    return {path: _digest(folder, path) for path in component.files}
+    return {path: file_sha256(folder.open, path) for path in component.files}
 
 
 def _config_differences(a: Folder, b: Folder, path: str) -> dict[str, tuple[Any, Any]]:
     """By key for a config, and by their SHA-256 for other files. Spacing is no difference."""
-    if (digests := (_digest(a, path), _digest(b, path)))[0] == digests[1]:
+    if (digests := (file_sha256(a.open, path), file_sha256(b.open, path)))[0] == digests[1]:
         return {}
     with suppress(HptioError):
         x, y = json_in(a, path), json_in(b, path)

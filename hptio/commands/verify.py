@@ -1,5 +1,4 @@
 import time
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +14,7 @@ from hptio.folders.options import LoadOptions
 from hptio.packing.survey import Survey
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
-from hptio.storage.digests import sha256_of
+from hptio.storage.digests import file_sha256
 from hptio.storage.folder import Src, StorageOptions
 
 _MOST_CAUSES = 3
@@ -97,8 +96,7 @@ def _compare_with_manifests(tree: Inventory) -> tuple[set[str], list[str]]:
     survey, found = Survey(tree.folder, paths, tree.packed_folders, folders), {}
     for path in set(paths).intersection(survey.listed):
         if survey.was_copied(path):
-            with closing(tree.folder.open(path)) as source:
-                found[path] = Digest(sha256_of(source))
+            found[path] = Digest(file_sha256(tree.folder.open, path))
     lost = survey.lost()
     return set(lost) - survey.damaged.keys(), [
         *lost.values(),

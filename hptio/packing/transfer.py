@@ -6,7 +6,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import groupby
 
@@ -27,7 +27,7 @@ from hptio.packing.rewriting import Rewriter
 from hptio.packing.survey import Survey
 from hptio.runtime.workers import Workers
 from hptio.storage.access import is_write_protected, version_of
-from hptio.storage.digests import sha256_of
+from hptio.storage.digests import file_sha256
 from hptio.storage.folder import LocalFolder
 from hptio.storage.listing import Link, Listing, names_used, real_name
 from hptio.storage.publish import temporaries
@@ -87,11 +87,6 @@ def _refuse_hub_cache(root: str, paths: Iterable[str]) -> None:
         )
 
 
-def _digest(path: str) -> str:
-    with closing(open_path(path)) as source:
-        return sha256_of(source)
-
-
 def _are_two_forms(job: Rewriter, path: str, new: str) -> bool:
     """Whether the entry that has a file's or a link's new name stands for the same original."""
     tree = job.tree
@@ -101,7 +96,7 @@ def _are_two_forms(job: Rewriter, path: str, new: str) -> bool:
     if os.path.islink(tree.path(new)) or not os.path.isfile(tree.path(new)):
         return False
     found = Survey(LocalFolder(job.root), [packed], ()).packed.get(packed)
-    return found is not None and found.digest.sha256 == _digest(tree.path(plain))
+    return found is not None and found.digest.sha256 == file_sha256(open_path, tree.path(plain))
 
 
 def _check_in_place(job: Rewriter) -> set[str]:
@@ -193,7 +188,7 @@ def _change_in_place(job: Rewriter) -> None:
     for path in others:
         job.report_kept(path)
         if is_real and job.is_hashed(path):
-            job.found[path] = Digest(_digest(tree.path(path)))
+            job.found[path] = Digest(file_sha256(open_path, tree.path(path)))
         job.workers.advance(job.raw_bytes(path))
     if is_real:
         _finish_in_place(job, others, repeats)
@@ -226,7 +221,8 @@ def _check_copy(job: Rewriter, change: Transaction) -> list[str]:
     # Git's objects are write-protected, and a copy that repeats one loses nothing.
     for path in tree.files if job.options.force else ():
         there = os.path.join(job.root, new := names[path])
-        if is_write_protected(there) and _digest(there) == _digest(tree.path(path)):
+        digests = (file_sha256(open_path, each) for each in (there, tree.path(path)))
+        if is_write_protected(there) and len(set(digests)) == 1:
             change.repack(new, new)
     plain = set(map(original_name, job.renamed.values())).difference(names.values())
     stale = [

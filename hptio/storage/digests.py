@@ -20,6 +20,12 @@ def sha256_of(source: Source, each_block: Callable[[bytes], object] = len) -> st
     return digest.hexdigest()
 
 
+def file_sha256(open_file: Callable[[str], Source], path: str) -> str:
+    """Hash the file that `open_file` gives for a path, and close it."""
+    with closing(open_file(path)) as source:
+        return sha256_of(source)
+
+
 def fingerprint(source: Source) -> str:
     """Recognise a file after it has been moved or copied, by its size and samples of its bytes."""
     span = max(0, source.size - _SAMPLE_BYTES)
