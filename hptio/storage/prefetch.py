@@ -3,6 +3,7 @@
 A plan is only advice. A read that it does not list is fetched by itself, with the same result.
 """
 
+import ctypes
 import threading
 import weakref
 from bisect import bisect_left
@@ -15,6 +16,7 @@ from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 from hptio.runtime.interrupts import uninterrupted
+from hptio.runtime.scratch import allocate
 from hptio.runtime.workers import fulfil
 
 R = TypeVar("R")
@@ -34,7 +36,8 @@ class Remote(Protocol):
 
     plans: list["Plan"]
 
-    def fetch(self, start: int, stop: int) -> bytes: ...
+    def fetch(self, start: int, out: memoryview) -> memoryview:
+        """Fill `out` by one request, and return it."""
 
 
 class Extent(NamedTuple):
@@ -125,8 +128,9 @@ class Plan:
             block.turn = turn
             self._pages[_page(block.source, block.start)].append(block)
         self._remaining = set(self._blocks)
-        self._requests: dict[_Block, Future[bytes]] = {}
+        self._requests: dict[_Block, Future[memoryview]] = {}
         self._held = 0
+        self._spare: list[memoryview] = []
         self._sources = {block.source for block in self._blocks}
         for source in self._sources:
             source.plans.append(self)
@@ -144,7 +148,7 @@ class Plan:
             if block.unread <= 0:
                 self._drop(block)
         try:
-            return memoryview(request.result())[offset - block.start : stop - block.start]
+            return request.result()[offset - block.start : stop - block.start]
         except BaseException:
             self.close()
             raise
@@ -152,15 +156,24 @@ class Plan:
             if not self._remaining:
                 self.close()
 
-    def _request(self, wanted: _Block) -> Future[bytes]:
+    def _request(self, wanted: _Block) -> Future[memoryview]:
         ahead = self._blocks[wanted.turn : wanted.turn + IN_FLIGHT]
         for block in ahead:
             if block in self._remaining and block not in self._requests:
-                fetch = partial(block.source.fetch, block.start, block.stop)
+                fetch = partial(block.source.fetch, block.start, self._room(block))
                 self._requests[block] = in_background(fetch)
                 self._held += block.stop - block.start
                 self._trim(ahead)
         return self._requests[wanted]
+
+    def _room(self, block: _Block) -> memoryview:
+        """Memory for a request. A full block's is used again once no reader has a view of it."""
+        if (size := block.stop - block.start) < BLOCK_BYTES:
+            return allocate([size])[0]
+        memory = self._spare.pop() if self._spare else allocate([size])[0]
+        lent = (ctypes.c_ubyte * size).from_buffer(memory)
+        weakref.finalize(lent, self._spare.append, memory)
+        return memoryview(lent).cast("B")
 
     def _trim(self, kept: list[_Block]) -> None:
         """Bounds the memory of a reader that skips what it announced."""
@@ -177,6 +190,7 @@ class Plan:
         with self._lock:
             self._pages.clear()
             self._requests.clear()
+            self._spare = []
             for source in self._sources:
                 with suppress(ValueError):
                     source.plans.remove(self)

@@ -3,11 +3,13 @@
 import random
 import threading
 import traceback
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import hptio
+from hptio.runtime.scratch import Scratch
 from hptio.storage import prefetch
 from hptio.storage.folder import locate
 from hptio.storage.urls import redacted
@@ -108,6 +110,38 @@ def test_reads_are_right_whatever_was_foreseen(web, monkeypatch):
             assert sum(block.stop - block.start for block in plan._requests) <= 500_000
     source.close()
     assert not source.plans
+
+
+def test_a_view_outlasts_the_reuse_of_blocks(web, monkeypatch):
+    monkeypatch.setattr(prefetch, "BLOCK_BYTES", 50_000)
+    web.files["m"] = data = random.Random(0).randbytes(2_000_000)
+    source = locate(f"{web.url}/m").source
+    prefetch.Plan(source.extents(0, len(data)))
+    kept = {}
+    for start in range(0, len(data), 20_000):
+        view = source.view(start, 20_000, Scratch())
+        assert view == data[start:][:20_000]
+        if not start % 140_000:
+            kept[start] = view
+    assert all(view == data[start:][:20_000] for start, view in kept.items())
+    source.close()
+
+
+def test_both_ends_of_a_file_are_asked_for_together(web, model):
+    web.files["m.hpt"] = saved(model)
+    together = threading.Barrier(2, timeout=30)
+    web.before_answer = lambda size: together.wait()
+    with hptio.open(f"{web.url}/m.hpt") as checkpoint:
+        assert len(checkpoint) == len(model)
+    assert web.traffic()[0] == 2 and not together.broken
+
+
+def test_an_end_of_another_version_is_not_used(web):
+    old, new = (saved({name: weights((MIB,))}, compress="none") for name in "ab")
+    versions = iter([old, new])
+    web.files = SimpleNamespace(get=lambda name: next(versions, b"third"))
+    with pytest.raises(OSError, match="replaced"):
+        hptio.open(f"{web.url}/m.hpt")
 
 
 @pytest.mark.parametrize("lacks", ["ranges", "etags"])

@@ -56,7 +56,8 @@ def test_a_final_answer_is_asked_for_once(web, status):
     web.status = status
     with pytest.raises(OSError):
         hptio.load(f"{web.url}/m")
-    assert [request[0] for request in web.requests] == ["/m", "/m.hpt"][: 1 + (status == 404)]
+    # What is not there may be packed, and an .hpt file is asked for both of its ends.
+    assert [request[0] for request in web.requests] == ["/m"] + ["/m.hpt"] * 2 * (status == 404)
 
 
 @pytest.mark.parametrize(

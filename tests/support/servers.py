@@ -120,9 +120,11 @@ class _Files(Handler):
             body = data
             if server.etags:
                 headers["ETag"] = f'"{hashlib.md5(data[:64] + data[-4096:]).hexdigest()}"'
-            asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            asked = re.fullmatch(r"bytes=(\d*)-(\d+)", self.headers.get("Range", ""))
             if asked and server.ranges:
-                start, end = int(asked[1]), min(int(asked[2]) + 1, len(data))
+                start, end = max(0, len(data) - int(asked[2])), len(data)
+                if asked[1]:
+                    start, end = int(asked[1]), min(int(asked[2]) + 1, end)
                 status, body = 206 if start < end else 416, memoryview(data)[start:end]
                 span = f"{start}-{end - 1}" if body else "*"
                 headers["Content-Range"] = f"bytes {span}/{len(data)}"

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from hptio import _core
@@ -23,6 +24,7 @@ from hptio.formats.hpt.delta import Delta
 from hptio.formats.hpt.shared import Shared
 from hptio.runtime.scratch import Scratch
 from hptio.storage.fetch import AS_DELTA, AS_ENTROPY, AS_SPARSE, AS_STORED, AS_WEIGHTS, Fetch, Place
+from hptio.storage.prefetch import BLOCK_BYTES
 from hptio.storage.source import Source
 
 _MOST_GAP = 4096
@@ -231,10 +233,15 @@ class Chunks:
 
 
 def _runs(requests: list[Request]) -> Iterator[list[Request]]:
-    """Those that lie close together in the file."""
+    """Those that lie close together, and in one block of a remote file, which needs no copy."""
     first = 0
-    for number, (chunk, _, _) in enumerate(requests, 1):
-        end = chunk.offset + chunk.stored
-        if number == len(requests) or not 0 <= requests[number][0].offset - end <= _MOST_GAP:
+    for number, ((chunk, _, _), (after, _, _)) in enumerate(pairwise(requests), 1):
+        is_near = 0 <= after.offset - chunk.offset - chunk.stored <= _MOST_GAP
+        if (
+            not is_near
+            or chunk.offset // BLOCK_BYTES != (after.offset + after.stored) // BLOCK_BYTES
+        ):
             yield requests[first:number]
             first = number
+    if requests:
+        yield requests[first:]

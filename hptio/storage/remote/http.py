@@ -7,14 +7,14 @@ import tempfile
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any, Never, TypeVar
+from typing import Any, NamedTuple, Never, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from hptio.runtime.extras import require
 from hptio.storage.names import USUAL_COMPANIONS, USUAL_WEIGHTS
 from hptio.storage.prefetch import in_background
 from hptio.storage.remote.downloads import Downloads
-from hptio.storage.remote.source import HEAD_BYTES, RemoteSource
+from hptio.storage.remote.source import HEAD_BYTES, TAIL_BYTES, RemoteSource, Span, receive
 from hptio.storage.remote.store import Store
 from hptio.storage.retries import asked_pause, retried
 from hptio.storage.source import Source
@@ -35,15 +35,23 @@ class _RefusedError(Exception):
         self.pause = asked_pause(response.status, response.headers)
 
 
-def _version(response: Any) -> tuple[str | None, ...]:
+def _version(response: Any) -> tuple[str, str | None]:
     headers = response.headers
     size = headers.get("Content-Range", "").rpartition("/")[2]
     return size, headers.get("ETag") or headers.get("Last-Modified")
 
 
-def _is_range_from(response: Any, start: int) -> bool:
+def _start(response: Any) -> int | None:
+    """Where the range that an answer holds starts, if it holds one."""
     match = _RANGE.fullmatch(response.headers.get("Content-Range", ""))
-    return response.status == 206 and match is not None and int(match[1]) == start
+    return int(match[1]) if match and response.status == 206 else None
+
+
+class _End(NamedTuple):
+    """The first or the last bytes of one version of a file."""
+
+    version: tuple[str, str | None]
+    span: Span
 
 
 class HttpStore(Store):
@@ -92,11 +100,12 @@ class HttpStore(Store):
         return 0 if isinstance(error, dropped) else None
 
     @asynccontextmanager
-    async def _get(self, path: str, span: tuple[int, int] | None) -> AsyncIterator[Any]:
+    async def _get(self, path: str, span: str | None) -> AsyncIterator[Any]:
+        """Ask for a file, or for a `span` of it as the Range header spells that."""
         options = dict(self.fs.kwargs)
         headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
         if span:
-            headers["Range"] = f"bytes={span[0]}-{span[1] - 1}"
+            headers["Range"] = f"bytes={span}"
         else:  # aiohttp's limit is five minutes for the whole body.
             options.setdefault("timeout", require("aiohttp", "s3").ClientTimeout(sock_read=300))
         session = await self.fs.set_session()
@@ -109,7 +118,7 @@ class HttpStore(Store):
 
     def kind(self, path: str) -> str | None:
         async def ask() -> None:
-            async with self._get(path, (0, 1)):
+            async with self._get(path, "0-0"):
                 pass
 
         if path.endswith("/"):
@@ -149,20 +158,38 @@ class HttpStore(Store):
 
     async def _open_ranges(self, path: str) -> Source | None:
         """None unless the server sends ranges, and tells the versions of a file apart."""
-        async with self._get(path, (0, HEAD_BYTES)) as response:
-            size, mark = version = _version(response)
-            if not (_is_range_from(response, 0) and size and mark):
-                return None
-            fetch = partial(self._run, self._range, path, version)
-            head = await response.read()
-            return RemoteSource(self.name(path), (self.identity, path), int(size), fetch, head)
+        import asyncio
 
-    async def _range(self, path: str, version: object, start: int, stop: int) -> bytes | None:
-        async with self._get(path, (start, stop)) as response:
+        # An index at the end is asked for at once, which saves a round trip.
+        asks = [self._end(path, f"0-{HEAD_BYTES - 1}", HEAD_BYTES)]
+        if path.endswith(".hpt"):
+            asks.append(self._end(path, f"-{TAIL_BYTES}", TAIL_BYTES))
+        head, *tails = await asyncio.gather(*asks, return_exceptions=True)
+        if isinstance(head, BaseException):
+            raise head
+        if head is None or head.span[0]:
+            return None
+        spans = [
+            e.span for e in (head, *tails) if isinstance(e, _End) and e.version == head.version
+        ]
+        fetch = partial(self._run, self._range, path, head.version)
+        size = int(head.version[0])
+        return RemoteSource(self.name(path), (self.identity, path), size, fetch, spans)
+
+    async def _end(self, path: str, span: str, most: int) -> _End | None:
+        async with self._get(path, span) as response:
+            start, version = _start(response), _version(response)
+            if start is None or not version[1]:
+                return None
+            count = await receive(response.content.read, out := memoryview(bytearray(most)))
+            return _End(version, (start, out[: count if count <= most else 0]))
+
+    async def _range(self, path: str, version: object, start: int, out: memoryview) -> int | None:
+        async with self._get(path, f"{start}-{start + len(out) - 1}") as response:
             if response.status == 200:
                 raise OSError(errno.EIO, "the server has stopped sending ranges")
-            is_same = _is_range_from(response, start) and _version(response) == version
-            return await response.read() if is_same else None
+            is_same = _start(response) == start and _version(response) == version
+            return await receive(response.content.read, out) if is_same else None
 
     async def _download(self, path: str) -> Source:
         with tempfile.TemporaryFile() as spool:

@@ -12,6 +12,7 @@ from typing import Any
 
 from hptio.runtime.extras import require
 from hptio.storage.prefetch import in_background
+from hptio.storage.remote.source import receive
 from hptio.storage.remote.store import Store, Upload
 
 MOST_PARTS = 10_000
@@ -51,35 +52,37 @@ class S3Store(Store):
     def _info(self, path: str) -> Any:
         return self.fs.info(path, refresh=True)
 
-    def _fetch(self, path: str, info: Any, start: int, stop: int) -> bytes | None:
+    def _fetch(self, path: str, info: Any, start: int, out: memoryview) -> int | None:
         # s3fs tries a request again, but not the reading of its body.
         cut_short = require("aiohttp", "s3").ClientPayloadError
         for _ in range(_ATTEMPTS - 1):
             with suppress(*require("s3fs.core", "s3").S3_RETRYABLE_ERRORS, cut_short):
-                return self._get(path, info, start, stop)
-        return self._get(path, info, start, stop)
+                return self._get(path, info, start, out)
+        return self._get(path, info, start, out)
 
-    def _get(self, path: str, info: Any, start: int, stop: int) -> bytes | None:
+    def _get(self, path: str, info: Any, start: int, out: memoryview) -> int | None:
         which = {"IfMatch": info["ETag"]} if info["ETag"] else {}
         if self.fs.version_aware and info["VersionId"]:
             which["VersionId"] = info["VersionId"]
         try:
-            response = self.call("get_object", path, Range=f"bytes={start}-{stop - 1}", **which)
+            response = self.call(
+                "get_object", path, Range=f"bytes={start}-{start + len(out) - 1}", **which
+            )
         except OSError as error:
             if _code(error) in ("PreconditionFailed", "412", "InvalidRange"):
                 return None
             raise
 
-        async def read() -> bytes | None:
+        async def read() -> int | None:
             try:
                 # Some servers ignore If-Match.
                 is_same = response.get("ETag", "") == info["ETag"]
-                return await response["Body"].read() if is_same else None
+                return await receive(response["Body"].read, out) if is_same else None
             finally:
                 response["Body"].close()
 
-        data: bytes | None = require("fsspec.asyn", "s3").sync(self.fs.loop, read)
-        return data
+        count: int | None = require("fsspec.asyn", "s3").sync(self.fs.loop, read)
+        return count
 
     def upload(self, path: str) -> Upload:
         return _Multipart(self, path)

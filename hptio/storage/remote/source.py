@@ -1,52 +1,80 @@
 """One version of a remote file, read by ranges."""
 
 import errno
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import closing
 
+import numpy as np
+
+from hptio.runtime.scratch import Scratch, allocate
 from hptio.storage.prefetch import BLOCK_BYTES, OPEN_SOURCES, Extent, Plan
 from hptio.storage.source import Source
 from hptio.storage.urls import failures_at
 
 #: Headers lie at the start of a file, and indexes at its end.
-HEAD_BYTES, _TAIL_BYTES = 64 << 10, 128 << 10
+HEAD_BYTES, TAIL_BYTES = 64 << 10, 128 << 10
 _LEAST_BYTES, _MOST_AHEAD = 4 << 10, 4 << 20
 _NEAR = 16 << 10
 _SPANS_KEPT = 3
+_PIECE_BYTES = 1 << 20
 
-#: From a start and a stop to the bytes, or to None if the file is no longer the same.
-Fetch = Callable[[int, int], bytes | None]
+#: Fills memory from an offset on. Gives the bytes that came, or None if the file is another now.
+Fetch = Callable[[int, memoryview], int | None]
+#: An offset, and the bytes from there on.
+Span = tuple[int, memoryview]
+
+
+async def receive(read: Callable[[int], Awaitable[bytes]], out: memoryview) -> int:
+    """Copy a body into `out`, and count its bytes. One that is too long is given up.
+
+    Each piece is copied while it is in the cache, and its memory serves for the next.
+    """
+    count = 0
+    while piece := await read(_PIECE_BYTES):
+        start, count = count, count + len(piece)
+        if count > len(out):
+            break
+        out[start:count] = piece
+    return count
 
 
 class RemoteSource(Source):
     def __init__(
-        self, name: str, address: Hashable, size: int, fetch: Fetch, head: bytes = b""
+        self, name: str, address: Hashable, size: int, fetch: Fetch, spans: Iterable[Span] = ()
     ) -> None:
         self.name, self.address, self.size, self._fetch = name, address, size, fetch
         self.plans: list[Plan] = []
-        #: What the latest short reads fetched, by offset.
-        self._spans = [(0, head)]
+        #: What the latest short reads fetched.
+        self._spans = list(spans)
         self._closed = False
         OPEN_SOURCES.add(self)
 
     def extents(self, offset: int, size: int) -> Iterable[Extent]:
         return [Extent(self, offset, min(size, self.size - offset))]
 
-    def fetch(self, start: int, stop: int) -> bytes:
+    def fetch(self, start: int, out: memoryview) -> memoryview:
         with failures_at(self.name):
             try:
-                data = self._fetch(start, stop)
+                count = self._fetch(start, out)
             except FileNotFoundError:
-                data = None
-            if data is None:
+                count = None
+            if count is None:
                 raise OSError(
                     errno.ESTALE, "it was replaced or removed while being read; open it again"
                 )
-            if len(data) != stop - start:
-                raise OSError(
-                    errno.EIO, f"expected {stop - start:,} bytes at {start:,}, got {len(data):,}"
-                )
-        return data
+            if count != len(out):
+                raise OSError(errno.EIO, f"expected {len(out):,} bytes at {start:,}, got {count:,}")
+        return out
+
+    def view(self, offset: int, size: int, scratch: Scratch) -> memoryview:
+        """No copy is made of a range that one planned request holds."""
+        first = self._prefetched(offset, size) or memoryview(b"")
+        if len(first) == size:
+            return first
+        out = scratch.take(size)
+        out[: len(first)] = first
+        self.read_into(offset + len(first), out[len(first) :])
+        return out
 
     def _read_some(self, offset: int, out: memoryview) -> int:
         if self._closed:
@@ -60,7 +88,7 @@ class RemoteSource(Source):
                 self.read_into(offset, out[:size])
             return size
         data = data or self._on_demand(offset, size)
-        out[: len(data)] = data
+        np.copyto(np.asarray(out[: len(data)]), np.asarray(data))  # It lets other threads run.
         return len(data)
 
     def _prefetched(self, offset: int, size: int) -> memoryview | None:
@@ -72,23 +100,24 @@ class RemoteSource(Source):
     def _kept(self, offset: int, size: int) -> memoryview | None:
         for start, data in self._spans:
             if start <= offset < start + len(data):
-                return memoryview(data)[offset - start :][:size]
+                return data[offset - start :][:size]
         return None
 
     def _on_demand(self, offset: int, size: int) -> memoryview:
         """A short read fetches more than it needs, and the more the longer a parser reads on."""
-        if size > _TAIL_BYTES:
-            return memoryview(self.fetch(offset, offset + size))
+        if size > TAIL_BYTES:
+            # Not into the caller's memory, which a request would go on filling after Ctrl-C.
+            return self.fetch(offset, *allocate([size]))
         before = [len(data) for at, data in self._spans if 0 <= offset - at - len(data) < _NEAR]
         ahead = min(4 * max(before, default=0), _MOST_AHEAD) if offset else HEAD_BYTES
-        tail = max(0, self.size - _TAIL_BYTES)
+        tail = max(0, self.size - TAIL_BYTES)
         if offset >= tail:
             start, stop = tail, self.size
         else:
             start, stop = offset, min(self.size, offset + max(size, ahead, _LEAST_BYTES))
-        data = self.fetch(start, stop)
+        data = self.fetch(start, memoryview(bytearray(stop - start)))
         self._spans = [(start, data), *self._spans][:_SPANS_KEPT]
-        return memoryview(data)[offset - start :][:size]
+        return data[offset - start :][:size]
 
     def close(self) -> None:
         self._closed, self._spans = True, []

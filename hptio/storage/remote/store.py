@@ -168,11 +168,13 @@ class Store(ABC):
             fetch = partial(self._fetch, path, info)
             return RemoteSource(name, (self.identity, path), int(info["size"]), fetch)
 
-    def _fetch(self, path: str, info: Any, start: int, stop: int) -> bytes | None:
+    def _fetch(self, path: str, info: Any, start: int, out: memoryview) -> int | None:
         with self.turn:
-            data: bytes = self.fs.cat_file(path, start=start, end=stop)
+            data: bytes = self.fs.cat_file(path, start=start, end=start + len(out))
+        if len(data) == len(out):
+            out[:] = data
         # Asked afterwards, so the bytes are older than the answer.
-        return data if version_in(self._info(path)) == version_in(info) else None
+        return len(data) if version_in(self._info(path)) == version_in(info) else None
 
     @abstractmethod
     def upload(self, path: str) -> Upload: ...
