@@ -1,3 +1,20 @@
-from hptio.cli import main
+"""The `hptio` program."""
 
-main(prog_name="hptio")
+import gc
+
+
+def run() -> None:
+    """Run a command. Modules leave no garbage, so the collector is spared the search of them."""
+    gc.disable()
+    from hptio.cli import main
+
+    gc.freeze()
+    gc.enable()
+    try:
+        main(prog_name="hptio")
+    finally:
+        gc.freeze()
+
+
+if __name__ == "__main__":
+    run()

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import shutil
 import sys
 import warnings
 from collections.abc import Callable
@@ -37,10 +36,13 @@ def say_in_colour(line: str) -> None:
 
 def width() -> int:
     """Behind a pipe, as to a pager, standard error still knows the terminal."""
-    fallback = sys.maxsize
-    with suppress(OSError, ValueError):
-        fallback = os.get_terminal_size(sys.stderr.fileno()).columns or fallback
-    return shutil.get_terminal_size((fallback, 0)).columns
+    if (columns := os.environ.get("COLUMNS", "")).isdecimal() and int(columns):
+        return int(columns)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            if found := os.get_terminal_size(stream.fileno()).columns:
+                return found
+    return sys.maxsize
 
 
 def _as_json(value: Any) -> Any:
