@@ -8,16 +8,20 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
 import torch
 from huggingface_hub import snapshot_download
 
+import hptio
 from benchmarks.method import THREADS, Trial, insist, median_seconds, scratch_folder, table
 
 HPTIO, LMZ = [sys.executable, "-m", "hptio"], [Path(sys.executable).with_name("lmz")]
+_BARE = "The limit: mfusepy, decoding nothing"
 # A child's peak starts at its parent's, so a bare process is between.
 _PEAK = (
     "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, "
@@ -96,6 +100,28 @@ def _compare(title: str, source: Path, folder: Path) -> str:
     return table(title, header, rows)
 
 
+def compare_with_save(original: Path, folder: Path) -> str:
+    """`pack` does the work of `save`, and also reads the original and takes its SHA-256."""
+    data, dest = original.read_bytes(), folder / "out.hpt"
+    save = partial(hptio.save, safetensors.torch.load(data), dest, threads=THREADS)
+
+    def save_and_hash() -> None:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(hashlib.sha256, data)
+            save()
+
+    calls = {
+        "`save()`, from memory": save,
+        "`pack()`": partial(hptio.pack, original, dest, threads=THREADS),
+        "The SHA-256 alone, from memory": partial(hashlib.sha256, data),
+        "The limit: both at once, from memory": save_and_hash,
+    }
+    seconds = median_seconds({n: Trial(call, partial(_remove, dest)) for n, call in calls.items()})
+    first = next(iter(seconds.values()))
+    rows = [[name, f"{1000 * took:.0f}", f"{first / took:.2f}"] for name, took in seconds.items()]
+    return table("Its weights, in a running process", ["", "ms", "vs `save()`"], rows)
+
+
 def report_packing(model: str) -> Iterator[str]:
     with scratch_folder() as folder:
         source = Path(shutil.copytree(snapshot_download(model), folder / "source"))
@@ -103,6 +129,7 @@ def report_packing(model: str) -> Iterator[str]:
         for name in ("config.json", "model.safetensors"):
             os.link(source / name, alone / name)
         yield _compare(f"The weights and config of {model}", alone, folder)
+        yield compare_with_save(alone / "model.safetensors", folder)
         state = safetensors.torch.load_file(source / "model.safetensors")
         torch.save(state, source / "pytorch_model.bin")
         yield _compare("Its whole folder, with a pytorch_model.bin too", source, folder)
@@ -159,22 +186,29 @@ def _reading(path: Path, original: Path) -> Trial:
 def report_mount(model: str) -> Iterator[str]:
     with scratch_folder() as folder:
         source = Path(shutil.copytree(snapshot_download(model), folder / "source"))
-        original, ours, theirs = source / "model.safetensors", folder / "ours", folder / "theirs"
-        store = ["--store", folder / "store", "-q"]
+        original, store = source / "model.safetensors", ["--store", folder / "store", "-q"]
+        ours, theirs, bare = (folder / name for name in ("ours", "theirs", "bare"))
         theirs.mkdir()
+        bare.mkdir()
         peak_of(*HPTIO, "pack", source, folder / "packed")
         peak_of(*LMZ, "add", source, *store)
         with (
             _mounted([*HPTIO, "mount", folder / "packed", ours], ours) as first,
             _mounted([*LMZ, "mount", theirs, *store], theirs) as second,
+            _mounted(
+                [sys.executable, "-m", "benchmarks.bare_mount", original, bare], bare
+            ) as third,
         ):
-            paths = {"hptio": ours / original.name, "lmz": theirs / source.name / original.name}
-            seconds = median_seconds({n: _reading(path, original) for n, path in paths.items()})
+            homes = {"hptio": ours, "lmz": theirs / source.name, _BARE: bare}
+            seconds = median_seconds(
+                {name: _reading(home / original.name, original) for name, home in homes.items()}
+            )
             rows = []
-            for (name, took), process in zip(seconds.items(), (first, second), strict=True):
+            for (name, took), process in zip(seconds.items(), (first, second, third), strict=True):
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 peak = int(status.split("VmHWM:")[1].split()[0]) / 1024
                 speed = original.stat().st_size / took / 1e9
-                rows.append([name, f"{speed:.2f}", f"{seconds['lmz'] / took:.2f}", f"{peak:.0f}"])
+                ratios = (f"{seconds[peer] / took:.2f}" for peer in ("lmz", _BARE))
+                rows.append([name, f"{speed:.2f}", *ratios, f"{peak:.0f}"])
     title = f"Reading the weights of {model} in order through a mount"
-    yield table(title, ["", "GB/s", "vs lmz", "Peak, MiB"], rows)
+    yield table(title, ["", "GB/s", "vs lmz", "vs the limit", "Peak, MiB"], rows)
