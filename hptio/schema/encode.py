@@ -5,7 +5,8 @@ import pathlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import repeat
-from typing import Any
+from operator import itemgetter
+from typing import Any, Union
 
 import numpy as np
 
@@ -105,8 +106,9 @@ def _is_frozen(value: Any, hint: Hint) -> bool:
 class Encoder:
     def __init__(self) -> None:
         self.settings: dict[StoredTensor, Settings] = {}
-        # The values are kept too: while they live, no other tensor can take their address.
-        self._seen: dict[Hashable, tuple[Node, Any]] = {}
+        self._seen: dict[Hashable, Node] = {}
+        # While these live, no other tensor can take their address.
+        self._kept: list[Any] = []
         self._rings = Rings()
         #: Whether names and values alone would not bring the object back.
         self.needs_classes = False
@@ -126,7 +128,7 @@ class Encoder:
         cls = type(value)
         if cls in _PLAIN:
             return value
-        if hint is not ANY:
+        if hint.markers or hint.origin is Union:
             member = hint.narrowed(value)
             for marker in hint.marked(Compress) + (
                 member.marked(Compress) if member is not hint else []
@@ -141,7 +143,7 @@ class Encoder:
             )
         if framework := framework_of(cls):
             node = self.tensor(value, framework, compress)
-            if hint is not ANY and _is_frozen(value, hint):
+            if framework == "torch" and hint is not ANY and _is_frozen(value, hint):
                 self.has_frozen = self.needs_classes = True
                 return Tagged("custom", FROZEN, node)
             return node
@@ -219,15 +221,16 @@ class Encoder:
     def tensor(self, value: Any, framework: Framework, compress: Inherited) -> Node:
         try:
             key = identity(value, framework)
-            if key in self._seen:
-                return self._seen[key][0]
+            if (known := self._seen.get(key)) is not None:
+                return known
             elements, tag = jax_interop.untag(value) if framework == "jax" else (value, None)
             tensor = callers_tensor(elements, framework, self._rings)
         except (TypeError, ValueError) as error:
             raise _RefusedError(error) from error
         node = Tagged("custom", tag, tensor) if tag else tensor
         if tensor.nbytes:
-            self._seen[key] = node, value
+            self._seen[key] = node
+            self._kept.append(value)
         self.settings[tensor] = compress.settings
         return node
 
@@ -269,7 +272,7 @@ class Encoder:
         self._is_in_equinox |= equinox.is_module(cls)
         children = self._children(fields, compress, depth)
         self._is_in_equinox = was_in_equinox
-        nodes = dict(zip((name for name, _, _ in fields), children, strict=True))
+        nodes = dict(zip(map(itemgetter(0), fields), children, strict=True))
         return Tagged(
             "namedtuple" if isinstance(value, tuple) else "record",
             cls.__name__,
