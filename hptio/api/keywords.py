@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from hptio.checkpoint.on_device import Decode
 from hptio.compress import Compress
 from hptio.errors import Allow
 from hptio.mapping.remap import Rules
 from hptio.storage.folder import StorageOptions
-from hptio.tensor.frameworks import Framework
+from hptio.tensor.frameworks import Decode, Framework
 
 
 class SaveKeywords(TypedDict, total=False):

@@ -4,7 +4,6 @@ from typing import Any, TypeVar, Unpack, overload
 from hptio.api.keywords import LoadKeywords
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.held import HeldBase
-from hptio.checkpoint.on_device import Decode
 from hptio.checkpoint.tree import tensors_of
 from hptio.errors import Allow
 from hptio.folders.opening import open_checkpoint
@@ -20,7 +19,7 @@ from hptio.schema.matching import plan_load
 from hptio.schema.sources import open_source
 from hptio.schema.targets import Targets, is_plain
 from hptio.storage.folder import Src, StorageOptions
-from hptio.tensor.frameworks import Framework, check_framework
+from hptio.tensor.frameworks import Decode, Framework, check_framework
 
 T = TypeVar("T")
 

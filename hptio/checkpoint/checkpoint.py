@@ -1,15 +1,19 @@
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from itertools import islice
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.tree import Node, Path, dotted, is_flat, leaves, plain
 from hptio.errors import Allow, FormatError, SchemaError, listing, refuse_unless
 from hptio.storage.folder import Folder
+
+if TYPE_CHECKING:
+    from hptio.checkpoint.envelope import Envelope
 
 _MOST_LISTED = 20
 
@@ -111,7 +115,7 @@ class Checkpoint(Mapping[Any, StoredTensor]):
     def __repr__(self) -> str:
         return f"<Checkpoint {self.name!r}: {self.format}, {len(self)} tensors>"
 
-    def with_root(self, root: Node) -> "Checkpoint":
+    def with_root(self, root: Node) -> Checkpoint:
         """The same files under another tree. Closing it closes this one."""
         other = Checkpoint(
             root,

@@ -1,19 +1,16 @@
 """Tensors that are in no file, behind the same interface as those that are."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from hptio.checkpoint.selection import Selection, Window, windows
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.tree import Node, Tagged, plain
-from hptio.devices.decoder import memory_of
-from hptio.devices.ring import Ring, Rings
-from hptio.devices.runtime import Memory
-from hptio.devices.steps import Steps
 from hptio.errors import CorruptError
+from hptio.runtime.lazy import np
 from hptio.runtime.scratch import Scratch
 from hptio.storage.prefetch import Extent
 from hptio.tensor import DType
@@ -21,6 +18,11 @@ from hptio.tensor.frameworks import Framework
 from hptio.tensor.interop import torch_interop
 from hptio.tensor.strided import boxes, bytes_of, gather
 from hptio.tensor.tensor import unwrap
+
+if TYPE_CHECKING:
+    from hptio.devices.ring import Ring, Rings
+    from hptio.devices.runtime import Memory
+    from hptio.devices.steps import Steps
 
 
 class MemoryTensor(StoredTensor):
@@ -65,6 +67,8 @@ class DeviceTensor(StoredTensor):
 
     def plan_on_device(self, start: int, values: Memory, steps: Steps) -> None:
         if self._tensor.device == steps.device and self._tensor.is_contiguous():
+            from hptio.devices.decoder import memory_of
+
             steps.duplicate(values, memory_of(self._tensor).part(start, values.size))
         else:
             super().plan_on_device(start, values, steps)

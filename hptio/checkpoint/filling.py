@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hptio.checkpoint.on_device import Decode, OnDevices
+from hptio.checkpoint.on_device import OnDevices
 from hptio.checkpoint.ranges import (
     MIB,
     TASK_BYTES,
@@ -24,7 +24,7 @@ from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import Fetch, Place
 from hptio.tensor import Tensor
-from hptio.tensor.frameworks import framework_of
+from hptio.tensor.frameworks import Decode, framework_of
 from hptio.tensor.strided import bytes_of, copy_into, scatter
 
 

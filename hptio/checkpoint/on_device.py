@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, TypeAlias
 
 from hptio.checkpoint.computed import CastTensor
 from hptio.checkpoint.ranges import MIB, ByteRange, Ranges, batches, cut_up
@@ -17,20 +17,14 @@ from hptio.devices.runtime import Memory
 from hptio.devices.self_check import is_ready, is_trusted
 from hptio.devices.steps import FLOATS, Steps
 from hptio.runtime.workers import Workers
-from hptio.tensor.frameworks import framework_of
+from hptio.tensor.frameworks import Decode, framework_of
 
-Decode: TypeAlias = Literal["auto", "host", "device"]
 _Pair: TypeAlias = tuple[StoredTensor, Any]
 
 # From these sizes on, "auto" may mean the device. docs/reference/gpu.md has the measurements.
 _AUTO_BYTES_FOR_THREAD, _AUTO_CAST_BYTES = 750_000_000, 1_000_000_000
 # So that the threads go from one batch to the next with no pause.
 _UPLOADS_AHEAD = 2
-
-
-def check_decode(decode: Any) -> None:
-    if decode not in get_args(Decode):
-        raise ValueError(f'decode must be "auto", "host" or "device", not {decode!r}')
 
 
 def _stored(source: StoredTensor) -> Ranges:

@@ -1,16 +1,20 @@
 """The one thing that a format implements for its tensors: reading byte ranges."""
 
+from __future__ import annotations
+
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-from hptio.devices.runtime import Memory
-from hptio.devices.steps import Steps
 from hptio.runtime.scratch import Scratch
 from hptio.storage.fetch import Fetch, Place
 from hptio.storage.prefetch import OPEN_SOURCES, Extent, Plan
 from hptio.tensor.dtype import DType, Shape
+
+if TYPE_CHECKING:
+    from hptio.devices.runtime import Memory
+    from hptio.devices.steps import Steps
 
 MIB = 1 << 20
 # What a thread takes on at once. For fresh memory, `ReadSize` decides instead.
@@ -31,7 +35,7 @@ class Ranges:
     shape: Shape
     nbytes: int
     #: The tensors that this one is computed from, element by element.
-    inputs: Sequence["Ranges"] = ()
+    inputs: Sequence[Ranges] = ()
     #: Whether a device could decode it.
     has_chunks = False
 
@@ -46,12 +50,12 @@ class Ranges:
         return 64 << 10
 
     @property
-    def underlying(self) -> "Ranges":
+    def underlying(self) -> Ranges:
         """The tensor that is stored for this one: itself, unless it is a view or is computed."""
         return self.inputs[0].underlying if self.inputs else self
 
     @property
-    def origin(self) -> "Ranges":
+    def origin(self) -> Ranges:
         """The tensor whose stored bytes it is made from: its own, or another's of its file."""
         return self.inputs[0].origin if self.inputs else self
 
@@ -84,7 +88,7 @@ class Ranges:
         return None
 
     @classmethod
-    def read_pieces(cls, pieces: Sequence["Piece[Any]"], scratch: Scratch) -> None:
+    def read_pieces(cls, pieces: Sequence[Piece[Any]], scratch: Scratch) -> None:
         """Read ranges of tensors of this class. A format may join neighbours into one request."""
         for tensor, start, out in pieces:
             tensor.read_into(start, out, scratch)

@@ -23,8 +23,6 @@ from hptio.runtime.collector import collector_paused
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.workers import Workers
 from hptio.storage.prefetch import OPEN_SOURCES
-from hptio.tuning.choices import ReadSize
-from hptio.tuning.winners import chosen
 
 # Ctrl-C waits for the task in hand.
 _MOST_JOINED = 4
@@ -79,6 +77,9 @@ def read_all(
 
     In a large job, one of the threads gives `meanwhile` the buffers, perhaps unfilled.
     """
+    from hptio.tuning.choices import ReadSize
+    from hptio.tuning.winners import chosen
+
     results: dict[T, memoryview] = {}
     nbytes = sum([tensor.nbytes for tensor in tensors])
     workers.expect(nbytes)

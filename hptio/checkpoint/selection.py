@@ -6,9 +6,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hptio.checkpoint.ranges import TASK_BYTES, Ranges
+from hptio.runtime.lazy import np
 from hptio.runtime.scratch import Scratch
 from hptio.tensor.dtype import Array, Shape
 from hptio.tensor.indexing import basic_index, keeping_rank, shape_after

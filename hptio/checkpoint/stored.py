@@ -2,12 +2,11 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from hptio.checkpoint.ranges import ByteRange, Ranges, prefetch
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.selection import Selection, windows
 from hptio.runtime import limits
+from hptio.runtime.lazy import np
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.prefetch import OPEN_SOURCES

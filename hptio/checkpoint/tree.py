@@ -13,11 +13,10 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, Literal, TypeAlias
 
-import numpy as np
-
 from hptio.checkpoint.standard import STANDARD
 from hptio.checkpoint.stored import StoredTensor
 from hptio.errors import SchemaError
+from hptio.runtime.lazy import np
 from hptio.tensor import DType
 
 Node: TypeAlias = Any

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import dotted, leaves
 from hptio.commands.reading import Opener, require_any
-from hptio.commands.statistics import statistics
 from hptio.errors import CorruptError, FormatError, listing, warn
 from hptio.folders.inventory import Component, Inventory, take_inventory
 from hptio.folders.names import STEP_FILE
@@ -33,6 +32,8 @@ def _summary(checkpoint: Checkpoint, workers: Workers | None) -> dict[str, Any]:
             rows.append((leaf, row))
             first_names.setdefault(leaf, name)
     if workers:
+        from hptio.commands.statistics import statistics
+
         measured = statistics(first_names, workers)
         for tensor, row in rows:
             row["stats"] = vars(measured[tensor]) if tensor in measured else None

@@ -15,7 +15,7 @@ from hptio.folders.opening import open_base
 from hptio.folders.packed import locate_packed
 from hptio.relatives.counterparts import address_in_memory, counterparts_in, names_at
 from hptio.storage.folder import Folder, LocalFolder, Src, StorageOptions
-from hptio.storage.hub import HubFolder
+from hptio.storage.hub.folder import HubFolder
 from hptio.storage.publish.journal import settle_from_above
 from hptio.storage.relative import relative_path
 from hptio.storage.source import FileSource, Source

@@ -1,5 +1,7 @@
 """From whatever names a checkpoint to a `Checkpoint`."""
 
+from __future__ import annotations
+
 import itertools
 import os
 import posixpath
@@ -8,23 +10,20 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.lineage import BaseLink, SiblingLink
 from hptio.errors import CorruptError, FormatError, LimitError
 from hptio.folders.choosing import read_model, read_steadily
-from hptio.folders.links import TROUBLES, Sibling, follow, lend_own
 from hptio.folders.options import LoadOptions
 from hptio.folders.packed import locate_packed
 from hptio.folders.ranks.reader import is_manifest, read_ranks
 from hptio.folders.registry import note_open
 from hptio.folders.sets.finding import completed, find_set, read_set
-from hptio.folders.shards import read_sharded
 from hptio.formats.packing import contents_of
 from hptio.formats.registry import HEAD_BYTES, HPT, detect
-from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
 from hptio.runtime.text import printable
@@ -32,6 +31,9 @@ from hptio.storage.fetch import choose_direct
 from hptio.storage.folder import Folder, Location, Src, StorageOptions
 from hptio.storage.hub import cached_path
 from hptio.storage.source import Source
+
+if TYPE_CHECKING:
+    from hptio.folders.links import Sibling
 
 #: For a file, what stands in for the base that it records.
 GivenBase: TypeAlias = Callable[[Source], Src | HeldBase | None]
@@ -88,6 +90,8 @@ class _Opener:
 
     def _read_head(self, source: Source, folder: Folder | None) -> Checkpoint:
         if folder and any(link.endswith(".json") for link in source.name.lower().split("::")):
+            from hptio.folders.shards import read_sharded
+
             with closing(source):
                 return read_sharded(source, folder, self._read, self.options.salvage)
         checkpoint, read = self._read(source, folder), partial(self._read, folder=folder)
@@ -115,7 +119,7 @@ class _Opener:
             for sibling in checkpoint.lineage.siblings:
                 self._link_sibling(sibling, checkpoint, folder)
 
-    def _keep(self, opener: "_Opener", place: Location, dependent: Source) -> Checkpoint:
+    def _keep(self, opener: _Opener, place: Location, dependent: Source) -> Checkpoint:
         opener.options = replace(self.options, dequantize=False, lazy=False)
         opener.needed = self.needed
         other = self._opened.enter_context(opener.open(place))
@@ -124,6 +128,8 @@ class _Opener:
         return other
 
     def _link_base(self, link: BaseLink, delta: Source, folder: Folder | None) -> None:
+        from hptio.relatives.counterparts import counterparts_in
+
         if delta.address and delta.address in self.waiting:
             raise FormatError("it is the delta itself, or one that depends on it")
         key: Hashable = folder and folder.name, link.location or (link.name,)
@@ -147,9 +153,12 @@ class _Opener:
         self._opened.callback(self._bases.pop, key, None)
 
     def _recorded_base(
-        self, opener: "_Opener", link: BaseLink, delta: Source, folder: Folder | None
+        self, opener: _Opener, link: BaseLink, delta: Source, folder: Folder | None
     ) -> _Base:
         """A base that cannot be had is no error yet, since the header can be read without it."""
+        from hptio.folders.links import TROUBLES, follow
+        from hptio.relatives.counterparts import counterparts_in
+
         location = link.location
         try:
             if location is not None:
@@ -168,6 +177,8 @@ class _Opener:
             return _Base(None, trouble, isinstance(error, CorruptError))
 
     def _link_sibling(self, link: SiblingLink, packed: Checkpoint, folder: Folder | None) -> None:
+        from hptio.folders.links import Sibling, lend_own
+
         self._opened.callback(setattr, link, "lend", None)
         if link.location is None:
             if packed.envelope:
@@ -185,6 +196,8 @@ class _Opener:
         link.lend = self._siblings[key].lend
 
     def _original(self, location: str, borrower: Source, folder: Folder | None) -> Source:
+        from hptio.folders.links import follow
+
         limits.SIBLINGS.check(self.depth + 1, borrower.name)
         source, home = follow(location, borrower.name, folder)
         if source is None:

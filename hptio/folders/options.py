@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hptio.checkpoint.on_device import Decode, check_decode
 from hptio.errors import Allow, losses_in
 from hptio.formats.common.options import ReadOptions
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import StorageOptions
-from hptio.tensor.frameworks import Framework
+from hptio.tensor.frameworks import Decode, Framework, check_decode
 
 
 @dataclass(frozen=True, kw_only=True)

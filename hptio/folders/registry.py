@@ -5,7 +5,6 @@ it notes that in the user's state folder, under a key that follows the base when
 copied. A note only says where to look: `guard` decides from the files that lie there now.
 """
 
-import hashlib
 import json
 import os
 import posixpath
@@ -68,6 +67,8 @@ def name_in(folder: Folder, path: str) -> str:
 def key_at(name: str) -> str | None:
     """The key of the file at a path or URL. None if there is no such local file to read."""
     if is_url(name):
+        import hashlib
+
         return hashlib.blake2b(os.fsencode(name), digest_size=12).hexdigest()
     if is_file(name):
         with suppress(OSError), closing(open_path(name)) as source:
@@ -95,6 +96,8 @@ def notes_on(key: str | None) -> list[Note]:
 
 def add_notes(key: str, notes: Iterable[Note], durable: bool) -> None:
     """Each is a file, named by its content. Raises `OSError` if they cannot be written."""
+    import hashlib
+
     for text in (json.dumps(note).encode() for note in notes):
         path = os.path.join(_folder(key), hashlib.blake2b(text, digest_size=12).hexdigest())
         if not (os.path.isfile(path) and os.path.getsize(path) == len(text)):

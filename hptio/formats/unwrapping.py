@@ -1,6 +1,5 @@
 """A checkpoint inside a compressed stream, which has no random access until it is decompressed."""
 
-import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
 
@@ -18,6 +17,8 @@ def read_inside(
     source: Source, wrapper: str, parts: Iterable[bytes], options: ReadOptions
 ) -> Checkpoint:
     """`parts` are the decompressed bytes, which go to a temporary file."""
+    import tempfile
+
     with ExitStack() as opened:
         opened.callback(source.close)
         spool = opened.enter_context(tempfile.TemporaryFile())

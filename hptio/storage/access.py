@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import glob
 import os
 import signal
 import stat
@@ -104,6 +103,8 @@ def version_of(path: str) -> Hashable:
 
 def _has_visible_writer(status: os.stat_result) -> bool:
     """Search the descriptors of the processes that this user may inspect."""
+    import glob
+
     for link in glob.iglob("/proc/[0-9]*/fd/*"):
         with suppress(OSError):
             if os.lstat(link).st_mode & stat.S_IWUSR and os.path.samestat(os.stat(link), status):

@@ -1,6 +1,5 @@
 """Digests of a file: of all its bytes, or quickly of a few samples."""
 
-import hashlib
 import os
 import stat
 from collections.abc import Callable
@@ -13,6 +12,8 @@ _SAMPLE_BYTES, _SAMPLES = 4096, 8
 
 
 def sha256_of(source: Source, each_block: Callable[[bytes], object] = len) -> str:
+    import hashlib
+
     digest = hashlib.sha256()
     for start in range(0, source.size, _BLOCK_BYTES):
         digest.update(block := source.read(start, _BLOCK_BYTES))
@@ -28,6 +29,8 @@ def file_sha256(open_file: Callable[[str], Source], path: str) -> str:
 
 def fingerprint(source: Source) -> str:
     """Recognise a file after it has been moved or copied, by its size and samples of its bytes."""
+    import hashlib
+
     span = max(0, source.size - _SAMPLE_BYTES)
     count = min(_SAMPLES, source.size // _SAMPLE_BYTES + 1)
     digest = hashlib.blake2b(str(source.size).encode(), digest_size=12)

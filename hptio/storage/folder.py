@@ -1,10 +1,12 @@
 """Places that hold files side by side: weights, their shards and `config.json`."""
 
+from __future__ import annotations
+
 import os
 import posixpath
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from hptio.storage.abc import Folder, WritableFolder
 from hptio.storage.hub import is_repo_url, on_hub
@@ -13,12 +15,12 @@ from hptio.storage.names import JOURNAL, content_of
 from hptio.storage.publish.file import Sink, publish
 from hptio.storage.publish.folder import make_folders
 from hptio.storage.publish.journal import settle
-from hptio.storage.remote import Store, store_at
-from hptio.storage.remote.http import HttpStore
-from hptio.storage.remote.publishing import resume, upload
 from hptio.storage.source import BytesSource, Source, open_path, open_stream
 from hptio.storage.stored import Stored, is_file, is_folder, stored_at
 from hptio.storage.urls import as_path, is_url
+
+if TYPE_CHECKING:
+    from hptio.storage.remote import Store
 
 __all__ = [
     "FileIn",
@@ -67,7 +69,7 @@ class LocalFolder(WritableFolder):
     def open(self, name: str) -> Source:
         return open_path(os.path.join(self.name, name))
 
-    def at(self, relative: str) -> "LocalFolder":
+    def at(self, relative: str) -> LocalFolder:
         return LocalFolder(os.path.join(self.name, relative)) if relative else self
 
     def create(self, durable: bool) -> None:
@@ -98,6 +100,8 @@ class RemoteFolder(WritableFolder):
 
     def _settle(self, paths: list[str]) -> bool:
         """Finish the interrupted writes that a listing shows. Returns whether there were any."""
+        from hptio.storage.remote.publishing import resume
+
         found = [inside for inside, name in map(posixpath.split, paths) if name == JOURNAL]
         return sum(resume(self.store, self.store.join(self.path, each)) for each in found) > 0
 
@@ -107,7 +111,7 @@ class RemoteFolder(WritableFolder):
     def open(self, name: str) -> Source:
         return self.store.open(self.store.join(self.path, name))
 
-    def at(self, relative: str) -> "RemoteFolder":
+    def at(self, relative: str) -> RemoteFolder:
         return RemoteFolder(self.store, self.store.join(self.path, relative)) if relative else self
 
     def create(self, durable: bool) -> None:
@@ -116,6 +120,8 @@ class RemoteFolder(WritableFolder):
     def new_file(
         self, name: str, durable: bool, replace: bool = True
     ) -> AbstractContextManager[Sink]:
+        from hptio.storage.remote.publishing import upload
+
         return upload(self.store, self.store.join(self.path, name), replace=replace)
 
     def remove(self, name: str) -> None:
@@ -138,6 +144,8 @@ def folder_at(src: Src, storage_options: StorageOptions = None) -> Folder | None
         folder, file = on_hub(path, storage_options)
         return None if file else folder
     if is_url(path):
+        from hptio.storage.remote import HttpStore, store_at
+
         store, path = store_at(path, storage_options)
         if isinstance(store, HttpStore) and not path.endswith("/"):
             return None
@@ -161,6 +169,8 @@ def locate(src: Src, storage_options: StorageOptions = None) -> Location:
         folder, file = on_hub(path, storage_options)
         return Location(folder.open(file) if file else None, folder)
     if is_url(path):
+        from hptio.storage.remote import store_at
+
         store, path = store_at(path, storage_options)
         with suppress(IsADirectoryError):
             return Location(store.open(path), RemoteFolder(store, posixpath.dirname(path)))
@@ -175,4 +185,8 @@ def locate(src: Src, storage_options: StorageOptions = None) -> Location:
 
 
 def writable_folder(path: str, options: StorageOptions) -> WritableFolder:
-    return RemoteFolder(*store_at(path, options)) if is_url(path) else LocalFolder(path)
+    if not is_url(path):
+        return LocalFolder(path)
+    from hptio.storage.remote import store_at
+
+    return RemoteFolder(*store_at(path, options))

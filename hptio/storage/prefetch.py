@@ -3,7 +3,6 @@
 A plan is only advice. A read that it does not list is fetched by itself, with the same result.
 """
 
-import ctypes
 import threading
 import weakref
 from bisect import bisect_left
@@ -168,6 +167,8 @@ class Plan:
 
     def _room(self, block: _Block) -> memoryview:
         """Memory for a request. A full block's is used again once no reader has a view of it."""
+        import ctypes
+
         if (size := block.stop - block.start) < BLOCK_BYTES:
             return allocate([size])[0]
         memory = self._spare.pop() if self._spare else allocate([size])[0]

@@ -3,8 +3,6 @@
 import errno
 import io
 import os
-import shutil
-import tempfile
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
@@ -223,6 +221,9 @@ class SeekableSource(Source):
 
 
 def _spooled(stream: IO[bytes], name: str) -> Source:
+    import shutil
+    import tempfile
+
     spool = tempfile.TemporaryFile()  # noqa: SIM115
     shutil.copyfileobj(stream, spool)
     spool.flush()

@@ -1,13 +1,11 @@
 """Tensors on an NVIDIA GPU, as operands and as results. torch holds their memory."""
 
-import ctypes
 import sys
 from functools import cache
 from typing import Any, Self
 
-import numpy as np
-
 from hptio.runtime.extras import require
+from hptio.runtime.lazy import np
 from hptio.tensor.dtype import Array, DType, Shape
 from hptio.tensor.interop import torch_interop
 from hptio.tensor.tensor import Tensor
@@ -18,6 +16,8 @@ _DLPACK_CUDA = 2
 @cache
 def has_gpu() -> bool:
     """Whether there is one, and all that computing on it takes."""
+    import ctypes
+
     try:
         ctypes.CDLL("libcuda.so.1")  # First, since it is much quicker than the imports.
         require("cuda.bindings.nvrtc", "cuda")

@@ -1,15 +1,19 @@
 """The one dtype table."""
 
+from __future__ import annotations
+
 import math
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, Literal, Self, TypeAlias
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from hptio.runtime.extras import require
+from hptio.runtime.lazy import np
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+if TYPE_CHECKING:
+    Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+else:
+    Array = Any
 Shape: TypeAlias = tuple[int, ...]
 Kind: TypeAlias = Literal["bool", "int", "uint", "float", "complex", "packed"]
 
@@ -28,17 +32,14 @@ class DType(StrEnum):
     kind: Kind
     bits: int
     safetensors: str | None
-    #: The NumPy dtype that holds the bits: the type itself, or an unsigned integer.
-    storage: np.dtype[Any]
+    _stored: str
 
     def __new__(
         cls, name: Any, kind: Kind = "packed", bits: int = 0, stored: str = "", code: str = ""
     ) -> Self:
         member = str.__new__(cls, name)
         member._value_ = name
-        vars(member).update(
-            kind=kind, bits=bits, storage=np.dtype(stored), safetensors=code or None
-        )
+        vars(member).update(kind=kind, bits=bits, _stored=stored, safetensors=code or None)
         return member
 
     bool = "bool", "bool", 8, "?", "BOOL"
@@ -67,7 +68,7 @@ class DType(StrEnum):
     float6_e3m2fn_x4 = "float6_e3m2fn_x4", "packed", 6, "u1", "F6_E3M2"
 
     @classmethod
-    def _missing_(cls, value: Any) -> "DType | None":
+    def _missing_(cls, value: Any) -> DType | None:
         if isinstance(value, str):
             name = value
         elif type(value).__module__ == "torch":
@@ -81,9 +82,14 @@ class DType(StrEnum):
         return cls[name]
 
     @cached_property
+    def storage(self) -> np.dtype[Any]:
+        """The NumPy dtype that holds the bits: the type itself, or an unsigned integer."""
+        return np.dtype(self._stored)
+
+    @cached_property
     def word(self) -> int:
         """The bytes that a change of byte order reverses."""
-        return self.storage.itemsize // (2 if self.kind == "complex" else 1)
+        return max(1, self.bits // 8) // (2 if self.kind == "complex" else 1)
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:

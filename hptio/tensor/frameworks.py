@@ -4,10 +4,9 @@ import sys
 from collections.abc import Hashable
 from typing import Any, Literal, TypeAlias, get_args
 
-import numpy as np
-
 from hptio import _core
 from hptio.runtime.extras import require
+from hptio.runtime.lazy import np
 from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.interop import torch_interop
@@ -15,11 +14,17 @@ from hptio.tensor.tensor import Tensor
 
 Framework: TypeAlias = Literal["numpy", "torch", "jax", "hptio"]
 FRAMEWORKS: tuple[Framework, ...] = get_args(Framework)
+Decode: TypeAlias = Literal["auto", "host", "device"]
 
 
 def check_framework(framework: str | None) -> None:
     if framework is not None and framework not in FRAMEWORKS:
         raise ValueError(f"framework must be one of {', '.join(FRAMEWORKS)}, not {framework!r}")
+
+
+def check_decode(decode: Any) -> None:
+    if decode not in get_args(Decode):
+        raise ValueError(f'decode must be "auto", "host" or "device", not {decode!r}')
 
 
 def framework_of(cls: type) -> Framework | None:

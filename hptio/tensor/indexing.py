@@ -3,8 +3,7 @@
 import operator
 from typing import Any
 
-import numpy as np
-
+from hptio.runtime.lazy import np
 from hptio.tensor.dtype import Shape
 
 

@@ -1,12 +1,13 @@
 """Copies between layouts and byte orders, in the core."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from hptio import _core
+from hptio.runtime.lazy import np
 from hptio.runtime.scratch import allocate
 from hptio.tensor.dtype import Array, Shape
 

@@ -3,8 +3,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, Self
 
-import numpy as np
-
+from hptio.runtime.lazy import np
 from hptio.tensor.dtype import Array, DType, Shape
 from hptio.tensor.indexing import basic_index, keeping_rank
 from hptio.tensor.interop import dlpack, torch_interop

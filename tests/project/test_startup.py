@@ -29,8 +29,9 @@ def test_info_imports_no_other_command(path, dtype):
     hptio.save({"x": weights(1000, dtype)}, path)
     modules = imported_by("from hptio.cli import main; main(standalone_mode=False)", "info", path)
     others = ["schema", "safetensors", "training", "output", "commands.diff", "commands.tune"]
+    others += ["devices", "storage.remote", "tensor.expression"]
     assert "hptio.commands.info" in modules
-    assert not modules & {*HEAVY, *(f"hptio.{name}" for name in others)}
+    assert not modules & {"numpy", *HEAVY, *(f"hptio.{name}" for name in others)}
 
 
 def test_type_checkers_see_the_names_that_are_there():

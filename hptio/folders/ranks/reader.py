@@ -7,8 +7,6 @@ from contextlib import ExitStack, closing, suppress
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.lineage import BaseLink, Lineage
 from hptio.errors import CorruptError, FormatError
@@ -16,12 +14,12 @@ from hptio.folders.names import MANIFEST
 from hptio.folders.options import LoadOptions
 from hptio.folders.ranks import manifest as manifests
 from hptio.folders.ranks.manifest import MAGIC, Grid, Manifest
-from hptio.folders.ranks.tensor import Band, JoinedTensor
 from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.damage import damaged, parsing, too_new
 from hptio.formats.hpt import nodes
 from hptio.formats.hpt.container import trailer_of
 from hptio.formats.registry import HPT
+from hptio.runtime.lazy import np
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Folder, RemoteFolder
 from hptio.storage.prefetch import IN_FLIGHT
@@ -162,6 +160,8 @@ def read_ranks(
     source: Source, folder: Folder | None, options: LoadOptions, link: Link
 ) -> Checkpoint:
     """Unless `lazy`, every file is opened at once, and outlasts a later save to the folder."""
+    from hptio.folders.ranks.tensor import Band, JoinedTensor
+
     with closing(source):
         if folder is None:
             raise FormatError(f"{source.name} is only the manifest of a folder; name the folder")

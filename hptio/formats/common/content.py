@@ -1,12 +1,17 @@
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.tree import Node
 from hptio.compress.settings import Inherited, Settings
 from hptio.errors import Allow
-from hptio.relatives.counterparts import Placement
+
+if TYPE_CHECKING:
+    from hptio.relatives.counterparts import Placement
 
 
 @dataclass

@@ -1,11 +1,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-import numpy as np
-
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import MIB
 from hptio.formats.common.parts import Joined
+from hptio.runtime.lazy import np
 from hptio.runtime.scratch import Scratch
 from hptio.storage.fetch import Fetch, Place
 from hptio.storage.prefetch import Extent

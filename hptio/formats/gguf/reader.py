@@ -11,8 +11,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from hptio.checkpoint import Checkpoint, StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.stored import check_shape
@@ -25,6 +23,7 @@ from hptio.formats.common.raw import DenseTensor
 from hptio.formats.common.survey import survey
 from hptio.runtime import limits
 from hptio.runtime.extras import require
+from hptio.runtime.lazy import np
 from hptio.runtime.scratch import Scratch
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source

@@ -1,4 +1,3 @@
-import gzip
 import io
 import zlib
 from collections.abc import Iterator
@@ -13,6 +12,8 @@ from hptio.storage.source import Source
 
 
 def _decompressed(source: Source) -> Iterator[bytes]:
+    import gzip
+
     try:
         with gzip.GzipFile(fileobj=io.BufferedReader(SourceFile(source), 4 * MIB)) as file:
             while part := file.read(MIB):

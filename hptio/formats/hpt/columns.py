@@ -4,9 +4,8 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from hptio.formats.hpt.nodes import expect
+from hptio.runtime.lazy import np
 from hptio.tensor.dtype import Array
 
 

@@ -5,13 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import LostTensor
 from hptio.checkpoint.lineage import BaseLink, ChangedBaseError
 from hptio.errors import BaseMismatchError, CorruptError, HptioError
-from hptio.formats.common.arranged import Cache
 from hptio.formats.hpt.nodes import expect
 from hptio.formats.hpt.predictions import (
     BlockValues,
@@ -25,6 +21,7 @@ from hptio.formats.hpt.predictions import (
 )
 from hptio.relatives.predictions import DEEPEST_WITHIN, Leaf, Prediction, leaves_of
 from hptio.runtime import limits
+from hptio.runtime.lazy import np
 from hptio.tensor import DType
 
 
@@ -120,6 +117,8 @@ class Delta:
 
         `needed` has the chunks that are predicted, and whether each is of quantised blocks.
         """
+        from hptio.formats.common.arranged import Cache
+
         self.links, self._where, self._own = read_links(fields, where), where, own
         self._first = own.first
         self._owners, self._entries = owners, expect(fields["tensors"], tuple)
@@ -143,6 +142,8 @@ class Delta:
         self._is_closed = True
 
     def _named(self, base: int, name: str) -> StoredTensor | None:
+        from hptio.checkpoint.derived import LostTensor
+
         link = self.links[base]
         if link.tensors is None:
             raise (ChangedBaseError if link.is_damaged else BaseMismatchError)(

@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.ranges import ByteRange
-from hptio.formats.hpt.columns import column, columns
+from hptio.formats.hpt.columns import column, values_of
 from hptio.formats.hpt.nodes import expect
 
 #: The feature of a file whose checkpoint is that of its original.
@@ -41,12 +39,12 @@ def _digest(value: Any) -> bytes:
 def read_envelope(
     fields: Any, tensors: Sequence[StoredTensor], where: str, *, is_opaque: bool
 ) -> Envelope:
-    numbers, sizes = columns(expect(fields, dict)["pieces"], tensor="I", size="Q")
+    numbers, sizes = values_of(expect(fields, dict)["pieces"], tensor="I", size="Q")
     used, ranges = [0] * len(tensors), []
-    for number, size in zip(numbers.tolist(), sizes.tolist(), strict=True):
+    for number, size in zip(numbers, sizes, strict=True):
         ranges.append(ByteRange(tensors[number], used[number], size))
         used[number] += size
-    if np.any(sizes < 1) or used != [tensor.nbytes for tensor in tensors]:
+    if 0 in sizes or used != [tensor.nbytes for tensor in tensors]:
         raise ValueError("the envelope does not use each byte of each tensor once")
     if expect(fields["size"], int) != sum(used):
         raise ValueError("the envelope has two sizes")

@@ -3,24 +3,25 @@
 The writer computes from the same entry that it stores, so it predicts just what a reader will.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.computed import in_dtype
-from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.stored import check_shape
 from hptio.compress.quantised import BLOCKS, SOURCE_DTYPES
-from hptio.formats.common.arranged import Cache, Joined, Viewed
 from hptio.formats.hpt.nodes import expect, known
 from hptio.relatives.predictions import Concat, Leaf, Prediction, View, Zeros, can_cast
 from hptio.runtime import limits
+from hptio.runtime.lazy import np
 from hptio.runtime.scratch import Scratch
 from hptio.tensor import DType, Tensor
+
+if TYPE_CHECKING:
+    from hptio.formats.common.arranged import Cache
 
 #: The feature of a file in which a counterpart is more than a name in one base.
 PREDICTIONS = "predictions"
@@ -118,12 +119,18 @@ def is_quantised(entry: Entry | str) -> bool:
 
 def _flat(tensor: StoredTensor, rows: int, cache: Cache) -> StoredTensor:
     """In so many rows. Reads of it decode each chunk once, wherever they begin and end."""
+    from hptio.formats.common.arranged import Viewed
+
     size = math.prod(tensor.shape)
     return Viewed(tensor, Selection.everything((size,)), (rows, size // rows), cache)
 
 
 def predicted(entry: Entry, dtype: DType, resolve: Resolve, cache: Cache) -> StoredTensor:
     """The tensor that a checked entry stands for, in some shape."""
+    from hptio.checkpoint.computed import in_dtype
+    from hptio.checkpoint.derived import MemoryTensor
+    from hptio.formats.common.arranged import Joined, Viewed
+
     kind, first, *rest = entry
     if kind == "tensor":
         key, source, size = rest
@@ -147,7 +154,7 @@ class BlockValues(NamedTuple):
     values: StoredTensor
 
     @classmethod
-    def of(cls, entry: Entry, resolve: Resolve, cache: Cache) -> "BlockValues":
+    def of(cls, entry: Entry, resolve: Resolve, cache: Cache) -> BlockValues:
         _, inner, kind, dtype = entry
         return cls(kind, _flat(predicted(inner, DType(dtype), resolve, cache), 1, cache))
 

@@ -14,7 +14,6 @@ from hptio.formats.hpt.envelope import OPAQUE, read_envelope
 from hptio.formats.hpt.index import Index
 from hptio.formats.hpt.nodes import UnknownIdError, expect, known
 from hptio.formats.hpt.predictions import PREDICTIONS
-from hptio.formats.hpt.rescue import rescued
 from hptio.formats.hpt.tables import read_tables
 from hptio.storage.source import Source
 
@@ -35,6 +34,8 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
         except CorruptError as damage:
             if not options.rescue:
                 raise
+            from hptio.formats.hpt.rescue import rescued
+
             return rescued(source, damage)
         return _indexed(source, data_end, packed, options)
     except UnknownIdError as error:

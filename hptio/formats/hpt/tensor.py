@@ -1,24 +1,27 @@
 """A tensor of an `.hpt` file, which is read by the core where it can be, and else in batches."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby, islice
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import Piece, Ranges, read_pieces
 from hptio.compress.codecs import NONE, QUANTISED, SHARED, WEIGHTS, ChunkCodec, DecodeError
-from hptio.devices.runtime import Memory
-from hptio.devices.steps import Steps
 from hptio.errors import BaseMismatchError, CorruptError
 from hptio.formats.hpt.chunks import DECODINGS, Chunk, Chunks, Request
-from hptio.formats.hpt.on_device import plan_chunks
 from hptio.runtime.scratch import Scratch
 from hptio.storage.fetch import AS_STORED, Fetch, Place
 from hptio.storage.prefetch import Extent
 from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.frameworks import Framework
+
+if TYPE_CHECKING:
+    from hptio.devices.runtime import Memory
+    from hptio.devices.steps import Steps
 
 # From here on, a GPU decodes with one warp in eight.
 _FIRST_MODELLED_LEVEL = 5
@@ -148,6 +151,8 @@ class HptTensor(StoredTensor):
         return True
 
     def plan_on_device(self, start: int, values: Memory, steps: Steps) -> None:
+        from hptio.formats.hpt.on_device import plan_chunks
+
         if not self._is_aligned(start, values.size):
             return steps.upload(values, self, start)
         swapped = self.dtype.word if self._codec.swaps else 1

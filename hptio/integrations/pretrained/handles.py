@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.on_device import Decode
 from hptio.devices.ring import with_index
 from hptio.errors import HptioError
 from hptio.folders.options import LoadOptions
 from hptio.integrations.pretrained.read_ahead import ReadAhead, Tensors, natural_order
 from hptio.schema.delivery import Loading
-from hptio.tensor.frameworks import check_holds, export
+from hptio.tensor.frameworks import Decode, check_holds, export
 
 
 class Failures:

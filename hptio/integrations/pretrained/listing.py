@@ -12,7 +12,7 @@ from hptio.folders.index import ShardIndex, json_in
 from hptio.folders.names import ModelName
 from hptio.formats.registry import HPT, SAFETENSORS, TORCH
 from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
-from hptio.storage.hub import HubFolder
+from hptio.storage.hub.folder import HubFolder
 from hptio.storage.names import USUAL_COMPANIONS, content_of
 from hptio.storage.prefetch import IN_FLIGHT, in_background
 from hptio.storage.publish.journal import settle

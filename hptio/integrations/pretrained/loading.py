@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from hptio.checkpoint.on_device import Decode, check_decode
 from hptio.devices.ring import is_linked, with_index
 from hptio.errors import FormatError, HptioError, warn
 from hptio.folders.index import json_in
@@ -27,6 +26,7 @@ from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
 from hptio.schema.bases import as_base
 from hptio.storage.folder import StorageOptions
 from hptio.storage.urls import as_path, is_url
+from hptio.tensor.frameworks import Decode, check_decode
 
 _ADAPTER_CONFIG = "adapter_config.json"
 

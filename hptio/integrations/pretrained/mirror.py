@@ -28,7 +28,7 @@ from hptio.integrations.pretrained.sources import Origin, Request, hub_url, is_p
 from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
 from hptio.storage.access import version_of
 from hptio.storage.folder import FileIn, LocalFolder, Src
-from hptio.storage.hub import HubFolder
+from hptio.storage.hub.folder import HubFolder
 from hptio.storage.publish.journal import settle
 from hptio.storage.publish.temporaries import work_folder
 from hptio.storage.stored import is_folder

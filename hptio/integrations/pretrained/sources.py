@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hptio.checkpoint.on_device import Decode
 from hptio.errors import FormatError
 from hptio.folders.inventory import Component, Role, components_among
 from hptio.folders.names import MANIFEST, ModelName, parse
@@ -18,6 +17,7 @@ from hptio.runtime.extras import require
 from hptio.storage.folder import Folder, LocalFolder, Src, StorageOptions, folder_at
 from hptio.storage.stored import exists, stored_at
 from hptio.storage.urls import as_path, is_url, redacted
+from hptio.tensor.frameworks import Decode
 
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 #: The libraries' keywords about the Hub, and what `storage_options` calls them.

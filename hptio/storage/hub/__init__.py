@@ -1,19 +1,22 @@
 """Repositories on the Hugging Face Hub, each read at one commit through the Hub's cache."""
 
+from __future__ import annotations
+
 import posixpath
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from hptio.runtime.extras import require
-from hptio.storage.hub.folder import HubFolder
-from hptio.storage.hub.repo import Repo, pause_after
-from hptio.storage.retries import retried
 
-__all__ = ["HubFolder", "cached_path", "is_repo_url", "on_hub", "snapshot"]
+if TYPE_CHECKING:
+    from hptio.storage.hub.folder import HubFolder
+    from hptio.storage.hub.repo import Repo
+
+__all__ = ["cached_path", "is_repo_url", "on_hub", "snapshot"]
 
 # The Hub's client parses these differently from version to version, and only with the network.
 _URL = re.compile(
@@ -37,6 +40,8 @@ def _own_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _open_repo(url: str, options: Mapping[str, Any]) -> tuple[Repo, str]:
+    from hptio.storage.hub.repo import Repo
+
     match = _URL.fullmatch(url.rstrip("/"))
     path = (match and match["path"]) or ""
     if not match or (path and {"", ".", ".."} & set(path.split("/"))):
@@ -70,6 +75,10 @@ def _is_folder(repo: Repo, path: str) -> bool:
 
 def on_hub(url: str, storage_options: Mapping[str, Any] | None) -> tuple[HubFolder, str | None]:
     """The folder that a URL names, or the one that holds its file and the file's name."""
+    from hptio.storage.hub.folder import HubFolder
+    from hptio.storage.hub.repo import pause_after
+    from hptio.storage.retries import retried
+
     repo, path = retried(partial(_open_repo, url, _own_options(storage_options or {})), pause_after)
     if _is_folder(repo, path) or (url.endswith("/") and not repo.has(path)):
         return HubFolder(repo, path), None

@@ -3,7 +3,6 @@
 import os
 import re
 import stat
-import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -85,6 +84,8 @@ def _create_private_folder(path: str) -> int | None:
 @contextmanager
 def work_folder(parent: str | None = None) -> Iterator[str]:
     """An empty folder that only this user can enter, by default among the system's temporaries."""
+    import tempfile
+
     sweep(parent := parent or tempfile.gettempdir())
     with claimed(parent, _create_private_folder) as (path, _):
         yield path
@@ -92,6 +93,8 @@ def work_folder(parent: str | None = None) -> Iterator[str]:
 
 def spool(folder: str | None) -> IO[bytes]:
     """A file without a name. Unlike with `tempfile`, a sweep knows the one it has for a moment."""
+    import tempfile
+
     with claimed_file(folder or tempfile.gettempdir(), 0o600) as (_, descriptor):
         return open(os.dup(descriptor), "w+b", buffering=0)
 

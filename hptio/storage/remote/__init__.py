@@ -10,7 +10,7 @@ from hptio.storage.remote.s3 import S3Store
 from hptio.storage.remote.store import Store
 from hptio.storage.urls import failures_at, redacted
 
-__all__ = ["Store", "store_at"]
+__all__ = ["HttpStore", "Store", "store_at"]
 
 _STORES: dict[str, Callable[..., Store]] = {
     "s3": S3Store,

@@ -4,8 +4,7 @@ import errno
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import closing
 
-import numpy as np
-
+from hptio.runtime.lazy import np
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.storage.prefetch import BLOCK_BYTES, OPEN_SOURCES, Extent, Plan
 from hptio.storage.source import Source

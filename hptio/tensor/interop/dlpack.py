@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
 from hptio import _core
+from hptio.runtime.lazy import np
 from hptio.tensor.dtype import Array, DType
 
 _UNSIGNED = 1

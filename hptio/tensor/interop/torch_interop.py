@@ -4,14 +4,15 @@ Most of torch's methods give the interpreter's lock away, and beside a busy thre
 get that back. So the way of an ordinary tensor calls none of those.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable
 from functools import cache
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
-
 from hptio.runtime.extras import require
+from hptio.runtime.lazy import np
 from hptio.tensor.dtype import Array, DType, Shape
 from hptio.tensor.interop import dlpack
 
