@@ -1,11 +1,14 @@
 """Where a checkpoint goes: a file, a stream, or a model's folder."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import errno
 import os
 import posixpath
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError
@@ -18,9 +21,11 @@ from hptio.storage.access import Access
 from hptio.storage.folder import LocalFolder, RemoteFolder, Src, WritableFolder
 from hptio.storage.publish.file import Dest, is_stream
 from hptio.storage.relative import relative_path
-from hptio.storage.remote import Store, store_at
 from hptio.storage.stored import exists
 from hptio.storage.urls import is_url, writable_path
+
+if TYPE_CHECKING:
+    from hptio.storage.remote import Store
 
 
 def _is_folder(path: str, asked: bool) -> bool:
@@ -54,6 +59,8 @@ class Destination:
         path = named = writable_path(dest) if isinstance(dest, str | os.PathLike) else None
         store = None
         if path and is_url(path):
+            from hptio.storage.remote import store_at
+
             store, path = store_at(path, options.storage_options)
         self.format = choose(dest if path is None else path, options.format)
         if options.base is not None and self.format is not HPT:
@@ -81,7 +88,7 @@ class Destination:
         self.folder = self.home if is_folder else None
         self.stream = path if not (store or is_folder) and is_stream(path) else None
 
-    def for_model(self, model: ModelName, inside: str, base: Src | None) -> "Destination":
+    def for_model(self, model: ModelName, inside: str, base: Src | None) -> Destination:
         """The place of one model, if this is a folder."""
         part = copy.copy(self)
         part.model, part.inside, part.kept, part.limits = model, inside, set(), []

@@ -20,7 +20,6 @@ from hptio.storage.folder import RemoteFolder
 from hptio.storage.publish.file import Sink, publish
 from hptio.storage.publish.folder import make_folders, rename_folder, staged
 from hptio.storage.publish.journal import Journal, Step, commit
-from hptio.storage.remote.publishing import Uploads, following
 from hptio.storage.stored import status_of
 
 
@@ -178,6 +177,8 @@ class RemoteStaging:
     """
 
     def __init__(self, folder: RemoteFolder, stack: ExitStack) -> None:
+        from hptio.storage.remote.publishing import Uploads
+
         self._folder, self._uploads = folder, Uploads(folder.store, folder.path)
         self._configs: dict[str, bytes] = {}
         #: Shards that have been committed, and that no index names yet.
@@ -214,11 +215,14 @@ class RemoteStaging:
         self._uploads.commit(path, replace)
 
     def commit(self, plans: Mapping[str, Plan], originals: Collection[str], replace: bool) -> None:
+
         # A loader starts from the top folder, so that comes last.
         for inside in sorted(plans, reverse=True):
             self._commit(inside, plans[inside], replace)
 
     def _commit(self, inside: str, plan: Plan, replace: bool) -> None:
+        from hptio.storage.remote.publishing import following
+
         def path(name: str) -> str:
             return posixpath.join(inside, name)
 

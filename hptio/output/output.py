@@ -31,7 +31,6 @@ from hptio.storage.folder import LocalFolder, Src, StorageOptions, folder_at
 from hptio.storage.publish.file import Dest
 from hptio.storage.publish.locks import folder_lock
 from hptio.storage.relative import is_same_file
-from hptio.storage.remote import store_at
 from hptio.storage.stored import real_path
 from hptio.storage.urls import as_path, is_url
 
@@ -81,6 +80,8 @@ class OutputKeywords(TypedDict, total=False):
 def _exists(path: str, storage_options: StorageOptions) -> bool:
     if not is_url(path):
         return os.path.lexists(path)
+    from hptio.storage.remote import store_at
+
     store, path = store_at(path, storage_options)
     return store.kind(path) is not None
 
