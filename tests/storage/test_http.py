@@ -3,8 +3,10 @@
 import random
 import threading
 import traceback
+from functools import partial
 from types import SimpleNamespace
 
+import aiohttp
 import numpy as np
 import pytest
 
@@ -14,6 +16,7 @@ from hptio.storage import prefetch
 from hptio.storage.folder import locate
 from hptio.storage.urls import redacted
 from tests.support import MIB, assert_same, chunk_ranges, saved, weights, with_index
+from tests.support.servers import WebServer
 
 KINDS = [
     *({"format": name} for name in ("hpt", "safetensors", "torch", "npz", "ftz")),
@@ -142,6 +145,45 @@ def test_an_end_of_another_version_is_not_used(web):
     web.files = SimpleNamespace(get=lambda name: next(versions, b"third"))
     with pytest.raises(OSError, match="replaced"):
         hptio.open(f"{web.url}/m.hpt")
+
+
+def test_a_connection_serves_many_ranges(web):
+    web.files["m"] = data = random.Random(0).randbytes(4 * MIB)
+    clients = set()
+    web.trouble = lambda request: clients.add(request.client_address)
+    source = locate(f"{web.url}/m").source
+    for start in (MIB, 7, 2 * MIB):
+        assert source.read(start, 2 * MIB) == data[start:][: 2 * MIB]
+    source.close()
+    assert len(clients) == 1
+
+
+@pytest.mark.parametrize("trouble", ["cut", "stall"])
+def test_a_long_body_that_breaks_off_is_asked_for_again(web, trouble, monkeypatch):
+    monkeypatch.setattr("hptio.storage.retries.PAUSES", (0,) * 6)
+    web.files["m"] = data = random.Random(0).randbytes(4 * MIB)
+    source = locate(f"{web.url}/m", {"timeout": aiohttp.ClientTimeout(sock_read=0.5)}).source
+    troubles, done = [trouble], threading.Event()
+
+    def break_off(request):
+        if troubles and trouble == "stall":
+            request.finish = partial(done.wait, 60)  # The connection stays open, and silent.
+        return troubles and troubles.pop() and "cut"
+
+    web.trouble = break_off
+    assert source.read(9, 3 * MIB) == data[9:][: 3 * MIB]
+    done.set()
+    source.close()
+    assert not troubles
+
+
+def test_ranges_arrive_through_tls():
+    context = pytest.importorskip("werkzeug.serving").generate_adhoc_ssl_context()
+    with WebServer() as web:
+        web.socket = context.wrap_socket(web.socket, server_side=True)
+        web.files["m.hpt"] = saved(tensors := {"x": weights((5 * MIB,))})
+        url = web.url.replace("http", "https") + "/m.hpt"
+        assert_same(hptio.load(url, storage_options={"ssl": False}), tensors)
 
 
 @pytest.mark.parametrize("lacks", ["ranges", "etags"])

@@ -1,5 +1,6 @@
 """Web servers, for reading. fsspec's own reads take a whole file for the range that they asked."""
 
+import asyncio
 import errno
 import posixpath
 import re
@@ -13,8 +14,9 @@ from urllib.parse import quote, unquote, urlsplit
 from hptio.runtime.extras import require
 from hptio.storage.names import USUAL_COMPANIONS, USUAL_WEIGHTS
 from hptio.storage.prefetch import in_background
+from hptio.storage.remote.bodies import receive
 from hptio.storage.remote.downloads import Downloads
-from hptio.storage.remote.source import HEAD_BYTES, TAIL_BYTES, RemoteSource, Span, receive
+from hptio.storage.remote.source import HEAD_BYTES, TAIL_BYTES, RemoteSource, Span
 from hptio.storage.remote.store import Store
 from hptio.storage.retries import asked_pause, retried
 from hptio.storage.source import Source
@@ -158,12 +160,10 @@ class HttpStore(Store):
 
     async def _open_ranges(self, path: str) -> Source | None:
         """None unless the server sends ranges, and tells the versions of a file apart."""
-        import asyncio
-
         # An index at the end is asked for at once, which saves a round trip.
-        asks = [self._end(path, f"0-{HEAD_BYTES - 1}", HEAD_BYTES)]
+        asks = [self._fetch_end(path, f"0-{HEAD_BYTES - 1}", HEAD_BYTES)]
         if path.endswith(".hpt"):
-            asks.append(self._end(path, f"-{TAIL_BYTES}", TAIL_BYTES))
+            asks.append(self._fetch_end(path, f"-{TAIL_BYTES}", TAIL_BYTES))
         head, *tails = await asyncio.gather(*asks, return_exceptions=True)
         if isinstance(head, BaseException):
             raise head
@@ -176,12 +176,12 @@ class HttpStore(Store):
         size = int(head.version[0])
         return RemoteSource(self.name(path), (self.identity, path), size, fetch, spans)
 
-    async def _end(self, path: str, span: str, most: int) -> _End | None:
+    async def _fetch_end(self, path: str, span: str, most: int) -> _End | None:
         async with self._get(path, span) as response:
             start, version = _start(response), _version(response)
             if start is None or not version[1]:
                 return None
-            count = await receive(response.content.read, out := memoryview(bytearray(most)))
+            count = await receive(response, out := memoryview(bytearray(most)))
             return _End(version, (start, out[: count if count <= most else 0]))
 
     async def _range(self, path: str, version: object, start: int, out: memoryview) -> int | None:
@@ -189,7 +189,7 @@ class HttpStore(Store):
             if response.status == 200:
                 raise OSError(errno.EIO, "the server has stopped sending ranges")
             is_same = _start(response) == start and _version(response) == version
-            return await receive(response.content.read, out) if is_same else None
+            return await receive(response, out) if is_same else None
 
     async def _download(self, path: str) -> Source:
         with tempfile.TemporaryFile() as spool:

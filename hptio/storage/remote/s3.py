@@ -1,6 +1,7 @@
 """S3 and its likes: conditional range requests, and multipart uploads."""
 
 import errno
+import io
 import os
 import posixpath
 from collections import deque
@@ -12,7 +13,7 @@ from typing import Any
 
 from hptio.runtime.extras import require
 from hptio.storage.prefetch import in_background
-from hptio.storage.remote.source import receive
+from hptio.storage.remote.bodies import copy_body
 from hptio.storage.remote.store import Store, Upload
 
 MOST_PARTS = 10_000
@@ -77,7 +78,7 @@ class S3Store(Store):
             try:
                 # Some servers ignore If-Match.
                 is_same = response.get("ETag", "") == info["ETag"]
-                return await receive(response["Body"].read, out) if is_same else None
+                return await copy_body(response["Body"].read, out) if is_same else None
             finally:
                 response["Body"].close()
 
@@ -96,7 +97,8 @@ class _Multipart(Upload):
 
     def __init__(self, store: S3Store, path: str) -> None:
         self._store, self._path = store, path
-        self._buffer = bytearray()
+        # It gives `bytes` without a copy, and botocore copies any other kind of body.
+        self._buffer = io.BytesIO()
         self._created: Future[Any] | None = None
         self._sending: deque[Future[dict[str, Any]]] = deque()
         self._parts: list[dict[str, Any]] = []
@@ -112,10 +114,10 @@ class _Multipart(Upload):
 
     def write(self, data: memoryview) -> None:
         while data:
-            if len(self._buffer) == self._part_bytes:
+            if self._buffer.tell() == self._part_bytes:
                 self._send()
-            room = self._part_bytes - len(self._buffer)
-            self._buffer += data[:room]
+            room = self._part_bytes - self._buffer.tell()
+            self._buffer.write(data[:room])
             data = data[room:]
 
     def _send(self) -> None:
@@ -128,11 +130,13 @@ class _Multipart(Upload):
             create = partial(self._store.call, "create_multipart_upload", self._path)
             self._created = in_background(create)
         self._collect(max(1, _SENDING_BYTES // self._part_bytes) - 1)
-        send = partial(self._send_part, self._created.result(), self._number, self._buffer)
+        send = partial(
+            self._send_part, self._created.result(), self._number, self._buffer.getvalue()
+        )
         self._sending.append(in_background(send))
-        self._buffer = bytearray()
+        self._buffer = io.BytesIO()
 
-    def _send_part(self, upload: Any, number: int, body: bytearray) -> dict[str, Any]:
+    def _send_part(self, upload: Any, number: int, body: bytes) -> dict[str, Any]:
         part = {"PartNumber": number}
         response = self._store.call(
             "upload_part", self._path, UploadId=upload["UploadId"], Body=body, **part
@@ -146,13 +150,15 @@ class _Multipart(Upload):
             self._sending.popleft()
 
     def park(self) -> None:
-        if self._buffer:
+        if self._buffer.tell():
             self._send()
         self._collect(0)
 
     def commit(self, replace: bool) -> None:
         if self._created is None:
-            finish = partial(self._store.call, "put_object", self._path, Body=self._buffer)
+            finish = partial(
+                self._store.call, "put_object", self._path, Body=self._buffer.getvalue()
+            )
         else:
             self.park()
             finish = partial(

@@ -1,7 +1,7 @@
 """One version of a remote file, read by ranges."""
 
 import errno
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import closing
 
 from hptio.runtime.lazy import np
@@ -15,26 +15,11 @@ HEAD_BYTES, TAIL_BYTES = 64 << 10, 128 << 10
 _LEAST_BYTES, _MOST_AHEAD = 4 << 10, 4 << 20
 _NEAR = 16 << 10
 _SPANS_KEPT = 3
-_PIECE_BYTES = 1 << 20
 
 #: Fills memory from an offset on. Gives the bytes that came, or None if the file is another now.
 Fetch = Callable[[int, memoryview], int | None]
 #: An offset, and the bytes from there on.
 Span = tuple[int, memoryview]
-
-
-async def receive(read: Callable[[int], Awaitable[bytes]], out: memoryview) -> int:
-    """Copy a body into `out`, and count its bytes. One that is too long is given up.
-
-    Each piece is copied while it is in the cache, and its memory serves for the next.
-    """
-    count = 0
-    while piece := await read(_PIECE_BYTES):
-        start, count = count, count + len(piece)
-        if count > len(out):
-            break
-        out[start:count] = piece
-    return count
 
 
 class RemoteSource(Source):
