@@ -40,10 +40,10 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.method import SETTINGS, THREADS
 
 SMOLLM, DISTILBERT = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilbert-base-uncased"
-GPT2 = "openai-community/gpt2"
+GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
 SIZE_MODELS = [
     SMOLLM,
-    "sentence-transformers/all-MiniLM-L6-v2",
+    MINILM,
     "timm/resnet18.a1_in1k",
     "openai/whisper-tiny",
     "google-t5/t5-small",
@@ -103,7 +103,7 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "growth": lambda o: scale.report_growth(_first(o), 3e8 if o.quick else 3e9),
     "many": lambda o: scale.report_many(100_000),
     "small": lambda o: small.report(200 if o.quick else 20_000),
-    "startup": lambda o: startup.report(),
+    "startup": lambda o: startup.report(_first(o, MINILM)),
     "training": lambda o: training.report(_first(o)),
     "core": lambda o: core.report(_first(o, DISTILBERT)),
     "merging": lambda o: merging.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
