@@ -15,8 +15,8 @@ from hptio.runtime.machine import usable_cpus
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import fulfil
 
-# A block is smaller than this and one chunk.
-_BLOCK_BYTES = 2 * MIB
+# A block is smaller than this and one chunk, which together fill two huge pages.
+_BLOCK_BYTES = 3 * MIB
 _MOST_BLOCKS, _MOST_AHEAD = 24, 8
 
 
