@@ -31,8 +31,8 @@ from hptio.storage.publish.file import Sink
 from hptio.storage.source import Source, open_path
 
 _BLOCK_BYTES = 2 * MIB
-# Little enough to stay in the cache between reading and hashing.
-_HASHED_BYTES = MIB
+# Much at once, since each step must win the interpreter's lock back.
+_HASHED_BYTES = 8 * MIB
 
 
 @contextmanager
