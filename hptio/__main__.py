@@ -6,6 +6,7 @@ import gc
 def run() -> None:
     """Run a command. Modules leave no garbage, so the collector is spared the search of them."""
     gc.disable()
+    import hptio.folders.inventory  # noqa: F401  Every command that reads needs it.
     from hptio.cli import main
 
     gc.freeze()
