@@ -106,15 +106,15 @@ def compare_with_save(original: Path, folder: Path) -> str:
     save = partial(hptio.save, safetensors.torch.load(data), dest, threads=THREADS)
 
     def save_and_hash() -> None:
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(hashlib.sha256, data)
+        with original.open("rb") as file, ThreadPoolExecutor(1) as pool:
+            pool.submit(hashlib.file_digest, file, "sha256")
             save()
 
     calls = {
         "`save()`, from memory": save,
         "`pack()`": partial(hptio.pack, original, dest, threads=THREADS),
         "The SHA-256 alone, from memory": partial(hashlib.sha256, data),
-        "The limit: both at once, from memory": save_and_hash,
+        "The limit: `save()` while the file is read and hashed": save_and_hash,
     }
     seconds = median_seconds({n: Trial(call, partial(_remove, dest)) for n, call in calls.items()})
     first = next(iter(seconds.values()))
