@@ -18,6 +18,7 @@ from benchmarks import (
     memory,
     merging,
     narrow,
+    network,
     operations,
     packing,
     page,
@@ -40,10 +41,10 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.method import SETTINGS, THREADS
 
 SMOLLM, DISTILBERT = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilbert-base-uncased"
-GPT2 = "openai-community/gpt2"
+GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
 SIZE_MODELS = [
     SMOLLM,
-    "sentence-transformers/all-MiniLM-L6-v2",
+    MINILM,
     "timm/resnet18.a1_in1k",
     "openai/whisper-tiny",
     "google-t5/t5-small",
@@ -83,6 +84,7 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "speed": _speed,
     "heap": lambda o: map(conditions.report_heap, o.model or [SMOLLM, DISTILBERT]),
     "disk": lambda o: disk.report(_first(o)),
+    "network": lambda o: network.report(_first(o)),
     "threads": lambda o: threads.report(_first(o)),
     "narrow": lambda o: narrow.report(_first(o)),
     "deltas": lambda o: deltas.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
@@ -102,7 +104,7 @@ SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
     "growth": lambda o: scale.report_growth(_first(o), 3e8 if o.quick else 3e9),
     "many": lambda o: scale.report_many(100_000),
     "small": lambda o: small.report(200 if o.quick else 20_000),
-    "startup": lambda o: startup.report(),
+    "startup": lambda o: startup.report(_first(o, MINILM)),
     "training": lambda o: training.report(_first(o)),
     "core": lambda o: core.report(_first(o, DISTILBERT)),
     "operations": lambda o: operations.report(256 if o.quick else 4096),

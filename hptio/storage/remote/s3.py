@@ -1,6 +1,7 @@
 """S3 and its likes: conditional range requests, and multipart uploads."""
 
 import errno
+import io
 import os
 import posixpath
 from collections import deque
@@ -12,6 +13,7 @@ from typing import Any
 
 from hptio.runtime.extras import require
 from hptio.storage.prefetch import in_background
+from hptio.storage.remote.bodies import copy_body
 from hptio.storage.remote.store import Store, Upload
 
 MOST_PARTS = 10_000
@@ -51,35 +53,37 @@ class S3Store(Store):
     def _info(self, path: str) -> Any:
         return self.fs.info(path, refresh=True)
 
-    def _fetch(self, path: str, info: Any, start: int, stop: int) -> bytes | None:
+    def _fetch(self, path: str, info: Any, start: int, out: memoryview) -> int | None:
         # s3fs tries a request again, but not the reading of its body.
         cut_short = require("aiohttp", "s3").ClientPayloadError
         for _ in range(_ATTEMPTS - 1):
             with suppress(*require("s3fs.core", "s3").S3_RETRYABLE_ERRORS, cut_short):
-                return self._get(path, info, start, stop)
-        return self._get(path, info, start, stop)
+                return self._get(path, info, start, out)
+        return self._get(path, info, start, out)
 
-    def _get(self, path: str, info: Any, start: int, stop: int) -> bytes | None:
+    def _get(self, path: str, info: Any, start: int, out: memoryview) -> int | None:
         which = {"IfMatch": info["ETag"]} if info["ETag"] else {}
         if self.fs.version_aware and info["VersionId"]:
             which["VersionId"] = info["VersionId"]
         try:
-            response = self.call("get_object", path, Range=f"bytes={start}-{stop - 1}", **which)
+            response = self.call(
+                "get_object", path, Range=f"bytes={start}-{start + len(out) - 1}", **which
+            )
         except OSError as error:
             if _code(error) in ("PreconditionFailed", "412", "InvalidRange"):
                 return None
             raise
 
-        async def read() -> bytes | None:
+        async def read() -> int | None:
             try:
                 # Some servers ignore If-Match.
                 is_same = response.get("ETag", "") == info["ETag"]
-                return await response["Body"].read() if is_same else None
+                return await copy_body(response["Body"].read, out) if is_same else None
             finally:
                 response["Body"].close()
 
-        data: bytes | None = require("fsspec.asyn", "s3").sync(self.fs.loop, read)
-        return data
+        count: int | None = require("fsspec.asyn", "s3").sync(self.fs.loop, read)
+        return count
 
     def upload(self, path: str) -> Upload:
         return _Multipart(self, path)
@@ -93,7 +97,8 @@ class _Multipart(Upload):
 
     def __init__(self, store: S3Store, path: str) -> None:
         self._store, self._path = store, path
-        self._buffer = bytearray()
+        # It gives `bytes` without a copy, and botocore copies any other kind of body.
+        self._buffer = io.BytesIO()
         self._created: Future[Any] | None = None
         self._sending: deque[Future[dict[str, Any]]] = deque()
         self._parts: list[dict[str, Any]] = []
@@ -109,10 +114,10 @@ class _Multipart(Upload):
 
     def write(self, data: memoryview) -> None:
         while data:
-            if len(self._buffer) == self._part_bytes:
+            if self._buffer.tell() == self._part_bytes:
                 self._send()
-            room = self._part_bytes - len(self._buffer)
-            self._buffer += data[:room]
+            room = self._part_bytes - self._buffer.tell()
+            self._buffer.write(data[:room])
             data = data[room:]
 
     def _send(self) -> None:
@@ -125,11 +130,13 @@ class _Multipart(Upload):
             create = partial(self._store.call, "create_multipart_upload", self._path)
             self._created = in_background(create)
         self._collect(max(1, _SENDING_BYTES // self._part_bytes) - 1)
-        send = partial(self._send_part, self._created.result(), self._number, self._buffer)
+        send = partial(
+            self._send_part, self._created.result(), self._number, self._buffer.getvalue()
+        )
         self._sending.append(in_background(send))
-        self._buffer = bytearray()
+        self._buffer = io.BytesIO()
 
-    def _send_part(self, upload: Any, number: int, body: bytearray) -> dict[str, Any]:
+    def _send_part(self, upload: Any, number: int, body: bytes) -> dict[str, Any]:
         part = {"PartNumber": number}
         response = self._store.call(
             "upload_part", self._path, UploadId=upload["UploadId"], Body=body, **part
@@ -143,13 +150,15 @@ class _Multipart(Upload):
             self._sending.popleft()
 
     def park(self) -> None:
-        if self._buffer:
+        if self._buffer.tell():
             self._send()
         self._collect(0)
 
     def commit(self, replace: bool) -> None:
         if self._created is None:
-            finish = partial(self._store.call, "put_object", self._path, Body=self._buffer)
+            finish = partial(
+                self._store.call, "put_object", self._path, Body=self._buffer.getvalue()
+            )
         else:
             self.park()
             finish = partial(
