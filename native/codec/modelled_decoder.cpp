@@ -47,7 +47,6 @@ class SpanDecoder {
     for (size_t i = 0; i < count; i += kStripValues) {
       const size_t n = std::min(kStripValues, count - i);
       uint8_t* strip = &values[i * width_];
-      for (size_t at = 0; at < n * width_; at += 64) __builtin_prefetch(strip + n * width_ + at);
       if (width_ == 2) {
         decode_tops(first + i, n, strip, strip, strip);
       } else {
@@ -92,6 +91,7 @@ class SpanDecoder {
     alignas(64) uint8_t bases[2 * kStripValues];
     alignas(64) uint8_t tops[2 * kStripValues] = {}, residuals[kMaxWidth * kStripValues];
     alignas(64) uint8_t halves[2][kStripValues + kPlaneSlack];
+    for (size_t at = 0; at < n * width_; at += 64) __builtin_prefetch(values + n * width_ + at);
     if (over_base_) tops_of({values, n * width_}, width_, bases);
     decode_tops(first, n, bases, tops, tops);
     uint8_t* const top_planes[] = {halves[0], halves[1]};

@@ -56,17 +56,21 @@ int assign_lengths(std::span<const uint32_t> leaves, uint32_t least_count, ByteM
 PrefixCode::PrefixCode(const ByteMap& lengths, int lowest, int highest)
     : lengths_(lengths), lowest_(lowest), highest_(highest) {
   int per_length[kMaxLength + 1] = {}, next_rank[kMaxLength + 1], code_space = 0;
+  // Without a branch, since the gaps in a list cannot be predicted.
+  uint8_t places[256];
+  size_t used = 0;
   for (int place = lowest; place <= highest; ++place) {
-    if (lengths[place] != 0) ++per_length[lengths[place]];
+    places[used] = static_cast<uint8_t>(place);
+    used += lengths[place] != 0;
   }
+  for (const uint8_t place : Bytes(places, used)) ++per_length[lengths[place]];
   for (int length = 1; length <= kMaxLength; ++length) {
     next_rank[length] = size_;
     size_ += per_length[length];
     code_space += per_length[length] << (kMaxLength - length);
   }
   if (code_space != 1 << kMaxLength) throw DecodeError("the code lengths form no complete code");
-  for (int place = lowest; place <= highest; ++place) {
-    if (lengths[place] == 0) continue;
+  for (const uint8_t place : Bytes(places, used)) {
     const int rank = next_rank[lengths[place]]++;
     symbols_[rank] = symbol_at(place);
     ranked_lengths_[rank] = lengths[place];

@@ -21,7 +21,7 @@ inline Vector sums_before(Vector bytes) {
   const Vector previous_four =
       _mm256_setr_epi32(-1, 0x03030303, -1, 0x0B0B0B0B, -1, 0x03030303, -1, 0x0B0B0B0B);
   const Vector previous_eight = _mm256_setr_epi64x(-1, 0x0707070707070707, -1, 0x0707070707070707);
-  Vector sums = _mm256_mullo_epi32(bytes, splat(1));
+  Vector sums = sums_in_fours(bytes);
   sums = _mm256_add_epi8(sums, _mm256_shuffle_epi8(sums, previous_four));
   sums = _mm256_add_epi8(sums, _mm256_shuffle_epi8(sums, previous_eight));
   return _mm256_sub_epi8(sums, bytes);

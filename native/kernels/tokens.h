@@ -19,6 +19,8 @@ struct TableChoice {
   int mantissa_bits, last_table, stride_bits;
 };
 
+constexpr size_t kTopsAhead = 4096;
+
 constexpr size_t kLanes = 32;
 constexpr uint32_t kLeastState = 1 << 16;
 constexpr int kMostPrecision = 11;
@@ -105,7 +107,8 @@ struct TokenKernels {
   // Token i comes from lane i % kLanes, and from the table that starts at slot `tables[i]`.
   void (*decode)(Lanes& lanes, const uint32_t* slots, int precision, const uint16_t* tables,
                  size_t n, uint8_t* tokens);
-  // Adds each residual to its prediction. `tops` may be `predicted`.
+  // Adds each residual to its prediction. `tops` may be `predicted`. What follows them is
+  // prefetched, kTopsAhead bytes on, since the arithmetic here hides the wait.
   void (*expand)(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* predicted,
                  uint8_t* tops);
 };

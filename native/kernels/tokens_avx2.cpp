@@ -99,27 +99,24 @@ void restore_tokens(const Run& run, const TableChoice& choice, const uint8_t* ba
 
 constexpr size_t kVectors = kLanes / 8;
 
+// The numbers of eight slots, two in each.
+using Places = uint64_t[4];
+
 // On many processors, loading the slots one by one beats the gather instruction.
-[[gnu::always_inline]] inline void load_each(const uint32_t* slots, Vector (&places)[kVectors]) {
-  alignas(32) uint64_t stored[kLanes / 2];
-  for (size_t k = 0; k < kVectors; ++k) store32(stored + 4 * k, places[k]);
+[[gnu::always_inline]] inline Vector load_each(const uint32_t* slots, const Places& places) {
   // Otherwise the compiler would extract them from the registers, which is slower.
-  const volatile uint64_t* pairs = stored;
+  const volatile uint64_t* pairs = places;
   const auto pair = [slots](uint64_t both) {
     return _mm256_blend_epi32(_mm256_set1_epi32(static_cast<int>(slots[both & 0xFFFFFFFF])),
                               _mm256_set1_epi32(static_cast<int>(slots[both >> 32])), 0xAA);
   };
-#pragma GCC unroll 4
-  for (size_t k = 0; k < kVectors; ++k, pairs += 4) {
-    const Vector low = _mm256_blend_epi32(pair(pairs[0]), pair(pairs[1]), 0x0C);
-    const Vector high = _mm256_blend_epi32(pair(pairs[2]), pair(pairs[3]), 0xC0);
-    places[k] = _mm256_blend_epi32(low, high, 0xF0);
-  }
+  const Vector low = _mm256_blend_epi32(pair(pairs[0]), pair(pairs[1]), 0x0C);
+  const Vector high = _mm256_blend_epi32(pair(pairs[2]), pair(pairs[3]), 0xC0);
+  return _mm256_blend_epi32(low, high, 0xF0);
 }
 
-[[gnu::always_inline]] inline void gather(const uint32_t* slots, Vector (&places)[kVectors]) {
-  for (Vector& place : places)
-    place = _mm256_i32gather_epi32(reinterpret_cast<const int*>(slots), place, sizeof *slots);
+[[gnu::always_inline]] inline Vector gather(const uint32_t* slots, const Places& places) {
+  return _mm256_i32gather_epi32(reinterpret_cast<const int*>(slots), load32(places), sizeof *slots);
 }
 
 // For eight marks, the byte shuffle that brings the marked 16-bit words to the end.
@@ -155,10 +152,12 @@ uint8_t* encode(States& states, const uint32_t* steps, int precision, const uint
   Vector held[kVectors];
   for (size_t k = 0; k < kVectors; ++k) held[k] = load32(&states[8 * k]);
   for (; i > 0; i -= kLanes) {
-    Vector step[kVectors];
+    alignas(32) Places places[kVectors];
     for (size_t k = 0; k < kVectors; ++k)
-      step[k] = _mm256_cvtepu16_epi32(load16(symbols + i - kLanes + 8 * k));
-    look_up(steps, step);
+      store32(places[k], _mm256_cvtepu16_epi32(load16(symbols + i - kLanes + 8 * k)));
+    Vector step[kVectors];
+#pragma GCC unroll 4
+    for (size_t k = 0; k < kVectors; ++k) step[k] = look_up(steps, places[k]);
 #pragma GCC unroll 4
     for (size_t done = 1; done <= kVectors; ++done) {
       const size_t k = kVectors - done;
@@ -181,35 +180,44 @@ uint8_t* encode(States& states, const uint32_t* steps, int precision, const uint
   return end;
 }
 
-// Each stage is done for all four vectors before the next, so that their latencies overlap.
+// The four vectors go round out of step, so that the loads of one overlap the arithmetic of
+// another.
 template <auto look_up>
 void decode(Lanes& lanes, const uint32_t* slots, int precision, const uint16_t* tables, size_t n,
             uint8_t* tokens) {
+  if (n < kLanes) return scalar::kTokenKernels.decode(lanes, slots, precision, tables, n, tokens);
   const Vector shift = _mm256_set1_epi32(precision), mask = _mm256_set1_epi32((1 << precision) - 1);
   Vector states[kVectors];
-  for (size_t k = 0; k < kVectors; ++k) states[k] = load32(&lanes.states[8 * k]);
+  alignas(32) Places places[kVectors];
+  const auto locate = [&](size_t i, size_t k) {
+    store32(places[k], _mm256_cvtepu16_epi32(load16(tables + i + 8 * k)) | (states[k] & mask));
+  };
+#pragma GCC unroll 4
+  for (size_t k = 0; k < kVectors; ++k) {
+    states[k] = load32(&lanes.states[8 * k]);
+    locate(0, k);
+  }
+  Vector slot = look_up(slots, places[0]);
   const Bytes stream = lanes.words;
   size_t i = 0, used = lanes.used_bytes;
   for (; i + kLanes <= n && used + 2 * kLanes <= stream.size(); i += kLanes) {
-    Vector found[kVectors], is_low[kVectors];
-    for (size_t k = 0; k < kVectors; ++k)
-      found[k] = _mm256_cvtepu16_epi32(load16(tables + i + 8 * k)) | (states[k] & mask);
-    look_up(slots, found);
+    // After the last round, any tables will do.
+    const size_t next_round = std::min(i + kLanes, n - kLanes);
+    Vector found[kVectors];
 #pragma GCC unroll 4
     for (size_t k = 0; k < kVectors; ++k) {
-      states[k] = _mm256_add_epi32(_mm256_mullo_epi32(found[k] & _mm256_set1_epi32(0xFFF),
-                                                      _mm256_srlv_epi32(states[k], shift)),
-                                   _mm256_srli_epi32(found[k], 20));
-      is_low[k] = _mm256_cmpeq_epi32(states[k] & _mm256_set1_epi32(-0x10000), Vector{});
-      found[k] = _mm256_srli_epi32(found[k], 12) & _mm256_set1_epi32(0xFF);
-    }
-#pragma GCC unroll 4
-    for (size_t k = 0; k < kVectors; ++k) {
-      const unsigned marks = _mm256_movemask_ps(_mm256_castsi256_ps(is_low[k]));
+      const Vector state = _mm256_add_epi32(
+          _mm256_mullo_epi32(slot & _mm256_set1_epi32(0xFFF), _mm256_srlv_epi32(states[k], shift)),
+          _mm256_srli_epi32(slot, 20));
+      const Vector is_low = _mm256_cmpeq_epi32(_mm256_srli_epi32(state, 16), Vector{});
+      found[k] = _mm256_srli_epi32(slot, 12) & _mm256_set1_epi32(0xFF);
+      const unsigned marks = _mm256_movemask_ps(_mm256_castsi256_ps(is_low));
       const Vector next = _mm256_broadcastsi128_si256(load16(&stream[used]));
-      states[k] = _mm256_sllv_epi32(states[k], is_low[k] & _mm256_set1_epi32(16)) |
+      states[k] = _mm256_sllv_epi32(state, is_low & _mm256_set1_epi32(16)) |
                   _mm256_shuffle_epi8(next, load32(&kDealWords[marks]));
       used += 2 * _mm_popcnt_u64(marks);
+      locate(next_round, k);
+      slot = look_up(slots, places[(k + 1) % kVectors]);
     }
     const Vector packed = _mm256_packus_epi16(_mm256_packus_epi32(found[0], found[1]),
                                               _mm256_packus_epi32(found[2], found[3]));

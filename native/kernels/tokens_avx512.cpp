@@ -63,6 +63,7 @@ void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* pr
   const Bytes bytes = extra.bytes;
   size_t i = 0, used = extra.used_bits;
   for (; i + kWords <= n && used / 8 + kStep <= bytes.size(); i += kWords) {
+    __builtin_prefetch(tops + 2 * i + kTopsAhead);
     const Vector token = widened(tokens + i), band = _mm512_srli_epi16(token, 4);
     const Vector count = _mm512_permutexvar_epi16(band, bits);
     // Running sums of the counts: of each four, and then within those.

@@ -38,7 +38,7 @@ void expand_in_bounds(const uint8_t* tokens, size_t n, ExtraBits& extra, const u
   for (size_t i = 0; i < n; i += 32) {
     const Vector count =
         _mm256_shuffle_epi8(load32(bands.bits.low), band_of(load_groups(tokens + i)));
-    const Vector sums = _mm256_mullo_epi32(count, splat(1));
+    const Vector sums = sums_in_fours(count);
     store32(ends + i, _mm256_add_epi8(sums, _mm256_shuffle_epi8(sums, fourth_byte)));
   }
   alignas(32) uint64_t begins[kMostAtOnce / 8];
@@ -52,16 +52,18 @@ void expand_in_bounds(const uint8_t* tokens, size_t n, ExtraBits& extra, const u
   extra.used_bits = used;
 
   const Vector first_byte = _mm256_setr_epi64x(0, 0x0808080808080808, 0, 0x0808080808080808);
+  const Vector bit_to_top = _mm256_set1_epi64x(0x0102040810204080);
   for (size_t i = 0; i < n; i += 32) {
+    __builtin_prefetch(tops + 2 * i + kTopsAhead);
     const uint64_t* begin = begins + i / 8;
     const Vector token = load_groups(tokens + i), band = band_of(token);
-    const Vector count = _mm256_shuffle_epi8(load32(bands.bits.low), band);
     const Vector phase = _mm256_shuffle_epi8(load32(begin), first_byte) & splat(7);
-    const Vector start = _mm256_add_epi8(_mm256_sub_epi8(load32(ends + i), count), phase);
-    const Vector byte = _mm256_srli_epi16(start, 3) & splat(15);
-    const Vector last_bit = _mm256_add_epi8(start & splat(7), _mm256_sub_epi8(count, splat(1)));
-    const Words window = widen(byte, _mm256_add_epi8(byte, splat(1)));
-    const Words to_top = look_up(kBitToTop, last_bit), unit = look_up(bands.units, band);
+    // A token's window is the byte of its last bit and the one before.
+    const Vector last_bit = _mm256_add_epi8(_mm256_add_epi8(load32(ends + i), splat(-1)), phase);
+    const Vector byte = _mm256_srli_epi16(last_bit, 3) & splat(15);
+    const Words window = widen(_mm256_add_epi8(byte, splat(-1)), byte);
+    const Words to_top = widen(_mm256_shuffle_epi8(bit_to_top, last_bit), Vector{});
+    const Words unit = look_up(bands.units, band);
     const Words least = look_up(bands.starts, band), part = widen(token & splat(15), Vector{});
 #pragma GCC unroll 2
     for (size_t k = 0; k < 2; ++k) {

@@ -71,6 +71,7 @@ void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* pr
   const Bytes bytes = extra.bytes;
   size_t i = 0, used = extra.used_bits;
   for (; i + 8 <= n && used / 8 + 16 <= bytes.size(); i += 8) {
+    __builtin_prefetch(tops + 2 * i + kTopsAhead);
     const uint8x8_t token = vld1_u8(tokens + i), band = token >> 4;
     const uint64_t counts = vreinterpret_u64_u8(vqtbl1_u8(vld1q_u8(extra.bands.bits.low), band))[0];
     const uint64_t ends = (counts + used % 8) * 0x0101010101010101u;

@@ -26,5 +26,13 @@ inline Vector load_table(const void* from) { return _mm256_broadcastsi128_si256(
 inline Vector words(int value) { return _mm256_set1_epi16(static_cast<short>(value)); }
 inline Vector splat(int byte) { return _mm256_set1_epi8(static_cast<char>(byte)); }
 
+// For each byte, the sum of it and those before it in its 32 bits, which must fit a byte.
+inline Vector sums_in_fours(Vector bytes) {
+  Vector ones = splat(1);
+  // Hidden, or the compiler would multiply by shifts, which compete with shuffles for their units.
+  asm("" : "+x"(ones));
+  return _mm256_mullo_epi32(bytes, ones);
+}
+
 }  // namespace hptio::avx2
 HPTIO_END_AVX2
