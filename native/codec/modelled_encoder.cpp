@@ -110,8 +110,11 @@ class ModelEncoder {
         if (bases) return kernels.classify(run, choice, bases + 2 * i, &symbols[done + i]);
         kernels.predict(run, choice, &symbols[done + i], predicted + 2 * i);
       });
-      kernels.tokenise(plan_.bands, tops_of(coded(at, n), width_, tops), predicted, n,
-                       &symbols[done], extra);
+      // Values of two bytes need no differences made: their base serves as the prediction.
+      const bool is_predicted = bases && width_ == 2;
+      kernels.tokenise(plan_.bands,
+                       is_predicted ? &values_[2 * at] : tops_of(coded(at, n), width_, tops),
+                       is_predicted ? bases : predicted, n, &symbols[done], extra);
     }
     return {first, symbols, {buffers_.extra_bits[place], extra.end()}};
   }

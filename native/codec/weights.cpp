@@ -112,6 +112,10 @@ size_t encode_weights(Bytes values, const EncodeOptions& options, MutableBytes o
   return modelled.size();
 }
 
+size_t estimate_weights(Bytes values, const EncodeOptions& options) {
+  return estimate_blocks(values, {}, options);
+}
+
 void decode_weights(Bytes stored, bool over_base, MutableBytes values) {
   Reader input(stored);
   const uint8_t header = input.read<uint8_t>();

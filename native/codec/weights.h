@@ -26,6 +26,9 @@ size_t weights_bound(size_t raw_bytes);
 // Returns the size of the result. Every instruction set gives the same bytes.
 size_t encode_weights(Bytes values, const EncodeOptions& options, MutableBytes out);
 
+// About what encode_weights returns if it is not thorough and has no base, judged by a sample.
+size_t estimate_weights(Bytes values, const EncodeOptions& options);
+
 // Fills `values` exactly, or throws DecodeError. Safe on any input. With `over_base`, `values`
 // holds the base at first.
 void decode_weights(Bytes stored, bool over_base, MutableBytes values);

@@ -17,6 +17,9 @@ constexpr size_t kLeastEntropyBytes = 16 << 10, kLeastEntropyGain = 512;
 // In a smaller chunk, reading a block alone saves little.
 constexpr size_t kLeastListedBytes = 256 << 10;
 
+// A smaller chunk is encoded nearly as fast as a sample of it.
+constexpr size_t kLeastSampledBytes = 128 << 10;
+
 // Sums a chunk of the weights codec block by block, which costs no more than summing it at once.
 static EncodedChunk with_blocks(Bytes stored) {
   EncodedChunk chunk{Codec::kWeights, stored.size(), 0, 0, {stored[0]}};
@@ -53,7 +56,10 @@ EncodedChunk encode_chunk(const ToEncode& chunk, MutableBytes out) {
       return {Codec::kSparse, sparse->size(), crc32c(*sparse), crc32c(options.base)};
     }
   }
-  if (coding >= Coding::kSmallest) {
+  // The margin covers the sample's error and what a model gains over planes.
+  const bool delta_is_enough = codec == Codec::kDelta && raw.size() >= kLeastSampledBytes &&
+                               size < estimate_weights(raw, options) * 7 / 8;
+  if (coding >= Coding::kSmallest && !delta_is_enough) {
     EncodeOptions alone = options;
     alone.base = {};
     attempt(Codec::kWeights, alone);

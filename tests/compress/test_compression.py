@@ -206,8 +206,8 @@ def bitwise_crc32c(data):
 
 def test_crc32c(isa):
     assert _core.crc32c(b"123456789") == 0xE3069283
-    data = noise((14_000,), "uint8").tobytes()
-    for size in (0, 1, 7, 8, 9, 255, 256, 257, 511, 512, 4351, 4352, 4353, 13_999):
+    data = noise((21_000,), "uint8").tobytes()
+    for size in (0, 1, 7, 8, 9, 255, 256, 257, 511, 512, 4351, 4352, 4353, 7935, 7936, 20_999):
         assert _core.crc32c(data[1 : 1 + size]) == bitwise_crc32c(data[1 : 1 + size])
 
 
@@ -246,3 +246,17 @@ def test_the_specification_describes_the_weights_codec(tmp_path, dtype, level, f
         ("form", 1, form, array.itemsize),
         ("form", 6, 32 if level == 9 else 48, array.itemsize),
     } <= met
+
+
+@pytest.mark.parametrize("level", [1, 9])
+def test_a_base_never_makes_a_chunk_larger(tmp_path, level):
+    base = weights((4, MIB // 2)).astype(hptio.DType.bfloat16.numpy)
+    moves = weights(base.shape, seed=1) * np.array([[0.02], [0.5], [1], [30]])
+    tuned = (base + moves).astype(base.dtype)
+    hptio.save(base, tmp_path / "base.hpt")
+    sizes, compress = [], Compress("weights", level=level)
+    for over in (None, tmp_path / "base.hpt"):
+        hptio.save(tuned, tmp_path / "tuned.hpt", base=over, compress=compress)
+        sizes.append([b - a for a, b in chunk_ranges((tmp_path / "tuned.hpt").read_bytes())])
+    alone, delta = np.array(sizes)
+    assert delta[0] < 0.7 * alone[0] and (delta <= alone).all() and delta[-1] == alone[-1]
