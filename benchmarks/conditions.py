@@ -1,13 +1,16 @@
 """Loads outside the main method: a new process, a warm heap, and huge pages for everyone."""
 
+import ctypes
 import os
 import re
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from benchmarks.contenders import MAPPED, Weights, enter
@@ -15,6 +18,7 @@ from benchmarks.method import (
     SETTINGS,
     THREADS,
     Settings,
+    Trial,
     in_new_process,
     insist,
     median_seconds,
@@ -22,10 +26,29 @@ from benchmarks.method import (
     scratch_folder,
     table,
 )
-from benchmarks.raw import BUFFERED
+from benchmarks.raw import BUFFERED, huge_pages
 
 PEERS = [MAPPED, "safetensors, pread"]
 NAMES = ["hptio", "hptio, uncompressed", *PEERS, BUFFERED]
+UNDECODED = "hptio's file, not decoded"
+
+
+def fill_undecoded(path: Path, buffers: list[np.ndarray]) -> None:
+    """Do what no load from memory is spared: copy the file out, and write all of `buffers`."""
+    step = 2 << 20
+    parts = [each[at : at + step] for each in buffers for at in range(0, len(each), step)]
+    share = path.stat().st_size / sum(map(len, parts))
+
+    def fill(some: list[np.ndarray], at: int) -> None:
+        staging = huge_pages(step)
+        for part in some:
+            at += os.preadv(file.fileno(), [staging[: int(len(part) * share) // 4096 * 4096]], at)
+            ctypes.memset(part.ctypes.data, 1, len(part))
+
+    shares = [parts[k::THREADS] for k in range(THREADS)]
+    starts = [k * path.stat().st_size // THREADS // 4096 * 4096 for k in range(THREADS)]
+    with path.open("rb") as file, ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(fill, shares, starts))
 
 
 def speeds(
@@ -48,7 +71,7 @@ def speeds(
         ["", *(cell for what in columns for cell in (f"{what}, GB/s", *ratios))],
         [
             [name, *(cell for seconds in columns.values() for cell in cells(name, seconds))]
-            for name in next(iter(columns.values()))
+            for name in max(columns.values(), key=len)
         ],
     )
 
@@ -67,7 +90,16 @@ def _later_loads(original: Path, settings: Settings, fresh_heap: bool) -> dict[s
     vars(SETTINGS).update(vars(settings))
     torch.set_num_threads(THREADS)
     with scratch_folder() as folder:
-        trials = {n: c.loading() for n, c in enter(Weights.read(original), folder, NAMES).items()}
+        weights = Weights.read(original)
+        contenders = enter(weights, folder, NAMES)
+        trials = {name: each.loading() for name, each in contenders.items()}
+
+        def undecoded() -> np.ndarray:
+            memory = np.asarray(huge_pages(weights.nbytes))
+            fill_undecoded(contenders["hptio"].path, [memory])
+            return memory
+
+        trials[UNDECODED] = Trial(undecoded)
         return median_seconds(trials, fresh_heap=fresh_heap)
 
 

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 import hptio
+from benchmarks.conditions import UNDECODED, fill_undecoded
 from benchmarks.contenders import Tensors, Weights, as_bytes
 from benchmarks.method import (
     THREADS,
@@ -66,12 +67,13 @@ def _loading(model: str, weights: Weights, path: Path) -> str:
         "hptio.load, then copy_": lambda: copy_in(hptio.load(path, threads=THREADS)),
         "safetensors load_file, then copy_": lambda: copy_in(safetensors.torch.load_file(original)),
     }
-    seconds = median_seconds(
-        {
-            name: Trial(call, clear, lambda _: _are_equal(target, weights.tensors))
-            for name, call in calls.items()
-        }
-    )
+    trials = {
+        name: Trial(call, clear, lambda _: _are_equal(target, weights.tensors))
+        for name, call in calls.items()
+    }
+    buffers = [as_bytes(tensor) for tensor in target.values()]
+    calls[UNDECODED] = lambda: fill_undecoded(path, buffers)
+    seconds = median_seconds({**trials, UNDECODED: Trial(calls[UNDECODED], clear)})
     return table(
         f"Filling {weights.nbytes / 2**20:.0f} MiB of existing tensors, {model}",
         ["", "ms", "Extra peak MiB, with mapped pages"],
