@@ -17,7 +17,7 @@ import numpy as np
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor
-from hptio.checkpoint.ranges import MIB, ByteRange, Ranges, prefetch
+from hptio.checkpoint.ranges import MIB, ByteRange, prefetch
 from hptio.checkpoint.selection import Selection, Window, windows
 from hptio.formats.common.moves import Move, within_rows
 from hptio.formats.common.strided import BAND_BYTES, Bands, TransposedTensor
@@ -73,11 +73,20 @@ class Cache:
             self._blocks.clear()
 
 
-class _ByChunks(Ranges):
+class ByChunks(StoredTensor):
     """A tensor whose chunks are decoded once, wherever the reads begin and end."""
 
     def __init__(self, tensor: StoredTensor, cache: Cache) -> None:
-        self._tensor, self._cache = tensor, cache
+        self._tensor, self._cache, self.inputs = tensor, cache, (tensor,)
+        self.dtype, self.shape, self.nbytes = tensor.dtype, tensor.shape, tensor.nbytes
+        self.framework = tensor.framework
+
+    @property
+    def granule(self) -> int:
+        return self._tensor.granule
+
+    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
+        return self._tensor.plan(start, out, fetch)
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         tensor, step = self._tensor, self._tensor.granule
@@ -156,7 +165,7 @@ class Arranged(StoredTensor):
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         array, item = np.frombuffer(out, self.dtype.storage), self._item
         for tensor, move in self._moves(start, len(out)):
-            source = _ByChunks(tensor, self.cache) if tensor.has_chunks else tensor
+            source = ByChunks(tensor, self.cache) if tensor.has_chunks else tensor
             if block := self._block_for(tensor, move):
                 fill = partial(source.read_into, block.start, scratch=scratch)
                 data = self.cache.take(block, move.size * item, fill)

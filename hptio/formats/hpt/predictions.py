@@ -117,12 +117,11 @@ def is_quantised(entry: Entry | str) -> bool:
     return entry[:1] == ("quantised",)
 
 
-def _flat(tensor: StoredTensor, rows: int, cache: Cache) -> StoredTensor:
-    """In so many rows. Reads of it decode each chunk once, wherever they begin and end."""
-    from hptio.formats.common.arranged import Viewed
+def _by_chunks(tensor: StoredTensor, cache: Cache) -> StoredTensor:
+    """For a tensor whose chunks do not end where those of the predicted one do."""
+    from hptio.formats.common.arranged import ByChunks
 
-    size = math.prod(tensor.shape)
-    return Viewed(tensor, Selection.everything((size,)), (rows, size // rows), cache)
+    return ByChunks(tensor, cache) if tensor.has_chunks else tensor
 
 
 def predicted(entry: Entry, dtype: DType, resolve: Resolve, cache: Cache) -> StoredTensor:
@@ -135,15 +134,17 @@ def predicted(entry: Entry, dtype: DType, resolve: Resolve, cache: Cache) -> Sto
     if kind == "tensor":
         key, source, size = rest
         found = resolve(first, key, DType(source), size)
-        is_widened = found.has_chunks and found.dtype.bits < dtype.bits
-        return in_dtype(_flat(found, 1, cache) if is_widened else found, dtype)
+        return in_dtype(_by_chunks(found, cache) if found.dtype.bits < dtype.bits else found, dtype)
     if kind == "zeros":
         zeros = np.broadcast_to(np.zeros((), dtype.storage), (first,))
         return MemoryTensor(Tensor.from_storage(zeros, dtype), None)
     if kind == "view":
         return Viewed(predicted(first, dtype, resolve, cache), Selection(*rest), rest[1], cache)
     (rows,) = rest
-    parts = [_flat(predicted(each, dtype, resolve, cache), rows, cache) for each in first]
+    parts = []
+    for part in (predicted(each, dtype, resolve, cache) for each in first):
+        size = math.prod(part.shape)
+        parts.append(Viewed(part, Selection.everything((size,)), (rows, size // rows), cache))
     return Joined(parts, 1, (rows, sum(part.shape[1] for part in parts)), cache)
 
 
@@ -156,7 +157,7 @@ class BlockValues(NamedTuple):
     @classmethod
     def of(cls, entry: Entry, resolve: Resolve, cache: Cache) -> BlockValues:
         _, inner, kind, dtype = entry
-        return cls(kind, _flat(predicted(inner, DType(dtype), resolve, cache), 1, cache))
+        return cls(kind, _by_chunks(predicted(inner, DType(dtype), resolve, cache), cache))
 
     def span(self, start: int, size: int) -> tuple[int, int]:
         """For the blocks that begin within a range of bytes, the range of their values."""
