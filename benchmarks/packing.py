@@ -114,7 +114,7 @@ def compare_with_save(original: Path, folder: Path) -> str:
         "`save()`, from memory": save,
         "`pack()`": partial(hptio.pack, original, dest, threads=THREADS),
         "The SHA-256 alone, from memory": partial(hashlib.sha256, data),
-        "The limit: `save()` while the file is read and hashed": save_and_hash,
+        "`save()` while the file is read and hashed": save_and_hash,
     }
     seconds = median_seconds({n: Trial(call, partial(_remove, dest)) for n, call in calls.items()})
     first = next(iter(seconds.values()))

@@ -276,6 +276,8 @@ class Store:
 
     def _doubt_about(self, id: str, links: builtins.list[Link]) -> str | None:
         """Why an object with no link in its place may be needed all the same."""
+        if not os.path.exists(self._objects.path(id)):  # As after a removal that was cut short.
+            return None
         remedy = "`hptio store add` finds the links in a folder"
         if moved := [link.path for link in links if link.state == "moved"]:
             return f"the link {moved[0]} was moved, or cannot be seen from here. {remedy}"
