@@ -108,15 +108,15 @@ constexpr auto ceil = []<Ordered T>(T x) -> T {
 
 constexpr auto divide = []<Inexact T>(T a, T b) { return a / b; };
 constexpr auto sqrt = []<Inexact T>(T x) { return std::sqrt(x); };
-constexpr Overloads exp{[]<Real T>(T x) { return math::exp(x); },
-                        []<Complex T>(T x) { return std::exp(x); }};
-constexpr Overloads log{[]<Real T>(T x) { return math::log(x); },
-                        []<Complex T>(T x) { return std::log(x); }};
-constexpr Overloads tanh{[]<Real T>(T x) { return math::tanh(x); },
-                         []<Complex T>(T x) { return std::tanh(x); }};
+inline constexpr Overloads exp{[]<Real T>(T x) { return math::exp(x); },
+                               []<Complex T>(T x) { return std::exp(x); }};
+inline constexpr Overloads log{[]<Real T>(T x) { return math::log(x); },
+                               []<Complex T>(T x) { return std::log(x); }};
+inline constexpr Overloads tanh{[]<Real T>(T x) { return math::tanh(x); },
+                                []<Complex T>(T x) { return std::tanh(x); }};
 constexpr auto log1p = []<Real T>(T x) { return math::log1p(x); };
-constexpr Overloads erf{[]<std::same_as<float> T>(T x) { return math::erf(x); },
-                        []<std::same_as<double> T>(T x) { return std::erf(x); }};
+inline constexpr Overloads erf{[]<std::same_as<float> T>(T x) { return math::erf(x); },
+                               []<std::same_as<double> T>(T x) { return std::erf(x); }};
 // Powers of 2 and of 10 give whole numbers.
 constexpr Shortcut log_base{
     [](float x, float base) { return math::log_base(x, base); },
