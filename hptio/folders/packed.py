@@ -6,6 +6,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from hptio.checkpoint import Checkpoint
+from hptio.checkpoint.envelope import Envelope
+from hptio.errors import CorruptError
 from hptio.formats.registry import HPT
 from hptio.storage.folder import Location, Src, StorageOptions, locate
 from hptio.storage.stored import exists
@@ -19,6 +22,13 @@ def packed_name(name: str) -> str:
 
 def original_name(name: str) -> str:
     return name.removesuffix(HPT.suffix)
+
+
+def envelope_of(packed: Checkpoint, sha256: str) -> Envelope:
+    """The envelope of a packed file that is named for its original's SHA-256."""
+    if packed.envelope is None or packed.envelope.sha256.hex() != sha256:
+        raise CorruptError(f"{packed.name} holds another file than its name says")
+    return packed.envelope
 
 
 def either(use: Callable[[str], T], name: str, other: str) -> T:

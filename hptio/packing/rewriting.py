@@ -34,7 +34,9 @@ class TransferOptions(CommonOptions):
     dry_run: bool = False
 
 
-class _Nowhere:
+class Nowhere:
+    """A file that keeps nothing, for measuring and checking."""
+
     def write(self, data: memoryview) -> int:
         return len(data)
 
@@ -151,7 +153,7 @@ class Rewriter(ABC):
         self, change: Transaction, name: str, stamp: Stamp
     ) -> AbstractContextManager[Sink]:
         if self.options.dry_run:
-            return nullcontext(Sink(_Nowhere()))
+            return nullcontext(Sink(Nowhere()))
         if self.in_place:
             return change.new_file(name, stamp)
         # A new folder is as private as the source's. In an open one, the files have to be.

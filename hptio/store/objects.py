@@ -13,11 +13,13 @@ from hptio.errors import CorruptError, FormatError, HptioError
 from hptio.folders.bases import linked_base
 from hptio.folders.opening import open_packed
 from hptio.folders.options import LoadOptions
+from hptio.folders.packed import envelope_of
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.hpt.heading import read_heading
 from hptio.formats.packing import Packing, repacking
 from hptio.formats.registry import HPT
 from hptio.packing.originals import write_original, write_packed
+from hptio.packing.rewriting import Nowhere
 from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import LocalFolder, Location
@@ -54,11 +56,6 @@ class Staged(NamedTuple):
     commit: Callable[[], None]
 
 
-class _Nowhere:
-    def write(self, data: memoryview) -> int:
-        return len(data)
-
-
 def ids_in(folder: str, suffix: str) -> list[str]:
     pattern = re.compile(f"([0-9a-f]{{64}}){re.escape(suffix)}")
     with suppress(FileNotFoundError):
@@ -90,7 +87,7 @@ class Objects:
 
     def source_bytes(self, id: str) -> int:
         with closing(open_path(self.path(id))) as source:
-            return _envelope(HPT.read(source, ReadOptions()), id).original.size
+            return envelope_of(HPT.read(source, ReadOptions()), id).original.size
 
     def _open(self, path: str) -> Checkpoint:
         place = Location(open_path(path), LocalFolder(self.folder))
@@ -99,7 +96,7 @@ class Objects:
     @contextmanager
     def opened(self, id: str) -> Iterator[Envelope]:
         with self._open(self.path(id)) as packed:
-            yield _envelope(packed, id)
+            yield envelope_of(packed, id)
 
     @contextmanager
     def original(self, id: str) -> Iterator[Original]:
@@ -115,7 +112,7 @@ class Objects:
             # The old form would stand in for the new one until that replaces it.
             if any(id in os.path.basename(file.name) for file in packed.lineage.base_files):
                 raise CorruptError(f"{self.path(id)} would be its own base")
-            write_original(_envelope(packed, id), Sink(_Nowhere()), workers)
+            write_original(envelope_of(packed, id), Sink(Nowhere()), workers)
 
     def _offers(self, path: str) -> set[str]:
         """The names by which dependents know an object's tensors."""
@@ -194,10 +191,4 @@ class TrialObjects(Objects):
     ) -> Iterator[Staged]:
         if not os.path.exists(self.path(original.id)):
             self._files[original.id] = original.packing.source.name
-        yield Staged(self._write(original, bases, Sink(_Nowhere()), workers), lambda: None)
-
-
-def _envelope(packed: Checkpoint, id: str) -> Envelope:
-    if packed.envelope is None or packed.envelope.sha256.hex() != id:
-        raise CorruptError(f"{packed.name} holds another file than its name says")
-    return packed.envelope
+        yield Staged(self._write(original, bases, Sink(Nowhere()), workers), lambda: None)

@@ -14,6 +14,7 @@ from hptio.checkpoint.envelope import Envelope
 from hptio.errors import CorruptError, FormatError, HptioError
 from hptio.folders.opening import open_packed
 from hptio.folders.options import LoadOptions
+from hptio.folders.packed import envelope_of
 from hptio.folders.staging import Stamp
 from hptio.formats.registry import HPT
 from hptio.runtime.scratch import Scratch
@@ -44,12 +45,6 @@ def _reporting_loss(stored: Stored, name: str) -> Iterator[None]:
         ) from error
 
 
-def _envelope(packed: Checkpoint, stored: Stored) -> Envelope:
-    if packed.envelope is None or packed.envelope.sha256.hex() != stored.sha256:
-        raise CorruptError(f"{stored.object} holds another file than its name says")
-    return packed.envelope
-
-
 def _status(stored: Stored, size: int, stamp: Stamp) -> os.stat_result:
     (mode, uid, gid, _), mtime = stamp
     # No real file has this device, and the inode stays when the object is stored anew.
@@ -68,7 +63,7 @@ def _own_status(envelope: Envelope, stored: Stored) -> os.stat_result:
 @lru_cache(_MOST_REMEMBERED)
 def _read_status(stored: Stored, version: Hashable) -> os.stat_result:
     with closing(open_path(stored.object)) as source:
-        return _own_status(_envelope(HPT.read(source, LoadOptions()), stored), stored)
+        return _own_status(envelope_of(HPT.read(source, LoadOptions()), stored.sha256), stored)
 
 
 def _is_current(file: Source) -> bool:
@@ -159,7 +154,7 @@ class StoredFile(Source):
             packed = _open_object(self._stored)
             self._closers.append(closer := weakref.finalize(self, packed.close))
             closer.atexit = False  # A save in the background may still be reading it.
-            envelope = _envelope(packed, self._stored)
+            envelope = envelope_of(packed, self._stored.sha256)
             self.status = _own_status(envelope, self._stored)
         self._original = envelope.original
         self._files = packed.lineage.files + packed.lineage.base_files

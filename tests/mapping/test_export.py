@@ -30,16 +30,6 @@ def config_of(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-@pytest.fixture
-def like(tmp_path):
-    return tmp_path / "like"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def test_one_error_lists_everything_and_nothing_is_written(like, out):
     folder_with(like, named("fused", "plus", "wide", "gone", "stray", "twice", "count"))
     rules = Remap(

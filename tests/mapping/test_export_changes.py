@@ -16,16 +16,6 @@ from tests.mapping.test_remap import folder_with, named, problems
 from tests.support import bits, weights
 
 
-@pytest.fixture
-def like(tmp_path):
-    return tmp_path / "like"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 @dataclass
 class State:
     w: np.ndarray
