@@ -86,7 +86,7 @@ class Adder:
         self._found, self._links, self._locked = found, links, locked
         self._device, self._dry_run = device, dry_run
         self._layouts = external_layouts(found.names)
-        self.reports: list[FileReport] = []
+        self.reports = [FileReport(path, "left", why=why) for path, why in found.unlisted.items()]
         #: By id, the report that accounts for an object's bytes.
         self._owners: dict[str, FileReport] = {}
 

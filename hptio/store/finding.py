@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TypeAlias
 
-from hptio.errors import FormatError, warn
+from hptio.errors import FormatError
 from hptio.storage.listing import names_used, real_name
 from hptio.storage.names import is_ignored, is_internal
 from hptio.storage.publish import temporaries
@@ -55,6 +55,8 @@ class Found:
     outside: dict[str, str] = field(default_factory=dict)
     #: Every entry that is no folder, as it was reached.
     names: list[str] = field(default_factory=list)
+    #: The folders that could not be listed, each with the reason.
+    unlisted: dict[str, str] = field(default_factory=dict)
 
 
 def _is_excluded(path: str, patterns: Collection[str]) -> bool:
@@ -67,7 +69,7 @@ def _is_blob(path: str) -> bool:
 
 
 def _walk(
-    folder: str, root: str, exclude: Collection[str], tidy: bool
+    folder: str, root: str, exclude: Collection[str], tidy: bool, unlisted: dict[str, str]
 ) -> Iterator[tuple[str, bool]]:
     """Each entry that is no folder, and whether it is excluded."""
     if is_store(folder):
@@ -78,7 +80,7 @@ def _walk(
         with os.scandir(folder) as listed:
             entries = sorted(listed, key=lambda entry: entry.name)
     except (PermissionError, FileNotFoundError) as error:
-        warn(f"{folder} is passed over: {error.strerror}")
+        unlisted[folder] = str(error.strerror)
         return
     if tidy and any(is_internal(entry.name) for entry in entries):
         temporaries.sweep(folder)
@@ -87,9 +89,9 @@ def _walk(
         if not entry.is_dir(follow_symlinks=False):
             yield entry.path, is_excluded
         elif not is_excluded:
-            yield from _walk(entry.path, root, exclude, tidy)
+            yield from _walk(entry.path, root, exclude, tidy, unlisted)
         elif "/models--" in entry.path:  # Its blobs may lie outside it, and are excluded too.
-            yield from _walk(entry.path, root, ["*"], tidy)
+            yield from _walk(entry.path, root, ["*"], tidy, {})
 
 
 def find(paths: Iterable[Path], root: str, exclude: str | Collection[str], *, tidy: bool) -> Found:
@@ -107,7 +109,7 @@ def find(paths: Iterable[Path], root: str, exclude: str | Collection[str], *, ti
         if os.path.commonpath([real := real_path(given), root]) == root:
             raise FormatError(f"{given} lies inside the store {root}; name a model's own folder")
         if is_walked := is_folder(real):
-            entries = _walk(real, root, patterns, tidy)
+            entries = _walk(real, root, patterns, tidy, found.unlisted)
         else:
             entries = iter([(name := real_name(given), _is_excluded(name, patterns))])
             if tidy:

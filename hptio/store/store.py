@@ -231,11 +231,13 @@ class Store:
             CorruptError: At the end, naming each file that could not be restored.
         """
         started = time.perf_counter()
-        links, nbytes = find(paths, self.root, exclude, tidy=True).links, 0
+        found = find(paths, self.root, exclude, tidy=True)
+        links, nbytes = found.links, 0
         for target in filter(None, map(target_of, links if progress else ())):
             with suppress(*DAMAGE):
                 nbytes += self._objects.source_bytes(target[1])
-        reports, failures, made = [], [], dict[str, str]()
+        reports, made = [], dict[str, str]()
+        failures = [f"any in {path}: {why}" for path, why in found.unlisted.items()]
         with Planned(threads, "Restoring" if progress else None) as workers:
             workers.plan(nbytes)
             for path, alias in links.items():

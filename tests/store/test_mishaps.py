@@ -155,3 +155,17 @@ def test_a_linked_folder_is_named_as_left(store):
     os.mkdir("ComfyUI"), os.symlink("../models", "ComfyUI/models")
     assert [each.action for each in store.add("ComfyUI").files] == ["left"]
     assert [each.action for each in store.add(".").files] == ["stored", "stored"]
+
+
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_done(store, monkeypatch):
+    def scandir(path, listed=os.scandir):
+        if str(path).endswith("models/base"):
+            raise PermissionError(13, "Permission denied")
+        return listed(path)
+
+    store.add(BASE)
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert [each.action for each in store.add("models").files] == ["left", "stored"]
+    with pytest.raises(CorruptError, match="models/base: Permission denied"):
+        store.restore("models")
+    assert os.path.islink(BASE) and not os.path.islink(HALF)
