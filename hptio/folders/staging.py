@@ -129,7 +129,7 @@ class LocalStaging:
 
     def _check_reachable(self, inside: str) -> None:
         """Refuse a folder in which the steps would fail, or change what lies outside the tree."""
-        root, device = os.path.realpath(self.folder), os.stat(self._root).st_dev
+        root, device = os.path.realpath(self.folder), os.stat(self.folder).st_dev
         for there in (self._there(each) for each in folders_above(posixpath.join(inside, "_"))):
             if os.path.commonpath([root, os.path.realpath(there)]) != root:
                 raise FormatError(

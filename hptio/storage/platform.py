@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Any
 
 from hptio.runtime.interrupts import uninterrupted
 from hptio.storage.stored import stored_at
@@ -18,6 +19,7 @@ _WAIT, _START = 1, 2  # SYNC_FILE_RANGE_WAIT_BEFORE and SYNC_FILE_RANGE_WRITE.
 
 _LARGE_BYTES = 64 << 20
 _MOST_PINNED = 64
+_FUSE_MAGIC = 0x65735546
 
 
 def sync(descriptor: int) -> None:
@@ -33,16 +35,28 @@ def sync(descriptor: int) -> None:
 
 
 @cache
-def _libc_function() -> Callable[..., int]:
+def _libc() -> Any:
     import ctypes
 
-    return ctypes.CDLL(None, use_errno=True).sync_file_range
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def may_be_bucket(folder: str) -> bool:
+    """Whether FUSE serves the folder, as it does the mounts of object stores."""
+    with suppress(OSError):
+        if sys.platform == "linux" and not os.major(os.stat(folder).st_dev):
+            import ctypes
+
+            status = (ctypes.c_long * 32)()  # A struct statfs, which starts with the type.
+            return not _libc().statfs(os.fsencode(folder), status) and status[0] == _FUSE_MAGIC
+    return False
 
 
 def _sync_range(descriptor: int, start: int, end: int, flags: int) -> None:
     import ctypes
 
-    if _libc_function()(descriptor, ctypes.c_int64(start), ctypes.c_int64(end - start), flags):
+    offset, size = ctypes.c_int64(start), ctypes.c_int64(end - start)
+    if _libc().sync_file_range(descriptor, offset, size, flags):
         code = ctypes.get_errno()
         # A failed write is reported once, so the final fsync would not know of it.
         if code not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ESPIPE, errno.EPERM):

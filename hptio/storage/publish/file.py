@@ -11,6 +11,7 @@ from typing import IO, Any, TypeAlias
 from hptio.storage.access import Access, access_if_any
 from hptio.storage.platform import freeing, sync
 from hptio.storage.publish import temporaries
+from hptio.storage.publish.copying import copy_in, lacks_rename, refuse_existing
 from hptio.storage.publish.locks import hold
 from hptio.storage.publish.sinks import FileSink
 from hptio.storage.publish.sinks import Sink as Sink
@@ -104,7 +105,6 @@ def _replacing(
     limits: Collection[Access],
     around: AroundRename,
 ) -> Iterator[Sink]:
-    path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
     temporaries.sweep(folder := os.path.dirname(path))
     with freeing() as pin, ExitStack() as stack:
         with blaming(path):
@@ -137,6 +137,18 @@ def _replacing(
             raise
         if durable:
             sync_folder(folder)
+
+
+@contextmanager
+def _copying(
+    path: str, durable: bool, limits: Collection[Access], around: AroundRename
+) -> Iterator[Sink]:
+    refuse_existing(path)
+    with temporaries.work_folder() as work:
+        with publish(whole := os.path.join(work, "new"), durable=False, limits=limits) as sink:
+            yield sink
+        with around(whole), blaming(path):
+            copy_in([(whole, path)], durable)
 
 
 @contextmanager
@@ -191,4 +203,7 @@ def publish(
     old = _status(path)
     if _is_stream(path, old):
         return _device(path)
+    path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    if lacks_rename(os.path.dirname(path)):
+        return _copying(path, durable, limits, around)
     return _replacing(path, old, durable, replace, limits, around)

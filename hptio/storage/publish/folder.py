@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hptio.storage.platform import freeing
 from hptio.storage.publish import temporaries
+from hptio.storage.publish.copying import lacks_rename
 from hptio.storage.publish.file import blaming, sync_folder
 
 
@@ -30,9 +31,12 @@ def staged(path: str, durable: bool) -> Iterator[str]:
     make_folders(parent, durable)
     if exists := os.path.isdir(folder):
         temporaries.sweep(parent)
+    home = folder if exists else parent
     with freeing() as pin, ExitStack() as stack:
         with blaming(path):
-            work = stack.enter_context(temporaries.work_folder(folder if exists else parent))
+            work = stack.enter_context(
+                temporaries.work_folder(None if lacks_rename(home) else home)
+            )
             os.mkdir(new := os.path.join(work, ".hptio-new"))
         try:
             yield new
@@ -43,8 +47,10 @@ def staged(path: str, durable: bool) -> Iterator[str]:
 
 
 def rename_folder(new: str, path: str, durable: bool) -> bool:
-    """Returns False, with nothing changed, if there is a folder at `path` already."""
+    """Returns False, with nothing moved, if there is a folder at `path` by then."""
     folder = os.path.realpath(path)
+    if lacks_rename(os.path.dirname(folder)):
+        os.makedirs(folder, exist_ok=True)
     if os.path.isdir(folder):
         return False
     try:

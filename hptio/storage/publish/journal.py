@@ -21,6 +21,7 @@ from hptio.storage.digests import fingerprint_at
 from hptio.storage.names import JOURNAL
 from hptio.storage.platform import freeing
 from hptio.storage.publish import temporaries
+from hptio.storage.publish.copying import copy_in, lacks_rename
 from hptio.storage.publish.file import publish, rename_if_free, sync_folder
 from hptio.storage.publish.locks import is_at, opened_with_lock
 
@@ -55,6 +56,13 @@ class Journal:
         for name in filter(None, inside.split("/")):
             journal = journal.folders.setdefault(name, Journal())
         return journal
+
+    def moves(self, staged: str, folder: str) -> Iterator[tuple[str | None, str]]:
+        """Each step's staged path, if it has one, and its path in the folder. Subfolders first."""
+        for name, inner in self.folders.items():
+            yield from inner.moves(os.path.join(staged, name), os.path.join(folder, name))
+        for step in (step for phase in self.phases for step in phase):
+            yield step.staged and os.path.join(staged, step.staged), os.path.join(folder, step.name)
 
 
 def interrupted(folder: str, cause: OSError) -> HptioError:
@@ -226,6 +234,8 @@ def commit(journal: Journal, staged: str, folder: str, durable: bool, replace: b
 
     Without `replace`, a lone new entry raises `FileExistsError` if its name is taken by then.
     """
+    if lacks_rename(folder):
+        return copy_in(list(journal.moves(staged, folder)), durable)
     steps = [step for phase in journal.phases for step in phase]
     if len(steps) < 2 and not journal.folders and not any(step.mtime for step in steps):
         for step in steps:  # One step is whole by itself.

@@ -13,7 +13,7 @@ from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.turns import Turns
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import direct_by_environment
-from hptio.storage.platform import write_back
+from hptio.storage.platform import may_be_bucket, write_back
 from hptio.storage.source import Source
 
 Parts: TypeAlias = Sequence[bytes | memoryview]
@@ -77,7 +77,9 @@ class FileSink(Sink):
     def __init__(self, file: IO[bytes], folder: str, preview: str, durable: bool) -> None:
         super().__init__(file, folder, preview)
         self._durable = durable
-        self._is_direct = durable and direct_by_environment() is not False
+        # The mount of a bucket may take writes only in order, and fails for good at any other.
+        self._is_in_order = may_be_bucket(folder)
+        self._is_direct = durable and not self._is_in_order and direct_by_environment() is not False
         self.copies = int(self._is_direct)
 
     def write(self, data: bytes | memoryview) -> None:
@@ -95,6 +97,8 @@ class FileSink(Sink):
         room: int,
     ) -> None:
         """Each thread writes what it has made, and takes turns only to learn where."""
+        if self._is_in_order:
+            return super().write_batches(batches, make, place, workers, room)
         turns, writing = Turns(), dict[int, threading.Lock]()
         behind: _core.WriteBehind | None = None
 
