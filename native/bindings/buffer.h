@@ -46,6 +46,7 @@ auto without_lock(auto work) {
 
 void bind_codec(nb::module_& module);
 void bind_elementwise(nb::module_& module);
+void bind_files(nb::module_& module);
 void bind_loading(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_saving(nb::module_& module);

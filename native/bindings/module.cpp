@@ -27,6 +27,7 @@ NB_MODULE(_core, module) {
   });
   bind_codec(module);
   bind_elementwise(module);
+  bind_files(module);
   bind_loading(module);
   bind_memory(module);
   bind_saving(module);

@@ -6,6 +6,7 @@
 #include "codec/per_thread.h"
 #include "codec/plane.h"
 #include "codec/residual.h"
+#include "platform/platform.h"
 
 namespace hptio {
 namespace {
@@ -138,7 +139,7 @@ bool looks_repetitive(Bytes data) {
   constexpr size_t kProbe = 16, kReach = 64 << 10;
   if (data.size() < 2 * kProbe) return false;
   const Bytes window = data.last(std::min(data.size(), kReach));
-  return memmem(window.data(), window.size() - 1, window.last(kProbe).data(), kProbe) != nullptr;
+  return contains(window.first(window.size() - 1), window.last(kProbe));
 }
 
 }  // namespace hptio

@@ -4,7 +4,7 @@
 #include "kernels/crc32c.h"
 #include "kernels/vectors_avx2.h"
 
-HPTIO_BEGIN_AVX2
+HPTIO_BEGIN_TARGET("avx2,bmi,bmi2,f16c,pclmul,popcnt,crc32")
 namespace hptio::avx2 {
 namespace {
 
@@ -81,7 +81,7 @@ uint64_t update_stripes(Folded, uint64_t crc, Bytes& data) {
 uint32_t crc32c_update(uint32_t start, Bytes data) {
   uint64_t crc = start;
   // Zen 3 and Alder Lake multiply two pairs at once, although they have no AVX-512.
-  if (__builtin_cpu_supports("vpclmulqdq")) crc = update_stripes<40>(Vector{}, crc, data);
+  if (kHasWideClmul) crc = update_stripes<40>(Vector{}, crc, data);
   crc = update_stripes<24>(__m128i{}, crc, data);
   for (; data.size() >= 8; data = data.subspan(8)) {
     crc = _mm_crc32_u64(crc, load<uint64_t>(data.data()));

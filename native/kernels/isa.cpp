@@ -4,8 +4,10 @@
 #include <stdexcept>
 #include <string>
 
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
+#include "platform/platform.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
 #endif
 
 namespace hptio {
@@ -18,7 +20,33 @@ std::atomic<Isa>& selected() {
 
 std::atomic<bool> gathers_chosen{false};
 
+#if defined(__x86_64__)
+// Not from __builtin_cpu_supports, which needs a library that clang-cl does not link.
+struct Features {
+  // Of CPUID's leaves 1 and 7.
+  unsigned basic_ecx = 0, ebx = 0, ecx = 0;
+  // The registers that the operating system saves.
+  unsigned saved = 0;
+};
+constexpr unsigned kYmmState = 0x06, kZmmState = 0xE6;
+
+Features features() {
+  Features cpu;
+  unsigned eax, ebx, edx;
+  __get_cpuid(1, &eax, &ebx, &cpu.basic_ecx, &edx);
+  __get_cpuid_count(7, 0, &eax, &cpu.ebx, &cpu.ecx, &edx);
+  if (cpu.basic_ecx & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(cpu.saved), "=d"(edx) : "c"(0));
+  return cpu;
+}
+
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+#endif
+
 }  // namespace
+
+#if defined(__x86_64__)
+const bool kHasWideClmul = has_all(features().ecx, bit_VPCLMULQDQ);
+#endif
 
 std::string_view name_of(Isa isa) {
   constexpr std::string_view names[] = {"scalar", "neon", "avx2", "avx512"};
@@ -28,22 +56,19 @@ std::string_view name_of(Isa isa) {
 std::vector<Isa> supported_isas() {
   std::vector<Isa> isas{Isa::kScalar};
 #if defined(__x86_64__)
-  // The builtin also asks whether the operating system saves the wide registers.
+  const Features cpu = features();
   // Every processor with AVX2 has F16C and POPCNT.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
-      __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("pclmul")) {
+  if (has_all(cpu.saved, kYmmState) && has_all(cpu.basic_ecx, bit_PCLMUL) &&
+      has_all(cpu.ebx, bit_AVX2 | bit_BMI | bit_BMI2)) {
     isas.push_back(Isa::kAvx2);
     // From Ice Lake and Zen 4 on. Earlier AVX-512 cannot compress or permute single bytes.
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2") &&
-        __builtin_cpu_supports("avx512vpopcntdq") && __builtin_cpu_supports("vpclmulqdq")) {
+    if (has_all(cpu.saved, kZmmState) && has_all(cpu.ebx, bit_AVX512BW | bit_AVX512VL) &&
+        has_all(cpu.ecx, bit_AVX512VBMI | bit_AVX512VBMI2 | bit_AVX512VPOPCNTDQ | bit_VPCLMULQDQ)) {
       isas.push_back(Isa::kAvx512);
     }
   }
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_CRC32) isas.push_back(Isa::kNeon);
-#elif defined(__aarch64__) && defined(__APPLE__)
-  isas.push_back(Isa::kNeon);
+#elif defined(__aarch64__)
+  if (has_arm_crc32()) isas.push_back(Isa::kNeon);
 #endif
   return isas;
 }

@@ -34,6 +34,9 @@ std::string_view name_of(Isa isa);
 // What this machine can run, the best last.
 std::vector<Isa> supported_isas();
 
+// Whether an x86 processor has VPCLMULQDQ, as some do without AVX-512.
+extern const bool kHasWideClmul;
+
 Isa active_isa();
 inline bool may_use(Isa isa) { return active_isa() >= isa; }
 

@@ -1,10 +1,10 @@
 #include "memory/arena.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
+#include <new>
+
+#include "platform/platform.h"
 
 namespace hptio {
 namespace {
@@ -22,30 +22,25 @@ class Arena {
  public:
   explicit Arena(size_t size) {
     if (size < kHugePage) {
-      start_ = static_cast<uint8_t*>(std::aligned_alloc(kAlignment, size));
-      if (!start_) throw std::bad_alloc();
+      start_ = static_cast<uint8_t*>(operator new(size, std::align_val_t{kAlignment}));
       return;
     }
     const size_t pages = ceil_div(size, kHugePage);
     mapped_bytes_ = (pages + 1) * kHugePage;
-    mapping_ =
-        mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapping_ == MAP_FAILED) throw std::bad_alloc();
+    mapping_ = map_pages(mapped_bytes_);
     start_ = reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<uintptr_t>(mapping_), kHugePage));
     users_ = std::vector<std::atomic<uint32_t>>(pages);
-#ifdef MADV_HUGEPAGE
     // A last page that is mostly unused is cheaper in small pages.
-    madvise(start_, (size + kHugePage * 3 / 4) / kHugePage * kHugePage, MADV_HUGEPAGE);
-#endif
+    prefer_huge_pages(start_, (size + kHugePage * 3 / 4) / kHugePage * kHugePage);
   }
 
   Arena(const Arena&) = delete;
 
   ~Arena() {
     if (mapping_) {
-      munmap(mapping_, mapped_bytes_);
+      unmap_pages(mapping_, mapped_bytes_);
     } else {
-      std::free(start_);
+      operator delete(start_, std::align_val_t{kAlignment});
     }
   }
 
@@ -59,7 +54,7 @@ class Arena {
   void release(Bytes bytes) {
     const auto [first, end] = pages_under(bytes);
     for (size_t page = first; page < end; ++page) {
-      if (--users_[page] == 0) madvise(start_ + page * kHugePage, kHugePage, MADV_DONTNEED);
+      if (--users_[page] == 0) release_pages(start_ + page * kHugePage, kHugePage);
     }
   }
 

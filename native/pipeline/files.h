@@ -1,19 +1,14 @@
-// What the pipeline asks of the operating system.
+// Whole ranges of files, through the page cache or past it.
 #pragma once
 
-#include "kernels/bytes.h"
+#include "platform/platform.h"
 
 namespace hptio {
 
 // Reads at least `needed` bytes, unless the file ends first, and returns how many. Throws
 // std::system_error.
 size_t read_at_least(int file, uint64_t offset, MutableBytes out, size_t needed);
-
-// Whether the file system has no disk.
-bool is_in_memory(int file);
-
-// Whether the page cache holds most of a range. True where the system does not tell.
-bool is_cached(int file, uint64_t offset, size_t size);
+void write_all(int file, uint64_t offset, Bytes bytes);
 
 // The part of some memory that can be read into and written from directly.
 MutableBytes whole_pages(MutableBytes memory);
@@ -22,14 +17,12 @@ MutableBytes whole_pages(MutableBytes memory);
 class Duplicate {
  public:
   // Throws std::system_error.
-  explicit Duplicate(int original);
+  explicit Duplicate(int original) : file(duplicate_file(original)) {}
   Duplicate(const Duplicate&) = delete;
-  ~Duplicate();
+  ~Duplicate() { close_file(file); }
 
   const int file;
 };
-
-enum class Access { kRead, kWrite };
 
 // The same file once more, for whole pages that pass by the page cache. Where the file system
 // refuses, all goes through the cache. Failures are thrown as std::system_error.
@@ -49,10 +42,12 @@ class DirectFile {
   void write(uint64_t offset, Bytes bytes) const;
 
   // Makes the file as long as `end`, if it can. If not, the writes will say what is wrong.
-  void try_to_allocate(uint64_t begin, uint64_t end) const;
-  void truncate(uint64_t size) const;
+  void try_to_allocate(uint64_t begin, uint64_t end) const { preallocate(buffered_, begin, end); }
+  void truncate(uint64_t size) const { truncate_file(buffered_, size); }
   // Only a head start for the sync that the file's owner makes.
-  void sync() const;
+  void sync() const {
+    if (is_direct()) sync_direct(direct_);
+  }
 
  private:
   int buffered_, direct_;
