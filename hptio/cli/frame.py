@@ -1,5 +1,6 @@
 """What all commands share: how failures and warnings are shown, and the common options."""
 
+import io
 import json
 import math
 import os
@@ -70,6 +71,13 @@ def _explain(error: Exception) -> str:
 
 
 class Commands(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        # A name from a file may be in any script, and a pipe in a legacy code page.
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+            sys.stdout.reconfigure(errors="backslashreplace")
+        # click would take a pattern of tensors for one of files.
+        return super().main(*args, windows_expand_args=False, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)

@@ -1,6 +1,7 @@
 """The `Runtime` of an NVIDIA GPU: NVRTC compiles, and the driver launches."""
 
 import ctypes
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -60,6 +61,8 @@ class Gpu:
     """Works in the device's primary context, as torch and JAX do."""
 
     def __init__(self, index: int) -> None:
+        if sys.platform == "win32":
+            raise KernelError("CUDA kernels do not work on Windows; use Linux or WSL for them")
         attributes = require("cuda.bindings.driver", "cuda").CUdevice_attribute
         _driver("cuInit", 0)
         device = _driver("cuDeviceGet", index)

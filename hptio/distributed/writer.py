@@ -18,20 +18,20 @@ from hptio.folders.transaction import Transaction
 from hptio.formats.common.content import Content
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
+from hptio.storage import platform
 from hptio.storage.access import version_of
 from hptio.storage.folder import (
     LocalFolder,
     StorageOptions,
     writable_folder,
 )
-from hptio.storage.publish.file import sync_folder
 from hptio.storage.urls import is_url, writable_path
 
 
 def writable_place(folder: str | os.PathLike[str]) -> str:
     """A URL or an absolute path, which means the same in a background process."""
     path = writable_path(folder)
-    return path if is_url(path) else os.path.join(os.getcwd(), path)
+    return path if is_url(path) else platform.absolute(path)
 
 
 class RanksWriter:
@@ -80,7 +80,7 @@ class RanksWriter:
         # Ranks with disks of their own would otherwise commit a checkpoint that none can load.
         workers.run(lambda rank, _: open_rank_file(folder, manifest, rank).close(), ranks)
         if self._durable and isinstance(folder, LocalFolder):
-            sync_folder(os.path.dirname(os.path.realpath(folder.name)))
+            platform.sync_folder(os.path.dirname(platform.resolve(folder.name)))
         current = {rank_file(manifest.save_id, rank) for rank in ranks}
         with self._opened_base() as base, self._transaction() as change:
             if base:

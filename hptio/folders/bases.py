@@ -14,6 +14,7 @@ from hptio.errors import FormatError, warn
 from hptio.folders.opening import open_base
 from hptio.folders.packed import locate_packed
 from hptio.relatives.counterparts import address_in_memory, counterparts_in, names_at
+from hptio.storage import platform
 from hptio.storage.folder import Folder, LocalFolder, Src, StorageOptions
 from hptio.storage.hub.folder import HubFolder
 from hptio.storage.publish.journal import settle_from_above
@@ -69,7 +70,7 @@ def linked_base(
         )
     if isinstance(src, str | os.PathLike) and os.path.exists(src):
         with suppress(OSError):
-            settle_from_above(os.path.dirname(os.path.join(os.path.realpath(src), "")))
+            settle_from_above(os.path.dirname(platform.join(platform.resolve(src), "")))
     source, folder = place = locate_packed(src, storage_options)
     with open_base(place, storage_options) as base, ExitStack() as stack:
         files = base.lineage.files + base.lineage.base_files + _behind(src, base.name)

@@ -1,7 +1,6 @@
 """Which of a folder's files a load goes by. A head is a single file, an index or a manifest."""
 
 import errno
-import os
 import posixpath
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, suppress
@@ -31,6 +30,7 @@ from hptio.formats.common.options import ReadOptions
 from hptio.formats.registry import HPT, ONNX, SAFETENSORS, SUFFIXES
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
+from hptio.storage import platform
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.source import Source
 from hptio.storage.stored import status_of
@@ -174,7 +174,7 @@ def _was_written_after_packing(folder: Folder, name: str) -> bool:
     """
     if not isinstance(folder, LocalFolder):
         return False
-    plain, packed = (status_of(os.path.join(folder.name, n)) for n in (name, packed_name(name)))
+    plain, packed = (status_of(platform.join(folder.name, n)) for n in (name, packed_name(name)))
     is_later = packed.st_mtime_ns < plain.st_mtime_ns >= packed.st_ctime_ns
     return is_later and packed.st_mtime_ns == _envelope_time(folder, packed_name(name))
 

@@ -17,6 +17,7 @@ from hptio.folders.options import SaveOptions
 from hptio.folders.splitting import shard_limit
 from hptio.folders.transaction import Transaction
 from hptio.formats.registry import HPT, choose, refuse_foreign_suffix
+from hptio.storage import platform
 from hptio.storage.access import Access
 from hptio.storage.folder import LocalFolder, RemoteFolder, Src, WritableFolder
 from hptio.storage.publish.file import Dest, is_stream
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def _is_folder(path: str, asked: bool) -> bool:
-    if asked and exists(os.path.realpath(path)) and not os.path.isdir(path):
+    if asked and exists(platform.resolve(path)) and not os.path.isdir(path):
         raise NotADirectoryError(errno.ENOTDIR, "expected a folder, found a file", path)
     return asked or os.path.isdir(path)
 
@@ -75,7 +76,7 @@ class Destination:
         #: Of that one file.
         self.name = os.path.basename(path or "-")
         if named is not None and path is not None:
-            self._locate(store, path, bool(self.limit) or named.endswith("/"))
+            self._locate(store, path, bool(self.limit) or named.endswith(platform.SEPARATORS))
         elif self.limit:
             raise ValueError("max_shard_size needs a folder to write to, not a stream")
         if options.format is None and self.folder is None:

@@ -17,6 +17,7 @@ from hptio.folders.registry import Note, is_in_use, key_at, name_in, notes_on
 from hptio.formats.hpt.container import MAGIC
 from hptio.formats.hpt.heading import read_heading
 from hptio.formats.registry import HPT
+from hptio.storage import platform
 from hptio.storage.access import is_write_protected, version_of
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.listing import leads_to_file, leads_to_folder, names_used
@@ -39,7 +40,11 @@ def _read_locations(folder: Folder, name: str) -> tuple[str | None, ...]:
 
 @lru_cache(4096)
 def _local_locations(path: str, version: object) -> tuple[str | None, ...]:
-    return _read_locations(LocalFolder(""), path) if os.path.isfile(path) else ()
+    return (
+        _read_locations(LocalFolder(os.path.dirname(path)), os.path.basename(path))
+        if os.path.isfile(path)
+        else ()
+    )
 
 
 def _locations(folder: Folder, name: str) -> tuple[str | None, ...]:
@@ -47,7 +52,7 @@ def _locations(folder: Folder, name: str) -> tuple[str | None, ...]:
     if not isinstance(folder, LocalFolder):
         return _read_locations(folder, name)
     with suppress(OSError):
-        path = os.path.join(folder.name, name)
+        path = platform.join(folder.name, name)
         return _local_locations(path, (version_of(path), os.stat(path).st_ctime_ns))
     return ()
 
@@ -112,7 +117,7 @@ def _files_under(folder: Folder) -> Iterator[_Candidate]:
 
 
 def _parent(folder: Folder) -> str:
-    return os.path.dirname(os.path.realpath(folder.name))
+    return os.path.dirname(platform.resolve(folder.name))
 
 
 def _noted_places(folder: Folder, note: Note) -> Iterator[Folder]:
@@ -146,7 +151,7 @@ def _candidates(asked: Iterable[tuple[Folder, set[str], list[Note]]]) -> Iterato
             if any(file.is_packed or file.model.is_usual for file in files):
                 parents.add(_parent(folder))
             if any(file.is_packed for file in files):
-                parents.add(os.path.realpath(folder.name))
+                parents.add(platform.resolve(folder.name))
     for home in homes.values():
         yield from _files_in(home)
     for parent in parents:
@@ -204,10 +209,11 @@ def base_in_use(path: str, delta: str) -> FormatError:
 def check_replaceable(
     folder: Folder, paths: Collection[str], hidden: Collection[str] = ()
 ) -> dict[str, str]:
-    """Raise if one of the files is write-protected or has `dependents`. Returns `noted_keys`."""
+    """Raise if a file is write-protected, is held or has `dependents`. Returns `noted_keys`."""
     for path in paths if isinstance(folder, LocalFolder) else ():
-        if is_write_protected(name := os.path.join(folder.name, path)):
+        if is_write_protected(name := platform.join(folder.name, path)):
             raise PermissionError(errno.EACCES, "it is write-protected; `chmod u+w` it first", name)
+        platform.refuse_held(name)
     keys: dict[str, str] = {}
     for path, delta in dependents(folder, paths, hidden, noted_keys=keys).items():
         raise base_in_use(name_in(folder, path), delta)

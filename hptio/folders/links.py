@@ -14,6 +14,7 @@ from hptio.folders.packed import either, original_name, packed_name
 from hptio.formats.common.raw import RawTensor
 from hptio.formats.hpt.tensor import HptTensor
 from hptio.runtime.text import printable
+from hptio.storage import platform
 from hptio.storage.folder import Folder, LocalFolder, Location
 from hptio.storage.relative import locate_beside
 from hptio.storage.source import Source
@@ -32,7 +33,7 @@ def follow(location: str, file: str, folder: Folder | None) -> Location:
         return either(partial(locate_beside, folder), location, other)
     except FileNotFoundError:
         if isinstance(folder, LocalFolder) and os.path.islink(file):
-            home = LocalFolder(os.path.dirname(os.path.realpath(file)))
+            home = LocalFolder(os.path.dirname(platform.resolve(file)))
             with suppress(FileNotFoundError):
                 return either(partial(locate_beside, home), location, other)
         raise

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from hptio.storage import platform
+from hptio.storage.listing import real_name
 from hptio.storage.publish.file import Dest
 from hptio.storage.urls import as_path, is_url
 
@@ -20,7 +22,7 @@ def _forget_the_parents() -> None:
     _last.clear()
 
 
-os.register_at_fork(after_in_child=_forget_the_parents)
+platform.after_fork(_forget_the_parents)
 
 
 def anchored(dest: Any) -> Any:
@@ -28,7 +30,7 @@ def anchored(dest: Any) -> Any:
     if not isinstance(dest, str | os.PathLike):
         return dest
     path = as_path(dest)
-    return path if is_url(path) or os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    return path if is_url(path) else platform.absolute(path)
 
 
 def _identity(dest: object) -> Hashable:
@@ -38,9 +40,9 @@ def _identity(dest: object) -> Hashable:
     if is_url(path):
         return path
     if os.path.isdir(path):
-        return os.path.realpath(path)
+        return platform.resolve(path)
     # A link to a file is replaced, not followed.
-    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    return real_name(path)
 
 
 def wait_for_background(dest: object) -> None:

@@ -10,6 +10,7 @@ from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.envelope import Envelope
 from hptio.errors import CorruptError
 from hptio.formats.registry import HPT
+from hptio.storage import platform
 from hptio.storage.folder import Location, Src, StorageOptions, locate
 from hptio.storage.stored import exists
 
@@ -52,5 +53,5 @@ def locate_packed(src: Src, storage_options: StorageOptions) -> Location:
     if os.path.islink(src) and not exists(src):
         # A link from elsewhere outlives the packing of its file.
         with suppress(FileNotFoundError):
-            return use(packed_name(os.path.realpath(src)))
+            return use(packed_name(platform.resolve(src)))
     return or_packed(use, os.fspath(src))

@@ -22,6 +22,7 @@ from hptio.folders.names import (
     unpacked,
     with_save_id,
 )
+from hptio.storage import platform
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.publish.file import publish
 from hptio.storage.publish.journal import Step
@@ -155,7 +156,10 @@ def _with_unique_names(model: NewModel, staged: str, durable: bool) -> tuple[lis
 
     Also returns whether the shards are still staged under their own names, by hard links.
     """
-    here, rename = partial(os.path.join, staged), partial(with_save_id, save_id=os.urandom(8).hex())
+    here, rename = (
+        partial(platform.join, staged),
+        partial(with_save_id, save_id=os.urandom(8).hex()),
+    )
     index = ShardIndex.at(LocalFolder(staged), model.head)
     own = set(map(unpacked, model.shards))
     provisional = f".hptio-index-{model.head}"
@@ -196,7 +200,7 @@ def _switch(
     if len(heads) == 1 and heads != [model.head]:
         pins = [PIN + heads[0], PIN + model.head]
         for pin in pins:
-            os.close(os.open(os.path.join(staged, pin), os.O_CREAT | os.O_WRONLY, 0o666))
+            os.close(os.open(platform.join(staged, pin), os.O_CREAT | os.O_WRONLY, 0o666))
     unused = set(model.shards) - {step.name for step in first + second}
     stale = [n for n in earlier if (n not in taken or n in unused) and n not in plain]
     stale += [step.name for step in first[:-1] if second]

@@ -13,6 +13,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from hptio.storage import platform
 from hptio.storage.digests import fingerprint
 from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
 from hptio.storage.listing import real_name
@@ -34,23 +35,27 @@ class Note(NamedTuple):
     @property
     def relative(self) -> str:
         """From the base's folder to the delta's, which holds when they are moved together."""
-        delta, base = (posixpath.join("/", posixpath.dirname(each)) for each in self[:2])
+        delta, base = (
+            posixpath.join("/", posixpath.dirname(platform.slashed(each))) for each in self[:2]
+        )
         return posixpath.relpath(delta, base)
 
     def for_base(self, base: str) -> list["Note"]:
         """The notes for a new form of its base, whether or not the delta has moved with that."""
-        inside = posixpath.normpath(posixpath.join(posixpath.dirname(base), self.relative))
-        moved = posixpath.join(inside, posixpath.basename(self.delta))
+        inside = posixpath.normpath(
+            posixpath.join(posixpath.dirname(platform.slashed(base)), self.relative)
+        )
+        moved = posixpath.join(inside, os.path.basename(self.delta))
         return [self._replace(base=base), self._replace(base=base, delta=moved)]
 
 
 def state_folder() -> str:
-    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return os.path.join(home, "hptio")
+    home = os.environ.get("XDG_STATE_HOME") or platform.state_home()
+    return platform.join(home, "hptio")
 
 
 def _folder(key: str) -> str:
-    return os.path.join(state_folder(), "deltas", key)
+    return platform.join(state_folder(), "deltas", key)
 
 
 def is_in_use() -> bool:
@@ -61,7 +66,7 @@ def is_in_use() -> bool:
 def name_in(folder: Folder, path: str) -> str:
     if isinstance(folder, RemoteFolder):
         return folder.store.name(folder.store.join(folder.path, path))
-    return real_name(os.path.join(folder.name, path))
+    return real_name(platform.join(folder.name, path))
 
 
 def key_at(name: str) -> str | None:
@@ -99,7 +104,7 @@ def add_notes(key: str, notes: Iterable[Note], durable: bool) -> None:
     import hashlib
 
     for text in (json.dumps(note).encode() for note in notes):
-        path = os.path.join(_folder(key), hashlib.blake2b(text, digest_size=12).hexdigest())
+        path = platform.join(_folder(key), hashlib.blake2b(text, digest_size=12).hexdigest())
         if not (os.path.isfile(path) and os.path.getsize(path) == len(text)):
             os.makedirs(state_folder(), 0o700, exist_ok=True)
             os.makedirs(_folder(key), exist_ok=True)
@@ -137,5 +142,5 @@ def registry_lock(folder: Folder) -> Iterator[None]:
             with suppress(OSError):
                 if not os.path.isdir(home := state_folder()):
                     os.makedirs(home, 0o700, exist_ok=True)
-                stack.enter_context(folder_lock(home, os.uname().nodename))
+                stack.enter_context(folder_lock(home, platform.host_name()))
         yield

@@ -18,9 +18,9 @@ from hptio.folders.index import ShardIndex
 from hptio.folders.packed import or_packed
 from hptio.formats.hpt.container import END_MAGIC, trailer_of
 from hptio.runtime.workers import fulfil
+from hptio.storage import platform
 from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
 from hptio.storage.prefetch import IN_FLIGHT, in_background
-from hptio.storage.publish.locks import is_at
 from hptio.storage.source import Source
 
 _MOST_ATTEMPTS = 10
@@ -164,7 +164,7 @@ def _was_replaced(index: Source, folder: Folder) -> bool:
         descriptor = index.descriptor if isinstance(folder, LocalFolder) else None
     except OSError as error:
         return error.errno == errno.ESTALE
-    return descriptor is not None and not is_at(descriptor, index.name)
+    return descriptor is not None and not platform.is_at(descriptor, index.name)
 
 
 def read_sharded(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoint:

@@ -15,9 +15,11 @@ from hptio.errors import FormatError
 from hptio.folders.manifest import PACK_MANIFEST, folders_above
 from hptio.folders.names import is_config
 from hptio.folders.plan import Plan
+from hptio.storage import platform
 from hptio.storage.access import Access, access_if_any
 from hptio.storage.folder import RemoteFolder
-from hptio.storage.publish.file import Sink, publish
+from hptio.storage.listing import lies_in
+from hptio.storage.publish.file import Sink, publish, refuse_name
 from hptio.storage.publish.folder import make_folders, rename_folder, staged
 from hptio.storage.publish.journal import Journal, Step, commit
 from hptio.storage.stored import status_of
@@ -37,10 +39,20 @@ class Stamp(NamedTuple):
         """A copy belongs to whoever makes it."""
         return self._replace(access=self.access._replace(uid=-1))
 
-    def apply(self, path: str) -> None:
+    def set_time(self, path: str) -> None:
         with suppress(OSError):  # Some file systems keep no time, which is no reason to fail.
             os.utime(path, ns=(time.time_ns(), self.mtime))
+
+    def apply(self, path: str) -> None:
+        self.set_time(path)
         self.access.give(path)
+
+
+def _same_name(path: str) -> FormatError:
+    return FormatError(
+        f"{path} differs from another name there only in case, and this file system takes the two "
+        "for one; rename either"
+    )
 
 
 class LocalStaging:
@@ -52,15 +64,33 @@ class LocalStaging:
         #: The files without a stamp, and what they must not be more readable than.
         self._limits: dict[str, Collection[Access]] = {}
         self._folders: dict[str, Stamp | None] = {}
+        #: The paths that have been given out, and the folders on the way to them.
+        self._taken = {""}
 
     def path_of(self, path: str) -> str:
-        return os.path.join(self._root, path)
+        return platform.join(self._root, path)
 
     def _there(self, *path: str) -> str:
-        return os.path.join(self.folder, *path)
+        return platform.join(self.folder, *path)
+
+    def _take(self, path: str) -> None:
+        """Refuse a path that the file system would take for another, such as by ignoring case."""
+        for each in accumulate(filter(None, path.split("/")), posixpath.join):
+            if each not in self._taken:
+                refuse_name(each, os.sep.join([self.folder, each]))
+                if os.path.lexists(self.path_of(each)):
+                    raise _same_name(self._there(each))
+                self._taken.add(each)
+
+    def _check_spelling(self, inside: str, names: Collection[str]) -> None:
+        """Refuse to replace a file under another name than its own, which may be going as well."""
+        if taken := [name for name in names if os.path.lexists(self._there(inside, name))]:
+            for name in set(taken).difference(os.listdir(self._there(inside))):
+                raise _same_name(self._there(inside, name))
 
     def place(self, path: str) -> str:
         """Where an entry is to be made."""
+        self._take(path)
         make_folders(os.path.dirname(self.path_of(path)), self._durable)
         return self.path_of(path)
 
@@ -74,12 +104,15 @@ class LocalStaging:
                 stamp.apply(sink.preview)
                 for limit in limits:
                     limit.limit(sink.preview)
+        if stamp and not platform.MOVES_OPEN_FILES:  # There, closing a file may set its time.
+            stamp.set_time(self.path_of(path))
         if not stamp:
             self._limits[path] = limits
 
     def add_folder(self, path: str, stamp: Stamp | None) -> None:
         if not os.path.isdir(self._there(path)):
-            make_folders(self.path_of(path).rstrip("/"), self._durable)
+            self._take(path)
+            make_folders(self.path_of(path).rstrip(os.sep), self._durable)
             self._folders[path] = stamp
 
     def access_of(self, path: str) -> Access | None:
@@ -102,7 +135,9 @@ class LocalStaging:
                         limit.limit(self.path_of(path))
                     if name == PACK_MANIFEST:  # Even a private one is for the folder's owner.
                         with suppress(OSError):
-                            os.chown(self.path_of(path), os.stat(self._there(inside)).st_uid, -1)
+                            platform.set_owner(
+                                self.path_of(path), os.stat(self._there(inside)).st_uid, -1
+                            )
         stamps = [(path, stamp) for path, stamp in self._folders.items() if stamp]
         stamps = [(path, stamp) for path, stamp in stamps if not os.path.isdir(self._there(path))]
         for path, (access, _) in stamps:  # Its owner must be able to move it.
@@ -129,25 +164,26 @@ class LocalStaging:
 
     def _check_reachable(self, inside: str) -> None:
         """Refuse a folder in which the steps would fail, or change what lies outside the tree."""
-        root, device = os.path.realpath(self.folder), os.stat(self.folder).st_dev
+        root, device = platform.resolve(self.folder), os.stat(self.folder).st_dev
         for there in (self._there(each) for each in folders_above(posixpath.join(inside, "_"))):
-            if os.path.commonpath([root, os.path.realpath(there)]) != root:
+            if not lies_in(platform.resolve(there), root):
                 raise FormatError(
                     f"{there} is a link out of {self.folder}; remove it, or write there"
                 )
             if os.stat(there).st_dev != device:
                 raise OSError(errno.EXDEV, "it is on another disk; write to it by itself", there)
-            if not os.access(there, os.W_OK, effective_ids=True):
+            if not platform.may_write(there):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), there)
 
     def _journal(self, plans: Mapping[str, Plan], originals: Collection[str]) -> Journal:
         journal, seen = Journal(), set()
         for inside, plan in plans.items():
             if (plan.new or plan.removed) and not self._first_missing(inside):
-                if (real := os.path.realpath(self._there(inside))) in seen:
+                if (real := platform.resolve(self._there(inside))) in seen:
                     raise FormatError(f"links lead to {real} twice, so it would be written twice")
                 seen.add(real)
                 self._check_reachable(inside)
+                self._check_spelling(inside, plan.new)
                 paths = {name: posixpath.join(inside, name) for name in plan.removed}
                 statuses = {n: os.lstat(self._there(p)) for n, p in paths.items() if p in originals}
                 mtimes = {n: s.st_mtime_ns for n, s in statuses.items() if stat.S_ISREG(s.st_mode)}

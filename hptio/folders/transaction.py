@@ -19,6 +19,7 @@ from hptio.folders.names import parse, with_save_id
 from hptio.folders.packed import packed_name
 from hptio.folders.plan import Plan, Present
 from hptio.folders.staging import LocalStaging, RemoteStaging, Stamp
+from hptio.storage import platform
 from hptio.storage.access import Access, version_of
 from hptio.storage.folder import LocalFolder, RemoteFolder, WritableFolder
 from hptio.storage.listing import names_used
@@ -119,7 +120,7 @@ class Transaction:
         return os.urandom(8).hex()
 
     def _there(self, path: str) -> str:
-        return os.path.join(self.folder.name, path)
+        return platform.join(self.folder.name, path)
 
     def lock(self) -> None:
         """Take the folder's turn now and not at the commit, for work that reads what it changes."""
@@ -362,8 +363,12 @@ class Transaction:
 def remove_folder(path: str) -> None:
     """Remove a local tree at one stroke, unless one of its files is needed or write-protected."""
     folder = LocalFolder(path)
-    with folder_lock(path), registry.registry_lock(folder):
+    with ExitStack() as own_lock, ExitStack() as other_lock:
+        own_lock.enter_context(folder_lock(path))
+        other_lock.enter_context(registry.registry_lock(folder))
         check_replaceable(folder, folder.walk())
+        if not platform.MOVES_OPEN_FILES:  # Whoever takes the lock now makes the rename fail.
+            own_lock.close()
         # Under this name, what a kill leaves of it is swept up by a later save.
-        os.rename(path, aside := temporaries.new_name(os.path.dirname(path)))
+        platform.rename(path, aside := temporaries.new_name(os.path.dirname(path)))
     temporaries.discard(aside)

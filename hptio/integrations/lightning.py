@@ -29,6 +29,7 @@ from hptio.schema.decode import Build, Decoder
 from hptio.schema.delivery import Loading
 from hptio.schema.matching import plan_load
 from hptio.schema.records import argument_hint
+from hptio.storage import platform
 from hptio.storage.folder import LocalFolder, StorageOptions
 from hptio.storage.stored import stored_at
 from hptio.storage.urls import is_url
@@ -51,7 +52,7 @@ _CONFIG_KEYS = {
 def _is_stock(path: _Path) -> bool:
     wait_for_background(path)
     if os.path.islink(path):
-        wait_for_background(os.path.realpath(path))
+        wait_for_background(platform.resolve(path))
     if stored_at(path) and not os.path.isfile(path):  # Lightning's loader needs the mount.
         return False
     files, inside = fsspec.url_to_fs(os.fspath(path))

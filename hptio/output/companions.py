@@ -17,6 +17,7 @@ from hptio.folders.staging import Stamp
 from hptio.folders.transaction import Transaction
 from hptio.packing.copying import Copier, indexes_last
 from hptio.runtime.workers import Workers
+from hptio.storage import platform
 from hptio.storage.access import Access, access_if_any
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.relative import relative_path
@@ -27,7 +28,7 @@ def limits_from(folder: Folder | None, paths: list[str]) -> list[Access]:
     """The access of local files and of their folder, which nothing made from them may exceed."""
     if not isinstance(folder, LocalFolder):
         return []
-    return [*filter(None, (access_if_any(os.path.join(folder.name, p)) for p in ("", *paths)))]
+    return [*filter(None, (access_if_any(platform.join(folder.name, p)) for p in ("", *paths)))]
 
 
 class Carried:
@@ -78,8 +79,8 @@ class Carried:
         ):
             self._origin, self._paths = folder, list(filter(is_config, names))
             for name in self._paths if isinstance(folder, LocalFolder) else ():
-                real = os.path.realpath(path := os.path.join(folder.name, name))
-                if os.path.dirname(real) != os.path.realpath(folder.name) and not may_follow(path):
+                real = platform.resolve(path := platform.join(folder.name, name))
+                if os.path.dirname(real) != platform.resolve(folder.name) and not may_follow(path):
                     self._links[name] = real
 
     def follow(self, configs: Configs) -> dict[str, bytes]:
@@ -100,7 +101,7 @@ class Carried:
         copier = Copier(origin, workers) if origin else None
         for path in indexes_last(self.paths(replacements)):
             if path in self._links and path not in replacements:
-                change.add_entry(path, partial(os.symlink, self._links[path]))
+                change.add_entry(path, partial(platform.symlink, self._links[path]))
                 continue
             limits = limits_from(origin, [path])
             with change.new_file(path, limits=limits) as sink:

@@ -13,6 +13,7 @@ from hptio.formats.common.external import ExternalFile, Layout, external_files
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.packing import Packing, external_layout, find_packing
 from hptio.formats.registry import HEAD_BYTES, HPT, ONNX
+from hptio.storage import platform
 from hptio.storage.folder import LocalFolder, Location
 from hptio.storage.source import open_path
 
@@ -41,8 +42,8 @@ def external_layouts(paths: Iterable[str]) -> dict[str, Layout]:
             files = _named_by(path)
         for file in files:
             with suppress(HptioError):
-                data = os.path.join(home, path_inside(LocalFolder(home), file.location, path))
-                layouts.setdefault(os.path.realpath(data), file.layout)
+                data = platform.join(home, path_inside(LocalFolder(home), file.location, path))
+                layouts.setdefault(platform.resolve(data), file.layout)
     return layouts
 
 
@@ -63,8 +64,8 @@ def open_packing(
     """
     if layouts is None:
         home = os.path.dirname(path)
-        layouts = external_layouts(os.path.join(home, name) for name in os.listdir(home or "."))
+        layouts = external_layouts(platform.join(home, name) for name in os.listdir(home or "."))
     with closing(open_path(path)) as source, ExitStack() as stack:
-        if packing := find_packing(source, layouts.get(os.path.realpath(path))):
+        if packing := find_packing(source, layouts.get(platform.resolve(path))):
             stack.enter_context(packing.checkpoint)
         yield packing

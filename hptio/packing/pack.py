@@ -20,6 +20,7 @@ from hptio.packing.rewriting import LeftAsItIsError, Rewriter, Rewritten, Transf
 from hptio.packing.survey import is_in_version_control
 from hptio.packing.transfer import transfer
 from hptio.runtime.scratch import Scratch
+from hptio.storage import platform
 from hptio.storage.folder import LocalFolder, StorageOptions
 from hptio.storage.source import address_of
 from hptio.storage.stored import size_of, status_of
@@ -95,7 +96,7 @@ class _Packer(Rewriter):
         """None also for a file that is a part of the base, which is packed whole."""
         if (over := self.bases.of(path)) is None:
             return None
-        home = LocalFolder(os.path.dirname(os.path.join(self.root, new)))
+        home = LocalFolder(os.path.dirname(platform.join(self.root, new)))
         base = stack.enter_context(linked_base(over, home, self.options.storage_options))
         own = status_of(self.tree.path(path))
         return None if any(file.address == address_of(own) for file in base.files) else base

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import posixpath
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -18,10 +19,10 @@ from hptio.packing.bases import Bases
 from hptio.packing.report import Action, FileReport
 from hptio.packing.survey import Survey
 from hptio.runtime.workers import Workers
-from hptio.storage import hub
+from hptio.storage import hub, platform
 from hptio.storage.access import Access, access_if_any, is_open_for_writing, version_of
 from hptio.storage.folder import LocalFolder, StorageOptions
-from hptio.storage.listing import Listing, scan
+from hptio.storage.listing import Listing, lies_in, scan
 from hptio.storage.publish.file import Sink
 from hptio.storage.publish.journal import settle
 from hptio.storage.stored import is_file, size_of, status_of
@@ -107,15 +108,17 @@ class Rewriter(ABC):
         self.src = path = local_source(src, options.storage_options)
         self.is_folder = os.path.isdir(path)
         if into is not None and self.is_folder:
-            here, there = os.path.realpath(path), os.path.realpath(into)
+            here, there = platform.resolve(path), platform.resolve(into)
             if here == there:
                 into = None
-            elif os.path.commonpath([here, there]) == here:
+            elif lies_in(there, here):
                 raise FormatError(f"{into} lies inside {path}; write somewhere else")
         self.in_place = into is None
         #: The folder that is written, and the name that the caller chose for a single file.
         self.root, self.chosen = path if self.is_folder else os.path.dirname(path), None
-        if into is not None and (self.is_folder or into.endswith("/") or os.path.isdir(into)):
+        if into is not None and (
+            self.is_folder or into.endswith(platform.SEPARATORS) or os.path.isdir(into)
+        ):
             self.root = into
             if os.path.lexists(into) and not os.path.isdir(into):
                 raise NotADirectoryError(errno.ENOTDIR, "expected a folder, found a file", into)
@@ -159,7 +162,8 @@ class Rewriter(ABC):
         # A new folder is as private as the source's. In an open one, the files have to be.
         homes = folders_above(name) if self.is_folder else ()
         pairs = (
-            (Access.of(self.tree.path(h)), access_if_any(os.path.join(self.root, h))) for h in homes
+            (Access.of(self.tree.path(h)), access_if_any(platform.join(self.root, h)))
+            for h in homes
         )
         limits = [ours for ours, theirs in pairs if theirs and theirs.mode & ~ours.mode & 0o055]
         return change.new_file(name, stamp.for_copy(), limits)
@@ -187,7 +191,7 @@ class Rewriter(ABC):
 
     def rewrite_all_names(self, paths: list[str], change: Transaction, inside: str = "") -> bool:
         """Write one file anew, with its hard links. Returns whether `change` has got it."""
-        names = [os.path.relpath(self.renamed[path], inside or ".") for path in paths]
+        names = [posixpath.relpath(self.renamed[path], inside or ".") for path in paths]
         try:
             report, digest = self.rewrite(paths[0], self.renamed[paths[0]], change, names[0])
         except LeftAsItIsError as error:

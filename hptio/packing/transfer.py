@@ -2,6 +2,7 @@
 
 import errno
 import os
+import posixpath
 import re
 import time
 from collections import defaultdict
@@ -26,6 +27,7 @@ from hptio.packing.report import Report
 from hptio.packing.rewriting import Rewriter
 from hptio.packing.survey import Survey
 from hptio.runtime.workers import Workers
+from hptio.storage import platform
 from hptio.storage.access import is_write_protected, version_of
 from hptio.storage.digests import file_sha256
 from hptio.storage.folder import LocalFolder
@@ -79,8 +81,8 @@ def _refuse_clashes(tree: Listing, names: dict[str, str]) -> None:
 
 
 def _refuse_hub_cache(root: str, paths: Iterable[str]) -> None:
-    real = os.path.realpath(root)
-    if any(_HUB_CACHE.search(os.path.join(real, each)) for each in paths):
+    real = platform.resolve(root)
+    if any(_HUB_CACHE.search(platform.slashed(platform.join(real, each))) for each in paths):
         raise FormatError(
             f"{root} is or holds a Hub cache, whose files other programs rely on; name a "
             "destination outside it"
@@ -122,7 +124,7 @@ def _batches(job: Rewriter) -> Iterator[tuple[str, list[list[str]]]]:
     """The files that change together, each time with the deepest folder that holds them."""
 
     def home(paths: list[str]) -> str:
-        return os.path.commonpath([os.path.dirname(path) for path in paths])
+        return posixpath.commonpath([os.path.dirname(path) for path in paths])
 
     sizes = {path: job.raw_bytes(path) for path in job.renamed}
     for inside, together in groupby(sorted(_by_file(job.tree, job.renamed), key=home), home):
@@ -138,7 +140,7 @@ def _batches(job: Rewriter) -> Iterator[tuple[str, list[list[str]]]]:
 
 def _replace(change: Transaction, inside: str, path: str, new: str, repeats: set[str]) -> None:
     for old in {path, new} if new in repeats else {path}:
-        change.repack(os.path.relpath(old, inside or "."), os.path.relpath(new, inside or "."))
+        change.repack(posixpath.relpath(old, inside or "."), posixpath.relpath(new, inside or "."))
 
 
 def _finish_in_place(job: Rewriter, others: list[str], repeats: set[str]) -> None:
@@ -151,16 +153,16 @@ def _finish_in_place(job: Rewriter, others: list[str], repeats: set[str]) -> Non
         by_home.setdefault(inside, []).append(path)
     for inside, paths in by_home.items():
         # A folder may have gone meanwhile, and one that is read-only has had nothing packed.
-        if not os.access(tree.path(inside), os.W_OK, effective_ids=True):
+        if not platform.may_write(tree.path(inside)):
             continue
         with _transaction(job, inside) as change:
             change.lock()
-            relative = partial(os.path.relpath, start=inside or ".")
+            relative = partial(posixpath.relpath, start=inside or ".")
             change.digests |= dict.fromkeys(map(relative, job.survey.outdated.get(inside, ())))
             for path in paths:
                 if path in links:
                     new, link = links[path]
-                    change.add_entry(relative(new), partial(os.symlink, link.text))
+                    change.add_entry(relative(new), partial(platform.symlink, link.text))
                     _replace(change, inside, path, new, repeats)
                 elif version_of(tree.path(path)) == tree.versions.get(path):
                     change.digests[relative(path)] = entries[path]
@@ -196,7 +198,7 @@ def _change_in_place(job: Rewriter) -> None:
 
 def _check_copy(job: Rewriter, change: Transaction) -> list[str]:
     """Raise if the copy cannot be made. Returns the files there that would hide packed ones."""
-    tree, there = job.tree, os.path.join(job.root, job.chosen or "")
+    tree, there = job.tree, platform.join(job.root, job.chosen or "")
     for path in tree.special:
         raise FormatError(
             f"{tree.path(path)} is a pipe, a socket, a device or a store; move it away"
@@ -218,11 +220,11 @@ def _check_copy(job: Rewriter, change: Transaction) -> list[str]:
     _refuse_clashes(tree, names)
     sources = {name for path in tree.files for name in names_used(tree.path(path))}
     for new in names.values():
-        if real_name(there := os.path.join(job.root, new)) in sources:
+        if real_name(there := platform.join(job.root, new)) in sources:
             raise FormatError(f"this would replace {there}, which is its own source")
     # Git's objects are write-protected, and a copy that repeats one loses nothing.
     for path in tree.files if job.options.force else ():
-        there = os.path.join(job.root, new := names[path])
+        there = platform.join(job.root, new := names[path])
         digests = (file_sha256(open_path, each) for each in (there, tree.path(path)))
         if is_write_protected(there) and len(set(digests)) == 1:
             change.repack(new, new)
@@ -230,7 +232,8 @@ def _check_copy(job: Rewriter, change: Transaction) -> list[str]:
     stale = [
         path
         for path in plain
-        if os.path.isfile(there := os.path.join(job.root, path)) and real_name(there) not in sources
+        if os.path.isfile(there := platform.join(job.root, path))
+        and real_name(there) not in sources
         if parse(os.path.basename(path)) or not job.chosen
     ]
     change.check(names.values(), stale)
@@ -255,7 +258,7 @@ def _copy(job: Rewriter, change: Transaction) -> list[str]:
             change.add_entry(path, partial(os.link, change.staged(first)))
     links = {path: (path, link) for path, link in tree.links.items()} | _links(job)
     for new, link in links.values():
-        change.add_entry(new, partial(os.symlink, link.portable_text))
+        change.add_entry(new, partial(platform.symlink, link.portable_text))
     for path in tree.folders:
         change.add_folder(path, Stamp.of(tree.path(path)).for_copy())
     for path in stale:
@@ -286,7 +289,7 @@ def transfer(job: Rewriter) -> Report:
                 deltas = _copy(job, change)
             for path in deltas:  # Opening one notes its new base.
                 with suppress(HptioError, OSError):
-                    open_checkpoint(os.path.join(job.root, path), LoadOptions()).close()
+                    open_checkpoint(platform.join(job.root, path), LoadOptions()).close()
     if changed := job.survey.changed(job.found, job.survey.expected):
         warn(listing("these files are not as they were when the folder was packed", changed))
     files = sorted(job.reports, key=lambda each: each.path)

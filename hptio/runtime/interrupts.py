@@ -5,10 +5,25 @@ the finaliser of a thread or a pool, Python drops it.
 """
 
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+#: The timeout for a wait that may be long. On Windows, Ctrl-C takes effect only between waits.
+WAKE_SECONDS = 0.1 if sys.platform == "win32" else None
+
+
+class Event(threading.Event):
+    """One whose waits Ctrl-C ends on every system."""
+
+    def wait(self, timeout: float | None = None) -> bool:
+        while WAKE_SECONDS and (timeout is None or timeout > WAKE_SECONDS):
+            if super().wait(WAKE_SECONDS):
+                return True
+            timeout = timeout and timeout - WAKE_SECONDS
+        return super().wait(timeout)
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Generic, Self, TypeVar
 
-from hptio.runtime.interrupts import uninterrupted
+from hptio.runtime.interrupts import WAKE_SECONDS, Event, uninterrupted
 from hptio.runtime.machine import memory_budget, usable_cpus
 from hptio.runtime.progress import ProgressBar
 from hptio.runtime.scratch import Scratch
@@ -20,7 +20,7 @@ R = TypeVar("R")
 
 _MOST_BATCH_BYTES = 16 << 20
 #: Set while Ctrl-C waits for threads. One that pauses for long waits on this, and gives up.
-INTERRUPTED = threading.Event()
+INTERRUPTED = Event()
 
 
 def fulfil(future: Future[R], call: Callable[[], R]) -> None:
@@ -66,7 +66,13 @@ class _Job(Generic[R]):
 
     def result(self) -> R:
         """Waits for it, and gives it once."""
-        if isinstance(outcome := self._outcome.get(), _Failure):
+        while True:
+            try:
+                outcome = self._outcome.get(timeout=WAKE_SECONDS)
+                break
+            except Empty:
+                pass
+        if isinstance(outcome, _Failure):
             raise outcome.pop()  # Which leaves no cycle through this frame.
         return outcome
 

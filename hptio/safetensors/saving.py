@@ -16,6 +16,7 @@ from hptio.formats.registry import HPT, SAFETENSORS
 from hptio.formats.safetensors import header
 from hptio.safetensors.errors import as_safetensor_error
 from hptio.safetensors.opening import Filename, as_name
+from hptio.storage import platform
 from hptio.storage.publish.file import Dest
 from hptio.tensor.frameworks import framework_of
 
@@ -60,7 +61,7 @@ def to_bytes(tensors: Mapping[str, Any], metadata: Metadata) -> bytes:
 
 def to_file(tensors: Mapping[str, Any], filename: Filename, metadata: Metadata) -> None:
     name = as_name(filename)
-    if os.path.isdir(name) or name.endswith("/"):
+    if os.path.isdir(name) or name.endswith(platform.SEPARATORS):
         raise SafetensorError(f"{name} is a folder; name a file")
     wait_for_background(name)
     format = HPT if name.lower().endswith(HPT.suffix) else SAFETENSORS

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import posixpath
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from hptio.storage import platform
 from hptio.storage.abc import Folder, WritableFolder
 from hptio.storage.hub import is_repo_url, on_hub
 from hptio.storage.listing import leads_to_folder, scan
@@ -52,6 +54,14 @@ class LocalFolder(WritableFolder):
     def __init__(self, path: str) -> None:
         self.name = path
 
+    def path(self, relative: str) -> str:
+        """Of an entry at any depth. A file may have named it, so it is no drive or device."""
+        if fault := platform.name_fault(relative):
+            raise FileNotFoundError(
+                errno.ENOENT, f"{relative!r:.200} is not there: {fault}", self.name
+            )
+        return platform.join(self.name, relative)
+
     def names(self) -> list[str]:
         settle(self.name)
         with os.scandir(self.name or ".") as entries:
@@ -61,16 +71,16 @@ class LocalFolder(WritableFolder):
         return sorted(scan(self.name, lambda path, is_inside: is_inside or is_file(path)).files)
 
     def has(self, name: str) -> bool:
-        return is_file(os.path.join(self.name, name))
+        return not platform.name_fault(name) and is_file(self.path(name))
 
     def stored(self, name: str) -> Stored | None:
-        return stored_at(os.path.join(self.name, name))
+        return stored_at(platform.join(self.name, name))
 
     def open(self, name: str) -> Source:
-        return open_path(os.path.join(self.name, name))
+        return open_path(self.path(name))
 
     def at(self, relative: str) -> LocalFolder:
-        return LocalFolder(os.path.join(self.name, relative)) if relative else self
+        return LocalFolder(self.path(relative)) if relative else self
 
     def create(self, durable: bool) -> None:
         make_folders(os.path.abspath(self.name), durable)
@@ -78,11 +88,11 @@ class LocalFolder(WritableFolder):
     def new_file(
         self, name: str, durable: bool, replace: bool = True
     ) -> AbstractContextManager[Sink]:
-        return publish(os.path.join(self.name, name), durable=durable, replace=replace)
+        return publish(platform.join(self.name, name), durable=durable, replace=replace)
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(os.path.join(self.name, name))
+            platform.remove(self.path(name))
 
 
 class RemoteFolder(WritableFolder):

@@ -1,12 +1,14 @@
 """What a local folder holds, at any depth."""
 
 import os
+import posixpath
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from hptio.errors import FormatError
+from hptio.storage import platform
 from hptio.storage.access import version_of
 from hptio.storage.names import is_internal, is_version_control
 from hptio.storage.publish.journal import settle
@@ -32,15 +34,22 @@ class Link(NamedTuple):
 def real_name(path: str) -> str:
     """One spelling for an entry of a folder. If the entry is a link, that is not followed."""
     folder, name = os.path.split(path)
-    return path if is_url(path) else os.path.join(os.path.realpath(folder), name)
+    return (
+        path if is_url(path) else platform.entry_name(platform.join(platform.resolve(folder), name))
+    )
 
 
 def names_used(path: str) -> list[str]:
     """The entries that a path leads through: each link, and last the file itself."""
     names, end = [real_name(path)], real_path(path)
     while (last := names[-1]) != end and os.path.islink(last) and len(names) < MOST_LINKS:
-        names.append(real_name(os.path.join(os.path.dirname(last), os.readlink(last))))
+        names.append(real_name(platform.join(os.path.dirname(last), os.readlink(last))))
     return names
+
+
+def lies_in(path: str, folder: str) -> bool:
+    """Whether a real path is that of the folder, or lies below it."""
+    return not _leaves(platform.relative(path, folder) or "..")
 
 
 def leads_to_folder(entry: os.DirEntry[str]) -> bool:
@@ -70,18 +79,18 @@ class Listing:
     versions: dict[str, Hashable] = field(default_factory=dict)
 
     def path(self, relative: str) -> str:
-        return os.path.join(self.root, relative) or "."
+        return platform.join(self.root, relative) or "."
 
     def _relative(self, real: str) -> str:
-        return os.path.relpath(real, os.path.realpath(self.root))
+        return platform.relative(real, platform.resolve(self.root)) or ".."
 
     def _link(self, relative: str) -> Link:
-        text, here = os.readlink(self.path(relative)), os.path.dirname(relative)
-        real = os.path.normpath(real_name(os.path.join(self.path(here), text)))
+        text, here = platform.slashed(os.readlink(self.path(relative))), posixpath.dirname(relative)
+        real = os.path.normpath(real_name(platform.join(self.path(here), text)))
         if _leaves(target := self._relative(real)):
             return Link(text, text if os.path.isabs(text) else real, None)
-        strays = os.path.isabs(text) or _leaves(os.path.normpath(os.path.join(here, text)))
-        return Link(text, os.path.relpath(target, here or ".") if strays else text, target)
+        strays = os.path.isabs(text) or _leaves(posixpath.normpath(posixpath.join(here, text)))
+        return Link(text, posixpath.relpath(target, here or ".") if strays else text, target)
 
     def _is_followed(self, relative: str, follows: Follows, above: tuple[str, ...]) -> bool:
         real = real_path(path := self.path(relative))
@@ -97,18 +106,18 @@ class Listing:
                 entries = [entry for entry in found if not is_internal(entry.name)]
             if names == (names := {entry.name for entry in entries}):
                 break
-            for path in (os.path.join(inside, name) for name in names):
+            for path in (posixpath.join(inside, name) for name in names):
                 with suppress(OSError):  # Such as a link to itself.
                     self.versions[path] = version_of(self.path(path))
         return sorted(entries, key=lambda entry: entry.name)
 
     def _add(self, inside: str, follows: Follows, whole: bool, above: tuple[str, ...]) -> None:
         self.folders.append(inside)
-        above = (*above, os.path.realpath(self.path(inside)))
+        above = (*above, platform.resolve(self.path(inside)))
         for entry in self._entries(inside):
             if is_version_control(entry.name) and not whole:
                 continue
-            relative = os.path.join(inside, entry.name)
+            relative = posixpath.join(inside, entry.name)
             if entry.is_symlink() and not self._is_followed(relative, follows, above):
                 self.links[relative] = self._link(relative)
             elif leads_to_folder(entry) and not is_store(entry.path):

@@ -1,5 +1,7 @@
 """Names to look for where there is no listing, and names to pass over where there is one."""
 
+import os
+import zlib
 from collections.abc import Iterable
 
 from hptio.errors import FormatError
@@ -26,6 +28,15 @@ USUAL_COMPANIONS = (
 
 #: Where a write that has been committed, but not finished, keeps what is left to do.
 JOURNAL = ".hptio-commit"
+
+
+def host_mark(host: str) -> str:
+    return f"{zlib.crc32(os.fsencode(host)):08x}"
+
+
+def temporary_name(host: str) -> str:
+    """A new name that a sweep knows for a temporary of that machine."""
+    return f".hptio-{host_mark(host)}{os.urandom(8).hex()}.tmp"
 
 
 def is_internal(name: str) -> bool:

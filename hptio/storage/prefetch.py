@@ -8,13 +8,13 @@ import weakref
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
-from hptio.runtime.interrupts import uninterrupted
+from hptio.runtime.interrupts import WAKE_SECONDS, uninterrupted
 from hptio.runtime.scratch import allocate
 from hptio.runtime.workers import fulfil
 
@@ -147,6 +147,8 @@ class Plan:
             if block.unread <= 0:
                 self._drop(block)
         try:
+            while WAKE_SECONDS and not request.done():
+                wait([request], WAKE_SECONDS)
             return request.result()[offset - block.start : stop - block.start]
         except BaseException:
             self.close()

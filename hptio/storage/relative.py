@@ -5,6 +5,7 @@ import os
 import posixpath
 from contextlib import suppress
 
+from hptio.storage import platform
 from hptio.storage.folder import Folder, LocalFolder, Location, RemoteFolder
 from hptio.storage.source import Source, address_of
 from hptio.storage.stored import is_file, status_of
@@ -25,7 +26,7 @@ def locate_beside(folder: Folder, relative: str) -> Location:
     parent, name = posixpath.split(relative)
     if name not in ("", ".", ".."):
         home = folder.at(parent)
-        if isinstance(home, LocalFolder) and _is_special(os.path.join(home.name, name)):
+        if isinstance(home, LocalFolder) and _is_special(platform.join(home.name, name)):
             raise FileNotFoundError(
                 errno.ENOENT, f"{relative!r:.200} is no plain file", folder.name
             )
@@ -41,8 +42,8 @@ def relative_path(start: Folder, target: Folder, name: str = "") -> str | None:
     """
     if isinstance(start, LocalFolder) and isinstance(target, LocalFolder):
         # The system resolves ".." after links.
-        here, there = os.path.realpath(start.name), os.path.realpath(target.name)
-        return os.path.relpath(os.path.join(there, name), here)
+        here, there = platform.resolve(start.name), platform.resolve(target.name)
+        return platform.relative(platform.join(there, name), here)
     if (
         isinstance(start, RemoteFolder)
         and isinstance(target, RemoteFolder)
@@ -61,5 +62,5 @@ def is_same_file(folder: Folder, name: str, source: Source) -> bool:
         return source.address == (folder.store.identity, folder.store.join(folder.path, name))
     if isinstance(folder, LocalFolder):
         with suppress(FileNotFoundError):
-            return source.address == address_of(status_of(os.path.join(folder.name, name)))
+            return source.address == address_of(status_of(platform.join(folder.name, name)))
     return False

@@ -11,7 +11,8 @@ from typing import IO, Any
 
 from hptio.errors import CorruptError
 from hptio.runtime.scratch import Scratch
-from hptio.storage.descriptors import Descriptor, SelfClosingFile, is_spare, map_privately
+from hptio.storage import platform
+from hptio.storage.descriptors import Descriptor, SelfClosingFile, is_spare
 from hptio.storage.fetch import Fetch, Place
 from hptio.storage.prefetch import Extent
 from hptio.storage.stored import object_reader, stored_at
@@ -99,13 +100,13 @@ class _LocalSource(Source):
     def descriptor(self) -> int: ...
 
     def _read_some(self, offset: int, out: memoryview) -> int:
-        return os.preadv(self.descriptor, [out], offset)
+        return platform.read_at(self.descriptor, out, offset)
 
     def mapped(self, offset: int, size: int) -> memoryview | None:
         with self._lock:
             # Whoever got this range before may have written to it, so it needs a new mapping.
             if self._mapping is None or offset in self._handed_out:
-                self._mapping, self._handed_out = map_privately(self.descriptor), set()
+                self._mapping, self._handed_out = platform.map_privately(self.descriptor), set()
             if not size or offset + size > len(self._mapping):
                 return None
             self._handed_out.add(offset)
@@ -117,13 +118,14 @@ class FileSource(_LocalSource):
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         super().__init__(os.fstat(file.fileno()), name)
-        self._file = file
+        self._file, self._reader = file, platform.reader_of(file)
 
     @property
     def descriptor(self) -> int:
-        return self._file.fileno()
+        return self._reader.fileno()
 
     def close(self) -> None:
+        self._reader.close()
         self._file.close()
         self._mapping = None
 
@@ -132,15 +134,16 @@ class PathSource(_LocalSource):
     """Kept open while the process has descriptors to spare, and otherwise opened for each read."""
 
     def __init__(self, file: SelfClosingFile, path: str) -> None:
-        self._status = os.fstat(file.fileno())
-        super().__init__(self._status, path)
+        status = os.fstat(file.fileno())
+        super().__init__(status, path)
         self._kept: Descriptor | None = Descriptor(file)
         #: Where to open it again, whatever becomes of links and of the working folder.
         self._path: str | None = None
         if not is_spare(self._kept):
             # A path such as /dev/stdin may lead to a file that has no name.
             with suppress(OSError):
-                if os.path.samestat(os.stat(real := os.path.realpath(path)), self._status):
+                if os.path.samestat(os.stat(real := platform.resolve(path)), status):
+                    self._version = _version(self._kept)
                     self._kept, self._path = None, real
 
     @property
@@ -156,8 +159,8 @@ class PathSource(_LocalSource):
         if (path := self._path) is None:
             raise ValueError("I/O operation on closed file")
         with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            descriptor = Descriptor(SelfClosingFile(path))
-            if _version(os.fstat(descriptor)) == _version(self._status):
+            descriptor = Descriptor(SelfClosingFile(path, opener=platform.READ_OPENER))
+            if _version(descriptor) == self._version:
                 return descriptor
         raise OSError(
             errno.ESTALE,
@@ -174,9 +177,10 @@ def address_of(status: os.stat_result) -> Hashable:
     return status.st_dev, status.st_ino
 
 
-def _version(status: os.stat_result) -> Hashable:
+def _version(descriptor: int) -> Hashable:
     # A new file often gets the inode of one just removed, and can be given its mtime.
-    return address_of(status), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    status = os.fstat(descriptor)
+    return address_of(status), status.st_size, status.st_mtime_ns, platform.changed_at(descriptor)
 
 
 class BytesSource(Source):
@@ -235,8 +239,8 @@ def open_path(path: str | os.PathLike[str]) -> Source:
     if stored := stored_at(path):
         source: Source = object_reader()(stored, os.fspath(path))
         return source
-    file = SelfClosingFile(os.fspath(path))
-    if file.seekable():
+    file = SelfClosingFile(os.fspath(path), opener=platform.READ_OPENER)
+    if file.seekable() and not platform.is_stream(os.fspath(path), None):
         return PathSource(file, os.fspath(path))
     with file:
         return _spooled(file, os.fspath(path))

@@ -10,6 +10,7 @@ import re
 from typing import Any, NamedTuple
 
 from hptio.errors import CorruptError, FormatError
+from hptio.storage import platform
 
 _IN_VIEW = re.compile(r"(.*/)?view/([0-9a-f]{64})/[^/]+", re.DOTALL)
 _OBJECT = re.compile(r"[0-9a-f]{64}\.hpt")
@@ -32,7 +33,7 @@ class Stored(NamedTuple):
 
     @property
     def object(self) -> str:
-        return os.path.join(self.root, "objects", f"{self.sha256}.hpt")
+        return platform.join(self.root, "objects", f"{self.sha256}.hpt")
 
 
 def stored_at(path: str | os.PathLike[str]) -> Stored | None:
@@ -42,24 +43,24 @@ def stored_at(path: str | os.PathLike[str]) -> Stored | None:
         if "view/" in path and (match := _IN_VIEW.fullmatch(path)):
             root = match[1] or "."
             # Another program's folder may have such names. A store on an absent disk has nothing.
-            if os.path.isdir(os.path.join(root, "objects")) or not os.path.exists(path):
-                return Stored(os.path.realpath(root), match[2], link)
+            if os.path.isdir(platform.join(root, "objects")) or not os.path.exists(path):
+                return Stored(platform.resolve(root), match[2], link)
         try:
             target = os.readlink(path)
         except (OSError, ValueError):
             break
-        link, path = path, os.path.join(os.path.dirname(path), target)
+        link, path = path, platform.join(os.path.dirname(path), target)
     return None
 
 
 def is_store(folder: str) -> bool:
-    return os.path.lexists(os.path.join(folder, STORE_LOCK))
+    return os.path.lexists(platform.join(folder, STORE_LOCK))
 
 
 def refuse_object(path: str) -> None:
     """Only the store itself may replace or remove one of its objects."""
     if _OBJECT.fullmatch(os.path.basename(path)):
-        home = os.path.realpath(os.path.dirname(path))
+        home = platform.resolve(os.path.dirname(path))
         if is_store(root := os.path.dirname(home)):
             raise FormatError(
                 f"{path} is an object of the store {root}, and may hold the only copy of a model. "
@@ -100,5 +101,5 @@ def real_path(path: str | os.PathLike[str]) -> str:
     """As `os.path.realpath`, but a stored file lies where its link is."""
     if (stored := stored_at(path)) and stored.link:
         folder, name = os.path.split(stored.link)
-        return os.path.join(os.path.realpath(folder), name)
-    return os.path.realpath(path)
+        return platform.join(platform.resolve(folder), name)
+    return platform.resolve(path)

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from urllib.parse import unquote
 
 from hptio.errors import FormatError, HptioError
+from hptio.storage import platform
 
-_URL = re.compile(r"([\w+.-]+::)*[a-zA-Z][\w+.-]*://")
+_URL = re.compile(r"([\w+.-]+::)*[a-zA-Z][\w+.-]+://")  # One letter is a drive.
 _CHAIN = re.compile(r"::[\w+.-]+://")
 _FILE_URL = re.compile(r"(file|local)://(localhost(?=/))?", re.IGNORECASE)
 _CACHE = re.compile(r"(^|::)(simplecache|filecache|blockcache|cached)(::|://)")
@@ -38,8 +39,9 @@ def is_chain(url: str) -> bool:
 def as_path(name: str | os.PathLike[str]) -> str:
     """A file:// URL becomes its local path, and any other name stays as it is."""
     path = os.fspath(name)
-    match = _FILE_URL.match(path)
-    return unquote(path[match.end() :], errors="surrogateescape") if match else path
+    if match := _FILE_URL.match(path):
+        path = platform.url_path(unquote(path[match.end() :], errors="surrogateescape"))
+    return path if is_url(path) else platform.native(path)
 
 
 def writable_path(name: str | os.PathLike[str]) -> str:

@@ -22,10 +22,11 @@ from hptio.checkpoint.envelope import Envelope
 from hptio.errors import warn
 from hptio.folders.registry import registry_lock
 from hptio.folders.staging import Stamp
+from hptio.storage import platform
 from hptio.storage.access import Access
 from hptio.storage.folder import LocalFolder
 from hptio.storage.publish import temporaries
-from hptio.storage.publish.file import publish, sync_folder
+from hptio.storage.publish.file import publish
 from hptio.storage.publish.folder import make_folders
 from hptio.storage.publish.locks import folder_lock
 from hptio.storage.stored import stored_at
@@ -86,7 +87,7 @@ def replacing(path: str, is_unchanged: Callable[[str], bool]) -> Iterator[str]:
     folder = os.path.dirname(path)
     with temporaries.work_folder(folder) as work:
         yield (new := os.path.join(work, "entry"))
-        sync_folder(work)
+        platform.sync_folder(work)
         with folder_lock(folder), registry_lock(LocalFolder(folder)):
             if not is_unchanged(path):
                 raise LeftError("it changed meanwhile")
@@ -101,7 +102,7 @@ def replacing(path: str, is_unchanged: Callable[[str], bool]) -> Iterator[str]:
                         os.replace(new, path)
                 if not is_done:
                     raise LeftError("it changed meanwhile")
-        sync_folder(folder)
+        platform.sync_folder(folder)
 
 
 def private_record(path: str, envelope: Envelope) -> Record:

@@ -22,8 +22,9 @@ from hptio.packing.originals import write_original, write_packed
 from hptio.packing.rewriting import Nowhere
 from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime.workers import Workers
+from hptio.storage import platform
 from hptio.storage.folder import LocalFolder, Location
-from hptio.storage.publish.file import Sink, publish, sync_folder
+from hptio.storage.publish.file import Sink, publish
 from hptio.storage.publish.temporaries import work_folder
 from hptio.storage.source import open_path
 
@@ -155,7 +156,7 @@ class Objects:
 
             def commit() -> None:
                 os.replace(path, self.path(original.id))
-                sync_folder(self.folder)
+                platform.sync_folder(self.folder)
 
             yield Staged(entry, commit)
 

@@ -20,7 +20,8 @@ from hptio.folders import registry
 from hptio.packing.originals import write_original
 from hptio.packing.transfer import Planned
 from hptio.runtime.workers import Workers
-from hptio.storage.publish.file import blaming, publish, sync_folder
+from hptio.storage import platform
+from hptio.storage.publish.file import blaming, publish
 from hptio.storage.publish.locks import opened_with_lock, try_lock
 from hptio.storage.publish.temporaries import sweep
 from hptio.storage.stored import STORE_LOCK, Stored, real_path
@@ -70,6 +71,7 @@ class Store:
     """
 
     def __init__(self, root: Path | None = None) -> None:
+        platform.require_posix("the store")
         self.root = os.path.realpath(os.path.expanduser(root or _default_root()))
         self._is_chosen = bool(root)
         self._objects, self._links = Objects(self.root), Links(self.root)
@@ -87,7 +89,7 @@ class Store:
                     os.mkdir(os.path.join(self.root, name), 0o700)
             os.close(os.open(self._lock, os.O_CREAT | os.O_WRONLY, 0o600))
             for folder in (self.root, os.path.dirname(self.root)):
-                sync_folder(folder)
+                platform.sync_folder(folder)
 
     def _is_ours(self) -> bool:
         return not os.path.exists(self._lock) or os.stat(self._lock).st_uid == os.geteuid()
@@ -347,7 +349,7 @@ class Store:
             for id in sorted(going, key=planner.depth, reverse=True):
                 with suppress(FileNotFoundError):
                     os.unlink(self._objects.path(id))
-                sync_folder(self._objects.folder)
+                platform.sync_folder(self._objects.folder)
                 catalogue.forget(id)
                 self._links.forget(id)
                 reports[id] = FileReport(

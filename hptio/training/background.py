@@ -1,7 +1,6 @@
 """Saves that go on after the call has returned."""
 
 import logging
-import os
 import threading
 import traceback
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from hptio.folders.order import Turn, anchored
 from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime.workers import Workers
 from hptio.schema.bases import as_base, as_copies, lasting_base
+from hptio.storage import platform
 from hptio.storage.publish.file import Dest
 from hptio.storage.urls import redacted
 from hptio.training.outcomes import Outcome
@@ -38,7 +38,7 @@ def _disown_the_parents() -> None:
         Future.set_exception(future, error)  # It is no failure of this process.
 
 
-os.register_at_fork(after_in_child=_disown_the_parents)
+platform.after_fork(_disown_the_parents)
 # Python shuts all thread pools before it joins threads or runs `atexit`, and asyncio needs one to
 # look up an object store's host. This hook, which the pools use too, runs before theirs.
 with suppress(RuntimeError):  # The exit has begun.

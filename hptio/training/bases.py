@@ -9,6 +9,7 @@ from hptio.errors import HptioError
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.folders.packed import packed_name
+from hptio.storage import platform
 from hptio.storage.folder import Src
 from hptio.storage.listing import names_used
 from hptio.storage.urls import is_url
@@ -18,8 +19,8 @@ def holds_base(path: str | os.PathLike[str], base: object) -> bool:
     """Whether removing a file or a folder would take the base away from the saves to come."""
     if not isinstance(base, str) or is_url(base):
         return base == os.fspath(path)
-    going = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-    names = [*names_used(base), *names_used(packed_name(base)), os.path.realpath(base)]
+    going = Path(platform.resolve(os.path.dirname(path)), os.path.basename(path))
+    names = [*names_used(base), *names_used(packed_name(base)), platform.resolve(base)]
     return any(Path(name).is_relative_to(going) for name in names)
 
 

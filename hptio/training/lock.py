@@ -1,6 +1,5 @@
 """One writer for a folder of steps."""
 
-import fcntl
 import os
 import threading
 import weakref
@@ -9,8 +8,9 @@ from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager, suppress
 
 from hptio.errors import HptioError
+from hptio.storage import platform
 from hptio.storage.folder import LocalFolder, WritableFolder
-from hptio.storage.publish.locks import is_at
+from hptio.storage.publish.locks import open_lock_file
 
 # Of the form that a sweep removes once its holder is dead.
 _NAME = ".hptio-00000000.lock"
@@ -28,7 +28,7 @@ def _leave_to_the_parent() -> None:
         lock.disown()
 
 
-os.register_at_fork(after_in_child=_leave_to_the_parent)
+platform.after_fork(_leave_to_the_parent)
 
 
 def _in_use(folder: WritableFolder, how: str = "is saving to") -> HptioError:
@@ -39,8 +39,8 @@ def _in_use(folder: WritableFolder, how: str = "is saving to") -> HptioError:
 
 def _unlock(descriptor: int, path: str) -> None:
     with suppress(OSError):
-        if is_at(descriptor, path):
-            os.unlink(path)
+        if platform.is_at(descriptor, path):
+            platform.remove(path)
     os.close(descriptor)
 
 
@@ -48,11 +48,11 @@ class _LockedFile:
     """The system frees it when its process ends, however that happens."""
 
     def __init__(self, folder: WritableFolder) -> None:
-        self._path = os.path.join(folder.name, _NAME)
+        self._path = platform.join(folder.name, _NAME)
         while True:
-            self._descriptor = os.open(self._path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o666)
+            self._descriptor = open_lock_file(self._path)
             try:
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                platform.lock(self._descriptor, wait=False)
             except BlockingIOError:
                 os.close(self._descriptor)
                 raise _in_use(folder) from None
@@ -61,12 +61,10 @@ class _LockedFile:
             if self.holds():
                 break
             os.close(self._descriptor)
-        with suppress(OSError):
-            os.fchmod(self._descriptor, 0o666)  # Another user may resume a run that was killed.
         self.release = weakref.finalize(self, _unlock, self._descriptor, self._path)
 
     def holds(self) -> bool:
-        return is_at(self._descriptor, self._path)
+        return platform.is_at(self._descriptor, self._path)
 
     def disown(self) -> None:
         if self.release.detach():

@@ -1,17 +1,17 @@
 """Failures in the background. One that nobody asks for makes the program itself fail."""
 
-import os
 import sys
 import threading
 from concurrent.futures import Future
 from typing import Any
 
 from hptio.errors import HptioError
+from hptio.storage import platform
 
 _unseen: set[Future[None]] = set()
 _is_exiting = False
 
-os.register_at_fork(after_in_child=_unseen.clear)
+platform.after_fork(_unseen.clear)
 
 
 class Outcome(Future[None]):

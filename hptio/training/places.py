@@ -1,10 +1,11 @@
 """A `CheckpointManager`'s folder, on a disk or behind a URL."""
 
 import os
+import posixpath
 from contextlib import closing, suppress
 
+from hptio.storage import platform
 from hptio.storage.folder import LocalFolder, StorageOptions, writable_folder
-from hptio.storage.publish.file import sync_folder
 from hptio.storage.urls import is_url, writable_path
 
 
@@ -12,7 +13,7 @@ class Place:
     def __init__(self, folder: str | os.PathLike[str], options: StorageOptions) -> None:
         # The Hub and web servers would seem to hold no steps, and the run would start anew.
         path = writable_path(folder)
-        self._path, self._options = path if is_url(path) else os.path.realpath(path), options
+        self._path, self._options = path if is_url(path) else platform.resolve(path), options
         self.folder = writable_folder(self._path, options)
 
     def address(self, name: str) -> str:
@@ -20,8 +21,8 @@ class Place:
         # In a chain such as "dir://run::s3://bucket", the first path is the folder's.
         protocols, mark, rest = self._path.partition("://")
         path, link, outer = rest.partition("::")
-        url = f"{protocols}://{os.path.join(path, name)}{link}{outer}"
-        return url if mark else os.path.join(self._path, name)
+        url = f"{protocols}://{posixpath.join(path, name)}{link}{outer}"
+        return url if mark else platform.join(self._path, name)
 
     def at(self, subfolder: str) -> "Place":
         return Place(self.address(subfolder), self._options)
@@ -34,10 +35,10 @@ class Place:
         for name in names:
             if is_local:
                 with suppress(OSError):
-                    os.link(os.path.realpath(self.address(name)), os.path.join(target.name, name))
+                    os.link(platform.resolve(self.address(name)), platform.join(target.name, name))
                     continue
             # By way of this process, since file systems differ in whether they can copy.
             with closing(self.folder.open(name)) as source, target.new_file(name, True) as sink:
                 sink.copy(source)
         if is_local:
-            sync_folder(target.name)
+            platform.sync_folder(target.name)

@@ -19,7 +19,8 @@ WINNERS: dict[str, Any] = {}
 
 
 def cache_path() -> str:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    caches = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
+    caches = caches or os.path.expanduser("~/.cache")
     folder = os.environ.get("HPTIO_CACHE") or os.path.join(caches, "hptio")
     return os.path.join(folder, "tuning.json")
 

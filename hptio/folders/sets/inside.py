@@ -1,15 +1,16 @@
 """Opening a file that another one names."""
 
-import os
 import re
 from collections.abc import Callable
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import TypeAlias
 
 from hptio.checkpoint import Checkpoint
 from hptio.errors import CorruptError, FormatError
 from hptio.folders.packed import packed_name
+from hptio.storage import platform
 from hptio.storage.folder import Folder, LocalFolder
+from hptio.storage.listing import lies_in
 from hptio.storage.source import Source
 from hptio.storage.stored import real_path
 
@@ -21,10 +22,10 @@ _SNAPSHOT = re.compile(r"(.*)/((?:models|datasets|spaces)--[^/]+)/snapshots/.*")
 
 def _leads_outside(folder: str, path: str) -> bool:
     """In the Hub's cache, every file is a link into a store of blobs."""
-    homes = [home := os.path.realpath(folder)]
-    if cached := _SNAPSHOT.fullmatch(home):
-        homes += [f"{cached[1]}/{cached[2]}/blobs", os.path.realpath(f"{cached[1]}/blobs")]
-    return not any(map(Path(real_path(Path(folder, path))).is_relative_to, homes))
+    homes = [home := platform.resolve(folder)]
+    if cached := _SNAPSHOT.fullmatch(platform.slashed(home)):
+        homes += [f"{cached[1]}/{cached[2]}/blobs", platform.resolve(f"{cached[1]}/blobs")]
+    return not any(lies_in(real_path(platform.join(folder, path)), home) for home in homes)
 
 
 def path_inside(folder: Folder, location: str, named_by: str, *, or_packed: bool = False) -> str:

@@ -201,7 +201,9 @@ class TransposedTensor(StridedTensor):
         self._passes += 1
         start = number * BAND_BYTES
         # Not from malloc, which would keep a freed band for each thread that ever made one.
-        band = memoryview(mmap.mmap(-1, min(BAND_BYTES, self.nbytes - start), mmap.MAP_PRIVATE))
+        band = memoryview(
+            mmap.mmap(-1, min(BAND_BYTES, self.nbytes - start), access=mmap.ACCESS_COPY)
+        )
         # A scratch of its own, or that of every waiting job would grow to the size of a read.
         self._assemble(self._slabs, start, band, Scratch())
         return band, len(band)

@@ -26,6 +26,7 @@ from hptio.formats.registry import SAFETENSORS
 from hptio.integrations.pretrained.handles import Failures, Handle
 from hptio.integrations.pretrained.sources import Origin, Request, hub_url, is_plain, name_of
 from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
+from hptio.storage import platform
 from hptio.storage.access import version_of
 from hptio.storage.folder import FileIn, LocalFolder, Src
 from hptio.storage.hub.folder import HubFolder
@@ -54,12 +55,14 @@ class Mirror:
     def __init__(self, origin: Origin, request: Request, failures: Failures) -> None:
         self.origin, self._request, self._failures = origin, request, failures
         self._top = ExitStack()
-        top = os.path.realpath(self._top.enter_context(work_folder()))
+        top = platform.resolve(self._top.enter_context(work_folder()))
         self._remove = weakref.finalize(self, self._top.close)
         # transformers names the package of a model's own code after the folder.
         name = os.path.basename(os.path.abspath(origin.name)) or "model"
         self.root = os.path.join(top, name)
         self.weights: dict[str, Weights] = {}
+        #: What each path that shows a user's own file or folder stands for.
+        self.links: dict[str, str] = {}
         self._checkpoints: dict[Component, Checkpoint] = {}
         self._opened, self._lock = ExitStack(), threading.RLock()
         # The library reads a config first, and must get the weights that were saved with that.
@@ -107,17 +110,18 @@ class Mirror:
                 is_shown = path in plain_files.get(owner, ())
             else:
                 is_shown = is_local or not (file or unpacked(name).lower().endswith(_UNUSED))
-            if is_shown:
+            if is_shown and not platform.name_fault(path):
                 self._show(path)
         for home in {"", self._request.subfolder} if is_local else ():
             self._link_the_rest(home)
 
     def _new(self, path: str) -> str:
-        os.makedirs(os.path.dirname(there := os.path.join(self.root, path)), exist_ok=True)
+        os.makedirs(os.path.dirname(there := LocalFolder(self.root).path(path)), exist_ok=True)
         return there
 
     def write(self, path: str, data: bytes) -> None:
         with suppress(FileNotFoundError):
+            self.links.pop(os.path.normpath(self._new(path)), None)
             os.unlink(self._new(path))  # Or it would go through a link, into the user's file.
         with open(self._new(path), "xb") as file:
             file.write(data)
@@ -127,13 +131,17 @@ class Mirror:
         if os.path.lexists(there := self._new(path)):
             return
         if isinstance(folder, LocalFolder):
-            os.symlink(os.path.join(os.getcwd(), folder.name, path), there)
+            self._link(platform.absolute(folder.path(path)), there)
         elif isinstance(folder, HubFolder):
-            os.symlink(os.path.abspath(folder.download(path)), there)
+            self._link(os.path.abspath(folder.download(path)), there)
         else:
             with closing(folder.open(path)) as source, open(there, "xb") as file:
                 for start in range(0, source.size, 8 * MIB):
                     file.write(source.read(start, 8 * MIB))
+
+    def _link(self, target: str, there: str) -> None:
+        platform.show(target, there)
+        self.links[os.path.normpath(there)] = target
 
     def _link_the_rest(self, inside: str) -> None:
         """The subfolders that were not searched for weights."""

@@ -50,8 +50,8 @@ def restore_names(result: object, mirror: Mirror) -> None:
                 f"disk offload would read {mirror.origin.name} as safetensors files while the "
                 "model runs. Use `hptio mount` or `hptio unpack`, or a `device_map` without 'disk'"
             )
-        if os.path.islink(path) and is_file(path):
-            name = os.readlink(path)
+        if (target := mirror.links.get(os.path.normpath(path))) and is_file(path):
+            name = target
         elif os.path.isfile(path):
             mirror.outlast(result)  # A tokenizer copies its vocabulary from there when it is saved.
             continue
@@ -63,4 +63,6 @@ def restore_names(result: object, mirror: Mirror) -> None:
 
 def renamed(text: str, mirror: Mirror) -> str:
     name = mirror.origin.name
-    return text.replace(f"{mirror.root}/", os.path.join(name, "")).replace(mirror.root, name)
+    return text.replace(os.path.join(mirror.root, ""), os.path.join(name, "")).replace(
+        mirror.root, name
+    )

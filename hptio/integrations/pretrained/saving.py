@@ -20,6 +20,7 @@ from hptio.formats.safetensors.writer import as_source
 from hptio.integrations.pretrained.sources import hub_url
 from hptio.integrations.pretrained.stand_ins import SERIALIZE_FILE
 from hptio.packing.saving import packed_folder
+from hptio.storage import platform
 from hptio.storage.folder import LocalFolder, StorageOptions, WritableFolder, writable_folder
 from hptio.storage.publish.folder import staged
 from hptio.storage.publish.temporaries import work_folder
@@ -129,7 +130,7 @@ def save_pretrained(
 
         def serialize_file(tensor_dict: Any, filename: Any, metadata: Any = None) -> None:
             tensors = {name: tensor_of(spec) for name, spec in tensor_dict.items()}
-            name = os.path.relpath(filename, work)
+            name = platform.slashed(os.path.relpath(filename, work))
             packed.pack(name, stock_file(tensors, metadata, name), SAFETENSORS, _usual_mode(work))
 
         with SERIALIZE_FILE.serving(work, serialize_file):

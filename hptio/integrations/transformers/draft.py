@@ -22,6 +22,7 @@ from hptio.integrations.transformers import folders
 from hptio.integrations.transformers.frozen import INDEX, Shard, with_frozen_apart
 from hptio.packing.saving import packed_folder
 from hptio.runtime.workers import Workers
+from hptio.storage import platform
 from hptio.storage.folder import LocalFolder
 from hptio.storage.publish.folder import staged
 from hptio.storage.source import BytesSource
@@ -52,7 +53,9 @@ class Draft:
 
     def _serialize_file(self, tensor_dict: Any, filename: Any, metadata: Any = None) -> None:
         tensors = _copies({name: tensor_of(spec) for name, spec in tensor_dict.items()})
-        self._weights[os.path.relpath(filename, self.folder)] = Shard(tensors, metadata)
+        self._weights[platform.slashed(os.path.relpath(filename, self.folder))] = Shard(
+            tensors, metadata
+        )
 
     @contextmanager
     def filling(self) -> Iterator[None]:

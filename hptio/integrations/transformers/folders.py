@@ -90,7 +90,7 @@ def newest(run: Path, needs_all_states: bool) -> Path:
 def stale_states(folder: Path) -> list[str]:
     """The weights and training states of an earlier checkpoint of the same step."""
     states = [p for p in folder.glob("*") if (file := parse(p.name)) and file.is_training_state]
-    return [str(path.relative_to(folder)) for path in [*_weights(folder), *states]]
+    return [path.relative_to(folder).as_posix() for path in [*_weights(folder), *states]]
 
 
 def rotate(saved: Path, limit: int | None, best: str | None, base: object = None) -> None:

@@ -23,6 +23,7 @@ from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.folders.packed import packed_name
 from hptio.formats.registry import SAFETENSORS
+from hptio.storage import platform
 from hptio.storage.folder import LocalFolder
 
 INDEX = ModelName().index_file(SAFETENSORS)
@@ -67,7 +68,7 @@ def _linked_shards(previous: Path, into: Path, mode: int) -> Iterator[Path]:
             path, link = previous / packed_name(name), into / f"linked-{number}.hpt"
             # Links share their permissions, and one that the user has changed is theirs.
             if os.lstat(path).st_mode == stat.S_IFREG | mode:
-                os.link(path, link, follow_symlinks=False)
+                platform.link(path, link)
                 yield link
 
 

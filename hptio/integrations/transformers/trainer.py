@@ -195,7 +195,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 if draft:
                     state.save_to_json(draft.folder / folders.MARKER)
                     (draft.folder / "training_args.bin").unlink(missing_ok=True)
-                    (draft.folder / "training_args.json").write_text(self.args.to_json_string())
+                    (draft.folder / "training_args.json").write_bytes(
+                        self.args.to_json_string().encode()
+                    )
             if draft:
                 draft.publish(self._states, self._pending, self.args.save_total_limit, best)
         finally:

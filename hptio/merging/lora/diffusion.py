@@ -12,6 +12,7 @@ from hptio.merging.lora import peft
 from hptio.merging.lora.adapter import Adapter, Layer
 from hptio.merging.lora.ldm import Modules
 from hptio.merging.lora.settings import Settings
+from hptio.storage import platform
 
 METADATA_KEY, DENOISER = "lora_adapter_metadata", "denoiser"
 _PREFIX = re.compile(
@@ -107,7 +108,7 @@ def _roots(parts: list[str], names: Collection[str], folder: str) -> dict[str, s
         for root in known
         if any(name.startswith(root) for name in names)
     }
-    folder = os.path.basename(folder.rstrip("/"))
+    folder = os.path.basename(platform.slashed(folder).rstrip("/"))
     if roots or (folder and part_at(folder) in (*parts, *_PARTS.values())):
         return roots or {part_at(folder): ""}
     return {parts[0] if len(parts) == 1 else DENOISER: ""}

@@ -17,6 +17,7 @@ from hptio.packing.mount.view import Entry, View
 from hptio.packing.rewriting import local_source
 from hptio.runtime.extras import require
 from hptio.runtime.text import printable
+from hptio.storage import platform
 from hptio.storage.source import Source
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ _MOST_READ_BYTES = 1 << 30
 
 def require_fuse() -> Any:
     """Import mfusepy, or raise with what this machine lacks for mounting."""
+    platform.require_posix("mounting")
     advice = "mounting needs FUSE: install fuse3 (apt install fuse3), or macFUSE on macOS"
     try:
         library = require("mfusepy", "mount")

@@ -9,7 +9,7 @@ import os
 import stat
 from collections.abc import Sequence
 
-from hptio.storage.platform import may_be_bucket, sync
+from hptio.storage import platform
 from hptio.storage.publish import temporaries
 
 _COPY_BYTES = 8 << 20
@@ -17,7 +17,7 @@ _COPY_BYTES = 8 << 20
 
 def lacks_rename(folder: str) -> bool:
     """Whether the folder's file system has no rename. Only a try tells, with an empty file."""
-    if not may_be_bucket(folder):
+    if not platform.may_be_bucket(folder):
         return False
     old, new = temporaries.new_name(folder), temporaries.new_name(folder)
     try:
@@ -48,13 +48,13 @@ def _copy(source: str, dest: str, durable: bool, made: list[str]) -> None:
 
     mode = os.lstat(source).st_mode
     if stat.S_ISLNK(mode):
-        os.symlink(os.readlink(source), dest)
+        platform.symlink(os.readlink(source), dest)
         made.append(dest)
     elif stat.S_ISDIR(mode):
         os.mkdir(dest, stat.S_IMODE(mode))
         made.append(dest)
         for name in sorted(os.listdir(source)):  # Which puts an index after its shards.
-            _copy(os.path.join(source, name), os.path.join(dest, name), durable, made)
+            _copy(platform.join(source, name), platform.join(dest, name), durable, made)
     else:
         descriptor = os.open(dest, os.O_CREAT | os.O_EXCL | os.O_WRONLY, stat.S_IMODE(mode))
         made.append(dest)
@@ -62,7 +62,7 @@ def _copy(source: str, dest: str, durable: bool, made: list[str]) -> None:
             shutil.copyfileobj(old, new, _COPY_BYTES)
             new.flush()
             if durable:
-                sync(descriptor)
+                platform.sync(descriptor)
 
 
 def copy_in(moves: Sequence[tuple[str | None, str]], durable: bool) -> None:

@@ -3,15 +3,15 @@
 import errno
 import io
 import os
-import stat
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import IO, Any, TypeAlias
 
+from hptio.storage import platform
 from hptio.storage.access import Access, access_if_any
-from hptio.storage.platform import freeing, sync
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.copying import copy_in, lacks_rename, refuse_existing
+from hptio.storage.publish.freeing import freeing
 from hptio.storage.publish.locks import hold
 from hptio.storage.publish.sinks import FileSink
 from hptio.storage.publish.sinks import Sink as Sink
@@ -20,47 +20,6 @@ from hptio.storage.stored import status_of
 Dest: TypeAlias = str | os.PathLike[str] | IO[bytes]
 #: Entered around the last step, with a path at which the finished file can be read.
 AroundRename: TypeAlias = Callable[[str], AbstractContextManager[object]]
-
-# Links in these folders stand for open streams, as /dev/stdout does, and must never be replaced.
-_STREAM_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
-
-
-def _open_unnamed(folder: str, mode: int) -> int | None:
-    """A file that vanishes with the process unless it is linked, if the system has those."""
-    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
-        with suppress(OSError):
-            return os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
-    return None
-
-
-def _link_unnamed(descriptor: int, path: str) -> None:
-    # Only with a descriptor, which an absolute path then overrides, does Python call linkat. That
-    # can follow the link in /proc.
-    os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
-
-
-def rename_if_free(source: str, dest: str) -> None:
-    """Raises `FileExistsError` instead of replacing anything."""
-    try:
-        os.link(source, dest, follow_symlinks=False)
-    except OSError:
-        if os.path.lexists(dest):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), dest) from None
-        os.rename(source, dest)  # A folder, or a file system without hard links.
-    else:
-        os.unlink(source)
-
-
-def sync_folder(folder: str) -> None:
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            sync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EACCES):
-            raise
 
 
 class blaming:
@@ -78,17 +37,16 @@ class blaming:
 
 
 @contextmanager
-def _temporary(folder: str, mode: int) -> Iterator[tuple[str, int, bool]]:
-    """A path, a file's descriptor, and whether the file is at that path yet."""
-    descriptor = _open_unnamed(folder, mode)
-    if descriptor is None:
+def _temporary(folder: str, mode: int) -> Iterator[tuple[str, int, str]]:
+    """The path that a new file has or will get, its descriptor, and a path that reads it now."""
+    if not (unnamed := platform.create_unnamed(folder, mode)):
         with temporaries.claimed_file(folder, mode) as (path, descriptor):
-            yield path, descriptor, True
+            yield path, descriptor, path
         return
-    path = temporaries.new_name(folder)
+    path, (descriptor, preview) = temporaries.new_name(folder), unnamed
     try:
         hold(descriptor)
-        yield path, descriptor, False
+        yield path, descriptor, preview
     except BaseException:
         temporaries.discard(path)
         raise
@@ -108,13 +66,12 @@ def _replacing(
     temporaries.sweep(folder := os.path.dirname(path))
     with freeing() as pin, ExitStack() as stack:
         with blaming(path):
-            temporary, descriptor, is_named = stack.enter_context(
+            temporary, descriptor, preview = stack.enter_context(
                 _temporary(folder, 0o600 if old else 0o666)
             )
-        preview = temporary if is_named else f"/proc/self/fd/{descriptor}"
-        access = access_if_any(path) if old else None
+        is_named, access = preview == temporary, access_if_any(path) if old else None
         try:
-            for limit in limits if is_named else ():
+            for limit in filter(None, (*limits, access)) if is_named else ():
                 limit.limit(preview)
             # Closing a copy reports a network file system's late errors before the rename.
             with open(os.dup(descriptor), "wb", buffering=0) as file:
@@ -125,18 +82,18 @@ def _replacing(
                 limit.limit(preview)
             with blaming(path):
                 if durable:
-                    sync(descriptor)
+                    platform.sync(descriptor)
                 if old:
                     pin(path)
             with around(preview), blaming(path):
                 if not is_named:
-                    _link_unnamed(descriptor, temporary)
-                (os.replace if replace else rename_if_free)(temporary, path)
+                    platform.name_unnamed(descriptor, temporary)
+                (platform.replace if replace else platform.rename_if_free)(temporary, path)
         except BaseException:
             pin(preview)
             raise
         if durable:
-            sync_folder(folder)
+            platform.sync_folder(folder)
 
 
 @contextmanager
@@ -145,7 +102,7 @@ def _copying(
 ) -> Iterator[Sink]:
     refuse_existing(path)
     with temporaries.work_folder() as work:
-        with publish(whole := os.path.join(work, "new"), durable=False, limits=limits) as sink:
+        with publish(whole := platform.join(work, "new"), durable=False, limits=limits) as sink:
             yield sink
         with around(whole), blaming(path):
             copy_in([(whole, path)], durable)
@@ -170,16 +127,15 @@ def _status(path: str) -> os.stat_result | None:
     return None
 
 
-def _is_stream(path: str, status: os.stat_result | None) -> bool:
-    return status is not None and (
-        not stat.S_ISREG(status.st_mode)
-        or os.path.dirname(os.path.abspath(path)) in _STREAM_FOLDERS
-    )
-
-
 def is_stream(path: str) -> bool:
     """Whether the path is a pipe or a device, which is written to instead of being replaced."""
-    return _is_stream(path, _status(path))
+    return platform.is_stream(path, _status(path))
+
+
+def refuse_name(name: str, path: str) -> None:
+    """Raise if a new entry would get another name than this, or would be a device."""
+    if fault := platform.name_fault(name):
+        raise OSError(errno.EINVAL, f"{fault}; choose another", path)
 
 
 def publish(
@@ -201,9 +157,10 @@ def publish(
         return _streaming(dest)
     path = os.fspath(dest)
     old = _status(path)
-    if _is_stream(path, old):
+    if platform.is_stream(path, old):
         return _device(path)
-    path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    refuse_name(os.path.basename(path), path)
+    path = platform.absolute(path)
     if lacks_rename(os.path.dirname(path)):
         return _copying(path, durable, limits, around)
     return _replacing(path, old, durable, replace, limits, around)

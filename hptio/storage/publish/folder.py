@@ -6,18 +6,21 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from hptio.storage.platform import freeing
+from hptio.storage import platform
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.copying import lacks_rename
-from hptio.storage.publish.file import blaming, sync_folder
+from hptio.storage.publish.file import blaming, refuse_name
+from hptio.storage.publish.freeing import freeing
 
 
 def make_folders(path: str, durable: bool) -> None:
     if not os.path.isdir(path):
-        make_folders(os.path.dirname(path), durable)
+        if (parent := os.path.dirname(path)) != path:  # Or it is a drive that is absent.
+            refuse_name(os.path.basename(path), path)
+            make_folders(parent, durable)
         os.makedirs(path, exist_ok=True)
         if durable:
-            sync_folder(os.path.dirname(path))
+            platform.sync_folder(os.path.dirname(path))
 
 
 @contextmanager
@@ -26,7 +29,8 @@ def staged(path: str, durable: bool) -> Iterator[str]:
 
     It lies inside `path` if that exists, to get its file system, group and default permissions.
     """
-    folder = os.path.realpath(path)
+    refuse_name(os.path.basename(platform.slashed(path).rstrip("/")), path)
+    folder = platform.resolve(path)
     parent = os.path.dirname(folder)
     make_folders(parent, durable)
     if exists := os.path.isdir(folder):
@@ -37,7 +41,7 @@ def staged(path: str, durable: bool) -> Iterator[str]:
             work = stack.enter_context(
                 temporaries.work_folder(None if lacks_rename(home) else home)
             )
-            os.mkdir(new := os.path.join(work, ".hptio-new"))
+            os.mkdir(new := platform.join(work, ".hptio-new"))
         try:
             yield new
         except KeyboardInterrupt:
@@ -48,18 +52,18 @@ def staged(path: str, durable: bool) -> Iterator[str]:
 
 def rename_folder(new: str, path: str, durable: bool) -> bool:
     """Returns False, with nothing moved, if there is a folder at `path` by then."""
-    folder = os.path.realpath(path)
+    folder = platform.resolve(path)
     if lacks_rename(os.path.dirname(folder)):
         os.makedirs(folder, exist_ok=True)
     if os.path.isdir(folder):
         return False
     try:
         with blaming(path):
-            os.rename(new, folder)
+            platform.rename(new, folder)
     except OSError as error:
         if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
             return False
         raise
     if durable:
-        sync_folder(os.path.dirname(folder))
+        platform.sync_folder(os.path.dirname(folder))
     return True

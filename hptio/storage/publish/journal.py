@@ -10,20 +10,21 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hptio.errors import CorruptError, HptioError
 from hptio.runtime.interrupts import uninterrupted
+from hptio.storage import platform
 from hptio.storage.access import is_open_for_writing
 from hptio.storage.digests import fingerprint_at
 from hptio.storage.names import JOURNAL
-from hptio.storage.platform import freeing
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.copying import copy_in, lacks_rename
-from hptio.storage.publish.file import publish, rename_if_free, sync_folder
-from hptio.storage.publish.locks import is_at, opened_with_lock
+from hptio.storage.publish.file import publish
+from hptio.storage.publish.freeing import freeing
+from hptio.storage.publish.locks import folder_lock, opened_with_lock
 
 _STEPS = ".hptio-steps"
 
@@ -60,9 +61,12 @@ class Journal:
     def moves(self, staged: str, folder: str) -> Iterator[tuple[str | None, str]]:
         """Each step's staged path, if it has one, and its path in the folder. Subfolders first."""
         for name, inner in self.folders.items():
-            yield from inner.moves(os.path.join(staged, name), os.path.join(folder, name))
+            yield from inner.moves(platform.join(staged, name), platform.join(folder, name))
         for step in (step for phase in self.phases for step in phase):
-            yield step.staged and os.path.join(staged, step.staged), os.path.join(folder, step.name)
+            yield (
+                step.staged and platform.join(staged, step.staged),
+                platform.join(folder, step.name),
+            )
 
 
 def interrupted(folder: str, cause: OSError) -> HptioError:
@@ -76,12 +80,12 @@ def _record(journal: Journal, staged: str, folder: str, durable: bool) -> None:
     """Write the list of steps among the staged files, and likewise for each subfolder."""
     os.makedirs(staged, exist_ok=True)
     for name, inner in journal.folders.items():
-        _record(inner, os.path.join(staged, name), os.path.join(folder, name), durable)
+        _record(inner, platform.join(staged, name), platform.join(folder, name), durable)
     found: dict[str, str | None] = {}
 
     def with_expected(step: Step) -> Step:
-        path = found.get(step.name, os.path.join(folder, step.name))
-        found[step.name] = step.staged and os.path.join(staged, step.staged)
+        path = found.get(step.name, platform.join(folder, step.name))
+        found[step.name] = step.staged and platform.join(staged, step.staged)
         return step._replace(expected=path and fingerprint_at(path))
 
     fields = {
@@ -89,18 +93,21 @@ def _record(journal: Journal, staged: str, folder: str, durable: bool) -> None:
         "folders": list(journal.folders),
         "is_always_readable": journal.is_always_readable and not journal.folders,
     }
-    with publish(os.path.join(staged, _STEPS), durable=durable) as sink:
+    with publish(platform.join(staged, _STEPS), durable=durable) as sink:
         sink.write(json.dumps(fields).encode())
 
 
-def _read(descriptor: int, where: str) -> tuple[list[list[Step]], list[str], bool]:
+def _is_own_name(name: str) -> bool:
+    return name not in ("", ".", "..") and "/" not in name and not platform.name_fault(name)
+
+
+def _read(text: bytes, where: str) -> tuple[list[list[Step]], list[str], bool]:
     """A folder may come from anyone, so its steps may name only its own entries."""
     try:
-        with open(descriptor, "rb", closefd=False) as file:
-            fields: Any = json.load(file)
+        fields: Any = json.loads(text)
         phases = [[Step(*step) for step in phase] for phase in fields["phases"]]
         names = [each for phase in phases for step in phase for each in step[:2] if each]
-        if all(n not in ("", ".", "..") and "/" not in n for n in names + fields["folders"]):
+        if all(map(_is_own_name, names + fields["folders"])):
             return phases, fields["folders"], bool(fields["is_always_readable"])
     except (ValueError, LookupError, TypeError):
         pass
@@ -108,7 +115,7 @@ def _read(descriptor: int, where: str) -> tuple[list[list[Step]], list[str], boo
 
 
 def _is_as_expected(step: Step, folder: str) -> bool:
-    if fingerprint_at(path := os.path.join(folder, step.name)) != step.expected:
+    if fingerprint_at(path := platform.join(folder, step.name)) != step.expected:
         return False
     return step.mtime is None or (
         os.stat(path).st_mtime_ns == step.mtime and not is_open_for_writing(path)
@@ -121,73 +128,86 @@ def _remaining(phases: list[list[Step]], journal: str) -> list[list[Step]]:
     last = {
         step.name: number
         for number, step in enumerate(steps)
-        if step.staged and not os.path.lexists(os.path.join(journal, step.staged))
+        if step.staged and not os.path.lexists(platform.join(journal, step.staged))
     }
     numbers = iter(range(len(steps)))
     return [[step for step in phase if next(numbers) > last.get(step.name, -1)] for phase in phases]
 
 
 def _take(step: Step, staged: str, folder: str, keep_open: Callable[[str], None]) -> None:
-    keep_open(path := os.path.join(folder, step.name))
+    keep_open(path := platform.join(folder, step.name))
     if step.staged:
-        os.replace(os.path.join(staged, step.staged), path)
+        platform.replace(platform.join(staged, step.staged), path)
     else:
         with suppress(FileNotFoundError):
-            os.unlink(path)
+            platform.remove(path)
 
 
 def _take_steps(phases: list[list[Step]], folder: str, durable: bool) -> list[str]:
     """Returns the names that somebody else has changed meanwhile, and that were left alone."""
-    journal, skipped = os.path.join(folder, JOURNAL), list[str]()
+    journal, skipped = platform.join(folder, JOURNAL), list[str]()
     remaining = _remaining(phases, journal)
     first = {step.name: step for phase in remaining[::-1] for step in phase[::-1]}
     if remaining == phases and any(step.staged for step in first.values()):
         # Nothing has happened yet, so it is still possible for nothing to happen.
-        gone = {s.name for s in first.values() if not os.path.lexists(os.path.join(folder, s.name))}
+        gone = {
+            s.name for s in first.values() if not os.path.lexists(platform.join(folder, s.name))
+        }
         checked = (step for step in first.values() if step.staged or step.name not in gone)
         if changed := [step.name for step in checked if not _is_as_expected(step, folder)]:
             return changed
     # An original goes only while its new form is there, which a user may have removed by now.
     arrived = {step.name for phase in phases for step in phase if step.staged} - first.keys()
-    is_whole = all(os.path.lexists(os.path.join(folder, name)) for name in arrived)
+    is_whole = all(os.path.lexists(platform.join(folder, name)) for name in arrived)
     with freeing() as keep_open:
         for phase in filter(None, remaining):
             for step in phase:
-                path = os.path.join(folder, step.name)
+                path = platform.join(folder, step.name)
                 is_only_copy = step.mtime is not None and (skipped or not is_whole)
                 if os.path.lexists(path) and (is_only_copy or not _is_as_expected(step, folder)):
                     skipped.append(step.name)
                 else:
                     _take(step, journal, folder, keep_open)
             if durable:
-                sync_folder(folder)
+                platform.sync_folder(folder)
     return skipped
 
 
 @contextmanager
-def _working_on(steps: str) -> Iterator[int]:
-    with opened_with_lock(steps) as descriptor:
+def _working_on(steps: str, folder: str) -> Iterator[bytes]:
+    """Lock a list of steps, and read it. Raises `FileNotFoundError` if it is done by then."""
+    with ExitStack() as stack:
+        if platform.MOVES_OPEN_FILES:
+            descriptor = stack.enter_context(opened_with_lock(steps))
+            if not platform.is_at(descriptor, steps):  # Its writer was alive, and has finished.
+                raise FileNotFoundError(steps)
+        else:  # The list moves with the journal, so the lock lies beside that.
+            with suppress(PermissionError):  # Whoever may not write there changes nothing.
+                stack.enter_context(folder_lock(folder, JOURNAL))
+            descriptor = platform.open_to_lock(steps)
+        with open(descriptor, "rb", closefd=not platform.MOVES_OPEN_FILES) as file:
+            text = file.read()
         _thread.depth = getattr(_thread, "depth", 0) + 1
         try:
-            yield descriptor
+            yield text
         finally:
             _thread.depth -= 1
 
 
-def _finish(folder: str, descriptor: int, durable: bool, is_writer: bool) -> list[str]:
+def _finish(folder: str, text: bytes, durable: bool, is_writer: bool) -> list[str]:
     """Hand each subfolder its own journal, so that it can be moved or copied by itself."""
-    journal, skipped = os.path.join(folder, JOURNAL), []
-    phases, folders, is_always_readable = _read(descriptor, os.path.join(journal, _STEPS))
+    journal, skipped = platform.join(folder, JOURNAL), []
+    phases, folders, is_always_readable = _read(text, platform.join(journal, _STEPS))
     try:
         for name in folders:
-            inner, staged = os.path.join(folder, name), os.path.join(journal, name)
+            inner, staged = platform.join(folder, name), platform.join(journal, name)
             is_own = is_writer or not (os.path.islink(inner) or os.path.islink(staged))
             if os.path.isdir(inner) and os.path.isdir(staged) and is_own:
                 _resume(inner, durable, is_writer)
-                os.rename(staged, os.path.join(inner, JOURNAL))
+                platform.rename(staged, platform.join(inner, JOURNAL))
                 skipped += [f"{name}/{each}" for each in _resume(inner, durable, is_writer)]
         skipped += _take_steps(phases, folder, durable)
-        os.rename(journal, aside := temporaries.new_name(folder))
+        platform.rename(journal, aside := temporaries.new_name(folder))
     except OSError as error:
         if is_writer:
             error.add_note(f"The next use of {folder} finishes this write.")
@@ -200,17 +220,17 @@ def _finish(folder: str, descriptor: int, durable: bool, is_writer: bool) -> lis
 
 
 def _resume(folder: str, durable: bool, is_writer: bool) -> list[str]:
+    platform.recover(folder)
     try:
-        status = os.lstat(journal := os.path.join(folder, JOURNAL))
+        status = os.lstat(journal := platform.join(folder, JOURNAL))
     except OSError:
         return []
     # In a folder such as /tmp, another user could have us remove files that they cannot.
-    is_foreign = status.st_uid != os.geteuid() and os.stat(folder).st_mode & stat.S_ISVTX
+    is_foreign = status.st_uid != platform.user_id() and os.stat(folder).st_mode & stat.S_ISVTX
     if stat.S_ISDIR(status.st_mode) and not is_foreign:
-        steps = os.path.join(journal, _STEPS)
-        with suppress(FileNotFoundError), _working_on(steps) as descriptor:
-            if is_at(descriptor, steps):  # Or its writer was alive, and has finished.
-                return _finish(folder, descriptor, durable, is_writer)
+        steps = platform.join(journal, _STEPS)
+        with suppress(FileNotFoundError), _working_on(steps, folder) as text:
+            return _finish(folder, text, durable, is_writer)
     return []
 
 
@@ -222,10 +242,12 @@ def settle(folder: str) -> None:
 
 def settle_from_above(folder: str) -> None:
     """Before a folder is written: also finish a dead write to a tree that it is part of."""
-    parts = os.path.realpath(folder).split("/")
-    for depth in range(2, len(parts)):
+    above = [platform.resolve(folder)]
+    while (parent := os.path.dirname(above[-1])) != above[-1]:
+        above.append(parent)
+    for each in above[:0:-1]:
         with suppress(HptioError, OSError):
-            settle("/".join(parts[:depth]))
+            settle(each)
     _resume(folder or ".", durable=True, is_writer=True)
 
 
@@ -241,19 +263,19 @@ def commit(journal: Journal, staged: str, folder: str, durable: bool, replace: b
         for step in steps:  # One step is whole by itself.
             with freeing() as keep_open:
                 if step.staged and not replace:
-                    rename_if_free(
-                        os.path.join(staged, step.staged), os.path.join(folder, step.name)
+                    platform.rename_if_free(
+                        platform.join(staged, step.staged), platform.join(folder, step.name)
                     )
                 else:
                     _take(step, staged, folder, keep_open)
                 if durable:
-                    sync_folder(folder)
+                    platform.sync_folder(folder)
         return
     _record(journal, staged, folder, durable)
-    with _working_on(os.path.join(staged, _STEPS)) as descriptor, uninterrupted():
-        os.rename(staged, os.path.join(folder, JOURNAL))
+    with _working_on(platform.join(staged, _STEPS), folder) as text, uninterrupted():
+        platform.rename(staged, platform.join(folder, JOURNAL))
         if durable:
-            sync_folder(folder)
-        if skipped := _finish(folder, descriptor, durable, is_writer=True):
+            platform.sync_folder(folder)
+        if skipped := _finish(folder, text, durable, is_writer=True):
             why = "another program changed it meanwhile, so it is left as it is"
-            raise OSError(errno.ESTALE, why, os.path.join(folder, skipped[0]))
+            raise OSError(errno.ESTALE, why, platform.join(folder, skipped[0]))

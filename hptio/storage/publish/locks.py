@@ -1,43 +1,29 @@
 """Locks that end with their process, so that a dead writer can be told from a live one."""
 
-import fcntl
 import os
 import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
+from hptio.storage import platform
+
 _held: set[object] = set()
-
-
-def is_at(descriptor: int, path: str) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except FileNotFoundError:
-        return False
 
 
 def hold(descriptor: int) -> None:
     """Wait for the lock. Where there are no locks, nobody else can get it either."""
     with suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-
-
-def _open(path: str) -> int:
-    # NFS locks only the files that are open for writing.
-    is_writable = os.path.isfile(path) and os.access(path, os.W_OK, effective_ids=True)
-    return os.open(
-        path, (os.O_RDWR if is_writable else os.O_RDONLY) | os.O_NOFOLLOW | os.O_NONBLOCK
-    )
+        platform.lock(descriptor, wait=True)
 
 
 @contextmanager
 def try_lock(path: str) -> Iterator[None]:
     """Hold the lock of a file or folder. Raises `OSError` if someone else has it."""
-    descriptor = _open(path)
+    descriptor = platform.open_to_lock(path)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not is_at(descriptor, path):
+        platform.lock(descriptor, wait=False)
+        if not platform.is_at(descriptor, path):
             raise FileNotFoundError(path)
         yield
     finally:
@@ -52,24 +38,22 @@ def _locked(descriptor: int) -> Iterator[int]:
     finally:
         # Closing would not free a lock that a child has inherited by `fork`.
         with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            platform.unlock(descriptor)
         os.close(descriptor)
 
 
 def opened_with_lock(path: str) -> AbstractContextManager[int]:
     """Open a file and wait for its lock. By then, another file may have its name."""
-    return _locked(_open(path))
+    return _locked(platform.open_to_lock(path))
 
 
-def _open_lock_file(path: str) -> int:
+def open_lock_file(path: str) -> int:
+    """Open a file that serves only as a lock, and make it if it is absent."""
     while True:
         with suppress(FileExistsError):
-            descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
-            with suppress(OSError):
-                os.fchmod(descriptor, 0o666)  # Other users wait their turn too.
-            return descriptor
+            return platform.create_lock(path)
         with suppress(FileNotFoundError):
-            return _open(path)
+            return platform.open_to_lock(path)
 
 
 @contextmanager
@@ -78,18 +62,18 @@ def folder_lock(folder: str, purpose: str = "write") -> Iterator[None]:
 
     A thread may take a lock that it holds. Of two folders, the outer one is locked first.
     """
-    path = os.path.join(folder, f".hptio-{zlib.crc32(os.fsencode(purpose)):08x}.lock")
+    path = platform.join(folder, f".hptio-{zlib.crc32(os.fsencode(purpose)):08x}.lock")
     status = os.stat(folder or ".")
     key = os.getpid(), threading.get_ident(), status.st_dev, status.st_ino, purpose
     while key not in _held:
-        with _locked(_open_lock_file(path)) as descriptor:
-            if is_at(descriptor, path):
+        with _locked(open_lock_file(path)) as descriptor:
+            if platform.is_at(descriptor, path):
                 try:
                     _held.add(key)
                     yield
                 finally:
                     _held.discard(key)
                     with suppress(OSError):
-                        os.unlink(path)
+                        platform.remove(path)
                 return
     yield

@@ -2,7 +2,6 @@
 
 import errno
 import io
-import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -12,8 +11,8 @@ from hptio import _core
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.turns import Turns
 from hptio.runtime.workers import Workers
+from hptio.storage import platform
 from hptio.storage.fetch import direct_by_environment
-from hptio.storage.platform import may_be_bucket, write_back
 from hptio.storage.source import Source
 
 Parts: TypeAlias = Sequence[bytes | memoryview]
@@ -21,7 +20,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _COPY_BYTES = 1 << 20
-_MOST_PARTS = 1024  # IOV_MAX on Linux and macOS.
 # A smaller write would mostly wait for the disk's answer.
 _LEAST_DIRECT_BYTES = 1 << 20
 _LEAST_RING_BYTES, _MOST_RING_BYTES = 8 << 20, 32 << 20
@@ -77,8 +75,7 @@ class FileSink(Sink):
     def __init__(self, file: IO[bytes], folder: str, preview: str, durable: bool) -> None:
         super().__init__(file, folder, preview)
         self._durable = durable
-        # The mount of a bucket may take writes only in order, and fails for good at any other.
-        self._is_in_order = may_be_bucket(folder)
+        self._is_in_order = platform.writes_in_order(folder)
         self._is_direct = durable and not self._is_in_order and direct_by_environment() is not False
         self.copies = int(self._is_direct)
 
@@ -153,11 +150,6 @@ class FileSink(Sink):
         return start, self.position, parts
 
     def _write_at(self, start: int, end: int, parts: Parts) -> None:
-        rest, at = [b"".join(parts)] if len(parts) > _MOST_PARTS else parts, start
-        while at < end:
-            if not (count := os.pwritev(self._file.fileno(), rest, at)):
-                raise BlockingIOError(errno.EAGAIN, "the destination takes no more bytes")
-            if (at := at + count) < end:
-                rest = [memoryview(b"".join(rest))[count:]]
+        platform.write_at(self._file.fileno(), parts, start, end)
         if self._durable:
-            write_back(self._file.fileno(), start, end)
+            platform.write_back(self._file.fileno(), start, end)

@@ -2,15 +2,15 @@
 
 import os
 import re
-import stat
 import time
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import IO
 
-from hptio.storage.publish.locks import hold, is_at, try_lock
+from hptio.storage import platform
+from hptio.storage.names import host_mark, temporary_name
+from hptio.storage.publish.locks import hold, try_lock
 
 NAME = re.compile(r"\.hptio-(?:(?P<host>[0-9a-f]{8})[0-9a-f]{16}\.tmp|[0-9a-f]{8}\.lock)")
 
@@ -21,22 +21,18 @@ _FILES_A_SAVE = 200
 _saves_to_skip: dict[str, int] = {}
 
 
-def _host() -> str:
-    return f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
-
-
 def new_name(folder: str) -> str:
-    return os.path.join(folder, f".hptio-{_host()}{os.urandom(8).hex()}.tmp")
+    return platform.join(folder, temporary_name(platform.host_name()))
 
 
 def _remove(path: str) -> None:
     # Not shutil.rmtree, which can turn Ctrl-C into an OSError by closing a descriptor twice.
-    if stat.S_ISDIR(os.lstat(path).st_mode):
+    if platform.is_real_folder(path):
         for name in os.listdir(path):
-            _remove(os.path.join(path, name))
+            _remove(platform.join(path, name))
         os.rmdir(path)
     else:
-        os.unlink(path)
+        platform.remove(path)
 
 
 def discard(path: str) -> None:
@@ -57,7 +53,7 @@ def claimed(folder: str, create: Callable[[str], int | None]) -> Iterator[tuple[
         try:
             if (descriptor := create(path)) is not None:
                 hold(descriptor)
-                if is_at(descriptor, path):
+                if platform.is_at(descriptor, path):
                     yield path, descriptor
                     return
         finally:
@@ -71,13 +67,13 @@ def claimed(folder: str, create: Callable[[str], int | None]) -> Iterator[tuple[
 
 
 def claimed_file(folder: str, mode: int) -> AbstractContextManager[tuple[str, int]]:
-    return claimed(folder, partial(os.open, flags=os.O_CREAT | os.O_EXCL | os.O_RDWR, mode=mode))
+    return claimed(folder, partial(platform.create, mode=mode))
 
 
 def _create_private_folder(path: str) -> int | None:
-    os.mkdir(path, stat.S_IRWXU)
+    os.mkdir(path, platform.PRIVATE_FOLDER_MODE)
     with suppress(FileNotFoundError):
-        return os.open(path, os.O_RDONLY)
+        return platform.open_to_lock(path)
     return None
 
 
@@ -104,9 +100,10 @@ def _remove_if_stale(path: str, host: str | None) -> None:
         found = os.lstat(path)
         is_old = time.time() - found.st_mtime > _FOREIGN_SECONDS
         # An earlier release swapped folders, and one that it set aside may hold anyone's files.
-        if os.path.lexists(os.path.join(path, ".hptio-journal")):
+        if os.path.lexists(platform.join(path, ".hptio-journal")):
             return
-        if found.st_uid == os.geteuid() and (host in (None, _host()) or is_old):
+        is_local = host in (None, host_mark(platform.host_name()))
+        if found.st_uid == platform.user_id() and (is_local or is_old):
             with try_lock(path):
                 discard(path)
 
@@ -121,4 +118,4 @@ def sweep(folder: str) -> None:
         if len(names) >= _FILES_A_SAVE:
             _saves_to_skip[folder] = len(names) // _FILES_A_SAVE
         for match in filter(None, map(NAME.fullmatch, names)):
-            _remove_if_stale(os.path.join(folder, match[0]), match["host"])
+            _remove_if_stale(platform.join(folder, match[0]), match["host"])

@@ -5,19 +5,22 @@ import shutil
 import tempfile
 from typing import IO
 
+from hptio.storage import platform
 from hptio.storage.descriptors import SelfClosingFile, is_spare
 from hptio.storage.source import FileSource, Source
 
 
 class _Stretch(Source):
-    def __init__(self, file: SelfClosingFile, start: int, size: int, name: str) -> None:
-        self._file: SelfClosingFile | None = file
+    def __init__(self, file: IO[bytes], start: int, size: int, name: str) -> None:
+        self._file: IO[bytes] | None = file
         self._start, self.size, self.name = start, size, name
 
     def _read_some(self, offset: int, out: memoryview) -> int:
         if (file := self._file) is None:
             raise ValueError(f"{self.name} is closed")
-        return os.preadv(file.fileno(), [out[: max(0, self.size - offset)]], self._start + offset)
+        return platform.read_at(
+            file.fileno(), out[: max(0, self.size - offset)], self._start + offset
+        )
 
     def close(self) -> None:
         self._file = None
@@ -38,8 +41,9 @@ class Downloads:
         if self._shared is None:
             with tempfile.TemporaryFile() as new:
                 self._shared = SelfClosingFile(os.dup(new.fileno()), "r+")
+            self._reader = platform.reader_of(self._shared)
         start, size = self._shared.tell(), download.tell()
         download.seek(0)
         with open(self._shared.fileno(), "wb", closefd=False) as buffered:
             shutil.copyfileobj(download, buffered)
-        return _Stretch(self._shared, start, size, name)
+        return _Stretch(self._reader, start, size, name)
