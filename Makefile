@@ -15,7 +15,7 @@ PYTHON_TAG = $(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_ta
 WHEEL_TOOLS = $(abspath $(BUILD))/venvs/wheel-$(PYTHON_TAG)
 
 .PHONY: build demo test test-all test-light test-faults test-transformers4 test-vllm \
-	test-quantisers test-gpu unpack-wheels gpu-wheels test-native test-arm fuzz lint format bench \
+	test-quantisers test-gpu unpack-wheels gpu-wheels test-native test-arm test-windows bench-windows link-macos fuzz lint format bench \
 	docs wheel clean
 
 build: $(VENV)/.built
@@ -88,6 +88,17 @@ test-native: $(BUILD)/sanitised/against_portable
 test-arm: $(BUILD)/arm/against_portable
 	qemu-aarch64 $<
 
+# A Windows wheel, and the tests under Wine. RUN gives that Python other arguments than pytest's.
+test-windows: RUN ?= -m pytest --numprocesses auto --dist loadfile $(ARGS)
+test-windows: build
+	PYTHON=$(PYTHON) LINUX_PYTHON=$(abspath $(BIN))/python tests/cross/run $(BUILD) windows $(RUN)
+
+bench-windows:
+	$(MAKE) test-windows RUN="-m benchmarks.windows"
+
+link-macos:
+	PYTHON=$(PYTHON) tests/cross/run $(BUILD) macos
+
 # Needs clang and its libFuzzer. The corpus is kept, so that each run goes on from the last.
 fuzz: $(BUILD)/fuzz/fuzz_codec $(BUILD)/fuzz/write_seeds
 	$(BUILD)/fuzz/write_seeds $(BUILD)/fuzz/corpus
@@ -141,7 +152,7 @@ $(VENV)/.%: requirements/%.txt $(VENV)/.created
 $(VENV)/.test: requirements/light.txt
 
 # The native tests are built without Python, in a folder for each compiler.
-CODEC := $(patsubst %.cpp,%.o,$(wildcard native/codec/*.cpp native/kernels/*.cpp native/pipeline/*.cpp))
+CODEC := $(patsubst %.cpp,%.o,$(wildcard $(addprefix native/,$(addsuffix /*.cpp,codec kernels pipeline platform))))
 ELEMENTWISE := $(patsubst %.cpp,%.o,$(wildcard native/elementwise/*.cpp))
 FLAGS := -std=c++20 -Wall -Wextra -Werror -ffp-contract=off -pthread -Inative
 SANITISE := -O1 -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS

@@ -1,10 +1,13 @@
 import os
+import sys
 import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from hptio import _core
+
+pytest_plugins = ["tests.support.light", "tests.support.windows"] if sys.platform == "win32" else []
 
 # Before anything reads it, and for child processes too: no test sees the user's own tuning, or
 # leaves notes on deltas in their state folder.

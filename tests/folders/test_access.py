@@ -22,7 +22,8 @@ ACL = "system.posix_acl_access"
 # The owner may write, user 1234 may read, and the group and others may not.
 ENTRIES = [(1, 6, -1), (2, 4, 1234), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
 ONE_READER = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each) for each in ENTRIES)
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="changes owners")
+pytestmark = pytest.mark.posix("modes")
+needs_root = pytest.mark.skipif(os.name == "posix" and os.geteuid() != 0, reason="changes owners")
 
 
 def mode(path):

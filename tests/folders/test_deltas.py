@@ -17,6 +17,7 @@ from hptio.cli import main
 from hptio.commands.info import summarise
 from tests.folders.test_ranks_format import ARRAYS, file_of, write_folder
 from tests.support import MIB, assert_same, noise, saved, weights
+from tests.support.descriptors import open_count
 
 
 def tuned_from(array, share=1.0, seed=1):
@@ -305,11 +306,11 @@ def test_closing_frees_what_a_transposed_base_spooled(pair, monkeypatch):
     monkeypatch.setattr("hptio.formats.common.strided.BAND_BYTES", MIB // 4)
     torch.save({"w": torch.from_numpy(pair[0]["w"].T.copy()).T}, "base.pt")
     gc.collect()
-    before = len(os.listdir("/dev/fd"))
+    before = open_count()
     with hptio.open("tuned.hpt", base="base.pt") as checkpoint:
         assert_same(checkpoint["w"][:3], pair[1]["w"][:3])
-        assert len(os.listdir("/dev/fd")) == before + 3
-    assert len(os.listdir("/dev/fd")) == before
+        assert open_count() == before + 3
+    assert open_count() == before
 
 
 def test_merge_and_statistics_with_a_base_that_moved(pair):

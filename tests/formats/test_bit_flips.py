@@ -16,7 +16,8 @@ import hptio
 from hptio import BaseMismatchError, CorruptError, FormatError, HptioError, HptioWarning, LimitError
 from hptio.cli import main
 from hptio.compress.codecs import Codec
-from tests.support import assert_same, bits, saved, weights
+from tests.support import assert_same, bits, flip_bits, saved, weights
+from tests.support.descriptors import open_count
 from tests.support.faults import SCALE
 from tests.support.victims import VICTIMS, chunks_of
 
@@ -102,16 +103,15 @@ WAYS = [by_load, by_mmap, by_slices, by_rescue]
 @contextmanager
 def flipped(path, at, bit=0):
     with open(path, "r+b", buffering=0) as file:
-        (byte,) = os.pread(file.fileno(), 1, at)
-        os.pwrite(file.fileno(), bytes([byte ^ 1 << bit]), at)
+        flip_bits(file, at, 1 << bit)
         yield
-        os.pwrite(file.fileno(), bytes([byte]), at)
+        flip_bits(file, at, 1 << bit)
 
 
 @pytest.mark.filterwarnings("ignore::hptio.HptioWarning")
 def test_flipped_bits(victim):
     """Half fall anywhere, and half in a region picked first, which favours the small ones."""
-    rng, descriptors = random.Random(0), len(os.listdir("/dev/fd"))
+    rng, descriptors = random.Random(0), open_count()
     for round in range(FLIPS):
         target = rng.choice(victim.targets)
         regions = [region[:2] for region in target.regions if region[0] < region[1]]
@@ -119,7 +119,7 @@ def test_flipped_bits(victim):
         with flipped(target.path, at, rng.randrange(8)):
             WAYS[round % len(WAYS)](victim, target.lost_with(at))
     by_load(victim, set())
-    assert len(os.listdir("/dev/fd")) <= descriptors
+    assert open_count() <= descriptors
 
 
 def test_truncations(victim):

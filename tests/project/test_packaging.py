@@ -98,6 +98,9 @@ import ast, subprocess, sys
 for language, code in ast.literal_eval(sys.argv[1]):
     if language == "python":
         exec(code, globals())
+    elif sys.platform == "win32":
+        for line in code.splitlines():
+            subprocess.run([sys.executable, "-m", *line.split()], check=True)
     else:
         subprocess.run(["/bin/sh", "-ec", code], check=True)
 import hptio

@@ -14,6 +14,7 @@ import hptio.safetensors
 from hptio.safetensors import SafetensorError, reader, safe_open
 from hptio.safetensors.numpy import load, load_file, save, save_file
 from tests.support import assert_same, run_python, weights
+from tests.support.descriptors import open_count
 
 TENSORS = {f"layer.{n}": weights((50, 20), seed=n) for n in range(40)}
 
@@ -130,13 +131,13 @@ def test_the_reserved_name_is_refused(path):
 
 def test_the_file_stays_open_just_as_long_as_something_can_read_it(path):
     save_file(TENSORS, path)
-    before = len(os.listdir("/dev/fd"))
+    before = open_count()
     with safe_open(path, "np") as file:
         part = file.get_slice("layer.3")
     save_file({}, path)
     assert_same(part[2:], TENSORS["layer.3"][2:])
     del part
-    assert len(os.listdir("/dev/fd")) == before
+    assert open_count() == before
 
 
 def test_a_mapped_tensor_keeps_its_values_when_its_file_is_saved_over(tmp_path):

@@ -22,6 +22,7 @@ import pytest
 import hptio
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
+from hptio.storage.publish import freeing
 from hptio.storage.source import PathSource
 from tests.support import MIB, assert_same, weights
 from tests.support.faults import (
@@ -51,11 +52,11 @@ def ctrl_c_raises():
     signal.signal(signal.SIGINT, handler)
 
 
-@pytest.fixture(params=["unnamed", "named"])
+@pytest.fixture(params=["unnamed", "named"] if hasattr(os, "O_TMPFILE") else ["named"])
 def unnamed(request, monkeypatch):
     if request.param == "named":
         refuse_unnamed_files(monkeypatch)
-    return request.param == "unnamed" and hasattr(os, "O_TMPFILE")
+    return request.param == "unnamed"
 
 
 def steps(case, tmp_path):
@@ -94,7 +95,7 @@ def test_a_kill_while_a_file_is_written_leaves_litter_only_if_it_has_a_name(
 
 
 @every_case
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
+@pytest.mark.parametrize("number", [9, signal.SIGINT], ids=["kill", "ctrl-c"])
 def test_a_signal_at_a_random_moment(tmp_path, case, unnamed, number):
     rng, root = random.Random(str(case)), case.prepare(tmp_path / "root")
     reading, writing = os.pipe()
@@ -229,17 +230,18 @@ def test_whatever_is_shown_was_synced_first_and_its_folder_afterwards(tmp_path, 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sync_file_range")
 def test_the_disk_stays_close_behind_a_durable_file(path, monkeypatch):
-    calls, sync_range = [], platform._sync_range
+    posix = platform.posix
+    calls, sync_range = [], posix._sync_range
     monkeypatch.setenv("HPTIO_DIRECT", "0")
-    monkeypatch.setattr(platform, "_BACKLOG_BYTES", 8 * MIB)
-    monkeypatch.setattr(platform, "_sync_range", lambda *a: (calls.append(a[1:]), sync_range(*a)))
+    monkeypatch.setattr(posix, "_BACKLOG_BYTES", 8 * MIB)
+    monkeypatch.setattr(posix, "_sync_range", lambda *a: (calls.append(a[1:]), sync_range(*a)))
     for durable in (True, False):
         hptio.save(weights(5 * MIB), path, compress="none", durable=durable, threads=1)
     first, second = (0, 8 * MIB), (8 * MIB, 16 * MIB)
     assert calls == [
-        (*first, platform._START),
-        (*second, platform._START),
-        (*first, platform._WAIT),
+        (*first, posix._START),
+        (*second, posix._START),
+        (*first, posix._WAIT),
     ]
     with pytest.raises(OSError, match="Bad file descriptor"):
         platform.write_back(-1, 0, 8 * MIB)
@@ -247,6 +249,7 @@ def test_the_disk_stays_close_behind_a_durable_file(path, monkeypatch):
 
 @every_case
 @pytest.mark.parametrize("interrupted", [False, True])
+@pytest.mark.posix("system")
 def test_only_ctrl_c_leaves_large_files_to_be_freed(tmp_path, monkeypatch, case, interrupted):
     root, close = case.prepare(tmp_path / "root"), os.close
     allowed, freed = threading.Event(), []
@@ -257,7 +260,7 @@ def test_only_ctrl_c_leaves_large_files_to_be_freed(tmp_path, monkeypatch, case,
             freed.append(os.fstat(descriptor).st_nlink)
         close(descriptor)
 
-    monkeypatch.setattr(platform, "_LARGE_BYTES", 1000)
+    monkeypatch.setattr(freeing, "_LARGE_BYTES", 1000)
     monkeypatch.setattr(os, "close", close_slowly)
     if interrupted:
         with (
@@ -379,7 +382,7 @@ def test_a_file_cut_short_while_it_is_read_is_an_error(tmp_path, monkeypatch, na
 
     # The core reads by itself, through the descriptor.
     monkeypatch.setattr(PathSource, "descriptor", property(cutting(PathSource.descriptor.fget)))
-    monkeypatch.setattr(os, "preadv", cutting(os.preadv))
+    monkeypatch.setattr(platform, "read_at", cutting(platform.read_at))
     intact = hptio.load(path, framework="numpy")
     total, errors = len(reads), 0
     for _ in range(10 * SCALE):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import hptio
+from hptio.storage import platform
 from hptio.storage import source as sources
 from tests.folders.test_ranks_format import write_folder
 from tests.support import assert_same, saved, weights
@@ -71,7 +72,7 @@ def scarce(monkeypatch):
 
 def replace(path, data):
     path.with_name("new").write_bytes(data)
-    path.with_name("new").replace(path)
+    platform.replace(str(path.with_name("new")), str(path))
 
 
 def recreate_with_the_same_time(path, data):
@@ -82,7 +83,8 @@ def recreate_with_the_same_time(path, data):
 
 
 def remove(path, data):
-    shutil.rmtree(path.parent)
+    platform.remove(str(path))
+    shutil.rmtree(path.parent, ignore_errors=True)
 
 
 def rewrite(path, data):
@@ -123,6 +125,7 @@ def test_a_file_is_found_again_after_its_link_and_the_working_folder_change(
         assert_same(checkpoint["x"].read(), OLD["x"])
 
 
+@pytest.mark.posix("system")
 def test_a_file_without_a_name_stays_open(path, scarce):
     hptio.save(OLD, path)
     with path.open("rb") as file:
@@ -136,7 +139,7 @@ def test_a_descriptor_in_use_outlives_its_source(path):
     before, source = open_count(), sources.open_path(path)
     descriptor = source.descriptor
     source.close()
-    assert os.pread(descriptor, 5, 0) == b"bytes"
+    assert platform.read_at(descriptor, out := memoryview(bytearray(5)), 0) and out == b"bytes"
     del descriptor
     assert open_count() <= before
     with pytest.raises(ValueError, match="closed"):

@@ -10,6 +10,7 @@ import hptio
 from hptio import _core
 from hptio.storage import fetch
 from tests.storage.test_direct import assert_same, weights
+from tests.support import flip_bits
 
 
 @pytest.fixture
@@ -84,8 +85,7 @@ def test_a_load_in_several_jobs_gives_every_tensor(tmp_path, monkeypatch, jobs, 
 def test_damage_anywhere_ends_all_threads(tmp_path, name, place, direct):
     hptio.save(weights(scale=4), path := tmp_path / name, durable=False)
     with open(path, "r+b") as file:
-        byte = os.pread(file.fileno(), 1, at := int(path.stat().st_size * place))
-        os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), at)
+        flip_bits(file, int(path.stat().st_size * place), 1)
     before = threading.active_count()
     with pytest.raises(hptio.CorruptError):
         hptio.load(path, direct=direct, framework="numpy", threads=5)
@@ -93,10 +93,10 @@ def test_damage_anywhere_ends_all_threads(tmp_path, name, place, direct):
 
 
 def test_a_read_that_fails_is_an_os_error(tmp_path):
-    folder, out = os.open(tmp_path, os.O_RDONLY), memoryview(bytearray(100))
+    file, out = os.open(tmp_path / "a", os.O_CREAT | os.O_WRONLY), memoryview(bytearray(100))
     table = np.array([0, 100, fetch.NO_CRC, fetch.AS_STORED, 100], np.int64).tobytes()
-    job = _core.Fetching([(table, 0, out, folder, 0)], 100, 1, bytearray())
-    with pytest.raises(IsADirectoryError):
+    job = _core.Fetching([(table, 0, out, file, 0)], 100, 1, bytearray())
+    with pytest.raises(OSError, match=r"Bad file descriptor|denied"):
         job.work(1)
-    os.close(folder)
+    os.close(file)
     assert (job.done, job.has_work) == (0, False)

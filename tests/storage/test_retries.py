@@ -3,8 +3,10 @@
 import itertools
 import random
 import signal
+import sys
 import threading
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -119,11 +121,14 @@ def test_ctrl_c_ends_the_pauses_of_all_threads(web, monkeypatch):
         None if request.headers["Range"].startswith("bytes=0-") else (429, {"Retry-After": "30"})
     )
     once = threading.Lock()
+    interrupt = (
+        signal.raise_signal if sys.platform == "win32" else partial(signal.pthread_kill, main.ident)
+    )
 
     class Pause:
         def wait(seconds):
             if once.acquire(blocking=False):
-                threading.Timer(0.3, signal.pthread_kill, [main.ident, signal.SIGINT]).start()
+                threading.Timer(0.3, interrupt, [signal.SIGINT]).start()
             outcomes.append(INTERRUPTED.wait(seconds))
             return True
 

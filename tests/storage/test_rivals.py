@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 
 import hptio
+from hptio.storage import platform
 from hptio.storage.folder import LocalFolder
 from hptio.storage.publish import temporaries
 from tests.support import saved
@@ -238,7 +239,8 @@ def test_a_crowded_folder_is_not_listed_by_every_save(tmp_path, monkeypatch):
 
 def test_a_spool_leaves_nothing_that_a_sweep_would_miss(tmp_path):
     with temporaries.spool(str(tmp_path)) as file:
-        assert file.write(b"data") == 4 and os.listdir(tmp_path) == []
+        assert file.write(b"data") == 4 and not (platform.MOVES_OPEN_FILES and os.listdir(tmp_path))
+    assert os.listdir(tmp_path) == []
     assert killed(partial(temporaries.spool, str(tmp_path)), lambda _, name, args: name == "unlink")
     assert os.listdir(tmp_path)
     temporaries.sweep(str(tmp_path))

@@ -17,6 +17,7 @@ import pytest
 import hptio
 from hptio import _core
 from hptio.runtime.workers import Workers
+from hptio.storage import platform
 from hptio.storage.publish.file import publish
 from tests.storage.test_direct import evict, is_cached, weights
 from tests.support import saved
@@ -48,6 +49,7 @@ def test_a_file_has_the_bytes_of_a_stream(tmp_path, format):
         assert (tmp_path / "a").read_bytes() == expected
 
 
+@pytest.mark.posix("system")
 def test_a_later_batch_need_not_wait_for_an_earlier_write(tmp_path, monkeypatch):
     pwritev, overtaken = os.pwritev, threading.Event()
 
@@ -66,14 +68,16 @@ def test_a_later_batch_need_not_wait_for_an_earlier_write(tmp_path, monkeypatch)
 @pytest.mark.parametrize("failing", [0, 1, 7])
 @pytest.mark.parametrize("stage", ["make", "place", "write"])
 def test_a_failure_on_any_thread_saves_nothing(tmp_path, monkeypatch, stage, failing):
-    pwritev = os.pwritev
+    write_at = platform.write_at
 
     def passing(at, parts):
         if at == stage and parts == [bytes([failing])]:
             raise OSError(errno.ENOSPC, "full")
         return parts
 
-    monkeypatch.setattr(os, "pwritev", lambda fd, p, at: pwritev(fd, passing("write", p), at))
+    monkeypatch.setattr(
+        platform, "write_at", lambda f, p, *at: write_at(f, passing("write", p), *at)
+    )
     with (
         pytest.raises(OSError, match="full"),
         Workers(4) as workers,
@@ -132,11 +136,13 @@ def test_a_file_that_just_fits_is_saved(tmp_path):
     assert (tmp_path / "a.hpt").read_bytes() == expected
 
 
+@pytest.mark.posix("system")
 def test_no_room_stays_reserved_beyond_the_file(tmp_path):
     hptio.save(weights(), path := tmp_path / "a.hpt")
     assert path.stat().st_blocks * 512 < path.stat().st_size + BLOCK
 
 
+@pytest.mark.posix("system")
 def test_where_direct_writes_are_refused_the_cache_serves(tmp_path, monkeypatch):
     asked, refusal = [], SimpleNamespace(is_direct=False)
     monkeypatch.setattr(_core, "WriteBehind", lambda *arguments: asked.append(1) or refusal)

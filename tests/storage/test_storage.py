@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hptio
-from hptio.storage import descriptors
+from hptio.storage import platform
 from hptio.storage.publish import file as sink
 from tests.support import assert_same, run_python, saved, weights
 from tests.support.descriptors import is_mapped
@@ -41,6 +41,7 @@ def test_a_failed_save_leaves_the_old_file(path, temporary, monkeypatch, step):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.posix("system")
 def test_a_file_size_limit_leaves_the_old_file(path):
     hptio.save(OLD, path)
     code = """
@@ -66,6 +67,7 @@ def test_the_file_is_synced_before_the_rename_and_the_folder_after(path, monkeyp
     assert events == ["file", "rename", "folder", "rename"]
 
 
+@pytest.mark.posix("modes")
 def test_modes_and_links(path, temporary):
     before = os.umask(0o022)
     try:
@@ -85,9 +87,10 @@ def test_modes_and_links(path, temporary):
 
 
 @pytest.mark.parametrize("name", ["x.hpt", "x.safetensors"])
+@pytest.mark.posix("system")
 def test_a_plain_file_system(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(sink, "_open_unnamed", lambda *args: None)
-    monkeypatch.setattr(descriptors._libc(), "mmap", lambda *args: -1)
+    monkeypatch.setattr(platform, "create_unnamed", lambda *args: None)
+    monkeypatch.setattr(platform.posix._libc(), "mmap", lambda *args: -1)
     monkeypatch.setattr(
         os, "fsync", lambda fd: stat.S_ISDIR(os.fstat(fd).st_mode) and fail_with(errno.EINVAL)()
     )
@@ -152,10 +155,11 @@ def test_a_folder_as_the_destination(tmp_path):
     hptio.save(OLD, f"{tmp_path}/new/")
     assert os.listdir(tmp_path / "new") == ["model.hpt"]
     assert_same(hptio.load(tmp_path / "new"), OLD)
-    with pytest.raises(FileNotFoundError, match=r"absent/x\.hpt"):
+    with pytest.raises(FileNotFoundError, match=r"absent[/\\]+x\.hpt"):
         hptio.save(OLD, tmp_path / "absent/x.hpt")
 
 
+@pytest.mark.posix("fork")
 def test_fork_and_interpreter_exit(path):
     code = """
 import atexit, os, sys, hptio, numpy
@@ -182,6 +186,7 @@ def test_a_tensor_over_two_gibibytes(tmp_path, name):
 
 @pytest.mark.parametrize("count", [3, 2000])
 @pytest.mark.parametrize("most", [1, 5, 7, 8])
+@pytest.mark.posix("system")
 def test_a_gathered_write_that_moves_little(path, monkeypatch, count, most):
     parts = [b"%07d" % number for number in range(count)]
     monkeypatch.setattr(os, "pwritev", lambda fd, all, at: os.pwrite(fd, b"".join(all)[:most], at))

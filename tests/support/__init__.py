@@ -241,3 +241,12 @@ def views(draw, arrays):
             array = array.view()
             array.flags.writeable = False
     return array
+
+
+def flip_bits(file, at, mask):
+    """Change one byte of a file that is open for reading and writing."""
+    file.seek(at)
+    (byte,) = file.read(1)
+    file.seek(at)
+    file.write(bytes([byte ^ mask]))
+    file.flush()

@@ -1,19 +1,21 @@
 """Ways to save, and ways to make them fail. HPTIO_FAULT_SCALE multiplies the rounds."""
 
 import errno
+import gc
 import itertools
 import os
 import signal
 import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
 import hptio
+from hptio.storage import platform
 from tests.support import bits, saved, weights
 
 SCALE = int(os.environ.get("HPTIO_FAULT_SCALE", "1"))
@@ -22,6 +24,11 @@ OLD, NEW, THIRD = (
 )
 # Every call by which a save changes the disk.
 CALLS = ["open", "pwritev", "fsync", "link", "rename", "replace", "mkdir", "unlink", "rmdir"]
+_CALLED = (
+    {}
+    if hasattr(os, "pwritev")
+    else {"open": (platform, "create"), "pwritev": (platform, "write_at")}
+)
 
 
 def by_writer(tree, dest, **options):
@@ -137,7 +144,8 @@ def before_each_call(action, names=CALLS):
 
     with pytest.MonkeyPatch.context() as patch:
         for name in names:
-            patch.setattr(os, name, wrapped(name, getattr(os, name)))
+            owner, known_as = _CALLED.get(name, (os, name))
+            patch.setattr(owner, known_as, wrapped(name, getattr(owner, known_as)))
         yield
 
 
@@ -165,8 +173,29 @@ def wait(child):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
+class _Dead(BaseException):
+    pass
+
+
+def _cut_off(work, when):
+    """Where there is no fork: from that call on, none reaches the disk, as after a kill."""
+    is_dead = False
+
+    def check(*call):
+        nonlocal is_dead
+        if is_dead := is_dead or when(*call):
+            raise _Dead
+
+    with suppress(_Dead), before_each_call(check):
+        work()
+    gc.collect()  # Which closes its files.
+    return is_dead
+
+
 def killed(work, when):
     """Whether the work came to a call for which `when` is true, and so got SIGKILL."""
+    if not hasattr(os, "fork"):
+        return _cut_off(work, when)
 
     def doomed():
         with before_each_call(lambda *call: when(*call) and signal.raise_signal(signal.SIGKILL)):
