@@ -74,6 +74,7 @@ nav:
       - guides/compute-on-weights.md
   - Reference:
       - reference/install.md
+      - reference/windows.md
       - reference/cli.md
       - reference/folders.md
       - reference/packing.md
