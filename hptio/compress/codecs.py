@@ -36,6 +36,8 @@ class Codec(IntEnum):
     sparse = 10
     #: GGUF blocks, from the values that they were made of.
     quantised = 11
+    #: The weights codec, with planes whose noisy bits are cut off.
+    cut_weights = 12
 
 
 class DecodeError(ValueError):
@@ -61,7 +63,8 @@ Job: TypeAlias = tuple[memoryview, memoryview | bytes, int, tuple[int, int, bool
 _RAW, _RAW_OR_DELTA, _SMALLEST, _NEVER_RAW = range(4)
 _CODINGS = {"none": _RAW, "auto": _SMALLEST, "weights": _NEVER_RAW}
 
-NONE, WEIGHTS, _ZSTD = Codec.none.value, Codec.weights.value, Codec.zstd.value
+NONE, _ZSTD = Codec.none.value, Codec.zstd.value
+WEIGHTS = Codec.weights.value, Codec.cut_weights.value
 DELTA, UNCHANGED, SHARED = Codec.delta.value, Codec.unchanged.value, Codec.shared.value
 SPARSE, QUANTISED = Codec.sparse.value, Codec.quantised.value
 OVER_BASE = DELTA, UNCHANGED, SPARSE
@@ -169,7 +172,7 @@ class ChunkCodec:
                 codecs[n], part = better
                 sizes[n], crcs[n], base_crcs[n] = len(part), _core.crc32c(part), 0
             stored.append(part)
-        blocks = [each for each in best.blocks if codecs[each[0]] == WEIGHTS]
+        blocks = [each for each in best.blocks if codecs[each[0]] in WEIGHTS]
         return Encoded(stored, bytes(codecs), bytes(sizes), bytes(crcs), bytes(base_crcs), blocks)
 
     def _better(

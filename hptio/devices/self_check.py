@@ -69,6 +69,7 @@ def cases() -> Iterator[Case]:
     yield _coded("integers", random.geometric(0.03, 3001).astype(np.uint64))
     yield _coded("skewed bytes", random.geometric(0.25, 9001).astype(np.uint8))
     yield _coded("a sifted plane", (0.02 * steps[:9001]).astype(bfloat16))
+    yield _coded("a cut plane", (0.02 * steps[:9001]).astype(np.float16))
     yield _coded("a model", half, thorough=True)
     yield _coded("a delta of integers", np.arange(999, dtype=np.int32), np.ones(999, np.int32))
     moved = (few + 1e-3 * steps[: few.size]).astype(np.float32)

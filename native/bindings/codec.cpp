@@ -44,7 +44,7 @@ void bind_codec(nb::module_& module) {
         output(out, PyBUF_WRITABLE);
     const Unlocked unlocked(input->len);
     const EncodeOptions options{width, mantissa_bits, thorough, {columns, first}, before.bytes()};
-    return encode_weights(input.bytes(), options, output.bytes());
+    return encode_weights(input.bytes(), options, output.bytes()).size;
   });
 
   module.def("block_types", [] {

@@ -124,7 +124,8 @@ class ModelEncoder {
     const size_t begin = out.begin_sized();
     if (code) code->encode(span.symbols, out);
     out.write_sized(span.extra_bits);
-    PlaneEncoder low({width_, false}, width_ - 2, options_.thorough), tokens({1, false}, 1, false);
+    const Effort effort = options_.thorough ? Effort::kThorough : Effort::kFast;
+    PlaneEncoder low({width_, false}, width_ - 2, effort), tokens({1, false}, 1, Effort::kFast);
     for (size_t done = 0; done < span.symbols.size(); done += kBlockValues) {
       const size_t n = std::min(kBlockValues, span.symbols.size() - done);
       if (width_ > 2) low.encode(coded(span.first + done, n), out);

@@ -87,16 +87,35 @@ Sifted read_sifted(Reader& input, size_t n, uint8_t* buffer, uint8_t* scratch) {
   return plane;
 }
 
+const uint8_t* decode_uncut(uint8_t mode, Reader& input, size_t n, uint8_t* buffer) {
+  uint8_t* const scratch = workspace().scratch;
+  if (mode != kSifted) return decode_unsifted(mode, input, n, buffer, scratch);
+  const Sifted plane = read_sifted(input, n, buffer, scratch);
+  plane.expect_used(plane_kernels().unsift(plane.digits, ceil_div(n, kDigitGroup), plane.commonest,
+                                           scratch, buffer));
+  return buffer;
+}
+
 }  // namespace
 
 const uint8_t* decode_plane(Reader& input, size_t n, size_t k) {
   Workspace& work = workspace();
+  uint8_t* const symbols = work.planes[k];
   const uint8_t mode = input.read<uint8_t>();
-  if (mode != kSifted) return decode_unsifted(mode, input, n, work.planes[k], work.scratch);
-  const Sifted plane = read_sifted(input, n, work.planes[k], work.scratch);
-  plane.expect_used(plane_kernels().unsift(plane.digits, ceil_div(n, kDigitGroup), plane.commonest,
-                                           work.scratch, work.planes[k]));
-  return work.planes[k];
+  if (mode != kCut) return decode_uncut(mode, input, n, symbols);
+  const auto cut = input.read<Cut>();
+  if (cut.rotation > 7 || cut.bits < 1 || cut.bits > kMaxDigitBits)
+    throw DecodeError("a plane is cut outside its symbols");
+  const uint8_t* const bitmaps = take_bitmaps(input, cut.bits, n);
+  const uint8_t* const found = decode_uncut(input.read<uint8_t>(), input, n, work.cut);
+  if (found != work.cut) std::copy_n(found, n, work.cut);
+  constexpr uint8_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  plane_kernels().unpack(bitmaps, n, cut.bits, kNumbers, symbols);
+  for (size_t i = 0; i < n; i += 8) {
+    const uint64_t high = load<uint64_t>(work.cut + i) << cut.bits & each_byte(255 << cut.bits);
+    store(symbols + i, rotate_bytes(high | load<uint64_t>(symbols + i), 8 - cut.rotation));
+  }
+  return symbols;
 }
 
 void decode_block(Reader& input, ValueLayout layout, MutableBytes values) {

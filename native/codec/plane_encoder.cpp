@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 #include <optional>
 
 #include "codec/plane_shared.h"
@@ -12,6 +13,8 @@ using Node = PrefixCode::Node;
 constexpr size_t kSampleRun = 8, kSampleStride = 127, kLeastSampled = 4096;
 // With more symbols than this, a sample says too little about each.
 constexpr size_t kMostSampledSymbols = 40;
+// With fewer, a tree is shallow enough.
+constexpr size_t kLeastCutSymbols = 24;
 
 // Counts runs of kSampleRun symbols, one every `stride`. Four tables spare repeated symbols from
 // waiting for each other's increments, and counts of 32 bits are twice as fast as those of 16.
@@ -44,7 +47,7 @@ bool is_noise(const Histogram& counts) {
 // A glance at a few symbols, which settles most planes of mantissas at a fraction of the cost.
 bool is_clearly_noise(const uint8_t* symbols, size_t n) {
   constexpr size_t kRuns = 64, kTaken = kRuns * kSampleRun;
-  if (n < kLeastSampled) return false;
+  if (n < 2 * kTaken) return false;
   uint16_t counts[256] = {};
   size_t agreeing_pairs = 0;
   for (size_t run = 0, stride = (n / kRuns - 2) | 1; run < kRuns; ++run) {
@@ -60,18 +63,64 @@ struct Survey {
 
 // Nothing if the plane is not worth coding.
 std::optional<Survey> survey(const uint8_t* symbols, size_t n, bool thorough) {
-  if (!thorough && n >= kLeastSampled) {
-    Histogram counts = count_runs(symbols, n, kSampleStride);
-    if (is_noise(counts)) return std::nullopt;
-    if (distinct(counts) <= kMostSampledSymbols) {
-      for (uint32_t& count : counts)
-        count = static_cast<uint32_t>(count * kSampleStride / kSampleRun);
-      return Survey{counts, true};
+  const bool sampled = !thorough && n >= kLeastSampled;
+  Survey found{count_runs(symbols, n, sampled ? kSampleStride : kSampleRun), sampled};
+  if (!thorough && is_noise(found.counts)) return std::nullopt;
+  return found;
+}
+
+// Turns a sample into counts for the whole plane, in which no symbol is missing.
+void complete(const uint8_t* symbols, size_t n, Histogram& counts) {
+  if (distinct(counts) > kMostSampledSymbols) {
+    counts = count_runs(symbols, n, kSampleRun);
+    return;
+  }
+  for (uint32_t& count : counts) count = static_cast<uint32_t>(count * kSampleStride / kSampleRun);
+  plane_kernels().count_unseen(symbols, n, counts);
+}
+
+// Whether symbols that differ only in the bits that are cut off are about equally common, so that
+// storing those bits wastes under 0.1 bits a symbol. The waste is about chi-squared over 2 ln 2.
+bool cuts_off_noise(const Histogram& counts, Cut cut) {
+  int64_t chi_squared = 0, total = 0;
+  const int size = 1 << cut.bits;
+  for (int first = 0; first < 256; first += size) {
+    uint32_t sum = 0, squares = 0;
+    for (int symbol = first; symbol < first + size; ++symbol) {
+      const uint32_t count = counts[std::rotr(static_cast<uint8_t>(symbol), cut.rotation)];
+      sum += count;
+      squares += count * count;
+    }
+    if (sum) chi_squared += int64_t{(squares << cut.bits) / sum} - sum - (size - 1);
+    total += sum;
+  }
+  return 7 * chi_squared < total;
+}
+
+Histogram counts_after(Cut cut, const Histogram& counts) {
+  Histogram rest{};
+  for (int symbol = 0; symbol < 256; ++symbol)
+    rest[std::rotl(static_cast<uint8_t>(symbol), cut.rotation) >> cut.bits] += counts[symbol];
+  return rest;
+}
+
+// The widest cut that a sample allows, or one of no bits. One of under three gains no time.
+Cut widest_cut(const Histogram& sample) {
+  const size_t total = std::reduce(sample.begin(), sample.end());
+  // A code of many symbols fits its sample better than it will fit the plane.
+  const size_t most_bits =
+      PrefixCode::fit(sample).coded_bits(sample) + distinct(sample) * 3 / 4 + total / 12;
+  for (uint8_t bits = kMaxDigitBits; bits >= 3; --bits) {
+    for (uint8_t rotation = 0; rotation < 8; ++rotation) {
+      if (!cuts_off_noise(sample, {rotation, bits})) continue;
+      // Among few symbols, one that the sample has missed lengthens a common code.
+      Histogram rest = counts_after({rotation, bits}, sample);
+      rest.back() = 1;
+      if (bits * total + PrefixCode::fit(rest).coded_bits(rest) <= most_bits)
+        return {rotation, bits};
     }
   }
-  const Histogram counts = count_runs(symbols, n, kSampleRun);
-  if (!thorough && is_noise(counts)) return std::nullopt;
-  return Survey{counts, false};
+  return {};
 }
 
 std::optional<uint8_t> nearly_all(const Histogram& counts) {
@@ -124,12 +173,17 @@ uint8_t* encode_node(const PrefixCode& code, Node node, uint8_t* ranks, size_t n
   return encode_node(code, right, spare, n_right, next_spare, out);
 }
 
+uint8_t* encode_stored(const uint8_t* symbols, size_t n, uint8_t* out) {
+  out[0] = kStored;
+  return std::copy_n(symbols, n, out + 1);
+}
+
 // Stores the plane as it is unless a code takes at most `worthwhile` bytes.
 uint8_t* encode_unsifted(const uint8_t* symbols, size_t n, std::optional<Survey> found,
                          size_t worthwhile, uint8_t* scratch, uint8_t* out) {
   if (found && n > 0) {
     Histogram& counts = found->counts;
-    if (found->sampled) plane_kernels().count_unseen(symbols, n, counts);
+    if (found->sampled) complete(symbols, n, counts);
     if (distinct(counts) == 1) {
       out[0] = kConstant;
       out[1] = symbols[0];
@@ -144,8 +198,7 @@ uint8_t* encode_unsifted(const uint8_t* symbols, size_t n, std::optional<Survey>
       if (end <= out + worthwhile) return end;
     }
   }
-  out[0] = kStored;
-  return std::copy_n(symbols, n, out + 1);
+  return encode_stored(symbols, n, out);
 }
 
 uint8_t* encode_sifted(uint8_t* symbols, size_t n, Commonest commonest, uint8_t* scratch,
@@ -164,7 +217,7 @@ uint8_t* encode_sifted(uint8_t* symbols, size_t n, Commonest commonest, uint8_t*
 // Lists the symbols other than `usual`, each after the gap before it. Nothing if they are so many
 // that a tree, which takes at least a bit for every symbol, might do better.
 uint8_t* encode_sparse(const uint8_t* symbols, size_t n, uint8_t usual, uint8_t* out) {
-  const uint64_t eight_usual = usual * 0x0101010101010101u;
+  const uint64_t eight_usual = each_byte(usual);
   uint8_t* end = out + 2 + sizeof(uint16_t);
   uint16_t count = 0;
   for (size_t i = 0, next = 0; i < n; ++i) {
@@ -187,8 +240,8 @@ uint8_t* encode_sparse(const uint8_t* symbols, size_t n, uint8_t usual, uint8_t*
 }
 
 // `symbols` lies in a buffer of kPlaneBytes. Returns the end of what it wrote.
-uint8_t* encode_plane(uint8_t* symbols, size_t n, bool thorough, uint8_t* scratch, uint8_t* out) {
-  const std::optional<Survey> found = survey(symbols, n, thorough);
+uint8_t* encode_uncut(uint8_t* symbols, size_t n, const std::optional<Survey>& found, bool thorough,
+                      uint8_t* scratch, uint8_t* out) {
   if (const std::optional<uint8_t> usual = found ? nearly_all(found->counts) : std::nullopt) {
     if (uint8_t* end = encode_sparse(symbols, n, *usual, out)) return end;
   }
@@ -199,6 +252,40 @@ uint8_t* encode_plane(uint8_t* symbols, size_t n, bool thorough, uint8_t* scratc
     }
   }
   return encode_unsifted(symbols, n, found, thorough ? n : n - n / 32, scratch, out);
+}
+
+uint8_t* encode_cut(const uint8_t* symbols, size_t n, const Histogram& sample, Cut cut,
+                    uint8_t* scratch, uint8_t* out) {
+  uint8_t* const rest = workspace().cut;
+  out[0] = kCut;
+  store(out + 1, cut);
+  uint8_t* const bitmaps = out + 1 + sizeof cut;
+  for (size_t i = 0; i < n; i += 8) {
+    const uint64_t rotated = rotate_bytes(load<uint64_t>(symbols + i), cut.rotation);
+    store(scratch + i, rotated);
+    store(rest + i, rotated >> cut.bits & each_byte(255 >> cut.bits));
+  }
+  plane_kernels().pack(scratch, n, 0, cut.bits, bitmaps);
+  const Survey found{counts_after(cut, sample), true};
+  return encode_uncut(rest, n, found, false, scratch, bitmaps + cut.bits * bitmap_bytes(n));
+}
+
+// A tree over many symbols is deep, and so slow both ways. `cut` is that of the last block, if one
+// was looked for.
+uint8_t* encode_plane(uint8_t* symbols, size_t n, Effort effort, std::optional<Cut>& cut,
+                      uint8_t* scratch, uint8_t* out) {
+  const bool thorough = effort == Effort::kThorough;
+  const std::optional<Survey> found = survey(symbols, n, thorough);
+  if (effort == Effort::kFastWithCuts && found && found->sampled &&
+      distinct(found->counts) >= kLeastCutSymbols) {
+    if (!cut || (cut->bits && !cuts_off_noise(found->counts, *cut)))
+      cut = widest_cut(found->counts);
+    if (cut->bits) {
+      uint8_t* end = encode_cut(symbols, n, found->counts, *cut, scratch, out);
+      return end <= out + n - n / 32 ? end : encode_stored(symbols, n, out);
+    }
+  }
+  return encode_uncut(symbols, n, found, thorough, scratch, out);
 }
 
 }  // namespace
@@ -220,15 +307,21 @@ void PlaneEncoder::encode(Bytes values, Output& out) {
   noisy_ = done;
   for (size_t k = done; k < planes_; ++k) {
     uint8_t* const plane = out.room(plane_attempt_bytes(n));
-    out.end_at(encode_plane(work.planes[k], n, thorough_, work.scratch, plane));
-    if (!thorough_ && noisy_ == k && *plane == kStored) ++noisy_;
+    const bool may_be_noise = effort_ != Effort::kThorough && noisy_ == k;
+    if (may_be_noise && k + 1 < layout_.width && is_clearly_noise(work.planes[k], n)) {
+      out.end_at(encode_stored(work.planes[k], n, plane));
+    } else {
+      out.end_at(encode_plane(work.planes[k], n, effort_, cuts_[k], work.scratch, plane));
+    }
+    if (may_be_noise && *plane == kStored) ++noisy_;
+    has_cut_ |= *plane == kCut;
   }
 }
 
 Histogram count_bytes(Bytes bytes) { return count_runs(bytes.data(), bytes.size(), kSampleRun); }
 
 void write_plane(Bytes symbols, Output& out) {
-  PlaneEncoder({1, false}, 1, true).encode(symbols, out);
+  PlaneEncoder({1, false}, 1, Effort::kThorough).encode(symbols, out);
 }
 
 }  // namespace hptio

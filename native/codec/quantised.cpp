@@ -246,7 +246,7 @@ void write_as_tokens(std::span<const uint16_t> symbols, Output& out) {
 
 void write_as_planes(std::span<const uint16_t> symbols, Output& out) {
   std::vector<uint8_t> misses(kBlockValues);
-  PlaneEncoder encoder({1, false}, 1, false);
+  PlaneEncoder encoder({1, false}, 1, Effort::kFast);
   for (size_t at = 0; at < symbols.size(); at += kBlockValues) {
     const size_t n = std::min(kBlockValues, symbols.size() - at);
     std::transform(&symbols[at], &symbols[at] + n, misses.data(),

@@ -28,13 +28,13 @@ bool fits(size_t width, bool are_floats, size_t raw_bytes) {
          raw_bytes % width == 0 && raw_bytes <= kMostChunkBytes;
 }
 
-// Over `base`, if that is not empty. Returns the size.
-size_t encode_blocks(Bytes values, Bytes base, const EncodeOptions& options, bool thorough,
-                     MutableBytes buffer) {
+// Over `base`, if that is not empty.
+EncodedWeights encode_blocks(Bytes values, Bytes base, const EncodeOptions& options, Effort effort,
+                             MutableBytes buffer) {
   const ValueLayout layout{options.width, options.mantissa_bits != 0 && base.empty()};
   Output out(buffer);
   out.write(static_cast<uint8_t>(layout.width | (layout.move_sign ? kMovedSign : kBlocks)));
-  PlaneEncoder encoder(layout, layout.width, thorough);
+  PlaneEncoder encoder(layout, layout.width, effort);
   for (size_t at = 0, step = kBlockValues * layout.width; at < values.size(); at += step) {
     Bytes block = values.subspan(at, std::min(step, values.size() - at));
     if (!base.empty()) {
@@ -46,7 +46,7 @@ size_t encode_blocks(Bytes values, Bytes base, const EncodeOptions& options, boo
     encoder.encode(block, out);
     out.end_sized(begin);
   }
-  return out.size();
+  return {out.size(), encoder.has_cut()};
 }
 
 // What encode_blocks would about return, judged by runs from all over the chunk.
@@ -60,7 +60,8 @@ size_t estimate_blocks(Bytes values, Bytes base, const EncodeOptions& options) {
     return Bytes(to, kSampleRuns * run);
   };
   const Bytes some = sample(values, buffers.samples[0]);
-  return encode_blocks(some, sample(base, buffers.samples[1]), options, false, buffers.attempt) *
+  const Bytes beneath = sample(base, buffers.samples[1]);
+  return encode_blocks(some, beneath, options, Effort::kFast, buffers.attempt).size *
          values.size() / some.size();
 }
 
@@ -84,24 +85,25 @@ size_t weights_bound(size_t raw_bytes) {
          plane_attempt_bytes(std::min(raw_bytes, kBlockValues));
 }
 
-size_t encode_weights(Bytes values, const EncodeOptions& options, MutableBytes out) {
+EncodedWeights encode_weights(Bytes values, const EncodeOptions& options, MutableBytes out) {
   const size_t width = options.width;
   const bool are_floats = options.mantissa_bits != 0, over_base = !options.base.empty();
   if (!fits(width, are_floats, values.size()) || options.mantissa_bits < 0 ||
       options.mantissa_bits > kMostMantissaBits ||
       (over_base && options.base.size() != values.size()))
     throw std::invalid_argument("the options do not fit the data");
-  const auto as_planes = [&] {
-    return encode_blocks(values, options.base, options, options.thorough, out);
-  };
+  const Effort effort = options.thorough ? Effort::kThorough
+                        : over_base      ? Effort::kFast
+                                         : Effort::kFastWithCuts;
+  const auto as_planes = [&] { return encode_blocks(values, options.base, options, effort, out); };
   const size_t count = values.size() / width;
   if (!are_floats || !(options.thorough || over_base) || count < kLeastModelledValues)
     return as_planes();
 
   // A sample tells whether planes stand a chance, unless every byte counts.
-  const size_t expected = options.thorough
-                              ? encode_blocks(values, options.base, options, false, out)
-                              : estimate_blocks(values, options.base, options);
+  const size_t expected =
+      options.thorough ? encode_blocks(values, options.base, options, Effort::kFast, out).size
+                       : estimate_blocks(values, options.base, options);
   if (8 * expected < kLeastModelledBitsPerValue * count) return as_planes();
 
   uint8_t* const attempt = of_this_thread<ChunkBuffers>().attempt;
@@ -109,7 +111,7 @@ size_t encode_weights(Bytes values, const EncodeOptions& options, MutableBytes o
   encode_modelled(values, options, modelled);
   if (modelled.size() >= std::min(expected, values.size())) return as_planes();
   std::copy_n(attempt, modelled.size(), Output(out).room(modelled.size()));
-  return modelled.size();
+  return {modelled.size()};
 }
 
 size_t estimate_weights(Bytes values, const EncodeOptions& options) {

@@ -23,8 +23,14 @@ struct EncodeOptions {
 // The room that encode_weights needs, which is more than it ever returns.
 size_t weights_bound(size_t raw_bytes);
 
-// Returns the size of the result. Every instruction set gives the same bytes.
-size_t encode_weights(Bytes values, const EncodeOptions& options, MutableBytes out);
+struct EncodedWeights {
+  size_t size;
+  // Such a chunk has a codec number of its own.
+  bool has_cut_planes = false;
+};
+
+// Every instruction set gives the same bytes.
+EncodedWeights encode_weights(Bytes values, const EncodeOptions& options, MutableBytes out);
 
 // About what encode_weights returns if it is not thorough and has no base, judged by a sample.
 size_t estimate_weights(Bytes values, const EncodeOptions& options);

@@ -51,6 +51,54 @@ void merge_as(const uint8_t* bitmap, size_t n, const uint8_t* left, uint8_t left
   merge32(whole, last_word(bitmap, n));
 }
 
+// For eight marks, the byte shuffles that bring the marked bytes and the others to the front.
+alignas(16) constexpr auto kApart = [] {
+  std::array<std::array<uint64_t, 2>, 256> orders{};
+  for (size_t marks = 0; marks < 256; ++marks)
+    orders[marks] = {kMarkedFirst[marks], kMarkedFirst[255 - marks]};
+  return orders;
+}();
+
+template <bool keep_left>
+size_t partition_as(uint8_t* ranks, size_t n, uint8_t pivot, uint8_t* right, uint8_t* bitmap) {
+  const Vector pivots = splat(pivot);
+  size_t moved = 0;
+  const auto partition32 = [&](uint8_t* at, uint32_t live) {
+    const Vector v = load32(at);
+    size_t marks = top_bits(_mm256_cmpeq_epi8(_mm256_max_epu8(v, pivots), v)) & live;
+    store(bitmap, static_cast<uint32_t>(marks));
+    bitmap += sizeof(uint32_t);
+    for (size_t k = 0; k < kStep; k += 8, marks >>= 8) {
+      const __m128i both = _mm_shuffle_epi8(_mm_loadu_si64(at + k), load16(&kApart[marks & 255]));
+      _mm_storeu_si64(right + moved, both);
+      if (keep_left)
+        _mm_storeh_pi(reinterpret_cast<__m64*>(at - moved + k), _mm_castsi128_ps(both));
+      moved += _mm_popcnt_u64(marks & 255);
+    }
+  };
+  uint8_t* const end = ranks + n - n % kStep;
+  for (; ranks < end; ranks += kStep) partition32(ranks, ~0u);
+  if (n % kStep) partition32(end, live_lanes(n % kStep));
+  return moved;
+}
+
+template <int bits>
+void pack_as(const uint8_t* ranks, size_t n, uint8_t first, uint8_t* bitmaps) {
+  const Vector firsts = splat(first);
+  const size_t size = bitmap_bytes(n), whole = n - n % kStep;
+  const auto word = [&](size_t i, int bit) {
+    return top_bits(_mm256_slli_epi16(_mm256_sub_epi8(load32(ranks + i), firsts), 7 - bit));
+  };
+  // The last words go first, since each may reach into the next bitmap.
+  for (int bit = 0; bit < bits && whole < n; ++bit)
+    store(bitmaps + bit * size + whole / 8, word(whole, bit) & live_lanes(n - whole));
+  for (size_t i = 0; i < whole; i += kStep) {
+    uint32_t words[kMaxDigitBits];
+    for (int bit = 0; bit < bits; ++bit) words[bit] = word(i, bit);
+    for (int bit = 0; bit < bits; ++bit) store(bitmaps + bit * size + i / 8, words[bit]);
+  }
+}
+
 template <int bits>
 void unpack_as(const uint8_t* bitmaps, size_t n, const uint8_t* table, uint8_t* out) {
   const Vector symbols = load_table(table);
@@ -106,17 +154,7 @@ void translate(const uint8_t* symbols, size_t n, const ByteMap& map, uint8_t* ou
 
 size_t partition(uint8_t* ranks, size_t n, uint8_t pivot, bool keep_left, uint8_t* right,
                  uint8_t* bitmap) {
-  const Vector pivots = splat(pivot);
-  uint8_t *left_end = ranks, *right_end = right;
-  for (size_t i = 0; i < n; i += kStep) {
-    const Vector v = load32(ranks + i);
-    const uint32_t marks =
-        top_bits(_mm256_cmpeq_epi8(_mm256_max_epu8(v, pivots), v)) & live_lanes(n - i);
-    store(bitmap + i / 8, marks);
-    right_end = append_marked(ranks + i, marks, right_end);
-    if (keep_left) left_end = append_marked(ranks + i, ~marks, left_end);
-  }
-  return right_end - right;
+  return (keep_left ? partition_as<true> : partition_as<false>)(ranks, n, pivot, right, bitmap);
 }
 
 size_t count_ones(const uint8_t* bitmap, size_t n) {
@@ -133,13 +171,8 @@ void merge(const uint8_t* bitmap, size_t n, const uint8_t* left, uint8_t left_sy
 }
 
 void pack(const uint8_t* ranks, size_t n, uint8_t first, int bits, uint8_t* bitmaps) {
-  const Vector firsts = splat(first);
-  for (int bit = 0; bit < bits; ++bit, bitmaps += bitmap_bytes(n)) {
-    for (size_t i = 0; i < n; i += kStep) {
-      const Vector digits = _mm256_sub_epi8(load32(ranks + i), firsts);
-      store(bitmaps + i / 8, top_bits(_mm256_slli_epi16(digits, 7 - bit)) & live_lanes(n - i));
-    }
-  }
+  constexpr std::array kByBits = {pack_as<0>, pack_as<1>, pack_as<2>, pack_as<3>, pack_as<4>};
+  kByBits[bits](ranks, n, first, bitmaps);
 }
 
 void unpack(const uint8_t* bitmaps, size_t n, int bits, const uint8_t* table, uint8_t* out) {

@@ -21,8 +21,8 @@ constexpr size_t kLeastListedBytes = 256 << 10;
 constexpr size_t kLeastSampledBytes = 128 << 10;
 
 // Sums a chunk of the weights codec block by block, which costs no more than summing it at once.
-static EncodedChunk with_blocks(Bytes stored) {
-  EncodedChunk chunk{Codec::kWeights, stored.size(), 0, 0, {stored[0]}};
+static EncodedChunk with_blocks(Codec codec, Bytes stored) {
+  EncodedChunk chunk{codec, stored.size(), 0, 0, {stored[0]}};
   for (uint32_t begin = 0, end = 1; end < stored.size(); begin = end) {
     end += sizeof(uint32_t) + load<uint32_t>(&stored[end]);
     chunk.crc = crc32c(stored.subspan(begin, end - begin), chunk.crc);
@@ -43,10 +43,10 @@ EncodedChunk encode_chunk(const ToEncode& chunk, MutableBytes out) {
   size_t size = coding == Coding::kNeverRaw ? SIZE_MAX : raw.size();
   const auto attempt = [&](Codec other, const EncodeOptions& how) {
     const MutableBytes room = codec == Codec::kNone ? out : out.subspan(size);
-    const size_t found = encode_weights(raw, how, room);
+    const auto [found, has_cut_planes] = encode_weights(raw, how, room);
     if (found >= size) return;
     if (room.data() != out.data()) std::copy_n(room.data(), found, out.data());
-    codec = other;
+    codec = has_cut_planes ? Codec::kCutWeights : other;
     size = found;
   };
   if (has_base && coding != Coding::kRaw) attempt(Codec::kDelta, options);
@@ -73,8 +73,9 @@ EncodedChunk encode_chunk(const ToEncode& chunk, MutableBytes out) {
       size = coded.size();
     }
   }
-  if (codec == Codec::kWeights && out[0] < kRansTokens && raw.size() >= kLeastListedBytes)
-    return with_blocks(out.first(size));
+  const bool is_alone = codec == Codec::kWeights || codec == Codec::kCutWeights;
+  if (is_alone && out[0] < kRansTokens && raw.size() >= kLeastListedBytes)
+    return with_blocks(codec, out.first(size));
   return {codec, size, crc32c(codec == Codec::kNone ? raw : Bytes(out.first(size))),
           codec == Codec::kDelta ? crc32c(options.base) : 0};
 }

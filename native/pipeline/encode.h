@@ -16,7 +16,8 @@ enum class Codec : uint8_t {
   kDelta = 6,
   kUnchanged = 7,
   kEntropy = 9,
-  kSparse = 10
+  kSparse = 10,
+  kCutWeights = 12
 };
 
 // What a chunk may become, if it does not equal its base. Each allows more than the one before.

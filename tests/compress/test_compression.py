@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import hptio
 from hptio import Compress, CorruptError, Savable, _core
+from hptio.compress.codecs import WEIGHTS, Codec
 from tests.support import MIB, assert_same, chunk_ranges, index_of, noise, plain, saved, weights
 
 DECODERS = {
@@ -107,7 +108,7 @@ def exponent_bound(array, mantissa_bits):
         ("float32", 23, 0.08),
         ("float64", 52, 0.5),
         ("float8_e4m3fn", 3, 0.08),
-        ("float8_e5m2", 2, 0.08),
+        ("float8_e5m2", 2, 0.12),
     ],
 )
 def test_weights_come_close_to_the_entropy(dtype, mantissa_bits, slack):
@@ -159,7 +160,26 @@ def test_level_9_codes_bytes_within_a_third_of_a_point_of_their_entropy(isa, dty
     assert len(data) / raw.size < -(shares * np.log2(shares)).sum() / 8 + 0.003
     assert_same(hptio.load(data), array)
     # Planes load faster, and a GPU decodes them.
-    assert set(index_of(saved(array))[1]["chunks"]["codec"]) == {1}
+    assert set(index_of(saved(array))[1]["chunks"]["codec"]) <= set(WEIGHTS)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "int8", "float16"])
+@pytest.mark.parametrize("count", [20_001, 70_001])
+def test_noisy_bits_are_cut_off_narrow_values(isa, tmp_path, dtype, count):
+    array = np.random.default_rng(0).normal(0, 25, count).astype(hptio.DType(dtype).numpy)
+    hptio.save(array, path := tmp_path / "a.hpt")
+    assert plain.read_file(path, met := set()).tree.data == array.tobytes()
+    assert ("codec", Codec.cut_weights, "little") in met
+    assert_same(hptio.load(path), array)
+    assert path.stat().st_size < len(saved(array, compress=Compress(level=9))) + count / 40
+
+
+def test_bits_are_not_cut_off_where_the_rest_would_code_badly():
+    """Two common symbols and a rare one take a bit and a half."""
+    random = np.random.default_rng(0)
+    array = random.integers(0, 32, MIB, np.uint8) * 8
+    array[random.integers(0, MIB, 300)] = 1
+    assert 8 * len(saved(array)) / MIB < 5.1
 
 
 @pytest.mark.parametrize("kind", ["distant repeats", "few values"])

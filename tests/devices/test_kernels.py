@@ -1,5 +1,6 @@
 """The decoder's kernels against the host's decoder, on good chunks and on spoilt ones."""
 
+import itertools
 import random
 from functools import cache
 
@@ -7,7 +8,7 @@ import pytest
 
 import hptio
 from hptio import _core
-from hptio.compress.codecs import DELTA, SPARSE, WEIGHTS
+from hptio.compress.codecs import DELTA, SPARSE, WEIGHTS, Codec
 from hptio.devices import cuda, self_check
 from hptio.devices.batch import KERNELS, ROOM_BYTES, Batch, staged_bytes
 from hptio.devices.steps import Fault, OnHost, Step
@@ -54,19 +55,20 @@ def test_checksums(runtime, size):
 def small_golden_chunks():
     """Of each length and first byte one, with its codec and with what its values are at first."""
     found = {}
-    for pattern in ("planes_*", "sifted_*", "modelled*", "delta_[lfts]*"):
+    for pattern in ("planes_*", "sifted_*", "cut_*", "modelled*", "delta_[lfts]*"):
         for path in sorted(FOLDER.glob(pattern)):
             with hptio.open(path, framework="hptio") as checkpoint:
                 for tensor in checkpoint.values():
                     chunks, n = tensor._chunks, tensor._first
-                    if 0 < tensor.nbytes <= 40_000 and chunks.codec[n] in (WEIGHTS, DELTA):
+                    if 0 < tensor.nbytes <= 40_000 and chunks.codec[n] in (*WEIGHTS, DELTA):
                         stored = chunks.source.read(chunks.offset[n], chunks.size[n])
                         before = bytes(tensor.nbytes)
                         if lender := chunks.lenders.get(chunks.codec[n]):
                             before = lender.counterpart(tensor, n).select(...).tobytes()
                         found[len(stored), stored[0]] = chunks.codec[n], stored, before
     (sparse,) = (case for case in self_check.cases() if case.action == "sparse")
-    return [*found.values(), *[(SPARSE, sparse.stored, sparse.base)] * (len(found) // 12)]
+    cut = [each for each in found.values() if each[0] == Codec.cut_weights]
+    return [*found.values(), *[(SPARSE, sparse.stored, sparse.base), *cut] * (len(found) // 12)]
 
 
 def spoilt(rng, stored, before):
@@ -100,14 +102,13 @@ def test_a_spoilt_chunk_is_refused_or_decoded_just_as_on_the_host(runtime):
             (0, stored), [(0, len(stored), None, DECODINGS[codec], expected)]
         )
         action = "sparse" if codec == SPARSE else "weights"
-        sums = {} if codec == WEIGHTS else {"base_crc": _core.crc32c(before)}
+        sums = {} if codec in WEIGHTS else {"base_crc": _core.crc32c(before)}
         found, faults = on_device(runtime, action, stored, before, room, turn, **sums)
         assert faults == ([Fault.malformed] if damage else []), (turn, damage)
         assert damage or found == expected, turn
         outcomes.add((codec, bool(damage)))
     assert outcomes >= {
-        (WEIGHTS, False),
-        (WEIGHTS, True),
+        *itertools.product(WEIGHTS, [False, True]),
         (DELTA, False),
         (DELTA, True),
         (SPARSE, True),
@@ -122,4 +123,4 @@ def test_the_self_check_has_every_form_and_mode():
     forms = {tuple(rest) for topic, *rest in met if topic == "form"}
     assert {form[:2] for form in forms} == {(1, 0), (1, 16), (1, 32), (6, 0), (6, 32), (6, 48)}
     assert {form[2] for form in forms} == {1, 2, 4, 8}
-    assert {rest[0] for topic, *rest in met if topic == "mode"} == set(range(5))
+    assert {rest[0] for topic, *rest in met if topic == "mode"} == set(range(6))

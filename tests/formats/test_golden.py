@@ -224,7 +224,10 @@ def test_the_golden_files_cover_the_format():
     assert met["form"] == {(codec, *form) for codec in (1, 6) for form in forms} | every(
         [6], [48], [2, 4, 8]
     )
-    assert met["mode"] == {(mode, *form) for mode in range(5) for form in blocks}
+    assert met["mode"] == {(mode, *form) for mode in range(5) for form in blocks} | every(
+        [5], [0], [1, 2]
+    )
+    assert met["cut"] == every([3, 4]) and met["mode inside a cut"] == every([2, 3])
     assert met["blocks listed"] == every([2, 18])
     assert met["inner mode"] == every([0, 1, 2, 4])
     assert met["flat"] == every(range(5))

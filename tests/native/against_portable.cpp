@@ -101,6 +101,13 @@ void check_handmade() {
   };
   expect(sifted(0b0001).values == Buffer{8}, "a sifted plane");
   expect(sifted(0b0101).error == "a spare digit is set", "spare digits");
+
+  const auto cut = [](uint8_t rotation, uint8_t bits) {
+    return decoded(handmade_block({5, rotation, bits, 0b01, 0b11, 0, 0x10, 0xC1}), {}, 2);
+  };
+  expect(cut(1, 2).values == Buffer{0xA1, 0x03}, "a plane cut over a stored one");
+  for (const Decoded& refused : {cut(8, 2), cut(0, 0), cut(0, 5)})
+    expect(refused.error == "a plane is cut outside its symbols", "the limits of a cut");
 }
 
 void check_entropy() {

@@ -65,7 +65,7 @@ inline Decoded decoded(Bytes stored, Bytes base, size_t size) {
 
 inline Buffer encoded(Bytes values, const EncodeOptions& options) {
   Buffer stored(weights_bound(values.size()));
-  stored.resize(encode_weights(values, options, stored));
+  stored.resize(encode_weights(values, options, stored).size);
   return stored;
 }
 

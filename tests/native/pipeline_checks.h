@@ -36,6 +36,7 @@ inline Stored stored_by_pipeline(Bytes values, const EncodeOptions& options) {
     case Codec::kNone:
       return as(Decoding::kNone, chunk.crc);
     case Codec::kWeights:
+    case Codec::kCutWeights:
       return as(Decoding::kWeights, chunk.crc);
     case Codec::kDelta:
       return as(Decoding::kDelta, chunk.crc);

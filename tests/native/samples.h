@@ -9,13 +9,19 @@ namespace hptio {
 
 inline std::mt19937 generator(1);
 
-constexpr unsigned kNoise = 0, kConstant = 1, kKinds = 7;
+constexpr unsigned kNoise = 0, kConstant = 1, kKinds = 8;
 
 // Each of the kinds leads to another mode of plane, or another shape of tree.
 inline uint8_t symbol(unsigned kind) {
   const unsigned r = generator(), rare = std::countr_zero(r >> 2 | 1u << 28);
-  const unsigned by_kind[kKinds] = {
-      r, 7, r % 4 < 3 ? r % 4 : 3 + rare, rare * 9, r % 16, r % 37 + rare, r % 300 ? 7 : r >> 16};
+  const unsigned by_kind[kKinds] = {r,
+                                    7,
+                                    r % 4 < 3 ? r % 4 : 3 + rare,
+                                    rare * 9,
+                                    r % 16,
+                                    r % 37 + rare,
+                                    r % 300 ? 7 : r >> 16,
+                                    rare << 3 | (r >> 24 & 0x87)};
   return static_cast<uint8_t>(by_kind[kind % kKinds]);
 }
 

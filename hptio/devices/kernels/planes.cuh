@@ -7,7 +7,7 @@
 
 #include "task.cuh"
 
-enum Mode { kStored, kConstant, kTree, kSifted, kSparse };
+enum Mode { kStored, kConstant, kTree, kSifted, kSparse, kCut };
 
 constexpr unsigned kOwned = kBlockValues / kThreads, kWords = kOwned / 32;
 constexpr unsigned kMostLength = 15, kMostFlatBits = 4;
@@ -171,6 +171,27 @@ inline void sift(Reader& input, unsigned n, Set& set) {
   input.expect(sum_in_block(rare.size() + (is_spare_set ? 1 << 16 : 0)).total == others);
 }
 
+// The lowest bits of each symbol, rotated, if they are stored as they are.
+struct Cut {
+  unsigned rotation = 0, bits = 0;
+  const uint8_t* bitmaps = nullptr;
+
+  void read(Reader& input, unsigned n) {
+    rotation = input.read(1), bits = input.read(1), bitmaps = input.at;
+    input.expect(rotation < 8 && bits >= 1 && bits <= kMostFlatBits);
+    for (unsigned j = 0; input.ok && j < bits; ++j) input.take_bits(n);
+  }
+
+  void put_back(unsigned n) const {
+    for (unsigned i = threadIdx.x * kOwned; i < n && i < (threadIdx.x + 1) * kOwned; ++i) {
+      unsigned rotated = symbol_at(i) << bits & 255;
+      for (unsigned j = 0; j < bits; ++j)
+        rotated |= (bitmaps[j * ceil_div(n, 8) + i / 8] >> i % 8 & 1) << j;
+      symbol_at(i) = (rotated | rotated << 8) >> rotation;
+    }
+  }
+};
+
 // Into `symbols`.
 __noinline__ void decode_plane(Reader& given, unsigned n) {
   Reader input = given;  // In registers.
@@ -183,6 +204,8 @@ __noinline__ void decode_plane(Reader& given, unsigned n) {
   __syncthreads();
   input.expect(n <= kBlockValues);
   unsigned mode = input.read(1);
+  Cut cut;
+  if (mode == kCut) cut.read(input, n), mode = input.read(1);
   if (mode == kSifted) sift(input, n, set), mode = input.read(1);
   if (mode == kStored) {
     const Sums sums = sum_in_block(set.size());
@@ -196,6 +219,7 @@ __noinline__ void decode_plane(Reader& given, unsigned n) {
   } else if (input.expect(mode == kSparse)) {
     decode_sparse(input, set);
   }
+  if (cut.bits && input.ok) cut.put_back(n);
   __syncthreads();
   given = input;
 }

@@ -32,7 +32,7 @@ _BLOCK_VALUES, _BLOCK_ROW = 32768, struct.Struct("<II")
 
 #: The codecs whose chunks the core gives decoded, and how it is asked to.
 DECODINGS = {
-    WEIGHTS: AS_WEIGHTS,
+    **dict.fromkeys(WEIGHTS, AS_WEIGHTS),
     DELTA: AS_DELTA,
     UNCHANGED: AS_STORED,
     SHARED: AS_STORED,
@@ -168,7 +168,7 @@ class Chunks:
     def blocks(self, chunk: Chunk, start: int, size: int) -> Blocks | None:
         """Those that hold a range of the tensor, if the index lists them and that is a part."""
         start, end = max(start - chunk.start, 0), min(start + size - chunk.start, chunk.size)
-        if chunk.codec != WEIGHTS or end - start == chunk.size:
+        if chunk.codec not in WEIGHTS or end - start == chunk.size:
             return None
         if type(table := self._block_tables.get(chunk.number)) is not bytes or not table:
             return None

@@ -10,7 +10,7 @@ from hptio.formats.hpt.chunks import Chunk, Chunks
 
 _ACTIONS: dict[int, Action] = {
     NONE: "copy",
-    WEIGHTS: "weights",
+    **dict.fromkeys(WEIGHTS, "weights"),
     DELTA: "weights",
     UNCHANGED: "keep",
     SHARED: "keep",

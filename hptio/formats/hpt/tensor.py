@@ -55,7 +55,7 @@ class HptTensor(StoredTensor):
 
     @property
     def is_quick_on_device(self) -> bool:
-        is_weights = bool(self.nbytes) and self._chunks.codec[self._first] == WEIGHTS
+        is_weights = bool(self.nbytes) and self._chunks.codec[self._first] in WEIGHTS
         return is_weights and self._codec.settings.level < _FIRST_MODELLED_LEVEL
 
     @property

@@ -73,6 +73,11 @@ SIFTED = {
 }
 
 
+def with_noisy_ends(plane):
+    """A plane of four bits and a zero, between a sign and two low bits."""
+    return lambda n, salt: plane(n, salt) << 3 | below(256, n, salt + 40) & 0x83
+
+
 def matrix(dtype, rows, columns):
     """Bell-shaped values, with a scale for each row and column. All are exact in float32."""
     bell = sum(below(256, rows * columns, salt) for salt in range(4)) * 2 - 1021

@@ -45,6 +45,7 @@ SAVES = {
     "no_tensors.hpt": (None, None),
     "several_blocks.hpt": (FAST, None),
     "tables_of_blocks.hpt": (FAST, None),
+    **{f"cut_{end}.hpt": (Compress(endian=end), None) for end in ("little", "big")},
     "several_chunks.hpt": ("zstd", None),
     "modelled.hpt": (SMALLEST, None),
     "modelled_several_spans.hpt": (SMALLEST, None),

@@ -16,6 +16,7 @@ from tests.support.golden.formulas import (
     ramp,
     stacked,
     with_every_top,
+    with_noisy_ends,
 )
 from tests.support.plain import Tensor, predictions
 from tests.support.plain.container import BITS
@@ -217,4 +218,8 @@ BLOCKS_BASE = CONTENTS["predicted_blocks_base.hpt"] = {
 BLOCK_FOLDERS = ["predicted_blocks_little", "predicted_blocks_big"]
 CONTENTS["tables_of_blocks.hpt"] = {
     dtype: of_planes(dtype, PLANES["rare"], 4 * 32_768 + 1001) for dtype in ("bfloat16", "int16")
+}
+CONTENTS["cut_little.hpt"] = CONTENTS["cut_big.hpt"] = {
+    "bell": of_planes("int8", lambda n, _: sum(below(64, n, salt) for salt in range(4)), 5001),
+    "signs": of_planes("int16", with_noisy_ends(SIFTED["few"]), 5001),
 }

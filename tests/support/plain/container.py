@@ -72,7 +72,7 @@ def read_tensors(data, index, index_offset, bases, met, shared=None):
         nbytes, own = _nbytes(layout, met), []
         for start in range(0, nbytes, step):
             codec, size, raw_size = codecs.integer(1), sizes.integer(4), min(step, nbytes - start)
-            require_known("codec", codec, range(12))
+            require_known("codec", codec, range(13))
             met.update([("codec", codec, layout["endian"]), ("chunk", start // step)])
             assert end <= offset and offset + size <= index_offset and size <= 2 << 20
             assert start or codec or offset % 64 == 0
@@ -106,7 +106,7 @@ def read_tensors(data, index, index_offset, bases, met, shared=None):
             if codec in (6, 7, 10, 11):
                 assert crc32c(old) == np.frombuffer(index["base"]["crc"], "<u4")[number]
             if number in tables:
-                assert (codec, tables[number]) == (1, _table_of_blocks(stored_bytes))
+                assert codec in (1, 12) and tables[number] == _table_of_blocks(stored_bytes)
                 met.add(("blocks listed", stored_bytes[0]))
             assert len(new) == raw_size
             pieces.append(new)
@@ -137,8 +137,11 @@ def _nbytes(layout, met):
 
 
 def _decode(codec, stored, raw_size, old, layout, met):
-    if codec in (1, 6):
-        return weights.decode(stored, raw_size, old, met)
+    if codec in (1, 6, 12):
+        raw = weights.decode(stored, raw_size, old, here := set())
+        assert codec == 12 or not any(topic == "cut" for topic, *_ in here)
+        met |= here
+        return raw
     if codec == 9:
         return entropy.decode(stored, raw_size, met)
     if codec == 10:

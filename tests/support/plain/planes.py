@@ -5,7 +5,7 @@ import numpy as np
 
 def read_plane(cursor, n, met):
     mode = cursor.integer(1)
-    return (_stored, _constant, _tree, _sifted, _sparse)[mode](cursor, n, met)
+    return (_stored, _constant, _tree, _sifted, _sparse, _cut)[mode](cursor, n, met)
 
 
 def _stored(cursor, n, met):
@@ -33,11 +33,21 @@ def _sifted(cursor, n, met):
     groups = _stored(cursor, -(-n // 128) * 32, met).reshape(-1, 1, 32)
     digits = (groups >> np.array([[0], [2], [4], [6]]) & 3).ravel()
     assert not digits[n:].any() and (digits == 3).sum() == m
-    assert cursor.data[cursor.at] != 3
+    assert cursor.data[cursor.at] not in (3, 5)
     met.add(("inner mode", cursor.data[cursor.at]))
     symbols = common[digits]
     symbols[digits == 3] = read_plane(cursor, m, met)
     return symbols[:n]
+
+
+def _cut(cursor, n, met):
+    rotation, k = cursor.take(2)
+    assert rotation < 8 and 1 <= k <= 4
+    low = sum(_bitmap(cursor, n).astype(int) << j for j in range(k))
+    assert cursor.data[cursor.at] != 5
+    met.update([("cut", k), ("mode inside a cut", cursor.data[cursor.at])])
+    rotated = (read_plane(cursor, n, met).astype(int) << k | low) % 256
+    return ((rotated >> rotation | rotated << (8 - rotation)) % 256).astype(np.uint8)
 
 
 def _tree(cursor, n, met):
