@@ -1,5 +1,6 @@
 """Tensors that are computed from others, range by range, as they are read."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -15,7 +16,7 @@ from hptio.errors import Allow, refuse_unless
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import Fetch, Place
-from hptio.tensor import DType
+from hptio.tensor import DType, Tensor
 from hptio.tensor.expression.running import Streaming
 from hptio.tensor.expression.values import Value, elementwise, largest
 
@@ -66,6 +67,11 @@ def _is_lost(old: Value, new: Value) -> Any:
     """Whether a number became infinite, or a number or an infinity became NaN."""
     is_nan = elementwise("isnan", new) & ~elementwise("isnan", old)
     return is_nan | (elementwise("isinf", new) & ~elementwise("isinf", old))
+
+
+def _are_finite(values: Tensor) -> bool:
+    """Two reductions take a fraction of the time of a test of each value."""
+    return math.isfinite(values.max()) and math.isfinite(values.min())
 
 
 @cache
@@ -126,7 +132,9 @@ class CastTensor(ComputedTensor):
         self, out: memoryview, inputs: list[memoryview], count: int, scratch: Scratch
     ) -> None:
         super()._compute(out, inputs, count, scratch)
-        if test := self._overflows:
+        if (test := self._overflows) and not _are_finite(
+            Tensor.frombuffer(out, self.dtype, (count,))
+        ):
             flags = scratch.take(count)
             test(flags, [*inputs, out], count)
             if np.frombuffer(flags, bool).any():
