@@ -18,8 +18,7 @@ from hptio.runtime.scratch import Scratch
 T = TypeVar("T")
 R = TypeVar("R")
 
-# A short batch stays in the cache, but the more threads, the longer they wait for Python's lock.
-_BATCH_BYTES_PER_THREAD, _MOST_BATCH_BYTES = 2 << 20, 16 << 20
+_MOST_BATCH_BYTES = 16 << 20
 #: Set while Ctrl-C waits for threads. One that pauses for long waits on this, and gives up.
 INTERRUPTED = threading.Event()
 
@@ -125,8 +124,7 @@ class Workers:
         budget = memory_budget()
         self.at_most(max(1, budget // (copies * least + per_thread)))
         each = (budget - self.threads * per_thread) // (self.threads + 2) // copies
-        most = min(self.threads * _BATCH_BYTES_PER_THREAD, _MOST_BATCH_BYTES)
-        return max(least, min(each, total // (8 * self.threads), most))
+        return max(least, min(each, total // (8 * self.threads), _MOST_BATCH_BYTES))
 
     def stream(
         self, work: Callable[[T, Scratch], R], items: Iterable[T], room: int = 4 << 20
