@@ -51,12 +51,12 @@ def _one_by_one(safe_open: Callable[..., Any], path: Path) -> Arrays:
 def _bare_save(arrays: Arrays, path: Path) -> None:
     """The codec and the system calls that an atomic, guarded save needs. It writes no index."""
     folder, lock = str(path.parent), f"{path.parent}/lock"
-    jobs = [(each, b"", 0, (4, 7, False, each.shape[1]), 2) for each in arrays.values()]
-    sizes = [result[0] for result in _core.encode_runs(jobs, 1 << 20, _ROOM)]
+    jobs = [(each.data.cast("B"), b"", 0, (4, 7, False, 16, 2)) for each in arrays.values()]
+    size = _core.encode_ranges(jobs, 1 << 20, _ROOM)[0]
     os.listdir(folder)  # For what dead writers left.
     file = os.open(folder, os.O_TMPFILE | os.O_RDWR)
     fcntl.flock(file, fcntl.LOCK_EX)
-    os.write(file, _ROOM[: sum(sizes)])
+    os.write(file, _ROOM[:size])
     held = os.open(lock, os.O_CREAT | os.O_EXCL | os.O_RDWR)
     os.fchmod(held, 0o666)
     fcntl.flock(held, fcntl.LOCK_EX)

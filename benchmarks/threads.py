@@ -24,7 +24,7 @@ from benchmarks.method import (
 from hptio import _core
 
 #: The calls that any number of threads can be in at once.
-_UNLOCKED = [(_core, "encode_runs"), (_core.Fetching, "work"), (os, "pwritev")]
+_UNLOCKED = [(_core, "encode_ranges"), (_core.Fetching, "work"), (os, "pwritev")]
 _LARGE_TENSORS = 8
 
 

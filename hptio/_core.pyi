@@ -105,12 +105,12 @@ def fetch_chunks(
     requests: Sequence[tuple[int, int, int | None, int, memoryview]],
     /,
 ) -> tuple[int, str] | None: ...
-def encode_runs(
-    jobs: Sequence[tuple[_Bytes, _Bytes, int, tuple[int, int, bool, int], int]],
+def encode_ranges(
+    jobs: Sequence[tuple[memoryview, _Bytes, int, tuple[int, int, bool, int, int]]],
     chunk_bytes: int,
-    out: _Bytes,
+    out: memoryview,
     /,
-) -> list[tuple[int | None, bytes, bytes, bytes, bytes, bytes, list[tuple[int, bytes]]]]: ...
+) -> tuple[int, list[bytes | memoryview], bytes, bytes, bytes, dict[int, bytes], bytes]: ...
 def place_chunks(
     tensors: tuple[list[int], array[int]],
     chunks: tuple[array[int], array[int], array[int] | bytes],

@@ -5,8 +5,10 @@ import threading
 import zlib
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any
 
 from hptio import _core
 from hptio.compress.settings import Settings
@@ -44,21 +46,30 @@ class DecodeError(ValueError):
     """A chunk does not decode to exactly its raw size."""
 
 
-class Encoded(NamedTuple):
-    """Consecutive chunks of a tensor. The columns are as the index has them."""
+@dataclass
+class Encoded:
+    """Chunks, by column."""
 
-    stored: Sequence[bytes | memoryview]
-    codecs: bytes
-    sizes: bytes
-    crcs: bytes
+    stored: list[bytes | memoryview] = field(default_factory=list)
+    codecs: bytearray = field(default_factory=bytearray)
+    crcs: "array[int]" = field(default_factory=partial(array, "I"))
     #: Of the base's bytes, for the chunks that lean on them.
-    base_crcs: bytes
+    base_crcs: "array[int]" = field(default_factory=partial(array, "I"))
     #: For some chunks of the weights codec, by their number here, where their blocks end.
-    blocks: Sequence[tuple[int, bytes]] = ()
+    blocks: dict[int, bytes] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self.stored))
+
+    def extend(self, more: "Encoded") -> None:
+        self.blocks |= {len(self.stored) + n: table for n, table in more.blocks.items()}
+        self.stored += more.stored
+        self.codecs += more.codecs
+        self.crcs += more.crcs
+        self.base_crcs += more.base_crcs
 
 
-#: As `_core.encode_runs` takes a run of chunks.
-Job: TypeAlias = tuple[memoryview, memoryview | bytes, int, tuple[int, int, bool, int], int]
 # What the core may make of a chunk that does not equal its base.
 _RAW, _RAW_OR_DELTA, _SMALLEST, _NEVER_RAW = range(4)
 _CODINGS = {"none": _RAW, "auto": _SMALLEST, "weights": _NEVER_RAW}
@@ -141,13 +152,14 @@ class ChunkCodec:
         word = dtype.word
         mantissa_bits = 10 if dtype is DType.float16 else _TOP_MANTISSA_BITS[word] * self._floating
         columns = math.prod(shape[1:]) * dtype.bits // (8 * word) if shape[1:] else 0
-        self._values = word, mantissa_bits, self._thorough, columns
-        self._coding = _CODINGS.get(settings.algo, _RAW_OR_DELTA)
-        #: Whether `improve` may change a chunk that does not look repetitive.
-        self.is_picky = (
+        coding = _CODINGS.get(settings.algo, _RAW_OR_DELTA)
+        #: As `_core.encode_ranges` takes them.
+        self.options = word, mantissa_bits, self._thorough, columns, coding
+        #: Whether `recompress` may change a chunk that does not look repetitive.
+        self.needs_python = (
             self.swaps
-            or self._coding == _RAW_OR_DELTA
-            or (self._coding == _SMALLEST and (self._thorough or not self._floating))
+            or coding == _RAW_OR_DELTA
+            or (coding == _SMALLEST and (self._thorough or not self._floating))
         )
 
     @property
@@ -155,30 +167,13 @@ class ChunkCodec:
         """Whether a thread may take up to 15 MiB to encode."""
         return self._thorough and self.settings.algo not in WINDOW_BITS
 
-    def job(self, raw: memoryview, start: int, base: memoryview | bytes = b"") -> Job:
-        """`raw` is chunks from byte `start` of a tensor, and `base` what they may differ from."""
-        return raw, base, start // self._values[0], self._values, self._coding
-
-    def improve(
-        self, raw: memoryview, best: Encoded, hints: bytes, chunk_bytes: int, scratch: Scratch
-    ) -> Encoded:
-        """What the core cannot do: the general codecs, and the other byte order."""
-        (rest,), codecs, stored = best.stored, bytearray(best.codecs), []
-        sizes, crcs, base_crcs = (array("I", column) for column in best[2:5])
-        for n, looks_repetitive in enumerate(hints):
-            part, rest = rest[: sizes[n]], rest[sizes[n] :]
-            chunk = raw[n * chunk_bytes : (n + 1) * chunk_bytes]
-            if better := self._better(chunk, codecs[n], len(part), looks_repetitive, scratch):
-                codecs[n], part = better
-                sizes[n], crcs[n], base_crcs[n] = len(part), _core.crc32c(part), 0
-            stored.append(part)
-        blocks = [each for each in best.blocks if codecs[each[0]] in WEIGHTS]
-        return Encoded(stored, bytes(codecs), bytes(sizes), bytes(crcs), bytes(base_crcs), blocks)
-
-    def _better(
+    def recompress(
         self, raw: memoryview, codec: int, size: int, looks_repetitive: int, scratch: Scratch
     ) -> tuple[int, bytes | memoryview] | None:
-        """For a chunk that the core has stored in that codec and size."""
+        """Give a better codec and its bytes, for a chunk that the core has stored in that size.
+
+        The general codecs and the other byte order are not in the core.
+        """
         algo, level, _ = self.settings
         if codec == UNCHANGED:
             return None
@@ -225,20 +220,38 @@ class ChunkCodec:
 
 
 def encode_all(
-    codecs: Sequence[ChunkCodec], jobs: Sequence[Job], chunk_bytes: int, scratch: Scratch
-) -> list[Encoded]:
-    """In one call of the core, which gives the interpreter's lock away only once."""
-    nbytes = sum([len(raw) for raw, base, _, _, coding in jobs if base or coding != _RAW])
+    codecs: Sequence[ChunkCodec],
+    raws: Sequence[memoryview],
+    bases: Sequence[memoryview | bytes],
+    starts: Sequence[int],
+    chunk_bytes: int,
+    scratch: Scratch,
+) -> Encoded:
+    """Encode ranges of tensors, each over its base unless that is empty.
+
+    It is one call of the core, which gives the interpreter's lock away only once.
+    """
+    distinct, is_raw = set(codecs), not any(bases)
+    is_raw &= all(codec.settings.algo == "none" for codec in distinct)
+    nbytes = 0 if is_raw else sum(map(len, raws))
     # No chunk grows by more than an eighth, or by more than a few bytes if it is tiny.
-    room = nbytes * 9 // 8 + 32 * len(jobs) + 2 * _core.weights_bound(min(nbytes, chunk_bytes))
-    results = _core.encode_runs(jobs, chunk_bytes, scratch.peek(room))
-    out, at = scratch.take(sum([result[0] or 0 for result in results])), 0
-    encoded = []
-    for codec, job, result in zip(codecs, jobs, results, strict=True):
-        used, ids, sizes, crcs, base_crcs, hints, blocks = result
-        stored = job[0] if used is None else out[at : (at := at + used)]
-        best = tuple.__new__(Encoded, ((stored,), ids, sizes, crcs, base_crcs, blocks))
-        if codec.is_picky or 1 in hints:
-            best = codec.improve(job[0], best, hints, chunk_bytes, scratch)
-        encoded.append(best)
+    room = nbytes * 9 // 8 + 32 * len(raws) + 2 * _core.weights_bound(min(nbytes, chunk_bytes))
+    jobs = list(zip(raws, bases, starts, [codec.options for codec in codecs], strict=True))
+    used, stored, ids, crcs, base_crcs, blocks, hints = _core.encode_ranges(
+        jobs, chunk_bytes, scratch.peek(room)
+    )
+    scratch.take(used)
+    encoded = Encoded(stored, bytearray(ids), array("I", crcs), array("I", base_crcs), blocks)
+    if 1 not in hints and not any(codec.needs_python for codec in distinct):
+        return encoded
+    chunks = (
+        (codec, raw[at : at + chunk_bytes])
+        for codec, raw in zip(codecs, raws, strict=True)
+        for at in range(0, len(raw), chunk_bytes)
+    )
+    for n, (codec, raw) in enumerate(chunks):
+        if better := codec.recompress(raw, ids[n], len(stored[n]), hints[n], scratch):
+            encoded.codecs[n], stored[n] = better
+            encoded.crcs[n], encoded.base_crcs[n] = _core.crc32c(stored[n]), 0
+            blocks.pop(n, None)
     return encoded

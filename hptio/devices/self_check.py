@@ -22,7 +22,7 @@ from hptio.tensor.cuda_tensor import has_gpu
 from hptio.tensor.dtype import Array
 
 _LOCK = threading.Lock()
-# `_core.encode_runs` may then choose any codec.
+# `_core.encode_ranges` may then choose any codec.
 _SMALLEST = 2
 
 
@@ -46,10 +46,10 @@ def _coded(name: str, values: Array, base: Array | None = None, thorough: bool =
 
 
 def _sparse(values: Array, base: Array) -> Case:
-    raw, before, out = values.tobytes(), base.tobytes(), bytearray(1 << 20)
-    job = raw, before, 0, (2, 7, False, 0), _SMALLEST
-    ((size, *_),) = _core.encode_runs([job], len(raw), out)
-    return Case("sparse changes", "sparse", bytes(out[:size]), raw, before)
+    raw, before, out = values.tobytes(), base.tobytes(), memoryview(bytearray(1 << 20))
+    job = memoryview(raw), before, 0, (2, 7, False, 0, _SMALLEST)
+    (stored,) = _core.encode_ranges([job], len(raw), out)[1]
+    return Case("sparse changes", "sparse", bytes(stored), raw, before)
 
 
 def _cast(values: Tensor, dtype: DType) -> Case:

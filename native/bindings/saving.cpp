@@ -1,7 +1,6 @@
 // Each call takes many chunks, so that the interpreter's lock changes hands once for them.
-#include <nanobind/stl/optional.h>
-
 #include <deque>
+#include <utility>
 #include <vector>
 
 #include "bindings/buffer.h"
@@ -12,44 +11,68 @@ namespace hptio {
 namespace {
 
 template <class T>
-nb::bytes column(const std::vector<T>& values) {
+nb::bytes column(const std::vector<EncodedChunk>& chunks, T EncodedChunk::* member) {
+  std::vector<T> values;
+  for (const EncodedChunk& chunk : chunks) values.push_back(chunk.*member);
   return nb::bytes(values.data(), values.size() * sizeof(T));
 }
 
-// A job is raw bytes, their base, the number of their first value, what the values are like, and a
-// Coding.
-nb::list encode_runs(nb::list jobs, size_t chunk_bytes, nb::handle out) {
+nb::object part_of(nb::handle view, size_t start, size_t size) {
+  PyObject* const part = PySequence_GetSlice(view.ptr(), start, start + size);
+  if (!part) throw nb::python_error();
+  return nb::steal(part);
+}
+
+// A job is a view of raw bytes, their base, where in their tensor they start, and what the values
+// are like, with a Coding. The view `out` needs room for all chunks, and for the last what
+// encode_chunk needs. The stored bytes of a chunk are a part of `out`, or of its raw bytes.
+nb::tuple encode_ranges(nb::iterable jobs, size_t chunk_bytes, nb::handle out) {
   std::deque<Buffer> buffers;
-  std::vector<ToEncode> runs;
+  std::vector<ToEncode> chunks;
+  std::vector<const Buffer*> owners;
   size_t bytes = 0;
   for (nb::handle each : jobs) {
     const auto job = nb::cast<nb::tuple>(each), kind = nb::cast<nb::tuple>(job[3]);
-    const Bytes raw = buffers.emplace_back(job[0], PyBUF_SIMPLE).bytes();
+    const Buffer& raw = buffers.emplace_back(job[0], PyBUF_SIMPLE);
     const Bytes base = buffers.emplace_back(job[1], PyBUF_SIMPLE).bytes();
-    const Grid grid{nb::cast<size_t>(kind[3]), nb::cast<size_t>(job[2])};
-    runs.push_back(
-        {raw,
-         {nb::cast<size_t>(kind[0]), nb::cast<int>(kind[1]), nb::cast<bool>(kind[2]), grid, base},
-         static_cast<Coding>(nb::cast<int>(job[4]))});
-    bytes += raw.size();
+    const auto width = nb::cast<size_t>(kind[0]);
+    const Grid grid{nb::cast<size_t>(kind[3]),
+                    nb::cast<size_t>(job[2]) / std::max<size_t>(width, 1)};
+    const EncodeOptions options{width, nb::cast<int>(kind[1]), nb::cast<bool>(kind[2]), grid, base};
+    cut_into_chunks({raw.bytes(), options, static_cast<Coding>(nb::cast<int>(kind[4]))},
+                    chunk_bytes, chunks);
+    owners.resize(chunks.size(), &raw);
+    bytes += raw->len;
   }
   const Buffer output(out, PyBUF_WRITABLE);
-  std::vector<EncodedRun> encoded;
+  std::vector<EncodedChunk> encoded;
+  std::vector<uint8_t> look_repetitive;
   {
     const Unlocked unlocked(bytes);
-    for (MutableBytes room = output.bytes(); const ToEncode& run : runs)
-      room =
-          room.subspan(encoded.emplace_back(encode_run(run, chunk_bytes, room)).used.value_or(0));
+    for (MutableBytes room = output.bytes(); const ToEncode& chunk : chunks) {
+      encoded.push_back(encode_chunk(chunk, room));
+      if (encoded.back().codec != Codec::kNone) room = room.subspan(encoded.back().size);
+      look_repetitive.push_back(chunk.coding == Coding::kSmallest && looks_repetitive(chunk.raw));
+    }
   }
-  nb::list results;
-  for (const EncodedRun& run : encoded) {
-    nb::list blocks;
-    for (const auto& [number, table] : run.blocks)
-      blocks.append(nb::make_tuple(number, column(table)));
-    results.append(nb::make_tuple(run.used, column(run.codecs), column(run.sizes), column(run.crcs),
-                                  column(run.base_crcs), column(run.look_repetitive), blocks));
+  nb::list stored;
+  nb::dict blocks;
+  size_t used = 0;
+  for (size_t n = 0; n < chunks.size(); ++n) {
+    const EncodedChunk& chunk = encoded[n];
+    if (chunk.codec == Codec::kNone) {
+      const Buffer& raw = *owners[n];
+      stored.append(part_of(raw->obj, chunks[n].raw.data() - raw.data(), chunk.size));
+    } else {
+      stored.append(part_of(out, std::exchange(used, used + chunk.size), chunk.size));
+    }
+    if (!chunk.blocks.empty())
+      blocks[nb::int_(n)] = nb::bytes(chunk.blocks.data(), chunk.blocks.size());
   }
-  return results;
+  return nb::make_tuple(used, stored, column(encoded, &EncodedChunk::codec),
+                        column(encoded, &EncodedChunk::crc),
+                        column(encoded, &EncodedChunk::base_crc), blocks,
+                        nb::bytes(look_repetitive.data(), look_repetitive.size()));
 }
 
 // A WriteBehind, with its room.
@@ -82,7 +105,7 @@ class Writing {
 
 void bind_saving(nb::module_& module) {
   module.attr("LEAST_WORTH_CODING") = kLeastWorthCoding;
-  module.def("encode_runs", encode_runs);
+  module.def("encode_ranges", encode_ranges);
   nb::class_<Writing>(module, "WriteBehind")
       .def(nb::init<int, uint64_t, nb::handle>())
       .def_prop_ro("is_direct", &Writing::is_direct)

@@ -5,7 +5,6 @@
 #include <bit>
 
 #include "codec/entropy.h"
-#include "codec/output.h"
 #include "codec/sparse.h"
 #include "kernels/crc32c.h"
 
@@ -80,40 +79,18 @@ EncodedChunk encode_chunk(const ToEncode& chunk, MutableBytes out) {
           codec == Codec::kDelta ? crc32c(options.base) : 0};
 }
 
-EncodedRun encode_run(const ToEncode& run, size_t chunk_bytes, MutableBytes out) {
-  const Bytes base = run.options.base;
-  if (!chunk_bytes || !run.options.width || (!base.empty() && base.size() != run.raw.size()))
+void cut_into_chunks(const ToEncode& range, size_t chunk_bytes, std::vector<ToEncode>& chunks) {
+  const Bytes base = range.options.base;
+  if (!chunk_bytes || !range.options.width || (!base.empty() && base.size() != range.raw.size()))
     throw std::invalid_argument("the options do not fit the data");
-  EncodedRun result;
-  size_t used = 0, raw_prefix = 0;
-  for (size_t at = 0; at < run.raw.size(); at += chunk_bytes) {
-    ToEncode chunk = run;
-    chunk.raw = run.raw.subspan(at, std::min(chunk_bytes, run.raw.size() - at));
-    chunk.options.grid.first += at / run.options.width;
+  for (size_t at = 0; at < range.raw.size(); at += chunk_bytes) {
+    ToEncode& chunk = chunks.emplace_back(range);
+    chunk.raw = range.raw.subspan(at, std::min(chunk_bytes, range.raw.size() - at));
+    chunk.options.grid.first += at / range.options.width;
     if (!base.empty()) chunk.options.base = base.subspan(at, chunk.raw.size());
     if (chunk.coding == Coding::kSmallest && chunk.raw.size() < kLeastWorthCoding)
       chunk.coding = Coding::kRawOrDelta;
-    const MutableBytes room = out.subspan(std::min(used, out.size()));
-    const EncodedChunk encoded = encode_chunk(chunk, room);
-    if (encoded.codec == Codec::kNone && raw_prefix == at) {
-      raw_prefix += encoded.size;
-    } else if (encoded.codec == Codec::kNone) {
-      std::ranges::copy(chunk.raw, Output(room).room(encoded.size));
-    }
-    used += encoded.size;
-    if (!encoded.blocks.empty()) result.blocks.emplace_back(at / chunk_bytes, encoded.blocks);
-    result.codecs.push_back(encoded.codec);
-    result.sizes.push_back(static_cast<uint32_t>(encoded.size));
-    result.crcs.push_back(encoded.crc);
-    result.base_crcs.push_back(encoded.base_crc);
-    result.look_repetitive.push_back(chunk.coding == Coding::kSmallest &&
-                                     looks_repetitive(chunk.raw));
   }
-  if (raw_prefix < run.raw.size()) {
-    std::ranges::copy(run.raw.first(raw_prefix), Output(out).room(raw_prefix));
-    result.used = used;
-  }
-  return result;
 }
 
 }  // namespace hptio

@@ -1,8 +1,6 @@
 // The inner loop of a save: choose a chunk's codec, encode it, and sum it while it is in the cache.
 #pragma once
 
-#include <optional>
-#include <utility>
 #include <vector>
 
 #include "codec/weights.h"
@@ -45,19 +43,7 @@ struct EncodedChunk {
 // `out` needs twice the weights_bound of the chunk.
 EncodedChunk encode_chunk(const ToEncode& chunk, MutableBytes out);
 
-// Consecutive chunks of a tensor, by column.
-struct EncodedRun {
-  // How much of `out` holds their stored bytes. Nothing, if those are the raw ones.
-  std::optional<size_t> used;
-  std::vector<Codec> codecs;
-  std::vector<uint32_t> sizes, crcs, base_crcs;
-  // Whether a dictionary coder is worth a try.
-  std::vector<uint8_t> look_repetitive;
-  // For the chunks that have them, each with its number in the run.
-  std::vector<std::pair<size_t, std::vector<uint8_t>>> blocks;
-};
-
-// `out` needs room for all chunks, and for the last what encode_chunk needs.
-EncodedRun encode_run(const ToEncode& run, size_t chunk_bytes, MutableBytes out);
+// Cuts a range of a tensor into chunks, and appends them.
+void cut_into_chunks(const ToEncode& range, size_t chunk_bytes, std::vector<ToEncode>& chunks);
 
 }  // namespace hptio

@@ -71,7 +71,7 @@ def test_the_bytes_depend_on_neither_budget_nor_threads(monkeypatch):
 
 def test_the_core_is_called_for_batches_and_not_for_chunks(monkeypatch, tmp_path):
     calls = []
-    for name in ["encode_runs", "Fetching", "fetch_chunks", "crc32c"]:
+    for name in ["encode_ranges", "Fetching", "fetch_chunks", "crc32c"]:
         real = getattr(_core, name)
         monkeypatch.setattr(_core, name, lambda *a, real=real: calls.append(len(a[0])) or real(*a))
     tensor = np.random.default_rng(0).standard_normal(16 * MIB, np.float32)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.tree import Path
-from hptio.compress.codecs import PREDICTED
+from hptio.compress.codecs import PREDICTED, Encoded
 from hptio.compress.settings import Settings
 from hptio.formats.hpt.columns import column
 from hptio.formats.hpt.delta import DeltaColumns
@@ -33,11 +33,18 @@ class Catalogue:
     #: For some chunks, their number and the table of their blocks.
     blocks: list[tuple[int, bytes]] = field(default_factory=list)
 
-    def tables(self, tensors: slice, first_chunk: int) -> dict[str, Any]:
-        """The entries of an index that has only these tensors, whose chunks are the last so far."""
-        layouts, codecs = self.layout[tensors], self.codec[first_chunk:]
+    def add_chunks(self, chunks: Encoded) -> None:
+        self.blocks += [(len(self.codec) + n, table) for n, table in chunks.blocks.items()]
+        self.codec += chunks.codecs
+        self.size += column(list(map(len, chunks.stored)), "I")
+        self.crc += chunks.crcs
+        self.delta.crc += chunks.base_crcs
+
+    def tables(self, tensors: slice, chunks: slice) -> dict[str, Any]:
+        """Give the entries of an index that has only these tensors, and their chunks."""
+        layouts, codecs = self.layout[tensors], self.codec[chunks]
         renumbered = dict(zip(dict.fromkeys(layouts), count()))
-        words = slice(4 * first_chunk, None)
+        words = slice(4 * chunks.start, 4 * chunks.stop)
         fields = {
             "chunk_bytes": self.chunk_bytes,
             "layouts": [self.layouts[layout] for layout in renumbered],

@@ -1,7 +1,7 @@
 """Lays chunks into a file, with rescue records between the tensors."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from hptio.checkpoint.ranges import ByteRange
 from hptio.compress.codecs import NONE, PREDICTED, Encoded
@@ -13,8 +13,12 @@ from hptio.storage.publish.sinks import Parts
 _SMALL_BYTES, _MOST_WAITING, _TENSOR_COST = 256 << 10, 1 << 20, 4096
 
 
-#: The number of a tensor, a range of it, and that range's chunks.
-Run: TypeAlias = tuple[int, ByteRange[Any], Encoded]
+class EncodedBatch(NamedTuple):
+    """Ranges of tensors, the numbers of those tensors, and their chunks."""
+
+    ranges: Sequence[ByteRange[Any]]
+    numbers: Sequence[int]
+    chunks: Encoded
 
 
 class Placer:
@@ -33,29 +37,30 @@ class Placer:
         #: How many tensors, and how many chunks, have been in a record.
         self._recorded = 0, 0
 
-    def place(self, runs: Iterable[Run]) -> Parts:
+    def place(self, batch: EncodedBatch) -> Parts:
         """What the file goes on with. Once that is written, the chunks' bytes are not needed."""
         catalogue, waiting, step = self._catalogue, self._waiting, self._catalogue.chunk_bytes
         delta, offsets, self._copied = catalogue.delta, catalogue.offset, len(waiting)
-        for number, (tensor, start, size), (stored, codecs, sizes, crcs, base_crcs, blocks) in runs:
-            nbytes = tensor.nbytes
+        stored, codecs, before, first = (
+            batch.chunks.stored,
+            batch.chunks.codecs,
+            len(catalogue.codec),
+            0,
+        )
+        catalogue.add_chunks(batch.chunks)
+        for number, (tensor, start, size) in zip(batch.numbers, batch.ranges, strict=True):
+            nbytes, end = tensor.nbytes, first - (-size // step)
             if not start:
                 if nbytes > step and waiting:
-                    self._record(number)
-                if codecs[0] == NONE and (padding := -self._position % container.ALIGNMENT):
+                    self._record(number, before + first)
+                if codecs[first] == NONE and (padding := -self._position % container.ALIGNMENT):
                     waiting.append(bytes(padding))
                     self._position += padding
                 offsets[number] = self._position
-            for part in stored:
+            for part in stored[first:end]:
                 self._position += len(part)
-            waiting += stored
-            for at, table in blocks:
-                catalogue.blocks.append((len(catalogue.codec) + at, table))
-            catalogue.codec += codecs
-            catalogue.size += sizes
-            catalogue.crc += crcs
-            delta.crc += base_crcs
-            if number in delta.predictions and any(codec in codecs for codec in PREDICTED):
+                waiting.append(part)
+            if number in delta.predictions and not set(codecs[first:end]).isdisjoint(PREDICTED):
                 delta.used.add(number)
             if nbytes > step:  # Its record can only follow it.
                 self._release()
@@ -65,7 +70,8 @@ class Placer:
                 self._waiting_cost += nbytes + _TENSOR_COST
                 is_due = nbytes >= _SMALL_BYTES or self._waiting_cost >= _MOST_WAITING
             if is_due:
-                self._record(number + 1)
+                self._record(number + 1, before + end)
+            first = end
         # What still waits must outlive the batch's memory.
         waiting[self._copied :] = map(bytes, waiting[self._copied :])
         ready, self._ready = self._ready, []
@@ -73,8 +79,8 @@ class Placer:
 
     def finish(self) -> Parts:
         if (count := len(self._catalogue.layout)) > self._recorded[0]:
-            self._record(count)
-        return self.place(())
+            self._record(count, len(self._catalogue.codec))
+        return self.place(EncodedBatch((), (), Encoded()))
 
     def _release(self) -> None:
         self._ready += self._waiting
@@ -82,11 +88,11 @@ class Placer:
         self._end, self._waiting_tensors = self._position, []
         self._waiting_cost = self._copied = 0
 
-    def _record(self, end: int) -> None:
-        """Of the tensors before number `end` that have been in none."""
+    def _record(self, end: int, end_chunk: int) -> None:
+        """Add a record of the tensors and chunks before these numbers that have been in none."""
         catalogue, (first, first_chunk) = self._catalogue, self._recorded
-        self._recorded = end, len(catalogue.codec)
-        fields = catalogue.tables(slice(first, end), first_chunk)
+        self._recorded = end, end_chunk
+        fields = catalogue.tables(slice(first, end), slice(first_chunk, end_chunk))
         record = rescue.record(self._end, fields, catalogue.paths[first:end], self._pack)
         self._ready.append(record)
         offsets, length = catalogue.offset, len(record)

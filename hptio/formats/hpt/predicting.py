@@ -1,7 +1,7 @@
 """Chooses what each tensor of a file is predicted from, and encodes it over that."""
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from hptio import _core
@@ -64,19 +64,15 @@ def _computed(
 
 
 def _encode_blocks(values: BlockValues, raw: memoryview, start: int, scratch: Scratch) -> Encoded:
-    stored, raw_crcs = [], array("I")
+    stored, raw_crcs = list[bytes | memoryview](), array("I")
     for at in range(0, len(raw), container.CHUNK_BYTES):
         chunk = raw[at : at + container.CHUNK_BYTES]
         with scratch.borrowed():
             source = values.for_chunk(start + at, len(chunk), scratch)
             stored.append(bytes(quantised.encode(values.kind, chunk, *source, scratch)))
         raw_crcs.append(_core.crc32c(chunk))
-    sizes, crcs = (bytes(array("I", map(measure, stored))) for measure in (len, _core.crc32c))
-    return Encoded(stored, bytes([QUANTISED]) * len(stored), sizes, crcs, bytes(raw_crcs))
-
-
-def _stored_bytes(encoded: Iterable[Encoded]) -> int:
-    return sum(len(part) for each in encoded for part in each.stored)
+    crcs = array("I", map(_core.crc32c, stored))
+    return Encoded(stored, bytearray([QUANTISED]) * len(stored), crcs, raw_crcs)
 
 
 def _with_quantiser(tensor: StoredTensor, node: Prediction) -> Prediction:
@@ -108,19 +104,15 @@ class Encoder:
             elif codecs[tensor].settings.algo != "none":
                 self._blocks[tensor] = _computed(node, tensor.dtype, self._steady, cache)
 
-    def _encode_values(
-        self, batch: Batch, raws: list[memoryview], scratch: Scratch
-    ) -> list[Encoded]:
-        known, codecs = self.counterparts, [self._codecs[each.tensor] for each in batch]
+    def _encode_values(self, batch: Batch, raws: list[memoryview], scratch: Scratch) -> Encoded:
+        known, (tensors, starts, _) = self.counterparts, zip(*batch, strict=True)
         over = [each._replace(tensor=known[each.tensor]) for each in batch if each[0] in known]
-        bases = iter(views(over, scratch))
-        jobs = [
-            codec.job(raw, start, next(bases) if tensor in known else b"")
-            for (tensor, start, _), raw, codec in zip(batch, raws, codecs, strict=True)
-        ]
-        return encode_all(codecs, jobs, container.CHUNK_BYTES, scratch)
+        found = iter(views(over, scratch))
+        bases = [next(found) if tensor in known else b"" for tensor in tensors]
+        codecs = list(map(self._codecs.__getitem__, tensors))
+        return encode_all(codecs, raws, bases, starts, container.CHUNK_BYTES, scratch)
 
-    def encode(self, batch: Batch, raws: list[memoryview], scratch: Scratch) -> list[Encoded]:
+    def encode(self, batch: Batch, raws: list[memoryview], scratch: Scratch) -> Encoded:
         for number, (tensor, start, size) in enumerate(batch) if self._steady else ():
             if steady := self._steady.get(tensor):
                 (copy := scratch.take(size))[:] = raws[number]
@@ -128,13 +120,13 @@ class Encoder:
                 raws[number] = copy
         if not self._blocks:
             return self._encode_values(batch, raws, scratch)
-        encoded = []
+        encoded = Encoded()
         for each, raw in zip(batch, raws, strict=True):
             values = self._blocks.get(each.tensor)
             ways = [_encode_blocks(values, raw, each.start, scratch)] if values else []
-            if not ways or _stored_bytes(ways) > len(raw) // 2:
-                ways = self._encode_values([each], [raw], scratch) + ways
-            encoded.append(min(ways, key=lambda way: _stored_bytes([way])))
+            if not ways or ways[0].nbytes > len(raw) // 2:
+                ways.insert(0, self._encode_values([each], [raw], scratch))
+            encoded.extend(min(ways, key=lambda way: way.nbytes))
         return encoded
 
 
@@ -153,7 +145,7 @@ def _base_pays(
             views(batch, scratch),
             (alone, over) if batch[0].tensor in leaning else (alone,),
         )
-        sizes = [_stored_bytes(way.encode(batch, raws, scratch)) for way in ways]
+        sizes = [way.encode(batch, raws, scratch).nbytes for way in ways]
         return sum(each.size for each in batch), sizes[0], sizes[0] - sizes[-1]
 
     # What is not yet measured counts as raw, and the tensors that can save nothing come last.

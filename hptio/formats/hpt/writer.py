@@ -14,7 +14,7 @@ from hptio.formats.common.flat import OUTLINE_KEY
 from hptio.formats.hpt import container, nodes
 from hptio.formats.hpt.catalogue import Catalogue, layout_entry
 from hptio.formats.hpt.delta import DeltaColumns
-from hptio.formats.hpt.placing import Placer, Run
+from hptio.formats.hpt.placing import EncodedBatch, Placer
 from hptio.formats.hpt.predicting import Batch, choose_encoder
 from hptio.formats.hpt.predictions import PREDICTIONS
 from hptio.relatives.counterparts import Placement
@@ -67,10 +67,10 @@ class HptWriter:
         if encoder.counterparts:
             prefetch(ByteRange(each, 0, each.nbytes) for each in encoder.counterparts.values())
 
-        def encode(batch: Batch, scratch: Scratch) -> Iterable[Run]:
+        def encode(batch: Batch, scratch: Scratch) -> EncodedBatch:
             encoded = encoder.encode(batch, raws := views(batch, scratch), scratch)
             self._workers.advance(sum(map(len, raws)))
-            return zip([numbers[each.tensor] for each in batch], batch, encoded, strict=True)
+            return EncodedBatch(batch, [numbers[each[0]] for each in batch], encoded)
 
         # Each raw byte needs room to be read into, to be encoded into, and perhaps for its base.
         copies = 2 + bool(encoder.predictions) + self._sink.copies
@@ -97,10 +97,10 @@ class HptWriter:
     ) -> bytes:
         """Returns the trailer. Of `more`, what is not None goes into the index."""
         last = self._placer.finish()
-        tables, features = self._catalogue.tables(slice(None), 0), list(requires)
-        if (
-            OUTLINE_KEY in metadata
-        ):  # A release that passed over it would give fields their defaults.
+        tables = self._catalogue.tables(slice(None), slice(0, len(self._catalogue.codec)))
+        features = list(requires)
+        # A release that passed over an outline would give fields their defaults.
+        if OUTLINE_KEY in metadata:
             features.append(OUTLINE_KEY)
         if "base" in tables and tuple in map(type, tables["base"]["tensors"]):
             features.append(PREDICTIONS)
