@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -9,6 +10,8 @@ from pathlib import Path
 
 _GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _BUDGET_MEBIBYTES = 160
+# From Lightning's own launcher, srun and mpirun. Slurm's other counts describe the allocation.
+_JOB_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 
 
 def _quotas() -> Iterator[float]:
@@ -39,6 +42,21 @@ def usable_cpus() -> int:
     has_affinity = hasattr(os, "sched_getaffinity")
     cpus = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     return math.ceil(min(cpus, _cpu_quota()))
+
+
+def may_share_host() -> bool:
+    """Whether this process is a rank of a job that may have others on this host.
+
+    Every launcher ends in a process group, but a model is often loaded before that is formed.
+    """
+    if on_host := os.environ.get("LOCAL_WORLD_SIZE"):
+        return on_host != "1"
+    if any(os.environ.get(name, "") not in ("", "1") for name in _JOB_SIZES):
+        return True
+    with suppress(KeyError, AttributeError):  # torch is not imported, or has no such support.
+        groups = sys.modules["torch.distributed"]
+        return bool(groups.is_initialized() and groups.get_world_size() > 1)
+    return False
 
 
 def memory_budget() -> int:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol, TypeAlias
 
 from hptio import _core
-from hptio.runtime.machine import memory_budget
+from hptio.runtime.machine import may_share_host, memory_budget
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 
@@ -45,8 +45,8 @@ def choose_direct(given: bool | None) -> bool | None:
     """For reads: the caller's choice, or else the environment's."""
     if given is not None or (given := direct_by_environment()) is not None:
         return given
-    # Ranks that torchrun starts on one host often read the same bytes.
-    return None if os.environ.get("LOCAL_WORLD_SIZE", "1") == "1" else False
+    # The ranks of one host often read the same bytes.
+    return False if may_share_host() else None
 
 
 class LocalFile(Hashable, Protocol):

@@ -20,7 +20,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux read
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
     monkeypatch.setenv("HPTIO_DIRECT", "")
-    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+    for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
 
 
 def weights(seed=0, scale=1):
@@ -165,3 +166,35 @@ def test_the_environment_chooses_where_the_caller_does_not(monkeypatch):
     monkeypatch.setenv("HPTIO_DIRECT", "yes")
     with pytest.raises(ValueError, match="HPTIO_DIRECT must be 0 or 1"):
         choose_direct(None)
+
+
+@pytest.mark.parametrize(
+    ("variables", "fills"),
+    [
+        ({"WORLD_SIZE": "2"}, True),
+        ({"SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "8"}, True),
+        ({"OMPI_COMM_WORLD_SIZE": "2"}, True),
+        ({"SLURM_NTASKS": "8"}, False),  # The batch script itself.
+        ({"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}, False),
+    ],
+)
+def test_ranks_fill_the_cache_before_they_form_a_group(cold_file, monkeypatch, variables, fills):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    hptio.load(cold_file)
+    assert is_cached(cold_file) == fills
+
+
+def load_on_a_rank(rank, path):
+    hptio.load(path)
+
+
+def test_the_ranks_of_a_process_group_fill_the_cache_whatever_started_them(cold_file):
+    pytest.importorskip("torch")
+    from tests.support.ranks import run
+
+    run(load_on_a_rank, 1, cold_file)
+    assert not is_cached(cold_file)
+    evict(cold_file)
+    run(load_on_a_rank, 2, cold_file)
+    assert is_cached(cold_file)
