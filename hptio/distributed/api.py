@@ -1,27 +1,26 @@
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
-import torch.distributed.checkpoint as dcp
-
 from hptio.compress import Compress
-from hptio.distributed.loading import LoadPlanner, StorageReader
-from hptio.distributed.saving import SavePlanner, StorageWriter
+from hptio.distributed.filling import Filling, left_by_all
+from hptio.distributed.ranks import Ranks
+from hptio.distributed.share import Share
+from hptio.distributed.writer import writable_place
 from hptio.errors import Allow
+from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.mapping.remap import Rules
-from hptio.storage.folder import StorageOptions
-
-
-def _first_failure(error: Any) -> BaseException:
-    """torch's wrapper is no `Exception`, so `except OSError` and its like would miss it."""
-    rank = min(error.failures)
-    failure: BaseException = error.failures[rank][0]
-    failure.add_note(f"This happened on rank {rank}.")
-    return failure
+from hptio.schema.bases import as_base
+from hptio.schema.in_place import Unmatched
+from hptio.schema.sources import open_source
+from hptio.schema.targets import is_plain
+from hptio.storage.folder import Src, StorageOptions
+from hptio.tensor.frameworks import Decode
 
 
 def save(
-    state: Mapping[str, Any],
+    state: Any,
     folder: str | os.PathLike[str],
     *,
     base: Any = None,
@@ -38,7 +37,7 @@ def save(
     The folder's previous checkpoint stays loadable until the new one is complete.
 
     Args:
-        state: A value at its top that has `state_dict` and `load_state_dict` is saved as the first.
+        state: What `hptio.save` takes. Its tensors may be sharded.
         folder: A path that the ranks share, or a URL.
         base: As for `hptio.save`, and the same on every rank. Each piece is a delta over its place
             in a whole tensor of the base, and a rank reads little more of the base than that.
@@ -61,51 +60,58 @@ def save(
         >>> hptio.load("latest")["step"]
         7
     """
-    writer = StorageWriter(
-        folder,
-        base=base,
+    options = SaveOptions(
+        base=as_base(base),
         compress=compress,
         metadata=metadata,
+        allow=allow,
         durable=durable,
         threads=threads,
         storage_options=storage_options,
     )
-    try:
-        dcp.save(
-            state,
-            storage_writer=writer,
-            planner=SavePlanner(allow=allow),
-            process_group=process_group,
-        )
-    except dcp.CheckpointException as error:
-        raise _first_failure(error) from error
+    share = Share(Ranks(process_group), state, writable_place(folder), options)
+    share.write(share.take())
 
 
 def load(
-    state: dict[str, Any],
-    folder: str | os.PathLike[str],
+    state: Any,
+    folder: Src | Mapping[Any, Any],
     *,
-    base: Any = None,
     remap: Rules | None = None,
+    strict: bool = True,
     allow: Allow = (),
+    device: Any = "cpu",
+    base: Any = None,
+    direct: bool | None = None,
+    decode: Decode = "auto",
     verify: bool = True,
     threads: int | None = None,
+    progress: bool = False,
     storage_options: StorageOptions = None,
     process_group: Any = None,
-) -> None:
+) -> Unmatched:
     """Fill `state` in place, however its tensors are sharded now. Every rank must call this.
 
     Args:
-        state: Only the keys at its top are loaded.
-        folder: What `save` wrote, or any other checkpoint that `hptio.open` reads.
-        base: Stands in for the base that the checkpoint records, as for `hptio.load`.
+        state: A module, or a tree of tensors, modules and optimizers. Of a checkpoint's top, a
+            dict takes only its own keys.
+        folder: What `save` wrote, or any other source of `hptio.load_into`.
         remap: A `Remap`, or the path of one, from its names to the state's dotted ones. Each rank
             reads only what its shards need.
-        allow: As for `hptio.load`. "drop" also passes over tensors that the state of no rank has.
+        strict: Whether to refuse names that only the state has, and tensors that no rank takes.
+        allow: As for `hptio.load`. "drop" also passes over tensors that no rank takes.
+        device: Where unsharded tensors on the meta device get their memory.
+        base: Stands in for the base that the checkpoint records, as for `hptio.load`.
+        direct: As for `hptio.load`.
+        decode: As for `hptio.load`.
         verify: Whether to check the checksums.
         threads: How many to use. By default one for each core.
+        progress: Whether to draw a bar, if standard error is a terminal.
         storage_options: For the file system of a URL.
         process_group: The ranks that take part. By default all.
+
+    Returns:
+        This rank's `missing_keys`, and the `unexpected_keys` that no rank has.
 
     Raises:
         SchemaError: On all ranks and before anything is changed, if a state does not fit.
@@ -116,21 +122,30 @@ def load(
         >>> import torch
         >>> import hptio.distributed
         >>> hptio.distributed.save({"w": torch.ones(2)}, "latest")
-        >>> hptio.distributed.load(state := {"w": torch.zeros(2)}, "latest")
+        >>> _ = hptio.distributed.load(state := {"w": torch.zeros(2)}, "latest")
         >>> state
         {'w': tensor([1., 1.])}
     """
-    reader = StorageReader(
-        folder, base=base, verify=verify, threads=threads, storage_options=storage_options
+    if isinstance(folder, Mapping) and not is_plain(folder):
+        raise TypeError("expected a checkpoint or a part of its .tree, found tensors in memory")
+    options = LoadOptions(
+        strict=strict,
+        allow=allow,
+        device=device,
+        base=as_base(base),
+        direct=direct,
+        decode=decode,
+        verify=verify,
+        threads=threads,
+        progress=progress,
+        storage_options=storage_options,
+        lazy=True,
     )
-    try:
-        dcp.load(
-            state,
-            storage_reader=reader,
-            planner=LoadPlanner(allow=allow, remap=remap),
-            process_group=process_group,
-        )
-    except dcp.CheckpointException as error:
-        raise reader._failure or _first_failure(error) from error
-    finally:
-        reader._close()
+    ranks = Ranks(process_group)
+    with ExitStack() as opened:
+        checkpoint = ranks.on_each(lambda: opened.enter_context(open_source(folder, options)))
+        filling = ranks.on_each(lambda: Filling(state, checkpoint, options, remap))
+        unexpected = ranks.agree(filling.coverage, lambda each: left_by_all(each, options))
+        ranks.on_each(lambda: filling.read(options))
+        ranks.on_each(filling.assign)
+    return Unmatched(filling.missing, unexpected)

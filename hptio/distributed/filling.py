@@ -1,33 +1,47 @@
 """One rank's load. Its state is matched to the checkpoint in full before any of it changes."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Mapping, MutableMapping
 from contextlib import suppress
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
+from hptio import _core
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import CastTensor
 from hptio.checkpoint.derived import MemoryTensor
-from hptio.checkpoint.filling import fill
 from hptio.checkpoint.reading import read_all
-from hptio.checkpoint.tree import Node, Path, dotted, tensors_of
+from hptio.checkpoint.tree import Node, Path, dotted, leaves, tensors_of
 from hptio.devices.ring import is_linked
-from hptio.distributed.parts import box_reads, part_of
-from hptio.errors import Allow, SchemaError
+from hptio.distributed.holdings import is_sharded, torch_tensors
+from hptio.distributed.parts import Cut, box_reads, part_of
+from hptio.errors import Allow, CorruptError, SchemaError, refuse_unless
 from hptio.folders.options import LoadOptions
+from hptio.folders.ranks.reader import RanksCheckpoint
 from hptio.folders.ranks.tensor import JoinedTensor, Read, run_reads
+from hptio.formats.outline import Outline
+from hptio.mapping.remap import Rules
+from hptio.mapping.targets import remapped_for
 from hptio.runtime.workers import Workers
-from hptio.schema.children import check_nesting, children_of
+from hptio.schema import modules, patching
+from hptio.schema.children import (
+    children_of,
+    stored_children,
+    stored_key,
+    tensor_class,
+)
 from hptio.schema.choices import is_stored_record
 from hptio.schema.decode import Build
 from hptio.schema.delivery import Loading
 from hptio.schema.hints import ANY, Hint
-from hptio.schema.matching import Matcher
+from hptio.schema.matching import ABSENT, Matcher
+from hptio.schema.optimizers import is_optimizer, load_state
 from hptio.schema.records import is_record
 from hptio.schema.values import MismatchError, describe
 from hptio.tensor import DType, Tensor
@@ -36,11 +50,79 @@ from hptio.tensor.interop import torch_interop
 from hptio.tensor.interop.torch_shards import Shard, local_shards
 
 
-def _torch_tensors(value: Any) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    for child in (children_of(value) or {}).values():
-        yield from _torch_tensors(child)
+class Coverage(NamedTuple):
+    """What a rank tells the first: which save it found, and what it does with the tensors."""
+
+    where: str
+    save_id: bytes | None
+    taken: set[str]
+    left: set[str]
+
+
+def left_by_all(ranks: list[Coverage], options: LoadOptions) -> list[str]:
+    """The names of the tensors that no rank takes. Raises unless the load may go on."""
+    if len({each.save_id for each in ranks}) > 1:
+        raise CorruptError(
+            f"the ranks found different checkpoints at {ranks[0].where}: it is being saved to, "
+            "or they do not share it"
+        )
+    left = set[str]().union(*(each.left for each in ranks))
+    names = sorted(left.difference(*(each.taken for each in ranks)))
+    if names and options.strict:
+        listed = ", ".join(map(repr, names))
+        problem = f"the checkpoint has tensors that the state of no rank has: {listed}"
+        refuse_unless("drop", options.allow, problem, "Add them to the state")
+    return names
+
+
+def _is_mutable_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not value.__dataclass_params__.frozen  # type: ignore[union-attr]
+
+
+def _has_parts(value: Any) -> bool:
+    return isinstance(value, Stateful) or children_of(value) is not None
+
+
+def _prefixes(name: str) -> list[str]:
+    return list(accumulate(name.split(".")[:-1], lambda head, part: f"{head}.{part}"))
+
+
+def _nested_like(node: Node, target: Any) -> Node:
+    """Join or split a stored dict's keys at their dots, where that gives keys which it lacks."""
+    if not (isinstance(node, dict) or is_stored_record(node)):
+        return node
+    stored, children = stored_children(node) or {}, children_of(target) or {}
+    wanted = {str(stored_key(key)): key for key in children if stored_key(key) not in stored}
+    stems = {prefix for name in wanted for prefix in _prefixes(name)}
+    groups: dict[str, dict[Any, Node]] = {}
+    result: dict[Any, Node] = {}
+
+    def place(key: Any, child: Node) -> None:
+        name, into = str(key), result
+        heads = [head for head in _prefixes(name) if head in wanted]
+        if name in wanted:
+            key = stored_key(wanted[name])
+        elif heads and _has_parts(children[wanted[head := heads[-1]]]):
+            key, into = name[len(head) + 1 :], groups.setdefault(head, {})
+        elif name in stems and (inner := stored_children(child)):
+            for inner_key, each in inner.items():
+                place(f"{name}.{inner_key}", each)
+            return
+        if key in into:
+            raise MismatchError(f"the checkpoint has two values for {name!r}")
+        into[key] = child
+
+    own = set(map(stored_key, children))
+    for key, child in stored.items():
+        if key in own:
+            result[key] = child
+        else:
+            place(key, child)
+    for head, group in groups.items():
+        place(head, group)
+    if type(target) in (list, tuple) and result.keys() == children.keys():
+        return [result[key] for key in children]
+    return node if result.keys() == stored.keys() else result
 
 
 def _updated(old: Any, new: Any, done: set[int]) -> Any:
@@ -48,20 +130,38 @@ def _updated(old: Any, new: Any, done: set[int]) -> Any:
 
     One that stands at several places, as in `[{}] * 2`, can take the values of only the first.
     """
-    if type(new) is not type(old) or id(old) in done:
+    if new is old or id(old) in done:
         return new
     done.add(id(old))
-    if isinstance(old, list):
+    if isinstance(old, list) and isinstance(new, list | tuple):
         old[:] = new
-    elif isinstance(old, dict):
+    elif isinstance(old, MutableMapping) and isinstance(new, Mapping):
         for key, value in new.items():
             old[key] = value
-    elif dataclasses.is_dataclass(old) and not old.__dataclass_params__.frozen:  # type: ignore[union-attr]
-        for name, value in (children_of(new) or {}).items():
-            setattr(old, name, value)
+    elif type(new) is not type(old):
+        return new
+    elif modules.is_module(type(old)):
+        modules.give_state(old, modules.state_of(new))
+    elif _is_mutable_record(old):
+        _take_fields(old, new)
     else:
         return new
-    return old
+    return old if type(new) is type(old) else new
+
+
+def _take_fields(old: Any, new: Any) -> None:
+    for name, value in (children_of(new) or {}).items():
+        object.__setattr__(old, name, value)
+
+
+def _over_same_memory(array: Any) -> Any:
+    """A torch tensor through which a NumPy array can be filled, or None if there is none."""
+    if isinstance(array, np.ndarray | Tensor):
+        with suppress(TypeError, ValueError):
+            storage, view = Tensor(array).storage, Tensor(array).torch()
+            if storage.flags.writeable and view.data_ptr() == _core.address(storage):
+                return view
+    return None
 
 
 def _in_memory(
@@ -92,44 +192,121 @@ def _bits(values: Any) -> Any:
 class Filling(Matcher):
     noun = "checkpoint"
 
-    def __init__(self, state: dict[str, Any], checkpoint: Checkpoint, allow: Allow) -> None:
-        check_nesting(state, "the state")
+    def __init__(
+        self, state: Any, checkpoint: Checkpoint, options: LoadOptions, remap: Rules | None
+    ) -> None:
+        """Without `options.device`, tensors on the meta device are refused."""
+        if not (_has_parts(state) or tensor_class(state)):
+            raise TypeError(f"expected a module or a tree of tensors, not a {type(state).__name__}")
+        list(torch_tensors(state))  # Refuses a state that contains itself.
         self._loading = Loading(LoadOptions())
         super().__init__(self._loading)
-        self._name, self._allow = checkpoint.name, allow
-        # A fresh optimizer has no tensors to show that its parameters are sharded.
-        self._may_be_sharded = (dist.is_initialized() and dist.get_world_size() > 1) or any(
-            isinstance(each, DTensor) for each in _torch_tensors(state)
+        self._top, self._name, self._options = state, checkpoint.name, options
+        self._save_id = checkpoint.save_id if isinstance(checkpoint, RanksCheckpoint) else None
+        if remap is not None:
+            checkpoint = remapped_for(
+                checkpoint, remap, state, needs_all=options.strict, takes_all=False
+            )
+        checkpoint.refuse_omitted(options.allow)
+        outline = Outline.of(checkpoint, checkpoint.root)
+        self._root = outline.tree() or outline.by_name() if outline else checkpoint.root
+        self._picks_keys = isinstance(state, Mapping) and remap is None
+        # A fresh optimizer's state dict has no tensors to show that its parameters are sharded.
+        self._may_be_sharded = is_sharded(state) or (
+            dist.is_initialized() and dist.get_world_size() > 1
         )
         #: By their memory, so that tied tensors are filled once.
         self._targets: dict[Hashable, tuple[StoredTensor, Shard, Path]] = {}
         #: Shards that are tied to a target here, but not in the checkpoint.
         self._untied: list[tuple[StoredTensor, Shard, Path, Path]] = []
+        #: By id, each tensor on the meta device, and the memory that it will get.
+        self._on_meta: dict[int, tuple[Any, Any]] = {}
         self._updated: set[int] = set()
-        #: The paths that this rank has, and those with tensors that it leaves in the checkpoint.
-        self.taken: set[Path] = set()
-        self.left: set[Path] = set()
+        #: The tensors that this rank takes, and those under keys that it did not ask for.
+        self._taken: set[StoredTensor] = set()
+        self._unasked: set[StoredTensor] = set()
         self._absent: list[tuple[Any, Path]] = []
         self._filled: set[Hashable] = set()
-        self._build = self.match(checkpoint.root, state) if state else lambda: None
+        self._cast: set[Hashable] = set()
+        self.missing: list[str] = []
+        is_empty = isinstance(state, Mapping) and not state
+        self._build: Build = (lambda: state) if is_empty else self.match(self._root, state)
+        self._unasked.update(tensors_of(self._root) if is_empty else ())
         # Any one of a tied tensor's names will do: safetensors files leave out the others.
         for tensor, path in self._absent:
             if _memory(tensor) not in self._filled:
-                super().match_absent(tensor, path)
+                self._note_missing(path)
+        self._refuse_immutable(state, ())
         self.refuse_problems(f"{self._name} does not fit the state")
 
+    def _refuse_immutable(self, value: Any, path: Path) -> None:
+        """A value that is replaced needs a container above it that can change."""
+        if isinstance(value, tuple | Mapping) and not isinstance(value, MutableMapping):
+            for key, child in (children_of(value) or {}).items():
+                self._refuse_immutable(child, (*path, stored_key(key)))
+        elif not (
+            isinstance(value, torch.Tensor | Stateful | MutableMapping | list)
+            or modules.is_module(type(value))
+            or (_is_mutable_record(value) if path else is_record(type(value)))
+            or _over_same_memory(value) is not None
+        ):
+            self.report(path, "cannot be changed where it is; put it in a dict or a list")
+
+    def coverage(self) -> Coverage:
+        stored = [(dotted(at), t) for at, t in leaves(self._root) if isinstance(t, StoredTensor)]
+        taken = {name for name, tensor in stored if tensor in self._taken}
+        left = {name for name, tensor in stored if tensor not in self._unasked} - taken
+        return Coverage(self._name, self._save_id, taken, left)
+
     def match(self, node: Node, target: Any, path: Path = ()) -> Build:
-        self.taken.add(path)
+        if node is ABSENT:
+            return self.match_absent(target, path)
         if isinstance(target, Stateful):
-            self.report(path, "has a state_dict, which is used only at the top of the state")
-            return lambda: target
+            return self._match_stateful(node, target, path)
+        try:
+            node = _nested_like(node, target) if _has_parts(target) else node
+        except MismatchError as error:
+            self.report(path, str(error))
         build = super().match(node, target, path)
         return lambda: _updated(target, build(), self._updated)
 
+    def _match_stateful(self, node: Node, target: Any, path: Path) -> Build:
+        is_module = isinstance(target, torch.nn.Module)
+        # Memory must go to the parameters themselves. Some classes take no arguments here.
+        is_meta = is_module and any(t.is_meta for t in torch_tensors(target))
+        state = modules.state_of(target) if is_meta else target.state_dict()
+        names = set(state) if is_module else None
+        if names is not None and not names:
+            return lambda: target
+        build = self.match(node, state, path)
+
+        def give() -> Any:
+            saved = build()
+            for name in () if names is None else saved.keys() - names:
+                del saved[name]  # A field of the module's class.
+            if is_optimizer(target):
+                parameters = (each for group in target.param_groups for each in group["params"])
+                load_state(target, {id(p) for p in parameters if _memory(p) in self._cast}, saved)
+            else:
+                target.load_state_dict(saved)
+            return target
+
+        return give
+
+    def _note_missing(self, path: Path) -> None:
+        self.missing.append(dotted(path))
+        if self._options.strict:
+            super().match_absent(None, path)
+
     def match_absent(self, target: Any, path: Path) -> Build:
-        if not isinstance(target, torch.Tensor):
-            return super().match_absent(target, path)
-        self._absent.append((target, path))
+        if isinstance(target, torch.Tensor):
+            self._absent.append((target, path))
+        elif isinstance(target, torch.nn.Module) or (
+            isinstance(target, dict) and list(torch_tensors(target))
+        ):
+            return self.match({}, target, path)
+        else:
+            self._note_missing(path)
         return lambda: target
 
     def match_whole(self, node: Node, target: Any, path: Path) -> Build | None:
@@ -137,23 +314,23 @@ class Filling(Matcher):
             return None if target else self.plan(node, ANY, path)
         if type(target) in (list, tuple) and isinstance(node, list | tuple):
             # A history or a queue of plain values may have any length.
-            is_history = len(node) != len(target) and not list(_torch_tensors(target))
+            is_history = len(node) != len(target) and not list(torch_tensors(target))
             return self.plan(node, ANY, path) if is_history else None
-        if list(_torch_tensors(target)) and not is_record(type(target)):
+        if list(torch_tensors(target)) and not is_record(type(target)):
             raise MismatchError(f"expected a {type(target).__name__}, found {describe(node)}")
         return super().match_whole(node, target, path)
 
     def match_extra(self, node: Node, path: Path) -> Build | None:
         # At the top, only what is asked for is loaded. Below it, tensors may be another rank's.
-        if len(path) > 1 and not tensors_of(node):
+        if len(path) == 1 and self._picks_keys:
+            self._unasked.update(tensors_of(node))
+        elif not tensors_of(node) and (len(path) > 1 or isinstance(self._top, Stateful)):
             return super().match_extra(node, path)
-        if len(path) > 1:
-            self.left.add(path)
         return None
 
     def plan(self, node: Node, hint: Hint, path: Path = ()) -> Build:
         """For what the state has no tensor for, and which is therefore loaded whole."""
-        self.taken.add(path)
+        self._taken.update(tensors_of(node))
         if self._may_be_sharded and any(
             isinstance(each, JoinedTensor) and each.piece_count > 1 for each in tensors_of(node)
         ):
@@ -166,16 +343,22 @@ class Filling(Matcher):
         return super().plan(node, hint, path)
 
     def match_tensor(self, node: Node, target: Any, path: Path) -> Build:
-        if not isinstance(target, torch.Tensor):
+        values = target if isinstance(target, torch.Tensor) else _over_same_memory(target)
+        if values is None:
             return super().match_tensor(node, target, path)
+        self._taken.update(tensors_of(node))
         try:
-            dtype, shape, shards = DType(target.dtype), tuple(target.shape), local_shards(target)
+            if values.is_meta:
+                values = self._memory_for(values)
+            dtype, shape, shards = DType(values.dtype), tuple(values.shape), local_shards(values)
         except (TypeError, ValueError) as error:
             raise MismatchError(str(error)) from error
         if dtype.kind == "packed":
             raise MismatchError(f"{dtype} is packed, and cannot be cut; view it as uint8")
         if source := self.source_for(node, dtype, shape, path):
-            self._filled.add(_memory(target))
+            self._filled.add(_memory(target if isinstance(target, torch.Tensor) else values))
+            if source.dtype != dtype:
+                self._cast.add(_memory(values))
             for shard in shards:
                 key = torch_interop.identity(shard.values)
                 first, aimed, first_path = self._targets.setdefault(key, (source, shard, path))
@@ -183,37 +366,55 @@ class Filling(Matcher):
                     self._untied.append((source, shard, path, first_path))
         return lambda: target
 
-    def carry_out(self, threads: int | None) -> None:
+    def _memory_for(self, tensor: Any) -> Any:
+        """Raises `TypeError` for a tensor on the meta device that cannot be given any."""
+        if isinstance(tensor, DTensor) or self._options.device is None:
+            raise TypeError("it is on the meta device; call the module's to_empty first")
+        torch_interop.check_plain(tensor)
+        if id(tensor) not in self._on_meta:
+            memory = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._options.device)
+            self._on_meta[id(tensor)] = tensor, memory
+        return self._on_meta[id(tensor)][1]
+
+    def read(self, options: LoadOptions) -> None:
+        """Fill the tensors. Nothing else in the state changes yet."""
+        allow = self._options.allow
         direct: list[Read] = []
-        indirect, on_devices = [], []
+        indirect, whole = [], []
         for tensor, shard, path in self._targets.values():
-            values = shard.values
+            values, part = shard.values, part_of(tensor, shard.box)
             is_lazy, dtype = values.is_conj() or values.is_neg(), DType(values.dtype)
-            if not is_lazy and is_linked(values.device):
-                part = part_of(tensor, shard.box)
-                part = (
-                    part
-                    if dtype == part.dtype
-                    else CastTensor(part, dtype, dotted(path), self._allow)
-                )
-                on_devices.append((part, values))
-            elif not is_lazy and values.is_cpu and values.is_contiguous() and dtype == tensor.dtype:
+            is_on_host = values.is_cpu and not is_lazy
+            if (is_linked(values.device) and not is_lazy) or (
+                is_on_host and not isinstance(part, Cut)
+            ):
+                cast = part if dtype == part.dtype else CastTensor(part, dtype, dotted(path), allow)
+                whole.append((cast, values))
+            elif is_on_host and values.is_contiguous() and dtype == tensor.dtype:
                 direct += box_reads(tensor, shard.box, Tensor(values).storage)
             else:
                 indirect.append((tensor, shard, path))
             # Autograd must learn that values which it has saved are gone.
             torch.autograd.graph.increment_version(values)
-        fill(on_devices, Workers(threads), "auto")
-        with Workers(threads) as workers, torch.no_grad():
+        patching.Filling(whole, options).carry_out()
+        with Workers(options.threads) as workers, torch.no_grad():
             run_reads(direct, workers)
             for tensor, shard, path in indirect:
-                shard.values.copy_(_in_memory(tensor, shard, path, workers, self._allow))
+                shard.values.copy_(_in_memory(tensor, shard, path, workers, allow))
             for tensor, shard, path, first_path in self._untied:
-                saved = _in_memory(tensor, shard, path, workers, self._allow)
+                saved = _in_memory(tensor, shard, path, workers, allow)
                 if not torch.equal(_bits(saved), _bits(shard.values)):
                     raise SchemaError(
                         f"{dotted(path)!r} is tied to {dotted(first_path)!r} in the state, but "
                         f"they differ in {self._name}"
                     )
-        self._loading.options = LoadOptions(threads=threads)
-        self._loading.complete(self._build)
+        self._loading.options = LoadOptions(threads=options.threads)
+        self._loading.complete(lambda: None)
+
+    def assign(self) -> None:
+        """After `read`, hand over the plain values, and the states of modules and optimizers."""
+        for tensor, memory in self._on_meta.values():
+            modules.give_memory(tensor, memory, tensor.requires_grad)
+        result = self._build()
+        if is_record(type(self._top)) and not isinstance(self._top, tuple):
+            _take_fields(self._top, result)

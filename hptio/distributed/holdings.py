@@ -1,9 +1,12 @@
 """What a rank has to save. Its tree, with descriptions for tensors, goes to the coordinator."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
+from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
 
 from hptio import _core
@@ -14,7 +17,9 @@ from hptio.checkpoint.tree import Node, Path, dotted, map_tensors
 from hptio.compress.settings import Inherited, Settings
 from hptio.devices.ring import Rings
 from hptio.errors import SchemaError
+from hptio.runtime import limits
 from hptio.runtime.scratch import Scratch
+from hptio.schema.children import children_of
 from hptio.schema.encode import Encoder
 from hptio.tensor import DType
 from hptio.tensor.dtype import Shape
@@ -62,6 +67,24 @@ class _ShardEncoder(Encoder):
         pending = _Pending(value)
         self.settings[pending] = compress.settings
         return pending
+
+
+def torch_tensors(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Those of a state. No `state_dict` is called, which may be a collective."""
+    limits.NESTING.check(depth, "the state")
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, torch.nn.Module):
+        yield from chain(value.parameters(), value.buffers())
+    elif isinstance(value, torch.optim.Optimizer):
+        yield from torch_tensors(value.param_groups, depth)
+    else:
+        for child in (children_of(value) or {}).values():
+            yield from torch_tensors(child, depth + 1)
+
+
+def is_sharded(state: Any) -> bool:
+    return any(isinstance(each, DTensor | ShardedTensor) for each in torch_tensors(state))
 
 
 class Holdings:

@@ -2,43 +2,21 @@
 
 import os
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 
 from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.tree import Node, Path, dotted
-from hptio.distributed.filling import Filling
+from hptio.distributed.filling import Coverage, Filling, left_by_all
 from hptio.distributed.summary import summary
-from hptio.errors import Allow, CorruptError, losses_in, refuse_unless
+from hptio.errors import Allow
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
-from hptio.folders.ranks.reader import RanksCheckpoint
 from hptio.mapping.remap import Rules
-from hptio.mapping.targets import remapped_for
 from hptio.schema.bases import as_base
-from hptio.schema.children import children_of
 from hptio.storage.folder import StorageOptions
-from hptio.storage.urls import redacted
-
-_ABSENT = object()
-
-
-class _Coverage(NamedTuple):
-    """What a rank tells the coordinator."""
-
-    taken: set[Path]
-    left: set[Path]
-
-
-def _nested(rest: dict[str, Node], state: Any, path: Path) -> Node:
-    """Take the nodes that the state names out of a flat tree, nested as the state is."""
-    if (children := children_of(state)) is None:
-        return rest.pop(dotted(path), _ABSENT)
-    nodes = {key: _nested(rest, child, (*path, key)) for key, child in children.items()}
-    nodes = {key: node for key, node in nodes.items() if node is not _ABSENT}
-    return list(nodes.values()) if type(state) in (list, tuple) else nodes
+from hptio.tensor.frameworks import Decode
 
 
 class LoadPlanner(dcp.LoadPlanner):  # type: ignore[misc]
@@ -62,35 +40,20 @@ class LoadPlanner(dcp.LoadPlanner):  # type: ignore[misc]
     """
 
     def __init__(self, *, allow: Allow = (), remap: Rules | None = None) -> None:
-        self._allow, self._remap = losses_in(allow), remap
+        self._options, self._remap = LoadOptions(allow=allow, strict=True), remap
 
     def set_up_planner(
         self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False
     ) -> None:
         if not isinstance(getattr(metadata, "planner_data", None), Checkpoint):
             raise TypeError("this planner needs storage_reader=hptio.distributed.StorageReader(…)")
-        checkpoint = metadata.planner_data
-        #: What the rules give, and this rank's state has no name for.
-        rest: dict[str, Node] = {}
-        if self._remap is not None:
-            checkpoint = remapped_for(checkpoint, self._remap, state_dict, takes_all=False)
-            rest = checkpoint.root
-            checkpoint.root = _nested(rest, state_dict, ())
-        checkpoint.refuse_omitted(self._allow)
-        self._filling = Filling(state_dict, checkpoint, self._allow)
-        if self._remap is not None:
-            self._filling.left |= {(name,) for name in rest}
-            self._filling.taken |= {(dotted(path),) for path in self._filling.taken}
+        self._filling = Filling(state_dict, metadata.planner_data, self._options, self._remap)
 
     def create_local_plan(self) -> Any:
-        return dcp.LoadPlan([], planner_data=_Coverage(self._filling.taken, self._filling.left))
+        return dcp.LoadPlan([], planner_data=self._filling.coverage())
 
     def create_global_plan(self, global_plan: list[Any]) -> list[Any]:
-        taken = set().union(*(plan.planner_data.taken for plan in global_plan))
-        left = set().union(*(plan.planner_data.left for plan in global_plan))
-        if names := ", ".join(sorted(repr(dotted(path)) for path in left - taken)):
-            problem = f"the checkpoint has tensors that the state of no rank has: {names}"
-            refuse_unless("drop", self._allow, problem, "Add them to the state")
+        left_by_all([plan.planner_data for plan in global_plan], self._options)
         return [replace(plan, planner_data=None) for plan in global_plan]
 
     def finish_plan(self, central_plan: Any) -> Any:
@@ -121,15 +84,23 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         folder: str | os.PathLike[str],
         *,
         base: Any = None,
+        direct: bool | None = None,
+        decode: Decode = "auto",
         verify: bool = True,
         threads: int | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._folder, self._base, self._verify = folder, as_base(base), verify
-        self._threads, self._storage_options = threads, storage_options
+        self._folder = folder
+        self._options = LoadOptions(
+            base=as_base(base),
+            direct=direct,
+            decode=decode,
+            verify=verify,
+            threads=threads,
+            storage_options=storage_options,
+            lazy=True,
+        )
         self._checkpoint: Checkpoint | None = None
-        #: Why the checkpoint could not be opened. torch passes on only the text of that error.
-        self._failure: Exception | None = None
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -146,46 +117,27 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
     # With a parameter named `kwargs`, torch would answer a failure by loading without collectives.
     def read_metadata(self) -> Any:
         self._close()
-        try:
-            self._checkpoint = open_checkpoint(
-                self._folder,
-                LoadOptions(
-                    base=self._base,
-                    verify=self._verify,
-                    lazy=True,
-                    storage_options=self._storage_options,
-                ),
-            )
-        except Exception as error:
-            self._failure = error
-            raise
+        self._checkpoint = open_checkpoint(self._folder, self._options)
         return summary(self._checkpoint.root, self._checkpoint)
 
     def set_up_storage_reader(self, metadata: Any, is_coordinator: bool) -> None:
         """The checkpoint is open already."""
 
     def prepare_local_plan(self, plan: Any) -> Any:
-        if not isinstance(plan.planner_data, _Coverage):
+        if not isinstance(plan.planner_data, Coverage):
             raise TypeError(
                 "this reader needs planner=hptio.distributed.LoadPlanner(): torch's planners "
                 "expect a pickle for whatever is not a tensor"
             )
-        opened = self._checkpoint
-        save_id = opened.save_id if isinstance(opened, RanksCheckpoint) else None
-        return replace(plan, storage_data=save_id)
+        return plan
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        if len({plan.storage_data for plan in plans}) > 1:
-            where = redacted(os.fspath(self._folder))
-            raise CorruptError(
-                f"the ranks found different checkpoints at {where}: it is being saved to, "
-                "or they do not share it"
-            )
         return plans
 
     def read_data(self, plan: Any, planner: LoadPlanner) -> Any:
         try:
-            planner._filling.carry_out(self._threads)
+            planner._filling.read(self._options)
+            planner._filling.assign()
         finally:
             del planner._filling
             self._close()

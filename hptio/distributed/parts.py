@@ -24,7 +24,7 @@ def box_reads(tensor: StoredTensor, box: Box, out: Array) -> Iterator[Read]:
     return reads(tensor, slices(box), out)
 
 
-class _Part(StoredTensor):
+class Cut(StoredTensor):
     """Touches no saved piece that lies outside its box."""
 
     __slots__ = ("_box", "_whole")
@@ -33,6 +33,11 @@ class _Part(StoredTensor):
         self._whole, self._box = whole, box
         self.dtype, self.shape, self.framework = whole.dtype, shape_of(box), whole.framework
         self.nbytes = self.dtype.nbytes(self.shape)
+
+    @property
+    def granule(self) -> int:
+        # Each range of a transposed tensor costs a pass over all of it.
+        return min(self._whole.granule, max(1, self.nbytes))
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         target = np.frombuffer(out, self.dtype.storage)
@@ -49,7 +54,7 @@ class _Part(StoredTensor):
 
 def part_of(tensor: StoredTensor, box: Box) -> StoredTensor:
     """Where the box was saved as one piece, that piece, which the core can upload by itself."""
-    part = _Part(tensor, box)
+    part = Cut(tensor, box)
     if isinstance(tensor, Arranged):  # What it reads from is in another order.
         return tensor if part.shape == tensor.shape else part
     room = np.ndarray(part.shape, part.dtype.storage, untouched(part.nbytes))

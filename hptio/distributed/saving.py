@@ -10,21 +10,19 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
 from torch.distributed.checkpoint.storage import WriteResult
 
-from hptio.checkpoint.selection import Selection
 from hptio.compress import Compress
 from hptio.compress.settings import Inherited
 from hptio.distributed.holdings import Holdings
-from hptio.distributed.joining import Joined, Task
+from hptio.distributed.joining import Joined
 from hptio.distributed.summary import summary
-from hptio.distributed.writer import RanksWriter, writable_place
+from hptio.distributed.writer import RanksWriter, content_of, writable_place
 from hptio.errors import Allow, losses_in
 from hptio.folders.ranks.manifest import Grid, Manifest, new_save_id, rank_file, rank_metadata
-from hptio.formats.common.content import Content, checked_metadata
+from hptio.formats.common.content import checked_metadata
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
 from hptio.schema.bases import lasting_base
 from hptio.storage.folder import StorageOptions
-from hptio.tensor.interop.torch_shards import slices
 
 
 @dataclass
@@ -88,21 +86,6 @@ class SavePlanner(dcp.SavePlanner):  # type: ignore[misc]
     def resolve_data(self, write_item: Any) -> Any:
         raise TypeError("this planner makes no WriteItems")
 
-    def _content(self, tasks: list[Task], metadata: dict[str, str]) -> Content:
-        """The rank's file. The state is let go of, so that a kept planner holds no snapshot."""
-        pieces, settings, placements = {}, {}, {}
-        for place, task in enumerate(tasks):
-            name = task.name
-            while name in pieces:
-                name = f"{name}#{place}"
-            piece, piece_settings = self._holdings.piece(task.number, task.box)
-            pieces[name], settings[piece] = piece, piece_settings
-            if piece.shape != task.shape:
-                selection = Selection.everything(task.shape).select(slices(task.place))
-                placements[piece] = task.shape, selection
-        del self._holdings
-        return Content(pieces, metadata, settings=settings, placements=placements)
-
 
 class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
     """Writes a .hpt file for each rank, and then the manifest.
@@ -164,7 +147,9 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
 
     def write_data(self, plan: Any, planner: SavePlanner) -> Any:
         save_id, rank = plan.storage_data
-        content = planner._content(plan.planner_data, rank_metadata(save_id, rank))
+        content = content_of(planner._holdings, plan.planner_data)
+        content = replace(content, metadata=rank_metadata(save_id, rank))
+        del planner._holdings  # So that a kept planner holds no snapshot.
         with Workers(self._threads) as workers:
             size, trailer = self._writer().write_rank(save_id, rank, content, workers)
         done = torch.futures.Future()

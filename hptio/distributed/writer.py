@@ -7,6 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.selection import Selection
+from hptio.distributed.holdings import Holdings
+from hptio.distributed.joining import Task
 from hptio.errors import warn
 from hptio.folders.bases import linked_base
 from hptio.folders.choosing import heads_in
@@ -26,12 +29,28 @@ from hptio.storage.folder import (
 )
 from hptio.storage.publish.file import sync_folder
 from hptio.storage.urls import is_url, writable_path
+from hptio.tensor.interop.torch_shards import slices
 
 
 def writable_place(folder: str | os.PathLike[str]) -> str:
     """A URL or an absolute path, which means the same in a background process."""
     path = writable_path(folder)
     return path if is_url(path) else os.path.join(os.getcwd(), path)
+
+
+def content_of(holdings: Holdings, tasks: list[Task]) -> Content:
+    """The pieces of one rank's file."""
+    pieces, settings, placements = {}, {}, {}
+    for place, task in enumerate(tasks):
+        name = task.name
+        while name in pieces:
+            name = f"{name}#{place}"
+        piece, piece_settings = holdings.piece(task.number, task.box)
+        pieces[name], settings[piece] = piece, piece_settings
+        if piece.shape != task.shape:
+            selection = Selection.everything(task.shape).select(slices(task.place))
+            placements[piece] = task.shape, selection
+    return Content(pieces, settings=settings, placements=placements)
 
 
 class RanksWriter:
@@ -69,7 +88,7 @@ class RanksWriter:
         self._folder.create(durable=False)
         name = rank_file(save_id, rank)
         with self._opened_base() as base, self._folder.new_file(name, self._durable) as sink:
-            trailer = HPT.write(replace(content, base=base), sink, workers)
+            trailer = HPT.write(replace(content, base=base or content.base), sink, workers)
         return sink.position, trailer
 
     def commit(

@@ -30,7 +30,7 @@ from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.frameworks import framework_of
 from hptio.tensor.interop import jax_interop
 
-_ABSENT = object()
+ABSENT = object()
 #: For a part of a model that a file of tensors cannot hold, and which the template supplies.
 _KEPT = object()
 
@@ -72,7 +72,7 @@ class Matcher(Decoder):
                 return lambda: target
             if equinox.is_code_node(node):
                 raise MismatchError(f"is the function {node.value!r:.80} in the {self.noun}")
-            if node is _ABSENT:
+            if node is ABSENT:
                 return self.match_absent(target, path)
             if flax.is_variable(target):
                 content = flax.unboxed(target)
@@ -161,7 +161,7 @@ class Matcher(Decoder):
             claimed, unclaimed = records.claim(records.fields_for(type(target), ANY), stored)
             stored = claimed | unclaimed
         builds = {
-            key: self.match(stored.pop(stored_key(key), _ABSENT), child, (*path, stored_key(key)))
+            key: self.match(stored.pop(stored_key(key), ABSENT), child, (*path, stored_key(key)))
             for key, child in children.items()
         }
         is_module = modules.is_module(type(target))
@@ -224,10 +224,10 @@ def _has_names(node: Node) -> bool:
     return isinstance(node, dict | Tagged)
 
 
-def _nested(rest: dict[str, Node], template: Any, path: Path, absent: Node = _ABSENT) -> Node:
+def _nested(rest: dict[str, Node], template: Any, path: Path, absent: Node = ABSENT) -> Node:
     """Take the values that the template names out of a flat file's, nested as it is."""
     if tensor_class(flax.unboxed(template)) or dotted(path) in rest:
-        return rest.pop(dotted(path), _ABSENT)
+        return rest.pop(dotted(path), ABSENT)
     if (children := children_of(template)) is None:
         return None if template is None else absent
     if children and _is_plain_data(template):

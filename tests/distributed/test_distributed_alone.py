@@ -117,10 +117,10 @@ def test_targets_of_any_layout_and_float_type_from_any_format(tmp_path):
     [
         ({"absent": 1}, "'absent': is not in the checkpoint"),
         ({"a": torch.zeros(2, dtype=torch.int32)}, "expected a int32 tensor"),
-        ({"a": torch.zeros(2, device="meta")}, "meta device"),
         ({"step": torch.zeros(())}, "found the int 1"),
         (dict.fromkeys("ab", torch.zeros(2)), "'b' is tied to 'a'"),
-        ({"model": {"w": torch.nn.ReLU()}}, "only at the top"),
+        ({"model": {"w": torch.nn.PReLU()}}, r"'model\.w\.weight': is not in the checkpoint"),
+        ((torch.zeros(2), 0), "'1': cannot be changed where it is"),
     ],
 )
 def test_a_state_that_does_not_fit(tmp_path, state, message):

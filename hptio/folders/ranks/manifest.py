@@ -23,6 +23,8 @@ from hptio.tensor.frameworks import FRAMEWORKS, Framework
 
 MAGIC = b"\x89HPR\r\n\x1a\n"
 VERSION = 1
+#: The key in the metadata of a run's step, for the name of the step that it is a delta over.
+BASE = "hptio.base"
 
 _FIELDS = struct.Struct("<8sIQI")
 _HEADER_BYTES = len(sealed(bytes(_FIELDS.size)))
