@@ -104,11 +104,12 @@ def _files_in_subfolders(folder: Folder) -> Iterator[_Candidate]:
 
 
 def _files_under(folder: Folder) -> Iterator[_Candidate]:
+    at = cache(folder.at)  # So that the deltas of one subfolder open their base once.
     with suppress(OSError, HptioError):
         for path in folder.walk():
             inside, name = posixpath.split(path)
             if name.endswith(HPT.suffix) or not inside:
-                yield folder.at(inside), name
+                yield at(inside), name
 
 
 def _parent(folder: Folder) -> str:

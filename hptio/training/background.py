@@ -19,6 +19,7 @@ from hptio.errors import HptioError
 from hptio.folders.bases import not_being_saved
 from hptio.folders.options import SaveOptions
 from hptio.folders.order import Turn, anchored
+from hptio.formats.common.content import Content
 from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime.workers import Workers
 from hptio.schema.bases import as_base, as_copies, lasting_base
@@ -45,23 +46,23 @@ with suppress(RuntimeError):  # The exit has begun.
     threading._register_atexit(lambda: wait(list(_unfinished)))  # type: ignore[attr-defined]
 
 
-class _Snapshot:
-    """A save with its own copy of the tensors. Encoding has already copied everything else."""
+class Snapshot:
+    """Content with its own copy of the tensors. Encoding has already copied everything else."""
 
-    def __init__(self, saving: Saving) -> None:
-        with Workers(saving.destination.options.threads) as workers:
-            self._parts = [(saving, read_all(tensors_of(saving.content.root), workers))]
+    def __init__(self, content: Content, threads: int | None) -> None:
+        with Workers(threads) as workers:
+            self._parts = [(content, read_all(tensors_of(content.root), workers))]
 
-    def take(self) -> Saving:
+    def take(self) -> Content:
         """Only once, so that nothing here keeps the copy or the caller's tensors alive."""
-        saving, data = self._parts.pop()
+        content, data = self._parts.pop()
         copies = as_copies(data)
-        content = replace(
-            saving.content,
-            root=map_tensors(saving.content.root, lambda _, old: copies[old]),
-            settings={new: saving.content.settings[old] for old, new in copies.items()},
+        return replace(
+            content,
+            root=map_tensors(content.root, lambda _, old: copies[old]),
+            settings={new: content.settings[old] for old, new in copies.items()},
+            placements={copies[old]: place for old, place in content.placements.items()},
         )
-        return replace(saving, content=content)
 
 
 def start(
@@ -72,13 +73,19 @@ def start(
 ) -> Future[None]:
     """`write` runs in the background, with the copy. A base must be a `lasting_base`."""
     dest = anchored(dest)
-    snapshot = _Snapshot(prepare(obj, dest, options))
+    saving = prepare(obj, dest, options)
+    destination, snapshot = saving.destination, Snapshot(saving.content, options.threads)
+    return run_in_turn(lambda: write(Saving(destination, snapshot.take())), dest, options.base)
+
+
+def run_in_turn(save: Callable[[], None], dest: Dest, base: Any) -> Future[None]:
+    """Start a save on a thread, after the earlier ones to its destination and its base."""
     future = Outcome()
 
     def run() -> None:
         try:
             with turn.taken():
-                write(snapshot.take())
+                save()
         except BaseException as error:
             # The future may never be looked at, or only after days of training.
             where = redacted(dest) if isinstance(dest, str) else dest
@@ -93,7 +100,7 @@ def start(
     # The interpreter waits for such a thread, unless it is already past that point in its exit.
     thread = threading.Thread(target=run, name="hptio-save", daemon=False)
     _unfinished.add(future)
-    turn = Turn(dest, options.base)
+    turn = Turn(dest, base)
     if threading.main_thread().is_alive():
         with suppress(RuntimeError):  # There is no thread to be had.
             thread.start()

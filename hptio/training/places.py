@@ -1,9 +1,14 @@
 """A `CheckpointManager`'s folder, on a disk or behind a URL."""
 
 import os
+import posixpath
+import re
+from collections.abc import Iterable
 from contextlib import closing, suppress
+from itertools import groupby
 
-from hptio.storage.folder import LocalFolder, StorageOptions, writable_folder
+from hptio.folders.transaction import Transaction
+from hptio.storage.folder import LocalFolder, StorageOptions, WritableFolder, writable_folder
 from hptio.storage.publish.file import sync_folder
 from hptio.storage.urls import is_url, writable_path
 
@@ -26,18 +31,48 @@ class Place:
     def at(self, subfolder: str) -> "Place":
         return Place(self.address(subfolder), self._options)
 
-    def copy(self, names: list[str], subfolder: str) -> None:
-        """Durably. Where there are hard links, it takes no room."""
-        target = self.at(subfolder).folder
-        target.create(durable=True)
-        is_local = isinstance(self.folder, LocalFolder)
-        for name in names:
-            if is_local:
-                with suppress(OSError):
-                    os.link(os.path.realpath(self.address(name)), os.path.join(target.name, name))
-                    continue
-            # By way of this process, since file systems differ in whether they can copy.
-            with closing(self.folder.open(name)) as source, target.new_file(name, True) as sink:
-                sink.copy(source)
-        if is_local:
-            sync_folder(target.name)
+    def paths(self, subfolders: re.Pattern[str]) -> list[str]:
+        """Of its files, and at least of those in the subfolders whose names match."""
+        with suppress(FileNotFoundError):
+            if not isinstance(self.folder, LocalFolder):
+                return self.folder.walk()
+            paths, inner = self.folder.names(), os.listdir(self.folder.name)
+            for inside in filter(subfolders.fullmatch, inner):
+                paths += [f"{inside}/{name}" for name in self.names_in(inside)]
+            return paths
+        return []
+
+    def names_in(self, subfolder: str) -> list[str]:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return self.folder.at(subfolder).names()
+        return []
+
+    def remove(self, names: Iterable[str], subfolder: str = "") -> None:
+        """Remove files, unless another needs them. A subfolder goes with its last file."""
+        folder = self.folder.at(subfolder)
+        with Transaction(folder, durable=False, replaces_models=False) as change:
+            for name in names:
+                change.remove(name)
+        if subfolder and isinstance(folder, LocalFolder):
+            with suppress(OSError):
+                os.rmdir(folder.name)
+
+    def copy(self, paths: Iterable[str], subfolder: str) -> None:
+        """Durably, and in this order. Where there are hard links, it takes no room."""
+        for inside, group in groupby(paths, posixpath.dirname):
+            target = self.at(subfolder).folder.at(inside)
+            target.create(durable=True)
+            for path in group:
+                self._copy_file(path, target)
+            if isinstance(target, LocalFolder):
+                sync_folder(target.name)
+
+    def _copy_file(self, path: str, target: WritableFolder) -> None:
+        name = posixpath.basename(path)
+        if isinstance(target, LocalFolder):
+            with suppress(OSError):
+                os.link(os.path.realpath(self.address(path)), os.path.join(target.name, name))
+                return
+        # By way of this process, since file systems differ in whether they can copy.
+        with closing(self.folder.open(path)) as source, target.new_file(name, True) as sink:
+            sink.copy(source)

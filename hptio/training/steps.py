@@ -1,19 +1,24 @@
-"""The files of a run's steps: which needs which, and how they leave without breaking another."""
+"""The files of a run's steps: which needs which, and how they leave without breaking another.
+
+A step is one file, or a folder of ranks. Such a folder is a step only while it has its manifest.
+"""
 
 import itertools
 import json
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, suppress
 from typing import NamedTuple
 
 from hptio.errors import CorruptError, FormatError, LimitError
 from hptio.folders.guard import dependents
-from hptio.folders.transaction import Transaction
+from hptio.folders.names import MANIFEST, RANK_FILE
+from hptio.folders.ranks.manifest import BASE, read_manifest
+from hptio.folders.ranks.reader import open_rank_file
 from hptio.formats.hpt.container import MAGIC
-from hptio.formats.hpt.heading import Heading, read_heading
+from hptio.formats.hpt.heading import read_heading
 from hptio.training.places import Place
 from hptio.training.retention import Rule
 
@@ -23,22 +28,27 @@ METRICS = "hptio.metrics"
 #: Likewise for the rule that chose the best, so that a later manager keeps them too.
 BEST = "hptio.best"
 
-_STEP_FILE = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.hpt")
+_FOLDER = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
+_NAME = re.compile(rf"{_FOLDER.pattern}(\.hpt)?")
+_HEAD = re.compile(rf"{_FOLDER.pattern}(\.hpt|/{re.escape(MANIFEST)})")
+_RANK = re.compile(rf"{_FOLDER.pattern}/{RANK_FILE.pattern}")
+_UNREADABLE = (FileNotFoundError, NotADirectoryError, CorruptError, FormatError, LimitError)
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08}"
 
 
 def file_name(step: int) -> str:
-    return f"step-{step:08}.hpt"
+    return f"{folder_name(step)}.hpt"
 
 
-def _step_of(path: str) -> int | None:
-    return int(match[1]) if (match := _STEP_FILE.fullmatch(path)) else None
+def _manifest(step: int) -> str:
+    return f"{folder_name(step)}/{MANIFEST}"
 
 
-def _base_step(path: str, heading: Heading) -> int | None:
-    """The step that the file at this path is a delta over."""
-    if heading.base is None:
-        return None
-    return _step_of(posixpath.normpath(posixpath.join(posixpath.dirname(path), heading.base)))
+def _steps_in(paths: Iterable[str], pattern: re.Pattern[str]) -> set[int]:
+    return {int(match[1]) for match in map(pattern.fullmatch, paths) if match}
 
 
 class _Record(NamedTuple):
@@ -47,17 +57,23 @@ class _Record(NamedTuple):
     rule: Rule | None
 
 
-def _metrics_in(heading: Heading) -> dict[str, float]:
+def _metrics_in(metadata: Mapping[str, str]) -> dict[str, float]:
     with suppress(LookupError, ValueError, TypeError, AttributeError):
-        return {name: float(x) for name, x in json.loads(heading.metadata[METRICS]).items()}
+        return {name: float(x) for name, x in json.loads(metadata[METRICS]).items()}
     return {}
 
 
-def _rule_in(heading: Heading) -> Rule | None:
+def _rule_in(metadata: Mapping[str, str]) -> Rule | None:
     with suppress(LookupError, ValueError, TypeError, OverflowError):
-        fields = json.loads(heading.metadata[BEST])
+        fields = json.loads(metadata[BEST])
         return Rule(str(fields["metric"]), str(fields["mode"]), int(fields["keep"]))
     return None
+
+
+def _record_of(base: str | None, metadata: Mapping[str, str]) -> _Record:
+    """`base` is a path from the run's folder."""
+    match = _NAME.fullmatch(posixpath.normpath(base or ""))
+    return _Record(int(match[1]) if match else None, _metrics_in(metadata), _rule_in(metadata))
 
 
 class Steps:
@@ -65,31 +81,43 @@ class Steps:
 
     def __init__(self, place: Place) -> None:
         self._place = place
-        #: None for a file that is absent or does not open.
+        #: None for a step that is absent or does not open.
         self._records: dict[int, _Record | None] = {}
 
     def listed(self) -> list[int]:
-        try:
-            names = self._place.folder.names()
-        except FileNotFoundError:
-            return []
-        return sorted(step for step in map(_step_of, names) if step is not None)
+        return sorted(_steps_in(self._place.paths(_FOLDER), _HEAD))
 
-    def _heading(self, path: str) -> Heading | None:
-        with (
-            suppress(FileNotFoundError, CorruptError, FormatError, LimitError),
-            closing(self._place.folder.open(path)) as source,
-        ):
-            if source.read(0, len(MAGIC)) == MAGIC:
-                return read_heading(source)
+    def name(self, step: int) -> str | None:
+        """Of its file or its folder, if it is there."""
+        if self._place.folder.has(file_name(step)):
+            return file_name(step)
+        return folder_name(step) if self._place.folder.has(_manifest(step)) else None
+
+    def _rank_files(self, step: int) -> list[str]:
+        return list(filter(RANK_FILE.fullmatch, self._place.names_in(folder_name(step))))
+
+    def files(self, step: int) -> list[str]:
+        """Their paths. Those that make it a step come last."""
+        ranks = [f"{folder_name(step)}/{name}" for name in self._rank_files(step)]
+        return [*ranks, *filter(self._place.folder.has, [_manifest(step), file_name(step)])]
+
+    def _read(self, step: int) -> _Record | None:
+        folder = self._place.folder
+        with suppress(*_UNREADABLE), closing(folder.open(file_name(step))) as source:
+            if source.read(0, len(MAGIC)) != MAGIC:
+                return None
+            heading = read_heading(source)
+            return _record_of(heading.base, heading.metadata)
+        with suppress(*_UNREADABLE), closing(folder.open(_manifest(step))) as source:
+            manifest, inside = read_manifest(source), folder.at(folder_name(step))
+            for rank in range(len(manifest.trailers)):
+                open_rank_file(inside, manifest, rank).close()
+            return _record_of(manifest.metadata.get(BASE), manifest.metadata)
         return None
 
     def _record(self, step: int) -> _Record | None:
         if step not in self._records:
-            heading = self._heading(name := file_name(step))
-            self._records[step] = heading and _Record(
-                _base_step(name, heading), _metrics_in(heading), _rule_in(heading)
-            )
+            self._records[step] = self._read(step)
         return self._records[step]
 
     def forget(self, step: int) -> None:
@@ -117,7 +145,7 @@ class Steps:
 
     def needed_by_others(self, steps: Collection[int]) -> dict[int, str]:
         """Those of the steps that another file needs, each with the name of one such file."""
-        names = {file_name(step): step for step in steps}
+        names = {path: step for step in steps for path in self.files(step)}
         found = dependents(self._place.folder, names, search=True)
         return {names[name]: delta for name, delta in found.items()}
 
@@ -128,11 +156,25 @@ class Steps:
             deltas[self.chain(step)[-1]].append(step)
         for related in deltas.values():
             for step in sorted(related, key=lambda step: -len(self.chain(step))):
-                with Transaction(
-                    self._place.folder, durable=False, replaces_models=False
-                ) as change:
-                    change.remove(file_name(step))
+                self.remove_folder(step)
+                self._place.remove([file_name(step)])
                 self.forget(step)
+
+    def remove_folder(self, step: int) -> None:
+        """If it has one. The manifest goes first, so no step is ever listed without its ranks."""
+        if self._place.folder.has(_manifest(step)):
+            self._place.remove([MANIFEST], folder_name(step))
+        if ranks := self._rank_files(step):
+            self._place.remove(ranks, folder_name(step))
+
+    def swept(self) -> list[int]:
+        """`listed`, after removing the ranks' files of saves and removals that were cut short."""
+        paths = self._place.paths(_FOLDER)
+        for step in sorted(_steps_in(paths, _RANK), reverse=True):  # A delta before its base.
+            if not self._place.folder.has(_manifest(step)):
+                with suppress(FormatError, PermissionError):  # Somebody wants them.
+                    self._place.remove(self._rank_files(step), folder_name(step))
+        return sorted(_steps_in(paths, _HEAD))
 
     def copy_aside(self, steps: Iterable[int]) -> None:
         """With the bases that they need, into the first subfolder that has none of their names."""
@@ -140,4 +182,4 @@ class Steps:
         for number in itertools.count(1):
             aside = ABANDONED if number == 1 else f"{ABANDONED}/{number}"
             if not set(needed) & set(Steps(self._place.at(aside)).listed()):
-                return self._place.copy(list(map(file_name, needed)), aside)
+                return self._place.copy((p for step in needed for p in self.files(step)), aside)
