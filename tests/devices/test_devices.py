@@ -1,5 +1,7 @@
 """The ring of pinned buffers: on a GPU where there is one, and always on a stand-in."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -12,12 +14,14 @@ from hptio import DType
 from hptio.checkpoint.derived import MemoryTensor, SelectedTensor
 from hptio.checkpoint.filling import fill
 from hptio.checkpoint.ranges import Ranges
+from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.selection import Selection
 from hptio.devices import decoder, ring
 from hptio.distributed.parts import part_of
+from hptio.integrations.optimizers import load_optimizer
 from hptio.runtime.workers import Workers
 from hptio.tensor.interop.torch_shards import shape_of, slices
-from tests.support import MIB, chunk_ranges, noise, run_python, saved
+from tests.support import MIB, chunk_ranges, chunks_read, noise, run_python, saved
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -123,6 +127,16 @@ def test_a_transposed_tensor_is_read_once(device, is_strided):
     assert sum(sizes) == values.nbytes
 
 
+def test_a_ranks_part_of_a_transposed_tensor_is_read_once(device, path):
+    hptio.save({"w": (values := random_tensor((2500, 2048)))}, path, compress="none")
+    turned = hptio.Remap({"w": hptio.Map("w", rearrange="a b -> b a")})
+    target = torch.empty(1024, 2500, device=device)
+    with hptio.open(path, remap=turned) as checkpoint, chunks_read() as sizes:
+        fill([(part_of(checkpoint["w"], ((1024, 2048), (0, 2500))), target)], Workers(2), "auto")
+    assert described({"": target}) == described({"": values.T[1024:]})
+    assert values.nbytes // 2 < sum(sizes) < 1.5 * values.nbytes
+
+
 def test_a_device_implies_torch_where_nothing_else_decides(device):
     flat = saved({"w": np.ones(3)}, format="safetensors")
     assert hptio.load(flat, device=device)["w"].device.type == device
@@ -214,6 +228,24 @@ def test_a_distributed_load_goes_through_the_ring(device, monkeypatch, tmp_path)
     monkeypatch.setattr("hptio.distributed.filling.run_reads", lambda reads, workers: None)
     hptio.distributed.load(state, tmp_path / "run")
     assert described(state) == described(tensors | {"cast": tensors["cast"].bfloat16()})
+
+
+def test_the_ranks_of_a_job_read_their_optimizers_straight_to_the_device(device, monkeypatch, path):
+    def stepped(optimizer):
+        (weight,) = optimizer.param_groups[0]["params"]
+        weight.grad = weight.detach() + 1
+        optimizer.step()
+        return weight
+
+    used = torch.optim.AdamW([torch.randn(700, 900, device=device, requires_grad=True)])
+    fresh = torch.optim.AdamW([stepped(used).detach().clone().requires_grad_()])
+    hptio.save(used.state_dict(), path)
+    on_host = mock.Mock(side_effect=read_all)
+    monkeypatch.setattr("hptio.schema.delivery.read_all", on_host)
+    load_optimizer(fresh, path, rank_count=2)
+    assert [call.args[0] for call in on_host.call_args_list] == [[]]
+    assert fresh.state_dict()["state"][0]["step"].is_cpu
+    assert torch.equal(stepped(fresh), stepped(used))
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -238,7 +239,9 @@ def train_on_a_rank(rank, folder):
     assert_same_weights(found.model, expected.model)
     assert names_in(folder / "ours") == ["checkpoint-2", "checkpoint-6"]
     for source in ("ours", "stock"):
-        assert losses_of(differing({}, source), folder / source / "checkpoint-2") == losses
+        with mock.patch("hptio.integrations.optimizers.load", wraps=hptio.load) as load:
+            assert losses_of(differing({}, source), folder / source / "checkpoint-2") == losses
+        assert load.call_args.kwargs == {"device": found.model.device}
 
 
 @pytest.mark.large

@@ -15,6 +15,7 @@ from hptio.compress import Compress
 from hptio.errors import warn
 from hptio.folders.bases import linked_base
 from hptio.integrations import generators
+from hptio.integrations.optimizers import load_optimizer
 from hptio.integrations.pending import Pending
 from hptio.integrations.pretrained.handles import Failures
 from hptio.integrations.pretrained.loading import from_pretrained
@@ -244,11 +245,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
-        if not folders.state_file(checkpoint, "optimizer"):
+        if not (path := folders.state_file(checkpoint, "optimizer")):
             warn(f"{checkpoint} holds only a model, so the optimizer and the schedule start anew")
             return
-        for stem, owner in {"optimizer": self.optimizer, "scheduler": self.lr_scheduler}.items():
-            owner.load_state_dict(_state(checkpoint, stem))
+        load_optimizer(self.optimizer, path, self.args.world_size)
+        self.lr_scheduler.load_state_dict(_state(checkpoint, "scheduler"))
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         scaler = getattr(self.accelerator, "scaler", None)
