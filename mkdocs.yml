@@ -67,6 +67,7 @@ nav:
       - guides/save-while-training.md
       - guides/train-with-transformers.md
       - guides/train-with-lightning.md
+      - guides/train-with-accelerate.md
       - guides/sync-weights.md
       - guides/save-from-many-ranks.md
       - guides/use-object-stores.md

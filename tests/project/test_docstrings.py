@@ -27,6 +27,7 @@ PUBLIC += ["safetensors.safe_open", "safetensors.torch.load_model", "safetensors
 PUBLIC += [f"integrations.transformers.{name}" for name in ("Seq2SeqTrainer", "Trainer")]
 LIGHTNING = ["CheckpointIO", "RandomStates", "load_from_checkpoint"]
 PUBLIC += [f"integrations.lightning.{name}" for name in LIGHTNING]
+PUBLIC += ["integrations.accelerate.register_hooks"]
 
 
 @pytest.fixture(params=PUBLIC)

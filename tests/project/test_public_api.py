@@ -176,7 +176,7 @@ def distributed():
 
 
 def trainers():
-    for home in ("lightning", "transformers"):
+    for home in ("accelerate", "lightning", "transformers"):
         module = importlib.import_module(TRAINERS + home)
         for name in module.__all__:
             yield from exported(f"{TRAINERS}{home}.{name}", getattr(module, name))

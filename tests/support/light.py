@@ -10,6 +10,7 @@ import pytest
 
 HEAVY = {
     *(
+        "accelerate",
         "boto3",
         "diffusers",
         "einops",
