@@ -28,19 +28,21 @@ METRICS = "hptio.metrics"
 #: Likewise for the rule that chose the best, so that a later manager keeps them too.
 BEST = "hptio.best"
 
-_FOLDER = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
-_NAME = re.compile(rf"{_FOLDER.pattern}(\.hpt)?")
-_HEAD = re.compile(rf"{_FOLDER.pattern}(\.hpt|/{re.escape(MANIFEST)})")
+_STEP = "step-([0-9]{8}|[1-9][0-9]{8,})"
+# With a suffix, since users give the bare name to folders of their own.
+_FOLDER = re.compile(rf"{_STEP}\.ranks")
+_NAME = re.compile(rf"{_STEP}\.(hpt|ranks)")
+_HEAD = re.compile(rf"{_STEP}\.(hpt|ranks/{re.escape(MANIFEST)})")
 _RANK = re.compile(rf"{_FOLDER.pattern}/{RANK_FILE.pattern}")
 _UNREADABLE = (FileNotFoundError, NotADirectoryError, CorruptError, FormatError, LimitError)
 
 
 def folder_name(step: int) -> str:
-    return f"step-{step:08}"
+    return f"step-{step:08}.ranks"
 
 
 def file_name(step: int) -> str:
-    return f"{folder_name(step)}.hpt"
+    return f"step-{step:08}.hpt"
 
 
 def _manifest(step: int) -> str:

@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.tensor import Shard
 
 import hptio
+import hptio.distributed
 from hptio import CheckpointManager, HptioWarning
 from hptio.distributed.writer import RanksWriter
 from hptio.storage.folder import LocalFolder
@@ -55,7 +56,7 @@ def resume(rank, folder):
             losses += train(*job, [step])  # While the last save is being written.
             manager.save(step, parts(*job), metrics={"loss": abs(step - 2) + rank})
     assert (manager.steps(), manager.best_step(), manager.metrics(5)) == ([2, 5, 6], 2, {"loss": 3})
-    assert names_in(folder) == ["step-00000002", "step-00000005", "step-00000006"]
+    assert names_in(folder) == ["step-00000002.ranks", "step-00000005.ranks", "step-00000006.ranks"]
 
     model, optimizer, _ = job = training_job(1)
     state = parts(*job)
@@ -109,7 +110,7 @@ def fail_on_one_rank(rank, folder):
     assert restored(manager) == 1
     manager.save(3, state_at(3))
     manager.close()
-    assert names_in(folder) == ["step-00000003"]
+    assert names_in(folder) == ["step-00000003.ranks"]
 
 
 def pass_over_damage(rank, folder):
@@ -117,7 +118,7 @@ def pass_over_damage(rank, folder):
         for step in (1, 2):
             manager.save(step, state_at(step))
     if rank:
-        (file,) = folder.glob("step-00000002/rank-00001-*")
+        (file,) = folder.glob("step-00000002.ranks/rank-00001-*")
         data = bytearray(file.read_bytes())
         data[len(data) // 2] ^= 1
         file.write_bytes(data)
@@ -137,7 +138,10 @@ def keep_bases(rank, folder):
             manager.save(step, state_at(step))
         manager.wait()
         assert manager.steps() == [4, 5, 6] and restored(manager) == 6
-        assert hptio.open(folder / "step-00000006").metadata["hptio.base"] == "step-00000005"
+        assert (
+            hptio.open(folder / "step-00000006.ranks").metadata["hptio.base"]
+            == "step-00000005.ranks"
+        )
         with nullcontext() if rank else pytest.warns(HptioWarning, match="rolls the run back"):
             manager.save(5, state_at(5))
     assert manager.steps() == [4, 5] and restored(manager) == 5
@@ -175,7 +179,7 @@ def save_in_a_subgroup(rank, folder):
                 with pytest.warns(HptioWarning) if rank == 1 else nullcontext():
                     manager.save(step, {"w": values(step + rank)})
             assert manager.restore_into(state := {"w": values(0)}) == 2
-        assert torch.equal(state["w"], values(3)) and names_in(folder) == ["step-00000002"]
+        assert torch.equal(state["w"], values(3)) and names_in(folder) == ["step-00000002.ranks"]
 
 
 def test_a_group_without_the_jobs_first_rank(tmp_path):
@@ -189,7 +193,7 @@ def die_in_the_second_save(rank, folder, moment):
     manager = CheckpointManager(folder, keep=1)
     manager.save(1, state_at(1))
     manager.wait()
-    names, old = LocalFolder.names, folder / "step-00000001" / "ranks.manifest"
+    names, old = LocalFolder.names, folder / "step-00000001.ranks" / "ranks.manifest"
     victim, target, stand_in = {
         "writing": (1, "hptio.formats.hpt.writer.HptWriter.finish", die),
         "committing": (0, "hptio.folders.ranks.manifest.Manifest.encode", die),
@@ -209,11 +213,11 @@ def die_in_the_second_save(rank, folder, moment):
 @pytest.mark.parametrize(("moment", "step"), [("writing", 1), ("committing", 1), ("removing", 2)])
 def test_a_killed_rank_leaves_a_whole_step_and_the_next_run_clears_up(tmp_path, moment, step):
     assert sorted(launch(die_in_the_second_save, 2, tmp_path, moment)) == [-signal.SIGKILL, 1]
-    assert names_in(tmp_path) == ["step-00000001", "step-00000002"]
+    assert names_in(tmp_path) == ["step-00000001.ranks", "step-00000002.ranks"]
     with CheckpointManager(tmp_path, keep=2) as manager:
         assert manager.steps() == [step] and torch.equal(manager.restore()["w"], values(step))
         manager.save(3, {"w": values(3)})
-    assert names_in(tmp_path) == [f"step-{step:08}", "step-00000003.hpt"]
+    assert names_in(tmp_path) == [f"step-{step:08}.ranks", "step-00000003.hpt"]
 
 
 def change_form(rank, url):
@@ -233,3 +237,16 @@ def change_form(rank, url):
 
 def test_files_and_folders_are_steps_of_one_run_in_a_store():
     run(change_form, 1, f"memory://{uuid.uuid4()}")
+
+
+def save_beside_a_manager(rank, folder):
+    hptio.distributed.save(state_at(1), folder / "step-00000001")
+
+
+def test_a_folder_of_ranks_that_the_user_saved_is_no_step(tmp_path):
+    run(save_beside_a_manager, 1, tmp_path)
+    with CheckpointManager(tmp_path, keep=1) as manager:
+        for step in (2, 3):
+            manager.save(step, {"w": values(step)})
+    assert names_in(tmp_path) == ["step-00000001", "step-00000003.hpt"]
+    assert torch.equal(hptio.load(tmp_path / "step-00000001")["w"], values(1))
