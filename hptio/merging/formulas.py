@@ -51,6 +51,17 @@ class Sum:
 
 
 @dataclass(frozen=True)
+class Dora:
+    """The change to a weight after a DoRA adapter, which also scales the `earlier` ones' change."""
+
+    weight: float
+
+    def __call__(self, start: Value, product: Value, gains: Value, *earlier: Value) -> Any:
+        before = reduce(add, earlier, widened(start))
+        return reduce(add, earlier, self.weight * (gains * (before + product) - before))
+
+
+@dataclass(frozen=True)
 class TaskArithmetic:
     """The base plus the weighted differences from it, thinned out in one of several ways.
 

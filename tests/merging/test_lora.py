@@ -237,3 +237,31 @@ def test_a_quantised_base_is_expanded_first():
     base.get_parameter(name).data = codes.float() * scales
     assert_merges(saved_adapter(base, "adapter", target_modules=["up_proj"], use_dora=True))
     assert "quantization_config" not in config_of("out")
+
+
+def stacked_adapters(first, second):
+    torch.manual_seed(0)
+    base = torch.nn.Sequential(torch.nn.Embedding(9, 6), torch.nn.Linear(6, 5))
+    hptio.save(base.state_dict(), "base.hpt")
+    one, two = (peft.LoraConfig(r=2, **{"target_modules": ["0", "1"]} | x) for x in (first, second))
+    adapted = peft.get_peft_model(base, one, adapter_name="one")
+    adapted.add_adapter("two", two)
+    adapted.base_model.set_adapter(["one", "two"])
+    for name, value in adapted.named_parameters():
+        value.data += 0.2 * torch.randn_like(value) * ("lora_" in name)
+    adapted.eval().save_pretrained(".", save_embedding_layers=False)
+    return adapted
+
+
+@pytest.mark.parametrize("doras", [(False, True), (True, True), (True, False)])
+def test_dora_scales_the_adapters_before_it(doras):
+    adapted = stacked_adapters(*({"use_dora": each} for each in doras))
+    hptio.merge(["base.hpt", "one", "two"], "out.hpt", method="lora")
+    out = hptio.load("out.hpt")
+    found = out["0.weight"] @ out["1.weight"].T + out["1.bias"]
+    torch.testing.assert_close(found, adapted(torch.arange(9)), atol=1e-4, rtol=1e-4)
+
+
+def test_dora_after_a_lora_bias_is_refused():
+    stacked_adapters({"lora_bias": True, "target_modules": ["1"]}, {"use_dora": True})
+    assert_refused("earlier lora_bias", "base.hpt", "one", "two")

@@ -9,7 +9,7 @@ from hptio.checkpoint import StoredTensor
 from hptio.folders.config import sections
 from hptio.merging.formulas import Sum, computed, rounded
 from hptio.merging.lora.adapter import Adapter, Layer
-from hptio.merging.lora.products import Product, Renormed, factors, floats
+from hptio.merging.lora.products import Gains, Product, factors, floats
 from hptio.merging.structure.structure import Place, Structure
 from hptio.schema.values import MismatchError
 from hptio.tensor import DType
@@ -25,6 +25,8 @@ class Addition(NamedTuple):
     name: str
     tensor: StoredTensor
     factor: float = 1.0
+    #: DoRA's, which scale the sum of this and all that came before it.
+    gains: StoredTensor | None = None
 
 
 class _Fit(NamedTuple):
@@ -175,9 +177,9 @@ class Additions:
         tensors, place = fit.layer.tensors, fit.place
         is_transposed, scale = self._is_transposed(fit), self._scale(fit)
         load = partial(self._factors, tensors["A"], tensors["B"], fit.experts or 1, is_transposed)
-        change: StoredTensor = Product(load, scale, place.shape)
+        change, gains = Product(load, scale, place.shape), None
         if "magnitude" in tensors:
-            change = self._renormed(fit, change, is_transposed)
+            gains = self._gains(fit, change, is_transposed)
         elif self._settings and self._settings.use_dora:
             raise MismatchError("lacks the magnitudes that use_dora calls for")
         if "bias" in tensors:
@@ -185,10 +187,10 @@ class Additions:
             if not (bias and bias.name and bias.shape == tensors["bias"].shape):
                 raise MismatchError("gains a bias by lora_bias, but has none like it in the base")
             yield Addition(bias.name, tensors["bias"], scale)
-        yield from (Addition(name, part) for name, part in place.split(change).items())
+        yield from (Addition(name, part, gains=gains) for name, part in place.split(change).items())
 
-    def _renormed(self, fit: _Fit, product: StoredTensor, by_column: bool) -> StoredTensor:
-        """DoRA's change, which is a difference too, so that it can be weighted and added."""
+    def _gains(self, fit: _Fit, product: StoredTensor, by_column: bool) -> StoredTensor:
+        """DoRA's factors. As in PEFT, the norms are those without any other adapter."""
         name, magnitudes = fit.place.name, fit.layer.tensors["magnitude"]
         outputs, rank = fit.place.shape[by_column], len(fit.place.shape)
         # PEFT's, kohya's, and PEFT's for a convolution.
@@ -199,4 +201,4 @@ class Additions:
         if start.dtype.kind != "float":
             raise MismatchError(f"is {start.dtype} in the base")
         moved = rounded(computed(Sum((1, 1)), [start, product]), DType.float32, name)
-        return computed(Sum((1, -1)), [Renormed(moved, magnitudes, by_column), start])
+        return Gains(moved, magnitudes, by_column)

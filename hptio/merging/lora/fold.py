@@ -10,7 +10,7 @@ from hptio.checkpoint.tree import Node, dotted, map_tensors
 from hptio.errors import warn
 from hptio.folders.config import Config
 from hptio.merging.blend import mismatch, refuse
-from hptio.merging.formulas import Sum, computed, rounded
+from hptio.merging.formulas import Dora, Sum, computed, rounded
 from hptio.merging.lora.adapter import Adapter
 from hptio.merging.lora.additions import Additions
 from hptio.merging.lora.products import WithRows
@@ -29,6 +29,11 @@ def _differs(a: StoredTensor, b: StoredTensor) -> bool:
     return not same_values(
         a, rounded(b, a.dtype, "", "overflow") if a.dtype.kind == b.dtype.kind == "float" else b
     )
+
+
+def _total(terms: Sequence[tuple[float, StoredTensor]]) -> StoredTensor:
+    factors, tensors = zip(*terms, strict=True)
+    return computed(Sum(factors, may_be_mean=False), tensors)
 
 
 class Fold:
@@ -108,10 +113,18 @@ class Fold:
             self._starts[name] = tensor
 
     def _add(self, adapter: Adapter, weight: float) -> None:
-        for name, tensor, factor in Additions(adapter, self._structure, self._start):
+        changed_before = set(self._terms)
+        for name, tensor, factor, gains in Additions(adapter, self._structure, self._start):
+            terms = self._terms[name]
             if problem := mismatch(tensor, self._start(name)):
                 adapter.problems[name] = f"of the base {problem}"
-            self._terms[name].append((weight * factor, tensor))
+            elif gains is not None:
+                if f"{name.removesuffix('weight')}bias" in changed_before:
+                    adapter.problems[name] = "has DoRA, which would scale an earlier lora_bias"
+                inputs = [self._start(name), tensor, gains, *([_total(terms)] if terms else [])]
+                terms[:] = [(1.0, computed(Dora(weight), inputs))]
+                continue
+            terms.append((weight * factor, tensor))
 
     def _result(self, name: str, recipe: Recipe) -> StoredTensor:
         start = self._start(name)
@@ -119,8 +132,7 @@ class Fold:
             return start
         old = self._ties.tensor(name)
         if old.dtype.kind == "float" and old.dtype.bits > 8 and start.dtype.kind == "float":
-            factors, terms = zip((1.0, start), *self._terms.get(name, ()), strict=True)
-            total = computed(Sum(factors, may_be_mean=False), terms) if terms[1:] else start
+            total = _total([(1.0, start), *self._terms[name]]) if name in self._terms else start
             start = rounded(total, recipe.dtype_of(old), name, recipe.allow)
         elif start.dtype != old.dtype:
             self._problems.append(f"{name!r} is {start.dtype}, but {old.dtype} in the base")

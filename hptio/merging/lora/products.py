@@ -58,8 +58,8 @@ class Product(_Float32):
             target = target[part.size :]
 
 
-class Renormed(_Float32):
-    """DoRA: a float32 weight, scaled so that each output's norm is its magnitude."""
+class Gains(_Float32):
+    """DoRA: for each element of a float32 weight, its output's magnitude over its norm."""
 
     __slots__ = ("_by_column", "_gains", "_lock", "_magnitudes", "_matrix", "inputs")
     inputs: list[StoredTensor]
@@ -90,12 +90,11 @@ class Renormed(_Float32):
         with self._lock:
             if self._gains is None:
                 self._gains = self._measured(scratch)
-        self.inputs[0].read_into(start, out, scratch)
         target = np.frombuffer(out, np.float32)
         for box in boxes(self._matrix, start // 4, start // 4 + target.size):
             gains = self._gains[box]
-            part, target = target[: gains.size].reshape(gains.shape), target[gains.size :]
-            part *= gains
+            target[: gains.size].reshape(gains.shape)[...] = gains
+            target = target[gains.size :]
 
 
 class WithRows(_Float32):
