@@ -145,3 +145,21 @@ def test_half_precision_fields_are_bits():
     assert vars(hptio.load(file, halves)) == {"h": 1.5, "b": -2}
     with pytest.raises(hptio.SchemaError, match="bits of a half"):
         hptio.load(file, make_dataclass("Wide", [("h", float)]))
+
+
+def test_halves_are_written_as_hpt_writes_them_and_come_back():
+    halves = {"h": np.float16(1.5), "more": [hptio.DType.bfloat16.numpy.type(-2)]}
+    data = saved({"w": weights(2), **halves}, format="ftz")
+    assert b'"h":15872,"more":[49152]' in data
+    assert_same(hptio.load(data), {"w": weights(2), **halves})
+    with pytest.warns(HptioWarning, match="'h' as its bits"):
+        saved(halves, format="ftz")
+
+
+def test_a_conversion_keeps_the_flavour_and_the_names_of_types(tmp_path):
+    struct = make_dataclass("Linear", [("weight", np.ndarray)])(weights((2, 2)))
+    for edit, key in ({"dtype": "float16"}, "compression_algo"), ({"rename": {"^": "a."}}, "name"):
+        hptio.convert(saved(struct, format="ftz"), out := tmp_path / "a.ftz", force=True, **edit)
+        assert f'"{key}":'.encode() in out.read_bytes()
+    hptio.convert(FIXTURES / "04_v0_1_2_saver_dtypes.ftz", out, force=True)
+    assert b'"dtype":"isize"' in out.read_bytes() and b'"dtype":"i64"' in out.read_bytes()

@@ -74,7 +74,7 @@ def read_as_hpt_would(data):
         saver = "compress_algo" in record
         own = {"name", "compress_algo", "sizeof"} if saver else {"compression_algo", "phantom"}
         assert own | {"begin", "shape", "strides", "size", "dtype", "endian"} <= record.keys()
-        shape, dtype = record["shape"], FTZ_DTYPES[record["dtype"]].numpy
+        shape, dtype = record["shape"], FTZ_DTYPES[record["dtype"].replace("size", "64")].numpy
         assert shape and record["size"] == math.prod(shape) and record["endian"] != "Big"
         assert record["strides"] == [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         algo, raw = record["compress_algo" if saver else "compression_algo"], b""

@@ -1,17 +1,18 @@
 import json
 import math
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.stored import check_shape
-from hptio.checkpoint.tree import Node, is_flat
+from hptio.checkpoint.tree import Node, Tagged, is_flat
 from hptio.errors import CorruptError, FormatError
 from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.damage import check_size, parsing, read_exactly
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.parts import Bookmarks, Inflated, Joined, Span
-from hptio.formats.common.raw import DenseTensor
 from hptio.formats.common.survey import survey
 from hptio.formats.ftz import records
 from hptio.runtime import limits
@@ -46,6 +47,7 @@ class _Records:
         self._source, self._bookmarks = source, Bookmarks()
         self._chunks: list[tuple[int, int]] = []
         self.checksums = True
+        self.halves: list[Any] = []
 
     def __call__(self, fields: dict[str, Any]) -> Node:
         return self._tensor(fields) if records.is_record(fields) else fields
@@ -89,7 +91,8 @@ class _Records:
         if size and any(length > 1 and found != stride for length, found, stride in in_order):
             raise ValueError("a tensor's strides are not those of C order")
         self.checksums &= algo in ("gzip", "zlib")
-        return DenseTensor(
+        self.halves += record.get(records.HALVES_KEY, [])
+        tensor = records.HptTensor(
             data,
             0,
             dtype,
@@ -98,6 +101,9 @@ class _Records:
             algo=algo,
             stored_bytes=sum(stored for _, _, stored, _ in indices),
         )
+        tensor.is_field = records.STRUCT_ALGO_KEY in record
+        tensor.type_name = record["dtype"].lower()
+        return tensor
 
     def check_fill(self, start: int, end: int) -> None:
         """A damaged record can pass for a struct, but then its chunks belong to nothing."""
@@ -105,6 +111,13 @@ class _Records:
             if offset != start:
                 raise ValueError(f"expected a chunk at {start:,}, found one at {offset:,}")
             start += stored
+
+
+def _restore_half(root: Node, path: list[Any], dtype: str) -> None:
+    parent = reduce(getitem, path[:-1], root)
+    if dtype not in records.HALVES or type(bits := parent[path[-1]]) is not int:
+        raise ValueError("a field that is listed as a half is none")
+    parent[path[-1]] = Tagged("scalar", dtype, bits.to_bytes(2, "little"))
 
 
 def recognises(source: Source, head: bytes) -> bool:
@@ -121,6 +134,8 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
         # Hpt's saver does not escape control characters in names.
         root = json.loads(text.decode(), object_hook=tensors, strict=False)
         tensors.check_fill(records.DATA_START if offset else 0, offset)
+        for path, dtype in tensors.halves:
+            _restore_half(root, path, dtype)
     check_tree(root, source.name)
     return Checkpoint(
         root,

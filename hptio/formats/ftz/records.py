@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hptio.formats.common.raw import DenseTensor
 from hptio.tensor import DType
 
 MAGIC = b"FASTTENSOR"
@@ -22,8 +23,22 @@ ALGOS = {"NoCompression": "none", "Gzip": "gzip", "Deflate": "deflate", "Zlib": 
 SAVER_ALGO_KEY, STRUCT_ALGO_KEY = "compress_algo", "compression_algo"
 #: Ours, and ignored by Hpt, which has no rank 0: the shape is () although the record says [1].
 SCALAR_KEY = "hptio_scalar"
+#: Ours too, in the first record: the path and the dtype of each field that holds a half's bits.
+HALVES_KEY = "hptio_halves"
+HALVES = ("float16", "bfloat16")
 
 _FIELD_TYPES = {"shape": list, "size": int, "dtype": str, "endian": str, "indices": list}
+
+
+class HptTensor(DenseTensor):
+    """A tensor of an ftz file, with what Hpt's readers need to find again in a copy of it."""
+
+    __slots__ = ("is_field", "type_name")
+
+    #: Whether it is in the struct flavour.
+    is_field: bool
+    #: Rust tells `isize` from `i64`, and `DType` does not.
+    type_name: str
 
 
 def is_record(fields: dict[str, Any]) -> bool:

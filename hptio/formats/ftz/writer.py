@@ -1,4 +1,5 @@
-"""A dict of tensors is written in the saver flavour, and any other tree in the struct flavour."""
+"""A dict of tensors is written in the saver flavour, unless it was read from a struct. Any other
+tree is written in the struct flavour."""
 
 import json
 import math
@@ -16,6 +17,7 @@ from hptio.formats.common.content import Content
 from hptio.formats.common.feed import Feed, compressed
 from hptio.formats.common.flat import check_dtypes, check_metadata
 from hptio.formats.ftz import records
+from hptio.formats.ftz.records import HptTensor
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
 from hptio.storage.publish import temporaries
@@ -44,6 +46,7 @@ class _Document:
     nulled: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
+    halves: list[tuple[Path, str]] = field(default_factory=list)
 
     def value(self, node: Node, path: Path) -> Any:
         if isinstance(node, StoredTensor):
@@ -65,6 +68,9 @@ class _Document:
         return None
 
     def _untagged(self, node: Tagged, path: Path) -> Node:
+        if node.kind == "scalar" and node.tag in records.HALVES:
+            self.halves.append((path, node.tag))
+            return int.from_bytes(node.value, "little")
         if node.kind == "scalar":
             return plain(node).item()
         if node.kind in ("dtype", "path", "standard"):
@@ -97,7 +103,9 @@ class _Document:
             "shape": shape,
             "strides": Selection.everything(shape).strides,
             "size": math.prod(shape),
-            "dtype": _DTYPE_NAMES[tensor.dtype],
+            "dtype": tensor.type_name
+            if isinstance(tensor, HptTensor)
+            else _DTYPE_NAMES[tensor.dtype],
             records.SAVER_ALGO_KEY if self.saver else records.STRUCT_ALGO_KEY: _ALGO_NAMES[algo],
             "endian": "Little",
             "indices": [],
@@ -108,6 +116,13 @@ class _Document:
             self.unreadable.append(repr(dotted(path)))
         self.entries.append(_Entry(tensor, algo, level, record))
         return record
+
+    def mark_halves(self) -> None:
+        """Hpt ignores unknown keys in a record, so that is where hptio finds their types again."""
+        if self.halves and self.entries:
+            self.entries[0].record[records.HALVES_KEY] = self.halves
+        else:
+            self.changed += [f"{dotted(path)!r} as its bits" for path, _ in self.halves]
 
     def report(self) -> None:
         if names := ", ".join(self.nulled):
@@ -120,6 +135,13 @@ class _Document:
         if self.unreadable:
             what = "empty tensors in a flat file" if self.saver else "bool tensors in a struct"
             warn(f"Hpt cannot load {what}, though hptio can: {', '.join(self.unreadable)}")
+
+
+def _is_struct(root: dict[str, StoredTensor]) -> bool:
+    """Whether these were the fields of a struct, and still have names that fields can have."""
+    stored = (tensor.underlying for tensor in root.values())
+    are_fields = all(isinstance(each, HptTensor) and each.is_field for each in stored)
+    return bool(root) and are_fields and all(map(str.isidentifier, root))
 
 
 def _chunks(tensor: StoredTensor) -> Iterator[tuple[int, int]]:
@@ -152,8 +174,9 @@ def _preamble(data_bytes: int) -> bytes:
 def write(content: Content, sink: Sink, workers: Workers) -> None:
     check_dtypes(content.root, _DTYPE_NAMES, "ftz")
     check_metadata(content, "ftz")
-    document = _Document(content, saver=is_flat(content.root))
+    document = _Document(content, saver=is_flat(content.root) and not _is_struct(content.root))
     root, entries = document.value(content.root, ()), document.entries
+    document.mark_halves()
     document.report()
     if all(entry.algo == "none" for entry in entries):
         sink.write(_preamble(sum(entry.tensor.nbytes for entry in entries)))
