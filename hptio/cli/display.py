@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _BARS = " ▁▂▃▄▅▆▇█"
 # Behind a pipe there is no width, and one long name would pad every row.
 _WIDEST_NAME = 200
+# Metadata may hold a whole vocabulary.
+_WIDEST_METADATA = 200
 
 
 def size(nbytes: float) -> str:
@@ -155,13 +157,14 @@ def _checkpoint_info(summary: dict[str, Any], width: int) -> str:
     tensors, raw, stored = summary["tensors"], summary["nbytes"], summary["stored_bytes"]
     counts = f"{count(len(tensors), 'tensor')}, {count(summary['parameters'], 'parameter')}"
     dtypes = ", ".join(f"{_short(number)} {dtype}" for dtype, number in summary["dtypes"].items())
+    metadata = (f"{key} = {value}" for key, value in summary["metadata"].items())
     lines = [
         f"{summary['format']}: {counts}",
         f"{size(raw)} raw, {size(stored)} stored ({_share(stored, raw)})",
         *([_clipped(f"a delta over {summary['base']}", width)] if summary["base"] else []),
         *(_clipped(f"shares tensors with {each}", width) for each in summary["needs"]),
         *textwrap.wrap(dtypes, width),
-        *(_clipped(f"{key} = {value}", width) for key, value in summary["metadata"].items()),
+        *(_clipped(each, min(width, _WIDEST_METADATA)) for each in metadata),
         "",
         *table(list(_size_rows(tensors)), width),
     ]

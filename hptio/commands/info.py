@@ -29,6 +29,8 @@ def _summary(checkpoint: Checkpoint, workers: Workers | None) -> dict[str, Any]:
         if isinstance(leaf, StoredTensor):
             name = dotted(path)
             row = {"name": name, **vars(leaf.meta), "tied_to": first_names.get(leaf)}
+            if leaf.blocks is not None:  # Quantised, and float32 only once it is expanded.
+                row |= {"dtype": row["algo"], "nbytes": leaf.blocks.nbytes}
             rows.append((leaf, row))
             first_names.setdefault(leaf, name)
     if workers:
@@ -37,14 +39,15 @@ def _summary(checkpoint: Checkpoint, workers: Workers | None) -> dict[str, Any]:
         measured = statistics(first_names, workers)
         for tensor, row in rows:
             row["stats"] = vars(measured[tensor]) if tensor in measured else None
+    own = [row for _, row in rows if row["tied_to"] is None]
     dtypes: dict[str, int] = {}
-    for tensor in first_names:
-        dtypes[tensor.dtype] = dtypes.get(tensor.dtype, 0) + math.prod(tensor.shape)
+    for row in own:
+        dtypes[row["dtype"]] = dtypes.get(row["dtype"], 0) + math.prod(row["shape"])
     return {
         "format": checkpoint.format,
         "parameters": sum(dtypes.values()),
         "dtypes": dtypes,
-        "nbytes": sum(tensor.nbytes for tensor in first_names),
+        "nbytes": sum(row["nbytes"] for row in own),
         "stored_bytes": checkpoint.stored_bytes,
         "base": next((link.location or link.name for link in checkpoint.lineage.links), None),
         "needs": sorted({link.location for link in checkpoint.lineage.siblings if link.location}),

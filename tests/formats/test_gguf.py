@@ -11,6 +11,7 @@ import hptio
 from hptio import FormatError, HptioWarning
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
+from tests.cli.test_cli import run
 from tests.support import bits, noise, saved, weights
 from tests.support.foreign import write_gguf
 
@@ -115,3 +116,16 @@ def test_gguf_is_not_written(path):
         hptio.save({}, path)
     with pytest.raises(FormatError, match="does not write"):
         saved({}, format="gguf")
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_info_gives_the_quantisation_and_its_size_but_not_the_vocabulary(path, is_packed):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_token_list([f"token{n}" for n in range(5000)])
+    writer.add_tensor("q", blocks(Kind.Q4_0)[0], raw_dtype=Kind.Q4_0)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    if is_packed:
+        hptio.pack(path)
+    text = run("info", path).stdout
+    assert "108 B raw" in text and "192 Q4_0" in text and "float32" not in text and len(text) < 999
