@@ -90,6 +90,8 @@ def block_shape(weight: Shape, scale: Shape, stated: Iterable[Shape] = ()) -> Sh
     if 0 in weight or math.prod(scale) == 1:
         return tuple(max(length, 1) for length in weight)
     misfit = UnknownError(f"a scale of shape {scale} does not fit the shape {weight}")
+    if set(scale[len(weight) :]) == {1}:  # As kohya's trainers keep those of a row's blocks.
+        scale = scale[: len(weight)]
     if len(scale) > len(weight) or (len(scale) < len(weight) and scale != weight[: len(scale)]):
         raise misfit
     grid = scale + (1,) * (len(weight) - len(scale))

@@ -36,7 +36,8 @@ def unknown_method(model: Model) -> str | None:
     """What is wrong with the model as a whole."""
     settings = model.settings
     if model.method == UNNAMED:
-        return f"its quantization_config has no quant_method, only {list(settings)!r:.200}"
+        keys = [key for key in settings if key != "quant_method"]
+        return f"its quantization_config has no quant_method, only {keys!r:.200}"
     if model.method is not None and model.method not in _METHODS:
         return f"its config has the quant_method {model.method!r:.80}, which hptio does not know"
     if model.method != "compressed-tensors":

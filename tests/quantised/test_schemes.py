@@ -139,3 +139,12 @@ def test_gguf_nvfp4_has_a_scale_for_each_expert(tmp_path, path):
         expected = gguf.dequantize(blocks, kind) * scales[:, None, None]
         np.testing.assert_array_equal(weight.read(), expected)
         assert list(found.metadata) == ["general.architecture"]
+
+
+def test_the_scales_of_a_rows_blocks_may_have_a_last_axis_of_one(tmp_path):
+    codes = np.arange(16.0).reshape(2, 8).astype(hptio.DType.float8_e4m3fn.numpy)
+    scales = np.array([[[1], [2]], [[0.5], [4]]], np.float32)
+    hptio.save({"p.weight": codes, "p.scale_weight": scales}, tmp_path / "in.safetensors")
+    hptio.convert(tmp_path / "in.safetensors", tmp_path / "out.hpt", dequantize=True)
+    expected = codes.astype(np.float32).reshape(2, 2, 4) * scales
+    assert hptio.load(tmp_path / "out.hpt")["p.weight"].tolist() == expected.reshape(2, 8).tolist()
