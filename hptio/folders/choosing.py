@@ -13,14 +13,17 @@ from hptio.checkpoint.ranges import MIB, ByteRange, prefetch
 from hptio.checkpoint.tree import leaves
 from hptio.errors import FormatError, HptioError, listing
 from hptio.folders.names import (
+    KERAS_INDEX,
     MANIFEST,
     PIN,
     RANK_FILE,
+    SLICES_FILE,
     STEP_FILE,
     ModelName,
     WeightsFile,
     is_export,
     is_later_part,
+    keras_index_of,
     parse,
     parts_of,
     unpacked,
@@ -61,6 +64,7 @@ def _current(names: Collection[str]) -> list[WeightsFile]:
         if not (file.kind == "shard" and file.model in headed)
         and not (file.kind == "index" and file.model in merged)
         and not is_later_part(file.name, files)
+        and not SLICES_FILE.fullmatch(file.name)
     ]
 
 
@@ -211,7 +215,10 @@ def check_forms(folder: Folder, pairs: Collection[tuple[str, str]], read: Read) 
 
 def exports_among(names: Collection[str]) -> list[str]:
     """The files that a folder without a model of a usual form gives."""
-    return [n for n in names if is_export(n) and not n.startswith((".", "random_states"))]
+    exports = [name for name in names if is_export(name) or name.endswith(KERAS_INDEX)]
+    indexes = {name for name in exports if name.endswith(KERAS_INDEX)}
+    visible = (name for name in exports if not name.startswith((".", "random_states")))
+    return [name for name in visible if keras_index_of(name) not in indexes]
 
 
 def read_model(folder: Folder, present: list[str], read: Read) -> Checkpoint:

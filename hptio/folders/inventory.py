@@ -2,8 +2,9 @@
 
 import os
 import posixpath
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from enum import Enum
@@ -27,13 +28,15 @@ from hptio.folders.names import (
     ModelName,
     WeightsFile,
     is_later_part,
+    is_training_state,
+    keras_index_of,
     parse,
     parts_of,
     unpacked,
 )
 from hptio.folders.opening import open_checkpoint, read_in
 from hptio.folders.options import LoadOptions
-from hptio.folders.sets.finding import find_set
+from hptio.folders.sets.finding import find_set, set_in
 from hptio.formats.registry import HEAD_BYTES, HPT, SAFETENSORS, detect
 from hptio.storage.folder import (
     FileIn,
@@ -135,6 +138,9 @@ class Inventory:
     def packed_exports(self) -> list[Component]:
         """The packed ones among `others`, such as ONNX models and their data."""
         paths = [p for p in self.others if p.endswith(HPT.suffix) and "/." not in f"/{p}"]
+        # Any shard of Keras's opens them all, so the first stands for the rest.
+        firsts = {(posixpath.dirname(p), keras_index_of(p) or p): p for p in paths[::-1]}
+        paths = sorted(firsts.values())
         return [
             Component(FileIn(self.folder, path), path, files=[path], role=Role.EXTRA)
             for path in paths
@@ -168,8 +174,9 @@ def _preference(file: WeightsFile, heads: list[str] | list[str | None]) -> tuple
 
 
 class _Finder:
-    def __init__(self, folder: Folder, paths: list[str]) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, paths: list[str], sets: Sequence[Component] = ()) -> None:
+        """`sets` have been found already, and their files are not among `paths`."""
+        self._folder, self._sets = folder, sets
         self._names: dict[str, list[str]] = defaultdict(list)
         self._shards: dict[str, list[str]] = {}
         by_original, paths = defaultdict(list), without_external_data(folder, paths)
@@ -188,13 +195,16 @@ class _Finder:
                 self._names[posixpath.dirname(path)].append(posixpath.basename(path))
         top = [path for path in paths if "/" not in path]
         heads = heads_in(folder, top + self._pins("", top))
-        self._main = heads[0] if len(heads) == 1 else None
+        is_free = not any(each.is_main for each in sets)
+        self._main = heads[0] if len(heads) == 1 and is_free else None
 
     def components(self) -> list[Component]:
         found = [each for inside in sorted(self._names) for each in self._in_folder(inside)]
+        found += self._sets
         if not any(each.role is Role.MODEL for each in found):
             # With no model of a usual form, the checkpoints that there are take their place.
             extras = [each for each in found if each.role is Role.EXTRA and not each.trouble]
+            extras = [each for each in extras if each in self._sets] or extras
             for each in {(each.inside, each.name): each for each in extras[::-1]}.values():
                 each.role = Role.MODEL
         models = [each for each in found if each.role is Role.MODEL]
@@ -282,6 +292,42 @@ class _Finder:
         return Component(src, path, name, [path, *self._shards.get(path, ())], is_main=is_main)
 
 
+def _below(paths: list[str], inside: str) -> list[str]:
+    """Of sorted paths, those in a subfolder and relative to it."""
+    first, end = bisect_left(paths, f"{inside}/"), bisect_left(paths, f"{inside}0")
+    return [path[len(inside) + 1 :] for path in paths[first:end]] if inside else paths
+
+
+def _sets_among(src: Src, folder: Folder, paths: list[str]) -> tuple[list[Component], set[str]]:
+    """The checkpoints that are opened by their folders, and the files of all sets.
+
+    A set that a whole model hides is no component.
+    """
+    names: dict[str, list[str]] = defaultdict(list, {"": []})
+    for inside, name in map(posixpath.split, paths):
+        names[inside].append(name)
+    components, taken = [], set[str]()
+    for inside in sorted(home for home in names if "/." not in f"/{home}"):
+        free = [name for name in names[inside] if posixpath.join(inside, name) not in taken]
+        asked = folder.at(inside) if inside else folder, free, partial(_below, paths, inside)
+        # ZeRO's files are checkpoints of their own too, and in a subfolder count as such.
+        found = set_in(*asked)
+        loaded = find_set(*asked) if found or not inside else None
+        if not (found := loaded or found):
+            continue
+        files = [posixpath.join(inside or found.inside, path) for path in found.paths]
+        taken.update(files)
+        if loaded and inside:
+            is_state = is_training_state(posixpath.basename(inside))
+            role = Role.TRAINING_STATE if is_state else Role.EXTRA
+            components.append(
+                Component(FileIn(folder, f"{inside}/"), files[0], files=files, role=role)
+            )
+        elif loaded:
+            components.append(Component(src, files[0], files=files, is_main=True))
+    return components, taken
+
+
 def components_among(folder: Folder, paths: list[str]) -> list[Component]:
     """For a caller that has a listing of its own."""
     return _Finder(folder, paths).components()
@@ -336,11 +382,8 @@ def take_inventory(
         paths = [path for path in paths if not path.startswith(f"{inside}/")]
     packed = [home for home, name in map(posixpath.split, paths) if name == PACK_MANIFEST]
     paths = [path for path in paths if posixpath.basename(path) != PACK_MANIFEST]
-    if ranks := find_set(folder, [path for path in paths if "/" not in path]):
-        files = [posixpath.join(ranks.inside, name) for name in ranks.names]
-        components = [Component(src, files[0], files=files, is_main=True)]
-    else:
-        components = components_among(folder, paths)
+    sets, taken = _sets_among(src, folder, paths)
+    components = _Finder(folder, [path for path in paths if path not in taken], sets).components()
     owned = {path for each in components for path in each.files}
     heads = [each.path for each in components if each.role is Role.MODEL]
     versions = {listing.path(path): listing.versions.get(path) for path in heads} if listing else {}

@@ -6,12 +6,26 @@ from collections.abc import Container
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from hptio.formats.registry import HPT, OTHER_SUFFIXES, SAFETENSORS, SUFFIXES, TORCH, Format
+from hptio.formats.registry import (
+    HPT,
+    KERAS_SHARD,
+    OTHER_SUFFIXES,
+    SAFETENSORS,
+    SUFFIXES,
+    TORCH,
+    Format,
+)
 
 INDEX_SUFFIX = ".index.json"
 MANIFEST = "ranks.manifest"
 RANK_FILE = re.compile(r"rank-[0-9]{5,}-[0-9a-f]{16}\.hpt")
 GGUF_PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf(?:\.\w+)?)", re.IGNORECASE)
+SLICES_FILE = re.compile(
+    r"shard-[0-9]{5,}-model-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.safetensors(\.hpt)?"
+)
+KERAS_INDEX = ".weights.json"
+ORBAX_TREE, ORBAX_STEP, OCDBT_MANIFEST = "_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt"
+ZARR_HEADERS = (".zarray", "zarr.json")
 STEP_FILE = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.hpt")
 #: With a file's name after it, an empty file which says that this one stands for its model.
 PIN = ".hptio-head-"
@@ -23,6 +37,8 @@ _USUAL_STEM = re.compile(
         (\.(?P<variant>[\w-]+))?""",
     re.VERBOSE,
 )
+#: What Hub repositories call a model in the formats of other libraries.
+RUNTIME_STEMS = ("model", "tf_model", "flax_model", "rust_model", "openvino_model")
 _TORCH_STEMS = {"model": "pytorch_model", "open_clip_model": "open_clip_pytorch_model"}
 _COMMON_STEMS = {torch: common for common, torch in _TORCH_STEMS.items()}
 # What transformers' Trainer and Accelerate leave beside the weights.
@@ -112,7 +128,11 @@ class WeightsFile(NamedTuple):
 
     @property
     def is_training_state(self) -> bool:
-        return bool(_TRAINING_STATE.fullmatch(self.model.stem))
+        return is_training_state(self.model.stem)
+
+
+def is_training_state(stem: str) -> bool:
+    return bool(_TRAINING_STATE.fullmatch(stem))
 
 
 @lru_cache(4096)
@@ -165,6 +185,19 @@ def parts_of(name: str) -> list[str]:
     if not (part := GGUF_PART.fullmatch(name)):
         return []
     return [f"{part[1]}-{n:05}-of-{part[3]}{part[4]}" for n in range(1, int(part[3]) + 1)]
+
+
+def array_of(key: str, arrays: Container[str]) -> str:
+    """The nearest of these zarr arrays that a key lies below, or the empty string."""
+    while (key := key.rpartition("/")[0]) and key not in arrays:
+        pass
+    return key
+
+
+def keras_index_of(path: str) -> str | None:
+    """The name of the index that would list this file, if it is named as Keras names shards."""
+    shard = KERAS_SHARD.fullmatch(posixpath.basename(path))
+    return shard["stem"] + KERAS_INDEX if shard else None
 
 
 def is_later_part(name: str, names: Container[str]) -> bool:

@@ -17,6 +17,7 @@ from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.lineage import BaseLink, SiblingLink
 from hptio.errors import CorruptError, FormatError, LimitError
 from hptio.folders.choosing import read_model, read_steadily
+from hptio.folders.names import KERAS_INDEX
 from hptio.folders.options import LoadOptions
 from hptio.folders.packed import locate_packed
 from hptio.folders.ranks.reader import is_manifest, read_ranks
@@ -84,18 +85,23 @@ class _Opener:
         return checkpoint
 
     def _read_folder(self, folder: Folder, names: list[str]) -> Checkpoint:
-        if found := find_set(folder, names):
+        if found := find_set(folder, names, folder.walk):
             return read_set(found, self.options, partial(self._read, folder=found.folder))
         return read_model(folder, names, partial(self._read_head, folder=folder))
 
     def _read_head(self, source: Source, folder: Folder | None) -> Checkpoint:
+        read = partial(self._read, folder=folder)
+        if folder and source.name.partition("::")[0].endswith(KERAS_INDEX):
+            from hptio.folders.sets.keras import read_keras
+
+            return read_keras(source, folder, read)
         if folder and any(link.endswith(".json") for link in source.name.lower().split("::")):
             from hptio.folders.shards import read_sharded
 
             with closing(source):
                 return read_sharded(source, folder, self._read, self.options.salvage)
-        checkpoint, read = self._read(source, folder), partial(self._read, folder=folder)
-        return completed(checkpoint, folder, read) if self.parses else checkpoint
+        checkpoint = read(source)
+        return completed(checkpoint, folder, self.options, read) if self.parses else checkpoint
 
     def _read(self, source: Source, folder: Folder | None) -> Checkpoint:
         source.direct = choose_direct(self.options.direct)

@@ -49,6 +49,8 @@ class LoadOptions(CommonOptions, ReadOptions):
     lazy: bool = False
     #: Whether a shard or a rank's file that cannot be opened fails only the reads of its tensors.
     salvage: bool = False
+    #: Whether a safetensors file of one rank's slices counts as whole, as it does for the library.
+    takes_slices: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -115,6 +116,7 @@ FORMATS = {format.name: format for format in READABLE if format.algos}
 SUFFIXES = tuple(s for each in READABLE if each.algos or each is GGUF for s in each.suffixes)
 #: As torch's ImageNet example names its files.
 TORCH_TAR = (".pth.tar", ".pt.tar")
+KERAS_SHARD = re.compile(r"(?P<stem>.*)_(?P<number>[0-9]{5})\.weights\.h5(\.hpt)?")
 #: Exports and archives. A folder gives one only if it has nothing else, and no save removes one.
 OTHER_SUFFIXES = tuple(s for each in READABLE for s in each.suffixes if s not in SUFFIXES)
 OTHER_SUFFIXES += TORCH_TAR

@@ -33,7 +33,7 @@ _FORMATS = {
     rb"PAR1": "a Parquet table, not weights",
     rb"ARROW1": "an Arrow table, not weights",
     rb"SQLite format 3\0": "an SQLite database, not weights",
-    rb"\x0c\xdb\x3a\x2a": "a part of an OCDBT store, as Orbax writes; restore it with Orbax",
+    rb"\x0c\xdb\x3a\x2a": "a part of an OCDBT store, as Orbax writes; name its folder",
 }
 _MISTAKES = {
     b"version https://git-lfs": "a Git LFS pointer, not the weights; run `git lfs pull`",

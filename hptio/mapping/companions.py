@@ -7,7 +7,7 @@ from dataclasses import replace
 from hptio.errors import FormatError, listing
 from hptio.folders.index import json_in
 from hptio.folders.inventory import Inventory, Role
-from hptio.folders.names import INDEX_SUFFIX, ModelName, is_config, is_export, parse
+from hptio.folders.names import INDEX_SUFFIX, RUNTIME_STEMS, ModelName, is_config, is_export, parse
 from hptio.folders.plan import Present
 from hptio.storage.folder import Folder
 
@@ -17,7 +17,6 @@ _DOCUMENTS = {
     *(".txt", ".md", ".rst", ".html", ".pdf", ".py", ".sh", ".ipynb", ".jinja", ".vocab", ".bpe"),
     *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".wav", ".flac", ".mp3", ".mp4"),
 }
-_RUNTIME_STEMS = ("model", "tf_model", "flax_model", "rust_model", "openvino_model")
 
 
 def _is_document(path: str) -> bool:
@@ -67,7 +66,7 @@ def _is_sought(name: str) -> bool:
     if file := parse(name):
         return file.model.is_usual
     is_model = is_export(name) and "model" in name
-    return not _is_document(name) and (is_model or name.partition(".")[0] in _RUNTIME_STEMS)
+    return not _is_document(name) and (is_model or name.partition(".")[0] in RUNTIME_STEMS)
 
 
 def refuse_leftovers(dest: Folder, origin: Folder | None, model: ModelName, force: bool) -> None:

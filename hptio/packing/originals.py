@@ -79,7 +79,7 @@ def write_packed(
     paths, tensors = paths_by_tensor(checkpoint.root), [rest, *packing.regions.values()]
     others = paths.keys() - set(tensors)
     # What the reader passed over must be reported whenever the packed file is opened.
-    is_opaque = bool(checkpoint.notices) or any(tensor.nbytes for tensor in others)
+    is_opaque = bool(checkpoint.notices or checkpoint.omitted) or any(t.nbytes for t in others)
     if not is_opaque:
         tensors += [tensor for tensor in paths if tensor in others]
     with (

@@ -50,8 +50,12 @@ def test_a_training_state_has_the_tree_that_torch_gives(tmp_path):
 
 
 def save_in_boxes(folder, whole, boxes):
-    """Through torch's writer, as one rank for each box would."""
-    writer, properties = dcp.FileSystemWriter(folder), TensorProperties(whole.dtype)
+    write_boxes(dcp.FileSystemWriter(folder), whole, boxes)
+
+
+def write_boxes(writer, whole, boxes):
+    """Through one of torch's writers, as one rank for each box would."""
+    properties = TensorProperties(whole.dtype)
     chunks, results = [], []
     writer.set_up_storage_writer(True)
     writer.prepare_local_plan(SavePlan([]))

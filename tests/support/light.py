@@ -16,14 +16,16 @@ HEAVY = {
         "flax",
         "h5py",
         "jax",
+        "keras",
         "lightning",
         "moto",
         "onnx",
         "optax",
+        "orbax",
         "peft",
         "s3fs",
     ),
-    *("sentence_transformers", "tokenizers", "torch", "transformers"),
+    *("sentence_transformers", "tensorstore", "tokenizers", "torch", "transformers"),
 }
 real_import = builtins.__import__
 

@@ -3,24 +3,18 @@
 `.metadata` is a pickle that places each chunk in its tensor and in a file. A chunk is a torch file.
 """
 
-import math
-from bisect import bisect_left
 from contextlib import ExitStack, closing
-from functools import lru_cache
-from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.derived import MemoryTensor, SelectedTensor
+from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.lineage import Lineage
-from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.tree import Node, Path, is_flat
-from hptio.errors import CorruptError, FormatError
-from hptio.folders.ranks.manifest import Grid
-from hptio.folders.ranks.tensor import Band, JoinedTensor
+from hptio.errors import FormatError
 from hptio.folders.sets.inside import open_inside
+from hptio.folders.sets.joining import Box, Joiner, place
 from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.damage import check_size, parsing
 from hptio.formats.common.omissions import Omissions
@@ -30,14 +24,14 @@ from hptio.formats.pickle.opcodes import Opcodes
 from hptio.formats.pickle.spelling import fields_of, name_of, pairs_of
 from hptio.formats.pickle.storages import DTYPES, check_pickled_shape
 from hptio.formats.pickle.unpickle import unpickle
+from hptio.formats.registry import HEAD_BYTES, SAFETENSORS
 from hptio.formats.torch.reader import contents_of
 from hptio.runtime import limits
 from hptio.storage.folder import Folder
 from hptio.storage.source import Source
-from hptio.tensor.dtype import DType, Shape
+from hptio.tensor.dtype import Shape
 
 METADATA = ".metadata"
-_KEPT_BANDS = 4
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -52,33 +46,14 @@ def _text(value: Any) -> str:
     return value
 
 
-def _place(root: dict[Any, Any], path: Path, value: Node) -> None:
-    """A number in a path stands for a list, whose gaps are None."""
-    node: Any = root
-    for key, following in zip(path, [*path[1:], None], strict=True):
-        child = value if following is None else {} if type(following) is str else []
-        if isinstance(node, list):
-            node += [None] * (key + 1 - len(node))
-        if (node[key] if isinstance(node, list) else node.get(key)) is None:
-            node[key] = child
-        elif following is None:
-            raise ValueError("two values have one place")
-        node = node[key]
-
-
 class _Folder:
     def __init__(self, folder: Folder, options: ReadOptions, where: str, opened: ExitStack) -> None:
         self._folder, self._options, self._where, self._opened = folder, options, where, opened
         self.files: dict[str, Source] = {}
         self.omissions, self.checksums = Omissions(), True
-        self._band = lru_cache(_KEPT_BANDS)(Band)
-        opened.callback(self._band.cache_clear)
+        self._joiner = Joiner(where, opened)
         self._stored: dict[tuple[str, str], Any] = {}
-        self._places = self._unread_bytes = 0
-
-    def _count(self, places: int) -> None:
-        self._places += places
-        limits.TENSORS.check(self._places, f"{self._where}, with every chunk,")
+        self._unread_bytes = 0
 
     def _size(self, value: Any) -> Shape:
         check_pickled_shape(shape := value.args[0], self._where)
@@ -96,11 +71,13 @@ class _Folder:
             limits.NESTING.check(len(path), self._where)
             if not path or not all(type(k) is str or (type(k) is int and k >= 0) for k in path):
                 raise ValueError("a path is no names and numbers")
-            self._count(max(0, sum(key for key in path if type(key) is int) - len(self._stored)))
+            self._joiner.count(
+                max(0, sum(key for key in path if type(key) is int) - len(self._stored))
+            )
             if name_of(entry).endswith(".BytesStorageMetadata"):
-                _place(root, path, self._item(name, None, path))
+                place(root, path, self._item(name, None, path))
             else:
-                _place(root, path, self._tensor(name, _fields(entry), path))
+                place(root, path, self._tensor(name, _fields(entry), path))
         return root
 
     def _item(self, name: str, offsets: Shape | None, path: Path) -> Node:
@@ -112,15 +89,20 @@ class _Folder:
             self._unread_bytes += self.files[location].size
         check_pickled_shape((start,), self._where)
         check_pickled_shape((size,), self._where)
-        check_size(file := self.files[location], start + size)
+        file = self.files[location]
+        if (
+            stored.get("transform_descriptors")
+            or not location.endswith(".distcp")
+            or SAFETENSORS.recognises(file, file.read(min(start, file.size), HEAD_BYTES))
+        ):
+            raise FormatError(
+                f"{self._where} was written with an extension or another serialisation; save it "
+                "again with the defaults of FileSystemWriter"
+            )
+        check_size(file, start + size)
         self._unread_bytes -= size
         if self._unread_bytes < 0:
             raise ValueError("its chunks overlap in their files")
-        if stored.get("transform_descriptors") or not location.endswith(".distcp"):
-            raise FormatError(
-                f"{self._where} was written with an extension or another serialisation; convert it "
-                "with torch.distributed.checkpoint.format_utils"
-            )
         try:
             contents = contents_of(
                 Span(file, start, size, f"{file.name}, {name!r},"), self._options
@@ -139,8 +121,8 @@ class _Folder:
         kind = name_of(
             properties[0] if type(properties) is tuple else _fields(entry["properties"])["dtype"]
         )
-        chunks: list[tuple[Shape, StoredTensor]] = []
-        self._count(len(entry["chunks"]))
+        chunks: list[Box] = []
+        self._joiner.count(len(entry["chunks"]))
         for chunk in map(_fields, entry["chunks"]):
             offsets, sizes = self._size(chunk["offsets"]), self._size(chunk["sizes"])
             if 0 in sizes:
@@ -156,44 +138,7 @@ class _Folder:
             chunks.append((offsets, tensor))
         if 0 in shape:
             return MemoryTensor(np.empty(shape, DTYPES[kind].numpy), "torch")
-        return self._joined(name, DTYPES[kind], shape, chunks)
-
-    def _joined(
-        self, name: str, dtype: DType, shape: Shape, chunks: list[tuple[Shape, StoredTensor]]
-    ) -> StoredTensor:
-        """Chunks need not form a grid, so each is cut wherever any of them starts or ends."""
-        edges = [{0, length} for length in shape]
-        for offsets, tensor in chunks:
-            for axis, start, length in zip(edges, offsets, tensor.shape, strict=True):
-                axis |= {start, start + length}
-        cuts = [sorted(axis) for axis in edges]
-        if tuple(axis[-1] for axis in cuts) != shape:
-            raise ValueError(f"a chunk reaches beyond {name!r:.200}")
-        counts = [len(axis) - 1 for axis in cuts]
-        self._count(max(0, math.prod(counts) - len(chunks)))
-        cells: dict[Shape, StoredTensor] = {}
-        for offsets, tensor in chunks:
-            spans = [
-                range(bisect_left(axis, start), bisect_left(axis, start + length))
-                for axis, start, length in zip(cuts, offsets, tensor.shape, strict=True)
-            ]
-            for cell in product(*spans):
-                if cell in cells:
-                    raise ValueError(f"chunks of {name!r:.200} overlap")
-                box = tuple(
-                    slice(axis[at] - start, axis[at + 1] - start)
-                    for axis, at, start in zip(cuts, cell, offsets, strict=True)
-                )
-                part = Selection.everything(tensor.shape).select(box)
-                cells[cell] = tensor if part.shape == tensor.shape else SelectedTensor(tensor, part)
-        if len(cells) < math.prod(counts):
-            raise CorruptError(f"{self._where} lacks a part of {name!r:.200}: no rank saved it")
-        pieces = [cells[cell] for cell in sorted(cells)]
-        if len(pieces) == 1:
-            return pieces[0]
-        lengths = tuple(tuple(end - start for start, end in pairwise(axis)) for axis in cuts)
-        grid = Grid(dtype, "torch", lengths, np.arange(len(pieces)))
-        return JoinedTensor(grid, pieces.__getitem__, self._band)
+        return self._joiner.joined(name, shape, chunks)
 
 
 def read_distcp(folder: Folder, options: ReadOptions) -> Checkpoint:

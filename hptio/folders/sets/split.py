@@ -5,10 +5,10 @@ import re
 from contextlib import ExitStack
 
 from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.lineage import Lineage
 from hptio.errors import CorruptError, warn
 from hptio.folders.names import parts_of
 from hptio.folders.sets.inside import Read
+from hptio.folders.sets.joining import whole_of
 from hptio.storage.folder import Folder
 
 _NUMBER, _COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"
@@ -50,20 +50,4 @@ def joined(part: Checkpoint, folder: Folder | None, read: Read) -> Checkpoint:
                     f"{each.name} is not part {number + 1} of {count} of a model with these "
                     f"{len(tensors):,} tensors; copy all the parts of one split"
                 )
-        metadata = {key: value for each in parts[::-1] for key, value in each.metadata.items()}
-        return Checkpoint(
-            tensors,
-            format=part.format,
-            name=parts[0].name,
-            metadata={k: v for k, v in metadata.items() if k not in (_NUMBER, _COUNT, _TENSORS)},
-            stored_bytes=sum(each.stored_bytes for each in parts),
-            flat=True,
-            checksums=all(each.has_checksums for each in parts),
-            lineage=Lineage(
-                [file for each in parts for file in each.lineage.files],
-                [link for each in parts for link in each.lineage.links],
-                siblings=[link for each in parts for link in each.lineage.siblings],
-                packed=[file for each in parts for file in each.lineage.packed],
-            ),
-            close=opened.pop_all().close,
-        )
+        return whole_of(parts, tensors, parts[0].name, opened, (_NUMBER, _COUNT, _TENSORS))

@@ -15,12 +15,14 @@ from hptio.formats.common.file import SourceFile
 from hptio.formats.common.omissions import Omissions
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.hdf5.datasets import UnreadableError, calling, library, tensor_of
+from hptio.formats.registry import KERAS_SHARD
 from hptio.runtime import limits
 from hptio.storage.source import Source
 
 _MAGIC = b"\x89HDF\r\n\x1a\n"
 # MATLAB puts a block of text before it.
 _USER_BLOCK_BYTES = 512
+OTHER_SHARDS = ("<other shards>",)
 
 
 class _Walk:
@@ -81,6 +83,12 @@ def _text(value: Any) -> str:
     return str(value)
 
 
+def _is_keras_shard(name: str, file: Any) -> bool:
+    """Rather than a whole model that is numbered for its epoch, which has the root's own group."""
+    shard = KERAS_SHARD.fullmatch(name)
+    return bool(shard and not file.attrs and not (int(shard["number"]) and "vars" in list(file)))
+
+
 def recognises(source: Source, head: bytes) -> bool:
     return head.startswith(_MAGIC) or source.read(_USER_BLOCK_BYTES, len(_MAGIC)) == _MAGIC
 
@@ -96,6 +104,9 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
         limits.DECOMPRESSED_BYTES.check(
             nbytes - limits.FREE_DECOMPRESSION * source.size, source.name
         )
+        if _is_keras_shard(source.name, file):
+            why = "this is one shard of Keras's; put it beside the others and their .weights.json"
+            walk.omissions.weights[OTHER_SHARDS] = why
         checkpoint = Checkpoint(
             root,
             format="hdf5",
