@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from io import IOBase
 from typing import Any, Unpack, cast
 
@@ -133,4 +134,6 @@ def export(
 
     with output.locked():
         tree = without_old_weights(take_inventory(like, reading.storage_options, output.folder))
+        if output.folder is None:  # A file stands for the object, and for nothing else of `like`.
+            tree = replace(tree, components=[tree.main], others=[])
         return output.write(tree, lambda _: reading, transform, "Exporting")

@@ -8,11 +8,11 @@ from contextlib import suppress
 from functools import partial
 
 from hptio.checkpoint import Checkpoint
-from hptio.errors import Allow, FormatError, listing, refuse_unless
+from hptio.errors import FormatError, listing
 from hptio.folders.choosing import heads_in
 from hptio.folders.config import Configs
 from hptio.folders.inventory import Component, Inventory, Role, may_follow
-from hptio.folders.names import STEP_FILE, is_config
+from hptio.folders.names import is_config
 from hptio.folders.staging import Stamp
 from hptio.folders.transaction import Transaction
 from hptio.packing.copying import Copier, indexes_last
@@ -121,21 +121,3 @@ class Carried:
                 if not f"{path}/".startswith(f"{output}/"):
                     access, mtime = Stamp.of(listed.path(path)).for_copy()
                     change.add_folder(path, Stamp(access._replace(mode=access.mode | 0o700), mtime))
-
-    def check_left_out(self, allow: Allow) -> None:
-        """One file takes only the folder's own model, which stands for its variants and steps."""
-        main = self._tree.main
-        if self._dest is None and main.path:
-            left = [
-                repr(each.path)
-                for each in self._tree.models
-                if each.inside
-                or not (each.name.stem == main.name.stem or STEP_FILE.fullmatch(each.path))
-            ]
-            if left:
-                problem = listing(
-                    f"one file holds one model, so these in {self.origin_name} are left out", left
-                )
-                refuse_unless(
-                    "drop", allow, problem, "Write to a folder, name the model's file", FormatError
-                )

@@ -22,6 +22,7 @@ from hptio.formats.registry import SUFFIXES, TORCH_TAR
 from hptio.output.companions import Carried, limits_from
 from hptio.output.in_place import keep_beside_source
 from hptio.output.inputs import Inputs, Load, OpenInput
+from hptio.output.left_out import refuse_left_out
 from hptio.output.omitted import require_whole
 from hptio.output.patterns import ByGlob, CompressionRules, checking_patterns, require_match
 from hptio.output.relinking import relinked
@@ -152,7 +153,8 @@ class Output:
         """Write what `transform` makes of each model, and carry the tree's other files along."""
         folder, options, change = self.folder, self.options, self._change
         carried = Carried(tree, folder)
-        carried.check_left_out(options.allow)
+        if folder is None:
+            refuse_left_out(tree, options.allow)
         places = self._places(tree, carried)
         parts = []
         with ExitStack() as stack:

@@ -1,5 +1,6 @@
 """No conversion succeeds with weights left out, unless it was told to leave them."""
 
+import pickle
 import warnings
 from dataclasses import dataclass
 
@@ -133,3 +134,43 @@ def test_packing_leaves_the_warnings_of_other_threads_alone():
     with pytest.warns(UserWarning, match="another thread"):
         packing = Packing.of(Noisy(torch_bytes({"w": torch.ones(1)})), TORCH)
     assert not packing.checkpoint.notices
+
+
+def model_beside(tmp_path, path, data):
+    hptio.save({"w": weights(2)}, f"{tmp_path}/model/", format="safetensors")
+    (file := tmp_path / "model" / path).parent.mkdir(exist_ok=True)
+    file.write_bytes(data)
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("sparse_linear.pt", "codec/pytorch_model.bin", "head.pth.tar", "vocoder.onnx"),
+        *("vision/__0_0.distcp", "w/.zarray", "variables/variables.data-00000-of-00001"),
+    ],
+)
+def test_weights_that_are_neither_read_nor_carried_stop_a_conversion(tmp_path, path):
+    folder = model_beside(tmp_path, path, torch_bytes({"more": torch.ones(1)}))
+    with pytest.raises(FormatError, match=f"(?s)left out.*{path}.*--allow drop"):
+        hptio.convert(folder, tmp_path / "out.hpt")
+    with pytest.raises(FormatError, match="left out"):
+        hptio.merge([folder, folder], tmp_path / "out.hpt", allow="unmatched")
+    assert hptio.convert(folder, tmp_path / "out.hpt", allow="drop").tensors == 1
+    written = hptio.convert(folder, tmp_path / "out").files
+    assert path in written or "codec/model.hpt" in written
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("pytorch_model.bin", "model.fp16.safetensors", "tf_model.h5", "onnx/decoder.onnx"),
+        *("optimizer.pt", "random_states_0.pkl", "optimizer_0/__0_0.distcp", "vocab.txt.gz"),
+        *("pytorch_model_fsdp_0/__0_0.distcp", "global_step9/mp_rank_00_model_states.pt"),
+    ],
+)
+def test_other_forms_of_the_model_and_training_state_are_not_missed(tmp_path, path):
+    folder = model_beside(tmp_path, path, torch_bytes({"w": torch.ones(1)}))
+    (folder / "labels.pkl").write_bytes(pickle.dumps(["cat"]))
+    (folder / "tokens.bin").write_bytes(b"\1\2\3")
+    assert hptio.convert(folder, tmp_path / "out.hpt").tensors == 1
