@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -228,6 +229,30 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(llama, tmp_path, monkeyp
     monkeypatch.setattr(Auto, "register", lambda *args, **options: None)
     model = hptio.from_pretrained(Auto, folder, trust_remote_code=True)
     assert type(model).__name__ == "Own" and (tmp_path / "ran").exists()
+    assert_bit_equal(logits(model), logits(Auto.from_pretrained(llama)))
+
+
+@pytest.mark.parametrize("packs_all", [True, False])
+def test_a_models_own_code_finds_its_other_weights(llama, tmp_path, packs_all):
+    class Own(transformers.LlamaForCausalLM):
+        @classmethod
+        def from_pretrained(cls, path, **options):
+            model = super().from_pretrained(path, **options)
+            model.saw = models.files_in(Path(path))
+            return model
+
+    (copied(llama, folder := tmp_path / "model") / "codec").mkdir()
+    (folder / "codec/config.json").write_text("{}")
+    safetensors.torch.save_file({"gain": torch.ones(3)}, folder / "codec/model.safetensors")
+    for name in "extra.pt", "optimizer.pt":
+        torch.save({"gain": torch.ones(2)}, folder / name)
+    plain = models.files_in(folder)
+    hptio.pack(folder if packs_all else folder / "extra.pt")
+    before = models.files_in(folder)
+    model = hptio.from_pretrained(Own, folder)
+    for name in "extra.pt", "codec/model.safetensors", "codec/config.json":
+        assert model.saw[name] == plain[name]
+    assert ("optimizer.pt" in model.saw) != packs_all and models.files_in(folder) == before
     assert_bit_equal(logits(model), logits(Auto.from_pretrained(llama)))
 
 

@@ -11,6 +11,7 @@ from hptio.devices.ring import is_linked, with_index
 from hptio.errors import FormatError, HptioError, warn
 from hptio.folders.index import json_in
 from hptio.folders.packed import packed_name
+from hptio.formats.registry import HPT
 from hptio.integrations.pretrained.handles import Failures
 from hptio.integrations.pretrained.listing import DEEPEST
 from hptio.integrations.pretrained.mirror import Mirror
@@ -22,7 +23,7 @@ from hptio.integrations.pretrained.sources import (
     find_origin,
     is_plain,
 )
-from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
+from hptio.integrations.pretrained.stand_ins import LIBRARIES, SAFE_OPEN
 from hptio.schema.bases import as_base
 from hptio.storage.folder import StorageOptions
 from hptio.storage.urls import as_path, is_url
@@ -33,6 +34,11 @@ _ADAPTER_CONFIG = "adapter_config.json"
 
 def _is_of(cls: Any, library: str) -> bool:
     return any(each.__module__.partition(".")[0] == library for each in cls.__mro__)
+
+
+def _has_own_loader(cls: Any) -> bool:
+    own = (each for each in cls.__mro__ if each.__module__.partition(".")[0] not in LIBRARIES)
+    return any("from_pretrained" in vars(each) for each in own)
 
 
 def _call(cls: Any, path: Any, kwargs: dict[str, Any]) -> Any:
@@ -54,6 +60,8 @@ def _request(cls: Any, kwargs: dict[str, Any]) -> Request:
         variant=all_kwargs.get("variant") or "",
         depth=0 if _is_of(cls, "transformers") or _is_of(cls, "peft") else DEEPEST,
         prefers_torch=all_kwargs.get("use_safetensors") is False,
+        has_own_loader=_has_own_loader(cls),
+        trusts_code=bool(all_kwargs.get("trust_remote_code") or kwargs.get("custom_pipeline")),
         hub={
             ours: kwargs[key] for key, ours in HUB_KEYWORDS.items() if kwargs.get(key) is not None
         },
@@ -94,6 +102,8 @@ def _for_mirror(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_packed(origin: Origin) -> bool:
+    if any(path.endswith(HPT.suffix) or origin.folder.stored(path) for path in origin.extras):
+        return True
     return is_url(origin.name) or not all(is_plain(m, origin.folder) for m in origin.models)
 
 

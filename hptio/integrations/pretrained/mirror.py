@@ -1,7 +1,8 @@
-"""A temporary folder that looks to a library like the unpacked model, and holds no weights.
+"""A temporary folder that looks to a library like the unpacked model, without the model's weights.
 
 Its files are links, or small copies. In the place of weights are placeholders, which safetensors
-itself refuses, so that whatever reads them past hptio fails.
+itself refuses, so that whatever reads them past hptio fails. Only for a model's own code, which
+may read in any way, are the other packed files unpacked.
 """
 
 import os
@@ -19,16 +20,20 @@ from hptio.errors import CorruptError, FormatError
 from hptio.folders.index import ShardIndex
 from hptio.folders.inventory import Component, take_inventory
 from hptio.folders.names import parse, unpacked
-from hptio.folders.opening import open_checkpoint
+from hptio.folders.opening import open_checkpoint, open_packed
 from hptio.folders.options import LoadOptions
+from hptio.folders.packed import original_name
 from hptio.formats.common.flat import flatten
-from hptio.formats.registry import SAFETENSORS
+from hptio.formats.registry import HPT, SAFETENSORS
 from hptio.integrations.pretrained.handles import Failures, Handle
 from hptio.integrations.pretrained.sources import Origin, Request, hub_url, is_plain, name_of
 from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
+from hptio.packing.originals import write_original
+from hptio.runtime.workers import Workers
 from hptio.storage.access import version_of
-from hptio.storage.folder import FileIn, LocalFolder, Src
+from hptio.storage.folder import FileIn, LocalFolder, Src, locate
 from hptio.storage.hub.folder import HubFolder
+from hptio.storage.publish.file import Sink
 from hptio.storage.publish.journal import settle
 from hptio.storage.publish.temporaries import work_folder
 from hptio.storage.stored import is_folder
@@ -99,6 +104,8 @@ class Mirror:
         for model in origin.models:
             if model not in plain_files:
                 self._add(model)
+        for path in origin.extras:  # Before any folder is linked, so that these go into ours.
+            self._add_extra(path)
         chosen = {(model.inside, name_of(model)): model for model in origin.models}
         for path in origin.paths:
             inside, name = posixpath.split(path)
@@ -109,7 +116,8 @@ class Mirror:
                 is_shown = is_local or not (file or unpacked(name).lower().endswith(_UNUSED))
             if is_shown:
                 self._show(path)
-        for home in {"", self._request.subfolder} if is_local else ():
+        homes = {"", self._request.subfolder, *map(posixpath.dirname, origin.extras)}
+        for home in sorted(homes) if is_local else ():
             self._link_the_rest(home)
 
     def _new(self, path: str) -> str:
@@ -131,9 +139,26 @@ class Mirror:
         elif isinstance(folder, HubFolder):
             os.symlink(os.path.abspath(folder.download(path)), there)
         else:
-            with closing(folder.open(path)) as source, open(there, "xb") as file:
-                for start in range(0, source.size, 8 * MIB):
-                    file.write(source.read(start, 8 * MIB))
+            self._copy(path)
+
+    def _copy(self, path: str) -> None:
+        with closing(self.origin.folder.open(path)) as source, open(self._new(path), "xb") as file:
+            for start in range(0, source.size, 8 * MIB):
+                file.write(source.read(start, 8 * MIB))
+
+    def _add_extra(self, path: str) -> None:
+        """Show a file as it was before it was packed or stored. `X` comes before `X.hpt`."""
+        folder, original = self.origin.folder, self._new(original_name(path))
+        if os.path.lexists(original):
+            return
+        if path.endswith(HPT.suffix):
+            options = LoadOptions(storage_options=self._request.options(pinned=False))
+            with open_packed(locate(FileIn(folder, path)), options, lambda _: None) as packed:
+                if packed.envelope:
+                    with open(original, "xb") as file, Workers() as workers:
+                        write_original(packed.envelope, Sink(file), workers)
+                    return
+        (self._copy if folder.stored(path) else self._show)(path)
 
     def _link_the_rest(self, inside: str) -> None:
         """The subfolders that were not searched for weights."""

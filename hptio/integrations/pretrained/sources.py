@@ -4,15 +4,24 @@ import os
 import posixpath
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from hptio.errors import FormatError
+from hptio.errors import FormatError, HptioError
+from hptio.folders.index import json_in
 from hptio.folders.inventory import Component, Role, components_among
-from hptio.folders.names import MANIFEST, ModelName, parse
+from hptio.folders.names import (
+    MANIFEST,
+    RUNTIME_STEMS,
+    ModelName,
+    is_export,
+    is_training_state,
+    parse,
+)
 from hptio.folders.options import LoadOptions
 from hptio.formats.registry import HPT, TORCH
-from hptio.integrations.pretrained.listing import paths_in
+from hptio.integrations.pretrained.listing import DEEPEST, paths_in
 from hptio.runtime.extras import require
 from hptio.storage.folder import Folder, LocalFolder, Src, StorageOptions, folder_at
 from hptio.storage.stored import exists, stored_at
@@ -20,6 +29,7 @@ from hptio.storage.urls import as_path, is_url, redacted
 from hptio.tensor.frameworks import Decode
 
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_NOT_FOR_LOADING = re.compile(r"(checkpoint-\d+|onnx|openvino)/")
 #: The libraries' keywords about the Hub, and what `storage_options` calls them.
 HUB_KEYWORDS = {
     **{name: name for name in ("revision", "token", "cache_dir")},
@@ -37,6 +47,9 @@ class Request:
     #: How far below `subfolder` the library may look.
     depth: int = 0
     prefers_torch: bool = False
+    #: Whether the class loads in a way of its own, and whether code in the folder may run.
+    has_own_loader: bool = False
+    trusts_code: bool = False
     base: Src | None = None
     storage_options: StorageOptions = None
     decode: Decode = "auto"
@@ -72,6 +85,8 @@ class Origin:
     paths: list[str]
     #: One form of each, in any subfolder.
     models: list[Component]
+    #: If the model's own code runs: the other files, which it may read by their names.
+    extras: list[str] = field(default_factory=list)
 
 
 def _is_ours(path: str) -> bool:
@@ -103,6 +118,31 @@ def is_plain(model: Component, folder: Folder) -> bool:
     ) and not _is_ours(model.path)
 
 
+def _runs_own_code(origin: Origin, request: Request) -> bool:
+    if request.has_own_loader or not request.trusts_code:
+        return request.has_own_loader
+    with suppress(OSError, HptioError, TypeError):
+        if "auto_map" in json_in(origin.folder, posixpath.join(request.subfolder, "config.json")):
+            return True
+    return any(path.endswith(".py") for path in origin.paths)
+
+
+def _extras(origin: Origin, request: Request) -> list[str]:
+    """The files at any depth, but for the forms of the models that the library itself loads."""
+    paths = {*origin.paths, *paths_in(origin.folder, request.subfolder, request.variant, DEEPEST)}
+    served = {(model.inside, name_of(model).stem) for model in origin.models}
+    served |= {(request.subfolder, stem) for stem in RUNTIME_STEMS}
+
+    def is_extra(path: str) -> bool:
+        inside, name = posixpath.split(path)
+        file = parse(name)
+        stem = file.model.stem if file and file.is_model else name.partition(".")[0]
+        is_form = (inside, stem) in served and (file.is_model if file else is_export(name))
+        return not (is_form or is_training_state(stem) or _NOT_FOR_LOADING.match(path))
+
+    return sorted(filter(is_extra, paths))
+
+
 def _folder(name: str, request: Request) -> Folder | None:
     options = request.options(pinned=True)
     if is_repo_id(name):
@@ -132,4 +172,7 @@ def find_origin(src: str | os.PathLike[str], request: Request) -> Origin | None:
     models = _models(folder, paths, request.prefers_torch) if is_needed else []
     for model in models:
         model.check_rivals(LoadOptions(storage_options=request.options(pinned=False)))
-    return Origin(redacted(name), folder, paths, models)
+    origin = Origin(redacted(name), folder, paths, models)
+    if _runs_own_code(origin, request):
+        origin.extras = _extras(origin, request)
+    return origin

@@ -13,7 +13,7 @@ from typing import Any
 
 import safetensors
 
-_LIBRARIES = (
+LIBRARIES = (
     *("safetensors", "transformers", "diffusers", "sentence_transformers", "peft"),
     *("accelerate", "huggingface_hub"),
 )
@@ -58,7 +58,8 @@ class StandIn:
         try:
             with self._lock:
                 self._served = {**self._served, key: serve}  # Readers take no lock.
-                self._swap(self.__wrapped__, self, _LIBRARIES)
+                # As prefixes, these cover the packages that a model's own code is imported into.
+                self._swap(self.__wrapped__, self, LIBRARIES)
             yield
         finally:
             with self._lock:
