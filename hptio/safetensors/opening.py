@@ -2,6 +2,7 @@
 
 import operator
 import os
+from functools import partial
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -12,7 +13,9 @@ from hptio.devices.ring import with_index
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.runtime.extras import require
+from hptio.runtime.scratch import Scratch
 from hptio.safetensors.errors import as_safetensor_error
+from hptio.safetensors.frameworks import OTHERS, to_paddle
 from hptio.safetensors.reader import Reader
 from hptio.tensor.frameworks import Framework, export
 
@@ -22,8 +25,9 @@ _FRAMEWORKS: dict[str, Framework] = {
     **dict.fromkeys(["pt", "torch", "pytorch"], "torch"),
     **dict.fromkeys(["np", "numpy"], "numpy"),
     **dict.fromkeys(["flax", "jax"], "jax"),
+    **dict.fromkeys(OTHERS, "numpy"),
 }
-_TRANSLATING, _OPENING = as_safetensor_error(), LoadOptions()
+_TRANSLATING, _OPENING = as_safetensor_error(), LoadOptions(takes_slices=True)
 
 
 def as_name(filename: Filename) -> str:
@@ -57,6 +61,9 @@ class _File:
         if backend not in ("mmap", "pread"):
             raise SafetensorError(f"backend {backend!r} is invalid (expected mmap or pread)")
         self._framework = kind = _FRAMEWORKS[framework]
+        self._convert = OTHERS.get(framework)
+        if framework == "paddle":
+            self._convert, device = partial(to_paddle, device=device), None
         device = _checked_device(device, kind)
         #: The library then maps the file, and leaves indexing to torch.
         self.is_torchs = kind == "torch" and backend == "mmap"
@@ -74,6 +81,8 @@ class _File:
         return name
 
     def _delivered(self, value: Any) -> Any:
+        if self._convert:
+            return self._convert(value)
         # Unlike hptio.load, the library lets JAX narrow what has 64 bits.
         return require("jax", "jax").device_put(value) if self._framework == "jax" else value
 
@@ -99,6 +108,17 @@ def _is_basic(item: Any) -> bool:
     return item is None or item is ... or type(item) in (int, slice) or isinstance(item, np.integer)
 
 
+def _check_stops(items: tuple[Any, ...], shape: tuple[int, ...]) -> None:
+    """The library refuses a slice that ends beyond its axis, where NumPy would cut it short."""
+    axes = [item for item in items if item is not None]
+    if ... in axes:
+        at = axes.index(...)
+        axes[at : at + 1] = [None] * (len(shape) - len(axes) + 1)
+    for axis, (item, length) in enumerate(zip(axes, shape, strict=False)):
+        if isinstance(item, slice) and (item.stop or 0) > length:
+            raise IndexError(f"a slice ends at {item.stop}, beyond axis {axis} with size {length}")
+
+
 class Slice:
     """A tensor that is read in part, by indexing."""
 
@@ -115,9 +135,12 @@ class Slice:
     def __getitem__(self, index: Any) -> Any:
         items = index if isinstance(index, tuple) else (index,)
         if not self._file.is_torchs:
+            # To the library, an empty list is an empty range.
+            items = tuple(slice(0) if type(item) is list and not item else item for item in items)
             with as_safetensor_error(IndexError, TypeError, ValueError):
                 items = tuple(item if _is_basic(item) else operator.index(item) for item in items)
                 Selection.everything(self._tensor.shape).select(items)
+                _check_stops(items, self._tensor.shape)
             return self._file.part(self._name, items)
         # torch judges the index, on a tensor that takes no memory.
         torch = require("torch", "torch")
@@ -132,8 +155,9 @@ class safe_open:
 
     Args:
         filename: What `hptio.open` takes by name. `X.hpt` stands in for an absent `X`.
-        framework: "pt", "np" or "flax", or another of the library's words for those.
-        device: Where torch tensors go.
+        framework: "pt", "np", "flax", "tf", "mlx" or "paddle", or another of the library's
+            words for those.
+        device: Where the tensors of torch or Paddle go.
         backend: With "mmap", torch's tensors on the host map a plain safetensors file
             copy-on-write. "pread" always gives memory of their own.
 
@@ -192,7 +216,34 @@ class safe_open:
         return Slice(self._file, self._file.checked(name))
 
 
-def load_bytes(data: bytes, framework: str) -> dict[str, Any]:
+def _of_bytes(data: bytes, framework: str, device: Any = None) -> _File:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"data must be bytes, not {type(data).__name__}")
-    return _File(data, framework, None, "pread").everything()
+    return _File(data, framework, device, "pread")
+
+
+def load_bytes(data: bytes, framework: str, device: Any = None) -> dict[str, Any]:
+    return _of_bytes(data, framework, device).everything()
+
+
+def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:
+    """Give each tensor of a checkpoint in memory as its name, and its shape, dtype and raw data.
+
+    Args:
+        bytes: The content of a file of any format.
+
+    Raises:
+        SafetensorError: If it is damaged or no checkpoint.
+
+    Example:
+        >>> from hptio.safetensors.numpy import save
+        >>> hptio.safetensors.deserialize(save({"w": np.ones(1, np.uint8)}))
+        [('w', {'shape': [1], 'dtype': 'U8', 'data': bytearray(b'\\x01')})]
+    """
+    file, found = _of_bytes(bytes, "np"), []
+    for name, tensor in file.reader.tensors.items():
+        with _TRANSLATING:
+            tensor.read_into(0, memoryview(data := bytearray(tensor.nbytes)), Scratch())
+        part = Slice(file, name)
+        found.append((name, {"shape": part.get_shape(), "dtype": part.get_dtype(), "data": data}))
+    return found

@@ -1,11 +1,12 @@
 """Saving with the very header that the safetensors library would write."""
 
+import ctypes
 import io
 import os
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, TensorSpec
 
 from hptio.api.saving import prepare
 from hptio.checkpoint.tree import is_flat
@@ -17,6 +18,7 @@ from hptio.formats.safetensors import header
 from hptio.safetensors.errors import as_safetensor_error
 from hptio.safetensors.opening import Filename, as_name
 from hptio.storage.publish.file import Dest
+from hptio.tensor import Tensor
 from hptio.tensor.frameworks import framework_of
 
 Metadata: TypeAlias = dict[str, str] | None
@@ -65,3 +67,35 @@ def to_file(tensors: Mapping[str, Any], filename: Filename, metadata: Metadata) 
     wait_for_background(name)
     format = HPT if name.lower().endswith(HPT.suffix) else SAFETENSORS
     _save(tensors, name, metadata, format.name)
+
+
+def _at_address(spec: TensorSpec) -> Tensor:
+    dtype, shape = header.DTYPES[spec.dtype], tuple(spec.shape)
+    if dtype.nbytes(shape) != spec.data_len:
+        raise SafetensorError(f"{spec.data_len:,} bytes are no {spec.dtype} of the shape {shape}")
+    data = (ctypes.c_ubyte * spec.data_len).from_address(spec.data_ptr) if spec.data_len else b""
+    return Tensor.frombuffer(memoryview(data).cast("B"), dtype, shape)
+
+
+def serialize_file(
+    tensor_dict: dict[str, TensorSpec], filename: Filename, metadata: Metadata = None
+) -> None:
+    """Save raw memory, as `.hpt` if that is the suffix, and otherwise as safetensors.
+
+    Args:
+        tensor_dict: Where each tensor lies. That memory must outlive the call.
+        filename: A path or a URL. The file is replaced whole or not at all.
+        metadata: Strings by string, kept in the header.
+
+    Raises:
+        SafetensorError: If a length does not fit its shape, or the file cannot be written.
+
+    Example:
+        >>> from hptio.safetensors import TensorSpec, serialize_file
+        >>> w = np.ones(2, np.float32)
+        >>> spec = TensorSpec(dtype="float32", shape=[2], data_ptr=w.ctypes.data, data_len=8)
+        >>> serialize_file({"w": spec}, "model.hpt")
+        >>> hptio.load("model.hpt", framework="numpy")
+        {'w': array([1., 1.], dtype=float32)}
+    """
+    to_file({name: _at_address(spec) for name, spec in tensor_dict.items()}, filename, metadata)

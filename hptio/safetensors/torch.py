@@ -1,12 +1,25 @@
 """The functions of `safetensors.torch`, for checkpoints of any format."""
 
 import torch
+from safetensors import torch as _library
+from safetensors.torch import storage_ptr, storage_size
 
 from hptio.safetensors.opening import Filename, load_bytes, safe_open
+from hptio.safetensors.private import private_names_of
 from hptio.safetensors.saving import Metadata, to_bytes, to_file
 from hptio.safetensors.sharing import overlapping, redundant
 
-__all__ = ["load", "load_file", "load_model", "save", "save_file", "save_model"]
+__all__ = [
+    "load",
+    "load_file",
+    "load_model",
+    "save",
+    "save_file",
+    "save_model",
+    "storage_ptr",
+    "storage_size",
+]
+__getattr__ = private_names_of(_library)
 
 
 def load_file(
@@ -171,7 +184,13 @@ def save_model(
         metadata = covered | (metadata or {})
     kept = {name: tensor for name, tensor in state.items() if name not in covered}
     # The writer takes any strides, so no contiguous copy is made.
-    to_file(kept if force_contiguous else _checked(kept), filename, metadata)
+    to_file(_with_data(kept) if force_contiguous else _checked(kept), filename, metadata)
+
+
+def _with_data(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if names := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise NotImplementedError(f"{names[0]!r} is a meta tensor, and has no data; load it first")
+    return tensors
 
 
 def _checked(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -188,4 +207,4 @@ def _checked(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     for name, tensor in tensors.items():
         if not tensor.is_contiguous():
             raise ValueError(f"{name!r} is a non contiguous tensor; call .contiguous() on it")
-    return tensors
+    return _with_data(tensors)

@@ -190,7 +190,9 @@ def drop_in():
     hptio.save({"x": np.ones(2)}, "sliced.hpt")
     part = safe_open("sliced.hpt", "np").get_slice("x")
     yield from members(f"{DROP_IN}safe_open.get_slice()", type(part))
-    for home in ("flax", "numpy", "torch"):
+    for name in "deserialize", "serialize_file":
+        yield from exported(DROP_IN + name, getattr(hptio.safetensors, name))
+    for home in ("flax", "mlx", "numpy", "paddle", "tensorflow", "torch"):
         module = importlib.import_module(DROP_IN + home)
         for name in module.__all__:
             yield from exported(f"{DROP_IN}{home}.{name}", getattr(module, name))

@@ -128,7 +128,7 @@ def test_the_signatures_are_the_librarys(framework):
         ]
 
     ours, theirs = modules(framework)
-    verbs = [name for name in vars(theirs) if name.startswith(("load", "save"))]
+    verbs = [name for name in vars(theirs) if name.startswith(("load", "save", "storage"))]
     assert sorted(verbs) == ours.__all__
     for name in verbs:
         assert parameters(getattr(ours, name)) == parameters(getattr(theirs, name))

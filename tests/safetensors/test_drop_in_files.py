@@ -1,6 +1,7 @@
 """Errors, other formats, stale files and reading ahead."""
 
 import os
+import pkgutil
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -196,3 +197,46 @@ save_file({"w": numpy.ones(2)}, sys.argv[1])
 print(load_file(sys.argv[1])["w"], {"torch", "jax"} & set(sys.modules))
 """
     assert run_python(code, path).stdout == "[1. 1.] set()\n"
+
+
+def test_raw_memory_is_written_and_read_as_by_the_library(tmp_path):
+    arrays = {"w": weights((3, 2)), "n": np.arange(3), "none": np.ones((0, 2), np.uint8)}
+    specs = {
+        name: hptio.safetensors.TensorSpec(
+            dtype=each.dtype.name, shape=each.shape, data_ptr=each.ctypes.data, data_len=each.nbytes
+        )
+        for name, each in arrays.items()
+    }
+    expected = safetensors.serialize(specs, {"a": "b"})
+    for name in "a.hpt", "a.safetensors":
+        hptio.safetensors.serialize_file(specs, tmp_path / name, {"a": "b"})
+        found = hptio.safetensors.deserialize((tmp_path / name).read_bytes())
+        assert dict(found) == dict(safetensors.deserialize(expected))
+    assert (tmp_path / name).read_bytes() == expected
+
+
+@pytest.mark.parametrize("package", [safetensors, hptio.safetensors])
+def test_slices_at_the_edges_are_the_librarys(package, tmp_path):
+    save_file({"w": weights((3, 2))}, path := tmp_path / "a.safetensors")
+    part = package.safe_open(path, "np").get_slice("w")
+    assert part[[]].shape == (0, 2) and part[:3, :2].shape == (3, 2)
+    for index in np.s_[:4], np.s_[..., :3]:
+        with pytest.raises(SafetensorError):
+            part[index]
+
+
+def test_a_meta_tensor_raises_the_librarys_class():
+    torch = pytest.importorskip("torch")
+    for home in "safetensors.torch", "hptio.safetensors.torch":
+        with pytest.raises(NotImplementedError):
+            pytest.importorskip(home).save({"w": torch.empty(2, device="meta")})
+
+
+def test_every_public_name_of_the_library_is_there():
+    def modules(package):
+        return {each.name for each in pkgutil.iter_modules(package.__path__) if each.name[0] != "_"}
+
+    assert modules(safetensors) <= modules(hptio.safetensors)
+    names = {name for name in vars(safetensors) if name[0] != "_"} - modules(safetensors)
+    assert names <= set(hptio.safetensors.__all__)
+    assert hptio.safetensors._safe_open_handle is safetensors._safe_open_handle
