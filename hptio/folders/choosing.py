@@ -58,13 +58,14 @@ def _current(names: Collection[str]) -> list[WeightsFile]:
     # Merging shards into one file often leaves their index behind.
     merged = {file.model for file in kept if file.kind == "whole" and file.is_model}
     merged -= {file.model for file in files.values() if file.is_numbered}
+    has_whole = any(file.is_model and file.model.is_usual for file in kept)
     return [
         file
         for file in kept
         if not (file.kind == "shard" and file.model in headed)
         and not (file.kind == "index" and file.model in merged)
         and not is_later_part(file.name, files)
-        and not SLICES_FILE.fullmatch(file.name)
+        and not (has_whole and SLICES_FILE.fullmatch(file.name))
     ]
 
 

@@ -88,6 +88,10 @@ def test_a_consolidated_model_stands_for_its_slices(tmp_path):
         hptio.convert(folder, tmp_path / "out.hpt", force=True)
         assert hptio.load(tmp_path / "out.hpt")["w"].tolist() == [0, 1, 2, 3]
         shutil.copytree(folder / "sharded", folder, dirs_exist_ok=True)
+    (folder / "model.safetensors.index.json").unlink()
+    next(folder.glob("model-*")).rename(folder / "ema.safetensors")
+    with pytest.raises(FormatError, match="several checkpoints"):
+        hptio.open(folder)
 
 
 def test_torchs_other_serialisation_is_not_called_damage(tmp_path):
