@@ -242,6 +242,14 @@ def test_a_database_may_name_no_file_outside_its_folder(tmp_path):
         hptio.open(folder)
 
 
+def test_a_forked_process_gets_an_error_and_is_not_aborted(tmp_path, monkeypatch):
+    write_zarr({"driver": "ocdbt", "base": f"{tmp_path.as_uri()}/", "path": "w"}, weights(2), [2])
+    hptio.load(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="spawn"):
+        patch.setattr(os, "getpid", os.getppid)
+        hptio.load(tmp_path)
+
+
 def write_zarr(store, array, chunks):
     spec = {"driver": "zarr", "kvstore": store, "metadata": {"chunks": chunks}}
     ts.open(spec, create=True, dtype=array.dtype, shape=array.shape).result().write(array).result()

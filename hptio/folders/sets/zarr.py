@@ -5,6 +5,7 @@ so every path that a checkpoint names is checked here, and any folder's file sys
 """
 
 import math
+import os
 import posixpath
 import re
 import threading
@@ -12,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -42,7 +43,12 @@ _CHUNK_KEY = re.compile(r"c|(?:c[./])?([0-9]+)(?:[./][0-9]+)*")
 _KEPT_BANDS = 2
 
 
+_first_process = cache(os.getpid)
+
+
 def _library() -> Any:
+    if _first_process() != os.getpid():  # The library would abort the process.
+        raise RuntimeError("TensorStore does not work after a fork; start this process by spawn")
     return require("tensorstore", "orbax")
 
 
