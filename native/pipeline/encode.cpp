@@ -5,7 +5,6 @@
 #include <bit>
 
 #include "codec/entropy.h"
-#include "codec/output.h"
 #include "codec/sparse.h"
 #include "kernels/crc32c.h"
 
@@ -21,8 +20,8 @@ constexpr size_t kLeastListedBytes = 256 << 10;
 constexpr size_t kLeastSampledBytes = 128 << 10;
 
 // Sums a chunk of the weights codec block by block, which costs no more than summing it at once.
-static EncodedChunk with_blocks(Bytes stored) {
-  EncodedChunk chunk{Codec::kWeights, stored.size(), 0, 0, {stored[0]}};
+static EncodedChunk with_blocks(Codec codec, Bytes stored) {
+  EncodedChunk chunk{codec, stored.size(), 0, 0, {stored[0]}};
   for (uint32_t begin = 0, end = 1; end < stored.size(); begin = end) {
     end += sizeof(uint32_t) + load<uint32_t>(&stored[end]);
     chunk.crc = crc32c(stored.subspan(begin, end - begin), chunk.crc);
@@ -43,10 +42,10 @@ EncodedChunk encode_chunk(const ToEncode& chunk, MutableBytes out) {
   size_t size = coding == Coding::kNeverRaw ? SIZE_MAX : raw.size();
   const auto attempt = [&](Codec other, const EncodeOptions& how) {
     const MutableBytes room = codec == Codec::kNone ? out : out.subspan(size);
-    const size_t found = encode_weights(raw, how, room);
+    const auto [found, has_cut_planes] = encode_weights(raw, how, room);
     if (found >= size) return;
     if (room.data() != out.data()) std::copy_n(room.data(), found, out.data());
-    codec = other;
+    codec = has_cut_planes ? Codec::kCutWeights : other;
     size = found;
   };
   if (has_base && coding != Coding::kRaw) attempt(Codec::kDelta, options);
@@ -73,46 +72,25 @@ EncodedChunk encode_chunk(const ToEncode& chunk, MutableBytes out) {
       size = coded.size();
     }
   }
-  if (codec == Codec::kWeights && out[0] < kRansTokens && raw.size() >= kLeastListedBytes)
-    return with_blocks(out.first(size));
+  const bool is_alone = codec == Codec::kWeights || codec == Codec::kCutWeights;
+  if (is_alone && out[0] < kRansTokens && raw.size() >= kLeastListedBytes)
+    return with_blocks(codec, out.first(size));
   return {codec, size, crc32c(codec == Codec::kNone ? raw : Bytes(out.first(size))),
           codec == Codec::kDelta ? crc32c(options.base) : 0};
 }
 
-EncodedRun encode_run(const ToEncode& run, size_t chunk_bytes, MutableBytes out) {
-  const Bytes base = run.options.base;
-  if (!chunk_bytes || !run.options.width || (!base.empty() && base.size() != run.raw.size()))
+void cut_into_chunks(const ToEncode& range, size_t chunk_bytes, std::vector<ToEncode>& chunks) {
+  const Bytes base = range.options.base;
+  if (!chunk_bytes || !range.options.width || (!base.empty() && base.size() != range.raw.size()))
     throw std::invalid_argument("the options do not fit the data");
-  EncodedRun result;
-  size_t used = 0, raw_prefix = 0;
-  for (size_t at = 0; at < run.raw.size(); at += chunk_bytes) {
-    ToEncode chunk = run;
-    chunk.raw = run.raw.subspan(at, std::min(chunk_bytes, run.raw.size() - at));
-    chunk.options.grid.first += at / run.options.width;
+  for (size_t at = 0; at < range.raw.size(); at += chunk_bytes) {
+    ToEncode& chunk = chunks.emplace_back(range);
+    chunk.raw = range.raw.subspan(at, std::min(chunk_bytes, range.raw.size() - at));
+    chunk.options.grid.first += at / range.options.width;
     if (!base.empty()) chunk.options.base = base.subspan(at, chunk.raw.size());
     if (chunk.coding == Coding::kSmallest && chunk.raw.size() < kLeastWorthCoding)
       chunk.coding = Coding::kRawOrDelta;
-    const MutableBytes room = out.subspan(std::min(used, out.size()));
-    const EncodedChunk encoded = encode_chunk(chunk, room);
-    if (encoded.codec == Codec::kNone && raw_prefix == at) {
-      raw_prefix += encoded.size;
-    } else if (encoded.codec == Codec::kNone) {
-      std::ranges::copy(chunk.raw, Output(room).room(encoded.size));
-    }
-    used += encoded.size;
-    if (!encoded.blocks.empty()) result.blocks.emplace_back(at / chunk_bytes, encoded.blocks);
-    result.codecs.push_back(encoded.codec);
-    result.sizes.push_back(static_cast<uint32_t>(encoded.size));
-    result.crcs.push_back(encoded.crc);
-    result.base_crcs.push_back(encoded.base_crc);
-    result.look_repetitive.push_back(chunk.coding == Coding::kSmallest &&
-                                     looks_repetitive(chunk.raw));
   }
-  if (raw_prefix < run.raw.size()) {
-    std::ranges::copy(run.raw.first(raw_prefix), Output(out).room(raw_prefix));
-    result.used = used;
-  }
-  return result;
 }
 
 }  // namespace hptio
