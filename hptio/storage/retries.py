@@ -1,11 +1,12 @@
 """Asking a server again, when it is busy or its connection drops."""
 
 import random
+import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hptio.runtime.workers import INTERRUPTED
 
@@ -24,7 +25,13 @@ def _timestamp(date: str) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-def asked_pause(status: int, headers: Mapping[str, str]) -> float | None:
+def _quota_reset(field: str) -> float:
+    """The seconds until the spent quotas of a RateLimit header, `"api";r=0;t=55`, are renewed."""
+    quotas = (dict(re.findall(r";\s*([rt])\s*=\s*(\d+)", each)) for each in field.split(","))
+    return max((float(each.get("t", 0)) for each in quotas if each.get("r") == "0"), default=0)
+
+
+def asked_pause(status: int, headers: Any) -> float | None:
     """The seconds that an answer asks us to wait, or None if asking again would be in vain."""
     if status not in (408, 429) and (status < 500 or status in (501, 505)):
         return None
@@ -35,7 +42,7 @@ def asked_pause(status: int, headers: Mapping[str, str]) -> float | None:
         # By the server's clock, since ours may be off.
         now = _timestamp(headers["Date"]) if "Date" in headers else time.time()
         return max(0, _timestamp(after) - now)
-    return 0
+    return _quota_reset(headers.get("RateLimit", ""))
 
 
 def retried(call: Callable[[], R], pause_after: Callable[[Exception], float | None]) -> R:

@@ -200,9 +200,24 @@ def test_every_request_is_made_again(hub, trouble):
     assert_loads(URL, OLD)
 
 
-def test_retry_after_is_honoured(hub, pauses):
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_gated_model_is_read_from_the_cache_after_a_new_commit(hub, status):
+    hub.push({**sharded(OLD), "README.md": b"old"})
+    snapshot(URL)
+    hub.push({**sharded(NEW), "README.md": b"new"})
+    refusal = status, {"X-Error-Code": "GatedRepo"}
+    hub.trouble = lambda r: refusal if "/resolve/" in r.path and "README" not in r.path else None
+    with pytest.warns(hptio.HptioWarning, match="newer commit"):
+        assert locate(f"{URL}/README.md").source.read(0, 9) == b"old"
+        assert_loads(URL, OLD)
+    hub.trouble = lambda _: None
+    assert_loads(URL, NEW)
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": "40"}, {"RateLimit": '"api";r=0;t=40'}])
+def test_the_hub_is_waited_for_as_it_asks(hub, pauses, headers):
     hub.push(single(OLD))
-    hub.trouble = lambda _: None if pauses else (429, {"Retry-After": "40"})
+    hub.trouble = lambda _: None if pauses else (429, headers)
     assert_loads(URL, OLD)
     assert len(pauses) == 1 and pauses[0] > 40
 

@@ -76,6 +76,20 @@ def test_the_forms_of_retry_after(after, seconds):
     assert retries.asked_pause(503, headers) == seconds
 
 
+@pytest.mark.parametrize(
+    ("field", "seconds"),
+    [
+        ('"resolvers";r=0;t=55', 55),
+        ('"burst"; t=3; r=0, "day";r=900;t=80000, "hour";r=0;t=40', 40),
+        *((nothing, 0) for nothing in ('"api";r=7;t=55', '"api";r=0', "?")),
+    ],
+)
+def test_a_spent_quota_is_waited_for(web, pauses, field, seconds):
+    web.files["m"], web.trouble = saved(MODEL), first(1, (429, {"ratelimit": field}))
+    assert_same(hptio.load(f"{web.url}/m"), MODEL)
+    assert {int(pause) for pause in pauses} == {seconds}
+
+
 def test_retry_after_is_honoured_up_to_a_limit(web, pauses):
     web.files["m"], web.trouble = saved(MODEL), first(1, (429, {"retry-after": "40"}))
     assert_same(hptio.load(f"{web.url}/m"), MODEL)

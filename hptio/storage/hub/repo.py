@@ -9,10 +9,11 @@ from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from hptio.errors import warn
 from hptio.runtime.extras import require
 from hptio.storage.publish.file import publish
 from hptio.storage.retries import asked_pause, retried
-from hptio.storage.stored import is_file, is_folder
+from hptio.storage.stored import is_file, is_folder, size_of
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 # Beyond this, the list that comes with a repository's description may be cut short.
@@ -62,6 +63,9 @@ class Repo:
             commit, self.failure = None, ConnectionError("local_files_only is set")
         else:
             commit = self._described() or self._served()
+            if commit and self._renewed is None and self._is_gated_since_cached(commit):
+                warn(f"{self.name} has a newer commit, but refuses it, so the cached one is used")
+                commit = self.files = None
         #: False if the commit is only what the cache remembers.
         self.is_online = commit is not None
         self._commit = commit or self._remembered()
@@ -96,6 +100,23 @@ class Repo:
                 if pause_after(error) is not None:
                     self.failure = error
         return None
+
+    def _is_gated_since_cached(self, commit: str) -> bool:
+        """Whether the cache has an older commit, and the Hub refuses us the files of this one.
+
+        A gated repository describes itself to anyone, and serves its card too.
+        """
+        try:
+            cached = (self._cache / "refs" / self._revision).read_text().strip()
+            old = self._cache / "snapshots" / cached
+            if cached != commit:
+                largest = max(filter(is_file, old.rglob("*")), key=size_of)
+                self._head(largest.relative_to(old).as_posix(), commit)
+        except Exception as error:  # Any other failure is for the download to meet.
+            if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+                self.failure = error
+                return True
+        return False
 
     def _remembered(self) -> str:
         if (self._cache / "snapshots" / self._revision).is_dir():
