@@ -86,11 +86,15 @@ def _groups(extents: Iterable[Extent]) -> Iterator[list[_Block]]:
         end = start + size
         while start < end:
             stop = min(end, start - start % BLOCK_BYTES + BLOCK_BYTES)
-            group.append(_Block(source, start, stop, len(group), stop - start))
-            held, start = held + stop - start, stop
-            if held >= _GROUP_BYTES:
+            # Not between neighbours: a read of both would miss the plan in the gap between them.
+            if held >= _GROUP_BYTES and not (
+                _page(source, start) == _page(group[-1].source, group[-1].start)
+                and start >= group[-1].stop
+            ):
                 yield group
                 group, held = [], 0
+            group.append(_Block(source, start, stop, len(group), stop - start))
+            held, start = held + stop - start, stop
     yield group
 
 

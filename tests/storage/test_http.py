@@ -1,12 +1,13 @@
 """Reading from a web server, which also counts the requests and the bytes of every format."""
 
+import base64
+import gzip
 import random
 import threading
 import traceback
 from functools import partial
 from types import SimpleNamespace
 
-import aiohttp
 import numpy as np
 import pytest
 
@@ -16,7 +17,7 @@ from hptio.storage import prefetch
 from hptio.storage.folder import locate
 from hptio.storage.urls import redacted
 from tests.support import MIB, assert_same, chunk_ranges, saved, weights, with_index
-from tests.support.servers import WebServer
+from tests.support.servers import Handler, WebServer
 
 KINDS = [
     *({"format": name} for name in ("hpt", "safetensors", "torch", "npz", "ftz")),
@@ -162,7 +163,7 @@ def test_a_connection_serves_many_ranges(web):
 def test_a_long_body_that_breaks_off_is_asked_for_again(web, trouble, monkeypatch):
     monkeypatch.setattr("hptio.storage.retries.PAUSES", (0,) * 6)
     web.files["m"] = data = random.Random(0).randbytes(4 * MIB)
-    source = locate(f"{web.url}/m", {"timeout": aiohttp.ClientTimeout(sock_read=0.5)}).source
+    source = locate(f"{web.url}/m", {"timeout": 0.5}).source
     troubles, done = [trouble], threading.Event()
 
     def break_off(request):
@@ -184,6 +185,84 @@ def test_ranges_arrive_through_tls():
         web.files["m.hpt"] = saved(tensors := {"x": weights((5 * MIB,))})
         url = web.url.replace("http", "https") + "/m.hpt"
         assert_same(hptio.load(url, storage_options={"ssl": False}), tensors)
+
+
+def test_a_certificate_is_checked(pauses):
+    context = pytest.importorskip("werkzeug.serving").generate_adhoc_ssl_context()
+    with WebServer() as web:
+        web.socket = context.wrap_socket(web.socket, server_side=True)
+        with pytest.raises(OSError, match="certificate"):
+            hptio.load(web.url.replace("http", "https") + "/m")
+    assert not pauses and not web.requests
+
+
+@pytest.mark.parametrize("most", [1000, 300_000])
+def test_a_server_that_sends_the_start_of_each_range(web, most):
+    web.files["m.hpt"], web.most_bytes = saved(tensors := {"x": weights((most,))}), most
+    assert_same(hptio.load(f"{web.url}/m.hpt"), tensors)
+
+
+def test_no_byte_is_fetched_twice_between_groups(web, monkeypatch):
+    monkeypatch.setattr(prefetch, "_GROUP_BYTES", 200_000)
+    web.files["m"] = saved(tensors := {f"w{n}": weights((30_001,), seed=n) for n in range(40)})
+    with hptio.open(f"{web.url}/m"):
+        opening, _ = web.traffic()
+    assert_same(hptio.load(f"{web.url}/m"), tensors)
+    assert web.traffic()[0] == opening + 1
+
+
+def test_a_redirect_is_followed_again_only_once_it_has_expired(web):
+    with WebServer() as cdn:
+        cdn.files["blob"] = data = random.Random(0).randbytes(4 * MIB)
+        signature = "?sig=1"
+        web.trouble = lambda _: (302, {"Location": f"{cdn.url}/blob{signature}"})
+        cdn.trouble = lambda request: None if request.path.endswith(signature) else (403, {})
+        source = locate(web.url.replace("//", "//ann:p%40ss@") + "/m").source
+        for start, count in ((MIB, 1), (2 * MIB, 1), (7, 2), (3 * MIB, 2)):
+            signature = f"?sig={count}"
+            assert source.read(start, MIB) == data[start:][:MIB]
+            assert len(web.requests) == count
+        source.close()
+    login = "Basic " + base64.b64encode(b"ann:p@ss").decode()
+    assert {headers["Authorization"] for _, headers, _ in web.requests} == {login}
+    assert {headers["Authorization"] for _, headers, _ in cdn.requests} == {None}
+
+
+def test_a_redirect_may_set_a_cookie(web):
+    web.files["m"] = saved(tensors := {"x": weights((MIB,))})
+    welcome = 307, {"Location": "/m", "Set-Cookie": "pass=1"}
+    web.trouble = lambda request: None if request.headers["Cookie"] == "pass=1" else welcome
+    assert_same(hptio.load(f"{web.url}/m"), tensors)
+
+
+@pytest.mark.parametrize(("to", "why"), [("/m", "redirects more"), ("file:///m", "web address")])
+def test_a_redirect_that_leads_nowhere(web, pauses, to, why):
+    web.trouble = lambda _: (302, {"Location": to})
+    with pytest.raises(OSError, match=why):
+        hptio.load(f"{web.url}/m")
+    assert not pauses
+
+
+def test_a_proxy_and_the_options_of_a_session(web):
+    with WebServer() as proxy:
+        proxy.files["m"] = saved(tensors := {"x": weights((9,))})
+        session = {"headers": {"x-token": "t"}, "auth": ("ann", "pass")}
+        options = {"proxy": proxy.url.replace("//", "//a:b@"), "client_kwargs": session}
+        assert_same(hptio.load(f"{web.url}/m", storage_options={"http": options}), tensors)
+    path, headers, _ = proxy.requests[0]
+    assert path == f"{web.url}/m" and not web.requests
+    assert headers["X-Token"] and headers["Authorization"] and headers["Proxy-Authorization"]
+    with pytest.raises(OSError, match="not 'connector'"):
+        hptio.load(f"{web.url}/m", storage_options={"client_kwargs": {"connector": None}})
+
+
+def test_a_file_that_a_bucket_keeps_gzipped(web, monkeypatch):
+    def answer(self, status, headers, body):
+        real(self, status, {**headers, "Content-Encoding": "gzip"}, body)
+
+    real, web.files["config.json"] = Handler.answer, gzip.compress(b"{}")
+    monkeypatch.setattr(Handler, "answer", answer)
+    assert locate(f"{web.url}/config.json").source.read(0, 99) == b"{}"
 
 
 @pytest.mark.parametrize("lacks", ["ranges", "etags"])

@@ -115,3 +115,14 @@ def test_a_file_of_the_same_size_and_time(kind, monkeypatch):
         hptio.save(NEW, url)
     assert_same(hptio.load(url, framework="numpy"), OLD if kind is Skipping else NEW)
     assert list(Clockless.store) == ["/m.safetensors"]
+
+
+def test_a_copy_that_has_only_begun_does_not_cost_the_new_file(monkeypatch):
+    monkeypatch.setattr(Clockless, "store", {})
+    fsspec.register_implementation("clockless", Clockless, clobber=True)
+    hptio.save(OLD, url := "clockless://m.hpt")
+    monkeypatch.setattr(Clockless, "cp_file", lambda fs, source, target: fs.pipe_file(target, b""))
+    with pytest.raises(OSError, match="did not finish") as caught:
+        hptio.save(NEW, url)
+    (kept,) = (name for name, file in Clockless.store.items() if file.getvalue() == saved(NEW))
+    assert kept in str(caught.value.__notes__)

@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 import zipfile
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -27,12 +28,12 @@ from hptio.folders.options import SaveOptions
 from hptio.folders.transaction import Transaction
 from hptio.storage.folder import locate, writable_folder
 from hptio.storage.relative import locate_beside, relative_path
+from hptio.storage.remote import multipart, store_at
 from hptio.storage.remote import s3 as s3_module
-from hptio.storage.remote import store_at
 from hptio.storage.remote.publishing import upload
 from tests.support import MIB, assert_same, run_python, saved, weights
 from tests.support.descriptors import run_with_256_files
-from tests.support.servers import KEY, SECRET, s3_server
+from tests.support.servers import HOST, KEY, SECRET, s3_server
 
 SUFFIXES = ["hpt", "safetensors", "pt", "npz", "ftz"]
 
@@ -102,6 +103,14 @@ class Calls(list):
 
     def before(self, method, arguments):
         pass
+
+
+def refusal(code):
+    """What s3fs makes of an answer with that error."""
+    from botocore.exceptions import ClientError
+    from s3fs.errors import translate_boto_error
+
+    return translate_boto_error(ClientError({"Error": {"Code": code}}, "Operation"))
 
 
 @pytest.fixture
@@ -277,12 +286,12 @@ def test_a_large_file_takes_few_requests(s3, calls):
 
 
 def test_the_parts_hold_the_largest_object():
-    sizes = [s3_module.part_bytes(number + 1) for number in range(s3_module.MOST_PARTS)]
+    sizes = [multipart.part_bytes(number + 1) for number in range(10_000)]
     assert min(sizes) >= 5 * MIB and max(sizes) <= 5 << 30 and sum(sizes) >= 5 << 40
 
 
 def test_too_many_parts_are_refused(s3, monkeypatch):
-    monkeypatch.setattr(s3_module, "MOST_PARTS", 1)
+    monkeypatch.setattr(s3_module._S3Upload, "most_parts", 1)
     with pytest.raises(OSError, match="max_shard_size"):
         hptio.save(model(rows=1000), s3 / "m.safetensors", **s3.keywords)
     assert not s3.contents()
@@ -303,16 +312,34 @@ def test_a_file_that_changes_in_mid_read_is_an_error(place, suffix, how):
             checkpoint["b"].read()
 
 
-def test_a_server_that_ignores_conditions(s3, monkeypatch):
-    call = s3_module.S3Store.call
-    monkeypatch.setattr(
-        s3_module.S3Store, "call", lambda *first, IfMatch=None, **rest: call(*first, **rest)
-    )
-    s3.put("m", saved(model(), format="safetensors"))
-    with hptio.open(s3 / "m", **s3.keywords) as checkpoint:
-        s3.put("m", saved(model(seed=1), format="safetensors"))
-        with pytest.raises(OSError, match="replaced"):
-            checkpoint["b"].read()
+@pytest.mark.parametrize("how", ["host", "option", None])
+def test_parts_of_equal_size_for_servers_like_r2(s3, calls, monkeypatch, how):
+    def insist_on_equal_parts(method, arguments):
+        if method == "upload_part":
+            sizes[arguments["PartNumber"]] = len(arguments["Body"])
+        if method == "complete_multipart_upload" and sizes[1] != sizes[2]:
+            raise refusal("InvalidPart")
+
+    sizes, calls.before = {}, insist_on_equal_parts
+    monkeypatch.setattr(multipart, "part_bytes", lambda number: (4 + number) * MIB)
+    if how == "host":
+        monkeypatch.setattr(s3_module, "_EQUAL_PARTS_HOST", HOST)
+    options = {**s3.options, "default_block_size": 5 * MIB, "fixed_upload_size": how == "option"}
+    with nullcontext() if how else pytest.raises(OSError, match="fixed_upload_size"):
+        hptio.save(model(rows=1000), s3 / "m.safetensors", storage_options=options)
+    assert len(s3.contents()) == bool(how)
+
+
+def test_a_server_without_if_match_that_sends_short_ranges(s3, monkeypatch):
+    def call(store, method, path, Range, **arguments):
+        start, end = map(int, Range.removeprefix("bytes=").split("-"))
+        assert "IfMatch" not in arguments
+        return real(store, method, path, Range=f"bytes={start}-{min(end, start + 200_000)}")
+
+    s3.put("m.hpt", saved(model()))
+    real = s3_module.S3Store.call
+    monkeypatch.setattr(s3_module.S3Store, "call", call)
+    assert_loads(s3, "m.hpt", model())
 
 
 def test_another_writer_is_seen_despite_cached_listings(place):
@@ -460,10 +487,28 @@ def test_without_replace_a_file_that_appeared_meanwhile_stays(anywhere, size):
 @pytest.mark.parametrize("size", [4, 9 * MIB])
 def test_on_s3_the_server_refuses_to_replace(s3, monkeypatch, size):
     monkeypatch.setattr(s3_module.S3Store, "check_absent", lambda store, path: None)
-    s3.put("x", b"theirs")
+    s3.put("x", theirs := bytes(size - 1) + b"!")
     with pytest.raises(FileExistsError), upload(*store_at(s3 / "x", s3.options), False) as sink:
         sink.write(bytes(size))
-    assert s3.contents() == {"x": b"theirs"}
+    assert s3.contents() == {"x": theirs}
+
+
+@pytest.mark.parametrize("size", [0, 4, 9 * MIB])
+@pytest.mark.parametrize("trouble", ["lost answer", "conflict"])
+def test_a_last_step_that_is_repeated_succeeds(s3, monkeypatch, pauses, size, trouble):
+    def call(store, method, path, **arguments):
+        if "IfNoneMatch" in arguments and not repeated:
+            repeated.append(method)
+            if trouble == "conflict":
+                raise refusal("ConditionalRequestConflict")
+            real(store, method, path, **arguments)
+        return real(store, method, path, **arguments)
+
+    real, repeated = s3_module.S3Store.call, []
+    monkeypatch.setattr(s3_module.S3Store, "call", call)
+    with upload(*store_at(s3 / "x", s3.options), False) as sink:
+        sink.write(b"x" * size)
+    assert repeated and s3.contents() == {"x": b"x" * size}
 
 
 def test_a_folder_that_may_not_replace_changes_nothing(place):

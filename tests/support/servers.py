@@ -125,6 +125,7 @@ class _Files(Handler):
                 start, end = max(0, len(data) - int(asked[2])), len(data)
                 if asked[1]:
                     start, end = int(asked[1]), min(int(asked[2]) + 1, end)
+                end = min(end, start + server.most_bytes)
                 status, body = 206 if start < end else 416, memoryview(data)[start:end]
                 span = f"{start}-{end - 1}" if body else "*"
                 headers["Content-Range"] = f"bytes {span}/{len(data)}"
@@ -135,7 +136,7 @@ class _Files(Handler):
 
 class WebServer(Server):
     def __init__(self, port=0):
-        self.files, self.status = {}, None
+        self.files, self.status, self.most_bytes = {}, None, 1 << 62
         self.ranges = self.etags = True
         self.before_answer = lambda size: None
         super().__init__(_Files, port)

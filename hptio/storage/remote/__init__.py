@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hptio.runtime.extras import require
+from hptio.storage.remote.azure import AzureStore
 from hptio.storage.remote.http import HttpStore
 from hptio.storage.remote.renaming import RenamingStore
 from hptio.storage.remote.s3 import S3Store
@@ -15,6 +16,9 @@ __all__ = ["HttpStore", "Store", "store_at"]
 _STORES: dict[str, Callable[..., Store]] = {
     "s3": S3Store,
     "s3a": S3Store,
+    "az": AzureStore,
+    "abfs": AzureStore,
+    "abfss": AzureStore,
     "http": HttpStore,
     "https": HttpStore,
 }

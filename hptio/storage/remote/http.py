@@ -1,73 +1,118 @@
 """Web servers, for reading. fsspec's own reads take a whole file for the range that they asked."""
 
-import asyncio
 import errno
+import gzip
 import posixpath
 import re
+import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Never, TypeVar
+from http.client import HTTPResponse
+from typing import NamedTuple, Never, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import np
 from hptio.storage.names import USUAL_COMPANIONS, USUAL_WEIGHTS
 from hptio.storage.prefetch import in_background
-from hptio.storage.remote.bodies import receive
+from hptio.storage.remote.client import Client, RefusedError
 from hptio.storage.remote.downloads import Downloads
 from hptio.storage.remote.source import HEAD_BYTES, TAIL_BYTES, RemoteSource, Span
 from hptio.storage.remote.store import Store
-from hptio.storage.retries import asked_pause, retried
+from hptio.storage.retries import retried
 from hptio.storage.source import Source
 from hptio.storage.urls import failures_at, redacted
 
 R = TypeVar("R")
+#: A file's size, and its ETag or its time.
+Version = tuple[str, str | None]
 
-_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
-_CODES = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
-
-
-class _RefusedError(Exception):
-    def __init__(self, response: Any) -> None:
-        after = response.headers.get("Retry-After")
-        wish = f", and to retry after {after!r:.40}" if after else ""
-        super().__init__(f"the server answers {response.status} {response.reason}{wish}")
-        self.code = _CODES.get(response.status, errno.EIO)
-        self.pause = asked_pause(response.status, response.headers)
+_RANGE = re.compile(r"bytes (\d+)-(\d+)/\d+")
+_PAGE_BYTES = 4096
+_CUT_SHORT = "the server's answer is cut short"
 
 
-def _version(response: Any) -> tuple[str, str | None]:
+def _version(response: HTTPResponse) -> Version:
     headers = response.headers
     size = headers.get("Content-Range", "").rpartition("/")[2]
-    return size, headers.get("ETag") or headers.get("Last-Modified")
+    return size, headers["ETag"] or headers["Last-Modified"]
 
 
-def _start(response: Any) -> int | None:
-    """Where the range that an answer holds starts, if it holds one."""
+def _is_gzipped(response: HTTPResponse) -> bool:
+    """A bucket sends a file that was stored so, whatever the request accepts."""
+    return response.headers["Content-Encoding"] == "gzip"
+
+
+def _held(response: HTTPResponse) -> range:
+    """The bytes of the file that an answer holds, if it holds a range. It may be a short one."""
     match = _RANGE.fullmatch(response.headers.get("Content-Range", ""))
-    return int(match[1]) if match and response.status == 206 else None
+    if match and response.status == 206 and not _is_gzipped(response):
+        return range(int(match[1]), int(match[2]) + 1)
+    return range(0)
+
+
+def _receive(response: HTTPResponse, out: memoryview) -> memoryview:
+    if response.readinto(out) < len(out):
+        raise EOFError(_CUT_SHORT)
+    return out
 
 
 class _End(NamedTuple):
-    """The first or the last bytes of one version of a file."""
+    """The first or the last bytes of one version of a file, and where redirects led to them."""
 
-    version: tuple[str, str | None]
+    version: Version
     span: Span
+    location: str
+
+
+@dataclass
+class _File:
+    """One version of a file on a server that sends ranges."""
+
+    client: Client
+    url: str
+    version: Version
+    #: Where `url` redirects to. The Hub counts each redirect against a limit.
+    location: str
+
+    def fetch(self, start: int, out: memoryview) -> int | None:
+        return retried(partial(self._attempt, start, out), self.client.pause_after)
+
+    def _attempt(self, start: int, out: memoryview) -> int | None:
+        if (location := self.location) != self.url:
+            try:
+                return self._range(location, start, out)
+            except OSError as error:  # A signed address expires, and a mirror may go.
+                if isinstance(error, RefusedError) and error.pause is not None:
+                    raise
+        return self._range(self.url, start, out)
+
+    def _range(self, location: str, start: int, out: memoryview) -> int | None:
+        # Fresh pages cost as much as receiving into them, and the wait is a free time to get them.
+        touch = partial(np.asarray(out)[::_PAGE_BYTES].fill, 0)
+        span = f"{start}-{start + len(out) - 1}"
+        with self.client.get(self.url, span, location=location, meanwhile=touch) as response:
+            if response.status == 200:
+                raise OSError(errno.EIO, "the server has stopped sending ranges")
+            if _version(response) != self.version:
+                return None
+            if not (held := _held(response)) or held.start != start:
+                raise OSError(errno.EIO, f"expected the bytes {span}, but the server sends others")
+            self.location = response.url
+            return len(_receive(response, out[: len(held)]))
 
 
 class HttpStore(Store):
     """Paths are unquoted, and every request carries the credentials and the query of the URL."""
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self._parts = urlsplit(url)
-        self._has_answered = False
-        super().__init__(url, options)
-
     def _connect(self) -> None:
-        super()._connect()
+        self._parts = urlsplit(self._url)
         self.path = unquote(self._parts.path) or "/"
-        self._downloads = Downloads()
+        options = dict(self._options)
+        own = options.pop(self._parts.scheme, {})
+        self._client, self._downloads = Client(options | own), Downloads()
 
     @property
     def identity(self) -> Hashable:
@@ -79,48 +124,12 @@ class HttpStore(Store):
     def name(self, path: str) -> str:
         return redacted(self._parts._replace(path=path, query="", fragment="").geturl())
 
-    def _run(self, call: Callable[..., Coroutine[Any, Any, R]], *arguments: Any) -> R:
-        attempt = partial(require("fsspec.asyn", "s3").sync, self.fs.loop, call, *arguments)
-        try:
-            result: R = retried(attempt, self._pause_after)
-        except _RefusedError as error:
-            raise OSError(error.code, str(error)) from None
-        return result
-
-    def _pause_after(self, error: Exception) -> float | None:
-        aiohttp = require("aiohttp", "s3")
-        if isinstance(error, _RefusedError):
-            return error.pause
-        # A server that has answered may be restarting. Otherwise the address is more likely wrong.
-        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-            return (
-                0
-                if self._has_answered or isinstance(error.__cause__, ConnectionResetError)
-                else None
-            )
-        dropped = aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, TimeoutError
-        return 0 if isinstance(error, dropped) else None
-
-    @asynccontextmanager
-    async def _get(self, path: str, span: str | None) -> AsyncIterator[Any]:
-        """Ask for a file, or for a `span` of it as the Range header spells that."""
-        options = dict(self.fs.kwargs)
-        headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
-        if span:
-            headers["Range"] = f"bytes={span}"
-        else:  # aiohttp's limit is five minutes for the whole body.
-            options.setdefault("timeout", require("aiohttp", "s3").ClientTimeout(sock_read=300))
-        session = await self.fs.set_session()
-        url = self.fs.encode_url(self._address(path))
-        async with session.get(url, headers=headers, **options) as response:
-            self._has_answered = True
-            if response.status >= 400 and not (span and response.status == 416):
-                raise _RefusedError(response)
-            yield response
+    def _run(self, call: Callable[..., R], *arguments: object) -> R:
+        return retried(partial(call, *arguments), self._client.pause_after)
 
     def kind(self, path: str) -> str | None:
-        async def ask() -> None:
-            async with self._get(path, "0-0"):
+        def ask() -> None:
+            with self._client.get(self._address(path), "0-0"):
                 pass
 
         if path.endswith("/"):
@@ -138,7 +147,7 @@ class HttpStore(Store):
             return super().has(path)
         return False
 
-    def walk(self, folder: str) -> list[str]:
+    def walk(self, folder: str, with_version_control: bool = False) -> list[str]:
         return self.names(folder)
 
     def names(self, folder: str) -> list[str]:
@@ -158,44 +167,40 @@ class HttpStore(Store):
                 raise OSError(errno.EISDIR, "it is a folder")
             return self._run(self._open_ranges, path) or self._run(self._download, path)
 
-    async def _open_ranges(self, path: str) -> Source | None:
+    def _open_ranges(self, path: str) -> Source | None:
         """None unless the server sends ranges, and tells the versions of a file apart."""
+        url, tail = self._address(path), None
         # An index at the end is asked for at once, which saves a round trip.
-        asks = [self._fetch_end(path, f"0-{HEAD_BYTES - 1}", HEAD_BYTES)]
         if path.endswith(".hpt"):
-            asks.append(self._fetch_end(path, f"-{TAIL_BYTES}", TAIL_BYTES))
-        head, *tails = await asyncio.gather(*asks, return_exceptions=True)
-        if isinstance(head, BaseException):
-            raise head
+            tail = in_background(partial(self._fetch_end, url, f"-{TAIL_BYTES}", TAIL_BYTES))
+        try:
+            head = self._fetch_end(url, f"0-{HEAD_BYTES - 1}", HEAD_BYTES)
+        except Exception:
+            _ = tail and tail.exception()  # No request outlives its attempt.
+            raise
+        ends = [head, tail.result() if tail and not tail.exception() else None]
         if head is None or head.span[0]:
             return None
-        spans = [
-            e.span for e in (head, *tails) if isinstance(e, _End) and e.version == head.version
-        ]
-        fetch = partial(self._run, self._range, path, head.version)
+        spans = [end.span for end in ends if end and end.version == head.version]
+        fetch = _File(self._client, url, head.version, head.location).fetch
         size = int(head.version[0])
         return RemoteSource(self.name(path), (self.identity, path), size, fetch, spans)
 
-    async def _fetch_end(self, path: str, span: str, most: int) -> _End | None:
-        async with self._get(path, span) as response:
-            start, version = _start(response), _version(response)
-            if start is None or not version[1]:
+    def _fetch_end(self, url: str, span: str, most: int) -> _End | None:
+        with self._client.get(url, span) as response:
+            held, version = _held(response)[:most], _version(response)
+            if not (held and version[1]):
                 return None
-            count = await receive(response, out := memoryview(bytearray(most)))
-            return _End(version, (start, out[: count if count <= most else 0]))
+            data = _receive(response, memoryview(bytearray(len(held))))
+            return _End(version, (held.start, data), response.url)
 
-    async def _range(self, path: str, version: object, start: int, out: memoryview) -> int | None:
-        async with self._get(path, f"{start}-{start + len(out) - 1}") as response:
-            if response.status == 200:
-                raise OSError(errno.EIO, "the server has stopped sending ranges")
-            is_same = _start(response) == start and _version(response) == version
-            return await receive(response, out) if is_same else None
-
-    async def _download(self, path: str) -> Source:
+    def _download(self, path: str) -> Source:
         with tempfile.TemporaryFile() as spool:
-            async with self._get(path, None) as response:
-                async for data in response.content.iter_any():
-                    spool.write(data)
+            with self._client.get(self._address(path)) as response:
+                body = gzip.open(response) if _is_gzipped(response) else response  # noqa: SIM115
+                shutil.copyfileobj(body, spool)
+                if response.length:
+                    raise EOFError(_CUT_SHORT)
             source = self._downloads.keep(spool, self.name(path))
         source.address = self.identity, path
         return source

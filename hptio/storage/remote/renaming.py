@@ -3,6 +3,7 @@
 import errno
 import os
 import posixpath
+import re
 import zlib
 from contextlib import closing, suppress
 from typing import Any
@@ -18,6 +19,8 @@ class RenamingStore(Store):
     """WebHDFS, for one, reports a move or a removal that it refused in an answer nobody reads."""
 
     def upload(self, path: str) -> Upload:
+        if re.search("::(az|abfss?)://", self._url):
+            raise OSError(errno.ENOTSUP, "Azure has no safe move; write to it without the chain")
         return _Renamed(self, path)
 
     def version(self, path: str) -> dict[str, Any] | None:
@@ -32,7 +35,11 @@ class RenamingStore(Store):
             if type(fs).mv is require("fsspec", "s3").AbstractFileSystem.mv:
                 # The same steps, but `mv` would take brackets in a path for a glob.
                 fs.cp_file(source, target)
+                if self._info(target)["size"] != self._info(source)["size"]:
+                    raise OSError(errno.EIO, "the file system did not finish its copy")
                 fs.rm_file(source)
+            elif "gcs" in fs.protocol:
+                fs.mv([source], [target])  # Only the paths in lists are no globs.
             else:
                 fs.mv(source, target)
         if self.has(source) or not self.has(target):

@@ -1,36 +1,40 @@
 """S3 and its likes: conditional range requests, and multipart uploads."""
 
 import errno
-import io
 import os
 import posixpath
-from collections import deque
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, wait
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from hptio.runtime.extras import require
-from hptio.storage.prefetch import in_background
-from hptio.storage.remote.bodies import copy_body
+from hptio.storage.remote.multipart import Multipart
 from hptio.storage.remote.store import Store, Upload
+from hptio.storage.retries import retried
 
-MOST_PARTS = 10_000
-_FIRST_PART_BYTES = 8 << 20
-_SENDING_BYTES = 64 << 20
 _ATTEMPTS = 3
-
-
-def part_bytes(number: int) -> int:
-    """The size is not known beforehand, so parts grow: 10,000 of them hold over 7 TiB."""
-    return _FIRST_PART_BYTES << (number - 1) // 1000
+_PIECE_BYTES = 1 << 20
+# Cloudflare R2 takes only parts of equal size, and says so after the last one.
+_EQUAL_PARTS_HOST = ".r2.cloudflarestorage.com"
 
 
 def _code(error: Exception) -> str | None:
     """S3's own name for a failure."""
     code: str | None = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
     return code
+
+
+async def _copy_body(body: Any, out: memoryview) -> int:
+    """Copy a stream into `out`, and count its bytes. One that is too long is given up."""
+    count = 0
+    while piece := await body.read(_PIECE_BYTES):
+        start, count = count, count + len(piece)
+        if count > len(out):
+            break
+        out[start:count] = piece
+    return count
 
 
 class S3Store(Store):
@@ -62,23 +66,22 @@ class S3Store(Store):
         return self._get(path, info, start, out)
 
     def _get(self, path: str, info: Any, start: int, out: memoryview) -> int | None:
-        which = {"IfMatch": info["ETag"]} if info["ETag"] else {}
-        if self.fs.version_aware and info["VersionId"]:
-            which["VersionId"] = info["VersionId"]
+        version = self.fs.version_aware and info["VersionId"]
+        which = {"VersionId": version} if version else {}
         try:
             response = self.call(
                 "get_object", path, Range=f"bytes={start}-{start + len(out) - 1}", **which
             )
         except OSError as error:
-            if _code(error) in ("PreconditionFailed", "412", "InvalidRange"):
+            if _code(error) == "InvalidRange":
                 return None
             raise
 
         async def read() -> int | None:
             try:
-                # Some servers ignore If-Match.
+                # Not by If-Match, which some servers ignore and others refuse.
                 is_same = response.get("ETag", "") == info["ETag"]
-                return await copy_body(response["Body"].read, out) if is_same else None
+                return await _copy_body(response["Body"], out) if is_same else None
             finally:
                 response["Body"].close()
 
@@ -86,113 +89,71 @@ class S3Store(Store):
         return count
 
     def upload(self, path: str) -> Upload:
-        return _Multipart(self, path)
+        return _S3Upload(self, path)
 
     def make_folder(self, path: str) -> None:
         """There are no folders, and s3fs would create a bucket."""
 
 
-class _Multipart(Upload):
-    """Not s3fs's file, which sends one part at a time, and commits when it is collected."""
+class _S3Upload(Multipart[S3Store]):
+    most_parts = 10_000
 
-    def __init__(self, store: S3Store, path: str) -> None:
-        self._store, self._path = store, path
-        # It gives `bytes` without a copy, and botocore copies any other kind of body.
-        self._buffer = io.BytesIO()
-        self._created: Future[Any] | None = None
-        self._sending: deque[Future[dict[str, Any]]] = deque()
-        self._parts: list[dict[str, Any]] = []
+    def _call(self, method: str, **arguments: Any) -> Any:
+        return self.store.call(method, self.path, **arguments)
 
-    @property
-    def _number(self) -> int:
-        return len(self._parts) + len(self._sending) + 1
+    @cached_property
+    def _has_equal_parts(self) -> bool:
+        fs = self.store.fs
+        # The client knows the endpoint even if the environment or a profile has named it.
+        host = urlsplit(fs.s3.meta.endpoint_url).hostname or ""
+        return bool(fs.fixed_upload_size) or host.endswith(_EQUAL_PARTS_HOST)
 
-    @property
-    def _part_bytes(self) -> int:
-        fs = self._store.fs
-        return int(fs.default_block_size) if fs.fixed_upload_size else part_bytes(self._number)
+    def part_bytes(self, number: int) -> int:
+        if self._has_equal_parts:
+            return int(self.store.fs.default_block_size)
+        return super().part_bytes(number)
 
-    def write(self, data: memoryview) -> None:
-        while data:
-            if self._buffer.tell() == self._part_bytes:
-                self._send()
-            room = self._part_bytes - self._buffer.tell()
-            self._buffer.write(data[:room])
-            data = data[room:]
+    def create(self) -> Any:
+        return self._call("create_multipart_upload")
 
-    def _send(self) -> None:
-        if self._number > MOST_PARTS:
-            raise OSError(
-                errno.EFBIG, f"an object has at most {MOST_PARTS:,} parts; use max_shard_size"
-            )
-        if self._created is None:
-            # In the background, so that `abort` learns the id even after Ctrl-C.
-            create = partial(self._store.call, "create_multipart_upload", self._path)
-            self._created = in_background(create)
-        self._collect(max(1, _SENDING_BYTES // self._part_bytes) - 1)
-        send = partial(
-            self._send_part, self._created.result(), self._number, self._buffer.getvalue()
-        )
-        self._sending.append(in_background(send))
-        self._buffer = io.BytesIO()
-
-    def _send_part(self, upload: Any, number: int, body: bytes) -> dict[str, Any]:
+    def send(self, upload: Any, number: int, body: bytes) -> dict[str, Any]:
         part = {"PartNumber": number}
-        response = self._store.call(
-            "upload_part", self._path, UploadId=upload["UploadId"], Body=body, **part
-        )
+        response = self._call("upload_part", UploadId=upload["UploadId"], Body=body, **part)
         checksum = f"Checksum{upload.get('ChecksumAlgorithm')}"
         return part | {key: response[key] for key in ("ETag", checksum) if key in response}
 
-    def _collect(self, left: int) -> None:
-        while len(self._sending) > left:
-            self._parts.append(self._sending[0].result())
-            self._sending.popleft()
+    def put(self, body: bytes, replace: bool) -> None:
+        self._finish(partial(self._call, "put_object", Body=body), replace)
 
-    def park(self) -> None:
-        if self._buffer.tell():
-            self._send()
-        self._collect(0)
+    def complete(self, upload: Any, parts: list[Any], replace: bool) -> None:
+        listed = {"UploadId": upload["UploadId"], "MultipartUpload": {"Parts": parts}}
+        try:
+            self._finish(partial(self._call, "complete_multipart_upload", **listed), replace)
+        except OSError as error:
+            if _code(error) != "InvalidPart" or self.part_bytes(1) == self.part_bytes(len(parts)):
+                raise
+            remedy = "If it wants parts of equal size, give the storage option fixed_upload_size"
+            raise OSError(errno.EIO, f"the server refuses the parts: {error}. {remedy}") from None
 
-    def commit(self, replace: bool) -> None:
-        if self._created is None:
-            finish = partial(
-                self._store.call, "put_object", self._path, Body=self._buffer.getvalue()
-            )
-        else:
-            self.park()
-            finish = partial(
-                self._store.call,
-                "complete_multipart_upload",
-                self._path,
-                UploadId=self._created.result()["UploadId"],
-                MultipartUpload={"Parts": self._parts},
-            )
+    def _finish(self, finish: Callable[..., object], replace: bool) -> None:
         if replace:
             finish()
-        else:
-            self._finish_if_absent(finish)
-        self._created = None
-        self._store.fs.invalidate_cache(self._path)
-
-    def _finish_if_absent(self, finish: Callable[..., object]) -> None:
-        # Some servers ignore the condition. Some keys may write but not look.
-        with suppress(PermissionError):
-            self._store.check_absent(self._path)
+            return
         try:
-            finish(IfNoneMatch="*")
+            # A conflict says only that another request was under way, which may be a removal.
+            retried(
+                partial(finish, IfNoneMatch="*"),
+                lambda error: 0 if _code(error) == "ConditionalRequestConflict" else None,
+            )
         except (OSError, require("botocore.exceptions", "s3").ParamValidationError) as error:
-            if _code(error) in ("PreconditionFailed", "412", "ConditionalRequestConflict"):
+            if _code(error) in ("PreconditionFailed", "412"):
                 raise OSError(errno.EEXIST, os.strerror(errno.EEXIST)) from error
             # The server, or an old botocore, may not know the condition.
             if _code(error) not in ("NotImplemented", "501") and "IfNoneMatch" not in str(error):
                 raise
-            self._store.check_absent(self._path)
+            self.store.check_absent(self.path)
             finish()
 
-    def abort(self) -> None:
-        if self._created and not self._created.exception():
-            wait(self._sending)  # A part that arrives after the abort may be kept, and billed.
-            with suppress(FileNotFoundError):
-                upload = self._created.result()["UploadId"]
-                self._store.call("abort_multipart_upload", self._path, UploadId=upload)
+    def discard(self, upload: Any) -> None:
+        with suppress(FileNotFoundError):
+            self._call("abort_multipart_upload", UploadId=upload["UploadId"])

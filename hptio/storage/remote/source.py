@@ -38,16 +38,20 @@ class RemoteSource(Source):
 
     def fetch(self, start: int, out: memoryview) -> memoryview:
         with failures_at(self.name):
-            try:
-                count = self._fetch(start, out)
-            except FileNotFoundError:
-                count = None
-            if count is None:
-                raise OSError(
-                    errno.ESTALE, "it was replaced or removed while being read; open it again"
-                )
-            if count != len(out):
-                raise OSError(errno.EIO, f"expected {len(out):,} bytes at {start:,}, got {count:,}")
+            rest = out
+            while rest:  # A server may send only the start of a range.
+                try:
+                    count = self._fetch(start, rest)
+                except FileNotFoundError:
+                    count = None
+                if count is None:
+                    raise OSError(
+                        errno.ESTALE, "it was replaced or removed while being read; open it again"
+                    )
+                if not 0 < count <= len(rest):
+                    why = f"expected {len(rest):,} bytes at {start:,}, got {count:,}"
+                    raise OSError(errno.EIO, why)
+                start, rest = start + count, rest[count:]
         return out
 
     def view(self, offset: int, size: int, scratch: Scratch) -> memoryview:

@@ -6,13 +6,13 @@ import os
 import posixpath
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from hptio.runtime.extras import require
-from hptio.storage.names import JOURNAL, is_ignored
+from hptio.storage.names import JOURNAL, is_ignored, is_internal
 from hptio.storage.remote.source import RemoteSource
 from hptio.storage.source import Source
 from hptio.storage.urls import failures_at, is_chain, redacted
@@ -133,8 +133,11 @@ class Store(ABC):
         )
         return sorted(filter(None, names))
 
-    def walk(self, folder: str) -> list[str]:
-        """The relative paths of the files at any depth, as the server spells them."""
+    def walk(self, folder: str, with_version_control: bool = False) -> list[str]:
+        """The relative paths of the files at any depth, as the server spells them.
+
+        Version control's may be among them in any case.
+        """
         protocol = self.fs.protocol
         if _FLAT_PROTOCOLS & ({protocol} if isinstance(protocol, str) else set(protocol)):
             with failures_at(self.name(folder)), self.turn:
@@ -144,18 +147,18 @@ class Store(ABC):
             # A key that ends in a slash stands for a folder.
             if files := [k[len(prefix) :] for k in keys if k.startswith(prefix) and k[-1] != "/"]:
                 return files
-        return list(self._descend(folder))
+        return list(self._descend(folder, is_internal if with_version_control else is_ignored))
 
-    def _descend(self, folder: str) -> Iterator[str]:
+    def _descend(self, folder: str, skips: Callable[[str], bool]) -> Iterator[str]:
         for entry in self._entries(folder):
             name = posixpath.basename(entry["name"].rstrip("/"))
             is_itself = entry["name"].strip("/") == folder.strip("/")
-            if is_itself or name in ("", ".", "..") or (is_ignored(name) and name != JOURNAL):
+            if is_itself or name in ("", ".", "..") or (skips(name) and name != JOURNAL):
                 continue
             path = posixpath.join(folder, name)
             kind = entry["type"] if entry["type"] in ("file", "directory") else self.kind(path)
             if kind == "directory":
-                yield from (f"{name}/{inner}" for inner in self._descend(path))
+                yield from (f"{name}/{inner}" for inner in self._descend(path, skips))
             elif kind:
                 yield name
 
@@ -171,8 +174,8 @@ class Store(ABC):
     def _fetch(self, path: str, info: Any, start: int, out: memoryview) -> int | None:
         with self.turn:
             data: bytes = self.fs.cat_file(path, start=start, end=start + len(out))
-        if len(data) == len(out):
-            out[:] = data
+        if len(data) <= len(out):
+            out[: len(data)] = data
         # Asked afterwards, so the bytes are older than the answer.
         return len(data) if version_in(self._info(path)) == version_in(info) else None
 

@@ -1,0 +1,80 @@
+"""Azure Blob Storage, where a file is written as blocks that one request commits.
+
+It has no move. A copy empties its target at once and may end much later, or never.
+"""
+
+import errno
+import os
+from typing import Any
+
+from hptio.runtime.extras import require
+from hptio.storage.remote.multipart import Multipart
+from hptio.storage.remote.store import Store, Upload
+from hptio.storage.urls import redacted
+
+
+def _check_whole(name: str) -> None:
+    if "#" in name:
+        raise OSError(errno.EINVAL, "adlfs takes a name only up to its '#'; rename it", name)
+
+
+class AzureStore(Store):
+    def _connect(self) -> None:
+        _check_whole(redacted(self._url))
+        super()._connect()
+        # adlfs keeps the slash, but caches a folder's listing without it.
+        self.path = self.path.rstrip("/")
+
+    def join(self, folder: str, relative: str) -> str:
+        _check_whole(relative)
+        return super().join(folder, relative)
+
+    def call(self, method: str, path: str, *data: Any, **arguments: Any) -> None:
+        """Call a method of the blob's own client, from Azure's SDK."""
+        from azure.core.exceptions import HttpResponseError
+
+        fs = self.fs
+        container, name, _ = fs.split_path(path)
+
+        async def run() -> None:
+            async with fs.service_client.get_blob_client(container, name) as blob:
+                await getattr(blob, method)(*data, **arguments)
+
+        try:
+            require("fsspec.asyn", "s3").sync(fs.loop, run)
+        except HttpResponseError as error:
+            if getattr(error, "error_code", None) in ("BlobAlreadyExists", "ConditionNotMet"):
+                raise OSError(errno.EEXIST, os.strerror(errno.EEXIST)) from error
+            code = {403: errno.EACCES, 404: errno.ENOENT}.get(error.status_code, errno.EIO)
+            raise OSError(code, str(error).partition("\n")[0]) from error
+
+    def upload(self, path: str) -> Upload:
+        return _Blocks(self, path)
+
+    def make_folder(self, path: str) -> None:
+        """A folder comes with its first blob."""
+
+
+class _Blocks(Multipart[AzureStore]):
+    # Azure takes 50,000, but none above 4,000 MiB.
+    most_parts = 9000
+
+    def put(self, body: bytes, replace: bool) -> None:
+        self.store.call("upload_blob", self.path, body, overwrite=replace)
+
+    def create(self) -> None:
+        """Blocks wait under the blob's own name, and do not change it."""
+
+    def send(self, upload: None, number: int, body: bytes) -> str:
+        # The ids of one blob must be equally long, and adlfs's have this length.
+        self.store.call("stage_block", self.path, block := os.urandom(16).hex(), body)
+        return block
+
+    def complete(self, upload: None, parts: list[Any], replace: bool) -> None:
+        from azure.core import MatchConditions
+
+        condition = {} if replace else {"match_condition": MatchConditions.IfMissing}
+        self.store.call("commit_block_list", self.path, parts, **condition)
+
+    def discard(self, upload: None) -> None:
+        """Azure has no request for that, and drops blocks that are not committed after a week."""
