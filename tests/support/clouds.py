@@ -47,7 +47,8 @@ class _Azure(_Objects):
             size = f"<Properties>{fields}</Properties>".format
             entries = [f"<Blob><Name>{n}</Name>{size(len(files[n]))}</Blob>" for n in names]
             entries += [f"<BlobPrefix><Name>{n}</Name></BlobPrefix>" for n in folders]
-            text = f"<EnumerationResults><Blobs>{''.join(entries)}</Blobs></EnumerationResults>"
+            blobs = f"<Blobs>{''.join(entries)}</Blobs>"
+            text = f'<EnumerationResults ContainerName="box">{blobs}</EnumerationResults>'
             return 200, {"Content-Type": "application/xml"}, text.encode()
         if "restype" in self.query:
             return 200, stamp

@@ -10,24 +10,13 @@ from typing import Any
 from hptio.runtime.extras import require
 from hptio.storage.remote.multipart import Multipart
 from hptio.storage.remote.store import Store, Upload
-from hptio.storage.urls import redacted
-
-
-def _check_whole(name: str) -> None:
-    if "#" in name:
-        raise OSError(errno.EINVAL, "adlfs takes a name only up to its '#'; rename it", name)
 
 
 class AzureStore(Store):
     def _connect(self) -> None:
-        _check_whole(redacted(self._url))
         super()._connect()
         # adlfs keeps the slash, but caches a folder's listing without it.
         self.path = self.path.rstrip("/")
-
-    def join(self, folder: str, relative: str) -> str:
-        _check_whole(relative)
-        return super().join(folder, relative)
 
     def call(self, method: str, path: str, *data: Any, **arguments: Any) -> None:
         """Call a method of the blob's own client, from Azure's SDK."""
