@@ -22,6 +22,8 @@ PACK = _epilog("""
     hptio pack model/
     # Pack a model from the Hub into a new folder
     hptio pack hf://HuggingFaceTB/SmolLM2-135M smol/
+    # Pack into a bucket
+    hptio pack model/ s3://models/small/ --storage-option profile=lab
     # Store a fine-tune as its difference from the base
     hptio pack tuned/ small/ --base model/
 """)

@@ -13,7 +13,7 @@ from hptio.storage.listing import Listing
 
 
 class Bases:
-    def __init__(self, tree: Listing, options: CommonOptions) -> None:
+    def __init__(self, src: str, tree: Listing, options: CommonOptions) -> None:
         self._for_any = given = as_base(options.base)
         self._by_file: dict[str, Src | None] = {}
         #: By subfolder and by the names of their originals.
@@ -23,7 +23,7 @@ class Bases:
         base = take_inventory(given, options.storage_options)
         self._by_file = {
             unpacked(path): base.src_for(component)
-            for component in take_inventory(tree.root, None).components
+            for component in take_inventory(src, options.storage_options).components
             for path in component.files
         }
         if folder := base.folder:

@@ -21,6 +21,7 @@ from hptio.packing.survey import is_in_version_control
 from hptio.runtime.workers import Workers
 from hptio.storage.digests import sha256_of
 from hptio.storage.folder import FileIn, Folder, locate
+from hptio.storage.prefetch import Plan
 from hptio.storage.publish.file import Sink
 
 
@@ -110,7 +111,10 @@ class Copier:
             sink.write(block)
             self._workers.advance(len(block))
 
-        with closing(self._origin.open(path)) as source:
+        with (
+            closing(self._origin.open(path)) as source,
+            closing(Plan(source.extents(0, source.size))),
+        ):
             if hashed:
                 return Digest(sha256_of(source, write))
             sink.copy(source)

@@ -25,10 +25,10 @@ from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.packing import Packing
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import LocalFolder, Location, Src, StorageOptions
+from hptio.storage.folder import Location, Src, StorageOptions
 from hptio.storage.prefetch import in_background
 from hptio.storage.publish.file import Sink
-from hptio.storage.source import Source, open_path
+from hptio.storage.source import Source
 
 _BLOCK_BYTES = 2 * MIB
 # Much at once, since each step must win the interpreter's lock back.
@@ -99,19 +99,16 @@ def write_packed(
 
 @contextmanager
 def opened_original(
-    path: str, home: str, base: Src | None, storage_options: StorageOptions
+    place: Location, base: Src | None, storage_options: StorageOptions
 ) -> Iterator[Envelope]:
-    """The envelope of a local packed file that lies, or will lie, in the folder `home`."""
-    place, options = (
-        Location(open_path(path), LocalFolder(home)),
-        LoadOptions(storage_options=storage_options),
-    )
-    own = os.path.abspath(path)
+    """The envelope of a packed file, given with the folder where it lies or will lie."""
+    options, name = LoadOptions(storage_options=storage_options), getattr(place.source, "name", "")
+    own = os.path.abspath(name)
     with open_packed(
         place, options, lambda file: base if os.path.abspath(file.name) == own else None
     ) as packed:
         if packed.envelope is None:
-            raise FormatError(f"{path} is no longer a packed file")
+            raise FormatError(f"{name} is no longer a packed file")
         yield packed.envelope
 
 

@@ -1,4 +1,5 @@
 import os
+import time
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,20 +10,18 @@ from hptio.errors import CorruptError, HptioError, warn
 from hptio.folders.bases import linked_base
 from hptio.folders.manifest import Digest
 from hptio.folders.packed import packed_name
-from hptio.folders.staging import Stamp
 from hptio.folders.transaction import Transaction
 from hptio.formats.packing import Packing, repacking
 from hptio.formats.registry import HPT
-from hptio.packing.finding import external_layouts, layout_in, open_packing
+from hptio.packing.finding import layout_in
 from hptio.packing.originals import gives_back, opened_original, write_packed
 from hptio.packing.report import FileReport, Report
 from hptio.packing.rewriting import LeftAsItIsError, Rewriter, Rewritten, TransferOptions
 from hptio.packing.survey import is_in_version_control
 from hptio.packing.transfer import transfer
 from hptio.runtime.scratch import Scratch
-from hptio.storage.folder import LocalFolder, StorageOptions
-from hptio.storage.source import address_of
-from hptio.storage.stored import size_of, status_of
+from hptio.storage.folder import LocalFolder, Location, StorageOptions
+from hptio.storage.source import open_path
 
 _DISK_BLOCK = 4096
 
@@ -57,7 +56,7 @@ class _Packer(Rewriter):
         if is_in_version_control(path):
             return False
         try:
-            with open_packing(self.tree.path(path), self._layouts) as packing:
+            with self.origin.packing(path, self._layouts, whole=False) as packing:
                 return packing is not None
         except (HptioError, ImportError) as error:
             warn(f"{path} is not packed: {error}")
@@ -65,9 +64,7 @@ class _Packer(Rewriter):
 
     def choose(self) -> dict[str, str]:
         """The originals, and the packed files that need others or are to become deltas."""
-        tree, packed = self.tree, self.survey.packed
-        near = tree.files if self.is_folder else os.listdir(tree.root or ".")
-        self._layouts = external_layouts(map(tree.path, [*near, *tree.links]))
+        packed, self._layouts = self.survey.packed, self.origin.layouts(self.tree)
         originals = {
             p: packed_name(p) for p in self.tree.files if p not in packed and self._is_packable(p)
         }
@@ -95,28 +92,29 @@ class _Packer(Rewriter):
         """None also for a file that is a part of the base, which is packed whole."""
         if (over := self.bases.of(path)) is None:
             return None
-        home = LocalFolder(os.path.dirname(os.path.join(self.root, new)))
+        home = self.target.at(os.path.dirname(new))
         base = stack.enter_context(linked_base(over, home, self.options.storage_options))
-        own = status_of(self.tree.path(path))
-        return None if any(file.address == address_of(own) for file in base.files) else base
+        own = self.origin.address(path)
+        return None if any(file.address == own for file in base.files) else base
 
     def rewrite(self, path: str, new: str, change: Transaction, name: str) -> Rewritten:
         where, options = self.tree.path(path), self.options
-        stamp, before = Stamp.of(where), size_of(where)
-        mode, mtime, sha256 = stamp.access.mode, stamp.mtime, bytes(32) if options.dry_run else None
+        stamp, before = self.origin.stamp(path), self.origin.size(path)
+        mode, mtime = (stamp.access.mode, stamp.mtime) if stamp else (0o644, time.time_ns())
+        sha256 = bytes(32) if options.dry_run else None
         with ExitStack() as stack:
             base = self._base(path, new, stack)
             if path in self.survey.packed:
                 if base is None and not self.survey.packed[path].names_others:
                     raise LeftAsItIsError
-                home = os.path.dirname(where)
                 envelope = stack.enter_context(
-                    opened_original(where, home, None, options.storage_options)
+                    opened_original(self.origin.locate(path), None, options.storage_options)
                 )
-                packing: Packing | None = repacking(envelope.original, layout_in(where))
+                layout = layout_in(self.origin.folder, path)
+                packing: Packing | None = repacking(envelope.original, layout)
                 mode, mtime, sha256 = envelope.mode, envelope.mtime, envelope.sha256
             else:
-                packing = stack.enter_context(open_packing(where, self._layouts))
+                packing = stack.enter_context(self.origin.packing(path, self._layouts, whole=True))
             if packing is None:
                 raise LeftAsItIsError("it has changed")
             try:
@@ -146,8 +144,9 @@ class _Packer(Rewriter):
                 change.add_base([name], base)
             if self.in_place and not options.dry_run:
                 given = self.bases.of(path) if is_delta else None
-                staged, home = change.staged(name), os.path.dirname(where)
-                with opened_original(staged, home, given, options.storage_options) as written:
+                home = LocalFolder(os.path.dirname(where))
+                staged = Location(open_path(change.staged(name)), home)
+                with opened_original(staged, given, options.storage_options) as written:
                     if not gives_back(written.original, packing.source, options.threads):
                         raise CorruptError(
                             f"{where} stays, since its packed form does not give it back"
@@ -200,23 +199,23 @@ def pack(
     Each file stands alone, unless `base` makes it a delta.
 
     Args:
-        src: A file, a folder or `hf://org/name`.
-        dest: Where the result goes. Without it, each original is replaced once its packed form is
-            on the disk and has been compared with it.
+        src: A file or a folder, by its path or URL.
+        dest: The path or URL of the result. Without it, each local original is replaced once its
+            packed form is on the disk and has been compared with it.
         base: A folder or a file. A file is a delta over its counterpart there, if that saves 1%.
         compress: An algorithm's name, or a `Compress`.
         force: Whether to replace existing files.
         dry_run: Whether only to work out the sizes, and write nothing.
         threads: How many to use. By default one for each core.
         progress: Whether to draw a bar, if standard error is a terminal.
-        storage_options: For the Hub, and for the file system of a base at a URL.
+        storage_options: For the file systems of the URLs.
 
     Returns:
         `source_bytes` and `stored_bytes`, and in `files` the same for each file.
 
     Raises:
         FileExistsError: If a file is in the way, and `force` is not given.
-        FormatError: For work in place in a Hub cache, and for what cannot be copied.
+        FormatError: For work in place at a URL or in a Hub cache, and for what cannot be copied.
 
     Example:
         >>> hptio.save({"w": np.ones(9)}, "model/", format="safetensors")

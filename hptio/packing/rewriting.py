@@ -2,30 +2,35 @@
 
 import errno
 import os
+import posixpath
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from hptio.errors import FormatError, warn
-from hptio.folders.inventory import may_follow
-from hptio.folders.manifest import PACK_MANIFEST, Digest, folders_above
+from hptio.folders.manifest import Digest, folders_above
 from hptio.folders.options import CommonOptions
 from hptio.folders.staging import Stamp
 from hptio.folders.transaction import Transaction
 from hptio.packing.bases import Bases
+from hptio.packing.origin import origin_at
 from hptio.packing.report import Action, FileReport
-from hptio.packing.survey import Survey
 from hptio.runtime.workers import Workers
 from hptio.storage import hub
-from hptio.storage.access import Access, access_if_any, is_open_for_writing, version_of
-from hptio.storage.folder import LocalFolder, StorageOptions
-from hptio.storage.listing import Listing, scan
+from hptio.storage.access import Access, access_if_any, is_open_for_writing
+from hptio.storage.folder import (
+    LocalFolder,
+    RemoteFolder,
+    StorageOptions,
+    WritableFolder,
+    writable_folder,
+)
 from hptio.storage.publish.file import Sink
-from hptio.storage.publish.journal import settle
-from hptio.storage.stored import is_file, size_of, status_of
-from hptio.storage.urls import as_path, is_url, redacted
+from hptio.storage.relative import relative_path
+from hptio.storage.urls import as_path, is_url, redacted, writable_path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,40 +56,14 @@ class Rewritten(NamedTuple):
     digest: Digest | None
 
 
-def _local(name: str | os.PathLike[str]) -> str:
-    if is_url(path := as_path(name)):
-        raise FormatError(
-            f"{redacted(path)} is not local: this command reads a path or hf://org/name, and "
-            "writes to a path. `hptio convert` takes any URL"
-        )
-    return path
-
-
 def local_source(src: str | os.PathLike[str], storage_options: StorageOptions) -> str:
-    path = as_path(src)
-    return hub.snapshot(path, storage_options) if hub.is_repo_url(path) else _local(path)
+    if is_url(path := as_path(src)) and not hub.is_repo_url(path):
+        raise FormatError(f"{redacted(path)} is not local; name a path or hf://org/name")
+    return origin_at(path, storage_options).src
 
 
-def list_source(path: str, follows_links: bool) -> tuple[Listing, Survey]:
-    """A file or a tree, without its manifests, and what those say."""
-    if os.path.isdir(path):
-        tree = scan(
-            path,
-            lambda link, is_inside: follows_links and not is_inside and may_follow(link),
-            with_version_control=True,
-        )
-    else:
-        settle(os.path.dirname(path))
-        if status_of(path) and not is_file(path):
-            raise FormatError(f"{path} is neither a file nor a folder")
-        home, name = os.path.split(path)
-        tree = Listing(home, [name], versions={name: version_of(path)})
-    homes = [home for home, name in map(os.path.split, tree.files) if name == PACK_MANIFEST]
-    tree.files = [path for path in tree.files if os.path.basename(path) != PACK_MANIFEST]
-    # A link is no loss, whatever it leads to.
-    survey = Survey(LocalFolder(tree.root), tree.files, homes, tree.folders)
-    survey.listed = {path: each for path, each in survey.listed.items() if path not in tree.links}
-    return tree, survey
+def _not_in_place(url: str | os.PathLike[str]) -> FormatError:
+    return FormatError(f"{redacted(os.fspath(url))} cannot be changed in place; name a destination")
 
 
 class Rewriter(ABC):
@@ -101,29 +80,52 @@ class Rewriter(ABC):
         options: TransferOptions,
     ) -> None:
         self.options = options
-        into = None if dest is None else _local(dest)
-        if into is None and hub.is_repo_url(as_path(src)):
-            raise FormatError(f"{src} cannot be changed in place; name a destination")
-        self.src = path = local_source(src, options.storage_options)
-        self.is_folder = os.path.isdir(path)
-        if into is not None and self.is_folder:
-            here, there = os.path.realpath(path), os.path.realpath(into)
-            if here == there:
-                into = None
-            elif os.path.commonpath([here, there]) == here:
-                raise FormatError(f"{into} lies inside {path}; write somewhere else")
-        self.in_place = into is None
+        into = None if dest is None else writable_path(dest)
+        if into is None and is_url(as_path(src)):
+            raise _not_in_place(src)
+        self.origin = origin_at(src, options.storage_options)
+        self.src, self.is_folder = self.origin.src, self.origin.is_folder
         #: The folder that is written, and the name that the caller chose for a single file.
-        self.root, self.chosen = path if self.is_folder else os.path.dirname(path), None
-        if into is not None and (self.is_folder or into.endswith("/") or os.path.isdir(into)):
-            self.root = into
-            if os.path.lexists(into) and not os.path.isdir(into):
-                raise NotADirectoryError(errno.ENOTDIR, "expected a folder, found a file", into)
-        elif into is not None:
-            self.root, self.chosen = os.path.split(into)
+        self.target, self.chosen = (self.origin.folder, None) if into is None else self._split(into)
+        self.in_place = into is None or (self.is_folder and self._is_source(self.target))
+        if self.in_place and is_url(as_path(src)):
+            raise _not_in_place(src)
+        if self.in_place:
+            self.target = self.origin.folder
+        self.root = self.target.name
+        #: Whether modes, links and empty folders can pass from the source to the result.
+        self.is_local = not any(
+            isinstance(each, RemoteFolder) for each in (self.origin.folder, self.target)
+        )
         self.reports: list[FileReport] = []
         #: The digests of the files that keep their form.
         self.found: dict[str, Digest] = {}
+
+    def _split(self, into: str) -> tuple[WritableFolder, str | None]:
+        """The folder that a destination names, or else the one above it and the file's name."""
+        target = writable_folder(into, self.options.storage_options)
+        if isinstance(target, RemoteFolder):
+            kind, (home, name) = target.store.kind(target.path), posixpath.split(target.path)
+            parent: WritableFolder = RemoteFolder(target.store, home)
+        else:
+            kind = "directory" if os.path.isdir(into) else "file" if os.path.lexists(into) else None
+            home, name = os.path.split(into)
+            parent = LocalFolder(home)
+        if not (self.is_folder or into.endswith(("/", os.sep)) or kind == "directory"):
+            return parent, name
+        if kind == "file":
+            raise NotADirectoryError(errno.ENOTDIR, "expected a folder, found a file", target.name)
+        return target, None
+
+    def _is_source(self, target: WritableFolder) -> bool:
+        """Whether a folder is the source's. Raises if it lies inside."""
+        way = None
+        with suppress(ValueError):  # No way leads to another drive.
+            way = relative_path(self.origin.folder, target)
+        if way not in (None, ".") and str(way).replace(os.sep, "/").split("/")[0] != "..":
+            why = f"{target.name} lies inside {self.origin.folder.name}; write somewhere else"
+            raise FormatError(why)
+        return way == "."
 
     @staticmethod
     @abstractmethod
@@ -147,17 +149,17 @@ class Rewriter(ABC):
         """What changes in the manifests, beyond the entries of the files that were written anew."""
 
     def raw_bytes(self, path: str) -> int:
-        return size_of(self.tree.path(path))
+        return self.origin.size(path)
 
     def new_file(
-        self, change: Transaction, name: str, stamp: Stamp
+        self, change: Transaction, name: str, stamp: Stamp | None
     ) -> AbstractContextManager[Sink]:
         if self.options.dry_run:
             return nullcontext(Sink(Nowhere()))
-        if self.in_place:
+        if self.in_place or stamp is None:
             return change.new_file(name, stamp)
         # A new folder is as private as the source's. In an open one, the files have to be.
-        homes = folders_above(name) if self.is_folder else ()
+        homes = folders_above(name) if self.is_folder and self.is_local else ()
         pairs = (
             (Access.of(self.tree.path(h)), access_if_any(os.path.join(self.root, h))) for h in homes
         )
@@ -165,8 +167,8 @@ class Rewriter(ABC):
         return change.new_file(name, stamp.for_copy(), limits)
 
     def list_files(self) -> None:
-        self.tree, self.survey = list_source(self.src, follows_links=not self.in_place)
-        self.bases = Bases(self.tree, self.options)
+        self.tree, self.survey = self.origin.list(not self.in_place, keeps_links=self.is_local)
+        self.bases = Bases(self.src, self.tree, self.options)
         self.renamed = {path: self.chosen or new for path, new in self.choose().items()}
 
     def has_manifest(self, path: str) -> bool:
@@ -200,11 +202,16 @@ class Rewriter(ABC):
             change.add_entry(name, partial(os.link, change.staged(names[0])))
         for path, name in zip(paths, names, strict=True):
             change.digests[name] = digest if self.has_manifest(path) else None
-            change.depends_on({self.tree.path(path): self.tree.versions[path]})
+        change.depends_on(self.versions(paths))
         return True
 
+    def versions(self, paths: Iterable[str]) -> dict[str, Hashable]:
+        """For `depends_on`. A store lists none: each of its files is read in one version."""
+        known = self.tree.versions
+        return {self.tree.path(path): known[path] for path in paths if path in known}
+
     def report_kept(self, path: str) -> None:
-        size, new = size_of(self.tree.path(path)), self.chosen or path
+        size, new = self.origin.size(path), self.chosen or path
         self.reports.append(
             FileReport(path, new, "kept" if self.in_place else "copied", size, size)
         )

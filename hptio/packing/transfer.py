@@ -2,6 +2,7 @@
 
 import errno
 import os
+import posixpath
 import re
 import time
 from collections import defaultdict
@@ -17,19 +18,19 @@ from hptio.folders.names import parse
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.folders.packed import original_name
-from hptio.folders.staging import Stamp
 from hptio.folders.transaction import Transaction
 from hptio.formats.registry import HPT
 from hptio.packing.copying import Copier, indexes_last
 from hptio.packing.links import relinked
+from hptio.packing.origin import entry_in
 from hptio.packing.report import Report
 from hptio.packing.rewriting import Rewriter
 from hptio.packing.survey import Survey
 from hptio.runtime.workers import Workers
 from hptio.storage.access import is_write_protected, version_of
 from hptio.storage.digests import file_sha256
-from hptio.storage.folder import LocalFolder
-from hptio.storage.listing import Link, Listing, names_used, real_name
+from hptio.storage.folder import FileIn, LocalFolder, RemoteFolder
+from hptio.storage.listing import Link, Listing
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.journal import settle_from_above
 from hptio.storage.publish.locks import folder_lock
@@ -52,7 +53,7 @@ class Planned(Workers):
 
 def _transaction(job: Rewriter, inside: str = "") -> Transaction:
     return Transaction(
-        LocalFolder(job.root).at(inside),
+        job.target.at(inside),
         replace=job.options.force,
         replaces_models=job.is_folder and not job.in_place,
         any_format=True,
@@ -60,11 +61,13 @@ def _transaction(job: Rewriter, inside: str = "") -> Transaction:
     )
 
 
-def _by_file(tree: Listing, paths: Iterable[str]) -> list[list[str]]:
+def _by_file(job: Rewriter, paths: Iterable[str]) -> list[list[str]]:
     """The paths, with the hard links to one file together."""
+    if not job.is_local:
+        return [[path] for path in paths]
     groups: dict[Hashable, list[str]] = defaultdict(list)
     for path in paths:
-        status = os.lstat(tree.path(path))
+        status = os.lstat(job.tree.path(path))
         groups[address_of(status) if status.st_nlink > 1 else path].append(path)
     return list(groups.values())
 
@@ -125,7 +128,7 @@ def _batches(job: Rewriter) -> Iterator[tuple[str, list[list[str]]]]:
         return os.path.commonpath([os.path.dirname(path) for path in paths])
 
     sizes = {path: job.raw_bytes(path) for path in job.renamed}
-    for inside, together in groupby(sorted(_by_file(job.tree, job.renamed), key=home), home):
+    for inside, together in groupby(sorted(_by_file(job, job.renamed), key=home), home):
         batch, nbytes = list[list[str]](), 0
         for paths in together:
             if nbytes >= _BATCH_BYTES:
@@ -169,7 +172,7 @@ def _finish_in_place(job: Rewriter, others: list[str], repeats: set[str]) -> Non
 def _change_in_place(job: Rewriter) -> None:
     tree, is_real = job.tree, not job.options.dry_run
     _refuse_hub_cache(job.root, [*tree.files, *tree.links])
-    for paths in _by_file(tree, job.renamed):
+    for paths in _by_file(job, job.renamed):
         if why := job.why_left(paths):
             job.leave(paths, why)
     repeats = _check_in_place(job)
@@ -194,6 +197,22 @@ def _change_in_place(job: Rewriter) -> None:
         _finish_in_place(job, others, repeats)
 
 
+def _check_upload(job: Rewriter, names: Iterable[str]) -> None:
+    """Refuse what a store cannot hold, or cannot replace in one step."""
+    for path in job.tree.links:
+        raise FormatError(
+            f"{job.tree.path(path)} is a link, which {job.root} cannot hold; "
+            "remove it, or copy its file there"
+        )
+    # An index must come back as it was, so the shards cannot take new names as a save's do.
+    for inside, name in map(posixpath.split, names if job.options.force else ()):
+        if (file := parse(name)) and file.kind == "index" and job.target.at(inside).has(name):
+            raise FormatError(
+                f"{job.target.at(inside).name} holds a model in shards, which a load could mix "
+                "with the new ones; remove it first, or write elsewhere"
+            )
+
+
 def _check_copy(job: Rewriter, change: Transaction) -> list[str]:
     """Raise if the copy cannot be made. Returns the files there that would hide packed ones."""
     tree, there = job.tree, os.path.join(job.root, job.chosen or "")
@@ -203,9 +222,14 @@ def _check_copy(job: Rewriter, change: Transaction) -> list[str]:
         )
     if not job.options.force:
         job.survey.require_whole()
+    sources = {entry for path in tree.files for entry in job.origin.entries(path)}
+
+    def is_other_file(path: str) -> bool:
+        return entry_in(job.target, path) not in sources and job.target.has(path)
+
     # A glob that matches two files makes the second the destination.
-    if os.path.isfile(there) and not os.path.samefile(there, job.src):
-        is_packed, was_packed = (each.endswith(HPT.suffix) for each in (there, job.src))
+    if job.chosen and is_other_file(job.chosen):
+        is_packed, was_packed = (each.endswith(HPT.suffix) for each in (there, tree.files[0]))
         if (
             not job.options.force
             or is_packed == was_packed
@@ -216,22 +240,20 @@ def _check_copy(job: Rewriter, change: Transaction) -> list[str]:
     names = {path: job.chosen or job.renamed.get(path, path) for path in (*tree.files, *tree.links)}
     names |= {path: new for path, (new, _) in _links(job).items()}
     _refuse_clashes(tree, names)
-    sources = {name for path in tree.files for name in names_used(tree.path(path))}
+    if isinstance(job.target, RemoteFolder):
+        _check_upload(job, names.values())
     for new in names.values():
-        if real_name(there := os.path.join(job.root, new)) in sources:
-            raise FormatError(f"this would replace {there}, which is its own source")
+        if entry_in(job.target, new) in sources:
+            raise FormatError(f"this would replace {new!r} in {job.root}, which is its own source")
     # Git's objects are write-protected, and a copy that repeats one loses nothing.
-    for path in tree.files if job.options.force else ():
-        there = os.path.join(job.root, new := names[path])
-        digests = (file_sha256(open_path, each) for each in (there, tree.path(path)))
-        if is_write_protected(there) and len(set(digests)) == 1:
+    for path in tree.files if job.options.force and isinstance(job.target, LocalFolder) else ():
+        pairs = (job.target, new := names[path]), (job.origin.folder, path)
+        digests = (file_sha256(folder.open, name) for folder, name in pairs)
+        if is_write_protected(os.path.join(job.root, new)) and len(set(digests)) == 1:
             change.repack(new, new)
     plain = set(map(original_name, job.renamed.values())).difference(names.values())
     stale = [
-        path
-        for path in plain
-        if os.path.isfile(there := os.path.join(job.root, path)) and real_name(there) not in sources
-        if parse(os.path.basename(path)) or not job.chosen
+        p for p in plain if (parse(os.path.basename(p)) or not job.chosen) and is_other_file(p)
     ]
     change.check(names.values(), stale)
     return stale
@@ -240,15 +262,15 @@ def _check_copy(job: Rewriter, change: Transaction) -> list[str]:
 def _copy(job: Rewriter, change: Transaction) -> list[str]:
     """Returns the deltas that are copied together with their bases."""
     tree, stale = job.tree, _check_copy(job, change)
-    for paths in _by_file(tree, job.renamed):
+    for paths in _by_file(job, job.renamed):
         job.rewrite_all_names(paths, change)
     for path in (others := [path for path in tree.files if path not in job.renamed]):
         job.report_kept(path)
     if job.options.dry_run:
         return []
-    copier = Copier(LocalFolder(tree.root), job.workers, keeps_tree=job.is_folder)
-    for first, *more in _by_file(tree, indexes_last(others)):
-        with job.new_file(change, job.chosen or first, Stamp.of(tree.path(first))) as sink:
+    copier = Copier(job.origin.folder, job.workers, keeps_tree=job.is_folder)
+    for first, *more in _by_file(job, indexes_last(others)):
+        with job.new_file(change, job.chosen or first, job.origin.stamp(first)) as sink:
             if digest := copier.copy(first, sink, job.is_hashed(first)):
                 job.found |= dict.fromkeys((first, *more), digest)
         for path in more:
@@ -257,14 +279,12 @@ def _copy(job: Rewriter, change: Transaction) -> list[str]:
     for new, link in links.values():
         change.add_entry(new, partial(os.symlink, link.portable_text))
     for path in tree.folders:
-        change.add_folder(path, Stamp.of(tree.path(path)).for_copy())
+        change.add_folder(path, (stamp := job.origin.stamp(path)) and stamp.for_copy())
     for path in stale:
         change.remove(path)
     change.digests |= job.manifest_entries(others)
     # Weights that are copied as they are must belong to the config that is copied too.
-    change.depends_on(
-        {tree.path(p): tree.versions[p] for p in others if parse(os.path.basename(p))}
-    )
+    change.depends_on(job.versions(path for path in others if parse(os.path.basename(path))))
     return copier.deltas
 
 
@@ -286,7 +306,7 @@ def transfer(job: Rewriter) -> Report:
                 deltas = _copy(job, change)
             for path in deltas:  # Opening one notes its new base.
                 with suppress(HptioError, OSError):
-                    open_checkpoint(os.path.join(job.root, path), LoadOptions()).close()
+                    open_checkpoint(FileIn(job.target, path), LoadOptions()).close()
     if changed := job.survey.changed(job.found, job.survey.expected):
         warn(listing("these files are not as they were when the folder was packed", changed))
     files = sorted(job.reports, key=lambda each: each.path)

@@ -12,7 +12,11 @@ from hptio.packing.report import FileReport, Report
 from hptio.packing.rewriting import Rewriter, Rewritten, TransferOptions
 from hptio.packing.survey import Survey
 from hptio.packing.transfer import transfer
+from hptio.storage.access import Access
 from hptio.storage.folder import StorageOptions
+
+# A download must not make a file that others can write.
+_FROM_A_STORE = Access(0o755, -1, -1, {})
 
 
 def to_unpack(survey: Survey) -> list[str]:
@@ -53,16 +57,18 @@ class _Unpacker(Rewriter):
         return self.survey.packed[path].size if path in self.renamed else super().raw_bytes(path)
 
     def rewrite(self, path: str, new: str, change: Transaction, name: str) -> Rewritten:
-        where, size = self.tree.path(path), self.survey.packed[path].size
+        size = self.survey.packed[path].size
         if self.options.dry_run:
             self.workers.advance(size)
         else:
-            home, base, access = os.path.dirname(where), self.bases.of(path), Stamp.of(where).access
-            with opened_original(where, home, base, self.options.storage_options) as envelope:
+            stamp, base = self.origin.stamp(path), self.bases.of(path)
+            access = stamp.access if stamp else _FROM_A_STORE
+            place = self.origin.locate(path)
+            with opened_original(place, base, self.options.storage_options) as envelope:
                 access = access._replace(mode=original_mode(envelope.mode, access.mode))
                 with self.new_file(change, name, Stamp(access, envelope.mtime)) as sink:
                     write_original(envelope, sink, self.workers)
-        return Rewritten(FileReport(path, new, "unpacked", os.path.getsize(where), size), None)
+        return Rewritten(FileReport(path, new, "unpacked", self.origin.size(path), size), None)
 
     def is_hashed(self, path: str) -> bool:
         return self.survey.was_copied(path)
@@ -88,15 +94,15 @@ def unpack(
     """Give back what `pack` took: every file byte for byte, with its mode and its time.
 
     Args:
-        src: A packed file, a folder or `hf://org/name`.
-        dest: Where the result goes. Without it, each packed file is replaced once its original is
-            on the disk and has passed its SHA-256.
+        src: A packed file or a folder, by its path or URL.
+        dest: The path or URL of the result. Without it, each local packed file is replaced once
+            its original is on the disk and has passed its SHA-256.
         base: Stands in for the base that `pack` was given, if that has moved.
         force: Whether to replace existing files.
         dry_run: Whether only to list the files, and write nothing.
         threads: How many to use. By default one for each core.
         progress: Whether to draw a bar, if standard error is a terminal.
-        storage_options: For the Hub, and for the file system of a base at a URL.
+        storage_options: For the file systems of the URLs.
 
     Returns:
         `source_bytes` and `stored_bytes`, and in `files` the same for each file.

@@ -293,8 +293,8 @@ def test_nothing_is_replaced_or_packed_unasked(tmp_path):
         hptio.pack(source, source / "packed")
     with pytest.raises(FormatError, match="its own source"):
         hptio.pack(source / "a.pt", source / "a.pt", force=True)
-    with pytest.raises(FormatError, match="not local"):
-        hptio.pack(source, "memory://packed")
+    with pytest.raises(FormatError, match="only read from"):
+        hptio.pack(source, "hf://org/name")
     assert hptio.pack(source, dry_run=True).stored_bytes < os.path.getsize(source / "a.pt")
     assert snapshot(tmp_path) == before
     hptio.pack(source, dest, force=True)

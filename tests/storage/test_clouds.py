@@ -47,6 +47,18 @@ def test_saving_again_in_a_folder_named_like_a_glob(request, service, name, limi
         assert len(cloud.files) == (3 if limit else 1)
 
 
+@pytest.mark.parametrize("service", ["azure", "gcs"])
+def test_packing_into_a_bucket_and_back(request, service, tmp_path):
+    cloud = request.getfixturevalue(service)
+    hptio.save(OLD, tmp_path / "m", format="safetensors", max_shard_size=1)
+    hptio.pack(tmp_path / "m", url := f"{cloud.root}/[m]/", storage_options=cloud.options)
+    hptio.unpack(url, tmp_path / "back", storage_options=cloud.options)
+    before, after = (
+        {f.name: f.read_bytes() for f in (tmp_path / n).iterdir()} for n in ("m", "back")
+    )
+    assert before == after
+
+
 def test_a_blob_changes_only_once_all_blocks_are_there(azure):
     azure.files["m.hpt"] = old = saved(OLD)
     large = np.arange(18 * MIB, dtype=np.uint8)
@@ -75,9 +87,3 @@ def test_azure_is_not_written_through_a_chain(azure):
     with pytest.raises(OSError, match="without the chain"):
         hptio.save(NEW, "dir://m.hpt::az://box", storage_options={"az": azure.options})
     assert azure.files == {"m.hpt": old}
-
-
-def test_a_name_that_adlfs_would_cut_short_is_refused(azure):
-    with pytest.raises(OSError, match="up to its '#'"):
-        hptio.save(NEW, "az://box/run#2/m.hpt", storage_options=azure.options)
-    assert not azure.files

@@ -349,3 +349,15 @@ def test_masters_are_fetched_once_for_themselves_and_their_copies(web):
     assert web.traffic()[1] < 1.2 * len(data)
     hptio.verify(f"{web.url}/m")
     assert web.traffic()[1] < 1.2 * len(data)
+
+
+def test_a_file_to_pack_or_unpack_travels_once(web, model, tmp_path):
+    web.files["m.safetensors"] = data = saved(model, format="safetensors")
+    hptio.pack(f"{web.url}/m.safetensors", tmp_path)
+    assert web.traffic()[1] < 1.1 * len(data)
+    web.files["m.safetensors.hpt"] = packed = (tmp_path / "m.safetensors.hpt").read_bytes()
+    hptio.unpack(f"{web.url}/m.safetensors.hpt", tmp_path / "back")
+    assert web.traffic()[1] < 1.1 * len(packed)
+    assert (tmp_path / "back").read_bytes() == data
+    with pytest.raises(hptio.FormatError, match="cannot be listed"):
+        hptio.pack(f"{web.url}/", tmp_path / "all")

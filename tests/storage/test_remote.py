@@ -31,8 +31,10 @@ from hptio.storage.relative import locate_beside, relative_path
 from hptio.storage.remote import multipart, store_at
 from hptio.storage.remote import s3 as s3_module
 from hptio.storage.remote.publishing import upload
+from tests.packing.test_formats import external
 from tests.support import MIB, assert_same, run_python, saved, weights
 from tests.support.descriptors import run_with_256_files
+from tests.support.folders import build
 from tests.support.servers import HOST, KEY, SECRET, s3_server
 
 SUFFIXES = ["hpt", "safetensors", "pt", "npz", "ftz"]
@@ -181,6 +183,77 @@ def test_the_commands(place, tmp_path):
     assert run("convert", place / "m", tmp_path / "back")[0] == 0
     assert sorted(os.listdir(tmp_path / "back")) == ["config.json", "model.hpt"]
     assert run("info", place / "no") == (2, f"error: {place / 'no'}: No such file or directory\n")
+
+
+def files_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def test_pack_and_unpack_in_every_direction(place, tmp_path):
+    def files_at(name):
+        found = place.contents().items()
+        return {k.removeprefix(f"{name}/"): v for k, v in found if k.startswith(f"{name}/")}
+
+    hptio.save(model(), source := tmp_path / "m", format="safetensors", max_shard_size=1)
+    build(source, {"config.json": "{}", ".git/HEAD": "ref", "a [1]/empty": ""})
+    external({"w": weights((99, 99))}, source / "a [1]/model.onnx", location="model.onnx_data")
+    (source / "link.json").symlink_to("config.json")
+    (source / "hard.json").hardlink_to(source / "config.json")
+    before, options = files_in(source), place.keywords
+    hptio.pack(source, place / "packed", dry_run=True, **options)
+    assert not place.contents()
+    first = hptio.pack(source, place / "packed", **options)
+    assert_loads(place, "packed", model())
+    hptio.verify(place / "packed", **options)
+    hptio.unpack(place / "packed", place / "plain/", **options)
+    assert files_at("plain") == before
+    second = hptio.pack(place / "plain", tmp_path / "packed", **options)
+    assert [each.new_path for each in second.files] == [each.new_path for each in first.files]
+    assert (tmp_path / "packed/a [1]/model.onnx_data.hpt").exists()
+    hptio.unpack(tmp_path / "packed", tmp_path / "back")
+    hptio.unpack(place / "packed", tmp_path / "direct", **options)
+    assert files_in(tmp_path / "back") == files_in(tmp_path / "direct") == before
+    place.fs.rm_file(f"{place.path}/packed/model-00002-of-00003.safetensors.hpt")
+    with pytest.raises(hptio.CorruptError, match="lost"):
+        hptio.unpack(place / "packed", tmp_path / "less", **options)
+
+
+def test_packing_one_file_over_a_base_in_the_store(place, tmp_path):
+    def run(*arguments):
+        flags = [f"--storage-option={key}={value}" for key, value in place.options.items()]
+        return CliRunner().invoke(main, [*map(str, arguments), *flags])
+
+    place.put("base.safetensors", saved(model(), format="safetensors"))
+    place.put("t.safetensors", data := saved({**model(), "d": np.ones(9)}, format="safetensors"))
+    pack = "pack", place / "t.safetensors", place / "out/", "--base", place / "base.safetensors"
+    assert "needs ../base.safetensors" in run(*pack).output
+    assert "--force" in run(*pack).output and run(*pack, "--force").exit_code == 0
+    assert len(place.contents()["out/t.safetensors.hpt"]) < len(data) / 10
+    for dest in (place / "back.st", tmp_path / "back.st"):
+        assert run("unpack", place / "out/t.safetensors.hpt", dest).exit_code == 0
+    assert place.contents()["back.st"] == (tmp_path / "back.st").read_bytes() == data
+
+
+def test_what_pack_refuses_in_a_store(place, tmp_path):
+    hptio.save(model(), tmp_path / "m", format="safetensors", max_shard_size=1)
+    hptio.pack(tmp_path / "m", place / "m", **place.keywords)
+    place.put("a.pt", saved(model(), format="torch"))
+    (build(tmp_path / "linked", {}) / "secret").symlink_to(__file__)
+    before = place.contents()
+    for src, dest, kind, why in [
+        (place / "m", None, hptio.FormatError, "in place"),
+        (place / "m", place / "m/", hptio.FormatError, "in place"),
+        (place / "m", place / "m/in", hptio.FormatError, "lies inside"),
+        (place / "a.pt", place / "a.pt", hptio.FormatError, "its own source"),
+        (place / "m", place / "a.pt", NotADirectoryError, "expected a folder"),
+        (place / "absent", place / "new/", FileNotFoundError, "absent"),
+        (tmp_path / "m", place / "m", hptio.FormatError, "could mix"),
+        (tmp_path / "linked", place / "new", hptio.FormatError, "is a link"),
+    ]:
+        with pytest.raises(kind, match=why):
+            hptio.pack(src, dest, force=True, **place.keywords)
+    assert place.contents() == before
 
 
 def test_options_under_a_protocol_serve_two_stores(s3, memory):

@@ -23,8 +23,8 @@ from hptio.formats.registry import HPT, SAFETENSORS
 from hptio.formats.safetensors.writer import as_source
 from hptio.packing.bases import Bases
 from hptio.packing.links import relinked
+from hptio.packing.origin import LocalOrigin
 from hptio.packing.originals import opened_original
-from hptio.packing.rewriting import list_source
 from hptio.packing.unpack import original_mode, to_unpack
 from hptio.storage.folder import LocalFolder
 from hptio.storage.source import BytesSource, Source
@@ -55,9 +55,10 @@ class View:
     lifetime = 86_400
 
     def __init__(self, src: str, options: CommonOptions, stack: ExitStack) -> None:
-        tree, survey = list_source(src, follows_links=True)
+        self._origin = LocalOrigin(src)
+        tree, survey = self._origin.list(follows_out=True)
         self._tree = tree
-        self._options, self._stack, self._bases = options, stack, Bases(tree, options)
+        self._options, self._stack, self._bases = options, stack, Bases(src, tree, options)
         self.entries = {path: self._entry(path, None) for path in tree.folders or [""]}
         taken, lost = {*tree.files, *tree.folders, *tree.links}, survey.lost()
         damaged: dict[str, HptioError] = {
@@ -114,7 +115,7 @@ class View:
             warn(f"reading {original_name(path)} will fail: {damage}")
             return self._entry(path, damage)
         where, base = self._tree.path(path), self._bases.of(path)
-        opened = opened_original(where, os.path.dirname(where), base, self._options.storage_options)
+        opened = opened_original(self._origin.locate(path), base, self._options.storage_options)
         envelope = self._stack.enter_context(opened)
         mode = stat.S_IFREG | original_mode(envelope.mode, os.stat(where).st_mode)
         return Entry(mode, envelope.mtime, envelope.original.size, envelope.original)
