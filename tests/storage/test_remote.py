@@ -469,15 +469,18 @@ def test_a_failure_at_any_request_leaves_one_whole_model(s3, calls):
 def test_use_after_a_fork_and_at_exit(s3):
     s3.put("m.hpt", saved({"a": np.arange(5)}))
     code = f"""
-import atexit, os, hptio
+import atexit, gc, os, weakref, hptio
 options = {s3.keywords!r}
 checkpoint = hptio.open({s3 / "m.hpt"!r}, **options)
+parents = weakref.ref(checkpoint.folder.store.fs)
 if not (child := os.fork()):
-    os._exit(int(checkpoint["a"].read().sum()))
+    total = int(checkpoint["a"].read().sum())
+    gc.collect()  # Closing the parent's connections would stall its next request.
+    os._exit(total if parents() else 1)
 assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 10
 atexit.register(hptio.save, checkpoint, {s3 / "last/"!r}, **options)
 """
-    run_python(code)
+    assert run_python(code).returncode == 0
     assert_loads(s3, "last", {"a": np.arange(5)})
 
 

@@ -5,6 +5,7 @@ import errno
 import os
 import posixpath
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -25,6 +26,10 @@ _VERSION_KEYS = frozenset(
 # These list a whole tree at once. Elsewhere, `find` passes over a folder that it cannot list.
 _FLAT_PROTOCOLS = frozenset({"s3", "gs", "abfs"})
 _LOCKS: dict[Hashable, threading.RLock] = {}
+#: Every file system in use, by its process and its id.
+_CONNECTED: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
+#: If a forked child collected these, it would take its parent's sockets out of their shared poll.
+_INHERITED: dict[tuple[int, int], Any] = {}
 
 
 class Upload(ABC):
@@ -54,10 +59,12 @@ class Store(ABC):
         self._shown = redacted(url)
 
     def _connect(self) -> None:
+        _INHERITED.update(each for each in _CONNECTED.copy().items() if each[0][0] != os.getpid())
         # fsspec changes the nested options.
         options = {k: copy.copy(v) if type(v) is dict else v for k, v in self._options.items()}
         self._fs, self.path = require("fsspec", "s3").url_to_fs(self._url, **options)
         self._pid = os.getpid()
+        _CONNECTED[self._pid, id(self._fs)] = self._fs
 
     @property
     def turn(self) -> AbstractContextManager[Any]:
