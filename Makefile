@@ -15,7 +15,7 @@ PYTHON_TAG = $(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_ta
 WHEEL_TOOLS = $(abspath $(BUILD))/venvs/wheel-$(PYTHON_TAG)
 
 .PHONY: build demo test test-all test-light test-faults test-transformers4 test-vllm \
-	test-quantisers test-gpu unpack-wheels gpu-wheels test-native test-arm fuzz lint format bench \
+	test-quantisers test-s3 test-gpu unpack-wheels gpu-wheels test-native test-arm fuzz lint format bench \
 	docs wheel clean
 
 build: $(VENV)/.built
@@ -55,6 +55,11 @@ test-vllm:
 # Dequantising, against the libraries that quantise.
 test-quantisers: build $(VENV)/.test $(VENV)/.quantisers
 	$(PYTEST) -m "" tests/quantised $(ARGS)
+
+# The storage conformance suite against a real S3 server on loopback. WEED is SeaweedFS's program.
+test-s3: WEED ?= weed
+test-s3: build $(VENV)/.test
+	HPTIO_TEST_WEED=$(WEED) $(BIN)/python -m pytest -m "" tests/storage/test_remote.py $(ARGS)
 
 # With WHEELS, a folder from `make gpu-wheels`, it runs on PYTHON's own torch and NumPy, and needs no
 # network, compiler or pip. Without a GPU it fails, where the tests alone would be skipped.
