@@ -256,6 +256,12 @@ def test_a_proxy_and_the_options_of_a_session(web):
         hptio.load(f"{web.url}/m", storage_options={"client_kwargs": {"connector": None}})
 
 
+def test_a_token_that_ends_in_a_line_break_is_not_shown(web):
+    with pytest.raises(OSError, match="Authorization") as caught:
+        hptio.load(f"{web.url}/m", storage_options={"headers": {"Authorization": "hunter2\n"}})
+    assert "hunter2" not in str(caught.value)
+
+
 def test_a_file_that_a_bucket_keeps_gzipped(web, monkeypatch):
     def answer(self, status, headers, body):
         real(self, status, {**headers, "Content-Encoding": "gzip"}, body)
@@ -291,10 +297,11 @@ def test_shards_and_companions_get_the_credentials(web, tmp_path, ranges):
     assert all(p.endswith("?sig=s") and h["X-Token"] == "t" for p, h, _ in web.requests)
 
 
-def test_a_file_replaced_in_mid_read(web):
+@pytest.mark.parametrize("how", ["replaced", "removed"])
+def test_a_file_that_changes_in_mid_read(web, how):
     old, new = (saved({"x": weights((MIB,), seed=s)}, format="safetensors") for s in (0, 1))
     web.files["m"] = old
-    web.before_answer = lambda size: web.files.update(m=new)
+    web.before_answer = lambda size: web.files.update(m=new if how == "replaced" else None)
     # Not a CorruptError, which would say that the file is damaged.
     with pytest.raises(OSError, match="replaced"):
         hptio.verify(f"{web.url}/m")

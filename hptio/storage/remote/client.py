@@ -22,6 +22,8 @@ from urllib.request import Request, getproxies, proxy_bypass
 from hptio.storage.retries import asked_pause
 
 _OPTIONS = ("auth", "headers", "proxy", "ssl", "timeout", "trust_env")
+# They tune fsspec's own files and caches, which play no part here.
+_UNUSED_OPTIONS = ("block_size", "cache_type", "skip_instance_cache", "use_listings_cache")
 _CODES = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
 _REDIRECTS, _MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
 _TIMEOUT_SECONDS = 60
@@ -85,11 +87,14 @@ class Client:
     def __init__(self, options: Mapping[str, Any]) -> None:
         session = options.get("client_kwargs", {})
         given = {**session, **options}
-        if unknown := given.keys() - {*_OPTIONS, "client_kwargs"}:
+        if unknown := given.keys() - {*_OPTIONS, *_UNUSED_OPTIONS, "client_kwargs"}:
             why = f"a web server takes the options {', '.join(_OPTIONS)}, not {min(unknown)!r}"
             raise OSError(errno.EINVAL, why)
         headers = {**session.get("headers", {}), **given.get("headers", {})}
         self._headers = {"User-Agent": "hptio"} | {k.title(): v for k, v in headers.items()}
+        for name, value in self._headers.items():  # http.client's own error would show a token.
+            if not str(value).isprintable():
+                raise OSError(errno.EINVAL, f"the header {name} holds a line break or the like")
         if auth := given.get("auth"):
             self._headers["Authorization"] = _basic(*auth)
         timeout: Any = given.get("timeout")

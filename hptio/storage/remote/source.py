@@ -42,7 +42,9 @@ class RemoteSource(Source):
             while rest:  # A server may send only the start of a range.
                 try:
                     count = self._fetch(start, rest)
-                except FileNotFoundError:
+                except OSError as error:
+                    if not (isinstance(error, FileNotFoundError) or error.errno == errno.ENOENT):
+                        raise
                     count = None
                 if count is None:
                     raise OSError(
