@@ -22,8 +22,6 @@ PACK = _epilog("""
     hptio pack model/
     # Pack a model from the Hub into a new folder
     hptio pack hf://HuggingFaceTB/SmolLM2-135M smol/
-    # Pack into a bucket
-    hptio pack model/ s3://models/small/ --storage-option profile=lab
     # Store a fine-tune as its difference from the base
     hptio pack tuned/ small/ --base model/
 """)
@@ -33,6 +31,8 @@ UNPACK = _epilog("""
     hptio unpack packed/
     # Keep the packed folder, and restore a copy
     hptio unpack packed/ original/
+    # Restore a model from a bucket
+    hptio unpack s3://models/small/ model/ --storage-option profile=lab
 """)
 
 MOUNT = _epilog("""
