@@ -31,6 +31,8 @@ UNPACK = _epilog("""
     hptio unpack packed/
     # Keep the packed folder, and restore a copy
     hptio unpack packed/ original/
+    # Restore a model from a bucket
+    hptio unpack s3://models/small/ model/ --storage-option profile=lab
 """)
 
 MOUNT = _epilog("""

@@ -25,7 +25,7 @@ class Place:
         # In a chain such as "dir://run::s3://bucket", the first path is the folder's.
         protocols, mark, rest = self._path.partition("://")
         path, link, outer = rest.partition("::")
-        url = f"{protocols}://{platform.join(path, name)}{link}{outer}"
+        url = f"{protocols}://{posixpath.join(path, name)}{link}{outer}"
         return url if mark else platform.join(self._path, name)
 
     def at(self, subfolder: str) -> "Place":

@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 import zipfile
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -27,12 +28,14 @@ from hptio.folders.options import SaveOptions
 from hptio.folders.transaction import Transaction
 from hptio.storage.folder import locate, writable_folder
 from hptio.storage.relative import locate_beside, relative_path
+from hptio.storage.remote import multipart, store_at
 from hptio.storage.remote import s3 as s3_module
-from hptio.storage.remote import store_at
 from hptio.storage.remote.publishing import upload
+from tests.packing.test_formats import external
 from tests.support import MIB, assert_same, run_python, saved, weights
 from tests.support.descriptors import run_with_256_files
-from tests.support.servers import KEY, SECRET, s3_server
+from tests.support.folders import build
+from tests.support.servers import HOST, KEY, SECRET, s3_server
 
 SUFFIXES = ["hpt", "safetensors", "pt", "npz", "ftz"]
 
@@ -104,6 +107,14 @@ class Calls(list):
         pass
 
 
+def refusal(code):
+    """What s3fs makes of an answer with that error."""
+    from botocore.exceptions import ClientError
+    from s3fs.errors import translate_boto_error
+
+    return translate_boto_error(ClientError({"Error": {"Code": code}}, "Operation"))
+
+
 @pytest.fixture
 def calls(monkeypatch):
     made, call = Calls(), S3FileSystem._call_s3
@@ -172,6 +183,77 @@ def test_the_commands(place, tmp_path):
     assert run("convert", place / "m", tmp_path / "back")[0] == 0
     assert sorted(os.listdir(tmp_path / "back")) == ["config.json", "model.hpt"]
     assert run("info", place / "no") == (2, f"error: {place / 'no'}: No such file or directory\n")
+
+
+def files_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def test_pack_and_unpack_in_every_direction(place, tmp_path):
+    def files_at(name):
+        found = place.contents().items()
+        return {k.removeprefix(f"{name}/"): v for k, v in found if k.startswith(f"{name}/")}
+
+    hptio.save(model(), source := tmp_path / "m", format="safetensors", max_shard_size=1)
+    build(source, {"config.json": "{}", ".git/HEAD": "ref", "a [1]/empty": ""})
+    external({"w": weights((99, 99))}, source / "a [1]/model.onnx", location="model.onnx_data")
+    (source / "link.json").symlink_to("config.json")
+    (source / "hard.json").hardlink_to(source / "config.json")
+    before, options = files_in(source), place.keywords
+    hptio.pack(source, place / "packed", dry_run=True, **options)
+    assert not place.contents()
+    first = hptio.pack(source, place / "packed", **options)
+    assert_loads(place, "packed", model())
+    hptio.verify(place / "packed", **options)
+    hptio.unpack(place / "packed", place / "plain/", **options)
+    assert files_at("plain") == before
+    second = hptio.pack(place / "plain", tmp_path / "packed", **options)
+    assert [each.new_path for each in second.files] == [each.new_path for each in first.files]
+    assert (tmp_path / "packed/a [1]/model.onnx_data.hpt").exists()
+    hptio.unpack(tmp_path / "packed", tmp_path / "back")
+    hptio.unpack(place / "packed", tmp_path / "direct", **options)
+    assert files_in(tmp_path / "back") == files_in(tmp_path / "direct") == before
+    place.fs.rm_file(f"{place.path}/packed/model-00002-of-00003.safetensors.hpt")
+    with pytest.raises(hptio.CorruptError, match="lost"):
+        hptio.unpack(place / "packed", tmp_path / "less", **options)
+
+
+def test_packing_one_file_over_a_base_in_the_store(place, tmp_path):
+    def run(*arguments):
+        flags = [f"--storage-option={key}={value}" for key, value in place.options.items()]
+        return CliRunner().invoke(main, [*map(str, arguments), *flags])
+
+    place.put("base.safetensors", saved(model(), format="safetensors"))
+    place.put("t.safetensors", data := saved({**model(), "d": np.ones(9)}, format="safetensors"))
+    pack = "pack", place / "t.safetensors", place / "out/", "--base", place / "base.safetensors"
+    assert "needs ../base.safetensors" in run(*pack).output
+    assert "--force" in run(*pack).output and run(*pack, "--force").exit_code == 0
+    assert len(place.contents()["out/t.safetensors.hpt"]) < len(data) / 10
+    for dest in (place / "back.st", tmp_path / "back.st"):
+        assert run("unpack", place / "out/t.safetensors.hpt", dest).exit_code == 0
+    assert place.contents()["back.st"] == (tmp_path / "back.st").read_bytes() == data
+
+
+def test_what_pack_refuses_in_a_store(place, tmp_path):
+    hptio.save(model(), tmp_path / "m", format="safetensors", max_shard_size=1)
+    hptio.pack(tmp_path / "m", place / "m", **place.keywords)
+    place.put("a.pt", saved(model(), format="torch"))
+    (build(tmp_path / "linked", {}) / "secret").symlink_to(__file__)
+    before = place.contents()
+    for src, dest, kind, why in [
+        (place / "m", None, hptio.FormatError, "in place"),
+        (place / "m", place / "m/", hptio.FormatError, "in place"),
+        (place / "m", place / "m/in", hptio.FormatError, "lies inside"),
+        (place / "a.pt", place / "a.pt", hptio.FormatError, "its own source"),
+        (place / "m", place / "a.pt", NotADirectoryError, "expected a folder"),
+        (place / "absent", place / "new/", FileNotFoundError, "absent"),
+        (tmp_path / "m", place / "m", hptio.FormatError, "could mix"),
+        (tmp_path / "linked", place / "new", hptio.FormatError, "is a link"),
+    ]:
+        with pytest.raises(kind, match=why):
+            hptio.pack(src, dest, force=True, **place.keywords)
+    assert place.contents() == before
 
 
 def test_options_under_a_protocol_serve_two_stores(s3, memory):
@@ -277,12 +359,12 @@ def test_a_large_file_takes_few_requests(s3, calls):
 
 
 def test_the_parts_hold_the_largest_object():
-    sizes = [s3_module.part_bytes(number + 1) for number in range(s3_module.MOST_PARTS)]
+    sizes = [multipart.part_bytes(number + 1) for number in range(10_000)]
     assert min(sizes) >= 5 * MIB and max(sizes) <= 5 << 30 and sum(sizes) >= 5 << 40
 
 
 def test_too_many_parts_are_refused(s3, monkeypatch):
-    monkeypatch.setattr(s3_module, "MOST_PARTS", 1)
+    monkeypatch.setattr(s3_module._S3Upload, "most_parts", 1)
     with pytest.raises(OSError, match="max_shard_size"):
         hptio.save(model(rows=1000), s3 / "m.safetensors", **s3.keywords)
     assert not s3.contents()
@@ -303,16 +385,34 @@ def test_a_file_that_changes_in_mid_read_is_an_error(place, suffix, how):
             checkpoint["b"].read()
 
 
-def test_a_server_that_ignores_conditions(s3, monkeypatch):
-    call = s3_module.S3Store.call
-    monkeypatch.setattr(
-        s3_module.S3Store, "call", lambda *first, IfMatch=None, **rest: call(*first, **rest)
-    )
-    s3.put("m", saved(model(), format="safetensors"))
-    with hptio.open(s3 / "m", **s3.keywords) as checkpoint:
-        s3.put("m", saved(model(seed=1), format="safetensors"))
-        with pytest.raises(OSError, match="replaced"):
-            checkpoint["b"].read()
+@pytest.mark.parametrize("how", ["host", "option", None])
+def test_parts_of_equal_size_for_servers_like_r2(s3, calls, monkeypatch, how):
+    def insist_on_equal_parts(method, arguments):
+        if method == "upload_part":
+            sizes[arguments["PartNumber"]] = len(arguments["Body"])
+        if method == "complete_multipart_upload" and sizes[1] != sizes[2]:
+            raise refusal("InvalidPart")
+
+    sizes, calls.before = {}, insist_on_equal_parts
+    monkeypatch.setattr(multipart, "part_bytes", lambda number: (4 + number) * MIB)
+    if how == "host":
+        monkeypatch.setattr(s3_module, "_EQUAL_PARTS_HOST", HOST)
+    options = {**s3.options, "default_block_size": 5 * MIB, "fixed_upload_size": how == "option"}
+    with nullcontext() if how else pytest.raises(OSError, match="fixed_upload_size"):
+        hptio.save(model(rows=1000), s3 / "m.safetensors", storage_options=options)
+    assert len(s3.contents()) == bool(how)
+
+
+def test_a_server_without_if_match_that_sends_short_ranges(s3, monkeypatch):
+    def call(store, method, path, Range, **arguments):
+        start, end = map(int, Range.removeprefix("bytes=").split("-"))
+        assert "IfMatch" not in arguments
+        return real(store, method, path, Range=f"bytes={start}-{min(end, start + 200_000)}")
+
+    s3.put("m.hpt", saved(model()))
+    real = s3_module.S3Store.call
+    monkeypatch.setattr(s3_module.S3Store, "call", call)
+    assert_loads(s3, "m.hpt", model())
 
 
 def test_another_writer_is_seen_despite_cached_listings(place):
@@ -369,15 +469,18 @@ def test_a_failure_at_any_request_leaves_one_whole_model(s3, calls):
 def test_use_after_a_fork_and_at_exit(s3):
     s3.put("m.hpt", saved({"a": np.arange(5)}))
     code = f"""
-import atexit, os, hptio
+import atexit, gc, os, weakref, hptio
 options = {s3.keywords!r}
 checkpoint = hptio.open({s3 / "m.hpt"!r}, **options)
+parents = weakref.ref(checkpoint.folder.store.fs)
 if not (child := os.fork()):
-    os._exit(int(checkpoint["a"].read().sum()))
+    total = int(checkpoint["a"].read().sum())
+    gc.collect()  # Closing the parent's connections would stall its next request.
+    os._exit(total if parents() else 1)
 assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 10
 atexit.register(hptio.save, checkpoint, {s3 / "last/"!r}, **options)
 """
-    run_python(code)
+    assert run_python(code).returncode == 0
     assert_loads(s3, "last", {"a": np.arange(5)})
 
 
@@ -460,10 +563,28 @@ def test_without_replace_a_file_that_appeared_meanwhile_stays(anywhere, size):
 @pytest.mark.parametrize("size", [4, 9 * MIB])
 def test_on_s3_the_server_refuses_to_replace(s3, monkeypatch, size):
     monkeypatch.setattr(s3_module.S3Store, "check_absent", lambda store, path: None)
-    s3.put("x", b"theirs")
+    s3.put("x", theirs := bytes(size - 1) + b"!")
     with pytest.raises(FileExistsError), upload(*store_at(s3 / "x", s3.options), False) as sink:
         sink.write(bytes(size))
-    assert s3.contents() == {"x": b"theirs"}
+    assert s3.contents() == {"x": theirs}
+
+
+@pytest.mark.parametrize("size", [0, 4, 9 * MIB])
+@pytest.mark.parametrize("trouble", ["lost answer", "conflict"])
+def test_a_last_step_that_is_repeated_succeeds(s3, monkeypatch, pauses, size, trouble):
+    def call(store, method, path, **arguments):
+        if "IfNoneMatch" in arguments and not repeated:
+            repeated.append(method)
+            if trouble == "conflict":
+                raise refusal("ConditionalRequestConflict")
+            real(store, method, path, **arguments)
+        return real(store, method, path, **arguments)
+
+    real, repeated = s3_module.S3Store.call, []
+    monkeypatch.setattr(s3_module.S3Store, "call", call)
+    with upload(*store_at(s3 / "x", s3.options), False) as sink:
+        sink.write(b"x" * size)
+    assert repeated and s3.contents() == {"x": b"x" * size}
 
 
 def test_a_folder_that_may_not_replace_changes_nothing(place):

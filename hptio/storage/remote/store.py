@@ -5,14 +5,15 @@ import errno
 import os
 import posixpath
 import threading
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from hptio.runtime.extras import require
-from hptio.storage.names import JOURNAL, is_ignored
+from hptio.storage.names import JOURNAL, is_ignored, is_internal
 from hptio.storage.remote.source import RemoteSource
 from hptio.storage.source import Source
 from hptio.storage.urls import failures_at, is_chain, redacted
@@ -25,6 +26,10 @@ _VERSION_KEYS = frozenset(
 # These list a whole tree at once. Elsewhere, `find` passes over a folder that it cannot list.
 _FLAT_PROTOCOLS = frozenset({"s3", "gs", "abfs"})
 _LOCKS: dict[Hashable, threading.RLock] = {}
+#: Every file system in use, by its process and its id.
+_CONNECTED: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
+#: If a forked child collected these, it would take its parent's sockets out of their shared poll.
+_INHERITED: dict[tuple[int, int], Any] = {}
 
 
 class Upload(ABC):
@@ -54,10 +59,12 @@ class Store(ABC):
         self._shown = redacted(url)
 
     def _connect(self) -> None:
+        _INHERITED.update(each for each in _CONNECTED.copy().items() if each[0][0] != os.getpid())
         # fsspec changes the nested options.
         options = {k: copy.copy(v) if type(v) is dict else v for k, v in self._options.items()}
         self._fs, self.path = require("fsspec", "s3").url_to_fs(self._url, **options)
         self._pid = os.getpid()
+        _CONNECTED[self._pid, id(self._fs)] = self._fs
 
     @property
     def turn(self) -> AbstractContextManager[Any]:
@@ -133,8 +140,11 @@ class Store(ABC):
         )
         return sorted(filter(None, names))
 
-    def walk(self, folder: str) -> list[str]:
-        """The relative paths of the files at any depth, as the server spells them."""
+    def walk(self, folder: str, with_version_control: bool = False) -> list[str]:
+        """The relative paths of the files at any depth, as the server spells them.
+
+        Version control's may be among them in any case.
+        """
         protocol = self.fs.protocol
         if _FLAT_PROTOCOLS & ({protocol} if isinstance(protocol, str) else set(protocol)):
             with failures_at(self.name(folder)), self.turn:
@@ -144,18 +154,18 @@ class Store(ABC):
             # A key that ends in a slash stands for a folder.
             if files := [k[len(prefix) :] for k in keys if k.startswith(prefix) and k[-1] != "/"]:
                 return files
-        return list(self._descend(folder))
+        return list(self._descend(folder, is_internal if with_version_control else is_ignored))
 
-    def _descend(self, folder: str) -> Iterator[str]:
+    def _descend(self, folder: str, skips: Callable[[str], bool]) -> Iterator[str]:
         for entry in self._entries(folder):
             name = posixpath.basename(entry["name"].rstrip("/"))
             is_itself = entry["name"].strip("/") == folder.strip("/")
-            if is_itself or name in ("", ".", "..") or (is_ignored(name) and name != JOURNAL):
+            if is_itself or name in ("", ".", "..") or (skips(name) and name != JOURNAL):
                 continue
             path = posixpath.join(folder, name)
             kind = entry["type"] if entry["type"] in ("file", "directory") else self.kind(path)
             if kind == "directory":
-                yield from (f"{name}/{inner}" for inner in self._descend(path))
+                yield from (f"{name}/{inner}" for inner in self._descend(path, skips))
             elif kind:
                 yield name
 
@@ -171,8 +181,8 @@ class Store(ABC):
     def _fetch(self, path: str, info: Any, start: int, out: memoryview) -> int | None:
         with self.turn:
             data: bytes = self.fs.cat_file(path, start=start, end=start + len(out))
-        if len(data) == len(out):
-            out[:] = data
+        if len(data) <= len(out):
+            out[: len(data)] = data
         # Asked afterwards, so the bytes are older than the answer.
         return len(data) if version_in(self._info(path)) == version_in(info) else None
 
