@@ -227,7 +227,7 @@ def test_a_failure_leaves_no_trace(out):
 
 
 def test_without_hard_links_shards_keep_their_unique_names(out, monkeypatch):
-    monkeypatch.delattr(os, "O_TMPFILE")
+    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
     monkeypatch.setattr(os, "link", refuse)
     for tree in (OLD, OLD, NEW):
         hptio.save(tree, out, max_shard_size=2000)

@@ -76,7 +76,10 @@ def test_another_process_knows():
     result = subprocess.run(
         [sys.executable, "-m", "hptio", *command], capture_output=True, text=True
     )
-    assert result.returncode == 2 and "far/tuned/model.hpt needs" in result.stderr
+    assert (
+        result.returncode == 2
+        and f"{os.path.normpath('far/tuned/model.hpt')} needs" in result.stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,7 +87,7 @@ def test_another_process_knows():
     [
         lambda: os.rename("far/tuned/model.hpt", "far/tuned/best.hpt"),
         lambda: os.rename("far/tuned", "far/other"),
-        lambda: os.rename("../work", "../moved"),
+        lambda: (os.chdir(".."), os.rename("work", "moved"), os.chdir("moved")),
         lambda: os.chdir(shutil.copytree(".", "../copy", copy_function=shutil.copy)),
     ],
 )

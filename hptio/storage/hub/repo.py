@@ -11,7 +11,8 @@ from typing import Any
 
 from hptio.errors import warn
 from hptio.runtime.extras import require
-from hptio.storage.publish.file import publish
+from hptio.storage import platform
+from hptio.storage.publish.file import publish, refuse_name
 from hptio.storage.retries import asked_pause, retried
 from hptio.storage.stored import is_file, is_folder, size_of
 
@@ -156,7 +157,7 @@ class Repo:
     def has(self, path: str) -> bool:
         if self.files is not None:
             return path in self.files
-        if is_file(self.snapshot / path):
+        if not platform.name_fault(path) and is_file(self.snapshot / path):
             return True
         return self.is_online and retried(partial(self._head, path, self._commit), pause_after)[0]
 
@@ -169,6 +170,7 @@ class Repo:
 
     def fetch(self, path: str) -> str:
         """Its path in the cache."""
+        refuse_name(path, self.name + path)
         local = self.snapshot / path
         if not is_file(local) or (self._renewed is not None and path not in self._renewed):
             self._download(path)

@@ -135,7 +135,7 @@ def is_stream(path: str) -> bool:
 def refuse_name(name: str, path: str) -> None:
     """Raise if a new entry would get another name than this, or would be a device."""
     if fault := platform.name_fault(name):
-        raise OSError(errno.EINVAL, f"{fault}; choose another", path)
+        raise OSError(errno.EINVAL, f"{fault}; rename it", path)
 
 
 def publish(
