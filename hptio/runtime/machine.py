@@ -10,8 +10,8 @@ from pathlib import Path
 
 _GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _BUDGET_MEBIBYTES = 160
-# From Lightning's own launcher, srun and mpirun. Slurm's other counts describe the allocation.
-_JOB_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+# From Lightning's own launcher, srun and mpirun.
+_JOB_SIZES = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
 
 
 def _quotas() -> Iterator[float]:

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux read
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
     monkeypatch.setenv("HPTIO_DIRECT", "")
-    for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"):
+    for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -172,9 +172,9 @@ def test_the_environment_chooses_where_the_caller_does_not(monkeypatch):
     ("variables", "fills"),
     [
         ({"WORLD_SIZE": "2"}, True),
-        ({"SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "8"}, True),
+        ({"SLURM_NTASKS": "8"}, True),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, True),
-        ({"SLURM_NTASKS": "8"}, False),  # The batch script itself.
+        ({"SLURM_NTASKS": "1"}, False),
         ({"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}, False),
     ],
 )
