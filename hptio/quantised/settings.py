@@ -1,6 +1,6 @@
 """What the files beside a checkpoint say about its quantisation."""
 
-import posixpath
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +25,7 @@ def section(settings: Settings, key: str) -> Settings:
 
 
 def _stated(checkpoint: Checkpoint) -> Settings:
-    file = parse(posixpath.basename(checkpoint.name))
+    file = parse(os.path.basename(checkpoint.name))
     if checkpoint.format == "gguf" or (file and file.is_training_state):
         return {}
     for part in sections(read_object(checkpoint, CONFIG) or {}):

@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import subprocess
 import sys
 
@@ -104,7 +103,7 @@ def test_pipes(source):
 
 
 def test_progress_shows_on_a_terminal(source, path):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     subprocess.run(
         [*COMMAND, "convert", source, path],
         stderr=theirs,

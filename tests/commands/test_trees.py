@@ -33,7 +33,7 @@ def build(root, files):
 
 
 def files_in(root):
-    return sorted(str(path.relative_to(root)) for path in root.rglob("*") if path.is_file())
+    return sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
 
 
 def load(src):

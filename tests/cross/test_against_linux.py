@@ -23,11 +23,11 @@ def test_the_same_input_gives_the_same_bytes(tmp_path, isa):
 
 
 def test_the_same_kernels_run():
-    assert _core.supported_isas() == (REFERENCE / "isas").read_text().split()
+    assert _core.supported_isas() == (REFERENCE / "isas").read_text("utf-8").split()
 
 
 def test_the_quickstart_runs_on_a_local_copy(tmp_path):
-    _, *steps = BLOCK.findall(QUICKSTART.read_text())
+    _, *steps = BLOCK.findall(QUICKSTART.read_text("utf-8"))
     offline = os.environ | {"HF_HUB_CACHE": str(REFERENCE / "hub"), "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, "-c", FOLLOW_A_PAGE, repr(steps)]
     assert b"Paris" in subprocess.check_output(command, cwd=tmp_path, env=offline)

@@ -124,7 +124,7 @@ def test_other_files_go_along_but_no_stale_weights(like, out):
         (like / name).write_text("old")
     hptio.export(named("a"), like / "earlier", like=like)
     hptio.export(named("a"), out, like=like, dtype="float16")
-    files = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
+    files = {path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()}
     assert files == {
         "model.safetensors",
         "config.json",

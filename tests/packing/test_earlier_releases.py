@@ -60,7 +60,7 @@ def test_any_copy_is_independent(run, tmp_path, copy, part):
 
 def test_the_holder_may_be_unpacked_but_not_replaced(run):
     holder, other = run / "checkpoint-3", {"frozen": FROZEN + 1}
-    with pytest.raises(FormatError, match=r"checkpoint-\d/model\.safetensors\.hpt needs"):
+    with pytest.raises(FormatError, match=r"checkpoint-\d.model\.safetensors\.hpt needs"):
         hptio.save(other, holder, format="safetensors")
     assert_holds(run / "checkpoint-2", 2)
     hptio.unpack(holder)

@@ -126,7 +126,7 @@ def test_a_tree_with_everything(tmp_path):
             "empty/inside": None,
             ".git/lfs/objects/ab/large.safetensors": state(2),
             ".hidden": "",
-            "odd \n\udcff name": "x",
+            "odd \n\udcff name" if os.name == "posix" else "odd \u6a21 name": "x",
             "run.sh": "true",
         },
     )
@@ -317,6 +317,7 @@ def test_a_hub_cache_is_not_changed_in_place(tmp_path):
     assert_equal_states(hptio.load(tmp_path / "packed", framework="torch"), state())
 
 
+@pytest.mark.posix("names")
 def test_the_commands(tmp_path):
     big = {"w": torch.from_numpy(noise((9000,), "uint8") & 15)}
     source = build(tmp_path / "in", {"a\x1b.safetensors": big, "b.pt": big, "config.json": "{}"})

@@ -22,7 +22,7 @@ COMMANDS_TO_RUN = {README: {"pack"}, QUICKSTART: set(main.commands)}
 
 
 def name_of(page):
-    return str(page.relative_to(ROOT))
+    return page.relative_to(ROOT).as_posix()
 
 
 def commands(block):
@@ -32,7 +32,7 @@ def commands(block):
 
 
 def prose(page):
-    return BLOCK.sub("", page.read_text())
+    return BLOCK.sub("", page.read_text("utf-8"))
 
 
 def links(page):
@@ -51,14 +51,14 @@ def anchors(page):
     [
         pytest.param(page, marks=[pytest.mark.network] * (page in COMMANDS_TO_RUN))
         for page in [README, *MANUAL]
-        if "```python" in page.read_text()
+        if "```python" in page.read_text("utf-8")
     ],
     ids=name_of,
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
-    for language, block in BLOCK.findall(page.read_text()):
+    for language, block in BLOCK.findall(page.read_text("utf-8")):
         if language == "python":
             if "from zipnn" in block:  # It is compiled on installing, so only `make bench` has it.
                 pytest.importorskip("zipnn")
@@ -71,7 +71,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [README, *MANUAL], ids=name_of)
 def test_the_commands_and_their_options_exist(page):
-    shell = "".join(block for kind, block in BLOCK.findall(page.read_text()) if kind == "sh")
+    shell = "".join(block for kind, block in BLOCK.findall(page.read_text("utf-8")) if kind == "sh")
     for arguments in commands(shell):
         command = main
         while isinstance(command, click.Group) and not arguments[0].startswith("-"):
@@ -89,12 +89,14 @@ def test_links_lead_somewhere(page):
 
 def test_every_page_is_in_the_readme_and_in_the_navigation():
     assert not set(MANUAL) - {target for target, _ in links(README)}
-    listed = re.findall(r"^ +- (?:\w+: )?(\S+\.md)$", (ROOT / "mkdocs.yml").read_text(), re.M)
+    listed = re.findall(
+        r"^ +- (?:\w+: )?(\S+\.md)$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.M
+    )
     assert {ROOT / "docs" / name for name in listed if name != "index.md"} == set(MANUAL)
 
 
 def test_the_generated_reference_has_every_public_name():
-    text = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
+    text = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/api/*.md"))
     shown = set(re.findall(r"^::: hptio\.(\S+)", text, re.M))
     assert not [name for name in PUBLIC if not {name, name.rpartition(".")[0]} & shown]
 
@@ -102,7 +104,7 @@ def test_the_generated_reference_has_every_public_name():
 def test_the_promotion_table_is_true():
     short = {dtype: re.sub(r"(?<=[a-z])(ool|nt|int|loat|omplex)", "", dtype) for dtype in DType}
     by_short = {name: dtype for dtype, name in short.items()}
-    text = (ROOT / "docs/reference/tensors.md").read_text()
+    text = (ROOT / "docs/reference/tensors.md").read_text("utf-8")
     rows = [
         row.replace("*", "").strip("| ").split(" | ")
         for row in re.findall(r"^\| \*\*.*", text, re.M)

@@ -13,7 +13,7 @@ ROOT = Path(hptio.__file__).parent
 MODULES = {
     ".".join(("hptio", *file.relative_to(ROOT).with_suffix("").parts)).removesuffix(
         ".__init__"
-    ): ast.parse(file.read_text())
+    ): ast.parse(file.read_text("utf-8"))
     for file in ROOT.rglob("*.py")
 }
 

@@ -42,7 +42,7 @@ def test_the_stubs_have_the_names_and_arities_of_the_core():
                 (bound,) = ast.parse(f"def {getattr(owner, node.name).__doc__}: ...").body
                 assert arity(node) == arity(bound), node.name
 
-    stubs = ast.parse((ROOT / "hptio/_core.pyi").read_text()).body
+    stubs = ast.parse((ROOT / "hptio/_core.pyi").read_text("utf-8")).body
     compare(stubs, _core)
     names = {node.name for node in stubs if isinstance(node, ast.ClassDef | ast.FunctionDef)}
     names |= {node.target.id for node in stubs if isinstance(node, ast.AnnAssign)}
@@ -53,7 +53,7 @@ def test_the_stubs_have_the_names_and_arities_of_the_core():
 def package_files():
     """Links are followed: a header of the CUDA kernels is one, into native/."""
     return {
-        str(file.relative_to(ROOT)): file.read_bytes()
+        file.relative_to(ROOT).as_posix(): file.read_bytes()
         for file in (ROOT / "hptio").rglob("*")
         if file.is_file() and file.suffix not in (".so", ".pyc")
     }
@@ -64,7 +64,7 @@ def test_the_sdist_has_the_sources_and_nothing_built(tmp_path):
     run_python(code, tmp_path, cwd=ROOT, check=True)
     with tarfile.open(*tmp_path.glob("*.tar.gz")) as sdist:
         files = {file.name.split("/", 1)[1]: sdist.extractfile(file).read() for file in sdist}
-    native = {str(file.relative_to(ROOT)) for file in ROOT.glob("native/*/*")}
+    native = {file.relative_to(ROOT).as_posix() for file in ROOT.glob("native/*/*")}
     assert files.keys() >= {"CMakeLists.txt", "LICENSE", *native}
     assert not [name for name, data in package_files().items() if files.get(name) != data]
     assert not [name for name in files if name.startswith((".", "build", "dist"))]
@@ -111,7 +111,7 @@ assert hptio.__file__.startswith(sys.prefix)
 @pytest.mark.network
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
 def test_the_quickstart_runs_in_a_new_environment(tmp_path, request, way):
-    page = (ROOT / "docs/quickstart.md").read_text()
+    page = (ROOT / "docs/quickstart.md").read_text("utf-8")
     (_, install), *steps = re.findall(r"^```(sh|python)\n(.*?)^```", page, re.M | re.S)
     (extras,) = re.findall(r"pip install .*(\[.*\])", install)
     git = f"git+file://localhost{ROOT}"  # Older pips refuse a URL without a host.

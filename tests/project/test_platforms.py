@@ -59,7 +59,9 @@ def test_both_platforms_have_the_same_interface():
 
 
 def test_no_other_part_of_the_core_includes_a_header_of_the_system():
-    system = re.compile(r"#include <(?!\w+intrin\.h|arm_|cpuid\.h|nanobind/)\S+\.h>|__builtin_cpu_")
+    system = re.compile(
+        r"#include <(?!\w+intrin\.h|arm_|cpuid\.h|nanobind/)\S+\.h>|__builtin_cpu_\w+\("
+    )
     files = [each for each in NATIVE.glob("*/*") if each.parent.name != "platform"]
     if not files:
         pytest.skip("needs the sources")

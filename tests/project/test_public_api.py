@@ -260,7 +260,7 @@ def promises(*parts):
 
 
 def recorded():
-    return RECORD.read_text().splitlines()
+    return RECORD.read_text("utf-8").splitlines()
 
 
 def refuse_removals(record, found):

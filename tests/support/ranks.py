@@ -19,10 +19,12 @@ LOOPBACK_ONLY = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "no_proxy": "127.0.0.1",
 }
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["pytest", "hptio.distributed", "torch.distributed.checkpoint.state_dict", "torch._dynamo"]
-)
+_PRELOADED = [
+    "pytest",
+    "hptio.distributed",
+    "torch.distributed.checkpoint.state_dict",
+    "torch._dynamo",
+]
 
 
 def _run(job, rank, count, store, args):
@@ -39,9 +41,11 @@ def _run(job, rank, count, store, args):
 
 def launch(job, count, *args):
     """Run `job(rank, *args)` on every rank, and return the exit codes."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            _CONTEXT.Process(target=_run, args=(job, rank, count, f"{folder}/store", args))
+            context.Process(target=_run, args=(job, rank, count, f"{folder}/store", args))
             for rank in range(count)
         ]
         for process in ranks:

@@ -18,7 +18,7 @@ import pytest
 from hptio.storage import platform
 from tests.support import light
 
-TESTS = str(Path(__file__).parents[1])
+HPTIO = str(Path(platform.__file__).parents[2])
 NO_PRIVILEGE = 1314
 KINDS = {
     "fork": "forks, or sends a POSIX signal",
@@ -31,9 +31,11 @@ KINDS = {
 ABSENT = {
     **dict.fromkeys(("fork", "killpg", "SIGKILL", "SIGSTOP", "SIGALRM"), "fork"),
     **dict.fromkeys(("chown", "getuid", "geteuid", "seteuid", "getxattr", "setxattr"), "modes"),
-    **dict.fromkeys(("mkfifo", "posix_fadvise", "O_DIRECT", "sched_getaffinity"), "system"),
+    **dict.fromkeys(
+        ("mkfifo", "openpty", "posix_fadvise", "O_DIRECT", "sched_getaffinity"), "system"
+    ),
 }
-light.HEAVY |= {"equinox", "jaxtyping", "mfusepy", "fcntl", "resource", "termios"}
+light.HEAVY |= {"equinox", "mfusepy", "fcntl", "resource"}
 
 
 def skip(kind):
@@ -41,12 +43,17 @@ def skip(kind):
 
 
 def kind_of(error):
-    if isinstance(error, OSError | RuntimeError) and "not work on Windows" in str(error):
+    if "not work on Windows" in str(error):
         return "refused"
+    if "cannot find context for 'fork" in str(error):
+        return "fork"
     if getattr(error, "winerror", None) == NO_PRIVILEGE:  # hptio has an error of its own.
         return "links"
-    is_the_tests = traceback.extract_tb(error.__traceback__)[-1].filename.startswith(TESTS)
-    return ABSENT.get(error.name) if isinstance(error, AttributeError) and is_the_tests else None
+    if any(frame.filename.startswith(HPTIO) for frame in traceback.extract_tb(error.__traceback__)):
+        return None
+    if isinstance(error, OSError) and error.errno == errno.EINVAL and error.filename:
+        return "names" if platform.name_fault(os.path.basename(error.filename)) else None
+    return ABSENT.get(error.name) if isinstance(error, AttributeError) else None
 
 
 def skipping():
@@ -73,7 +80,7 @@ def pytest_runtest_call():
 def pytest_terminal_summary(terminalreporter):
     def kind(report):
         reason = report.longrepr[2].removeprefix("Skipped: ")
-        is_absent = re.search(r"fcntl|resource|termios|/proc|Linux|sync_file_range", reason)
+        is_absent = re.search(r"fcntl|resource|/proc|Linux|sync_file_range", reason)
         return KINDS["system"] if is_absent else reason
 
     counts = Counter(map(kind, terminalreporter.stats.get("skipped", ())))

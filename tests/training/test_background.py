@@ -185,6 +185,7 @@ def test_a_failure_that_nobody_has_seen_fails_the_program(tmp_path, code, fails)
     assert (tmp_path / "log").read_text() == "cleaned up"
 
 
+@pytest.mark.posix("fork")
 def test_a_forked_child_does_not_wait_for_its_parents_saves(tmp_path):
     code = """
 manager = hptio.CheckpointManager("run")
@@ -340,7 +341,7 @@ def test_steps_at_a_url(url, tmp_path, request):
     fs.pipe_file(f"{folder}/step-00000040.hpt", b"damaged")
     with pytest.warns(hptio.HptioWarning, match="restored step 30"):
         assert_same(manager.restore(), state_at(30))
-    with pytest.warns(hptio.HptioWarning, match="will move to .*/abandoned"):
+    with pytest.warns(hptio.HptioWarning, match="will move to .*abandoned"):
         manager.save(3, state_at(3))
     assert_same(manager.restore(), state_at(3))
     assert manager.steps() == [2, 3]

@@ -154,7 +154,9 @@ def test_a_damaged_or_absurd_cache_gives_the_defaults(cache, content):
     assert chosen(READ_SIZE) == 8 * MIB
 
 
-@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo, lambda path: os.symlink(path, path)])
+@pytest.mark.parametrize(
+    "make", [os.mkdir, lambda path: os.mkfifo(path), lambda path: os.symlink(path, path)]
+)
 def test_a_cache_that_is_no_file_is_passed_over(cache, make):
     make(cache)
     assert read_cache() == {}

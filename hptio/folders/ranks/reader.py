@@ -1,6 +1,6 @@
 """Opening a folder of ranks. No piece is used before its file is known to be the right one."""
 
-import posixpath
+import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -34,7 +34,7 @@ Link: TypeAlias = Callable[[Checkpoint, Source], None]
 
 def is_manifest(source: Source, head: bytes) -> bool:
     # The name will do too, so that damage to the magic is reported as damage.
-    return head.startswith(MAGIC) or posixpath.basename(source.name) == MANIFEST
+    return head.startswith(MAGIC) or os.path.basename(source.name) == MANIFEST
 
 
 def open_rank_file(folder: Folder, manifest: Manifest, rank: int) -> Source:

@@ -1,5 +1,6 @@
 """Whether a file or a folder is one of these sets. Their readers are imported only if so."""
 
+import os
 import posixpath
 import re
 from collections.abc import Callable
@@ -45,7 +46,7 @@ def _has_slices(part: Checkpoint) -> bool:
     """torch states offsets in the files of a whole model too, where they are all 0."""
     if not (stated := part.metadata.get("DCP_SHARDING_INFO")):
         return False
-    is_named = SLICES_FILE.fullmatch(posixpath.basename(part.name))
+    is_named = SLICES_FILE.fullmatch(os.path.basename(part.name))
     return bool(is_named or re.search(r'"saved_offsets":\s*\[[0,\s]*[1-9]', stated))
 
 
@@ -58,7 +59,7 @@ def _is_of_one_rank(part: Checkpoint, options: LoadOptions) -> bool:
 def _with_keras_shards(shard: Checkpoint, folder: Folder, index: str, read: Read) -> Checkpoint:
     from hptio.folders.sets.keras import groups_by_shard, read_keras
 
-    if original_name(posixpath.basename(shard.name)) not in groups_by_shard(folder.open(index)):
+    if original_name(os.path.basename(shard.name)) not in groups_by_shard(folder.open(index)):
         return shard
     shard.close()
     return read_keras(folder.open(index), folder, read)

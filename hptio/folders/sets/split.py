@@ -1,6 +1,6 @@
 """A GGUF model in several parts, as llama.cpp splits one."""
 
-import posixpath
+import os
 import re
 from contextlib import ExitStack
 
@@ -27,7 +27,7 @@ def joined(part: Checkpoint, folder: Folder | None, read: Read) -> Checkpoint:
     if not re.fullmatch(r"[0-9]{1,5}", stated) or (count := int(stated)) < 2:
         return part
     # They follow from the name of one part, and never from its content.
-    names = parts_of(posixpath.basename(part.name))
+    names = parts_of(os.path.basename(part.name))
     names = names if len(names) == count else []
     if not (names or part.format.startswith("gguf")):
         return part
@@ -36,7 +36,7 @@ def joined(part: Checkpoint, folder: Folder | None, read: Read) -> Checkpoint:
         return _alone(part, count, missing)
     with ExitStack() as opened:
         opened.enter_context(part)
-        own = posixpath.basename(part.name)
+        own = os.path.basename(part.name)
         parts = [
             part if name == own else opened.enter_context(read(folder.open(name))) for name in names
         ]
