@@ -38,10 +38,12 @@ def _in_use(folder: WritableFolder, how: str = "is saving to") -> HptioError:
 
 
 def _unlock(descriptor: int, path: str) -> None:
-    with suppress(OSError):
-        if platform.is_at(descriptor, path):
-            platform.remove(path)
-    os.close(descriptor)
+    try:
+        with suppress(OSError):
+            if platform.is_at(descriptor, path):
+                platform.remove(path)
+    finally:
+        os.close(descriptor)
 
 
 class _LockedFile:

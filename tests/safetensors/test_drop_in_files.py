@@ -145,7 +145,7 @@ def test_a_mapped_tensor_keeps_its_values_when_its_file_is_saved_over(tmp_path):
     pytest.importorskip("torch")
     save_file(TENSORS, path := tmp_path / "model.safetensors")
     tensor = safe_open(path, "pt").get_tensor("layer.7")
-    assert str(path) in open("/proc/self/maps").read()  # noqa: SIM115
+    assert os.name == "nt" or str(path) in open("/proc/self/maps").read()  # noqa: SIM115
     save_file({"w": np.zeros(1)}, path)
     assert_same(tensor.numpy(), TENSORS["layer.7"])
 

@@ -25,6 +25,7 @@ from hptio.integrations.pretrained.sources import (
 )
 from hptio.integrations.pretrained.stand_ins import LIBRARIES, SAFE_OPEN
 from hptio.schema.bases import as_base
+from hptio.storage import platform
 from hptio.storage.folder import StorageOptions
 from hptio.storage.urls import as_path, is_url
 from hptio.tensor.frameworks import Decode, check_decode
@@ -52,7 +53,7 @@ def _call(cls: Any, path: Any, kwargs: dict[str, Any]) -> Any:
 
 def _request(cls: Any, kwargs: dict[str, Any]) -> Request:
     all_kwargs = {**(kwargs.get("model_kwargs") or {}), **kwargs}
-    subfolder = posixpath.normpath(os.fspath(all_kwargs.get("subfolder") or "."))
+    subfolder = posixpath.normpath(platform.slashed(os.fspath(all_kwargs.get("subfolder") or ".")))
     if subfolder.partition("/")[0] in ("", ".."):
         raise ValueError(f"subfolder must lie inside the folder, which {subfolder!r} does not")
     return Request(
