@@ -85,6 +85,7 @@ def test_a_traced_tensor_has_no_value(function):
         hptio.fuse(function)(WIDE_A)
 
 
+@pytest.mark.posix("system")
 def test_no_temporary_is_full_size():
     code = """
 import hptio, numpy

@@ -78,6 +78,7 @@ def test_torch_float4_pairs_match_the_reference(tmp_path):
     )
 
 
+@pytest.mark.posix("system")
 def test_a_survivor_pins_little_of_its_load(path):
     hptio.save([np.zeros(1 << 18, np.float32) for _ in range(128)], path)
     code = """
