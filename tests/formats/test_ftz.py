@@ -152,8 +152,9 @@ def test_halves_are_written_as_hpt_writes_them_and_come_back():
     data = saved({"w": weights(2), **halves}, format="ftz")
     assert b'"h":15872,"more":[49152]' in data
     assert_same(hptio.load(data), {"w": weights(2), **halves})
-    with pytest.warns(HptioWarning, match="'h' as its bits"):
-        saved(halves, format="ftz")
+    assert_same(hptio.load(saved(halves, format="ftz")), halves)
+    with pytest.raises(hptio.FormatError, match="halves from integers"):
+        saved(halves["more"], format="ftz")
 
 
 def test_a_conversion_keeps_the_flavour_and_the_names_of_types(tmp_path):

@@ -50,6 +50,7 @@ class _Records:
         self.halves: list[Any] = []
 
     def __call__(self, fields: dict[str, Any]) -> Node:
+        self.halves += fields.pop(records.HALVES_KEY, [])
         return self._tensor(fields) if records.is_record(fields) else fields
 
     def _dtype(self, name: str, size: int, nbytes: int) -> DType:
@@ -91,7 +92,6 @@ class _Records:
         if size and any(length > 1 and found != stride for length, found, stride in in_order):
             raise ValueError("a tensor's strides are not those of C order")
         self.checksums &= algo in ("gzip", "zlib")
-        self.halves += record.get(records.HALVES_KEY, [])
         tensor = records.HptTensor(
             data,
             0,

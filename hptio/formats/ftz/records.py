@@ -23,7 +23,7 @@ ALGOS = {"NoCompression": "none", "Gzip": "gzip", "Deflate": "deflate", "Zlib": 
 SAVER_ALGO_KEY, STRUCT_ALGO_KEY = "compress_algo", "compression_algo"
 #: Ours, and ignored by Hpt, which has no rank 0: the shape is () although the record says [1].
 SCALAR_KEY = "hptio_scalar"
-#: Ours too, in the first record: the path and the dtype of each field that holds a half's bits.
+#: Ours too, in the first record or else at the top: the path and dtype of each half's field.
 HALVES_KEY = "hptio_halves"
 HALVES = ("float16", "bfloat16")
 

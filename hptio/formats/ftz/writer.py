@@ -117,12 +117,13 @@ class _Document:
         self.entries.append(_Entry(tensor, algo, level, record))
         return record
 
-    def mark_halves(self) -> None:
-        """Hpt ignores unknown keys in a record, so that is where hptio finds their types again."""
-        if self.halves and self.entries:
-            self.entries[0].record[records.HALVES_KEY] = self.halves
-        else:
-            self.changed += [f"{dotted(path)!r} as its bits" for path, _ in self.halves]
+    def mark_halves(self, root: Any) -> None:
+        """Hpt ignores unknown keys in an object, so that is where hptio finds their types again."""
+        if not self.halves:
+            return
+        if not isinstance(holder := self.entries[0].record if self.entries else root, dict):
+            raise FormatError("ftz cannot tell these halves from integers; put them in a dict")
+        holder[records.HALVES_KEY] = self.halves
 
     def report(self) -> None:
         if names := ", ".join(self.nulled):
@@ -176,7 +177,7 @@ def write(content: Content, sink: Sink, workers: Workers) -> None:
     check_metadata(content, "ftz")
     document = _Document(content, saver=is_flat(content.root) and not _is_struct(content.root))
     root, entries = document.value(content.root, ()), document.entries
-    document.mark_halves()
+    document.mark_halves(root)
     document.report()
     if all(entry.algo == "none" for entry in entries):
         sink.write(_preamble(sum(entry.tensor.nbytes for entry in entries)))
