@@ -1,15 +1,18 @@
 """Hooks for accelerate's `save_state` and `load_state`: models and optimizers as `.hpt`."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from hptio.api.loading import load_into
-from hptio.api.saving import save
+from hptio.api.saving import prepare
 from hptio.compress import Compress
 from hptio.errors import FormatError
+from hptio.folders.names import ModelName
+from hptio.folders.options import SaveOptions
 from hptio.folders.transaction import Transaction
+from hptio.folders.writing import write
 from hptio.integrations.optimizers import load_optimizer
+from hptio.runtime.workers import Workers
 from hptio.schema.bases import lasting_base
 from hptio.storage.folder import LocalFolder
 from hptio.training.bases import base_to_resume
@@ -18,12 +21,17 @@ __all__ = ["register_hooks"]
 
 #: With these, accelerate has written the state before it calls a hook, or moves it by itself.
 _UNFIT = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "XLA")
-_OURS = re.compile(r"(model|optimizer)(_\d+)?\.hpt")
-_STOCK = re.compile(r"model(_\d+)?\.safetensors|(pytorch_model|optimizer)(_\d+)?\.bin")
 
 
-def _file(folder: str, stem: str, number: int) -> Path:
-    return Path(folder, f"{stem}_{number}.hpt" if number else f"{stem}.hpt")
+def _stem(kind: str, number: int) -> str:
+    return f"{kind}_{number}" if number else kind
+
+
+def _stock_names(stem: str) -> set[str]:
+    """What accelerate would call the file. Any others may be another hook's."""
+    if stem.startswith("model"):
+        return {f"{stem}.safetensors", f"pytorch_{stem}.bin"}
+    return {f"{stem}.bin"}
 
 
 def _take_optimizers(accelerator: Any) -> list[Any]:
@@ -73,38 +81,40 @@ def register_hooks(
     base = lasting_base(base, None)
 
     def on_save(models: list[Any], weights: list[Any], folder: str) -> None:
-        saves = [
-            (state, _file(folder, "model", number), None if number else base)
-            for number, state in enumerate(weights)
-        ]
+        states = {_stem("model", number): state for number, state in enumerate(weights)}
         weights.clear()
         for number, optimizer in enumerate(_take_optimizers(accelerator)):
-            saves.append((optimizer.state_dict(), _file(folder, "optimizer", number), None))
+            states[_stem("optimizer", number)] = optimizer.state_dict()
         on_each_node = accelerator.project_configuration.save_on_each_node
         if not (accelerator.is_local_main_process if on_each_node else accelerator.is_main_process):
             return
-        for state, path, over in saves:
-            save(state, path, base=over, compress=compress)
-        written, home = {path.name for _, path, _ in saves}, LocalFolder(str(folder))
-        with Transaction(home, replaces_models=False) as change:
-            for name in home.names():
-                if name not in written and (_STOCK.fullmatch(name) or _OURS.fullmatch(name)):
+        home, options = f"{folder}/", SaveOptions(compress=compress)
+        # All or none, since new weights would resume with an old optimizer and no error.
+        with Transaction(LocalFolder(home), replaces_models=False) as change, Workers() as workers:
+            for stem, state in states.items():
+                saving, over = prepare(state, home, options), base if stem == "model" else None
+                dest = saving.destination.for_model(ModelName(stem), "", over)
+                write(saving.content, dest, workers, change)
+                for name in _stock_names(stem):
                     change.remove(name)
 
     def on_load(models: list[Any], folder: str) -> None:
-        names = LocalFolder(str(folder)).names()
-        if not any(map(_OURS.fullmatch, names)):
+        names = set(LocalFolder(str(folder)).names())
+        stems = [_stem("model", number) for number in range(len(models))]
+        stems += [_stem("optimizer", number) for number in range(len(accelerator._optimizers))]
+        if names.isdisjoint(f"{stem}.hpt" for stem in stems):
             return
-        if stock := ", ".join(filter(_STOCK.fullmatch, names)):
+        if stock := ", ".join(sorted(name for s in stems for name in names & _stock_names(s))):
             raise FormatError(
                 f"{folder} holds two checkpoints: .hpt files, and {stock}. Remove the older"
             )
-        for number, model in enumerate(models):
-            path = _file(folder, "model", number)
-            load_into(model, path, base=None if number else base_to_resume(path, base))
+        for owner, stem in zip([*models, *_take_optimizers(accelerator)], stems, strict=True):
+            path = Path(folder, f"{stem}.hpt")
+            if stem.startswith("optimizer"):
+                load_optimizer(owner, path, accelerator.num_processes)
+            else:
+                load_into(owner, path, base=base_to_resume(path, base) if stem == "model" else None)
         models.clear()
-        for number, optimizer in enumerate(_take_optimizers(accelerator)):
-            load_optimizer(optimizer, _file(folder, "optimizer", number), accelerator.num_processes)
 
     return (
         accelerator.register_save_state_pre_hook(on_save),

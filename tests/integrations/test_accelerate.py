@@ -111,13 +111,32 @@ def test_weights_over_a_base(stock, tmp_path):
     assert resumed.resume(tmp_path / "ours") == stock and torch.equal(resumed.first.table, table)
 
 
-def test_a_failed_save_leaves_the_accelerator_its_optimizers(stock, tmp_path):
-    job = Job(0)
-    failing = mock.patch("hptio.integrations.accelerate.save", side_effect=OSError("no room"))
-    with failing, pytest.raises(OSError, match="no room"):
-        job.accelerator.save_state(tmp_path / "ours")
-    job.save_and_go_on(tmp_path / "ours")
-    assert Job(1).resume(tmp_path / "ours") == stock
+def test_a_failed_save_leaves_the_last_one_whole_and_the_optimizers_in_place(stock, tmp_path):
+    job, folder = Job(0), tmp_path / "ours"
+    job.save_and_go_on(folder)
+    failing = mock.patch.object(job.steppers[1], "state_dict", return_value={"code": print})
+    with failing, pytest.raises(hptio.SchemaError, match="code"):
+        job.accelerator.save_state(folder)
+    assert Job(1).resume(folder) == stock
+    assert job.save_and_go_on(folder) == Job(1).resume(folder) != stock
+
+
+def test_the_files_of_another_hook_stay_its_own(stock, tmp_path):
+    def job(seed):
+        def on_save(models, weights, folder):
+            torch.save(weights.pop(), f"{folder}/pytorch_model_1.bin")
+
+        def on_load(models, folder):
+            models.pop().load_state_dict(torch.load(f"{folder}/pytorch_model_1.bin"))
+
+        made = Job(seed, hooks=False)
+        made.accelerator.register_save_state_pre_hook(on_save)
+        made.accelerator.register_load_state_pre_hook(on_load)
+        register_hooks(made.accelerator)
+        return made
+
+    job(0).save_and_go_on(tmp_path / "ours")
+    assert job(1).resume(tmp_path / "ours") == stock
 
 
 def test_strategies_that_pass_by_the_hooks_are_refused():
