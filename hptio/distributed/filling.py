@@ -43,6 +43,7 @@ from hptio.schema.hints import ANY, Hint
 from hptio.schema.matching import ABSENT, Matcher
 from hptio.schema.optimizers import is_optimizer, load_state
 from hptio.schema.records import is_record
+from hptio.schema.targets import overlaps_itself
 from hptio.schema.values import MismatchError, describe
 from hptio.tensor import DType, Tensor
 from hptio.tensor.frameworks import from_bytes
@@ -355,6 +356,8 @@ class Filling(Matcher):
             raise MismatchError(str(error)) from error
         if dtype.kind == "packed":
             raise MismatchError(f"{dtype} is packed, and cannot be cut; view it as uint8")
+        if any(overlaps_itself(each.values.shape, each.values.stride()) for each in shards):
+            raise MismatchError("it is broadcast or overlapping; pass a copy")
         if source := self.source_for(node, dtype, shape, path):
             self._filled.add(_memory(target if isinstance(target, torch.Tensor) else values))
             if source.dtype != dtype:

@@ -93,7 +93,7 @@ def _setter(
     return set_item
 
 
-def _overlaps_itself(shape: Shape, strides: Shape) -> bool:
+def overlaps_itself(shape: Shape, strides: Shape) -> bool:
     reach = 0
     for step, length in sorted(zip(map(abs, strides), shape, strict=True)):
         if length > 1 and step <= reach:
@@ -124,7 +124,7 @@ def _writable_layout(value: Any) -> tuple[Hashable, DType, Shape]:
         writable = tensor.storage.flags.writeable
     if 0 in shape:
         return id(value), dtype, shape
-    if not writable or _overlaps_itself(held, strides):
+    if not writable or overlaps_itself(held, strides):
         raise TypeError("it is read-only, broadcast, overlapping or a lazy view; pass a copy")
     return identity(value, framework), dtype, shape
 

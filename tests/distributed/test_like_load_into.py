@@ -159,3 +159,9 @@ def load_modules(rank, folder):
 
 def test_sharded_modules_and_the_stages_of_a_pipeline(tmp_path):
     run(load_modules, 2, tmp_path)
+
+
+def test_a_broadcast_tensor_is_refused(tmp_path):
+    hptio.save({"w": torch.arange(2.0)}, path := tmp_path / "a.hpt")
+    with pytest.raises(hptio.SchemaError, match="broadcast"):
+        hd.load({"w": torch.zeros(1).expand(2)}, path)
