@@ -7,6 +7,7 @@ import operator
 import os
 import sys
 import threading
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -242,8 +243,13 @@ class CheckpointManager:
         self._settle()  # Until then, the background is using the ranks' group.
         ranks.on_each(self.wait)
         step = ranks.agree(lambda: _checked(step), _the_same)
+        # In a pipeline, only the last stage has the loss.
+        given: dict[str, float] = ranks.agree(
+            lambda: {name: float(value) for name, value in (metrics or {}).items()},
+            lambda offers: dict(ChainMap(*offers)),
+        )
         metadata, plan = ranks.on_first(
-            lambda: (dict(self._options_with(metrics).metadata or {}), self._plan(step))
+            lambda: (dict(self._options_with(given).metadata or {}), self._plan(step))
         )
         place = self._place.address(folder_name(step))
         share = Share(ranks, state, place, replace(self._options, metadata=metadata))
