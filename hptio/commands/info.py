@@ -10,7 +10,7 @@ from hptio.checkpoint.tree import dotted, leaves
 from hptio.commands.reading import Opener, require_any
 from hptio.errors import CorruptError, FormatError, listing, warn
 from hptio.folders.inventory import Component, Inventory, take_inventory
-from hptio.folders.names import STEP_FILE
+from hptio.folders.names import STEP_HEAD, newest_step
 from hptio.folders.options import LoadOptions
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
@@ -119,7 +119,9 @@ def summarise(
     if unreadable:
         warn(listing("these cannot be read", unreadable))
     require_any(found, tree)
-    models = [tree.main] if STEP_FILE.fullmatch(tree.main.path) else tree.models
+    is_run = not tree.main.path or STEP_HEAD.fullmatch(tree.main.path)
+    newest = is_run and newest_step(each.path for each in tree.models)
+    models = [each for each in tree.models if each.path == newest] or tree.models
     total = _total({each: found[each] for each in models if each in found} or found)
     if family := _family(tree):
         total["family"] = family

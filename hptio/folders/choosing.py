@@ -18,12 +18,13 @@ from hptio.folders.names import (
     PIN,
     RANK_FILE,
     SLICES_FILE,
-    STEP_FILE,
+    STEP_HEAD,
     ModelName,
     WeightsFile,
     is_export,
     is_later_part,
     keras_index_of,
+    newest_step,
     parse,
     parts_of,
     unpacked,
@@ -71,7 +72,7 @@ def _current(names: Collection[str]) -> list[WeightsFile]:
 
 def _without_lesser(chosen: list[WeightsFile], has_config: bool) -> list[WeightsFile]:
     """As transformers would pass them over, and steps before the newest."""
-    if len(chosen) > 1 and all(STEP_FILE.fullmatch(file.name) for file in chosen):
+    if len(chosen) > 1 and all(STEP_HEAD.fullmatch(file.name) for file in chosen):
         return [max(chosen, key=lambda file: (len(file.name), file.name))]
     models = {file.model for file in chosen}
     is_clear = has_config and ModelName() in {f.model for f in chosen if f.is_model}
@@ -226,6 +227,12 @@ def read_model(folder: Folder, present: list[str], read: Read) -> Checkpoint:
     """The folder's one model, or an error that says why it has none."""
     names = heads_in(folder, present)
     pairs = rival_forms(names, dict.fromkeys(present))
+    # A sharded step is a subfolder, and so is not among the names.
+    is_run = names and all(map(STEP_HEAD.fullmatch, names))
+    if is_run and (step := newest_step(folder.walk())) and "/" in step:
+        raise FormatError(
+            f"the newest step of {folder.name} is sharded; name its folder {step.split('/')[0]!r}"
+        )
     if not names and any(map(RANK_FILE.fullmatch, present)):
         raise FormatError(
             f"{folder.name} holds the files of ranks but no {MANIFEST}: its save never finished, "

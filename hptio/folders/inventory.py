@@ -25,11 +25,13 @@ from hptio.folders.names import (
     MANIFEST,
     PIN,
     RANK_FILE,
+    STEP_HEAD,
     ModelName,
     WeightsFile,
     is_later_part,
     is_training_state,
     keras_index_of,
+    newest_step,
     parse,
     parts_of,
     unpacked,
@@ -195,6 +197,7 @@ class _Finder:
                 self._names[posixpath.dirname(path)].append(posixpath.basename(path))
         top = [path for path in paths if "/" not in path]
         heads = heads_in(folder, top + self._pins("", top))
+        heads = [h for h in heads if not STEP_HEAD.fullmatch(h) or h == newest_step(paths)]
         is_free = not any(each.is_main for each in sets)
         self._main = heads[0] if len(heads) == 1 and is_free else None
 

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -21,12 +21,15 @@ MANIFEST = "ranks.manifest"
 RANK_FILE = re.compile(r"rank-[0-9]{5,}-[0-9a-f]{16}\.hpt")
 GGUF_PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf(?:\.\w+)?)", re.IGNORECASE)
 SLICES_FILE = re.compile(
-    r"shard-[0-9]{5,}-model-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.safetensors(\.hpt)?"
+    r"shard-(?P<rank>[0-9]{5,})-model-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})"
+    r"\.safetensors(\.hpt)?"
 )
 KERAS_INDEX = ".weights.json"
 ORBAX_TREE, ORBAX_STEP, OCDBT_MANIFEST = "_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt"
 ZARR_HEADERS = (".zarray", "zarr.json")
-STEP_FILE = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.hpt")
+ZARR_CHUNK = re.compile(r"[^./][^/]*/[0-9]+(\.[0-9]+)*")
+#: The file that makes a step of a `CheckpointManager`, by its path in the run's folder.
+STEP_HEAD = re.compile(rf"step-([0-9]{{8}}|[1-9][0-9]{{8,}})\.(hpt|ranks/{re.escape(MANIFEST)})")
 #: With a file's name after it, an empty file which says that this one stands for its model.
 PIN = ".hptio-head-"
 
@@ -43,7 +46,7 @@ _TORCH_STEMS = {"model": "pytorch_model", "open_clip_model": "open_clip_pytorch_
 _COMMON_STEMS = {torch: common for common, torch in _TORCH_STEMS.items()}
 # What transformers' Trainer and Accelerate leave beside the weights.
 _TRAINING_STATE = re.compile(
-    r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?"
+    r"(training_args|optimizer|scheduler|scaler|rng_state|random_states|dl_state_dict)(_\d+)?"
 )
 _CONFIG = re.compile(
     r"""(\w+_)?config(_\w+)?\.json | (model_index|modules)\.json
@@ -53,6 +56,12 @@ _CONFIG = re.compile(
     | (configuration|modeling|tokenization|(\w+_)?processing)_\w+\.py""",
     re.VERBOSE,
 )
+#: Weights come in ever more formats, so this lists what is known to hold none.
+_DOCUMENTS = {
+    *("", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".xml", ".csv", ".tsv"),
+    *(".txt", ".md", ".rst", ".html", ".pdf", ".py", ".sh", ".ipynb", ".jinja", ".vocab", ".bpe"),
+    *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".wav", ".flac", ".mp3", ".mp4"),
+}
 # The variants after a shard's number and before `.index` are those of older diffusers.
 _WEIGHTS_FILE = re.compile(
     rf"""(?P<stem>[^.].*?)
@@ -180,6 +189,12 @@ def is_config(name: str) -> bool:
     return bool(_CONFIG.fullmatch(name))
 
 
+def is_document(path: str) -> bool:
+    name = posixpath.basename(path)
+    is_listed = is_config(name) or posixpath.splitext(name)[1].lower() in _DOCUMENTS
+    return is_listed and not name.endswith(INDEX_SUFFIX)
+
+
 def parts_of(name: str) -> list[str]:
     """All the parts of the split GGUF model that this is one of, if it is."""
     if not (part := GGUF_PART.fullmatch(name)):
@@ -188,10 +203,26 @@ def parts_of(name: str) -> list[str]:
 
 
 def array_of(key: str, arrays: Container[str]) -> str:
-    """The nearest of these zarr arrays that a key lies below, or the empty string."""
+    """The nearest of these folders that a key lies below, or the empty string."""
     while (key := key.rpartition("/")[0]) and key not in arrays:
         pass
     return key
+
+
+def orbax_items(paths: list[str]) -> dict[str, list[str]]:
+    """The subfolders of a step that hold trees, at any depth, each with the paths below it."""
+    splits = map(posixpath.split, paths)
+    homes = {home for home, name in splits if home and name in (ORBAX_TREE, OCDBT_MANIFEST)}
+    items: dict[str, list[str]] = {home: [] for home in sorted(homes) if not array_of(home, homes)}
+    for path in paths:
+        if item := array_of(path, items):
+            items[item].append(path[len(item) + 1 :])
+    return items
+
+
+def newest_step(paths: Iterable[str]) -> str | None:
+    steps = [(int(step[1]), step[0]) for step in map(STEP_HEAD.fullmatch, paths) if step]
+    return max(steps)[1] if steps else None
 
 
 def keras_index_of(path: str) -> str | None:

@@ -7,22 +7,9 @@ from dataclasses import replace
 from hptio.errors import FormatError, listing
 from hptio.folders.index import json_in
 from hptio.folders.inventory import Inventory, Role
-from hptio.folders.names import INDEX_SUFFIX, RUNTIME_STEMS, ModelName, is_config, is_export, parse
+from hptio.folders.names import RUNTIME_STEMS, ModelName, is_config, is_document, is_export, parse
 from hptio.folders.plan import Present
 from hptio.storage.folder import Folder
-
-#: Weights come in ever more formats, so this lists what is known to hold none.
-_DOCUMENTS = {
-    *("", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".xml", ".csv", ".tsv"),
-    *(".txt", ".md", ".rst", ".html", ".pdf", ".py", ".sh", ".ipynb", ".jinja", ".vocab", ".bpe"),
-    *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".wav", ".flac", ".mp3", ".mp4"),
-}
-
-
-def _is_document(path: str) -> bool:
-    name = posixpath.basename(path)
-    is_listed = is_config(name) or posixpath.splitext(name)[1].lower() in _DOCUMENTS
-    return is_listed and not name.endswith(INDEX_SUFFIX)
 
 
 def _parts(folder: Folder, paths: list[str]) -> list[str]:
@@ -42,7 +29,7 @@ def without_old_weights(tree: Inventory) -> Inventory:
         return tree
     parts = tuple(_parts(tree.folder, tree.others))
     weights = [path for each in tree.components for path in each.files]
-    weights += [path for path in tree.others if not _is_document(path)]
+    weights += [path for path in tree.others if not is_document(path)]
     # A folder with weights goes as a whole, since its config and tokenizer are theirs.
     left_out = {path.partition("/")[0] for path in weights if not path.startswith(parts)}
 
@@ -66,7 +53,7 @@ def _is_sought(name: str) -> bool:
     if file := parse(name):
         return file.model.is_usual
     is_model = is_export(name) and "model" in name
-    return not _is_document(name) and (is_model or name.partition(".")[0] in RUNTIME_STEMS)
+    return not is_document(name) and (is_model or name.partition(".")[0] in RUNTIME_STEMS)
 
 
 def refuse_leftovers(dest: Folder, origin: Folder | None, model: ModelName, force: bool) -> None:

@@ -13,12 +13,14 @@ from hptio.folders.choosing import exports_among
 from hptio.folders.inventory import Component, Inventory, Role
 from hptio.folders.names import (
     RUNTIME_STEMS,
-    STEP_FILE,
+    STEP_HEAD,
+    is_document,
     is_export,
     is_training_state,
     keras_index_of,
     parse,
 )
+from hptio.formats.common.omissions import NoArraysError
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.registry import HEAD_BYTES, HPT, READABLE
 from hptio.storage.folder import Folder
@@ -26,21 +28,26 @@ from hptio.storage.folder import Folder
 _MOST_LISTED = 20
 #: Files that hold weights, or head some, and are no checkpoint by themselves.
 _PART = re.compile(
-    r"(.*/)?(\.zarray|zarr\.json|manifest\.ocdbt|.*\.distcp|.*\.data-\d+-of-\d+|shard-\d+-model-.*)"
+    r"(.*/)?(\.zarray|zarr\.json|manifest\.ocdbt|shard-\d+-model-.*)"
+    r"|.*\.(distcp|joblib|data-\d+-of-\d+)"
 )
-#: The ranks' files that a whole model was gathered from, and ZeRO's of other steps.
-_GATHERED = re.compile(
-    r".*_states\.pt(\.hpt)?"
-    r"|(pytorch_model_fsdp_\d+/|sharded/)?([^/]*\.distcp|shard-\d+-model-[^/]*)"
+#: The files of ZeRO's ranks, of any step.
+_ZERO = re.compile(r".*[_-](model|optim)_states\.pt(\.hpt)?")
+#: What a usual model was made from: the files of ranks, a Trainer's steps, its maker's own format.
+_SOURCE = re.compile(
+    r"(pytorch_model_fsdp_\d+/|sharded/)?([^/]*\.distcp|shard-\d+-model-[^/]*)"
     r"|pytorch_model_fsdp(_\d+)?\.bin(\.hpt)?|(ocdbt\.process_\w+/)?manifest\.ocdbt"
+    r"|checkpoint-\d+/.*|original/(consolidated|model)[.-][^/]*"
 )
 #: The same model, exported for another runtime.
-_EXPORTED = re.compile(r"(onnx|openvino|coreml)/.*|[^/]*model[^/]*\.onnx(\.hpt)?")
+_EXPORTED = re.compile(
+    r"(onnx|openvino|coreml)/.*|(encoder_|decoder_|decoder_with_past_)?model[^/]*\.onnx(\.hpt)?"
+)
 _COMPRESSED = (".gz", ".zst")
 
 
-def _holds_tensors(folder: Folder, path: str) -> bool:
-    """Whether a file that is named like weights has any. If that cannot be told, it may."""
+def _holds_tensors(folder: Folder, path: str, is_named: bool = True) -> bool:
+    """If that cannot be told, a file may hold some if it `is_named` like weights."""
     if path.endswith(_COMPRESSED):  # Looking inside would decompress all of it.
         name = posixpath.splitext(posixpath.basename(path))[0]
         return bool(parse(name)) or is_export(name)
@@ -50,12 +57,13 @@ def _holds_tensors(folder: Folder, path: str) -> bool:
         head = source.read(0, HEAD_BYTES)
         if not (format := next((each for each in READABLE if each.recognises(source, head)), None)):
             return False
+        if format.suffix in _COMPRESSED:
+            return is_named
         try:
             with format.parse(source, ReadOptions()) as checkpoint:
                 return bool(len(checkpoint) or checkpoint.omitted)
         except (HptioError, ImportError) as error:
-            # A pickle without arrays is refused as no checkpoint.
-            return not (format.name in ("pickle", "flax") and isinstance(error, FormatError))
+            return is_named and not isinstance(error, NoArraysError)
 
 
 def _is_form_of(main: Component, path: str) -> bool:
@@ -63,16 +71,17 @@ def _is_form_of(main: Component, path: str) -> bool:
     inside, name = posixpath.split(path)
     own = parse(posixpath.basename(main.path))
     if own is None:  # A set, or an export.
-        return bool(main.path and re.fullmatch(r".*_states\.pt(\.hpt)?", name))
-    if own.model.is_usual and (_GATHERED.fullmatch(path) or _EXPORTED.fullmatch(path)):
+        return bool(main.path and _ZERO.fullmatch(path))
+    if own.model.is_usual and any(each.fullmatch(path) for each in (_ZERO, _SOURCE, _EXPORTED)):
+        return True
+    if STEP_HEAD.fullmatch(path) and STEP_HEAD.fullmatch(own.name):
         return True
     if inside:
         return False
     if file := parse(name):
-        is_step = STEP_FILE.fullmatch(name) and STEP_FILE.fullmatch(own.name)
         is_usual = own.model.is_usual and file.model.stem in ("consolidated", *RUNTIME_STEMS[1:])
-        return bool(file.model.stem == own.model.stem or is_step or is_usual)
-    stem = name.partition(".")[0]
+        return file.model.stem == own.model.stem or is_usual
+    stem = re.sub(r"-\d+-of-\d+$", "", name.partition(".")[0])
     return stem == own.model.stem or (own.model.is_usual and stem in RUNTIME_STEMS)
 
 
@@ -90,8 +99,9 @@ def _left_out(tree: Inventory, folder: Folder) -> Iterator[str]:
         is_state = is_training_state(name.partition(".")[0])
         if is_read or is_state or "/." in f"/{inside}" or _is_form_of(main, path):
             continue
-        is_named = exports_among([name]) or keras_index_of(name) or _PART.fullmatch(path)
-        if is_named and _holds_tensors(folder, path):
+        is_named = bool(exports_among([name]) or keras_index_of(name) or _PART.fullmatch(path))
+        may_hold = is_named or "." not in name or not is_document(path)
+        if may_hold and _holds_tensors(folder, path, is_named):
             yield path
 
 

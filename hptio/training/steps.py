@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from hptio.errors import CorruptError, FormatError, LimitError
 from hptio.folders.guard import dependents
-from hptio.folders.names import MANIFEST, RANK_FILE
+from hptio.folders.names import MANIFEST, RANK_FILE, STEP_HEAD
 from hptio.folders.ranks.manifest import BASE, read_manifest
 from hptio.folders.ranks.reader import open_rank_file
 from hptio.formats.hpt.container import MAGIC
@@ -32,7 +32,6 @@ _STEP = "step-([0-9]{8}|[1-9][0-9]{8,})"
 # With a suffix, since users give the bare name to folders of their own.
 _FOLDER = re.compile(rf"{_STEP}\.ranks")
 _NAME = re.compile(rf"{_STEP}\.(hpt|ranks)")
-_HEAD = re.compile(rf"{_STEP}\.(hpt|ranks/{re.escape(MANIFEST)})")
 _RANK = re.compile(rf"{_FOLDER.pattern}/{RANK_FILE.pattern}")
 _UNREADABLE = (FileNotFoundError, NotADirectoryError, CorruptError, FormatError, LimitError)
 
@@ -87,7 +86,7 @@ class Steps:
         self._records: dict[int, _Record | None] = {}
 
     def listed(self) -> list[int]:
-        return sorted(_steps_in(self._place.paths(_FOLDER), _HEAD))
+        return sorted(_steps_in(self._place.paths(_FOLDER), STEP_HEAD))
 
     def name(self, step: int) -> str | None:
         """Of its file or its folder, if it is there."""
@@ -176,7 +175,7 @@ class Steps:
             if not self._place.folder.has(_manifest(step)):
                 with suppress(FormatError, PermissionError):  # Somebody wants them.
                     self._place.remove(self._rank_files(step), folder_name(step))
-        return sorted(_steps_in(paths, _HEAD))
+        return sorted(_steps_in(paths, STEP_HEAD))
 
     def copy_aside(self, steps: Iterable[int]) -> None:
         """With the bases that they need, into the first subfolder that has none of their names."""

@@ -1,5 +1,6 @@
 """No conversion succeeds with weights left out, unless it was told to leave them."""
 
+import gzip
 import pickle
 import warnings
 from dataclasses import dataclass
@@ -148,6 +149,7 @@ def model_beside(tmp_path, path, data):
     [
         *("sparse_linear.pt", "codec/pytorch_model.bin", "head.pth.tar", "vocoder.onnx"),
         *("vision/__0_0.distcp", "w/.zarray", "variables/variables.data-00000-of-00001"),
+        *("head.th", "checkpoint_9", "head.joblib", "speaker_model.onnx", "head_states.pt"),
     ],
 )
 def test_weights_that_are_neither_read_nor_carried_stop_a_conversion(tmp_path, path):
@@ -167,10 +169,22 @@ def test_weights_that_are_neither_read_nor_carried_stop_a_conversion(tmp_path, p
         *("pytorch_model.bin", "model.fp16.safetensors", "tf_model.h5", "onnx/decoder.onnx"),
         *("optimizer.pt", "random_states_0.pkl", "optimizer_0/__0_0.distcp", "vocab.txt.gz"),
         *("pytorch_model_fsdp_0/__0_0.distcp", "global_step9/mp_rank_00_model_states.pt"),
+        *("original/consolidated.00.pth", "checkpoint-5/pytorch_model.bin", "dl_state_dict.bin"),
+        *("flax_model-00001-of-00002.msgpack", "decoder_with_past_model.onnx"),
     ],
 )
 def test_other_forms_of_the_model_and_training_state_are_not_missed(tmp_path, path):
     folder = model_beside(tmp_path, path, torch_bytes({"w": torch.ones(1)}))
     (folder / "labels.pkl").write_bytes(pickle.dumps(["cat"]))
+    (folder / "data.tgz").write_bytes(gzip.compress(b"text"))
+    (folder / "events.out").write_bytes(torch_bytes({"w": torch.ones(1)})[:99])
     (folder / "tokens.bin").write_bytes(b"\1\2\3")
     assert hptio.convert(folder, tmp_path / "out.hpt").tensors == 1
+
+
+def test_a_pickle_that_cannot_be_read_may_hold_weights(tmp_path):
+    """As SetFit keeps its head."""
+    folder = model_beside(tmp_path, "model_head.pkl", b"")
+    pytest.importorskip("joblib").dump({"coef": np.ones(3)}, folder / "model_head.pkl")
+    with pytest.raises(FormatError, match=r"(?s)left out.*model_head"):
+        hptio.convert(folder, tmp_path / "out.hpt")

@@ -81,6 +81,13 @@ def test_a_missing_shard_of_every_rank_is_noticed(tmp_path):
         hptio.load(tmp_path)
 
 
+def test_a_missing_rank_is_noticed_without_a_gap_in_any_tensor(tmp_path):
+    (file,) = save_slices(tmp_path, torch.ones(2), [(slice(0, 2),)])
+    file.rename(tmp_path / file.name.replace("shard-00001", "shard-00002"))
+    with pytest.raises(FormatError, match="no file shard-00001"):
+        hptio.load(tmp_path)
+
+
 def test_a_consolidated_model_stands_for_its_slices(tmp_path):
     folder, boxes = tmp_path / "step", [(slice(0, 2),), (slice(2, 4),)]
     save_slices(folder, torch.arange(4.0), boxes, enable_consolidation=True)
@@ -199,6 +206,20 @@ def test_a_managers_steps_load_as_orbax_restores_them(tmp_path):
     assert [p for p in written if p.endswith(".hpt")] == ["one/5/model.hpt", "several/5/model.hpt"]
 
 
+def test_no_item_of_a_step_is_lost_and_its_metrics_are_none(tmp_path):
+    state, key = {"w": weights(9)}, jax.random.key(3)
+    more = {"notes": ocp.args.JsonSave([1]), "key": ocp.args.JaxRandomKeySave(key)}
+    read = {"notes": [1], "key": {"jax_random_key": {"checkpoint": jax.random.key_data(key)}}}
+    options = ocp.CheckpointManagerOptions(best_fn=lambda metrics: metrics["loss"])
+    for name in "", *more:
+        extra = {name: more[name]} if name else {}
+        with ocp.CheckpointManager(folder := tmp_path / f"run{name}", options=options) as manager:
+            args = ocp.args.Composite(default=ocp.args.StandardSave(state), **extra)
+            manager.save(5, args=args, metrics={"loss": 0.5})
+        hptio.convert(folder / "5", out := tmp_path / f"{name}out.hpt")
+        assert_loads_as(out, {"default": state, name: read[name]} if name else state)
+
+
 def test_a_database_of_many_levels_is_read_whole(tmp_path):
     base = {"driver": "ocdbt", "base": f"{tmp_path.as_uri()}/"}
     base["config"] = {"max_decoded_node_bytes": 300}
@@ -273,3 +294,7 @@ def test_megatrons_folder_of_arrays_is_one_checkpoint(tmp_path):
     header.write_text(json.dumps(json.loads(header.read_text()) | {"chunks": [2**32]}))
     with pytest.raises(LimitError):
         hptio.open(folder)
+    for header in folder.glob("*/.zarray"):  # One, and then all.
+        header.unlink()
+        with pytest.raises(CorruptError, match="without its array's header"):
+            hptio.open(folder)

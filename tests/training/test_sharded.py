@@ -16,6 +16,7 @@ from torch.distributed.tensor import Shard
 import hptio
 import hptio.distributed
 from hptio import CheckpointManager, HptioWarning
+from hptio.commands.info import summarise
 from hptio.distributed.writer import RanksWriter
 from hptio.storage.folder import LocalFolder
 from tests.distributed.test_distributed import train, training_job
@@ -151,7 +152,8 @@ def keep_bases(rank, folder):
 def save_stages(rank, folder):
     """Nothing is sharded, so the group says who takes part."""
     with CheckpointManager(folder, process_group=dist.group.WORLD) as manager:
-        manager.save(1, {f"stage{rank}": values(rank)})
+        manager.save(1, {f"stage{rank}": values(rank)}, metrics={"loss": 2} if rank else None)
+        assert manager.metrics(1) == {"loss": 2}
         assert manager.restore_into(state := {f"stage{rank}": values(9)}) == 1
     assert torch.equal(state[f"stage{rank}"], values(rank))
     if rank:  # As under DDP, where one rank saves for all.
@@ -250,3 +252,14 @@ def test_a_folder_of_ranks_that_the_user_saved_is_no_step(tmp_path):
             manager.save(step, {"w": values(step)})
     assert names_in(tmp_path) == ["step-00000001", "step-00000003.hpt"]
     assert torch.equal(hptio.load(tmp_path / "step-00000001")["w"], values(1))
+
+
+def test_a_runs_folder_never_gives_a_step_before_its_newest(tmp_path):
+    hptio.save({"w": torch.ones(1)}, tmp_path / "step-00000001.hpt")
+    for step in (2, 3):
+        hptio.distributed.save({"w": torch.ones(step)}, tmp_path / f"step-{step:08}.ranks")
+    with pytest.raises(hptio.FormatError, match=r"name its folder .step-00000003\.ranks"):
+        hptio.load(tmp_path)
+    assert hptio.verify(tmp_path).tensors == 3 and summarise(tmp_path)["nbytes"] == 12
+    hptio.save({"w": torch.ones(4)}, tmp_path / "step-00000004.hpt")
+    assert hptio.convert(tmp_path, tmp_path / "out.npz").nbytes == 16

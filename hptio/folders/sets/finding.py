@@ -14,9 +14,11 @@ from hptio.folders.names import (
     ORBAX_STEP,
     ORBAX_TREE,
     SLICES_FILE,
+    ZARR_CHUNK,
     ZARR_HEADERS,
     array_of,
     keras_index_of,
+    orbax_items,
 )
 from hptio.folders.options import LoadOptions
 from hptio.folders.packed import original_name
@@ -103,9 +105,9 @@ class FileSet(NamedTuple):
 
 
 def _in_arrays(paths: list[str]) -> list[str]:
-    """Those that lie in the folder of a zarr array."""
+    """Those that lie in the folder of a zarr array, and chunks whose array has lost its header."""
     arrays = {home for home, name in map(posixpath.split, paths) if name in ZARR_HEADERS}
-    return [path for path in paths if array_of(path, arrays)]
+    return [path for path in paths if array_of(path, arrays) or ZARR_CHUNK.fullmatch(path)]
 
 
 def _of_orbax_tree(paths: list[str]) -> list[str]:
@@ -119,10 +121,11 @@ def _of_orbax_tree(paths: list[str]) -> list[str]:
 
 
 def _of_orbax_step(paths: list[str]) -> list[str]:
-    items: dict[str, list[str]] = {}
-    for item, _, below in (path.partition("/") for path in paths if "/" in path):
-        items.setdefault(item, []).append(below)
-    trees = [f"{item}/{path}" for item, below in items.items() for path in _of_orbax_tree(below)]
+    trees = [
+        f"{item}/{path}"
+        for item, below in orbax_items(paths).items()
+        for path in _of_orbax_tree(below)
+    ]
     return trees and [p for p in paths if "/" not in p and _ORBAX_FILE.fullmatch(p)] + trees
 
 

@@ -5,8 +5,6 @@ checkpoint names are compared as text, and never imported.
 """
 
 import os
-import posixpath
-from collections import defaultdict
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,7 +14,7 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import Node, Path
 from hptio.errors import CorruptError
 from hptio.folders.index import read_json
-from hptio.folders.names import ORBAX_STEP, ORBAX_TREE
+from hptio.folders.names import ORBAX_STEP, ORBAX_TREE, orbax_items
 from hptio.folders.sets.joining import place
 from hptio.folders.sets.zarr import Arrays, Entries
 from hptio.formats.common.damage import parsing
@@ -70,7 +68,8 @@ class _Item:
             # Before there was `_METADATA`, only the names of the arrays told their places.
             if _AGGREGATE in self._paths:
                 self._omit(("<aggregated values>",), _AGGREGATED)
-            return {name: self._tensor(name, (name,)) for name in list(self._unused)}
+            tensors = {name: self._tensor(name, (name,)) for name in list(self._unused)}
+            return tensors | {name: str(text) for name, text in self._strings.items()}
         stated, top, gaps = self._metadata["tree_metadata"], dict[str, Node](), 0
         for each in stated.values():
             keys = each["key_metadata"]
@@ -85,20 +84,26 @@ class _Item:
         return top.get("root", {})
 
 
-def _step(arrays: Arrays, paths: list[str], where: str) -> Node:
-    """The items by name, or the only one if Orbax chose its name."""
+def _json_file(item: str, paths: list[str]) -> str:
+    """Its handler may give it any name."""
+    own = [p for p in paths if p.startswith(f"{item}/") and p != f"{item}/commit_success.txt"]
+    return own[0] if len(own) == 1 else f"{item}/metadata"
+
+
+def _step(arrays: Arrays, folder: Folder, paths: list[str], where: str) -> Node:
+    """The items by name, or the only one if Orbax chose its name. Metrics are no item."""
     handlers = read_json(arrays.file(ORBAX_STEP)).get("item_handlers")
     handlers = handlers if isinstance(handlers, dict) else {}
-    items: dict[str, list[str]] = defaultdict(list)
-    for name, _, below in (path.partition("/") for path in paths if "/" in path):
-        items[name].append(below)
-    is_bare = len(items) == 1 and ("default" in items or "orbax.checkpoint" in paths)
+    jsons = [name for name, each in handlers.items() if each.endswith(".JsonCheckpointHandler")]
+    items, jsons = orbax_items(paths), [name for name in jsons if name != "metrics"]
+    is_bare = len([*items, *jsons]) == 1 and ("default" in items or "orbax.checkpoint" in paths)
     root: dict[str, Node] = {}
     for name, own in items.items():
-        root[name] = _Item(arrays, f"{name}/", own, () if is_bare else (name,)).tree(where)
+        path = tuple(name.split("/"))
+        place(root, path, _Item(arrays, f"{name}/", own, () if is_bare else path).tree(where))
     for name, handler in handlers.items():
-        if handler.endswith(".JsonCheckpointHandler"):
-            root[name] = read_json(arrays.file(posixpath.join(name, "metadata")))
+        if name in jsons:
+            root[name] = read_json(arrays.file(_json_file(name, folder.walk())))
         elif handler.endswith(".ArrayCheckpointHandler") and name in root:
             (root[name],) = root[name].values()
         elif name not in root and ("PyTree" in handler or "Standard" in handler):
@@ -112,5 +117,6 @@ def read_orbax(folder: Folder, paths: list[str], is_step: bool) -> Checkpoint:
         raise CorruptError(f"{where} was never finished; use an earlier step")
     with ExitStack() as opened, parsing(where, "its metadata"):
         arrays = Arrays(folder, where, opened)
-        root = _step(arrays, paths, where) if is_step else _Item(arrays, "", paths, ()).tree(where)
-        return arrays.checkpoint(root, "orbax")
+        if is_step:
+            return arrays.checkpoint(_step(arrays, folder, paths, where), "orbax")
+        return arrays.checkpoint(_Item(arrays, "", paths, ()).tree(where), "orbax")

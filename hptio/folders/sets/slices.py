@@ -58,4 +58,8 @@ def read_slices(folder: Folder, names: list[str], read: Read) -> Checkpoint:
     count = counts.pop()
     if absent := set(range(1, count + 1)) - {int(each["number"]) for each in files}:
         whole.omitted[("<other shards>",)] = f"no rank's file {min(absent)} of {count} is there"
+    # Whole tensors, as of a pipeline's stage, leave no gap between slices.
+    ranks = {int(each["rank"]) for each in files}
+    if absent := set(range(1, len(ranks) + 1)) - ranks:
+        whole.omitted[("<other ranks>",)] = f"no file shard-{min(absent):05}-* is there"
     return whole

@@ -23,7 +23,7 @@ from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, Path, is_flat
 from hptio.errors import CorruptError
-from hptio.folders.names import OCDBT_MANIFEST, ZARR_HEADERS, array_of
+from hptio.folders.names import OCDBT_MANIFEST, ZARR_CHUNK, ZARR_HEADERS, array_of
 from hptio.folders.sets.inside import open_inside
 from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.damage import check_size, parsing
@@ -186,6 +186,11 @@ class Arrays:
             if name := array_of(key, arrays):
                 source = self.file(inside + key) if values is None else values[key]
                 arrays[name][key[len(name) + 1 :]] = source
+            elif ZARR_CHUNK.fullmatch(key):
+                raise CorruptError(
+                    f"{self._where} has the chunk {key!r:.200} without its array's header; "
+                    "copy the whole folder, with its hidden files"
+                )
         return arrays
 
     def tensor(self, name: str, entries: Entries, path: Path, is_dense: bool) -> Node:

@@ -5,10 +5,15 @@ from typing import TypeVar
 
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import Path, dotted
+from hptio.errors import FormatError
 from hptio.runtime.text import printable
 
 _MOST_LISTED = 100
 C = TypeVar("C", bound=Checkpoint)
+
+
+class NoArraysError(FormatError):
+    """A file was read to its end, and is no checkpoint."""
 
 
 @dataclass

@@ -7,11 +7,10 @@ from typing import Any
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, Path, Tagged, is_flat, tensors_of
-from hptio.errors import FormatError
 from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.damage import parsing
 from hptio.formats.common.dtypes import BY_NAME
-from hptio.formats.common.omissions import Omissions
+from hptio.formats.common.omissions import NoArraysError, Omissions
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.common.parts import Cursor, Joined
 from hptio.formats.common.raw import DenseTensor
@@ -137,7 +136,7 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
             raise ValueError(f"{stray:,} bytes follow its tree")
     check_tree(root, source.name)
     if not tensors_of(root):
-        raise FormatError(f"{source.name} is msgpack, but holds no array that hptio reads")
+        raise NoArraysError(f"{source.name} is msgpack, but holds no array that hptio reads")
     checkpoint = Checkpoint(
         root,
         format="flax",

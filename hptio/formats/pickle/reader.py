@@ -4,8 +4,8 @@ import re
 
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import is_flat, tensors_of
-from hptio.errors import FormatError
 from hptio.formats.common.damage import parsing
+from hptio.formats.common.omissions import NoArraysError
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.pickle.opcodes import Opcodes
 from hptio.formats.pickle.rebuild import Rebuilt, rebuild
@@ -31,7 +31,7 @@ def read_pickles(source: Source, opcodes: Opcodes) -> Rebuilt:
 def checkpoint_of(source: Source, rebuilt: Rebuilt, format: str, what: str) -> Checkpoint:
     root, omissions = rebuilt
     if not (omissions.weights or tensors_of(root)):
-        raise FormatError(f"{source.name} is {what}, but no checkpoint: it holds no arrays")
+        raise NoArraysError(f"{source.name} is {what}, but no checkpoint: it holds no arrays")
     checkpoint = Checkpoint(
         root,
         format=format,
