@@ -14,6 +14,7 @@ from hptio.formats.common.external import ExternalFile, Layout, external_files
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.packing import Packing, external_layout, find_packing
 from hptio.formats.registry import HEAD_BYTES, HPT, ONNX
+from hptio.storage import platform
 from hptio.storage.folder import Folder, LocalFolder, Location
 from hptio.storage.source import Source, open_path
 
@@ -49,7 +50,7 @@ def external_layouts(paths: Iterable[str]) -> dict[str, Layout]:
     layouts: dict[str, Layout] = {}
     for home, name in map(os.path.split, paths):
         for data, layout in _data_files(LocalFolder(home), name):
-            layouts.setdefault(os.path.realpath(os.path.join(home, data)), layout)
+            layouts.setdefault(platform.resolve(platform.join(home, data)), layout)
     return layouts
 
 
@@ -87,5 +88,5 @@ def open_packing(
     """
     if layouts is None:
         home = os.path.dirname(path)
-        layouts = external_layouts(os.path.join(home, name) for name in os.listdir(home or "."))
-    return packing_in(open_path(path), layouts.get(os.path.realpath(path)))
+        layouts = external_layouts(platform.join(home, name) for name in os.listdir(home or "."))
+    return packing_in(open_path(path), layouts.get(platform.resolve(path)))

@@ -15,7 +15,7 @@ from hptio.formats.common.external import Layout
 from hptio.formats.packing import Packing
 from hptio.packing.finding import external_layouts, open_packing, packing_in, remote_layouts
 from hptio.packing.survey import Survey, is_in_version_control
-from hptio.storage import hub
+from hptio.storage import hub, platform
 from hptio.storage.access import version_of
 from hptio.storage.folder import (
     Folder,
@@ -38,7 +38,7 @@ def entry_in(folder: Folder, path: str) -> Hashable:
     """One value for an entry of any folder, however it is spelled. A link is not followed."""
     if isinstance(folder, RemoteFolder):
         return folder.store.identity, folder.store.join(folder.path, path)
-    return real_name(os.path.join(folder.name, path))
+    return real_name(platform.join(folder.name, path))
 
 
 def _surveyed(folder: Folder, tree: Listing) -> tuple[Listing, Survey]:
@@ -58,7 +58,7 @@ class LocalOrigin:
         self.folder = LocalFolder(path if self.is_folder else os.path.dirname(path))
 
     def _where(self, path: str) -> str:
-        return os.path.join(self.folder.name, path) or "."
+        return platform.join(self.folder.name, path) or "."
 
     def list(self, follows_out: bool, keeps_links: bool = True) -> tuple[Listing, Survey]:
         """The entries without the manifests, and what those say."""

@@ -5,7 +5,7 @@ import os
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from hptio.packing.bases import Bases
 from hptio.packing.origin import origin_at
 from hptio.packing.report import Action, FileReport
 from hptio.runtime.workers import Workers
-from hptio.storage import hub
+from hptio.storage import hub, platform
 from hptio.storage.access import Access, access_if_any, is_open_for_writing
 from hptio.storage.folder import (
     LocalFolder,
@@ -111,7 +111,7 @@ class Rewriter(ABC):
             kind = "directory" if os.path.isdir(into) else "file" if os.path.lexists(into) else None
             home, name = os.path.split(into)
             parent = LocalFolder(home)
-        if not (self.is_folder or into.endswith(("/", os.sep)) or kind == "directory"):
+        if not (self.is_folder or into.endswith(platform.SEPARATORS) or kind == "directory"):
             return parent, name
         if kind == "file":
             raise NotADirectoryError(errno.ENOTDIR, "expected a folder, found a file", target.name)
@@ -119,10 +119,8 @@ class Rewriter(ABC):
 
     def _is_source(self, target: WritableFolder) -> bool:
         """Whether a folder is the source's. Raises if it lies inside."""
-        way = None
-        with suppress(ValueError):  # No way leads to another drive.
-            way = relative_path(self.origin.folder, target)
-        if way not in (None, ".") and str(way).replace(os.sep, "/").split("/")[0] != "..":
+        way = relative_path(self.origin.folder, target)
+        if way not in (None, ".") and str(way).split("/")[0] != "..":
             why = f"{target.name} lies inside {self.origin.folder.name}; write somewhere else"
             raise FormatError(why)
         return way == "."
@@ -161,7 +159,8 @@ class Rewriter(ABC):
         # A new folder is as private as the source's. In an open one, the files have to be.
         homes = folders_above(name) if self.is_folder and self.is_local else ()
         pairs = (
-            (Access.of(self.tree.path(h)), access_if_any(os.path.join(self.root, h))) for h in homes
+            (Access.of(self.tree.path(h)), access_if_any(platform.join(self.root, h)))
+            for h in homes
         )
         limits = [ours for ours, theirs in pairs if theirs and theirs.mode & ~ours.mode & 0o055]
         return change.new_file(name, stamp.for_copy(), limits)
@@ -189,7 +188,7 @@ class Rewriter(ABC):
 
     def rewrite_all_names(self, paths: list[str], change: Transaction, inside: str = "") -> bool:
         """Write one file anew, with its hard links. Returns whether `change` has got it."""
-        names = [os.path.relpath(self.renamed[path], inside or ".") for path in paths]
+        names = [posixpath.relpath(self.renamed[path], inside or ".") for path in paths]
         try:
             report, digest = self.rewrite(paths[0], self.renamed[paths[0]], change, names[0])
         except LeftAsItIsError as error:
