@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import shutil
+import sys
 import threading
 import time
 
@@ -182,3 +183,13 @@ def test_remote_ranks_are_opened_together(web, tmp_path):
     web.trouble = wait_for_the_others
     assert_same(hptio.load(f"{web.url}/"), arrays)
     assert not together.broken
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a sparse file, and Linux's accounting")
+def test_a_file_larger_than_memory_is_mapped(tmp_path):
+    size = 1 << 40
+    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}})
+    with open(path := tmp_path / "sparse.safetensors", "wb") as file:
+        file.write((120).to_bytes(8, "little") + header.ljust(120).encode())
+        file.truncate(128 + size)
+    assert hptio.load(path, mmap=True)["w"][-1] == 0

@@ -28,6 +28,8 @@ _STEP_BYTES = 8 << 20
 _BACKLOG_BYTES = 64 << 20
 _WAIT, _START = 1, 2  # SYNC_FILE_RANGE_WAIT_BEFORE and SYNC_FILE_RANGE_WRITE.
 _FUSE_MAGIC = 0x65735546
+# Without MAP_NORESERVE, Linux refuses a private mapping that is larger than memory and swap.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _MOST_PARTS = 1024  # IOV_MAX on Linux and macOS.
 # Links in these folders stand for open streams, as /dev/stdout does.
 _STREAM_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
@@ -161,7 +163,7 @@ def map_privately(descriptor: int) -> memoryview:
     import ctypes
 
     size, protection = os.fstat(descriptor).st_size, mmap.PROT_READ | mmap.PROT_WRITE
-    address = _libc().mmap(None, size, protection, mmap.MAP_PRIVATE, descriptor, 0)
+    address = _libc().mmap(None, size, protection, mmap.MAP_PRIVATE | _NO_RESERVE, descriptor, 0)
     if address == -1:
         return memoryview(b"")
     pages = (ctypes.c_ubyte * size).from_address(address)
