@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import threading
 from typing import IO
 
 from hptio.storage import platform
@@ -27,10 +28,11 @@ class _Stretch(Source):
 
 
 class Downloads:
-    """Once descriptors are scarce, they share one file. For one thread of one process."""
+    """Once descriptors are scarce, they share one file. For any number of threads."""
 
     def __init__(self) -> None:
-        self._shared: SelfClosingFile | None = None
+        #: By process, since a forked child would append at its parent's offset.
+        self._shared: dict[int, tuple[IO[bytes], IO[bytes], threading.Lock]] = {}
 
     def keep(self, download: IO[bytes], name: str) -> Source:
         """The caller may close `download` afterwards."""
@@ -38,12 +40,14 @@ class Downloads:
         own = SelfClosingFile(os.dup(download.fileno()))
         if is_spare(own.fileno()):
             return FileSource(own, name)
-        if self._shared is None:
+        if (pid := os.getpid()) not in self._shared:
             with tempfile.TemporaryFile() as new:
-                self._shared = SelfClosingFile(os.dup(new.fileno()), "r+")
-            self._reader = platform.reader_of(self._shared)
-        start, size = self._shared.tell(), download.tell()
+                file = SelfClosingFile(os.dup(new.fileno()), "r+")
+            self._shared.setdefault(pid, (file, platform.reader_of(file), threading.Lock()))
+        shared, reader, lock = self._shared[pid]
+        size = download.seek(0, os.SEEK_END)
         download.seek(0)
-        with open(self._shared.fileno(), "wb", closefd=False) as buffered:
+        with lock, open(shared.fileno(), "wb", closefd=False) as buffered:
+            start = buffered.tell()
             shutil.copyfileobj(download, buffered)
-        return _Stretch(self._reader, start, size, name)
+        return _Stretch(reader, start, size, name)
