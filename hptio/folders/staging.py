@@ -251,7 +251,11 @@ class RemoteStaging:
         self._uploads.commit(path, replace)
 
     def commit(self, plans: Mapping[str, Plan], originals: Collection[str], replace: bool) -> None:
-
+        # By the manifests, `unpack` tells an upload that broke off from a whole one.
+        for inside, plan in sorted(plans.items()):
+            if PACK_MANIFEST in plan.new and not plan.replaced:
+                self._publish(posixpath.join(inside, PACK_MANIFEST), True)
+                plan.new.remove(PACK_MANIFEST)
         # A loader starts from the top folder, so that comes last.
         for inside in sorted(plans, reverse=True):
             self._commit(inside, plans[inside], replace)

@@ -1,5 +1,6 @@
 """The file or the tree that `pack` and `unpack` read: on a disk, or in a store."""
 
+import errno
 import os
 import posixpath
 import tempfile
@@ -31,7 +32,7 @@ from hptio.storage.publish.file import Sink
 from hptio.storage.publish.journal import settle
 from hptio.storage.source import FileSource, Source, address_of, open_path
 from hptio.storage.stored import is_file, size_of, status_of
-from hptio.storage.urls import as_path, is_url, redacted
+from hptio.storage.urls import as_path, is_chain, is_url, redacted
 
 
 def entry_in(folder: Folder, path: str) -> Hashable:
@@ -111,10 +112,17 @@ class RemoteOrigin:
         from hptio.storage.remote import HttpStore, store_at
 
         store, path = store_at(url, storage_options)
-        self.src, self.is_folder = url, store.kind(path) == "directory"
-        if self.is_folder and isinstance(store, HttpStore):
-            raise FormatError(
-                f"{redacted(url)} cannot be listed, so a copy might lack files; name one file"
+        self.src, self.is_folder = url, (kind := store.kind(path)) == "directory"
+        if isinstance(store, HttpStore):
+            store.keeps_download = True
+            if self.is_folder:
+                raise FormatError(
+                    f"{redacted(url)} cannot be listed, so a copy might lack files; name one file"
+                )
+        elif kind == "file" and url.endswith("/") and not is_chain(url):
+            # An object may have the name of a folder, and would be copied in its stead.
+            raise NotADirectoryError(
+                errno.ENOTDIR, "expected a folder, found a file", redacted(url)
             )
         home, self._name = (path, "") if self.is_folder else posixpath.split(path)
         self.folder = RemoteFolder(store, home)

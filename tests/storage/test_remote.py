@@ -256,6 +256,30 @@ def test_what_pack_refuses_in_a_store(place, tmp_path):
     assert place.contents() == before
 
 
+def test_an_upload_that_broke_off_does_not_unpack_in_silence(s3, tmp_path, calls):
+    def fail(method, arguments):
+        if method == "complete_multipart_upload" and arguments["Key"].endswith("/m/config.json"):
+            raise OSError("gone")
+
+    for inside in ("m", "m/sub"):
+        hptio.save(model(), f"{tmp_path / inside}/", format="safetensors")
+    build(tmp_path / "m", {"config.json": "{}"})
+    calls.before = fail
+    with pytest.raises(OSError, match="gone"):
+        hptio.pack(tmp_path / "m", s3 / "m", **s3.keywords)
+    with pytest.raises(hptio.CorruptError, match="lost"):
+        hptio.unpack(s3 / "m", tmp_path / "back", **s3.keywords)
+
+
+def test_keys_that_s3fs_takes_for_others(s3, tmp_path):
+    for name in ("m", "m/config.json"):
+        s3.put(name, b"")
+    with pytest.raises(NotADirectoryError):
+        hptio.pack(s3 / "m/", tmp_path / "m", **s3.keywords)
+    with pytest.raises(OSError, match="names a version"):
+        hptio.pack(build(tmp_path / "odd", {"a?versionId=1": "a"}), s3 / "odd", **s3.keywords)
+
+
 def test_options_under_a_protocol_serve_two_stores(s3, memory):
     hptio.save(model(), memory / "m.hpt")
     hptio.convert(memory / "m.hpt", s3 / "m.hpt", storage_options={"s3": s3.options})

@@ -89,6 +89,8 @@ class S3Store(Store):
         return count
 
     def upload(self, path: str) -> Upload:
+        if "?versionId=" in path:  # s3fs would cut the key there.
+            raise OSError(errno.EINVAL, "a name cannot hold ?versionId=, which names a version")
         return _S3Upload(self, path)
 
     def make_folder(self, path: str) -> None:
