@@ -3,6 +3,7 @@
 A plan is only advice. A read that it does not list is fetched by itself, with the same result.
 """
 
+import errno
 import threading
 import weakref
 from bisect import bisect_left
@@ -16,7 +17,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from hptio.runtime.interrupts import WAKE_SECONDS, uninterrupted
 from hptio.runtime.scratch import allocate
-from hptio.runtime.workers import fulfil
+from hptio.runtime.workers import INTERRUPTED, fulfil
 
 R = TypeVar("R")
 
@@ -151,8 +152,9 @@ class Plan:
             if block.unread <= 0:
                 self._drop(block)
         try:
-            while WAKE_SECONDS and not request.done():
-                wait([request], WAKE_SECONDS)
+            while not (request.done() or wait([request], WAKE_SECONDS or 1).done):
+                if INTERRUPTED.is_set():
+                    raise InterruptedError(errno.EINTR, "Ctrl-C ended the wait for a server")
             return request.result()[offset - block.start : stop - block.start]
         except BaseException:
             self.close()

@@ -3,8 +3,12 @@
 import base64
 import gzip
 import random
+import signal
+import sys
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -17,7 +21,7 @@ from hptio.storage import prefetch
 from hptio.storage.folder import locate
 from hptio.storage.urls import redacted
 from tests.support import MIB, assert_same, chunk_ranges, saved, weights, with_index
-from tests.support.servers import Handler, WebServer
+from tests.support.servers import HOST, Handler, WebServer
 
 KINDS = [
     *({"format": name} for name in ("hpt", "safetensors", "torch", "npz", "ftz")),
@@ -193,6 +197,9 @@ def test_a_certificate_is_checked(pauses):
         web.socket = context.wrap_socket(web.socket, server_side=True)
         with pytest.raises(OSError, match="certificate"):
             hptio.load(web.url.replace("http", "https") + "/m")
+        # It must not pass for a bucket's way to say that a file is absent.
+        with pytest.raises(OSError, match="certificate"):
+            locate(web.url.replace("http", "https") + "/").folder.has("config.json")
     assert not pauses and not web.requests
 
 
@@ -262,13 +269,97 @@ def test_a_token_that_ends_in_a_line_break_is_not_shown(web):
     assert "hunter2" not in str(caught.value)
 
 
-def test_a_file_that_a_bucket_keeps_gzipped(web, monkeypatch):
+@pytest.mark.parametrize("encoding", ["gzip", "GZIP,aws-chunked", "aws-chunked", "br", "deflate"])
+def test_a_file_that_a_bucket_keeps_encoded(web, monkeypatch, encoding):
     def answer(self, status, headers, body):
-        real(self, status, {**headers, "Content-Encoding": "gzip"}, body)
+        real(self, status, {**headers, "Content-Encoding": encoding}, body)
 
-    real, web.files["config.json"] = Handler.answer, gzip.compress(b"{}")
+    real = Handler.answer
+    web.files["config.json"] = gzip.compress(b"{}") if "gzip" in encoding.lower() else b"{}"
     monkeypatch.setattr(Handler, "answer", answer)
-    assert locate(f"{web.url}/config.json").source.read(0, 99) == b"{}"
+    is_refused = encoding in ("br", "deflate")
+    with pytest.raises(OSError, match=f"encoded by {encoding}") if is_refused else nullcontext():
+        assert locate(f"{web.url}/config.json").source.read(0, 99) == b"{}"
+
+
+@pytest.mark.parametrize("status", [202, 204, 206])
+def test_a_success_without_the_file_is_no_empty_file(web, status):
+    web.status = status
+    with pytest.raises(OSError, match=f"answers {status}"):
+        locate(f"{web.url}/config.json")
+
+
+def test_downloads_that_share_a_file_do_not_mix(web, monkeypatch):
+    monkeypatch.setattr("hptio.storage.remote.downloads.is_spare", lambda _: False)
+    web.files, web.ranges = {str(n): bytes([n]) * (2 * MIB) for n in range(10)}, False
+    together, folder = threading.Barrier(10, timeout=30), locate(f"{web.url}/").folder
+    web.before_answer = lambda size: together.wait()
+    with ThreadPoolExecutor(10) as pool:
+        sources = list(pool.map(folder.open, web.files))
+    assert all(each.read(0, 3 * MIB) == bytes([n]) * (2 * MIB) for n, each in enumerate(sources))
+
+
+def test_early_hints_are_passed_over(web):
+    web.files["m"] = saved(tensors := {"x": weights((MIB,))})
+    web.trouble = lambda request: request.wfile.write(b"HTTP/1.1 103 Hints\r\nLink: <a>\r\n\r\n")
+    assert_same(hptio.load(f"{web.url}/m"), tensors)
+
+
+def test_headers_stay_with_their_origin(web):
+    with WebServer() as cdn:
+        cdn.files["m"], web.trouble = b"1", lambda _: (302, {"Location": f"{cdn.url}/m"})
+        options = {"headers": {"PRIVATE-TOKEN": "t"}, "auth": "ann:p:w", "encoded": True}
+        locate(f"{web.url}/m", options).source.close()
+    (_, home, _), (_, other, _) = *web.requests, *cdn.requests
+    assert home["Private-Token"] and base64.b64decode(home["Authorization"][6:]) == b"ann:p:w"
+    assert set(map(str.lower, other)) == {"host", "user-agent", "accept-encoding", "range"}
+
+
+@pytest.mark.parametrize("sign", "/?#")
+def test_a_password_that_passes_for_a_port_is_not_shown(web, sign):
+    bad = web.url.replace("//", f"//{HOST}:hunter2{sign}x@")
+    for url, options in ((bad, {}), (web.url, {"proxy": bad})):
+        with pytest.raises(OSError, match="in a password") as caught:
+            hptio.load(f"{url}/m", storage_options=options)
+        assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_no_proxy_may_name_a_port(web, monkeypatch):
+    with WebServer() as proxy:
+        web.files["m"] = b"1"
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", web.url.removeprefix("http://"))
+        locate(f"{web.url}/m", {"trust_env": True}).source.close()
+    assert not proxy.requests
+
+
+def test_the_files_of_a_folder_keep_its_escapes(web):
+    web.files["pr/3/model.safetensors"] = saved({"x": weights((9,))}, format="safetensors")
+    hptio.load(f"{web.url}/pr%2F3/")
+    assert all(path.startswith("/pr%2F3/") for path, _, _ in web.requests)
+
+
+def test_ctrl_c_does_not_wait_for_a_silent_server(web):
+    web.files["m"] = saved({name: weights((3 * MIB,)) for name in "ab"}, format="safetensors")
+    done, outcomes = threading.Event(), []
+    is_windows, main = sys.platform == "win32", threading.get_ident()
+    interrupt = signal.raise_signal if is_windows else partial(signal.pthread_kill, main)
+    ctrl_c = threading.Timer(0.3, interrupt, [signal.SIGINT])
+    once = threading.Lock()
+
+    def stall(size):
+        if size > MIB:
+            _ = once.acquire(blocking=False) and ctrl_c.start()
+            outcomes.append(done.wait(30))
+
+    web.before_answer, handler = stall, signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            hptio.load(f"{web.url}/m", threads=4)
+        assert not outcomes
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        done.set()
 
 
 @pytest.mark.parametrize("lacks", ["ranges", "etags"])
@@ -356,6 +447,13 @@ def test_masters_are_fetched_once_for_themselves_and_their_copies(web):
     assert web.traffic()[1] < 1.2 * len(data)
     hptio.verify(f"{web.url}/m")
     assert web.traffic()[1] < 1.2 * len(data)
+
+
+def test_a_plain_server_sends_a_file_to_pack_once(web, tmp_path):
+    web.files["m"], web.ranges = saved(tensors := {"x": weights((999,))}, format="torch"), False
+    hptio.pack(f"{web.url}/m", tmp_path / "m.hpt")
+    assert_same(hptio.load(tmp_path / "m.hpt", framework="numpy"), tensors)
+    assert sum("Range" not in headers for _, headers, _ in web.requests) == 1
 
 
 def test_a_file_to_pack_or_unpack_travels_once(web, model, tmp_path):

@@ -22,8 +22,8 @@ from urllib.request import Request, getproxies, proxy_bypass
 from hptio.storage.retries import asked_pause
 
 _OPTIONS = ("auth", "headers", "proxy", "ssl", "timeout", "trust_env")
-# They tune fsspec's own files and caches, which play no part here.
-_UNUSED_OPTIONS = ("block_size", "cache_type", "skip_instance_cache", "use_listings_cache")
+# They tune fsspec's own files and caches, which play no part here. Escapes are always kept.
+_UNUSED = ("block_size", "cache_type", "encoded", "skip_instance_cache", "use_listings_cache")
 _CODES = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
 _REDIRECTS, _MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
 _TIMEOUT_SECONDS = 60
@@ -54,7 +54,7 @@ def _tls_context(verifies: bool) -> ssl.SSLContext:
     return context
 
 
-def _basic(user: str, password: str, *_: object) -> str:
+def _basic(user: str, password: str = "", *_: object) -> str:
     return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
 
@@ -64,10 +64,13 @@ def _login(url: SplitResult, header: str) -> dict[str, str]:
     return {header: _basic(unquote(url.username), unquote(url.password or ""))}
 
 
-def _origin(url: SplitResult) -> tuple[str, str, int]:
+def origin_of(url: SplitResult) -> tuple[str, str, int]:
+    """The scheme, the host and the port. No error shows them: a bad port may be a password."""
     if url.scheme not in ("http", "https") or not url.hostname:
-        raise OSError(errno.EINVAL, f"expected a web address, found {url.geturl()!r:.200}")
-    return url.scheme, url.hostname, url.port or (443 if url.scheme == "https" else 80)
+        raise OSError(errno.EINVAL, f"expected a web address, found one at {url.scheme:.20}://")
+    with suppress(ValueError):
+        return url.scheme, url.hostname, url.port or (443 if url.scheme == "https" else 80)
+    raise OSError(errno.EINVAL, "a port is no number; in a password, write /?# as %2F%3F%23")
 
 
 def _take_idle(route: Hashable) -> HTTPConnection | None:
@@ -87,7 +90,7 @@ class Client:
     def __init__(self, options: Mapping[str, Any]) -> None:
         session = options.get("client_kwargs", {})
         given = {**session, **options}
-        if unknown := given.keys() - {*_OPTIONS, *_UNUSED_OPTIONS, "client_kwargs"}:
+        if unknown := given.keys() - {*_OPTIONS, *_UNUSED, "client_kwargs"}:
             why = f"a web server takes the options {', '.join(_OPTIONS)}, not {min(unknown)!r}"
             raise OSError(errno.EINVAL, why)
         headers = {**session.get("headers", {}), **given.get("headers", {})}
@@ -96,7 +99,9 @@ class Client:
             if not str(value).isprintable():
                 raise OSError(errno.EINVAL, f"the header {name} holds a line break or the like")
         if auth := given.get("auth"):
-            self._headers["Authorization"] = _basic(*auth)
+            self._headers["Authorization"] = _basic(
+                *auth.split(":", 1) if type(auth) is str else auth
+            )
         timeout: Any = given.get("timeout")
         if hasattr(timeout, "sock_read"):  # aiohttp's ClientTimeout.
             timeout = timeout.sock_read or timeout.total
@@ -112,12 +117,11 @@ class Client:
         if isinstance(error, HTTPException | EOFError | ConnectionResetError | BrokenPipeError):
             return 0
         # A server that was reached may be restarting. Otherwise the address is more likely wrong.
-        is_lasting = isinstance(error, ssl.SSLCertVerificationError) or not self._was_reached
         is_ours = getattr(error, "errno", None) in (errno.EINVAL, errno.EIO, errno.ENOSPC)
-        return 0 if isinstance(error, OSError) and not (is_lasting or is_ours) else None
+        return 0 if isinstance(error, OSError) and self._was_reached and not is_ours else None
 
     def _connect(self, url: SplitResult, proxy: SplitResult | None) -> HTTPConnection:
-        _, host, port = _origin(proxy or url)
+        _, host, port = origin_of(proxy or url)
         if "https" not in (url.scheme, proxy and proxy.scheme):
             return HTTPConnection(host, port, self._timeout)
         is_context = isinstance(self._ssl, ssl.SSLContext)
@@ -126,12 +130,12 @@ class Client:
         if proxy and url.scheme == "https":
             if proxy.scheme == "https":
                 raise OSError(errno.EINVAL, "expected a proxy at http://, found one at https://")
-            connection.set_tunnel(*_origin(url)[1:], _login(proxy, "Proxy-Authorization"))
+            connection.set_tunnel(*origin_of(url)[1:], _login(proxy, "Proxy-Authorization"))
         return connection
 
     def _proxy_for(self, url: SplitResult) -> SplitResult | None:
-        proxy = self._proxy
-        if not proxy and url.scheme in self._proxies and not proxy_bypass(url.hostname or ""):
+        proxy, host = self._proxy, url.netloc.rpartition("@")[2]
+        if not proxy and url.scheme in self._proxies and not proxy_bypass(host):
             proxy = self._proxies[url.scheme]
         return urlsplit(str(proxy) if "://" in str(proxy) else f"http://{proxy}") if proxy else None
 
@@ -140,7 +144,7 @@ class Client:
         self, url: SplitResult, headers: dict[str, str], meanwhile: Callable[[], object]
     ) -> Iterator[HTTPResponse]:
         proxy = self._proxy_for(url)
-        route = os.getpid(), _origin(url), proxy, self._ssl, self._timeout
+        route = os.getpid(), origin_of(url), proxy, self._ssl, self._timeout
         bare = url._replace(netloc=url.netloc.rpartition("@")[2], fragment="")
         self._cookies.add_cookie_header(request := Request(bare.geturl(), headers=headers))
         headers = dict(request.header_items())
@@ -155,14 +159,23 @@ class Client:
                 connection.request("GET", target, headers=headers)
                 self._was_reached = True
                 meanwhile()
-                return connection, connection.getresponse()
-            except BaseException:
+                response = connection.getresponse()
+                while response.status < 200:  # http.client takes early hints for the answer.
+                    response.headers = None  # type: ignore[assignment]
+                    response.begin()
+                return connection, response
+            except BaseException as error:
                 connection.close()
+                # OpenSSL's numbers are no errnos, and its 1 would pass for a refused permission.
+                if isinstance(error, ssl.SSLCertVerificationError):
+                    raise OSError(errno.EIO, str(error)) from None
+                if isinstance(error, ssl.SSLError):
+                    raise OSError(errno.ECONNABORTED, str(error)) from None
                 raise
 
         answer = None
         if idle := _take_idle(route):
-            with suppress(ConnectionError, ssl.SSLError):  # The server has closed it since.
+            with suppress(ConnectionError):  # The server has closed it since.
                 answer = ask(idle)
         connection, response = answer or ask(self._connect(url, proxy))
         is_reusable = False
@@ -192,17 +205,18 @@ class Client:
         """Ask for a file, or for a `span` of it as the Range header spells that.
 
         The answer's `url` is where redirects have led. Given as `location`, it saves following them
-        again. Credentials go only to the origin of `url`. `meanwhile` runs while the server thinks.
+        again. `meanwhile` runs while the server thinks.
         """
         home, there = urlsplit(url), location or url
+        trusted = origin_of(home), origin_of(home._replace(scheme="https"))
         for _ in range(_MOST_REDIRECTS):
             headers = self._headers | _login(home, "Authorization")
-            if _origin(parts := urlsplit(there)) != _origin(home):
-                headers = {k: v for k, v in headers.items() if k not in ("Authorization", "Cookie")}
+            if origin_of(parts := urlsplit(there)) not in trusted:  # Any header may hold a token.
+                headers = {"User-Agent": headers["User-Agent"]}
             headers |= _login(parts, "Authorization") | {"Accept-Encoding": "identity"}
             headers |= {"Range": f"bytes={span}"} if span else {}
             with self._exchange(parts, headers, meanwhile) as response:
-                if response.status < 300 or (span and response.status == 416):
+                if response.status in (200, 203) or (span and response.status in (206, 416)):
                     response.url = there
                     yield response
                     return

@@ -2,6 +2,7 @@
 
 import errno
 import gzip
+import os
 import posixpath
 import re
 import shutil
@@ -11,13 +12,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from http.client import HTTPResponse
-from typing import NamedTuple, Never, TypeVar
+from typing import IO, NamedTuple, Never, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from hptio.runtime.lazy import np
+from hptio.storage.descriptors import SelfClosingFile
 from hptio.storage.names import USUAL_COMPANIONS, USUAL_WEIGHTS
 from hptio.storage.prefetch import in_background
-from hptio.storage.remote.client import Client, RefusedError
+from hptio.storage.remote.client import Client, RefusedError, origin_of
 from hptio.storage.remote.downloads import Downloads
 from hptio.storage.remote.source import HEAD_BYTES, TAIL_BYTES, RemoteSource, Span
 from hptio.storage.remote.store import Store
@@ -42,7 +44,12 @@ def _version(response: HTTPResponse) -> Version:
 
 def _is_gzipped(response: HTTPResponse) -> bool:
     """A bucket sends a file that was stored so, whatever the request accepts."""
-    return response.headers["Content-Encoding"] == "gzip"
+    # Uploaders leave other words there too, such as "aws-chunked" and "utf-8".
+    words = re.findall(r"\w+", response.headers.get("Content-Encoding", "").lower())
+    if others := {"br", "compress", "deflate", "zstd"}.intersection(words):
+        why = f"the server sends it encoded by {min(others)}; download it by other means"
+        raise OSError(errno.EIO, why)
+    return "gzip" in words
 
 
 def _held(response: HTTPResponse) -> range:
@@ -107,8 +114,13 @@ class _File:
 class HttpStore(Store):
     """Paths are unquoted, and every request carries the credentials and the query of the URL."""
 
+    #: For a caller that opens the URL's file many times: whether a download of it is kept.
+    keeps_download = False
+    _kept: IO[bytes] | None = None
+
     def _connect(self) -> None:
         self._parts = urlsplit(self._url)
+        self._origin = origin_of(self._parts)
         self.path = unquote(self._parts.path) or "/"
         options = dict(self._options)
         own = options.pop(self._parts.scheme, {})
@@ -116,10 +128,15 @@ class HttpStore(Store):
 
     @property
     def identity(self) -> Hashable:
-        return self._parts.scheme, self._parts.hostname, self._parts.port
+        return self._origin
 
     def _address(self, path: str) -> str:
-        return self._url if path == self.path else self._parts._replace(path=quote(path)).geturl()
+        if path == self.path:
+            return self._url
+        # The folder keeps its spelling, since %2F need not mean what a slash does.
+        home = self._parts.path.rpartition("/")[0] + "/"
+        home = home if path.startswith(unquote(home)) else ""
+        return self._parts._replace(path=home + quote(path.removeprefix(unquote(home)))).geturl()
 
     def name(self, path: str) -> str:
         return redacted(self._parts._replace(path=path, query="", fragment="").geturl())
@@ -165,6 +182,8 @@ class HttpStore(Store):
         with failures_at(self.name(path)):
             if path.endswith("/"):
                 raise OSError(errno.EISDIR, "it is a folder")
+            if self._kept and path == self.path:
+                return self._downloaded(self._kept, path)
             return self._run(self._open_ranges, path) or self._run(self._download, path)
 
     def _open_ranges(self, path: str) -> Source | None:
@@ -201,7 +220,12 @@ class HttpStore(Store):
                 shutil.copyfileobj(body, spool)
                 if response.length:
                     raise EOFError(_CUT_SHORT)
-            source = self._downloads.keep(spool, self.name(path))
+            if self.keeps_download and path == self.path:
+                self._kept = SelfClosingFile(os.dup(spool.fileno()))
+            return self._downloaded(spool, path)
+
+    def _downloaded(self, file: IO[bytes], path: str) -> Source:
+        source = self._downloads.keep(file, self.name(path))
         source.address = self.identity, path
         return source
 
