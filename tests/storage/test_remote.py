@@ -286,6 +286,11 @@ def test_options_under_a_protocol_serve_two_stores(s3, memory):
     assert_loads(s3, "m.hpt", model())
 
 
+def test_options_under_a_protocol_serve_its_other_name(s3):
+    store, _ = store_at("s3a://bucket/m.hpt", {"s3": s3.options})
+    assert store.fs.storage_options.items() >= s3.options.items()
+
+
 def test_a_chain(memory):
     with zipfile.ZipFile(archive := io.BytesIO(), "w") as members:
         members.writestr("net/model.safetensors", saved(model(), format="safetensors"))

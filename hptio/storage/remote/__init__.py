@@ -22,6 +22,8 @@ _STORES: dict[str, Callable[..., Store]] = {
     "http": HttpStore,
     "https": HttpStore,
 }
+# Without its options, a request would go to the provider's default endpoint.
+_SYNONYMS = ("s3", "s3a"), ("gs", "gcs"), ("az", "abfs", "abfss")
 
 
 def store_at(url: str, options: Mapping[str, Any] | None) -> tuple[Store, str]:
@@ -32,9 +34,13 @@ def store_at(url: str, options: Mapping[str, Any] | None) -> tuple[Store, str]:
         require("s3fs", "s3")
     # Options under the name of a protocol are for it alone, so one call can serve two stores.
     others = set(fsspec.available_protocols()) - set(protocols)
+    given = dict(options or {})
+    for names in _SYNONYMS:
+        if found := [given[name] for name in names if name in given]:
+            given = dict.fromkeys(set(names) & set(protocols), found[0]) | given
     own = {
         key: value
-        for key, value in (options or {}).items()
+        for key, value in given.items()
         if not (key in others and isinstance(value, Mapping))
     }
     with failures_at(redacted(url)):
