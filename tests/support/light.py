@@ -45,7 +45,7 @@ class Absent:
     def _skip(self, *args, **options):
         pytest.skip(f"needs {self._package}", allow_module_level=True)
 
-    __call__ = __mro_entries__ = __or__ = _skip
+    __call__ = __getitem__ = __mro_entries__ = __or__ = _skip
 
 
 def import_or_stand_in(name, globals=None, locals=None, fromlist=(), level=0):
