@@ -24,6 +24,7 @@ from hptio.mapping.instances import Instance
 from hptio.mapping.remap import Remap, Rules, as_remap
 from hptio.output.inputs import OpenInput
 from hptio.output.output import Output, OutputKeywords, OutputOptions, Written
+from hptio.storage import platform
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
 from hptio.storage.urls import as_path
@@ -35,7 +36,7 @@ def _as_destination(dest: Dest) -> tuple[Dest, bool]:
         return dest, False
     if (path := as_path(dest)).lower().endswith(SUFFIXES):
         return dest, True
-    return os.path.join(path, ""), False
+    return platform.join(path, ""), False
 
 
 def _shards_of(source: Checkpoint, root: Node) -> dict[str, int] | None:

@@ -27,6 +27,7 @@ from hptio.output.omitted import require_whole
 from hptio.output.patterns import ByGlob, CompressionRules, checking_patterns, require_match
 from hptio.output.relinking import relinked
 from hptio.schema.bases import as_base
+from hptio.storage import platform
 from hptio.storage.access import version_of
 from hptio.storage.folder import LocalFolder, Src, StorageOptions, folder_at
 from hptio.storage.publish.file import Dest
@@ -95,7 +96,7 @@ def like_source(dest: Dest, src: Src, storage_options: StorageOptions) -> Dest:
     if path.lower().endswith(SUFFIXES + TORCH_TAR) or path.startswith("hf://"):
         return dest
     is_new_folder = folder_at(src, storage_options) and not _exists(path, storage_options)
-    return os.path.join(path, "") if is_new_folder else dest
+    return platform.join(path, "") if is_new_folder else dest
 
 
 def _plan(content: Content, component: Component) -> list[dict[str, Any]]:
@@ -204,7 +205,7 @@ class Output:
     def _depend_on_replaced(self, source: Checkpoint, place: Destination) -> None:
         """A file that is converted in place must not undo a save that comes meanwhile."""
         if self._change and self.folder is None and isinstance(place.home, LocalFolder):
-            path = os.path.join(place.home.name, place.name)
+            path = platform.join(place.home.name, place.name)
             if real_path(path) == real_path(source.name):
                 is_read = any(is_same_file(place.home, place.name, f) for f in source.lineage.files)
                 self._change.depends_on({path: version_of(path) if is_read else None})

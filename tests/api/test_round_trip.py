@@ -234,7 +234,7 @@ def test_odd_names_stay_apart():
         np.array(["a"]),
         np.array([None]),
         np.ma.array([1], mask=[True]),
-        np.ones(1, np.longdouble),
+        *[np.ones(1, np.longdouble)] * (np.longdouble().nbytes > 8),
         np.datetime64("2020"),
         defaultdict(lambda: 1),
         {torch.ones(1)},

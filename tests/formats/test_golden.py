@@ -3,6 +3,7 @@
 import ast
 import functools
 import itertools
+import os
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -154,9 +155,11 @@ def test_a_packed_file_is_a_checkpoint_and_its_original(tmp_path, folder, file):
     hptio.unpack(FOLDER / folder, tmp_path / "out")
     status = (again := tmp_path / "out" / file).stat()
     assert again.read_bytes() == contents.original
+    # Windows has no modes, and counts time in steps of 100 ns.
+    mode, tick = (0o666, 100) if os.name == "nt" else (tensors.PACKED_MODE, 1)
     assert (status.st_mode & 0o777, status.st_mtime_ns) == (
-        tensors.PACKED_MODE,
-        tensors.PACKED_MTIME,
+        mode,
+        tensors.PACKED_MTIME // tick * tick,
     )
     assert (tmp_path / "out/config.json").read_bytes() == tensors.PACKED_CONFIG
 

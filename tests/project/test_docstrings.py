@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import hptio
+from hptio.storage import platform
 
 OPERATIONS = [
     f"ops.{name}"
@@ -38,6 +39,8 @@ def public(request):
 
 
 def test_the_docstring_is_true_and_whole(public, tmp_path, monkeypatch):
+    if public is hptio.Store:
+        platform.require_posix("the store")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
     vars(module).update(hptio=hptio, np=np, dataclass=dataclass, Annotated=Annotated)

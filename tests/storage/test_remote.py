@@ -4,6 +4,7 @@ import gc
 import io
 import json
 import os
+import posixpath
 import re
 import signal
 import threading
@@ -271,6 +272,7 @@ def test_an_upload_that_broke_off_does_not_unpack_in_silence(s3, tmp_path, calls
         hptio.unpack(s3 / "m", tmp_path / "back", **s3.keywords)
 
 
+@pytest.mark.posix("names")
 def test_keys_that_s3fs_takes_for_others(s3, tmp_path):
     for name in ("m", "m/config.json"):
         s3.put(name, b"")
@@ -319,7 +321,7 @@ def test_file_urls_are_local_paths(tmp_path):
     path = tmp_path / "a b.hpt"
     path.touch(0o640)
     hptio.save(model(), path.as_uri())
-    assert path.stat().st_mode & 0o777 == 0o640
+    assert path.stat().st_mode & 0o777 == 0o640 or os.name == "nt"
     assert_same(hptio.load(f"file://{path}"), model())
     hptio.save(model(), f"file://localhost{tmp_path}/shards", max_shard_size=1)
     assert (tmp_path / "shards/model-00001-of-00003.hpt").exists()
@@ -351,6 +353,7 @@ def test_a_refused_step_aborts_the_upload(s3, calls, step):
     assert not s3.contents()
 
 
+@pytest.mark.posix("fork")
 def test_ctrl_c_while_the_upload_is_being_created(s3, calls):
     def interrupt(method, arguments):
         if method == "create_multipart_upload":
@@ -495,6 +498,7 @@ def test_a_failure_at_any_request_leaves_one_whole_model(s3, calls):
     assert outcomes == {True, False}
 
 
+@pytest.mark.posix("fork")
 def test_use_after_a_fork_and_at_exit(s3):
     s3.put("m.hpt", saved({"a": np.arange(5)}))
     code = f"""
@@ -566,7 +570,7 @@ def test_no_relative_path_leads_to_another_store(s3, memory, tmp_path):
 def test_walking_a_tree(anywhere):
     wanted = [".gitattributes", "a [1]/b/c.bin", "a [1]/empty", "z"]
     for name in [*wanted, ".git/HEAD", "a [1]/.hptio-0.tmp", "../m2/other"]:
-        path = os.path.normpath(f"{anywhere.path}/m/{name}")
+        path = posixpath.normpath(f"{anywhere.path}/m/{name}")
         if not anywhere.options:
             anywhere.fs.makedirs(os.path.dirname(path), exist_ok=True)
         anywhere.fs.pipe_file(path, b"" if name.endswith("empty") else b"x")

@@ -29,7 +29,7 @@ KINDS = {
     "refused": "uses the store, the mount or CUDA's kernels, which are refused",
 }
 ABSENT = {
-    **dict.fromkeys(("fork", "killpg", "SIGKILL", "SIGSTOP", "SIGALRM"), "fork"),
+    **dict.fromkeys(("fork", "killpg", "pthread_kill", "SIGKILL", "SIGSTOP", "SIGALRM"), "fork"),
     **dict.fromkeys(("chown", "getuid", "geteuid", "seteuid", "getxattr", "setxattr"), "modes"),
     **dict.fromkeys(
         ("mkfifo", "openpty", "posix_fadvise", "O_DIRECT", "sched_getaffinity"), "system"

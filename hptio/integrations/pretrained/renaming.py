@@ -8,6 +8,7 @@ from typing import Any
 
 from hptio.errors import FormatError
 from hptio.integrations.pretrained.mirror import Mirror
+from hptio.storage import platform
 from hptio.storage.stored import is_file
 
 _LIBRARIES = {"transformers", "diffusers", "sentence_transformers", "peft", "accelerate"}
@@ -63,6 +64,6 @@ def restore_names(result: object, mirror: Mirror) -> None:
 
 def renamed(text: str, mirror: Mirror) -> str:
     name = mirror.origin.name
-    return text.replace(os.path.join(mirror.root, ""), os.path.join(name, "")).replace(
+    return text.replace(os.path.join(mirror.root, ""), platform.join(name, "")).replace(
         mirror.root, name
     )
