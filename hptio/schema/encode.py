@@ -76,8 +76,10 @@ def _leaf(value: Any) -> Node:
     if isinstance(value, np.generic) and not isinstance(value, str | bytes):
         return Tagged("scalar", DType(value.dtype).value, np.asarray(value).tobytes())
     if isinstance(value, pathlib.PurePath):
+        if isinstance(value, pathlib.Path):
+            return Tagged("path", "local", value.as_posix())
         flavour = "windows" if isinstance(value, pathlib.PureWindowsPath) else "posix"
-        return Tagged("path", "local" if isinstance(value, pathlib.Path) else flavour, str(value))
+        return Tagged("path", flavour, str(value))
     if (name := class_name(type(value))) in STANDARD:
         return Tagged("standard", name, STANDARD[name].parts_of(value))
     if node := _dtype_node(value):

@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 
 import hptio
 from hptio.cli import main
+from hptio.storage import platform
 from tests.support import weights
 
 LAYER = "model.layers.0.mlp.up_proj"
@@ -67,6 +68,8 @@ def marked(words):
 @pytest.mark.parametrize("args", list(map(marked, EXAMPLES)))
 def test_an_example_works(args, samples, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(samples, tmp_path / "here"))
+    if args[0] == "store":
+        platform.require_posix("the store")
     if args[0] in ("mount", "tune"):  # One never ends and one is slow, so they are only parsed.
         monkeypatch.setattr(main.commands[args[0]], "callback", None)
     result = CliRunner().invoke(main, args, catch_exceptions=False)

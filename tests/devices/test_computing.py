@@ -27,6 +27,7 @@ from hptio.tuning.winners import trying
 from tests.devices.expressions import CASES, TABLE, A, B, N, X, awkward, blend
 from tests.support import NUMERIC, bits, round_trip
 
+pytestmark = pytest.mark.posix("refused")
 torch = pytest.importorskip("torch")
 
 HEADER = '#include "elementwise.cuh"\n'

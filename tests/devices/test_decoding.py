@@ -22,6 +22,7 @@ from tests.support import MIB, chunk_ranges, index_of, noise, saved, with_index
 from tests.support.golden import FOLDER
 from tests.support.golden.tensors import CONTENTS, PACKED, PACKED_FOLDERS
 
+pytestmark = pytest.mark.posix("refused")
 REAL = Path(__file__).parents[2] / "fixtures/weights/smollm2.safetensors"
 ON_HOST = {Codec.zstd, Codec.gzip, Codec.deflate, Codec.zlib, Codec.entropy}
 

@@ -116,6 +116,7 @@ def test_metadata_is_removed_from_a_safetensors_header_too():
 
 @pytest.mark.parametrize("code", [errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS])
 @pytest.mark.parametrize("dest", ["x.hpt", "out/"])
+@pytest.mark.posix("modes")
 def test_saving_needs_no_owners_or_modes(monkeypatch, code, dest):
     def refuse(*args, **options):
         raise OSError(code, os.strerror(code))
@@ -157,6 +158,6 @@ def test_a_file_that_appears_after_the_last_check_stays(tmp_path):
         if os.path.abspath(args[1]) == str(theirs):
             theirs.write_text("theirs")
 
-    with pytest.raises(FileExistsError), before_each_call(appear, ["link", "replace"]):
+    with pytest.raises(FileExistsError), before_each_call(appear, ["link", "replace", "rename"]):
         hptio.convert("in.hpt", "out")
     assert theirs.read_text() == "theirs"

@@ -203,6 +203,7 @@ def test_a_slice_reads_only_what_it_needs(kind, index):
         assert file.bytes_read() - before == expected.nbytes
 
 
+@pytest.mark.posix("system")
 def test_a_conversion_keeps_little_in_memory(tmp_path):
     row = weights(4096)
     tensors = {f"w.{n}": np.broadcast_to(row + n, (1536, 4096)) for n in range(12)}

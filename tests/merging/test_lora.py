@@ -228,7 +228,8 @@ def test_adapters_are_not_blended_tensor_by_tensor(kind):
 
 def test_a_quantised_base_is_expanded_first():
     base = saved_base("llama", "base")
-    tensors, name = load_file("base/model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    tensors = load_file("base/model.safetensors", backend="pread")  # Windows keeps a mapped file.
+    name = "model.layers.0.mlp.up_proj.weight"
     scales = tensors[name].abs().amax(1, keepdim=True) / 448
     codes = (tensors[name] / scales).to(torch.float8_e4m3fn)
     save_file(tensors | {name: codes, f"{name}_scale": scales}, "base/model.safetensors")

@@ -267,6 +267,7 @@ def test_the_environment_names_the_hub(hub, tmp_path):
     hub.push(sharded(OLD))
     others = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     env = {**others, "HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home")}
+    env["HF_HUB_DISABLE_SYMLINKS"] = str(int(os.name == "nt"))  # Wine only pretends to make them.
     code = "import sys, hptio; hptio.convert(*sys.argv[1:])"
     assert run_python(code, URL, tmp_path / "out.hpt", env=env).returncode == 0
     assert_loads(tmp_path / "out.hpt", OLD)

@@ -168,6 +168,7 @@ def test_ordinary_calls_write_no_cache(cache, path):
     assert os.listdir(cache.parent) == [path.name]
 
 
+@pytest.mark.posix("system")
 def test_threads_are_the_callers_or_the_winners_within_the_affinity(path, many_cpus, threads_used):
     tree = {"x": weights(MIB, "float32")}
     keys = SaveThreads(4 * MIB, "auto", 1, 64), LoadThreads(4 * MIB, "auto", 1, 64)

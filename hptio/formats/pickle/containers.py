@@ -1,5 +1,6 @@
 """Python's own containers and values."""
 
+import os
 import pathlib
 from collections import Counter, OrderedDict, defaultdict
 from typing import Any
@@ -28,7 +29,7 @@ _FACTORIES = {f"{cls.__module__}.{name}": cls for name, cls in DEFAULT_FACTORIES
 _PATHS = {
     "PosixPath": "local",
     "PurePosixPath": "posix",
-    "WindowsPath": "windows",
+    "WindowsPath": "local" if os.name == "nt" else "windows",
     "PureWindowsPath": "windows",
 }
 
@@ -86,9 +87,10 @@ def _buffer(builder: Builder, call: Call, path: Path) -> Node:
 
 
 def _path(builder: Builder, call: Call, path: Path) -> Node:
-    form = _PATHS[call.name.rpartition(".")[2]]
-    cls = pathlib.PureWindowsPath if form == "windows" else pathlib.PurePosixPath
-    return Tagged("path", form, str(cls(*builder.node(call.args, path))))
+    form = _PATHS[name := call.name.rpartition(".")[2]]
+    cls = pathlib.PureWindowsPath if "Windows" in name else pathlib.PurePosixPath
+    value = cls(*builder.node(call.args, path))
+    return Tagged("path", form, value.as_posix() if form == "local" else str(value))
 
 
 REBUILDERS: dict[str, Rebuilder] = {
