@@ -96,6 +96,7 @@ nav:
       - reference/tensors.md
       - reference/gpu.md
       - reference/performance.md
+      - reference/benchmarks.md
       - reference/reliability.md
       - reference/format.md
       - reference/quantised-codec.md

@@ -42,6 +42,7 @@ from benchmarks.method import SETTINGS, THREADS
 
 SMOLLM, DISTILBERT = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilbert-base-uncased"
 GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
+INSTRUCT = f"{SMOLLM}-Instruct"
 SIZE_MODELS = [
     SMOLLM,
     MINILM,
@@ -59,6 +60,13 @@ Options = argparse.Namespace
 
 
 def _speed(options: Options) -> Iterator[str]:
+    """The size, load speed and save speed of a model, beside hptio's peers.
+
+    "raw bytes" has no format and no checksum: one `write`, and `pread` into fresh huge pages. It
+    shows what the system charges for the uncompressed bytes. It is no limit, since a compressed
+    file has fewer, and other sizes of request can be faster. zstd codes a frame for each thread, so
+    that it decodes on both too. For saves at level 9, a turn is 2 calls and the second counts.
+    """
     names = [name for name in CONTENDERS if any(fnmatch(name, glob) for glob in options.only)]
     names = [name for name in names if name not in disk.ONLY_HERE]
     for model in options.model or [SMOLLM, DISTILBERT]:
@@ -69,53 +77,58 @@ def _speed(options: Options) -> Iterator[str]:
             page.CHART.write_text(chart.draw(caption, results))
 
 
-def _relatives(options: Options) -> Iterator[str]:
-    if options.model:
-        return relatives.report(options.model[-1:], [(options.model[0], options.model[-1])])
-    pairs = [(SMOLLM, f"{SMOLLM}-Instruct"), (DISTILBERT, f"{DISTILBERT}-finetuned-sst-2-english")]
-    return relatives.report([f"{SMOLLM}-Instruct", "openai-community/gpt2"], pairs)
-
-
 def _first(options: Options, default: str = SMOLLM) -> str:
     return (options.model or [default])[0]
 
 
-SUITES: dict[str, Callable[[Options], Iterable[str]]] = {
-    "speed": _speed,
-    "heap": lambda o: map(conditions.report_heap, o.model or [SMOLLM, DISTILBERT]),
-    "disk": lambda o: disk.report(_first(o)),
-    "network": lambda o: network.report(_first(o)),
-    "threads": lambda o: threads.report(_first(o)),
-    "narrow": lambda o: narrow.report(_first(o)),
-    "deltas": lambda o: deltas.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
-    "relatives": _relatives,
-    "packing": lambda o: packing.report_packing(_first(o)),
-    "shelf": lambda o: packing.report_shelf(30 if o.quick else 3000),
-    "mount": lambda o: packing.report_mount(_first(o)),
-    "store": lambda o: store.report_family(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
-    "store-cache": lambda o: store.report_cache(),
-    "store-many": lambda o: store.report_many(30 if o.quick else 1000),
-    "drop-in": lambda o: drop_in.report(_first(o)),
-    "doors": lambda o: doors.report(_first(o), _first(o, DISTILBERT)),
-    "porting": lambda o: porting.report(_first(o), 1e7 if o.quick else 1.08e9),
-    "memory": lambda o: memory.report(_first(o)),
-    "conversions": lambda o: readers.report_conversions(1e7 if o.quick else 1e9),
-    "refusals": lambda o: readers.report_refusals(0.02 if o.quick else 1),
-    "growth": lambda o: scale.report_growth(_first(o), 3e8 if o.quick else 3e9),
-    "many": lambda o: scale.report_many(100_000),
-    "small": lambda o: small.report(200 if o.quick else 20_000),
-    "startup": lambda o: startup.report(_first(o, MINILM)),
-    "training": lambda o: training.report(_first(o)),
-    "core": lambda o: core.report(_first(o, DISTILBERT)),
-    "operations": lambda o: operations.report(256 if o.quick else 4096),
-    "merging": lambda o: merging.report(_first(o), (o.model or [f"{SMOLLM}-Instruct"])[-1]),
+def _pair(options: Options) -> tuple[str, str]:
+    return _first(options), (options.model or [INSTRUCT])[-1]
+
+
+def _relatives(options: Options) -> tuple[list[str], list[tuple[str, str]]]:
+    if options.model:
+        return options.model[-1:], [_pair(options)]
+    pairs = [(SMOLLM, INSTRUCT), (DISTILBERT, f"{DISTILBERT}-finetuned-sst-2-english")]
+    return [INSTRUCT, GPT2], pairs
+
+
+# Each suite's function, whose docstring is printed above its tables, and how to call it.
+SUITES: dict[str, tuple[Callable, Callable[[Callable, Options], Iterable[str]]]] = {
+    "speed": (_speed, lambda run, o: run(o)),
+    "heap": (conditions.report_heap, lambda run, o: map(run, o.model or [SMOLLM, DISTILBERT])),
+    "disk": (disk.report, lambda run, o: run(_first(o))),
+    "network": (network.report, lambda run, o: run(_first(o))),
+    "threads": (threads.report, lambda run, o: run(_first(o))),
+    "narrow": (narrow.report, lambda run, o: run(_first(o))),
+    "deltas": (deltas.report, lambda run, o: run(*_pair(o))),
+    "relatives": (relatives.report, lambda run, o: run(*_relatives(o))),
+    "packing": (packing.report_packing, lambda run, o: run(_first(o))),
+    "shelf": (packing.report_shelf, lambda run, o: run(30 if o.quick else 3000)),
+    "mount": (packing.report_mount, lambda run, o: run(_first(o))),
+    "store": (store.report_family, lambda run, o: run(*_pair(o))),
+    "store-cache": (store.report_cache, lambda run, o: run()),
+    "store-many": (store.report_many, lambda run, o: run(30 if o.quick else 1000)),
+    "drop-in": (drop_in.report, lambda run, o: run(_first(o))),
+    "doors": (doors.report, lambda run, o: run(_first(o), _first(o, DISTILBERT))),
+    "porting": (porting.report, lambda run, o: run(_first(o), 1e7 if o.quick else 1.08e9)),
+    "memory": (memory.report, lambda run, o: run(_first(o))),
+    "conversions": (readers.report_conversions, lambda run, o: run(1e7 if o.quick else 1e9)),
+    "refusals": (readers.report_refusals, lambda run, o: run(0.02 if o.quick else 1)),
+    "growth": (scale.report_growth, lambda run, o: run(_first(o), 3e8 if o.quick else 3e9)),
+    "many": (scale.report_many, lambda run, o: run(100_000)),
+    "small": (small.report, lambda run, o: run(200 if o.quick else 20_000)),
+    "startup": (startup.report, lambda run, o: run(_first(o, MINILM))),
+    "training": (training.report, lambda run, o: run(_first(o))),
+    "core": (core.report, lambda run, o: run(_first(o, DISTILBERT))),
+    "operations": (operations.report, lambda run, o: run(256 if o.quick else 4096)),
+    "merging": (merging.report, lambda run, o: run(*_pair(o))),
     # Last, since they import transformers, which slows every later garbage collection.
-    "pretrained": lambda o: pretrained.report(_first(o, f"{SMOLLM}-Instruct")),
-    "trainer": lambda o: trainers.report_trainer(_first(o)),
-    "frozen": lambda o: map(trainers.report_frozen, o.model or [f"{SMOLLM}-Instruct", GPT2]),
-    "lightning": lambda o: trainers.report_lightning(_first(o)),
-    "steps": lambda o: steps.report(_first(o)),
-    "sizes": lambda o: sizes.report(o.model or SIZE_MODELS, adam=not o.model),
+    "pretrained": (pretrained.report, lambda run, o: run(_first(o, INSTRUCT))),
+    "trainer": (trainers.report_trainer, lambda run, o: run(_first(o))),
+    "frozen": (trainers.report_frozen, lambda run, o: map(run, o.model or [INSTRUCT, GPT2])),
+    "lightning": (trainers.report_lightning, lambda run, o: run(_first(o))),
+    "steps": (steps.report, lambda run, o: run(_first(o))),
+    "sizes": (sizes.report, lambda run, o: run(o.model or SIZE_MODELS, adam=not o.model)),
 }
 
 
@@ -151,8 +164,10 @@ def main() -> None:
     show("machine", page.machine())
     for name in options.suite:
         started = time.perf_counter()
-        show(name, "\n\n".join(SUITES[name](options)))
+        report, call = SUITES[name]
+        show(name, page.section(name, report, call(report, options)))
         print(f"{name} took {time.perf_counter() - started:.0f} s\n", file=sys.stderr)
 
 
-main()
+if __name__ == "__main__":
+    main()

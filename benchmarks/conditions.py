@@ -104,6 +104,13 @@ def _later_loads(original: Path, settings: Settings, fresh_heap: bool) -> dict[s
 
 
 def report_heap(model: str) -> str:
+    """Loads in a new process, on a warm heap, and with huge pages for every contender.
+
+    The first load is timed once in each of 3 new processes, after their imports. For the warm heap,
+    `malloc_trim` is left out, so an allocator may hand back pages that it has touched before. The
+    last columns set `GLIBC_TUNABLES=glibc.malloc.hugetlb=1`. All of these columns vary by a factor
+    of two or more between runs.
+    """
     original = model_file(model)
     weights = Weights.read(original)
     with scratch_folder() as folder:

@@ -38,6 +38,10 @@ def _cast_row(values: torch.Tensor, dtype: DType, saturate: bool = False) -> lis
 
 
 def report(model: str) -> Iterator[str]:
+    """Casts and fused arithmetic, with the result allocated in each call.
+
+    torch saturates when it casts to `float8_e4m3fn`.
+    """
     first, last = _real_values(model)
     rows = [
         _cast_row(first, dtype) for dtype in (DType.bfloat16, DType.float16, DType.float8_e4m3fn)

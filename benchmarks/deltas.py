@@ -24,6 +24,11 @@ def _sparsely_changed(weights: Weights) -> Weights:
 
 
 def report(base: str, tuned: str) -> Iterator[str]:
+    """A fine-tune, stored as its difference from the base.
+
+    A load reads and checks the base too. A save first encodes chunks with and without the base,
+    until it is certain to save 1%.
+    """
     original, weights = Weights.read(model_file(base)), Weights.read(model_file(tuned))
     sparse = _sparsely_changed(original)
     with scratch_folder() as folder:

@@ -47,6 +47,16 @@ def _cold(contender: Contender) -> Trial:
 
 
 def report(model: str) -> Iterator[str]:
+    """Cold loads and synced saves, on the disk that `--disk FOLDER` chooses.
+
+    Before each load, `posix_fadvise` drops the file from the page cache; a virtual machine's host
+    may still cache it. Every save ends with the file and its folder synced. A turn is 2 calls, and
+    the second counts. The streamers keep their default numbers of threads.
+
+    "direct I/O" moves the raw bytes with `O_DIRECT`, in requests of 4 MiB with 8 in flight, and
+    checks nothing. The last row is the limit for hptio: it reads the compressed file that way, into
+    fresh pages of the model's size, and neither checks nor decodes.
+    """
     weights = Weights.read(model_file(model)).copies(COPIES)
     with scratch_folder(on_disk=True) as folder:
         plain = folder / "model.safetensors"

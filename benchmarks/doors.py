@@ -147,6 +147,13 @@ def _dequantising(tensors: Tensors, folder: Path) -> list[str]:
 
 
 def report(half_model: str, float32_model: str) -> Iterator[str]:
+    """Slices, other frameworks and other formats, each beside the library that users have for it.
+
+    Slices are of 4,096 by 14,336 bfloat16 values from SmolLM2, and include opening the file. The
+    other rows have DistilBERT. A speed is the peer's time over hptio's, and safetensors' slices are
+    cloned. Columns lie in every block, so hptio reads, checks and decodes the whole tensor for
+    them.
+    """
     tensors = {n: each.float().clone() for n, each in load_file(model_file(float32_model)).items()}
     with scratch_folder() as folder:
         rows = [

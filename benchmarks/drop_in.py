@@ -54,6 +54,7 @@ def _row(name: str, trials: list[Trial]) -> list[str]:
 
 
 def report(model: str) -> Iterator[str]:
+    """One program with safetensors, with `hptio.safetensors`, and with that on a packed file."""
     weights = Weights.read(model_file(model))
     programs = _programs({name: torch.zeros_like(each) for name, each in weights.tensors.items()})
 

@@ -43,6 +43,11 @@ def _loading(original: Path, path: Path, transposed: bool, cpus: int) -> float:
 
 
 def report(model: str) -> Iterator[str]:
+    """The peak memory of a save and of a load.
+
+    Each figure is the peak resident size during the one call of a new process, which is told that
+    it has so many CPUs.
+    """
     original, rows = model_file(model), []
     cases = [
         ("Default", False, {}, THREADS),

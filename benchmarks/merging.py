@@ -101,6 +101,16 @@ def _rows(method: str, base: Path, tuned: Path) -> Iterator[list[str]]:
 
 
 def report(base: str, tuned: str, methods: tuple[str, ...] = METHODS) -> Iterator[str]:
+    """slerp and TIES beside mergekit, from folders to a folder of safetensors.
+
+    Each merge runs in a new process. `slerp` has `t=0.3`, and `ties` takes the larger half of the
+    fine-tune's differences. Both programs compute in float32 and write bfloat16. "Merge alone"
+    leaves out the imports, and the peak is the whole process's.
+
+    A value that is not equal to mergekit's must be within one step of bfloat16, or 1e-6. The
+    exception is in `ties`, where many differences equal the cut exactly: both programs keep as many
+    of those, but not the same ones.
+    """
     from huggingface_hub import hf_hub_download
 
     with scratch_folder() as scratch:

@@ -44,6 +44,7 @@ def _speeds(weights: Weights) -> list[str]:
 
 
 def report(model: str) -> Iterator[str]:
+    """The sizes and speeds of float8 and integer weights, beside the entropy of their bytes."""
     tensors, sizes, speeds = Weights.read(model_file(model)).tensors, [], []
     matrices = {name: w for name, w in tensors.items() if w.ndim == 2 and w.shape[1] % 64 == 0}
     for scheme, quantise in SCHEMES.items():

@@ -181,6 +181,12 @@ def report_s3(tensors: Tensors, program: str) -> Iterator[str]:
 
 
 def report(model: str) -> Iterator[str]:
+    """Loads from a web server, and loads and saves on an S3 server.
+
+    The servers are other processes on loopback, and share the cores. The web server waits 20 ms
+    before each answer. The ranged reads know the file's size beforehand, and check nothing. The S3
+    server is SeaweedFS, and its tables are left out unless `weed` is on `PATH`.
+    """
     tensors = safetensors.torch.load_file(model_file(model))
     yield report_http(tensors)
     if program := shutil.which("weed"):

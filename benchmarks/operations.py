@@ -69,7 +69,11 @@ def _rows(side: int) -> Iterator[list[str]]:
 
 
 def report(side: int) -> Iterator[str]:
-    """The large inputs are squares with this side."""
+    """Single operations on seeded normal values, of which the large inputs are squares.
+
+    Each library works on its own tensors over the same memory. A speed is torch's time over
+    hptio's. A time for 64 values is the mean of 1,000 calls in a row.
+    """
     cpus = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(cpus)[:THREADS])  # An operation has a thread for each.
     try:

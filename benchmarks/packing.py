@@ -123,6 +123,12 @@ def compare_with_save(original: Path, folder: Path) -> str:
 
 
 def report_packing(model: str) -> Iterator[str]:
+    """Packing and unpacking a model's folder, beside lmz and tar.
+
+    Each tool runs as a command, from and to tmpfs. `pack()` is also timed as a call, beside
+    `save()`. lmz is half the size on the whole folder because it stores the weights of the two
+    files once, while each of hptio's files stands alone.
+    """
     with scratch_folder() as folder:
         source = Path(shutil.copytree(snapshot_download(model), folder / "source"))
         (alone := folder / "alone").mkdir()
@@ -150,6 +156,7 @@ def _shelf_row(count: int) -> list[str]:
 
 
 def report_shelf(most: int) -> Iterator[str]:
+    """Time and peak memory over many small models. Each command runs once."""
     commands = ("pack in place", "verify", "convert", "unpack in place")
     header = ["Models", *(cell for name in commands for cell in (f"{name}, s", "MiB"))]
     rows = [_shelf_row(count) for count in (most // 10, most // 3, most)]
@@ -184,6 +191,11 @@ def _reading(path: Path, original: Path) -> Trial:
 
 
 def report_mount(model: str) -> Iterator[str]:
+    """Reading a packed model through the mount.
+
+    The reader takes 1 MiB at a time, with the page cache emptied. The limit is a server on the same
+    FUSE library that only copies from memory.
+    """
     with scratch_folder() as folder:
         source = Path(shutil.copytree(snapshot_download(model), folder / "source"))
         original, store = source / "model.safetensors", ["--store", folder / "store", "-q"]

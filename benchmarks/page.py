@@ -1,16 +1,21 @@
-"""The parts of docs/reference/performance.md that a run writes: each lies between two comments."""
+"""Writes docs/reference/benchmarks.md, in which each suite's part lies between two comments.
 
+A run replaces only the parts of its own suites, so the tables from the GPU's machine stay.
+"""
+
+import inspect
 import platform
 import re
 import textwrap
+from collections.abc import Callable, Iterable
 from importlib.metadata import distributions
 from pathlib import Path
 
 from hptio import _core
 from hptio.runtime.machine import usable_cpus
 
-PAGE = Path(__file__).parent.parent / "docs/reference/performance.md"
-CHART = PAGE.with_suffix(".svg")
+PAGE = Path(__file__).parent.parent / "docs/reference/benchmarks.md"
+CHART = PAGE.with_name("performance.svg")
 PEERS = [
     "safetensors",
     "torch",
@@ -31,6 +36,11 @@ def machine() -> str:
         f"Measured on {usable_cpus()} cores of {(names or [platform.machine()])[0]} "
         f"({_core.active_isa()}), with Python {platform.python_version()},\n{peers}."
     )
+
+
+def section(suite: str, report: Callable, tables: Iterable[str]) -> str:
+    """Join a suite's name, its notes on method (the docstring of `report`) and its tables."""
+    return "\n\n".join([f"## {suite}", inspect.cleandoc(report.__doc__), *tables])
 
 
 def replaced(page: str, part: str, text: str) -> str:

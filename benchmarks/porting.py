@@ -145,5 +145,11 @@ def _report_conversions(nbytes: float) -> str:
 
 
 def report(model: str, nbytes: float) -> Iterator[str]:
+    """Loads and conversions with the rules of two whole ports.
+
+    safetensors does the same surgery in torch, from a mapped file or after `pread`, and the faster
+    of the two counts. Where every tensor is transposed, half of hptio's time goes on that copy. The
+    peaks are those of the whole process.
+    """
     yield _report_loads(model)
     yield _report_conversions(nbytes)

@@ -55,6 +55,13 @@ def _evicting(file: Path, load: Callable[[], object]) -> Callable[[], None]:
 
 
 def report(model: str) -> Iterator[str]:
+    """A packed model in transformers, beside the unpacked one.
+
+    The time runs from the call to the logits of 8 tokens, in a process that has imported
+    everything. With a warm cache, transformers only maps its file, and nearly all its time goes on
+    building and running the model. hptio pays that too, so transformers' warm time over its cold
+    one is the least ratio that a loader could reach from this disk.
+    """
     from huggingface_hub import hf_hub_download
 
     with scratch_folder(on_disk=True) as scratch:

@@ -68,6 +68,11 @@ def _conversion(source: str, arrays: dict[str, np.ndarray]) -> list[str]:
 
 
 def report_conversions(nbytes: float) -> Iterator[str]:
+    """The peak memory of converting a large file of each format.
+
+    Each figure is from one call in a new process, and is the peak of the whole process. One tensor
+    is half of the gigabyte, and the result is compared with what was written.
+    """
     arrays = _arrays(nbytes)
     yield table(
         f"Converting {nbytes / 1e9:g} GB to .hpt",
@@ -91,7 +96,11 @@ def _worst(label: str, costs: list[Cost]) -> list[str]:
 
 
 def report_refusals(share: float) -> Iterator[str]:
-    """`share` is how much of the longest index comes before a late limit."""
+    """The time and memory that it takes to refuse a file that is past a limit.
+
+    Each figure is from one call in a new process. The longest index is one of 100 MB, a million
+    tensors or ten million opcodes. A short run takes only a `share` of that.
+    """
     early = [
         _refusal(limit, case, make())
         for limit, cases in excessive.FILES.items()

@@ -181,6 +181,16 @@ def report_speed(model: str) -> str:
 
 
 def report(models: list[str], pairs: list[tuple[str, str]]) -> Iterator[str]:
+    """The same weights in other dtypes, formats and quantisations, stored over their source.
+
+    Each copy is packed alone and over the model's safetensors file, and is then unpacked and
+    compared. Sizes are shares of the copy's tensors. `llama-quantize` makes the GGUFs, and gives
+    some tensors another type than the file is named for. The ONNX file has the weights in float32,
+    transposed and renamed. Nothing was tuned to GPT-2 or DistilBERT.
+
+    A float32 copy of bfloat16 weights has twice their bytes, so in its own bytes it loads twice as
+    fast as its row says. The look for relatives is within the noise of a save.
+    """
     yield from map(report_copies, models)
     yield from (report_sizes(*pair) for pair in pairs)
     yield from map(report_speed, models)

@@ -27,6 +27,7 @@ def _growth_row(original: Weights, copies: int) -> list[str]:
 
 
 def report_growth(model: str, most_bytes: float) -> Iterator[str]:
+    """Checkpoints of gigabytes. A turn is 2 calls, and the second counts."""
     original = Weights.read(model_file(model))
     copies = {-int(-most_bytes * share // original.nbytes) for share in (1 / 16, 1 / 4, 1 / 2, 1)}
     yield table(
@@ -47,6 +48,10 @@ def _names_by_safetensors(path: Path) -> list[str]:
 
 
 def report_many(count: int) -> Iterator[str]:
+    """A checkpoint of very many tensors. A turn is 2 calls, and the second counts.
+
+    The tensors are torch's. safetensors handles NumPy arrays faster.
+    """
     values = torch.randn(count, 64, generator=torch.Generator().manual_seed(0))
     weights = Weights({f"layers.{n}.weight": row.clone() for n, row in enumerate(values)})
     names = ["hptio", "safetensors, mapped and cloned", "safetensors, pread"]

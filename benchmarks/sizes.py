@@ -46,6 +46,11 @@ def _adam_state() -> dict[str, Weights]:
 
 
 def report(models: list[str], *, adam: bool) -> Iterator[str]:
+    """The sizes of many models, and of an optimizer's state.
+
+    whisper-tiny holds float16 values, t5-small holds bfloat16 values, and gpt2 has mask buffers.
+    The codec was not tuned to the rows from flan-t5-small on.
+    """
     rows = [_row(model, Weights.read(model_file(model))) for model in models]
     if adam:
         rows += [

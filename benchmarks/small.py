@@ -149,6 +149,12 @@ def _typed_rows(count: int, folder: Path) -> Iterator[list[str]]:
 
 
 def report(count: int) -> Iterator[str]:
+    """Checkpoints whose cost lies in the call and in each tensor.
+
+    Saves have `durable=False`. A time for 10 tensors is the mean of 100 calls, each in a folder of
+    its own. A speed is safetensors' time over hptio's. The row of the codec and the system calls is
+    the limit for a compressed, atomic and guarded save: it writes no index.
+    """
     with scratch_folder() as folder:
         rows = [
             *_rows("10 of 1 KB", _arrays(10, (16, 16)), folder, 20 * SETTINGS.calls),

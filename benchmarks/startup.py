@@ -58,6 +58,12 @@ def _jobs(model: str, folder: Path) -> dict[str, tuple[list, str, str]]:
 
 
 def report(model: str) -> Iterator[str]:
+    """A new process, beside the plainest program that does the same job.
+
+    The figures are medians of 15 interleaved runs, with bytecode compiled, as `pip` leaves it. A
+    speed is the other program's time over this one's. `info` does not import NumPy. Unlike `cp`,
+    `unpack` decodes the file and checks its SHA-256.
+    """
     with scratch_folder() as folder:
         jobs = _jobs(model, folder)
         # The first round compiles the modules, as installing a wheel does.

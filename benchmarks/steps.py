@@ -86,6 +86,16 @@ def _seconds(new: Tensors, old: Tensors, delta: Path, whole: Path) -> dict[str, 
 
 
 def report(model: str) -> Iterator[str]:
+    """Real steps of training as deltas: their size, and the time to patch a model with them.
+
+    The model trains with AdamW at a learning rate of 1e-5, on 128 tokens a step, with float32
+    master weights that start from its bfloat16 ones. Each entropy is that of the differences as
+    integers, with one static model for each tensor, or for each exponent of each tensor's base. It
+    leaves out the cost of describing those models. The sizes are of whole files.
+
+    A patch is `load_into` with the target as its base. The full loads read the same weights from an
+    `.hpt` file without a base.
+    """
     weights, sizes, times = _trained(model), [], []
     raw = sum(tensor.nbytes for tensor in weights[0].values())
     with scratch_folder() as folder:

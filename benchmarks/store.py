@@ -83,6 +83,11 @@ def _peers(source: Path, out: Path) -> dict[str, list[object]]:
 
 
 def report_family(base: str, tuned: str) -> Iterator[str]:
+    """One family of models in the store, added in several orders.
+
+    Each `add` reads every object back from the disk, and checks it against its original's SHA-256.
+    The GGUFs need `llama-quantize` on `PATH`.
+    """
     with scratch_folder(on_disk=True) as folder:
         names = _make_family(base, tuned, source := folder / "source")
         raw, digests, rows = _size(source), _digests(source), []
@@ -136,6 +141,7 @@ def _paired_by_hand(files: list[Path], folder: Path) -> int:
 
 
 def report_cache() -> Iterator[str]:
+    """A Hub cache in the store, beside `pack` with bases that were chosen by hand."""
     with scratch_folder(on_disk=True) as folder:
         cache, store, by_hand, weights = folder / "hub", folder / "store", 0, 0
         for family in _FAMILIES:
@@ -189,6 +195,7 @@ def _one_more(counts: list[int], is_family: bool) -> list[str]:
 
 
 def report_many(most: int) -> Iterator[str]:
+    """The time to add one more model, as the store grows."""
     counts = [most // 10, most // 3, most]
     rows = [
         ["Strangers", *_one_more(counts, False)],

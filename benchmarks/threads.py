@@ -85,6 +85,13 @@ def _serial_share(trial: Trial) -> float:
 
 
 def report(model: str) -> Iterator[str]:
+    """What Python's lock costs, beside a busy thread and as the share that cannot scale.
+
+    The busy thread runs `while True: pass`, as a training loop does to `save_async`. It takes one
+    of the two cores, so the yardstick is hptio alone on one thread. The serial share is the part of
+    one thread's time that passes outside the core and the writes. Most of it is work for each
+    tensor, so the last column has the same values as a few large tensors.
+    """
     weights, rows = Weights.read(model_file(model)), []
     parts = weights.as_matrix().chunk(_LARGE_TENSORS)
     large = Weights({str(number): part.clone() for number, part in enumerate(parts)})

@@ -168,6 +168,7 @@ def _three_checkpoints(name: str, folder: Path, contender: str) -> list[float]:
 
 
 def report_frozen(name: str) -> str:
+    """The room that checkpoints take when most of the weights are frozen."""
     rows = []
     for contender in "stock", "hptio", "hptio, with the model as base":
         with scratch_folder(on_disk=True) as folder:
@@ -182,8 +183,17 @@ def report_frozen(name: str) -> str:
 
 
 def report_trainer(name: str) -> Iterator[str]:
+    """How long a checkpoint holds up transformers' `Trainer`.
+
+    A checkpoint follows each step of a real run, and one is kept. The time blocked runs from the
+    end of a step to the start of the next. It is the median of three, after one that is not
+    counted. The disk comes to rest before each step, as it does between real checkpoints. The stock
+    class does not wait for the disk, and hptio does so in the background. On a CPU, the background
+    takes cores from the steps that it overlaps.
+    """
     return _report("`Trainer`", name, _with_trainer)
 
 
 def report_lightning(name: str) -> Iterator[str]:
+    """How long a checkpoint holds up Lightning, by the method of the suite `trainer`."""
     return _report("Lightning", name, _with_lightning)

@@ -85,6 +85,7 @@ def _loading(model: str, weights: Weights, path: Path) -> str:
 
 
 def report(model: str) -> Iterator[str]:
+    """How long `save_async` holds up training, and the memory that `load_into` needs."""
     weights = Weights.read(model_file(model))
     with scratch_folder() as folder:
         yield _blocking(model, weights.tensors, folder / "model.hpt")

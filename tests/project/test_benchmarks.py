@@ -24,3 +24,13 @@ def test_the_chart_shows_the_faster_way_to_load_safetensors():
     results["safetensors, pread"] = SimpleNamespace(size=50, save=None, load=4)
     text = "|".join(map(str.strip, ElementTree.fromstring(chart.draw("<", results)).itertext()))
     assert "|safetensors|50.0|4.0|1.0|" in re.sub(r"\|+", "|", text)
+
+
+def test_a_section_has_the_notes_of_its_suite_above_the_tables():
+    def report():
+        """What it measures.
+
+        How.
+        """
+
+    assert page.section("x", report, ["a", "b"]) == "## x\n\nWhat it measures.\n\nHow.\n\na\n\nb"
