@@ -1,6 +1,6 @@
 """Running CUDA C++ that is compiled at run time: on a GPU, or on the CPU for tests.
 
-`cuda.gpu(index)` and `emulator.Emulator()` are both a `Runtime`:
+`cuda.gpu(index)` is a `Runtime`, and so is the emulator in `tests/support`:
 
     source = '''
     #include "narrow_floats.h"
@@ -14,7 +14,7 @@
 A source is C++20, and its functions need no `__device__`. It starts with `kernels/prelude.cuh`,
 and `#include "name"` takes a file from that folder. There is no standard library, so
 `#include <name>` is dropped; call `sqrtf` and the like by their C names. Products and sums are
-never fused. `emulator/cuda.h` lists the CUDA functions that the emulator has.
+never fused. The emulator's `cuda.h` lists the CUDA functions that tests can run.
 
 An argument is a `Memory` for a pointer, or else a NumPy scalar, structured if need be, that has
 the parameter's very bytes. Launches have one dimension, and shared memory is static.

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from hptio.devices import cuda, ring
-from hptio.devices.emulator import Emulator
 from tests.support import MIB
+from tests.support.emulator import Emulator
 
 
 def pytest_runtest_setup(item):

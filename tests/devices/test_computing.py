@@ -18,7 +18,6 @@ from hptio.devices import cuda
 from hptio.devices.computing import running
 from hptio.devices.computing.self_check import alike
 from hptio.devices.computing.source import NAME
-from hptio.devices.emulator import Emulator
 from hptio.devices.runtime import KernelError
 from hptio.tensor import cuda_tensor
 from hptio.tensor.cuda_tensor import CudaTensor
@@ -26,6 +25,7 @@ from hptio.tuning.choices import LaunchShape
 from hptio.tuning.winners import trying
 from tests.devices.expressions import CASES, TABLE, A, B, N, X, awkward, blend
 from tests.support import NUMERIC, bits, round_trip
+from tests.support.emulator import Emulator
 
 torch = pytest.importorskip("torch")
 

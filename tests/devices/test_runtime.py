@@ -7,8 +7,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 from hptio.devices import cuda
-from hptio.devices.emulator import Emulator, memory_of
 from hptio.devices.runtime import KernelError
+from tests.support.emulator import Emulator, memory_of
 
 SUMS = """
 #include "narrow_floats.h"

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import torch
 
-from hptio.devices.emulator import Emulator
 from hptio.devices.ring import addresses
+from tests.support.emulator import Emulator
 
 WORD, OUT = ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t)
 
