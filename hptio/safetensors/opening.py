@@ -2,6 +2,9 @@
 
 import operator
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeAlias
 
@@ -51,29 +54,43 @@ def _checked_device(device: Any, framework: Framework) -> Any:
     return with_index(checked)  # Other threads may do the reading.
 
 
-class _File:
-    """Outlives `safe_open` for as long as one of its slices does, as in the library."""
+def _open(src: str | bytes, framework: str, device: Any, backend: str) -> "File":
+    if framework not in _FRAMEWORKS:
+        names = ", ".join(_FRAMEWORKS)
+        raise SafetensorError(f"framework {framework} is invalid (expected one of: {names})")
+    if backend not in ("mmap", "pread"):
+        raise SafetensorError(f"backend {backend!r} is invalid (expected mmap or pread)")
+    kind = _FRAMEWORKS[framework]
+    convert = _to_jax if kind == "jax" else OTHERS.get(framework)
+    if framework == "paddle":
+        convert, device = partial(to_paddle, device=device), None
+    device = _checked_device(device, kind)
+    is_torchs = kind == "torch" and backend == "mmap"
+    options = LoadOptions(
+        framework="torch" if kind == "torch" else "numpy",
+        device=device,
+        mmap=is_torchs and device is None,
+    )
+    with _TRANSLATING:
+        reader = Reader(open_checkpoint(src, _OPENING), options)
+    return File(reader, _TRANSLATING, is_torchs, convert)
 
-    def __init__(self, src: str | bytes, framework: str, device: Any, backend: str) -> None:
-        if framework not in _FRAMEWORKS:
-            names = ", ".join(_FRAMEWORKS)
-            raise SafetensorError(f"framework {framework} is invalid (expected one of: {names})")
-        if backend not in ("mmap", "pread"):
-            raise SafetensorError(f"backend {backend!r} is invalid (expected mmap or pread)")
-        self._framework = kind = _FRAMEWORKS[framework]
-        self._convert = OTHERS.get(framework)
-        if framework == "paddle":
-            self._convert, device = partial(to_paddle, device=device), None
-        device = _checked_device(device, kind)
-        #: The library then maps the file, and leaves indexing to torch.
-        self.is_torchs = kind == "torch" and backend == "mmap"
-        options = LoadOptions(
-            framework="torch" if kind == "torch" else "numpy",
-            device=device,
-            mmap=self.is_torchs and device is None,
-        )
-        with _TRANSLATING:
-            self.reader = Reader(open_checkpoint(src, _OPENING), options)
+
+def _to_jax(array: Any) -> Any:
+    """Unlike hptio.load, the library lets JAX narrow what has 64 bits."""
+    return require("jax", "jax").device_put(array)
+
+
+@dataclass
+class File:
+    """An open file, which its slices keep open after `safe_open` ends, as in the library."""
+
+    reader: Reader
+    #: Surrounds each read, and deals with its errors.
+    errors: AbstractContextManager[None]
+    #: Whether the library would map the file, and leave indexing to torch.
+    is_torchs: bool
+    convert: Callable[[Any], Any] | None = None
 
     def checked(self, name: str) -> str:
         if name not in self.reader.tensors:
@@ -81,17 +98,14 @@ class _File:
         return name
 
     def _delivered(self, value: Any) -> Any:
-        if self._convert:
-            return self._convert(value)
-        # Unlike hptio.load, the library lets JAX narrow what has 64 bits.
-        return require("jax", "jax").device_put(value) if self._framework == "jax" else value
+        return self.convert(value) if self.convert else value
 
     def whole(self, name: str) -> Any:
-        with _TRANSLATING:
+        with self.errors:
             return self._delivered(self.reader.read(name))
 
     def everything(self) -> dict[str, Any]:
-        with _TRANSLATING:
+        with self.errors:
             return {name: self._delivered(each) for name, each in self.reader.read_all().items()}
 
     def part(self, name: str, index: tuple[Any, ...]) -> Any:
@@ -99,9 +113,9 @@ class _File:
         everything = Selection.everything(tensor.shape)
         if everything.select(index) == everything.select(...):
             return self.whole(name)
-        with _TRANSLATING:
+        with self.errors:
             part = tensor.select(index)
-        return self._delivered(export(part, options.framework or "numpy", options.device))
+            return self._delivered(export(part, options.framework or "numpy", options.device))
 
 
 def _is_basic(item: Any) -> bool:
@@ -122,7 +136,7 @@ def _check_stops(items: tuple[Any, ...], shape: tuple[int, ...]) -> None:
 class Slice:
     """A tensor that is read in part, by indexing."""
 
-    def __init__(self, file: _File, name: str) -> None:
+    def __init__(self, file: File, name: str) -> None:
         self._file, self._name, self._tensor = file, name, file.reader.tensors[name]
 
     def get_shape(self) -> list[int]:
@@ -133,6 +147,8 @@ class Slice:
         return self._tensor.dtype.safetensors or self._tensor.dtype.value
 
     def __getitem__(self, index: Any) -> Any:
+        if index is ...:
+            return self._file.whole(self._name)
         items = index if isinstance(index, tuple) else (index,)
         if not self._file.is_torchs:
             # To the library, an empty list is an empty range.
@@ -176,10 +192,10 @@ class safe_open:
     def __init__(
         self, filename: Filename, framework: str, device: Any = "cpu", *, backend: str = "mmap"
     ) -> None:
-        self._opened: _File | None = _File(as_name(filename), framework, device, backend)
+        self._opened: File | None = _open(as_name(filename), framework, device, backend)
 
     @property
-    def _file(self) -> _File:
+    def _file(self) -> File:
         if (file := self._opened) is None:
             raise SafetensorError("File is closed")
         return file
@@ -216,10 +232,10 @@ class safe_open:
         return Slice(self._file, self._file.checked(name))
 
 
-def _of_bytes(data: bytes, framework: str, device: Any = None) -> _File:
+def _of_bytes(data: bytes, framework: str, device: Any = None) -> File:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"data must be bytes, not {type(data).__name__}")
-    return _File(data, framework, device, "pread")
+    return _open(data, framework, device, "pread")
 
 
 def load_bytes(data: bytes, framework: str, device: Any = None) -> dict[str, Any]:

@@ -4,8 +4,10 @@ import json
 import threading
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
+from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
@@ -20,18 +22,30 @@ from hptio.schema.delivery import Loading
 from hptio.schema.values import MismatchError
 from hptio.tensor.frameworks import from_bytes
 
-MOST_AHEAD = 64 * MIB
+BATCH_BYTES = 64 * MIB
+#: How far a background thread runs ahead of the last request, which bounds what waits in memory.
+AHEAD_BYTES = 256 * MIB
+# A batch that fails with one of these is dropped, and the faulty tensor's own read reports it.
+_FAULTS = (HptioError, OSError, TypeError)
+
+#: For each name, the one that follows it. The first follows None, and None the last.
+Order = dict[str | None, str | None]
 
 
 class Reader:
-    """Closes the checkpoint when nothing refers to it any more. No two results share memory.
+    """Reads tensors by name, in batches where it can. No two results share memory.
 
     One small tensor keeps one thread busy, and fills no huge page. So a caller that has taken
     some bytes in order gets as many more read at once, and is never made to wait for more than
-    twice what it uses.
+    twice what it uses. With `background`, the caller is expected to take all in the order of
+    `by_offset`, and a thread reads the batches while it works. Another order is only slower.
+
+    The checkpoint is closed when nothing refers to the reader any more.
     """
 
-    def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, options: LoadOptions, *, background: bool = False
+    ) -> None:
         weakref.finalize(self, checkpoint.close)
         self._checkpoint, self.options = checkpoint, options
         if checkpoint.omitted:
@@ -43,9 +57,15 @@ class Reader:
         )
         # In other formats, tensors may overlap.
         self._maps = options.mmap and checkpoint.format == "safetensors"
-        self._loading = LoadOptions(framework=options.framework, device=options.device)
+        self._loading = LoadOptions(
+            framework=options.framework, device=options.device, decode=options.decode
+        )
         self._lock = threading.Lock()
-        self._ahead: dict[str, Any] = {}
+        self._pool = ThreadPoolExecutor(1, "hptio-ahead") if background else None
+        #: The batch of each tensor that is read ahead, and that nobody has asked for yet.
+        self._ahead: dict[str, Future[dict[str, Any]]] = {}
+        #: The name with which the next batch starts.
+        self._next: str | None = self.by_offset[0] if background and self.tensors else None
         self._last: str | None = None
         self._bytes_in_order = 0
 
@@ -70,10 +90,15 @@ class Reader:
         return list(self.tensors)
 
     @cached_property
-    def _orders(self) -> list[dict[str | None, str]]:
-        """The name that follows each, in the two orders in which names are given out."""
+    def _orders(self) -> list[Order]:
+        """The two orders in which names are given out."""
         orders = sorted(self.tensors), self.by_offset
-        return [dict(zip([None, *names], names, strict=False)) for names in orders]
+        return [dict(pairwise([None, *names, None])) for names in orders]
+
+    @cached_property
+    def _starts(self) -> dict[str, int]:
+        sizes = (self.tensors[name].nbytes for name in self.by_offset)
+        return dict(zip(self.by_offset, accumulate(sizes, initial=0), strict=False))
 
     def _mapped(self, name: str) -> Any:
         tensor = self.tensors[name]
@@ -104,33 +129,71 @@ class Reader:
         if self._maps and (mapped := self._mapped(name)) is not None:
             return mapped
         with self._lock:
-            last, self._last, order = self._last, name, None
-            for each in self._orders:
-                if each.get(last) == name:
-                    order = each
-                    break
-            self._bytes_in_order = self._bytes_in_order + self.tensors[name].nbytes if order else 0
-            if name not in self._ahead and order and (following := self._following(name, order)):
-                self._ahead.clear()
-                try:
-                    self._ahead = self._load([name, *following])
-                except (HptioError, OSError, TypeError):
-                    # A fault is for the read of its own tensor to report.
-                    self._bytes_in_order = 0
-            if name in self._ahead:
-                return self._ahead.pop(name)
+            if self._pool:
+                self._stay_ahead_of(name)
+            elif self.options.device is None:  # What a device holds is the caller's to decide.
+                self._follow(name)
+            batch = self._ahead.pop(name, None)
+        if batch:
+            try:
+                return batch.result().pop(name)
+            except (CancelledError, *_FAULTS):
+                pass
         return self._load([name])[name]
 
-    def _following(self, name: str, order: dict[str | None, str]) -> list[str]:
-        names = []
-        room = min(self._bytes_in_order, MOST_AHEAD) - self.tensors[name].nbytes
-        # What a device holds is the caller's to decide.
-        while self.options.device is None and name in order:
-            name = order[name]
-            if (room := room - self.tensors[name].nbytes) < 0:
+    def _next_batch(self, order: Order, room: int) -> list[str]:
+        """The names from `_next` on that fit into so many bytes, and at least one."""
+        names: list[str] = []
+        while (name := self._next) is not None:
+            if (room := room - self.tensors[name].nbytes) < 0 and names:
                 break
             names.append(name)
+            self._next = order[name]
         return names
+
+    def _follow(self, name: str) -> None:
+        last, self._last = self._last, name
+        for order in self._orders:
+            if order.get(last) == name:
+                break
+        else:
+            self._bytes_in_order = 0
+            return
+        self._bytes_in_order += self.tensors[name].nbytes
+        if name in self._ahead:
+            return
+        self._next = name
+        if len(names := self._next_batch(order, min(self._bytes_in_order, BATCH_BYTES))) > 1:
+            self._ahead.clear()
+            try:
+                (batch := Future[dict[str, Any]]()).set_result(self._load(names))
+                self._ahead = dict.fromkeys(names, batch)
+            except _FAULTS:
+                self._bytes_in_order = 0
+
+    def _stay_ahead_of(self, name: str) -> None:
+        starts, at = self._starts, self._starts[name]
+        # The caller has no use for what it has left far behind.
+        for passed in list(takewhile(lambda n: starts[n] < at - 2 * BATCH_BYTES, self._ahead)):
+            self._ahead.pop(passed).cancel()
+        if self._next is not None and starts[self._next] < at:
+            self._next = name
+        while self._pool and self._next is not None and starts[self._next] < at + AHEAD_BYTES:
+            names = self._next_batch(self._orders[1], BATCH_BYTES)
+            self._ahead |= dict.fromkeys(names, self._pool.submit(self._load, names))
+
+    def start(self) -> None:
+        """Have the background thread begin before the first request."""
+        with self._lock:
+            if self._next is not None:
+                self._stay_ahead_of(self._next)
+
+    def stop(self) -> None:
+        """End the background thread. Tensors can still be read, one by one."""
+        with self._lock:
+            self._ahead, self._next = {}, None
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
 
 
 def _load_distinct(tensors: dict[str, StoredTensor], options: LoadOptions) -> dict[str, Any]:

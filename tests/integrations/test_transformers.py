@@ -10,7 +10,8 @@ import transformers
 from transformers import AutoModelForCausalLM as Auto
 
 import hptio
-from hptio.integrations.pretrained import read_ahead, stand_ins
+from hptio.integrations.pretrained import stand_ins
+from hptio.safetensors import reader
 from tests.integrations import models
 from tests.integrations.models import assert_bit_equal, copied, damage, logits, packed
 
@@ -269,8 +270,8 @@ def test_a_class_with_a_from_pretrained_of_its_own_gets_a_folder(llama, tmp_path
 
 @ROUTES
 def test_many_batches_and_a_model_that_uses_few_of_them(shards, tmp_path, monkeypatch, route):
-    monkeypatch.setattr(read_ahead, "BATCH_BYTES", 4096)
-    monkeypatch.setattr(read_ahead, "AHEAD_BYTES", 20_000)
+    monkeypatch.setattr(reader, "BATCH_BYTES", 4096)
+    monkeypatch.setattr(reader, "AHEAD_BYTES", 20_000)
     assert_as_stock(shards, packed(shards, folder := tmp_path / "packed"), **route)
     for each in (copied(shards, tmp_path / "short"), folder):
         edit_json(each / "config.json", num_hidden_layers=1)

@@ -160,7 +160,7 @@ def loads(monkeypatch):
         return real(tensors, options)
 
     monkeypatch.setattr(reader, "_load_distinct", counting)
-    monkeypatch.setattr(reader, "MOST_AHEAD", 10 * TENSORS["layer.0"].nbytes)
+    monkeypatch.setattr(reader, "BATCH_BYTES", 10 * TENSORS["layer.0"].nbytes)
     return sizes
 
 

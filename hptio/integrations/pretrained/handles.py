@@ -1,31 +1,39 @@
-"""A checkpoint's tensors, with as much of `safe_open`'s interface as the libraries use."""
+"""`safe_open` for the libraries that load a model, which get ties and hptio's own errors."""
 
+import re
+import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
-from hptio.checkpoint import StoredTensor
+from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.devices.ring import with_index
 from hptio.errors import HptioError
 from hptio.folders.options import LoadOptions
-from hptio.integrations.pretrained.read_ahead import ReadAhead, Tensors, natural_order
-from hptio.schema.delivery import Loading
-from hptio.tensor.frameworks import Decode, check_holds, export
+from hptio.safetensors.opening import File, Slice, safe_open
+from hptio.safetensors.reader import Reader
+from hptio.tensor.frameworks import Decode
+
+
+def _natural_order(name: str) -> list[tuple[bool, int, str]]:
+    """A sort key that puts layer 2 before layer 10, which is how transformers asks."""
+    parts = name.split(".")
+    return [(True, 0, p) if re.search(r"[^0-9]", p) else (False, len(p), p) for p in parts]
 
 
 class Failures:
-    """The libraries turn our errors into vaguer ones, and might carry on without the weights."""
+    """Notes the first error of a read. The libraries blur it, or carry on without the weights."""
 
     def __init__(self) -> None:
         self._first: BaseException | None = None
 
-    @contextmanager
-    def noted(self) -> Iterator[None]:
-        try:
-            yield
-        except (HptioError, OSError) as error:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, HptioError | OSError):
             self._first = self._first or error
-            raise
 
     @contextmanager
     def raised(self) -> Iterator[None]:
@@ -39,7 +47,37 @@ class Failures:
             raise self._first
 
 
-class Handle:
+class _TiedFile(File):
+    """Reads a tensor with several names once, and gives each name an object of its own."""
+
+    def __init__(self, checkpoint: Checkpoint, options: LoadOptions, failures: Failures) -> None:
+        firsts: dict[StoredTensor, str] = {}
+        self._first_name = {name: firsts.setdefault(t, name) for name, t in checkpoint.items()}
+        checkpoint.names_by_offset = list(firsts.values())
+        super().__init__(Reader(checkpoint, options, background=True), failures, is_torchs=True)
+        uses = Counter(self._first_name.values())
+        self.tied: dict[str, Any] = {name: None for name in uses if uses[name] > 1}
+        self._lock = threading.Lock()
+
+    def whole(self, name: str) -> Any:
+        tied = self.tied
+        if (first := self._first_name[name]) not in tied:
+            return super().whole(first)
+        with self._lock:
+            if tied[first] is None:
+                tied[first] = super().whole(first)
+            return tied[first].detach()
+
+    def everything(self) -> dict[str, Any]:
+        tensors = super().everything()
+        return {name: tensors[first].detach() for name, first in self._first_name.items()}
+
+
+class Handle(safe_open):
+    """Gives tensors that are open already as torch's, and reads them while the library works."""
+
+    _opened: _TiedFile
+
     def __init__(
         self,
         tensors: Mapping[str, StoredTensor],
@@ -48,66 +86,33 @@ class Handle:
         device: Any = "cpu",
         decode: Decode = "auto",
     ) -> None:
-        self._tensors, self._metadata, self._failures = tensors, metadata, failures
+        root = {name: tensors[name] for name in sorted(tensors, key=_natural_order)}
+        checkpoint = Checkpoint(root, format="", name="", metadata={"format": "pt", **metadata})
         # The library's threads, which do the reading, have a current GPU of their own.
-        self._device = None if device in (None, "cpu") else with_index(device)
-        self._decode = decode
-        self.ahead = ReadAhead(tensors, self._read)
-
-    def __enter__(self) -> Self:
-        return self
+        device = None if device in (None, "cpu") else with_index(device)
+        options = LoadOptions(framework="torch", device=device, decode=decode)
+        self._opened = _TiedFile(checkpoint, options, failures)
+        self.reader = self._opened.reader
 
     def __exit__(self, *exception: object) -> None:
-        self.ahead.close()
+        self._opened.tied = {}
+        self.reader.stop()
 
     def keys(self) -> list[str]:
-        return sorted(self._tensors, key=natural_order)
+        return list(self.reader.tensors)
 
     offset_keys = keys
 
-    def metadata(self) -> dict[str, str]:
-        return {"format": "pt", **self._metadata}
-
-    def _read(self, tensors: list[StoredTensor]) -> Tensors:
-        loading = Loading(LoadOptions(framework="torch", device=self._device, decode=self._decode))
-        for tensor in tensors:
-            check_holds("torch", tensor.dtype, tensor.shape)
-            loading.request(tensor)
-        made: Tensors = loading.complete(lambda: {each: loading.tensor(each) for each in tensors})
-        return made
-
-    def read(self, tensor: StoredTensor, index: Any = ...) -> Any:
-        with self._failures.noted():
-            if index is ... or (isinstance(index, slice) and index == slice(None)):
-                return self.ahead.take(tensor).detach()  # Each name gets an object of its own.
-            return export(tensor.select(index), "torch", self._device)
-
-    def get_tensor(self, name: str) -> Any:
-        return self.read(self._tensors[name])
-
-    def get_tensors(self) -> dict[str, Any]:
-        with self._failures.noted():
-            made = self._read(list(dict.fromkeys(self._tensors.values())))
-        return {name: made[each].detach() for name, each in self._tensors.items()}
-
-    def get_slice(self, name: str) -> "LazyTensor":
-        return LazyTensor(self, self._tensors[name])
+    def get_slice(self, name: str) -> Slice:
+        return LazyTensor(self._file, self._file.checked(name))
 
 
-class LazyTensor:
-    """Read by indexing. It describes itself both as safetensors' slices do and as torch does."""
+class LazyTensor(Slice):
+    """A slice that also describes itself as a tensor of torch does."""
 
-    def __init__(self, handle: Handle, tensor: StoredTensor) -> None:
-        self._handle, self._tensor, self.shape = handle, tensor, tensor.shape
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._handle.read(self._tensor, index)
-
-    def get_shape(self) -> list[int]:
-        return list(self.shape)
-
-    def get_dtype(self) -> str:
-        return self._tensor.dtype.safetensors or str(self._tensor.dtype)
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._tensor.shape
 
     @property
     def dtype(self) -> Any:

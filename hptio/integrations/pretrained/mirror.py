@@ -218,7 +218,7 @@ class Mirror:
 
     def handle(self, weights: Weights, device: Any = "cpu") -> Handle:
         """A model is opened when it is first asked for, with all its shards, which must agree."""
-        with self._lock, self._failures.noted():
+        with self._lock, self._failures:
             checkpoint = self._checkpoint(weights.model)
             tensors = flatten(checkpoint.root, "a state dict")
             if weights.names is not None:

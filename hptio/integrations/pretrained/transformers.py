@@ -79,7 +79,7 @@ def load(
 ) -> Any:
     """None if the class rules the hook out."""
     with mirror.handle(weights) as handle:
-        handle.ahead.start()
+        handle.reader.start()
         if not (resolved := _resolved(cls, os.path.join(mirror.root, request.subfolder))):
             return None
         chosen, config = resolved
