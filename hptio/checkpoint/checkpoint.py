@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from itertools import islice
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.stored import StoredTensor
-from hptio.checkpoint.tree import Node, Path, dotted, is_flat, leaves, plain
+from hptio.checkpoint.tree import Node, Path, by_name, dotted, is_flat, leaves, plain
 from hptio.errors import Allow, FormatError, SchemaError, listing, refuse_unless
 from hptio.storage.folder import Folder
 
@@ -94,14 +93,7 @@ class Checkpoint(Mapping[Any, StoredTensor]):
 
     @cached_property
     def _by_name(self) -> dict[Any, StoredTensor]:
-        if is_flat(self.root):
-            return dict(self.root)
-        names = [dotted(path) for path in self._by_path]
-        uses = Counter(names)
-        return {
-            name if uses[name] == 1 else path: tensor
-            for name, (path, tensor) in zip(names, self._by_path.items(), strict=True)
-        }
+        return dict(self.root) if is_flat(self.root) else by_name(self._by_path.items())
 
     def __getitem__(self, key: Any) -> StoredTensor:
         return (self._by_path if isinstance(key, tuple) else self._by_name)[key]

@@ -8,10 +8,10 @@ import pathlib
 import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from hptio.checkpoint.standard import STANDARD
 from hptio.checkpoint.stored import StoredTensor
@@ -21,6 +21,7 @@ from hptio.tensor import DType
 
 Node: TypeAlias = Any
 Path: TypeAlias = tuple[Any, ...]
+T = TypeVar("T")
 TagKind: TypeAlias = Literal[
     "record", "namedtuple", "custom", "enum", "scalar", "dtype", "path", "standard", "deque"
 ]
@@ -298,3 +299,12 @@ def paths_by_tensor(root: Node) -> dict[StoredTensor, list[Path]]:
 
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
+
+
+def by_name(items: Collection[tuple[Path, T]]) -> dict[str | Path, T]:
+    """Index values by dotted name. Paths whose names collide have none, and stay the keys."""
+    named: dict[str | Path, T] = {dotted(path): value for path, value in items}
+    if len(named) == len(items):
+        return named
+    uses = Counter(dotted(path) for path, _ in items)
+    return {name if uses[name := dotted(path)] == 1 else path: value for path, value in items}

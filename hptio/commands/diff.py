@@ -1,6 +1,5 @@
 import json
 import posixpath
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import Any, TypeAlias
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.blocks import Group
 from hptio.checkpoint.derived import scalar_as_tensor
-from hptio.checkpoint.tree import Node, dotted, leaves, plain
+from hptio.checkpoint.tree import Node, by_name, leaves, plain
 from hptio.commands.changes import Change, changes_in
 from hptio.commands.reading import Opener
 from hptio.errors import CorruptError, FormatError, HptioError
@@ -59,11 +58,9 @@ class Difference:
 def _named(checkpoint: Checkpoint) -> dict[str, Node]:
     """As a flat format would hold it, so that a tree equals its conversion."""
     root = with_values(checkpoint, checkpoint.root)
-    found = [(dotted(path), path, leaf) for path, leaf in leaves(root)]
-    uses = Counter(name for name, _, _ in found)
     return {
-        name if uses[name] == 1 else repr(path): plain(scalar_as_tensor(leaf))
-        for name, path, leaf in found
+        key if isinstance(key, str) else repr(key): plain(scalar_as_tensor(leaf))
+        for key, leaf in by_name(list(leaves(root))).items()
     }
 
 

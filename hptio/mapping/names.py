@@ -8,7 +8,7 @@ from functools import lru_cache
 from heapq import nsmallest
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.tree import Node, dotted, leaves
+from hptio.checkpoint.tree import Node, by_name, dotted, leaves
 from hptio.errors import SchemaError
 
 # Comparing every missing name with every real one is quadratic, so suggestions stop here.
@@ -44,15 +44,10 @@ def expression(template: str) -> re.Pattern[str]:
 
 class Names:
     def __init__(self, root: Node) -> None:
+        named = by_name([pair for pair in leaves(root) if pair[1] is not None])
+        self._ambiguous = {dotted(key) for key in named if isinstance(key, tuple)}
         #: Tensors, and plain values where the format has them.
-        self.leaves: dict[str, Node] = {}
-        self._ambiguous: set[str] = set()
-        for path, leaf in leaves(root):
-            if leaf is not None:
-                name = dotted(path)
-                if name in self.leaves:
-                    self._ambiguous.add(name)
-                self.leaves[name] = leaf
+        self.leaves = {k if isinstance(k, str) else dotted(k): leaf for k, leaf in named.items()}
         self._sorted = sorted(self.leaves)
         #: The names at the top that hold None or an empty container, which no default may replace.
         top = root.items() if isinstance(root, dict) else ()

@@ -14,7 +14,7 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import DeviceTensor, MemoryTensor
 from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.selection import Selection
-from hptio.checkpoint.tree import Node, Path, dotted, paths_by_tensor
+from hptio.checkpoint.tree import Node, Path, by_name, dotted, paths_by_tensor
 from hptio.relatives.predictions import (
     Leaf,
     Match,
@@ -54,16 +54,19 @@ _PAIRS_FOR_A_COINCIDENCE = 1_000_000
 _LEAST_SHARE = 0.01
 
 
-def names_at(paths: Iterable[Path]) -> list[str]:
+def _has_name(path: Path) -> bool:
     """Only strings and integers make a name: the text of other keys can change between runs."""
-    return [dotted(path) for path in paths if all(type(step) in (str, int) for step in path)]
+    return all(type(step) in (str, int) for step in path)
+
+
+def names_at(paths: Iterable[Path]) -> list[str]:
+    return [dotted(path) for path in paths if _has_name(path)]
 
 
 def counterparts_in(base: Node) -> dict[str, StoredTensor]:
     """The tensors of a base by their dotted names. A name that two places share names neither."""
-    named = [(name, t) for t, paths in paths_by_tensor(base).items() for name in names_at(paths)]
-    uses = Counter(name for name, _ in named)
-    return {name: tensor for name, tensor in named if uses[name] == 1}
+    found = [(at, t) for t, paths in paths_by_tensor(base).items() for at in paths if _has_name(at)]
+    return {name: tensor for name, tensor in by_name(found).items() if isinstance(name, str)}
 
 
 def address_in_memory(tensor: StoredTensor) -> int | None:

@@ -1,6 +1,5 @@
 """`load_into`: everything is matched first, and only then is anything changed."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import CastTensor, read_through
 from hptio.checkpoint.ranges import MIB, ByteRange, batches
-from hptio.checkpoint.tree import Node, Path, dotted, is_flat, leaves, plain, tensors_of
+from hptio.checkpoint.tree import Node, Path, by_name, dotted, is_flat, leaves, plain, tensors_of
 from hptio.devices.ring import is_linked
 from hptio.errors import losses_in, warn
 from hptio.folders.options import LoadOptions
@@ -49,18 +48,16 @@ class _Stored:
 
     def __init__(self, root: Node) -> None:
         self._root, self._by_path = root, dict(_nodes(root))
-        self._by_name: dict[str, list[Path]] = defaultdict(list)
-        for path in self._by_path:
-            self._by_name[dotted(path)].append(path)
+        self._by_name = by_name([(path, path) for path in self._by_path])
         self._claimed: set[Path] = set()
 
     def claim(self, path: Path) -> list[Node]:
         """The one node for this path, or none."""
-        found = [path] if path in self._by_path else self._by_name.get(dotted(path), [])
-        if len(found) != 1:
+        found = path if path in self._by_path else self._by_name.get(dotted(path))
+        if found is None:
             return []
-        self._claimed.add(found[0])
-        return [self._by_path[found[0]]]
+        self._claimed.add(found)
+        return [self._by_path[found]]
 
     def unclaimed(self) -> list[str]:
         return [
