@@ -1,13 +1,14 @@
-"""Tensors' values, a block at a time, for measuring."""
+"""Tensors' values, a block at a time, for measuring and comparing."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 
+from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import MIB, ByteRange, prefetch
 from hptio.runtime.scratch import Scratch
@@ -56,6 +57,27 @@ def survey(
     """All the results of `by_group`, and none for empty tensors."""
     found = {group: list(results) for group, results in by_group(measure, groups, workers)}
     return {group: found.get(group, []) for group in groups}
+
+
+def all_same_bits(
+    pairs: Iterable[Group], threads: int | None = None, *, fetch_ahead: bool = True
+) -> bool:
+    """Whether the two tensors of each pair are equal in dtype, shape and bytes."""
+
+    def is_same(stretch: _Stretch, scratch: Scratch) -> bool:
+        return _core.same_bytes(*(t.view(start, size, scratch) for t, start, size in stretch))
+
+    pairs = [(a, b) for a, b in pairs if a is not b]
+    if any((a.dtype, a.shape) != (b.dtype, b.shape) for a, b in pairs):
+        return False
+    ranges = chain.from_iterable(_stretches(pairs)) if fetch_ahead else ()
+    with closing(prefetch(ranges)), Workers(threads) as workers:
+        return all(workers.stream(is_same, _stretches(pairs)))
+
+
+def same_bits(first: StoredTensor, second: StoredTensor) -> bool:
+    """Compare two tensors in the calling thread, reading only as far as the first difference."""
+    return first is second or all_same_bits([(first, second)], 1, fetch_ahead=False)
 
 
 def blocks(data: memoryview, dtype: DType) -> Iterator[Array]:

@@ -2,13 +2,11 @@
 
 import errno
 import posixpath
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing, suppress
 from typing import TypeAlias
 
-from hptio import _core
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.ranges import MIB, ByteRange, prefetch
 from hptio.checkpoint.tree import leaves
 from hptio.errors import FormatError, HptioError, listing
 from hptio.folders.names import (
@@ -32,15 +30,12 @@ from hptio.folders.packed import packed_name
 from hptio.formats.common.external import EXTERNAL_DATA
 from hptio.formats.common.options import ReadOptions
 from hptio.formats.registry import HPT, ONNX, SAFETENSORS, SUFFIXES
-from hptio.runtime.scratch import Scratch
-from hptio.runtime.workers import Workers
 from hptio.storage import platform
 from hptio.storage.folder import Folder, LocalFolder
 from hptio.storage.source import Source
 from hptio.storage.stored import status_of
 
 Read: TypeAlias = Callable[[Source], Checkpoint]
-_Pair: TypeAlias = tuple[ByteRange[StoredTensor], ...]
 
 _MOST_ATTEMPTS, _MOST_PROBED = 10, 8
 
@@ -154,23 +149,10 @@ def _outline(checkpoint: Checkpoint) -> object:
     return values, checkpoint.metadata | {"format": ""}
 
 
-def _pairs(a: Checkpoint, b: Checkpoint) -> Iterator[_Pair]:
-    for name, tensor in a.items():
-        for start in range(0, tensor.nbytes, MIB):
-            size = min(MIB, tensor.nbytes - start)
-            yield ByteRange(tensor, start, size), ByteRange(b[name], start, size)
-
-
-def _are_equal(pair: _Pair, scratch: Scratch) -> bool:
-    return _core.same_bytes(*(each.view(start, size, scratch) for each, start, size in pair))
-
-
 def hold_the_same(a: Checkpoint, b: Checkpoint) -> bool:
-    if _outline(a) != _outline(b):
-        return False
-    ranges = (each for pair in _pairs(a, b) for each in pair)
-    with closing(prefetch(ranges)), Workers() as workers:
-        return all(workers.stream(_are_equal, _pairs(a, b)))
+    from hptio.checkpoint.blocks import all_same_bits  # It imports NumPy.
+
+    return _outline(a) == _outline(b) and all_same_bits((a[name], b[name]) for name in a)
 
 
 def _was_written_after_packing(folder: Folder, name: str) -> bool:

@@ -6,11 +6,11 @@ from copy import deepcopy
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.blocks import same_bits
 from hptio.checkpoint.computed import cast_floats, matching
 from hptio.checkpoint.tree import Node, dotted, is_flat, map_tensors, plain
 from hptio.compress.settings import Inherited
 from hptio.errors import Allow, SchemaError, listing, losses_in, warn
-from hptio.formats.common.arranged import same_bits
 from hptio.formats.outline import Outline, outline_metadata
 from hptio.mapping.config import Config, Setting, update
 from hptio.mapping.instances import Instance

@@ -7,9 +7,10 @@ from itertools import accumulate, islice, pairwise, product
 from typing import NamedTuple
 
 from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.blocks import same_bits
 from hptio.checkpoint.computed import CastTensor
 from hptio.errors import Allow
-from hptio.formats.common.arranged import Arranged, Made, Viewed, in_memory, same_bits
+from hptio.formats.common.arranged import Arranged, Made, Viewed, in_memory
 from hptio.mapping.config import Config
 from hptio.mapping.pattern import Pattern
 from hptio.mapping.regions import Index, by_axis, first_gap, whole_shape

@@ -3,19 +3,16 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.blocks import all_same_bits
 from hptio.checkpoint.computed import CastTensor, read_through
-from hptio.checkpoint.ranges import MIB, ByteRange, batches
 from hptio.checkpoint.tree import Node, Path, by_name, dotted, is_flat, leaves, plain, tensors_of
 from hptio.devices.ring import is_linked
 from hptio.errors import losses_in, warn
 from hptio.folders.options import LoadOptions
 from hptio.formats.outline import Outline
 from hptio.runtime.extras import require
-from hptio.runtime.scratch import Scratch, allocate
-from hptio.runtime.workers import Workers
+from hptio.runtime.scratch import allocate
 from hptio.schema.children import stored_children, stored_key
 from hptio.schema.decode import Build
 from hptio.schema.delivery import Loading
@@ -68,15 +65,6 @@ class _Stored:
         ]
 
 
-def _are_equal(first: StoredTensor, second: StoredTensor, threads: int | None) -> bool:
-    def compare(batch: list[ByteRange[StoredTensor]], scratch: Scratch) -> bool:
-        ((_, start, size),) = batch
-        return np.array_equal(first.view(start, size, scratch), second.view(start, size, scratch))
-
-    with Workers(threads) as workers:
-        return all(workers.stream(compare, batches([first], MIB)))
-
-
 class InPlace(Matcher):
     """Targets are looked up by name, so that a module's dotted keys fit a nested file."""
 
@@ -125,7 +113,7 @@ class InPlace(Matcher):
             if all(getattr(node, "dtype", None) != slot.dtype for _, node in found):
                 self._cast.add(id(slot.tensor))
             for path, other in others:
-                if not _are_equal(first, other, self._options.threads):
+                if not all_same_bits([(first, other)], self._options.threads):
                     tie = dotted(first_path)
                     self.report(path, f"is tied to {tie!r} in the target, but not in the file")
 

@@ -322,18 +322,3 @@ def in_memory(tensor: StoredTensor) -> Tensor:
     if tensor.nbytes:
         tensor.read_into(0, bytes_of(array), Scratch())
     return Tensor.from_storage(array, tensor.dtype)
-
-
-def same_bits(first: StoredTensor, second: StoredTensor) -> bool:
-    """Reads only as far as the first difference."""
-    if first is second or (first.dtype, first.shape) != (second.dtype, second.shape):
-        return first is second
-    scratch, step = Scratch(), 3 * MIB
-    for start in range(0, first.nbytes, step):
-        size = min(step, first.nbytes - start)
-        with scratch.borrowed():
-            if not np.array_equal(
-                first.view(start, size, scratch), second.view(start, size, scratch)
-            ):
-                return False
-    return True

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import transformers
 
-from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint import StoredTensor
+from hptio.checkpoint.blocks import all_same_bits
 from hptio.errors import HptioError
-from hptio.folders.choosing import hold_the_same
 from hptio.folders.index import ShardIndex
 from hptio.folders.manifest import Digest
 from hptio.folders.names import ModelName
@@ -74,7 +74,7 @@ def _linked_shards(previous: Path, into: Path, mode: int) -> Iterator[Path]:
 
 def _is_equal(ours: StoredTensor, theirs: StoredTensor) -> bool:
     with suppress(OSError, HptioError):
-        return hold_the_same(*(Checkpoint({"": t}, format="", name="") for t in (ours, theirs)))
+        return all_same_bits([(ours, theirs)])
     return False
 
 

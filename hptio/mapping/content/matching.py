@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.blocks import same_bits
 from hptio.checkpoint.computed import in_dtype
 from hptio.folders.config import CONFIG, read_object
-from hptio.formats.common.arranged import same_bits
 from hptio.mapping.content.choosing import choose
 from hptio.mapping.content.resemblance import resemblances
 from hptio.mapping.content.rules import folded, globs_for, maps_for

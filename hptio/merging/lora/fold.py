@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.blocks import all_same_bits
 from hptio.checkpoint.tree import Node, dotted, map_tensors
 from hptio.errors import warn
 from hptio.folders.config import Config
@@ -17,7 +18,7 @@ from hptio.merging.lora.products import WithRows
 from hptio.merging.lora.vocabulary import resize, set_size, sizes
 from hptio.merging.recipe import Recipe
 from hptio.merging.structure.structure import Structure
-from hptio.merging.structure.ties import same_values, untie
+from hptio.merging.structure.ties import untie
 from hptio.schema.values import MismatchError
 from hptio.tensor import DType
 
@@ -26,9 +27,9 @@ _TASK_HEAD = re.compile(r"(?:^|\.)(?:\w*classifier|score|qa_outputs|pooler|\w+_h
 
 
 def _differs(a: StoredTensor, b: StoredTensor) -> bool:
-    return not same_values(
-        a, rounded(b, a.dtype, "", "overflow") if a.dtype.kind == b.dtype.kind == "float" else b
-    )
+    if a.dtype.kind == b.dtype.kind == "float":
+        b = rounded(b, a.dtype, "", "overflow")
+    return not all_same_bits([(a, b)], 1)
 
 
 def _total(terms: Sequence[tuple[float, StoredTensor]]) -> StoredTensor:

@@ -4,11 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from hptio import _core
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.blocks import Group, by_group
+from hptio.checkpoint.blocks import all_same_bits
 from hptio.folders.config import Config
-from hptio.runtime.workers import Workers
 from hptio.schema.values import MismatchError
 
 _FLAG = "tie_word_embeddings"
@@ -40,18 +38,6 @@ _ALWAYS_TIED = re.compile("t5|switch_transformers|udop|pop2piano|vilt")
 def has_head(architecture: str) -> bool:
     """Whether a class of transformers predicts tokens."""
     return bool(_WITH_HEAD.search(architecture))
-
-
-def same_values(a: StoredTensor, b: StoredTensor) -> bool:
-    """Bit for bit. It reads no further than the first difference."""
-    if a is b or (a.dtype, a.shape) != (b.dtype, b.shape):
-        return a is b
-
-    def is_same(_: Group, data: list[memoryview]) -> bool:
-        return _core.same_bytes(*data)
-
-    with Workers(1) as workers:
-        return all(all(parts) for _, parts in by_group(is_same, [(a, b)], workers))
 
 
 def _text_sections(config: Config) -> list[Config]:
@@ -149,7 +135,7 @@ class Ties:
             names = [*self._names_of[tensor]]
             for declared in self._declared:
                 if name in declared:
-                    names += [each for each in declared if same_values(self.tensor(each), tensor)]
+                    names += [n for n in declared if all_same_bits([(self.tensor(n), tensor)], 1)]
             if self._is_declared_untied and self.head and self.head[0] in self._tensors:
                 names = [each for each in names if (each == self.head[0]) == (name == self.head[0])]
             self._known[name] = list(dict.fromkeys(names))
