@@ -13,7 +13,6 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 from typing import get_args
-from unittest import mock
 
 import click
 import numpy as np
@@ -21,7 +20,6 @@ import pytest
 
 import hptio
 from hptio.cli import main
-from hptio.commands import tune
 from hptio.compress.settings import ENDIANS, LEVELS
 from hptio.folders.options import SaveOptions
 from hptio.output.output import OutputOptions
@@ -232,19 +230,16 @@ def command_line():
     hptio.save({"*t": np.ones(2), "*s": np.ones(2), "*v": 1}, "a.hpt", metadata={"*": ""})
     hptio.save({"*t": np.zeros(2, "f4"), "*s": np.ones(3), "*v": 2}, "b.hpt")
     Path("cut.hpt").write_bytes(Path("a.hpt").read_bytes()[:-1])
-    tuned = tune.Tuned("", "", [tune.Outcome("", 1, 1, 1.0)])
     for line in [
         "convert a.hpt c.hpt --dry-run",
         "diff a.hpt b.hpt",
         "info a.hpt --stats",
         "merge a.hpt -o c.hpt --dry-run",
-        "tune",
         "verify a.hpt",
         "verify cut.hpt",
     ]:
         name, *rest = line.split()
-        with mock.patch.object(tune, "tune", return_value=tuned):
-            output = json.loads(run(name, *rest, "--json").stdout)
+        output = json.loads(run(name, *rest, "--json").stdout)
         yield from (f"hptio {name} --json gives {key}" for key in sorted(keys(output)))
 
 
