@@ -14,10 +14,8 @@ from typing import Any
 
 import gguf
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
-
-from benchmarks.method import model_file
 
 _CALIBRATION = Path(__file__).parent.parent / "docs" / "reference" / "architecture.md"
 
@@ -57,11 +55,10 @@ def _gpt2(writer: gguf.GGUFWriter, config: dict[str, Any], tensors: dict[str, An
 _ARCHITECTURES = {"llama": (gguf.MODEL_ARCH.LLAMA, _llama), "gpt2": (gguf.MODEL_ARCH.GPT2, _gpt2)}
 
 
-def _write_f16(model: str, path: Path) -> None:
-    """Lay the model out as llama.cpp's converter does."""
+def write_f16(model: Path, path: Path) -> None:
+    """Lay the model in a folder out as llama.cpp's converter does."""
     config, tokenizer = (
-        json.loads(Path(hf_hub_download(model, name)).read_bytes())
-        for name in ("config.json", "tokenizer.json")
+        json.loads((model / name).read_bytes()) for name in ("config.json", "tokenizer.json")
     )
     architecture, describe = _ARCHITECTURES[config["model_type"]]
     layers = config.get("num_hidden_layers") or config["n_layer"]
@@ -75,7 +72,7 @@ def _write_f16(model: str, path: Path) -> None:
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     names = gguf.get_tensor_name_map(architecture, layers)
-    for name, tensor in describe(writer, config, load_file(model_file(model))):
+    for name, tensor in describe(writer, config, load_file(model / "model.safetensors")):
         name = names.get_name(name, try_suffixes=[".weight", ".bias"])
         is_half = tensor.ndim > 1 and name != "position_embd.weight"
         writer.add_tensor(name, (tensor.half() if is_half else tensor.float()).contiguous().numpy())
@@ -103,7 +100,8 @@ def gguf_file(model: str, name: str, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     partial = folder / f"partial-{os.getpid()}-{path.name}"
     if name == "F16":
-        _write_f16(model, partial)
+        files = ["config.json", "tokenizer.json", "model.safetensors"]
+        write_f16(Path(snapshot_download(model, allow_patterns=files)), partial)
     elif name == "imatrix":
         source = gguf_file(model, "F16", folder)
         _run("llama-imatrix", "-m", source, "-f", _CALIBRATION, "--chunks", "2", "-o", partial)

@@ -15,8 +15,8 @@ import safetensors.torch
 import torch
 
 import hptio
+from benchmarks.ggufs import write_f16
 from tests.support import pairs
-from tests.support.llama_gguf import write_llama_gguf
 
 ALL = pairs.BY_OTHERS + pairs.BY_US
 # These rules name each layer or expert: SD3's last block is unlike the rest, ONNX numbers its
@@ -154,7 +154,7 @@ def test_rules_of_a_tiny_llama_port_smollm2(pair, port, made):
 @pytest.mark.network
 def test_smollm2_and_its_gguf(made, tmp_path):
     smol = downloaded(SMOL, "model.safetensors")
-    write_llama_gguf(smol, path := tmp_path / "smol.gguf")
+    write_f16(smol, path := tmp_path / "smol.gguf")
     remap = hptio.match(smol, path)
     assert_gives(remap, smol, read(path))
     tiny = hptio.match(*made(pairs.llama_gguf))

@@ -11,12 +11,12 @@ import safetensors.torch
 import torch
 
 import hptio
+from benchmarks.ggufs import write_f16
 from tests.commands.test_libraries import TOKENS, gpt2
 from tests.packing.test_mount import mounted
 from tests.packing.test_round_trip import round_trip
 from tests.support import index_of, peak_mebibytes
 from tests.support.folders import snapshot
-from tests.support.llama_gguf import write_llama_gguf
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 
@@ -117,7 +117,7 @@ def test_llama_cpp_through_the_mount(tmp_path, smollm, kind):
     def output(*command):
         return subprocess.run(command, capture_output=True, check=True).stdout
 
-    write_llama_gguf(smollm, tmp_path / "whole.gguf")
+    write_f16(smollm, tmp_path / "whole.gguf")
     (source := tmp_path / "in").mkdir()
     output("llama-quantize", tmp_path / "whole.gguf", source / "model.gguf", kind)
     with mounted(round_trip(source, tmp_path), tmp_path / "view"):

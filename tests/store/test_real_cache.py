@@ -11,10 +11,10 @@ import safetensors.torch
 from huggingface_hub import hf_hub_download, snapshot_download
 
 import hptio
+from benchmarks.ggufs import write_f16
 from tests.integrations import models
 from tests.store.test_mount import fuse  # noqa: F401
 from tests.support import mounting, programs
-from tests.support.llama_gguf import write_llama_gguf
 
 pytestmark = pytest.mark.network
 NEW = "timm/resnet18.a1_in1k"
@@ -36,7 +36,7 @@ def make_local_models(folder, scratch, chat):
     layers = peft.get_peft_model_state_dict(pipe.unet)
     pipe.save_lora_weights(folder, unet_lora_layers=layers, weight_name="lora.safetensors")
     if shutil.which("llama-simple"):
-        write_llama_gguf(chat, whole := scratch / "whole.gguf")
+        write_f16(chat, whole := scratch / "whole.gguf")
         output("llama-quantize", whole, folder / "Q8_0.gguf", "Q8_0")
         output(
             "llama-gguf-split", "--split-max-tensors", 150, folder / "Q8_0.gguf", folder / "part"
