@@ -23,7 +23,7 @@ from hptio.relatives.predictions import (
     can_cast,
     concatenated,
     leaves_of,
-    size_of,
+    value_count,
     values_of,
     viewed,
 )
@@ -83,7 +83,7 @@ def _can_predict(source: StoredTensor, target: StoredTensor) -> bool:
 
 
 def _inside(node: Prediction) -> Spot:
-    return node, inner_starts(size_of(node))[0]
+    return node, inner_starts(value_count(node))[0]
 
 
 class _Search:
@@ -103,9 +103,9 @@ class _Search:
         if not _can_predict(source.tensor, target.tensor):
             return None
         if place := self._placements.get(target.tensor):
-            is_whole = size_of(source) == math.prod(place[0])
+            is_whole = value_count(source) == math.prod(place[0])
             return viewed(source, place[1]) if is_whole else None
-        return source if size_of(source) == size_of(target) else None
+        return source if value_count(source) == value_count(target) else None
 
     def _namesakes(self, target: Leaf) -> list[Leaf]:
         """A base may hold tied tensors under one of their names."""
@@ -146,17 +146,17 @@ class _Search:
             if each not in self.found or self.found[each].distance > enough
             if can_sample(each.tensor)
         ]
-        places = {self._placements.get(each.tensor) or size_of(each): None for each in targets}
+        places = {self._placements.get(each.tensor) or value_count(each): None for each in targets}
         sized = defaultdict(list)
         for source in sources:
-            sized[size_of(source)].append(source)
+            sized[value_count(source)].append(source)
         anchors = [
             each if isinstance(place, int) else viewed(each, place[1])
             for place in places
             for each in sized[place if isinstance(place, int) else math.prod(place[0])]
         ]
-        sizes = set(map(size_of, anchors))
-        targets = [each for each in targets if size_of(each) in sizes]
+        sizes = set(map(value_count, anchors))
+        targets = [each for each in targets if value_count(each) in sizes]
         ours, theirs = (self._sampler.rows(list(map(_inside, side))) for side in (targets, anchors))
         for number, alike in look_alikes(ours, theirs):
             target = targets[number]
@@ -197,10 +197,10 @@ class _Search:
 
     def _share_ends(self, targets: list[Leaf], sources: list[Leaf]) -> bool:
         """Whether some begin and end with the same values, as they do in any order of axes."""
-        sizes = set(map(size_of, targets)) & set(map(size_of, sources))
+        sizes = set(map(value_count, targets)) & set(map(value_count, sources))
         ends = []
         for side in targets, sources:
-            sized = [(each, size) for each in side if (size := size_of(each)) in sizes]
+            sized = [(each, size) for each in side if (size := value_count(each)) in sizes]
             firsts = self._sampler.rows([(each, 0) for each, _ in sized])[:, 0]
             lasts = self._sampler.rows([(each, size - LENGTH) for each, size in sized])[:, -1]
             # Rounded as to bfloat16, so that most casts pass.
@@ -227,9 +227,9 @@ class _Search:
     def on_trust(self) -> None:
         """A namesake that looks different may be the same elsewhere, or in its first rows."""
         for target in self._names.keys() - self.found.keys():
-            ours, size = target.tensor, size_of(target)
+            ours, size = target.tensor, value_count(target)
             for source in self._namesakes(target):
-                theirs, shared = source.tensor, min(size, size_of(source))
+                theirs, shared = source.tensor, min(size, value_count(source))
                 guess = self._fitted(source, target)
                 is_resized = len(ours.shape) > 1 and ours.shape[1:] == theirs.shape[1:]
                 if guess is None and is_resized and shared and ours not in self._placements:

@@ -71,15 +71,15 @@ def values_of(tensor: StoredTensor) -> StoredTensor:
     return tensor.expanded or tensor
 
 
-def size_of(node: Prediction) -> int:
+def value_count(node: Prediction) -> int:
     """Its number of values."""
     if isinstance(node, Leaf):
         return math.prod(values_of(node.tensor).shape)
     if isinstance(node, View):
         return math.prod(node.selection.shape)
     if isinstance(node, Concat):
-        return sum(map(size_of, node.parts))
-    return node.size if isinstance(node, Zeros) else size_of(node.of)
+        return sum(map(value_count, node.parts))
+    return node.size if isinstance(node, Zeros) else value_count(node.of)
 
 
 def leaves_of(node: Prediction) -> Iterator[Leaf]:
@@ -93,7 +93,7 @@ def leaves_of(node: Prediction) -> Iterator[Leaf]:
 def viewed(node: Prediction, selection: Selection) -> Prediction:
     """With no `View` where that would change nothing."""
     is_in_order = selection == Selection.everything(selection.shape)
-    is_whole = is_in_order and math.prod(selection.shape) == size_of(node)
+    is_whole = is_in_order and math.prod(selection.shape) == value_count(node)
     return node if is_whole else View(node, selection)
 
 

@@ -18,7 +18,7 @@ from hptio.relatives.derivations import (
 from hptio.tensor.dtype import Array, Shape
 
 
-def size_of(tensor: StoredTensor) -> int:
+def element_count(tensor: StoredTensor) -> int:
     return math.prod(tensor.shape)
 
 

@@ -23,7 +23,7 @@ from hptio.relatives.predictions import (
     Prediction,
     View,
     leaves_of,
-    size_of,
+    value_count,
     values_of,
 )
 from hptio.runtime.scratch import Scratch
@@ -194,7 +194,7 @@ class Sampler:
         Two tensors may start alike and go on in different orders, so this looks at two places.
         """
         (node, start), worst = target, 0.0
-        for at in inner_starts(size_of(source)):
+        for at in inner_starts(value_count(source)):
             worst = max(worst, self.distance((node, start + at), (source, at)))
             if worst >= NEAR:
                 break

@@ -25,7 +25,7 @@ from hptio.relatives.derivations import (
     stacked,
 )
 from hptio.relatives.fingerprints import MODULUS, fingerprints, if_constant, profile
-from hptio.relatives.runs import Run, Runs, Source, running_sums, size_of, slice_of, slices_of
+from hptio.relatives.runs import Run, Runs, Source, element_count, running_sums, slice_of, slices_of
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor.dtype import Array, Shape
@@ -54,7 +54,7 @@ class Search:
         self._sources = [Source(Taken(name), tensor) for name, tensor in sources.items()]
         self._unread: dict[int, list[Source]] = defaultdict(list)
         for source in self._sources:
-            self._unread[size_of(source.tensor)].append(source)
+            self._unread[element_count(source.tensor)].append(source)
         self._sizes = sorted(self._unread, reverse=True)
         self._wholes: dict[int, list[Source]] = defaultdict(list)
         # The fingerprints of the targets that may yet be compounds.
@@ -68,7 +68,7 @@ class Search:
     def copies(self, targets: Mapping[str, StoredTensor]) -> dict[str, Derivation]:
         """The targets that are one whole source, in any arrangement."""
         prints = fingerprints(targets.values(), self._workers)
-        self._read_sizes({size_of(tensor) for tensor in targets.values()})
+        self._read_sizes({element_count(tensor) for tensor in targets.values()})
         found: dict[str, Derivation] = {}
         for name, tensor in targets.items():
             alike = self._wholes.get(prints[tensor], [])
@@ -184,7 +184,7 @@ class Search:
                 del self._runs[next(iter(self._runs))]
             found = []
             for source in self._divisible:
-                shape, whole = source.tensor.shape, size_of(source.tensor)
+                shape, whole = source.tensor.shape, element_count(source.tensor)
                 for axis, length in enumerate(shape):
                     count, rest = divmod(size * length, whole)
                     if rest or count >= length or axis not in self._profile(source):
@@ -202,7 +202,7 @@ class Search:
     def _derivation(
         self, target: StoredTensor, depth: int, whole: int | None = None
     ) -> Derivation | None:
-        size = size_of(target)
+        size = element_count(target)
         self._read_sizes([size])
         if whole is None:
             whole = fingerprints([target], self._workers)[target]
@@ -233,8 +233,10 @@ class Search:
         for groups, axis in ways:
             running = running_sums(sums[axis], groups)
             length = running.size - 1
-            slab = size_of(target) // length
-            widths = [n // slab for n in self._sizes if n % slab == 0 and 0 < n < size_of(target)]
+            slab = element_count(target) // length
+            widths = [
+                n // slab for n in self._sizes if n % slab == 0 and 0 < n < element_count(target)
+            ]
             tiles: list[tuple[Run, list[Source]]] = []
             start = 0
             while start < length:
@@ -325,7 +327,7 @@ class Search:
         known = self._all_ends()
         for axis, each in sums.items() if known.size else ():
             length, place = each.size, _seam(running_sums(each, 1), known)
-            if min(place, length - place) * size_of(target) // length < _SMALLEST_PART:
+            if min(place, length - place) * element_count(target) // length < _SMALLEST_PART:
                 continue
             parts: list[Derivation] = []
             for start, stop in (0, place), (place, length):
@@ -362,7 +364,7 @@ def _hides_order(values: Array) -> bool:
 
 
 def _is_divisible(tensor: StoredTensor) -> bool:
-    return tensor.dtype.kind != "packed" and size_of(tensor) > 1
+    return tensor.dtype.kind != "packed" and element_count(tensor) > 1
 
 
 def _may_stack(tensor: StoredTensor, axes: tuple[int, ...], targets: int) -> bool:

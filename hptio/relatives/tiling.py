@@ -19,7 +19,7 @@ from hptio.relatives.predictions import (
     Match,
     Zeros,
     concatenated,
-    size_of,
+    value_count,
     values_of,
     viewed,
 )
@@ -131,7 +131,7 @@ class Tiling:
                 self._tried.add((target, source))
             if found:
                 run, source = min(found, key=lambda each: each[0].distance)
-                ends.append(source._replace(start=source.start + size_of(run.prediction)))
+                ends.append(source._replace(start=source.start + value_count(run.prediction)))
                 yield target, run
         self._add_sources([each for each in ends if each.left >= LENGTH])
 
@@ -157,7 +157,7 @@ class Tiling:
             for leaf, (at, run) in first.items():
                 gap = at.start - fronts[leaf].start
                 runs[leaf] += [Match(0, Zeros(gap)), run] if gap else [run]
-                fronts[leaf] = at._replace(start=at.start + size_of(run.prediction))
+                fronts[leaf] = at._replace(start=at.start + value_count(run.prediction))
             if is_stuck and not first:
                 break
             is_stuck = not first
@@ -174,13 +174,13 @@ class Tiling:
                 fronts = [each.permuted((1, 0)) for each in fronts if len(each.order.shape) == 2]
             for target, runs in self._runs(fronts).items():
                 parts = [run.prediction for run in runs]
-                missing = size_of(target) - sum(map(size_of, parts))
+                missing = value_count(target) - sum(map(value_count, parts))
                 whole = concatenated(parts + [Zeros(missing)] * bool(missing))
                 if by_columns:
                     shape = values_of(target.tensor).shape[::-1]
                     whole = viewed(whole, Selection.everything(shape).transposed())
                 distance = max(run.distance for run in runs)
-                if 2 * missing > size_of(target):  # It serves only if nothing better is found.
+                if 2 * missing > value_count(target):  # It serves only if nothing better is found.
                     self.met_unknown_order, distance = (
                         self.met_unknown_order or not distance,
                         math.inf,

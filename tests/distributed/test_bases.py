@@ -26,7 +26,7 @@ def tuned():
     return state
 
 
-def size_of(folder):
+def stored_bytes_in(folder):
     return sum(path.stat().st_size for path in folder.iterdir())
 
 
@@ -52,7 +52,7 @@ def test_pieces_are_deltas_over_their_places_in_the_base(tmp_path):
     hptio.save(pretrained(), base := tmp_path / "base.safetensors")
     run(save_and_load, 2, tmp_path)
     for folder in tmp_path / "first", tmp_path / "second":
-        assert size_of(folder) < 20_000
+        assert stored_bytes_in(folder) < 20_000
         assert_equal(hptio.load(folder)["model"], tuned())
     with pytest.raises(FormatError, match="needs as its base"):
         hptio.save({}, base)
