@@ -10,7 +10,7 @@ import torch
 
 import hptio
 from benchmarks.method import Trial, insist, median_seconds, table
-from hptio.devices.computing.running import place_of
+from hptio.devices.computing.running import launch_context
 from hptio.tuning.choices import LaunchShape
 from hptio.tuning.winners import chosen, trying
 
@@ -36,7 +36,7 @@ def report() -> Iterator[str]:
         result = blend(a, b).torch()
     insist(torch.equal(result, (0.7 * a.float() + 0.3 * b.float()).bfloat16()), "the blend")
 
-    key = LaunchShape(place_of(a.device).model, ELEMENTS)
+    key = LaunchShape(launch_context(a.device).model, ELEMENTS)
     trials = {"copy": _queued(lambda: out.copy_(a))}
     trials["torch.lerp"] = _queued(lambda: torch.lerp(a, b, 0.3))
     for threads in key.candidates:

@@ -8,7 +8,7 @@ from typing import Any
 from hptio.checkpoint.ranges import MIB, ByteRange, Piece, read_pieces
 from hptio.checkpoint.stored import StoredTensor
 from hptio.runtime.scratch import Scratch
-from hptio.storage.fetch import Fetch, Place
+from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
 
@@ -82,7 +82,7 @@ class Assembled(Source):
         self.fill(offset, out, Scratch())
         return len(out)
 
-    def plan(self, offset: int, out: Place, fetch: Fetch) -> bool:
+    def plan(self, offset: int, out: ReadTarget, fetch: Fetch) -> bool:
         if offset + len(out) > self.size:
             return False
         for tensor, start, size in self._within(offset, len(out)):

@@ -15,7 +15,7 @@ from hptio.checkpoint.tree import Node, dotted, leaves, map_tensors
 from hptio.errors import Allow, refuse_unless
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
-from hptio.storage.fetch import Fetch, Place
+from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.tensor import DType, Tensor
 from hptio.tensor.expression.running import Streaming
 from hptio.tensor.expression.values import Value, elementwise, largest
@@ -82,7 +82,7 @@ def cast_routine(source: DType, target: DType) -> Streaming:
 class _Cast(ComputedTensor):
     __slots__ = ()
 
-    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
+    def plan(self, start: int, out: ReadTarget, fetch: Fetch) -> bool:
         (source,), step = self.inputs, max(MIB, self.granule)
         theirs, ours = source.dtype.bits // 8, self.dtype.bits // 8
         if theirs > ours or step > TASK_BYTES:

@@ -22,7 +22,7 @@ from hptio.devices import ring
 from hptio.devices.ring import Rings
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
-from hptio.storage.fetch import Fetch, Place
+from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.tensor import Tensor
 from hptio.tensor.frameworks import Decode, framework_of
 from hptio.tensor.strided import bytes_of, copy_into, scatter
@@ -43,7 +43,7 @@ class _Route(Ranges):
     def granule(self) -> int:
         return self.source.granule
 
-    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
+    def plan(self, start: int, out: ReadTarget, fetch: Fetch) -> bool:
         return self.source.plan(start, out, fetch)
 
     def relay(self, start: int, size: int, scratch: Scratch) -> None:

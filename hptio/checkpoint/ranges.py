@@ -8,7 +8,7 @@ from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from hptio.runtime.scratch import Scratch
-from hptio.storage.fetch import Fetch, Place
+from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.prefetch import OPEN_SOURCES, Extent, Plan
 from hptio.tensor.dtype import DType, Shape
 
@@ -62,7 +62,7 @@ class Ranges:
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         raise NotImplementedError
 
-    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
+    def plan(self, start: int, out: ReadTarget, fetch: Fetch) -> bool:
         """Leave `read_into` to the core, if it can do all of that. If not, steps may be left."""
         return False
 

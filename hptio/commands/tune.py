@@ -108,7 +108,7 @@ def gpu_contests(device: Any, sizes: tuple[int, ...]) -> Iterator[_Contest]:
     torch = require("torch", "torch")
     for count in sizes:
         x = CudaTensor(torch.ones(count, dtype=torch.bfloat16, device=device))
-        choice = LaunchShape(running.place_of(x.data.device).model, count)
+        choice = LaunchShape(running.launch_context(x.data.device).model, count)
         yield _Contest(choice, max(x.nbytes, _SAMPLE_BYTES), partial(add, x))
 
 

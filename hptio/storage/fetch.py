@@ -32,7 +32,7 @@ _MOST_STEPS = 16384
 _ROW = struct.Struct("5q")
 
 #: Memory to fill: the host's, or for an upload a range of a device's addresses.
-Place: TypeAlias = memoryview | range
+ReadTarget: TypeAlias = memoryview | range
 
 
 def direct_by_environment() -> bool | None:
@@ -75,11 +75,11 @@ class Fetch:
     def is_full(self) -> bool:
         return self._reopened >= _MOST_REOPENED or len(self.steps) >= _MOST_STEPS
 
-    def read(self, file: LocalFile, offset: int, out: Place) -> bool:
+    def read(self, file: LocalFile, offset: int, out: ReadTarget) -> bool:
         """Returns False, and does nothing, if the core cannot read that file."""
         return self.decode(file, _ROW.pack(offset, len(out), NO_CRC, AS_STORED, len(out)), 0, out)
 
-    def decode(self, file: LocalFile, table: bytes, first: int, out: Place) -> bool:
+    def decode(self, file: LocalFile, table: bytes, first: int, out: ReadTarget) -> bool:
         """Likewise, for as many chunks of a table of `_ROW`s as fill `out`."""
         if (place := self._files.get(file)) is None:
             if (descriptor := file.descriptor) is None:
@@ -89,12 +89,12 @@ class Fetch:
         self.steps.append((table, first, out, *place))
         return True
 
-    def check(self, out: Place, crc: int = NO_CRC, *change: object) -> None:
+    def check(self, out: ReadTarget, crc: int = NO_CRC, *change: object) -> None:
         """Even with no checksum, this keeps all the steps that filled `out` on one thread."""
         row = _ROW.pack(0, 0, crc, _CHECK, len(out))
         self.steps.append((row, 0, out, -1, _DIRECT[False], *change))
 
-    def compute(self, out: Place, program: _core.Program, input_item: int, item: int) -> None:
+    def compute(self, out: ReadTarget, program: _core.Program, input_item: int, item: int) -> None:
         """Fill `out` from the elements at its end, which are no wider than its own."""
         self.check(out, NO_CRC, program, input_item, item)
 

@@ -13,7 +13,7 @@ from hptio.errors import CorruptError
 from hptio.runtime.scratch import Scratch
 from hptio.storage import platform
 from hptio.storage.descriptors import Descriptor, SelfClosingFile, is_spare
-from hptio.storage.fetch import Fetch, Place
+from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.prefetch import Extent
 from hptio.storage.stored import object_reader, stored_at
 
@@ -62,7 +62,7 @@ class Source(ABC):
         """What reading this range would fetch from a remote source."""
         return ()
 
-    def plan(self, offset: int, out: Place, fetch: Fetch) -> bool:
+    def plan(self, offset: int, out: ReadTarget, fetch: Fetch) -> bool:
         """Leave `read_into` to the core, if it can do that."""
         return fetch.read(self, offset, out)
 

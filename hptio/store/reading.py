@@ -19,7 +19,7 @@ from hptio.folders.staging import Stamp
 from hptio.formats.registry import HPT
 from hptio.runtime.scratch import Scratch
 from hptio.storage.access import Access, version_of
-from hptio.storage.fetch import Fetch, Place
+from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.folder import LocalFolder, Location
 from hptio.storage.listing import real_name
 from hptio.storage.source import Source, address_of, open_path
@@ -180,7 +180,7 @@ class StoredFile(Source):
         self.fill(offset, out := scratch.take(size), scratch)
         return out
 
-    def plan(self, offset: int, out: Place, fetch: Fetch) -> bool:
+    def plan(self, offset: int, out: ReadTarget, fetch: Fetch) -> bool:
         for file in self._files if self.direct is not None else ():
             file.direct = self.direct
         try:

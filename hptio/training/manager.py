@@ -38,8 +38,8 @@ from hptio.storage.access import is_write_protected
 from hptio.storage.folder import StorageOptions
 from hptio.training import background
 from hptio.training.lock import WriterLock
-from hptio.training.places import Place
 from hptio.training.retention import Retention
+from hptio.training.run_folder import RunFolder
 from hptio.training.steps import ABANDONED, BEST, METRICS, Steps, file_name, folder_name
 
 if TYPE_CHECKING:
@@ -121,8 +121,8 @@ class CheckpointManager:
             raise ValueError(f"full_every must be at least 1, not {full_every}")
         self._longest_chain = min(full_every, limits.BASES.most)
         self._retention = Retention(keep, best, mode, keep_best)
-        self._place = Place(folder, storage_options)
-        self._name = self._place.folder.name
+        self._run_folder = RunFolder(folder, storage_options)
+        self._name = self._run_folder.folder.name
         self._options = SaveOptions(
             base=lasting_base(base, threads),
             compress=compress,
@@ -134,12 +134,12 @@ class CheckpointManager:
         self._group = process_group
         self._ranks: Ranks | None = None
         self._lock = threading.RLock()
-        self._writer = WriterLock(self._place.folder)
+        self._writer = WriterLock(self._run_folder.folder)
         #: The save that nobody has waited for, by process: a forked child has none.
         self._pending: dict[int, Future[None]] = {}
         self._damaged: set[int] = set()
         #: What the writer knows of the folder, so that a save need not list it.
-        self._steps = Steps(self._place)
+        self._steps = Steps(self._run_folder)
         self._newest: int | None = None
         #: The step that was last saved or restored.
         self._current: int | None = None
@@ -161,19 +161,19 @@ class CheckpointManager:
 
     def steps(self) -> list[int]:
         """The steps that are in the folder now, oldest first."""
-        return Steps(self._place).listed()
+        return Steps(self._run_folder).listed()
 
     def metrics(self, step: int) -> dict[str, float]:
         """Those that were saved with this step."""
         self._settle()
-        return Steps(self._place).metrics(self._existing(step, self.steps()))
+        return Steps(self._run_folder).metrics(self._existing(step, self.steps()))
 
     def best_step(self) -> int:
         """By the metric `best`, of those that are not known to be damaged."""
         if (rule := self._retention.rule) is None:
             raise ValueError("no step is the best unless best= names a metric")
         self._settle()
-        steps = Steps(self._place)
+        steps = Steps(self._run_folder)
         for step in rule.ranked(steps.listed(), steps.metrics):
             if self._is_sound(step, steps):
                 return step
@@ -229,7 +229,7 @@ class CheckpointManager:
 
         return background.start(
             state,
-            self._place.address(file_name(step)),
+            self._run_folder.address(file_name(step)),
             options,
             lambda saving: self._write(step, *plan, partial(write, saving)),
         )
@@ -251,7 +251,7 @@ class CheckpointManager:
         metadata, plan = ranks.on_first(
             lambda: (dict(self._options_with(given).metadata or {}), self._plan(step))
         )
-        place = self._place.address(folder_name(step))
+        place = self._run_folder.address(folder_name(step))
         share = Share(ranks, state, place, replace(self._options, metadata=metadata))
         snapshot = ranks.on_each(lambda: background.Snapshot(share.take(), self._options.threads))
 
@@ -275,7 +275,7 @@ class CheckpointManager:
     def _check_is_recorded(self, best: str, names: list[str]) -> None:
         """Refuse a metric that no step has: if it is mistyped, the best step would be removed."""
         self._settle()
-        steps = Steps(self._place)
+        steps = Steps(self._run_folder)
         if not any(best in steps.metrics(step) for step in reversed(steps.listed())):
             raise ValueError(
                 f"the metrics {names} lack {best!r}, and no step has it. Correct the name, or give "
@@ -289,7 +289,7 @@ class CheckpointManager:
         self._newest = None  # Until this save has succeeded.
         if newest is not None and newest < step and not self._steps.name(step):
             return newest, []
-        self._steps = Steps(self._place)
+        self._steps = Steps(self._run_folder)
         steps = self._steps.swept()
         if leaving := [each for each in steps if each >= step]:
             for base, path in self._steps.needed_by_others(leaving).items():
@@ -298,7 +298,7 @@ class CheckpointManager:
                     "base; `hptio convert` makes that independent"
                 )
             if leaving != [step]:
-                aside = self._place.folder.at(ABANDONED).name
+                aside = self._run_folder.folder.at(ABANDONED).name
                 warn(f"step {step} rolls the run back, so the steps {leaving} will move to {aside}")
         return max((each for each in steps if each < step), default=None), leaving
 
@@ -351,7 +351,7 @@ class CheckpointManager:
         """Once the step is durable, and every rank's file with it."""
         steps, later = self._steps, set(leaving) - {step}
         if step in leaving and is_folder:  # It may have been there in the other form.
-            self._place.remove([file_name(step)])
+            self._run_folder.remove([file_name(step)])
         elif step in leaving:
             steps.remove_folder(step)
         steps.forget(step)
@@ -373,7 +373,7 @@ class CheckpointManager:
         wanted = self._retention.wanted(listed, sound, steps.metrics, steps.rule)
         if old := set(listed) - steps.with_bases(wanted):
             paths = (
-                (step, self._place.address(path)) for step in old for path in steps.files(step)
+                (step, self._run_folder.address(path)) for step in old for path in steps.files(step)
             )
             old -= {step for step, path in paths if is_write_protected(path)}
             steps.remove(old - steps.with_bases(steps.needed_by_others(old)))
@@ -462,7 +462,7 @@ class CheckpointManager:
 
             def locate() -> tuple[str, Any]:
                 # Without a fixed base, each file finds its own.
-                bases = [] if opening.base is None else Steps(self._place).chain(step)[1:]
+                bases = [] if opening.base is None else Steps(self._run_folder).chain(step)[1:]
                 return self._path(step), stack.enter_context(self._opened(bases, opening))
 
             path, base = ranks.on_each(locate) if ranks else locate()
@@ -486,4 +486,4 @@ class CheckpointManager:
             yield options.base
 
     def _path(self, step: int) -> str:
-        return self._place.address(self._steps.name(step) or file_name(step))
+        return self._run_folder.address(self._steps.name(step) or file_name(step))

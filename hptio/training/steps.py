@@ -19,8 +19,8 @@ from hptio.folders.ranks.manifest import BASE, read_manifest
 from hptio.folders.ranks.reader import open_rank_file
 from hptio.formats.hpt.container import MAGIC
 from hptio.formats.hpt.heading import read_heading
-from hptio.training.places import Place
 from hptio.training.retention import Rule
+from hptio.training.run_folder import RunFolder
 
 ABANDONED = "abandoned"
 #: The key in a step's metadata, so that the metrics appear and go with their step.
@@ -80,30 +80,30 @@ def _record_of(base: str | None, metadata: Mapping[str, str]) -> _Record:
 class Steps:
     """It remembers what it has read, so only the folder's writer may keep one."""
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    def __init__(self, run_folder: RunFolder) -> None:
+        self._run_folder = run_folder
         #: None for a step that is absent or does not open.
         self._records: dict[int, _Record | None] = {}
 
     def listed(self) -> list[int]:
-        return sorted(_steps_in(self._place.paths(_FOLDER), STEP_HEAD))
+        return sorted(_steps_in(self._run_folder.paths(_FOLDER), STEP_HEAD))
 
     def name(self, step: int) -> str | None:
         """Of its file or its folder, if it is there."""
-        if self._place.folder.has(file_name(step)):
+        if self._run_folder.folder.has(file_name(step)):
             return file_name(step)
-        return folder_name(step) if self._place.folder.has(_manifest(step)) else None
+        return folder_name(step) if self._run_folder.folder.has(_manifest(step)) else None
 
     def _rank_files(self, step: int) -> list[str]:
-        return list(filter(RANK_FILE.fullmatch, self._place.names_in(folder_name(step))))
+        return list(filter(RANK_FILE.fullmatch, self._run_folder.names_in(folder_name(step))))
 
     def files(self, step: int) -> list[str]:
         """Their paths. Those that make it a step come last."""
         ranks = [f"{folder_name(step)}/{name}" for name in self._rank_files(step)]
-        return [*ranks, *filter(self._place.folder.has, [_manifest(step), file_name(step)])]
+        return [*ranks, *filter(self._run_folder.folder.has, [_manifest(step), file_name(step)])]
 
     def _read(self, step: int) -> _Record | None:
-        folder = self._place.folder
+        folder = self._run_folder.folder
         with suppress(*_UNREADABLE), closing(folder.open(file_name(step))) as source:
             if source.read(0, len(MAGIC)) != MAGIC:
                 return None
@@ -147,7 +147,7 @@ class Steps:
     def needed_by_others(self, steps: Collection[int]) -> dict[int, str]:
         """Those of the steps that another file needs, each with the name of one such file."""
         names = {path: step for step in steps for path in self.files(step)}
-        found = dependents(self._place.folder, names, search=True)
+        found = dependents(self._run_folder.folder, names, search=True)
         return {names[name]: delta for name, delta in found.items()}
 
     def remove(self, steps: Collection[int]) -> None:
@@ -158,23 +158,23 @@ class Steps:
         for related in deltas.values():
             for step in sorted(related, key=lambda step: -len(self.chain(step))):
                 self.remove_folder(step)
-                self._place.remove([file_name(step)])
+                self._run_folder.remove([file_name(step)])
                 self.forget(step)
 
     def remove_folder(self, step: int) -> None:
         """If it has one. The manifest goes first, so no step is ever listed without its ranks."""
-        if self._place.folder.has(_manifest(step)):
-            self._place.remove([MANIFEST], folder_name(step))
+        if self._run_folder.folder.has(_manifest(step)):
+            self._run_folder.remove([MANIFEST], folder_name(step))
         if ranks := self._rank_files(step):
-            self._place.remove(ranks, folder_name(step))
+            self._run_folder.remove(ranks, folder_name(step))
 
     def swept(self) -> list[int]:
         """`listed`, after removing the ranks' files of saves and removals that were cut short."""
-        paths = self._place.paths(_FOLDER)
+        paths = self._run_folder.paths(_FOLDER)
         for step in sorted(_steps_in(paths, _RANK), reverse=True):  # A delta before its base.
-            if not self._place.folder.has(_manifest(step)):
+            if not self._run_folder.folder.has(_manifest(step)):
                 with suppress(FormatError, PermissionError):  # Somebody wants them.
-                    self._place.remove(self._rank_files(step), folder_name(step))
+                    self._run_folder.remove(self._rank_files(step), folder_name(step))
         return sorted(_steps_in(paths, STEP_HEAD))
 
     def copy_aside(self, steps: Iterable[int]) -> None:
@@ -182,5 +182,7 @@ class Steps:
         needed = sorted(self.with_bases(steps) & set(self.listed()))
         for number in itertools.count(1):
             aside = ABANDONED if number == 1 else f"{ABANDONED}/{number}"
-            if not set(needed) & set(Steps(self._place.at(aside)).listed()):
-                return self._place.copy((p for step in needed for p in self.files(step)), aside)
+            if not set(needed) & set(Steps(self._run_folder.at(aside)).listed()):
+                return self._run_folder.copy(
+                    (p for step in needed for p in self.files(step)), aside
+                )

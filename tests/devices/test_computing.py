@@ -36,12 +36,12 @@ MOST_WORDS = 128
 @contextmanager
 def running_on(launch, stream=0):
     """CPU memory stands in for the GPU's."""
-    place = running.Place(mock.Mock(launch=launch), stream, "emulated")
+    context = running.LaunchContext(mock.Mock(launch=launch), stream, "emulated")
     with (
-        mock.patch.object(running, "place_of", lambda device: place),
+        mock.patch.object(running, "launch_context", lambda device: context),
         mock.patch.object(running, "CHECKED", {}),
     ):
-        yield place.runtime
+        yield context.runtime
 
 
 def emulated(array):

@@ -25,16 +25,16 @@ _MOST_BLOCKS = 2**31 - 1
 CHECKED: dict[tuple[Any, str], int | None] = {}
 
 
-class Place(NamedTuple):
+class LaunchContext(NamedTuple):
     runtime: Runtime
     stream: int
     model: str
 
 
-def place_of(device: Any) -> Place:
+def launch_context(device: Any) -> LaunchContext:
     torch = require("torch", "torch")
     stream = torch.cuda.current_stream(device).cuda_stream
-    return Place(cuda.gpu(device.index), stream, torch.cuda.get_device_name(device))
+    return LaunchContext(cuda.gpu(device.index), stream, torch.cuda.get_device_name(device))
 
 
 def _bound(
@@ -65,7 +65,7 @@ def _launch(routine: Routine, tensors: Sequence[Tensor], shape: Shape, out: Cuda
     held = [each.tensor if isinstance(each, Column) else each for each in operands.values()]
     touched = [each for each in (out, fault, *held) if isinstance(each, CudaTensor)]
     try:
-        runtime, stream, model = place_of(device)
+        runtime, stream, model = launch_context(device)
         threads = chosen(LaunchShape(model, count))
         runtime.launch(
             kernel.source,

@@ -23,7 +23,7 @@ from hptio.formats.common.moves import Move, within_rows
 from hptio.formats.common.strided import BAND_BYTES, Bands, TransposedTensor
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.workers import Workers
-from hptio.storage.fetch import Fetch, Place
+from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.prefetch import Extent
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array, Shape
@@ -85,7 +85,7 @@ class ByChunks(StoredTensor):
     def granule(self) -> int:
         return self._tensor.granule
 
-    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
+    def plan(self, start: int, out: ReadTarget, fetch: Fetch) -> bool:
         return self._tensor.plan(start, out, fetch)
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
@@ -178,7 +178,7 @@ class Arranged(StoredTensor):
                 for window in windows(tensor, move.source, move.target(array)):
                     window.read(source, scratch)
 
-    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
+    def plan(self, start: int, out: ReadTarget, fetch: Fetch) -> bool:
         item = self._item
         return all(move.is_run for _, move in self._whole) and all(
             tensor.plan(move.offset * item, out[move.at * item :][: move.size * item], fetch)

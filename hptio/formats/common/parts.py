@@ -13,7 +13,7 @@ from hptio.compress.codecs import WINDOW_BITS
 from hptio.formats.common import survey
 from hptio.formats.common.damage import check_size, damaged
 from hptio.runtime import limits
-from hptio.storage.fetch import Fetch, Place
+from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
 
@@ -98,7 +98,7 @@ class Span(Part):
     def mapped(self, offset: int, size: int) -> memoryview | None:
         return self._source.mapped(self._offset + offset, size)
 
-    def plan(self, offset: int, out: Place, fetch: Fetch) -> bool:
+    def plan(self, offset: int, out: ReadTarget, fetch: Fetch) -> bool:
         return self._source.plan(self._offset + offset, out, fetch)
 
     def origin(self) -> tuple[Source, int]:
@@ -129,32 +129,32 @@ class Joined(Part):
 
 
 @dataclass
-class _Place:
+class _Bookmark:
     """A decompressor, the bytes that it has given, and the bytes that it has been given."""
 
     decompressor: Any
     position: int = 0
     consumed: int = 0
 
-    def copy(self) -> "_Place":
-        return _Place(self.decompressor.copy(), self.position, self.consumed)
+    def copy(self) -> "_Bookmark":
+        return _Bookmark(self.decompressor.copy(), self.position, self.consumed)
 
 
 class Bookmarks:
     """The latest places passed in the compressed streams of one file. Each takes under 80 KiB."""
 
     def __init__(self) -> None:
-        self._places: dict[tuple[object, int], _Place] = {}
+        self._places: dict[tuple[object, int], _Bookmark] = {}
         self._lock = threading.Lock()
 
-    def add(self, stream: object, place: _Place) -> None:
+    def add(self, stream: object, place: _Bookmark) -> None:
         with self._lock:
             self._places.pop((stream, place.position), None)
             self._places[stream, place.position] = place.copy()
             if len(self._places) > _MOST_BOOKMARKS:
                 del self._places[next(iter(self._places))]
 
-    def nearest(self, stream: object, position: int) -> _Place | None:
+    def nearest(self, stream: object, position: int) -> _Bookmark | None:
         with self._lock:
             before = [at for owner, at in self._places if owner is stream and at <= position]
             return self._places[stream, max(before)].copy() if before else None
@@ -178,7 +178,7 @@ class Inflated(Part):
         end = offset + len(out)
         with self._lock:
             place = self._bookmarks.nearest(self._stored, offset) if offset else None
-            place = place or _Place(zlib.decompressobj(WINDOW_BITS[self._algo]))
+            place = place or _Bookmark(zlib.decompressobj(WINDOW_BITS[self._algo]))
             while (start := place.position) < end:
                 stop = min(start + MIB, offset if start < offset else end)
                 data = self._inflate(place, stop - start)
@@ -197,7 +197,7 @@ class Inflated(Part):
         start, end = (at * self._stored.size // (self.size or 1) for at in (offset, offset + size))
         return self._stored.extents(start, end - start)
 
-    def _inflate(self, place: _Place, size: int) -> bytearray:
+    def _inflate(self, place: _Bookmark, size: int) -> bytearray:
         """Fewer bytes than `size` only where the stream ends."""
         data, decompressor = bytearray(), place.decompressor
         while len(data) < size and not decompressor.eof:
@@ -215,7 +215,7 @@ class Inflated(Part):
         place.position += len(data)
         return data
 
-    def _finish(self, place: _Place) -> None:
+    def _finish(self, place: _Bookmark) -> None:
         # Going on to the end is what makes zlib compare the checksum of a gzip or zlib stream.
         overlong = self._inflate(place, 1) or place.decompressor.unused_data
         if overlong or not place.decompressor.eof or place.consumed < self._stored.size:

@@ -6,7 +6,7 @@ from hptio.checkpoint.ranges import MIB
 from hptio.formats.common.parts import Joined
 from hptio.runtime.lazy import np
 from hptio.runtime.scratch import Scratch
-from hptio.storage.fetch import Fetch, Place
+from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
 from hptio.tensor.dtype import DType, Shape
@@ -26,7 +26,7 @@ class RawTensor(StoredTensor):
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         self._source.read_into(self._offset + start, out)
 
-    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
+    def plan(self, start: int, out: ReadTarget, fetch: Fetch) -> bool:
         return self._source.plan(self._offset + start, out, fetch)
 
     def extents(self, start: int, size: int) -> Iterable[Extent]:
@@ -86,7 +86,7 @@ class DenseTensor(RawTensor):
         if self._big_endian:
             np.frombuffer(out, f"u{self.dtype.word}").byteswap(inplace=True)
 
-    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
+    def plan(self, start: int, out: ReadTarget, fetch: Fetch) -> bool:
         return not self._big_endian and super().plan(start, out, fetch)
 
     def mapped(self) -> memoryview | None:

@@ -23,7 +23,15 @@ from hptio.formats.common.damage import parsing
 from hptio.formats.hpt.delta import Delta
 from hptio.formats.hpt.shared import Shared
 from hptio.runtime.scratch import Scratch
-from hptio.storage.fetch import AS_DELTA, AS_ENTROPY, AS_SPARSE, AS_STORED, AS_WEIGHTS, Fetch, Place
+from hptio.storage.fetch import (
+    AS_DELTA,
+    AS_ENTROPY,
+    AS_SPARSE,
+    AS_STORED,
+    AS_WEIGHTS,
+    Fetch,
+    ReadTarget,
+)
 from hptio.storage.prefetch import BLOCK_BYTES
 from hptio.storage.source import Source
 
@@ -98,7 +106,7 @@ class _FileBytes(Ranges):
     def __init__(self, source: Source) -> None:
         self._source = source
 
-    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
+    def plan(self, start: int, out: ReadTarget, fetch: Fetch) -> bool:
         return self._source.plan(start, out, fetch)
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:

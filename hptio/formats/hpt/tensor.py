@@ -14,7 +14,7 @@ from hptio.compress.codecs import NONE, QUANTISED, SHARED, WEIGHTS, ChunkCodec, 
 from hptio.errors import BaseMismatchError, CorruptError
 from hptio.formats.hpt.chunks import DECODINGS, Chunk, Chunks, Request
 from hptio.runtime.scratch import Scratch
-from hptio.storage.fetch import AS_STORED, Fetch, Place
+from hptio.storage.fetch import AS_STORED, Fetch, ReadTarget
 from hptio.storage.prefetch import Extent
 from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.frameworks import Framework
@@ -116,7 +116,7 @@ class HptTensor(StoredTensor):
             return read_pieces([Piece(self, start, out)], scratch)
         self.read_pieces([Piece(self, start, out)], scratch)
 
-    def plan(self, start: int, out: Place, fetch: Fetch) -> bool:
+    def plan(self, start: int, out: ReadTarget, fetch: Fetch) -> bool:
         chunks, size = self._chunks, len(out)
         step = chunks.raw_bytes
         first = self._first + start // step

@@ -21,7 +21,7 @@ from hptio.relatives.derivations import (
 )
 
 #: A target's name, and which of its choices.
-_Place: TypeAlias = tuple[str, int]
+_ChoiceId: TypeAlias = tuple[str, int]
 _Score: TypeAlias = tuple[float, ...]
 
 
@@ -58,8 +58,8 @@ class _Evidence:
         self._fused: set[str] = set()
         self._joined: set[str] = set()
 
-    def learn(self, place: _Place, source: Taken) -> None:
-        target, number = place
+    def learn(self, choice_id: _ChoiceId, source: Taken) -> None:
+        target, number = choice_id
         if number:
             self._joined.add(target)
         if number or any(isinstance(step, Cut) for step in source.steps):
@@ -108,8 +108,8 @@ class _Evidence:
 def choose(derivations: Mapping[str, Derivation], ties: Mapping[str, object]) -> Chosen:
     """Leave each choice with one option, or its target out. Tied sources are equal in `ties`."""
     evidence = _Evidence(ties)
-    settled: dict[_Place, Taken] = {}
-    waiting: dict[_Place, Choice] = {}
+    settled: dict[_ChoiceId, Taken] = {}
+    waiting: dict[_ChoiceId, Choice] = {}
     for target, derivation in derivations.items():
         for number, choice in enumerate(choices_in(derivation)):
             if len(choice.options) == 1 and not choice.hides_order:
@@ -120,30 +120,32 @@ def choose(derivations: Mapping[str, Derivation], ties: Mapping[str, object]) ->
     doubtful = list(waiting)
 
     while winners := _best_claims(waiting, evidence):
-        for place, option in winners.items():
-            settled[place] = option
-            evidence.learn(place, option)
-            del waiting[place]
+        for choice_id, option in winners.items():
+            settled[choice_id] = option
+            evidence.learn(choice_id, option)
+            del waiting[choice_id]
 
     result = Chosen({}, {}, {})
     for (target, _), choice in waiting.items():
         names = [*result.undecided.get(target, ()), *(option.name for option in choice.options)]
         result.undecided[target] = list(dict.fromkeys(names))
-    for place in doubtful:
-        if place[0] not in result.undecided:
-            result.by_name.setdefault(place[0], []).append(settled[place].name)
+    for choice_id in doubtful:
+        if choice_id[0] not in result.undecided:
+            result.by_name.setdefault(choice_id[0], []).append(settled[choice_id].name)
     for target, derivation in derivations.items():
         if target not in result.undecided:
             result.derivations[target] = _settle(target, derivation, settled)
     return result
 
 
-def _best_claims(waiting: Mapping[_Place, Choice], evidence: _Evidence) -> dict[_Place, Taken]:
+def _best_claims(
+    waiting: Mapping[_ChoiceId, Choice], evidence: _Evidence
+) -> dict[_ChoiceId, Taken]:
     """Each source goes to the one target with the best claim, and to none if two are as good."""
-    claims: dict[Taken, list[tuple[_Score, _Place]]] = defaultdict(list)
-    for place, choice in waiting.items():
-        if best := evidence.best(place[0], choice):
-            claims[best[1]].append((best[0], place))
+    claims: dict[Taken, list[tuple[_Score, _ChoiceId]]] = defaultdict(list)
+    for choice_id, choice in waiting.items():
+        if best := evidence.best(choice_id[0], choice):
+            claims[best[1]].append((best[0], choice_id))
     winners = {}
     for option, rivals in claims.items():
         rivals.sort(reverse=True)
@@ -152,6 +154,6 @@ def _best_claims(waiting: Mapping[_Place, Choice], evidence: _Evidence) -> dict[
     return winners
 
 
-def _settle(target: str, derivation: Derivation, settled: Mapping[_Place, Taken]) -> Derivation:
+def _settle(target: str, derivation: Derivation, settled: Mapping[_ChoiceId, Taken]) -> Derivation:
     options = (settled[target, number] for number, _ in enumerate(choices_in(derivation)))
     return with_choices(derivation, lambda _: Choice((next(options),)))

@@ -10,7 +10,7 @@ from hptio.folders.config import sections
 from hptio.merging.formulas import Sum, computed, rounded
 from hptio.merging.lora.adapter import Adapter, Layer
 from hptio.merging.lora.products import Gains, Product, factors, floats
-from hptio.merging.structure.structure import Place, Structure
+from hptio.merging.structure.structure import ParameterLayout, Structure
 from hptio.schema.values import MismatchError
 from hptio.tensor import DType
 from hptio.tensor.dtype import Shape
@@ -34,7 +34,7 @@ class _Fit(NamedTuple):
 
     layer: Layer
     parameter: str
-    place: Place
+    layout: ParameterLayout
     #: How many matrices the parameter stacks. None for a plain layer.
     experts: int | None
     #: Whether the parameter holds the product's transpose. Both, if it is square.
@@ -70,23 +70,25 @@ class Additions:
                 fits.append(self._fit(layer))
             except MismatchError as error:
                 problems[f"{layer.module}.weight"] = str(error)
-        for layer, _, place, experts, orientations in fits:
-            if len(orientations) == 1 and place.name and not (experts or layer.is_embedding):
-                self._base.orientation.note(place.name, orientations[0])
+        for layer, _, layout, experts, orientations in fits:
+            if len(orientations) == 1 and layout.name and not (experts or layer.is_embedding):
+                self._base.orientation.note(layout.name, orientations[0])
         changed: set[str] = set()
         for fit in fits:
             try:
-                if not changed.isdisjoint(fit.place.parts):
+                if not changed.isdisjoint(fit.layout.parts):
                     raise MismatchError("is adapted twice")
-                changed.update(fit.place.parts)
+                changed.update(fit.layout.parts)
                 yield from self._of(fit)
             except MismatchError as error:
-                problems[fit.place.name or fit.parameter] = str(error)
+                problems[fit.layout.name or fit.parameter] = str(error)
 
-    def _place(self, parameter: str) -> Place | None:
-        place = self._base.place(parameter)
+    def _layout(self, parameter: str) -> ParameterLayout | None:
+        layout = self._base.layout(parameter)
         return (
-            place._replace(shape=self._start(place.name).shape) if place and place.name else place
+            layout._replace(shape=self._start(layout.name).shape)
+            if layout and layout.name
+            else layout
         )
 
     def _targeted(self, module: str) -> list[str]:
@@ -102,24 +104,24 @@ class Additions:
         if len(a) < 2 or not a[0] or _trimmed(b)[1:] != a[:1]:
             raise MismatchError(f"has factors of the shapes {a} and {b}, which do not multiply")
         product = _trimmed((b[0], *a[1:]))
-        targeted = [name for name in self._targeted(module) if self._place(name)]
+        targeted = [name for name in self._targeted(module) if self._layout(name)]
         names = targeted or [f"{module}.weight", f"{module}.in_proj_weight"]
-        places = {name: place for name in names if (place := self._place(name))}
-        if not places:
+        layouts = {name: layout for name in names if (layout := self._layout(name))}
+        if not layouts:
             raise MismatchError("is adapted, but the base lacks it")
         fits = []
-        for name, place in places.items():
-            experts = place.shape[0] if targeted and len(place.shape) == 3 else None
-            shape = _trimmed(place.shape) if experts is None else place.shape[1:]
+        for name, layout in layouts.items():
+            experts = layout.shape[0] if targeted and len(layout.shape) == 3 else None
+            shape = _trimmed(layout.shape) if experts is None else layout.shape[1:]
             found = [False] * (shape == product and not layer.is_embedding)
-            found += [True] * (shape == product[::-1] and len(place.shape) == 2 + bool(experts))
+            found += [True] * (shape == product[::-1] and len(layout.shape) == 2 + bool(experts))
             if found and a[0] % (experts or 1) == 0:
-                fits.append(_Fit(layer, name if targeted else module, place, experts, found))
+                fits.append(_Fit(layer, name if targeted else module, layout, experts, found))
         if not fits:
-            shapes = " or ".join(str(place.shape) for place in places.values())
+            shapes = " or ".join(str(layout.shape) for layout in layouts.values())
             raise MismatchError(f"has {shapes} in the base, but its factors give {product}")
         if len(fits) > 1:
-            raise MismatchError(f"has factors that fit both {' and '.join(places)}")
+            raise MismatchError(f"has factors that fit both {' and '.join(layouts)}")
         return fits[0]
 
     def _is_stack_transposed(self) -> bool | None:
@@ -149,7 +151,7 @@ class Additions:
         else:
             # PEFT saves one flag, that of the last layer that it met.
             flag = self._settings.fan_in_fan_out
-            found = self._base.orientation.is_transposed(fit.place.name or "", flag)
+            found = self._base.orientation.is_transposed(fit.layout.name or "", flag)
         if found is None:
             raise MismatchError(
                 "is square, and the files do not say if it is (in, out) or (out, in)"
@@ -174,25 +176,27 @@ class Additions:
         return scale
 
     def _of(self, fit: _Fit) -> Iterator[Addition]:
-        tensors, place = fit.layer.tensors, fit.place
+        tensors, layout = fit.layer.tensors, fit.layout
         is_transposed, scale = self._is_transposed(fit), self._scale(fit)
         load = partial(self._factors, tensors["A"], tensors["B"], fit.experts or 1, is_transposed)
-        change, gains = Product(load, scale, place.shape), None
+        change, gains = Product(load, scale, layout.shape), None
         if "magnitude" in tensors:
             gains = self._gains(fit, change, is_transposed)
         elif self._settings and self._settings.use_dora:
             raise MismatchError("lacks the magnitudes that use_dora calls for")
         if "bias" in tensors:
-            bias = self._place(f"{fit.layer.module}.bias")
+            bias = self._layout(f"{fit.layer.module}.bias")
             if not (bias and bias.name and bias.shape == tensors["bias"].shape):
                 raise MismatchError("gains a bias by lora_bias, but has none like it in the base")
             yield Addition(bias.name, tensors["bias"], scale)
-        yield from (Addition(name, part, gains=gains) for name, part in place.split(change).items())
+        yield from (
+            Addition(name, part, gains=gains) for name, part in layout.split(change).items()
+        )
 
     def _gains(self, fit: _Fit, product: StoredTensor, by_column: bool) -> StoredTensor:
         """DoRA's factors. As in PEFT, the norms are those without any other adapter."""
-        name, magnitudes = fit.place.name, fit.layer.tensors["magnitude"]
-        outputs, rank = fit.place.shape[by_column], len(fit.place.shape)
+        name, magnitudes = fit.layout.name, fit.layer.tensors["magnitude"]
+        outputs, rank = fit.layout.shape[by_column], len(fit.layout.shape)
         # PEFT's, kohya's, and PEFT's for a convolution.
         as_saved = [(outputs,), (outputs,) + (1,) * (rank - 1), (1, outputs) + (1,) * (rank - 2)]
         if name is None or fit.experts or magnitudes.shape not in as_saved:

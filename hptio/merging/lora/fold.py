@@ -71,10 +71,10 @@ class Fold:
         placed: Tensors = {}
         for name, tensor in parameters.items():
             try:
-                if place := self._structure.place(name):
-                    if not place.name and place.shape != tensor.shape:
-                        raise MismatchError(f"has the shape {tensor.shape}, not {place.shape}")
-                    placed |= place.split(tensor)
+                if layout := self._structure.layout(name):
+                    if not layout.name and layout.shape != tensor.shape:
+                        raise MismatchError(f"has the shape {tensor.shape}, not {layout.shape}")
+                    placed |= layout.split(tensor)
                 elif self._is_new(name, tensor):
                     placed[name] = self._new[name] = tensor
                 else:
@@ -93,17 +93,17 @@ class Fold:
     ) -> Iterator[tuple[str, StoredTensor]]:
         for module, rows in adapter.tokens.items():
             indices = adapter.settings.tokens(module) if adapter.settings else []
-            place = self._structure.place(parameter := f"{module}.weight")
-            if not (place and place.name):
+            layout = self._structure.layout(parameter := f"{module}.weight")
+            if not (layout and layout.name):
                 adapter.problems[parameter] = "has trained tokens, but the base lacks it"
                 continue
-            table = replaced.get(place.name, self._ties.tensor(place.name))
+            table = replaced.get(layout.name, self._ties.tensor(layout.name))
             is_inside = len(table.shape) == 2 and all(0 <= n < table.shape[0] for n in indices)
             if not is_inside or rows.shape != (len(indices), table.shape[1]):
-                adapter.problems[place.name] = "does not fit the trainable_token_indices"
+                adapter.problems[layout.name] = "does not fit the trainable_token_indices"
                 continue
             table, rows = (rounded(each, DType.float32, parameter) for each in (table, rows))
-            yield place.name, WithRows(table, indices, rows)
+            yield layout.name, WithRows(table, indices, rows)
 
     def _replace(self, adapter: Adapter) -> None:
         replaced = self._spread(self._placed(adapter, adapter.originals))

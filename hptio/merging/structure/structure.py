@@ -21,7 +21,7 @@ _STACKS = {
 }
 
 
-class Place(NamedTuple):
+class ParameterLayout(NamedTuple):
     """Where a parameter of the loaded model lies in the file."""
 
     #: The file's tensors, each with the part of the parameter that it holds, or None for all.
@@ -57,14 +57,14 @@ class Structure:
         self.names = [*self.tensors, *self.ties.implied]
         self._names = Names(self.names)
 
-    def place(self, parameter: str) -> Place | None:
+    def layout(self, parameter: str) -> ParameterLayout | None:
         """Raises `MismatchError` if the name could mean several tensors."""
         if (name := self._names.find(parameter)) is not None:
-            return Place({name: None}, self.ties.tensor(name).shape)
+            return ParameterLayout({name: None}, self.ties.tensor(name).shape)
         module, _, leaf = parameter.rpartition(".")
         return self._stack(module, _STACKS[leaf]) if leaf in _STACKS else None
 
-    def _stack(self, module: str, layers: tuple[str, ...]) -> Place | None:
+    def _stack(self, module: str, layers: tuple[str, ...]) -> ParameterLayout | None:
         found = (
             [self._names.find(f"{module}.{n}.{each}.weight") for each in layers] for n in count()
         )
@@ -76,8 +76,8 @@ class Structure:
             raise MismatchError(f"stacks the experts of {module!r}, which are not all alike")
         ((rows, columns),) = shapes
         parts = {
-            name: (number, slice(place * rows, (place + 1) * rows))
+            name: (number, slice(index * rows, (index + 1) * rows))
             for number, names in enumerate(experts)
-            for place, name in enumerate(names)
+            for index, name in enumerate(names)
         }
-        return Place(parts, (len(experts), len(layers) * rows, columns))
+        return ParameterLayout(parts, (len(experts), len(layers) * rows, columns))

@@ -8,7 +8,7 @@ from functools import cache, partial
 from hptio.checkpoint.ranges import TASK_BYTES
 from hptio.formats.common.damage import damaged
 from hptio.formats.common.parts import Part
-from hptio.storage.fetch import Fetch, Place
+from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.source import Source
 
 _POLYNOMIAL = 0xEDB88320
@@ -59,7 +59,7 @@ class Checked(Part):
             self._count(offset, view)
         return view
 
-    def plan(self, offset: int, out: Place, fetch: Fetch) -> bool:
+    def plan(self, offset: int, out: ReadTarget, fetch: Fetch) -> bool:
         if isinstance(out, range):  # The sum needs the bytes on the host.
             return False
         for at in range(0, len(out), TASK_BYTES):

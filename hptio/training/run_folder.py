@@ -13,7 +13,7 @@ from hptio.storage.folder import LocalFolder, StorageOptions, WritableFolder, wr
 from hptio.storage.urls import is_url, writable_path
 
 
-class Place:
+class RunFolder:
     def __init__(self, folder: str | os.PathLike[str], options: StorageOptions) -> None:
         # The Hub and web servers would seem to hold no steps, and the run would start anew.
         path = writable_path(folder)
@@ -28,8 +28,8 @@ class Place:
         url = f"{protocols}://{posixpath.join(path, name)}{link}{outer}"
         return url if mark else platform.join(self._path, name)
 
-    def at(self, subfolder: str) -> "Place":
-        return Place(self.address(subfolder), self._options)
+    def at(self, subfolder: str) -> "RunFolder":
+        return RunFolder(self.address(subfolder), self._options)
 
     def paths(self, subfolders: re.Pattern[str]) -> list[str]:
         """Of its files, and at least of those in the subfolders whose names match."""
