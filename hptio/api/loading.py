@@ -13,7 +13,7 @@ from hptio.mapping.sharded import for_this_rank
 from hptio.mapping.targets import remapped_for
 from hptio.runtime.collector import collector_paused_if_short
 from hptio.schema.bases import as_base
-from hptio.schema.delivery import Loading
+from hptio.schema.builders import TensorBuilder
 from hptio.schema.in_place import InPlace, Unmatched
 from hptio.schema.matching import plan_load
 from hptio.schema.sources import open_source
@@ -107,11 +107,11 @@ def load(
         progress=progress,
         storage_options=storage_options,
     )
-    loading, checkpoint = Loading(options), _opened(src, options, remap, cls)
+    builder, checkpoint = TensorBuilder(options), _opened(src, options, remap, cls)
     with collector_paused_if_short(checkpoint.stored_bytes), checkpoint:
         checkpoint.refuse_omitted(allow)
-        result = loading.complete(plan_load(checkpoint, cls, loading, options))
-        del loading  # Or the collector would start by walking its notes on each tensor.
+        result = builder.complete(plan_load(checkpoint, cls, builder, options))
+        del builder  # Or the collector would start by walking its notes on each tensor.
         return result
 
 

@@ -5,7 +5,7 @@ from hptio.api.loading import load
 from hptio.api.saving import save
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
-from hptio.schema.delivery import Delivery
+from hptio.schema.builders import MetaBuilder
 from hptio.schema.matching import plan_load
 from hptio.schema.records import Record
 from hptio.storage.folder import Src, StorageOptions
@@ -58,7 +58,7 @@ class Load(Record):
         """An instance with a `TensorMeta` for each tensor. Reads no data; runs no `__init__`."""
         options = LoadOptions(strict=strict, storage_options=storage_options)
         with open_checkpoint(src, options) as checkpoint:
-            return plan_load(checkpoint, cls, Delivery(), options)()
+            return plan_load(checkpoint, cls, MetaBuilder(), options)()
 
 
 class Savable(Save, Load):

@@ -30,6 +30,7 @@ from hptio.mapping.remap import Rules
 from hptio.mapping.targets import remapped_for
 from hptio.runtime.workers import Workers
 from hptio.schema import modules, patching
+from hptio.schema.builders import TensorBuilder
 from hptio.schema.children import (
     children_of,
     stored_children,
@@ -38,7 +39,6 @@ from hptio.schema.children import (
 )
 from hptio.schema.choices import is_stored_record
 from hptio.schema.decode import Build
-from hptio.schema.delivery import Loading
 from hptio.schema.hints import ANY, Hint
 from hptio.schema.matching import ABSENT, Matcher
 from hptio.schema.optimizers import is_optimizer, load_state
@@ -200,8 +200,8 @@ class Filling(Matcher):
         if not (_has_parts(state) or tensor_class(state)):
             raise TypeError(f"expected a module or a tree of tensors, not a {type(state).__name__}")
         list(torch_tensors(state))  # Refuses a state that contains itself.
-        self._loading = Loading(LoadOptions())
-        super().__init__(self._loading)
+        self._builder: TensorBuilder = TensorBuilder(LoadOptions())
+        super().__init__(self._builder)
         self._top, self._name, self._options = state, checkpoint.name, options
         self._save_id = checkpoint.save_id if isinstance(checkpoint, RanksCheckpoint) else None
         if remap is not None:
@@ -411,8 +411,8 @@ class Filling(Matcher):
                         f"{dotted(path)!r} is tied to {dotted(first_path)!r} in the state, but "
                         f"they differ in {self._name}"
                     )
-        self._loading.options = LoadOptions(threads=options.threads)
-        self._loading.complete(lambda: None)
+        self._builder.options = LoadOptions(threads=options.threads)
+        self._builder.complete(lambda: None)
 
     def assign(self) -> None:
         """After `read`, hand over the plain values, and the states of modules and optimizers."""

@@ -25,8 +25,8 @@ from hptio.integrations import generators
 from hptio.integrations.pending import Pending
 from hptio.schema import omega
 from hptio.schema.bases import lasting_base
+from hptio.schema.builders import TensorBuilder
 from hptio.schema.decode import Build, Decoder
-from hptio.schema.delivery import Loading
 from hptio.schema.matching import plan_load
 from hptio.schema.records import argument_hint
 from hptio.storage import platform
@@ -72,10 +72,10 @@ def _named_classes(node: Node) -> list[str]:
 
 
 def _typed_arguments(
-    stored: Node, cls: type, given: Container[str], loading: Loading
+    stored: Node, cls: type, given: Container[str], builder: TensorBuilder
 ) -> dict[str, Build]:
     """Plan the hyperparameters that are instances of the program's classes, by `__init__`."""
-    decoder, builds = Decoder(loading), {}
+    decoder, builds = Decoder(builder), {}
     for name, node in stored.items() if isinstance(stored, dict) else ():
         if name in given or not (classes := _named_classes(node)):
             continue
@@ -98,14 +98,14 @@ def _load(
     if not isinstance(map_location, str | torch.device | None):
         raise TypeError("an .hpt checkpoint takes a device for map_location, no dict or function")
     options = LoadOptions(device=map_location, base=base_to_resume(path, base))
-    loading, builds = Loading(options), {}
+    builder, builds = TensorBuilder(options), {}
     with open_checkpoint(path, options) as file:
         file.refuse_omitted(options.allow)
-        build = plan_load(file, None, loading, options)
+        build = plan_load(file, None, builder, options)
         if cls is not None and isinstance(file.root, dict):
             key = cls.CHECKPOINT_HYPER_PARAMS_KEY
-            builds = _typed_arguments(file.root.get(key), cls, given, loading)
-        checkpoint, typed = loading.complete(
+            builds = _typed_arguments(file.root.get(key), cls, given, builder)
+        checkpoint, typed = builder.complete(
             lambda: (build(), {name: make() for name, make in builds.items()})
         )
     if typed:

@@ -54,9 +54,9 @@ class Weights:
 
     def readers(self, patterns: Sequence[str] | None = None) -> list[Reader]:
         """Of the folder's model, or of the files that match the first pattern to match any."""
-        delivery = LoadOptions(framework="torch")
+        as_torch = LoadOptions(framework="torch")
         return [
-            Reader(open_checkpoint(self._folder + name, self._options), delivery)
+            Reader(open_checkpoint(self._folder + name, self._options), as_torch)
             for name in self._names(patterns)
         ]
 

@@ -254,16 +254,20 @@ class Export:
             alike[hash(_sample(tensor))].append(tensor)
         kept = {tensor: tensor for tensor in ignored}
         for tensor in suspects:
-            if twins := [each for each in alike[hash(_sample(tensor))] if same_bits(tensor, each)]:
-                kept[tensor] = self._copy(tensor, ignored[tensor], {t: new[t] for t in twins})
+            if duplicates := [
+                each for each in alike[hash(_sample(tensor))] if same_bits(tensor, each)
+            ]:
+                kept[tensor] = self._copy(tensor, ignored[tensor], {t: new[t] for t in duplicates})
         return kept
 
     def _copy(
-        self, tensor: StoredTensor, name: str, twins: Mapping[StoredTensor, StoredTensor]
+        self, tensor: StoredTensor, name: str, duplicates: Mapping[StoredTensor, StoredTensor]
     ) -> StoredTensor:
         """What becomes of an ignored tensor, given what has become of those that it equalled."""
-        cast, (first, *others) = self._backward.cast, twins.values()
-        changed = [t for t, now in twins.items() if not same_bits(cast(t, now.dtype, name), now)]
+        cast, (first, *others) = self._backward.cast, duplicates.values()
+        changed = [
+            t for t, now in duplicates.items() if not same_bits(cast(t, now.dtype, name), now)
+        ]
         if not changed:
             return tensor
         if tensor.shape[:1] == (self._sizes.old_vocabulary,):
@@ -273,9 +277,9 @@ class Export:
                     return tensor
             elif not _is_constant(tensor) and all(same_bits(first, each) for each in others):
                 return first
-        twin = next(n for n, leaf in self._original.names.leaves.items() if leaf is changed[0])
+        tied = next(n for n, leaf in self._original.names.leaves.items() if leaf is changed[0])
         self._problems.append(
-            f"{name!r} is ignored, but may be tied to {twin!r}, which it equalled and which has "
+            f"{name!r} is ignored, but may be tied to {tied!r}, which it equalled and which has "
             "changed; give it a rule and a value in the model"
         )
         return tensor

@@ -14,7 +14,7 @@ from hptio.folders.config import ADAPTER_CONFIG, read_object
 from hptio.merging import slerp
 from hptio.merging.formulas import Sum, TaskArithmetic, computed, rounded
 from hptio.merging.recipe import Recipe
-from hptio.merging.thinning import KEEP_ALL, Before, Drawn, largest
+from hptio.merging.sparsify import KEEP_ALL, Before, Drawn, largest
 from hptio.runtime.workers import Workers
 
 # A factor of a low-rank product, as PEFT, diffusers, kohya, LyCORIS, MLX and GGUF name them.
@@ -90,7 +90,7 @@ def _problems(inputs: list[Checkpoint], recipe: Recipe, left_alone: set[str]) ->
     return problems
 
 
-def _thinned(
+def _sparsified(
     names: dict[Group, str], recipe: Recipe, weights: tuple[float, ...], workers: Workers | None
 ) -> dict[Group, StoredTensor]:
     merged, densities = {}, recipe.densities
@@ -128,7 +128,7 @@ def _merged(
         return {group: computed(Sum(weights), group) for group in names}
     if recipe.method == "task":
         return {group: computed(TaskArithmetic(weights), group) for group in names}
-    return _thinned(names, recipe, weights, workers)
+    return _sparsified(names, recipe, weights, workers)
 
 
 def blend(

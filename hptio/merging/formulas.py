@@ -63,7 +63,7 @@ class Dora:
 
 @dataclass(frozen=True)
 class TaskArithmetic:
-    """The base plus the weighted differences from it, thinned out in one of several ways.
+    """The base plus the weighted differences from it, sparsified in one of several ways.
 
     It takes the tuned values, then the base's, then, if it thins out, a flag for each tuned value.
     """

@@ -61,7 +61,7 @@ def merge(
         dest: A file or a folder, by path or URL, or a binary file.
         method: "linear" is the weighted sum, by default the mean, and "slerp" follows the arc
             between two sources. "task" is `base` plus the weighted differences from it; "ties",
-            "dare_linear" and "dare_ties" thin those out first. "lora" is `base`, or else the first
+            "dare_linear" and "dare_ties" sparsify those first. "lora" is `base`, or else the first
             source, with the adapters folded in.
         weights: One for each source or adapter. Except for linear, they are 1 by default.
         base: The model that the sources were tuned from.

@@ -27,8 +27,8 @@ from hptio.mapping.names import Names
 from hptio.mapping.steps import Forward
 from hptio.mapping.undoing import Backward
 from hptio.schema.bases import as_base
+from hptio.schema.builders import TensorBuilder
 from hptio.schema.decode import Decoder
-from hptio.schema.delivery import Loading
 from hptio.schema.matching import hint_for
 from hptio.schema.records import Record
 from hptio.schema.sources import open_source, read_config
@@ -96,7 +96,7 @@ class FromSafeTensors(Record):
             progress=progress,
             storage_options=storage_options,
         )
-        hint, loading, path = hint_for(cls), Loading(options), path.removesuffix(".")
+        hint, builder, path = hint_for(cls), TensorBuilder(options), path.removesuffix(".")
         with open_source(src, options) as checkpoint:
             checkpoint.refuse_omitted(allow)
             names = Names(with_values(checkpoint, cast_floats(checkpoint.root, dtype, allow)))
@@ -105,7 +105,7 @@ class FromSafeTensors(Record):
             )
             matcher, decoder = (
                 Matcher(forward),
-                Decoder(loading, unnamed="saved" if is_of_record(checkpoint) else "raw"),
+                Decoder(builder, unnamed="saved" if is_of_record(checkpoint) else "raw"),
             )
             build = decoder.plan(matcher.match(hint, path), hint)
             problems = matcher.findings.problems + decoder.problems + matcher.missing(path)
@@ -116,14 +116,14 @@ class FromSafeTensors(Record):
                 raise SchemaError(
                     listing(f"{checkpoint.name} does not fit {cls.__name__}", problems)
                 )
-            instance: Self = loading.complete(build)
+            instance: Self = builder.complete(build)
             if checkpoint is not src:
-                loading.keep_open(checkpoint)
+                builder.keep_open(checkpoint)
         if changed := set(forward.made.values()):
             origin = Origin.of(names, matcher.findings.used, forward.config.sizes)
             with suppress(TypeError):  # An instance with slots takes no weak reference.
                 remember(instance, origin)
-            for (tensor, _), value in loading.made.items():
+            for (tensor, _), value in builder.made.items():
                 if tensor in changed:
                     remember(value, origin)
         return instance

@@ -18,7 +18,7 @@ from hptio.folders.options import LoadOptions
 from hptio.formats.common.flat import flatten
 from hptio.formats.safetensors.header import METADATA_KEY
 from hptio.runtime.collector import collector_paused_if_short
-from hptio.schema.delivery import Loading
+from hptio.schema.builders import TensorBuilder
 from hptio.schema.values import MismatchError
 from hptio.tensor.frameworks import from_bytes
 
@@ -57,7 +57,7 @@ class Reader:
         )
         # In other formats, tensors may overlap.
         self._maps = options.mmap and checkpoint.format == "safetensors"
-        self._loading = LoadOptions(
+        self._load_options = LoadOptions(
             framework=options.framework, device=options.device, decode=options.decode
         )
         self._lock = threading.Lock()
@@ -118,7 +118,7 @@ class Reader:
             rounds[number][name] = tensor
         with collector_paused_if_short(sum([tensor.nbytes for tensor in uses])):
             for tensors in rounds:
-                results |= _load_distinct(tensors, self._loading)
+                results |= _load_distinct(tensors, self._load_options)
         return results
 
     def read_all(self) -> dict[str, Any]:
@@ -197,13 +197,13 @@ class Reader:
 
 
 def _load_distinct(tensors: dict[str, StoredTensor], options: LoadOptions) -> dict[str, Any]:
-    loading = Loading(options)
+    builder = TensorBuilder(options)
     for name, tensor in tensors.items():
         try:
-            loading.request(tensor)
+            builder.request(tensor)
         except MismatchError as error:
             raise TypeError(f"{name!r}: {error}") from None
-    results: dict[str, Any] = loading.complete(
-        lambda: {name: loading.tensor(tensor) for name, tensor in tensors.items()}
+    results: dict[str, Any] = builder.complete(
+        lambda: {name: builder.tensor(tensor) for name, tensor in tensors.items()}
     )
     return results

@@ -28,6 +28,7 @@ from hptio.checkpoint.tree import (
 )
 from hptio.runtime.text import printable
 from hptio.schema import custom, equinox, modules, omega, records
+from hptio.schema.builders import MetaBuilder
 from hptio.schema.choices import (
     choose_class,
     has_record_class,
@@ -36,7 +37,6 @@ from hptio.schema.choices import (
     is_tagged_array,
 )
 from hptio.schema.construction import Origin
-from hptio.schema.delivery import Delivery
 from hptio.schema.dimensions import Axis, Owner, axes_of, disagreements
 from hptio.schema.flat import Flat
 from hptio.schema.hints import ANY, Hint
@@ -71,7 +71,7 @@ class Chosen(NamedTuple):
 class Decoder:
     def __init__(
         self,
-        delivery: Delivery,
+        builder: MetaBuilder,
         *,
         strict: bool = False,
         halves_as_bits: bool = False,
@@ -79,7 +79,7 @@ class Decoder:
     ) -> None:
         """`unnamed` says where the values of a record come from if the file names no class."""
         self.problems: list[str] = []
-        self._delivery, self._strict = delivery, strict
+        self._builder, self._strict = builder, strict
         # While a union looks for the member that was saved, nothing may be converted or left over.
         self._exact = False
         self._halves_as_bits, self._unnamed = halves_as_bits, unnamed
@@ -143,7 +143,7 @@ class Decoder:
             return lambda: hint.origin(content())
         if is_tagged_array(node):
             build = self._plan(node.value, hint, path)
-            return lambda: self._delivery.custom(node.tag, build())
+            return lambda: self._builder.custom(node.tag, build())
         if omega.is_config(hint.origin):
             return self._config(node, hint, path)
         if omega.is_config_node(node):
@@ -151,7 +151,7 @@ class Decoder:
         if isinstance(node, Tagged) and node.kind == "custom":
             return self._custom(node, hint, path)
         if hint.origin is StoredTensor and isinstance(node, StoredTensor):
-            lazy = self._delivery.lazy_tensor(node)
+            lazy = self._builder.lazy_tensor(node)
             return lambda: lazy
         if is_stored_record(node) and hint.origin is node.standard_class:
             return self._untyped(node, path)
@@ -185,17 +185,17 @@ class Decoder:
         return lambda: value
 
     def _untyped(self, node: Node, path: Path, framework: Framework | None = None) -> Build:
-        delivery = self._delivery
+        builder = self._builder
         for tensor in tensors_of(node):
             try:
-                delivery.request(tensor, framework)
+                builder.request(tensor, framework)
             except MismatchError as error:
                 self.report(
                     path + next(at for at, leaf in leaves(node) if leaf is tensor), str(error)
                 )
                 break
-        deliver = partial(delivery.tensor, framework=framework) if framework else delivery.tensor
-        return lambda: plain(node, deliver, delivery.custom)
+        deliver = partial(builder.tensor, framework=framework) if framework else builder.tensor
+        return lambda: plain(node, deliver, builder.custom)
 
     def _config(self, node: Node, hint: Hint, path: Path) -> Build:
         node = node.value if omega.is_config_node(node) or is_stored_record(node) else node
@@ -226,9 +226,9 @@ class Decoder:
             node = scalar_as_tensor(node)
         if not isinstance(node, StoredTensor):
             raise MismatchError
-        self._delivery.request(node, hint.framework)
+        self._builder.request(node, hint.framework)
         check_dtype(node.dtype, hint)
-        return lambda: self._delivery.typed_tensor(node, hint)
+        return lambda: self._builder.typed_tensor(node, hint)
 
     def _custom(self, node: Tagged, hint: Hint, path: Path) -> Build:
         if equinox.is_code_node(node):
@@ -251,7 +251,7 @@ class Decoder:
             return self._stored_record(node, hint, path)
         if len(own) == 1:
             return self._plan(node, own[0], path)
-        reported, requested, was_exact = len(self.problems), self._delivery.mark(), self._exact
+        reported, requested, was_exact = len(self.problems), self._builder.mark(), self._exact
         axes = len(self._axes)
         for exact, member in product(dict.fromkeys([True, was_exact]), own or hint.members):
             self._exact = exact
@@ -260,7 +260,7 @@ class Decoder:
             if len(self.problems) == reported:
                 return build
             del self.problems[reported:], self._axes[axes:]
-            self._delivery.rewind(requested)
+            self._builder.rewind(requested)
         raise MismatchError
 
     def _stored_record(self, node: Tagged, hint: Hint, path: Path) -> Build:
@@ -296,7 +296,7 @@ class Decoder:
         path: Path,
         origin: Origin,
     ) -> Build:
-        reported, requested = len(self.problems), self._delivery.mark()
+        reported, requested = len(self.problems), self._builder.mark()
         nodes, unclaimed = records.claim(fields, stored)
         builds = {}
         outer, self._owners = self._owners, (*self._owners, Owner(cls, path))
@@ -322,10 +322,10 @@ class Decoder:
 
         def build() -> Any:
             values = {name: make() for name, make in builds.items()}
-            return self._delivery.record(cls, values | state(), origin)
+            return self._builder.record(cls, values | state(), origin)
 
         is_sound = len(self.problems) == reported
-        has_tensors = self._delivery.mark() > requested
+        has_tensors = self._builder.mark() > requested
         return _now(build) if records.is_model(cls) and is_sound and not has_tensors else build
 
     def _field(self, node: Node, field: records.Field, path: Path, origin: Origin) -> Build:
@@ -335,7 +335,7 @@ class Decoder:
         is_state = isinstance(node, (dict, Flat)) and len(members) == 1 and _is_stateful(members[0])
         if is_state and not field.required:
             state = self._state(node, members[0].origin, path, origin)
-            return lambda: self._delivery.state(state())
+            return lambda: self._builder.state(state())
         return self.plan(node, field.hint, path)
 
     def _mapping(self, node: Node, hint: Hint, path: Path) -> Build:
@@ -360,7 +360,7 @@ class Decoder:
 
     def _key(self, node: Node, hint: Hint, path: Path) -> Build:
         if hint.origin is Any:
-            return lambda: plain_key(node, self._delivery.custom)
+            return lambda: plain_key(node, self._builder.custom)
         # JSON and dotted names can only spell an integer key.
         if hint.origin is int and not self._exact and (index := as_integer(node)) is not None:
             node = index

@@ -13,9 +13,9 @@ from hptio.folders.options import LoadOptions
 from hptio.formats.outline import Outline
 from hptio.runtime.extras import require
 from hptio.runtime.scratch import allocate
+from hptio.schema.builders import TensorBuilder
 from hptio.schema.children import stored_children, stored_key
 from hptio.schema.decode import Build
-from hptio.schema.delivery import Loading
 from hptio.schema.hints import Hint
 from hptio.schema.matching import Matcher, as_key_for
 from hptio.schema.modules import give_memory
@@ -69,8 +69,8 @@ class InPlace(Matcher):
     """Targets are looked up by name, so that a module's dotted keys fit a nested file."""
 
     def __init__(self, targets: Targets, checkpoint: Checkpoint, options: LoadOptions) -> None:
-        self._loading = Loading(LoadOptions(threads=options.threads))
-        super().__init__(self._loading, strict=options.strict)
+        self._builder: TensorBuilder = TensorBuilder(LoadOptions(threads=options.threads))
+        super().__init__(self._builder, strict=options.strict)
         outline = Outline.of(checkpoint, checkpoint.root)
         root = outline.tree() or outline.by_name() if outline else checkpoint.root
         self._stored, self._options = _Stored(root), options
@@ -162,7 +162,7 @@ class InPlace(Matcher):
 
     def carry_out(self) -> Unmatched:
         # What can fail without touching the target comes first.
-        values = self._loading.complete(lambda: [(assign, make()) for assign, make in self._values])
+        values = self._builder.complete(lambda: [(assign, make()) for assign, make in self._values])
         self._check_casts()
         device = self._options.device
         slots = [slot for _, slot in self._tensors]

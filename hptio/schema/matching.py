@@ -13,6 +13,7 @@ from hptio.errors import SchemaError, listing
 from hptio.folders.options import LoadOptions
 from hptio.formats.outline import Outline
 from hptio.schema import equinox, flax, modules, omega, records
+from hptio.schema.builders import MetaBuilder
 from hptio.schema.children import (
     check_nesting,
     children_of,
@@ -22,7 +23,6 @@ from hptio.schema.children import (
 )
 from hptio.schema.choices import is_tagged_array
 from hptio.schema.decode import Build, Decoder
-from hptio.schema.delivery import Delivery
 from hptio.schema.flat import Flat
 from hptio.schema.hints import ANY, Hint, Scope, parse
 from hptio.schema.values import MismatchError, describe
@@ -182,9 +182,9 @@ class Matcher(Decoder):
                 for field in records.fields_of(cls)
                 if hasattr(template, field.name) and field.is_left_out_of(template)
             }
-            return self._delivery.record(cls, values | skipped, "saved")
+            return self._builder.record(cls, values | skipped, "saved")
         if modules.is_module(cls):
-            return modules.with_state(template, values, self._delivery.holders)
+            return modules.with_state(template, values, self._builder.holders)
         if isinstance(template, dict):
             return like(template, values.items())
         if isinstance(template, MutableMapping):
@@ -273,10 +273,12 @@ def _root_for(checkpoint: Checkpoint, root: Node, cls: Any, hint: Hint) -> tuple
     return (outline.by_name(), True) if tree is None else (tree, False)
 
 
-def plan_load(checkpoint: Checkpoint, cls: Any, delivery: Delivery, options: LoadOptions) -> Build:
+def plan_load(
+    checkpoint: Checkpoint, cls: Any, builder: MetaBuilder, options: LoadOptions
+) -> Build:
     """`cls` is a class, a template or None. Raises one `SchemaError` for all that does not fit."""
     matcher = Matcher(
-        delivery,
+        builder,
         strict=options.strict,
         halves_as_bits=checkpoint.format == "ftz",
         unnamed="raw" if checkpoint.format == "hpt" else "unknown",
@@ -296,5 +298,5 @@ def plan_load(checkpoint: Checkpoint, cls: Any, delivery: Delivery, options: Loa
         build = matcher.plan(Flat(root) if by_name else root, hint)
         verdict = "cannot be loaded" if cls is None else f"does not fit {hint}"
     matcher.refuse_problems(f"{checkpoint.name} {verdict}")
-    delivery.keep_open(checkpoint)
+    builder.keep_open(checkpoint)
     return build

@@ -241,7 +241,7 @@ def test_the_ranks_of_a_job_read_their_optimizers_straight_to_the_device(device,
     fresh = torch.optim.AdamW([stepped(used).detach().clone().requires_grad_()])
     hptio.save(used.state_dict(), path)
     on_host = mock.Mock(side_effect=read_all)
-    monkeypatch.setattr("hptio.schema.delivery.read_all", on_host)
+    monkeypatch.setattr("hptio.schema.builders.read_all", on_host)
     load_optimizer(fresh, path, rank_count=2)
     assert [call.args[0] for call in on_host.call_args_list] == [[]]
     assert fresh.state_dict()["state"][0]["step"].is_cpu

@@ -28,7 +28,7 @@ def test_from_pretrained(request, monkeypatch, tmp_path, model, device, options,
     if device == "cpu":
         request.getfixturevalue("gpu").any_thread = True
         monkeypatch.setattr(on_device, "is_trusted", lambda device: True)
-    monkeypatch.setattr("hptio.schema.delivery.from_bytes", None)
+    monkeypatch.setattr("hptio.schema.builders.from_bytes", None)
     monkeypatch.setattr(decoder, "Decoder", spy := mock.Mock(wraps=decoder.Decoder))
     monkeypatch.setattr("hptio.devices.ring.Ring.upload", None)
     found = hptio.from_pretrained(

@@ -145,14 +145,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             result = super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self.wait()
-        self._settle()
+        self._wait_for_all_ranks()
         return result
 
     def wait(self) -> None:
         """Wait for the checkpoint that this process is writing. If it failed, raise that, once."""
         self._pending.wait()
 
-    def _settle(self) -> None:
+    def _wait_for_all_ranks(self) -> None:
         """Afterwards every rank sees all checkpoints."""
         self.wait()
         self.accelerator.wait_for_everyone()
@@ -181,7 +181,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return result
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        self._settle()
+        self._wait_for_all_ranks()
         state, run = self.state, self._get_output_dir(trial)
         best, best_step = state.best_model_checkpoint, state.best_global_step
         if best_step:
@@ -205,7 +205,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._draft, self._states, state.best_model_checkpoint = None, {}, best
         is_awaited = any(map(_uses_the_folder, self.callback_handler.callbacks))
         if not (self._background or (self._background is None and not is_awaited)):
-            self._settle()
+            self._wait_for_all_ranks()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self._draft:
@@ -229,7 +229,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             super()._load_from_checkpoint(folder, model)
 
     def _load_best_model(self) -> None:
-        self._settle()
+        self._wait_for_all_ranks()
         best = self._source = self.state.best_model_checkpoint
         try:
             with _unpacked(best, self._base) as self.state.best_model_checkpoint:

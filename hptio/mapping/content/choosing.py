@@ -134,7 +134,7 @@ def choose(derivations: Mapping[str, Derivation], ties: Mapping[str, object]) ->
             result.by_name.setdefault(choice_id[0], []).append(settled[choice_id].name)
     for target, derivation in derivations.items():
         if target not in result.undecided:
-            result.derivations[target] = _settle(target, derivation, settled)
+            result.derivations[target] = _with_chosen(target, derivation, settled)
     return result
 
 
@@ -154,6 +154,8 @@ def _best_claims(
     return winners
 
 
-def _settle(target: str, derivation: Derivation, settled: Mapping[_ChoiceId, Taken]) -> Derivation:
+def _with_chosen(
+    target: str, derivation: Derivation, settled: Mapping[_ChoiceId, Taken]
+) -> Derivation:
     options = (settled[target, number] for number, _ in enumerate(choices_in(derivation)))
     return with_choices(derivation, lambda _: Choice((next(options),)))

@@ -28,7 +28,7 @@ from hptio.tensor.frameworks import (
 from hptio.tensor.interop import jax_interop, torch_interop
 
 
-class Delivery:
+class MetaBuilder:
     """Gives a `TensorMeta` for each tensor, and runs none of the classes' code on them."""
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class Delivery:
         return values
 
 
-class Loading(Delivery):
+class TensorBuilder(MetaBuilder):
     """Gives the tensors themselves, once `complete` has fetched those that were requested."""
 
     def __init__(self, options: LoadOptions) -> None:
