@@ -1,27 +1,33 @@
 """Merges models that have the same tensors: every method but lora."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
+
+from hptio import _core
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.blocks import Group
+from hptio.checkpoint.blocks import Group, by_group
 from hptio.checkpoint.computed import is_counter
 from hptio.checkpoint.tree import Node, Path, dotted, map_tensors
 from hptio.errors import SchemaError, listing
 from hptio.folders.config import ADAPTER_CONFIG, read_object
-from hptio.merging import slerp
-from hptio.merging.formulas import Sum, TaskArithmetic, computed, rounded
+from hptio.merging.formulas import Sum, TaskArithmetic, computed, rounded, routine, widened
 from hptio.merging.recipe import Recipe
 from hptio.merging.sparsify import KEEP_ALL, Before, Drawn, largest
 from hptio.runtime.workers import Workers
+from hptio.tensor.expression.values import Value, reduction
 
 # A factor of a low-rank product, as PEFT, diffusers, kohya, LyCORIS, MLX and GGUF name them.
 _FACTOR = re.compile(
     r"(?:^|[._])(?:lora_(?:embedding_)?[ABab]|lora(?:_linear_layer)?[._](?:down|up)"
     r"|hada_w[12]_[ab]|lokr_w[12](?:_[ab])?)(?:\.|$)"
 )
+# The arc's weights lose their precision as the angle closes. This is mergekit's bound too.
+_PARALLEL = 0.9995
 
 
 def is_mergeable(tensor: StoredTensor) -> bool:
@@ -117,13 +123,52 @@ def _sparsified(
     return merged
 
 
+def _dot(a: Value, b: Value) -> Any:
+    return reduction("sum", widened(a) * widened(b))
+
+
+def _dots(pair: Group, data: list[memoryview]) -> list[float]:
+    """a·a, b·b and a·b. The core sums in a fixed order, where BLAS would go by its threads."""
+    count = len(data[0]) * 8 // pair[0].dtype.bits
+    partials, found = np.empty(-(-count // _core.BLOCK_ELEMENTS)), []
+    for i, j in ((0, 0), (1, 1), (0, 1)):
+        routine(_dot, (pair[i].dtype, pair[j].dtype))(partials.data, [data[i], data[j]], count)
+        found.append(sum(partials.tolist()))
+    return found
+
+
+def _lerp(t: float) -> Sum:
+    return Sum((1 - t, t))
+
+
+def _arc(t: float, aa: float, bb: float, ab: float) -> Sum:
+    lengths = math.sqrt(aa) * math.sqrt(bb)
+    if not math.isfinite(lengths):
+        return _lerp(t)
+    cosine = ab / lengths if lengths else 0.0
+    if abs(cosine) > _PARALLEL:
+        return _lerp(t)
+    angle = math.acos(cosine)
+    weights = (math.sin(share * angle) / math.sin(angle) for share in (1 - t, t))
+    return Sum(tuple(weights), may_be_mean=False)
+
+
+def _slerp(pairs: Collection[Group], t: float, workers: Workers) -> dict[Group, Sum]:
+    """Reads the pairs once. Empty ones have no entry."""
+    workers.expect(sum(a.nbytes for a, _ in pairs))
+    return {
+        pair: _arc(t, *map(sum, zip(*parts, strict=True)))
+        for pair, parts in by_group(_dots, pairs, workers)
+    }
+
+
 def _merged(
     names: dict[Group, str], recipe: Recipe, workers: Workers | None
 ) -> dict[Group, StoredTensor]:
     weights = recipe.weights
     if recipe.method == "slerp":
-        arcs = slerp.arcs(names, recipe.t, workers) if workers else {}
-        return {pair: computed(arcs.get(pair, slerp.line(recipe.t)), pair) for pair in names}
+        arcs = _slerp(names, recipe.t, workers) if workers else {}
+        return {pair: computed(arcs.get(pair, _lerp(recipe.t)), pair) for pair in names}
     if recipe.method == "linear" or weights is None:
         return {group: computed(Sum(weights), group) for group in names}
     if recipe.method == "task":

@@ -1,5 +1,9 @@
 """The functions of `safetensors.torch`, for checkpoints of any format."""
 
+from collections import defaultdict
+from collections.abc import Container, Mapping
+from typing import Any
+
 import torch
 from safetensors import torch as _library
 from safetensors.torch import storage_ptr, storage_size
@@ -7,7 +11,6 @@ from safetensors.torch import storage_ptr, storage_size
 from hptio.safetensors.opening import Filename, load_bytes, safe_open
 from hptio.safetensors.private import private_names_of
 from hptio.safetensors.saving import Metadata, to_bytes, to_file
-from hptio.safetensors.sharing import overlapping, redundant
 
 __all__ = [
     "load",
@@ -143,7 +146,7 @@ def load_model(
         ({'bias'}, [])
     """
     state = load_file(filename, device, backend=backend)
-    covered = redundant(model.state_dict(), preferred=state)
+    covered = _redundant(model.state_dict(), preferred=state)
     unfilled, unused = model.load_state_dict(state, strict=False)
     missing = set(unfilled) - covered.keys()
     unexpected = [*unused, *(name for name in covered if name not in unfilled)]
@@ -180,7 +183,7 @@ def save_model(
         {'1.weight': '0.weight'}
     """
     state = model.state_dict()
-    if covered := redundant(state):
+    if covered := _redundant(state):
         metadata = covered | (metadata or {})
     kept = {name: tensor for name, tensor in state.items() if name not in covered}
     # The writer takes any strides, so no contiguous copy is made.
@@ -202,9 +205,54 @@ def _checked(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
             raise ValueError(f"{name!r} must be a torch.Tensor, not a {type(tensor).__name__}")
         if tensor.layout != torch.strided:
             raise ValueError(f"{name!r} is a sparse tensor; call .to_dense() on it")
-    if groups := overlapping(tensors):
+    if groups := _overlapping(tensors):
         raise RuntimeError(f"Some tensors share memory: {groups}. Use save_model, or clone them")
     for name, tensor in tensors.items():
         if not tensor.is_contiguous():
             raise ValueError(f"{name!r} is a non contiguous tensor; call .contiguous() on it")
     return _with_data(tensors)
+
+
+def _span(tensor: Any) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    elements = 1 + sum((length - 1) * stride for length, stride in axes) if tensor.numel() else 0
+    return start, start + elements * tensor.element_size()
+
+
+def _overlapping(tensors: Mapping[str, Any]) -> list[list[str]]:
+    """Sorted groups of names whose tensors share memory. A file can hold only one of each."""
+    by_storage = defaultdict(list)
+    for name, tensor in tensors.items():
+        storage = tensor.untyped_storage()
+        if not tensor.is_meta and storage.nbytes():
+            by_storage[tensor.device, storage.data_ptr(), storage.nbytes()].append(name)
+    groups: list[list[str]] = []
+    for names in (names for names in by_storage.values() if len(names) > 1):
+        reached = 0
+        for start, stop, name in sorted((*_span(tensors[name]), name) for name in names):
+            if start >= reached:
+                groups.append([])
+            groups[-1].append(name)
+            reached = max(reached, stop)
+    return [sorted(group) for group in groups if len(group) > 1]
+
+
+def _is_whole(tensor: Any) -> bool:
+    storage = tensor.untyped_storage()
+    start, size = storage.data_ptr(), storage.nbytes()
+    return bool(tensor.nbytes == size and _span(tensor) == (start, start + size))
+
+
+def _redundant(tensors: Mapping[str, Any], preferred: Container[str] = ()) -> dict[str, str]:
+    """For each name that need not be stored, the name whose tensor covers it."""
+    covered: dict[str, str] = {}
+    for group in _overlapping(tensors):
+        if not (whole := [name for name in group if _is_whole(tensors[name])]):
+            raise RuntimeError(
+                f"{group} overlap in memory, and none of them covers their whole storage, so no "
+                "one of them can stand for the rest; clone them"
+            )
+        kept = next((name for name in whole if name in preferred), whole[0])
+        covered |= {name: kept for name in group if name != kept}
+    return covered
