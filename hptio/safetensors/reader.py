@@ -63,7 +63,7 @@ class Reader:
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(1, "hptio-ahead") if background else None
         #: The batch of each tensor that is read ahead, and that nobody has asked for yet.
-        self._ahead: dict[str, Future[dict[str, Any]]] = {}
+        self._ahead: dict[str, dict[str, Any] | Future[dict[str, Any]]] = {}
         #: The name with which the next batch starts.
         self._next: str | None = self.by_offset[0] if background and self.tensors else None
         self._last: str | None = None
@@ -134,11 +134,11 @@ class Reader:
             elif self.options.device is None:  # What a device holds is the caller's to decide.
                 self._follow(name)
             batch = self._ahead.pop(name, None)
+        if isinstance(batch, dict):
+            return batch.pop(name)
         if batch:
-            try:
+            with suppress(CancelledError, *_FAULTS):
                 return batch.result().pop(name)
-            except (CancelledError, *_FAULTS):
-                pass
         return self._load([name])[name]
 
     def _next_batch(self, order: Order, room: int) -> list[str]:
@@ -166,8 +166,7 @@ class Reader:
         if len(names := self._next_batch(order, min(self._bytes_in_order, BATCH_BYTES))) > 1:
             self._ahead.clear()
             try:
-                (batch := Future[dict[str, Any]]()).set_result(self._load(names))
-                self._ahead = dict.fromkeys(names, batch)
+                self._ahead = dict.fromkeys(names, self._load(names))
             except _FAULTS:
                 self._bytes_in_order = 0
 
@@ -175,7 +174,8 @@ class Reader:
         starts, at = self._starts, self._starts[name]
         # The caller has no use for what it has left far behind.
         for passed in list(takewhile(lambda n: starts[n] < at - 2 * BATCH_BYTES, self._ahead)):
-            self._ahead.pop(passed).cancel()
+            if isinstance(batch := self._ahead.pop(passed), Future):
+                batch.cancel()
         if self._next is not None and starts[self._next] < at:
             self._next = name
         while self._pool and self._next is not None and starts[self._next] < at + AHEAD_BYTES:
