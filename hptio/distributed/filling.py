@@ -200,8 +200,8 @@ class Filling(Matcher):
         if not (_has_parts(state) or tensor_class(state)):
             raise TypeError(f"expected a module or a tree of tensors, not a {type(state).__name__}")
         list(torch_tensors(state))  # Refuses a state that contains itself.
-        self._builder: TensorBuilder = TensorBuilder(LoadOptions())
-        super().__init__(self._builder)
+        self._tensor_builder = TensorBuilder(LoadOptions())
+        super().__init__(self._tensor_builder)
         self._top, self._name, self._options = state, checkpoint.name, options
         self._save_id = checkpoint.save_id if isinstance(checkpoint, RanksCheckpoint) else None
         if remap is not None:
@@ -411,8 +411,8 @@ class Filling(Matcher):
                         f"{dotted(path)!r} is tied to {dotted(first_path)!r} in the state, but "
                         f"they differ in {self._name}"
                     )
-        self._builder.options = LoadOptions(threads=options.threads)
-        self._builder.complete(lambda: None)
+        self._tensor_builder.options = LoadOptions(threads=options.threads)
+        self._tensor_builder.complete(lambda: None)
 
     def assign(self) -> None:
         """After `read`, hand over the plain values, and the states of modules and optimizers."""

@@ -104,19 +104,20 @@ class Handle(safe_open):
     offset_keys = keys
 
     def get_slice(self, name: str) -> Slice:
-        return LazyTensor(self._file, self._file.checked(name))
+        return LazyTensor(self._opened, self._opened.checked(name))
 
 
 class LazyTensor(Slice):
     """A slice that also describes itself as a tensor of torch does."""
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._tensor.shape
+    def __init__(self, file: File, name: str) -> None:
+        super().__init__(file, name)
+        tensor = file.reader.tensors[name]
+        self.shape, self._dtype = tensor.shape, tensor.dtype
 
     @property
     def dtype(self) -> Any:
-        return self._tensor.dtype.torch
+        return self._dtype.torch
 
     def is_floating_point(self) -> bool:
         return bool(self.dtype.is_floating_point)
