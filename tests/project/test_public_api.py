@@ -246,7 +246,8 @@ def command_line():
 def environment():
     text = "".join(file.read_text("utf-8") for file in PACKAGE.rglob("*.py"))
     names = re.findall(r'(?:environ\.get\(|environ\[|getenv\()"(\w+)"', text)
-    return [f"${name}" for name in sorted(names)]
+    # Windows' name for the host is no setting, and the manual does not show it.
+    return [f"${name}" for name in sorted(names) if name != "COMPUTERNAME"]
 
 
 def promises(*parts):
