@@ -1,25 +1,21 @@
 """`load_into`: everything is matched first, and only then is anything changed."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.blocks import all_same_bits
 from hptio.checkpoint.computed import CastTensor, read_through
-from hptio.checkpoint.ranges import MIB, ByteRange, batches
-from hptio.checkpoint.tree import Node, Path, dotted, is_flat, leaves, plain, tensors_of
+from hptio.checkpoint.tree import Node, Path, by_name, dotted, is_flat, leaves, plain, tensors_of
 from hptio.devices.ring import is_linked
 from hptio.errors import losses_in, warn
 from hptio.folders.options import LoadOptions
 from hptio.formats.outline import Outline
 from hptio.runtime.extras import require
-from hptio.runtime.scratch import Scratch, allocate
-from hptio.runtime.workers import Workers
+from hptio.runtime.scratch import allocate
+from hptio.schema.builders import TensorBuilder
 from hptio.schema.children import stored_children, stored_key
 from hptio.schema.decode import Build
-from hptio.schema.delivery import Loading
 from hptio.schema.hints import Hint
 from hptio.schema.matching import Matcher, as_key_for
 from hptio.schema.modules import give_memory
@@ -49,18 +45,16 @@ class _Stored:
 
     def __init__(self, root: Node) -> None:
         self._root, self._by_path = root, dict(_nodes(root))
-        self._by_name: dict[str, list[Path]] = defaultdict(list)
-        for path in self._by_path:
-            self._by_name[dotted(path)].append(path)
+        self._by_name = by_name([(path, path) for path in self._by_path])
         self._claimed: set[Path] = set()
 
     def claim(self, path: Path) -> list[Node]:
         """The one node for this path, or none."""
-        found = [path] if path in self._by_path else self._by_name.get(dotted(path), [])
-        if len(found) != 1:
+        found = path if path in self._by_path else self._by_name.get(dotted(path))
+        if found is None:
             return []
-        self._claimed.add(found[0])
-        return [self._by_path[found[0]]]
+        self._claimed.add(found)
+        return [self._by_path[found]]
 
     def unclaimed(self) -> list[str]:
         return [
@@ -71,21 +65,12 @@ class _Stored:
         ]
 
 
-def _are_equal(first: StoredTensor, second: StoredTensor, threads: int | None) -> bool:
-    def compare(batch: list[ByteRange[StoredTensor]], scratch: Scratch) -> bool:
-        ((_, start, size),) = batch
-        return np.array_equal(first.view(start, size, scratch), second.view(start, size, scratch))
-
-    with Workers(threads) as workers:
-        return all(workers.stream(compare, batches([first], MIB)))
-
-
 class InPlace(Matcher):
     """Targets are looked up by name, so that a module's dotted keys fit a nested file."""
 
     def __init__(self, targets: Targets, checkpoint: Checkpoint, options: LoadOptions) -> None:
-        self._loading = Loading(LoadOptions(threads=options.threads))
-        super().__init__(self._loading, strict=options.strict)
+        self._builder: TensorBuilder = TensorBuilder(LoadOptions(threads=options.threads))
+        super().__init__(self._builder, strict=options.strict)
         outline = Outline.of(checkpoint, checkpoint.root)
         root = outline.tree() or outline.by_name() if outline else checkpoint.root
         self._stored, self._options = _Stored(root), options
@@ -128,7 +113,7 @@ class InPlace(Matcher):
             if all(getattr(node, "dtype", None) != slot.dtype for _, node in found):
                 self._cast.add(id(slot.tensor))
             for path, other in others:
-                if not _are_equal(first, other, self._options.threads):
+                if not all_same_bits([(first, other)], self._options.threads):
                     tie = dotted(first_path)
                     self.report(path, f"is tied to {tie!r} in the target, but not in the file")
 
@@ -177,7 +162,7 @@ class InPlace(Matcher):
 
     def carry_out(self) -> Unmatched:
         # What can fail without touching the target comes first.
-        values = self._loading.complete(lambda: [(assign, make()) for assign, make in self._values])
+        values = self._builder.complete(lambda: [(assign, make()) for assign, make in self._values])
         self._check_casts()
         device = self._options.device
         slots = [slot for _, slot in self._tensors]

@@ -18,7 +18,6 @@ from hptio.devices import cuda
 from hptio.devices.computing import running
 from hptio.devices.computing.self_check import alike
 from hptio.devices.computing.source import NAME
-from hptio.devices.emulator import Emulator
 from hptio.devices.runtime import KernelError
 from hptio.tensor import cuda_tensor
 from hptio.tensor.cuda_tensor import CudaTensor
@@ -26,6 +25,7 @@ from hptio.tuning.choices import LaunchShape
 from hptio.tuning.winners import trying
 from tests.devices.expressions import CASES, TABLE, A, B, N, X, awkward, blend
 from tests.support import NUMERIC, bits, round_trip
+from tests.support.emulator import Emulator
 
 pytestmark = pytest.mark.posix("refused")
 torch = pytest.importorskip("torch")
@@ -37,12 +37,12 @@ MOST_WORDS = 128
 @contextmanager
 def running_on(launch, stream=0):
     """CPU memory stands in for the GPU's."""
-    place = running.Place(mock.Mock(launch=launch), stream, "emulated")
+    context = running.LaunchContext(mock.Mock(launch=launch), stream, "emulated")
     with (
-        mock.patch.object(running, "place_of", lambda device: place),
+        mock.patch.object(running, "launch_context", lambda device: context),
         mock.patch.object(running, "CHECKED", {}),
     ):
-        yield place.runtime
+        yield context.runtime
 
 
 def emulated(array):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.blocks import all_same_bits
 from hptio.checkpoint.tree import Node, dotted, map_tensors
 from hptio.errors import warn
 from hptio.folders.config import Config
@@ -17,7 +18,7 @@ from hptio.merging.lora.products import WithRows
 from hptio.merging.lora.vocabulary import resize, set_size, sizes
 from hptio.merging.recipe import Recipe
 from hptio.merging.structure.structure import Structure
-from hptio.merging.structure.ties import same_values, untie
+from hptio.merging.structure.ties import untie
 from hptio.schema.values import MismatchError
 from hptio.tensor import DType
 
@@ -26,9 +27,9 @@ _TASK_HEAD = re.compile(r"(?:^|\.)(?:\w*classifier|score|qa_outputs|pooler|\w+_h
 
 
 def _differs(a: StoredTensor, b: StoredTensor) -> bool:
-    return not same_values(
-        a, rounded(b, a.dtype, "", "overflow") if a.dtype.kind == b.dtype.kind == "float" else b
-    )
+    if a.dtype.kind == b.dtype.kind == "float":
+        b = rounded(b, a.dtype, "", "overflow")
+    return not all_same_bits([(a, b)], 1)
 
 
 def _total(terms: Sequence[tuple[float, StoredTensor]]) -> StoredTensor:
@@ -70,10 +71,10 @@ class Fold:
         placed: Tensors = {}
         for name, tensor in parameters.items():
             try:
-                if place := self._structure.place(name):
-                    if not place.name and place.shape != tensor.shape:
-                        raise MismatchError(f"has the shape {tensor.shape}, not {place.shape}")
-                    placed |= place.split(tensor)
+                if layout := self._structure.layout(name):
+                    if not layout.name and layout.shape != tensor.shape:
+                        raise MismatchError(f"has the shape {tensor.shape}, not {layout.shape}")
+                    placed |= layout.split(tensor)
                 elif self._is_new(name, tensor):
                     placed[name] = self._new[name] = tensor
                 else:
@@ -92,17 +93,17 @@ class Fold:
     ) -> Iterator[tuple[str, StoredTensor]]:
         for module, rows in adapter.tokens.items():
             indices = adapter.settings.tokens(module) if adapter.settings else []
-            place = self._structure.place(parameter := f"{module}.weight")
-            if not (place and place.name):
+            layout = self._structure.layout(parameter := f"{module}.weight")
+            if not (layout and layout.name):
                 adapter.problems[parameter] = "has trained tokens, but the base lacks it"
                 continue
-            table = replaced.get(place.name, self._ties.tensor(place.name))
+            table = replaced.get(layout.name, self._ties.tensor(layout.name))
             is_inside = len(table.shape) == 2 and all(0 <= n < table.shape[0] for n in indices)
             if not is_inside or rows.shape != (len(indices), table.shape[1]):
-                adapter.problems[place.name] = "does not fit the trainable_token_indices"
+                adapter.problems[layout.name] = "does not fit the trainable_token_indices"
                 continue
             table, rows = (rounded(each, DType.float32, parameter) for each in (table, rows))
-            yield place.name, WithRows(table, indices, rows)
+            yield layout.name, WithRows(table, indices, rows)
 
     def _replace(self, adapter: Adapter) -> None:
         replaced = self._spread(self._placed(adapter, adapter.originals))
