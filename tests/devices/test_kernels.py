@@ -17,6 +17,8 @@ from tests.support.faults import SCALE
 from tests.support.golden import FOLDER
 from tests.support.plain import weights as plain_weights
 
+pytestmark = pytest.mark.posix("refused")
+
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", KERNELS)

@@ -10,6 +10,7 @@ from hptio.devices import cuda
 from hptio.devices.runtime import KernelError
 from tests.support.emulator import Emulator, memory_of
 
+pytestmark = pytest.mark.posix("refused")
 SUMS = """
 #include "narrow_floats.h"
 struct Scale { float by; uint32_t count; };

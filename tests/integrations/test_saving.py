@@ -118,6 +118,7 @@ def test_at_every_step_of_a_second_save_one_whole_model_loads(tmp_path, earlier,
     def note(*args):
         """What a crash would leave."""
         names = [name for name in os.listdir(folder) if (folder / name).is_file()]
+        names = [name for name in names if not name.endswith(".lock")]
         if (state := {name: (folder / name).read_bytes() for name in names}) not in states:
             states.append(state)
 

@@ -153,7 +153,7 @@ for length in (170, 240, 400):
 
 def test_a_delta_names_its_base_with_slashes_and_guards_it_under_any_case():
     hptio.save(OLD, "bases\\one\\")
-    hptio.save(NEW, "deltas\\two\\", base="bases\\one\\model.hpt")
+    hptio.save(OLD | {"w0": NEW["w0"]}, "deltas\\two\\", base="bases\\one\\model.hpt")
     with closing(open_path("deltas/two/model.hpt")) as source:
         assert read_heading(source).base == "../../bases/one/model.hpt"
     with pytest.raises(hptio.FormatError, match="needs as its base"):

@@ -346,6 +346,7 @@ def test_steps_at_a_url(url, tmp_path, request):
     assert_same(manager.restore(), state_at(3))
     assert manager.steps() == [2, 3]
     assert_same(hptio.load(fs.cat_file(f"{folder}/abandoned/step-00000030.hpt")), state_at(30))
+    manager.close()
     fs.rm(folder, recursive=True)
 
 
