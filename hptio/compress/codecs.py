@@ -196,6 +196,8 @@ class ChunkCodec:
                 stream = _zstd_compress(ordered, level)
             else:
                 stream = zlib.compress(ordered, level, WINDOW_BITS[algo])
+            if algo == "gzip" and stream[9] != 3:  # Its header names the system, and 3 is Unix.
+                stream = stream[:9] + b"\3" + stream[10:]
             if codec == NONE or len(stream) <= size:
                 return Codec[algo], stream
         return (NONE, self._ordered(raw, scratch)) if codec == NONE and self.swaps else None
