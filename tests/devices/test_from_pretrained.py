@@ -9,6 +9,8 @@ from hptio.checkpoint import on_device
 from hptio.devices import decoder
 from hptio.integrations.pretrained import loading
 
+pytestmark = pytest.mark.posix("refused")
+
 
 @pytest.fixture
 def model(tmp_path):

@@ -158,6 +158,12 @@ def delta(folder, base_name, max_shard_size=None):
     return Victim(src, tuned, [*targets, of_base(base, *leaning)])
 
 
+def cut(folder):
+    tree = {"w": weights((100, 200)).astype(np.float16)}
+    hptio.save(tree, folder / "x.hpt", durable=False)
+    return Victim(folder / "x.hpt", tree, [hpt_target(folder / "x.hpt")])
+
+
 def sparse(folder):
     base = {"w": weights((100, 200), "bfloat16")}
     tree = {"w": stepped(base["w"])}
@@ -199,6 +205,7 @@ VICTIMS = {
     "level 9": lambda folder: single(folder, Compress(level=9)),
     "modelled": modelled,
     "entropy": skewed,
+    "cut planes": cut,
     "delta over hpt": lambda folder: delta(folder, "base.hpt"),
     "delta over safetensors": lambda folder: delta(folder, "base.safetensors"),
     "sharded delta": lambda folder: delta(folder, "base.safetensors", 12_000),
