@@ -11,7 +11,7 @@ import pytest
 
 import hptio
 from hptio import CorruptError, HptioError
-from hptio.compress.codecs import ChunkCodec
+from hptio.compress.codecs import encode_all
 from tests.support.faults import CALLS, SCALE, before_each_call, fork, litter_in, wait
 from tests.support.folders import build, snapshot, state
 
@@ -114,12 +114,14 @@ def test_a_file_goes_only_once_its_other_form_is_synced(tmp_path, source, comman
 
 
 def test_an_encoder_that_errs_costs_no_original(source, monkeypatch):
-    before, job = snapshot(source), ChunkCodec.job
+    before = snapshot(source)
 
-    def wrong(self, raw, *rest):
-        return job(self, memoryview(bytes(raw)[::-1]) if self.dtype.bits > 8 else raw, *rest)
+    def wrong(codecs, raws, *rest):
+        pairs = zip(codecs, raws, strict=True)
+        raws = [memoryview(bytes(raw)[::-1]) if c.dtype.bits > 8 else raw for c, raw in pairs]
+        return encode_all(codecs, raws, *rest)
 
-    monkeypatch.setattr(ChunkCodec, "job", wrong)
+    monkeypatch.setattr("hptio.formats.hpt.predicting.encode_all", wrong)
     with pytest.raises(CorruptError, match="does not give"):
         hptio.pack(source)
     assert snapshot(source) == before
