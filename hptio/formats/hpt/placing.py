@@ -41,12 +41,9 @@ class Placer:
         """What the file goes on with. Once that is written, the chunks' bytes are not needed."""
         catalogue, waiting, step = self._catalogue, self._waiting, self._catalogue.chunk_bytes
         delta, offsets, self._copied = catalogue.delta, catalogue.offset, len(waiting)
-        stored, codecs, before, first = (
-            batch.chunks.stored,
-            batch.chunks.codecs,
-            len(catalogue.codec),
-            0,
-        )
+        stored, codecs = batch.chunks.stored, batch.chunks.codecs
+        # The file's chunks before this batch, and the batch's before the range in hand.
+        before, first = len(catalogue.codec), 0
         catalogue.add_chunks(batch.chunks)
         for number, (tensor, start, size) in zip(batch.numbers, batch.ranges, strict=True):
             nbytes, end = tensor.nbytes, first - (-size // step)
