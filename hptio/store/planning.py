@@ -23,6 +23,8 @@ MOST_DEPTH = 3
 _LEVEL_COST, _EXPORT_COST, _LEAST_GAIN, _MOST_FOR_A_COPY = 0.01, 0.04, 0.005, 0.25
 # A second base for a tensor must be better by more than the noise of a sample.
 _CLEARLY_LESS = 0.7
+# In a plan, a base that is yet to be chosen. It only makes chains longer.
+_UNKNOWN_BASE = ""
 
 
 class Planner:
@@ -103,8 +105,14 @@ class Planner:
         return self._cost(id, plan | {id: bases}) < self._cost(id, plan) - self._least_gain(id)
 
     def better_bases(self, id: str) -> list[str] | None:
-        bases = self.best_bases(id)
-        return bases if bases and self._is_gain(id, bases, {}) else None
+        """Bases that would make an object smaller, and leave the head of its family room to move.
+
+        The head moves last, and would stay whole if the chains above it were at their limit.
+        """
+        heads = (each for each in self._catalogue.pending() if not self._bases(each))
+        plan: Plan = {each: [_UNKNOWN_BASE] for each in heads if each != id}
+        bases = self._choose(id, self._relatives(id), plan)
+        return bases if bases and self._is_gain(id, bases, plan) else None
 
     def _taking_over(self, id: str, bases: Sequence[str], relatives: Sequence[str]) -> Plan:
         """A new object over `bases`, and over it those relatives that gain by that."""

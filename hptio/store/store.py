@@ -335,9 +335,8 @@ class Store:
             going = {self._removable(start, known, force) for start in ids}
             staying = {each for id in going for each in catalogue.dependents(id)} - going
             members = {id: self._member(catalogue, id) for id in sorted(going | staying)}
-            for id in sorted(
-                staying, key=lambda id: catalogue.sketch(id).rank(members[id].source_bytes)
-            ):
+            ranks = {id: catalogue.sketch(id).rank(members[id].source_bytes) for id in staying}
+            for id in sorted(staying, key=lambda id: (ranks[id], id)):
                 bases = Planner(catalogue).best_bases(id, without=going)
                 rebase(catalogue, id, bases, workers, must_gain=False)
                 bases = builtins.list(map(self._links.name, catalogue.bases(id)))

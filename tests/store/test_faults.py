@@ -192,3 +192,21 @@ def test_processes_add_read_and_remove_at_once(tmp_path):
     scene.check()
     scene.store.restore(tmp_path / "more")
     assert snapshot(tmp_path / "more") == before
+
+
+@pytest.mark.parametrize(("first", "turn"), [*((4, turn) for turn in range(6)), (24, 3)])
+def test_a_removal_amid_an_add_leaves_one_head(tmp_path, monkeypatch, first, turn):
+    scene, turns = Scene(tmp_path, "remove"), itertools.count()
+    for seed in range(first, first + 4):
+        write(tmp_path / f"more/{seed}.safetensors", tuned(BASE, seed))
+    adding = hptio.Store(scene.store.root)
+    locked = adding._locked
+
+    def after_the_removal():
+        if next(turns) == turn:
+            scene.run()
+        return locked()
+
+    monkeypatch.setattr(adding, "_locked", after_the_removal)
+    adding.add(tmp_path / "more")
+    scene.check()
