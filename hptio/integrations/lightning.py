@@ -116,22 +116,6 @@ def _load(
     return checkpoint
 
 
-def _can_appear_later(checkpoint: Mapping[str, Any], path: str) -> bool:
-    """Whether it is `ModelCheckpoint` that saves, and it will not look for the file too soon."""
-    callbacks = checkpoint.get("callbacks")
-    for state in callbacks.values() if isinstance(callbacks, Mapping) else ():
-        if not (isinstance(state, Mapping) and "best_k_models" in state):
-            continue
-        if path == (last := state.get("last_model_path") or ""):
-            return True
-        if path in (state.get("best_model_path"), *state["best_k_models"]):
-            # It is about to point `last.ckpt` at the file, which a kill would leave dangling. And
-            # it tells apart the files of one name, by "-v1" and so on, only if it sees them.
-            is_numbered = re.search(r"\d", re.sub(r"-v\d+\.", ".", os.path.basename(path)))
-            return not os.path.islink(last) and bool(is_numbered or os.path.exists(path))
-    return False
-
-
 class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
     """A plug-in that writes Lightning's checkpoints as `.hpt`, and also reads the stock ones.
 
@@ -169,6 +153,27 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         #: The step of the pending work, and the files that it writes or removes.
         self._step: object = None
         self._paths: set[str] = set()
+        #: For each `ModelCheckpoint` that has saved, its last file if it wrote that, or else "".
+        self._last_paths: dict[str, str] = {}
+
+    def _can_appear_later(self, checkpoint: Mapping[str, Any], path: str) -> bool:
+        """Whether it is `ModelCheckpoint` that saves, and it won't look for the file too soon."""
+        callbacks = checkpoint.get("callbacks")
+        for key, state in callbacks.items() if isinstance(callbacks, Mapping) else ():
+            if not (isinstance(state, Mapping) and "best_k_models" in state):
+                continue
+            if path == (last := state.get("last_model_path") or ""):
+                self._last_paths[key] = last
+                return True
+            if path in (state.get("best_model_path"), *state["best_k_models"]):
+                # With `save_last="link"` it links to the file at once, or copies it where it cannot
+                # link. Its state hides that option, so its first save must show what it does.
+                may_link = self._last_paths.get(key) != last
+                self._last_paths.setdefault(key, "")
+                # It tells apart the files of one name, by "-v1" and so on, only if it sees them.
+                is_numbered = re.search(r"\d", re.sub(r"-v\d+\.", ".", os.path.basename(path)))
+                return not may_link and bool(is_numbered or os.path.exists(path))
+        return False
 
     def wait(self) -> None:
         """Wait until all files are written and removed. If that failed, raise its error, once."""
@@ -187,7 +192,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
             os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
         background = self._background
         if background is None:
-            background = _can_appear_later(checkpoint, path)
+            background = self._can_appear_later(checkpoint, path)
         options: Any = {"compress": self._compress, "storage_options": storage_options}
         options |= {"format": "hpt", "base": self._base}
         if background:

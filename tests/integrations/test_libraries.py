@@ -28,8 +28,9 @@ def test_a_pipeline(pipeline, tmp_path):
     pipe = hptio.from_pretrained(diffusers.DiffusionPipeline, folder)
     assert_bit_equal(image(pipe), expected)
     assert pipe.name_or_path == str(folder)
-    assert pipe.unet.config._name_or_path == pipe.unet.config["_name_or_path"] == f"{folder}/unet"
-    assert pipe.text_encoder.name_or_path == f"{folder}/text_encoder"
+    assert pipe.unet.config._name_or_path == pipe.unet.config["_name_or_path"]
+    assert pipe.unet.config._name_or_path == str(folder / "unet")
+    assert pipe.text_encoder.name_or_path == str(folder / "text_encoder")
     pipe.save_pretrained(again := tmp_path / "again")
     assert_bit_equal(image(diffusers.DiffusionPipeline.from_pretrained(again)), expected)
 

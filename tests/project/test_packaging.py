@@ -7,6 +7,7 @@ import sys
 import tarfile
 import zipfile
 from importlib.metadata import version
+from importlib.resources import files as package_data
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,10 @@ from hptio import _core
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[2]
+in_a_checkout = pytest.mark.skipif(not (ROOT / "native").exists(), reason="needs the sources")
 
 
+@in_a_checkout
 def test_an_unbuilt_checkout_says_how_to_build(tmp_path):
     shutil.copytree(ROOT / "hptio", tmp_path / "hptio", ignore=shutil.ignore_patterns("*.so"))
     result = subprocess.run(
@@ -42,7 +45,7 @@ def test_the_stubs_have_the_names_and_arities_of_the_core():
                 (bound,) = ast.parse(f"def {getattr(owner, node.name).__doc__}: ...").body
                 assert arity(node) == arity(bound), node.name
 
-    stubs = ast.parse((ROOT / "hptio/_core.pyi").read_text("utf-8")).body
+    stubs = ast.parse(package_data("hptio.runtime").joinpath("_core.pyi").read_text("utf-8")).body
     compare(stubs, _core)
     names = {node.name for node in stubs if isinstance(node, ast.ClassDef | ast.FunctionDef)}
     names |= {node.target.id for node in stubs if isinstance(node, ast.AnnAssign)}
@@ -59,6 +62,7 @@ def package_files():
     }
 
 
+@in_a_checkout
 def test_the_sdist_has_the_sources_and_nothing_built(tmp_path):
     code = "import sys, scikit_build_core.build as backend; backend.build_sdist(sys.argv[1])"
     run_python(code, tmp_path, cwd=ROOT, check=True)

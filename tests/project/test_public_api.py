@@ -291,6 +291,7 @@ def test_the_trainers_are_as_recorded():
 
 
 def test_the_drop_in_is_as_recorded():
+    pytest.importorskip("jax")
     check([line for line in recorded() if line.startswith(DROP_IN)], promises(drop_in))
 
 

@@ -327,7 +327,8 @@ def test_file_urls_are_local_paths(tmp_path):
     hptio.save(model(), path.as_uri())
     assert path.stat().st_mode & 0o777 == 0o640 or os.name == "nt"
     assert_same(hptio.load(f"file://{path}"), model())
-    hptio.save(model(), f"file://localhost{tmp_path}/shards", max_shard_size=1)
+    with_host = (tmp_path / "shards").as_uri().replace("file://", "file://localhost")
+    hptio.save(model(), with_host, max_shard_size=1)
     assert (tmp_path / "shards/model-00001-of-00003.hpt").exists()
 
 

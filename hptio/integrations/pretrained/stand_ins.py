@@ -33,7 +33,7 @@ class StandIn:
         path = args[self._position] if len(args) > self._position else kwargs.get("filename")
         if isinstance(path, str | os.PathLike):
             for folder, serve in self._served.items():
-                if os.fsdecode(path).startswith(folder):
+                if os.path.normpath(os.fsdecode(path)).startswith(folder):
                     return serve(*args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
 
@@ -54,7 +54,7 @@ class StandIn:
     @contextmanager
     def serving(self, folder: str, serve: Callable[..., Any]) -> Iterator[None]:
         """`serve` gets the calls for the files in `folder`."""
-        key = os.path.join(folder, "")
+        key = os.path.join(os.path.normpath(folder), "")
         try:
             with self._lock:
                 self._served = {**self._served, key: serve}  # Readers take no lock.
