@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist loadfile
 NATIVE := $(wildcard native/*/*.cpp native/*/*.h native/*/*.inc)
 NATIVE_TESTS := $(wildcard tests/native/*.cpp tests/native/*.h)
-KERNELS := $(wildcard hptio/devices/kernels/*.cu* tests/support/emulator/*.h tests/support/emulator/*.cpp)
+KERNELS := $(wildcard hptio/gpu/kernels/*.cu* tests/support/emulator/*.h tests/support/emulator/*.cpp)
 WERROR := $(if $(CI),ON,OFF)
 PYTHON_TAG = $(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
 WHEEL_TOOLS = $(abspath $(BUILD))/venvs/wheel-$(PYTHON_TAG)
@@ -65,7 +65,7 @@ test-s3: build $(VENV)/.test
 # With WHEELS, a folder from `make gpu-wheels`, it runs on PYTHON's own torch and NumPy, and needs no
 # network, compiler or pip. Without a GPU it fails, where the tests alone would be skipped.
 test-gpu: IN_PLACE = $(if $(WHEELS),cd $(BUILD)/gpu && $(PYTHON),$(BIN)/python)
-test-gpu: TESTS = $(IN_PLACE) -m pytest -p tests.support.light -m "gpu and not network" tests/devices
+test-gpu: TESTS = $(IN_PLACE) -m pytest -p tests.support.light -m "gpu and not network" tests/gpu
 test-gpu: $(if $(WHEELS),unpack-wheels,build $(VENV)/.test)
 	$(TESTS) --collect-only -qq
 	$(IN_PLACE) -c "import torch; torch.cuda.init()"

@@ -10,7 +10,7 @@ import torch
 
 import hptio
 from benchmarks.method import Trial, insist, median_seconds, table
-from hptio.devices.computing.running import launch_context
+from hptio.gpu.computing.running import launch_context
 from hptio.tuning.choices import LaunchShape
 from hptio.tuning.winners import chosen, trying
 

@@ -16,10 +16,10 @@ from safetensors.torch import load_file, save_file
 import hptio
 from benchmarks.drawn import MEDIUM, Tensors, are_equal
 from benchmarks.method import Trial, in_new_process, insist, median_seconds, scratch_folder, table
-from hptio.devices.batch import ROOM_BYTES, Batch, staged_bytes
-from hptio.devices.decoder import BATCH_BYTES, memory_of
-from hptio.devices.ring import LINKS
-from hptio.devices.steps import STEP_BYTES, Steps
+from hptio.gpu.batch import ROOM_BYTES, Batch, staged_bytes
+from hptio.gpu.decoder import BATCH_BYTES, memory_of
+from hptio.gpu.ring import LINKS
+from hptio.gpu.steps import STEP_BYTES, Steps
 from hptio.runtime.scratch import Scratch
 
 _PINNED_BYTES = 1 << 30

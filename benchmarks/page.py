@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from importlib.metadata import distributions
 from pathlib import Path
 
-from hptio import _core
+from hptio.runtime import _core
 from hptio.runtime.machine import usable_cpus
 
 PAGE = Path(__file__).parent.parent / "docs/reference/benchmarks.md"

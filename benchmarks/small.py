@@ -14,7 +14,7 @@ import safetensors.numpy
 import hptio
 import hptio.safetensors.numpy
 from benchmarks.method import SETTINGS, THREADS, Trial, median_seconds, scratch_folder, table
-from hptio import _core
+from hptio.runtime import _core
 
 Arrays = dict[str, np.ndarray]
 _ROOM = memoryview(bytearray(1 << 20))

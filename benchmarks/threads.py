@@ -21,7 +21,7 @@ from benchmarks.method import (
     scratch_folder,
     table,
 )
-from hptio import _core
+from hptio.runtime import _core
 
 #: The calls that any number of threads can be in at once.
 _UNLOCKED = [(_core, "encode_ranges"), (_core.Fetching, "work"), (os, "pwritev")]

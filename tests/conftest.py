@@ -5,7 +5,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from hptio import _core
+from hptio.runtime import _core
 
 pytest_plugins = ["tests.support.light", "tests.support.windows"] if sys.platform == "win32" else []
 

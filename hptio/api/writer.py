@@ -11,7 +11,6 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor, callers_tensor
 from hptio.compress import Compress
 from hptio.compress.settings import Inherited, Settings
-from hptio.devices.ring import Rings
 from hptio.errors import HptioError, SchemaError, losses_in
 from hptio.folders.destination import Destination
 from hptio.folders.options import SaveOptions
@@ -22,6 +21,7 @@ from hptio.formats.common.options import ReadOptions
 from hptio.formats.hpt.nodes import pack_flat
 from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.registry import HPT
+from hptio.gpu.ring import Rings
 from hptio.runtime.workers import Workers
 from hptio.schema.bases import as_base
 from hptio.storage.publish import temporaries

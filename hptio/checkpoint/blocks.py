@@ -8,9 +8,9 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import MIB, ByteRange, prefetch
+from hptio.runtime import _core
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType, Tensor

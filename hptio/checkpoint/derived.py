@@ -20,9 +20,9 @@ from hptio.tensor.strided import boxes, bytes_of, gather
 from hptio.tensor.tensor import unwrap
 
 if TYPE_CHECKING:
-    from hptio.devices.ring import Ring, Rings
-    from hptio.devices.runtime import Memory
-    from hptio.devices.steps import Steps
+    from hptio.gpu.ring import Ring, Rings
+    from hptio.gpu.runtime import Memory
+    from hptio.gpu.steps import Steps
 
 
 class MemoryTensor(StoredTensor):
@@ -67,7 +67,7 @@ class DeviceTensor(StoredTensor):
 
     def plan_on_device(self, start: int, values: Memory, steps: Steps) -> None:
         if self._tensor.device == steps.device and self._tensor.is_contiguous():
-            from hptio.devices.decoder import memory_of
+            from hptio.gpu.decoder import memory_of
 
             steps.duplicate(values, memory_of(self._tensor).part(start, values.size))
         else:

@@ -18,8 +18,8 @@ from hptio.checkpoint.ranges import (
 )
 from hptio.checkpoint.reading import fetch_whole, tapered
 from hptio.checkpoint.stored import StoredTensor
-from hptio.devices import ring
-from hptio.devices.ring import Rings
+from hptio.gpu import ring
+from hptio.gpu.ring import Rings
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import Fetch, ReadTarget

@@ -10,12 +10,12 @@ from hptio.checkpoint.computed import CastTensor
 from hptio.checkpoint.ranges import MIB, ByteRange, Ranges, batches, cut_up
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.uploading import FOR_DECODING, FOR_READING, Upload, Uploads
-from hptio.devices import decoder
-from hptio.devices.decoder import Read
-from hptio.devices.ring import LINKS, Rings
-from hptio.devices.runtime import Memory
-from hptio.devices.self_check import is_ready, is_trusted
-from hptio.devices.steps import FLOATS, Steps
+from hptio.gpu import decoder
+from hptio.gpu.decoder import Read
+from hptio.gpu.ring import LINKS, Rings
+from hptio.gpu.runtime import Memory
+from hptio.gpu.self_check import is_ready, is_trusted
+from hptio.gpu.steps import FLOATS, Steps
 from hptio.runtime.workers import Workers
 from hptio.tensor.frameworks import Decode, framework_of
 

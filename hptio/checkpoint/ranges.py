@@ -13,8 +13,8 @@ from hptio.storage.prefetch import OPEN_SOURCES, Extent, Plan
 from hptio.tensor.dtype import DType, Shape
 
 if TYPE_CHECKING:
-    from hptio.devices.runtime import Memory
-    from hptio.devices.steps import Steps
+    from hptio.gpu.runtime import Memory
+    from hptio.gpu.steps import Steps
 
 MIB = 1 << 20
 # What a thread takes on at once. For fresh memory, `ReadSize` decides instead.

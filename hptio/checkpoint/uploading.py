@@ -6,8 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 from hptio.checkpoint.ranges import MIB, Ranges
-from hptio.devices.decoder import Read
-from hptio.devices.ring import SLOT_BYTES, Ring
+from hptio.gpu.decoder import Read
+from hptio.gpu.ring import SLOT_BYTES, Ring
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import Fetch

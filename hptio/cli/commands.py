@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import hptio
-from hptio import __version__, _core
+from hptio import __version__
 from hptio.cli import display, examples
 from hptio.cli.frame import (
     FOUND_SOMETHING,
@@ -30,6 +30,7 @@ from hptio.cli.store import family_tree, store_command
 from hptio.errors import CorruptError
 from hptio.formats.registry import TORCH, TORCH_TAR
 from hptio.merging import METHODS
+from hptio.runtime import _core
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
 

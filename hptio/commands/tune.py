@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hptio import _core
 from hptio.api.loading import load
 from hptio.api.saving import save
 from hptio.compress import Compress
-from hptio.devices.computing import running
+from hptio.gpu.computing import running
+from hptio.runtime import _core
 from hptio.runtime.extras import require
 from hptio.runtime.machine import usable_cpus
 from hptio.runtime.workers import Workers

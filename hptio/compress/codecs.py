@@ -10,8 +10,8 @@ from enum import IntEnum
 from functools import partial
 from typing import Any
 
-from hptio import _core
 from hptio.compress.settings import Settings
+from hptio.runtime import _core
 from hptio.runtime.scratch import Scratch
 from hptio.tensor import DType
 from hptio.tensor.dtype import Shape

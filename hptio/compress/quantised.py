@@ -6,8 +6,8 @@ first whole block. `values` has the weights of just the whole blocks, in one of 
 
 from typing import NamedTuple
 
-from hptio import _core
 from hptio.compress.codecs import DecodeError
+from hptio.runtime import _core
 from hptio.runtime.scratch import Scratch
 from hptio.tensor import DType
 

@@ -12,13 +12,11 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 
-from hptio import _core
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import CastTensor
 from hptio.checkpoint.derived import MemoryTensor
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.tree import Node, Path, dotted, leaves, tensors_of
-from hptio.devices.ring import is_linked
 from hptio.distributed.holdings import is_sharded, torch_tensors
 from hptio.distributed.parts import Cut, box_reads, part_of
 from hptio.errors import Allow, CorruptError, SchemaError, refuse_unless
@@ -26,8 +24,10 @@ from hptio.folders.options import LoadOptions
 from hptio.folders.ranks.reader import RanksCheckpoint
 from hptio.folders.ranks.tensor import JoinedTensor, Read, run_reads
 from hptio.formats.outline import Outline
+from hptio.gpu.ring import is_linked
 from hptio.mapping.remap import Rules
 from hptio.mapping.targets import remapped_for
+from hptio.runtime import _core
 from hptio.runtime.workers import Workers
 from hptio.schema import modules, patching
 from hptio.schema.builders import TensorBuilder

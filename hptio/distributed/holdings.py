@@ -9,15 +9,14 @@ import torch.distributed as dist
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
 
-from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import callers_tensor
 from hptio.checkpoint.ranges import TASK_BYTES
 from hptio.checkpoint.tree import Node, Path, dotted, map_tensors
 from hptio.compress.settings import Inherited, Settings
-from hptio.devices.ring import Rings
 from hptio.errors import SchemaError
-from hptio.runtime import limits
+from hptio.gpu.ring import Rings
+from hptio.runtime import _core, limits
 from hptio.runtime.scratch import Scratch
 from hptio.schema.children import children_of
 from hptio.schema.encode import Encoder

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from hptio import _core
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.blocks import Group, by_group
 from hptio.checkpoint.computed import is_counter
@@ -18,6 +17,7 @@ from hptio.folders.config import ADAPTER_CONFIG, read_object
 from hptio.merging.formulas import Sum, TaskArithmetic, computed, rounded, routine, widened
 from hptio.merging.recipe import Recipe
 from hptio.merging.sparsify import KEEP_ALL, Before, Drawn, largest
+from hptio.runtime import _core
 from hptio.runtime.workers import Workers
 from hptio.tensor.expression.values import Value, reduction
 

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 
-from hptio import _core
 from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.lineage import BaseLink
@@ -23,6 +22,7 @@ from hptio.formats.hpt import nodes
 from hptio.formats.hpt.envelope import OPAQUE, pack_envelope
 from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.packing import Packing
+from hptio.runtime import _core
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Location, Src, StorageOptions

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeAlias
 
-from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import DeviceTensor, MemoryTensor
 from hptio.checkpoint.lineage import BaseLink
@@ -38,6 +37,7 @@ from hptio.relatives.samples import (
     look_alikes,
 )
 from hptio.relatives.tiling import Tiling
+from hptio.runtime import _core
 from hptio.runtime.workers import Workers
 from hptio.tensor.dtype import Shape
 

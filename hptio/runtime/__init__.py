@@ -3,14 +3,14 @@
 import importlib.util
 import os
 
-if importlib.util.find_spec("hptio._core") is None:
+if importlib.util.find_spec("hptio.runtime._core") is None:
     raise ImportError(
         "hptio's compiled core is not built. In this checkout, run `make build` and use "
         ".venv/bin/python, or run `pip install -e .` in an environment of your own. After a plain "
         "`pip install .`, start Python from another folder."
     )
 
-from hptio import _core
+from hptio.runtime import _core
 
 if isa := os.environ.get("HPTIO_ISA"):
     try:

@@ -1,6 +1,6 @@
 """Temporary buffers that are used again, since fresh pages cost more than the work done in them."""
 
-from hptio import _core
+from hptio.runtime import _core
 
 
 def allocate(sizes: list[int]) -> list[memoryview]:

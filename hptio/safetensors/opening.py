@@ -12,9 +12,9 @@ import numpy as np
 from safetensors import SafetensorError
 
 from hptio.checkpoint.selection import Selection
-from hptio.devices.ring import with_index
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
+from hptio.gpu.ring import with_index
 from hptio.runtime.extras import require
 from hptio.runtime.scratch import Scratch
 from hptio.safetensors.errors import as_safetensor_error

@@ -8,9 +8,9 @@ from hptio.checkpoint.derived import MemoryTensor, callers_tensor
 from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.tree import Node, Path, dotted, map_tensors, tensors_of
-from hptio.devices.ring import Rings
 from hptio.errors import SchemaError
 from hptio.folders.order import anchored
+from hptio.gpu.ring import Rings
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
 from hptio.schema import custom, flax, modules

@@ -8,9 +8,9 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.filling import fill
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.threads import fit_to_load
-from hptio.devices.ring import is_linked
 from hptio.errors import SchemaError, warn
 from hptio.folders.options import LoadOptions
+from hptio.gpu.ring import is_linked
 from hptio.runtime.collector import collector_paused
 from hptio.schema import custom, equinox, modules, omega, records
 from hptio.schema.choices import FROZEN

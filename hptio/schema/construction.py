@@ -11,9 +11,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.errors import SchemaError
+from hptio.runtime import _core
 from hptio.schema import custom, equinox, modules, records
 from hptio.schema.children import children_of
 from hptio.tensor.frameworks import framework_of

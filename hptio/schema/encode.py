@@ -25,8 +25,8 @@ from hptio.checkpoint.tree import (
     tensors_of,
 )
 from hptio.compress.settings import Compress, Inherited, Settings
-from hptio.devices.ring import Rings
 from hptio.errors import HptioError, LimitError, SchemaError
+from hptio.gpu.ring import Rings
 from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
 from hptio.schema import custom, equinox, flax, modules, omega, records

@@ -7,10 +7,10 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.blocks import all_same_bits
 from hptio.checkpoint.computed import CastTensor, read_through
 from hptio.checkpoint.tree import Node, Path, by_name, dotted, is_flat, leaves, plain, tensors_of
-from hptio.devices.ring import is_linked
 from hptio.errors import losses_in, warn
 from hptio.folders.options import LoadOptions
 from hptio.formats.outline import Outline
+from hptio.gpu.ring import is_linked
 from hptio.runtime.extras import require
 from hptio.runtime.scratch import allocate
 from hptio.schema.builders import TensorBuilder

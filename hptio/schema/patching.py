@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import DeviceTensor, MemoryTensor
 from hptio.checkpoint.filling import fill
@@ -15,6 +14,7 @@ from hptio.checkpoint.reading import read_all
 from hptio.folders.options import LoadOptions
 from hptio.formats.hpt.patch import bases_of, check, patch
 from hptio.formats.hpt.tensor import HptTensor
+from hptio.runtime import _core
 from hptio.runtime.workers import Workers
 from hptio.tensor import Tensor
 from hptio.tensor.strided import bytes_of

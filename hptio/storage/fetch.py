@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeAlias
 
-from hptio import _core
+from hptio.runtime import _core
 from hptio.runtime.machine import may_share_host, memory_budget
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Hashable
 from typing import Any, Literal, TypeAlias, get_args
 
-from hptio import _core
+from hptio.runtime import _core
 from hptio.runtime.extras import require
 from hptio.runtime.lazy import np
 from hptio.tensor.cuda_tensor import CudaTensor

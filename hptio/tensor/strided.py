@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from hptio import _core
+from hptio.runtime import _core
 from hptio.runtime.lazy import np
 from hptio.tensor.dtype import Array, Shape
 

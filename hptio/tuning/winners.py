@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from itertools import takewhile
 from typing import Any
 
-from hptio import _core
+from hptio.runtime import _core
 from hptio.tuning.choices import Choice, Gathers
 
 _MOST_BYTES = 1 << 20

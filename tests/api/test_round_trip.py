@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hptio
-from hptio import DType, LimitError, SchemaError, Tensor, _core
+from hptio import DType, LimitError, SchemaError, Tensor
+from hptio.runtime import _core
 from tests.support import (
     ALGOS,
     NUMERIC,

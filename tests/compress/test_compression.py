@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hptio
-from hptio import Compress, CorruptError, Savable, _core
+from hptio import Compress, CorruptError, Savable
 from hptio.compress.codecs import WEIGHTS, Codec
+from hptio.runtime import _core
 from tests.support import MIB, assert_same, chunk_ranges, index_of, noise, plain, saved, weights
 
 DECODERS = {

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import hptio
-from hptio import DType, _core
+from hptio import DType
+from hptio.runtime import _core
 from hptio.storage.fetch import AS_SPARSE
 from tests.support import assert_same, chunk_ranges, noise, saved, using_isa, weights
 from tests.support.faults import SCALE

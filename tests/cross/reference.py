@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import hptio
-from hptio import _core
+from hptio.runtime import _core
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS = Path(__file__).parents[2] / "fixtures/weights/smollm2.safetensors"

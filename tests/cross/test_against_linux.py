@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hptio import _core
+from hptio.runtime import _core
 from tests.cross.reference import write_all
 from tests.project.test_docs import BLOCK, QUICKSTART
 from tests.project.test_packaging import FOLLOW_A_PAGE

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
 import hptio
-from hptio._core import crc32c
 from hptio.commands.info import summarise
+from hptio.runtime._core import crc32c
 from tests.support import assert_same, chunk_ranges, chunks_read, run_python, weights
 
 MIB = 1 << 20

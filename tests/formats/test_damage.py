@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import hptio
-from hptio import CorruptError, FormatError, HptioError, LimitError, SchemaError, _core
+from hptio import CorruptError, FormatError, HptioError, LimitError, SchemaError
+from hptio.runtime import _core
 from tests.support import assert_same, index_of, saved, weights, with_index
 
 TREE = {"first": weights(300, "bfloat16"), "nested": {"second": np.arange(40)}, "step": 3}

@@ -28,8 +28,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hptio
-from hptio import Compress, DType, HptioError, HptioWarning, _core
-from hptio.runtime import limits
+from hptio import Compress, DType, HptioError, HptioWarning
+from hptio.runtime import _core, limits
 from tests.support import (
     ALGOS,
     MIB,

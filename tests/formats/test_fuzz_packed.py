@@ -16,7 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hptio
-from hptio import HptioError, LimitError, _core
+from hptio import HptioError, LimitError
+from hptio.runtime import _core
 from tests.formats.test_fuzz import HPT_WORDS, ROUNDS, hpt_file, survives
 from tests.support import index_of, mutation, with_index
 from tests.support.excessive import with_packed_index

@@ -13,8 +13,8 @@ import pytest
 import zstandard
 
 import hptio
-from hptio import CorruptError, LimitError, _core
-from hptio.runtime import limits
+from hptio import CorruptError, LimitError
+from hptio.runtime import _core, limits
 from tests.support import MIB, assert_same, excessive, index_of, saved, with_index
 
 TREE_FORMATS = ["hpt", "torch", "ftz"]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from hptio import _core
+from hptio.runtime import _core
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[2]

@@ -29,7 +29,7 @@ def test_info_imports_no_other_command(path, dtype):
     hptio.save({"x": weights(1000, dtype)}, path)
     modules = imported_by("from hptio.cli import main; main(standalone_mode=False)", "info", path)
     others = ["schema", "safetensors", "training", "output", "commands.diff", "commands.tune"]
-    others += ["devices", "storage.remote", "tensor.expression"]
+    others += ["gpu", "storage.remote", "tensor.expression"]
     assert "hptio.commands.info" in modules
     assert not modules & {"numpy", *HEAVY, *(f"hptio.{name}" for name in others)}
 

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import hptio
-from hptio import _core
-from hptio.runtime import machine
+from hptio.runtime import _core, machine
 from hptio.runtime.workers import Workers
 
 MIB = 1 << 20

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hptio
-from hptio import _core
+from hptio.runtime import _core
 from hptio.storage import fetch
 from tests.storage.test_direct import assert_same, weights
 from tests.support import flip_bits

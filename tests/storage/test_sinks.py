@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import hptio
-from hptio import _core
+from hptio.runtime import _core
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
 from hptio.storage.publish.file import publish

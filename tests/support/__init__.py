@@ -14,8 +14,9 @@ import numpy as np
 from hypothesis import strategies as st
 
 import hptio
-from hptio import Compress, DType, _core
+from hptio import Compress, DType
 from hptio.formats.hpt.chunks import Chunks
+from hptio.runtime import _core
 from hptio.storage.fetch import Fetch
 
 MIB = 1 << 20

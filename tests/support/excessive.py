@@ -7,8 +7,7 @@ import zipfile
 import msgpack
 import numpy as np
 
-from hptio import _core
-from hptio.runtime import limits
+from hptio.runtime import _core, limits
 from tests.support import index_of, safetensors_bytes, saved, with_index
 from tests.support.mutation import zipped
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from hptio.devices.ring import addresses
+from hptio.gpu.ring import addresses
 from tests.support.emulator import Emulator
 
 WORD, OUT = ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t)

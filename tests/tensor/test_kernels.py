@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hptio import DType, _core
+from hptio import DType
+from hptio.runtime import _core
 from hptio.tensor.expression.kernels import all_kernels
 from hptio.tensor.expression.values import REDUCTIONS
 from hptio.tensor.strided import empty

@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hptio
-from hptio import Anchor, AutotuneKey, Compress, _core
+from hptio import Anchor, AutotuneKey, Compress
 from hptio.cli import main
 from hptio.commands import tune
+from hptio.runtime import _core
 from hptio.runtime.workers import Workers
 from hptio.tuning import winners
 from hptio.tuning.choices import Gathers, LoadThreads, ReadSize, SaveThreads
@@ -123,7 +124,7 @@ def test_tune_says_at_once_that_it_cannot_keep_anything(cache, monkeypatch):
 def test_a_new_process_takes_up_the_winners_of_its_processor(cache, cpu, expected):
     cache.write_text(json.dumps({cpu: {"Gathers": True, str(READ_SIZE): 2 * MIB}}))
     code = """
-from hptio import _core
+from hptio.runtime import _core
 calls = []
 _core.use_gathers = calls.append
 from hptio import load

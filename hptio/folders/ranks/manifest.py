@@ -6,7 +6,6 @@ import struct
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from hptio import _core
 from hptio.checkpoint.stored import check_shape
 from hptio.formats.common.content import checked_metadata
 from hptio.formats.common.damage import damaged, parsing, read_exactly, too_new
@@ -14,7 +13,7 @@ from hptio.formats.hpt import nodes
 from hptio.formats.hpt.container import TRAILER_BYTES, sealed
 from hptio.formats.hpt.index import Index
 from hptio.formats.hpt.nodes import UnknownIdError, expect, known
-from hptio.runtime import limits
+from hptio.runtime import _core, limits
 from hptio.runtime.lazy import np
 from hptio.storage.source import Source
 from hptio.tensor import DType

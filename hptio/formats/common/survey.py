@@ -6,8 +6,7 @@ readers keep their own checks.
 
 from typing import Literal, TypeAlias
 
-from hptio import _core
-from hptio.runtime import limits
+from hptio.runtime import _core, limits
 from hptio.storage.source import BytesSource, Source
 
 Syntax: TypeAlias = Literal[

@@ -11,7 +11,6 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.ranges import ByteRange, Ranges, new_record
@@ -22,6 +21,7 @@ from hptio.errors import CorruptError, HptioError
 from hptio.formats.common.damage import parsing
 from hptio.formats.hpt.delta import Delta
 from hptio.formats.hpt.shared import Shared
+from hptio.runtime import _core
 from hptio.runtime.scratch import Scratch
 from hptio.storage.fetch import (
     AS_DELTA,

@@ -2,9 +2,8 @@
 
 import struct
 
-from hptio import _core
 from hptio.formats.common.damage import damaged, too_new
-from hptio.runtime import limits
+from hptio.runtime import _core, limits
 from hptio.storage.source import Source
 
 MAGIC = b"\x89HPT\r\n\x1a\n"

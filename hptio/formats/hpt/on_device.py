@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from functools import partial
 
 from hptio.compress.codecs import DELTA, NONE, SHARED, SPARSE, UNCHANGED, WEIGHTS
-from hptio.devices.runtime import Memory
-from hptio.devices.steps import Action, Fault, OnHost, Step, Steps
 from hptio.formats.hpt.chunks import Chunk, Chunks
+from hptio.gpu.runtime import Memory
+from hptio.gpu.steps import Action, Fault, OnHost, Step, Steps
 
 _ACTIONS: dict[int, Action] = {
     NONE: "copy",

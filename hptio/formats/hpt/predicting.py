@@ -4,7 +4,6 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from hptio import _core
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.ranges import ByteRange, cut_up, views
@@ -19,6 +18,7 @@ from hptio.relatives.counterparts import Placement, address_in_memory, find_coun
 from hptio.relatives.predictions import Leaf, Match, Prediction, Quantised, leaves_of
 from hptio.relatives.samples import NEAR
 from hptio.relatives.within import matches_within
+from hptio.runtime import _core
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType

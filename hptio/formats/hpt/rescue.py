@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from hptio import _core
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.derived import LostTensor
 from hptio.checkpoint.lineage import Lineage
@@ -19,7 +18,7 @@ from hptio.formats.hpt.columns import column, columns
 from hptio.formats.hpt.delta import OwnTensors
 from hptio.formats.hpt.index import Index
 from hptio.formats.hpt.tables import read_tables
-from hptio.runtime import limits
+from hptio.runtime import _core, limits
 from hptio.storage.source import Source
 
 _MAGIC = b"HPT-REC\n"

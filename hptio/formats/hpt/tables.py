@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from itertools import repeat
 from typing import Any
 
-from hptio import _core
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.stored import check_shape
 from hptio.compress.codecs import (
@@ -24,7 +23,7 @@ from hptio.formats.hpt.delta import Delta, OwnTensors
 from hptio.formats.hpt.nodes import expect, known
 from hptio.formats.hpt.shared import Shared
 from hptio.formats.hpt.tensor import HptTensor, Layout
-from hptio.runtime import limits
+from hptio.runtime import _core, limits
 from hptio.storage.fetch import AS_STORED
 from hptio.storage.source import Source
 from hptio.tensor import DType

@@ -20,8 +20,8 @@ from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.frameworks import Framework
 
 if TYPE_CHECKING:
-    from hptio.devices.runtime import Memory
-    from hptio.devices.steps import Steps
+    from hptio.gpu.runtime import Memory
+    from hptio.gpu.steps import Steps
 
 # From here on, a GPU decodes with one warp in eight.
 _FIRST_MODELLED_LEVEL = 5

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.devices.ring import with_index
 from hptio.errors import HptioError
 from hptio.folders.options import LoadOptions
+from hptio.gpu.ring import with_index
 from hptio.safetensors.opening import File, Slice, safe_open
 from hptio.safetensors.reader import Reader
 from hptio.tensor.frameworks import Decode

@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from hptio.devices.ring import is_linked, with_index
 from hptio.errors import FormatError, HptioError, warn
 from hptio.folders.index import json_in
 from hptio.folders.packed import packed_name
 from hptio.formats.registry import HPT
+from hptio.gpu.ring import is_linked, with_index
 from hptio.integrations.pretrained.handles import Failures
 from hptio.integrations.pretrained.listing import DEEPEST
 from hptio.integrations.pretrained.mirror import Mirror

@@ -21,7 +21,7 @@ from contextlib import suppress
 from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, LPVOID
 from typing import IO, Any
 
-from hptio import _core
+from hptio.runtime import _core
 from hptio.storage.names import temporary_name
 
 assert sys.platform == "win32"

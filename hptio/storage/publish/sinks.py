@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import IO, Any, TypeAlias, TypeVar
 
-from hptio import _core
+from hptio.runtime import _core
 from hptio.runtime.scratch import Scratch, allocate
 from hptio.runtime.turns import Turns
 from hptio.runtime.workers import Workers

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from hptio import _core
+from hptio.runtime import _core
 from hptio.storage.prefetch import in_background
 from hptio.storage.remote.store import Store, Upload
 

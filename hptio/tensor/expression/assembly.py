@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from hptio import _core
+from hptio.runtime import _core
 from hptio.tensor.expression.kernels import find_kernel
 from hptio.tensor.expression.lowering import Routine, Slot, Step
 from hptio.tensor.expression.values import REDUCTIONS

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hptio import _core
+from hptio.runtime import _core
 from hptio.tensor.cuda_tensor import as_operand, is_on_gpu
 from hptio.tensor.dtype import DType
 from hptio.tensor.expression import values

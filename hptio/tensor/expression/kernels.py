@@ -3,7 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
-from hptio import _core
+from hptio.runtime import _core
 from hptio.tensor.dtype import DType
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hptio import _core
+from hptio.runtime import _core
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor.cuda_tensor import CudaTensor
@@ -29,7 +29,7 @@ _TASK_ELEMENTS, _GATHERED_ELEMENTS = 2 << 20, 256 << 10
 # Up to here, they are copied whole.
 _COPIED_ELEMENTS = 4 << 10
 # It lies above this package, and is imported only once a tensor is on a GPU.
-_GPU_BACK_END = "hptio.devices.computing.running:run"
+_GPU_BACK_END = "hptio.gpu.computing.running:run"
 
 
 def _is_plain(array: Array) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hptio import _core
+from hptio.runtime import _core
 from hptio.runtime.lazy import np
 from hptio.tensor.dtype import Array, DType
 

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hptio.devices.runtime import Argument, KernelError, Memory, built, expanded, kept_path, packed
+from hptio.gpu.runtime import Argument, KernelError, Memory, built, expanded, kept_path, packed
 from hptio.tensor.dtype import Array
 
 _HERE = Path(__file__).parent

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hptio.devices import cuda
-from hptio.devices.computing import self_check
-from hptio.devices.computing.layout import Column, memory_of
-from hptio.devices.computing.source import NAME, Bound, generate, is_supported, tables
-from hptio.devices.runtime import KernelError, Runtime
 from hptio.errors import warn
+from hptio.gpu import cuda
+from hptio.gpu.computing import self_check
+from hptio.gpu.computing.layout import Column, memory_of
+from hptio.gpu.computing.source import NAME, Bound, generate, is_supported, tables
+from hptio.gpu.runtime import KernelError, Runtime
 from hptio.runtime.extras import require
 from hptio.tensor import DType, Tensor
 from hptio.tensor.cuda_tensor import CudaTensor

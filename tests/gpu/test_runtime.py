@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from hptio.devices import cuda
-from hptio.devices.runtime import KernelError
+from hptio.gpu import cuda
+from hptio.gpu.runtime import KernelError
 from tests.support.emulator import Emulator, memory_of
 
 pytestmark = pytest.mark.posix("refused")

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hptio.devices import cuda, ring
+from hptio.gpu import cuda, ring
 from tests.support import MIB
 from tests.support.emulator import Emulator
 

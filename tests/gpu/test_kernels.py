@@ -7,12 +7,12 @@ from functools import cache
 import pytest
 
 import hptio
-from hptio import _core
 from hptio.compress.codecs import DELTA, SPARSE, WEIGHTS, Codec
-from hptio.devices import cuda, self_check
-from hptio.devices.batch import KERNELS, ROOM_BYTES, Batch, staged_bytes
-from hptio.devices.steps import Fault, OnHost, Step
 from hptio.formats.hpt.chunks import DECODINGS
+from hptio.gpu import cuda, self_check
+from hptio.gpu.batch import KERNELS, ROOM_BYTES, Batch, staged_bytes
+from hptio.gpu.steps import Fault, OnHost, Step
+from hptio.runtime import _core
 from tests.support.faults import SCALE
 from tests.support.golden import FOLDER
 from tests.support.plain import weights as plain_weights

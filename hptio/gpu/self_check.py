@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hptio import _core
-from hptio.devices.batch import KERNELS
-from hptio.devices.cuda import gpu
-from hptio.devices.decoder import Decoder, Read, memory_of
-from hptio.devices.ring import Ring
-from hptio.devices.runtime import KernelError, Memory
-from hptio.devices.steps import FLOATS, Action, Fault, OnHost, Step, Steps
 from hptio.errors import warn
+from hptio.gpu.batch import KERNELS
+from hptio.gpu.cuda import gpu
+from hptio.gpu.decoder import Decoder, Read, memory_of
+from hptio.gpu.ring import Ring
+from hptio.gpu.runtime import KernelError, Memory
+from hptio.gpu.steps import FLOATS, Action, Fault, OnHost, Step, Steps
+from hptio.runtime import _core
 from hptio.runtime.extras import require
 from hptio.tensor import DType, Tensor
 from hptio.tensor.cuda_tensor import has_gpu

@@ -5,7 +5,7 @@ from enum import IntFlag
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from hptio.devices.runtime import Memory
+from hptio.gpu.runtime import Memory
 from hptio.tensor import DType
 
 #: No step fills more, or casts more.

@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from hptio.devices.runtime import Argument, KernelError, Memory, built, expanded, kept_path, packed
+from hptio.gpu.runtime import Argument, KernelError, Memory, built, expanded, kept_path, packed
 from hptio.runtime.extras import require
 
 # Without fused multiply-add, as in the host's core, so that both round alike.

@@ -16,8 +16,8 @@ from hptio.checkpoint.filling import fill
 from hptio.checkpoint.ranges import Ranges
 from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.selection import Selection
-from hptio.devices import decoder, ring
 from hptio.distributed.parts import part_of
+from hptio.gpu import decoder, ring
 from hptio.integrations.optimizers import load_optimizer
 from hptio.runtime.workers import Workers
 from hptio.tensor.interop.torch_shards import shape_of, slices

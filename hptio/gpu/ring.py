@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from hptio import _core
-from hptio.devices.cuda import Gpu, gpu
+from hptio.gpu.cuda import Gpu, gpu
+from hptio.runtime import _core
 from hptio.runtime.extras import require
 from hptio.tensor.strided import boxes, copy_into
 

@@ -14,16 +14,16 @@ import pytest
 import hptio
 from hptio import DType, HptioWarning, Tensor, ops
 from hptio.commands.tune import gpu_contests
-from hptio.devices import cuda
-from hptio.devices.computing import running
-from hptio.devices.computing.self_check import alike
-from hptio.devices.computing.source import NAME
-from hptio.devices.runtime import KernelError
+from hptio.gpu import cuda
+from hptio.gpu.computing import running
+from hptio.gpu.computing.self_check import alike
+from hptio.gpu.computing.source import NAME
+from hptio.gpu.runtime import KernelError
 from hptio.tensor import cuda_tensor
 from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tuning.choices import LaunchShape
 from hptio.tuning.winners import trying
-from tests.devices.expressions import CASES, TABLE, A, B, N, X, awkward, blend
+from tests.gpu.expressions import CASES, TABLE, A, B, N, X, awkward, blend
 from tests.support import NUMERIC, bits, round_trip
 from tests.support.emulator import Emulator
 

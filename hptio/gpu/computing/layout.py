@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hptio.devices.runtime import Memory
+from hptio.gpu.runtime import Memory
 from hptio.tensor import DType, Tensor
 from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tensor.dtype import Array, Shape

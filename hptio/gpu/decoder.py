@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from hptio.devices.batch import ROOM_BYTES, TABLE_BYTES, Batch, fitting
-from hptio.devices.ring import LINKS, Ring
-from hptio.devices.runtime import Memory
-from hptio.devices.steps import Step, Steps
+from hptio.gpu.batch import ROOM_BYTES, TABLE_BYTES, Batch, fitting
+from hptio.gpu.ring import LINKS, Ring
+from hptio.gpu.runtime import Memory
+from hptio.gpu.steps import Step, Steps
 from hptio.runtime.extras import require
 
 LANES = 4

@@ -6,7 +6,7 @@ import transformers
 
 import hptio
 from hptio.checkpoint import on_device
-from hptio.devices import decoder
+from hptio.gpu import decoder
 from hptio.integrations.pretrained import loading
 
 pytestmark = pytest.mark.posix("refused")
@@ -32,7 +32,7 @@ def test_from_pretrained(request, monkeypatch, tmp_path, model, device, options,
         monkeypatch.setattr(on_device, "is_trusted", lambda device: True)
     monkeypatch.setattr("hptio.schema.builders.from_bytes", None)
     monkeypatch.setattr(decoder, "Decoder", spy := mock.Mock(wraps=decoder.Decoder))
-    monkeypatch.setattr("hptio.devices.ring.Ring.upload", None)
+    monkeypatch.setattr("hptio.gpu.ring.Ring.upload", None)
     found = hptio.from_pretrained(
         transformers.AutoModel, tmp_path, device_map=device, decode=decode, **options
     )

@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from hptio import _core
-from hptio.devices.computing.layout import Column, collapsed, memory_of
+from hptio.gpu.computing.layout import Column, collapsed, memory_of
+from hptio.runtime import _core
 from hptio.tensor import DType, Tensor
 from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tensor.dtype import Shape

@@ -10,13 +10,13 @@ import safetensors.torch
 import torch
 
 import hptio
-from hptio import _core
 from hptio.checkpoint import on_device
 from hptio.checkpoint.filling import fill
 from hptio.compress.codecs import Codec
-from hptio.devices import batch, cuda, decoder, ring, self_check
-from hptio.devices.steps import FLOATS, Steps
 from hptio.formats.hpt.tensor import HptTensor
+from hptio.gpu import batch, cuda, decoder, ring, self_check
+from hptio.gpu.steps import FLOATS, Steps
+from hptio.runtime import _core
 from hptio.runtime.workers import Workers
 from tests.support import MIB, chunk_ranges, index_of, noise, saved, with_index
 from tests.support.golden import FOLDER
@@ -117,7 +117,7 @@ def test_casts_equal_those_of_the_host(device, dtype):
 
 
 def test_a_cast_that_overflows_warns_once(device, monkeypatch):
-    monkeypatch.setattr("hptio.devices.steps.STEP_BYTES", 4096)
+    monkeypatch.setattr("hptio.gpu.steps.STEP_BYTES", 4096)
     data = saved({"w": torch.full((3000,), 1e9), "fine": torch.tensor([torch.inf, 1])})
     for source, dtype in (data, "float16"), (saved(torch.tensor([torch.inf])), "float8_e4m3fn"):
         with pytest.raises(hptio.SchemaError, match="--allow overflow"):

@@ -6,8 +6,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from hptio.devices.runtime import Memory, Runtime
-from hptio.devices.steps import Action, Fault, OnHost, Step
+from hptio.gpu.runtime import Memory, Runtime
+from hptio.gpu.steps import Action, Fault, OnHost, Step
 
 #: In the order in which they run. Each is in a file of its name.
 KERNELS = {

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from hptio import _core
-from hptio.devices.computing.layout import Column
-from hptio.devices.computing.source import Bound
+from hptio.gpu.computing.layout import Column
+from hptio.gpu.computing.source import Bound
+from hptio.runtime import _core
 from hptio.tensor import DType, Tensor
 from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tensor.dtype import Array, Shape
