@@ -99,7 +99,9 @@ test-windows: RUN ?= -m pytest --numprocesses auto --dist loadfile $(ARGS)
 test-windows: build
 	PYTHON=$(PYTHON) LINUX_PYTHON=$(abspath $(BIN))/python tests/cross/run $(BUILD) windows $(RUN)
 
+# torch's allocator there keeps freed pages, unless it is told to give them back at once.
 bench-windows:
+	MIMALLOC_PURGE_DELAY=0 $(MAKE) test-windows RUN="-m benchmarks.windows"
 	$(MAKE) test-windows RUN="-m benchmarks.windows"
 
 link-macos:

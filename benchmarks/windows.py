@@ -31,7 +31,8 @@ def report(model: str) -> str:
         seconds = median_seconds(trials, fresh_heap=False)
     theirs = min(each for name, each in seconds.items() if name.startswith("safetensors"))
     rows = [[name, f"{1000 * each:.0f}", f"{theirs / each:.2f}"] for name, each in seconds.items()]
-    title = f"Loading {weights.nbytes / 1e6:.0f} MB into owned memory on {sys.platform}"
+    heap = "fresh" if os.environ.get("MIMALLOC_PURGE_DELAY") == "0" else "warm"
+    title = f"Loading {weights.nbytes / 1e6:.0f} MB on {sys.platform}, with a {heap} heap"
     return table(title, ["", "ms", "vs the faster safetensors"], rows)
 
 

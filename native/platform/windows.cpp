@@ -71,6 +71,10 @@ size_t transfer(auto call, int file, uint64_t offset, auto bytes) {
 size_t page_bytes() { return 4096; }
 
 size_t read_some(int file, uint64_t offset, MutableBytes out) {
+  // Wine reads each page before it writes there, so a new page would fault twice.
+  for (size_t at = 0; at < std::min(out.size(), kMostBytes); at += page_bytes()) {
+    out[at] = 0;
+  }
   return transfer(ReadFile, file, offset, out);
 }
 
