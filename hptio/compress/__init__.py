@@ -1,4 +1,4 @@
-"""Compression settings and codecs, over buffers only."""
+"""Compression settings, and the codecs that encode and decode buffers."""
 
 from hptio.compress.settings import Compress
 

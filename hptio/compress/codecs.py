@@ -1,4 +1,7 @@
-"""The codecs of chunks, and the choice among them."""
+"""Encodes and decodes chunks, and chooses the codec of each.
+
+The core has the codecs for weights. Python adds zstd, gzip, deflate, zlib and big-endian data.
+"""
 
 import math
 import threading
@@ -8,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from hptio.compress.settings import Settings
 from hptio.runtime import _core
@@ -19,7 +22,7 @@ from hptio.tensor.strided import swap_words
 
 
 class Codec(IntEnum):
-    """The ids are part of the file format."""
+    """How a chunk is stored. The numbers are part of the file format."""
 
     none = 0
     weights = 1
@@ -47,13 +50,13 @@ class DecodeError(ValueError):
 
 
 @dataclass
-class Encoded:
-    """Chunks, by column."""
+class EncodedChunks:
+    """A run of encoded chunks: for each, its bytes, its codec and its checksums."""
 
     stored: list[bytes | memoryview] = field(default_factory=list)
     codecs: bytearray = field(default_factory=bytearray)
     crcs: "array[int]" = field(default_factory=partial(array, "I"))
-    #: Of the base's bytes, for the chunks that lean on them.
+    #: The checksum of the base's bytes, for a chunk that is stored as a difference from them.
     base_crcs: "array[int]" = field(default_factory=partial(array, "I"))
     #: For some chunks of the weights codec, by their number here, where their blocks end.
     blocks: dict[int, bytes] = field(default_factory=dict)
@@ -62,7 +65,7 @@ class Encoded:
     def nbytes(self) -> int:
         return sum(map(len, self.stored))
 
-    def extend(self, more: "Encoded") -> None:
+    def extend(self, more: "EncodedChunks") -> None:
         self.blocks |= {len(self.stored) + n: table for n, table in more.blocks.items()}
         self.stored += more.stored
         self.codecs += more.codecs
@@ -70,7 +73,7 @@ class Encoded:
         self.base_crcs += more.base_crcs
 
 
-# What the core may make of a chunk that does not equal its base.
+# How the core may store a chunk that does not equal its base.
 _RAW, _RAW_OR_DELTA, _SMALLEST, _NEVER_RAW = range(4)
 _CODINGS = {"none": _RAW, "auto": _SMALLEST, "weights": _NEVER_RAW}
 
@@ -78,12 +81,13 @@ NONE, _ZSTD = Codec.none.value, Codec.zstd.value
 WEIGHTS = Codec.weights.value, Codec.cut_weights.value
 DELTA, UNCHANGED, SHARED = Codec.delta.value, Codec.unchanged.value, Codec.shared.value
 SPARSE, QUANTISED = Codec.sparse.value, Codec.quantised.value
+#: The codecs that need the same range of a base, and all that need another tensor's values.
 OVER_BASE = DELTA, UNCHANGED, SPARSE
 PREDICTED = *OVER_BASE, QUANTISED
-#: What selects each of its three framings in the zlib module.
+#: The `wbits` that select each framing in the zlib module.
 WINDOW_BITS = {"gzip": 31, "deflate": -15, "zlib": 15}
 
-# From this level on `auto` and `weights` spend time for size.
+# From this level on, `auto` and `weights` trade speed for size.
 _THOROUGH_LEVEL = 5
 _SAMPLE_BYTES = 16 << 10
 
@@ -103,8 +107,8 @@ def _zstd_compress(data: memoryview, level: int) -> bytes:
     return compressor.compress(data)
 
 
-def _may_beat(raw: memoryview, size: float, level: int) -> bool:
-    """Whether zstd could come below that size, judged at a tenth of the cost of trying."""
+def _zstd_may_beat(raw: memoryview, size: float, level: int) -> bool:
+    """Guess whether zstd could come below `size` bytes, at a tenth of the cost of trying."""
     if len(raw) <= 2 * _SAMPLE_BYTES:
         return True
     sample = raw[len(raw) // 128 * 64 :][:_SAMPLE_BYTES]
@@ -124,10 +128,18 @@ def _zstd_decompress(stored: memoryview, size: int) -> bytes:
     try:
         # The library allocates whatever a frame declares, so that is checked first.
         if zstandard.frame_content_size(stored) != size:
-            raise DecodeError("the frame declares another size")
+            raise DecodeError(f"its zstd frame declares another size than {size:,} bytes")
         return decompressor.decompress(stored, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise DecodeError(str(error)) from error
+
+
+def _deflate(data: memoryview, algo: str, level: int) -> bytes:
+    stream = zlib.compress(data, level, WINDOW_BITS[algo])
+    # A gzip header names the operating system. Say Unix (3), so that all write the same bytes.
+    if algo == "gzip" and stream[9] != 3:
+        stream = stream[:9] + b"\3" + stream[10:]
+    return stream
 
 
 def _inflate(stored: memoryview, size: int, window_bits: int) -> bytes:
@@ -137,12 +149,15 @@ def _inflate(stored: memoryview, size: int, window_bits: int) -> bytes:
     except zlib.error as error:
         raise DecodeError(str(error)) from error
     if len(data) != size or not stream.eof or stream.unused_data:
-        raise DecodeError("the stream has another size")
+        raise DecodeError(f"it decompresses to another size than {size:,} bytes")
     return data
 
 
 class ChunkCodec:
-    """Codes the chunks of tensors of one dtype and shape. Raw data is in native byte order."""
+    """Encodes and decodes the chunks of tensors of one dtype and shape.
+
+    Raw data is in native byte order.
+    """
 
     def __init__(self, dtype: DType, shape: Shape, settings: Settings) -> None:
         self.dtype, self.settings = dtype, settings
@@ -153,7 +168,7 @@ class ChunkCodec:
         mantissa_bits = 10 if dtype is DType.float16 else _TOP_MANTISSA_BITS[word] * self._floating
         columns = math.prod(shape[1:]) * dtype.bits // (8 * word) if shape[1:] else 0
         coding = _CODINGS.get(settings.algo, _RAW_OR_DELTA)
-        #: As `_core.encode_ranges` takes them.
+        #: The options for `_core.encode_ranges`.
         self.options = word, mantissa_bits, self._thorough, columns, coding
         #: Whether `recompress` may change a chunk that does not look repetitive.
         self.needs_python = (
@@ -170,40 +185,40 @@ class ChunkCodec:
     def recompress(
         self, raw: memoryview, codec: int, size: int, looks_repetitive: int, scratch: Scratch
     ) -> tuple[int, bytes | memoryview] | None:
-        """Give a better codec and its bytes, for a chunk that the core has stored in that size.
+        """Give another codec and its bytes for a chunk, or None to keep the core's choice.
 
-        The general codecs and the other byte order are not in the core.
+        The core stored the chunk with `codec`, in `size` bytes.
         """
         algo, level, _ = self.settings
         if codec == UNCHANGED:
             return None
         if algo == "auto":
-            if self._thorough:
-                is_promising = looks_repetitive or not self._floating
-                is_promising = is_promising or _may_beat(raw, 1.05 * size, level)
-            else:
-                is_promising = looks_repetitive or (
-                    not self._floating and _may_beat(raw, 0.97 * size, level)
-                )
-            if is_promising and len(raw) >= _core.LEAST_WORTH_CODING:
-                frame = _zstd_compress(self._ordered(raw, scratch), level)
+            if self._is_zstd_worth_trying(raw, size, looks_repetitive):
+                frame = _zstd_compress(self._in_stored_order(raw, scratch), level)
                 # zstd is the slower to decode, so at the fast levels it has to win clearly.
                 if len(frame) < size * (1 if self._thorough else 0.95):
                     return _ZSTD, frame
         elif algo not in ("none", "weights"):
-            ordered = self._ordered(raw, scratch)
-            if algo == "zstd":
-                stream = _zstd_compress(ordered, level)
-            else:
-                stream = zlib.compress(ordered, level, WINDOW_BITS[algo])
-            if algo == "gzip" and stream[9] != 3:  # Its header names the system, and 3 is Unix.
-                stream = stream[:9] + b"\3" + stream[10:]
+            data = self._in_stored_order(raw, scratch)
+            stream = _zstd_compress(data, level) if algo == "zstd" else _deflate(data, algo, level)
             if codec == NONE or len(stream) <= size:
                 return Codec[algo], stream
-        return (NONE, self._ordered(raw, scratch)) if codec == NONE and self.swaps else None
+        if codec == NONE and self.swaps:
+            return NONE, self._in_stored_order(raw, scratch)
+        return None
+
+    def _is_zstd_worth_trying(self, raw: memoryview, size: int, looks_repetitive: int) -> bool:
+        if len(raw) < _core.LEAST_WORTH_CODING:
+            return False
+        if looks_repetitive:
+            return True
+        level = self.settings.level
+        if self._thorough:
+            return not self._floating or _zstd_may_beat(raw, 1.05 * size, level)
+        return not self._floating and _zstd_may_beat(raw, 0.97 * size, level)
 
     def decode(self, codec: int, stored: memoryview, out: memoryview) -> None:
-        """For the codecs that the core does not decode as it fetches."""
+        """Decode a chunk that the core cannot: zstd, gzip, deflate, zlib, or big-endian bytes."""
         if codec == _ZSTD:
             stored = memoryview(_zstd_decompress(stored, len(out)))
         elif codec != NONE:
@@ -213,7 +228,7 @@ class ChunkCodec:
         else:
             out[:] = stored
 
-    def _ordered(self, raw: memoryview, scratch: Scratch) -> memoryview:
+    def _in_stored_order(self, raw: memoryview, scratch: Scratch) -> memoryview:
         if not self.swaps:
             return raw
         swapped = scratch.take(len(raw))
@@ -228,10 +243,10 @@ def encode_all(
     starts: Sequence[int],
     chunk_bytes: int,
     scratch: Scratch,
-) -> Encoded:
-    """Encode ranges of tensors, each over its base unless that is empty.
+) -> EncodedChunks:
+    """Encode ranges of tensors, each as a difference from its base unless that is empty.
 
-    It is one call of the core, which gives the interpreter's lock away only once.
+    The core does all of them in one call, so the GIL is released only once.
     """
     distinct, is_raw = set(codecs), not any(bases)
     is_raw &= all(codec.settings.algo == "none" for codec in distinct)
@@ -243,7 +258,7 @@ def encode_all(
         jobs, chunk_bytes, scratch.peek(room)
     )
     scratch.take(used)
-    encoded = Encoded(stored, bytearray(ids), array("I", crcs), array("I", base_crcs), blocks)
+    encoded = EncodedChunks(stored, bytearray(ids), array("I", crcs), array("I", base_crcs), blocks)
     if 1 not in hints and not any(codec.needs_python for codec in distinct):
         return encoded
     chunks = (
@@ -257,3 +272,40 @@ def encode_all(
             encoded.crcs[n], encoded.base_crcs[n] = _core.crc32c(stored[n]), 0
             blocks.pop(n, None)
     return encoded
+
+
+class Block(NamedTuple):
+    """How many values a GGUF block holds, and in how many bytes."""
+
+    values: int
+    nbytes: int
+
+
+#: The types of blocks that the quantised codec knows, by GGUF's name.
+BLOCKS = {name: Block(values, nbytes) for name, values, nbytes in _core.block_types()}
+#: The dtypes that blocks can be predicted from, in the order in which the core numbers them.
+SOURCE_DTYPES = DType.bfloat16, DType.float16, DType.float32
+
+
+def encode_quantised(
+    kind: str, raw: memoryview, lead: int, values: memoryview, dtype: DType, scratch: Scratch
+) -> memoryview:
+    """Encode GGUF blocks, given the weights that they were quantised from.
+
+    `raw` is any range of up to 1 MiB in a run of blocks, and `lead` bytes come before its first
+    whole block. `values` has the weights of the whole blocks, in one of `SOURCE_DTYPES`. Any bytes
+    and values will do, but wrong ones may not shrink.
+    """
+    room = scratch.peek(_core.quantised_bound(len(raw)))
+    size = _core.encode_quantised(kind, raw, lead, values, SOURCE_DTYPES.index(dtype), room)
+    return scratch.take(size)
+
+
+def decode_quantised(
+    kind: str, stored: memoryview, lead: int, values: memoryview, dtype: DType, out: memoryview
+) -> None:
+    """Undo `encode_quantised`. Wrong values may go unnoticed, so the caller checks a CRC."""
+    try:
+        _core.decode_quantised(kind, stored, lead, values, SOURCE_DTYPES.index(dtype), out)
+    except (RuntimeError, ValueError) as error:
+        raise DecodeError(str(error)) from error

@@ -1,3 +1,5 @@
+"""The `Compress` option, and how nested ones combine into the settings of a tensor."""
+
 import sys
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -5,6 +7,8 @@ from typing import NamedTuple
 
 
 class Levels(NamedTuple):
+    """The range of an algorithm's levels, and its default."""
+
     lowest: int
     default: int
     highest: int
@@ -23,7 +27,7 @@ ENDIANS = ("little", "big", "native")
 
 
 class Settings(NamedTuple):
-    """A `Compress` with nothing left open."""
+    """The algorithm, level and byte order of one tensor, with every default filled in."""
 
     algo: str
     level: int
@@ -76,23 +80,25 @@ class Compress:
 
 
 @dataclass(frozen=True)
-class Inherited:
-    """The `Compress` markers above a tensor. The level is clamped only at the end."""
+class InheritedSettings:
+    """The combination of all `Compress` markers above a tensor. Inner ones override outer ones."""
 
     algo: str = "auto"
     level: int | None = None
     endian: str = "little"
 
-    def then(self, inner: Compress | str | None) -> "Inherited":
+    def then(self, inner: Compress | str | None) -> "InheritedSettings":
+        """Apply a marker that lies further in."""
         if inner is None:
             return self
         if not isinstance(inner, Compress):
             inner = Compress(inner)
         level = self.level if inner.level is None else inner.level
-        return Inherited(inner.algo or self.algo, level, inner.endian or self.endian)
+        return InheritedSettings(inner.algo or self.algo, level, inner.endian or self.endian)
 
     @cached_property
     def settings(self) -> Settings:
+        """The final settings, with the level clamped to the algorithm's range."""
         lowest, default, highest = LEVELS[self.algo]
         level = default if self.level is None else min(max(self.level, lowest), highest)
         return Settings(self.algo, level, sys.byteorder if self.endian == "native" else self.endian)

@@ -1,1 +1,4 @@
-"""File formats: each reads into a `Checkpoint` and writes from a tree."""
+"""File formats. Each reads a file into a `Checkpoint`, and some also write a tree to a file.
+
+Start at `registry`, which lists them. `common` has what their readers and writers share.
+"""

@@ -1,4 +1,8 @@
-"""A record's tree without its tensors, kept in the metadata of a checkpoint that has only names."""
+"""Keeps the tree of a typed object in a format that has only named tensors, such as safetensors.
+
+The outline is that tree without its tensors: its classes and its plain values. It is stored as JSON
+in the metadata, under `OUTLINE_KEY`.
+"""
 
 import base64
 import json
@@ -21,10 +25,9 @@ from hptio.checkpoint.tree import (
     plain_key,
 )
 from hptio.errors import FormatError
-from hptio.formats.common.bounds import check_tree
-from hptio.formats.common.content import Content
-from hptio.formats.common.damage import parsing
-from hptio.formats.common.flat import OUTLINE_KEY, flatten
+from hptio.formats.common.reading import errors_as_damage
+from hptio.formats.common.tree_limits import check_tree
+from hptio.formats.common.writing import OUTLINE_KEY, Content, flatten
 from hptio.formats.hpt.nodes import UnknownIdError, Unpacker, pack_tree
 from hptio.tensor.frameworks import Framework
 
@@ -51,7 +54,7 @@ def _children(node: Node) -> Iterator[tuple[Any, Node]]:
 
 
 def _values(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
-    """The largest parts of a tree that hold no tensor."""
+    """Yield the path and the value of each largest subtree that holds no tensor."""
     for key, child in _children(node):
         if any(_is_tensor(leaf) for _, leaf in leaves(child)):
             yield from _values(child, (*path, key))
@@ -60,7 +63,7 @@ def _values(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
 
 
 def _outside_records(node: Node) -> Iterator[Node]:
-    """The outermost records, and the leaves that lie in none."""
+    """Yield the outermost records, and the leaves that are in no record."""
     if _is_record(node) or not (children := list(_children(node))):
         yield node
     else:
@@ -69,6 +72,7 @@ def _outside_records(node: Node) -> Iterator[Node]:
 
 
 def _to_json(item: Any) -> Any:
+    """Turn a packed tree into JSON values. Bytes, NaN and the infinities become objects."""
     if isinstance(item, list | tuple):
         return list(map(_to_json, item))
     if isinstance(item, bytes):
@@ -81,20 +85,22 @@ def _to_json(item: Any) -> Any:
 def _from_json(item: Any) -> Any:
     if isinstance(item, list):
         return tuple(map(_from_json, item))
-    if isinstance(item, dict) and "binary" in item:
+    if not isinstance(item, dict):
+        return item
+    if "binary" in item:
         return base64.b64decode(item["binary"], validate=True)
-    return _FLOAT.unpack(bytes.fromhex(item["float"]))[0] if isinstance(item, dict) else item
+    return _FLOAT.unpack(bytes.fromhex(item["float"]))[0]
 
 
 def outline_metadata(root: Node) -> dict[str, str]:
-    """The metadata that holds a tree's outline."""
+    """Give the metadata entry that holds a tree's outline."""
     tensors = (leaf for _, leaf in leaves(root) if isinstance(leaf, StoredTensor))
     packed = pack_tree(root, {tensor: _FRAMEWORKS.index(tensor.framework) for tensor in tensors})
     return {OUTLINE_KEY: json.dumps(_to_json(packed), separators=(",", ":"))}
 
 
-def flattened(content: Content, format: str) -> Content:
-    """The content as tensors by dotted name, with an outline if its records hold more than those.
+def flatten_with_outline(content: Content, format: str) -> Content:
+    """Flatten the content to tensors by dotted name, with an outline if its records need one.
 
     Raises:
         FormatError: If there are plain values outside the records, which may not be dropped.
@@ -105,28 +111,27 @@ def flattened(content: Content, format: str) -> Content:
     parts = list(_outside_records(content.root))
     records = list(filter(_is_record, parts))
     values = [each for each in parts if not (each is None or _is_record(each))]
-    has_loose = any(not _is_tensor(leaf) for _, leaf in leaves(values))
-    has_more = content.needs_classes or any(True for each in records for _ in _values(each))
-    if has_loose or not (records and has_more):
-        return replace(
-            content, root=flatten(content.root, format, content.allow), metadata=metadata
-        )
+    has_loose_values = any(not _is_tensor(leaf) for _, leaf in leaves(values))
+    needs_outline = content.needs_classes or any(True for each in records for _ in _values(each))
+    if has_loose_values or not (records and needs_outline):
+        root = flatten(content.root, format, content.allow)
+        return replace(content, root=root, metadata=metadata)
     root = flatten(content.root, format, None)
     return replace(content, root=root, metadata=metadata | outline_metadata(content.root))
 
 
 class Outline:
-    """The outline of a flat checkpoint, and that checkpoint's tensors, perhaps after a cast."""
+    """The outline of a flat checkpoint, and the tensors that fill it, which may have been cast."""
 
     def __init__(self, checkpoint: Checkpoint, tensors: dict[str, StoredTensor]) -> None:
         self._tensors, where = tensors, checkpoint.name
-        blanks = [LostTensor(where) for _ in _FRAMEWORKS]
-        for blank, framework in zip(blanks, _FRAMEWORKS, strict=True):
-            blank.framework = framework
+        placeholders = [LostTensor(where) for _ in _FRAMEWORKS]
+        for placeholder, framework in zip(placeholders, _FRAMEWORKS, strict=True):
+            placeholder.framework = framework
         try:
-            with parsing(where, f"its metadata {OUTLINE_KEY!r}"):
+            with errors_as_damage(where, f"its metadata {OUTLINE_KEY!r}"):
                 packed = _from_json(json.loads(checkpoint.metadata[OUTLINE_KEY]))
-                self.root = Unpacker(blanks, where).node(packed)
+                self.root = Unpacker(placeholders, where).node(packed)
         except UnknownIdError as error:
             raise FormatError(
                 f"{where} uses {error}, which this release lacks; upgrade hptio"
@@ -136,32 +141,33 @@ class Outline:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, root: Node) -> "Outline | None":
-        """None if there is none, or if the checkpoint has a tree of its own."""
-        return (
-            cls(checkpoint, root) if OUTLINE_KEY in checkpoint.metadata and is_flat(root) else None
-        )
+        """Read a checkpoint's outline. None if it has none, or if `root` is a tree already."""
+        if OUTLINE_KEY in checkpoint.metadata and is_flat(root):
+            return cls(checkpoint, root)
+        return None
 
     def by_name(self) -> dict[str, Node]:
-        """The plain values and the tensors, by dotted name."""
+        """Give the plain values and the tensors, by dotted name."""
         return {dotted(path): value for path, value in _values(self.root)} | self._tensors
 
     def tree(self) -> Node | None:
-        """The tree that was saved, or None if tensors have been renamed, added or removed since."""
+        """Rebuild the saved tree. None if tensors have since been renamed, added or removed."""
         names = {dotted(path) for path, leaf in leaves(self.root) if _is_tensor(leaf)}
         return map_tensors(self.root, self._tensor) if names == self._tensors.keys() else None
 
-    def _tensor(self, path: Path, blank: StoredTensor) -> StoredTensor:
+    def _tensor(self, path: Path, placeholder: StoredTensor) -> StoredTensor:
         tensor = self._tensors[dotted(path)]
-        tensor.framework = tensor.framework or blank.framework
+        tensor.framework = tensor.framework or placeholder.framework
         return tensor
 
 
-def with_values(checkpoint: Checkpoint, root: Node) -> Node:
-    """A checkpoint's root, or a cast of it, with the plain values of any outline by dotted name."""
-    return outline.by_name() if (outline := Outline.of(checkpoint, root)) else root
+def with_outline_values(checkpoint: Checkpoint, root: Node) -> Node:
+    """Add the plain values of the checkpoint's outline, if any, to `root`, by dotted name."""
+    outline = Outline.of(checkpoint, root)
+    return outline.by_name() if outline else root
 
 
-def is_of_record(checkpoint: Checkpoint) -> bool:
-    """Whether it says that it was saved from an instance of a class."""
+def was_saved_from_class(checkpoint: Checkpoint) -> bool:
+    """Tell whether the checkpoint was saved from an instance of a class."""
     outline = Outline.of(checkpoint, checkpoint.root)
     return outline.is_record if outline else _is_record(checkpoint.root)

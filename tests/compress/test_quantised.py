@@ -5,15 +5,14 @@ import numpy as np
 import pytest
 
 from hptio import DType
-from hptio.compress import quantised
-from hptio.compress.codecs import DecodeError
-from hptio.compress.quantised import BLOCKS
+from hptio.compress import codecs
+from hptio.compress.codecs import BLOCKS, DecodeError
 from hptio.runtime.scratch import Scratch
 from tests.support.plain import quantised as plain
 
 SIMPLE = [kind for kind in BLOCKS if not kind.endswith("K")]
 K_QUANTS = [kind for kind in BLOCKS if kind.endswith("K")]
-DTYPES = [dtype.name for dtype in quantised.SOURCE_DTYPES]
+DTYPES = [dtype.name for dtype in codecs.SOURCE_DTYPES]
 
 
 def weights(count, dtype="float32", seed=0):
@@ -30,13 +29,13 @@ def _given(values):
 
 def decoded(kind, stored, nbytes, lead, values):
     out = bytearray(nbytes)
-    quantised.decode(kind, memoryview(stored), lead, *_given(values), memoryview(out))
+    codecs.decode_quantised(kind, memoryview(stored), lead, *_given(values), memoryview(out))
     return out
 
 
 def round_trip(kind, raw, values, lead=0, met=None):
     """Return the stored chunk, once both decoders have read it."""
-    stored = bytes(quantised.encode(kind, memoryview(raw), lead, *_given(values), Scratch()))
+    stored = bytes(codecs.encode_quantised(kind, memoryview(raw), lead, *_given(values), Scratch()))
     assert decoded(kind, stored, len(raw), lead, values) == raw
     assert plain.decode(kind, stored, len(raw), lead, values, set() if met is None else met) == raw
     return stored

@@ -251,7 +251,7 @@ def test_importing_hptio_imports_no_other_format():
         "h5py",
         "onnx",
         "pickletools",
-        "hptio.formats.common.zip",
+        "hptio.formats.containers.zip",
         "hptio.formats.torch",
         "hptio.formats.ftz",
     }

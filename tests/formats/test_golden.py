@@ -12,10 +12,9 @@ import numpy as np
 import pytest
 
 import hptio
-from hptio.compress.codecs import Codec
-from hptio.compress.quantised import BLOCKS, SOURCE_DTYPES
+from hptio.compress.codecs import BLOCKS, SOURCE_DTYPES, Codec
 from hptio.compress.settings import LEVELS
-from hptio.formats.hpt.envelope import OPAQUE
+from hptio.formats.hpt.index import OPAQUE
 from hptio.formats.hpt.predictions import PREDICTIONS
 from hptio.relatives.predictions import CASTABLE
 from tests.support import assert_same, index_of, plain

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import hptio
 from hptio import CorruptError, FormatError, HptioWarning
 from hptio.formats.common import strided
-from hptio.formats.common.zip.crc import Checked
+from hptio.formats.containers.zip import CrcCheckedSource
 from hptio.runtime.workers import Workers
 from hptio.storage.source import BytesSource
 from tests.support import (
@@ -73,7 +73,7 @@ def test_deflated_ranges_a_little_out_of_order_take_linear_time():
 @given(st.lists(st.tuples(st.integers(0, 300), st.integers(0, 300))), st.booleans())
 def test_a_crc_is_compared_whatever_was_read_before(ranges, intact):
     data = weights(75).tobytes()
-    member = Checked(BytesSource(data), zlib.crc32(data) ^ (not intact))
+    member = CrcCheckedSource(BytesSource(data), zlib.crc32(data) ^ (not intact))
     try:
         for offset, size in [*ranges, (0, 300)]:
             member.read(offset, size)

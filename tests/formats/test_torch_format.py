@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import hptio
 from hptio import CorruptError, FormatError, HptioWarning
 from hptio.formats.common import strided
-from hptio.formats.common.zip import writer as zip_writer
+from hptio.formats.containers import zip as zip_writer
 from hptio.runtime import limits
 from hptio.runtime.scratch import Scratch
 from tests.support import CountingFile, assert_same, bits, noise, run_python, saved
@@ -233,7 +233,7 @@ def test_a_tensor_does_not_pass_for_a_size():
         def __reduce__(self):
             return torch.Size, (torch.ones(2),)
 
-    with pytest.raises(CorruptError, match="no list of integers"):
+    with pytest.raises(CorruptError, match="expected a list of integers"):
         hptio.open(torch_bytes(Size()))
 
 

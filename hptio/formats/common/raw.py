@@ -1,9 +1,11 @@
+"""Tensors whose elements lie in C order in a source."""
+
 from collections.abc import Iterable
 from dataclasses import replace
 
 from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import MIB
-from hptio.formats.common.parts import Joined
+from hptio.formats.common.sources import ConcatSource
 from hptio.runtime.lazy import np
 from hptio.runtime.scratch import Scratch
 from hptio.storage.fetch import Fetch, ReadTarget
@@ -38,9 +40,9 @@ class RawTensor(StoredTensor):
         return self._source.mapped(self._offset, self.nbytes)
 
     def parts(self) -> list["RawTensor"]:
-        """The tensor itself, or the flat parts that a file holds it in, if those are large."""
+        """Give the tensor itself, or its large flat chunks if the file holds it in several."""
         joined, dtype = self._source, self.dtype
-        if not isinstance(joined, Joined) or self.nbytes != joined.size:
+        if not isinstance(joined, ConcatSource) or self.nbytes != joined.size:
             return [self]
         return [
             RawTensor(part, 0, dtype, (8 * part.size // dtype.bits,), part.size)
@@ -49,13 +51,13 @@ class RawTensor(StoredTensor):
         ]
 
     def offset_in(self, file: Source) -> int | None:
-        """Where a file holds this tensor as it would lie in memory, if it does."""
+        """Give the offset at which a file holds this tensor's bytes as they are, if it does."""
         source, start = self._source.origin()
         return start + self._offset if source is file and self.meta.endian == "little" else None
 
 
 class DenseTensor(RawTensor):
-    """A tensor in C order and either byte order, in a source that may be decompressing it."""
+    """A `RawTensor` in either byte order, whose source may be decompressing it."""
 
     __slots__ = ("_algo", "_big_endian", "_stored_bytes")
 

@@ -1,4 +1,7 @@
-"""Tensors that a file holds in another order than C's: stepped, broadcast or transposed."""
+"""Tensors that a file holds in another order than C's: stepped, broadcast or transposed.
+
+A transposed tensor is put in order one band at a time. A band is `BAND_BYTES` of the result.
+"""
 
 import math
 import mmap
@@ -24,39 +27,42 @@ from hptio.tensor.strided import boxes, bytes_of, copy_into
 
 BAND_BYTES = 16 * MIB
 _MOST_BANDS = 3
-# Each band takes a pass over the source. A tensor that needs more passes is spooled.
+# Each band takes a pass over the source. After so many, a temporary file is used.
 _MOST_PASSES = 2
 # How many bytes may be read and dropped for each one needed, to save requests.
-_WASTE = 64
+_MOST_WASTE = 64
 
+# A block of a tensor, as a range on each axis.
 _Box = tuple[range, ...]
 
 
 def span(shape: Shape, strides: tuple[int, ...]) -> int:
-    """The elements from the first to the last of a view that is not empty."""
+    """Count the elements from the first to the last of a view that is not empty."""
     return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
 
 
 def _long_axes(layout: Selection) -> list[tuple[int, int]]:
-    """The stride and the length of each axis whose stride matters."""
+    """Give the stride and the length of each axis that is longer than 1."""
     return [axis for axis in zip(layout.strides, layout.shape, strict=True) if axis[1] > 1]
 
 
-def _packed(axes: list[tuple[int, int]]) -> bool:
+def _are_in_c_order(axes: list[tuple[int, int]]) -> bool:
     lengths = tuple(length for _, length in axes)
     return tuple(stride for stride, _ in axes) == Selection.everything(lengths).strides
 
 
 def is_contiguous(layout: Selection) -> bool:
-    return 0 in layout.shape or _packed(_long_axes(layout))
+    """Tell whether a view's elements lie side by side, in C order."""
+    return 0 in layout.shape or _are_in_c_order(_long_axes(layout))
 
 
 def is_dense(layout: Selection) -> bool:
-    """Whether it holds each element of its span once, in any order of axes."""
-    return 0 in layout.shape or _packed(sorted(_long_axes(layout), reverse=True))
+    """Tell whether a view holds each element of its span once, in any order of axes."""
+    return 0 in layout.shape or _are_in_c_order(sorted(_long_axes(layout), reverse=True))
 
 
 def _boxes(shape: Shape, start: int, stop: int) -> Iterator[_Box]:
+    """Yield the boxes that make up the elements from `start` to `stop`, in C order."""
     for box in boxes(shape, start, stop):
         padded = box + (slice(None),) * (len(shape) - len(box))
         yield tuple(range(length)[part] for length, part in zip(shape, padded, strict=True))
@@ -67,7 +73,7 @@ def _gather(
 ) -> None:
     """Fill `out` with a view of `base`, halving it until each part is one short range."""
     size = span(out.shape, strides) * out.itemsize
-    if size <= min(TASK_BYTES, base.granule + _WASTE * out.nbytes):
+    if size <= min(TASK_BYTES, base.granule + _MOST_WASTE * out.nbytes):
         with scratch.borrowed():
             covered = base.view(offset * out.itemsize, size, scratch)
             steps = [stride * out.itemsize for stride in strides]
@@ -89,6 +95,7 @@ class _Slab(NamedTuple):
     strides: tuple[int, ...]
 
     def copy_overlap(self, box: _Box, out: Array, scratch: Scratch) -> None:
+        """Copy what this slab holds of `box` into `out`, which is the array for that box."""
         offset = self.offset
         inside: list[Any] = []
         for held, wanted, stride in zip(self.box, box, self.strides, strict=True):
@@ -142,29 +149,38 @@ class StridedTensor(StoredTensor):
         return self._whole.base
 
 
-class Bands:
-    """The few bands that the transposed tensors of one file keep in memory."""
+class BandCache:
+    """A cache of the few bands that the transposed tensors of one file keep in memory."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()  # A band may be made of others.
-        #: By tensor and number: the bytes, and how many of them nobody has asked for yet.
+        #: By tensor and band number: the bytes, and how many of them have not been read yet.
         self.held: dict[tuple[object, int], tuple[memoryview, int]] = {}
 
 
 class TransposedTensor(StridedTensor):
-    """A view of which every range draws on all of the base.
+    """A view in which each range of bytes has elements from all over the base.
 
-    Ranges are served from bands. If there are many, the base is first read once from front to
-    back, and each slab of it goes to a temporary file in C order; a band is then one run from each.
+    Reads are served from bands. If many bands are needed, the base is read once from front to back,
+    and each slab of it goes to a temporary file in C order. A band then takes one run from each
+    slab.
     """
 
-    __slots__ = ("__weakref__", "_bands", "_discard_spool", "_key", "_most", "_passes", "_served")
+    __slots__ = (
+        "__weakref__",
+        "_bands",
+        "_discard_spool",
+        "_key",
+        "_most_passes",
+        "_passes",
+        "_served",
+    )
 
     def __init__(
-        self, base: StoredTensor, layout: Selection, bands: Bands, passes: int = _MOST_PASSES
+        self, base: StoredTensor, layout: Selection, bands: BandCache, passes: int = _MOST_PASSES
     ) -> None:
         super().__init__(base, layout)
-        self._bands, self._key, self._most = bands, object(), passes
+        self._bands, self._key, self._most_passes = bands, object(), passes
         self._passes = self._served = 0
         self._discard_spool: weakref.finalize[[], TransposedTensor] | None = None
 
@@ -193,10 +209,11 @@ class TransposedTensor(StridedTensor):
                     self._discard_spool()
 
     def _band(self, number: int) -> tuple[memoryview, int]:
+        """Make a band, and return it with the number of its unread bytes."""
         held = self._bands.held
         while len(held) >= _MOST_BANDS:
             del held[next(iter(held))]
-        if self._passes == self._most:
+        if self._passes == self._most_passes:
             self._slabs = self._spool(Scratch())
         self._passes += 1
         start = number * BAND_BYTES
@@ -204,24 +221,24 @@ class TransposedTensor(StridedTensor):
         band = memoryview(
             mmap.mmap(-1, min(BAND_BYTES, self.nbytes - start), access=mmap.ACCESS_COPY)
         )
-        # A scratch of its own, or that of every waiting job would grow to the size of a read.
+        # With the caller's scratch, that of every waiting job would grow to the size of a read.
         self._assemble(self._slabs, start, band, Scratch())
         return band, len(band)
 
     def _spool(self, scratch: Scratch) -> list[_Slab]:
+        """Copy the base to a temporary file, as slabs that are each in C order."""
         file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._discard_spool = weakref.finalize(self, file.close)
         sink, storage = Sink(file), self.dtype.storage
         order = sorted(range(len(self.shape)), key=lambda axis: -self._whole.strides[axis])
         count, step = math.prod(self.shape), 2 * BAND_BYTES // storage.itemsize
-        spooled = DenseTensor(
-            source := FileSource(file, "a temporary file"), 0, self.dtype, (count,)
-        )
+        source = FileSource(file, "a temporary file")
+        spooled = DenseTensor(source, 0, self.dtype, (count,))
         slabs, room = [], allocate([step * storage.itemsize])[0]
         for start in range(0, count, step):
             shape = tuple(self.shape[axis] for axis in order)
-            for turned in _boxes(shape, start, min(start + step, count)):
-                box = tuple(turned[order.index(axis)] for axis in range(len(order)))
+            for in_stored_order in _boxes(shape, start, min(start + step, count)):
+                box = tuple(in_stored_order[order.index(axis)] for axis in range(len(order)))
                 part = np.ndarray(tuple(map(len, box)), storage, room)
                 self._whole.copy_overlap(box, part, scratch)
                 strides = Selection.everything(part.shape).strides
@@ -231,7 +248,8 @@ class TransposedTensor(StridedTensor):
         return slabs
 
 
-def view_of(base: StoredTensor, layout: Selection, bands: Bands) -> StoredTensor:
+def view_of(base: StoredTensor, layout: Selection, bands: BandCache) -> StoredTensor:
+    """Make the tensor that `layout` selects from `base`, of the class that suits its strides."""
     steps = [stride for stride, _ in _long_axes(layout) if stride]
     if steps == sorted(steps, reverse=True):
         return StridedTensor(base, layout)

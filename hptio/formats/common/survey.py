@@ -1,7 +1,8 @@
-"""A long index is measured by the core before it is built, so a late limit is met at once.
+"""Has the core scan a long index against the limits, before Python builds anything from it.
 
-A survey finds no more than the reader would, and passes over what it does not understand. So the
-readers keep their own checks.
+Python alone would take up to a minute to reach a limit at the end of a long index. A survey refuses
+only what the reader would, and skips what it does not understand. So the readers keep their own
+checks.
 """
 
 from typing import Literal, TypeAlias
@@ -19,7 +20,10 @@ _WINDOW_BYTES = 256 << 10
 
 
 def survey(syntax: Syntax, source: Source | bytes, where: str, opcodes_used: int = 0) -> None:
-    """Raises `LimitError`, or nothing."""
+    """Raise `LimitError` if the index in `source` exceeds a limit. Short ones are not scanned.
+
+    `opcodes_used` counts the opcodes of the file's earlier pickles.
+    """
     if isinstance(source, bytes):
         source = BytesSource(source)
     if source.size <= SHORT_BYTES:

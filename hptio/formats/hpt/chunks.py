@@ -1,6 +1,6 @@
-"""A file's chunk table: which chunks hold a range of a tensor, and fetching those.
+"""A file's chunk table: finds the chunks that hold a range of a tensor, and fetches them.
 
-Every way of reading starts from `Chunks.walk`, whether the core, a batch or a device does the work.
+Every way of reading starts from `Chunks.walk`, whether the core, Python or a GPU does the work.
 """
 
 import struct
@@ -15,12 +15,19 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.ranges import ByteRange, Ranges, new_record
 from hptio.checkpoint.tree import Node, leaves, names_by_tensor
-from hptio.compress import quantised
-from hptio.compress.codecs import DELTA, SHARED, SPARSE, UNCHANGED, WEIGHTS, Codec, DecodeError
+from hptio.compress.codecs import (
+    DELTA,
+    SHARED,
+    SPARSE,
+    UNCHANGED,
+    WEIGHTS,
+    Codec,
+    DecodeError,
+    decode_quantised,
+)
 from hptio.errors import CorruptError, HptioError
-from hptio.formats.common.damage import parsing
-from hptio.formats.hpt.delta import Delta
-from hptio.formats.hpt.shared import Shared
+from hptio.formats.common.reading import errors_as_damage
+from hptio.formats.hpt.delta import BaseResolver, SharedResolver
 from hptio.runtime import _core
 from hptio.runtime.scratch import Scratch
 from hptio.storage.fetch import (
@@ -35,10 +42,11 @@ from hptio.storage.fetch import (
 from hptio.storage.prefetch import BLOCK_BYTES
 from hptio.storage.source import Source
 
+# Chunks that are at most so many bytes apart are fetched in one read.
 _MOST_GAP = 4096
 _BLOCK_VALUES, _BLOCK_ROW = 32768, struct.Struct("<II")
 
-#: The codecs whose chunks the core gives decoded, and how it is asked to.
+#: The codecs that the core decodes as it fetches, and the mode for each.
 DECODINGS = {
     **dict.fromkeys(WEIGHTS, AS_WEIGHTS),
     DELTA: AS_DELTA,
@@ -50,30 +58,34 @@ DECODINGS = {
 
 
 class Chunk(NamedTuple):
+    """One chunk of a tensor. `number` is its row in the file's chunk table."""
+
     tensor: StoredTensor
     number: int
     codec: int
-    #: Its range of the tensor, and of the file.
+    #: Its start and size in the tensor, and its offset and stored size in the file.
     start: int
     size: int
     offset: int
     stored: int
-    #: Set if it is stored over the same range of a counterpart.
-    lender: Delta | Shared | None
+    #: What finds its base, if it is stored as a difference from another tensor's bytes.
+    resolver: BaseResolver | SharedResolver | None
 
     @property
     def base(self) -> ByteRange[StoredTensor]:
-        assert self.lender
-        return ByteRange(self.lender.counterpart(self.tensor, self.number), self.start, self.size)
+        """The bytes that this chunk is a difference from."""
+        assert self.resolver
+        return ByteRange(self.resolver.counterpart(self.tensor, self.number), self.start, self.size)
 
     @property
     def base_crc(self) -> int | None:
-        return self.lender.crc[self.number] if self.lender else None
+        return self.resolver.crc[self.number] if self.resolver else None
 
     def wrong_base(self) -> HptioError:
-        assert self.lender
+        """Make the error for a base whose bytes are not those that this chunk was saved over."""
+        assert self.resolver
         what = f"other values in the {self.size:,} bytes from {self.start:,}"
-        return self.lender.mismatch(self.number, what)
+        return self.resolver.mismatch(self.number, what)
 
     def check_base(self, data: memoryview) -> None:
         if _core.crc32c(data) != self.base_crc:
@@ -99,7 +111,7 @@ Request = tuple[Chunk, int, memoryview]
 
 
 class _FileBytes(Ranges):
-    """A whole file, unchecked."""
+    """The bytes of a whole file as they are stored, with no checksums compared."""
 
     __slots__ = ("_source",)
 
@@ -114,23 +126,24 @@ class _FileBytes(Ranges):
 
 
 @dataclass(eq=False)
-class Chunks:
+class ChunkTable:
     """A file's chunk table, by column."""
 
     source: Source
+    #: The size of a chunk before it is encoded.
     raw_bytes: int
     codec: bytes
     offset: list[int]
     size: list[int]
     #: None where checksums are not to be verified.
     crc: Sequence[int | None]
-    #: The same by row, for a `Fetch`.
+    #: The same table by row, for the core.
     table: bytes
-    #: Where the chunks of each codec that leans on other tensors find those.
-    lenders: dict[int, Delta | Shared]
+    #: For each codec that needs another tensor's bytes, what finds that tensor.
+    resolvers: dict[int, BaseResolver | SharedResolver]
     index: Mapping[str, Any]
-    delta: Delta | None = None
-    #: For naming a damaged tensor.
+    delta: BaseResolver | None = None
+    #: The tree, in which to look up the name of a damaged tensor.
     root: Node = None
 
     @cached_property
@@ -139,20 +152,21 @@ class Chunks:
 
     @cached_property
     def _block_tables(self) -> dict[int, bytes]:
-        """Unpacked only once a part of a chunk is wanted."""
-        with parsing(self.source.name, "its table of blocks"):
+        """The table of blocks of each chunk that has one, by the chunk's number."""
+        with errors_as_damage(self.source.name, "its table of blocks"):
             return dict(self.index.get("blocks", ()))
 
     @cached_property
     def file(self) -> Ranges:
-        """For a device, which checks the chunks by itself."""
+        """The stored bytes, for a GPU, which checks the chunks by itself."""
         return _FileBytes(self.source)
 
     def lineage(self) -> Lineage:
-        shared = self.lenders.get(SHARED)
+        """Give the other files that this one needs."""
+        shared = self.resolvers.get(SHARED)
         return Lineage(
             links=list(self.delta.links) if self.delta else [],
-            siblings=shared.links if isinstance(shared, Shared) else [],
+            siblings=shared.links if isinstance(shared, SharedResolver) else [],
         )
 
     def close(self) -> None:
@@ -164,22 +178,26 @@ class Chunks:
         vars(self).pop("_names", None)
 
     def walk(self, tensor: StoredTensor, first: int, start: int, size: int) -> Iterator[Chunk]:
-        """The chunks that hold a range of a tensor, whose first chunk has the number `first`."""
+        """Yield the chunks that hold a range of a tensor, whose first chunk is number `first`."""
         step, nbytes = self.raw_bytes, tensor.nbytes
         for at in range(start - start % step, start + size if size else 0, step):
-            codec, raw = self.codec[n := first + at // step], min(step, nbytes - at)
-            lender = self.lenders.get(codec)
+            n = first + at // step
+            codec, raw = self.codec[n], min(step, nbytes - at)
+            resolver = self.resolvers.get(codec)
             yield new_record(
-                Chunk, (tensor, n, codec, at, raw, self.offset[n], self.size[n], lender)
+                Chunk, (tensor, n, codec, at, raw, self.offset[n], self.size[n], resolver)
             )
 
     def blocks(self, chunk: Chunk, start: int, size: int) -> Blocks | None:
-        """Those that hold a range of the tensor, if the index lists them and that is a part."""
+        """Give the blocks of a chunk that hold a range of its tensor, or None to read it whole."""
         start, end = max(start - chunk.start, 0), min(start + size - chunk.start, chunk.size)
         if chunk.codec not in WEIGHTS or end - start == chunk.size:
             return None
-        if type(table := self._block_tables.get(chunk.number)) is not bytes or not table:
+        table = self._block_tables.get(chunk.number)
+        if type(table) is not bytes or not table:
             return None
+        # The table has the chunk's first byte, whose low bits give the size of a word, and then
+        # for each block its end and the checksum up to there.
         step = _BLOCK_VALUES * (table[0] & 15)
         if not step or len(table) != 1 + _BLOCK_ROW.size * -(-chunk.size // step):
             raise self.damaged(chunk, "its table of blocks has the wrong size")
@@ -187,11 +205,12 @@ class Chunks:
         begin, before = _BLOCK_ROW.unpack_from(table, 8 * first - 7) if first else (0, 0)
         stop, crc = _BLOCK_ROW.unpack_from(table, 8 * last + 1)
         if not begin < stop <= chunk.stored:
-            raise self.damaged(chunk, "its table of blocks leads outside it")
+            raise self.damaged(chunk, "its table of blocks points outside it")
         raw = min((last + 1) * step, chunk.size) - first * step
         return Blocks(first * step, raw, chunk.offset + begin, stop - begin, table[0], before, crc)
 
     def damaged(self, chunk: Chunk, what: str) -> CorruptError:
+        """Make the error for a damaged chunk, which names its tensor."""
         names = self._names.get(chunk.tensor, [])
         part = f"tensor {' = '.join(map(repr, names))}" if names else "the packed file"
         return CorruptError(
@@ -201,62 +220,64 @@ class Chunks:
         )
 
     def read_blocks(self, chunk: Chunk, blocks: Blocks, out: memoryview, scratch: Scratch) -> None:
-        """Behind the chunk's first byte, its blocks decode as a shorter chunk would."""
+        """Read and decode some blocks. After the chunk's first byte, they form a shorter chunk."""
         stored = scratch.take(blocks.stored + bool(blocks.start))
         stored[0] = blocks.form
-        self.source.read_into(blocks.offset, part := stored[-blocks.stored :])
+        part = stored[-blocks.stored :]
+        self.source.read_into(blocks.offset, part)
         is_checked = self.crc[chunk.number] is not None
         if is_checked and _core.crc32c(part, blocks.crc_before) != blocks.crc:
             raise self.damaged(chunk, "it fails its checksum")
         if damage := _core.fetch_chunks((0, stored), [(0, len(stored), None, AS_WEIGHTS, out)]):
             raise self.damaged(chunk, damage[1])
 
-    def rebuild(self, chunk: Chunk, stored: memoryview, out: memoryview, scratch: Scratch) -> None:
+    def decode_quantised(
+        self, chunk: Chunk, stored: memoryview, out: memoryview, scratch: Scratch
+    ) -> None:
         """Decode a chunk of quantised blocks, whose stored bytes have passed their check."""
         assert self.delta
         values = self.delta.prediction(chunk.tensor, chunk.number)
         lead, data, dtype = values.for_chunk(chunk.start, chunk.size, scratch)
         with suppress(DecodeError):
-            quantised.decode(values.kind, stored, lead, data, dtype, out)
+            decode_quantised(values.kind, stored, lead, data, dtype, out)
             if _core.crc32c(out) == self.delta.crc[chunk.number]:
                 return
-        raise chunk._replace(lender=self.delta).wrong_base()
+        raise chunk._replace(resolver=self.delta).wrong_base()
 
     def fetch(
         self, requests: list[Request], scratch: Scratch, held: tuple[int, memoryview] | None = None
     ) -> None:
         """Read, check and decode chunks. `held` is an offset and bytes, if they are in memory."""
-        # Raised here, so that no traceback keeps the descriptor open.
+        # Raised from this frame, so that no traceback keeps the descriptor open.
         if damage := self._first_damaged(requests, scratch, held):
             raise self.damaged(*damage)
 
     def _first_damaged(
         self, requests: list[Request], scratch: Scratch, held: tuple[int, memoryview] | None
     ) -> tuple[Chunk, str] | None:
+        """Do the work of `fetch`. Return the first damaged chunk, and what is wrong with it."""
         descriptor = self.source.descriptor
-        for run in _runs(requests) if held is None and descriptor is None else [requests]:
+        core_can_read = held is not None or descriptor is not None
+        for run in [requests] if core_can_read else _nearby_runs(requests):
             with scratch.borrowed():
-                if (source := held or descriptor) is None:
+                source = held or descriptor
+                if source is None:
                     begin, last = run[0][0].offset, run[-1][0]
-                    source = (
-                        begin,
-                        self.source.view(begin, last.offset + last.stored - begin, scratch),
-                    )
+                    size = last.offset + last.stored - begin
+                    source = begin, self.source.view(begin, size, scratch)
                 rows = [(c.offset, c.stored, self.crc[c.number], how, out) for c, how, out in run]
                 if damage := _core.fetch_chunks(source, rows):
                     return run[damage[0]][0], damage[1]
         return None
 
 
-def _runs(requests: list[Request]) -> Iterator[list[Request]]:
-    """Those that lie close together, and in one block of a remote file, which needs no copy."""
+def _nearby_runs(requests: list[Request]) -> Iterator[list[Request]]:
+    """Group chunks that lie close together, and in one cached block of a remote file."""
     first = 0
     for number, ((chunk, _, _), (after, _, _)) in enumerate(pairwise(requests), 1):
         is_near = 0 <= after.offset - chunk.offset - chunk.stored <= _MOST_GAP
-        if (
-            not is_near
-            or chunk.offset // BLOCK_BYTES != (after.offset + after.stored) // BLOCK_BYTES
-        ):
+        in_one_block = chunk.offset // BLOCK_BYTES == (after.offset + after.stored) // BLOCK_BYTES
+        if not (is_near and in_one_block):
             yield requests[first:number]
             first = number
     if requests:

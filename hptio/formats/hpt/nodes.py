@@ -1,4 +1,7 @@
-"""The tree in the index. What msgpack has no type for is an array that starts with its kind."""
+"""Packs a tree into the index, and unpacks it.
+
+A value that msgpack has no type for becomes an array that starts with the name of its kind.
+"""
 
 import struct
 from collections import Counter, OrderedDict, defaultdict
@@ -23,7 +26,7 @@ from hptio.checkpoint.tree import (
     maxlen_of,
     tensors_of,
 )
-from hptio.formats.common.bounds import check_keys
+from hptio.formats.common.tree_limits import check_keys
 from hptio.runtime import limits
 from hptio.tensor import DType
 
@@ -34,6 +37,7 @@ _DICTS: dict[str, type] = {
     "counter": Counter,
     "defaultdict": defaultdict,
 }
+# The kinds whose array has just the kind and one value.
 _PAIRS = {"tensor", "int", "complex", *_SEQUENCES}
 _KIND_OF = {cls: kind for kind, cls in (_SEQUENCES | _DICTS).items()}
 _FACTORY_NAMES = {factory: name for name, factory in DEFAULT_FACTORIES.items()}
@@ -42,17 +46,18 @@ _COMPLEX = struct.Struct("<dd")
 
 
 class UnknownIdError(Exception):
-    """The index uses something from a later release."""
+    """The index names a codec, a dtype or a feature that this release does not know."""
 
 
-def known(name: Any, among: Any, what: str) -> Any:
+def expect_known(name: Any, among: Any, what: str) -> Any:
+    """Return `name` if it is `among` the known ones, or raise `UnknownIdError`."""
     if name not in among:
         raise UnknownIdError(f"the {what} {name!r:.60}")
     return name
 
 
 def packer() -> Callable[[Any], bytes]:
-    """A `dumps` for many small values, and for one thread at a time."""
+    """Make a `dumps` that is quicker for many small values. Use it on one thread at a time."""
     # File names can hold lone surrogates, and so can the strings that are made from them.
     return cast(Callable[[Any], bytes], msgpack.Packer(unicode_errors="surrogatepass").pack)
 
@@ -66,6 +71,7 @@ def loads(data: bytes) -> Any:
 
 
 def pack_tree(node: Node, numbers: Mapping[StoredTensor, int]) -> Any:
+    """Turn a tree into values that msgpack can hold, with each tensor as its number."""
     if isinstance(node, StoredTensor):
         return "tensor", numbers[node]
     cls = type(node)
@@ -76,7 +82,7 @@ def pack_tree(node: Node, numbers: Mapping[StoredTensor, int]) -> Any:
     if cls is complex:
         return "complex", _COMPLEX.pack(node.real, node.imag)
     if cls is Size:
-        # As a named tuple, so that earlier releases still get the tuple that they used to.
+        # The format stores a torch.Size as a named tuple.
         fields = {str(axis): length for axis, length in enumerate(node)}
         return "namedtuple", Size.TAG, pack_tree(fields, numbers), ()
     if cls is Tagged:
@@ -97,55 +103,60 @@ def pack_tree(node: Node, numbers: Mapping[StoredTensor, int]) -> Any:
 
 
 def pack_flat(names: Sequence[str]) -> Any:
+    """Give what `pack_tree` would for a flat dict whose tensors are numbered in order."""
     return "dict", names, [("tensor", number) for number in range(len(names))], None
 
 
 def expect(value: Any, cls: type) -> Any:
+    """Return `value` if its type is exactly `cls`, or raise `ValueError`."""
     if type(value) is not cls:
         raise ValueError(f"expected {cls.__name__}, found {type(value).__name__}")
     return value
 
 
 def _checked(node: Tagged) -> Node:
+    """Check that a tagged node's value suits its kind, and return the node that it stands for."""
     value = node.value
     if node.kind in ("record", "namedtuple"):
         if not set(map(type, expect(value, dict))) <= {str}:
-            raise ValueError("a field's name is no string")
+            raise ValueError("expected strings for the names of fields")
         if node.tag == Size.TAG and node.kind == "namedtuple":
             return Size(expect(length, int) for length in value.values())
     elif node.kind == "deque":
         return deque_node(expect(value, list), maxlen_of(node))
     elif node.kind == "standard":
-        check_parts(known(node.tag, STANDARD, "class"), _without_tensors(expect(value, tuple)))
+        check_parts(
+            expect_known(node.tag, STANDARD, "class"), _without_tensors(expect(value, tuple))
+        )
     elif node.kind == "enum":
         name, _ = expect(value, tuple)
         expect(name or "", str)
         _without_tensors(value)
     elif node.kind == "scalar":
-        dtype = DType(known(node.tag, DType.__members__, "dtype"))
+        dtype = DType(expect_known(node.tag, DType.__members__, "dtype"))
         if len(expect(value, bytes)) * 8 != dtype.bits:
-            raise ValueError("a scalar has the wrong size")
+            raise ValueError(f"a scalar of {dtype} cannot have {len(value)} bytes")
     elif node.kind == "dtype":
-        known(node.tag, DTYPE_FORMS, "kind of dtype")
-        dtype = DType(known(value, DType.__members__, "dtype"))
+        expect_known(node.tag, DTYPE_FORMS, "kind of dtype")
+        dtype = DType(expect_known(value, DType.__members__, "dtype"))
         in_torch = node.tag == "torch" and dtype is DType.float4_e2m1fn_x2
         if dtype.kind == "packed" and node.tag != "hptio" and not in_torch:
             raise ValueError(f"{node.tag} has no {dtype}")
     elif node.kind == "path":
-        known(node.tag, PATH_CLASSES, "kind of path")
+        expect_known(node.tag, PATH_CLASSES, "kind of path")
         expect(value, str)
     return node
 
 
 def _without_tensors(node: Node) -> Node:
     if type(node) not in SCALARS and tensors_of(node):
-        raise ValueError("a tensor stands where only a plain value may")
+        raise ValueError("expected a plain value, found a tensor")
     return node
 
 
 @dataclass
 class Unpacker:
-    """Raises `ValueError`, `TypeError` or `LookupError` if a tree is malformed."""
+    """Undoes `pack_tree`. A malformed tree raises `ValueError`, `TypeError` or `LookupError`."""
 
     tensors: Sequence[StoredTensor]
     where: str
@@ -153,11 +164,11 @@ class Unpacker:
     def node(self, item: Any, depth: int = 0) -> Node:
         if type(item) is not tuple:
             if type(item) not in SCALARS:
-                raise ValueError(f"a tree node is a {type(item).__name__}")
+                raise ValueError(f"expected a tree node, found a {type(item).__name__}")
             return item
         kind = item[0]
         if len(item) != 2 and kind in _PAIRS:
-            raise ValueError(f"a node of the kind {kind} has {len(item)} parts")
+            raise ValueError(f"expected 2 parts in a node of the kind {kind}, found {len(item)}")
         if kind == "tensor":
             if item[1] < 0:
                 raise ValueError("a tensor's number is negative")
@@ -175,7 +186,7 @@ class Unpacker:
             return int.from_bytes(expect(item[1], bytes), "little", signed=True)
         if kind == "complex":
             return complex(*_COMPLEX.unpack(item[1]))
-        known(kind, _TAG_KINDS, "kind of tree node")
+        expect_known(kind, _TAG_KINDS, "kind of tree node")
         _, tag, value, bases = item
         for base in expect(bases, tuple):
             expect(base, str)
@@ -197,7 +208,7 @@ class Unpacker:
             raise ValueError("a key is repeated")
         if kind == "defaultdict":
             return defaultdict(
-                DEFAULT_FACTORIES[known(extra, DEFAULT_FACTORIES, "default factory")], items
+                DEFAULT_FACTORIES[expect_known(extra, DEFAULT_FACTORIES, "default factory")], items
             )
         result = items if kind == "dict" else _DICTS[kind](items)
         if kind == "ordereddict" and extra is not None:

@@ -1,4 +1,4 @@
-"""A delta that is read into the memory of its own base."""
+"""Applies a delta in place, to memory that holds its base."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
@@ -7,7 +7,7 @@ from typing import cast
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import TASK_BYTES, ByteRange, Piece, batches, read_pieces
 from hptio.compress.codecs import PREDICTED, SHARED
-from hptio.formats.hpt.chunks import DECODINGS, Chunk, Chunks, Request
+from hptio.formats.hpt.chunks import DECODINGS, Chunk, ChunkTable, Request
 from hptio.formats.hpt.tensor import HptTensor
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
@@ -15,17 +15,18 @@ from hptio.storage.fetch import AS_STORED
 
 
 def bases_of(tensor: HptTensor) -> list[tuple[StoredTensor, bool]]:
-    """The tensors that reading it would read, and whether each is used byte for byte, as it lies.
+    """Give each tensor that reading this one would read, and whether it is used unchanged.
 
     Raises if one is missing or does not fit.
     """
-    if not (chunks := tensor._chunks).lenders:
+    chunks = tensor._chunks
+    if not chunks.resolvers:
         return []
     found: list[tuple[StoredTensor, bool]] = []
     codecs = chunks.codec[tensor._rows]
     if SHARED in codecs:
         number = tensor._first + codecs.index(SHARED)
-        found.append((chunks.lenders[SHARED].counterpart(tensor, number), True))
+        found.append((chunks.resolvers[SHARED].counterpart(tensor, number), True))
     if chunks.delta and any(codec in codecs for codec in PREDICTED):
         whole = chunks.delta.prediction(tensor, tensor._first)
         for each in chunks.delta.sources(tensor, tensor._first):
@@ -33,16 +34,17 @@ def bases_of(tensor: HptTensor) -> list[tuple[StoredTensor, bool]]:
     return found
 
 
-def _by_file(batch: list[ByteRange[HptTensor]]) -> Iterator[tuple[Chunks, Iterator[Chunk]]]:
+def _by_file(batch: list[ByteRange[HptTensor]]) -> Iterator[tuple[ChunkTable, Iterator[Chunk]]]:
+    """Yield the chunks that hold a batch of ranges, grouped by their chunk table."""
     for chunks, ranges in groupby(batch, lambda each: each.tensor._chunks):
         yield chunks, (c for tensor, start, size in ranges for c in tensor._walk(start, size))
 
 
-def _check(batch: list[ByteRange[HptTensor]], scratch: Scratch) -> None:
+def _check_batch(batch: list[ByteRange[HptTensor]], scratch: Scratch) -> None:
     for chunks, wanted in _by_file(batch):
         requests: list[Request] = []
         for chunk in wanted:
-            if chunk.lender:
+            if chunk.resolver:
                 with scratch.borrowed():
                     chunk.check_base(chunk.base.tensor.view(chunk.start, chunk.size, scratch))
             if chunk.stored:
@@ -50,13 +52,13 @@ def _check(batch: list[ByteRange[HptTensor]], scratch: Scratch) -> None:
         chunks.fetch(requests, scratch)
 
 
-def check(tensors: Iterable[HptTensor], workers: Workers) -> None:
-    """Every checksum that reading them would check, their bases' too, with nothing decoded."""
-    workers.run(_check, batches(tensors, TASK_BYTES, exact=False))
+def verify_stored(tensors: Iterable[HptTensor], workers: Workers) -> None:
+    """Compare every checksum of the tensors and their bases, and decode nothing."""
+    workers.run(_check_batch, batches(tensors, TASK_BYTES, exact=False))
 
 
 def patch(memory: Mapping[HptTensor, memoryview], workers: Workers) -> None:
-    """Turn each tensor's base, which has passed `check`, into the tensor. Nothing checks again."""
+    """Turn each tensor's base into the tensor. The bases must have passed `verify_stored`."""
 
     def apply(batch: list[ByteRange[HptTensor]], scratch: Scratch) -> None:
         for chunks, wanted in _by_file(batch):
@@ -64,7 +66,7 @@ def patch(memory: Mapping[HptTensor, memoryview], workers: Workers) -> None:
             whole = []
             for chunk in wanted:
                 out = memory[cast(HptTensor, chunk.tensor)][chunk.start : chunk.start + chunk.size]
-                if not chunk.lender:
+                if not chunk.resolver:
                     whole.append(Piece(chunk.tensor, chunk.start, out))
                 elif chunk.stored:
                     requests.append((chunk, DECODINGS[chunk.codec], out))

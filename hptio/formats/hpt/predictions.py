@@ -1,19 +1,20 @@
-"""Predictions as the index has them, and as tensors that are computed when they are read.
+"""Predictions as entries of the index: packs them, checks them, and computes their tensors.
 
+A prediction is an expression over other tensors: a cast, a view, a join, zeros, or a quantisation.
 The writer computes from the same entry that it stores, so it predicts just what a reader will.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.stored import check_shape
-from hptio.compress.quantised import BLOCKS, SOURCE_DTYPES
-from hptio.formats.hpt.nodes import expect, known
+from hptio.compress.codecs import BLOCKS, SOURCE_DTYPES
+from hptio.formats.hpt.nodes import expect, expect_known
 from hptio.relatives.predictions import Concat, Leaf, Prediction, View, Zeros, can_cast
 from hptio.runtime import limits
 from hptio.runtime.lazy import np
@@ -21,9 +22,9 @@ from hptio.runtime.scratch import Scratch
 from hptio.tensor import DType, Tensor
 
 if TYPE_CHECKING:
-    from hptio.formats.common.arranged import Cache
+    from hptio.formats.common.rearranged import RangeCache
 
-#: The feature of a file in which a counterpart is more than a name in one base.
+#: The feature of a file with a prediction that is more than a tensor's name in the first base.
 PREDICTIONS = "predictions"
 
 Entry: TypeAlias = tuple[Any, ...]
@@ -32,7 +33,7 @@ Resolve: TypeAlias = Callable[[int | None, Any, DType, int], StoredTensor]
 
 
 def entry_of(node: Prediction, number_of: Callable[[int], int]) -> Entry:
-    """`number_of` says what a base is numbered in this index."""
+    """Turn a prediction into its entry. `number_of` gives a base's number in this index."""
     if isinstance(node, Leaf):
         base, dtype = None if node.base is None else number_of(node.base), node.tensor.dtype
         return "tensor", base, node.key, dtype.value, math.prod(node.tensor.shape)
@@ -46,7 +47,7 @@ def entry_of(node: Prediction, number_of: Callable[[int], int]) -> Entry:
 
 
 def leaves_in(entry: Entry) -> Iterator[Entry]:
-    """The base, the key, the dtype and the size of each."""
+    """Yield the base, the key, the dtype and the size of each tensor that an entry reads."""
     if entry[0] == "tensor":
         yield entry[1:]
     elif entry[0] != "zeros":
@@ -56,7 +57,7 @@ def leaves_in(entry: Entry) -> Iterator[Entry]:
 
 def _count(value: Any) -> int:
     if not 0 < expect(value, int) <= limits.TENSOR_BYTES.most:
-        raise ValueError(f"a prediction has the count {value}")
+        raise ValueError(f"expected a positive size in a prediction, found {value}")
     return int(value)
 
 
@@ -72,14 +73,15 @@ def _check_view(offset: Any, lengths: Any, strides: Any, size: int, where: str) 
 
 
 def _checked_size(entry: Any, dtype: DType, bases: int, where: str, depth: int = 0) -> int:
+    """Check an entry, and give the number of values that it predicts."""
     limits.PREDICTION_DEPTH.check(depth, where)
     kind, *parts = expect(entry, tuple)
-    if known(kind, ("tensor", "view", "concat", "zeros"), "kind of prediction") == "tensor":
+    if expect_known(kind, ("tensor", "view", "concat", "zeros"), "kind of prediction") == "tensor":
         base, key, source, size = parts
         expect(key, int if base is None else str)
         if base is not None and not 0 <= expect(base, int) < bases:
             raise ValueError("a prediction names a base that is not listed")
-        if not can_cast(DType(known(source, DType.__members__, "dtype")), dtype):
+        if not can_cast(DType(expect_known(source, DType.__members__, "dtype")), dtype):
             raise ValueError(f"a prediction casts {source} to {dtype}")
         return _count(size)
     if dtype.kind == "packed":
@@ -100,14 +102,14 @@ def _checked_size(entry: Any, dtype: DType, bases: int, where: str, depth: int =
 
 
 def check_entry(entry: Any, tensor: StoredTensor, bases: int, where: str) -> None:
-    """Raises `ValueError` unless it gives as many values as the tensor has."""
+    """Raise `ValueError` unless an entry is valid, and predicts as many values as `tensor` has."""
     dtype, size = tensor.dtype, math.prod(tensor.shape)
     if is_quantised(expect(entry, tuple)):
         _, entry, kind, source = entry
-        block = BLOCKS[known(kind, BLOCKS, "type of block")]
+        block = BLOCKS[expect_known(kind, BLOCKS, "type of block")]
         if dtype is not DType.uint8 or size % block.nbytes:
-            raise ValueError(f"a tensor is no whole number of {kind} blocks")
-        dtype = DType(known(source, SOURCE_DTYPES, "dtype"))
+            raise ValueError(f"a tensor is not a whole number of {kind} blocks")
+        dtype = DType(expect_known(source, SOURCE_DTYPES, "dtype"))
         size = size // block.nbytes * block.values
     if _checked_size(entry, dtype, bases, where) != size:
         raise ValueError("a prediction has another size than its tensor")
@@ -117,18 +119,18 @@ def is_quantised(entry: Entry | str) -> bool:
     return entry[:1] == ("quantised",)
 
 
-def _by_chunks(tensor: StoredTensor, cache: Cache) -> StoredTensor:
-    """For a tensor whose chunks do not end where those of the predicted one do."""
-    from hptio.formats.common.arranged import ByChunks
+def _by_chunks(tensor: StoredTensor, cache: RangeCache) -> StoredTensor:
+    """Wrap a tensor that will be read in ranges that cut through its chunks."""
+    from hptio.formats.common.rearranged import ChunkCachingTensor
 
-    return ByChunks(tensor, cache) if tensor.has_chunks else tensor
+    return ChunkCachingTensor(tensor, cache) if tensor.has_chunks else tensor
 
 
-def predicted(entry: Entry, dtype: DType, resolve: Resolve, cache: Cache) -> StoredTensor:
-    """The tensor that a checked entry stands for, in some shape."""
+def _predicted(entry: Entry, dtype: DType, resolve: Resolve, cache: RangeCache) -> StoredTensor:
+    """Make the tensor that a checked entry stands for. Only the order of its values matters."""
     from hptio.checkpoint.computed import in_dtype
     from hptio.checkpoint.derived import MemoryTensor
-    from hptio.formats.common.arranged import Joined, Viewed
+    from hptio.formats.common.rearranged import ConcatTensor, ViewTensor
 
     kind, first, *rest = entry
     if kind == "tensor":
@@ -139,35 +141,32 @@ def predicted(entry: Entry, dtype: DType, resolve: Resolve, cache: Cache) -> Sto
         zeros = np.broadcast_to(np.zeros((), dtype.storage), (first,))
         return MemoryTensor(Tensor.from_storage(zeros, dtype), None)
     if kind == "view":
-        return Viewed(predicted(first, dtype, resolve, cache), Selection(*rest), rest[1], cache)
+        return ViewTensor(
+            _predicted(first, dtype, resolve, cache), Selection(*rest), rest[1], cache
+        )
     (rows,) = rest
     parts = []
-    for part in (predicted(each, dtype, resolve, cache) for each in first):
+    for part in (_predicted(each, dtype, resolve, cache) for each in first):
         size = math.prod(part.shape)
-        parts.append(Viewed(part, Selection.everything((size,)), (rows, size // rows), cache))
-    return Joined(parts, 1, (rows, sum(part.shape[1] for part in parts)), cache)
+        parts.append(ViewTensor(part, Selection.everything((size,)), (rows, size // rows), cache))
+    return ConcatTensor(parts, 1, (rows, sum(part.shape[1] for part in parts)), cache)
 
 
 class BlockValues(NamedTuple):
-    """The values that a tensor's blocks were made of."""
+    """The values that a tensor's GGUF blocks were quantised from, and the type of the blocks."""
 
     kind: str
     values: StoredTensor
 
-    @classmethod
-    def of(cls, entry: Entry, resolve: Resolve, cache: Cache) -> BlockValues:
-        _, inner, kind, dtype = entry
-        return cls(kind, _by_chunks(predicted(inner, DType(dtype), resolve, cache), cache))
-
     def span(self, start: int, size: int) -> tuple[int, int]:
-        """For the blocks that begin within a range of bytes, the range of their values."""
+        """Give the byte range of the values for the blocks that begin within a range of bytes."""
         block = BLOCKS[self.kind]
         first, stop = (-(-at // block.nbytes) for at in (start, start + size))
         width = block.values * self.values.dtype.bits // 8
         return first * width, (stop - first) * width
 
     def for_chunk(self, start: int, size: int, scratch: Scratch) -> tuple[int, memoryview, DType]:
-        """What the codec takes: the bytes before the first block, and the whole blocks' values."""
+        """Give the quantised codec's `lead`, `values` and `dtype` for a chunk."""
         block, dtype = BLOCKS[self.kind], self.values.dtype
         lead, (first, length) = min(-start % block.nbytes, size), self.span(start, size)
         # Those of a block that the chunk cuts are read too, so that no cached chunk waits for them.
@@ -175,17 +174,12 @@ class BlockValues(NamedTuple):
         return lead, data[: (size - lead) // block.nbytes * block.values * dtype.bits // 8], dtype
 
 
-def counterpart_of(
-    entry: Entry, dtype: DType, resolve: Resolve, cache: Cache
+def evaluate_entry(
+    entry: Entry, dtype: DType, resolve: Resolve, cache: RangeCache
 ) -> StoredTensor | BlockValues:
-    if is_quantised(entry):
-        return BlockValues.of(entry, resolve, cache)
-    return predicted(entry, dtype, resolve, cache)
-
-
-def check_depth(sources: Mapping[int, set[int]], deepest: int) -> None:
-    """`sources` has, for each tensor that is predicted from others of its file, their numbers."""
-    for _ in range(deepest):
-        sources = {n: each for n, each in sources.items() if any(map(sources.__contains__, each))}
-    if sources:
-        raise ValueError("tensors are predicted from each other in a circle, or too long a chain")
+    """Make what a checked entry predicts for a tensor of this dtype. Nothing is read yet."""
+    if not is_quantised(entry):
+        return _predicted(entry, dtype, resolve, cache)
+    _, inner, kind, source_dtype = entry
+    values = _predicted(inner, DType(source_dtype), resolve, cache)
+    return BlockValues(kind, _by_chunks(values, cache))

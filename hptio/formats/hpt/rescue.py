@@ -1,4 +1,4 @@
-"""Records between the tensors that repeat the index, for when the end of the file is lost."""
+"""Rescue records, which repeat the index between the tensors, in case the file's end is lost."""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -11,43 +11,44 @@ from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.tree import Node, Path
 from hptio.errors import CorruptError, warn
-from hptio.formats.common.bounds import check_tree
-from hptio.formats.common.damage import parsing
-from hptio.formats.hpt import container, nodes
-from hptio.formats.hpt.columns import column, columns
+from hptio.formats.common.reading import errors_as_damage
+from hptio.formats.common.tree_limits import check_tree
+from hptio.formats.hpt import framing, nodes
 from hptio.formats.hpt.delta import OwnTensors
-from hptio.formats.hpt.index import Index
-from hptio.formats.hpt.tables import read_tables
+from hptio.formats.hpt.index import Index, pack_column, unpack_int64_columns
+from hptio.formats.hpt.tensor import read_tables
 from hptio.runtime import _core, limits
 from hptio.storage.source import Source
 
 _MAGIC = b"HPT-REC\n"
-# Its own offset tells a record from one inside a tensor that holds the bytes of another file.
+# The magic, the record's own offset, and its body's size and CRC. The offset tells a real record
+# from one inside a tensor that holds the bytes of another file.
 _HEAD = struct.Struct("<8sQII")
 _NO_END = 2**62
 
 
 def _storable(path: Path) -> Path:
-    """Any key but a string or an integer of 64 bits becomes None."""
+    """Replace each key of a path with None, unless it is a string or an integer of 64 bits."""
     return tuple(
         step if type(step) is str or (type(step) is int and abs(step) < 2**63) else None
         for step in path
     )
 
 
-def record(
+def pack_record(
     offset: int, tables: dict[str, Any], paths: list[list[Path]], pack: Callable[[Any], bytes]
 ) -> bytes:
-    """As long as a multiple of the alignment, so that what follows stays aligned."""
+    """Make the record that will lie at `offset`, padded so that what follows stays aligned."""
     steps = [step for each in paths for path in each for step in path if type(step) is not str]
     if steps and (set(map(type, steps)) != {int} or max(map(abs, steps)) >= 2**63):
         paths = [list(map(_storable, each)) for each in paths]
     body = pack({**tables, "paths": paths})
     data = _HEAD.pack(_MAGIC, offset, len(body), _core.crc32c(body)) + body
-    return data + bytes(-len(data) % container.ALIGNMENT)
+    return data + bytes(-len(data) % framing.ALIGNMENT)
 
 
 def _candidates(source: Source) -> Iterator[int]:
+    """Yield each offset at which the file has a record's magic."""
     for start in range(0, source.size, MIB):
         block, at = source.read(start, MIB + len(_MAGIC) - 1), -1
         while (at := block.find(_MAGIC, at + 1)) >= 0:
@@ -55,7 +56,7 @@ def _candidates(source: Source) -> Iterator[int]:
 
 
 def _records(source: Source) -> Iterator[tuple[int, int, bytes]]:
-    """The offset, the length and the body of each intact record."""
+    """Yield the offset, the length and the body of each intact record."""
     end = 0
     for at in _candidates(source):
         if at < end or len(head := source.read(at, _HEAD.size)) < _HEAD.size:
@@ -65,35 +66,38 @@ def _records(source: Source) -> Iterator[tuple[int, int, bytes]]:
             continue
         end = at + _HEAD.size + size
         if _core.crc32c(body := source.read(at + _HEAD.size, size)) == crc:
-            yield at, end - at + (at - end) % container.ALIGNMENT, body
+            yield at, end - at + (at - end) % framing.ALIGNMENT, body
 
 
 def _put(top: dict[Any, Node], path: Path, tensor: StoredTensor) -> None:
-    """Keys that only the index told apart get a number."""
+    """Put a tensor into nested dicts. A key that is taken already gets a number."""
     *parents, last = path
     for step in parents:
         if not isinstance(top.setdefault(step, {}), dict):
-            top.setdefault(step := f"{step}#{len(top)}", {})
+            step = f"{step}#{len(top)}"
+            top.setdefault(step, {})
         top = top[step]
     if last in top:
         last = f"{last}#{len(top)}"
     top[last] = tensor
 
 
-def rescued(source: Source, damage: CorruptError) -> Checkpoint:
-    """The tensors that records describe, in dicts. Reading one that is not whole raises."""
+def read_by_records(source: Source, damage: CorruptError) -> Checkpoint:
+    """Open a file by its records, as nested dicts. Reading a tensor that is cut short raises."""
     top: dict[Any, Node] = {}
     lineage, tables, count, own = Lineage(), [], 0, OwnTensors()
-    with parsing(source.name, "a rescue record"):
+    with errors_as_damage(source.name, "a rescue record"):
         for at, length, body in _records(source):
             fields = dict(Index(body, source.name))
-            (offsets,) = columns(fields["tensors"], offset="Q")
+            (offsets,) = unpack_int64_columns(fields["tensors"], offset="Q")
+            # Tensors that follow the record were placed before its length was known.
             starts = (offsets + length * (offsets >= at)).tolist()
-            fields["tensors"]["offset"] = column(starts, "Q")
+            fields["tensors"]["offset"] = pack_column(starts, "Q")
             own.first = nodes.expect(fields.get("first", 0), int)
             chunks, tensors = read_tables(fields, source, _NO_END, True, own)
             own.add(tensors)
-            limits.TENSORS.check(count := count + len(tensors), source.name)
+            count += len(tensors)
+            limits.TENSORS.check(count, source.name)
             for tensor, start, paths in zip(tensors, starts, fields["paths"], strict=True):
                 is_cut = tensor.nbytes and start + tensor.meta.stored_bytes > source.size
                 leaf = LostTensor(str(damage)) if is_cut else tensor
@@ -106,7 +110,8 @@ def rescued(source: Source, damage: CorruptError) -> Checkpoint:
         if not top:
             raise damage
         own.check()
-        check_tree(root := top["root"], source.name)
+        root = top["root"]
+        check_tree(root, source.name)
     closing = ExitStack()
     for chunks in tables:
         chunks.root = root

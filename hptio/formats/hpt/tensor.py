@@ -1,37 +1,63 @@
-"""A tensor of an `.hpt` file, which is read by the core where it can be, and else in batches."""
+"""The tensors of an `.hpt` file, and the reading of the index's tables into them.
+
+The core reads whole chunks of its own codecs by itself (`plan`). Other reads go through Python in
+batches (`read_pieces`), or are decoded on a GPU (`plan_on_device`).
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby, islice
+from functools import partial
+from itertools import groupby, islice, repeat
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hptio.checkpoint import StoredTensor, TensorMeta
-from hptio.checkpoint.ranges import Piece, Ranges, read_pieces
-from hptio.compress.codecs import NONE, QUANTISED, SHARED, WEIGHTS, ChunkCodec, DecodeError
+from hptio.checkpoint.ranges import MIB, Piece, Ranges, read_pieces
+from hptio.checkpoint.stored import check_shape
+from hptio.compress.codecs import (
+    DELTA,
+    NONE,
+    OVER_BASE,
+    PREDICTED,
+    QUANTISED,
+    SHARED,
+    SPARSE,
+    UNCHANGED,
+    WEIGHTS,
+    ChunkCodec,
+    Codec,
+    DecodeError,
+)
+from hptio.compress.settings import LEVELS, Settings
 from hptio.errors import BaseMismatchError, CorruptError
-from hptio.formats.hpt.chunks import DECODINGS, Chunk, Chunks, Request
+from hptio.formats.hpt import framing
+from hptio.formats.hpt.chunks import DECODINGS, Chunk, ChunkTable, Request
+from hptio.formats.hpt.delta import BaseResolver, OwnTensors, SharedResolver
+from hptio.formats.hpt.index import unpack_columns
+from hptio.formats.hpt.nodes import expect, expect_known
+from hptio.runtime import _core, limits
 from hptio.runtime.scratch import Scratch
 from hptio.storage.fetch import AS_STORED, Fetch, ReadTarget
 from hptio.storage.prefetch import Extent
+from hptio.storage.source import Source
 from hptio.tensor.dtype import DType, Shape
-from hptio.tensor.frameworks import Framework
+from hptio.tensor.frameworks import FRAMEWORKS, Framework
 
 if TYPE_CHECKING:
     from hptio.gpu.runtime import Memory
-    from hptio.gpu.steps import Steps
+    from hptio.gpu.steps import Action, Fault, Steps
 
-# From here on, a GPU decodes with one warp in eight.
-_FIRST_MODELLED_LEVEL = 5
+# From this level on, a GPU decodes with only one warp in eight.
+_FIRST_SLOW_LEVEL_ON_GPU = 5
 _MOST_WIDENING = 4
 _DECODED = bytes(list(DECODINGS))
 _DECODED_OR_RAW = bytes([*DECODINGS, NONE])
 
 
 class Layout(NamedTuple):
-    """What tensors of one kind and shape have in common."""
+    """What tensors of one dtype, shape, framework and compression have in common."""
 
     dtype: DType
     shape: Shape
@@ -41,11 +67,13 @@ class Layout(NamedTuple):
 
 
 class HptTensor(StoredTensor):
+    """A tensor that is stored as consecutive chunks, starting at the chunk number `first`."""
+
     __slots__ = ("_chunks", "_codec", "_first")
 
     has_chunks = True
 
-    def __init__(self, chunks: Chunks, layout: Layout, first: int) -> None:
+    def __init__(self, chunks: ChunkTable, layout: Layout, first: int) -> None:
         self._chunks, self._first = chunks, first
         self.dtype, self.shape, self.nbytes, self.framework, self._codec = layout
 
@@ -56,13 +84,12 @@ class HptTensor(StoredTensor):
     @property
     def is_quick_on_device(self) -> bool:
         is_weights = bool(self.nbytes) and self._chunks.codec[self._first] in WEIGHTS
-        return is_weights and self._codec.settings.level < _FIRST_MODELLED_LEVEL
+        return is_weights and self._codec.settings.level < _FIRST_SLOW_LEVEL_ON_GPU
 
     @property
     def origin(self) -> Ranges:
-        source = (
-            self._chunks.delta and self.nbytes and self._chunks.delta.source_within(self._first)
-        )
+        delta = self._chunks.delta
+        source = delta.source_within(self._first) if delta and self.nbytes else None
         return source.origin if source else self
 
     @property
@@ -90,8 +117,8 @@ class HptTensor(StoredTensor):
     def extents(self, start: int, size: int) -> Iterable[Extent]:
         chunks = self._chunks
         for chunk in self._walk(start, size):
-            with suppress(BaseMismatchError, CorruptError):  # That is for the read to report.
-                if chunk.lender:
+            with suppress(BaseMismatchError, CorruptError):  # The read will report these.
+                if chunk.resolver:
                     yield from chunk.base.tensor.extents(chunk.start, chunk.size)
                 elif chunks.delta and chunk.codec == QUANTISED:
                     source = chunks.delta.prediction(self, chunk.number)
@@ -125,25 +152,32 @@ class HptTensor(StoredTensor):
             return False
         if codecs.strip(_DECODED if self._codec.swaps else _DECODED_OR_RAW):
             return False
-        if not (chunks.lenders and any(codec in codecs for codec in chunks.lenders)):
-            return fetch.decode(chunks.source, chunks.table, first, out)
-        counterpart = next(each for each in self._walk(start, size) if each.lender).base.tensor
+        if chunks.resolvers and any(codec in codecs for codec in chunks.resolvers):
+            return self._plan_over_base(start, out, fetch)
+        return fetch.decode(chunks.source, chunks.table, first, out)
+
+    def _plan_over_base(self, start: int, out: ReadTarget, fetch: Fetch) -> bool:
+        """Plan to read the base into `out`, check it there, and add the differences."""
+        chunks, size, step = self._chunks, len(out), self._chunks.raw_bytes
+        counterpart = next(each for each in self._walk(start, size) if each.resolver).base.tensor
         # A base's bytes should still be in the cache when the differences are added. One of its
         # chunks may be cast to several of ours.
         count = min(max(1, counterpart.granule // step), _MOST_WIDENING)
         waiting = self._walk(start, size)
         while run := list(islice(waiting, count)):
             part, later = out[run[0].start - start :][: count * step], len(fetch.afterwards)
-            if any(chunk.lender for chunk in run):
+            if any(chunk.resolver for chunk in run):
                 is_planned = counterpart.plan(run[0].start, part, fetch)
-                if not is_planned or len(fetch.afterwards) > later:  # A call would see it changed.
+                if (
+                    not is_planned or len(fetch.afterwards) > later
+                ):  # A callback would see our bytes.
                     return False
             for chunk in run:
-                place = out[chunk.start - start :][: chunk.size]
+                target = out[chunk.start - start :][: chunk.size]
                 if (crc := chunk.base_crc) is not None:
-                    fetch.check(place, crc)
+                    fetch.check(target, crc)
                 if chunk.stored and not fetch.decode(
-                    chunks.source, chunks.table, chunk.number, place
+                    chunks.source, chunks.table, chunk.number, target
                 ):
                     return False
             if len(run) > 1:
@@ -151,17 +185,28 @@ class HptTensor(StoredTensor):
         return True
 
     def plan_on_device(self, start: int, values: Memory, steps: Steps) -> None:
-        from hptio.formats.hpt.on_device import plan_chunks
+        from hptio.gpu.steps import OnHost, Step
 
         if not self._is_aligned(start, values.size):
             return steps.upload(values, self, start)
-        swapped = self.dtype.word if self._codec.swaps else 1
-        plan_chunks(self._chunks, self._walk(start, values.size), swapped, values, steps)
+        chunks, swapped = self._chunks, self.dtype.word if self._codec.swaps else 1
+        parts = values.parts(chunks.raw_bytes)
+        for chunk, (_, part) in zip(self._walk(start, values.size), parts, strict=True):
+            action = _ACTIONS.get(chunk.codec)
+            if action is None:
+                steps.upload(part, self, chunk.start)
+                continue
+            if chunk.resolver:
+                chunk.base.tensor.plan_on_device(chunk.start, part, steps.earlier)
+            stored = OnHost(chunks.file, chunk.offset, chunk.stored)
+            report = partial(_raise_fault, chunks, chunk)
+            crc = None if action == "keep" else chunks.crc[chunk.number]
+            steps.append(Step(action, part, stored, report, crc, chunk.base_crc, (swapped, 0)))
 
     @classmethod
     def read_pieces(cls, pieces: Sequence[Piece[Any]], scratch: Scratch) -> None:
         for chunks, of_one_file in groupby(pieces, attrgetter("tensor._chunks")):
-            batch: list[_Part] = []
+            batch: list[_ChunkPart] = []
             held = 0
             for tensor, start, out in of_one_file:
                 for chunk in tensor._walk(start, len(out)):
@@ -170,17 +215,18 @@ class HptTensor(StoredTensor):
                         (chunk, first, out[first - start : chunk.start + chunk.size - start])
                     )
                     # A base's bytes should still be in the cache when the differences are added.
-                    if (held := held + chunk.size) >= chunks.raw_bytes // 2 and chunks.lenders:
-                        _read(chunks, batch, scratch)
+                    held += chunk.size
+                    if held >= chunks.raw_bytes // 2 and chunks.resolvers:
+                        _read_batch(chunks, batch, scratch)
                         batch, held = [], 0
-            _read(chunks, batch, scratch)
+            _read_batch(chunks, batch, scratch)
 
 
 #: A chunk, where in its tensor the wanted part starts, and the memory for that part.
-_Part = tuple[Chunk, int, memoryview]
+_ChunkPart = tuple[Chunk, int, memoryview]
 
 
-def _read(chunks: Chunks, batch: list[_Part], scratch: Scratch) -> None:
+def _read_batch(chunks: ChunkTable, batch: list[_ChunkPart], scratch: Scratch) -> None:
     """Read the bases and check them, fetch the chunks, and finish those that the core cannot."""
     requests: list[Request] = []
     over_bases, undecoded, cut = [], [], []
@@ -194,14 +240,15 @@ def _read(chunks: Chunks, batch: list[_Part], scratch: Scratch) -> None:
                 if blocks:
                     chunks.read_blocks(chunk, blocks, raw, scratch)
                     continue
-            if chunk.lender:
+            if chunk.resolver:
                 over_bases.append((chunk, raw))
             if not chunk.stored:
                 continue
             if chunk.codec in DECODINGS or (chunk.codec == NONE and not _codec_of(chunk).swaps):
                 requests.append((chunk, DECODINGS.get(chunk.codec, AS_STORED), raw))
             else:
-                requests.append((chunk, AS_STORED, stored := scratch.take(chunk.stored)))
+                stored = scratch.take(chunk.stored)
+                requests.append((chunk, AS_STORED, stored))
                 undecoded.append((chunk, stored, raw))
         if over_bases:
             read_pieces([Piece(c.base.tensor, c.start, raw) for c, raw in over_bases], scratch)
@@ -221,12 +268,103 @@ def _codec_of(chunk: Chunk) -> ChunkCodec:
 
 
 def _decode(
-    chunks: Chunks, chunk: Chunk, stored: memoryview, out: memoryview, scratch: Scratch
+    chunks: ChunkTable, chunk: Chunk, stored: memoryview, out: memoryview, scratch: Scratch
 ) -> None:
+    """Decode a chunk that the core fetched and checked, but cannot decode."""
     try:
         if chunk.codec != QUANTISED:
             return _codec_of(chunk).decode(chunk.codec, stored, out)
     except DecodeError as error:
         raise chunks.damaged(chunk, str(error)) from error
     with scratch.borrowed():
-        chunks.rebuild(chunk, stored, out, scratch)
+        chunks.decode_quantised(chunk, stored, out, scratch)
+
+
+# What a GPU does for each codec. Chunks of any other are decoded on the host.
+_ACTIONS: dict[int, Action] = {
+    NONE: "copy",
+    **dict.fromkeys(WEIGHTS, "weights"),
+    DELTA: "weights",
+    UNCHANGED: "keep",
+    SHARED: "keep",
+    SPARSE: "sparse",
+}
+
+
+def _raise_fault(chunks: ChunkTable, chunk: Chunk, fault: Fault) -> None:
+    from hptio.gpu.steps import Fault
+
+    if Fault.wrong_base in fault:
+        raise chunk.wrong_base()
+    what = "it fails its checksum" if Fault.checksum in fault else "it does not decode"
+    raise chunks.damaged(chunk, what)
+
+
+_LEAST_CHUNK_BYTES = 4096
+_CODECS = frozenset(Codec)
+# For the core, by codec: how to decode a chunk, and whether it stores no bytes.
+_DECODINGS = bytes(DECODINGS.get(codec, AS_STORED) for codec in Codec)
+_IS_EMPTY = bytes(codec in (UNCHANGED, SHARED) for codec in Codec)
+
+
+def _read_layout(fields: Any, where: str) -> Layout:
+    dtype = DType(expect_known(expect(fields, dict)["dtype"], DType.__members__, "dtype"))
+    shape = fields["shape"]
+    check_shape(shape, where)
+    algo = expect_known(fields["algo"], LEVELS, "algorithm")
+    endian = expect_known(fields["endian"], ("little", "big"), "byte order")
+    codec = ChunkCodec(dtype, shape, Settings(algo, expect(fields["level"], int), endian))
+    # The framework is only a preference, so one from a later release is no obstacle.
+    framework = fields["framework"] if fields["framework"] in FRAMEWORKS else None
+    return Layout(dtype, shape, dtype.nbytes(shape), framework, codec)
+
+
+def read_tables(
+    index: Mapping[str, Any], source: Source, data_end: int, verify: bool, own: OwnTensors
+) -> tuple[ChunkTable, list[HptTensor]]:
+    """Read and check the tables of tensors and chunks.
+
+    The caller must call `own.check`, once it has read all the tables of the file.
+    """
+    chunk_bytes = expect(index["chunk_bytes"], int)
+    if not _LEAST_CHUNK_BYTES <= chunk_bytes <= MIB or chunk_bytes.bit_count() != 1:
+        raise ValueError(
+            f"expected a power of two up to 1 MiB for the chunk size, found {chunk_bytes}"
+        )
+    tensor_table, chunk_columns = index["tensors"], index["chunks"]
+    limits.TENSORS.check(len(tensor_table["layout"]) // 4, source.name)
+    layouts = [_read_layout(fields, source.name) for fields in expect(index["layouts"], tuple)]
+    numbers, starts = unpack_columns(tensor_table, layout="I", offset="Q")
+    kinds = [layouts[number] for number in numbers]
+    nbytes = [layout.nbytes for layout in kinds]
+    limits.TENSOR_BYTES.check(sum(nbytes), source.name)
+    codecs, sizes, crcs = unpack_columns(chunk_columns, codec="B", size="I", crc="I")
+    used = {expect_known(codec, _CODECS, "codec") for codec in set(codecs)}
+    table, firsts, owners, offsets = _core.place_chunks(
+        (nbytes, starts),
+        (codecs, sizes, crcs if verify else b""),
+        (_DECODINGS, _IS_EMPTY),
+        (chunk_bytes, framing.ALIGNMENT, framing.PREAMBLE_BYTES, data_end),
+    )
+
+    resolvers: dict[int, BaseResolver | SharedResolver] = {}
+    if SHARED in used:
+        owner_of = {n: owners[n] for n, codec in enumerate(codecs) if codec == SHARED}
+        resolvers[SHARED] = SharedResolver(index["shared"], source.name, owner_of, crcs.tolist())
+    chunks = ChunkTable(
+        source,
+        chunk_bytes,
+        chunk_columns["codec"],
+        offsets,
+        sizes.tolist(),
+        crcs if verify else [None] * len(crcs),
+        table,
+        resolvers,
+        index,
+    )
+    tensors = list(map(HptTensor, repeat(chunks), kinds, firsts))
+    if not used.isdisjoint(PREDICTED):
+        needed = {n: codec == QUANTISED for n, codec in enumerate(codecs) if codec in PREDICTED}
+        chunks.delta = BaseResolver(index["base"], source.name, tensors, owners, needed, own)
+        resolvers |= dict.fromkeys(OVER_BASE, chunks.delta)
+    return chunks, tensors

@@ -1,1 +1,1 @@
-"""The files of `torch.save`, without torch."""
+"""Reads and writes the files of `torch.save`, without importing torch."""

@@ -1,4 +1,7 @@
-"""Zip files for `torch.load(weights_only=True)`. A warning names the classes it must allow."""
+"""Writes zip archives that `torch.load(weights_only=True)` reads.
+
+The pickle is put together from opcodes, because the pickle module would need torch's own objects.
+"""
 
 import pickle
 import struct
@@ -12,12 +15,10 @@ from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.standard import DEVICE, STANDARD, class_name
 from hptio.checkpoint.tree import Node, Path, Size, Tagged, dotted, maxlen_of, plain
 from hptio.errors import FormatError, warn
-from hptio.formats.common.content import Content
-from hptio.formats.common.feed import Feed
-from hptio.formats.common.flat import check_dtypes, check_metadata
-from hptio.formats.common.zip.writer import ZipWriter
-from hptio.formats.pickle.opcodes import Opcodes
+from hptio.formats.common.writing import Content, TensorStream, check_dtypes, refuse_metadata
+from hptio.formats.containers.zip import ZipWriter
 from hptio.formats.pickle.storages import DTYPES, STORAGE_CLASSES
+from hptio.formats.pickle.unpickle import Opcodes
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
 from hptio.storage.publish.file import Sink
@@ -66,6 +67,8 @@ def _refusal(path: Path, why: str) -> FormatError:
 
 
 class _Pickler:
+    """Turns a tree into pickle opcodes, and notes what it had to store as another type."""
+
     def __init__(self) -> None:
         #: Each tensor's number, which is both its storage's key and its place in the memo.
         self.tensors: dict[StoredTensor, int] = {}
@@ -112,6 +115,7 @@ class _Pickler:
         return _call(name, *args)
 
     def _standard(self, value: Any, path: Path) -> bytes:
+        """Pickle a date, a time, a duration or a range as a call of its class."""
         if (name := class_name(type(value))) not in STANDARD:
             return self.dump(value, path)
         args = value.__reduce_ex__(4)[1]  # Earlier protocols drop the `fold` of a time.
@@ -144,6 +148,7 @@ class _Pickler:
         return self.dump(node.value, path)
 
     def _key(self, node: Node, path: Path) -> Any:
+        """Turn a key into a plain string, number or tuple."""
         if isinstance(node, tuple):
             return tuple(self._key(item, path) for item in node)
         if isinstance(node, Tagged) and node.kind == "enum":
@@ -208,18 +213,19 @@ class _Pickler:
 
 
 def _check_size(pickled: bytes) -> None:
+    """Refuse a pickle that hptio's own reader would refuse as too large."""
     source = BytesSource(pickled)
     source.name = "the checkpoint (store large values as tensors)"
     limits.INDEX_BYTES.check(source.size, source.name)
     if source.size > limits.PICKLE_OPCODES.most:
-        opcodes = Opcodes()  # As the reader would, which raises past the limit.
-        for _ in opcodes.of(opcodes.cursor(source)):
+        opcodes = Opcodes()  # Going through them raises at the limit.
+        for _ in opcodes.read(opcodes.cursor(source)):
             pass
 
 
 def write(content: Content, sink: Sink, workers: Workers) -> None:
     check_dtypes(content.root, set(DTYPES.values()), "torch")
-    check_metadata(content, "torch")
+    refuse_metadata(content, "torch")
     pickler = _Pickler()
     pickled = pickle.PROTO + b"\2" + pickler.dump(content.root, ()) + pickle.STOP
     _check_size(pickled)
@@ -228,7 +234,7 @@ def write(content: Content, sink: Sink, workers: Workers) -> None:
     if pickler.classes:
         classes = ", ".join(sorted(pickler.classes))
         warn(f"torch.load needs torch.serialization.safe_globals([{classes}]) for this file")
-    archive, feed = ZipWriter(sink), Feed(pickler.tensors, workers)
+    archive, feed = ZipWriter(sink), TensorStream(pickler.tensors, workers)
     for name, data in {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}.items():
         archive.add(_FOLDER + name, len(data), [data])
     for tensor, number in pickler.tensors.items():

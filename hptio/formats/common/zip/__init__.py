@@ -1,1 +1,0 @@
-"""Zip archives, as torch and NumPy use them: read by ranges, written with no seek."""

@@ -1,1 +1,0 @@
-"""Flax's msgpack files. Read only."""

@@ -1,1 +1,0 @@
-"""The .keras archive: HDF5 weights and a configuration. Read only."""

@@ -1,1 +1,0 @@
-"""NVIDIA NeMo's .nemo archives. Read only."""

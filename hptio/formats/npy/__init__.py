@@ -1,1 +1,0 @@
-"""NumPy's file of one array."""

@@ -1,1 +1,0 @@
-"""NumPy's zip archives of arrays."""

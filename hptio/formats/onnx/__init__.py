@@ -1,1 +1,0 @@
-"""The weights of an ONNX model. Read only, through the onnx package."""

@@ -1,1 +1,0 @@
-"""The safetensors format, streamed through our own I/O."""

@@ -1,1 +1,0 @@
-"""The archives of `torch.jit.save`, as state dicts. Read only."""

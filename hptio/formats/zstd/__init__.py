@@ -1,1 +1,0 @@
-"""A file of any other format, inside zstd. Read only."""
