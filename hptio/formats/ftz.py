@@ -84,10 +84,8 @@ class _FtzTensor(DenseTensor):
 
 def _is_record(fields: dict[str, Any]) -> bool:
     """Tell whether a JSON object describes a tensor. A struct's fields can have the same names."""
-    return all(type(fields.get(key)) is cls for key, cls in _FIELD_TYPES.items()) and str in (
-        type(fields.get(SAVER_ALGO_KEY)),
-        type(fields.get(STRUCT_ALGO_KEY)),
-    )
+    has_algo = str in (type(fields.get(SAVER_ALGO_KEY)), type(fields.get(STRUCT_ALGO_KEY)))
+    return has_algo and all(type(fields.get(key)) is cls for key, cls in _FIELD_TYPES.items())
 
 
 _IS_BIG = {"Little": False, "Native": False, "Big": True}

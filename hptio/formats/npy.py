@@ -58,6 +58,7 @@ class Header(NamedTuple):
 
 
 def parse_header(source: Source) -> Header:
+    """Read and check the header at the start of a source."""
     with errors_as_damage(source.name, "its header"):
         start = read_exactly(source, 0, len(MAGIC) + 2)
         if not start.startswith(MAGIC):
@@ -83,6 +84,7 @@ def parse_header(source: Source) -> Header:
 
 
 def render_header(dtype: DType, shape: Shape) -> bytes:
+    """Encode a header of version 1, padded so that the data is aligned."""
     text = repr({"descr": dtype.storage.str, "fortran_order": False, "shape": shape}).encode()
     text += b" " * (-(len(MAGIC) + 5 + len(text)) % _ALIGNMENT) + b"\n"
     return MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text

@@ -26,7 +26,7 @@ from hptio.formats.containers.zip import (
 from hptio.formats.npy import flatten_to_arrays, read_array, read_objects
 from hptio.formats.pickle.unpickle import Opcodes
 from hptio.runtime.workers import Workers
-from hptio.storage.prefetch import Plan
+from hptio.storage.prefetch import Extent, Plan
 from hptio.storage.publish.file import Sink
 from hptio.storage.source import Source
 
@@ -43,11 +43,11 @@ def recognises(source: Source, head: bytes) -> bool:
 
 def _prefetch_headers(source: Source, archive: ZipArchive) -> Plan:
     """Start to fetch the header of each member, if the archive is remote."""
-    starts = (
-        (each.offset, min(each.stored_bytes, 32 << 10 if each.algo != "none" else 4096))
-        for each in archive.members.values()
-    )
-    return Plan(extent for start in starts for extent in source.extents(*start))
+    extents: list[Extent] = []
+    for member in archive.members.values():
+        size = 4096 if member.algo == "none" else 32 << 10
+        extents += source.extents(member.offset, min(member.stored_bytes, size))
+    return Plan(extents)
 
 
 class _Members:

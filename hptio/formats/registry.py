@@ -116,8 +116,9 @@ class Format(NamedTuple):
         return inherited
 
 
-#: In the order that they are tried. A compressed stream can show the magic of its content, a GGUF
-#: file with 123 tensors starts like safetensors, and those from `pickle` on have little magic.
+#: Every format, in the order that they are tried. The order matters: a compressed stream can show
+#: the magic of its content, a GGUF file with 123 tensors starts like safetensors, and the formats
+#: from `pickle` on have no real magic number.
 READABLE = (
     Format("gzip", (".gz",), algos=(), module="containers.gzip"),
     Format("zstd", (".zst",), algos=(), module="containers.zstd"),
@@ -138,13 +139,13 @@ READABLE = (
 )
 #: The formats that can be written, by name.
 WRITABLE = {format.name: format for format in READABLE if format.algos}
-#: The files that count as a folder's model, which a new model replaces.
+#: The suffixes of the files that count as a folder's model, which a new model replaces.
 SUFFIXES = tuple(s for each in READABLE if each.algos or each is GGUF for s in each.suffixes)
 #: torch files, as torch's ImageNet example names them.
 TORCH_TAR = (".pth.tar", ".pt.tar")
 #: The name of one shard of a Keras model.
 KERAS_SHARD = re.compile(r"(?P<stem>.*)_(?P<number>[0-9]{5})\.weights\.h5(\.hpt)?")
-#: Exports and archives. A folder gives one only if it has nothing else, and no save removes one.
+#: Those of exports and archives. A folder loads one only as a last resort. No save removes one.
 OTHER_SUFFIXES = tuple(s for each in READABLE for s in each.suffixes if s not in SUFFIXES)
 OTHER_SUFFIXES += TORCH_TAR
 # These stand for formats that hptio neither reads nor writes.
@@ -244,10 +245,8 @@ def read_decompressed(
             raise FormatError(f"{source.name} is compressed twice; decompress it once first")
         checkpoint = format.parse(inner, options)
         opened.callback(checkpoint.on_close)
-        checkpoint.format, checkpoint.stored_bytes = (
-            f"{checkpoint.format}+{compression}",
-            source.size,
-        )
+        checkpoint.format += f"+{compression}"
+        checkpoint.stored_bytes = source.size
         checkpoint.on_close = opened.pop_all().close
     return checkpoint
 

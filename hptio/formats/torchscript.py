@@ -83,10 +83,11 @@ def recognises(source: Source, head: bytes) -> bool:
     if not head.startswith(ZIP_MAGICS):
         return False
     # torch.save starts with its pickle, which spares most files a second look at the directory.
-    is_state_dict = (
-        first_member_name(source).endswith(b"/data.pkl") and b"\x80\2c__torch__" not in head
-    )
-    return not (is_state_dict and head[8] == 0) and has_member(source, b"/constants.pkl")
+    starts_with_pickle = first_member_name(source).endswith(b"/data.pkl")
+    is_uncompressed = head[8:9] == b"\0"
+    if starts_with_pickle and is_uncompressed and b"\x80\2c__torch__" not in head:
+        return False
+    return has_member(source, b"/constants.pkl")
 
 
 def read(source: Source, options: ReadOptions) -> Checkpoint:

@@ -172,5 +172,5 @@ def test_keys_that_only_their_classes_tell_apart_hide_no_tensor():
 def test_a_node_with_a_further_part_is_refused(node):
     data = saved(weights(9))
     hptio.load(with_index(data, lambda index: index.update(tree=node)))
-    with pytest.raises(CorruptError, match="expected 2 parts.*found 3"):
+    with pytest.raises(CorruptError, match=r"expected 2 parts.*found 3"):
         hptio.load(with_index(data, lambda index: index.update(tree=[*node, "scale"])))

@@ -29,7 +29,7 @@ from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array, Shape
 from hptio.tensor.strided import bytes_of, copy_into, empty
 
-#: The largest block that is kept for the sake of small reads, and the room for all of them.
+#: The largest block that is cached for small reads, and the room for all of them.
 BLOCK_BYTES = 32 * MIB
 _ROOM_BYTES = 3 * BLOCK_BYTES
 
@@ -144,18 +144,13 @@ class RearrangedTensor(StoredTensor):
 
     @cached_property
     def granule(self) -> int:
-        least = max([min(tensor.granule, MIB) for tensor, _ in self._whole], default=MIB)
-        sizes = [
-            (each.size if each.span > each.size else each.first_block().size)
-            for _, each in self._whole
-        ]
-        if (size := max(sizes, default=1)) * self._item <= MIB:
-            return max([least, *(t.granule for t, _ in self._whole)])
-        is_tiled = all(
-            copy.at % size == 0
-            and StridedCopy.of(0, 0, [(n, o, o) for n, _, o in copy.axes]).is_run
-            for _, copy in self._whole
-        )
+        """The size of the blocks that are reordered, if they are large, or else the sources'."""
+        copies = [copy for _, copy in self._whole]
+        sizes = [each.size if each.span > each.size else each.first_block().size for each in copies]
+        size = max(sizes, default=1)
+        if size * self._item <= MIB:
+            return max([tensor.granule for tensor, _ in self._whole], default=MIB)
+        is_tiled = all(copy.at % size == 0 and copy.writes_run for copy in copies)
         return size * self._item if is_tiled else self.nbytes
 
     def _copies(self, start: int, size: int) -> Iterable[_SourceCopy]:
@@ -210,9 +205,9 @@ class RearrangedTensor(StoredTensor):
 
     def reads(self, selection: Selection, out: Array) -> Iterator[tuple[StoredTensor, Window]]:
         """Yield the reads that fill a contiguous array with a selection, without the cache."""
-        for tensor, copy in (
-            self.trace(StridedCopy.of_selection(selection), False) if out.size else ()
-        ):
+        if not out.size:
+            return
+        for tensor, copy in self.trace(StridedCopy.of_selection(selection), False):
             for window in windows(tensor, copy.source, copy.target(out)):
                 yield tensor, window
 
@@ -227,9 +222,9 @@ class RearrangedTensor(StoredTensor):
 
 
 def _trace(tensor: StoredTensor, copy: StridedCopy, in_bands: bool) -> Iterable[_SourceCopy]:
-    return (
-        tensor.trace(copy, in_bands) if isinstance(tensor, RearrangedTensor) else [(tensor, copy)]
-    )
+    if isinstance(tensor, RearrangedTensor):
+        return tensor.trace(copy, in_bands)
+    return [(tensor, copy)]
 
 
 class ViewTensor(RearrangedTensor):
@@ -253,15 +248,11 @@ class ViewTensor(RearrangedTensor):
         """A banded view, if each small read would take a pass over more than the cache holds."""
         base, layout = self._base, self._layout
         block = StridedCopy.of_selection(layout).first_block().span * self._item
-        inner = (
-            [size for _, size in base._blocks.values()]
-            if isinstance(base, RearrangedTensor)
-            else []
-        )
-        reach = max([block, *(size * self._item for size in inner)])
+        inner = base._blocks if isinstance(base, RearrangedTensor) else {}
+        reach = max([block, *(size * self._item for _, size in inner.values())])
         if block <= MIB or reach <= BLOCK_BYTES or min(layout.strides) < 0:
             return None
-        # By way of a view, which decodes no chunk twice.
+        # Through a view, so that no chunk is decoded twice.
         whole = ViewTensor(base, Selection.everything(base.shape), base.shape, self.cache)
         return TransposedTensor(whole, layout, self.cache.bands, int(self.nbytes <= BAND_BYTES))
 
@@ -278,9 +269,8 @@ class ViewTensor(RearrangedTensor):
             yield self._bands, copy
             return
         for part in split_at_rows(copy, tuple(length for length, _ in self._axes)):
-            yield from _trace(
-                self._base, part.through(self._layout.offset, self._position), in_bands
-            )
+            in_base = part.through(self._layout.offset, self._position)
+            yield from _trace(self._base, in_base, in_bands)
 
 
 class ConcatTensor(RearrangedTensor):

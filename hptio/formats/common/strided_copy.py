@@ -74,6 +74,11 @@ class StridedCopy(NamedTuple):
         return all(axis[1:] == (1, 1) for axis in self.axes)
 
     @property
+    def writes_run(self) -> bool:
+        """Whether it writes consecutive elements, wherever it reads them."""
+        return StridedCopy.of(0, 0, [(length, out, out) for length, _, out in self.axes]).is_run
+
+    @property
     def source(self) -> Selection:
         lengths, strides = [axis.length for axis in self.axes], [axis.stride for axis in self.axes]
         return Selection(self.offset, tuple(lengths), tuple(strides))

@@ -79,11 +79,10 @@ def _crc_multiply(left: int, right: int) -> int:
 @cache
 def _crc_factor(doublings: int) -> int:
     """Give the factor by which 2 ** doublings further bytes multiply a CRC remainder."""
-    return (
-        _crc_multiply(_crc_factor(doublings - 1), _crc_factor(doublings - 1))
-        if doublings
-        else 1 << 23
-    )
+    if not doublings:
+        return 1 << 23
+    half = _crc_factor(doublings - 1)
+    return _crc_multiply(half, half)
 
 
 def _crc_share(data: memoryview, following: int) -> int:

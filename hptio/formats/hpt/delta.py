@@ -236,10 +236,9 @@ class SharedResolver:
     ) -> None:
         """`owners` has the tensor of each shared chunk, and `crc` is the chunk table's column."""
         self.links = [SiblingLink(_location(each)) for each in expect(fields["files"], tuple)]
-        rows = (
-            each.tolist() for each in unpack_int64_columns(fields, tensor="I", file="I", offset="Q")
-        )
-        targets = {n: (self.links[file], offset) for n, file, offset in zip(*rows, strict=True)}
+        columns = unpack_int64_columns(fields, tensor="I", file="I", offset="Q")
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        targets = {tensor: (self.links[file], offset) for tensor, file, offset in rows}
         self._targets: dict[int, tuple[SiblingLink, int]] = {
             number: targets[owner] for number, owner in owners.items()
         }

@@ -30,6 +30,7 @@ def preamble() -> bytes:
 
 
 def trailer(index_offset: int, index: bytes) -> bytes:
+    """Make the trailer for an index that lies at this offset."""
     return with_crc(_LOCATION.pack(index_offset, len(index), _core.crc32c(index))) + END_MAGIC
 
 

@@ -165,12 +165,11 @@ class HptTensor(StoredTensor):
         count = min(max(1, counterpart.granule // step), _MOST_WIDENING)
         waiting = self._walk(start, size)
         while run := list(islice(waiting, count)):
-            part, later = out[run[0].start - start :][: count * step], len(fetch.afterwards)
+            part, callbacks = out[run[0].start - start :][: count * step], len(fetch.afterwards)
             if any(chunk.resolver for chunk in run):
                 is_planned = counterpart.plan(run[0].start, part, fetch)
-                if (
-                    not is_planned or len(fetch.afterwards) > later
-                ):  # A callback would see our bytes.
+                # A callback that the base added would run after its bytes have been changed.
+                if not is_planned or len(fetch.afterwards) > callbacks:
                     return False
             for chunk in run:
                 target = out[chunk.start - start :][: chunk.size]

@@ -175,10 +175,8 @@ def _parts(builder: Builder, names: tuple[str, ...], values: Any, path: Path) ->
 
 def _quantised(builder: Builder, call: Call, path: Path) -> Node:
     storage, offset, shape, strides, (scheme, *parameters) = call.args[:5]
-    storage, layout = (
-        _storage_of(builder, storage),
-        _layout_of(builder, offset, shape, strides, path),
-    )
+    storage = _storage_of(builder, storage)
+    layout = _layout_of(builder, offset, shape, strides, path)
     if name_of(scheme) == "torch.per_tensor_affine":
         parts = _parts(builder, ("scale", "zero_point"), parameters, path)
     elif name_of(scheme).startswith("torch.per_channel_affine"):
