@@ -1,4 +1,4 @@
-"""The base of a delta that is being written, and what the delta records of it."""
+"""Opening the base of a delta that is being written, and deciding what the delta records of it."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -15,44 +15,74 @@ from hptio.folders.opening import open_base
 from hptio.folders.packed import locate_packed
 from hptio.relatives.counterparts import address_in_memory, counterparts_in, names_at
 from hptio.storage import platform
-from hptio.storage.folder import Folder, LocalFolder, Src, StorageOptions
-from hptio.storage.hub.folder import HubFolder
-from hptio.storage.publish.journal import settle_from_above
-from hptio.storage.relative import relative_path
+from hptio.storage.folder import Folder, LocalFolder, Location, Src, StorageOptions
+from hptio.storage.hub import HubFolder
+from hptio.storage.locating import relative_path
+from hptio.storage.publish.folder import finish_enclosing_commits
 from hptio.storage.source import FileSource, Source
 from hptio.storage.stored import stored_at
 
 
-def _behind(stream: Src, name: str) -> list[Source]:
+def _file_behind(stream: Src, name: str) -> list[Source]:
     """The local file that a file object reads, if it has one."""
     with suppress(AttributeError, OSError):
         return [FileSource(cast(IO[bytes], stream), name)]
     return []
 
 
-def not_being_saved(
+def usable_base_tensors(
     tensors: Mapping[str, StoredTensor], root: Node
 ) -> dict[str, StoredTensor] | None:
-    """The tensors of a base that may serve for a tree. None if they are just those of the tree.
+    """The tensors of a base that a delta of `root` may use. None if they are just its own.
 
     One that is itself being saved will change as training goes on. It stays only under the name
     that it is saved by, since that is how frozen weights are left out of a file.
     """
-    saved = [(address_in_memory(t), names_at(each)) for t, each in paths_by_tensor(root).items()]
-    named = {(address, name) for address, names in saved if address for name in names}
+    saved = [(address_in_memory(t), names_at(paths)) for t, paths in paths_by_tensor(root).items()]
+    saved_as = {(address, name) for address, names in saved if address for name in names}
     live = {address for address, _ in saved if address}
-    held = {n: address_in_memory(t) for n, t in tensors.items()}
-    if saved and all(address and address in map(held.get, names) for address, names in saved):
+    addresses = {name: address_in_memory(tensor) for name, tensor in tensors.items()}
+    if saved and all(address and address in map(addresses.get, names) for address, names in saved):
         warn("the base holds the very tensors that are saved, so all are whole; give a copy")
         return None
-    return {n: t for n, t in tensors.items() if held[n] not in live or (held[n], n) in named}
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if addresses[name] not in live or (addresses[name], name) in saved_as
+    }
 
 
-def unless_saved(root: Node, base: BaseLink | None) -> BaseLink | None:
+def without_saved_tensors(root: Node, base: BaseLink | None) -> BaseLink | None:
+    """The base with only its `usable_base_tensors`, or None if there are none."""
     if not (base and base.tensors and any(map(address_in_memory, base.tensors.values()))):
         return base
-    tensors = not_being_saved(base.tensors, root)
+    tensors = usable_base_tensors(base.tensors, root)
     return None if tensors is None else replace(base, tensors=tensors)
+
+
+def _recorded_location(base: Location, file: str, home: Folder | None) -> str | None:
+    """The relative path by which a delta in `home` finds a base whose entry file is `file`."""
+    source, folder = base
+    if not (folder and home):
+        return None
+    location = relative_path(home, folder, file)
+    # A folder stays the base when its model is converted, but not once the delta joins it.
+    if source is None and location != file:
+        return relative_path(home, folder)
+    return location
+
+
+def _recorded_name(base: Location, entry_file: str) -> str:
+    """What a delta calls its base. A whole local path would tie its bytes to where it was made."""
+    source, folder = base
+    file = os.path.basename(entry_file)
+    if isinstance(folder, HubFolder):
+        return folder.pinned(file if source else "")
+    if folder and not isinstance(folder, LocalFolder):
+        return entry_file
+    if folder and source is None:
+        return os.path.basename(os.path.abspath(folder.name))
+    return file
 
 
 @contextmanager
@@ -70,25 +100,14 @@ def linked_base(
         )
     if isinstance(src, str | os.PathLike) and os.path.exists(src):
         with suppress(OSError):
-            settle_from_above(os.path.dirname(platform.join(platform.resolve(src), "")))
-    source, folder = place = locate_packed(src, storage_options)
-    with open_base(place, storage_options) as base, ExitStack() as stack:
-        files = base.lineage.files + base.lineage.base_files + _behind(src, base.name)
-        # A whole local path would make the file's bytes depend on where it was made.
-        name = file = os.path.basename(base.name)
+            finish_enclosing_commits(os.path.dirname(platform.join(platform.resolve(src), "")))
+    located = locate_packed(src, storage_options)
+    with open_base(located, storage_options) as base, ExitStack() as stack:
+        files = base.lineage.files + base.lineage.base_files + _file_behind(src, base.name)
+        folder, file = located.folder, os.path.basename(base.name)
         if folder and base.name not in (each.name for each in files):
             with suppress(OSError):  # An index or a manifest is closed by now.
                 files.append(stack.enter_context(closing(folder.open(file))))
-        location = None
-        if folder and home:
-            location = relative_path(home, folder, file)
-            # A folder stays the base when its model is converted, but not once the delta joins it.
-            if source is None and location != file:
-                location = relative_path(home, folder)
-        if isinstance(folder, HubFolder):
-            name = folder.pinned(file if source else "")
-        elif folder and not isinstance(folder, LocalFolder):
-            name = base.name
-        elif folder and source is None:
-            name = os.path.basename(os.path.abspath(folder.name))
+        location = _recorded_location(located, file, home)
+        name = _recorded_name(located, base.name)
         yield BaseLink(location, name, counterparts_in(base.root), files=files)

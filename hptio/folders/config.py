@@ -1,4 +1,4 @@
-"""Keeps the config.json that goes along with changed weights true."""
+"""Reading `config.json`, and keeping it true when the weights are cast or dequantised."""
 
 import json
 import posixpath
@@ -13,7 +13,7 @@ from hptio.tensor import DType
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 QUANTISATION_KEYS = ("quantization_config", "compression_config")
-#: Where AutoGPTQ, AutoAWQ, Model Optimizer and AutoRound keep theirs.
+#: Where AutoGPTQ, AutoAWQ, Model Optimizer and AutoRound keep their settings.
 QUANTISATION_FILES = (
     "quantize_config.json",
     "quant_config.json",
@@ -25,8 +25,8 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 Config = dict[str, Any]
 
 
-def read_object(checkpoint: Checkpoint, name: str) -> Config | None:
-    """The JSON file of this name beside the weights, if there is one."""
+def read_json_beside(checkpoint: Checkpoint, name: str) -> Config | None:
+    """The JSON object in the file of this name beside a checkpoint, or None if there is none."""
     if checkpoint.folder is None:
         return None
     try:
@@ -67,10 +67,11 @@ def _remove_quantisation(config: Config) -> None:
             part.pop(key, None)
 
 
-class Configs:
-    """The changes to the configs of a tree. They apply only to those that are carried along."""
+class ConfigEdits:
+    """The pending changes to the configs of a tree. They apply only to configs that are copied."""
 
     def __init__(self) -> None:
+        #: By path: each config, and its JSON text before any edit.
         self._configs: dict[str, tuple[Config, str]] = {}
         #: By path, the files that describe a quantisation which is gone.
         self.stale: set[str] = set()
@@ -78,13 +79,13 @@ class Configs:
     def edit(self, inside: str, source: Checkpoint) -> Config:
         """The config beside `source`, to be changed in place. Empty if there is none."""
         if (path := posixpath.join(inside, CONFIG)) not in self._configs:
-            if (config := read_object(source, CONFIG)) is None:
+            if (config := read_json_beside(source, CONFIG)) is None:
                 return {}
             self._configs[path] = config, json.dumps(config)
         return self._configs[path][0]
 
     def follow(self, inside: str, source: Checkpoint, dtype: Any, is_plain: bool) -> None:
-        """After a cast to `dtype`, and with `is_plain` after any quantisation was undone."""
+        """Update a config after a cast to `dtype`, and with `is_plain` after dequantising."""
         config = self.edit(inside, source)
         if dtype is not None:
             _set_dtype(config, DType(dtype))
@@ -93,7 +94,7 @@ class Configs:
             self.stale |= {posixpath.join(inside, name) for name in QUANTISATION_FILES}
 
     def changed(self) -> Mapping[str, bytes]:
-        """By path. Any other keeps its bytes."""
+        """The new content of each config that has changed, by path."""
         return {
             path: json.dumps(config, indent=2).encode() + b"\n"
             for path, (config, before) in self._configs.items()

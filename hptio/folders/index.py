@@ -1,4 +1,4 @@
-"""The Hub's JSON index, which says in which shard each tensor lies."""
+"""Reading JSON files, and the Hub's index that says in which shard each tensor lies."""
 
 import json
 from collections import Counter
@@ -14,6 +14,7 @@ from hptio.storage.source import Source
 
 
 def read_json(source: Source, make_object: Callable[[Any], Any] | None = None) -> Any:
+    """Parse a source as JSON, within the limit on an index's size."""
     limits.INDEX_BYTES.check(source.size, source.name)
     try:
         return json.loads(source.read(0, source.size), object_pairs_hook=make_object)
@@ -22,12 +23,13 @@ def read_json(source: Source, make_object: Callable[[Any], Any] | None = None) -
 
 
 def json_in(folder: Folder, path: str) -> Any:
+    """Parse the JSON file at a path in a folder."""
     with closing(folder.open(path)) as source:
         return read_json(source)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """One flipped bit can turn a name into its neighbour's, and would hide a shard."""
+    """Make a dict, but refuse a repeated key: one flipped bit could otherwise hide a shard."""
     if len(fields := dict(pairs)) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"it repeats the key {key!r:.200}")
@@ -39,7 +41,7 @@ def _maps_to_text(value: object) -> bool:
 
 
 class ShardIndex(NamedTuple):
-    """No shard that it names lies outside its folder."""
+    """The content of `*.index.json`. No shard that it names lies outside its folder."""
 
     #: The shard of each tensor.
     weight_map: dict[str, str]
@@ -55,7 +57,8 @@ class ShardIndex(NamedTuple):
         index = cls(fields.pop("weight_map", None), fields.pop("trailers", {}), fields)
         if not (_maps_to_text(index.weight_map) and _maps_to_text(index.trailers)):
             raise FormatError(
-                f"{source.name} is no index of shards: expected a weight_map from tensors to files"
+                f"{source.name} is not an index of shards: expected a weight_map from tensors to "
+                "files"
             )
         for shard in index.shards:
             path, start = PurePosixPath(shard), f"{source.name} names the shard {shard!r}, which is"
@@ -67,7 +70,7 @@ class ShardIndex(NamedTuple):
 
     @classmethod
     def at(cls, folder: Folder, path: str) -> "ShardIndex":
-        """An index that cannot be read names no shards. Opening its checkpoint gives the reason."""
+        """Read the index at a path, or give an empty one if it is damaged."""
         with suppress(HptioError), closing(folder.open(path)) as source:
             return cls.read(source)
         return cls({}, {}, {})
@@ -77,6 +80,7 @@ class ShardIndex(NamedTuple):
         return sorted(set(self.weight_map.values()))
 
     def renamed(self, rename: Callable[[str], str]) -> "ShardIndex":
+        """The same index with each shard under a new name."""
         names = {shard: rename(shard) for shard in self.shards}
         return self._replace(
             weight_map={tensor: names[shard] for tensor, shard in self.weight_map.items()},

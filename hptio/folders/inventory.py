@@ -1,4 +1,4 @@
-"""The checkpoints in a tree of folders, and the other files there."""
+"""Listing the checkpoints in a tree of folders, and the other files there."""
 
 import os
 import posixpath
@@ -13,48 +13,43 @@ from functools import cached_property, partial
 from hptio.checkpoint import Checkpoint
 from hptio.errors import FormatError, HptioError, warn
 from hptio.folders.choosing import (
-    check_forms,
-    heads_among,
-    heads_in,
-    rival_forms,
+    check_duplicates,
+    duplicate_formats,
+    entry_files_among,
+    entry_files_in,
     without_external_data,
 )
 from hptio.folders.index import ShardIndex
-from hptio.folders.manifest import PACK_MANIFEST
+from hptio.folders.multifile.finding import multifile_in, multifile_to_load
 from hptio.folders.names import (
-    MANIFEST,
-    PIN,
+    ENTRY_MARKER,
     RANK_FILE,
-    STEP_HEAD,
+    RANKS_MANIFEST,
+    STEP_ENTRY_FILE,
     ModelName,
     WeightsFile,
+    gguf_parts_of,
     is_later_part,
     is_training_state,
     keras_index_of,
     newest_step,
-    parse,
-    parts_of,
+    parse_name,
     unpacked,
 )
 from hptio.folders.opening import open_checkpoint, read_in
 from hptio.folders.options import LoadOptions
-from hptio.folders.sets.finding import find_set, set_in
+from hptio.folders.packed import PACK_MANIFEST
 from hptio.formats.registry import HEAD_BYTES, HPT, SAFETENSORS, detect
-from hptio.storage.folder import (
-    FileIn,
-    Folder,
-    LocalFolder,
-    Src,
-    StorageOptions,
-    folder_at,
-)
-from hptio.storage.listing import Listing, names_used, scan
-from hptio.storage.relative import relative_path
+from hptio.storage.folder import FileIn, Folder, LocalFolder, Src, StorageOptions
+from hptio.storage.listing import Listing, link_chain, scan
+from hptio.storage.locating import folder_at, relative_path
 from hptio.storage.source import open_path
 from hptio.storage.stored import is_file, stored_at
 
 
 class Role(Enum):
+    """What a checkpoint is to the tree that it lies in."""
+
     #: The weights of a model, or of a part of one.
     MODEL = "model"
     #: The same model in a format that loaders pass over.
@@ -69,10 +64,10 @@ class Component:
     """One checkpoint: a file, shards with their index, or ranks with their manifest."""
 
     src: Src
-    #: Of the head, relative to the tree. Empty if the source is no folder.
+    #: The path of its entry file in the tree. Empty if the source is not a folder.
     path: str = ""
     name: ModelName = field(default_factory=ModelName)
-    #: The head and all that belongs to it.
+    #: The entry file and all that belongs to it.
     files: list[str] = field(default_factory=list)
     role: Role = Role.MODEL
     #: Whether loading the tree's folder gives this one.
@@ -83,8 +78,8 @@ class Component:
     trouble: str = ""
     #: The same model in other formats.
     copies: list["Component"] = field(default_factory=list)
-    #: Pairs of its forms that must agree, since either may be the stale one.
-    rivals: list[tuple[str, str]] = field(default_factory=list)
+    #: Its `duplicate_formats`: pairs of files that must agree, since either may be stale.
+    duplicates: list[tuple[str, str]] = field(default_factory=list)
 
     @property
     def inside(self) -> str:
@@ -98,21 +93,23 @@ class Component:
         where = posixpath.join(self.inside, str(self.name)) if is_model else unpacked(self.path)
         return f"{where}:{tensor}"
 
-    def check_rivals(self, options: LoadOptions) -> None:
-        if self.rivals and isinstance(self.src, FileIn):
+    def check_duplicate_formats(self, options: LoadOptions) -> None:
+        if self.duplicates and isinstance(self.src, FileIn):
             home = self.src.folder.at(self.inside) if self.inside else self.src.folder
-            check_forms(home, self.rivals, partial(read_in, home, options))
+            check_duplicates(home, self.duplicates, partial(read_in, home, options))
 
     def open(self, options: LoadOptions) -> Checkpoint:
         if self.trouble:
             raise FormatError(self.trouble)
         if not self.is_main:  # That one opens by way of its folder, which checks them.
-            self.check_rivals(options)
+            self.check_duplicate_formats(options)
         return open_checkpoint(self.src, options)
 
 
 @dataclass
 class Inventory:
+    """The checkpoints and the other files of a tree, or one file as a tree of its own."""
+
     src: Src
     #: None if the source is a file, which is then the one component.
     folder: Folder | None
@@ -123,7 +120,7 @@ class Inventory:
     packed_folders: list[str] = field(default_factory=list)
     #: Of a local tree: also its folders, and the links that are not followed.
     listing: Listing | None = None
-    #: Of a local tree: the `version_of` each model's head when it was listed, by its full path.
+    #: Of a local tree: the `version_of` each model's entry file when listed, by its full path.
     versions: dict[str, Hashable] = field(default_factory=dict)
 
     @cached_property
@@ -132,14 +129,14 @@ class Inventory:
 
     @cached_property
     def main(self) -> Component:
-        """Where the folder has no model of its own, or several, opening this says so."""
+        """The folder's own model. If it has none or several, opening the result says so."""
         found = (each for each in self.components if each.is_main)
         return next(found, Component(self.src, is_main=True))
 
     @property
     def packed_exports(self) -> list[Component]:
-        """The packed ones among `others`, such as ONNX models and their data."""
-        paths = [p for p in self.others if p.endswith(HPT.suffix) and "/." not in f"/{p}"]
+        """The packed files among `others`, such as ONNX models and their data."""
+        paths = [p for p in self.others if p.endswith(HPT.suffix) and not _is_hidden(p)]
         # Any shard of Keras's opens them all, so the first stands for the rest.
         firsts = {(posixpath.dirname(p), keras_index_of(p) or p): p for p in paths[::-1]}
         paths = sorted(firsts.values())
@@ -150,44 +147,61 @@ class Inventory:
         ]
 
     @cached_property
-    def _by_place(self) -> dict[object, Component]:
+    def _by_position(self) -> dict[object, Component]:
         found: dict[object, Component] = {unpacked(c.path): c for c in self.components[::-1]}
         return found | {(each.inside, each.name): each for each in self.models[::-1]}
 
     def counterpart(self, other: Component) -> Component | None:
-        """What has the place of another tree's component here."""
+        """The component that has the same place here as `other` has in another tree."""
         if other.role is not Role.MODEL:
-            return self._by_place.get(unpacked(other.path))
-        named = self._by_place.get((other.inside, other.name)) if self.folder else None
+            return self._by_position.get(unpacked(other.path))
+        named = self._by_position.get((other.inside, other.name)) if self.folder else None
         return named or next((m for m in self.models[:1] if m.is_main and other.is_main), None)
 
     def src_for(self, other: Component) -> Src | None:
-        """As the base of another tree's component. A file stands for every component."""
+        """What to open here as the base of another tree's component. A file serves for any."""
         found = self.counterpart(other)
         if self.folder is None or (other.is_main and (found is None or found.is_main)):
             return self.src
         return found.src if found else None
 
 
-def _preference(file: WeightsFile, heads: list[str] | list[str | None]) -> tuple[bool, ...]:
-    """What a load would choose comes first, and of two forms that it cannot rank, safetensors."""
+def _is_hidden(path: str) -> bool:
+    return "/." in f"/{path}"
+
+
+def _sort_key(file: WeightsFile, entry_files: list[str] | list[str | None]) -> tuple[bool, ...]:
+    """Sorts first what a load would choose, and of two formats that tie, safetensors."""
     is_other = file.suffix != SAFETENSORS.suffix
-    return file.name not in heads, file.kind == "shard", not file.is_model, is_other, file.is_packed
+    return (
+        file.name not in entry_files,
+        file.kind == "shard",
+        not file.is_model,
+        is_other,
+        file.is_packed,
+    )
 
 
-class _Finder:
-    def __init__(self, folder: Folder, paths: list[str], sets: Sequence[Component] = ()) -> None:
-        """`sets` have been found already, and their files are not among `paths`."""
-        self._folder, self._sets = folder, sets
+class _ComponentFinder:
+    """Groups the paths of a tree into components, by their names and the indexes of shards."""
+
+    def __init__(
+        self, folder: Folder, paths: list[str], multifile: Sequence[Component] = ()
+    ) -> None:
+        """`multifile` has been found already, and its files are not among `paths`."""
+        self._folder, self._multifile = folder, multifile
+        #: By subfolder: the names of the files that no index lists.
         self._names: dict[str, list[str]] = defaultdict(list)
+        #: By the path of an index: the paths of those of its shards that are there.
         self._shards: dict[str, list[str]] = {}
-        by_original, paths = defaultdict(list), without_external_data(folder, paths)
+        paths = without_external_data(folder, paths)
+        by_original = defaultdict(list)
         for path in paths:
             by_original[unpacked(path)].append(path)
-        visible = [path for path in paths if "/." not in f"/{path}"]
+        visible = [path for path in paths if not _is_hidden(path)]
         for path in visible:
             inside, name = posixpath.split(path)
-            if (file := parse(name)) and file.kind == "index":
+            if (file := parse_name(name)) and file.kind == "index":
                 shards = ShardIndex.at(folder, path).shards
                 listed = {posixpath.normpath(posixpath.join(inside, each)) for each in shards}
                 self._shards[path] = [e for s in sorted(listed - {path}) for e in by_original[s]]
@@ -196,18 +210,20 @@ class _Finder:
             if path not in claimed:
                 self._names[posixpath.dirname(path)].append(posixpath.basename(path))
         top = [path for path in paths if "/" not in path]
-        heads = heads_in(folder, top + self._pins("", top))
-        heads = [h for h in heads if not STEP_HEAD.fullmatch(h) or h == newest_step(paths)]
-        is_free = not any(each.is_main for each in sets)
-        self._main = heads[0] if len(heads) == 1 and is_free else None
+        entry_files = entry_files_in(folder, top + self._markers("", top))
+        entry_files = [
+            h for h in entry_files if not STEP_ENTRY_FILE.fullmatch(h) or h == newest_step(paths)
+        ]
+        is_free = not any(each.is_main for each in multifile)
+        self._main = entry_files[0] if len(entry_files) == 1 and is_free else None
 
     def components(self) -> list[Component]:
         found = [each for inside in sorted(self._names) for each in self._in_folder(inside)]
-        found += self._sets
+        found += self._multifile
         if not any(each.role is Role.MODEL for each in found):
             # With no model of a usual form, the checkpoints that there are take their place.
             extras = [each for each in found if each.role is Role.EXTRA and not each.trouble]
-            extras = [each for each in extras if each in self._sets] or extras
+            extras = [each for each in extras if each in self._multifile] or extras
             for each in {(each.inside, each.name): each for each in extras[::-1]}.values():
                 each.role = Role.MODEL
         models = [each for each in found if each.role is Role.MODEL]
@@ -218,40 +234,43 @@ class _Finder:
     def _in_folder(self, inside: str) -> Iterator[Component]:
         names, main = self._names[inside], None if inside else self._main
         groups: dict[ModelName, list[WeightsFile]] = defaultdict(list)
-        for file in filter(None, map(parse, names)):
+        for file in filter(None, map(parse_name, names)):
             groups[file.model].append(file)
         for files in groups.values():
             own = [file.name for file in files]
             listed = (self._shards.get(posixpath.join(inside, name), ()) for name in own)
             shards = [posixpath.relpath(path, inside or ".") for each in listed for path in each]
-            present = dict.fromkeys([*own, *shards, *self._pins(inside, own)])
-            # An index without any of its shards is no rival.
+            present = dict.fromkeys([*own, *shards, *self._markers(inside, own)])
+            # An index without any of its shards competes with nothing.
             bare = {n for n in own if self._shards.get(posixpath.join(inside, n)) == []}
-            heads = heads_among([name for name in present if name not in bare])
-            files.sort(key=lambda file: _preference(file, [main] if main in own else heads))
-            for each in self._of_one_name(inside, files, main):
+            entry_files = entry_files_among([name for name in present if name not in bare])
+            files.sort(key=lambda file: _sort_key(file, [main] if main in own else entry_files))
+            for each in self._of_one_model(inside, files, main):
                 if posixpath.basename(each.path) == files[0].name:
-                    each.rivals = rival_forms(heads, present)
+                    each.duplicates = duplicate_formats(entry_files, present)
                 yield each
-        if ranks := [name for name in names if name == MANIFEST or RANK_FILE.fullmatch(name)]:
+        if ranks := [name for name in names if name == RANKS_MANIFEST or RANK_FILE.fullmatch(name)]:
             name = ModelName("ranks") if ModelName() in groups else ModelName()
-            found = self._component(inside, MANIFEST, name, main)
+            found = self._component(inside, RANKS_MANIFEST, name, main)
             found.files = [posixpath.join(inside, each) for each in ranks]
-            if MANIFEST not in ranks:
-                found.trouble = f"{self._place(inside)} holds the files of ranks but no {MANIFEST}"
+            if RANKS_MANIFEST not in ranks:
+                found.trouble = (
+                    f"{self._where(inside)} holds the files of ranks but no {RANKS_MANIFEST}"
+                )
                 found.role = Role.EXTRA
             yield found
 
-    def _pins(self, inside: str, names: list[str]) -> list[str]:
-        """Those that an unfinished write has left for these files. A listing leaves them out."""
+    def _markers(self, inside: str, names: list[str]) -> list[str]:
+        """The entry markers that an unfinished write has left, which a tree's listing omits."""
         if len(names) == 1 or not isinstance(self._folder, LocalFolder):
             return []
-        pins = (PIN + name for name in names if parse(name))
-        return [pin for pin in pins if self._folder.has(posixpath.join(inside, pin))]
+        markers = (ENTRY_MARKER + name for name in names if parse_name(name))
+        return [marker for marker in markers if self._folder.has(posixpath.join(inside, marker))]
 
-    def _of_one_name(
+    def _of_one_model(
         self, inside: str, files: list[WeightsFile], main: str | None
     ) -> Iterator[Component]:
+        """The components among the sorted files of one model name: the model, copies and extras."""
         model: Component | None = None
         names = {file.name for file in files}
         for file in files:
@@ -276,47 +295,52 @@ class _Finder:
                 model.copies.append(found)
             else:
                 model = found
-            if parts := parts_of(file.name):
+            if parts := gguf_parts_of(file.name):
                 found.files = [posixpath.join(inside, name) for name in parts if name in names]
             elif file.kind == "shard" and found is model:
                 found.trouble = (
-                    f"{self._place(inside)} holds the shard {file.name!r} but no index; "
+                    f"{self._where(inside)} holds the shard {file.name!r} but no index; "
                     "download the rest"
                 )
             yield found
 
-    def _place(self, inside: str) -> str:
+    def _where(self, inside: str) -> str:
         return posixpath.join(self._folder.name, inside) if inside else self._folder.name
 
-    def _component(self, inside: str, head: str, name: ModelName, main: str | None) -> Component:
-        path, is_main = posixpath.join(inside, head), head == main
-        # By way of its folder, it opens even while a save changes the head's name.
+    def _component(
+        self, inside: str, entry_file: str, name: ModelName, main: str | None
+    ) -> Component:
+        path, is_main = posixpath.join(inside, entry_file), entry_file == main
+        # By way of its folder, it opens even while a save changes the entry file's name.
         src = FileIn(self._folder, "" if is_main else path)
         return Component(src, path, name, [path, *self._shards.get(path, ())], is_main=is_main)
 
 
 def _below(paths: list[str], inside: str) -> list[str]:
-    """Of sorted paths, those in a subfolder and relative to it."""
+    """The paths in a subfolder, relative to it. `paths` must be sorted."""
     first, end = bisect_left(paths, f"{inside}/"), bisect_left(paths, f"{inside}0")
     return [path[len(inside) + 1 :] for path in paths[first:end]] if inside else paths
 
 
-def _sets_among(src: Src, folder: Folder, paths: list[str]) -> tuple[list[Component], set[str]]:
-    """The checkpoints that are opened by their folders, and the files of all sets.
+def _multifile_components(
+    src: Src, folder: Folder, paths: list[str]
+) -> tuple[list[Component], set[str]]:
+    """The components that are multi-file checkpoints, and the paths of all such checkpoints.
 
-    A set that a whole model hides is no component.
+    One that a whole model beside it hides has its paths returned, but is not a component.
     """
     names: dict[str, list[str]] = defaultdict(list, {"": []})
     for inside, name in map(posixpath.split, paths):
         names[inside].append(name)
     components, taken = [], set[str]()
-    for inside in sorted(home for home in names if "/." not in f"/{home}"):
+    for inside in sorted(home for home in names if not _is_hidden(home)):
         free = [name for name in names[inside] if posixpath.join(inside, name) not in taken]
         asked = folder.at(inside) if inside else folder, free, partial(_below, paths, inside)
         # ZeRO's files are checkpoints of their own too, and in a subfolder count as such.
-        found = set_in(*asked)
-        loaded = find_set(*asked) if found or not inside else None
-        if not (found := loaded or found):
+        found = multifile_in(*asked)
+        loaded = multifile_to_load(*asked) if found or not inside else None
+        found = loaded or found
+        if not found:
             continue
         files = [posixpath.join(inside or found.inside, path) for path in found.paths]
         taken.update(files)
@@ -332,8 +356,8 @@ def _sets_among(src: Src, folder: Folder, paths: list[str]) -> tuple[list[Compon
 
 
 def components_among(folder: Folder, paths: list[str]) -> list[Component]:
-    """For a caller that has a listing of its own."""
-    return _Finder(folder, paths).components()
+    """The components among paths, for a caller that has a listing of its own."""
+    return _ComponentFinder(folder, paths).components()
 
 
 def may_follow(link: str) -> bool:
@@ -345,20 +369,21 @@ def may_follow(link: str) -> bool:
         return True
     if not os.path.isfile(link):
         return False
-    if any(os.path.basename(os.path.dirname(name)) == "blobs" for name in names_used(link)[1:]):
+    if any(os.path.basename(os.path.dirname(name)) == "blobs" for name in link_chain(link)[1:]):
         return True
     with suppress(OSError, HptioError, ImportError), closing(open_path(link)) as source:
         return detect(source, source.read(0, HEAD_BYTES)).name not in ("gzip", "zstd")
     return False
 
 
-def _listed(folder: Folder, is_copied: bool) -> tuple[list[str], Listing | None]:
+def _list_tree(folder: Folder, is_copied: bool) -> tuple[list[str], Listing | None]:
+    """The sorted paths of a tree's files, and for a local one its `Listing`."""
     if isinstance(folder, LocalFolder):
         listing = scan(folder.name, lambda link, is_inside: is_inside or may_follow(link))
         linked = [path for path in listing.links if is_file(listing.path(path))]
         return sorted(listing.files + linked), listing
     # Without a listing, the Hub still finds the usual weights.
-    known = {name for name in folder.names() if parse(name)}
+    known = {name for name in folder.names() if parse_name(name)}
     try:
         return sorted(known.union(folder.walk(complete=is_copied))), None
     except ConnectionError:
@@ -371,28 +396,31 @@ def _listed(folder: Folder, is_copied: bool) -> tuple[list[str], Listing | None]
 def take_inventory(
     src: Src, storage_options: StorageOptions, output: Folder | None = None
 ) -> Inventory:
-    """Read the listing and the indexes of shards.
+    """List the checkpoints that `src` holds. Only listings and indexes of shards are read.
 
     `output` is the folder that the tree is to be copied to. It is passed over if it lies inside.
     """
     if (folder := folder_at(src, storage_options)) is None:
-        file = parse(os.path.basename(src)) if isinstance(src, str | os.PathLike) else None
+        file = parse_name(os.path.basename(src)) if isinstance(src, str | os.PathLike) else None
         is_sought = file and file.is_model and file.model.is_usual and file.kind != "shard"
         name = file.model if file and is_sought else ModelName()
         return Inventory(src, None, [Component(src, name=name, is_main=True)])
-    paths, listing = _listed(folder, is_copied=output is not None)
+    paths, listing = _list_tree(folder, is_copied=output is not None)
     if output and (inside := relative_path(folder, output)):
         paths = [path for path in paths if not path.startswith(f"{inside}/")]
     packed = [home for home, name in map(posixpath.split, paths) if name == PACK_MANIFEST]
     paths = [path for path in paths if posixpath.basename(path) != PACK_MANIFEST]
-    sets, taken = _sets_among(src, folder, paths)
-    components = _Finder(folder, [path for path in paths if path not in taken], sets).components()
+    multifile, taken = _multifile_components(src, folder, paths)
+    components = _ComponentFinder(
+        folder, [path for path in paths if path not in taken], multifile
+    ).components()
     owned = {path for each in components for path in each.files}
-    heads = [each.path for each in components if each.role is Role.MODEL]
-    versions = {listing.path(path): listing.versions.get(path) for path in heads} if listing else {}
+    entry_files = [each.path for each in components if each.role is Role.MODEL]
+    versions = (
+        {listing.path(path): listing.versions.get(path) for path in entry_files} if listing else {}
+    )
     if not any(each.role is Role.MODEL for each in components):
-        components.insert(
-            0, next((c for c in components if c.is_main), Component(src, is_main=True))
-        )
+        main = next((each for each in components if each.is_main), Component(src, is_main=True))
+        components.insert(0, main)
     others = [path for path in paths if path not in owned]
     return Inventory(src, folder, components, others, packed, listing, versions)

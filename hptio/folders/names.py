@@ -1,4 +1,8 @@
-"""What the files of a checkpoint are called, by hptio, transformers, diffusers and PEFT."""
+"""What the files of a checkpoint are called, by hptio, transformers, diffusers and PEFT.
+
+A model's *entry file* is the one that a load opens first: its only file, its index of shards, or
+its manifest of ranks.
+"""
 
 import posixpath
 import re
@@ -17,7 +21,7 @@ from hptio.formats.registry import (
 )
 
 INDEX_SUFFIX = ".index.json"
-MANIFEST = "ranks.manifest"
+RANKS_MANIFEST = "ranks.manifest"
 RANK_FILE = re.compile(r"rank-[0-9]{5,}-[0-9a-f]{16}\.hpt")
 GGUF_PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf(?:\.\w+)?)", re.IGNORECASE)
 SLICES_FILE = re.compile(
@@ -29,9 +33,12 @@ ORBAX_TREE, ORBAX_STEP, OCDBT_MANIFEST = "_METADATA", "_CHECKPOINT_METADATA", "m
 ZARR_HEADERS = (".zarray", "zarr.json")
 ZARR_CHUNK = re.compile(r"[^./][^/]*/[0-9]+(\.[0-9]+)*")
 #: The file that makes a step of a `CheckpointManager`, by its path in the run's folder.
-STEP_HEAD = re.compile(rf"step-([0-9]{{8}}|[1-9][0-9]{{8,}})\.(hpt|ranks/{re.escape(MANIFEST)})")
-#: With a file's name after it, an empty file which says that this one stands for its model.
-PIN = ".hptio-head-"
+STEP_ENTRY_FILE = re.compile(
+    rf"step-([0-9]{{8}}|[1-9][0-9]{{8,}})\.(hpt|ranks/{re.escape(RANKS_MANIFEST)})"
+)
+#: While a save changes the name of a model's entry file, an empty file with this prefix before one
+#: of the two names says which counts.
+ENTRY_MARKER = ".hptio-head-"
 
 #: The stems that loaders seek. Only these have variants, since others may hold a dot of their own.
 _USUAL_STEM = re.compile(
@@ -75,7 +82,7 @@ _WEIGHTS_FILE = re.compile(
 
 
 class ModelName(NamedTuple):
-    """What the files of one model share, whatever their format."""
+    """The name that the files of one model share, whatever their format: a stem and a variant."""
 
     stem: str = "model"
     variant: str = ""
@@ -89,6 +96,7 @@ class ModelName(NamedTuple):
 
     @property
     def is_usual(self) -> bool:
+        """Whether loaders look for this stem, as they do for `model` and `adapter_model`."""
         return bool(_USUAL_STEM.fullmatch(self.stem))
 
     @property
@@ -96,23 +104,26 @@ class ModelName(NamedTuple):
         """Whether it is another form of a model, which a loader takes only when asked to."""
         return bool(self.variant) or self.stem == "consolidated"
 
-    def _spelled(self, format: Format) -> tuple[str, str]:
+    def _stem_and_suffix(self, format: Format) -> tuple[str, str]:
         if format is TORCH:
             return _TORCH_STEMS.get(self.stem, self.stem), ".bin"
         return self.stem, format.suffix
 
     def file(self, format: Format) -> str:
-        return self._dotted_variant.join(self._spelled(format))
+        """The name of the model's only file in a format."""
+        return self._dotted_variant.join(self._stem_and_suffix(format))
 
     def shard(self, format: Format, number: int, count: int) -> str:
-        return f"{self._dotted_variant}-{number:05}-of-{count:05}".join(self._spelled(format))
+        return f"{self._dotted_variant}-{number:05}-of-{count:05}".join(
+            self._stem_and_suffix(format)
+        )
 
     def index_file(self, format: Format) -> str:
-        return f"{''.join(self._spelled(format))}.index{self._dotted_variant}.json"
+        return f"{''.join(self._stem_and_suffix(format))}.index{self._dotted_variant}.json"
 
 
 class WeightsFile(NamedTuple):
-    """What a file's name says. A packed file `X.hpt` has the fields of `X`."""
+    """What the name of a weights file says. A packed file `X.hpt` has the fields of `X`."""
 
     name: str
     model: ModelName
@@ -123,11 +134,12 @@ class WeightsFile(NamedTuple):
     #: Whether it is named like a shard, even the only one.
     is_numbered: bool
     is_packed: bool
-    #: Whether it is named as a model's weights and nothing else are. `model.ckpt` is not.
+    #: Whether only a model's weights have such a name. `model.ckpt` may hold anything.
     is_model: bool
 
     @property
     def is_preferred(self) -> bool:
+        """Whether its format is one that a load takes before all others."""
         return self.suffix in (HPT.suffix, SAFETENSORS.suffix)
 
     @property
@@ -169,8 +181,8 @@ def is_export(name: str) -> bool:
     return name.removesuffix(HPT.suffix).lower().endswith(OTHER_SUFFIXES)
 
 
-def parse(name: str) -> WeightsFile | None:
-    """None for hidden files, those of ranks, exports, and those not named like weights."""
+def parse_name(name: str) -> WeightsFile | None:
+    """Parse the name of a weights file. None for others, hidden files, ranks' files and exports."""
     if name.lower().endswith((*SUFFIXES, ".json")) and not RANK_FILE.fullmatch(name):
         return None if is_export(name) else _parse(name)
     return None
@@ -178,7 +190,7 @@ def parse(name: str) -> WeightsFile | None:
 
 def unpacked(path: str) -> str:
     """The path of a weights file before it was packed."""
-    file = parse(posixpath.basename(path))
+    file = parse_name(posixpath.basename(path))
     if file and file.is_packed:
         return path[: -len(".hpt")]
     return path.removesuffix(HPT.suffix) if is_export(path) else path
@@ -190,38 +202,43 @@ def is_config(name: str) -> bool:
 
 
 def is_document(path: str) -> bool:
+    """Whether a file is known to hold no weights, like a config, a README or an image."""
     name = posixpath.basename(path)
     is_listed = is_config(name) or posixpath.splitext(name)[1].lower() in _DOCUMENTS
     return is_listed and not name.endswith(INDEX_SUFFIX)
 
 
-def parts_of(name: str) -> list[str]:
-    """All the parts of the split GGUF model that this is one of, if it is."""
+def gguf_parts_of(name: str) -> list[str]:
+    """The names of all the parts of a split GGUF model, from one. Empty for any other name."""
     if not (part := GGUF_PART.fullmatch(name)):
         return []
     return [f"{part[1]}-{n:05}-of-{part[3]}{part[4]}" for n in range(1, int(part[3]) + 1)]
 
 
-def array_of(key: str, arrays: Container[str]) -> str:
-    """The nearest of these folders that a key lies below, or the empty string."""
-    while (key := key.rpartition("/")[0]) and key not in arrays:
-        pass
-    return key
+def enclosing_folder(path: str, folders: Container[str]) -> str:
+    """The nearest of these folders that a path lies below, or the empty string."""
+    parent = path.rpartition("/")[0]
+    while parent and parent not in folders:
+        parent = parent.rpartition("/")[0]
+    return parent
 
 
 def orbax_items(paths: list[str]) -> dict[str, list[str]]:
-    """The subfolders of a step that hold trees, at any depth, each with the paths below it."""
+    """The subfolders of an Orbax step that hold trees, at any depth, each with the paths in it."""
     splits = map(posixpath.split, paths)
     homes = {home for home, name in splits if home and name in (ORBAX_TREE, OCDBT_MANIFEST)}
-    items: dict[str, list[str]] = {home: [] for home in sorted(homes) if not array_of(home, homes)}
+    items: dict[str, list[str]] = {
+        home: [] for home in sorted(homes) if not enclosing_folder(home, homes)
+    }
     for path in paths:
-        if item := array_of(path, items):
+        if item := enclosing_folder(path, items):
             items[item].append(path[len(item) + 1 :])
     return items
 
 
 def newest_step(paths: Iterable[str]) -> str | None:
-    steps = [(int(step[1]), step[0]) for step in map(STEP_HEAD.fullmatch, paths) if step]
+    """The entry file of a run's newest step, if there is one among these paths."""
+    steps = [(int(step[1]), step[0]) for step in map(STEP_ENTRY_FILE.fullmatch, paths) if step]
     return max(steps)[1] if steps else None
 
 
@@ -232,9 +249,11 @@ def keras_index_of(path: str) -> str | None:
 
 
 def is_later_part(name: str, names: Container[str]) -> bool:
+    """Whether a file is a part of a split GGUF model whose first part is among `names`."""
     part = GGUF_PART.fullmatch(name)
     return bool(part and int(part[2]) > 1 and f"{part[1]}-00001-of-{part[3]}{part[4]}" in names)
 
 
 def with_save_id(shard: str, save_id: str) -> str:
+    """A shard's name with an id before its number, so that no other save has the same name."""
     return re.sub(r"(?=-\d+-of-\d+\.\w+(\.hpt)?$)", f"-{save_id}", shard)

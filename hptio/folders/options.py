@@ -1,4 +1,4 @@
-"""The options of a save and of a load: made once at the front door, and handed down."""
+"""The options of a save and of a load. The public functions make them once, and hand them down."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +13,9 @@ from hptio.tensor.frameworks import Decode, Framework, check_decode
 
 @dataclass(frozen=True, kw_only=True)
 class CommonOptions:
-    #: As `schema.bases.as_base` gives it.
+    """The options that saves and loads share."""
+
+    #: The base of a delta: a path, a stream, or tensors in memory.
     base: Any = None
     threads: int | None = None
     progress: bool = False
@@ -24,11 +26,14 @@ class CommonOptions:
         losses_in(self.allow)
 
     def workers(self, activity: str) -> Workers:
+        """The threads for one call. `activity` labels its progress bar."""
         return Workers(self.threads, activity if self.progress else None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SaveOptions(CommonOptions):
+    """The keyword arguments of `hptio.save`."""
+
     compress: Any = None
     format: str | None = None
     max_shard_size: int | str | None = None
@@ -38,6 +43,8 @@ class SaveOptions(CommonOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions(CommonOptions, ReadOptions):
+    """The keyword arguments of `hptio.load`, and a few for internal callers."""
+
     framework: Framework | None = None
     device: Any = None
     dtype: Any = None

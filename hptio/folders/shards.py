@@ -1,4 +1,4 @@
-"""Checkpoints in several files, joined by the Hub's JSON index."""
+"""Reading a checkpoint whose shards are listed in the Hub's JSON index."""
 
 import errno
 import os
@@ -11,11 +11,11 @@ from functools import partial
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.derived import LostTensor
-from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.tree import Node, dotted, leaves
 from hptio.errors import CorruptError, FormatError, HptioError, listing, warn
 from hptio.folders.index import ShardIndex
-from hptio.folders.packed import or_packed
+from hptio.folders.multifile.parts import joined_lineage
+from hptio.folders.packed import open_or_packed
 from hptio.formats.hpt.container import END_MAGIC, trailer_of
 from hptio.runtime.workers import fulfil
 from hptio.storage import platform
@@ -26,11 +26,11 @@ from hptio.storage.source import Source
 _MOST_ATTEMPTS = 10
 _NO_SUCH_FILE = (errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 
-_Read = Callable[[Source, Folder], Checkpoint]
+_ReadShard = Callable[[Source, Folder], Checkpoint]
 
 
 def _plain_values(index: Source, shards: Iterable[Checkpoint]) -> dict[str, Node]:
-    """By dotted name. An index lists only tensors, but another program's shards may hold more."""
+    """The shards' values other than tensors, by dotted name. Only other programs put any there."""
     found: dict[str, Node] = {}
     for shard in shards:
         for path, leaf in () if shard.is_flat else leaves(shard.root):
@@ -42,7 +42,7 @@ def _plain_values(index: Source, shards: Iterable[Checkpoint]) -> dict[str, Node
 
 
 def _as_state_dict(tensors: dict[str, Node], shards: Iterable[Checkpoint]) -> Node:
-    """With the `_metadata` of the shards, if they are torch state dicts that have some."""
+    """The tensors, with the shards' `_metadata` if they are torch state dicts that have some."""
     parts = [getattr(shard.root, "_metadata", None) for shard in shards]
     metadata = OrderedDict(
         item for part in parts if isinstance(part, dict) for item in part.items()
@@ -55,10 +55,11 @@ def _as_state_dict(tensors: dict[str, Node], shards: Iterable[Checkpoint]) -> No
 
 
 def _open_shard(
-    index: Source, folder: Folder, read: _Read, trailers: dict[str, str], name: str
+    index: Source, folder: Folder, read: _ReadShard, trailers: dict[str, str], name: str
 ) -> Checkpoint:
+    """Open a shard, and check that it is the one that the index was saved with."""
     try:
-        source = or_packed(folder.open, name)
+        source = open_or_packed(folder.open, name)
     except OSError as error:
         if error.errno not in _NO_SUCH_FILE and not isinstance(error, FileNotFoundError):
             raise
@@ -85,11 +86,14 @@ def _close_if_opened(opening: Future[Checkpoint]) -> None:
         opening.result().close()
 
 
-def _openings(
+def _start_opening(
     names: list[str], open_shard: Callable[[str], Checkpoint], is_remote: bool, stack: ExitStack
 ) -> Iterator[tuple[str, Future[Checkpoint]]]:
-    """Remote shards are opened several at a time. After a failure, late ones close themselves."""
-    start, step = (in_background, IN_FLIGHT) if is_remote else (_at_once, 1)
+    """Give each shard's name and future. Remote shards are opened several at a time.
+
+    When `stack` closes, so do the shards, even those that are still being opened.
+    """
+    start, step = (in_background, IN_FLIGHT) if is_remote else (_on_this_thread, 1)
     for first in range(0, len(names), step):
         group = {name: start(partial(open_shard, name)) for name in names[first : first + step]}
         for opening in group.values():
@@ -97,20 +101,23 @@ def _openings(
         yield from group.items()
 
 
-def _at_once(call: Callable[[], Checkpoint]) -> Future[Checkpoint]:
+def _on_this_thread(call: Callable[[], Checkpoint]) -> Future[Checkpoint]:
     opening: Future[Checkpoint] = Future()
     fulfil(opening, call)
     return opening
 
 
-def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoint:
+def _join(index: Source, folder: Folder, read: _ReadShard, salvage: bool) -> Checkpoint:
+    """Open the shards, check them against the index, and make one checkpoint of them."""
     weight_map, trailers, _ = ShardIndex.read(index)
     with ExitStack() as opened:
         shards: dict[str, Checkpoint] = {}
         lost: dict[str, str] = {}
         names = sorted(set(weight_map.values()))
         open_shard = partial(_open_shard, index, folder, read, trailers)
-        for name, opening in _openings(names, open_shard, isinstance(folder, RemoteFolder), opened):
+        for name, opening in _start_opening(
+            names, open_shard, isinstance(folder, RemoteFolder), opened
+        ):
             try:
                 shards[name] = opening.result()
             except (CorruptError, FormatError) as error:
@@ -147,19 +154,14 @@ def _join(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoi
             stored_bytes=sum(shard.stored_bytes for shard in shards.values()),
             flat=not values,
             checksums=all(shard.has_checksums for shard in shards.values()),
-            lineage=Lineage(
-                [file for shard in shards.values() for file in shard.lineage.files],
-                [link for shard in shards.values() for link in shard.lineage.links],
-                siblings=[link for shard in shards.values() for link in shard.lineage.siblings],
-                packed=[each for shard in shards.values() for each in shard.lineage.packed],
-            ),
+            lineage=joined_lineage(list(shards.values())),
             omitted={at: why for shard in shards.values() for at, why in shard.omitted.items()},
             close=opened.pop_all().close,
         )
 
 
 def _was_replaced(index: Source, folder: Folder) -> bool:
-    """Each save brings a new index, so shards opened while one stays in place belong together."""
+    """Whether a local index has been replaced since it was opened, as every save does."""
     try:
         descriptor = index.descriptor if isinstance(folder, LocalFolder) else None
     except OSError as error:
@@ -167,8 +169,8 @@ def _was_replaced(index: Source, folder: Folder) -> bool:
     return descriptor is not None and not platform.is_at(descriptor, index.name)
 
 
-def read_sharded(index: Source, folder: Folder, read: _Read, salvage: bool) -> Checkpoint:
-    """The shards of one save, even if another replaces them meanwhile."""
+def read_sharded(index: Source, folder: Folder, read: _ReadShard, salvage: bool) -> Checkpoint:
+    """Open the shards of one save, and start again if another save replaces them meanwhile."""
     with ExitStack() as reopened:
         for _ in range(_MOST_ATTEMPTS):
             try:

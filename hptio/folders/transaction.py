@@ -1,55 +1,63 @@
-"""The one way in which hptio changes a folder: all of a change happens, or none of it."""
+"""The one way in which hptio changes a folder: all of a change happens, or none of it.
+
+New files wait in `staging`. At the commit, and under the folder's lock, `plan` works out what they
+replace, `guard` checks that nothing still needs that, and the files move in.
+"""
 
 import errno
 import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from types import TracebackType
 from typing import NamedTuple, Self
 
 from hptio.checkpoint.lineage import BaseLink
 from hptio.errors import FormatError, HptioError, warn
-from hptio.folders import registry
+from hptio.folders import delta_notes
 from hptio.folders.guard import base_in_use, check_replaceable
-from hptio.folders.manifest import PACK_MANIFEST, Digest, encode_manifest, updated_manifests
-from hptio.folders.names import parse, with_save_id
-from hptio.folders.packed import packed_name
-from hptio.folders.plan import Plan, Present
-from hptio.folders.staging import LocalStaging, RemoteStaging, Stamp
+from hptio.folders.names import parse_name, with_save_id
+from hptio.folders.packed import (
+    PACK_MANIFEST,
+    Digest,
+    encode_manifest,
+    packed_name,
+    updated_manifests,
+)
+from hptio.folders.plan import ExistingFiles, FolderPlan
+from hptio.folders.staging import LocalStaging, RemoteStaging
 from hptio.storage import platform
-from hptio.storage.access import Access, version_of
+from hptio.storage.access import Access, Stamp, version_of
 from hptio.storage.folder import LocalFolder, RemoteFolder, WritableFolder
-from hptio.storage.listing import names_used
+from hptio.storage.listing import link_chain
 from hptio.storage.names import JOURNAL
 from hptio.storage.publish import temporaries
-from hptio.storage.publish.file import Sink, blaming, publish
-from hptio.storage.publish.journal import settle_from_above
+from hptio.storage.publish.file import errors_with_path, publish
+from hptio.storage.publish.folder import finish_enclosing_commits
 from hptio.storage.publish.locks import folder_lock
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.source import address_of
 from hptio.storage.stored import refuse_object, status_of
 from hptio.storage.urls import is_url
 
 
-def exists(path: str) -> FileExistsError:
-    return FileExistsError(errno.EEXIST, "it exists, and only --force replaces it", path)
-
-
-class _Base(NamedTuple):
-    """One file that new deltas need."""
+class _BaseFile(NamedTuple):
+    """One file of a base that new deltas need."""
 
     #: The path that it was opened by, and its real one.
     path: str
     real: str
+    #: Its key in `delta_notes`.
     key: str
-    #: Of a local file that must still be there at the commit.
+    #: The `Source.address` that it must still have at the commit, if it is local.
     address: Hashable
     deltas: list[str]
 
 
 def _by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
+    """The names of the files in each subfolder, from their paths."""
     found = defaultdict(list)
     for inside, name in map(posixpath.split, dict.fromkeys(paths)):
         found[inside].append(name)
@@ -58,6 +66,9 @@ def _by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
 
 class Transaction:
     """New files and removals, by their paths in a folder. They take effect at a clean exit.
+
+    A new file always replaces the one of its name. With `replaces_models`, a new model also
+    replaces all the other files of the earlier one, such as shards that it no longer has.
 
     Args:
         replace: Whether existing files may go. If not, one that is in the way is an error.
@@ -89,9 +100,9 @@ class Transaction:
         #: Files that go, each with the new one that holds the same original.
         self._repacked: dict[str, str] = {}
         self._versions: dict[str, Hashable] = {}
-        self._bases: list[_Base] = []
+        self._bases: list[_BaseFile] = []
         self._base_names: set[str] = set()
-        self._present: dict[str, Present] = {}
+        self._existing: dict[str, ExistingFiles] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -111,6 +122,7 @@ class Transaction:
 
     @cached_property
     def _staging(self) -> LocalStaging | RemoteStaging:
+        """Where the new files wait. It is made on first use, so a mere `check` writes nothing."""
         if isinstance(self.folder, RemoteFolder):
             return RemoteStaging(self.folder, self._stack)
         return LocalStaging(self.folder.name or ".", self._durable, self._stack)
@@ -119,18 +131,18 @@ class Transaction:
     def _save_id(self) -> str:
         return os.urandom(8).hex()
 
-    def _there(self, path: str) -> str:
+    def _full_path(self, path: str) -> str:
         return platform.join(self.folder.name, path)
 
     def lock(self) -> None:
-        """Take the folder's turn now and not at the commit, for work that reads what it changes."""
+        """Take the folder's lock now and not at the commit, for work that reads what it changes."""
         if isinstance(self.folder, LocalFolder) and os.path.isdir(self.folder.name or "."):
-            with blaming(self.folder.name or "."):
+            with errors_with_path(self.folder.name or "."):
                 self._stack.enter_context(folder_lock(self.folder.name))
-            settle_from_above(self.folder.name)
+            finish_enclosing_commits(self.folder.name)
 
     def shard_name(self, name: str) -> str:
-        """The name to write a shard under. In a store, an index names only its own save's."""
+        """The name to write a shard under. At a URL, each save's shards have names of their own."""
         return with_save_id(name, self._save_id) if isinstance(self.folder, RemoteFolder) else name
 
     @contextmanager
@@ -149,7 +161,7 @@ class Transaction:
         """Where a new entry of a local folder lies until the commit."""
         if not isinstance(self._staging, LocalStaging):
             raise FormatError(f"{path!r} is a link, which {self.folder.name} cannot hold; move it")
-        return self._staging.place(path)
+        return self._staging.staged_path(path)
 
     def add_entry(self, path: str, make: Callable[[str], object]) -> None:
         """Let `make` put a link or a finished file at the local path that it is given."""
@@ -165,7 +177,7 @@ class Transaction:
         self._removed[path] = None
 
     def repack(self, path: str, new: str) -> None:
-        """Let a file go because `new` holds the same original, so that its deltas lose nothing."""
+        """Remove a file whose original `new` holds too, so that its deltas lose nothing."""
         self._repacked[path] = new
         self.remove(path)
 
@@ -176,69 +188,74 @@ class Transaction:
     def add_base(self, deltas: list[str], base: BaseLink) -> None:
         """Note the base of new files. If they say where it lies, it must stay there meanwhile."""
         for file in base.files:
-            if key := registry.key_of(file):
-                names = names_used(file.name)
+            if key := delta_notes.key_of(file):
+                names = link_chain(file.name)
                 address = file.address if base.location and not is_url(file.name) else None
-                self._bases.append(_Base(names[0], names[-1], key, address, deltas))
+                self._bases.append(_BaseFile(names[0], names[-1], key, address, deltas))
                 self._base_names.update(names)
 
-    def _listed(self, inside: str) -> Present:
-        if inside not in self._present:
-            self._present[inside] = Present(self.folder.at(inside))
-        return self._present[inside]
+    def _existing_in(self, inside: str) -> ExistingFiles:
+        if inside not in self._existing:
+            self._existing[inside] = ExistingFiles(self.folder.at(inside))
+        return self._existing[inside]
 
     def _exists(self, inside: str, name: str) -> bool:
+        """Whether a new file of this name would replace one. Raises if a folder has the name."""
         if isinstance(self.folder, LocalFolder):
-            if not os.path.lexists(path := self._there(posixpath.join(inside, name))):
+            if not os.path.lexists(path := self._full_path(posixpath.join(inside, name))):
                 return False
             if os.path.isdir(path) and not os.path.islink(path):
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
             return True
         if self._replaces_models:
-            return name in self._listed(inside).names
-        # Whoever may replace a file in a store need not be allowed to look.
+            return name in self._existing_in(inside).names
+        # Whoever may replace a file in a bucket need not be allowed to look.
         return self._replace or self.folder.at(inside).has(name)
 
-    def _hidden_by(self, inside: str, name: str) -> list[str]:
-        """What a delta may find today, and would not once a single file lies beside it."""
-        hidden, file = [], parse(name)
+    def _files_hidden_by(self, inside: str, name: str) -> list[str]:
+        """The files that a load or a delta would pass over once this file lies beside them."""
+        hidden, file = [], parse_name(name)
         if isinstance(self.folder, LocalFolder) and self.folder.at(inside).has(packed_name(name)):
             hidden.append(packed_name(name))
         if file and file.is_model and file.model.is_usual:
             with suppress(PermissionError):
-                hidden += [old.name for old in self._listed(inside).models.get(file.model, ())]
+                hidden += [old.name for old in self._existing_in(inside).models.get(file.model, ())]
         return hidden
 
-    def _plans(self, paths: Iterable[str], removed: Iterable[str]) -> dict[str, Plan]:
-        new, gone, plans = _by_folder(paths), _by_folder(removed), {}
+    def _plans(self, paths: Iterable[str], removed: Iterable[str]) -> dict[str, FolderPlan]:
+        """What these new files and removals would do to each subfolder as it is now."""
+        new, gone = _by_folder(paths), _by_folder(removed)
+        plans = {}
         for inside in sorted({*new, *gone}):
-            plan = plans[inside] = Plan(new[inside], keeps_names=self._writes_manifests)
+            plan = plans[inside] = FolderPlan(new[inside], keeps_names=self._writes_manifests)
             going = set(gone[inside]).difference(plan.new)
             plan.removed = [name for name in sorted(going) if self._exists(inside, name)]
             plan.replaced = [name for name in plan.new if self._exists(inside, name)] + plan.removed
             if self._replaces_models:
-                where, present = self.folder.at(inside).name or ".", self._listed(inside)
-                plan.add_models(where, present, self.kept[inside], self._any_format)
+                where, existing = self.folder.at(inside).name or ".", self._existing_in(inside)
+                plan.add_models(where, existing, self.kept[inside], self._any_format)
                 # A delta beside its source must not come between that and a base that needs it.
-                plan.hidden += self.kept[inside] if self._bases else ()
+                if self._bases:
+                    plan.hidden += self.kept[inside]
             elif not self._repacked:
-                added = set(plan.new).difference(plan.replaced)
-                plan.hidden = [old for name in added for old in self._hidden_by(inside, name)]
+                for name in set(plan.new).difference(plan.replaced):
+                    plan.hidden += self._files_hidden_by(inside, name)
         return plans
 
-    def _check(self, plans: Mapping[str, Plan]) -> dict[str, str]:
-        """Returns the keys of the files that go and have notes, by name."""
+    def _check(self, plans: Mapping[str, FolderPlan]) -> dict[str, str]:
+        """Raise if a file may not go. Returns the keys of those that go and have notes, by name."""
         replaced, hidden = [], []
         for inside, plan in plans.items():
             paths = (posixpath.join(inside, name) for name in dict.fromkeys(plan.replaced))
             replaced += [path for path in paths if path not in self._repacked]
             hidden += [posixpath.join(inside, name) for name in plan.hidden]
             for name in plan.replaced if isinstance(self.folder, LocalFolder) else ():
-                refuse_object(self._there(posixpath.join(inside, name)))
+                refuse_object(self._full_path(posixpath.join(inside, name)))
         if replaced and not self._replace:
-            raise exists(self._there(replaced[0]))
+            why = "it exists, and only --force replaces it"
+            raise FileExistsError(errno.EEXIST, why, self._full_path(replaced[0]))
         for path in replaced if self._bases else ():
-            if (name := registry.name_in(self.folder, path)) in self._base_names:
+            if (name := delta_notes.full_name(self.folder, path)) in self._base_names:
                 raise base_in_use(name, "the new delta")
         return check_replaceable(self.folder, replaced, hidden) if replaced or hidden else {}
 
@@ -247,6 +264,7 @@ class Transaction:
         self._check(self._plans(paths, removed))
 
     def _check_inputs(self) -> None:
+        """Raise if a source or a base has changed since it was read."""
         for path, version in self._versions.items():
             if version_of(path) != version:
                 raise HptioError(f"{path} changed while it was being read, so nothing is written")
@@ -257,22 +275,26 @@ class Transaction:
             raise HptioError(f"the base {base.path} changed while its delta was being written")
 
     def _note_deltas(self, staged: Callable[[str], str | None]) -> None:
-        """Keep the registry true. `staged` gives the local path of a new file, if it has one."""
+        """Write the notes for new deltas, and for the deltas of repacked files.
+
+        `staged` gives the local path of a new file, if it has one.
+        """
 
         def key_and_name(path: str) -> tuple[str, str]:
-            name = registry.name_in(self.folder, path)
-            return registry.key_at(staged(path) or name) or "", name
+            name = delta_notes.full_name(self.folder, path)
+            return delta_notes.key_at(staged(path) or name) or "", name
 
         try:
             for base in self._bases:
                 key, name = key_and_name(base.deltas[0])
-                registry.add_notes(base.key, [registry.Note(name, base.real, key)], self._durable)
+                delta_notes.add_notes(
+                    base.key, [delta_notes.Note(name, base.real, key)], self._durable
+                )
             for old, new in self._repacked.items():
-                if notes := registry.notes_on(registry.key_at(self._there(old))):
+                if notes := delta_notes.notes_on(delta_notes.key_at(self._full_path(old))):
                     key, name = key_and_name(new)
-                    registry.add_notes(
-                        key, [n for old in notes for n in old.for_base(name)], self._durable
-                    )
+                    moved = [each for note in notes for each in note.for_base(name)]
+                    delta_notes.add_notes(key, moved, self._durable)
         except OSError as error:
             warn(
                 f"this delta cannot be noted ({error}), so hptio protects its base only if they "
@@ -280,38 +302,44 @@ class Transaction:
             )
 
     @contextmanager
-    def _guarded(self, staged: Callable[[str], str | None]) -> Iterator[dict[str, Plan]]:
-        """Check everything once more, and keep it true while the files move inside."""
+    def _checked_plans(
+        self, staged: Callable[[str], str | None]
+    ) -> Iterator[dict[str, FolderPlan]]:
+        """Take the locks, and plan and check afresh. The files are moved inside this context."""
         self.lock()
-        self._present.clear()
+        self._existing.clear()
+        # What only adds files, and no deltas, cannot harm a base and needs no lock on the notes.
         is_addition = not (self._replaces_models or self._bases or self._removed)
         if is_addition and isinstance(self.folder, LocalFolder):
-            is_addition = not any(os.path.lexists(self._there(path)) for path in self._new)
-        with nullcontext() if is_addition else registry.registry_lock(self.folder):
-            keys = self._check(plans := self._plans(self._new, self._removed))
+            is_addition = not any(os.path.lexists(self._full_path(path)) for path in self._new)
+        with nullcontext() if is_addition else delta_notes.notes_lock(self.folder):
+            plans = self._plans(self._new, self._removed)
+            keys = self._check(plans)
             self._check_inputs()
             self._note_deltas(staged)
-            for name in (registry.name_in(self.folder, path) for path in self._repacked):
-                if registry.is_in_use() and (key := registry.key_at(name)):
+            for name in (delta_notes.full_name(self.folder, path) for path in self._repacked):
+                if delta_notes.has_any_notes() and (key := delta_notes.key_at(name)):
                     keys[name] = key
-            for inside, present in self._present.items():
-                if JOURNAL in present.names and isinstance(self.folder, RemoteFolder):
-                    # Its writer died before the head changed, and must not be taken for us.
+            for inside, existing in self._existing.items():
+                if JOURNAL in existing.names and isinstance(self.folder, RemoteFolder):
+                    # Its writer died before the entry file changed, and must not be taken for us.
                     self.folder.at(inside).remove(JOURNAL)
             yield plans
             for name, key in keys.items():
-                registry.forget(key, name)
+                delta_notes.forget(key, name)
 
-    def _manifests(self, plans: Mapping[str, Plan]) -> dict[str, dict[str, Digest]]:
+    def _manifests(self, plans: Mapping[str, FolderPlan]) -> dict[str, dict[str, Digest]]:
         """By subfolder, the manifests that must change. Their paths are relative to the root."""
-        written = (posixpath.join(i, n) for i, p in plans.items() for n in (*p.replaced, *p.new))
-        return updated_manifests(
-            self.folder, dict.fromkeys(written) | self.digests, self._writes_manifests
-        )
+        changes: dict[str, Digest | None] = {}
+        for inside, plan in plans.items():
+            for name in plan.replaced + plan.new:
+                changes[posixpath.join(inside, name)] = None
+        return updated_manifests(self.folder, changes | self.digests, self._writes_manifests)
 
-    def _stage_manifests(self, plans: dict[str, Plan]) -> None:
+    def _stage_manifests(self, plans: dict[str, FolderPlan]) -> None:
+        """Add the manifests that change to the plans."""
         for inside, entries in self._manifests(plans).items():
-            plan = plans.setdefault(inside, Plan([]))
+            plan = plans.setdefault(inside, FolderPlan([]))
             (plan.new if entries else plan.removed).append(PACK_MANIFEST)
             # The digest of a short secret gives it away.
             plain = [p for p, each in entries.items() if p in self.digests and not each.is_packed]
@@ -325,50 +353,64 @@ class Transaction:
         staging, is_done = self._staging, False
         while not is_done:
             is_new = isinstance(staging, LocalStaging) and not os.path.isdir(staging.folder)
-            with self._guarded(staging.path_of) as plans:
+            with self._checked_plans(staging.path_of) as plans:
                 self._stage_manifests(plans)
                 if is_new and isinstance(staging, LocalStaging):
-                    is_done = staging.become_folder(plans)  # Unless another has made it by now.
+                    # If another writer has made the folder by now, the next round plans again.
+                    is_done = staging.commit_as_new_folder(plans)
                 else:
                     staging.commit(plans, self._repacked.keys(), self._replace)
                     is_done = True
 
+
+class SingleFileTransaction(Transaction):
+    """A transaction of one file, which commits as soon as that file's sink closes.
+
+    It makes the same checks. But one rename is atomic by itself, so it needs no staging folder
+    and no journal.
+    """
+
+    def __init__(self, folder: WritableFolder, *, durable: bool, replace: bool) -> None:
+        super().__init__(folder, durable=durable, replace=replace, replaces_models=False)
+
     @contextmanager
-    def _committing_only(self, name: str, staged: str | None) -> Iterator[None]:
+    def new_file(
+        self, path: str, stamp: Stamp | None = None, limits: Collection[Access] = ()
+    ) -> Iterator[Sink]:
+        assert stamp is None
+        durable, replace = self._durable, self._replace
+        if isinstance(self.folder, LocalFolder):
+            dest, around = self._full_path(path), partial(self._committing, path)
+            file = publish(dest, durable=durable, replace=replace, limits=limits, around=around)
+            with file as sink:
+                yield sink
+        else:
+            with ExitStack() as stack, self.folder.new_file(path, durable, replace) as sink:
+                yield sink
+                stack.enter_context(self._committing(path, None))
+
+    @contextmanager
+    def _committing(self, name: str, staged: str | None) -> Iterator[None]:
+        """Hold the locks and make the checks, around the rename or the end of the upload."""
         self._new[name] = None
-        with self._stack, self._guarded(lambda _: staged) as plans:
+        with self._stack, self._checked_plans(lambda _: staged) as plans:
             # A manifest that says less is still true, so it changes first.
             for entries in self._manifests(plans).values():
                 with self.folder.new_file(PACK_MANIFEST, self._durable) as sink:
                     sink.write(encode_manifest(entries, ""))
             yield
 
-    @contextmanager
-    def _uploading_only(self, name: str) -> Iterator[Sink]:
-        upload = self.folder.new_file(name, self._durable, self._replace)
-        with ExitStack() as stack, upload as sink:
-            yield sink
-            stack.enter_context(self._committing_only(name, None))
-
-    def only_file(self, name: str, limits: Collection[Access] = ()) -> AbstractContextManager[Sink]:
-        """The sink of the transaction's one file, which needs no staging and leaves no litter."""
-        if not isinstance(self.folder, LocalFolder):
-            return self._uploading_only(name)
-        path, around = self._there(name), partial(self._committing_only, name)
-        return publish(
-            path, durable=self._durable, replace=self._replace, limits=limits, around=around
-        )
-
 
 def remove_folder(path: str) -> None:
-    """Remove a local tree at one stroke, unless one of its files is needed or write-protected."""
+    """Remove a local tree atomically, unless one of its files is needed or write-protected."""
     folder = LocalFolder(path)
     with ExitStack() as own_lock, ExitStack() as other_lock:
         own_lock.enter_context(folder_lock(path))
-        other_lock.enter_context(registry.registry_lock(folder))
+        other_lock.enter_context(delta_notes.notes_lock(folder))
         check_replaceable(folder, folder.walk())
         if not platform.MOVES_OPEN_FILES:  # Whoever takes the lock now makes the rename fail.
             own_lock.close()
         # Under this name, what a kill leaves of it is swept up by a later save.
-        platform.rename(path, aside := temporaries.new_name(os.path.dirname(path)))
+        aside = temporaries.new_name(os.path.dirname(path))
+        platform.rename(path, aside)
     temporaries.discard(aside)

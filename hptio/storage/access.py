@@ -1,7 +1,8 @@
-"""Who may use a local file, and whether somebody is writing to it."""
+"""A local file's permissions and times, and whether it is being written or has changed."""
 
 import os
 import stat
+import time
 from collections.abc import Hashable
 from contextlib import suppress
 from typing import NamedTuple
@@ -21,26 +22,27 @@ class Access(NamedTuple):
 
     @classmethod
     def of(cls, path: str) -> "Access":
-        if (stored := stored_at(path)) and (stamp := object_reader().stamp_of(stored)):
+        """Read the access of a file or folder. A stored file has that of its original."""
+        stored = stored_at(path)
+        if stored and (stamp := object_reader().stamp_of(stored)):
             access: Access = stamp.access
             return access
-        status, attributes = (
-            (status_of(path), {}) if stored else (os.stat(path), platform.attributes_of(path))
-        )
+        status = status_of(path) if stored else os.stat(path)
+        attributes = {} if stored else platform.attributes_of(path)
         bits = 0o3777 if stat.S_ISDIR(status.st_mode) else 0o777
         return cls(status.st_mode & bits, status.st_uid, status.st_gid, attributes)
 
-    def give(self, path: str) -> None:
-        """Apply it to a new file. Where the group or the ACL is refused, the mode is narrowed.
+    def apply(self, path: str) -> None:
+        """Give a new file this access. Where the group or the ACL is refused, narrow the mode.
 
-        File systems without owners, modes or attributes refuse with all sorts of numbers.
+        Any `OSError` counts as a refusal, since file systems differ in the number that they give.
         """
         mode, status = self.mode, os.stat(path)
         if status.st_gid != self.gid:
             try:
                 platform.set_owner(path, -1, self.gid)
             except OSError:
-                mode &= 0o707 | (mode & 0o7) << 3
+                mode &= 0o707 | (mode & 0o7) << 3  # The wrong group gets no more than anyone.
         if platform.ACL not in self.attributes:
             platform.drop_inherited_acl(path)
         for name, value in self.attributes.items():
@@ -54,23 +56,47 @@ class Access(NamedTuple):
             with suppress(OSError):
                 platform.set_owner(path, self.uid, -1)
 
-    def limit(self, path: str) -> None:
-        """Keep what was made from this file or folder from those who cannot read this."""
+    def restrict(self, path: str) -> None:
+        """Make `path` unreadable to those who cannot read the file that has this access."""
         status = os.stat(path)
         public = 0o055 if stat.S_ISDIR(status.st_mode) else 0o044
         if self.mode & public != public or platform.ACL in self.attributes:
             acl = {name: value for name, value in self.attributes.items() if name == platform.ACL}
-            Access(status.st_mode & (self.mode | 0o2700) & 0o2777, -1, self.gid, acl).give(path)
+            Access(status.st_mode & (self.mode | 0o2700) & 0o2777, -1, self.gid, acl).apply(path)
+
+
+class Stamp(NamedTuple):
+    """The access and the modification time that a file or folder is to have."""
+
+    access: Access
+    mtime: int
+
+    @classmethod
+    def of(cls, path: str) -> "Stamp":
+        return cls(Access.of(path), status_of(path).st_mtime_ns)
+
+    def for_copy(self) -> "Stamp":
+        """The same stamp without its owner, since a copy belongs to whoever makes it."""
+        return self._replace(access=self.access._replace(uid=-1))
+
+    def set_time(self, path: str) -> None:
+        with suppress(OSError):  # Some file systems keep no time, which is no reason to fail.
+            os.utime(path, ns=(time.time_ns(), self.mtime))
+
+    def apply(self, path: str) -> None:
+        self.set_time(path)
+        self.access.apply(path)
 
 
 def access_if_any(path: str) -> Access | None:
+    """The access of a file or folder, or None if it is absent or cannot be examined."""
     with suppress(OSError):
         return Access.of(path)
     return None
 
 
 def is_write_protected(path: str) -> bool:
-    """Whether `open(path, "w")` would be refused. A link is replaced, never its target."""
+    """Whether a file is read-only. A link never is: it is replaced, not written through."""
     if platform.may_write(path):
         return False
     return os.path.isfile(path) and not os.path.islink(path)

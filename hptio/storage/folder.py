@@ -1,61 +1,108 @@
-"""Places that hold files side by side: weights, their shards and `config.json`."""
+"""Folders on a local disk or at a URL, behind one interface. The Hub's are in `hub`."""
 
 from __future__ import annotations
 
 import errno
 import os
 import posixpath
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from hptio.storage import platform
-from hptio.storage.abc import Folder, WritableFolder
-from hptio.storage.hub import is_repo_url, on_hub
 from hptio.storage.listing import leads_to_folder, scan
-from hptio.storage.names import JOURNAL, content_of
-from hptio.storage.publish.file import Sink, publish
-from hptio.storage.publish.folder import make_folders
-from hptio.storage.publish.journal import settle
-from hptio.storage.source import BytesSource, Source, open_path, open_stream
-from hptio.storage.stored import Stored, is_file, is_folder, stored_at
-from hptio.storage.urls import as_path, is_url
+from hptio.storage.names import JOURNAL, safe_paths
+from hptio.storage.publish.file import publish
+from hptio.storage.publish.folder import finish_pending_commit, make_folders
+from hptio.storage.publish.sinks import Sink
+from hptio.storage.source import Source, open_path
+from hptio.storage.stored import Stored, is_file, stored_at
+
+
+class Folder(ABC):
+    """Files that lie side by side, such as weights, their shards and `config.json`."""
+
+    #: Its path or URL.
+    name: str
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The files directly inside. On a server without a listing, those with the usual names."""
+
+    @abstractmethod
+    def walk(self, complete: bool = False) -> list[str]:
+        """The sorted relative paths of the files at any depth, without version control's and ours.
+
+        A web server has no listing, and gives only the usual names. With `complete`, any other
+        reason to leave a file out is an error.
+        """
+
+    @abstractmethod
+    def has(self, name: str) -> bool:
+        """Whether there is a file of this name. Nothing is downloaded or listed."""
+
+    @abstractmethod
+    def open(self, name: str) -> Source:
+        """Open a file, or raise `FileNotFoundError`."""
+
+    def stored(self, name: str) -> Stored | None:
+        """The object that a file stands for, if the file is a link into a store."""
+        return None
+
+    def at(self, relative: str) -> Folder:
+        """Another folder of the same file system. `relative` is never taken for a URL."""
+        raise FileNotFoundError(errno.ENOENT, f"{relative!r} cannot be reached from it", self.name)
+
+
+class WritableFolder(Folder):
+    """A folder in which single files can be written and removed."""
+
+    @abstractmethod
+    def at(self, relative: str) -> WritableFolder: ...
+
+    @abstractmethod
+    def create(self, durable: bool) -> None:
+        """Make the folder and its parents, unless they exist."""
+
+    @abstractmethod
+    def new_file(
+        self, name: str, durable: bool, replace: bool = True
+    ) -> AbstractContextManager[Sink]:
+        """A sink whose content takes the place of the file on a clean exit.
+
+        Without `replace`, a file that is there by then stays, and raises `FileExistsError`.
+        """
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Remove a file. One that is gone already is no error."""
+
 
 if TYPE_CHECKING:
-    from hptio.storage.remote import Store
-
-__all__ = [
-    "FileIn",
-    "Folder",
-    "LocalFolder",
-    "Location",
-    "RemoteFolder",
-    "Src",
-    "StorageOptions",
-    "WritableFolder",
-    "folder_at",
-    "locate",
-    "writable_folder",
-]
+    from hptio.storage.remote import Backend
 
 
 class FileIn(NamedTuple):
-    """A file at any depth of a folder that has been found already, or with no path that folder."""
+    """A file at any depth of a `Folder`, or with an empty path that folder itself."""
 
     folder: Folder
     path: str
 
 
+#: Whatever can be read from.
 Src: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | FileIn
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 
 class LocalFolder(WritableFolder):
+    """A folder on a local disk. Listing it first finishes a commit that was interrupted."""
+
     def __init__(self, path: str) -> None:
         self.name = path
 
     def path(self, relative: str) -> str:
-        """Of an entry at any depth. A file may have named it, so it is no drive or device."""
+        """The local path of an entry at any depth. The name of a drive or a device is refused."""
         if fault := platform.name_fault(relative):
             raise FileNotFoundError(
                 errno.ENOENT, f"{relative!r:.200} is not there: {fault}", self.name
@@ -63,7 +110,7 @@ class LocalFolder(WritableFolder):
         return platform.join(self.name, relative)
 
     def names(self) -> list[str]:
-        settle(self.name)
+        finish_pending_commit(self.name)
         with os.scandir(self.name or ".") as entries:
             return sorted(entry.name for entry in entries if not leads_to_folder(entry))
 
@@ -96,107 +143,58 @@ class LocalFolder(WritableFolder):
 
 
 class RemoteFolder(WritableFolder):
-    def __init__(self, store: Store, path: str) -> None:
-        self.store, self.path, self.name = store, path, store.name(path)
+    """A folder, or a prefix of keys, at one of fsspec's URLs."""
+
+    def __init__(self, backend: Backend, path: str) -> None:
+        self.backend, self.path, self.name = backend, path, backend.name(path)
+
+    def key(self, relative: str) -> str:
+        """The backend's path for an entry at any depth."""
+        return self.backend.join(self.path, relative)
 
     def names(self) -> list[str]:
-        names = self.store.names(self.path)
-        return self.store.names(self.path) if self._settle(names) else names
+        names = self.backend.names(self.path)
+        return self.backend.names(self.path) if self._finish_commits(names) else names
 
     def walk(self, complete: bool = False) -> list[str]:
-        paths = self.store.walk(self.path)
-        paths = self.store.walk(self.path) if self._settle(paths) else paths
-        return content_of(self.name, paths, complete)
+        paths = self.backend.walk(self.path)
+        if self._finish_commits(paths):
+            paths = self.backend.walk(self.path)
+        return safe_paths(self.name, paths, complete)
 
-    def _settle(self, paths: list[str]) -> bool:
-        """Finish the interrupted writes that a listing shows. Returns whether there were any."""
-        from hptio.storage.remote.publishing import resume
+    def _finish_commits(self, paths: list[str]) -> bool:
+        """Finish the interrupted commits that a listing shows. Returns whether there were any."""
+        from hptio.storage.remote.publishing import finish_remote_commit
 
-        found = [inside for inside, name in map(posixpath.split, paths) if name == JOURNAL]
-        return sum(resume(self.store, self.store.join(self.path, each)) for each in found) > 0
+        folders = [inside for inside, name in map(posixpath.split, paths) if name == JOURNAL]
+        finished = [finish_remote_commit(self.backend, self.key(each)) for each in folders]
+        return any(finished)
 
     def has(self, name: str) -> bool:
-        return self.store.has(self.store.join(self.path, name))
+        return self.backend.has(self.key(name))
 
     def open(self, name: str) -> Source:
-        return self.store.open(self.store.join(self.path, name))
+        return self.backend.open(self.key(name))
 
     def at(self, relative: str) -> RemoteFolder:
-        return RemoteFolder(self.store, self.store.join(self.path, relative)) if relative else self
+        return RemoteFolder(self.backend, self.key(relative)) if relative else self
 
     def create(self, durable: bool) -> None:
-        self.store.make_folder(self.path)
+        self.backend.make_folder(self.path)
 
     def new_file(
         self, name: str, durable: bool, replace: bool = True
     ) -> AbstractContextManager[Sink]:
         from hptio.storage.remote.publishing import upload
 
-        return upload(self.store, self.store.join(self.path, name), replace=replace)
+        return upload(self.backend, self.key(name), replace=replace)
 
     def remove(self, name: str) -> None:
-        self.store.remove(self.store.join(self.path, name))
+        self.backend.remove(self.key(name))
 
 
 class Location(NamedTuple):
-    """A file, a folder, or a file and the folder that it was named in."""
+    """An open file with the folder that it lies in, or only one of the two."""
 
     source: Source | None
     folder: Folder | None
-
-
-def folder_at(src: Src, storage_options: StorageOptions = None) -> Folder | None:
-    """None if `src` names no folder. No file is opened."""
-    if not isinstance(src, str | os.PathLike):
-        return None
-    path = as_path(src)
-    if is_repo_url(path):
-        folder, file = on_hub(path, storage_options)
-        return None if file else folder
-    if is_url(path):
-        from hptio.storage.remote import HttpStore, store_at
-
-        store, path = store_at(path, storage_options)
-        if isinstance(store, HttpStore) and not path.endswith("/"):
-            return None
-        with suppress(PermissionError):
-            return RemoteFolder(store, path) if store.kind(path) == "directory" else None
-        return None
-    return LocalFolder(path) if is_folder(path) else None
-
-
-def locate(src: Src, storage_options: StorageOptions = None) -> Location:
-    if isinstance(src, FileIn):
-        inside, name = posixpath.split(src.path)
-        home = src.folder.at(inside)
-        return Location(home.open(name) if name else None, home)
-    if isinstance(src, bytes | bytearray | memoryview):
-        return Location(BytesSource(src), None)
-    if not isinstance(src, str | os.PathLike):
-        return Location(open_stream(src), None)
-    path = as_path(src)
-    if is_repo_url(path):
-        folder, file = on_hub(path, storage_options)
-        return Location(folder.open(file) if file else None, folder)
-    if is_url(path):
-        from hptio.storage.remote import store_at
-
-        store, path = store_at(path, storage_options)
-        with suppress(IsADirectoryError):
-            return Location(store.open(path), RemoteFolder(store, posixpath.dirname(path)))
-        return Location(None, RemoteFolder(store, path))
-    if not (stored := stored_at(path)) and os.path.isdir(path):
-        return Location(None, LocalFolder(path))
-    if stored and not stored.link:  # Nothing lies beside it in a store's view.
-        return Location(open_path(path), None)
-    settle(parent := os.path.dirname(path))
-    # Links are left unresolved: in a Hub cache, the siblings lie beside the link.
-    return Location(open_path(path), LocalFolder(parent))
-
-
-def writable_folder(path: str, options: StorageOptions) -> WritableFolder:
-    if not is_url(path):
-        return LocalFolder(path)
-    from hptio.storage.remote import store_at
-
-    return RemoteFolder(*store_at(path, options))

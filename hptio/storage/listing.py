@@ -1,4 +1,4 @@
-"""What a local folder holds, at any depth."""
+"""Listing a local tree, and following its symbolic links."""
 
 import os
 import posixpath
@@ -11,7 +11,7 @@ from hptio.errors import FormatError
 from hptio.storage import platform
 from hptio.storage.access import version_of
 from hptio.storage.names import is_internal, is_version_control
-from hptio.storage.publish.journal import settle
+from hptio.storage.publish.folder import finish_pending_commit
 from hptio.storage.stored import MOST_LINKS, exists, is_file, is_folder, is_store, real_path
 from hptio.storage.urls import is_url
 
@@ -32,14 +32,14 @@ class Link(NamedTuple):
 
 
 def real_name(path: str) -> str:
-    """One spelling for an entry of a folder. If the entry is a link, that is not followed."""
+    """A path with its folder resolved. If the entry itself is a link, that is not followed."""
+    if is_url(path):
+        return path
     folder, name = os.path.split(path)
-    return (
-        path if is_url(path) else platform.entry_name(platform.join(platform.resolve(folder), name))
-    )
+    return platform.entry_name(platform.join(platform.resolve(folder), name))
 
 
-def names_used(path: str) -> list[str]:
+def link_chain(path: str) -> list[str]:
     """The entries that a path leads through: each link, and last the file itself."""
     names, end = [real_name(path)], real_path(path)
     while (last := names[-1]) != end and os.path.islink(last) and len(names) < MOST_LINKS:
@@ -49,7 +49,7 @@ def names_used(path: str) -> list[str]:
 
 def lies_in(path: str, folder: str) -> bool:
     """Whether a real path is that of the folder, or lies below it."""
-    return not _leaves(platform.relative(path, folder) or "..")
+    return not _leads_out(platform.relative(path, folder) or "..")
 
 
 def leads_to_folder(entry: os.DirEntry[str]) -> bool:
@@ -60,17 +60,17 @@ def leads_to_file(entry: os.DirEntry[str]) -> bool:
     return is_file(entry) if entry.is_symlink() else entry.is_file()
 
 
-def _leaves(relative: str) -> bool:
+def _leads_out(relative: str) -> bool:
     return relative.split("/")[0] == ".."
 
 
 @dataclass
 class Listing:
-    """Paths are relative to `root`, and a folder comes before what it holds."""
+    """The entries of a tree. Paths are relative to `root`, and a folder precedes its content."""
 
     root: str
     files: list[str] = field(default_factory=list)
-    #: With "" for the root.
+    #: The root is among them, as "".
     folders: list[str] = field(default_factory=list)
     links: dict[str, Link] = field(default_factory=dict)
     #: Pipes, sockets, devices and stores.
@@ -87,43 +87,50 @@ class Listing:
     def _link(self, relative: str) -> Link:
         text, here = platform.slashed(os.readlink(self.path(relative))), posixpath.dirname(relative)
         real = os.path.normpath(real_name(platform.join(self.path(here), text)))
-        if _leaves(target := self._relative(real)):
+        if _leads_out(target := self._relative(real)):
             return Link(text, text if os.path.isabs(text) else real, None)
-        strays = os.path.isabs(text) or _leaves(posixpath.normpath(posixpath.join(here, text)))
-        return Link(text, posixpath.relpath(target, here or ".") if strays else text, target)
+        if os.path.isabs(text) or _leads_out(posixpath.normpath(posixpath.join(here, text))):
+            return Link(text, posixpath.relpath(target, here or "."), target)
+        return Link(text, text, target)
 
     def _is_followed(self, relative: str, follows: Follows, above: tuple[str, ...]) -> bool:
+        """Whether a link counts as its target. `above` has the real folders on the way to it."""
         real = real_path(path := self.path(relative))
-        is_inside = real != real_name(path) and not _leaves(self._relative(real))
+        is_inside = real != real_name(path) and not _leads_out(self._relative(real))
         return exists(path) and real not in above and follows(path, is_inside)
 
-    def _entries(self, inside: str) -> list[os.DirEntry[str]]:
-        """Those of a folder. Their `versions` are from a moment at which it had just these."""
+    def _stable_entries(self, inside: str) -> list[os.DirEntry[str]]:
+        """List a folder and note its `versions`, until two listings in a row agree."""
         names = None
         for _ in range(_MOST_LISTINGS):
-            settle(self.path(inside))
+            finish_pending_commit(self.path(inside))
             with os.scandir(self.path(inside)) as found:
                 entries = [entry for entry in found if not is_internal(entry.name)]
-            if names == (names := {entry.name for entry in entries}):
+            before, names = names, {entry.name for entry in entries}
+            if names == before:
                 break
             for path in (posixpath.join(inside, name) for name in names):
                 with suppress(OSError):  # Such as a link to itself.
                     self.versions[path] = version_of(self.path(path))
         return sorted(entries, key=lambda entry: entry.name)
 
-    def _add(self, inside: str, follows: Follows, whole: bool, above: tuple[str, ...]) -> None:
+    def _add(
+        self, inside: str, follows: Follows, with_version_control: bool, above: tuple[str, ...]
+    ) -> None:
         self.folders.append(inside)
         above = (*above, platform.resolve(self.path(inside)))
-        for entry in self._entries(inside):
-            if is_version_control(entry.name) and not whole:
+        for entry in self._stable_entries(inside):
+            if is_version_control(entry.name) and not with_version_control:
                 continue
             relative = posixpath.join(inside, entry.name)
             if entry.is_symlink() and not self._is_followed(relative, follows, above):
                 self.links[relative] = self._link(relative)
             elif leads_to_folder(entry) and not is_store(entry.path):
-                self._add(relative, follows, whole, above)
+                self._add(relative, follows, with_version_control, above)
+            elif leads_to_file(entry):
+                self.files.append(relative)
             else:
-                (self.files if leads_to_file(entry) else self.special).append(relative)
+                self.special.append(relative)
 
 
 def scan(root: str, follows: Follows, *, with_version_control: bool = False) -> Listing:

@@ -1,4 +1,4 @@
-"""Names to look for where there is no listing, and names to pass over where there is one."""
+"""The names of hptio's hidden files, and the names to try on a server that has no listing."""
 
 import os
 import zlib
@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from hptio.errors import FormatError
 
 
-def forms_of(weights: str) -> tuple[str, ...]:
-    """One file, that file packed, and an index of shards."""
+def _forms_of(weights: str) -> tuple[str, ...]:
+    """The names of a weights file, of its packed form, and of its index of shards."""
     packed = () if weights.endswith(".hpt") else (f"{weights}.hpt",)
     return weights, *packed, f"{weights}.index.json"
 
@@ -18,7 +18,7 @@ _USUAL_FILES = (
     *(f"adapter_model.{suffix}" for suffix in ("hpt", "safetensors", "bin")),
     *(f"diffusion_pytorch_model.{suffix}" for suffix in ("hpt", "safetensors", "bin")),
 )
-USUAL_WEIGHTS = (*(form for name in _USUAL_FILES for form in forms_of(name)), "ranks.manifest")
+USUAL_WEIGHTS = (*(form for name in _USUAL_FILES for form in _forms_of(name)), "ranks.manifest")
 USUAL_COMPANIONS = (
     *("config.json", "adapter_config.json", "generation_config.json", "preprocessor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tokenizer.model"),
@@ -26,21 +26,22 @@ USUAL_COMPANIONS = (
 )
 
 
-#: Where a write that has been committed, but not finished, keeps what is left to do.
+#: Holds the remaining steps of a write that has been committed but not finished.
 JOURNAL = ".hptio-commit"
 
 
 def host_mark(host: str) -> str:
+    """Eight hex digits that stand for a host in the names of its temporaries."""
     return f"{zlib.crc32(os.fsencode(host)):08x}"
 
 
 def temporary_name(host: str) -> str:
-    """A new name that a sweep knows for a temporary of that machine."""
+    """A new name for a temporary, from which a sweep can tell the host that made it."""
     return f".hptio-{host_mark(host)}{os.urandom(8).hex()}.tmp"
 
 
 def is_internal(name: str) -> bool:
-    """Whether an entry is one of hptio's temporaries, locks, pins or journals."""
+    """Whether an entry is one of hptio's temporaries, locks, markers or journals."""
     return name.startswith(".hptio-")
 
 
@@ -52,19 +53,20 @@ def is_ignored(name: str) -> bool:
     return is_internal(name) or is_version_control(name)
 
 
-def content_of(folder: str, listed: Iterable[str], complete: bool = False) -> list[str]:
-    """The paths of a server's listing, sorted, that are safe to join to another folder.
+def safe_paths(folder: str, listed: Iterable[str], complete: bool = False) -> list[str]:
+    """Sort a server's listing, and keep the paths that are safe to join to another folder.
 
-    Any other is left out, or is an error if the result has to be `complete`.
+    An unsafe path is an error if the result has to be `complete`. Ignored names are left out.
     """
     paths = []
     for path in sorted(set(listed)):
         parts = path.split("/")
-        if not ({"", ".", ".."} & set(parts) or "\0" in path):
-            paths += [] if any(map(is_ignored, parts)) else [path]
-        elif complete:
-            raise FormatError(
-                f"{folder} lists {path!r}, which is no plain relative path and cannot be copied; "
-                "rename it, or name the model's own file"
-            )
+        if {"", ".", ".."} & set(parts) or "\0" in path:
+            if complete:
+                raise FormatError(
+                    f"{folder} lists {path!r}, which is not a plain relative path and cannot be "
+                    "copied; rename it, or name the model's own file"
+                )
+        elif not any(map(is_ignored, parts)):
+            paths.append(path)
     return paths

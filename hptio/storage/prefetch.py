@@ -1,4 +1,4 @@
-"""Remote ranges that are about to be read: joined into large requests, and fetched early.
+"""Prefetching: remote ranges that are about to be read are joined and requested early.
 
 A plan is only advice. A read that it does not list is fetched by itself, with the same result.
 """
@@ -23,35 +23,41 @@ R = TypeVar("R")
 
 #: No request is larger, or crosses a multiple of this.
 BLOCK_BYTES = 8 << 20
-#: As many as botocore keeps connections.
+#: How many requests run at once. botocore keeps as many connections.
 IN_FLIGHT = 10
+# Ranges that lie further apart are not joined.
 _MOST_GAP = 16 << 10
 # Ranges are joined only if they are read this close together, so that no block is kept for long.
 _GROUP_BYTES = 8 * BLOCK_BYTES
 _MOST_HELD = 2 * IN_FLIGHT * BLOCK_BYTES
 
 
-class Remote(Protocol):
+class SlowSource(Protocol):
     """A source in which each request takes long."""
 
-    plans: list["Plan"]
+    plans: list["PrefetchPlan"]
 
     def fetch(self, start: int, out: memoryview) -> memoryview:
         """Fill `out` by one request, and return it."""
 
 
 class Extent(NamedTuple):
-    source: Remote
+    """A range of a remote file."""
+
+    source: SlowSource
     offset: int
     size: int
 
 
-#: While there are none, nobody need spend time on a plan.
-OPEN_SOURCES: weakref.WeakSet[Remote] = weakref.WeakSet()
+#: The remote files that are open. While there are none, nobody need spend time on a plan.
+OPEN_SOURCES: weakref.WeakSet[SlowSource] = weakref.WeakSet()
 
 
 def in_background(call: Callable[[], R]) -> Future[R]:
-    """A thread costs little beside a request. A pool would outlive the call, and not a `fork`."""
+    """Run a call on a thread of its own.
+
+    A thread costs little beside a request. A pool would outlive the call, and break at a `fork`.
+    """
     future: Future[R] = Future()
     run = partial(fulfil, future, call)
     try:
@@ -64,23 +70,25 @@ def in_background(call: Callable[[], R]) -> Future[R]:
 
 @dataclass(eq=False)
 class _Block:
-    """One request."""
+    """The range that one request fetches."""
 
-    source: Remote
+    source: SlowSource
     start: int
     stop: int
     #: Its place in the order of reading.
-    turn: int
-    #: A byte counts as often as it is to be read.
+    position: int
+    #: How many bytes are yet to be read. A byte counts as often as it is to be read.
     unread: int
+    #: The stretches between the joined extents, which nobody has asked for.
     gaps: list[tuple[int, int]] = field(default_factory=list)
 
-    def count(self, start: int, stop: int) -> None:
+    def mark_read(self, start: int, stop: int) -> None:
         gaps = self.gaps[bisect_left(self.gaps, (start,)) : bisect_left(self.gaps, (stop,))]
         self.unread -= stop - start - sum(min(end, stop) - begin for begin, end in gaps)
 
 
 def _groups(extents: Iterable[Extent]) -> Iterator[list[_Block]]:
+    """Cut extents into blocks, and gather those that are read at about the same time."""
     group: list[_Block] = []
     held = 0
     for source, start, size in extents:
@@ -99,11 +107,13 @@ def _groups(extents: Iterable[Extent]) -> Iterator[list[_Block]]:
     yield group
 
 
-def _page(source: Remote, offset: int) -> tuple[int, int]:
+def _page(source: SlowSource, offset: int) -> tuple[int, int]:
+    """Which `BLOCK_BYTES` of which source an offset lies in."""
     return id(source), offset // BLOCK_BYTES
 
 
 def _joined(group: list[_Block]) -> list[_Block]:
+    """Join the blocks that lie close together in one page, and keep the order of reading."""
     blocks: list[_Block] = []
     for block in sorted(group, key=lambda block: (id(block.source), block.start)):
         last = blocks[-1] if blocks else None
@@ -116,31 +126,31 @@ def _joined(group: list[_Block]) -> list[_Block]:
             continue
         if block.start > last.stop:
             last.gaps.append((last.stop, block.start))
-        last.stop, last.turn = max(last.stop, block.stop), min(last.turn, block.turn)
+        last.stop, last.position = max(last.stop, block.stop), min(last.position, block.position)
         last.unread += block.unread
-    return sorted(blocks, key=lambda block: block.turn)
+    return sorted(blocks, key=lambda block: block.position)
 
 
-class Plan:
-    """Extents in the order of reading. It starts with the first read, and ends with the last."""
+class PrefetchPlan:
+    """Fetches extents ahead of their reads, from the first read until the last."""
 
     def __init__(self, extents: Iterable[Extent]) -> None:
         self._lock = threading.Lock()
         self._blocks = [block for group in _groups(extents) for block in _joined(group)]
         self._pages: dict[tuple[int, int], list[_Block]] = defaultdict(list)
-        for turn, block in enumerate(self._blocks):
-            block.turn = turn
+        for position, block in enumerate(self._blocks):
+            block.position = position
             self._pages[_page(block.source, block.start)].append(block)
         self._remaining = set(self._blocks)
         self._requests: dict[_Block, Future[memoryview]] = {}
         self._held = 0
-        self._spare: list[memoryview] = []
+        self._free_buffers: list[memoryview] = []
         self._sources = {block.source for block in self._blocks}
         for source in self._sources:
             source.plans.append(self)
 
-    def take(self, source: Remote, offset: int, size: int) -> memoryview | None:
-        """The start of a range, if the plan lists it."""
+    def take(self, source: SlowSource, offset: int, size: int) -> memoryview | None:
+        """Wait for the first bytes of a range, and give them. None if the plan does not list it."""
         with self._lock:
             page = self._pages.get(_page(source, offset), ())
             block = next((each for each in page if each.start <= offset < each.stop), None)
@@ -148,7 +158,7 @@ class Plan:
                 return None
             request = self._request(block)
             stop = min(offset + size, block.stop)
-            block.count(offset, stop)
+            block.mark_read(offset, stop)
             if block.unread <= 0:
                 self._drop(block)
         try:
@@ -164,28 +174,29 @@ class Plan:
                 self.close()
 
     def _request(self, wanted: _Block) -> Future[memoryview]:
-        ahead = self._blocks[wanted.turn : wanted.turn + IN_FLIGHT]
+        """Start the requests for a block and for those that follow it, and give the first."""
+        ahead = self._blocks[wanted.position : wanted.position + IN_FLIGHT]
         for block in ahead:
             if block in self._remaining and block not in self._requests:
-                fetch = partial(block.source.fetch, block.start, self._room(block))
+                fetch = partial(block.source.fetch, block.start, self._buffer_for(block))
                 self._requests[block] = in_background(fetch)
                 self._held += block.stop - block.start
                 self._trim(ahead)
         return self._requests[wanted]
 
-    def _room(self, block: _Block) -> memoryview:
+    def _buffer_for(self, block: _Block) -> memoryview:
         """Memory for a request. A full block's is used again once no reader has a view of it."""
         import ctypes
 
         if (size := block.stop - block.start) < BLOCK_BYTES:
             return allocate([size])[0]
-        memory = self._spare.pop() if self._spare else allocate([size])[0]
+        memory = self._free_buffers.pop() if self._free_buffers else allocate([size])[0]
         lent = (ctypes.c_ubyte * size).from_buffer(memory)
-        weakref.finalize(lent, self._spare.append, memory)
+        weakref.finalize(lent, self._free_buffers.append, memory)
         return memoryview(lent).cast("B")
 
     def _trim(self, kept: list[_Block]) -> None:
-        """Bounds the memory of a reader that skips what it announced."""
+        """Drop the oldest blocks, to bound the memory of a reader that skips what it announced."""
         while self._held > _MOST_HELD:
             self._drop(next(block for block in self._requests if block not in kept))
 
@@ -199,7 +210,7 @@ class Plan:
         with self._lock:
             self._pages.clear()
             self._requests.clear()
-            self._spare = []
+            self._free_buffers = []
             for source in self._sources:
                 with suppress(ValueError):
                     source.plans.remove(self)

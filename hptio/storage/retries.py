@@ -1,4 +1,4 @@
-"""Asking a server again, when it is busy or its connection drops."""
+"""Retrying a request when the server is busy or the connection drops."""
 
 import random
 import re
@@ -14,7 +14,7 @@ R = TypeVar("R")
 
 #: The pauses between attempts, in seconds.
 PAUSES = (0.25, 0.5, 1, 2, 4, 8)
-#: Rate limits are counted over as much as five minutes.
+#: The longest wait that a server may ask for. Rate limits are counted over up to five minutes.
 MOST_SECONDS = 300
 
 
@@ -31,8 +31,8 @@ def _quota_reset(field: str) -> float:
     return max((float(each.get("t", 0)) for each in quotas if each.get("r") == "0"), default=0)
 
 
-def asked_pause(status: int, headers: Any) -> float | None:
-    """The seconds that an answer asks us to wait, or None if asking again would be in vain."""
+def retry_delay(status: int, headers: Any) -> float | None:
+    """The seconds that an HTTP response asks us to wait, or None if a retry cannot help."""
     if status not in (408, 429) and (status < 500 or status in (501, 505)):
         return None
     after = headers.get("Retry-After", "").strip()
@@ -46,7 +46,10 @@ def asked_pause(status: int, headers: Any) -> float | None:
 
 
 def retried(call: Callable[[], R], pause_after: Callable[[Exception], float | None]) -> R:
-    """`pause_after` gives the least wait after a failure, or None if the failure is final."""
+    """Call a function until it succeeds, with growing pauses, and return its result.
+
+    `pause_after` gives the least wait after an exception, or None if the failure is final.
+    """
     for pause in PAUSES:
         try:
             return call()

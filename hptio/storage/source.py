@@ -1,42 +1,76 @@
-"""Sources of byte ranges. Each is safe to read from several threads."""
+"""Sources of byte ranges, and their digests. Each source is safe to read from several threads."""
 
 import errno
 import io
 import os
+import stat
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
-from contextlib import suppress
-from typing import IO, Any
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import closing, suppress
+from typing import IO, Any, Self
 
 from hptio.errors import CorruptError
 from hptio.runtime.scratch import Scratch
 from hptio.storage import platform
-from hptio.storage.descriptors import Descriptor, SelfClosingFile, is_spare
 from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.prefetch import Extent
 from hptio.storage.stored import object_reader, stored_at
 
+_BLOCK_BYTES = 1 << 20
+_SAMPLE_BYTES, _SAMPLES = 4096, 8
+
+
+class SelfClosingFile(io.FileIO):
+    """A file that closes without a warning when its last reference goes."""
+
+    # Not a Python function, which would swallow a Ctrl-C that came while it ran.
+    __del__ = io.FileIO.close
+
+
+class Descriptor(int):
+    """A file descriptor that keeps its file open, even if another thread closes the source."""
+
+    file: IO[bytes]
+
+    def __new__(cls, file: IO[bytes]) -> Self:
+        descriptor = super().__new__(cls, file.fileno())
+        descriptor.file = file
+        return descriptor
+
+
+def may_keep_open(descriptor: int) -> bool:
+    """Whether the process has enough descriptors left to keep this one open.
+
+    It may have as few as 256, and a model thousands of shards. The system gives out the lowest free
+    number, so this leaves half of them free.
+    """
+    return descriptor < platform.most_descriptors() // 2
+
 
 class Source(ABC):
-    #: For messages.
+    """Bytes that can be read at any offset: a file, a buffer, or a part of another source."""
+
+    #: The path or URL, for messages.
     name: str
     size: int
-    #: Equal for one file, by whatever path it was opened: a device and an inode, or a store's
+    #: Identifies the file, by whatever path it was opened: a device and an inode, or a backend's
     #: identity and a path.
     address: Hashable = None
-    #: Of a local file: whether large reads pass by the page cache. None does where it lacks them.
+    #: Whether large reads of a local file bypass the page cache. None: only for uncached bytes.
     direct: bool | None = None
     #: Whether every byte is checked as it is read.
     has_checksums = False
 
     @abstractmethod
-    def _read_some(self, offset: int, out: memoryview) -> int: ...
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        """Fill the start of `out`, and return how many bytes came. 0 means the end."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def read_into(self, offset: int, out: memoryview) -> None:
+        """Fill all of `out`, or raise `CorruptError` if the source ends first."""
         while out:
             count = self._read_some(offset, out)
             if not count:
@@ -47,23 +81,23 @@ class Source(ABC):
             offset, out = offset + count, out[count:]
 
     def read(self, offset: int, size: int) -> bytes:
-        """Up to `size` bytes: fewer where the source ends."""
+        """Read up to `size` bytes: fewer where the source ends."""
         out = bytearray(max(0, min(size, self.size - offset)))
         self.read_into(offset, memoryview(out))
         return bytes(out)
 
     def view(self, offset: int, size: int, scratch: Scratch) -> memoryview:
-        """A range to look at, which need not be a copy."""
+        """A range's bytes, not to be changed. They are copied into `scratch` only if need be."""
         out = scratch.take(size)
         self.read_into(offset, out)
         return out
 
     def extents(self, offset: int, size: int) -> Iterable[Extent]:
-        """What reading this range would fetch from a remote source."""
+        """The remote ranges that reading this range would request, for a `PrefetchPlan`."""
         return ()
 
     def plan(self, offset: int, out: ReadTarget, fetch: Fetch) -> bool:
-        """Leave `read_into` to the core, if it can do that."""
+        """Add a `read_into` to the core's batch. Returns False if the core cannot do that read."""
         return fetch.read(self, offset, out)
 
     def origin(self) -> tuple["Source", int]:
@@ -72,7 +106,7 @@ class Source(ABC):
 
     @property
     def descriptor(self) -> int | None:
-        """Of a local file, which the core can read by itself.
+        """The descriptor of a local file, through which the core can read it. Otherwise None.
 
         Ask for it at each use, and hold this very object meanwhile: the file may close with it.
         """
@@ -84,11 +118,13 @@ class Source(ABC):
         return True
 
     def mapped(self, offset: int, size: int) -> memoryview | None:
-        """A copy-on-write view that outlives the source, where there can be one."""
+        """A copy-on-write mapping of a range, which outlives the source. None if there is none."""
         return None
 
 
 class _LocalSource(Source):
+    """A local file, which is read and mapped through its descriptor."""
+
     def __init__(self, status: os.stat_result, name: str) -> None:
         self.name, self.size, self.address = name, status.st_size, address_of(status)
         self._mapping: memoryview | None = None
@@ -131,7 +167,7 @@ class FileSource(_LocalSource):
 
 
 class PathSource(_LocalSource):
-    """Kept open while the process has descriptors to spare, and otherwise opened for each read."""
+    """A local file that is kept open if there are descriptors enough, or opened for each read."""
 
     def __init__(self, file: SelfClosingFile, path: str) -> None:
         status = os.fstat(file.fileno())
@@ -139,7 +175,7 @@ class PathSource(_LocalSource):
         self._kept: Descriptor | None = Descriptor(file)
         #: Where to open it again, whatever becomes of links and of the working folder.
         self._path: str | None = None
-        if not is_spare(self._kept):
+        if not may_keep_open(self._kept):
             # A path such as /dev/stdin may lead to a file that has no name.
             with suppress(OSError):
                 if os.path.samestat(os.stat(real := platform.resolve(path)), status):
@@ -174,16 +210,20 @@ class PathSource(_LocalSource):
 
 
 def address_of(status: os.stat_result) -> Hashable:
+    """The `Source.address` of the local file that has this status."""
     return status.st_dev, status.st_ino
 
 
 def _version(descriptor: int) -> Hashable:
+    """A value that differs if the file was changed or replaced."""
     # A new file often gets the inode of one just removed, and can be given its mtime.
     status = os.fstat(descriptor)
     return address_of(status), status.st_size, status.st_mtime_ns, platform.changed_at(descriptor)
 
 
 class BytesSource(Source):
+    """Bytes in memory."""
+
     def __init__(self, data: bytes | bytearray | memoryview) -> None:
         self._data = memoryview(data).cast("B")
         self.name, self.size = "<bytes>", len(self._data)
@@ -225,6 +265,7 @@ class SeekableSource(Source):
 
 
 def _spooled(stream: IO[bytes], name: str) -> Source:
+    """Copy a stream that cannot seek into a temporary file, and give that."""
     import shutil
     import tempfile
 
@@ -236,17 +277,19 @@ def _spooled(stream: IO[bytes], name: str) -> Source:
 
 def open_path(path: str | os.PathLike[str]) -> Source:
     """Open a local file. A link into a store gives the file that it stands for."""
+    path = os.fspath(path)
     if stored := stored_at(path):
-        source: Source = object_reader()(stored, os.fspath(path))
+        source: Source = object_reader()(stored, path)
         return source
-    file = SelfClosingFile(os.fspath(path), opener=platform.READ_OPENER)
-    if file.seekable() and not platform.is_stream(os.fspath(path), None):
-        return PathSource(file, os.fspath(path))
+    file = SelfClosingFile(path, opener=platform.READ_OPENER)
+    if file.seekable() and not platform.is_stream(path, None):
+        return PathSource(file, path)
     with file:
-        return _spooled(file, os.fspath(path))
+        return _spooled(file, path)
 
 
 def open_stream(file: Any) -> Source:
+    """A source over a caller's binary file object."""
     if isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
         raise TypeError(
             f"expected a path, bytes or a binary file object, found {type(file).__name__}"
@@ -255,3 +298,47 @@ def open_stream(file: Any) -> Source:
     if hasattr(file, "seekable") and file.seekable():
         return SeekableSource(file, name)
     return _spooled(file, name)
+
+
+def sha256_of(source: Source, each_block: Callable[[bytes], object] = len) -> str:
+    """The SHA-256 of a source, in hex. `each_block` is called with the bytes as they are read."""
+    import hashlib
+
+    digest = hashlib.sha256()
+    for start in range(0, source.size, _BLOCK_BYTES):
+        block = source.read(start, _BLOCK_BYTES)
+        digest.update(block)
+        each_block(block)
+    return digest.hexdigest()
+
+
+def file_sha256(open_file: Callable[[str], Source], path: str) -> str:
+    """Hash the file that `open_file` gives for a path, and close it."""
+    with closing(open_file(path)) as source:
+        return sha256_of(source)
+
+
+def fingerprint(source: Source) -> str:
+    """A quick digest of a file's size and a few samples, to know it after a move or a copy."""
+    import hashlib
+
+    span = max(0, source.size - _SAMPLE_BYTES)
+    count = min(_SAMPLES, source.size // _SAMPLE_BYTES + 1)
+    digest = hashlib.blake2b(str(source.size).encode(), digest_size=12)
+    for number in range(count):
+        digest.update(source.read(span * number // max(1, count - 1), _SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def fingerprint_at(path: str) -> str | None:
+    """The fingerprint of a file, the target of a link, or the size of another entry, if present."""
+    try:
+        status = os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if stat.S_ISLNK(status.st_mode):
+        return f"link to {os.readlink(path)}"
+    if stat.S_ISREG(status.st_mode):
+        with suppress(PermissionError), closing(open_path(path)) as source:
+            return fingerprint(source)
+    return f"{status.st_size} bytes"

@@ -1,7 +1,7 @@
-"""Stored files: links to `<store>/view/<sha256>/<name>`, which lead nowhere without the mount.
+"""Stored files: those that `hptio store` has replaced by links to `<store>/view/<sha256>/<name>`.
 
-To hptio such a link is the file that it replaced, whether or not the store is mounted. `open_path`
-gives that file's bytes, and the functions here stand in for those of `os`.
+Such a link leads nowhere unless the store is mounted, but hptio always treats it as the file that
+it replaced. `open_path` gives that file's bytes, and the functions here stand in for those of `os`.
 """
 
 import importlib
@@ -15,16 +15,16 @@ from hptio.storage import platform
 _IN_VIEW = re.compile(r"(.*/)?view/([0-9a-f]{64})/[^/]+", re.DOTALL)
 _OBJECT = re.compile(r"[0-9a-f]{64}\.hpt")
 MOST_LINKS = 40
-#: The lock of a store, by which it is known wherever it has been copied.
+#: The lock file of a store, which also marks a folder as one.
 STORE_LOCK = "hptio-store.lock"
 
 
 class LostObjectError(CorruptError, OSError):
-    """A stored file's object is gone or does not open. It must not pass for an absent file."""
+    """A stored file's object is gone or does not open. This differs from an absent file."""
 
 
 class Stored(NamedTuple):
-    """Which object a path stands for."""
+    """The store and the object in it that a path stands for."""
 
     root: str
     sha256: str
@@ -33,11 +33,12 @@ class Stored(NamedTuple):
 
     @property
     def object(self) -> str:
+        """The path of the packed file that holds the bytes."""
         return platform.join(self.root, "objects", f"{self.sha256}.hpt")
 
 
 def stored_at(path: str | os.PathLike[str]) -> Stored | None:
-    """Follow a path's links as far as a store's view. None if they lead elsewhere."""
+    """The object that a path stands for, or None if its links do not lead into a store's view."""
     path, link = os.fsdecode(path), None
     for _ in range(MOST_LINKS):
         if "view/" in path and (match := _IN_VIEW.fullmatch(path)):
@@ -58,7 +59,7 @@ def is_store(folder: str) -> bool:
 
 
 def refuse_object(path: str) -> None:
-    """Only the store itself may replace or remove one of its objects."""
+    """Raise if a path is an object of a store, which only the store may replace or remove."""
     if _OBJECT.fullmatch(os.path.basename(path)):
         home = platform.resolve(os.path.dirname(path))
         if is_store(root := os.path.dirname(home)):
@@ -69,7 +70,7 @@ def refuse_object(path: str) -> None:
 
 
 def object_reader() -> Any:
-    """The class that reads objects. They are packed files, which only a higher layer knows."""
+    """The class that reads a store's objects. It is in a higher layer, which knows packed files."""
     return importlib.import_module("hptio.store.reading").StoredFile
 
 
@@ -91,6 +92,14 @@ def status_of(path: str | os.PathLike[str]) -> os.stat_result:
     """As `os.stat`. A stored file has the size, the mode and the time of its original."""
     stored = stored_at(path)
     return object_reader().status_of(stored, os.fspath(path)) if stored else os.stat(path)
+
+
+def status_if_any(path: str) -> os.stat_result | None:
+    """As `status_of`, but None if the path is absent or cannot be examined."""
+    try:
+        return status_of(path)
+    except (OSError, ValueError):
+        return None
 
 
 def size_of(path: str | os.PathLike[str]) -> int:

@@ -17,8 +17,8 @@ _CACHE = re.compile(r"(^|::)(simplecache|filecache|blockcache|cached)(::|://)")
 # The second form is a password with a slash that should have been escaped.
 _USER = re.compile(r"(?<=://)([^/?\s]*@|[^/:@\[\s]*:(?!:|\d*(?:[/?:]|$))[^@\s]*@)")
 _QUERY = re.compile(r"(://[^?]*)\?(?:(?!::)[^\s'\"])*")
-# File systems raise these without a number.
-_CODES: dict[type[Exception], int] = {
+# fsspec's file systems raise these without an errno.
+_ERRNOS: dict[type[Exception], int] = {
     FileNotFoundError: errno.ENOENT,
     FileExistsError: errno.EEXIST,
     IsADirectoryError: errno.EISDIR,
@@ -33,11 +33,12 @@ def is_url(path: str) -> bool:
 
 
 def is_chain(url: str) -> bool:
+    """Whether a URL stacks several of fsspec's file systems, as `zip://a::s3://b` does."""
     return bool(_CHAIN.search(url))
 
 
 def as_path(name: str | os.PathLike[str]) -> str:
-    """A file:// URL becomes its local path, and any other name stays as it is."""
+    """A user's path or URL as a string. A file:// URL becomes its local path."""
     path = os.fspath(name)
     if match := _FILE_URL.match(path):
         path = platform.url_path(unquote(path[match.end() :], errors="surrogateescape"))
@@ -45,6 +46,7 @@ def as_path(name: str | os.PathLike[str]) -> str:
 
 
 def writable_path(name: str | os.PathLike[str]) -> str:
+    """As `as_path`, but raise for a URL that cannot be written to."""
     path = as_path(name)
     if path.startswith(("hf://", "http://", "https://")):
         raise FormatError(
@@ -59,13 +61,13 @@ def writable_path(name: str | os.PathLike[str]) -> str:
 
 
 def redacted(text: str) -> str:
-    """Without the user, the password and the query of any URL in it."""
+    """The text without the user, the password and the query of any URL in it."""
     return _QUERY.sub(r"\1", _USER.sub("", text))
 
 
 @contextmanager
-def failures_at(name: str) -> Iterator[None]:
-    """A file system's failures, of whatever class, as `OSError`s that name the place.
+def remote_errors(name: str) -> Iterator[None]:
+    """Turn a remote file system's exceptions, of whatever class, into `OSError`s about `name`.
 
     The cause is left off, since its text may hold a signed URL or a password.
     """
@@ -74,7 +76,8 @@ def failures_at(name: str) -> Iterator[None]:
     except (HptioError, ImportError, MemoryError):
         raise
     except Exception as error:
-        code = _CODES.get(type(error)) or (isinstance(error, OSError) and error.errno) or errno.EIO
+        own_code = error.errno if isinstance(error, OSError) else None
+        code = _ERRNOS.get(type(error)) or own_code or errno.EIO
         text = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
         # Most give only the path. S3 says whether the bucket, the key or the upload is missing.
         if code == errno.ENOENT and "does not exist" not in text:

@@ -174,7 +174,7 @@ def test_a_location_that_is_no_relative_file_is_refused(pair, monkeypatch, locat
     location = location.replace("ABSOLUTE", os.path.abspath("base.safetensors"))
     monkeypatch.setattr("hptio.folders.bases.relative_path", lambda *_: location)
     hptio.save(pair[1], "forged.hpt", base="base.safetensors")
-    with pytest.raises(BaseMismatchError, match=r"is no (relative path|plain file)"):
+    with pytest.raises(BaseMismatchError, match=r"is not a (relative path|regular file)"):
         hptio.load("forged.hpt")
 
 

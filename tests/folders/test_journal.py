@@ -114,7 +114,7 @@ def test_a_journal_cannot_reach_out_of_its_folder(tmp_path, name):
     os.mkdir(journal := lay_out(tmp_path / "m", "old") / JOURNAL)
     fields = {"phases": [[[name, None, None, None]]], "folders": [], "is_always_readable": True}
     (journal / ".hptio-steps").write_text(json.dumps(fields))
-    with pytest.raises(CorruptError, match="no list of steps"):
+    with pytest.raises(CorruptError, match="not a list of steps"):
         hptio.load(tmp_path / "m")
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import hptio
-from hptio.storage.folder import writable_folder
+from hptio.storage.locating import writable_folder
 from tests.support import MIB, assert_same, saved, weights
 from tests.support.clouds import Azure, Gcs
 from tests.support.servers import HOST
@@ -71,7 +71,9 @@ def test_a_blob_changes_only_once_all_blocks_are_there(azure):
 
 @pytest.mark.parametrize("size", [4, 9 * MIB])
 def test_azure_decides_whether_a_file_is_new(azure, monkeypatch, size):
-    monkeypatch.setattr("hptio.storage.remote.store.Store.check_absent", lambda store, path: None)
+    monkeypatch.setattr(
+        "hptio.storage.remote.backend.Backend.check_absent", lambda store, path: None
+    )
     folder, lost = writable_folder("az://box/m", azure.options), []
     azure.trouble = lambda _: azure.files and not lost and (lost.append(1) or "drop")
     with folder.new_file("x", False, replace=False) as sink:

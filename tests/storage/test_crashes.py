@@ -22,7 +22,7 @@ import pytest
 import hptio
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
-from hptio.storage.publish import freeing
+from hptio.storage.publish import temporaries
 from hptio.storage.source import PathSource
 from tests.support import MIB, assert_same, weights
 from tests.support.faults import (
@@ -260,7 +260,7 @@ def test_only_ctrl_c_leaves_large_files_to_be_freed(tmp_path, monkeypatch, case,
             freed.append(os.fstat(descriptor).st_nlink)
         close(descriptor)
 
-    monkeypatch.setattr(freeing, "_LARGE_BYTES", 1000)
+    monkeypatch.setattr(temporaries, "_LARGE_BYTES", 1000)
     monkeypatch.setattr(os, "close", close_slowly)
     if interrupted:
         with (

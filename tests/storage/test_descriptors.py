@@ -68,7 +68,7 @@ assert not hptio.diff(ranks, out)
 
 @pytest.fixture
 def scarce(monkeypatch):
-    monkeypatch.setattr(sources, "is_spare", lambda descriptor: False)
+    monkeypatch.setattr(sources, "may_keep_open", lambda descriptor: False)
 
 
 def replace(path, data):

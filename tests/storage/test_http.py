@@ -18,7 +18,7 @@ import pytest
 import hptio
 from hptio.runtime.scratch import Scratch
 from hptio.storage import prefetch
-from hptio.storage.folder import locate
+from hptio.storage.locating import locate
 from hptio.storage.urls import redacted
 from tests.support import MIB, assert_same, chunk_ranges, saved, weights, with_index
 from tests.support.servers import HOST, Handler, WebServer
@@ -112,7 +112,9 @@ def test_reads_are_right_whatever_was_foreseen(web, monkeypatch):
 
     for _ in range(3):
         foreseen = ranges()
-        plan = prefetch.Plan(extent for each in foreseen for extent in source.extents(*each))
+        plan = prefetch.PrefetchPlan(
+            extent for each in foreseen for extent in source.extents(*each)
+        )
         for start, size in dice.sample(foreseen + ranges(), 40):
             assert source.read(start, size) == data[start : start + size]
             assert sum(block.stop - block.start for block in plan._requests) <= 500_000
@@ -124,7 +126,7 @@ def test_a_view_outlasts_the_reuse_of_blocks(web, monkeypatch):
     monkeypatch.setattr(prefetch, "BLOCK_BYTES", 50_000)
     web.files["m"] = data = random.Random(0).randbytes(2_000_000)
     source = locate(f"{web.url}/m").source
-    prefetch.Plan(source.extents(0, len(data)))
+    prefetch.PrefetchPlan(source.extents(0, len(data)))
     kept = {}
     for start in range(0, len(data), 20_000):
         view = source.view(start, 20_000, Scratch())
@@ -290,7 +292,7 @@ def test_a_success_without_the_file_is_no_empty_file(web, status):
 
 
 def test_downloads_that_share_a_file_do_not_mix(web, monkeypatch):
-    monkeypatch.setattr("hptio.storage.remote.downloads.is_spare", lambda _: False)
+    monkeypatch.setattr("hptio.storage.remote.http.may_keep_open", lambda _: False)
     web.files, web.ranges = {str(n): bytes([n]) * (2 * MIB) for n in range(10)}, False
     together, folder = threading.Barrier(10, timeout=30), locate(f"{web.url}/").folder
     web.before_answer = lambda size: together.wait()

@@ -9,8 +9,8 @@ from huggingface_hub import HfFileSystem, constants, errors, hf_hub_download, sc
 from safetensors import safe_open
 
 import hptio
-from hptio.storage.folder import locate
 from hptio.storage.hub import snapshot
+from hptio.storage.locating import locate
 from tests.support import assert_same, run_python, saved, weights
 from tests.support.hub import Hub
 from tests.support.servers import HOST

@@ -5,7 +5,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import hptio
-from hptio.storage.folder import writable_folder
+from hptio.storage.locating import writable_folder
 from tests.support import assert_same, saved, weights
 from tests.support.servers import HOST
 from tests.support.webhdfs import WebHdfs

@@ -12,7 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 import hptio
 from hptio import Map
 from hptio.storage.prefetch import OPEN_SOURCES
-from hptio.storage.remote import Store
+from hptio.storage.remote import Backend
 from tests.folders.test_ranks_format import write_folder
 from tests.support import assert_same, weights
 
@@ -49,7 +49,7 @@ def test_ranks(tmp_path, fetched, cuts):
 def test_shards_are_opened_together_and_all_closed_after_a_failure(monkeypatch):
     tree, url = {name: np.full(4, ord(name)) for name in "abc"}, "memory://together/"
     hptio.save(tree, url, max_shard_size=1)
-    together, open_file, sources = threading.Barrier(3, timeout=60), Store.open, []
+    together, open_file, sources = threading.Barrier(3, timeout=60), Backend.open, []
 
     def open_together(store, path):
         if "-of-" in path:
@@ -57,7 +57,7 @@ def test_shards_are_opened_together_and_all_closed_after_a_failure(monkeypatch):
         sources.append(source := open_file(store, path))
         return source
 
-    monkeypatch.setattr(Store, "open", open_together)
+    monkeypatch.setattr(Backend, "open", open_together)
     assert_same(hptio.load(url), tree)
     MemoryFileSystem().rm(f"{url}*-00001-of-*")
     with pytest.raises(hptio.CorruptError, match="missing"):

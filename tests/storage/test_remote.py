@@ -27,9 +27,8 @@ from hptio.cli import main
 from hptio.folders.destination import Destination
 from hptio.folders.options import SaveOptions
 from hptio.folders.transaction import Transaction
-from hptio.storage.folder import locate, writable_folder
-from hptio.storage.relative import locate_beside, relative_path
-from hptio.storage.remote import multipart, store_at
+from hptio.storage.locating import locate, locate_beside, relative_path, writable_folder
+from hptio.storage.remote import backend_at, multipart
 from hptio.storage.remote import s3 as s3_module
 from hptio.storage.remote.publishing import upload
 from tests.packing.test_formats import external
@@ -293,7 +292,7 @@ def test_options_under_a_protocol_serve_two_stores(s3, memory):
 
 
 def test_options_under_a_protocol_serve_its_other_name(s3):
-    store, _ = store_at("s3a://bucket/m.hpt", {"s3": s3.options})
+    store, _ = backend_at("s3a://bucket/m.hpt", {"s3": s3.options})
     assert store.fs.storage_options.items() >= s3.options.items()
 
 
@@ -317,8 +316,8 @@ def test_a_cache_is_read_through_but_not_written_through(memory, cache):
 
 
 def test_a_chain_takes_turns_although_it_claims_to_be_asynchronous(tmp_path):
-    store, _ = store_at(f"dir://m.hpt::file://{tmp_path}", None)
-    assert store.fs.async_impl and store.turn is store.turn
+    store, _ = backend_at(f"dir://m.hpt::file://{tmp_path}", None)
+    assert store.fs.async_impl and store.connection_lock is store.connection_lock
 
 
 def test_file_urls_are_local_paths(tmp_path):
@@ -447,8 +446,8 @@ def test_a_server_without_if_match_that_sends_short_ranges(s3, monkeypatch):
         return real(store, method, path, Range=f"bytes={start}-{min(end, start + 200_000)}")
 
     s3.put("m.hpt", saved(model()))
-    real = s3_module.S3Store.call
-    monkeypatch.setattr(s3_module.S3Store, "call", call)
+    real = s3_module.S3Backend.call
+    monkeypatch.setattr(s3_module.S3Backend, "call", call)
     assert_loads(s3, "m.hpt", model())
 
 
@@ -510,7 +509,7 @@ def test_use_after_a_fork_and_at_exit(s3):
 import atexit, gc, os, weakref, hptio
 options = {s3.keywords!r}
 checkpoint = hptio.open({s3 / "m.hpt"!r}, **options)
-parents = weakref.ref(checkpoint.folder.store.fs)
+parents = weakref.ref(checkpoint.folder.backend.fs)
 if not (child := os.fork()):
     total = int(checkpoint["a"].read().sum())
     gc.collect()  # Closing the parent's connections would stall its next request.
@@ -600,9 +599,9 @@ def test_without_replace_a_file_that_appeared_meanwhile_stays(anywhere, size):
 
 @pytest.mark.parametrize("size", [4, 9 * MIB])
 def test_on_s3_the_server_refuses_to_replace(s3, monkeypatch, size):
-    monkeypatch.setattr(s3_module.S3Store, "check_absent", lambda store, path: None)
+    monkeypatch.setattr(s3_module.S3Backend, "check_absent", lambda store, path: None)
     s3.put("x", theirs := bytes(size - 1) + b"!")
-    with pytest.raises(FileExistsError), upload(*store_at(s3 / "x", s3.options), False) as sink:
+    with pytest.raises(FileExistsError), upload(*backend_at(s3 / "x", s3.options), False) as sink:
         sink.write(bytes(size))
     assert s3.contents() == {"x": theirs}
 
@@ -618,9 +617,9 @@ def test_a_last_step_that_is_repeated_succeeds(s3, monkeypatch, pauses, size, tr
             real(store, method, path, **arguments)
         return real(store, method, path, **arguments)
 
-    real, repeated = s3_module.S3Store.call, []
-    monkeypatch.setattr(s3_module.S3Store, "call", call)
-    with upload(*store_at(s3 / "x", s3.options), False) as sink:
+    real, repeated = s3_module.S3Backend.call, []
+    monkeypatch.setattr(s3_module.S3Backend, "call", call)
+    with upload(*backend_at(s3 / "x", s3.options), False) as sink:
         sink.write(b"x" * size)
     assert repeated and s3.contents() == {"x": b"x" * size}
 

@@ -75,7 +75,7 @@ def test_a_final_answer_is_asked_for_once(web, status):
 )
 def test_the_forms_of_retry_after(after, seconds):
     headers = {"Retry-After": after, "Date": "Wed, 21 Oct 2015 07:28:00 GMT"}
-    assert retries.asked_pause(503, headers) == seconds
+    assert retries.retry_delay(503, headers) == seconds
 
 
 @pytest.mark.parametrize(

@@ -197,7 +197,7 @@ def test_an_object_that_is_stored_anew_while_it_is_opened(anew, monkeypatch):
 
 @pytest.mark.parametrize("has_descriptors", [True, False])
 def test_an_object_that_is_stored_anew_while_it_is_read(anew, monkeypatch, has_descriptors):
-    monkeypatch.setattr(source, "is_spare", lambda descriptor: has_descriptors)
+    monkeypatch.setattr(source, "may_keep_open", lambda descriptor: has_descriptors)
     with hptio.open(anew[0], framework="torch") as checkpoint:
         anew[1]()
         assert_equal_states({name: checkpoint[name].read() for name in checkpoint}, TUNED)

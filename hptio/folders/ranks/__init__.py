@@ -1,1 +1,1 @@
-"""A folder with one .hpt file for each rank of a job, and a manifest that commits the set."""
+"""Checkpoints of many ranks: a folder with one .hpt file for each, and a manifest of them all."""

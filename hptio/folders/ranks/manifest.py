@@ -1,4 +1,4 @@
-"""The manifest: the tree, how each tensor is cut, and which file holds each piece."""
+"""The manifest of ranks: the tree, how each tensor is cut, and which file holds each piece."""
 
 import math
 import os
@@ -23,7 +23,7 @@ from hptio.tensor.frameworks import FRAMEWORKS, Framework
 MAGIC = b"\x89HPR\r\n\x1a\n"
 VERSION = 1
 #: The key in the metadata of a run's step, for the name of the step that it is a delta over.
-BASE = "hptio.base"
+BASE_STEP_KEY = "hptio.base"
 
 _FIELDS = struct.Struct("<8sIQI")
 _HEADER_BYTES = len(sealed(bytes(_FIELDS.size)))
@@ -36,20 +36,21 @@ def new_save_id() -> bytes:
 
 
 def rank_file(save_id: bytes, rank: int) -> str:
-    """Names are derived and never stored, so none can lead outside the folder."""
+    """The name of a rank's file. It is never stored, so it cannot lead outside the folder."""
     return f"rank-{rank:05}-{save_id.hex()}.hpt"
 
 
 def rank_metadata(save_id: bytes, rank: int) -> dict[str, str]:
+    """The metadata by which a rank's file says which save and rank it is from."""
     return {"save": save_id.hex(), "rank": str(rank)}
 
 
 class Grid(NamedTuple):
-    """A tensor that is cut along each axis. A grid can have neither a gap nor an overlap."""
+    """How a tensor is cut into pieces along each axis, which leaves neither gaps nor overlaps."""
 
     dtype: DType
     framework: Framework | None
-    #: For each axis, the lengths of its stretches.
+    #: For each axis, the lengths of the pieces along it.
     cuts: tuple[tuple[int, ...], ...]
     #: The rank that holds each piece, in C order.
     ranks: Array
@@ -61,11 +62,13 @@ class Grid(NamedTuple):
 
 @dataclass
 class Manifest:
+    """The content of `ranks.manifest`, whose arrival commits a save."""
+
     save_id: bytes
-    #: Of each rank's file.
+    #: The last bytes of each rank's file, by which a wrong file is noticed.
     trailers: list[bytes]
     grids: list[Grid]
-    #: As `nodes.pack_tree` gives it, with the numbers of `grids`.
+    #: The encoded tree, in which each tensor is a number in `grids`.
     packed_tree: Any
     metadata: dict[str, str]
 
@@ -127,7 +130,7 @@ def _read_grid(fields: Any, rank_count: int, where: str) -> Grid:
 
 
 def read_manifest(source: Source) -> Manifest:
-    """Everything is checked but the tree, which is checked as it is unpacked."""
+    """Read a manifest and check all but its tree, which is checked as it is unpacked."""
     body = _read_body(source)
     try:
         with parsing(source.name, "its content"):

@@ -3,14 +3,14 @@
 import os
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
-from functools import lru_cache, partial
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, TypeAlias
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.lineage import BaseLink, Lineage
 from hptio.errors import CorruptError, FormatError
-from hptio.folders.names import MANIFEST
+from hptio.folders.names import RANKS_MANIFEST
 from hptio.folders.options import LoadOptions
 from hptio.folders.ranks import manifest as manifests
 from hptio.folders.ranks.manifest import MAGIC, Grid, Manifest
@@ -25,20 +25,17 @@ from hptio.storage.folder import Folder, RemoteFolder
 from hptio.storage.prefetch import IN_FLIGHT
 from hptio.storage.source import Source
 
-# Enough for threads that read a little ahead of each other.
-_KEPT_BANDS = 4
-
 #: Opens the bases that a file needs.
-Link: TypeAlias = Callable[[Checkpoint, Source], None]
+_OpenBases: TypeAlias = Callable[[Checkpoint, Source], None]
 
 
 def is_manifest(source: Source, head: bytes) -> bool:
     # The name will do too, so that damage to the magic is reported as damage.
-    return head.startswith(MAGIC) or os.path.basename(source.name) == MANIFEST
+    return head.startswith(MAGIC) or os.path.basename(source.name) == RANKS_MANIFEST
 
 
 def open_rank_file(folder: Folder, manifest: Manifest, rank: int) -> Source:
-    """Raises `CorruptError` unless it is the very file that the manifest was written for."""
+    """Open a rank's file. Raises `CorruptError` unless it is the one that the manifest lists."""
     name = manifests.rank_file(manifest.save_id, rank)
     try:
         source = folder.open(name)
@@ -58,7 +55,7 @@ def open_rank_file(folder: Folder, manifest: Manifest, rank: int) -> Source:
 def _wrong_file(source: Source, rank: int) -> CorruptError:
     return damaged(
         source.name,
-        f"it is not what rank {rank} wrote for {MANIFEST}: it is cut short, changed, or from "
+        f"it is not what rank {rank} wrote for {RANKS_MANIFEST}: it is cut short, changed, or from "
         "another rank or save",
     )
 
@@ -67,21 +64,21 @@ class _RankFiles:
     """The files of one save, each opened when it is first needed."""
 
     def __init__(
-        self, manifest: Manifest, folder: Folder, options: LoadOptions, link: Link
+        self, manifest: Manifest, folder: Folder, options: LoadOptions, link: _OpenBases
     ) -> None:
         self._link = link
         self._manifest, self._folder, self._options = manifest, folder, options
         self._lock, self._opened, self._closed = threading.Lock(), ExitStack(), False
-        self._turns = [threading.Lock() for _ in manifest.trailers]
+        self._rank_locks = [threading.Lock() for _ in manifest.trailers]
         self._pieces: dict[int, list[StoredTensor]] = {}
-        self._faults: dict[int, str] = {}
+        self._errors: dict[int, str] = {}
         self.sources: list[Source] = []
         self.links: list[BaseLink] = []
         # A file holds its pieces in the order in which the manifest lists them.
         ranks = np.concatenate([np.empty(0, np.int64), *(grid.ranks for grid in manifest.grids)])
         self._counts = counts = np.bincount(ranks, minlength=len(manifest.trailers))
-        self._places = np.empty_like(ranks)
-        self._places[np.argsort(ranks, kind="stable")] = np.arange(len(ranks)) - np.repeat(
+        self._indexes = np.empty_like(ranks)
+        self._indexes[np.argsort(ranks, kind="stable")] = np.arange(len(ranks)) - np.repeat(
             np.cumsum(counts) - counts, counts
         )
 
@@ -91,15 +88,15 @@ class _RankFiles:
             self._opened.close()
 
     def pieces_of(self, rank: int) -> list[StoredTensor]:
-        with self._turns[rank]:
+        with self._rank_locks[rank]:
             self._check_open()
-            if rank in self._faults:
-                raise CorruptError(self._faults[rank])
+            if rank in self._errors:
+                raise CorruptError(self._errors[rank])
             if rank not in self._pieces:
                 try:
                     self._pieces[rank] = self._open(rank)
                 except CorruptError as error:
-                    self._faults[rank] = str(error)
+                    self._errors[rank] = str(error)
                     raise
             return self._pieces[rank]
 
@@ -109,9 +106,12 @@ class _RankFiles:
 
     def open_all(self) -> None:
         def open_rank(rank: int, _: object) -> None:
-            # No read would ever report a file without pieces.
-            with suppress(*[CorruptError] if self._options.salvage and self._counts[rank] else []):
+            try:
                 self.pieces_of(rank)
+            except CorruptError:
+                # A salvage leaves it to the reads, but none would report a file without pieces.
+                if not (self._options.salvage and self._counts[rank]):
+                    raise
 
         with Workers(IN_FLIGHT if isinstance(self._folder, RemoteFolder) else 1) as workers:
             workers.run(open_rank, range(len(self._counts)))
@@ -136,9 +136,9 @@ class _RankFiles:
         return pieces
 
     def piece(self, grid: Grid, first: int, number: int) -> StoredTensor:
-        """`first` counts the pieces of the tensors before this one."""
+        """Piece `number` of a tensor. `first` counts the pieces of the tensors before it."""
         rank = int(grid.ranks[number])
-        piece = self.pieces_of(rank)[int(self._places[first + number])]
+        piece = self.pieces_of(rank)[int(self._indexes[first + number])]
         shape: tuple[int, ...] = ()
         for lengths in reversed(grid.cuts):
             number, stretch = divmod(number, len(lengths))
@@ -153,23 +153,28 @@ class _RankFiles:
 
 
 class RanksCheckpoint(Checkpoint):
+    """A checkpoint of many ranks, which knows the id of its save."""
+
     save_id: bytes
 
 
 def read_ranks(
-    source: Source, folder: Folder | None, options: LoadOptions, link: Link
+    source: Source, folder: Folder | None, options: LoadOptions, link: _OpenBases
 ) -> Checkpoint:
-    """Unless `lazy`, every file is opened at once, and outlasts a later save to the folder."""
-    from hptio.folders.ranks.tensor import Band, JoinedTensor
+    """Read the checkpoint whose manifest is `source`.
+
+    Unless `lazy`, every file is opened at once, and so outlasts a later save to the folder.
+    """
+    from hptio.folders.ranks.tensor import BandCache, JoinedTensor
 
     with closing(source):
         if folder is None:
             raise FormatError(f"{source.name} is only the manifest of a folder; name the folder")
         manifest = manifests.read_manifest(source)
-    files, band = _RankFiles(manifest, folder, options, link), lru_cache(_KEPT_BANDS)(Band)
+    files, bands = _RankFiles(manifest, folder, options, link), BandCache()
     tensors, first = [], 0
     for grid in manifest.grids:
-        tensors.append(JoinedTensor(grid, partial(files.piece, grid, first), band))
+        tensors.append(JoinedTensor(grid, partial(files.piece, grid, first), bands))
         first += len(grid.ranks)
     try:
         with parsing(source.name, "its tree"):
@@ -179,7 +184,7 @@ def read_ranks(
         raise too_new(source, str(error)) from None
     with ExitStack() as opened:
         opened.callback(files.close)
-        opened.callback(band.cache_clear)
+        opened.callback(bands.clear)
         if not options.lazy:
             files.open_all()
         if not (options.lazy or options.salvage):

@@ -1,11 +1,12 @@
-"""A whole tensor, read from the pieces that the ranks wrote."""
+"""Reading a whole tensor, or any part of it, from the pieces that the ranks wrote."""
 
 import math
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import accumulate, product
 from typing import Any, NamedTuple
 
@@ -25,31 +26,36 @@ from hptio.tensor.dtype import Array, Shape
 from hptio.tensor.indexing import basic_index
 from hptio.tensor.strided import boxes, empty
 
+# Enough for threads that read a little ahead of each other.
+_KEPT_BANDS = 4
 
-class Read(NamedTuple):
+
+class WindowRead(NamedTuple):
+    """One read from one tensor into a part of an array."""
+
     tensor: StoredTensor
     window: Window
 
 
-def reads(tensor: StoredTensor, box: tuple[slice, ...], out: Array) -> Iterator[Read]:
-    """What fills `out` with a box of any tensor, and touches no piece that lies outside it."""
+def reads_of_box(tensor: StoredTensor, box: tuple[slice, ...], out: Array) -> Iterator[WindowRead]:
+    """The reads that fill `out` with a box of any tensor. They touch no piece outside the box."""
     if isinstance(tensor, JoinedTensor):
-        yield from tensor._reads(_chosen(tensor.shape, box), out)
+        yield from tensor._reads_at(_positions(tensor.shape, box), out)
     else:
         for window in windows(tensor, Selection.everything(tensor.shape).select(box), out):
-            yield Read(tensor, window)
+            yield WindowRead(tensor, window)
 
 
-def run_reads(planned: Sequence[Read], workers: Workers) -> None:
+def run_reads(planned: Sequence[WindowRead], workers: Workers) -> None:
     workers.run(lambda read, scratch: read.window.read(read.tensor, scratch), planned)
 
 
 def _part(array: Array, box: Sequence[slice]) -> Array:
-    """A view, even at rank 0."""
+    """A view of a box of an array, even one without axes."""
     return array[tuple(box)] if box else array
 
 
-def _chosen(shape: Shape, index: Any) -> list[range]:
+def _positions(shape: Shape, index: Any) -> list[range]:
     """The positions that a valid basic index picks on each axis."""
     items = [item for item in basic_index(index) if item is not None]
     at = items.index(...) if ... in items else len(items)
@@ -61,8 +67,11 @@ def _chosen(shape: Shape, index: Any) -> list[range]:
     return [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
 
 
-def _stretches(edges: list[int], chosen: range) -> Iterator[tuple[int, slice, slice]]:
-    """Each stretch that rising positions meet: its number, where in it, and where among them."""
+def _overlaps(edges: list[int], chosen: range) -> Iterator[tuple[int, slice, slice]]:
+    """For each piece along an axis that the rising positions `chosen` fall in, give three things.
+
+    They are the piece's number, the positions as a slice of it, and as a slice of `chosen`.
+    """
     first = 0
     while first < len(chosen):
         number = bisect_right(edges, chosen[first]) - 1
@@ -74,35 +83,42 @@ def _stretches(edges: list[int], chosen: range) -> Iterator[tuple[int, slice, sl
         first = last
 
 
-class Band:
-    """One granule of a joined tensor, read once for all the small ranges that lie in it."""
+class _Band:
+    """The bytes of a band, once they have been read."""
 
-    def __init__(self, tensor: "JoinedTensor", start: int) -> None:
-        self._tensor, self._start = tensor, start
-        self._lock = threading.Lock()
-        self._data: memoryview | None = None
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.data: memoryview | None = None
 
-    def data(self, scratch: Scratch) -> memoryview:
-        with self._lock:
-            if self._data is None:
-                tensor = self._tensor
-                (data,) = allocate([min(tensor.granule, tensor.nbytes - self._start)])
-                tensor._gather(self._start, data, scratch)
-                self._data = data
-            return self._data
+
+class BandCache:
+    """The last few bands that were read. A band is a run of a tensor's rows that is read whole.
+
+    Each is read once, however many threads want small ranges of it.
+    """
+
+    def __init__(self, size: int = _KEPT_BANDS) -> None:
+        self._band = lru_cache(size)(lambda key: _Band())
+
+    def get(self, key: Hashable, read: Callable[[], memoryview]) -> memoryview:
+        band = self._band(key)
+        with band.lock:
+            if band.data is None:
+                band.data = read()
+            return band.data
+
+    def clear(self) -> None:
+        self._band.cache_clear()
 
 
 class JoinedTensor(StoredTensor):
-    __slots__ = ("_band", "_grid", "_piece")
+    """A tensor that is made of a grid of pieces."""
 
-    def __init__(
-        self,
-        grid: Grid,
-        piece: Callable[[int], StoredTensor],
-        band: Callable[["JoinedTensor", int], Band],
-    ) -> None:
-        """`piece` takes a number in the grid's C order. `band` remembers its last few results."""
-        self._grid, self._piece, self._band = grid, piece, band
+    __slots__ = ("_bands", "_grid", "_piece")
+
+    def __init__(self, grid: Grid, piece: Callable[[int], StoredTensor], bands: BandCache) -> None:
+        """`piece` gives a piece by its number in the grid's C order."""
+        self._grid, self._piece, self._bands = grid, piece, bands
         self.dtype, self.shape, self.framework = grid.dtype, grid.shape, grid.framework
         self.nbytes = self.dtype.nbytes(self.shape)
 
@@ -111,7 +127,7 @@ class JoinedTensor(StoredTensor):
         return len(self._grid.ranks)
 
     def pieces(self) -> list[StoredTensor]:
-        """Each is checked against the grid as it is looked up."""
+        """All the pieces. Looking one up checks it against the grid."""
         return list(map(self._piece, range(self.piece_count)))
 
     @property
@@ -144,37 +160,44 @@ class JoinedTensor(StoredTensor):
             return self._gather(start, out, scratch)
         while out:
             skip = start % granule
-            part = self._band(self, start - skip).data(scratch)[skip : skip + len(out)]
+            read = partial(self._read_band, start - skip, scratch)
+            part = self._bands.get((self, start - skip), read)[skip : skip + len(out)]
             out[: len(part)] = part
             start, out = start + len(part), out[len(part) :]
+
+    def _read_band(self, start: int, scratch: Scratch) -> memoryview:
+        (data,) = allocate([min(self.granule, self.nbytes - start)])
+        self._gather(start, data, scratch)
+        return data
 
     def _gather(self, start: int, out: memoryview, scratch: Scratch) -> None:
         for piece, window in self._range_reads(start, out):
             window.read(piece, scratch)
 
-    def _range_reads(self, start: int, out: memoryview) -> Iterator[Read]:
+    def _range_reads(self, start: int, out: memoryview) -> Iterator[WindowRead]:
         target = np.frombuffer(out, self.dtype.storage)
         first = start // target.itemsize
         for box in boxes(self.shape, first, first + target.size):
-            chosen = _chosen(self.shape, box)
+            chosen = _positions(self.shape, box)
             shape = tuple(map(len, chosen))
             size = math.prod(shape)
-            yield from self._reads(chosen, target[:size].reshape(shape))
+            yield from self._reads_at(chosen, target[:size].reshape(shape))
             target = target[size:]
 
     def select(self, index: Any) -> Tensor:
         out = empty(Selection.everything(self.shape).select(index).shape, self.dtype.storage)
-        chosen = _chosen(self.shape, index)
+        chosen = _positions(self.shape, index)
         with Workers() as workers:
-            run_reads(list(self._reads(chosen, out.reshape(tuple(map(len, chosen))))), workers)
+            run_reads(list(self._reads_at(chosen, out.reshape(tuple(map(len, chosen))))), workers)
         return Tensor.from_storage(out, self.dtype)
 
-    def _reads(self, chosen: list[range], out: Array) -> Iterator[Read]:
-        turns = [slice(None, None, -1 if axis.step < 0 else 1) for axis in chosen]
-        out, cuts = _part(out, turns), self._grid.cuts
+    def _reads_at(self, chosen: list[range], out: Array) -> Iterator[WindowRead]:
+        """The reads that fill `out` with these positions of each axis."""
+        directions = [slice(None, None, -1 if axis.step < 0 else 1) for axis in chosen]
+        out, cuts = _part(out, directions), self._grid.cuts
         met = [
-            _stretches([0, *accumulate(lengths)], axis[turn])
-            for lengths, axis, turn in zip(cuts, chosen, turns, strict=True)
+            _overlaps([0, *accumulate(lengths)], axis[direction])
+            for lengths, axis, direction in zip(cuts, chosen, directions, strict=True)
         ]
         for stretches in product(*met):
             number = 0
@@ -182,4 +205,4 @@ class JoinedTensor(StoredTensor):
                 number = number * len(lengths) + stretch
             inside = tuple(inside for _, inside, _ in stretches)
             among = tuple(among for _, _, among in stretches)
-            yield from reads(self._piece(number), inside, _part(out, among))
+            yield from reads_of_box(self._piece(number), inside, _part(out, among))

@@ -16,12 +16,14 @@ from typing import IO, Any
 
 #: Whether an open file is in nobody's way: it can be removed, and its folder can be renamed.
 MOVES_OPEN_FILES = True
+#: Whether a write beyond a file's end is cheap, so that threads may write in any order.
+HAS_SPARSE_WRITES = True
 #: What may end the path of a folder.
 SEPARATORS = ("/",)
 PRIVATE_FOLDER_MODE = 0o700
 #: The attribute that closes a file to users whom its mode would let in.
 ACL = "system.posix_acl_access"
-#: For `open`, so that reads at once are possible and the file can be replaced meanwhile.
+#: The `opener` for `open` that lets threads read at once, and others replace the file meanwhile.
 READ_OPENER: Callable[[str, int], int] | None = None
 
 _STEP_BYTES = 8 << 20
@@ -63,10 +65,12 @@ def user_id() -> int:
 
 
 def state_home() -> str:
+    """The folder for a user's state, if `XDG_STATE_HOME` names none."""
     return os.path.expanduser("~/.local/state")
 
 
 def after_fork(call: Callable[[], object]) -> None:
+    """Have a function called in each forked child."""
     os.register_at_fork(after_in_child=call)
 
 
@@ -87,7 +91,7 @@ def native(path: str) -> str:
 
 
 def absolute(path: str) -> str:
-    """The same place, whatever the working folder will be. A final separator stays."""
+    """The path from the root, with links and dots as they are. A final separator stays."""
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
@@ -102,7 +106,7 @@ def url_path(path: str) -> str:
 
 
 def relative(path: str, start: str) -> str | None:
-    """The way from a folder to a path, with slashes. None if there is none."""
+    """The relative path from the folder `start`, with slashes. None if there is none."""
     return os.path.relpath(path, start)
 
 
@@ -112,7 +116,7 @@ def entry_name(path: str) -> str:
 
 
 def name_fault(path: str) -> str | None:
-    """Why a path with slashes cannot name an entry of a local tree, if it cannot."""
+    """The reason why the system forbids a name in a path with slashes, or None if it does not."""
     return None
 
 
@@ -133,10 +137,12 @@ def is_real_folder(path: str) -> bool:
 
 
 def read_at(descriptor: int, out: memoryview, offset: int) -> int:
+    """Read into `out` without moving the file's position, and return how many bytes came."""
     return os.preadv(descriptor, [out], offset)
 
 
 def write_at(descriptor: int, parts: Sequence[bytes | memoryview], start: int, end: int) -> None:
+    """Write parts end to end, to fill the file from `start` to `end`."""
     rest = [b"".join(parts)] if len(parts) > _MOST_PARTS else parts
     while start < end:
         if not (count := os.pwritev(descriptor, rest, start)):
@@ -146,7 +152,7 @@ def write_at(descriptor: int, parts: Sequence[bytes | memoryview], start: int, e
 
 
 def changed_at(descriptor: int) -> int:
-    """A time of the last change, which programs do not set back."""
+    """The time of a file's last change. Unlike the mtime, programs do not set it back."""
     return os.fstat(descriptor).st_ctime_ns
 
 
@@ -156,9 +162,9 @@ def reader_of(file: IO[bytes]) -> IO[bytes]:
 
 
 def map_privately(descriptor: int) -> memoryview:
-    """The whole file, copy-on-write, or nothing if it cannot be mapped.
+    """Map a whole file, copy-on-write. The view is empty if it cannot be mapped.
 
-    Before Python 3.13, each `mmap.mmap` keeps a descriptor of its own.
+    This calls libc, since before Python 3.13 each `mmap.mmap` keeps a descriptor of its own.
     """
     import ctypes
 
@@ -182,11 +188,6 @@ def may_be_bucket(folder: str) -> bool:
     return False
 
 
-def writes_in_order(folder: str) -> bool:
-    """Whether a file there must grow from its start. A bucket fails for good at any other write."""
-    return may_be_bucket(folder)
-
-
 def sync(descriptor: int) -> None:
     """Wait until a file is on the disk. On macOS, `fsync` leaves it in the drive's cache."""
     if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
@@ -200,6 +201,7 @@ def sync(descriptor: int) -> None:
 
 
 def sync_folder(folder: str) -> None:
+    """Wait until a folder's entries are on the disk, where the file system can."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -240,7 +242,10 @@ def create(path: str, mode: int) -> int:
 
 
 def create_unnamed(folder: str, mode: int) -> tuple[int, str] | None:
-    """A file that vanishes with the process unless it is named, and a path that reads it."""
+    """Open a file that vanishes with the process unless it is named, where the system can.
+
+    Returns its descriptor, and a path at which it can be read.
+    """
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
         with suppress(OSError):
             descriptor = os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
@@ -249,6 +254,7 @@ def create_unnamed(folder: str, mode: int) -> tuple[int, str] | None:
 
 
 def name_unnamed(descriptor: int, path: str) -> None:
+    """Give a name to a file from `create_unnamed`."""
     # Only with a descriptor, which an absolute path then overrides, does Python call linkat. That
     # can follow the link in /proc.
     os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
@@ -263,8 +269,8 @@ def symlink(text: str, path: str) -> None:
     os.symlink(text, path)
 
 
-def show(target: str, path: str) -> None:
-    """Let a file or folder be read at another path too, for a while."""
+def link_or_copy(target: str, path: str) -> None:
+    """Let a file or folder be read at another path too, by the cheapest means that there is."""
     os.symlink(target, path)
 
 
@@ -274,7 +280,7 @@ def rename(source: str, dest: str) -> None:
 
 
 def rename_if_free(source: str, dest: str) -> None:
-    """Raises `FileExistsError` instead of replacing anything."""
+    """Move a file or folder, but raise `FileExistsError` instead of replacing anything."""
     try:
         link(source, dest)
     except OSError:
@@ -286,11 +292,11 @@ def rename_if_free(source: str, dest: str) -> None:
 
 
 def replace(source: str, dest: str) -> None:
-    """Whoever has the old file open goes on reading that."""
+    """Move a file over another. Whoever has the old file open goes on reading that."""
     os.replace(source, dest)
 
 
-def recover(folder: str) -> None:
+def undo_interrupted_replace(folder: str) -> None:
     """Undo a `replace` in the folder that was killed halfway."""
 
 
@@ -299,7 +305,7 @@ def remove(path: str) -> None:
     os.unlink(path)
 
 
-def refuse_held(path: str) -> None:
+def refuse_if_in_use(path: str) -> None:
     """Raise if another program keeps a file from being replaced or removed."""
 
 
@@ -330,7 +336,10 @@ def is_at(descriptor: int, path: str) -> bool:
 
 
 def lock(descriptor: int, wait: bool) -> None:
-    """Raises `BlockingIOError` if it is taken, or another `OSError` where there are no locks."""
+    """Lock an open file. Raises `BlockingIOError` if it is taken and `wait` is false.
+
+    Raises another `OSError` where the file system has no locks.
+    """
     fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
@@ -350,7 +359,7 @@ def set_owner(path: str, uid: int, gid: int) -> None:
 
 
 def attributes_of(path: str) -> dict[str, bytes]:
-    """Those under `security.` grant privileges or vouch for content, and are not to be copied."""
+    """A file's extended attributes, but not those that grant privileges or sign its content."""
     found = {}
     with suppress(OSError):
         for name in os.listxattr(path) if sys.platform == "linux" else ():
@@ -365,6 +374,7 @@ def set_attribute(path: str, name: str, value: bytes) -> None:
 
 
 def drop_inherited_acl(path: str) -> None:
+    """Remove the ACL that a new file has got from its folder."""
     if sys.platform == "linux":
         with suppress(OSError):
             os.removexattr(path, ACL)

@@ -27,10 +27,12 @@ from hptio.storage.names import temporary_name
 assert sys.platform == "win32"
 
 MOVES_OPEN_FILES = False
+# A write beyond the end would first fill the gap with zeros.
+HAS_SPARSE_WRITES = False
 SEPARATORS = ("/", "\\")
 # For 0o700, Python makes an ACL that the files would take along when they move out.
 PRIVATE_FOLDER_MODE = 0o777
-# That of a file which does not inherit its folder's, and that of one which adds to it.
+# The ACL of a file that does not inherit its folder's, and that of a file that adds to it.
 ACL, _ADDED_ACL = "protected DACL", "DACL"
 
 _READ, _WRITE, _DELETE = 0x80000000, 0x40000000, 0x10000
@@ -40,6 +42,7 @@ _OVERLAPPED, _DELETE_ON_CLOSE, _FOLDERS_TOO, _NO_FOLLOW = 1 << 30, 1 << 26, 1 <<
 _ACCESS_DENIED, _SHARING_VIOLATION, _LOCK_VIOLATION = 5, 32, 33
 _FILE_RENAME_INFO_EX, _REPLACE_AS_POSIX = 22, 3
 _DACL, _DACL_PROTECTED, _INHERITED = 4, 0x1000, 0x10
+_EXCLUSIVE_AT_ONCE = 3
 # A lock keeps others from its bytes, so it lies beyond any file's end. This is an OVERLAPPED.
 _LOCKED_BYTE = struct.pack("4Q", 0, 0, 1 << 62, 0)
 
@@ -48,7 +51,7 @@ _PAUSES = (0.001, 0.01, 0.05, 0.1, 0.3, 0.5)
 # Where a file waits between the two steps of a `replace`.
 _ASIDE = ".hptio-replaced"
 # A folder's path must leave room for a short name in 260 characters, unless it has this prefix.
-_MOST_PLAIN, _LONG = 247, "\\\\?\\"
+_MOST_UNPREFIXED, _LONG_PREFIX = 247, "\\\\?\\"
 _DEVICE = re.compile(r"(CON|PRN|AUX|NUL|CONIN\$|CONOUT\$|(COM|LPT)[1-9¹²³]) *(\..*)?", re.I | re.S)
 _FORBIDDEN = re.compile(r'[\x00-\x1f<>:"|?*\\]')
 _JOINED_BYTES = 256 << 10
@@ -57,7 +60,7 @@ _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _advapi32 = ctypes.WinDLL("advapi32", use_last_error=True)
 
 
-def _function(call: Any, result: Any, *arguments: Any) -> Any:
+def _declare(call: Any, result: Any, *arguments: Any) -> Any:
     """Declare a function of the system, so that it raises `OSError` when it fails."""
 
     def check(value: int | None, *_: object) -> int | None:
@@ -69,19 +72,20 @@ def _function(call: Any, result: Any, *arguments: Any) -> Any:
     return call
 
 
-_create = _function(
+_create = _declare(
     _kernel32.CreateFileW, HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE
 )
-_reopen = _function(_kernel32.ReOpenFile, HANDLE, HANDLE, DWORD, DWORD, DWORD)
-_get_info = _function(_kernel32.GetFileInformationByHandleEx, BOOL, HANDLE, DWORD, LPVOID, DWORD)
-_set_info = _function(_kernel32.SetFileInformationByHandle, BOOL, HANDLE, DWORD, LPVOID, DWORD)
-_lock = _function(_kernel32.LockFileEx, BOOL, HANDLE, DWORD, DWORD, DWORD, DWORD, LPVOID)
-_unlock = _function(_kernel32.UnlockFileEx, BOOL, HANDLE, DWORD, DWORD, DWORD, LPVOID)
-_get_security = _function(_advapi32.GetFileSecurityW, BOOL, LPCWSTR, DWORD, LPVOID, DWORD, LPVOID)
-_set_security = _function(_advapi32.SetFileSecurityW, BOOL, LPCWSTR, DWORD, LPVOID)
+_reopen = _declare(_kernel32.ReOpenFile, HANDLE, HANDLE, DWORD, DWORD, DWORD)
+_get_info = _declare(_kernel32.GetFileInformationByHandleEx, BOOL, HANDLE, DWORD, LPVOID, DWORD)
+_set_info = _declare(_kernel32.SetFileInformationByHandle, BOOL, HANDLE, DWORD, LPVOID, DWORD)
+_lock = _declare(_kernel32.LockFileEx, BOOL, HANDLE, DWORD, DWORD, DWORD, DWORD, LPVOID)
+_unlock = _declare(_kernel32.UnlockFileEx, BOOL, HANDLE, DWORD, DWORD, DWORD, LPVOID)
+_get_security = _declare(_advapi32.GetFileSecurityW, BOOL, LPCWSTR, DWORD, LPVOID, DWORD, LPVOID)
+_set_security = _declare(_advapi32.SetFileSecurityW, BOOL, LPCWSTR, DWORD, LPVOID)
 
 
 def _descriptor(handle: int) -> int:
+    """Wrap a handle in a file descriptor, which then owns it."""
     try:
         return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
     except OSError:
@@ -92,6 +96,7 @@ def _descriptor(handle: int) -> int:
 def _open(
     path: str, access: int, how: int = _OPEN_EXISTING, flags: int = 0, share: int = _SHARE_ALL
 ) -> int:
+    """Open a file by `CreateFileW`. By default, others may still write, rename and remove it."""
     if "\0" in path:
         raise ValueError("embedded null character")
     sys.audit("open", path, None, 0)
@@ -133,19 +138,19 @@ def most_descriptors() -> int:
 # Paths.
 
 
-def _plain(path: str) -> str:
-    if path.startswith(_LONG + "UNC\\"):
+def _without_prefix(path: str) -> str:
+    if path.startswith(_LONG_PREFIX + "UNC\\"):
         return "\\\\" + path[8:]
-    return path[4:] if path.startswith(_LONG) and path[5:6] == ":" else path
+    return path[4:] if path.startswith(_LONG_PREFIX) and path[5:6] == ":" else path
 
 
 def native(path: str) -> str:
     # The system takes a path with the prefix literally, so that must have no slashes or dots.
-    whole = os.path.abspath(plain := _plain(path))
-    if len(whole) <= _MOST_PLAIN or whole.startswith((_LONG, "\\\\.\\")):
+    whole = os.path.abspath(plain := _without_prefix(path))
+    if len(whole) <= _MOST_UNPREFIXED or whole.startswith((_LONG_PREFIX, "\\\\.\\")):
         return plain
     end = "\\" if path.endswith(SEPARATORS) else ""
-    return _LONG + ("UNC" + whole[1:] if whole.startswith("\\\\") else whole) + end
+    return _LONG_PREFIX + ("UNC" + whole[1:] if whole.startswith("\\\\") else whole) + end
 
 
 def join(folder: str, *paths: str) -> str:
@@ -168,7 +173,7 @@ def absolute(path: str) -> str:
 
 
 def slashed(path: str) -> str:
-    return _plain(path).replace("\\", "/")
+    return _without_prefix(path).replace("\\", "/")
 
 
 def url_path(path: str) -> str:
@@ -179,7 +184,7 @@ def url_path(path: str) -> str:
 
 def relative(path: str, start: str) -> str | None:
     with suppress(ValueError):  # On another drive.
-        return slashed(os.path.relpath(_plain(path), _plain(start)))
+        return slashed(os.path.relpath(_without_prefix(path), _without_prefix(start)))
     return None
 
 
@@ -218,7 +223,7 @@ def _open_to_read(path: str, flags: int) -> int:
     flags = 0 if is_stream(path, None) else _OVERLAPPED
     with suppress(FileNotFoundError):
         return _open(path, _READ, flags=flags)
-    recover(os.path.dirname(path))
+    undo_interrupted_replace(os.path.dirname(path))
     return _open(path, _READ, flags=flags)
 
 
@@ -242,6 +247,8 @@ def changed_at(descriptor: int) -> int:
 
 
 class _Reader(io.FileIO):
+    """A file that closes without a warning when its last reference goes."""
+
     __del__ = io.FileIO.close
 
 
@@ -260,11 +267,6 @@ def map_privately(descriptor: int) -> memoryview:
 
 def may_be_bucket(folder: str) -> bool:
     return False
-
-
-def writes_in_order(folder: str) -> bool:
-    # A write beyond the end would first fill the gap with zeros.
-    return True
 
 
 def sync(descriptor: int) -> None:
@@ -311,7 +313,7 @@ def symlink(text: str, path: str) -> None:
         raise PermissionError(errno.EPERM, why, os.path.basename(path))
 
 
-def show(target: str, path: str) -> None:
+def link_or_copy(target: str, path: str) -> None:
     import shutil
 
     with suppress(OSError):
@@ -324,13 +326,13 @@ def show(target: str, path: str) -> None:
     if os.path.isdir(target):
         os.makedirs(path, exist_ok=True)
         for name in os.listdir(target):
-            show(join(target, name), join(path, name))
+            link_or_copy(join(target, name), join(path, name))
     else:
         shutil.copyfile(target, path)
 
 
-def _patiently(call: Callable[[], object], path: str) -> None:
-    """Make a call that fails while another program has `path` open, or a file inside it."""
+def _retry_while_in_use(call: Callable[[], object], path: str) -> None:
+    """Make a call, and retry for a second while another program has `path` or a file in it open."""
     for pause in (*_PAUSES, None):
         try:
             call()
@@ -346,20 +348,22 @@ def _patiently(call: Callable[[], object], path: str) -> None:
             time.sleep(pause)
 
 
-def refuse_held(path: str) -> None:
+def refuse_if_in_use(path: str) -> None:
     with suppress(FileNotFoundError, IsADirectoryError):
-        _patiently(lambda: os.close(_open(path, _DELETE, flags=_NO_FOLLOW | _FOLDERS_TOO)), path)
+        _retry_while_in_use(
+            lambda: os.close(_open(path, _DELETE, flags=_NO_FOLLOW | _FOLDERS_TOO)), path
+        )
 
 
 def rename(source: str, dest: str) -> None:
-    _patiently(lambda: os.rename(source, dest), source)
+    _retry_while_in_use(lambda: os.rename(source, dest), source)
 
 
 rename_if_free = rename
 
 
 def _replace_as_posix(source: str, dest: str) -> None:
-    """NTFS can replace an open file at one stroke, since Windows 10."""
+    """Replace an open file in one step, as NTFS can since Windows 10."""
     name = os.path.abspath(dest).encode("utf-16-le", "surrogatepass")
     info = struct.pack("IPI", _REPLACE_AS_POSIX, 0, len(name)) + name + bytes(2)
     descriptor = _open(source, _DELETE, flags=_NO_FOLLOW)
@@ -370,7 +374,7 @@ def _replace_as_posix(source: str, dest: str) -> None:
 
 
 def _replace_in_two_steps(source: str, dest: str) -> None:
-    """Elsewhere the old file must move away first, to where `recover` finds it."""
+    """Move the old file aside, where `undo_interrupted_replace` finds it, and the new one in."""
     folder, name = os.path.split(dest)
     while True:
         # Whoever reads or writes there meanwhile undoes the first step, and it is taken again.
@@ -382,9 +386,9 @@ def _replace_in_two_steps(source: str, dest: str) -> None:
             with suppress(FileExistsError):
                 return rename(source, dest)
         finally:
-            recover(folder)
+            undo_interrupted_replace(folder)
         if os.path.lexists(join(folder, _ASIDE, name)):
-            refuse_held(join(folder, _ASIDE, name))
+            refuse_if_in_use(join(folder, _ASIDE, name))
 
 
 def replace(source: str, dest: str) -> None:
@@ -392,20 +396,20 @@ def replace(source: str, dest: str) -> None:
         return os.replace(source, dest)
     if not os.path.lexists(dest) or is_real_folder(dest):
         return rename(source, dest)
-    refuse_held(dest)
+    refuse_if_in_use(dest)
     with suppress(OSError):
         return _replace_as_posix(source, dest)
     _replace_in_two_steps(source, dest)
 
 
-def recover(folder: str) -> None:
+def undo_interrupted_replace(folder: str) -> None:
     with suppress(OSError):
         if is_real_folder(aside := join(folder, _ASIDE)):
             for name in os.listdir(aside):
                 try:
                     os.rename(join(aside, name), join(folder, name))
                 except FileExistsError:
-                    _remove_by_way_of(folder, join(aside, name))
+                    _hide_and_remove(folder, join(aside, name))
             os.rmdir(aside)
 
 
@@ -415,8 +419,11 @@ def _unlink(path: str) -> None:
     os.unlink(path)
 
 
-def _remove_by_way_of(folder: str, path: str) -> None:
-    """An open file may keep its name until it is closed, and a mapped one until a later sweep."""
+def _hide_and_remove(folder: str, path: str) -> None:
+    """Rename a file to a temporary in `folder`, and then try to remove that.
+
+    An open file may keep its name until it is closed, and a mapped one until a later sweep.
+    """
     try:
         rename(path, hidden := join(folder, temporary_name(host_name())))
     except OSError as error:
@@ -430,7 +437,7 @@ def _remove_by_way_of(folder: str, path: str) -> None:
 def remove(path: str) -> None:
     if is_real_folder(path):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-    _remove_by_way_of(os.path.dirname(path), path)
+    _hide_and_remove(os.path.dirname(path), path)
 
 
 # Locks. A folder cannot be locked, so a file beside it stands for it while anyone has that open.
@@ -459,14 +466,8 @@ def lock(descriptor: int, wait: bool) -> None:
     while True:
         try:
             # Ctrl-C could not end the system's own wait.
-            _lock(
-                msvcrt.get_osfhandle(descriptor),
-                3,
-                0,
-                1,
-                0,
-                ctypes.create_string_buffer(_LOCKED_BYTE),
-            )
+            byte = ctypes.create_string_buffer(_LOCKED_BYTE)
+            _lock(msvcrt.get_osfhandle(descriptor), _EXCLUSIVE_AT_ONCE, 0, 1, 0, byte)
             return
         except OSError as error:
             if error.winerror != _LOCK_VIOLATION:
@@ -492,7 +493,7 @@ def set_owner(path: str, uid: int, gid: int) -> None:
 
 
 def attributes_of(path: str) -> dict[str, bytes]:
-    """Its ACL, unless all of that is inherited from its folder."""
+    """A file's ACL, unless all of that is inherited from its folder."""
     size, room = DWORD(), ctypes.create_string_buffer(1 << 17)
     try:
         _get_security(path, _DACL, room, len(room), ctypes.byref(size))
@@ -502,7 +503,8 @@ def attributes_of(path: str) -> dict[str, bytes]:
     control, start = struct.unpack_from("<2xH12xI", security)
     if control & _DACL_PROTECTED:
         return {ACL: security}
-    (count,), at = struct.unpack_from("<4xH", security, start) if start else (0,), start + 8
+    (count,) = struct.unpack_from("<4xH", security, start) if start else (0,)
+    at = start + 8
     for _ in range(count):
         flags, length = struct.unpack_from("<xBH", security, at)
         if not flags & _INHERITED:

@@ -1,1 +1,1 @@
-"""Local files and folders that appear whole or not at all."""
+"""Writing local files and folders atomically: they appear whole or not at all."""

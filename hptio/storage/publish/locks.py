@@ -8,18 +8,19 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 
 from hptio.storage import platform
 
-_held: set[object] = set()
+# The folder locks that are held, each with its process and thread.
+_held_locks: set[object] = set()
 
 
-def hold(descriptor: int) -> None:
-    """Wait for the lock. Where there are no locks, nobody else can get it either."""
+def wait_for_lock(descriptor: int) -> None:
+    """Lock an open file. Where the file system has no locks, nobody else can get one either."""
     with suppress(OSError):
         platform.lock(descriptor, wait=True)
 
 
 @contextmanager
 def try_lock(path: str) -> Iterator[None]:
-    """Hold the lock of a file or folder. Raises `OSError` if someone else has it."""
+    """Hold the lock of a file or folder, or raise `OSError` if someone else has it."""
     descriptor = platform.open_to_lock(path)
     try:
         platform.lock(descriptor, wait=False)
@@ -32,8 +33,9 @@ def try_lock(path: str) -> Iterator[None]:
 
 @contextmanager
 def _locked(descriptor: int) -> Iterator[int]:
+    """Hold an open file's lock, and close the file at the exit."""
     try:
-        hold(descriptor)
+        wait_for_lock(descriptor)
         yield descriptor
     finally:
         # Closing would not free a lock that a child has inherited by `fork`.
@@ -58,21 +60,21 @@ def open_lock_file(path: str) -> int:
 
 @contextmanager
 def folder_lock(folder: str, purpose: str = "write") -> Iterator[None]:
-    """Let in one thread at a time, by a file in the folder that is gone afterwards.
+    """Hold a folder's lock against other threads and processes, by a temporary file in it.
 
     A thread may take a lock that it holds. Of two folders, the outer one is locked first.
     """
     path = platform.join(folder, f".hptio-{zlib.crc32(os.fsencode(purpose)):08x}.lock")
     status = os.stat(folder or ".")
     key = os.getpid(), threading.get_ident(), status.st_dev, status.st_ino, purpose
-    while key not in _held:
+    while key not in _held_locks:
         with _locked(open_lock_file(path)) as descriptor:
-            if platform.is_at(descriptor, path):
+            if platform.is_at(descriptor, path):  # Or its last holder has removed it.
                 try:
-                    _held.add(key)
+                    _held_locks.add(key)
                     yield
                 finally:
-                    _held.discard(key)
+                    _held_locks.discard(key)
                     with suppress(OSError):
                         platform.remove(path)
                 return

@@ -1,4 +1,4 @@
-"""What writers write to, front to back."""
+"""Sinks: what a format's writer writes to, from the first byte to the last."""
 
 import errno
 import io
@@ -26,12 +26,14 @@ _LEAST_RING_BYTES, _MOST_RING_BYTES = 8 << 20, 32 << 20
 
 
 class Sink:
-    #: How many copies of a batch `write_batches` makes.
+    """Writes to any object that has a `write` method, and counts the bytes."""
+
+    #: How many copies of a batch `write_batches` makes, for the memory budget.
     copies = 0
 
     def __init__(self, file: Any, folder: str | None = None, preview: str | None = None) -> None:
         self._file = file
-        #: Where the file will lie, if it is local.
+        #: The folder that the file will lie in, if it is local.
         self.folder = folder
         self.position = 0
         #: A path at which what has been written can be read before it is published.
@@ -59,12 +61,17 @@ class Sink:
         workers: Workers,
         room: int,
     ) -> None:
-        """`make` runs on all threads, and takes about `room` bytes. `place` runs in order."""
+        """Encode batches on all threads, and write them in order.
+
+        `make` encodes a batch on any thread, in about `room` bytes. `place` is then called with
+        each result in order, and gives the bytes to write.
+        """
         for made in workers.stream(make, batches, room):
             if parts := place(made):
                 self.write_all(parts)
 
     def copy(self, source: Source) -> None:
+        """Write all the bytes of a source."""
         for start in range(0, source.size, _COPY_BYTES):
             self.write(source.read(start, _COPY_BYTES))
 
@@ -72,18 +79,20 @@ class Sink:
 class FileSink(Sink):
     """A new local file. If it is to be synced, the disk starts on each part as it comes."""
 
-    def __init__(self, file: IO[bytes], folder: str, preview: str, durable: bool) -> None:
+    def __init__(
+        self, file: IO[bytes], folder: str, preview: str, *, durable: bool, in_order: bool
+    ) -> None:
+        """With `in_order`, the file only ever grows at its end."""
         super().__init__(file, folder, preview)
-        self._durable = durable
-        self._is_in_order = platform.writes_in_order(folder)
-        self._is_direct = durable and not self._is_in_order and direct_by_environment() is not False
+        self._durable, self._is_in_order = durable, in_order
+        self._is_direct = durable and not in_order and direct_by_environment() is not False
         self.copies = int(self._is_direct)
 
     def write(self, data: bytes | memoryview) -> None:
         self.write_all([data])
 
     def write_all(self, parts: Parts) -> None:
-        self._write_at(*self._claim(parts))
+        self._write_at(*self._reserve(parts))
 
     def write_batches(
         self,
@@ -93,32 +102,32 @@ class FileSink(Sink):
         workers: Workers,
         room: int,
     ) -> None:
-        """Each thread writes what it has made, and takes turns only to learn where."""
+        """Each thread writes the batch that it has made, and waits only to learn the offset."""
         if self._is_in_order:
             return super().write_batches(batches, make, place, workers, room)
         turns, writing = Turns(), dict[int, threading.Lock]()
-        behind: _core.WriteBehind | None = None
+        write_behind: _core.WriteBehind | None = None
 
-        def claim(made: R) -> Callable[[], object]:
-            nonlocal behind
-            start, end, parts = self._claim(place(made))
-            if not behind and self._is_direct and end - start >= _LEAST_DIRECT_BYTES:
-                behind = self._write_behind(start, room * workers.threads)
-            if behind:
-                return partial(behind.write, start, parts)
+        def reserve(made: R) -> Callable[[], object]:
+            nonlocal write_behind
+            start, end, parts = self._reserve(place(made))
+            if not write_behind and self._is_direct and end - start >= _LEAST_DIRECT_BYTES:
+                write_behind = self._start_write_behind(start, room * workers.threads)
+            if write_behind:
+                return partial(write_behind.write, start, parts)
             return partial(self._write_at, start, end, parts)
 
         def cancel() -> None:
             turns.cancel()
-            if behind:
-                behind.cancel()
+            if write_behind:
+                write_behind.cancel()
 
         def work(numbered: tuple[int, T], scratch: Scratch) -> None:
             number, batch = numbered
             try:
                 made = make(batch, scratch)
                 with writing.setdefault(threading.get_ident(), threading.Lock()):
-                    if write := turns.take(number, partial(claim, made)):
+                    if write := turns.take(number, partial(reserve, made)):
                         write()
             except BaseException:
                 cancel()
@@ -126,25 +135,29 @@ class FileSink(Sink):
 
         try:
             workers.run(work, enumerate(batches))
-            if behind:
-                behind.finish(self.position)
+            if write_behind:
+                write_behind.finish(self.position)
         finally:
             cancel()
             # After a failure the file is closed, and a late write could hit another in its place.
             for lock in list(writing.values()):
                 with lock:
                     pass
-            if behind:
-                behind.stop()
+            if write_behind:
+                write_behind.stop()
 
-    def _write_behind(self, start: int, room: int) -> _core.WriteBehind | None:
-        """`room` is that of all threads' batches, of which the sink's copy is about a third."""
+    def _start_write_behind(self, start: int, room: int) -> _core.WriteBehind | None:
+        """Start the core's writer that bypasses the page cache. None if the file system refuses.
+
+        `room` is the memory of all threads' batches, of which the sink's copy is about a third.
+        """
         (ring,) = allocate([min(max(room // 3, _LEAST_RING_BYTES), _MOST_RING_BYTES)])
-        behind = _core.WriteBehind(self._file.fileno(), start, ring)
-        self._is_direct = behind.is_direct
-        return behind if self._is_direct else None
+        write_behind = _core.WriteBehind(self._file.fileno(), start, ring)
+        self._is_direct = write_behind.is_direct
+        return write_behind if self._is_direct else None
 
-    def _claim(self, parts: Parts) -> tuple[int, int, Parts]:
+    def _reserve(self, parts: Parts) -> tuple[int, int, Parts]:
+        """Take the next range of the file for these parts: its start, its end and the parts."""
         start = self.position
         self.position += sum(map(len, parts))
         return start, self.position, parts

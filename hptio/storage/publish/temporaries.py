@@ -1,27 +1,37 @@
-"""Temporary files and folders. Each is locked while its writer lives, and swept up afterwards."""
+"""Temporary files and folders, and their removal.
+
+Each temporary is locked while its writer lives, so `sweep` can remove those of dead writers.
+"""
 
 import os
 import re
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import IO
 
+from hptio.runtime.interrupts import uninterrupted
 from hptio.storage import platform
 from hptio.storage.names import host_mark, temporary_name
-from hptio.storage.publish.locks import hold, try_lock
+from hptio.storage.publish.locks import try_lock, wait_for_lock
+from hptio.storage.stored import stored_at
 
-NAME = re.compile(r"\.hptio-(?:(?P<host>[0-9a-f]{8})[0-9a-f]{16}\.tmp|[0-9a-f]{8}\.lock)")
+_NAME = re.compile(r"\.hptio-(?:(?P<host>[0-9a-f]{8})[0-9a-f]{16}\.tmp|[0-9a-f]{8}\.lock)")
 
 # Some network file systems keep locks to one machine, so another's work must also be this old.
 _FOREIGN_SECONDS = 24 * 3600
-# A sweep is followed by one save without for each so many files, to keep many saves linear.
-_FILES_A_SAVE = 200
+_LARGE_BYTES = 64 << 20
+_MOST_KEPT_OPEN = 64
+# After a sweep, one save skips it for each so many files, so that many saves take linear time.
+_FILES_PER_SKIP = 200
 _saves_to_skip: dict[str, int] = {}
 
 
 def new_name(folder: str) -> str:
+    """An unused path for a temporary in a folder."""
     return platform.join(folder, temporary_name(platform.host_name()))
 
 
@@ -36,14 +46,16 @@ def _remove(path: str) -> None:
 
 
 def discard(path: str) -> None:
-    """Whatever cannot be removed now is left for a later sweep."""
+    """Remove a file or a tree. Whatever cannot be removed now is left for a later sweep."""
     with suppress(OSError):
         _remove(path)
 
 
 @contextmanager
-def claimed(folder: str, create: Callable[[str], int | None]) -> Iterator[tuple[str, int]]:
-    """The path and the descriptor of a temporary, which is safe from sweeps until the exit.
+def _locked_temporary(
+    folder: str, create: Callable[[str], int | None]
+) -> Iterator[tuple[str, int]]:
+    """Make and lock a temporary, give its path and its descriptor, and remove it at the exit.
 
     `create` makes and opens it, or returns None if a sweep came between the two.
     """
@@ -52,7 +64,7 @@ def claimed(folder: str, create: Callable[[str], int | None]) -> Iterator[tuple[
         path, descriptor = new_name(folder), None
         try:
             if (descriptor := create(path)) is not None:
-                hold(descriptor)
+                wait_for_lock(descriptor)
                 if platform.is_at(descriptor, path):
                     yield path, descriptor
                     return
@@ -66,8 +78,9 @@ def claimed(folder: str, create: Callable[[str], int | None]) -> Iterator[tuple[
                     os.close(descriptor)
 
 
-def claimed_file(folder: str, mode: int) -> AbstractContextManager[tuple[str, int]]:
-    return claimed(folder, partial(platform.create, mode=mode))
+def temporary_file(folder: str, mode: int) -> AbstractContextManager[tuple[str, int]]:
+    """The path and the descriptor of a new file, which goes at the exit unless it has moved."""
+    return _locked_temporary(folder, partial(platform.create, mode=mode))
 
 
 def _create_private_folder(path: str) -> int | None:
@@ -83,15 +96,15 @@ def work_folder(parent: str | None = None) -> Iterator[str]:
     import tempfile
 
     sweep(parent := parent or tempfile.gettempdir())
-    with claimed(parent, _create_private_folder) as (path, _):
+    with _locked_temporary(parent, _create_private_folder) as (path, _):
         yield path
 
 
 def spool(folder: str | None) -> IO[bytes]:
-    """A file without a name. Unlike with `tempfile`, a sweep knows the one it has for a moment."""
+    """A scratch file without a name. Unlike with `tempfile`, a sweep finds what a kill leaves."""
     import tempfile
 
-    with claimed_file(folder or tempfile.gettempdir(), 0o600) as (_, descriptor):
+    with temporary_file(folder or tempfile.gettempdir(), 0o600) as (_, descriptor):
         return open(os.dup(descriptor), "w+b", buffering=0)
 
 
@@ -115,7 +128,45 @@ def sweep(folder: str) -> None:
         return
     with suppress(OSError):
         names = os.listdir(folder)
-        if len(names) >= _FILES_A_SAVE:
-            _saves_to_skip[folder] = len(names) // _FILES_A_SAVE
-        for match in filter(None, map(NAME.fullmatch, names)):
+        if len(names) >= _FILES_PER_SKIP:
+            _saves_to_skip[folder] = len(names) // _FILES_PER_SKIP
+        for match in filter(None, map(_NAME.fullmatch, names)):
             _remove_if_stale(platform.join(folder, match[0]), match["host"])
+
+
+class deferred_close:
+    """Gives a function that keeps a large file open while its name is removed or replaced.
+
+    Freeing a file takes up to a second a gigabyte, in the call that drops the last reference. So
+    the files are closed at the exit, by a thread that Ctrl-C does not wait for.
+    """
+
+    def __enter__(self) -> Callable[[str], None]:
+        self._descriptors: list[int] = []
+        return self._keep_open
+
+    def _keep_open(self, path: str) -> None:
+        if not platform.MOVES_OPEN_FILES or stored_at(path):  # Of a stored file, only a link goes.
+            return
+        with suppress(OSError):
+            status = os.stat(path)
+            is_slow_to_free = status.st_size >= _LARGE_BYTES and status.st_nlink < 2
+            if is_slow_to_free and len(self._descriptors) < _MOST_KEPT_OPEN:
+                self._descriptors.append(os.open(path, os.O_RDONLY))
+
+    def _close(self) -> None:
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+
+    def __exit__(self, *_: object) -> None:
+        if not self._descriptors:
+            return
+        closer = threading.Thread(target=self._close, name="hptio-free", daemon=True)
+        try:
+            with uninterrupted():
+                closer.start()
+        except RuntimeError:  # The interpreter is exiting.
+            self._close()
+        else:
+            if not isinstance(sys.exception(), KeyboardInterrupt):
+                closer.join()

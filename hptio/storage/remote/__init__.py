@@ -1,41 +1,41 @@
-"""Files behind fsspec URLs."""
+"""Files behind fsspec URLs. Each kind of file system has a `Backend`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from hptio.runtime.extras import require
-from hptio.storage.remote.azure import AzureStore
-from hptio.storage.remote.http import HttpStore
-from hptio.storage.remote.renaming import RenamingStore
-from hptio.storage.remote.s3 import S3Store
-from hptio.storage.remote.store import Store
-from hptio.storage.urls import failures_at, redacted
+from hptio.storage.remote.azure import AzureBackend
+from hptio.storage.remote.backend import Backend
+from hptio.storage.remote.http import HttpBackend
+from hptio.storage.remote.renaming import RenamingBackend
+from hptio.storage.remote.s3 import S3Backend
+from hptio.storage.urls import redacted, remote_errors
 
-__all__ = ["HttpStore", "Store", "store_at"]
+__all__ = ["Backend", "HttpBackend", "backend_at"]
 
-_STORES: dict[str, Callable[..., Store]] = {
-    "s3": S3Store,
-    "s3a": S3Store,
-    "az": AzureStore,
-    "abfs": AzureStore,
-    "abfss": AzureStore,
-    "http": HttpStore,
-    "https": HttpStore,
+_BACKENDS: dict[str, Callable[..., Backend]] = {
+    "s3": S3Backend,
+    "s3a": S3Backend,
+    "az": AzureBackend,
+    "abfs": AzureBackend,
+    "abfss": AzureBackend,
+    "http": HttpBackend,
+    "https": HttpBackend,
 }
-# Without its options, a request would go to the provider's default endpoint.
-_SYNONYMS = ("s3", "s3a"), ("gs", "gcs"), ("az", "abfs", "abfss")
+# Options under one name serve its aliases too, or a request would go to the default endpoint.
+_ALIASES = ("s3", "s3a"), ("gs", "gcs"), ("az", "abfs", "abfss")
 
 
-def store_at(url: str, options: Mapping[str, Any] | None) -> tuple[Store, str]:
-    """The file system of a URL, and the path in it."""
+def backend_at(url: str, options: Mapping[str, Any] | None) -> tuple[Backend, str]:
+    """Connect to the file system of a URL. Returns its backend, and the URL's path in it."""
     fsspec = require("fsspec", "s3")
     protocols = [link.partition("://")[0] for link in url.split("::")]
     if {"s3", "s3a"} & set(protocols):
         require("s3fs", "s3")
-    # Options under the name of a protocol are for it alone, so one call can serve two stores.
+    # Options under the name of a protocol are for it alone, so one call can serve two backends.
     others = set(fsspec.available_protocols()) - set(protocols)
     given = dict(options or {})
-    for names in _SYNONYMS:
+    for names in _ALIASES:
         if found := [given[name] for name in names if name in given]:
             given = dict.fromkeys(set(names) & set(protocols), found[0]) | given
     own = {
@@ -43,6 +43,6 @@ def store_at(url: str, options: Mapping[str, Any] | None) -> tuple[Store, str]:
         for key, value in given.items()
         if not (key in others and isinstance(value, Mapping))
     }
-    with failures_at(redacted(url)):
-        store = _STORES.get(protocols[0], RenamingStore)(url, own)
-    return store, store.path
+    with remote_errors(redacted(url)):
+        backend = _BACKENDS.get(protocols[0], RenamingBackend)(url, own)
+    return backend, backend.path

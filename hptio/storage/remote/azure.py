@@ -8,11 +8,13 @@ import os
 from typing import Any
 
 from hptio.runtime.extras import require
+from hptio.storage.remote.backend import Backend, Upload
 from hptio.storage.remote.multipart import Multipart
-from hptio.storage.remote.store import Store, Upload
 
 
-class AzureStore(Store):
+class AzureBackend(Backend):
+    """Reads through adlfs, and writes through Azure's own client."""
+
     def _connect(self) -> None:
         super()._connect()
         # adlfs keeps the slash, but caches a folder's listing without it.
@@ -38,32 +40,34 @@ class AzureStore(Store):
             raise OSError(code, str(error).partition("\n")[0]) from error
 
     def upload(self, path: str) -> Upload:
-        return _Blocks(self, path)
+        return _AzureUpload(self, path)
 
     def make_folder(self, path: str) -> None:
-        """A folder comes with its first blob."""
+        """Do nothing, since a folder comes with its first blob."""
 
 
-class _Blocks(Multipart[AzureStore]):
+class _AzureUpload(Multipart[AzureBackend]):
+    """An upload whose parts are the blocks of a blob."""
+
     # Azure takes 50,000, but none above 4,000 MiB.
     most_parts = 9000
 
     def put(self, body: bytes, replace: bool) -> None:
-        self.store.call("upload_blob", self.path, body, overwrite=replace)
+        self.backend.call("upload_blob", self.path, body, overwrite=replace)
 
     def create(self) -> None:
-        """Blocks wait under the blob's own name, and do not change it."""
+        """Do nothing: blocks wait under the blob's own name, and do not change it."""
 
     def send(self, upload: None, number: int, body: bytes) -> str:
         # The ids of one blob must be equally long, and adlfs's have this length.
-        self.store.call("stage_block", self.path, block := os.urandom(16).hex(), body)
+        self.backend.call("stage_block", self.path, block := os.urandom(16).hex(), body)
         return block
 
     def complete(self, upload: None, parts: list[Any], replace: bool) -> None:
         from azure.core import MatchConditions
 
         condition = {} if replace else {"match_condition": MatchConditions.IfMissing}
-        self.store.call("commit_block_list", self.path, parts, **condition)
+        self.backend.call("commit_block_list", self.path, parts, **condition)
 
     def discard(self, upload: None) -> None:
-        """Azure has no request for that, and drops blocks that are not committed after a week."""
+        """Do nothing: Azure has no such request, and drops uncommitted blocks after a week."""

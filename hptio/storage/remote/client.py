@@ -19,12 +19,12 @@ from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from urllib.request import Request, getproxies, proxy_bypass
 
-from hptio.storage.retries import asked_pause
+from hptio.storage.retries import retry_delay
 
 _OPTIONS = ("auth", "headers", "proxy", "ssl", "timeout", "trust_env")
 # They tune fsspec's own files and caches, which play no part here. Escapes are always kept.
 _UNUSED = ("block_size", "cache_type", "encoded", "skip_instance_cache", "use_listings_cache")
-_CODES = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
+_ERRNOS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
 _REDIRECTS, _MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
 _TIMEOUT_SECONDS = 60
 # Reading the rest of a short answer costs less than a new connection.
@@ -36,14 +36,14 @@ _IDLE: dict[HTTPConnection, tuple[Hashable, float]] = {}
 
 
 class RefusedError(OSError):
-    """An answer with the status of a failure."""
+    """A response whose status is that of a failure. `pause` is its `retry_delay`."""
 
     def __init__(self, response: HTTPResponse) -> None:
         after = response.headers["Retry-After"]
         wish = f", and to retry after {after!r:.40}" if after else ""
         text = f"the server answers {response.status} {response.reason}{wish}"
-        super().__init__(_CODES.get(response.status, errno.EIO), text)
-        self.pause = asked_pause(response.status, response.headers)
+        super().__init__(_ERRNOS.get(response.status, errno.EIO), text)
+        self.pause = retry_delay(response.status, response.headers)
 
 
 @cache
@@ -54,27 +54,31 @@ def _tls_context(verifies: bool) -> ssl.SSLContext:
     return context
 
 
-def _basic(user: str, password: str = "", *_: object) -> str:
+def _basic_auth(user: str, password: str = "", *_: object) -> str:
     return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
 
-def _login(url: SplitResult, header: str) -> dict[str, str]:
+def _login_header(url: SplitResult, header: str) -> dict[str, str]:
+    """The header for the user and the password in a URL, if it has them."""
     if url.username is None:
         return {}
-    return {header: _basic(unquote(url.username), unquote(url.password or ""))}
+    return {header: _basic_auth(unquote(url.username), unquote(url.password or ""))}
 
 
 def origin_of(url: SplitResult) -> tuple[str, str, int]:
-    """The scheme, the host and the port. No error shows them: a bad port may be a password."""
+    """A URL's scheme, host and port. No error shows them, since a bad port may be a password."""
     if url.scheme not in ("http", "https") or not url.hostname:
         raise OSError(errno.EINVAL, f"expected a web address, found one at {url.scheme:.20}://")
     with suppress(ValueError):
         return url.scheme, url.hostname, url.port or (443 if url.scheme == "https" else 80)
-    raise OSError(errno.EINVAL, "a port is no number; in a password, write /?# as %2F%3F%23")
+    raise OSError(errno.EINVAL, "the port is not a number; in a password, write /?# as %2F%3F%23")
 
 
 def _take_idle(route: Hashable) -> HTTPConnection | None:
-    """Whichever thread pops a connection owns it, so there is no lock for a fork to inherit."""
+    """Take an idle connection for a route, and close stale ones on the way.
+
+    Whichever thread pops a connection owns it, so there is no lock for a fork to inherit.
+    """
     for connection, (its_route, since) in _IDLE.copy().items():
         is_stale = time.monotonic() - since > _IDLE_SECONDS or len(_IDLE) > _MOST_IDLE
         if (is_stale or its_route == route) and _IDLE.pop(connection, None) is not None:
@@ -85,7 +89,7 @@ def _take_idle(route: Hashable) -> HTTPConnection | None:
 
 
 class Client:
-    """The options have the names that fsspec and aiohttp give them. For any number of threads."""
+    """An HTTP client for any number of threads, with the option names of fsspec and aiohttp."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         session = options.get("client_kwargs", {})
@@ -99,9 +103,8 @@ class Client:
             if not str(value).isprintable():
                 raise OSError(errno.EINVAL, f"the header {name} holds a line break or the like")
         if auth := given.get("auth"):
-            self._headers["Authorization"] = _basic(
-                *auth.split(":", 1) if type(auth) is str else auth
-            )
+            login = auth.split(":", 1) if type(auth) is str else auth
+            self._headers["Authorization"] = _basic_auth(*login)
         timeout: Any = given.get("timeout")
         if hasattr(timeout, "sock_read"):  # aiohttp's ClientTimeout.
             timeout = timeout.sock_read or timeout.total
@@ -111,7 +114,7 @@ class Client:
         self._cookies, self._was_reached = CookieJar(), False
 
     def pause_after(self, error: Exception) -> float | None:
-        """For `retried`."""
+        """The least wait before a retry after this error, or None if it is final."""
         if isinstance(error, RefusedError):
             return error.pause
         if isinstance(error, HTTPException | EOFError | ConnectionResetError | BrokenPipeError):
@@ -130,7 +133,7 @@ class Client:
         if proxy and url.scheme == "https":
             if proxy.scheme == "https":
                 raise OSError(errno.EINVAL, "expected a proxy at http://, found one at https://")
-            connection.set_tunnel(*origin_of(url)[1:], _login(proxy, "Proxy-Authorization"))
+            connection.set_tunnel(*origin_of(url)[1:], _login_header(proxy, "Proxy-Authorization"))
         return connection
 
     def _proxy_for(self, url: SplitResult) -> SplitResult | None:
@@ -143,13 +146,14 @@ class Client:
     def _exchange(
         self, url: SplitResult, headers: dict[str, str], meanwhile: Callable[[], object]
     ) -> Iterator[HTTPResponse]:
+        """Send one request and give its response. Afterwards, keep the connection if it is fit."""
         proxy = self._proxy_for(url)
         route = os.getpid(), origin_of(url), proxy, self._ssl, self._timeout
         bare = url._replace(netloc=url.netloc.rpartition("@")[2], fragment="")
         self._cookies.add_cookie_header(request := Request(bare.geturl(), headers=headers))
         headers = dict(request.header_items())
         if proxy and url.scheme == "http":
-            headers |= _login(proxy, "Proxy-Authorization")
+            headers |= _login_header(proxy, "Proxy-Authorization")
         else:
             bare = bare._replace(scheme="", netloc="")
         target = quote(bare._replace(path=bare.path or "/").geturl(), string.punctuation)
@@ -205,15 +209,15 @@ class Client:
         """Ask for a file, or for a `span` of it as the Range header spells that.
 
         The answer's `url` is where redirects have led. Given as `location`, it saves following them
-        again. `meanwhile` runs while the server thinks.
+        again. `meanwhile` runs while the response is awaited.
         """
         home, there = urlsplit(url), location or url
         trusted = origin_of(home), origin_of(home._replace(scheme="https"))
         for _ in range(_MOST_REDIRECTS):
-            headers = self._headers | _login(home, "Authorization")
+            headers = self._headers | _login_header(home, "Authorization")
             if origin_of(parts := urlsplit(there)) not in trusted:  # Any header may hold a token.
                 headers = {"User-Agent": headers["User-Agent"]}
-            headers |= _login(parts, "Authorization") | {"Accept-Encoding": "identity"}
+            headers |= _login_header(parts, "Authorization") | {"Accept-Encoding": "identity"}
             headers |= {"Range": f"bytes={span}"} if span else {}
             with self._exchange(parts, headers, meanwhile) as response:
                 if response.status in (200, 203) or (span and response.status in (206, 416)):

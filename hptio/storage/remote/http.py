@@ -1,4 +1,7 @@
-"""Web servers, for reading. fsspec's own reads take a whole file for the range that they asked."""
+"""Reading from web servers, by range requests where they allow it and otherwise by a download.
+
+fsspec's own reader is not used, since it can mistake a whole file for the range that it asked for.
+"""
 
 import errno
 import gzip
@@ -7,6 +10,7 @@ import posixpath
 import re
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,16 +20,15 @@ from typing import IO, NamedTuple, Never, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from hptio.runtime.lazy import np
-from hptio.storage.descriptors import SelfClosingFile
+from hptio.storage import platform
 from hptio.storage.names import USUAL_COMPANIONS, USUAL_WEIGHTS
 from hptio.storage.prefetch import in_background
+from hptio.storage.remote.backend import Backend
 from hptio.storage.remote.client import Client, RefusedError, origin_of
-from hptio.storage.remote.downloads import Downloads
-from hptio.storage.remote.source import HEAD_BYTES, TAIL_BYTES, RemoteSource, Span
-from hptio.storage.remote.store import Store
+from hptio.storage.remote.source import HEAD_BYTES, TAIL_BYTES, CachedRange, RemoteSource
 from hptio.storage.retries import retried
-from hptio.storage.source import Source
-from hptio.storage.urls import failures_at, redacted
+from hptio.storage.source import FileSource, SelfClosingFile, Source, may_keep_open
+from hptio.storage.urls import redacted, remote_errors
 
 R = TypeVar("R")
 #: A file's size, and its ETag or its time.
@@ -36,6 +39,53 @@ _PAGE_BYTES = 4096
 _CUT_SHORT = "the server's answer is cut short"
 
 
+class _SharedFilePart(Source):
+    """A download that lies in one temporary file with others."""
+
+    def __init__(self, file: IO[bytes], start: int, size: int, name: str) -> None:
+        self._file: IO[bytes] | None = file
+        self._start, self.size, self.name = start, size, name
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        if (file := self._file) is None:
+            raise ValueError(f"{self.name} is closed")
+        return platform.read_at(
+            file.fileno(), out[: max(0, self.size - offset)], self._start + offset
+        )
+
+    def close(self) -> None:
+        self._file = None
+
+
+class _Downloads:
+    """Keeps files that were downloaded whole, in temporary files. For any number of threads.
+
+    Once descriptors are scarce, the downloads share one file.
+    """
+
+    def __init__(self) -> None:
+        #: By process, since a forked child would append at its parent's offset.
+        self._shared: dict[int, tuple[IO[bytes], IO[bytes], threading.Lock]] = {}
+
+    def keep(self, download: IO[bytes], name: str) -> Source:
+        """A source with the bytes of `download`, which the caller may then close."""
+        download.flush()
+        own = SelfClosingFile(os.dup(download.fileno()))
+        if may_keep_open(own.fileno()):
+            return FileSource(own, name)
+        if (pid := os.getpid()) not in self._shared:
+            with tempfile.TemporaryFile() as new:
+                file = SelfClosingFile(os.dup(new.fileno()), "r+")
+            self._shared.setdefault(pid, (file, platform.reader_of(file), threading.Lock()))
+        shared, reader, lock = self._shared[pid]
+        size = download.seek(0, os.SEEK_END)
+        download.seek(0)
+        with lock, open(shared.fileno(), "wb", closefd=False) as buffered:
+            start = buffered.tell()
+            shutil.copyfileobj(download, buffered)
+        return _SharedFilePart(reader, start, size, name)
+
+
 def _version(response: HTTPResponse) -> Version:
     headers = response.headers
     size = headers.get("Content-Range", "").rpartition("/")[2]
@@ -43,7 +93,7 @@ def _version(response: HTTPResponse) -> Version:
 
 
 def _is_gzipped(response: HTTPResponse) -> bool:
-    """A bucket sends a file that was stored so, whatever the request accepts."""
+    """Whether the body is in gzip, as a bucket sends a file that was stored so, asked or not."""
     # Uploaders leave other words there too, such as "aws-chunked" and "utf-8".
     words = re.findall(r"\w+", response.headers.get("Content-Encoding", "").lower())
     if others := {"br", "compress", "deflate", "zstd"}.intersection(words):
@@ -52,8 +102,8 @@ def _is_gzipped(response: HTTPResponse) -> bool:
     return "gzip" in words
 
 
-def _held(response: HTTPResponse) -> range:
-    """The bytes of the file that an answer holds, if it holds a range. It may be a short one."""
+def _range_in(response: HTTPResponse) -> range:
+    """The range of the file that a response holds, which may be short. Empty if it holds none."""
     match = _RANGE.fullmatch(response.headers.get("Content-Range", ""))
     if match and response.status == 206 and not _is_gzipped(response):
         return range(int(match[1]), int(match[2]) + 1)
@@ -66,17 +116,17 @@ def _receive(response: HTTPResponse, out: memoryview) -> memoryview:
     return out
 
 
-class _End(NamedTuple):
+class _FileEnd(NamedTuple):
     """The first or the last bytes of one version of a file, and where redirects led to them."""
 
     version: Version
-    span: Span
+    span: CachedRange
     location: str
 
 
 @dataclass
-class _File:
-    """One version of a file on a server that sends ranges."""
+class _RangeReader:
+    """Reads ranges of one version of a file."""
 
     client: Client
     url: str
@@ -105,18 +155,18 @@ class _File:
                 raise OSError(errno.EIO, "the server has stopped sending ranges")
             if _version(response) != self.version:
                 return None
-            if not (held := _held(response)) or held.start != start:
+            if not (held := _range_in(response)) or held.start != start:
                 raise OSError(errno.EIO, f"expected the bytes {span}, but the server sends others")
             self.location = response.url
             return len(_receive(response, out[: len(held)]))
 
 
-class HttpStore(Store):
-    """Paths are unquoted, and every request carries the credentials and the query of the URL."""
+class HttpBackend(Backend):
+    """A web server. Paths are unquoted, and each request has the URL's credentials and query."""
 
     #: For a caller that opens the URL's file many times: whether a download of it is kept.
     keeps_download = False
-    _kept: IO[bytes] | None = None
+    _download_file: IO[bytes] | None = None
 
     def _connect(self) -> None:
         self._parts = urlsplit(self._url)
@@ -124,13 +174,13 @@ class HttpStore(Store):
         self.path = unquote(self._parts.path) or "/"
         options = dict(self._options)
         own = options.pop(self._parts.scheme, {})
-        self._client, self._downloads = Client(options | own), Downloads()
+        self._client, self._downloads = Client(options | own), _Downloads()
 
     @property
     def identity(self) -> Hashable:
         return self._origin
 
-    def _address(self, path: str) -> str:
+    def _url_of(self, path: str) -> str:
         if path == self.path:
             return self._url
         # The folder keeps its spelling, since %2F need not mean what a slash does.
@@ -141,19 +191,19 @@ class HttpStore(Store):
     def name(self, path: str) -> str:
         return redacted(self._parts._replace(path=path, query="", fragment="").geturl())
 
-    def _run(self, call: Callable[..., R], *arguments: object) -> R:
+    def _with_retries(self, call: Callable[..., R], *arguments: object) -> R:
         return retried(partial(call, *arguments), self._client.pause_after)
 
     def kind(self, path: str) -> str | None:
         def ask() -> None:
-            with self._client.get(self._address(path), "0-0"):
+            with self._client.get(self._url_of(path), "0-0"):
                 pass
 
         if path.endswith("/"):
             return "directory"
         try:
-            with failures_at(self.name(path)):
-                self._run(ask)
+            with remote_errors(self.name(path)):
+                self._with_retries(ask)
         except FileNotFoundError:
             return None
         return "file"
@@ -168,7 +218,7 @@ class HttpStore(Store):
         return self.names(folder)
 
     def names(self, folder: str) -> list[str]:
-        """A server has no listing, so it is asked for the usual names."""
+        """Ask for each of the usual names, since a web server has no listing."""
         asked = {
             name: in_background(partial(self.kind, posixpath.join(folder, name)))
             for name in (*USUAL_WEIGHTS, *USUAL_COMPANIONS)
@@ -179,49 +229,52 @@ class HttpStore(Store):
         return sorted(name for name, kind in asked.items() if name not in refused and kind.result())
 
     def open(self, path: str) -> Source:
-        with failures_at(self.name(path)):
+        with remote_errors(self.name(path)):
             if path.endswith("/"):
                 raise OSError(errno.EISDIR, "it is a folder")
-            if self._kept and path == self.path:
-                return self._downloaded(self._kept, path)
-            return self._run(self._open_ranges, path) or self._run(self._download, path)
+            if self._download_file and path == self.path:
+                return self._downloaded(self._download_file, path)
+            return self._with_retries(self._open_ranges, path) or self._with_retries(
+                self._download, path
+            )
 
     def _open_ranges(self, path: str) -> Source | None:
-        """None unless the server sends ranges, and tells the versions of a file apart."""
-        url, tail = self._address(path), None
+        """Open a file for range requests. None unless the server has ranges and file versions."""
+        url, tail = self._url_of(path), None
         # An index at the end is asked for at once, which saves a round trip.
         if path.endswith(".hpt"):
             tail = in_background(partial(self._fetch_end, url, f"-{TAIL_BYTES}", TAIL_BYTES))
         try:
             head = self._fetch_end(url, f"0-{HEAD_BYTES - 1}", HEAD_BYTES)
         except Exception:
-            _ = tail and tail.exception()  # No request outlives its attempt.
+            if tail:
+                tail.exception()  # Wait, so that no request outlives its attempt.
             raise
         ends = [head, tail.result() if tail and not tail.exception() else None]
         if head is None or head.span[0]:
             return None
         spans = [end.span for end in ends if end and end.version == head.version]
-        fetch = _File(self._client, url, head.version, head.location).fetch
+        fetch = _RangeReader(self._client, url, head.version, head.location).fetch
         size = int(head.version[0])
         return RemoteSource(self.name(path), (self.identity, path), size, fetch, spans)
 
-    def _fetch_end(self, url: str, span: str, most: int) -> _End | None:
+    def _fetch_end(self, url: str, span: str, most: int) -> _FileEnd | None:
         with self._client.get(url, span) as response:
-            held, version = _held(response)[:most], _version(response)
+            held, version = _range_in(response)[:most], _version(response)
             if not (held and version[1]):
                 return None
             data = _receive(response, memoryview(bytearray(len(held))))
-            return _End(version, (held.start, data), response.url)
+            return _FileEnd(version, (held.start, data), response.url)
 
     def _download(self, path: str) -> Source:
         with tempfile.TemporaryFile() as spool:
-            with self._client.get(self._address(path)) as response:
+            with self._client.get(self._url_of(path)) as response:
                 body = gzip.open(response) if _is_gzipped(response) else response  # noqa: SIM115
                 shutil.copyfileobj(body, spool)
                 if response.length:
                     raise EOFError(_CUT_SHORT)
             if self.keeps_download and path == self.path:
-                self._kept = SelfClosingFile(os.dup(spool.fileno()))
+                self._download_file = SelfClosingFile(os.dup(spool.fileno()))
             return self._downloaded(spool, path)
 
     def _downloaded(self, file: IO[bytes], path: str) -> Source:

@@ -1,4 +1,4 @@
-"""S3 and its likes: conditional range requests, and multipart uploads."""
+"""S3 and compatible servers: range requests that check the version, and multipart uploads."""
 
 import errno
 import os
@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from hptio.runtime.extras import require
+from hptio.storage.remote.backend import Backend, Upload
 from hptio.storage.remote.multipart import Multipart
-from hptio.storage.remote.store import Store, Upload
 from hptio.storage.retries import retried
 
 _ATTEMPTS = 3
@@ -20,7 +20,7 @@ _PIECE_BYTES = 1 << 20
 _EQUAL_PARTS_HOST = ".r2.cloudflarestorage.com"
 
 
-def _code(error: Exception) -> str | None:
+def _error_code(error: Exception) -> str | None:
     """S3's own name for a failure."""
     code: str | None = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
     return code
@@ -37,7 +37,9 @@ async def _copy_body(body: Any, out: memoryview) -> int:
     return count
 
 
-class S3Store(Store):
+class S3Backend(Backend):
+    """Sends S3's own requests through s3fs. A path starts with its bucket."""
+
     @property
     def identity(self) -> Hashable:
         return "s3", self.fs.endpoint_url or self.fs.client_kwargs.get("endpoint_url")
@@ -51,6 +53,7 @@ class S3Store(Store):
         return posixpath.join(bucket, super().join(prefix, relative)).removesuffix("/")
 
     def call(self, method: str, path: str, **arguments: Any) -> Any:
+        """Send one of S3's requests about an object, by botocore's name for it."""
         bucket, key, _ = self.fs.split_path(path)
         return self.fs.call_s3(method, Bucket=bucket, Key=key, **arguments)
 
@@ -73,7 +76,7 @@ class S3Store(Store):
                 "get_object", path, Range=f"bytes={start}-{start + len(out) - 1}", **which
             )
         except OSError as error:
-            if _code(error) == "InvalidRange":
+            if _error_code(error) == "InvalidRange":
                 return None
             raise
 
@@ -94,25 +97,27 @@ class S3Store(Store):
         return _S3Upload(self, path)
 
     def make_folder(self, path: str) -> None:
-        """There are no folders, and s3fs would create a bucket."""
+        """Do nothing: S3 has no folders, and s3fs would create a bucket."""
 
 
-class _S3Upload(Multipart[S3Store]):
+class _S3Upload(Multipart[S3Backend]):
+    """One of S3's multipart uploads."""
+
     most_parts = 10_000
 
     def _call(self, method: str, **arguments: Any) -> Any:
-        return self.store.call(method, self.path, **arguments)
+        return self.backend.call(method, self.path, **arguments)
 
     @cached_property
     def _has_equal_parts(self) -> bool:
-        fs = self.store.fs
+        fs = self.backend.fs
         # The client knows the endpoint even if the environment or a profile has named it.
         host = urlsplit(fs.s3.meta.endpoint_url).hostname or ""
         return bool(fs.fixed_upload_size) or host.endswith(_EQUAL_PARTS_HOST)
 
     def part_bytes(self, number: int) -> int:
         if self._has_equal_parts:
-            return int(self.store.fs.default_block_size)
+            return int(self.backend.fs.default_block_size)
         return super().part_bytes(number)
 
     def create(self) -> Any:
@@ -132,12 +137,15 @@ class _S3Upload(Multipart[S3Store]):
         try:
             self._finish(partial(self._call, "complete_multipart_upload", **listed), replace)
         except OSError as error:
-            if _code(error) != "InvalidPart" or self.part_bytes(1) == self.part_bytes(len(parts)):
+            if _error_code(error) != "InvalidPart" or self.part_bytes(1) == self.part_bytes(
+                len(parts)
+            ):
                 raise
             remedy = "If it wants parts of equal size, give the storage option fixed_upload_size"
             raise OSError(errno.EIO, f"the server refuses the parts: {error}. {remedy}") from None
 
     def _finish(self, finish: Callable[..., object], replace: bool) -> None:
+        """Send the request that makes the object appear. Without `replace`, it must be absent."""
         if replace:
             finish()
             return
@@ -145,15 +153,17 @@ class _S3Upload(Multipart[S3Store]):
             # A conflict says only that another request was under way, which may be a removal.
             retried(
                 partial(finish, IfNoneMatch="*"),
-                lambda error: 0 if _code(error) == "ConditionalRequestConflict" else None,
+                lambda error: 0 if _error_code(error) == "ConditionalRequestConflict" else None,
             )
         except (OSError, require("botocore.exceptions", "s3").ParamValidationError) as error:
-            if _code(error) in ("PreconditionFailed", "412"):
+            if _error_code(error) in ("PreconditionFailed", "412"):
                 raise OSError(errno.EEXIST, os.strerror(errno.EEXIST)) from error
             # The server, or an old botocore, may not know the condition.
-            if _code(error) not in ("NotImplemented", "501") and "IfNoneMatch" not in str(error):
+            if _error_code(error) not in ("NotImplemented", "501") and "IfNoneMatch" not in str(
+                error
+            ):
                 raise
-            self.store.check_absent(self.path)
+            self.backend.check_absent(self.path)
             finish()
 
     def discard(self, upload: Any) -> None:

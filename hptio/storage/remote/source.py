@@ -6,30 +6,37 @@ from contextlib import closing
 
 from hptio.runtime.lazy import np
 from hptio.runtime.scratch import Scratch, allocate
-from hptio.storage.prefetch import BLOCK_BYTES, OPEN_SOURCES, Extent, Plan
+from hptio.storage.prefetch import BLOCK_BYTES, OPEN_SOURCES, Extent, PrefetchPlan
 from hptio.storage.source import Source
-from hptio.storage.urls import failures_at
+from hptio.storage.urls import remote_errors
 
 #: Headers lie at the start of a file, and indexes at its end.
 HEAD_BYTES, TAIL_BYTES = 64 << 10, 128 << 10
 _LEAST_BYTES, _MOST_AHEAD = 4 << 10, 4 << 20
 _NEAR = 16 << 10
-_SPANS_KEPT = 3
+_MOST_CACHED = 3
 
-#: Fills memory from an offset on. Gives the bytes that came, or None if the file is another now.
-Fetch = Callable[[int, memoryview], int | None]
+#: Fills memory from an offset on. Gives how many bytes came, or None if the file was replaced.
+FetchRange = Callable[[int, memoryview], int | None]
 #: An offset, and the bytes from there on.
-Span = tuple[int, memoryview]
+CachedRange = tuple[int, memoryview]
 
 
 class RemoteSource(Source):
+    """Serves each read from a prefetch plan, from its latest requests, or by a new request."""
+
     def __init__(
-        self, name: str, address: Hashable, size: int, fetch: Fetch, spans: Iterable[Span] = ()
+        self,
+        name: str,
+        address: Hashable,
+        size: int,
+        fetch: FetchRange,
+        cached: Iterable[CachedRange] = (),
     ) -> None:
         self.name, self.address, self.size, self._fetch = name, address, size, fetch
-        self.plans: list[Plan] = []
+        self.plans: list[PrefetchPlan] = []
         #: What the latest short reads fetched.
-        self._spans = list(spans)
+        self._cache = list(cached)
         self._closed = False
         OPEN_SOURCES.add(self)
 
@@ -37,7 +44,8 @@ class RemoteSource(Source):
         return [Extent(self, offset, min(size, self.size - offset))]
 
     def fetch(self, start: int, out: memoryview) -> memoryview:
-        with failures_at(self.name):
+        """Fill `out` from the server, and return it."""
+        with remote_errors(self.name):
             rest = out
             while rest:  # A server may send only the start of a range.
                 try:
@@ -57,7 +65,7 @@ class RemoteSource(Source):
         return out
 
     def view(self, offset: int, size: int, scratch: Scratch) -> memoryview:
-        """No copy is made of a range that one planned request holds."""
+        """As `Source.view`. No copy is made of a range that one planned request holds."""
         first = self._prefetched(offset, size) or memoryview(b"")
         if len(first) == size:
             return first
@@ -72,9 +80,9 @@ class RemoteSource(Source):
         size = min(len(out), self.size - offset)
         if size <= 0:
             return 0
-        data = self._prefetched(offset, size) or self._kept(offset, size)
+        data = self._prefetched(offset, size) or self._cached(offset, size)
         if not data and size > BLOCK_BYTES:
-            with closing(Plan(self.extents(offset, size))):
+            with closing(PrefetchPlan(self.extents(offset, size))):
                 self.read_into(offset, out[:size])
             return size
         data = data or self._on_demand(offset, size)
@@ -87,18 +95,18 @@ class RemoteSource(Source):
                 return data
         return None
 
-    def _kept(self, offset: int, size: int) -> memoryview | None:
-        for start, data in self._spans:
+    def _cached(self, offset: int, size: int) -> memoryview | None:
+        for start, data in self._cache:
             if start <= offset < start + len(data):
                 return data[offset - start :][:size]
         return None
 
     def _on_demand(self, offset: int, size: int) -> memoryview:
-        """A short read fetches more than it needs, and the more the longer a parser reads on."""
+        """Request a range. A short read fetches ahead, further the longer a parser reads on."""
         if size > TAIL_BYTES:
             # Not into the caller's memory, which a request would go on filling after Ctrl-C.
             return self.fetch(offset, *allocate([size]))
-        before = [len(data) for at, data in self._spans if 0 <= offset - at - len(data) < _NEAR]
+        before = [len(data) for at, data in self._cache if 0 <= offset - at - len(data) < _NEAR]
         ahead = min(4 * max(before, default=0), _MOST_AHEAD) if offset else HEAD_BYTES
         tail = max(0, self.size - TAIL_BYTES)
         if offset >= tail:
@@ -106,11 +114,11 @@ class RemoteSource(Source):
         else:
             start, stop = offset, min(self.size, offset + max(size, ahead, _LEAST_BYTES))
         data = self.fetch(start, memoryview(bytearray(stop - start)))
-        self._spans = [(start, data), *self._spans][:_SPANS_KEPT]
+        self._cache = [(start, data), *self._cache][:_MOST_CACHED]
         return data[offset - start :][:size]
 
     def close(self) -> None:
-        self._closed, self._spans = True, []
+        self._closed, self._cache = True, []
         OPEN_SOURCES.discard(self)
         for plan in self.plans[:]:
             plan.close()

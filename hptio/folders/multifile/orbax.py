@@ -1,4 +1,4 @@
-"""Orbax's checkpoints: the folder of one tree, or that of a step with a subfolder for each item.
+"""Reading Orbax's checkpoints: the folder of one tree, or of a step with a subfolder per item.
 
 `_METADATA` has a tree's paths, and the arrays are named for those. The classes of handlers that a
 checkpoint names are compared as text, and never imported.
@@ -14,9 +14,9 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import Node, Path
 from hptio.errors import CorruptError
 from hptio.folders.index import read_json
+from hptio.folders.multifile.parts import insert_at
+from hptio.folders.multifile.zarr import Entries, ZarrArrays
 from hptio.folders.names import ORBAX_STEP, ORBAX_TREE, orbax_items
-from hptio.folders.sets.joining import place
-from hptio.folders.sets.zarr import Arrays, Entries
 from hptio.formats.common.damage import parsing
 from hptio.runtime import limits
 from hptio.storage.folder import Folder
@@ -29,9 +29,9 @@ _AGGREGATED = f"an older Orbax kept it in the file {_AGGREGATE!r}; save it again
 
 
 class _Item:
-    """One tree. `inside` is its subfolder with a slash, and `prefix` its place in the result."""
+    """Reads one tree. `inside` is its subfolder with a slash; `prefix` its path in the result."""
 
-    def __init__(self, arrays: Arrays, inside: str, paths: list[str], prefix: Path) -> None:
+    def __init__(self, arrays: ZarrArrays, inside: str, paths: list[str], prefix: Path) -> None:
         self._arrays, self._inside, self._paths, self._prefix = arrays, inside, paths, prefix
         self._unused: dict[str, Entries] = arrays.entries(inside, paths)
         self._strings, self._metadata = self._json(_STRINGS), self._json(ORBAX_TREE)
@@ -77,7 +77,7 @@ class _Item:
             limits.NESTING.check(len(path), where)
             if any(type(key) is int and not 0 <= key < len(stated) for key in path):
                 raise ValueError("a list is longer than the whole tree")
-            gaps += place(top, ("root", *path), self._leaf(path, each["value_metadata"], where))
+            gaps += insert_at(top, ("root", *path), self._leaf(path, each["value_metadata"], where))
             limits.TENSORS.check(gaps, where)
         for name in self._unused:
             self._omit((name,), f"an array that {ORBAX_TREE} does not list")
@@ -85,13 +85,13 @@ class _Item:
 
 
 def _json_file(item: str, paths: list[str]) -> str:
-    """Its handler may give it any name."""
+    """The path of a JSON item's file, to which its handler may have given any name."""
     own = [p for p in paths if p.startswith(f"{item}/") and p != f"{item}/commit_success.txt"]
     return own[0] if len(own) == 1 else f"{item}/metadata"
 
 
-def _step(arrays: Arrays, folder: Folder, paths: list[str], where: str) -> Node:
-    """The items by name, or the only one if Orbax chose its name. Metrics are no item."""
+def _read_step(arrays: ZarrArrays, folder: Folder, paths: list[str], where: str) -> Node:
+    """A step's items by name, or the only one if Orbax chose its name. Metrics are left out."""
     handlers = read_json(arrays.file(ORBAX_STEP)).get("item_handlers")
     handlers = handlers if isinstance(handlers, dict) else {}
     jsons = [name for name, each in handlers.items() if each.endswith(".JsonCheckpointHandler")]
@@ -100,7 +100,7 @@ def _step(arrays: Arrays, folder: Folder, paths: list[str], where: str) -> Node:
     root: dict[str, Node] = {}
     for name, own in items.items():
         path = tuple(name.split("/"))
-        place(root, path, _Item(arrays, f"{name}/", own, () if is_bare else path).tree(where))
+        insert_at(root, path, _Item(arrays, f"{name}/", own, () if is_bare else path).tree(where))
     for name, handler in handlers.items():
         if name in jsons:
             root[name] = read_json(arrays.file(_json_file(name, folder.walk())))
@@ -112,11 +112,12 @@ def _step(arrays: Arrays, folder: Folder, paths: list[str], where: str) -> Node:
 
 
 def read_orbax(folder: Folder, paths: list[str], is_step: bool) -> Checkpoint:
+    """Read the folder of a tree, or with `is_step` that of a step."""
     where = f"the Orbax checkpoint in {folder.name or '.'}"
     if ".orbax-checkpoint-tmp" in os.path.basename(os.path.abspath(folder.name)):
         raise CorruptError(f"{where} was never finished; use an earlier step")
     with ExitStack() as opened, parsing(where, "its metadata"):
-        arrays = Arrays(folder, where, opened)
+        arrays = ZarrArrays(folder, where, opened)
         if is_step:
-            return arrays.checkpoint(_step(arrays, folder, paths, where), "orbax")
+            return arrays.checkpoint(_read_step(arrays, folder, paths, where), "orbax")
         return arrays.checkpoint(_Item(arrays, "", paths, ()).tree(where), "orbax")

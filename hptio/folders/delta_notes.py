@@ -1,7 +1,7 @@
-"""The user's notes of which deltas lie over which base.
+"""Notes of which deltas need which base, kept in the user's state folder.
 
 A base does not know its deltas, and may be read-only. So whenever hptio writes or opens a delta,
-it notes that in the user's state folder, under a key that follows the base when it is moved or
+it notes that under the base's *key*: a fingerprint, which follows the base when it is moved or
 copied. A note only says where to look: `guard` decides from the files that lie there now.
 """
 
@@ -14,12 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hptio.storage import platform
-from hptio.storage.digests import fingerprint
 from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
 from hptio.storage.listing import real_name
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.locks import folder_lock
-from hptio.storage.source import Source, open_path
+from hptio.storage.source import Source, fingerprint, open_path
 from hptio.storage.stored import is_file
 from hptio.storage.urls import is_url
 
@@ -34,10 +33,9 @@ class Note(NamedTuple):
 
     @property
     def relative(self) -> str:
-        """From the base's folder to the delta's, which holds when they are moved together."""
-        delta, base = (
-            posixpath.join("/", posixpath.dirname(platform.slashed(each))) for each in self[:2]
-        )
+        """The path from the base's folder to the delta's, which holds when they move together."""
+        delta = posixpath.join("/", posixpath.dirname(platform.slashed(self.delta)))
+        base = posixpath.join("/", posixpath.dirname(platform.slashed(self.base)))
         return posixpath.relpath(delta, base)
 
     def for_base(self, base: str) -> list["Note"]:
@@ -54,18 +52,19 @@ def state_folder() -> str:
     return platform.join(home, "hptio")
 
 
-def _folder(key: str) -> str:
+def _notes_folder(key: str) -> str:
     return platform.join(state_folder(), "deltas", key)
 
 
-def is_in_use() -> bool:
+def has_any_notes() -> bool:
     """Whether the user has ever had a delta. Most have not, and need no fingerprints."""
-    return os.path.isdir(_folder(""))
+    return os.path.isdir(_notes_folder(""))
 
 
-def name_in(folder: Folder, path: str) -> str:
+def full_name(folder: Folder, path: str) -> str:
+    """The real path or the URL of a file in a folder."""
     if isinstance(folder, RemoteFolder):
-        return folder.store.name(folder.store.join(folder.path, path))
+        return folder.backend.name(folder.key(path))
     return real_name(platform.join(folder.name, path))
 
 
@@ -91,23 +90,24 @@ def key_of(source: Source) -> str | None:
 
 
 def notes_on(key: str | None) -> list[Note]:
+    """The notes on the deltas of the base that has this key."""
     notes = []
     with suppress(OSError):
-        for path in Path(_folder(key)).iterdir() if key else ():
+        for path in Path(_notes_folder(key)).iterdir() if key else ():
             with suppress(OSError, ValueError, TypeError):  # A kill may cut one short.
                 notes.append(Note(*map(str, json.loads(path.read_bytes()))))
     return sorted(notes)
 
 
 def add_notes(key: str, notes: Iterable[Note], durable: bool) -> None:
-    """Each is a file, named by its content. Raises `OSError` if they cannot be written."""
+    """Write notes on a base, each to a file named by its content. Raises `OSError` on failure."""
     import hashlib
 
     for text in (json.dumps(note).encode() for note in notes):
-        path = platform.join(_folder(key), hashlib.blake2b(text, digest_size=12).hexdigest())
+        path = platform.join(_notes_folder(key), hashlib.blake2b(text, digest_size=12).hexdigest())
         if not (os.path.isfile(path) and os.path.getsize(path) == len(text)):
             os.makedirs(state_folder(), 0o700, exist_ok=True)
-            os.makedirs(_folder(key), exist_ok=True)
+            os.makedirs(_notes_folder(key), exist_ok=True)
             with open(path, "wb", buffering=0) as file:
                 file.write(text)
                 if durable:
@@ -115,7 +115,7 @@ def add_notes(key: str, notes: Iterable[Note], durable: bool) -> None:
 
 
 def note_open(delta: Source, base_files: Iterable[Source]) -> None:
-    """So deltas that were downloaded, moved or made by an earlier release become known too."""
+    """Note a delta that has been opened, so that downloaded and moved ones become known too."""
     if key := key_of(delta):
         for file in base_files:
             if base_key := key_of(file):
@@ -128,14 +128,14 @@ def forget(key: str, base: str) -> None:
     """Drop the notes on a base that has gone, unless they may serve a copy of it elsewhere."""
     notes = notes_on(key)
     if notes and all(note.base == base and key_at(note.delta) != note.key for note in notes):
-        temporaries.discard(_folder(key))
+        temporaries.discard(_notes_folder(key))
 
 
 @contextmanager
-def registry_lock(folder: Folder) -> Iterator[None]:
-    """Keep a delta from appearing between the check of its base and that one's replacement.
+def notes_lock(folder: Folder) -> Iterator[None]:
+    """Keep a delta from appearing between the check of its base and that base's replacement.
 
-    Both hold this while they commit. It is taken last, and by one process of a host at a time.
+    Both hold this lock while they commit. It is taken last, and by one process of a host at a time.
     """
     with ExitStack() as stack:
         if isinstance(folder, LocalFolder):

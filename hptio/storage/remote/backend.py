@@ -1,4 +1,4 @@
-"""Any fsspec file system, through the methods that all of them have."""
+"""The base class for remote file systems, which uses only the methods that all of fsspec's have."""
 
 import copy
 import errno
@@ -16,7 +16,7 @@ from hptio.runtime.extras import require
 from hptio.storage.names import JOURNAL, is_ignored, is_internal
 from hptio.storage.remote.source import RemoteSource
 from hptio.storage.source import Source
-from hptio.storage.urls import failures_at, is_chain, redacted
+from hptio.storage.urls import is_chain, redacted, remote_errors
 
 # What file systems call the marks of a version. Not all of `info`: that may hold the access time.
 _VERSION_KEYS = frozenset(
@@ -33,30 +33,31 @@ _INHERITED: dict[tuple[int, int], Any] = {}
 
 
 class Upload(ABC):
-    """A file that nobody sees until it is committed."""
+    """A remote file that is being written, and that nobody sees until it is committed."""
 
     @abstractmethod
     def write(self, data: memoryview) -> None: ...
 
     @abstractmethod
-    def park(self) -> None:
-        """After the last write: send everything, to free its memory while the commit waits."""
+    def flush(self) -> None:
+        """After the last write, send what is buffered, so that it takes no memory meanwhile."""
 
     @abstractmethod
     def commit(self, replace: bool) -> None:
-        """Without `replace`, raises `FileExistsError` if there is a file."""
+        """Make the file appear. Without `replace`, raises `FileExistsError` if there is one."""
 
     @abstractmethod
-    def abort(self) -> None: ...
+    def abort(self) -> None:
+        """Remove what has been sent."""
 
 
-class Store(ABC):
-    """Paths are the file system's own, and are never parsed as URLs or expanded as globs."""
+class Backend(ABC):
+    """One remote file system. Its paths are never parsed as URLs or expanded as globs."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, options
         self._connect()
-        self._shown = redacted(url)
+        self._redacted_url = redacted(url)
 
     def _connect(self) -> None:
         _INHERITED.update(each for each in _CONNECTED.copy().items() if each[0][0] != os.getpid())
@@ -67,10 +68,11 @@ class Store(ABC):
         _CONNECTED[self._pid, id(self._fs)] = self._fs
 
     @property
-    def turn(self) -> AbstractContextManager[Any]:
-        """A file system that is not asynchronous may have a single connection, as FTP does.
+    def connection_lock(self) -> AbstractContextManager[Any]:
+        """The lock to hold around each call, for a file system with a single connection, like FTP.
 
-        In a chain the flag is not to be trusted: `dir` always has it, and caches borrow it.
+        Asynchronous ones need none. In a chain that flag is not to be trusted: `dir` always has it,
+        and caches borrow it.
         """
         if self.fs.async_impl and not is_chain(self._url):
             return nullcontext()
@@ -78,39 +80,43 @@ class Store(ABC):
 
     @property
     def fs(self) -> Any:
+        """fsspec's file system object."""
         if self._pid != os.getpid():  # Connections do not survive a fork.
             self._connect()
         return self._fs
 
     @property
     def identity(self) -> Hashable:
-        """Equal for two stores in which equal paths are the same file."""
+        """Equal for two backends in which equal paths are the same file."""
         return repr((type(self._fs), self._fs.storage_args, self._fs.storage_options))
 
     def name(self, path: str) -> str:
-        """For messages: the URL of another path, spelled like the one that was given."""
-        *outer, inner = self._shown.partition("://")
+        """The URL of a path, for messages: spelled like the given one, without its credentials."""
+        *outer, inner = self._redacted_url.partition("://")
         inner, chain, rest = inner.partition("::")
         host = inner.rstrip("/").removesuffix(self.path.strip("/"))
         return f"{''.join(outer)}{host and host.rstrip('/') + '/'}{path.lstrip('/')}{chain}{rest}"
 
     def join(self, folder: str, relative: str) -> str:
+        """Join and normalise a path. Raises `FileNotFoundError` if it leads out of the root."""
         path = posixpath.normpath(posixpath.join(folder.lstrip("/"), relative))
         if path.partition("/")[0] in ("..", ""):
             raise FileNotFoundError(
                 errno.ENOENT, f"{relative!r} leads out of the file system", self.name(folder)
             )
-        return "/" * (folder or self.path).startswith("/") + ("" if path == "." else path)
+        root = "/" if (folder or self.path).startswith("/") else ""
+        return root if path == "." else root + path
 
     def _info(self, path: str) -> Any:
-        with self.turn:
+        """fsspec's description of a path, fresh from the server."""
+        with self.connection_lock:
             self.fs.invalidate_cache(path)
             self.fs.invalidate_cache(posixpath.dirname(path))
             return self.fs.info(path)
 
     def kind(self, path: str) -> str | None:
         """One of "file" and "directory", or None where there is nothing."""
-        with suppress(FileNotFoundError), failures_at(self.name(path)):
+        with suppress(FileNotFoundError), remote_errors(self.name(path)):
             return "directory" if self._info(path)["type"] == "directory" else "file"
         return None
 
@@ -119,7 +125,7 @@ class Store(ABC):
 
     def version_text(self, path: str) -> str | None:
         """A text that changes when the file is replaced. None if it is absent."""
-        with suppress(FileNotFoundError), failures_at(self.name(path)):
+        with suppress(FileNotFoundError), remote_errors(self.name(path)):
             return repr(sorted(version_in(self._info(path)).items()))
         return None
 
@@ -128,7 +134,7 @@ class Store(ABC):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), self.name(path))
 
     def _entries(self, folder: str) -> list[Any]:
-        with failures_at(self.name(folder)), self.turn:
+        with remote_errors(self.name(folder)), self.connection_lock:
             self.fs.invalidate_cache(folder)
             return list(self.fs.ls(folder, detail=True))
 
@@ -146,8 +152,9 @@ class Store(ABC):
         Version control's may be among them in any case.
         """
         protocol = self.fs.protocol
-        if _FLAT_PROTOCOLS & ({protocol} if isinstance(protocol, str) else set(protocol)):
-            with failures_at(self.name(folder)), self.turn:
+        protocols = [protocol] if isinstance(protocol, str) else protocol
+        if _FLAT_PROTOCOLS.intersection(protocols):
+            with remote_errors(self.name(folder)), self.connection_lock:
                 self.fs.invalidate_cache()
                 keys = self.fs.find(folder)
             prefix = folder.rstrip("/") + "/"
@@ -170,8 +177,8 @@ class Store(ABC):
                 yield name
 
     def open(self, path: str) -> Source:
-        """Raises `FileNotFoundError` or `IsADirectoryError`."""
-        with failures_at(name := self.name(path)):
+        """Open a file. Raises `FileNotFoundError` or `IsADirectoryError`."""
+        with remote_errors(name := self.name(path)):
             info = self._info(path)
             if info["type"] == "directory":
                 raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
@@ -179,7 +186,8 @@ class Store(ABC):
             return RemoteSource(name, (self.identity, path), int(info["size"]), fetch)
 
     def _fetch(self, path: str, info: Any, start: int, out: memoryview) -> int | None:
-        with self.turn:
+        """Request one range, as a `FetchRange`. `info` is from when the file was opened."""
+        with self.connection_lock:
             data: bytes = self.fs.cat_file(path, start=start, end=start + len(out))
         if len(data) <= len(out):
             out[: len(data)] = data
@@ -187,16 +195,18 @@ class Store(ABC):
         return len(data) if version_in(self._info(path)) == version_in(info) else None
 
     @abstractmethod
-    def upload(self, path: str) -> Upload: ...
+    def upload(self, path: str) -> Upload:
+        """Start to write a file."""
 
     def make_folder(self, path: str) -> None:
-        with failures_at(self.name(path)), self.turn:
+        with remote_errors(self.name(path)), self.connection_lock:
             self.fs.makedirs(path, exist_ok=True)
 
     def remove(self, path: str) -> None:
-        with suppress(FileNotFoundError), failures_at(self.name(path)), self.turn:
+        with suppress(FileNotFoundError), remote_errors(self.name(path)), self.connection_lock:
             self.fs.rm_file(path)
 
 
 def version_in(info: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a file's description that change when it is replaced."""
     return {key: value for key, value in info.items() if key.lower() in _VERSION_KEYS}

@@ -1,4 +1,4 @@
-"""Zarr arrays, as Orbax and Megatron keep them: in plain files, or in an OCDBT database.
+"""Reading zarr arrays, as Orbax and Megatron keep them: in plain files, or in an OCDBT database.
 
 TensorStore does the decoding, of bytes that it is handed in memory. It opens no file and no URL,
 so every path that a checkpoint names is checked here, and any folder's file system serves.
@@ -8,12 +8,11 @@ import math
 import os
 import posixpath
 import re
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -23,8 +22,9 @@ from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, Path, is_flat
 from hptio.errors import CorruptError
-from hptio.folders.names import OCDBT_MANIFEST, ZARR_CHUNK, ZARR_HEADERS, array_of
-from hptio.folders.sets.inside import open_inside
+from hptio.folders.multifile.parts import open_inside
+from hptio.folders.names import OCDBT_MANIFEST, ZARR_CHUNK, ZARR_HEADERS, enclosing_folder
+from hptio.folders.ranks.tensor import BandCache
 from hptio.formats.common.bounds import check_tree
 from hptio.formats.common.damage import check_size, parsing
 from hptio.formats.common.dtypes import BY_NAME
@@ -46,62 +46,48 @@ _KEPT_BANDS = 2
 _first_process = cache(os.getpid)
 
 
-def _library() -> Any:
+def _tensorstore() -> Any:
     if _first_process() != os.getpid():  # The library would abort the process.
         raise RuntimeError("TensorStore does not work after a fork; start this process by spawn")
     return require("tensorstore", "orbax")
 
 
 def _in_memory(entries: Entries) -> Any:
-    store = _library().KvStore.open({"driver": "memory"}).result()
+    """A TensorStore key-value store in memory, with the bytes of these sources."""
+    store = _tensorstore().KvStore.open({"driver": "memory"}).result()
     for key, source in entries.items():
         store[key] = source.read(0, source.size)
     return store
 
 
-def _opened(entries: Entries, is_dense: bool) -> Any:
-    """Unless the array `is_dense`, an absent chunk stands for its fill value."""
+def _open_array(entries: Entries, is_dense: bool) -> Any:
+    """Open an array in TensorStore. Unless it `is_dense`, an absent chunk means its fill value."""
     driver = "zarr" if ".zarray" in entries else "zarr3"
     spec = {"driver": driver, "fill_missing_data_reads": not is_dense}
-    return _library().open(spec, kvstore=_in_memory(entries), read=True).result()
+    return _tensorstore().open(spec, kvstore=_in_memory(entries), read=True).result()
 
 
-class _Band:
-    """Whole rows of chunks, decoded once for all the small ranges that lie in them."""
+class _ZarrTensor(StoredTensor):
+    """A zarr array, which is decoded by bands: whole rows of chunks, of about 1 MiB or more."""
 
-    def __init__(self, array: "_Array", number: int) -> None:
-        self._array, self._number, self._lock = array, number, threading.Lock()
-        self._data: memoryview | None = None
-
-    def data(self) -> memoryview:
-        with self._lock:
-            if self._data is None:
-                self._data = self._array.decode(self._number)
-            return self._data
-
-
-class _Array(StoredTensor):
-    __slots__ = ("_band", "_bands", "_open", "_rows", "_stored_bytes", "_where")
+    __slots__ = ("_bands", "_chunks_by_band", "_open", "_rows", "_stored_bytes", "_where")
 
     def __init__(
-        self,
-        open: Callable[[Entries], Any],
-        chunks: Entries,
-        where: str,
-        band: Callable[..., _Band],
+        self, open: Callable[[Entries], Any], chunks: Entries, where: str, bands: BandCache
     ) -> None:
         """`open` gives the library's array, with only the chunks that it is given."""
-        self._open, self._where, self._band, array = open, where, band, open({})
+        self._open, self._where, self._bands = open, where, bands
+        array = open({})
         self.dtype, self.shape, self.framework = BY_NAME[array.dtype.name], array.shape, None
         self.nbytes = self.dtype.nbytes(self.shape)
         self._stored_bytes = sum(each.size for each in chunks.values())
         rows = array.chunk_layout.write_chunk.shape[0] if self.shape else 1
         together = max(1, MIB // max(1, self.dtype.nbytes((rows, *self.shape[1:]))))
         self._rows = rows * together
-        self._bands: dict[int, Entries] = defaultdict(dict)
+        self._chunks_by_band: dict[int, Entries] = defaultdict(dict)
         for key, chunk in chunks.items():
             if match := _CHUNK_KEY.fullmatch(key):
-                self._bands[int(match[1] or 0) // together][key] = chunk
+                self._chunks_by_band[int(match[1] or 0) // together][key] = chunk
 
     @property
     def granule(self) -> int:
@@ -111,9 +97,9 @@ class _Array(StoredTensor):
     def meta(self) -> TensorMeta:
         return replace(super().meta, stored_bytes=self._stored_bytes, algo="zarr")
 
-    def decode(self, number: int) -> memoryview:
+    def _decode_band(self, number: int) -> memoryview:
         with parsing(self._where, "a chunk"):
-            array = self._open(self._bands.get(number, {}))
+            array = self._open(self._chunks_by_band.get(number, {}))
             if self.shape:
                 array = array[number * self._rows : min((number + 1) * self._rows, self.shape[0])]
             return bytes_of(array.read().result().view(self.dtype.storage))
@@ -122,24 +108,26 @@ class _Array(StoredTensor):
         while out:
             number, skip = divmod(start, self.granule)
             is_all = not skip and len(out) >= min(self.granule, self.nbytes - start)
-            data = self.decode(number) if is_all else self._band(self, number).data()
+            decode = partial(self._decode_band, number)
+            data = decode() if is_all else self._bands.get((self, number), decode)
             part = data[skip : skip + len(out)]
             out[: len(part)] = part
             start, out = start + len(part), out[len(part) :]
 
 
-class Arrays:
+class ZarrArrays:
     """The arrays below one folder, and the files that have been opened for them."""
 
     def __init__(self, folder: Folder, where: str, opened: ExitStack) -> None:
         self._folder, self._where, self._opened = folder, where, opened
         self._files: dict[str, Source] = {}
-        self._band = lru_cache(_KEPT_BANDS)(_Band)
+        self._bands = BandCache(_KEPT_BANDS)
         self._stored_bytes = self._decoded_bytes = 0
-        opened.callback(self._band.cache_clear)
+        opened.callback(self._bands.clear)
         self.omissions = Omissions()
 
     def file(self, path: str) -> Source:
+        """Open a file of the checkpoint, once."""
         if path not in self._files:
             self._files[path] = open_inside(self._folder, path, self._where)
             self._opened.callback(self._files[path].close)
@@ -147,6 +135,7 @@ class Arrays:
         return self._files[path]
 
     def _span(self, inside: str, location: str) -> Source:
+        """The bytes that a location in an OCDBT database names."""
         _, base, path, offset, size = location.split(":")
         file = self.file(inside + unquote(base) + unquote(path))
         check_size(file, int(offset) + int(size))
@@ -154,7 +143,7 @@ class Arrays:
 
     def _database(self, inside: str) -> Iterator[tuple[str, Source]]:
         """The keys and values of the latest version of an OCDBT database."""
-        dump = _library().ocdbt.dump
+        dump = _tensorstore().ocdbt.dump
         manifest = dump(_in_memory({OCDBT_MANIFEST: self.file(inside + OCDBT_MANIFEST)})).result()
         root = manifest["versions"][-1]["root"]
         waiting, seen = [(b"", root["location"])] if "location" in root else [], set()
@@ -176,14 +165,17 @@ class Arrays:
                     yield (prefix + entry["key"]).decode(), value
 
     def entries(self, inside: str, paths: list[str]) -> dict[str, Entries]:
-        """Each array by name. `inside` is empty or ends in a slash, and `paths` start below it."""
+        """The header and the chunks of each array, by its name.
+
+        `inside` is empty or ends in a slash, and `paths` start below it.
+        """
         values = dict(self._database(inside)) if OCDBT_MANIFEST in paths else None
         keys = paths if values is None else list(values)
         splits = map(posixpath.split, keys)
         arrays: dict[str, Entries] = {at: {} for at, name in splits if name in ZARR_HEADERS}
         limits.TENSORS.check(len(arrays), self._where)
         for key in keys:
-            if name := array_of(key, arrays):
+            if name := enclosing_folder(key, arrays):
                 source = self.file(inside + key) if values is None else values[key]
                 arrays[name][key[len(name) + 1 :]] = source
             elif ZARR_CHUNK.fullmatch(key):
@@ -198,7 +190,7 @@ class Arrays:
         where = f"{self._where}, in {name!r:.200},"
         header = {key: entries[key] for key in ZARR_HEADERS if key in entries}
         limits.INDEX_BYTES.check(sum(each.size for each in header.values()), where)
-        array = _opened(header, is_dense)
+        array = _open_array(header, is_dense)
         if array.dtype.name not in BY_NAME:
             self.omissions.add(path, f"an array of {array.dtype.name}", weights=True)
             return None
@@ -210,10 +202,12 @@ class Arrays:
             raise CorruptError(f"{where} lacks {lacking:,} of its chunks; copy the whole folder")
         dtype = BY_NAME[array.dtype.name]
         self._decoded_bytes += math.prod(counts) * dtype.nbytes(sides)
-        return _Array(lambda some: _opened(header | some, is_dense), chunks, where, self._band)
+        return _ZarrTensor(
+            lambda some: _open_array(header | some, is_dense), chunks, where, self._bands
+        )
 
     def check_sizes(self) -> None:
-        """Bound what the arrays decode to, before any does."""
+        """Check what the arrays decode to against the limit, before any is decoded."""
         free = limits.FREE_DECOMPRESSION * self._stored_bytes
         limits.DECOMPRESSED_BYTES.check(self._decoded_bytes - free, self._where)
 
@@ -233,10 +227,10 @@ class Arrays:
 
 
 def read_zarr(folder: Folder, paths: list[str]) -> Checkpoint:
-    """Megatron's and NeMo's folder, in which each array is named for its weight."""
+    """Read Megatron's and NeMo's folder, in which each array is named for its weight."""
     where = f"the zarr checkpoint in {folder.name or '.'}"
     with ExitStack() as opened, parsing(where, "an array's header"):
-        arrays = Arrays(folder, where, opened)
+        arrays = ZarrArrays(folder, where, opened)
         found = arrays.entries("", paths).items()
         root = {name: arrays.tensor(name, each, (name,), is_dense=True) for name, each in found}
         return arrays.checkpoint({k: v for k, v in root.items() if v is not None}, "zarr")

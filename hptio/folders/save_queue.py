@@ -1,4 +1,4 @@
-"""Saves to one destination land in the order of their calls, even from the background."""
+"""Keeps the saves to one destination in the order of their calls, even from the background."""
 
 import os
 import threading
@@ -16,24 +16,25 @@ _last: dict[Hashable, threading.Event] = {}
 _lock = threading.Lock()
 
 
-def _forget_the_parents() -> None:
+def _reset_after_fork() -> None:
     global _lock
     _lock = threading.Lock()
     _last.clear()
 
 
-platform.after_fork(_forget_the_parents)
+platform.after_fork(_reset_after_fork)
 
 
-def anchored(dest: Any) -> Any:
-    """The same source or destination, whatever the working folder will be."""
+def absolute_location(dest: Any) -> Any:
+    """A source or destination that does not depend on the working folder. A stream stays."""
     if not isinstance(dest, str | os.PathLike):
         return dest
     path = as_path(dest)
     return path if is_url(path) else platform.absolute(path)
 
 
-def _identity(dest: object) -> Hashable:
+def _queue_key(dest: object) -> Hashable:
+    """A value that is equal for all spellings of one destination."""
     if not isinstance(dest, str | os.PathLike):
         return id(dest)
     path = as_path(dest).rstrip("/")
@@ -46,22 +47,27 @@ def _identity(dest: object) -> Hashable:
 
 
 def wait_for_background(dest: object) -> None:
-    if _last and (ended := _last.get(_identity(dest))):
+    """Wait until the background saves to a destination have ended."""
+    if _last and (ended := _last.get(_queue_key(dest))):
         ended.wait()
 
 
-class Turn:
-    """A place in a destination's queue. It must be `taken`, or later saves wait for ever."""
+class QueuedSave:
+    """A background save's place in its destination's queue.
+
+    Enter `running` without fail, or later saves wait for ever.
+    """
 
     def __init__(self, dest: Dest, base: object = None) -> None:
-        """It also comes after the saves to `base` that have been started so far."""
-        self._key, self._ended = _identity(dest), threading.Event()
+        """Queue it after the saves to `dest` and to `base` that have been started so far."""
+        self._key, self._ended = _queue_key(dest), threading.Event()
         with _lock:
-            self._before = [_last.get(self._key), _last.get(_identity(base))]
+            self._before = [_last.get(self._key), _last.get(_queue_key(base))]
             _last[self._key] = self._ended
 
     @contextmanager
-    def taken(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
+        """Wait for the earlier saves, and let the next one start at the exit."""
         try:
             for ended in filter(None, self._before):
                 ended.wait()

@@ -1,1 +1,0 @@
-"""Checkpoints that other libraries spread over several files."""
