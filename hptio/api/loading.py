@@ -1,38 +1,43 @@
-from collections.abc import Mapping
-from typing import Any, TypeVar, Unpack, overload
+"""`load`, `open` and `load_into`."""
 
-from hptio.api.keywords import LoadKeywords
+from collections.abc import Mapping
+from typing import Any, TypedDict, TypeVar, Unpack, overload
+
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.held import HeldBase
 from hptio.checkpoint.tree import tensors_of
 from hptio.errors import Allow
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
-from hptio.mapping.remap import Rules
-from hptio.mapping.sharded import for_this_rank
-from hptio.mapping.targets import remapped_for
+from hptio.mapping.remap import Rules, remap_checkpoint
 from hptio.runtime.collector import collector_paused_if_short
-from hptio.schema.bases import as_base
 from hptio.schema.builders import TensorBuilder
-from hptio.schema.in_place import InPlace, Unmatched
+from hptio.schema.in_place import InPlaceLoad, Targets, Unmatched, has_nothing_to_fill
 from hptio.schema.matching import plan_load
-from hptio.schema.sources import open_source
-from hptio.schema.targets import Targets, is_plain
+from hptio.schema.sources import as_base, open_source
 from hptio.storage.folder import Src, StorageOptions
 from hptio.tensor.frameworks import Decode, Framework, check_framework
 
 T = TypeVar("T")
 
 
-def _opened(src: Src, options: LoadOptions, remap: Rules | None, cls: Any = None) -> Checkpoint:
-    checkpoint = open_checkpoint(src, options)
-    if remap is None:
-        return checkpoint
-    try:
-        return remapped_for(checkpoint, remap, cls, takes_all=options.strict)
-    except BaseException:
-        checkpoint.close()
-        raise
+class LoadKeywords(TypedDict, total=False):
+    """The options of `load`, for the functions that pass them on."""
+
+    remap: Rules | None
+    framework: Framework | None
+    device: Any
+    dtype: Any
+    base: Any
+    strict: bool
+    allow: Allow
+    mmap: bool
+    direct: bool | None
+    decode: Decode
+    verify: bool
+    threads: int | None
+    progress: bool
+    storage_options: StorageOptions
 
 
 @overload
@@ -64,16 +69,17 @@ def load(
         src: A file or a model's folder, by path, URL or `hf://org/name`; bytes; a binary file.
         cls: A class, or an instance, such as a fresh Optax state, whose structure the result takes.
         remap: A `Remap`, or the path of one, that gives the tensors other names and layouts.
-        framework: The kind of tensor where no annotation decides. By default the kind saved.
-        device: Where torch or JAX tensors go. Tensors of no recorded kind then become those.
+        framework: "numpy", "torch", "jax" or "hptio", for the tensors that have no annotation.
+            By default, the framework that each was saved from.
+        device: Where torch or JAX tensors go. It also decides the framework, if nothing else does.
         dtype: Casts the floating tensors.
-        base: Stands in for the base that a delta records. May be a module or a tree of tensors.
+        base: Replaces the base that a delta file names. May be a module or a tree of tensors.
         strict: Whether to refuse stored fields that the class lacks.
         allow: "overflow" lets `dtype` turn values into inf or NaN. "drop" goes on without weights
             that cannot be read, such as those in a model's missing parts. May be a list.
         mmap: Whether to map uncompressed tensors copy-on-write instead of reading them.
-        direct: True reads past the page cache, and False fills it. By default, large reads pass
-            by it where it lacks their pages.
+        direct: True bypasses the page cache, and False uses it. By default, large reads bypass it
+            if their data is not cached.
         decode: Where chunks bound for a GPU are decoded: "host" or "device". "auto" takes the
             device for large loads, once its kernels have been compiled.
         verify: Whether to check the checksums.
@@ -82,7 +88,7 @@ def load(
         storage_options: For the file system of a URL.
 
     Raises:
-        FormatError: If `src` is no checkpoint that this release reads, or lacks weights.
+        FormatError: If `src` is not a checkpoint that this release reads, or lacks weights.
         CorruptError: If it is damaged.
         SchemaError: If it does not fit `cls`, `remap` or `dtype`. The message lists every mismatch.
         BaseMismatchError: If it is a delta whose base is missing or has changed.
@@ -107,11 +113,13 @@ def load(
         progress=progress,
         storage_options=storage_options,
     )
-    builder, checkpoint = TensorBuilder(options), _opened(src, options, remap, cls)
+    builder = TensorBuilder(options)
+    checkpoint = _open(src, options, remap, cls)
     with collector_paused_if_short(checkpoint.stored_bytes), checkpoint:
         checkpoint.refuse_omitted(allow)
-        result = builder.complete(plan_load(checkpoint, cls, builder, options))
-        del builder  # Or the collector would start by walking its notes on each tensor.
+        build = plan_load(checkpoint, cls, builder, options)  # Checks all, and reads no tensor.
+        result = builder.complete(build)
+        del builder, build  # Freed now, so that the garbage collector need not walk them.
         return result
 
 
@@ -129,13 +137,13 @@ def open(
     Args:
         src: A file or a model's folder, by path, URL or `hf://org/name`; bytes; a binary file.
         remap: A `Remap`, or the path of one. A slice of its tensors reads only what it needs.
-        framework: The kind of tensor that reads give. By default the kind saved.
-        base: Stands in for the base that a delta records.
+        framework: The framework of the tensors that reads give. By default, the one saved from.
+        base: Replaces the base that a delta file names.
         direct: As for `load`.
         storage_options: For the file system of a URL.
 
     Raises:
-        FormatError: If `src` is no checkpoint that this release reads.
+        FormatError: If `src` is not a checkpoint that this release reads.
         CorruptError: If its header is damaged. Damaged data is found by the read that meets it.
         SchemaError: If it does not fit `remap`.
 
@@ -147,7 +155,7 @@ def open(
     """
     check_framework(framework)
     options = LoadOptions(base=as_base(base), direct=direct, storage_options=storage_options)
-    checkpoint = _opened(src, options, remap)
+    checkpoint = _open(src, options, remap)
     if framework:
         for tensor in tensors_of(checkpoint.root):
             tensor.framework = framework
@@ -206,7 +214,7 @@ def load_into(
         >>> hptio.load_into(target, "model.hpt").missing_keys, target["weight"]
         ([], array([1., 1.]))
     """
-    if isinstance(src, Mapping) and not is_plain(src):
+    if isinstance(src, Mapping) and not has_nothing_to_fill(src):
         # They might be the target's own, and be overwritten before they are read.
         raise TypeError("expected a checkpoint or a part of its .tree, found tensors in memory")
     options = LoadOptions(
@@ -221,16 +229,27 @@ def load_into(
         progress=progress,
         storage_options=storage_options,
     )
-    if (
-        remap is not None
-        and isinstance(options.base, HeldBase)
-        and not isinstance(base, Checkpoint)
-    ):
+    is_base_in_memory = isinstance(options.base, HeldBase) and not isinstance(base, Checkpoint)
+    if remap is not None and is_base_in_memory:
         # It might be the target's own memory, which a patch reads in the order that it writes.
         raise TypeError("with remap, base must be a checkpoint, and not tensors in memory")
     targets = Targets(target)
     with open_source(src, options) as checkpoint:
         if remap is not None:
-            checkpoint = remapped_for(checkpoint, remap, target, needs_all=strict, takes_all=strict)
+            checkpoint = remap_checkpoint(
+                checkpoint, remap, target, needs_all=strict, takes_all=strict
+            )
         checkpoint.refuse_omitted(allow)
-        return InPlace(targets, for_this_rank(checkpoint, target, targets), options).carry_out()
+        return InPlaceLoad(targets, checkpoint, options).run()
+
+
+def _open(src: Src, options: LoadOptions, remap: Rules | None, cls: Any = None) -> Checkpoint:
+    """Open a checkpoint, and apply the rules of `remap` to it."""
+    checkpoint = open_checkpoint(src, options)
+    if remap is None:
+        return checkpoint
+    try:
+        return remap_checkpoint(checkpoint, remap, cls, takes_all=options.strict)
+    except BaseException:
+        checkpoint.close()
+        raise

@@ -1,18 +1,19 @@
+"""`Save`, `Load` and `Savable`: base classes that give a dataclass `.save()` and `.load()`."""
+
 from typing import Any, Self, Unpack
 
-from hptio.api.keywords import LoadKeywords, SaveKeywords
-from hptio.api.loading import load
-from hptio.api.saving import save
+from hptio.api.loading import LoadKeywords, load
+from hptio.api.saving import SaveKeywords, save
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.schema.builders import MetaBuilder
 from hptio.schema.matching import plan_load
-from hptio.schema.records import Record
+from hptio.schema.records import MixinBase
 from hptio.storage.folder import Src, StorageOptions
 from hptio.storage.publish.file import Dest
 
 
-class Save(Record):
+class Save(MixinBase):
     """Gives a dataclass `.save()`, with the arguments and errors of `hptio.save`.
 
     Example:
@@ -31,7 +32,7 @@ class Save(Record):
         save(self, dest, **options)
 
 
-class Load(Record):
+class Load(MixinBase):
     """Gives a dataclass `.load()` and `.read_meta()`, with the options and errors of `hptio.load`.
 
     Example:

@@ -1,6 +1,8 @@
+"""`save`, in two halves, so that `save_async` can run the second in the background."""
+
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.threads import fit_to_save
@@ -12,65 +14,26 @@ from hptio.folders.order import wait_for_background
 from hptio.folders.writing import write
 from hptio.formats.common.content import Content, checked_metadata
 from hptio.runtime.collector import collector_paused, collector_paused_if_short
-from hptio.schema.bases import as_base
 from hptio.schema.encode import Encoder
-from hptio.schema.records import emptied
+from hptio.schema.records import cleared_fields
+from hptio.schema.sources import as_base
 from hptio.storage.folder import StorageOptions
 from hptio.storage.publish.file import Dest
 
 
-@dataclass(frozen=True)
-class Saving:
-    """A save whose options and values have been accepted. Its tensors are still the caller's."""
+class SaveKeywords(TypedDict, total=False):
+    """The options of `save`, for the functions that pass them on."""
 
-    destination: Destination
-    content: Content
-
-    def write(self) -> None:
-        nbytes = sum([tensor.nbytes for tensor in self.content.settings])
-        options = self.destination.options
-        with collector_paused_if_short(nbytes), options.workers("Saving") as workers:
-            fit_to_save(workers, self.content.settings)
-            write(self.content, self.destination, workers)
-
-
-def _check_nothing_is_lost(encoder: Encoder, destination: Destination) -> None:
-    """Refuse what would load otherwise from a format that has no place for an outline."""
-    name = destination.format.name
-    lost = ["that a parameter is frozen"] if encoder.has_frozen else []
-    if name in ("npz", "npy") or destination.limit is not None:
-        fields = (field for record in encoder.records for field in emptied(record))
-        lost += [f"that {field} is None or empty" for field in dict.fromkeys(fields)]
-    if lost:
-        problem = f"{name} cannot record {', or '.join(lost)}"
-        allow = destination.options.allow
-        refuse_unless("drop", allow, problem, "Write .hpt or safetensors", FormatError)
-
-
-def prepare(obj: Any, dest: Dest, options: SaveOptions) -> Saving:
-    """The first half of `save` and of `save_async`."""
-    destination = Destination(dest, options)
-    with collector_paused():  # Until the encoder's notes on each tensor are freed.
-        return Saving(destination, _content(obj, destination, options))
-
-
-def _content(obj: Any, destination: Destination, options: SaveOptions) -> Content:
-    encoder = Encoder()
-    root = encoder.encode(obj, destination.format.outermost(options.compress))
-    if isinstance(obj, Checkpoint):
-        destination.keep_source(obj, is_update=True)
-        obj.refuse_omitted(options.allow)
-    kept = obj.metadata if isinstance(obj, Checkpoint) else {}
-    metadata = kept | checked_metadata(options.metadata)
-    if not destination.format.holds_metadata:
-        _check_nothing_is_lost(encoder, destination)
-    return Content(
-        root,
-        metadata,
-        settings=encoder.settings,
-        allow=options.allow,
-        needs_classes=encoder.needs_classes,
-    )
+    compress: Compress | str | None
+    format: str | None
+    max_shard_size: int | str | None
+    metadata: Mapping[str, str] | None
+    base: Any
+    allow: Allow
+    durable: bool
+    threads: int | None
+    progress: bool
+    storage_options: StorageOptions
 
 
 def save(
@@ -94,9 +57,9 @@ def save(
         obj: What to save. Tensors may be NumPy's, torch's, JAX's or hptio's.
         dest: A path, a URL or a binary file. It is replaced whole or not at all.
         compress: An algorithm's name, or a `Compress`.
-        format: Without it a known suffix decides, and otherwise it is hpt.
+        format: Such as "safetensors". By default the suffix decides, and otherwise it is "hpt".
         max_shard_size: Such as "5GB". `dest` is then a folder of shards.
-        metadata: Strings by string, kept in the header.
+        metadata: A dict of strings, kept in the header.
         base: A checkpoint, a module or a tree of tensors. Only the differences from it are stored.
         allow: "drop" leaves out the plain values and metadata that the format has no place for.
         durable: Whether the data is on the disk when this returns.
@@ -127,4 +90,63 @@ def save(
         progress=progress,
         storage_options=storage_options,
     )
-    prepare(obj, dest, options).write()
+    prepare_save(obj, dest, options).write()
+
+
+@dataclass(frozen=True)
+class PreparedSave:
+    """A save that has been checked, but not written. It still refers to the caller's tensors."""
+
+    destination: Destination
+    content: Content
+
+    def write(self) -> None:
+        nbytes = sum([tensor.nbytes for tensor in self.content.settings])
+        options = self.destination.options
+        with collector_paused_if_short(nbytes), options.workers("Saving") as workers:
+            fit_to_save(workers, self.content.settings)
+            write(self.content, self.destination, workers)
+
+
+def prepare_save(obj: Any, dest: Dest, options: SaveOptions) -> PreparedSave:
+    """Check the destination and options, and convert the object to a tree. Nothing is written."""
+    destination = Destination(dest, options)
+    with collector_paused():  # The encoder makes many objects, which are freed at the end.
+        return PreparedSave(destination, _content(obj, destination, options))
+
+
+def _content(obj: Any, destination: Destination, options: SaveOptions) -> Content:
+    """Gather what the format's writer needs: the tree, the metadata and the compression."""
+    encoder = Encoder()
+    root = encoder.encode(obj, destination.format.outermost(options.compress))
+    if isinstance(obj, Checkpoint):
+        destination.keep_source(obj, is_update=True)
+        obj.refuse_omitted(options.allow)
+    kept = obj.metadata if isinstance(obj, Checkpoint) else {}
+    metadata = kept | checked_metadata(options.metadata)
+    if not destination.format.holds_metadata:
+        _check_nothing_is_lost(encoder, destination)
+    return Content(
+        root,
+        metadata,
+        settings=encoder.settings,
+        allow=options.allow,
+        needs_classes=encoder.needs_classes,
+    )
+
+
+def _check_nothing_is_lost(encoder: Encoder, destination: Destination) -> None:
+    """Refuse an object that would load differently from a format without metadata."""
+    name = destination.format.name
+    lost = ["that a parameter is frozen"] if encoder.has_frozen else []
+    if name in ("npz", "npy") or destination.limit is not None:
+        fields = (
+            f"{type(record).__name__}.{field}"
+            for record in encoder.records
+            for field in cleared_fields(record)
+        )
+        lost += [f"that {field} is None or empty" for field in dict.fromkeys(fields)]
+    if lost:
+        problem = f"{name} cannot record {', or '.join(lost)}"
+        allow = destination.options.allow
+        refuse_unless("drop", allow, problem, "Write .hpt or safetensors", FormatError)

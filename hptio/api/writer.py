@@ -1,4 +1,4 @@
-"""`Writer`: from tensors to a published checkpoint, one at a time."""
+"""`Writer`, which saves a checkpoint one tensor at a time."""
 
 import io
 import threading
@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Self, Unpack
 
-from hptio.api.keywords import SaveKeywords
+from hptio.api.saving import SaveKeywords
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import MemoryTensor, callers_tensor
 from hptio.compress import Compress
@@ -23,7 +23,7 @@ from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.registry import HPT
 from hptio.gpu.ring import Rings
 from hptio.runtime.workers import Workers
-from hptio.schema.bases import as_base
+from hptio.schema.sources import as_base
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.file import Dest, Sink
 from hptio.storage.source import FileSource
@@ -41,7 +41,7 @@ class Writer:
         **options: Those of `save`.
 
     Raises:
-        SchemaError: From `add`, for a name that is taken or a value that is no tensor.
+        SchemaError: From `add`, for a name that is taken or a value that is not a tensor.
         FormatError: From `add`, for a tensor that the format cannot hold.
 
     Example:
@@ -57,9 +57,9 @@ class Writer:
         self._options = SaveOptions(**options)
         self._destination = Destination(dest, self._options)
         self._format = self._destination.format
-        # Shards are named by their number, and only all tensors tell whether a base pays.
+        # Shards cannot be named, nor a base be judged worthwhile, until all tensors are known.
         self._is_one_plain_file = self._destination.limit is None and self._options.base is None
-        # Other formats start with their header. So the tensors may wait in a temporary .hpt.
+        # Then, and for formats that start with their header, tensors wait in a temporary .hpt.
         self._spools = self._format is not HPT or not self._is_one_plain_file
         self._compress = self._format.outermost(self._options.compress)
         self._metadata = checked_metadata(self._options.metadata)
@@ -71,7 +71,7 @@ class Writer:
         self._file: HptWriter | None = None
 
     def __enter__(self) -> Self:
-        self._names: dict[str, Settings] = {}
+        self._settings: dict[str, Settings] = {}
         with ExitStack() as stack:
             self._base = stack.enter_context(opened_base(self._destination))
             if self._is_one_plain_file:
@@ -92,7 +92,8 @@ class Writer:
         """Write a tensor. It may be changed or freed as soon as this returns, and is never tied."""
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be a string, not {name!r}")
-        self._format.outermost(compress)
+        name = str.__str__(name)  # A subclass, such as an enum, is stored as a plain string.
+        self._format.outermost(compress)  # Refuses a compression that the format lacks.
         settings = self._compress.then(compress).settings
         stored = _as_stored(name, tensor, self._rings)
         if self._format is not HPT:
@@ -102,15 +103,13 @@ class Writer:
         with self._lock:
             if self._file is None:
                 raise HptioError("this Writer is not open, or an earlier write failed")
-            if name in self._names:
+            if name in self._settings:
                 raise SchemaError(f"the tensor {name!r} has been added already")
             # Half a tensor cannot be taken back, so a failure here spoils the file for good.
             file, self._file = self._file, None
-            file.add(
-                [(stored, Inherited("none").settings if self._spools else settings)],
-                {stored: [(str.__str__(name),)]},
-            )
-            self._file, self._names[str.__str__(name)] = file, settings
+            now = Inherited("none").settings if self._spools else settings
+            file.add([(stored, now)], {stored: [(name,)]})
+            self._file, self._settings[name] = file, settings
 
     def __exit__(
         self,
@@ -126,13 +125,14 @@ class Writer:
         with self._stack:
             if file is None:
                 raise HptioError("a write failed, so nothing was saved")
-            file.finish(pack_flat(list(self._names)), self._metadata)
+            file.finish(pack_flat(list(self._settings)), self._metadata)
             if self._spools:
                 self._write_spooled()
 
     def _write_spooled(self) -> None:
+        """Write the real output from the temporary file."""
         tensors = HPT.read(FileSource(self._spool, "the temporary file"), ReadOptions()).root
-        settings = {tensors[name]: each for name, each in self._names.items()}
+        settings = {tensors[name]: each for name, each in self._settings.items()}
         content = Content(
             tensors,
             self._metadata,

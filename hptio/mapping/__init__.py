@@ -1,5 +1,7 @@
-"""One reversible vocabulary for how a tensor comes from others.
+"""Renames and rearranges a checkpoint's tensors to fit a model, and undoes that for an export.
 
-`map` and `remap` are what users write. `steps` runs them forwards and `undoing` backwards, on the
-lazy tensors of `tensors`. `classes` and `instances` find the maps on a dataclass's fields.
+Users write a `Map` (`map`) for each tensor: in a `Remap` (`remap`), or on a dataclass's field
+(`classes` for a load, `instances` for a save). `steps` turns a map into lazy tensors, `backward`
+inverts it, and `exporting` puts the results into the original checkpoint's tree. `content` finds
+the maps between two checkpoints from their values.
 """

@@ -1,4 +1,4 @@
-"""The inverse of `classes`: an instance as steps with their tensors, and keys of a config."""
+"""Saving by the maps on a dataclass's fields: sorts an instance's values by where they go."""
 
 import os
 import weakref
@@ -10,102 +10,106 @@ import numpy as np
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.derived import LostTensor
-from hptio.mapping.arms import DEFAULT, arm_for, name_within, step_at
-from hptio.mapping.config import Fields, Setting
+from hptio.mapping.classes import DEFAULT_MAP, child_name, field_step, map_for
+from hptio.mapping.config import ConfigValue, RecordJson
 from hptio.mapping.map import Map
-from hptio.mapping.names import Names, join
+from hptio.mapping.names import NameIndex, join
 from hptio.mapping.steps import Step
 from hptio.runtime import limits
 from hptio.schema import modules, records
-from hptio.schema.construction import changed_by_constructor
+from hptio.schema.builders import changed_by_constructor
 from hptio.schema.hints import ANY, Hint
 from hptio.schema.values import MismatchError
 from hptio.tensor import DType
 from hptio.tensor.frameworks import framework_of
 
 
-class Origin(NamedTuple):
-    """What a class alone does not tell of the checkpoint that an array was loaded from."""
+class SourceShapes(NamedTuple):
+    """The shapes and config sizes of the checkpoint that a model was loaded from."""
 
     #: Dtypes and shapes, with no values.
     tensors: dict[str, StoredTensor]
     sizes: dict[str, int]
 
     @classmethod
-    def of(cls, names: Names, used: Iterable[str], sizes: dict[str, int]) -> "Origin":
-        outlines: dict[str, StoredTensor] = {}
+    def of(cls, names: NameIndex, used: Iterable[str], sizes: dict[str, int]) -> "SourceShapes":
+        blanks: dict[str, StoredTensor] = {}
         for name in used:
             if isinstance(tensor := names[name], StoredTensor):
-                outline = outlines[name] = LostTensor("only its shape was kept")
-                outline.dtype, outline.shape = tensor.dtype, tensor.shape
-                outline.nbytes = tensor.nbytes
-        return cls(outlines, sizes)
+                blank = blanks[name] = LostTensor("only its shape was kept")
+                blank.dtype, blank.shape, blank.nbytes = tensor.dtype, tensor.shape, tensor.nbytes
+        return cls(blanks, sizes)
 
 
-# `[:768]` and `[768:1536]` look complete whether or not the tensor went on, so the origin of each
-# rearranged array is remembered for as long as that array lives.
-_ORIGINS: dict[int, Origin] = {}
+# `[:768]` and `[768:1536]` do not show whether their tensor went on. So a load remembers the
+# source's shapes for each rearranged array, by its id, for as long as that array lives.
+_SOURCE_SHAPES: dict[int, SourceShapes] = {}
 
 
-def remember(value: Any, origin: Origin) -> None:
-    weakref.finalize(value, _ORIGINS.pop, id(value), None)
-    _ORIGINS[id(value)] = origin
+def remember_shapes(value: Any, shapes: SourceShapes) -> None:
+    weakref.finalize(value, _SOURCE_SHAPES.pop, id(value), None)
+    _SOURCE_SHAPES[id(value)] = shapes
 
 
-def origin_of(values: Iterable[Any]) -> Origin:
-    merged = Origin({}, {})
-    origins = {id(found): found for each in values if (found := _ORIGINS.get(id(each)))}
-    for origin in origins.values():
-        merged.tensors.update(origin.tensors)
-        merged.sizes.update(origin.sizes)
+def recall_shapes(values: Iterable[Any]) -> SourceShapes:
+    """Merge all that `remember_shapes` was told about these values."""
+    merged = SourceShapes({}, {})
+    distinct = {id(found): found for each in values if (found := _SOURCE_SHAPES.get(id(each)))}
+    for shapes in distinct.values():
+        merged.tensors.update(shapes.tensors)
+        merged.sizes.update(shapes.sizes)
     return merged
 
 
-class Instance:
-    """What an instance of a class with maps holds."""
+class MappedInstance:
+    """The tensors, plain values and config keys of an instance, as its maps name them.
+
+    A *name* is one in the checkpoint, and a *field* is a dotted path in the instance.
+    """
 
     def __init__(self, instance: Any, path: str, field: str = "") -> None:
-        """`path` is the prefix of its names, and `field` that of its fields."""
+        """Sort the instance's values. `path` is the prefix of names, and `field` of fields."""
         #: Each tensor with the step that gave it, by its field.
         self.tensors: dict[str, tuple[Step, Any]] = {}
         #: By name, the plain values that no default would bring back.
         self.values: dict[str, Any] = {}
-        #: Likewise, the empty containers.
+        #: By name, the empty containers that no default would bring back.
         self.empty: dict[str, Any] = {}
         #: By name, the fields that have their defaults, and the containers of only plain values.
         self.defaults: dict[str, Any] = {}
         self.containers: dict[str, Any] = {}
         #: The names of the fields that are None or empty, unlike their defaults.
-        self.emptied: set[str] = set()
+        self.cleared: set[str] = set()
         #: The fields that are constants, or come from the config.
         self.implied: set[str] = set()
-        #: By key.
-        self.settings: dict[str, Setting] = {}
+        #: The values for the config, by key.
+        self.settings: dict[str, ConfigValue] = {}
         self.problems: list[str] = []
-        #: Those of the problems that are about the config.
+        #: The problems that are about the config.
         self.config_problems: list[str] = []
-        self._visit(instance, ANY, (path,), DEFAULT, field, ())
+        self._visit(instance, ANY, (path,), DEFAULT_MAP, field, ())
 
     def _visit(
         self,
         value: Any,
         hint: Hint,
         names: tuple[str, ...],
-        arm: Map,
+        rule: Map,
         field: str,
         stacks: tuple[str, ...],
     ) -> None:
+        """Sort one value, which the checkpoint holds under one of `names`."""
         limits.NESTING.check(field.count(".") // 2, repr(field[:200]))
         if isinstance(value, StoredTensor) or framework_of(type(value)):
-            self.tensors[field] = step_at(arm, names, stacks), value
+            self.tensors[field] = field_step(rule, names, stacks), value
             return
         if modules.is_module(type(value)):
             self.problems.append(f"{field or 'it'!r}: a module's weights need a Remap")
             return
-        if (slots := _slots(value, hint.narrowed(value))) is None:
+        if (children := _children(value, hint.narrowed(value))) is None:
             self.values[names[0]] = value
             return
-        if not slots and isinstance(value, list | tuple | dict):
+        if not children and isinstance(value, list | tuple | dict):
             self.empty[names[0]] = value
         if _is_plain(value):
             self.containers[names[0]] = value
@@ -114,44 +118,42 @@ class Instance:
             "do that work"
             for name in changed_by_constructor(value)
         ]
-        if arm.vec_len not in (None, len(slots)):
-            self.problems.append(f"{field!r}: expected {arm.vec_len} items, found {len(slots)}")
+        if rule.vec_len not in (None, len(children)):
+            self.problems.append(f"{field!r}: expected {rule.vec_len} items, found {len(children)}")
+
         is_item = not records.is_record(type(value))
-        cleared = () if is_item else emptied(value)
-        stacks += (arm.stack,) if arm.stack else ()
-        for label, child, child_hint, is_default in slots:
+        cleared = () if is_item else records.cleared_fields(value)
+        stacks += (rule.stack,) if rule.stack else ()
+        for label, child, child_hint, is_default in children:
+            child_field = join(field, label)
             try:
-                inner = arm_for(child_hint, names[0])
-                if "." in label and _slots(child, ANY) is not None:
-                    raise MismatchError("a key with a dot could not be found again")
+                inner = map_for(child_hint, names[0])
+                if "." in label and _children(child, ANY) is not None:
+                    raise MismatchError("a load would split this key at its dot; rename it")
             except MismatchError as error:
-                self.problems.append(f"{join(field, label)!r}: {error}")
+                self.problems.append(f"{child_field!r}: {error}")
                 continue
             if inner.config is not None:
                 try:
-                    self._set(inner.config, Setting(_json(child), join(field, label), is_default))
+                    setting = ConfigValue(_to_json(child), child_field, is_default)
+                    self._add_setting(inner.config, setting)
                 except MismatchError as error:
-                    self.problems.append(f"{join(field, label)!r}: {error}")
+                    self.problems.append(f"{child_field!r}: {error}")
                     self.config_problems.append(self.problems[-1])
-            within = tuple(name_within(inner, name, label, is_item=is_item) for name in names)
+            relative = tuple(child_name(inner, name, label, is_item=is_item) for name in names)
+            child_names = inner.tensor_name or relative
             if not inner.reads_tensors:
-                self.implied.add(join(field, label))
+                self.implied.add(child_field)
             elif is_default:
-                self.defaults |= dict.fromkeys(inner.tensor_name or within, child)
+                self.defaults |= dict.fromkeys(child_names, child)
             else:
                 if label in cleared:
-                    self.emptied.add((inner.tensor_name or within)[0])
-                inner = inner.under(arm) if is_item else inner
-                self._visit(
-                    child,
-                    child_hint,
-                    inner.tensor_name or within,
-                    inner,
-                    join(field, label),
-                    stacks,
-                )
+                    self.cleared.add(child_names[0])
+                inner = inner.under(rule) if is_item else inner
+                self._visit(child, child_hint, child_names, inner, child_field, stacks)
 
-    def _set(self, key: str, setting: Setting) -> None:
+    def _add_setting(self, key: str, setting: ConfigValue) -> None:
+        """Note a value for the config. Raises `MismatchError` if another field contradicts it."""
         first = self.settings.setdefault(key, setting)
         # Without the key, each may have taken a default of its own.
         if repr(first.value) != repr(setting.value) and first.value != setting.value:
@@ -164,22 +166,22 @@ class Instance:
             self.settings[key] = setting
 
 
-def _json(value: Any) -> Any:
-    """As a config would spell it."""
+def _to_json(value: Any) -> Any:
+    """Convert a field's value to what a config.json would hold."""
     if isinstance(value, Enum):
-        return _json(value.value)
+        return _to_json(value.value)
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, str | int | float):
         return value
-    if (slots := _slots(value, ANY)) is not None:
+    if (children := _children(value, ANY)) is not None:
         if isinstance(value, Mapping):
-            return {label: _json(child) for label, child, _, _ in slots}
+            return {label: _to_json(child) for label, child, _, _ in children}
         if isinstance(value, list | tuple):
-            return list(map(_json, value))
-        return Fields({label: _json(child) for label, child, _, _ in slots})
+            return list(map(_to_json, value))
+        return RecordJson({label: _to_json(child) for label, child, _, _ in children})
     if isinstance(value, set | frozenset):
-        return sorted(map(_json, value), key=repr)
+        return sorted(map(_to_json, value), key=repr)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     try:
@@ -189,7 +191,7 @@ def _json(value: Any) -> Any:
 
 
 def _is_default(value: Any, default: Any) -> bool:
-    """Such a field needs no entry. Containers may hold tensors, which do not compare."""
+    """Whether a value equals a default. Only simple values are compared, and never tensors."""
     if isinstance(value, list | tuple):
         return (
             type(value) is type(default)
@@ -204,34 +206,28 @@ def _is_default(value: Any, default: Any) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether it holds no tensor, and no record, whose maps may rename its fields."""
-    if records.is_record(type(value)) or modules.is_module(type(value)):
-        return False
-    if (slots := _slots(value, ANY)) is not None:
-        return all(_is_plain(child) for _, child, _, _ in slots)
-    return not (isinstance(value, StoredTensor) or framework_of(type(value)))
+    """Whether it holds no tensor, no module, and no record, whose maps may rename its fields."""
+    return not any(
+        records.is_tensor(part) or records.is_record(type(part)) or modules.is_module(type(part))
+        for part in records.walk(value)
+    )
 
 
-def defaulted(record: Any) -> set[str]:
+def fields_at_default(record: Any) -> set[str]:
     """The fields that have their defaults."""
-    return {label for label, _, _, is_default in _slots(record, ANY) or () if is_default}
+    return {label for label, _, _, is_default in _children(record, ANY) or () if is_default}
 
 
-def emptied(record: Any) -> list[str]:
-    """The fields that are None or empty, unlike their defaults."""
-    return [name.rpartition(".")[2] for name in records.emptied(record)]
-
-
-def _slots(value: Any, hint: Hint) -> list[tuple[str, Any, Hint, bool]] | None:
-    """The label, the value and the hint of each part, and whether it has its default."""
+def _children(value: Any, hint: Hint) -> list[tuple[str, Any, Hint, bool]] | None:
+    """The (label, value, hint, has its default) of each part of a record or a container."""
     if records.is_record(type(value)):
-        defaults, slots = records.assemble(type(value), {}), []
+        defaults, children = records.new_without_init(type(value), {}), []
         for field in records.fields_for(type(value), hint):
             if not field.skipped:
                 child, default = (getattr(each, field.name, None) for each in (value, defaults))
                 is_default = not field.required and _is_default(child, default)
-                slots.append((field.name, child, field.hint, is_default))
-        return slots
+                children.append((field.name, child, field.hint, is_default))
+        return children
     if isinstance(value, Mapping):
         return [
             (str(key.value if isinstance(key, Enum) else key), item, hint.entry(key), False)

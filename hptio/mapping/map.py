@@ -1,4 +1,4 @@
-"""`Map`: how one tensor, or one field, comes from a checkpoint."""
+"""`Map`, which says how one tensor or one field comes from a checkpoint, and its checks."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -43,7 +43,7 @@ class Map:
         backward: Its inverse, without which an export is refused.
         value: For a field: a constant.
         config: For a field: a key of the config.
-        path: For a field: apply only within the struct at this path, or at those that match it.
+        path: For a field: apply only within the dataclass at this path, or at those that match it.
         vec_len: For a field: exactly this many items.
 
     Raises:
@@ -95,7 +95,7 @@ class Map:
         self.forward, self.backward = forward, backward
         self.value, self.config, self.path, self.vec_len = value, config, path, vec_len
         self._check_types()
-        self._check_together()
+        self._check_combination()
 
     def _check_types(self) -> None:
         for option, given in self.options().items():
@@ -109,14 +109,15 @@ class Map:
             if not (type(size) is str or (type(size) is int and size > 0)):
                 raise ValueError(f"a size is a positive integer or a key of the config: {size!r}")
 
-    def _check_together(self) -> None:
+    def _check_combination(self) -> None:
+        """Refuse arguments that exclude each other, or that lack one which they need."""
         given = self.options()
         sources = [option for option in _SOURCES if option in given]
         if not self.reads_tensors:
             sources += [option for option in given if option not in (*_SOURCES, "path")]
-        for rivals in (sources, [option for option in ("split", "select") if option in given]):
-            if len(rivals) > 1:
-                raise ValueError(f"{' and '.join(rivals)} exclude each other")
+        for exclusive in (sources, [option for option in ("split", "select") if option in given]):
+            if len(exclusive) > 1:
+                raise ValueError(f"{' and '.join(exclusive)} exclude each other")
         for option, *needed in (
             ("split", "part"),
             ("part", "split"),
@@ -138,7 +139,7 @@ class Map:
             each.check_names_tensors("a part of concat")
 
     def check_names_tensors(self, role: str) -> None:
-        """Raises `ValueError` if it makes sense only on a field."""
+        """Raise `ValueError` if the map can only be used on a field. `role` is for the message."""
         if only := self.options().keys() & {"value", "config", "path", "vec_len"}:
             raise ValueError(f"{role} cannot have {min(only)}, which is for a dataclass's fields")
         if not self.names():
@@ -151,7 +152,7 @@ class Map:
         return {key: value for key, value in given.items() if value is not defaults.get(key)}
 
     def names(self) -> list[str]:
-        """All that it spells, in its parts too."""
+        """The source names in the map, with those in the parts of `concat`."""
         own = [self.name] if self.name is not None else self.tensor_name or ()
         return [*own, *(name for each in self.concat or () for name in each.names())]
 
@@ -165,12 +166,16 @@ class Map:
 
     @property
     def reshapes(self) -> bool:
+        """Whether it changes the tensor that it finds."""
         return bool(self.split or self.transpose or self.rearrange or self.forward) or (
             self.select is not None
         )
 
     def under(self, container: "Map") -> "Map":
-        """An item is changed as its container says, unless it says so itself."""
+        """The map for an item of a list or a dict, with the changes of the container's map.
+
+        An item that has changes of its own inherits none.
+        """
         if self.reshapes or self.concat or not container.reshapes:
             return self
         inherited = copy.copy(self)
@@ -187,6 +192,7 @@ def as_map(rule: str | Map) -> Map:
 
 
 def _checked_list(option: str, items: Any, *classes: type) -> tuple[Any, ...] | None:
+    """Convert a list argument to a tuple. Raises `TypeError` if it is empty or has wrong items."""
     if items is None:
         return None
     if not (
@@ -202,7 +208,7 @@ def _checked_index(select: Any) -> tuple[Any, ...]:
         index = basic_index(select)
         for item in index:
             if isinstance(item, slice):
-                item.indices(0)
+                item.indices(0)  # Raises for a step of 0, or bounds that are not integers.
     except IndexError as error:
         raise TypeError(f"select must be a basic index, as from np.s_, not {select!r}") from error
     if index.count(...) > 1:

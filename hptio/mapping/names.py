@@ -1,4 +1,4 @@
-"""The dotted names of a checkpoint, and advice about those that it lacks."""
+"""Searches a checkpoint's dotted names, fills placeholders, and suggests names for missing ones."""
 
 import re
 from bisect import bisect_left
@@ -23,17 +23,18 @@ def join(prefix: str, name: str) -> str:
 
 
 def placeholders(template: str) -> list[str]:
+    """The distinct placeholders of a name: "layers.{i}.weight" has "i"."""
     return list(dict.fromkeys(_PLACEHOLDER.findall(template)))
 
 
-def filled(template: str, values: Mapping[str, str]) -> str:
-    """With the placeholders that have a value replaced, and the others left."""
+def fill_placeholders(template: str, values: Mapping[str, str]) -> str:
+    """Replace the placeholders that have a value, and leave the others."""
     return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), template)
 
 
 @lru_cache(1024)
-def expression(template: str) -> re.Pattern[str]:
-    """Matches the names that a template stands for."""
+def _template_regex(template: str) -> re.Pattern[str]:
+    """The regular expression for the names that a template stands for."""
     parts, seen = _PLACEHOLDER.split(template), set()
     text = re.escape(parts[0])
     for key, literal in zip(parts[1::2], parts[2::2], strict=True):
@@ -42,7 +43,9 @@ def expression(template: str) -> re.Pattern[str]:
     return re.compile(text)
 
 
-class Names:
+class NameIndex:
+    """The leaves of a tree by dotted name, sorted so that a prefix is quickly found."""
+
     def __init__(self, root: Node) -> None:
         named = by_name([pair for pair in leaves(root) if pair[1] is not None])
         self._ambiguous = {dotted(key) for key in named if isinstance(key, tuple)}
@@ -62,6 +65,7 @@ class Names:
         return [name for name, leaf in self.leaves.items() if isinstance(leaf, StoredTensor)]
 
     def _span(self, prefix: str) -> slice:
+        """Where the names under a prefix lie among the sorted ones."""
         if not prefix:
             return slice(0, len(self._sorted))
         # "/" is the character after ".".
@@ -80,17 +84,18 @@ class Names:
         return [name[skip:] for name in self._sorted[self._span(prefix)]]
 
     def matches(self, template: str) -> list[dict[str, str]]:
-        """The values of its placeholders in each name that fits."""
+        """For each name that fits a template, the values of the placeholders."""
         prefix = _PLACEHOLDER.split(template)[0].rpartition(".")[0]
-        found = map(expression(template).fullmatch, self._sorted[self._span(prefix)])
+        found = map(_template_regex(template).fullmatch, self._sorted[self._span(prefix)])
         return [match.groupdict() for match in found if match]
 
     def segments(self, prefix: str) -> list[str]:
+        """The distinct segments that follow a prefix."""
         return list(dict.fromkeys(rest.partition(".")[0] for rest in self.below(prefix)))
 
 
-def nearest(missing: Sequence[str], real: Sequence[str]) -> dict[str, str]:
-    """For missing names, the real one that looks most alike."""
+def _nearest(missing: Sequence[str], real: Sequence[str]) -> dict[str, str]:
+    """For each missing name, find the real one that looks most alike."""
     segments = {name: frozenset(name.split(".")) for name in real}
 
     def closest(name: str) -> str:
@@ -107,9 +112,9 @@ def nearest(missing: Sequence[str], real: Sequence[str]) -> dict[str, str]:
 def missing_lines(
     missing: Iterable[str], real: Sequence[str], used: Container[str], verdict: str = "is missing"
 ) -> list[str]:
-    """A line for each name, with the nearest real one. Among equals, that is an unused one."""
+    """A line of an error for each missing name, with the nearest real one, unused ones first."""
     names = list(dict.fromkeys(missing))
-    alike = nearest(names, sorted(real, key=used.__contains__)) if names else {}
+    alike = _nearest(names, sorted(real, key=used.__contains__)) if names else {}
     return [
         f"{name!r} {verdict}" + (f"; the nearest is {alike[name]!r}" if name in alike else "")
         for name in names
@@ -117,7 +122,10 @@ def missing_lines(
 
 
 def prefix_fix(missing: Sequence[str], real: Sequence[str]) -> tuple[str, str] | None:
-    """An old and a new prefix, each empty or ending in a dot, whose exchange finds every name."""
+    """Find an old and a new prefix whose exchange turns every missing name into a real one.
+
+    Each is empty, or ends in a dot.
+    """
     existing, segments = set(real), missing[0].split(".")
     for cut in range(len(segments)):
         old, rest = "".join(f"{segment}." for segment in segments[:cut]), ".".join(segments[cut:])

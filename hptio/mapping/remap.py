@@ -1,4 +1,4 @@
-"""`Remap`: rules for a whole checkpoint, their file, and the checkpoint that they give."""
+"""`Remap`: rules for a whole checkpoint, their JSON file, and the checkpoint that they give."""
 
 import json
 import os
@@ -11,15 +11,19 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import matching
 from hptio.checkpoint.tree import Node, dotted
 from hptio.errors import FormatError, SchemaError, listing
-from hptio.mapping.config import Config
+from hptio.mapping.config import LazyConfig
 from hptio.mapping.map import Map, as_map
-from hptio.mapping.names import Names, filled, missing_lines, placeholders
-from hptio.mapping.regions import parsed, spelled
+from hptio.mapping.names import NameIndex, fill_placeholders, missing_lines, placeholders
+from hptio.mapping.slices import format_index, parse_index
 from hptio.mapping.steps import Findings, Forward, Step, step_for
 from hptio.runtime import limits
+from hptio.schema import modules
+from hptio.schema.encode import as_tree
+from hptio.schema.records import is_tensor, named_leaves
 from hptio.schema.sources import read_config
 from hptio.schema.values import MismatchError
 from hptio.storage.publish.file import publish
+from hptio.tensor.frameworks import framework_of
 
 _VERSION = 1
 
@@ -77,11 +81,11 @@ class Remap:
         """Read what `save` wrote. Nothing in it is run.
 
         Raises:
-            FormatError: If the file is no JSON, or holds no such rules.
+            FormatError: If the file is not JSON, or holds no such rules.
         """
         try:
             fields = json.loads(
-                Path(path).read_bytes(), object_pairs_hook=_checked, parse_float=_number
+                Path(path).read_bytes(), object_pairs_hook=_checked_object, parse_float=_number
             )
             if not isinstance(fields, dict) or not isinstance(fields.get("rules"), dict):
                 raise ValueError('expected an object with "rules"')
@@ -95,7 +99,7 @@ class Remap:
             rules = {name: _named_rule(name, rule) for name, rule in fields.pop("rules").items()}
             return cls(rules, **fields)
         except (ValueError, TypeError, RecursionError) as error:
-            raise FormatError(f"{os.fspath(path)} is no file of rules: {error}") from None
+            raise FormatError(f"{os.fspath(path)} is not a file of rules: {error}") from None
 
     def to_json(self) -> str:
         """The text of its file, with a line for each rule, or for each part of a long one."""
@@ -121,6 +125,7 @@ Rules: TypeAlias = Remap | str | os.PathLike[str]
 
 
 def as_remap(remap: Rules) -> Remap:
+    """Convert a `remap=` argument, which may be the path of a file."""
     if isinstance(remap, str | os.PathLike):
         return Remap.load(remap)
     if not isinstance(remap, Remap):
@@ -128,25 +133,27 @@ def as_remap(remap: Rules) -> Remap:
     return remap
 
 
-def _open_placeholders(rule: Map) -> list[set[str]]:
-    """For each of its names, the placeholders that no stack takes."""
+def _unstacked_placeholders(rule: Map) -> list[set[str]]:
+    """For each name in a map, the placeholders that are not stacked over."""
     if rule.concat:
-        found = [each for part in rule.concat for each in _open_placeholders(part)]
+        found = [each for part in rule.concat for each in _unstacked_placeholders(part)]
     else:
         found = [set(placeholders(name)) for name in rule.names()]
     return [each - {rule.stack} for each in found]
 
 
 def _stacked(rule: Map) -> set[str | None]:
+    """The placeholders that a map or any of its parts stacks over."""
     return {rule.stack}.union(*map(_stacked, rule.concat or ()))
 
 
 def _check_rule(name: str, rule: str | Map) -> None:
+    """Raise unless the wanted name and its source have the same placeholders."""
     if not (isinstance(name, str) and isinstance(rule, str | Map)):
         raise TypeError(f"a rule maps a name to a name or a Map, not {name!r} to {rule!r}")
     rule, wanted = as_map(rule), set(placeholders(name))
     rule.check_names_tensors(f"the rule for {name!r}")
-    found = _open_placeholders(rule)
+    found = _unstacked_placeholders(rule)
     if stacked := wanted & _stacked(rule):
         raise ValueError(f"{name!r} cannot have {{{stacked.pop()}}}, which its rule stacks")
     if extra := set().union(*found) - wanted:
@@ -163,16 +170,17 @@ def _as_json(rule: Map, name: str) -> Any:
     if rule.concat:
         fields["concat"] = [_as_json(each, name) for each in rule.concat]
     if rule.select is not None:
-        fields["select"] = spelled(rule.select)
+        fields["select"] = format_index(rule.select)
     return rule.name if list(fields) == ["name"] else fields
 
 
 def _number(text: str) -> int | float:
-    """JSON has one kind of number, and some writers spell 2 as 2.0."""
+    """Parse a JSON float. Some writers spell 2 as 2.0, so a whole one becomes an int."""
     return int(number) if (number := float(text)).is_integer() else number
 
 
-def _checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _checked_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a JSON object, refusing repeated keys and nulls."""
     fields: dict[str, Any] = {}
     for key, value in pairs:
         if key in fields:
@@ -185,7 +193,7 @@ def _checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _check_keys(fields: dict[str, Any], known: list[str]) -> None:
     if unknown := fields.keys() - known:
-        raise ValueError(f"{min(unknown)!r} is none of {', '.join(known)}")
+        raise ValueError(f"{min(unknown)!r} is not one of {', '.join(known)}")
 
 
 _JSON_KEYS = "name tensor_name concat split part axis stack rearrange sizes transpose select"
@@ -201,7 +209,7 @@ def _from_json(fields: Any, depth: int = 0) -> str | Map:
     if isinstance(parts := fields.get("concat"), list):
         fields["concat"] = [_from_json(each, depth + 1) for each in parts]
     if "select" in fields:
-        fields["select"] = parsed(str(fields["select"]))
+        fields["select"] = parse_index(str(fields["select"]))
     return Map(**fields)
 
 
@@ -212,8 +220,8 @@ def _named_rule(name: str, fields: Any) -> str | Map:
         raise ValueError(f"in the rule for {name!r}, {error}") from None
 
 
-class Plan:
-    """What the rules make of one checkpoint's names, and all that does not fit."""
+class RemapPlan:
+    """The lazy tensors that a `Remap` makes of one checkpoint, and all that does not fit."""
 
     def __init__(self, remap: Remap, forward: Forward) -> None:
         self.forward, self.findings = forward, Findings()
@@ -225,7 +233,7 @@ class Plan:
         for name, rule in remap.rules.items():
             template = step_for(as_map(rule))
             for values in self._bindings(template, placeholders(name)):
-                self._add(filled(name, values), template.bound(values))
+                self._add(fill_placeholders(name, values), template.with_placeholders(values))
         used = set(self.findings.used)
         for name, leaf in forward.names.leaves.items():
             is_kept = remap.keep_others or not isinstance(leaf, StoredTensor)
@@ -237,13 +245,13 @@ class Plan:
         self.nodes = {name: self.nodes[name] for name in names}
 
     def _bindings(self, template: Step, keys: list[str]) -> list[dict[str, str]]:
-        """Each set of values that any of its sources has, so that the others can be missed."""
+        """The values of the placeholders for which any source exists. The others may be missing."""
         found = {
             tuple(values[key] for key in keys): None
             for name in template.templates()
             if keys and set(keys) <= set(placeholders(name))
             for values in self.forward.names.matches(name)
-            if not self.is_ignored(filled(name, values))
+            if not self.is_ignored(fill_placeholders(name, values))
         }
         return [dict(zip(keys, each, strict=True)) for each in found] or [{}]
 
@@ -259,31 +267,59 @@ class Plan:
             findings.problems.append(f"{name!r}, from {error}")
 
     def misfits(self) -> list[str]:
-        """The rules that cannot be run."""
+        """A problem for each rule that cannot be run."""
         findings, real = self.findings, self.forward.names.tensor_names()
         return missing_lines(findings.missing, real, set(findings.used)) + findings.problems
 
     def unused(self) -> list[str]:
-        """The tensors that would be lost. One that is tied to a used one is not."""
+        """A problem for each tensor that would be lost. One that is tied to a used one is not."""
         names, taken = self.forward.names, {use.tensor for use in self.findings.uses}
         left = [name for name in names.tensor_names() if names.leaves[name] not in taken]
         return self.findings.unused(left, self.is_ignored)
 
 
-def plan_for(remap: Remap, root: Node, source: Checkpoint) -> Plan:
-    """`root` is the tree of `source`, or one made from it."""
-    return Plan(remap, Forward(Names(root), Config(partial(read_config, source))))
+def plan_remap(remap: Remap, root: Node, source: Checkpoint) -> RemapPlan:
+    """Apply rules to `root`, which is the tree of `source` or one made from it."""
+    return RemapPlan(remap, Forward(NameIndex(root), LazyConfig(partial(read_config, source))))
 
 
-def applied(plan: Plan, source: Checkpoint, more_problems: Iterable[str] = ()) -> dict[str, Node]:
-    """The new tree. Raises one `SchemaError` for all that does not fit."""
+def checked_tree(
+    plan: RemapPlan, source: Checkpoint, more_problems: Iterable[str] = ()
+) -> dict[str, Node]:
+    """Return the plan's tensors by name. Raises one `SchemaError` for all that does not fit."""
     if problems := [*plan.misfits(), *plan.unused(), *more_problems]:
         raise SchemaError(listing(f"{source.name} does not fit the rules", problems))
     return plan.nodes
 
 
-def remapped(plan: Plan, source: Checkpoint, root: Node) -> Checkpoint:
-    """A checkpoint with this tree in place of the source's. Closing it closes the source."""
+def remap_checkpoint(
+    source: Checkpoint,
+    remap: Rules,
+    target: Any = None,
+    *,
+    needs_all: bool = True,
+    takes_all: bool = True,
+) -> Checkpoint:
+    """Apply rules to a checkpoint lazily. Closing the result closes the source.
+
+    Args:
+        target: A module or a template that the result must fit.
+        needs_all: Whether each tensor of the target must have a rule.
+        takes_all: Whether each rule must have a tensor in the target.
+
+    Raises:
+        SchemaError: For all that does not fit the rules or the target.
+    """
+    plan = plan_remap(as_remap(remap), source.root, source)
+    leaves = dict(named_leaves(target))
+    if any(map(is_tensor, leaves.values())):
+        given = checked_tree(plan, source, _target_problems(plan, leaves, needs_all, takes_all))
+        root = as_tree(_random_states(leaves))
+        for name, node in given.items():
+            if isinstance(node, StoredTensor) or name in leaves:
+                root[name] = node
+    else:
+        root = checked_tree(plan, source)
 
     def close() -> None:
         plan.forward.cache.clear()
@@ -295,3 +331,35 @@ def remapped(plan: Plan, source: Checkpoint, root: Node) -> Checkpoint:
         at: why for at, why in source.omitted.items() if not plan.is_ignored(dotted(at))
     }
     return result
+
+
+def _random_states(leaves: dict[str, Any]) -> dict[str, Any]:
+    """An NNX target's keys for dropout, which it keeps unless the rules give others."""
+    return {
+        name: modules.unbox(leaf)
+        for name, leaf in leaves.items()
+        if modules.is_random_state(leaf) and framework_of(type(modules.unbox(leaf)))
+    }
+
+
+def _target_problems(
+    plan: RemapPlan, leaves: dict[str, Any], needs_all: bool, takes_all: bool
+) -> list[str]:
+    """Compare the results of the rules with the leaves of a target, in the terms of the rules."""
+    wanted = {name: leaf for name, leaf in leaves.items() if is_tensor(leaf)}
+    given = {name: node for name, node in plan.nodes.items() if isinstance(node, StoredTensor)}
+    lines = [
+        f"{name!r} has the shape {tuple(wanted[name].shape)} in the target, "
+        f"but {node.shape} from {plan.steps[name]}"
+        for name, node in given.items()
+        if name in wanted and tuple(wanted[name].shape) != node.shape
+    ]
+    if needs_all:
+        # Any one of a tied tensor's names will do.
+        filled = {id(wanted[name]) for name in wanted.keys() & plan.steps.keys()}
+        lacking = [name for name, leaf in wanted.items() if id(leaf) not in filled]
+        lines += missing_lines(lacking, list(given), wanted, "is in the target, but has no rule")
+    if takes_all:
+        extra = [name for name in given if name not in leaves]
+        lines += missing_lines(extra, list(wanted), given, "has a rule, but is not in the target")
+    return lines

@@ -1,4 +1,4 @@
-"""A `Map` as a tree of steps, and those run forwards. Nothing here reads a tensor."""
+"""Turns a `Map` into a tree of steps, and runs those to make lazy tensors. No data is read."""
 
 import math
 from collections import defaultdict
@@ -15,11 +15,11 @@ from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.tree import Node
 from hptio.errors import SchemaError
 from hptio.formats.common.arranged import Cache, Joined, Made, Viewed, in_memory
-from hptio.mapping.config import Config
+from hptio.mapping.config import LazyConfig
 from hptio.mapping.map import Map
-from hptio.mapping.names import Names, filled, placeholders
+from hptio.mapping.names import NameIndex, fill_placeholders, placeholders
 from hptio.mapping.pattern import Pattern
-from hptio.mapping.regions import Index, first_gap, overhang, spelled
+from hptio.mapping.slices import Index, bound_past_end, first_gap, format_index
 from hptio.runtime import limits
 from hptio.schema.values import MismatchError, as_integer, describe
 from hptio.tensor import DType, Tensor
@@ -30,16 +30,19 @@ _TRANSPOSE = "... rows columns -> ... columns rows"
 
 @dataclass(frozen=True)
 class Step:
-    """Equal steps give one tensor, which is how ties hold."""
+    """One operation on the tensors that its inputs give.
+
+    Steps compare by value, and equal steps give the same tensor, which keeps tied tensors tied.
+    """
 
     inputs: tuple["Step", ...]
 
-    def bound(self, values: Mapping[str, str]) -> Self:
-        """With these placeholders filled in."""
-        return replace(self, inputs=tuple(each.bound(values) for each in self.inputs))
+    def with_placeholders(self, values: Mapping[str, str]) -> Self:
+        """The same step, with these placeholders filled in."""
+        return replace(self, inputs=tuple(each.with_placeholders(values) for each in self.inputs))
 
     def templates(self) -> list[str]:
-        """The names that it may read."""
+        """The names that it may read, which may still have placeholders."""
         return [name for each in self.inputs for name in each.templates()]
 
     @property
@@ -48,11 +51,13 @@ class Step:
 
     @property
     def size(self) -> int:
-        """The number of steps, with all those beneath it."""
+        """The number of steps in its tree."""
         return 1 + sum(each.size for each in self.inputs)
 
-    def apply(self, tensors: Sequence[StoredTensor], config: Config, cache: Cache) -> StoredTensor:
-        """Raises `MismatchError`."""
+    def apply(
+        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: Cache
+    ) -> StoredTensor:
+        """Make the lazy result from the inputs' tensors. Raises `MismatchError`."""
         raise NotImplementedError
 
     def __str__(self) -> str:
@@ -60,12 +65,14 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Source(Step):
+class Lookup(Step):
+    """Takes a tensor of the checkpoint by its name."""
+
     #: The first that is present wins.
     names: tuple[str, ...]
 
-    def bound(self, values: Mapping[str, str]) -> Self:
-        return replace(self, names=tuple(filled(name, values) for name in self.names))
+    def with_placeholders(self, values: Mapping[str, str]) -> Self:
+        return replace(self, names=tuple(fill_placeholders(name, values) for name in self.names))
 
     def templates(self) -> list[str]:
         return list(self.names)
@@ -80,7 +87,9 @@ def _axis_in(shape: Shape, axis: int) -> int:
     return axis % len(shape)
 
 
-def _require_alike(tensors: Sequence[StoredTensor], axis: int | None, verb: str) -> None:
+def _check_alike(tensors: Sequence[StoredTensor], axis: int | None, verb: str) -> None:
+    """Raise `MismatchError` unless the tensors agree in dtype, and in shape except along `axis`."""
+
     def kind(tensor: StoredTensor) -> tuple[DType, list[int]]:
         return tensor.dtype, [-1 if at == axis else n for at, n in enumerate(tensor.shape)]
 
@@ -93,59 +102,72 @@ def _require_alike(tensors: Sequence[StoredTensor], axis: int | None, verb: str)
             )
 
 
-def joined(tensors: Sequence[StoredTensor], axis: int, cache: Cache) -> StoredTensor:
+def concatenate(tensors: Sequence[StoredTensor], axis: int, cache: Cache) -> StoredTensor:
+    """Join tensors lazily along an axis."""
     shape = list(tensors[0].shape)
     axis = _axis_in(tensors[0].shape, axis)
-    _require_alike(tensors, axis, f"join along axis {axis}")
+    _check_alike(tensors, axis, f"join along axis {axis}")
     shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
     return Joined(tensors, axis, tuple(shape), cache)
 
 
-def selected(tensor: StoredTensor, index: Index, cache: Cache) -> StoredTensor:
+def select_part(tensor: StoredTensor, index: Index, cache: Cache) -> StoredTensor:
+    """Index a tensor lazily."""
     selection = Selection.everything(tensor.shape).select(index)
     return Viewed(tensor, selection, selection.shape, cache)
 
 
 @dataclass(frozen=True)
 class Concat(Step):
+    """Joins its inputs along an axis."""
+
     axis: int
 
-    def apply(self, tensors: Sequence[StoredTensor], config: Config, cache: Cache) -> StoredTensor:
-        return joined(tensors, self.axis, cache)
+    def apply(
+        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: Cache
+    ) -> StoredTensor:
+        return concatenate(tensors, self.axis, cache)
 
 
 @dataclass(frozen=True)
 class Stack(Step):
-    """Its one input has the placeholder, and stands for all the items."""
+    """Stacks the tensors that its one input gives for 0, 1, 2... as the placeholder."""
 
     placeholder: str
 
     def item(self, number: int) -> Step:
-        return self.inputs[0].bound({self.placeholder: str(number)})
+        return self.inputs[0].with_placeholders({self.placeholder: str(number)})
 
-    def apply(self, tensors: Sequence[StoredTensor], config: Config, cache: Cache) -> StoredTensor:
-        _require_alike(tensors, None, "stack")
+    def apply(
+        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: Cache
+    ) -> StoredTensor:
+        _check_alike(tensors, None, "stack")
         return Joined(tensors, 0, (len(tensors), *tensors[0].shape), cache)
 
 
 @dataclass(frozen=True)
 class Part(Step):
-    """Takes only some of its input."""
+    """The base of the steps that take only a part of their input."""
 
-    def index(self, shape: Shape, config: Config) -> Index:
+    def index(self, shape: Shape, config: LazyConfig) -> Index:
+        """Where the part lies in a tensor of this shape. Raises `MismatchError`."""
         raise NotImplementedError
 
-    def apply(self, tensors: Sequence[StoredTensor], config: Config, cache: Cache) -> StoredTensor:
-        return selected(tensors[0], self.index(tensors[0].shape, config), cache)
+    def apply(
+        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: Cache
+    ) -> StoredTensor:
+        return select_part(tensors[0], self.index(tensors[0].shape, config), cache)
 
 
 @dataclass(frozen=True)
 class Split(Part):
+    """Cuts its input along an axis in some proportions, and takes one part."""
+
     proportions: tuple[int | str, ...]
     part: int
     axis: int
 
-    def index(self, shape: Shape, config: Config) -> Index:
+    def index(self, shape: Shape, config: LazyConfig) -> Index:
         sizes, axis = list(map(config.size, self.proportions)), _axis_in(shape, self.axis)
         unit = Fraction(shape[axis], sum(sizes))
         if any((size * unit).denominator > 1 for size in sizes):
@@ -154,8 +176,8 @@ class Split(Part):
         start = int(sum(sizes[: self.part]) * unit)
         return (*[slice(None)] * axis, slice(start, start + int(sizes[self.part] * unit)))
 
-    def whole_shape(self, shape: Shape, config: Config) -> Shape:
-        """Of the tensor that a part of this shape is from."""
+    def whole_shape(self, shape: Shape, config: LazyConfig) -> Shape:
+        """The shape of the tensor that a part of this shape was cut from."""
         sizes, axis = list(map(config.size, self.proportions)), _axis_in(shape, self.axis)
         length, rest = divmod(shape[axis] * sum(sizes), sizes[self.part])
         if rest:
@@ -165,16 +187,18 @@ class Split(Part):
 
 @dataclass(frozen=True)
 class Select(Part):
+    """Applies a basic index to its input."""
+
     #: A slice cannot be hashed before Python 3.12, so the text stands for it.
     text: str
     items: Index = field(compare=False)
 
-    def index(self, shape: Shape, config: Config) -> Index:
+    def index(self, shape: Shape, config: LazyConfig) -> Index:
         try:
             result = Selection.everything(shape).select(self.items).shape
             if math.prod(shape) and 0 in result:
                 raise IndexError("it selects nothing")
-            if (bound := overhang(self.items, shape)) is not None:
+            if (bound := bound_past_end(self.items, shape)) is not None:
                 raise IndexError(f"{bound} lies past the end")
         except IndexError as error:
             raise MismatchError(f"{self.text} does not fit the shape {shape}: {error}") from None
@@ -183,29 +207,33 @@ class Select(Part):
 
 @dataclass(frozen=True)
 class Rearrange(Step):
+    """Applies an einops pattern to its input."""
+
     text: str
     sizes: tuple[tuple[str, int | str], ...] = ()
 
-    def solve(self, shape: Shape, config: Config) -> "_Solution":
-        return _solved(self.text, shape, tuple((n, config.size(size)) for n, size in self.sizes))
+    def solve(self, shape: Shape, config: LazyConfig) -> "_Solution":
+        return _solve(self.text, shape, tuple((n, config.size(size)) for n, size in self.sizes))
 
-    def apply(self, tensors: Sequence[StoredTensor], config: Config, cache: Cache) -> StoredTensor:
+    def apply(
+        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: Cache
+    ) -> StoredTensor:
         solution = self.solve(tensors[0].shape, config)
         return Viewed(tensors[0], solution.selection, solution.shape, cache)
 
 
 class _Solution(NamedTuple):
-    """A pattern for an input of one shape."""
+    """A pattern, worked out for an input of one shape."""
 
     pattern: Pattern
-    #: Of each factor.
+    #: The length of each factor.
     lengths: dict[str, int]
     selection: Selection
     shape: Shape
 
 
 @lru_cache(256)  # Every layer asks the same.
-def _solved(text: str, shape: Shape, sizes: tuple[tuple[str, int], ...]) -> _Solution:
+def _solve(text: str, shape: Shape, sizes: tuple[tuple[str, int], ...]) -> _Solution:
     try:
         pattern = Pattern.parse(text).for_rank(len(shape))
         lengths = pattern.lengths(shape, dict(sizes))
@@ -216,23 +244,24 @@ def _solved(text: str, shape: Shape, sizes: tuple[tuple[str, int], ...]) -> _Sol
 
 @dataclass(frozen=True)
 class Function(Step):
+    """Applies a user's function to its input."""
+
     forward: Callable[[Any], Any]
     backward: Callable[[Any], Any] | None
 
-    def apply(self, tensors: Sequence[StoredTensor], config: Config, cache: Cache) -> StoredTensor:
-        return computed(self.forward, tensors[0], str(self), cache)
+    def apply(
+        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: Cache
+    ) -> StoredTensor:
+        return apply_function(self.forward, tensors[0], str(self), cache)
 
 
-def _widened(dtype: DType) -> DType:
-    """Arithmetic in a narrow float would lose most of a small weight that 1 is added to."""
-    return DType.float32 if dtype.kind == "float" and dtype.bits < 32 else dtype
-
-
-def computed(
+def apply_function(
     function: Callable[[Any], Any], tensor: StoredTensor, name: str, cache: Cache
 ) -> StoredTensor:
-    """A function of a whole tensor. A trial on ones gives the shape and dtype of its result."""
-    dtype = _widened(tensor.dtype)
+    """Apply a function to a whole tensor lazily. A trial on ones gives the shape and the dtype."""
+    # Arithmetic in a narrow float would lose most of a small weight that 1 is added to.
+    is_narrow = tensor.dtype.kind == "float" and tensor.dtype.bits < 32
+    dtype = DType.float32 if is_narrow else tensor.dtype
     with np.errstate(all="ignore"):
         trial = Tensor(np.asarray(function(np.ones(tensor.shape, dtype.numpy))))
     expected = trial.dtype, trial.shape
@@ -250,16 +279,16 @@ def computed(
 
 
 def step_for(rule: Map, absolute: Callable[[str], tuple[str, ...]] = lambda name: (name,)) -> Step:
-    """`absolute` gives the whole names that the name in a map may stand for."""
+    """Turn a map into steps. `absolute` gives the full names for a relative name in it."""
     step: Step
     if rule.concat:
         step = Concat(tuple(step_for(each, absolute) for each in rule.concat), rule.axis)
     else:
-        step = Source((), rule.tensor_name or absolute(rule.name or ""))
+        step = Lookup((), rule.tensor_name or absolute(rule.name or ""))
     if rule.split and rule.part is not None:
         step = Split((step,), rule.split, rule.part, rule.axis)
     if rule.select is not None:
-        step = Select((step,), spelled(rule.select), rule.select)
+        step = Select((step,), format_index(rule.select), rule.select)
     if rule.stack:
         step = Stack((step,), rule.stack)
     if rule.transpose:
@@ -271,8 +300,8 @@ def step_for(rule: Map, absolute: Callable[[str], tuple[str, ...]] = lambda name
     return step
 
 
-class Use(NamedTuple):
-    """That a step's tensor was taken: whole, or at an index."""
+class TensorUse(NamedTuple):
+    """A note that a step's tensor was taken: at the index `where`, or whole."""
 
     step: Step
     tensor: StoredTensor
@@ -281,12 +310,14 @@ class Use(NamedTuple):
 
 @dataclass
 class Findings:
+    """The names that running some steps has used and missed, and the problems that it met."""
+
     used: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     #: Looked for and not found, but allowed to be absent.
-    excused: list[str] = field(default_factory=list)
+    missing_optional: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    uses: list[Use] = field(default_factory=list)
+    uses: list[TensorUse] = field(default_factory=list)
     #: The number of steps that stacks were expanded to.
     stacked: int = 0
 
@@ -295,15 +326,15 @@ class Findings:
             vars(self)[name] += items
 
     @property
-    def in_vain(self) -> bool:
+    def found_nothing(self) -> bool:
         """Whether tensors were looked for, and none of them exists."""
-        return not self.used and bool(self.missing or self.excused)
+        return not self.used and bool(self.missing or self.missing_optional)
 
     def unused(self, names: Iterable[str], is_ignored: Callable[[str], bool]) -> list[str]:
-        """A line for each of these tensors that was not taken, and for each taken only in part."""
+        """A problem for each of these tensors that was not taken, and for each taken in part."""
         used = set(self.used)
         lines = [f"{name!r} is unused" for name in names if not (name in used or is_ignored(name))]
-        by_tensor: dict[StoredTensor, list[Use]] = defaultdict(list)
+        by_tensor: dict[StoredTensor, list[TensorUse]] = defaultdict(list)
         for use in self.uses:
             by_tensor[use.tensor].append(use)
         for tensor, uses in by_tensor.items():
@@ -319,26 +350,27 @@ class Findings:
 
 
 class Forward:
-    """Makes lazy tensors from those of one checkpoint."""
+    """Runs steps on one checkpoint, which gives lazy tensors."""
 
-    def __init__(self, names: Names, config: Config, cache: Cache | None = None) -> None:
+    def __init__(self, names: NameIndex, config: LazyConfig, cache: Cache | None = None) -> None:
         self.names, self.config, self.cache = names, config, cache or Cache()
         self.made: dict[tuple[Step, tuple[StoredTensor, ...]], StoredTensor] = {}
-        #: Which names a stack passes over. The plan of a `Remap` sets it.
+        #: Which names a stack leaves out. `RemapPlan` sets it.
         self.is_ignored: Callable[[str], bool] = lambda name: False
 
-    def name_of(self, source: Source) -> str | None:
+    def name_of(self, source: Lookup) -> str | None:
+        """The first of a lookup's names that the checkpoint has."""
         return next((name for name in source.names if name in self.names.leaves), None)
 
     def _items(self, stack: Stack, findings: Findings) -> list[Step]:
-        """Those that some name has the number of, and any that are missing at the first gap."""
+        """The step for each item of a stack. A gap gets one too, so that it is reported missing."""
         present, wanted = set[int](), set[int]()
         for template in set(stack.templates()):
             for number, name in self._numbered(template, stack.placeholder):
                 present.add(number)
                 if not self.is_ignored(name):
                     wanted.add(number)
-        # To ignore every item only lets the stack take a part of each.
+        # If every item is ignored, that only allows the stack to take a part of each.
         numbers = wanted or present
         last = max(numbers, default=0)
         if gaps := [number for number in present - numbers if number < last]:
@@ -355,36 +387,38 @@ class Forward:
         return list(map(stack.item, sorted(numbers)))
 
     def _numbered(self, template: str, placeholder: str) -> Iterator[tuple[int, str]]:
-        """Each name that fits, after the number that it has for the placeholder."""
+        """Yield the placeholder's number and the name, for each name that fits the template."""
         if placeholder in placeholders(template):
             for values in self.names.matches(template):
                 if (number := as_integer(values[placeholder])) is not None and number >= 0:
-                    yield number, filled(template, values)
+                    yield number, fill_placeholders(template, values)
 
     def run(self, step: Step, findings: Findings, part: Part | None = None) -> Node:
-        """None if a name is missing, as `findings` then says. Raises `MismatchError`."""
-        node = (
-            self._source(step, findings)
-            if isinstance(step, Source)
-            else self._made_by(step, findings)
-        )
+        """Return a step's result, or None if a name is missing. Raises `MismatchError`.
+
+        `part` is the step that takes a part of this one's result, if there is one.
+        """
+        if isinstance(step, Lookup):
+            node = self._look_up(step, findings)
+        else:
+            node = self._apply(step, findings)
         if isinstance(node, StoredTensor):
             try:
                 where = part.index(node.shape, self.config) if part else None
             except MismatchError as error:
-                findings.uses.append(Use(step, node, None))
+                findings.uses.append(TensorUse(step, node, None))
                 raise MismatchError(f"{step}: {error}") from None
-            findings.uses.append(Use(step, node, where))
+            findings.uses.append(TensorUse(step, node, where))
         return node
 
-    def _source(self, source: Source, findings: Findings) -> Node:
+    def _look_up(self, source: Lookup, findings: Findings) -> Node:
         if (name := self.name_of(source)) is None:
             findings.missing.append(source.names[0])
             return None
         findings.used.append(name)
         return self.names[name]
 
-    def _made_by(self, step: Step, findings: Findings) -> StoredTensor | None:
+    def _apply(self, step: Step, findings: Findings) -> StoredTensor | None:
         inputs = self._items(step, findings) if isinstance(step, Stack) else step.inputs
         tensors, errors = [], []
         for each in inputs:
@@ -400,7 +434,7 @@ class Forward:
         key = replace(step, inputs=()), tuple(tensors)
         try:
             for tensor in tensors:
-                require_elements(tensor)
+                check_unpacked(tensor)
             if key not in self.made:
                 self.made[key] = step.apply(tensors, self.config, self.cache)
         except MismatchError as error:
@@ -408,7 +442,8 @@ class Forward:
         return self.made[key]
 
 
-def require_elements(node: Node) -> None:
+def check_unpacked(node: Node) -> None:
+    """Raise `MismatchError` unless the node is a tensor whose single elements can be moved."""
     if not isinstance(node, StoredTensor):
         raise MismatchError(f"expected a tensor, found {describe(node)}")
     if node.dtype.kind == "packed":

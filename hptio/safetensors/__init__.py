@@ -1,4 +1,4 @@
-"""A drop-in for the safetensors library, and flat tensor names to nested dataclasses and back.
+"""A drop-in for the safetensors library, and the mixin `FromSafeTensors`.
 
 `SafetensorError` is the library's own class, so a handler for either catches the errors of both.
 `TensorSpec`, `serialize` and `__version__` are the library's too.
@@ -7,8 +7,8 @@
 import safetensors as _library
 from safetensors import SafetensorError, TensorSpec, __version__, serialize
 
+from hptio.safetensors.compat import private_names_of
 from hptio.safetensors.opening import deserialize, safe_open
-from hptio.safetensors.private import private_names_of
 from hptio.safetensors.saving import serialize_file
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The functions of `safetensors.flax`, for checkpoints of any format."""
+"""The functions of `safetensors.flax`. They behave as those of `hptio.safetensors.numpy`."""
 
 import numpy as np
 from jax import Array
@@ -10,15 +10,7 @@ __all__ = ["load", "load_file", "save", "save_file"]
 
 
 def load_file(filename: Filename, *, backend: str = "mmap") -> dict[str, Array]:
-    """Load a checkpoint of any format, in the order of its data.
-
-    Args:
-        filename: What `hptio.open` takes by name. `X.hpt` stands in for an absent `X`.
-        backend: "mmap" or "pread". Either gives arrays with memory of their own.
-
-    Raises:
-        SafetensorError: If the file is damaged or no checkpoint.
-        FileNotFoundError: If there is no such file.
+    """Load the checkpoint `filename`, of any format. Either `backend` gives the same arrays.
 
     Example:
         >>> from hptio.safetensors.flax import load_file
@@ -31,13 +23,7 @@ def load_file(filename: Filename, *, backend: str = "mmap") -> dict[str, Array]:
 
 
 def load(data: bytes) -> dict[str, Array]:
-    """Load a checkpoint of any format from memory.
-
-    Args:
-        data: The content of a file.
-
-    Raises:
-        SafetensorError: If it is damaged or no checkpoint.
+    """Load a checkpoint of any format from the bytes `data`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -49,15 +35,7 @@ def load(data: bytes) -> dict[str, Array]:
 
 
 def save_file(tensors: dict[str, Array], filename: Filename, metadata: Metadata = None) -> None:
-    """Save as `.hpt` if that is the suffix, and otherwise as safetensors.
-
-    Args:
-        tensors: Arrays by name.
-        filename: A path or a URL. The file is replaced whole or not at all.
-        metadata: Strings by string, kept in the header.
-
-    Raises:
-        SafetensorError: If safetensors lacks a dtype, or the file cannot be written.
+    """Save `tensors` and `metadata` as safetensors, or as `.hpt` if `filename` ends so.
 
     Example:
         >>> import jax.numpy as jnp
@@ -70,14 +48,7 @@ def save_file(tensors: dict[str, Array], filename: Filename, metadata: Metadata 
 
 
 def save(tensors: dict[str, Array], metadata: Metadata = None) -> bytes:
-    """The bytes of a safetensors file.
-
-    Args:
-        tensors: Arrays by name.
-        metadata: Strings by string, kept in the header.
-
-    Raises:
-        SafetensorError: If safetensors lacks a dtype.
+    """Return the bytes of a safetensors file with these `tensors` and this `metadata`.
 
     Example:
         >>> import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Dataclasses that are filled from flat tensor names, and written back."""
+"""`FromSafeTensors`: dataclasses that are filled from flat tensor names, and written back."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from hptio.api.saving import prepare
+from hptio.api.saving import prepare_save
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node, tensors_of
@@ -19,25 +19,24 @@ from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.folders.order import wait_for_background
 from hptio.folders.writing import write
 from hptio.formats.outline import is_of_record, outline_metadata, with_values
-from hptio.mapping.classes import Matcher
-from hptio.mapping.config import Config, Setting, update
-from hptio.mapping.exporting import as_stored
-from hptio.mapping.instances import Instance, Origin, origin_of, remember
-from hptio.mapping.names import Names
+from hptio.mapping.backward import Backward
+from hptio.mapping.classes import ClassMatcher
+from hptio.mapping.config import ConfigValue, LazyConfig, update_config
+from hptio.mapping.instances import MappedInstance, SourceShapes, recall_shapes, remember_shapes
+from hptio.mapping.names import NameIndex
 from hptio.mapping.steps import Forward
-from hptio.mapping.undoing import Backward
-from hptio.schema.bases import as_base
 from hptio.schema.builders import TensorBuilder
 from hptio.schema.decode import Decoder
+from hptio.schema.encode import as_tree
 from hptio.schema.matching import hint_for
-from hptio.schema.records import Record
-from hptio.schema.sources import open_source, read_config
+from hptio.schema.records import MixinBase
+from hptio.schema.sources import as_base, open_source, read_config
 from hptio.storage.folder import Src, StorageOptions
 from hptio.storage.publish.file import Dest
 from hptio.tensor.frameworks import Framework
 
 
-class FromSafeTensors(Record):
+class FromSafeTensors(MixinBase):
     """Lets a dataclass be filled from flat tensor names, as `Map` directs, and written back.
 
     Example:
@@ -99,17 +98,15 @@ class FromSafeTensors(Record):
         hint, builder, path = hint_for(cls), TensorBuilder(options), path.removesuffix(".")
         with open_source(src, options) as checkpoint:
             checkpoint.refuse_omitted(allow)
-            names = Names(with_values(checkpoint, cast_floats(checkpoint.root, dtype, allow)))
+            names = NameIndex(with_values(checkpoint, cast_floats(checkpoint.root, dtype, allow)))
             forward = Forward(
-                names, Config(lambda: read_config(checkpoint) if config is None else config)
+                names, LazyConfig(lambda: read_config(checkpoint) if config is None else config)
             )
-            matcher, decoder = (
-                Matcher(forward),
-                Decoder(builder, unnamed="saved" if is_of_record(checkpoint) else "raw"),
-            )
+            matcher = ClassMatcher(forward)
+            decoder = Decoder(builder, unnamed="saved" if is_of_record(checkpoint) else "raw")
             build = decoder.plan(matcher.match(hint, path), hint)
             problems = matcher.findings.problems + decoder.problems + matcher.missing(path)
-            problems += matcher.misspelt(ignore)
+            problems += matcher.typos(ignore)
             if strict:
                 problems += matcher.unused(path, ignore)
             if problems:
@@ -119,13 +116,14 @@ class FromSafeTensors(Record):
             instance: Self = builder.complete(build)
             if checkpoint is not src:
                 builder.keep_open(checkpoint)
+        # `to_safetensors` will need the source's shapes to undo the maps.
         if changed := set(forward.made.values()):
-            origin = Origin.of(names, matcher.findings.used, forward.config.sizes)
+            shapes = SourceShapes.of(names, matcher.findings.used, forward.config.sizes)
             with suppress(TypeError):  # An instance with slots takes no weak reference.
-                remember(instance, origin)
+                remember_shapes(instance, shapes)
             for (tensor, _), value in builder.made.items():
                 if tensor in changed:
-                    remember(value, origin)
+                    remember_shapes(value, shapes)
         return instance
 
     def to_safetensors(
@@ -180,36 +178,38 @@ class FromSafeTensors(Record):
         elif ignore:
             raise ValueError("ignore names the tensors to copy from like, which is not given")
         else:
-            _write_alone(
+            _write_without_original(
                 self, dest, path.removesuffix("."), dtype, config or {}, SaveOptions(**options)
             )
 
 
-def _write_alone(
+def _write_without_original(
     value: Any, dest: Dest, path: str, dtype: Any, keys: Mapping[str, Any], options: SaveOptions
 ) -> None:
-    """Without the original, shapes and sizes come from the instance and from where it goes."""
-    instance, place = Instance(value, path), Destination(dest, options)
-    origin = origin_of([value, *(tensor for _, tensor in instance.tensors.values())])
-    settings = instance.settings | {key: Setting(each) for key, each in keys.items()}
-    configs, neighbours = Configs(), Checkpoint({}, format="safetensors", name=place.name)
-    neighbours.folder = place.home if place.stream is None else None
-    sizes = origin.sizes | {key: each.value for key, each in settings.items()}
-    known = Config(lambda: configs.edit("", neighbours) | sizes)
-    root = _undone(
-        instance, Backward(known, Forward(Names(origin.tensors), Config(lambda: origin.sizes)))
-    )
+    """Write an instance without `like`. Sizes come from its load, and from the config at `dest`."""
+    instance, destination = MappedInstance(value, path), Destination(dest, options)
+    shapes = recall_shapes([value, *(tensor for _, tensor in instance.tensors.values())])
+    settings = instance.settings | {key: ConfigValue(each) for key, each in keys.items()}
+    # `Configs` finds a config beside a checkpoint, so an empty one stands for the new file.
+    configs, beside = Configs(), Checkpoint({}, format="safetensors", name=destination.name)
+    beside.folder = destination.home if destination.stream is None else None
+    sizes = shapes.sizes | {key: each.value for key, each in settings.items()}
+    known = LazyConfig(lambda: configs.edit("", beside) | sizes)
+    original = Forward(NameIndex(shapes.tensors), LazyConfig(lambda: shapes.sizes))
+    root = _undo_maps(instance, Backward(known, original))
     if instance.problems:
         heading = f"cannot write this {type(value).__name__} as flat tensors"
         raise SchemaError(listing(heading, instance.problems))
-    settings = {key: Setting(size) for key, size in known.sizes.items()} | settings
-    text = _config_text(configs, neighbours, place, settings, dtype)
+    settings = {key: ConfigValue(size) for key, size in known.sizes.items()} | settings
+    text = _config_text(configs, beside, destination, settings, dtype)
     if values := {k: v for k, v in (instance.values | instance.empty).items() if k not in root}:
-        outline = outline_metadata(as_stored(values))
+        outline = outline_metadata(as_tree(values))
         options = replace(options, metadata={**(options.metadata or {}), **outline})
-    saving = prepare(cast_floats(root, dtype, options.allow), dest, options)
+
+    saving = prepare_save(cast_floats(root, dtype, options.allow), dest, options)
     if text is None:
         return saving.write()
+    # The weights and their config are replaced together.
     change = saving.destination.transaction()
     assert change
     with change, options.workers("Saving") as workers:
@@ -218,10 +218,11 @@ def _write_alone(
             sink.write(text)
 
 
-def _undone(instance: Instance, backward: Backward) -> dict[str, Node]:
-    tensors = as_stored({field: value for field, (_, value) in instance.tensors.items()})
+def _undo_maps(instance: MappedInstance, backward: Backward) -> dict[str, Node]:
+    """The instance's tensors under their stored names. Adds what fails to `instance.problems`."""
+    tensors = as_tree({field: value for field, (_, value) in instance.tensors.items()})
     for field, (step, _) in instance.tensors.items():
-        backward.give(step, tensors_of(tensors[field])[0], repr(field))
+        backward.add(step, tensors_of(tensors[field])[0], repr(field))
     scalars = {name: v for name, v in instance.values.items() if isinstance(v, np.generic)}
     root = scalars | backward.finish()
     instance.problems += backward.problems
@@ -230,26 +231,26 @@ def _undone(instance: Instance, backward: Backward) -> dict[str, Node]:
 
 def _config_text(
     configs: Configs,
-    neighbours: Checkpoint,
-    place: Destination,
-    settings: Mapping[str, Setting],
+    beside: Checkpoint,
+    destination: Destination,
+    settings: Mapping[str, ConfigValue],
     dtype: Any,
 ) -> bytes | None:
     """The new config.json of a folder, if it needs one."""
-    if not settings and (dtype is None or place.folder is None):
+    if not settings and (dtype is None or destination.folder is None):
         return None
-    config = configs.edit("", neighbours)
-    is_new, changes = not config, update(config, settings)
-    if place.folder is None:
-        # It may be another model's, and is what a load of the new file would read.
+    config = configs.edit("", beside)
+    is_new, changes = not config, update_config(config, settings)
+    if destination.folder is None:
+        # The config beside a single file may be another model's, yet a load would read it.
         if changes and not is_new:
             lines = [
                 f"{key!r} is {old!r:.80}, not {new!r:.80}" for key, (old, new) in changes.items()
             ]
-            problem = listing(f"the {CONFIG} beside {place.name} disagrees with it", lines)
-            raise SchemaError(f"{problem}\nWrite to a folder, whose config is kept true")
+            problem = listing(f"the {CONFIG} beside {destination.name} disagrees with it", lines)
+            raise SchemaError(f"{problem}\nWrite to a folder, where the config is updated too")
         return None
-    configs.follow("", neighbours, dtype, False)
+    configs.follow("", beside, dtype, False)
     if is_new and changes:
         return json.dumps(config, indent=2).encode() + b"\n"
     return configs.changed().get(CONFIG)

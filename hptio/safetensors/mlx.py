@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hptio.safetensors.frameworks import from_mlx
+from hptio.safetensors.compat import from_mlx
 from hptio.safetensors.opening import Filename, load_bytes, safe_open
 from hptio.safetensors.saving import Metadata, to_bytes, to_file
 

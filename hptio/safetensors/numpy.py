@@ -15,7 +15,7 @@ def load_file(filename: Filename, *, backend: str = "mmap") -> dict[str, Array]:
         backend: "mmap" or "pread". Either gives arrays with memory of their own.
 
     Raises:
-        SafetensorError: If the file is damaged or no checkpoint.
+        SafetensorError: If the file is damaged, or not a checkpoint.
         FileNotFoundError: If there is no such file.
 
     Example:
@@ -35,7 +35,7 @@ def load(data: bytes) -> dict[str, Array]:
         data: The content of a file.
 
     Raises:
-        SafetensorError: If it is damaged or no checkpoint.
+        SafetensorError: If it is damaged, or not a checkpoint.
 
     Example:
         >>> from hptio.safetensors.numpy import load, save

@@ -1,4 +1,4 @@
-"""`safe_open`, and the slices that it gives."""
+"""The drop-in's readers: `safe_open` with its slices, and `deserialize`."""
 
 import operator
 import os
@@ -17,8 +17,7 @@ from hptio.folders.options import LoadOptions
 from hptio.gpu.ring import with_index
 from hptio.runtime.extras import require
 from hptio.runtime.scratch import Scratch
-from hptio.safetensors.errors import as_safetensor_error
-from hptio.safetensors.frameworks import OTHERS, to_paddle
+from hptio.safetensors.compat import FROM_NUMPY, as_safetensor_error, to_paddle
 from hptio.safetensors.reader import Reader
 from hptio.tensor.frameworks import Framework, export
 
@@ -28,19 +27,20 @@ _FRAMEWORKS: dict[str, Framework] = {
     **dict.fromkeys(["pt", "torch", "pytorch"], "torch"),
     **dict.fromkeys(["np", "numpy"], "numpy"),
     **dict.fromkeys(["flax", "jax"], "jax"),
-    **dict.fromkeys(OTHERS, "numpy"),
+    **dict.fromkeys(FROM_NUMPY, "numpy"),
 }
-_TRANSLATING, _OPENING = as_safetensor_error(), LoadOptions(takes_slices=True)
+_LIBRARY_ERRORS = as_safetensor_error()
+_OPEN_OPTIONS = LoadOptions(takes_slices=True)
 
 
-def as_name(filename: Filename) -> str:
+def as_filename(filename: Filename) -> str:
     if not isinstance(name := os.fspath(filename), str):
         raise TypeError("filename must be a str or a path, not bytes")
     return name
 
 
 def _checked_device(device: Any, framework: Framework) -> Any:
-    """None for the host."""
+    """Check a `device` argument as the library does. Returns None for the CPU."""
     if device is None or str(device) == "cpu":
         return None
     if framework != "torch":
@@ -54,68 +54,70 @@ def _checked_device(device: Any, framework: Framework) -> Any:
     return with_index(checked)  # Other threads may do the reading.
 
 
-def _open(src: str | bytes, framework: str, device: Any, backend: str) -> "File":
+def _open(src: str | bytes, framework: str, device: Any, backend: str) -> "OpenFile":
+    """Check the arguments of `safe_open`, and open the file."""
     if framework not in _FRAMEWORKS:
         names = ", ".join(_FRAMEWORKS)
         raise SafetensorError(f"framework {framework} is invalid (expected one of: {names})")
     if backend not in ("mmap", "pread"):
         raise SafetensorError(f"backend {backend!r} is invalid (expected mmap or pread)")
     kind = _FRAMEWORKS[framework]
-    convert = _to_jax if kind == "jax" else OTHERS.get(framework)
+    convert = _to_jax if kind == "jax" else FROM_NUMPY.get(framework)
     if framework == "paddle":
         convert, device = partial(to_paddle, device=device), None
     device = _checked_device(device, kind)
-    is_torchs = kind == "torch" and backend == "mmap"
+    indexes_like_torch = kind == "torch" and backend == "mmap"
     options = LoadOptions(
         framework="torch" if kind == "torch" else "numpy",
         device=device,
-        mmap=is_torchs and device is None,
+        mmap=indexes_like_torch and device is None,
     )
-    with _TRANSLATING:
-        reader = Reader(open_checkpoint(src, _OPENING), options)
-    return File(reader, _TRANSLATING, is_torchs, convert)
+    with _LIBRARY_ERRORS:
+        reader = Reader(open_checkpoint(src, _OPEN_OPTIONS), options)
+    return OpenFile(reader, _LIBRARY_ERRORS, indexes_like_torch, convert)
 
 
 def _to_jax(array: Any) -> Any:
-    """Unlike hptio.load, the library lets JAX narrow what has 64 bits."""
+    """Convert an array for JAX, which may narrow 64 bits: the library allows that, `load` not."""
     return require("jax", "jax").device_put(array)
 
 
 @dataclass
-class File:
+class OpenFile:
     """An open file, which its slices keep open after `safe_open` ends, as in the library."""
 
     reader: Reader
     #: Surrounds each read, and deals with its errors.
     errors: AbstractContextManager[None]
     #: Whether the library would map the file, and leave indexing to torch.
-    is_torchs: bool
+    indexes_like_torch: bool
     convert: Callable[[Any], Any] | None = None
 
     def checked(self, name: str) -> str:
+        """Return the name. Raises `SafetensorError` if the file has no such tensor."""
         if name not in self.reader.tensors:
             raise SafetensorError(f"File does not contain tensor {name}")
         return name
 
-    def _delivered(self, value: Any) -> Any:
+    def _converted(self, value: Any) -> Any:
         return self.convert(value) if self.convert else value
 
-    def whole(self, name: str) -> Any:
+    def read_tensor(self, name: str) -> Any:
         with self.errors:
-            return self._delivered(self.reader.read(name))
+            return self._converted(self.reader.read(name))
 
-    def everything(self) -> dict[str, Any]:
+    def read_tensors(self) -> dict[str, Any]:
         with self.errors:
-            return {name: self._delivered(each) for name, each in self.reader.read_all().items()}
+            return {name: self._converted(each) for name, each in self.reader.read_all().items()}
 
-    def part(self, name: str, index: tuple[Any, ...]) -> Any:
+    def read_slice(self, name: str, index: tuple[Any, ...]) -> Any:
         tensor, options = self.reader.tensors[name], self.reader.options
         everything = Selection.everything(tensor.shape)
         if everything.select(index) == everything.select(...):
-            return self.whole(name)
+            return self.read_tensor(name)
         with self.errors:
             part = tensor.select(index)
-            return self._delivered(export(part, options.framework or "numpy", options.device))
+            return self._converted(export(part, options.framework or "numpy", options.device))
 
 
 def _is_basic(item: Any) -> bool:
@@ -123,7 +125,7 @@ def _is_basic(item: Any) -> bool:
 
 
 def _check_stops(items: tuple[Any, ...], shape: tuple[int, ...]) -> None:
-    """The library refuses a slice that ends beyond its axis, where NumPy would cut it short."""
+    """Refuse a slice that ends beyond its axis, as the library does. NumPy would clip it."""
     axes = [item for item in items if item is not None]
     if ... in axes:
         at = axes.index(...)
@@ -136,34 +138,34 @@ def _check_stops(items: tuple[Any, ...], shape: tuple[int, ...]) -> None:
 class Slice:
     """A tensor that is read in part, by indexing."""
 
-    def __init__(self, file: File, name: str) -> None:
+    def __init__(self, file: OpenFile, name: str) -> None:
         self._file, self._name, self._tensor = file, name, file.reader.tensors[name]
 
     def get_shape(self) -> list[int]:
         return list(self._tensor.shape)
 
     def get_dtype(self) -> str:
-        """The header's word for it, such as "BF16"."""
+        """The dtype as the header names it, such as "BF16"."""
         return self._tensor.dtype.safetensors or self._tensor.dtype.value
 
     def __getitem__(self, index: Any) -> Any:
         if index is ...:
-            return self._file.whole(self._name)
+            return self._file.read_tensor(self._name)
         items = index if isinstance(index, tuple) else (index,)
-        if not self._file.is_torchs:
+        if not self._file.indexes_like_torch:
             # To the library, an empty list is an empty range.
             items = tuple(slice(0) if type(item) is list and not item else item for item in items)
             with as_safetensor_error(IndexError, TypeError, ValueError):
                 items = tuple(item if _is_basic(item) else operator.index(item) for item in items)
                 Selection.everything(self._tensor.shape).select(items)
                 _check_stops(items, self._tensor.shape)
-            return self._file.part(self._name, items)
+            return self._file.read_slice(self._name, items)
         # torch judges the index, on a tensor that takes no memory.
         torch = require("torch", "torch")
         torch.empty((), dtype=torch.uint8, device="cpu").expand(self._tensor.shape)[index]
         if all(map(_is_basic, items)) and items.count(...) < 2:
-            return self._file.part(self._name, items)
-        return self._file.whole(self._name)[index]
+            return self._file.read_slice(self._name, items)
+        return self._file.read_tensor(self._name)[index]
 
 
 class safe_open:
@@ -178,7 +180,7 @@ class safe_open:
             copy-on-write. "pread" always gives memory of their own.
 
     Raises:
-        SafetensorError: If an argument is invalid, or the file is damaged or no checkpoint.
+        SafetensorError: If an argument is invalid, or the file is damaged or not a checkpoint.
         FileNotFoundError: If there is no such file.
 
     Example:
@@ -192,10 +194,10 @@ class safe_open:
     def __init__(
         self, filename: Filename, framework: str, device: Any = "cpu", *, backend: str = "mmap"
     ) -> None:
-        self._opened: File | None = _open(as_name(filename), framework, device, backend)
+        self._opened: OpenFile | None = _open(as_filename(filename), framework, device, backend)
 
     @property
-    def _file(self) -> File:
+    def _file(self) -> OpenFile:
         if (file := self._opened) is None:
             raise SafetensorError("File is closed")
         return file
@@ -215,31 +217,32 @@ class safe_open:
         return list(self._file.reader.by_offset)
 
     def metadata(self) -> dict[str, str] | None:
-        """None if the header has no entry for it."""
+        """The header's metadata, or None if it has no entry for that."""
         return self._file.reader.metadata()
 
     def get_tensor(self, name: str) -> Any:
-        """Raises `SafetensorError` if the tensor is absent or damaged."""
+        """Read one tensor. Raises `SafetensorError` if it is absent or damaged."""
         file = self._file
-        return file.whole(file.checked(name))
+        return file.read_tensor(file.checked(name))
 
     def get_tensors(self) -> dict[str, Any]:
         """All tensors, in the order of `offset_keys`."""
-        return self._file.everything()
+        return self._file.read_tensors()
 
     def get_slice(self, name: str) -> Slice:
-        """Nothing is read until the result is indexed."""
+        """A tensor whose parts are read by indexing it."""
         return Slice(self._file, self._file.checked(name))
 
 
-def _of_bytes(data: bytes, framework: str, device: Any = None) -> File:
+def _open_bytes(data: bytes, framework: str, device: Any = None) -> OpenFile:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"data must be bytes, not {type(data).__name__}")
     return _open(data, framework, device, "pread")
 
 
 def load_bytes(data: bytes, framework: str, device: Any = None) -> dict[str, Any]:
-    return _of_bytes(data, framework, device).everything()
+    """Read all tensors of a checkpoint in memory."""
+    return _open_bytes(data, framework, device).read_tensors()
 
 
 def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:
@@ -249,17 +252,18 @@ def deserialize(bytes: bytes) -> list[tuple[str, dict[str, Any]]]:
         bytes: The content of a file of any format.
 
     Raises:
-        SafetensorError: If it is damaged or no checkpoint.
+        SafetensorError: If it is damaged, or not a checkpoint.
 
     Example:
         >>> from hptio.safetensors.numpy import save
         >>> hptio.safetensors.deserialize(save({"w": np.ones(1, np.uint8)}))
         [('w', {'shape': [1], 'dtype': 'U8', 'data': bytearray(b'\\x01')})]
     """
-    file, found = _of_bytes(bytes, "np"), []
+    file, found = _open_bytes(bytes, "np"), []
     for name, tensor in file.reader.tensors.items():
-        with _TRANSLATING:
-            tensor.read_into(0, memoryview(data := bytearray(tensor.nbytes)), Scratch())
+        with _LIBRARY_ERRORS:
+            data = bytearray(tensor.nbytes)
+            tensor.read_into(0, memoryview(data), Scratch())
         part = Slice(file, name)
         found.append((name, {"shape": part.get_shape(), "dtype": part.get_dtype(), "data": data}))
     return found

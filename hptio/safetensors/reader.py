@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, read ahead for a caller that goes through them in order."""
+"""Reads a checkpoint's tensors by name, and reads ahead for a caller that takes them in order."""
 
 import json
 import threading
@@ -26,7 +26,7 @@ BATCH_BYTES = 64 * MIB
 #: How far a background thread runs ahead of the last request, which bounds what waits in memory.
 AHEAD_BYTES = 256 * MIB
 # A batch that fails with one of these is dropped, and the faulty tensor's own read reports it.
-_FAULTS = (HptioError, OSError, TypeError)
+_READ_ERRORS = (HptioError, OSError, TypeError)
 
 #: For each name, the one that follows it. The first follows None, and None the last.
 Order = dict[str | None, str | None]
@@ -35,10 +35,11 @@ Order = dict[str | None, str | None]
 class Reader:
     """Reads tensors by name, in batches where it can. No two results share memory.
 
-    One small tensor keeps one thread busy, and fills no huge page. So a caller that has taken
-    some bytes in order gets as many more read at once, and is never made to wait for more than
-    twice what it uses. With `background`, the caller is expected to take all in the order of
-    `by_offset`, and a thread reads the batches while it works. Another order is only slower.
+    Reading small tensors one by one uses only one thread. So once a caller has taken some bytes in
+    order, as many more are read at once: it never waits for more than twice what it uses.
+
+    With `background`, a thread reads the batches while the caller works. That expects the order of
+    `by_offset`, and any other is only slower.
 
     The checkpoint is closed when nothing refers to the reader any more.
     """
@@ -56,7 +57,7 @@ class Reader:
             dict(root) if is_flat(root) else flatten(root, "safetensors")
         )
         # In other formats, tensors may overlap.
-        self._maps = options.mmap and checkpoint.format == "safetensors"
+        self._uses_mmap = options.mmap and checkpoint.format == "safetensors"
         self._load_options = LoadOptions(
             framework=options.framework, device=options.device, decode=options.decode
         )
@@ -71,7 +72,7 @@ class Reader:
 
     @cached_property
     def _header(self) -> dict[str, Any]:
-        """Of the safetensors file that this is or came from."""
+        """The header of the safetensors file that this is, or was packed from. Else empty."""
         with suppress(ValueError, TypeError, RecursionError):
             return dict(json.loads(self._checkpoint.safetensors_header or b"{}"))
         return {}
@@ -83,6 +84,7 @@ class Reader:
 
     @cached_property
     def by_offset(self) -> list[str]:
+        """The names in the order of their data."""
         if (names := self._checkpoint.names_by_offset) is not None:
             return names
         with suppress(KeyError, TypeError):
@@ -97,22 +99,26 @@ class Reader:
 
     @cached_property
     def _starts(self) -> dict[str, int]:
+        """For each tensor, the number of bytes before it in the order of `by_offset`."""
         sizes = (self.tensors[name].nbytes for name in self.by_offset)
         return dict(zip(self.by_offset, accumulate(sizes, initial=0), strict=False))
 
     def _mapped(self, name: str) -> Any:
+        """A torch tensor that maps the file, or None if this one cannot be mapped."""
         tensor = self.tensors[name]
         data = tensor.mapped()
         return from_bytes(data, tensor.dtype, tensor.shape, "torch", None) if data else None
 
     def _load(self, names: Sequence[str]) -> dict[str, Any]:
+        """Read these tensors together."""
         results: dict[str, Any] = {}
         # A load gives tied names one tensor, so each of those needs a load of its own.
         rounds: list[dict[str, StoredTensor]] = []
         uses: dict[StoredTensor, int] = {}
         for name in names:
             tensor = self.tensors[name]
-            uses[tensor] = (number := uses.get(tensor, 0)) + 1
+            number = uses.get(tensor, 0)
+            uses[tensor] = number + 1
             if number == len(rounds):
                 rounds.append({})
             rounds[number][name] = tensor
@@ -122,22 +128,22 @@ class Reader:
         return results
 
     def read_all(self) -> dict[str, Any]:
-        results = {name: self._mapped(name) if self._maps else None for name in self.by_offset}
+        results = {name: self._mapped(name) if self._uses_mmap else None for name in self.by_offset}
         return results | self._load([name for name, value in results.items() if value is None])
 
     def read(self, name: str) -> Any:
-        if self._maps and (mapped := self._mapped(name)) is not None:
+        if self._uses_mmap and (mapped := self._mapped(name)) is not None:
             return mapped
         with self._lock:
             if self._pool:
-                self._stay_ahead_of(name)
+                self._read_ahead_in_background(name)
             elif self.options.device is None:  # What a device holds is the caller's to decide.
-                self._follow(name)
+                self._read_ahead(name)
             batch = self._ahead.pop(name, None)
         if isinstance(batch, dict):
             return batch.pop(name)
         if batch:
-            with suppress(CancelledError, *_FAULTS):
+            with suppress(CancelledError, *_READ_ERRORS):
                 return batch.result().pop(name)
         return self._load([name])[name]
 
@@ -145,13 +151,15 @@ class Reader:
         """The names from `_next` on that fit into so many bytes, and at least one."""
         names: list[str] = []
         while (name := self._next) is not None:
-            if (room := room - self.tensors[name].nbytes) < 0 and names:
+            room -= self.tensors[name].nbytes
+            if room < 0 and names:
                 break
             names.append(name)
             self._next = order[name]
         return names
 
-    def _follow(self, name: str) -> None:
+    def _read_ahead(self, name: str) -> None:
+        """Read a batch that starts with this name, if the caller is going through in order."""
         last, self._last = self._last, name
         for order in self._orders:
             if order.get(last) == name:
@@ -167,10 +175,11 @@ class Reader:
             self._ahead.clear()
             try:
                 self._ahead = dict.fromkeys(names, self._load(names))
-            except _FAULTS:
+            except _READ_ERRORS:
                 self._bytes_in_order = 0
 
-    def _stay_ahead_of(self, name: str) -> None:
+    def _read_ahead_in_background(self, name: str) -> None:
+        """Queue batches for the thread, until it is `AHEAD_BYTES` ahead of this name."""
         starts, at = self._starts, self._starts[name]
         # The caller has no use for what it has left far behind.
         for passed in list(takewhile(lambda n: starts[n] < at - 2 * BATCH_BYTES, self._ahead)):
@@ -186,7 +195,7 @@ class Reader:
         """Have the background thread begin before the first request."""
         with self._lock:
             if self._next is not None:
-                self._stay_ahead_of(self._next)
+                self._read_ahead_in_background(self._next)
 
     def stop(self) -> None:
         """End the background thread. Tensors can still be read, one by one."""

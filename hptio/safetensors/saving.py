@@ -1,4 +1,4 @@
-"""Saving with the very header that the safetensors library would write."""
+"""The drop-in's writers, which give a file the very header that the library would."""
 
 import ctypes
 import io
@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 
 from safetensors import SafetensorError, TensorSpec
 
-from hptio.api.saving import prepare
+from hptio.api.saving import prepare_save
 from hptio.checkpoint.tree import is_flat
 from hptio.folders.options import SaveOptions
 from hptio.folders.order import wait_for_background
 from hptio.formats.common.flat import check_dtypes, flatten
 from hptio.formats.registry import HPT, SAFETENSORS
 from hptio.formats.safetensors import header
-from hptio.safetensors.errors import as_safetensor_error
-from hptio.safetensors.opening import Filename, as_name
+from hptio.safetensors.compat import as_safetensor_error
+from hptio.safetensors.opening import Filename, as_filename
 from hptio.storage import platform
 from hptio.storage.publish.file import Dest
 from hptio.tensor import Tensor
@@ -44,7 +44,7 @@ def _save(tensors: Mapping[str, Any], dest: Dest, metadata: Metadata, format: st
     with as_safetensor_error(OSError):
         # The library does not wait for the disk either.
         options = SaveOptions(format=format, metadata=metadata, durable=False)
-        saving = prepare(dict(tensors), dest, options)
+        saving = prepare_save(dict(tensors), dest, options)
         content = saving.content
         stored = content.root if is_flat(content.root) else flatten(content.root, "safetensors")
         check_dtypes(stored, _RANKS, "safetensors")
@@ -62,7 +62,8 @@ def to_bytes(tensors: Mapping[str, Any], metadata: Metadata) -> bytes:
 
 
 def to_file(tensors: Mapping[str, Any], filename: Filename, metadata: Metadata) -> None:
-    name = as_name(filename)
+    """Save as `.hpt` if that is the suffix, and otherwise as safetensors."""
+    name = as_filename(filename)
     if os.path.isdir(name) or name.endswith(platform.SEPARATORS):
         raise SafetensorError(f"{name} is a folder; name a file")
     wait_for_background(name)
@@ -71,9 +72,10 @@ def to_file(tensors: Mapping[str, Any], filename: Filename, metadata: Metadata) 
 
 
 def _at_address(spec: TensorSpec) -> Tensor:
+    """A tensor over the raw memory that a spec points to."""
     dtype, shape = header.DTYPES[spec.dtype], tuple(spec.shape)
     if dtype.nbytes(shape) != spec.data_len:
-        raise SafetensorError(f"{spec.data_len:,} bytes are no {spec.dtype} of the shape {shape}")
+        raise SafetensorError(f"{spec.data_len:,} bytes do not fit {spec.dtype} of shape {shape}")
     data = (ctypes.c_ubyte * spec.data_len).from_address(spec.data_ptr) if spec.data_len else b""
     return Tensor.frombuffer(memoryview(data).cast("B"), dtype, shape)
 

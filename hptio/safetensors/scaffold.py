@@ -1,4 +1,4 @@
-"""Python source for dataclasses that fit a checkpoint.
+"""Writes the Python source of dataclasses that fit a checkpoint.
 
 Text from the file reaches the source only as an ASCII string literal or a cleaned identifier.
 """
@@ -13,7 +13,7 @@ from typing import TypeAlias
 from hptio.checkpoint import StoredTensor
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
-from hptio.mapping.names import Names
+from hptio.mapping.names import NameIndex
 from hptio.schema.values import as_index
 from hptio.storage.folder import Src, StorageOptions
 
@@ -36,18 +36,24 @@ _NOT_FOR_CLASSES = _IMPORTED | {"Model", *dir(builtins)}
 
 
 @dataclass(frozen=True)
-class _Leaf:
+class _TensorType:
+    """The type of a tensor."""
+
     annotation: str
 
 
 @dataclass(frozen=True)
-class _Repeat:
+class _ListType:
+    """The type of numbered items: a list, or a dict by number if there are gaps."""
+
     item: "_Type"
     gaps: bool
 
 
 @dataclass(frozen=True)
-class _Member:
+class _FieldType:
+    """A field for one segment of the names, or with `absolute` for one whole name."""
+
     segment: str
     type: "_Type"
     optional: bool = False
@@ -55,30 +61,32 @@ class _Member:
 
 
 @dataclass(frozen=True)
-class _Struct:
-    members: tuple[_Member, ...]
+class _ClassType:
+    """The type of a group of named fields. Equal ones become one dataclass."""
+
+    members: tuple[_FieldType, ...]
 
 
-_Type: TypeAlias = _Leaf | _Repeat | _Struct
+_Type: TypeAlias = _TensorType | _ListType | _ClassType
 #: The tensors under one prefix, by the remaining segments of their names. None stands for an entry
 #: that gets no field here, but that a list would stumble over.
 _Group: TypeAlias = list[tuple[list[str], StoredTensor | None]]
 
 
-def _leaf(tensors: list[StoredTensor]) -> _Leaf:
+def _leaf(tensors: list[StoredTensor]) -> _TensorType:
     packed = any(tensor.dtype.kind == "packed" for tensor in tensors)
-    return _Leaf("Tensor" if packed else "np.ndarray")
+    return _TensorType("Tensor" if packed else "np.ndarray")
 
 
-def _describe(places: list[_Group]) -> _Type:
-    """One type that fits each of these places. What only some of them have is optional."""
+def _infer_type(instances: list[_Group]) -> _Type:
+    """Find one type that fits each of these groups. What only some of them have is optional."""
     leaves: dict[str, list[StoredTensor]] = {}
     groups: dict[str, list[_Group]] = {}
     labels: list[set[str]] = []
-    may_repeat = True
-    for place in places:
+    may_be_list = True
+    for instance in instances:
         inside: dict[str, _Group] = {}
-        for (head, *rest), tensor in place:
+        for (head, *rest), tensor in instance:
             if rest:
                 inside.setdefault(head, []).append((rest, tensor))
             elif tensor is not None:
@@ -86,28 +94,31 @@ def _describe(places: list[_Group]) -> _Type:
         for head, group in inside.items():
             if any(tensor is not None for _, tensor in group):
                 groups.setdefault(head, []).append(group)
-        labels.append({segments[0] for segments, tensor in place if tensor is not None})
-        may_repeat &= all(segments[0] in labels[-1] for segments, _ in place)
+        labels.append({segments[0] for segments, tensor in instance if tensor is not None})
+        may_be_list &= all(segments[0] in labels[-1] for segments, _ in instance)
 
     if (
-        may_repeat
+        may_be_list
         and not (leaves and groups)
         and all(as_index(label) is not None for label in (*leaves, *groups))
     ):
         gaps = any(max(map(int, each)) >= len(each) for each in labels)
         if leaves:
-            return _Repeat(_leaf([tensor for each in leaves.values() for tensor in each]), gaps)
-        return _Repeat(_describe([group for each in groups.values() for group in each]), gaps)
+            return _ListType(_leaf([tensor for each in leaves.values() for tensor in each]), gaps)
+        return _ListType(_infer_type([group for each in groups.values() for group in each]), gaps)
     members = [
-        _Member(head, _leaf(found), len(found) < len(places)) for head, found in leaves.items()
+        _FieldType(head, _leaf(found), len(found) < len(instances))
+        for head, found in leaves.items()
     ]
     members += [
-        _Member(head, _describe(found), len(found) < len(places)) for head, found in groups.items()
+        _FieldType(head, _infer_type(found), len(found) < len(instances))
+        for head, found in groups.items()
     ]
-    return _Struct(tuple(sorted(members, key=lambda member: member.segment)))
+    return _ClassType(tuple(sorted(members, key=lambda member: member.segment)))
 
 
 def _unique(name: str, taken: set[str], counts: dict[str, int]) -> str:
+    """Take a free identifier: `name`, with a number if needed. `counts` has the last numbers."""
     candidate = name
     while candidate in taken or keyword.iskeyword(candidate):
         counts[name] = counts.get(name, 1) + 1
@@ -124,17 +135,20 @@ def _literal(text: str) -> str:
     return '"' + text.encode("unicode_escape").decode().replace('"', '\\"') + '"'
 
 
-class _Module:
+class _SourceWriter:
+    """Collects the source of the dataclasses, each after those that it uses."""
+
     def __init__(self) -> None:
         self.blocks: list[str] = []
-        self._names: dict[_Struct, str] = {}
+        self._names: dict[_ClassType, str] = {}
         self._taken = set(_NOT_FOR_CLASSES)
         self._counts: dict[str, int] = {}
 
     def annotation(self, of: _Type, label: str) -> str:
-        if isinstance(of, _Leaf):
+        """The annotation for a type, which is declared first if it is a new class."""
+        if isinstance(of, _TensorType):
             return of.annotation
-        if isinstance(of, _Repeat):
+        if isinstance(of, _ListType):
             item = self.annotation(of.item, label[:-1] if label.endswith("s") else f"{label}_item")
             return f"dict[int, {item}]" if of.gaps else f"list[{item}]"
         if of not in self._names:
@@ -142,7 +156,8 @@ class _Module:
             self.declare(of, name)
         return self._names[of]
 
-    def declare(self, struct: _Struct, name: str, bases: str = "") -> None:
+    def declare(self, struct: _ClassType, name: str, bases: str = "") -> None:
+        """Add the source of one dataclass."""
         annotations = [self.annotation(member.type, member.segment) for member in struct.members]
         # A field with a default would hide a class of the same name from the annotations after it.
         taken = _NOT_FOR_FIELDS | {
@@ -152,7 +167,7 @@ class _Module:
         lines = []
         for member, annotation in zip(struct.members, annotations, strict=True):
             identifier = "_".join(_words(member.segment)) or (
-                "items" if isinstance(member.type, _Repeat) else "tensor"
+                "items" if isinstance(member.type, _ListType) else "tensor"
             )
             identifier = _unique(
                 f"item_{identifier}" if identifier[0].isdigit() else identifier, taken, counts
@@ -162,26 +177,23 @@ class _Module:
                 argument = "tensor_name=" * member.absolute + _literal(member.segment)
                 annotation = f"Annotated[{annotation}, Map({argument})]"
             lines.append(f"    {identifier}: {annotation}{' = None' * member.optional}")
-        self.blocks.append(
-            "\n".join(
-                ["@dataclass(kw_only=True)", f"class {name}{bases}:", *(lines or ["    pass"])]
-            )
-        )
+        body = "\n".join(lines or ["    pass"])
+        self.blocks.append(f"@dataclass(kw_only=True)\nclass {name}{bases}:\n{body}")
 
     def source(self) -> str:
         body = "\n\n\n".join(self.blocks)
         # String literals could spell anything, so they are left out of the search for names.
         used = set(re.findall(r"\w+", re.sub(r'"(?:[^"\\]|\\.)*"', "", body)))
-        sections = [
-            "from dataclasses import dataclass"
-            + "\nfrom typing import Annotated" * ("Annotated" in used),
-            *["import numpy as np"] * ("np" in used),
-            f"from hptio import {', '.join(sorted(used & _FROM_HPTIO))}",
-        ]
-        return "\n\n".join(sections) + f"\n\n\n{body}\n"
+        imports = "from dataclasses import dataclass\n"
+        if "Annotated" in used:
+            imports += "from typing import Annotated\n"
+        if "np" in used:
+            imports += "\nimport numpy as np\n"
+        imports += f"\nfrom hptio import {', '.join(sorted(used & _FROM_HPTIO))}\n"
+        return f"{imports}\n\n{body}\n"
 
 
-def _class_name(struct: _Struct, label: str) -> str:
+def _class_name(struct: _ClassType, label: str) -> str:
     # These two shapes are shared by all sorts of layers, so no one layer's name suits them.
     segments = [member.segment for member in struct.members]
     if segments in (["weight"], ["bias", "weight"]):
@@ -192,29 +204,27 @@ def _class_name(struct: _Struct, label: str) -> str:
     return f"{name}Module" if name == label else name
 
 
-def _root(entries: Iterable[tuple[str, object]]) -> _Struct:
+def _root(entries: Iterable[tuple[str, object]]) -> _ClassType:
+    """The type of the whole model. Names that are too deep, or have empty segments, stay whole."""
     regular: _Group = []
-    odd = []
+    irregular = []
     for name, entry in entries:
         segments, tensor = name.split("."), entry if isinstance(entry, StoredTensor) else None
         is_regular = all(segments) and len(segments) <= _DEEPEST
         regular.append((segments[:_DEEPEST], tensor if is_regular else None))
         if tensor is not None and not is_regular:
-            odd.append(_Member(name, _leaf([tensor]), absolute=True))
-    described = _describe([regular]) if regular else _Struct(())
-    return _Struct(
-        (*(described.members if isinstance(described, _Struct) else [_Member("", described)]), *odd)
-    )
+            irregular.append(_FieldType(name, _leaf([tensor]), absolute=True))
+    described = _infer_type([regular]) if regular else _ClassType(())
+    if isinstance(described, _ClassType):
+        return _ClassType((*described.members, *irregular))
+    return _ClassType((_FieldType("", described), *irregular))
 
 
 def scaffold(src: Src, storage_options: StorageOptions = None) -> str:
-    """A module whose class `Model` loads every tensor of `src` with `from_safetensors`."""
+    """Write a module whose class `Model` loads every tensor of `src` with `from_safetensors`."""
     with open_checkpoint(src, LoadOptions(storage_options=storage_options)) as checkpoint:
-        names = Names(checkpoint.root)
-    module = _Module()
-    module.declare(
-        _root((name, names[name]) for name in names.leaves),
-        "Model",
-        "(Savable, FromSafeTensors)",
-    )
+        names = NameIndex(checkpoint.root)
+    module = _SourceWriter()
+    root = _root((name, names[name]) for name in names.leaves)
+    module.declare(root, "Model", "(Savable, FromSafeTensors)")
     return module.source()

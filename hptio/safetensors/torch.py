@@ -8,8 +8,8 @@ import torch
 from safetensors import torch as _library
 from safetensors.torch import storage_ptr, storage_size
 
+from hptio.safetensors.compat import private_names_of
 from hptio.safetensors.opening import Filename, load_bytes, safe_open
-from hptio.safetensors.private import private_names_of
 from hptio.safetensors.saving import Metadata, to_bytes, to_file
 
 __all__ = [
@@ -37,7 +37,7 @@ def load_file(
             "pread" always gives memory of their own.
 
     Raises:
-        SafetensorError: If the file is damaged or no checkpoint.
+        SafetensorError: If the file is damaged, or not a checkpoint.
         FileNotFoundError: If there is no such file.
 
     Example:
@@ -57,7 +57,7 @@ def load(data: bytes) -> dict[str, torch.Tensor]:
         data: The content of a file.
 
     Raises:
-        SafetensorError: If it is damaged or no checkpoint.
+        SafetensorError: If it is damaged, or not a checkpoint.
 
     Example:
         >>> import torch
@@ -80,7 +80,7 @@ def save_file(
 
     Raises:
         SafetensorError: If safetensors lacks a dtype, or the file cannot be written.
-        ValueError: If a value is no such tensor.
+        ValueError: If a value is not a dense, contiguous tensor.
         RuntimeError: If tensors overlap in memory. `save_model` takes those.
 
     Example:
@@ -102,7 +102,7 @@ def save(tensors: dict[str, torch.Tensor], metadata: Metadata = None) -> bytes:
 
     Raises:
         SafetensorError: If safetensors lacks a dtype.
-        ValueError: If a value is no such tensor.
+        ValueError: If a value is not a dense, contiguous tensor.
         RuntimeError: If tensors overlap in memory. `save_model` takes those.
 
     Example:
@@ -136,7 +136,7 @@ def load_model(
 
     Raises:
         RuntimeError: If the file does not fit the model.
-        SafetensorError: If it is damaged or no checkpoint.
+        SafetensorError: If it is damaged, or not a checkpoint.
 
     Example:
         >>> import torch
@@ -187,17 +187,17 @@ def save_model(
         metadata = covered | (metadata or {})
     kept = {name: tensor for name, tensor in state.items() if name not in covered}
     # The writer takes any strides, so no contiguous copy is made.
-    to_file(_with_data(kept) if force_contiguous else _checked(kept), filename, metadata)
+    to_file(_refuse_meta(kept) if force_contiguous else _checked(kept), filename, metadata)
 
 
-def _with_data(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _refuse_meta(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     if names := [name for name, tensor in tensors.items() if tensor.is_meta]:
         raise NotImplementedError(f"{names[0]!r} is a meta tensor, and has no data; load it first")
     return tensors
 
 
 def _checked(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Refuses what the library does, since programs catch that to choose another way to save."""
+    """Refuse what the library refuses, since programs catch that to choose another way to save."""
     if not isinstance(tensors, dict):
         raise ValueError(f"expected a dict of tensors by name, found {type(tensors).__name__}")
     for name, tensor in tensors.items():
@@ -210,10 +210,11 @@ def _checked(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     for name, tensor in tensors.items():
         if not tensor.is_contiguous():
             raise ValueError(f"{name!r} is a non contiguous tensor; call .contiguous() on it")
-    return _with_data(tensors)
+    return _refuse_meta(tensors)
 
 
 def _span(tensor: Any) -> tuple[int, int]:
+    """The addresses at which a tensor starts and ends."""
     start = tensor.data_ptr()
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     elements = 1 + sum((length - 1) * stride for length, stride in axes) if tensor.numel() else 0
@@ -238,7 +239,7 @@ def _overlapping(tensors: Mapping[str, Any]) -> list[list[str]]:
     return [sorted(group) for group in groups if len(group) > 1]
 
 
-def _is_whole(tensor: Any) -> bool:
+def _covers_storage(tensor: Any) -> bool:
     storage = tensor.untyped_storage()
     start, size = storage.data_ptr(), storage.nbytes()
     return bool(tensor.nbytes == size and _span(tensor) == (start, start + size))
@@ -248,7 +249,7 @@ def _redundant(tensors: Mapping[str, Any], preferred: Container[str] = ()) -> di
     """For each name that need not be stored, the name whose tensor covers it."""
     covered: dict[str, str] = {}
     for group in _overlapping(tensors):
-        if not (whole := [name for name in group if _is_whole(tensors[name])]):
+        if not (whole := [name for name in group if _covers_storage(tensors[name])]):
             raise RuntimeError(
                 f"{group} overlap in memory, and none of them covers their whole storage, so no "
                 "one of them can stand for the rest; clone them"

@@ -1,4 +1,4 @@
-"""Checking tensors against jaxtyping's annotations, such as `Float[Array, "vocab d"]`."""
+"""Checks tensors against jaxtyping's annotations, such as `Float[Array, "vocab d"]`."""
 
 import re
 from collections import defaultdict
@@ -12,7 +12,7 @@ from hptio.tensor.interop import jax_interop
 
 
 class Owner(NamedTuple):
-    """An instance of a record in a model."""
+    """A record in a model: its class, and where it is."""
 
     cls: Any
     path: Path
@@ -42,6 +42,7 @@ def axes_of(node: Node, annotation: Any, path: Path, owners: tuple[Owner, ...]) 
     dims, star = annotation.dims, annotation.index_variadic
     lengths: list[Any] = list(shape)
     if star is not None and len(shape) >= len(dims) - 1:
+        # A name such as `*batch` takes all the axes that the other names leave.
         end = star + len(shape) - len(dims) + 1
         lengths[star:end] = [shape[star:end]]
     axes = [
@@ -64,11 +65,12 @@ def axes_of(node: Node, annotation: Any, path: Path, owners: tuple[Owner, ...]) 
 
 
 def _declarer(axis: Axis) -> Owner:
+    """The record whose field has this axis."""
     return axis.owners[-1] if axis.owners else Owner(None, ())
 
 
 class _Lengths:
-    """What each name stands for.
+    """The length that each name of an axis stands for.
 
     A name that several classes use has one length in the whole model. One that a single class uses,
     like the "in" of a linear layer, has one in each instance.
@@ -79,25 +81,23 @@ class _Lengths:
         for axis in named:
             if not axis.dim.treepath:
                 self._classes[axis.dim.name].add(_declarer(axis).cls)
-        self.first: dict[tuple[str, Path | None], Axis] = {}
-
-    def key(self, name: str, axis: Axis) -> tuple[str, Path | None]:
-        return name, None if len(self._classes[name]) > 1 else _declarer(axis).path
+        self._first: dict[tuple[str, Path | None], Axis] = {}
 
     def bind(self, axis: Axis) -> Axis:
-        """The first axis that this one must equal."""
-        if not axis.dim.treepath:
-            return self.first.setdefault(self.key(axis.dim.name, axis), axis)
-        # "?n" is private to the instance, and to one position of its containers.
-        at = _declarer(axis).path
-        return self.first.setdefault((f"?{axis.dim.name}", at + axis.path[len(at) + 1 :]), axis)
+        """Record an axis, and return the first one that must have the same length."""
+        name, scope = axis.dim.name, _declarer(axis).path
+        if axis.dim.treepath:
+            # "?n" is private to the instance, and to one position of its containers.
+            return self._first.setdefault((f"?{name}", scope + axis.path[len(scope) + 1 :]), axis)
+        is_shared = len(self._classes[name]) > 1
+        return self._first.setdefault((name, None if is_shared else scope), axis)
 
     def evaluate(self, axis: Axis) -> Any:
         """The length of an axis such as "3*d", or None if not all of its names are known."""
         names = {}
         for name in re.findall(r"[^\W\d]\w*", axis.dim.elem):
             scopes = [None, *(owner.path for owner in axis.owners)]
-            for found in filter(None, (self.first.get((name, scope)) for scope in scopes)):
+            for found in filter(None, (self._first.get((name, scope)) for scope in scopes)):
                 names[name] = found.length
         try:
             # The text is an annotation in the program's own source, never anything from a file.
@@ -117,8 +117,6 @@ def disagreements(axes: list[Axis]) -> Iterator[tuple[Path, str]]:
             found = f"its axis {name!r} is {axis.length}"
             yield axis.path, f"{found}, but is {first.length} in {dotted(first.path)!r}{advice}"
     for axis in axes:
-        if hasattr(axis.dim, "elem") and (wanted := lengths.evaluate(axis)) not in (
-            None,
-            axis.length,
-        ):
+        wanted = lengths.evaluate(axis) if hasattr(axis.dim, "elem") else None
+        if wanted not in (None, axis.length):
             yield axis.path, f"its axis {axis.dim.elem!r} is {axis.length}, but should be {wanted}"

@@ -1,4 +1,4 @@
-"""An object as a tree. Values decide what is stored; annotations add only their markers."""
+"""Converts an object to a tree. Its values decide what is stored, and annotations add markers."""
 
 import enum
 import pathlib
@@ -19,6 +19,7 @@ from hptio.checkpoint.tree import (
     Node,
     Size,
     Tagged,
+    TagKind,
     deque_node,
     dotted,
     like,
@@ -29,9 +30,9 @@ from hptio.errors import HptioError, LimitError, SchemaError
 from hptio.gpu.ring import Rings
 from hptio.runtime import limits
 from hptio.runtime.collector import collector_paused
-from hptio.schema import custom, equinox, flax, modules, omega, records
-from hptio.schema.choices import FROZEN
-from hptio.schema.hints import ANY, Hint
+from hptio.schema import custom, modules, records
+from hptio.schema.custom import FROZEN
+from hptio.schema.hints import ANY, Hint, is_subclass
 from hptio.tensor import DType
 from hptio.tensor.frameworks import Framework, framework_of, identity
 from hptio.tensor.interop import jax_interop
@@ -56,57 +57,11 @@ class _RefusedError(Exception):
         self.path: tuple[Any, ...] = ()
 
 
-def _dtype_node(value: Any) -> Tagged | None:
-    if isinstance(value, DType):
-        form = "hptio"
-    elif isinstance(value, np.dtype) and value.isnative:
-        form = "numpy"
-    elif isinstance(value, type) and (
-        issubclass(value, np.generic) or isinstance(getattr(value, "dtype", None), np.dtype)
-    ):
-        form = "numpy type"
-    elif (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
-        form = "torch"
-    else:
-        return None
-    return Tagged("dtype", form, DType(value).value)
-
-
-def _leaf(value: Any) -> Node:
-    if isinstance(value, np.generic) and not isinstance(value, str | bytes):
-        return Tagged("scalar", DType(value.dtype).value, np.asarray(value).tobytes())
-    if isinstance(value, pathlib.PurePath):
-        if isinstance(value, pathlib.Path):
-            return Tagged("path", "local", value.as_posix())
-        flavour = "windows" if isinstance(value, pathlib.PureWindowsPath) else "posix"
-        return Tagged("path", flavour, str(value))
-    if (name := class_name(type(value))) in STANDARD:
-        return Tagged("standard", name, STANDARD[name].parts_of(value))
-    if node := _dtype_node(value):
-        return node
-    for cls, as_plain in _AS_PLAIN.items():
-        if isinstance(value, cls):
-            return as_plain(value)
-    advice = (
-        "add @dataclass to its class"
-        if isinstance(value, records.Record)
-        else "mark its field with Skip(), or use hptio.register"
-    )
-    raise TypeError(f"a {type(value).__name__} is not plain data; {advice}")
-
-
-def _is_frozen(value: Any, hint: Hint) -> bool:
-    """Whether a load by this hint would give the parameter a gradient that it does not have."""
-    return (
-        modules.is_subclass(hint.origin, "torch.nn", "Parameter")
-        and isinstance(value, hint.origin)
-        and not value.requires_grad
-        and (value.is_floating_point() or value.is_complex())
-    )
-
-
 class Encoder:
+    """Converts one object. No tensor is copied, and tied tensors become one `StoredTensor`."""
+
     def __init__(self) -> None:
+        #: How each tensor is to be compressed.
         self.settings: dict[StoredTensor, Settings] = {}
         self._seen: dict[Hashable, Node] = {}
         # While these live, no other tensor can take their address.
@@ -114,11 +69,13 @@ class Encoder:
         self._rings = Rings()
         #: Whether names and values alone would not bring the object back.
         self.needs_classes = False
+        #: These two tell whether a format without metadata would lose something.
         self.has_frozen = False
         self.records: list[Any] = []
         self._is_in_equinox = False
 
     def encode(self, value: Any, compress: Inherited) -> Node:
+        """Return the tree. Raises `SchemaError` with the path of a value that cannot be saved."""
         try:
             with collector_paused():
                 return self._node(value, ANY, compress, 0)
@@ -132,17 +89,15 @@ class Encoder:
             return value
         if hint.markers or hint.origin is Union:
             member = hint.narrowed(value)
-            for marker in hint.marked(Compress) + (
-                member.marked(Compress) if member is not hint else []
-            ):
+            markers = hint.marked(Compress)
+            if member is not hint:
+                markers += member.marked(Compress)
+            for marker in markers:
                 compress = compress.then(marker)
             hint = member
         if registered := custom.BY_CLASS.get(cls):
-            return Tagged(
-                "custom",
-                registered.tag,
-                self._node(registered.encode(value), ANY, compress, _deeper(depth)),
-            )
+            content = self._node(registered.encode(value), ANY, compress, _deeper(depth))
+            return Tagged("custom", registered.tag, content)
         if framework := framework_of(cls):
             node = self.tensor(value, framework, compress)
             if framework == "torch" and hint is not ANY and _is_frozen(value, hint):
@@ -162,54 +117,53 @@ class Encoder:
             return value.root
         if cls not in _CONTAINERS:
             if modules.is_module(cls):
-                return self._state(value, hint, compress, depth)
-            if omega.is_config(cls):
-                return self._config(value, compress, depth)
-            self.needs_classes |= modules.is_subclass(cls, "flax.nnx", "State")
+                return self._module_state(value, hint, compress, depth)
+            if custom.is_omegaconf(cls):
+                return self._omegaconf(value, compress, depth)
+            self.needs_classes |= is_subclass(cls, "flax.nnx", "State")
         if isinstance(value, Mapping):
             return self._mapping(value, hint, compress, depth)
         if isinstance(value, list | tuple) or cls is deque:
-            items = self._children(
-                ((i, item, hint.item(i)) for i, item in enumerate(value)), compress, depth
-            )
+            children = ((i, item, hint.item(i)) for i, item in enumerate(value))
+            items = self._children(children, compress, depth)
             if isinstance(value, tuple):
                 return Size(items) if class_name(cls) == Size.TAG else tuple(items)
             return deque_node(items, value.maxlen) if cls is deque else items
         if cls in NAMESPACES.values() and all(type(name) is str for name in vars(value)):
             fields = self._mapping(vars(value), ANY, compress, depth)
             return Tagged("record", class_name(cls), fields)
-        if flax.is_variable(value):
-            return self._node(flax.unboxed(value), ANY, compress, _deeper(depth))
+        if modules.is_nnx_variable(value):
+            return self._node(modules.unbox(value), ANY, compress, _deeper(depth))
         if isinstance(value, set | frozenset):
-            return (set if isinstance(value, set) else frozenset)(
-                self._key(item, _deeper(depth)) for item in value
-            )
+            members = [self._key(item, _deeper(depth)) for item in value]
+            return set(members) if isinstance(value, set) else frozenset(members)
         if modules.has_state_dict(cls) and hasattr(cls, "state_dict"):
-            return self._state(value, hint, compress, depth)
-        if self._is_in_equinox and equinox.is_code(value):
-            return equinox.code_node(value)
+            return self._module_state(value, hint, compress, depth)
+        if self._is_in_equinox and modules.is_code(value):
+            return modules.code_node(value)
         try:
             return _leaf(value)
         except (TypeError, ValueError) as error:
             raise _RefusedError(error) from error
 
-    def _state(self, module: Any, hint: Hint, compress: Inherited, depth: int) -> Node:
+    def _module_state(self, module: Any, hint: Hint, compress: Inherited, depth: int) -> Node:
         # Only a class that declares the module can make it again, and needs to know what is frozen.
-        is_declared = modules.is_torch(hint.origin)
+        is_declared = modules.is_torch_module(hint.origin)
         entries = Hint(dict, (ANY, records.parameter_hint())) if is_declared else ANY
         self.needs_classes |= hint is not ANY
         return self._node(modules.state_of(module), entries, compress, _deeper(depth))
 
-    def _config(self, config: Any, compress: Inherited, depth: int) -> Node:
+    def _omegaconf(self, config: Any, compress: Inherited, depth: int) -> Node:
         try:
-            values = omega.values_of(config)
+            values = custom.omegaconf_values(config)
         except ValueError as error:
             raise _RefusedError(error) from error
-        return Tagged("custom", omega.TAG, self._node(values, ANY, compress, _deeper(depth)))
+        return Tagged("custom", custom.OMEGACONF, self._node(values, ANY, compress, _deeper(depth)))
 
     def _children(
         self, children: Iterable[tuple[Any, Any, Hint]], compress: Inherited, depth: int
     ) -> list[Node]:
+        """Convert each (key, value, hint). The key is only for the path in an error."""
         nodes = []
         depth = _deeper(depth)
         for key, value, hint in children:
@@ -221,6 +175,7 @@ class Encoder:
         return nodes
 
     def tensor(self, value: Any, framework: Framework, compress: Inherited) -> Node:
+        """The node for a tensor in memory. It is the same node for each name of a tied one."""
         try:
             key = identity(value, framework)
             if (known := self._seen.get(key)) is not None:
@@ -237,6 +192,7 @@ class Encoder:
         return node
 
     def _key(self, value: Any, depth: int) -> Node:
+        """Convert a value that may hold no tensor, such as a key of a dict."""
         node = self._node(value, ANY, Inherited(), depth)
         if type(node) not in _PLAIN and tensors_of(node):
             raise _RefusedError("a tensor cannot be a key, a member of a set or an enum's value")
@@ -268,22 +224,74 @@ class Encoder:
                 f"{cls.__name__} holds weights in {stray[0]!r}, which is not a field; declare it "
                 "with field(init=False), and mark it with Skip() if it is not to be saved"
             )
-        self.needs_classes |= records.has_hooks(cls)
+        self.needs_classes |= records.has_custom_init(cls)
         self.records.append(value)
         was_in_equinox = self._is_in_equinox
-        self._is_in_equinox |= equinox.is_module(cls)
+        self._is_in_equinox |= modules.is_equinox_module(cls)
         children = self._children(fields, compress, depth)
         self._is_in_equinox = was_in_equinox
         nodes = dict(zip(map(itemgetter(0), fields), children, strict=True))
-        return Tagged(
-            "namedtuple" if isinstance(value, tuple) else "record",
-            cls.__name__,
-            nodes,
-            records.base_names(cls),
-        )
+        kind: TagKind = "namedtuple" if isinstance(value, tuple) else "record"
+        return Tagged(kind, cls.__name__, nodes, records.base_names(cls))
+
+
+def as_tree(value: Any) -> Node:
+    """Convert an object to a tree that is not going to be compressed."""
+    return Encoder().encode(value, Inherited())
 
 
 def _deeper(depth: int) -> int:
     if depth >= limits.NESTING.most:
         raise _RefusedError(f"it contains itself, or is nested more than {depth} deep", LimitError)
     return depth + 1
+
+
+def _leaf(value: Any) -> Node:
+    """The node for a value that has no parts. Raises `TypeError` if it cannot be saved."""
+    if isinstance(value, np.generic) and not isinstance(value, str | bytes):
+        return Tagged("scalar", DType(value.dtype).value, np.asarray(value).tobytes())
+    if isinstance(value, pathlib.PurePath):
+        if isinstance(value, pathlib.Path):
+            return Tagged("path", "local", value.as_posix())
+        flavour = "windows" if isinstance(value, pathlib.PureWindowsPath) else "posix"
+        return Tagged("path", flavour, str(value))
+    if (name := class_name(type(value))) in STANDARD:
+        return Tagged("standard", name, STANDARD[name].parts_of(value))
+    if node := _dtype_node(value):
+        return node
+    for cls, as_plain in _AS_PLAIN.items():
+        if isinstance(value, cls):
+            return as_plain(value)
+    advice = (
+        "add @dataclass to its class"
+        if isinstance(value, records.MixinBase)
+        else "mark its field with Skip(), or use hptio.register"
+    )
+    raise TypeError(f"a {type(value).__name__} is not plain data; {advice}")
+
+
+def _dtype_node(value: Any) -> Tagged | None:
+    """The node for a dtype of NumPy, JAX, torch or hptio. None for any other value."""
+    if isinstance(value, DType):
+        form = "hptio"
+    elif isinstance(value, np.dtype) and value.isnative:
+        form = "numpy"
+    elif isinstance(value, type) and (
+        issubclass(value, np.generic) or isinstance(getattr(value, "dtype", None), np.dtype)
+    ):
+        form = "numpy type"
+    elif (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
+        form = "torch"
+    else:
+        return None
+    return Tagged("dtype", form, DType(value).value)
+
+
+def _is_frozen(value: Any, hint: Hint) -> bool:
+    """Whether a load by this hint would give the parameter a gradient that it does not have."""
+    return (
+        is_subclass(hint.origin, "torch.nn", "Parameter")
+        and isinstance(value, hint.origin)
+        and not value.requires_grad
+        and (value.is_floating_point() or value.is_complex())
+    )

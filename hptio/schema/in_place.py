@@ -1,30 +1,331 @@
-"""`load_into`: everything is matched first, and only then is anything changed."""
+"""`load_into`: finds what can be filled in an object, matches it all, and only then changes it."""
 
-from collections.abc import Iterator
+import operator
+import sys
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.blocks import all_same_bits
 from hptio.checkpoint.computed import CastTensor, read_through
+from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.tree import Node, Path, by_name, dotted, is_flat, leaves, plain, tensors_of
 from hptio.errors import losses_in, warn
 from hptio.folders.options import LoadOptions
+from hptio.formats.common.arranged import Cache, Viewed
 from hptio.formats.outline import Outline
 from hptio.gpu.ring import is_linked
+from hptio.runtime import limits
 from hptio.runtime.extras import require
 from hptio.runtime.scratch import allocate
+from hptio.schema import custom, modules, records
 from hptio.schema.builders import TensorBuilder
-from hptio.schema.children import stored_children, stored_key
 from hptio.schema.decode import Build
-from hptio.schema.hints import Hint
-from hptio.schema.matching import Matcher, as_key_for
-from hptio.schema.modules import give_memory
-from hptio.schema.patching import Filling
-from hptio.schema.targets import ArraySlot, Assign, Targets, TensorSlot, ValueSlot
+from hptio.schema.hints import ANY, Hint, is_subclass
+from hptio.schema.matching import ABSENT, Matcher, as_key_for
+from hptio.schema.patching import FillPlan
+from hptio.schema.records import children_of, stored_children, stored_key, tensor_class
 from hptio.schema.values import describe
-from hptio.tensor import DType
-from hptio.tensor.frameworks import from_bytes
+from hptio.tensor import DType, Tensor
+from hptio.tensor.dtype import Shape
+from hptio.tensor.frameworks import framework_of, from_bytes, identity
 from hptio.tensor.interop import jax_interop, torch_interop
+
+Assign = Callable[[Any], object]
+
+
+@dataclass
+class TensorSlot:
+    """A tensor of the target, whose memory is filled."""
+
+    tensor: Any
+    dtype: DType
+    shape: Shape
+    #: Several for a tied tensor.
+    paths: list[Path]
+    #: For a `DTensor`: where this rank's part lies. `tensor` is that part, and `shape` the whole's.
+    shard: tuple[slice, ...] | None = None
+
+    @property
+    def local_shape(self) -> Shape:
+        return self.shape if self.shard is None else tuple(self.tensor.shape)
+
+    @property
+    def is_torch(self) -> bool:
+        return framework_of(type(self.tensor)) == "torch"
+
+    @property
+    def is_meta(self) -> bool:
+        return self.is_torch and bool(self.tensor.is_meta)
+
+
+@dataclass
+class ValueSlot:
+    """A part of the target that is loaded as a new value, and then assigned."""
+
+    path: Path
+    template: Any
+    #: None inside an immutable container.
+    assign: Assign | None
+    #: Whether it is only plain values, which a flat format leaves out.
+    is_plain: bool = False
+    #: Whether a file may lack it, as a state dict lacks the fields of its module.
+    is_optional: bool = False
+
+
+@dataclass
+class ArraySlot:
+    """A JAX array in a model. It cannot be changed, so a new one takes its place."""
+
+    path: Path
+    template: Any
+    assign: Assign
+
+
+def _is_stateful(value: Any) -> bool:
+    return hasattr(value, "load_state_dict") and type(value) not in custom.BY_CLASS
+
+
+def has_nothing_to_fill(value: Any, depth: int = 0) -> bool:
+    """Whether a value holds no tensor in memory, and nothing with a state dict."""
+    parts = records.walk(value, "the target", depth)
+    return not any(tensor_class(modules.unbox(part)) or _is_stateful(part) for part in parts)
+
+
+def _setter(
+    parent: Any, children: dict[Any, Any], assign: Assign | None
+) -> Callable[[Any, Any], object] | None:
+    """A function that sets a child by its key, or None if the parent cannot be changed.
+
+    A tuple is replaced as a whole, through `assign`.
+    """
+    if isinstance(parent, MutableMapping | list):
+        return partial(operator.setitem, parent)
+    if modules.is_equinox_module(type(parent)):
+        return partial(modules.set_equinox_field, parent)
+    if not isinstance(parent, tuple):
+        return partial(object.__setattr__, parent) if records.is_record(type(parent)) else None
+    if assign is None:
+        return None
+
+    def set_item(key: Any, value: Any) -> None:
+        children[key] = value
+        assign(tuple.__new__(type(parent), children.values()))
+
+    return set_item
+
+
+def overlaps_itself(shape: Shape, strides: Shape) -> bool:
+    """Whether several elements of a strided tensor may share memory."""
+    reach = 0
+    for step, length in sorted(zip(map(abs, strides), shape, strict=True)):
+        if length > 1 and step <= reach:
+            return True
+        reach += step * (length - 1)
+    return False
+
+
+def _writable_layout(value: Any) -> tuple[Hashable, DType, Shape]:
+    """A tensor's identity, dtype and shape. Raises `TypeError` or `ValueError` if unwritable."""
+    framework = framework_of(type(value))
+    if framework in ("jax", None):
+        raise TypeError("a JAX array cannot be changed; use hptio.load(src, template)")
+    if framework == "torch":
+        if sys.modules["torch"].nn.parameter.is_lazy(value):
+            raise TypeError("it has no shape yet; run the lazy module once")
+        dtype, shape = torch_interop.layout(value)
+        if value.is_meta:
+            torch_interop.check_plain(value)
+            return id(value), dtype, shape
+        torch_interop.check_dense(value)
+        held, strides = tuple(value.shape), value.stride()
+        writable = not (value.is_conj() or value.is_neg() or value._is_zerotensor())
+    else:
+        tensor = Tensor(value)
+        dtype, shape = tensor.dtype, tensor.shape
+        held, strides = tensor.storage.shape, tensor.storage.strides
+        writable = tensor.storage.flags.writeable
+    if 0 in shape:
+        return id(value), dtype, shape
+    if not writable or overlaps_itself(held, strides):
+        raise TypeError("it is read-only, broadcast, overlapping or a lazy view; pass a copy")
+    return identity(value, framework), dtype, shape
+
+
+def _is_dtensor(value: Any) -> bool:
+    return is_subclass(type(value), "torch.distributed.tensor", "DTensor")
+
+
+def _shard_slot(tensor: Any) -> TensorSlot:
+    """The slot for this rank's part of a `DTensor`. Raises `TypeError` or `ValueError`."""
+    from hptio.tensor.interop.torch_shards import local_shards, slices
+
+    if tensor.is_meta:
+        raise TypeError("it is sharded and on the meta device; call the module's to_empty first")
+    if shards := local_shards(tensor):
+        index, part = slices(shards[0].box), shards[0].values
+    else:
+        index, part = (slice(0),), tensor.to_local().new_empty(0, *tensor.shape[1:])
+    return TensorSlot(part, DType(part.dtype), tuple(tensor.shape), [], index)
+
+
+def _memory_of(tensor: Any) -> Any:
+    """An object that is the same for all views of one torch storage."""
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, ValueError):  # Wrappers and lazy tensors have no storage.
+        return id(tensor)
+
+
+class Targets:
+    """All that can be filled or assigned in a caller's object."""
+
+    def __init__(self, root: Any) -> None:
+        self.tensors: dict[Hashable, TensorSlot] = {}
+        self.values: list[ValueSlot] = []
+        self.arrays: list[ArraySlot] = []
+        #: To be called once all values have been assigned.
+        self.finishers: list[Callable[[], object]] = []
+        #: Buffers on the meta device that no state dict holds.
+        self.unsaved: list[str] = []
+        #: Why a part cannot be filled, by its path.
+        self.refused: dict[Path, str] = {}
+        #: The ids of the tensors whose dtype is not the file's, once they have been matched.
+        self.cast: set[int] = set()
+        if not (framework_of(type(root)) or _is_stateful(root) or children_of(root) is not None):
+            raise TypeError(
+                f"load_into fills a module or a tree of tensors, not a {type(root).__name__}"
+            )
+        self._add(root, (), None)
+
+    def _add(self, value: Any, path: Path, assign: Assign | None, in_model: bool = False) -> None:
+        """Add the slots for a value, which `assign` can replace in its parent.
+
+        JAX arrays are replaced only inside a model. Elsewhere the caller may hold the old ones.
+        """
+        if modules.is_nnx_variable(value):
+            self._add(modules.unbox(value), path, partial(modules.set_variable, value), True)
+        elif cls := tensor_class(value):
+            if in_model and assign and framework_of(cls) == "jax":
+                self.arrays.append(ArraySlot(path, value, assign))
+            else:
+                self._add_tensor(value, path)
+        elif modules.is_module(type(value)):
+            self._add_module(value, path)
+        elif modules.is_optimizer(value):
+            load_state = partial(modules.load_optimizer_state, value, self.cast)
+            self.values.append(ValueSlot(path, None, load_state))
+        elif _is_stateful(value):
+            self.values.append(ValueSlot(path, None, value.load_state_dict))
+        else:
+            self._add_container(value, path, assign, in_model)
+
+    def _add_container(self, value: Any, path: Path, assign: Assign | None, in_model: bool) -> None:
+        """Add the slots for a container's parts, or one slot for a value that is all plain."""
+        children = children_of(value)
+        if children is None or (assign and has_nothing_to_fill(value, len(path))):
+            self.values.append(ValueSlot(path, value, assign, is_plain=True, is_optional=in_model))
+            return
+        limits.NESTING.check(len(path), "the target")
+        setter = _setter(value, children, assign)
+        in_model = in_model or modules.is_equinox_module(type(value))
+        for key, child in children.items():
+            assign_child = partial(setter, key) if setter else None
+            self._add(child, (*path, stored_key(key)), assign_child, in_model)
+
+    def _add_module(self, module: Any, path: Path) -> None:
+        state = modules.state_of(module)
+        if modules.is_torch_module(type(module)):
+            self._add_torch_state(module, state, path)
+        else:
+            self._add(state, path, None, True)
+            self.finishers.append(partial(modules.set_state, module, state))
+        if records.is_record(type(module)):
+            in_state = {name.partition(".")[0] for name in state}
+            for name, child, _ in records.saved_fields(module, ANY):
+                if name.partition(".")[0] not in in_state:
+                    self._add(child, (*path, name), partial(setattr, module, name), True)
+
+    def _add_tensor(self, tensor: Any, path: Path) -> None:
+        key: Hashable
+        try:
+            if _is_dtensor(tensor):
+                key, slot = id(tensor), _shard_slot(tensor)
+            else:
+                key, dtype, shape = _writable_layout(tensor)
+                slot = TensorSlot(tensor, dtype, shape, [])
+        except (TypeError, ValueError) as error:
+            self.refused[path] = str(error)
+        else:
+            self.tensors.setdefault(key, slot).paths.append(path)
+
+    def _add_torch_state(self, module: Any, state: dict[str, Any], path: Path) -> None:
+        skipped = records.skipped_names(type(module))
+        owners = {
+            f"{name}.{modules.EXTRA_STATE}".removeprefix("."): owner
+            for name, owner in module.named_modules(remove_duplicate=False)
+        }
+        own = [*module.parameters(), *module.buffers()]
+        objects, memory = set(map(id, own)), set(map(_memory_of, own))
+        for name, value in state.items():
+            if name.partition(".")[0] in skipped:
+                continue
+            if name in owners:
+                self.values.append(ValueSlot((*path, name), None, owners[name].set_extra_state))
+            elif (
+                id(value) in objects
+                or _is_dtensor(value)
+                or (
+                    framework_of(type(value)) == "torch"
+                    and not value.is_meta
+                    and _memory_of(value) in memory
+                )
+            ):
+                self._add_tensor(value, (*path, name))
+            else:
+                # Filling what a state-dict hook has computed would leave the module as it was.
+                self.refused[*path, name] = "it is not a parameter or buffer; use load_state_dict"
+        saved = set(map(id, state.values()))
+        self.unsaved += [
+            dotted((*path, name))
+            for name, buffer in module.named_buffers()
+            if buffer.is_meta and id(buffer) not in saved
+        ]
+
+
+class _StoredIndex:
+    """Looks up a file's nodes by exact path, or else by dotted name, and notes which were taken."""
+
+    def __init__(self, root: Node) -> None:
+        self._root, self._by_path = root, dict(_nodes(root))
+        self._by_name = by_name([(path, path) for path in self._by_path])
+        self._taken: set[Path] = set()
+
+    def take(self, path: Path) -> Node:
+        """The node for a path of the target, or `ABSENT`."""
+        found = path if path in self._by_path else self._by_name.get(dotted(path))
+        if found is None:
+            return ABSENT
+        self._taken.add(found)
+        return self._by_path[found]
+
+    def unmatched_names(self) -> list[str]:
+        """Name the tensors that were not taken, by themselves or with a container."""
+        return [
+            dotted(path)
+            for path, leaf in leaves(self._root)
+            if isinstance(leaf, StoredTensor)
+            and not any(path[:length] in self._taken for length in range(len(path) + 1))
+        ]
+
+
+def _nodes(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    """Yield every node of a tree with its path, the containers too."""
+    yield path, node
+    for key, child in (stored_children(node) or {}).items():
+        yield from _nodes(child, (*path, key))
 
 
 class Unmatched(NamedTuple):
@@ -34,53 +335,26 @@ class Unmatched(NamedTuple):
     unexpected_keys: list[str]
 
 
-def _nodes(node: Node, path: Path = ()) -> Iterator[tuple[Path, Node]]:
-    yield path, node
-    for key, child in (stored_children(node) or {}).items():
-        yield from _nodes(child, (*path, key))
+class InPlaceLoad(Matcher):
+    """One `load_into`. Making it checks everything and raises `SchemaError`; `run` then fills.
 
-
-class _Stored:
-    """A file's nodes by exact path, or else by dotted name, so that nesting may differ."""
-
-    def __init__(self, root: Node) -> None:
-        self._root, self._by_path = root, dict(_nodes(root))
-        self._by_name = by_name([(path, path) for path in self._by_path])
-        self._claimed: set[Path] = set()
-
-    def claim(self, path: Path) -> list[Node]:
-        """The one node for this path, or none."""
-        found = path if path in self._by_path else self._by_name.get(dotted(path))
-        if found is None:
-            return []
-        self._claimed.add(found)
-        return [self._by_path[found]]
-
-    def unclaimed(self) -> list[str]:
-        return [
-            dotted(path)
-            for path, leaf in leaves(self._root)
-            if isinstance(leaf, StoredTensor)
-            and not any(path[:length] in self._claimed for length in range(len(path) + 1))
-        ]
-
-
-class InPlace(Matcher):
-    """Targets are looked up by name, so that a module's dotted keys fit a nested file."""
+    Each slot is looked up by name, so that a module's dotted keys also fit a nested file.
+    """
 
     def __init__(self, targets: Targets, checkpoint: Checkpoint, options: LoadOptions) -> None:
         self._builder: TensorBuilder = TensorBuilder(LoadOptions(threads=options.threads))
         super().__init__(self._builder, strict=options.strict)
-        outline = Outline.of(checkpoint, checkpoint.root)
-        root = outline.tree() or outline.by_name() if outline else checkpoint.root
-        self._stored, self._options = _Stored(root), options
-        self._has_only_tensors, self._unsaved = is_flat(root), targets.unsaved
-        self._cast, self._finishers = targets.cast, targets.finishers
+        root = checkpoint.root
+        if outline := Outline.of(checkpoint, root):
+            root = outline.tree() or outline.by_name()
+        self._targets, self._stored, self._options = targets, _StoredIndex(root), options
+        self._has_only_tensors, self._cache = is_flat(root), Cache()
         self._missing: list[str] = []
         self._tensors: list[tuple[StoredTensor, TensorSlot]] = []
         self._values: list[tuple[Assign, Build]] = []
+
         for path, why in targets.refused.items():
-            self._stored.claim(path)
+            self._stored.take(path)
             self.report(path, why)
         for tensor_slot in targets.tensors.values():
             self._match_slot(tensor_slot)
@@ -88,34 +362,39 @@ class InPlace(Matcher):
             self._match_array(array_slot)
         for value_slot in targets.values:
             self._match_value(value_slot)
-        self._unmatched = Unmatched(self._missing, self._stored.unclaimed())
+
+        unexpected = self._stored.unmatched_names()
+        self._unmatched = Unmatched(self._missing, unexpected)
         if options.strict:
             self.problems += [f"{name!r}: is not in the file" for name in self._missing]
-            self.problems += [
-                f"{name!r}: is in the file, but not in the target"
-                for name in self._unmatched.unexpected_keys
-            ]
+            self.problems += [f"{n!r}: is in the file, but not in the target" for n in unexpected]
         self.refuse_problems(f"{checkpoint.name} does not fit the target")
 
     def _match_slot(self, slot: TensorSlot) -> None:
         # Any one of a tied tensor's names will do: safetensors files leave out the others.
-        found = [(path, node) for path in slot.paths for node in self._stored.claim(path)]
+        found: dict[int, tuple[Path, Node]] = {}
+        for path in slot.paths:
+            if (node := self._stored.take(path)) is not ABSENT:
+                found[id(node)] = path, node
         if not found:
             self._missing += map(dotted, slot.paths)
-        fitting = {
-            path: self._as_dtype(each, slot.dtype, path)
-            for path, node in {id(node): (path, node) for path, node in found}.values()
-            if (each := self.source_for(node, slot.dtype, slot.shape, path))
-        }
-        if fitting:
-            (first_path, first), *others = fitting.items()
-            self._tensors.append((first, slot))
-            if all(getattr(node, "dtype", None) != slot.dtype for _, node in found):
-                self._cast.add(id(slot.tensor))
-            for path, other in others:
-                if not all_same_bits([(first, other)], self._options.threads):
-                    tie = dotted(first_path)
-                    self.report(path, f"is tied to {tie!r} in the target, but not in the file")
+        sources = []
+        for path, node in found.values():
+            if source := self.source_for(node, slot.dtype, slot.shape, path):
+                if slot.shard is not None:
+                    selection = Selection.everything(source.shape).select(slot.shard)
+                    source = Viewed(source, selection, selection.shape, self._cache)
+                sources.append((path, self._as_dtype(source, slot.dtype, path)))
+        if not sources:
+            return
+        (first_path, first), *others = sources
+        self._tensors.append((first, slot))
+        if all(getattr(node, "dtype", None) != slot.dtype for _, node in found.values()):
+            self._targets.cast.add(id(slot.tensor))
+        for path, other in others:
+            if not all_same_bits([(first, other)], self._options.threads):
+                tie = dotted(first_path)
+                self.report(path, f"is tied to {tie!r} in the target, but not in the file")
 
     def _as_dtype(self, tensor: StoredTensor, dtype: DType, path: Path) -> StoredTensor:
         if tensor.dtype == dtype:
@@ -123,10 +402,10 @@ class InPlace(Matcher):
         return CastTensor(tensor, dtype, dotted(path), self._options.allow)
 
     def _match_array(self, slot: ArraySlot) -> None:
-        if not (found := self._stored.claim(slot.path)):
+        if (node := self._stored.take(slot.path)) is ABSENT:
             self._missing.append(dotted(slot.path))
             return
-        node, template = as_key_for(found[0], slot.template), slot.template
+        node, template = as_key_for(node, slot.template), slot.template
         if not jax_interop.is_key(template):
             dtype = DType(template.dtype)
             if not (source := self.source_for(node, dtype, tuple(template.shape), slot.path)):
@@ -135,20 +414,19 @@ class InPlace(Matcher):
         self._values.append((slot.assign, self.match(node, template, slot.path)))
 
     def _match_value(self, slot: ValueSlot) -> None:
-        if not (found := self._stored.claim(slot.path)):
+        if (node := self._stored.take(slot.path)) is ABSENT:
             may_lack = slot.is_optional or self._has_only_tensors or slot.template is None
             if not (slot.is_plain and may_lack):
                 self._missing.append(dotted(slot.path))
         elif slot.assign:
-            node = found[0]
             if not slot.is_plain and isinstance(node, StoredTensor) and not node.framework:
                 # A module's extra state, from a format that records no kind of tensor.
                 build = self.plan(node, Hint(require("torch", "torch").Tensor), slot.path)
             else:
                 build = self.match(node, slot.template, slot.path)
             self._values.append((slot.assign, build))
-        elif tensors_of(found) or plain(found[0]) != stored_key(slot.template):
-            self.report(slot.path, f"cannot become {describe(found[0])} in an immutable container")
+        elif tensors_of(node) or plain(node) != stored_key(slot.template):
+            self.report(slot.path, f"cannot become {describe(node)} in an immutable container")
 
     def _check_casts(self) -> None:
         """Read the tensors that are likely to overflow, so that a refusal changes nothing."""
@@ -160,44 +438,45 @@ class InPlace(Matcher):
             with self._options.workers("Checking") as workers:
                 read_through(casts, workers)
 
-    def carry_out(self) -> Unmatched:
+    def run(self) -> Unmatched:
+        """Fill the target."""
         # What can fail without touching the target comes first.
         values = self._builder.complete(lambda: [(assign, make()) for assign, make in self._values])
         self._check_casts()
         device = self._options.device
         slots = [slot for _, slot in self._tensors]
-        places = _places(slots, device)
-        pairs = zip((source for source, _ in self._tensors), places, strict=True)
-        filling = Filling(pairs, self._options)
+        destinations = _destinations(slots, device)
+        pairs = zip((source for source, _ in self._tensors), destinations, strict=True)
+        plan = FillPlan(pairs, self._options)
         try:
-            filling.carry_out()
+            plan.run()
         finally:
             # Autograd must learn that values which it has saved are gone.
             if changed := [slot.tensor for slot in slots if slot.is_torch and not slot.is_meta]:
                 require("torch", "torch").autograd.graph.increment_version(changed)
-        for slot, place in zip(slots, places, strict=True):
+        for slot, destination in zip(slots, destinations, strict=True):
             if slot.is_meta:
-                give_memory(slot.tensor, place.to(device), slot.tensor.requires_grad)
-            elif place is not slot.tensor:
-                slot.tensor.detach().copy_(place)
+                modules.replace_data(slot.tensor, destination.to(device), slot.tensor.requires_grad)
+            elif destination is not slot.tensor:
+                slot.tensor.detach().copy_(destination)
         for assign, value in values:
             assign(value)
-        for finish in self._finishers:
+        for finish in self._targets.finishers:
             finish()
-        if names := ", ".join(map(repr, self._unsaved)):
+        if names := ", ".join(map(repr, self._targets.unsaved)):
             warn(f"no checkpoint holds the buffers {names}, so they are still on the meta device")
         return self._unmatched
 
 
-def _places(slots: list[TensorSlot], device: Any) -> list[Any]:
-    """For each slot, the memory to read into: its own wherever that can be reached."""
-    places, on_host = [slot.tensor for slot in slots], []
+def _destinations(slots: list[TensorSlot], device: Any) -> list[Any]:
+    """For each slot, the memory to read into: its own if possible, or else a new tensor."""
+    destinations, on_host = [slot.tensor for slot in slots], []
     for number, slot in enumerate(slots):
         if slot.is_meta and is_linked(device):
-            places[number] = torch_interop.empty(slot.dtype, slot.shape, device)
+            destinations[number] = torch_interop.empty(slot.dtype, slot.shape, device)
         elif slot.is_torch and not (slot.tensor.is_cpu or is_linked(slot.tensor.device)):
             on_host.append((number, slot))
-    buffers = allocate([slot.dtype.nbytes(slot.shape) for _, slot in on_host])
+    buffers = allocate([slot.dtype.nbytes(slot.local_shape) for _, slot in on_host])
     for (number, slot), buffer in zip(on_host, buffers, strict=True):
-        places[number] = from_bytes(buffer, slot.dtype, slot.shape, "torch", None)
-    return places
+        destinations[number] = from_bytes(buffer, slot.dtype, slot.local_shape, "torch", None)
+    return destinations

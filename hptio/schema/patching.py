@@ -1,4 +1,8 @@
-"""`load_into` over a base in memory, which may be the very memory that is to be filled."""
+"""Fills tensors from a delta whose base is in memory, and may be those very tensors.
+
+A tensor that is its own base is patched where it is. A source whose base would be overwritten by
+the filling of another tensor is read first.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -21,13 +25,13 @@ from hptio.tensor.strided import bytes_of
 
 
 class _Region(NamedTuple):
-    """The memory of a tensor. Two of one shape are the same view if these are equal."""
+    """The addresses that a tensor occupies. For one shape, equal regions mean the same view."""
 
     device: str
     low: int
     high: int
     #: How far each axis goes, in bytes. Empty for C order.
-    reaches: list[int]
+    extents: list[int]
     is_native: bool
 
 
@@ -39,97 +43,106 @@ def _region_of(tensor: Any) -> _Region:
     else:
         device = "" if tensor.is_cpu else str(tensor.device)
         low, is_native = tensor.data_ptr(), True
-        strides = (
-            None
-            if tensor.is_contiguous()
-            else tuple(np.multiply(tensor.stride(), tensor.itemsize).tolist())
-        )
+        strides = None
+        if not tensor.is_contiguous():
+            strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
     if strides is None:
         return _Region(device, low, low + tensor.nbytes, [], is_native)
-    high, reaches = low + tensor.itemsize, []
+    high, extents = low + tensor.itemsize, []
     for stride, length in zip(strides, tensor.shape, strict=True):
-        reaches.append(reach := stride * (length - 1))
-        low, high = (low + reach, high) if reach < 0 else (low, high + reach)
-    return _Region(device, low, high, reaches, is_native)
+        extent = stride * (length - 1)
+        extents.append(extent)
+        low, high = (low + extent, high) if extent < 0 else (low, high + extent)
+    return _Region(device, low, high, extents, is_native)
 
 
-def _beneath(tensor: Ranges) -> list[tuple[Ranges, int]]:
-    """All that reading it would read, starting with itself, each with a distance of 0 to 2.
+def _dependencies(tensor: Ranges) -> list[tuple[Ranges, int]]:
+    """List a tensor and all that a read of it would read, each with a depth.
 
-    1 is for what it uses byte for byte. Each is visited once, however many ways lead to it.
+    The depth is 0 for the tensor, 1 for an input that it uses byte for byte, and 2 for any other.
     """
     found, seen = [(tensor, 0)], set[tuple[Ranges, int]]()
     for above, depth in found:
-        inputs = [(each, True) for each in above.inputs]
-        for each, is_plain in bases_of(above) if isinstance(above, HptTensor) else inputs:
-            if (pair := (each, 1 if is_plain and not depth else 2)) not in seen:
+        inputs: Iterable[tuple[Ranges, bool]] = [(each, True) for each in above.inputs]
+        if isinstance(above, HptTensor):
+            inputs = bases_of(above)
+        for each, is_plain in inputs:
+            pair = each, 1 if is_plain and not depth else 2
+            if pair not in seen:
                 seen.add(pair)
                 found.append(pair)
     return found
 
 
-class _Use(NamedTuple):
+class _Access(NamedTuple):
+    """A read or a write of some memory during the load."""
+
     region: _Region
-    #: Of the source that reads this memory, or that is written to it.
+    #: The number of the source that reads this memory, or that is written to it.
     number: int
-    #: 0 for the writing, and 1 for the source's own base.
+    #: 0 for a write. For a read, the depth that `_dependencies` gave.
     depth: int
 
 
-def _overlapping(uses: list[_Use]) -> Iterator[list[_Use]]:
-    """In groups that share no memory with each other."""
-    group: list[_Use] = []
+def _overlapping(accesses: list[_Access]) -> Iterator[list[_Access]]:
+    """Group the accesses, so that no two groups share memory."""
+    group: list[_Access] = []
     end = "", 0
-    for use in sorted(uses):
-        if group and (use.region.device, use.region.low) >= end:
+    for access in sorted(accesses):
+        if group and (access.region.device, access.region.low) >= end:
             yield group
             group = []
-        group.append(use)
-        end = max(end, (use.region.device, use.region.high))
+        group.append(access)
+        end = max(end, (access.region.device, access.region.high))
     yield group
 
 
 def _plain_memory(base: Ranges) -> memoryview | None:
-    """If a chunk can be decoded straight into it."""
+    """The memory of a base, if a chunk can be decoded straight into it."""
     if isinstance(base, MemoryTensor) and base.memory.flags.carray and base.memory.dtype.isnative:
         return bytes_of(base.memory)
     return None
 
 
-class Filling:
-    """Sources and their places. If any has a base in memory, making this checks them all."""
+class FillPlan:
+    """Stored tensors, each with the tensor in memory that `run` fills from it.
+
+    If any has a base in memory, the constructor checks all data first: a patch cannot be undone.
+    """
 
     def __init__(self, pairs: Iterable[tuple[StoredTensor, Any]], options: LoadOptions) -> None:
         self._pairs, self._options = dict(enumerate(pairs)), options
         self._patches: dict[HptTensor, memoryview] = {}
         #: Patches that a device applies, and so checks.
         self._on_devices: dict[int, tuple[StoredTensor, Any]] = {}
-        beneath = [_beneath(source) for source, _ in self._pairs.values()]
+        dependencies = [_dependencies(source) for source, _ in self._pairs.values()]
         reads = [
-            _Use(_region_of(each.memory), number, depth)
-            for number, found in enumerate(beneath)
+            _Access(_region_of(each.memory), number, depth)
+            for number, found in enumerate(dependencies)
             for each, depth in found
             if depth and isinstance(each, MemoryTensor | DeviceTensor)
         ]
         if reads:
             with OnDevices() as on_devices, Workers(options.threads) as workers:
                 sources = [source for source, _ in self._pairs.values()]
-                spoilt = self._sort_out(reads, beneath)
+                endangered = self._find_patches(reads, dependencies)
                 stored = dict.fromkeys(
                     each.underlying for n, each in enumerate(sources) if n not in self._on_devices
                 )
                 check([each for each in stored if isinstance(each, HptTensor)], workers)
                 on_devices.decode(self._on_devices.values(), workers, only_check=True)
-                self._read_now(spoilt, workers)
+                self._read_now(endangered, workers)
 
-    def _sort_out(self, reads: list[_Use], beneath: list[list[tuple[Ranges, int]]]) -> set[int]:
-        """Finds the patches, and returns the sources that a change to another place would spoil."""
-        pairs, spoilt = self._pairs, set[int]()
+    def _find_patches(
+        self, reads: list[_Access], dependencies: list[list[tuple[Ranges, int]]]
+    ) -> set[int]:
+        """Set the patches apart. Returns the sources whose bases other writes would destroy."""
+        pairs, endangered = self._pairs, set[int]()
         writes = [
-            _Use(_region_of(place), n, 0) for n, (each, place) in pairs.items() if each.nbytes
+            _Access(_region_of(target), n, 0) for n, (each, target) in pairs.items() if each.nbytes
         ]
         for first, *others in _overlapping(reads + writes):
-            (source, _), *bases = beneath[first.number]
+            (source, _), *bases = dependencies[first.number]
             is_own = not first.depth and others == [(first.region, first.number, 1)]
             if is_own and isinstance(source, HptTensor) and len(bases) == 1:
                 # Otherwise it goes through a buffer, each chunk being read before it is written.
@@ -138,18 +151,19 @@ class Filling:
                     del pairs[first.number]
                 elif can_decode(*pairs[first.number], self._options.decode):
                     self._on_devices[first.number] = pairs[first.number]
-            elif not all(use.depth for use in (first, *others)):
-                spoilt.update(use.number for use in (first, *others) if use.depth)
-        return spoilt
+            elif not all(access.depth for access in (first, *others)):
+                endangered.update(access.number for access in (first, *others) if access.depth)
+        return endangered
 
     def _read_now(self, numbers: set[int], workers: Workers) -> None:
+        """Replace these sources with copies in memory."""
         data = read_all(list(dict.fromkeys(self._pairs[n][0] for n in numbers)), workers)
         for number in numbers:
-            source, place = self._pairs[number]
+            source, target = self._pairs[number]
             values = Tensor.frombuffer(data[source], source.dtype, source.shape)
-            self._pairs[number] = MemoryTensor(values, None), place
+            self._pairs[number] = MemoryTensor(values, None), target
 
-    def carry_out(self) -> None:
+    def run(self) -> None:
         if self._patches:
             with self._options.workers("Patching") as workers:
                 patch(self._patches, workers)

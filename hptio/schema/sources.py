@@ -1,21 +1,34 @@
-"""Everything that `from_safetensors` and `load_into` take as their source."""
+"""Converts what callers pass as a source or a base, beyond files, to checkpoints and trees."""
 
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.derived import MemoryTensor
-from hptio.compress.settings import Inherited
-from hptio.errors import FormatError
+from hptio.checkpoint.derived import MemoryTensor, callers_tensor
+from hptio.checkpoint.held import HeldBase
+from hptio.checkpoint.reading import read_all
+from hptio.checkpoint.tree import Node, Path, dotted, map_tensors, tensors_of
+from hptio.errors import FormatError, SchemaError
 from hptio.folders.index import read_json
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
+from hptio.folders.order import anchored
 from hptio.formats.safetensors.header import DTYPES
+from hptio.gpu.ring import Rings
+from hptio.runtime import limits
 from hptio.runtime.scratch import Scratch
-from hptio.schema.encode import Encoder
+from hptio.runtime.workers import Workers
+from hptio.schema import custom, modules
+from hptio.schema.encode import as_tree
+from hptio.schema.records import children_of, stored_key
 from hptio.schema.values import MismatchError
+from hptio.storage.folder import FileIn
+from hptio.tensor import Tensor
+from hptio.tensor.frameworks import framework_of
+from hptio.tensor.interop import jax_interop
 
 
 class _HandleTensor(StoredTensor):
@@ -26,11 +39,8 @@ class _HandleTensor(StoredTensor):
     def __init__(self, handle: Any, name: str) -> None:
         self._handle, self._name = handle, name
         part = handle.get_slice(name)
-        self.dtype, self.shape, self.framework = (
-            DTYPES[part.get_dtype()],
-            tuple(part.get_shape()),
-            None,
-        )
+        self.dtype, self.shape = DTYPES[part.get_dtype()], tuple(part.get_shape())
+        self.framework = None
         self.nbytes = self.dtype.nbytes(self.shape)
 
     @property
@@ -49,10 +59,11 @@ def _is_handle(src: Any) -> bool:
 
 
 def open_source(src: Any, options: LoadOptions) -> AbstractContextManager[Checkpoint]:
+    """Open a file, a dict of tensors or a `safe_open` handle. An open checkpoint stays open."""
     if isinstance(src, Checkpoint):
         return nullcontext(src)
     if isinstance(src, Mapping):
-        return Checkpoint(Encoder().encode(src, Inherited()), format="dict", name="the dict")
+        return Checkpoint(as_tree(src), format="dict", name="the dict")
     if _is_handle(src):
         names = src.keys()
         return Checkpoint(
@@ -65,6 +76,7 @@ def open_source(src: Any, options: LoadOptions) -> AbstractContextManager[Checkp
 
 
 def read_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    """Read the config.json beside the weights. Raises `MismatchError` if there is none."""
     try:
         if checkpoint.folder is None:
             raise FileNotFoundError
@@ -76,3 +88,60 @@ def read_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
     if not isinstance(config, dict):
         raise FormatError(f"{source.name}: expected a JSON object, found {type(config).__name__}")
     return config
+
+
+_NEEDS_NO_CONVERSION = str, os.PathLike, bytes, bytearray, memoryview, FileIn, HeldBase
+
+
+def as_base(base: Any) -> Any:
+    """Convert a `base=` argument. A module, a tree or an open checkpoint becomes a `HeldBase`."""
+    if base is None or isinstance(base, _NEEDS_NO_CONVERSION):
+        return base
+    if isinstance(base, Checkpoint):
+        return HeldBase(base.root, os.path.basename(base.name), base.lineage)
+    if hasattr(base, "read") or (root := _tensors_in(base, (), Rings())) is None:
+        return base
+    return HeldBase(root)
+
+
+def _tensors_in(value: Any, path: Path, rings: Rings) -> Node:
+    """The tensors of a base as a tree, under the names that a save gives them."""
+    limits.NESTING.check(len(path), "the base")
+    if framework := framework_of(type(value)):
+        try:
+            elements = jax_interop.untag(value)[0] if framework == "jax" else value
+            return callers_tensor(elements, framework, rings)
+        except (TypeError, ValueError) as error:
+            raise SchemaError(f"{dotted(path)!r} cannot be a base: {error}") from error
+    if isinstance(value, StoredTensor):
+        return value
+    if registered := custom.BY_CLASS.get(type(value)):
+        return _tensors_in(registered.encode(value), path, rings)
+    if modules.is_nnx_variable(value):
+        return _tensors_in(modules.unbox(value), path, rings)
+    if modules.has_state_dict(type(value)) and not modules.is_module(type(value)):
+        value = value.state_dict()
+    if (children := children_of(value)) is None:
+        return None
+    keys = map(stored_key, children)
+    return {
+        key: _tensors_in(child, (*path, key), rings)
+        for key, child in zip(keys, children.values(), strict=True)
+    }
+
+
+def snapshot_base(base: Any, threads: int | None) -> Any:
+    """Convert a base for a background save: copy its tensors, or make its path absolute."""
+    if not isinstance(base := as_base(base), HeldBase):
+        return anchored(base)
+    with Workers(threads) as workers:
+        copies = as_memory_tensors(read_all(tensors_of(base.root), workers))
+    return HeldBase(map_tensors(base.root, lambda _, old: copies[old]), base.name, base.lineage)
+
+
+def as_memory_tensors(data: dict[StoredTensor, memoryview]) -> dict[StoredTensor, StoredTensor]:
+    """For each tensor whose data has been read, a tensor over that data."""
+    return {
+        old: MemoryTensor(Tensor.frombuffer(data[old], old.dtype, old.shape), old.framework)
+        for old in data
+    }

@@ -176,7 +176,7 @@ def test_what_cannot_be_written_is_refused(target, why):
 def test_modules_whose_state_dict_is_not_their_memory_are_refused():
     hooked, data = nn.Linear(2, 2), saved(nn.Linear(2, 2).state_dict())
     hooked.register_state_dict_post_hook(lambda _, state, *__: state.update(bias=state["bias"] * 1))
-    with pytest.raises(hptio.SchemaError, match="'bias': it is no parameter or buffer"):
+    with pytest.raises(hptio.SchemaError, match="'bias': it is not a parameter or buffer"):
         hptio.load_into(hooked, data)
     with pytest.raises(hptio.SchemaError, match="run the lazy module once"):
         hptio.load_into(nn.LazyLinear(2), data)

@@ -225,7 +225,7 @@ def test_what_is_unexplained_is_described(noise):
         "scaled": "looks like 0.125 * 'q', which takes a Map with forward=",
         "sorted": "has the values of 'rows', in an order that no Map gives",
         "zeros": "all its elements are equal",
-        "{x}": "no rule can spell its name",
+        "{x}": "its name cannot be written in a rule",
         "padded": "its first 40 rows are 'rows', and no Map adds the rest",
         "mixed": "has values of 'half', but its parts differ in dtype, so cast them first",
     }

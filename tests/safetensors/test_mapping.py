@@ -345,7 +345,7 @@ def test_a_containers_transpose_reaches_items_with_names(tmp_path):
 @pytest.mark.parametrize(
     ("annotation", "message"),
     [
-        (dict[int, Linear], "'01' is no plain number"),
+        (dict[int, Linear], "'01' is not a plain number"),
         (Annotated[Linear, Map("a")] | Annotated[Norm, Map("b")], "whole union"),
         (Annotated[np.ndarray, Map("h.1.weight", select=np.s_[:, 6:12])], "selects nothing"),
     ],

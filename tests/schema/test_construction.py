@@ -83,7 +83,7 @@ def test_a_value_derived_from_one_that_is_set_anew_is_refused():
 
     (drawn := Drawn()).w += 1
     for net in (Rebound(np.ones(2)), drawn):
-        with pytest.raises(SchemaError, match="sets 'w' anew, so 'total' might not agree"):
+        with pytest.raises(SchemaError, match="replaces 'w', so 'total' might not agree"):
             round_trip(net, type(net))
 
 

@@ -46,7 +46,7 @@ def test_save_takes_what_load_into_fills():
     step(first)
     step(second)
     assert_same_state(second["model"], first["model"])
-    with pytest.raises(SchemaError, match="'adam': a Adam is no template; use load_into"):
+    with pytest.raises(SchemaError, match="'adam': Adam cannot be a template; use load_into"):
         hptio.load(saved(first), state())
 
 

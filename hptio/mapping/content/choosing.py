@@ -1,4 +1,4 @@
-"""Chooses among equal tensors by their names, where the matches that are certain show how."""
+"""Chooses among source tensors with equal values, by what the certain matches show of the names."""
 
 import re
 from collections import defaultdict
@@ -20,12 +20,14 @@ from hptio.relatives.derivations import (
     with_choices,
 )
 
-#: A target's name, and which of its choices.
+#: A target's name, and the number of one of its choices: a fused target has one for each part.
 _ChoiceId: TypeAlias = tuple[str, int]
 _Score: TypeAlias = tuple[float, ...]
 
 
-class Chosen(NamedTuple):
+class Selected(NamedTuple):
+    """The derivations with one source for each choice, and how certain those are."""
+
     derivations: dict[str, Derivation]
     #: By target, the sources that only the names chose.
     by_name: dict[str, list[str]]
@@ -40,7 +42,7 @@ def _scopes(name: str) -> tuple[str, ...]:
 
 
 def _shared_ending(a: str, b: str, separator: str) -> int:
-    """How many words two names end with."""
+    """Count the words that two names share at their ends."""
     return sum(takewhile(bool, map(eq, *(re.split(separator, name)[::-1] for name in (a, b)))))
 
 
@@ -58,7 +60,8 @@ class _Evidence:
         self._fused: set[str] = set()
         self._joined: set[str] = set()
 
-    def learn(self, choice_id: _ChoiceId, source: Taken) -> None:
+    def add(self, choice_id: _ChoiceId, source: Taken) -> None:
+        """Record that a choice has been settled on this source."""
         target, number = choice_id
         if number:
             self._joined.add(target)
@@ -73,7 +76,7 @@ class _Evidence:
             self._reordered.add(_scopes(source.name)[0])
 
     def best(self, target: str, choice: Choice) -> tuple[_Score, Taken] | None:
-        """The one option that the names speak for, and how strongly."""
+        """Find the one option that the names favour, with its score. None if there is a draw."""
         near = next((self._scopes[s] for s in _scopes(target)[:-1] if s in self._scopes), {""})
         kinds = self._kinds.get(kind_of(target), set())
 
@@ -99,14 +102,20 @@ class _Evidence:
         return (*nearest, *top), winners[0]
 
     def _has_known_order(self, target: str, choice: Choice, option: Taken) -> bool:
-        """A bias of zeros must be changed as its weight is, and cannot show whether it is."""
+        """Whether the order of an option's elements is certain.
+
+        A bias of zeros must be reordered as its weight is, but its values cannot show that.
+        """
         is_part = target in self._joined or any(isinstance(step, Cut) for step in option.steps)
         is_fused = target.endswith("bias") and _scopes(target)[0] in self._fused and not is_part
         return not (choice.hides_order and (is_fused or _scopes(option.name)[0] in self._reordered))
 
 
-def choose(derivations: Mapping[str, Derivation], ties: Mapping[str, object]) -> Chosen:
-    """Leave each choice with one option, or its target out. Tied sources are equal in `ties`."""
+def choose_sources(derivations: Mapping[str, Derivation], ties: Mapping[str, object]) -> Selected:
+    """Reduce each choice to one option, or leave its target out.
+
+    `ties` gives the same object for the names of sources that are tied.
+    """
     evidence = _Evidence(ties)
     settled: dict[_ChoiceId, Taken] = {}
     waiting: dict[_ChoiceId, Choice] = {}
@@ -114,22 +123,22 @@ def choose(derivations: Mapping[str, Derivation], ties: Mapping[str, object]) ->
         for number, choice in enumerate(choices_in(derivation)):
             if len(choice.options) == 1 and not choice.hides_order:
                 settled[target, number] = choice.options[0]
-                evidence.learn((target, number), choice.options[0])
+                evidence.add((target, number), choice.options[0])
             else:
                 waiting[target, number] = choice
-    doubtful = list(waiting)
+    by_name_only = list(waiting)
 
     while winners := _best_claims(waiting, evidence):
         for choice_id, option in winners.items():
             settled[choice_id] = option
-            evidence.learn(choice_id, option)
+            evidence.add(choice_id, option)
             del waiting[choice_id]
 
-    result = Chosen({}, {}, {})
+    result = Selected({}, {}, {})
     for (target, _), choice in waiting.items():
         names = [*result.undecided.get(target, ()), *(option.name for option in choice.options)]
         result.undecided[target] = list(dict.fromkeys(names))
-    for choice_id in doubtful:
+    for choice_id in by_name_only:
         if choice_id[0] not in result.undecided:
             result.by_name.setdefault(choice_id[0], []).append(settled[choice_id].name)
     for target, derivation in derivations.items():
@@ -141,16 +150,16 @@ def choose(derivations: Mapping[str, Derivation], ties: Mapping[str, object]) ->
 def _best_claims(
     waiting: Mapping[_ChoiceId, Choice], evidence: _Evidence
 ) -> dict[_ChoiceId, Taken]:
-    """Each source goes to the one target with the best claim, and to none if two are as good."""
+    """Give each source to the target with the best score for it, or to none after a draw."""
     claims: dict[Taken, list[tuple[_Score, _ChoiceId]]] = defaultdict(list)
     for choice_id, choice in waiting.items():
         if best := evidence.best(choice_id[0], choice):
             claims[best[1]].append((best[0], choice_id))
     winners = {}
-    for option, rivals in claims.items():
-        rivals.sort(reverse=True)
-        if len(rivals) == 1 or rivals[0][0] > rivals[1][0]:
-            winners[rivals[0][1]] = option
+    for option, claimants in claims.items():
+        claimants.sort(reverse=True)
+        if len(claimants) == 1 or claimants[0][0] > claimants[1][0]:
+            winners[claimants[0][1]] = option
     return winners
 
 

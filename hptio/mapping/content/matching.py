@@ -1,4 +1,4 @@
-"""From two checkpoints to the rules between them: search, choose, write and prove."""
+"""Finds the rules between two checkpoints: searches, chooses, writes the rules, and checks them."""
 
 import math
 from collections import Counter, defaultdict
@@ -12,11 +12,11 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.blocks import same_bits
 from hptio.checkpoint.computed import in_dtype
 from hptio.folders.config import CONFIG, read_object
-from hptio.mapping.content.choosing import choose
-from hptio.mapping.content.rules import folded, globs_for, maps_for
-from hptio.mapping.content.sizes import Sizes
-from hptio.mapping.names import Names, placeholders
-from hptio.mapping.remap import Remap, plan_for
+from hptio.mapping.content.choosing import choose_sources
+from hptio.mapping.content.rules import fold_layers, globs_for, maps_for
+from hptio.mapping.content.sizes import ConfigSizes
+from hptio.mapping.names import NameIndex, placeholders
+from hptio.mapping.remap import Remap, plan_remap
 from hptio.relatives.arrangements import Arrangement
 from hptio.relatives.derivations import Cut, Derivation, Pick, Step, sources_of
 from hptio.relatives.exact import ExactMatches
@@ -25,8 +25,8 @@ from hptio.runtime.workers import Workers
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array, Shape
 
-_UNSPELLABLE = "no rule can spell its name"
-_SAMPLE, _FEWEST = 256, 16
+_UNUSABLE_NAME = "its name cannot be written in a rule"
+_SAMPLE_ELEMENTS, _FEWEST_ELEMENTS = 256, 16
 _LEAST_CORRELATION = 0.95
 
 
@@ -34,15 +34,15 @@ _LEAST_CORRELATION = 0.95
 class Match:
     """The rules that turn `a` into `b`, and all that they leave open. Keys are names in `b`."""
 
-    #: They ignore what is unused.
+    #: The rules, which ignore the unused tensors.
     remap: Remap
     #: How many tensors of `b` the rules gave, bit for bit.
     proved: int
-    #: Those without a rule, each with what is known of it.
+    #: The tensors without a rule, each with what is known of it.
     unexplained: dict[str, str]
-    #: Those without a rule, each with the tensors that have its values.
+    #: The tensors without a rule, each with the tensors that have its values.
     ambiguous: dict[str, list[str]]
-    #: Those with a rule whose sources the names chose, since the values could not.
+    #: The tensors with a rule whose sources the names chose, since the values could not.
     chosen_by_name: dict[str, list[str]]
     #: The tensors of `a` that no rule uses, and those of which the rules use only a part.
     unused: list[str]
@@ -60,31 +60,31 @@ class Match:
 
 
 def _nameable(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
-    """The tensors whose names are their own, and would not be taken for placeholders."""
+    """The tensors that a rule can name: their names are unique, and hold no placeholder."""
     return {n: t for n, t in checkpoint.items() if isinstance(n, str) and not placeholders(n)}
 
 
-def _shares(derivations: Collection[Derivation]) -> dict[str, Fraction]:
-    """How much of each source is used."""
+def _used_fractions(derivations: Collection[Derivation]) -> dict[str, Fraction]:
+    """The fraction of each source tensor that the derivations use."""
     parts: dict[str, dict[tuple[Step, ...], Fraction]] = defaultdict(dict)
     for name, steps in (taken for each in derivations for taken in sources_of(each)):
         while steps and isinstance(steps[-1], Arrangement):
             steps = steps[:-1]
-        parts[name][steps] = math.prod(map(_share, steps), start=Fraction(1))
+        parts[name][steps] = math.prod(map(_fraction, steps), start=Fraction(1))
     return {name: sum(each.values(), Fraction()) for name, each in parts.items()}
 
 
-def _share(step: Step) -> Fraction:
+def _fraction(step: Step) -> Fraction:
     if isinstance(step, Cut):
         return Fraction(step.stop - step.start, step.length)
     return Fraction(1, step.length if isinstance(step, Pick) else 1)
 
 
-def _prove(
+def _verify(
     remap: Remap, a: Checkpoint, wanted: Mapping[str, StoredTensor], workers: Workers
 ) -> dict[str, DType]:
-    """Apply the rules as a load would. For each wanted tensor that they give, its dtype there."""
-    plan, proved = plan_for(remap, a.root, a), {}
+    """Apply the rules as a load would. Returns the dtype of each wanted tensor that they give."""
+    plan, proved = plan_remap(remap, a.root, a), {}
 
     def check(name: str, scratch: Scratch) -> None:
         made, expected = plan.nodes[name], wanted[name]
@@ -98,15 +98,16 @@ def _prove(
 def _sample(tensor: StoredTensor) -> Array | None:
     """Some elements from the middle, if they are numbers that vary."""
     size = math.prod(tensor.shape)
-    if tensor.dtype.kind != "float" or size < _FEWEST:
+    if tensor.dtype.kind != "float" or size < _FEWEST_ELEMENTS:
         return None
-    count = min(size, _SAMPLE)
+    count = min(size, _SAMPLE_ELEMENTS)
     data = in_dtype(tensor, DType.float64).view((size - count) // 2 * 8, count * 8, Scratch())
     values = np.frombuffer(data, np.float64).copy()
     return values if (abs(values) < 1e100).all() and values.std() > 0 else None
 
 
 def _describe(name: str, source: Array, target: Array) -> str:
+    """Describe a target as a linear function of the source `name`."""
     scale, offset = np.polyfit(source, target, 1)
     formula = repr(name) if abs(scale - 1) < 0.02 else f"{scale:.3g} * {name!r}"
     if abs(offset) > 0.1 * target.std():
@@ -116,10 +117,10 @@ def _describe(name: str, source: Array, target: Array) -> str:
     return f"looks like {formula}, which takes a Map with forward="
 
 
-def resemblances(
+def _resemblances(
     targets: Mapping[str, StoredTensor], sources: Mapping[str, StoredTensor]
 ) -> dict[str, str]:
-    """A remark for each target whose values follow those of a source of its shape."""
+    """A remark for each target whose values correlate with those of a source of its shape."""
     shapes = {tensor.shape for tensor in targets.values()}
     samples: dict[Shape, dict[str, Array]] = defaultdict(dict)
     for name, tensor in sources.items():
@@ -138,22 +139,24 @@ def resemblances(
 
 
 def find_match(a: Checkpoint, b: Checkpoint, workers: Workers) -> Match:
-    """Every rule in the result has been applied to `a`, and compared with `b`."""
-    sources, targets, names = _nameable(a), _nameable(b), Names(a.root)
+    """Find the rules from `a` to `b`. Each has been applied to `a`, and compared with `b`."""
+    sources, targets, names = _nameable(a), _nameable(b), NameIndex(a.root)
     found = ExactMatches(sources, targets, workers)
     in_order = {name: found.derivations[name] for name in targets if name in found.derivations}
-    derivations, by_name, ambiguous = choose(in_order, sources)
+    derivations, by_name, ambiguous = choose_sources(in_order, sources)
     config = read_object(a, CONFIG) or {}
+
+    # A derivation whose rule fails the check is dropped, and the rules are written again.
     while True:
-        shares, sizes = _shares(derivations.values()), Sizes(config)
+        fractions, sizes = _used_fractions(derivations.values()), ConfigSizes(config)
         # What is tied to a used tensor is not lost. Ignored, it would be for an untied model.
-        used = {sources[name] for name in shares}
+        used = {sources[name] for name in fractions}
         unused = [name for name in names.tensor_names() if sources.get(name) not in used]
-        partly_used = [name for name in sources if shares.get(name, 1) < 1]
-        rules = folded(maps_for(derivations, sizes), names, set(partly_used))
+        partly_used = [name for name in sources if fractions.get(name, 1) < 1]
+        rules = fold_layers(maps_for(derivations, sizes), names, set(partly_used))
         remap = Remap(rules, ignore=globs_for(unused + partly_used, names.leaves))
         wanted = {name: in_dtype(targets[name], found.dtypes[name]) for name in derivations}
-        proved = _prove(remap, a, wanted, workers)
+        proved = _verify(remap, a, wanted, workers)
         if len(proved) == len(derivations):
             break
         for name in derivations.keys() - proved.keys():
@@ -163,8 +166,8 @@ def find_match(a: Checkpoint, b: Checkpoint, workers: Workers) -> Match:
             found.remarks[name] = f"has values of {parts[0]!r}, but {why}"
 
     missing = {n: t for n, t in targets.items() if n not in proved and n not in ambiguous}
-    remarks = resemblances(missing, {n: t for n, t in sources.items() if n not in shares})
-    remarks |= found.remarks | {name: _UNSPELLABLE for name in b if name not in targets}
+    remarks = _resemblances(missing, {n: t for n, t in sources.items() if n not in fractions})
+    remarks |= found.remarks | {name: _UNUSABLE_NAME for name in b if name not in targets}
     unexplained = {
         str(name): f"{tensor.dtype} of shape {tensor.shape}"
         + (f"; {remarks[name]}" if name in remarks else "")

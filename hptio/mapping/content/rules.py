@@ -7,9 +7,9 @@ from fnmatch import filter as matching_glob
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from hptio.mapping.content.sizes import Sizes
+from hptio.mapping.content.sizes import ConfigSizes
 from hptio.mapping.map import Map
-from hptio.mapping.names import Names
+from hptio.mapping.names import NameIndex
 from hptio.relatives.arrangements import Arrangement
 from hptio.relatives.derivations import (
     NUMBER,
@@ -32,15 +32,17 @@ _UNSTACKED = (
 )
 
 
-def _then(rule: Map, **more: Any) -> Map:
-    """The rule with one more step. If that comes too late for it, the rule becomes a sole part."""
+def _add_step(rule: Map, **more: Any) -> Map:
+    """Add a step to a map. If `Map` would apply it too early, the map goes inside a concat."""
     options = rule.options()
     stage, done = (max(_STAGES.get(key, -1) for key in each) for each in (more, options))
     return Map(**options, **more) if stage > done else Map(concat=[rule], **more)
 
 
-class _Writer:
-    def __init__(self, derivations: Iterable[Derivation], sizes: Sizes) -> None:
+class _MapWriter:
+    """Writes the `Map` for each derivation."""
+
+    def __init__(self, derivations: Iterable[Derivation], sizes: ConfigSizes) -> None:
         self._sizes = sizes
         # A split names all parts of a tensor, so it needs the cuts of every rule.
         self._edges: dict[object, set[int]] = defaultdict(set)
@@ -51,7 +53,9 @@ class _Writer:
                         self._edges[name, steps[:done], step.axis] |= {step.start, step.stop}
 
     def rule(self, derivation: Derivation, target: str) -> Map:
-        about = " ".join([target, *(choice.options[0].name for choice in choices_in(derivation))])
+        tensor_names = " ".join(
+            [target, *(choice.options[0].name for choice in choices_in(derivation))]
+        )
         steps: tuple[Step, ...]
         if isinstance(derivation, Choice):
             name, steps = derivation.options[0]
@@ -67,26 +71,26 @@ class _Writer:
                 if inner and isinstance(last := inner[-1], Arrangement):
                     each = Choice((each.options[0]._replace(steps=inner[:-1]),))
                     steps = (last.batched(length),)
-            rule = _then(self.rule(each, target), stack=derivation.placeholder)
+            rule = _add_step(self.rule(each, target), stack=derivation.placeholder)
         for done, step in enumerate(steps):
             if isinstance(step, Arrangement):
-                pattern, sizes = self._sizes.pattern(step, about)
-                rule = _then(rule, rearrange=pattern, sizes=sizes)
+                pattern, sizes = self._sizes.pattern(step, tensor_names)
+                rule = _add_step(rule, rearrange=pattern, sizes=sizes)
             elif isinstance(step, Pick):
                 if not any(isinstance(each, Arrangement) for each in steps[:done]):
                     self._sizes.doubts[_UNSTACKED] = None
-                rule = _then(rule, select=(*[slice(None)] * step.axis, step.at))
+                rule = _add_step(rule, select=(*[slice(None)] * step.axis, step.at))
             else:
                 inside = self._edges[rule.names()[0], steps[:done], step.axis]
                 edges = sorted({0, step.length, *inside} - {*range(step.start + 1, step.stop)})
-                split = self._sizes.proportions([b - a for a, b in pairwise(edges)], about)
-                rule = _then(rule, split=split, part=edges.index(step.start), axis=step.axis)
+                split = self._sizes.proportions([b - a for a, b in pairwise(edges)], tensor_names)
+                rule = _add_step(rule, split=split, part=edges.index(step.start), axis=step.axis)
         return rule
 
 
-def maps_for(derivations: Mapping[str, Derivation], sizes: Sizes) -> dict[str, Map]:
+def maps_for(derivations: Mapping[str, Derivation], sizes: ConfigSizes) -> dict[str, Map]:
     """A `Map` for each target. Each choice must have one option."""
-    writer = _Writer(derivations.values(), sizes)
+    writer = _MapWriter(derivations.values(), sizes)
     return {target: writer.rule(each, target) for target, each in derivations.items()}
 
 
@@ -99,7 +103,7 @@ def _renamed(rule: Map, rename: Callable[[str], str]) -> Map:
     return Map(**options)
 
 
-class _Row(NamedTuple):
+class _NumberedRule(NamedTuple):
     """A rule, with the numbers in its target's name and those in its sources' names."""
 
     target: str
@@ -108,12 +112,14 @@ class _Row(NamedTuple):
     given: list[str]
 
 
-class _Folder:
-    def __init__(self, names: Names, literal: Collection[str]) -> None:
+class _LayerFolding:
+    """Replaces the numbers in rules with placeholders. Sources in `literal` keep theirs."""
+
+    def __init__(self, names: NameIndex, literal: Collection[str]) -> None:
         self._names, self._literal = names, literal
 
-    def fold(self, rows: list[_Row]) -> list[tuple[str, Map]]:
-        """Few rules for rows that differ only in their numbers."""
+    def fold(self, rows: list[_NumberedRule]) -> list[tuple[str, Map]]:
+        """Cover rules that differ only in their numbers with as few rules as possible."""
         if folded := self._as_one(rows):
             return [folded]
         ways = [[(row.target, row.rule) for row in rows]]
@@ -125,7 +131,8 @@ class _Folder:
                 ways.append([rule for group in groups.values() for rule in self.fold(group)])
         return min(ways, key=len)
 
-    def _as_one(self, rows: list[_Row]) -> tuple[str, Map] | None:
+    def _as_one(self, rows: list[_NumberedRule]) -> tuple[str, Map] | None:
+        """Write one rule that stands for exactly these rows, if there is one."""
         wanted = list(zip(*(row.wanted for row in rows), strict=True))
         given = list(zip(*(row.given for row in rows), strict=True))
         varying = [column for column, numbers in enumerate(wanted) if len(set(numbers)) > 1]
@@ -138,11 +145,11 @@ class _Folder:
         if len(by_numbers) < len(keys) or any(len({*n}) > 1 and n not in by_numbers for n in given):
             return None
 
-        def spell(name: str, keys: Iterator[str | None]) -> str:
+        def with_placeholders(name: str, keys: Iterator[str | None]) -> str:
             return NUMBER.sub(lambda n: f"{{{key}}}" if (key := next(keys)) else n[0], name)
 
         in_sources = map(by_numbers.get, given)
-        rule = _renamed(rows[0].rule, lambda name: spell(name, in_sources))
+        rule = _renamed(rows[0].rule, lambda name: with_placeholders(name, in_sources))
         # The rule must stand for these rows, and for nothing else in the source.
         matched = {
             tuple(values[key] for key in keys.values())
@@ -154,22 +161,24 @@ class _Folder:
             return None
         if any(name in self._literal for row in rows for name in row.rule.names()):
             return None
-        return spell(rows[0].target, map(keys.get, range(len(wanted)))), rule
+        return with_placeholders(rows[0].target, map(keys.get, range(len(wanted)))), rule
 
-    def _is_only_layer(self, row: _Row) -> bool:
+    def _is_only_layer(self, row: _NumberedRule) -> bool:
         """Whether the source's first number counts a list of one, as in a model made for a test."""
         prefix, found, _ = row.rule.names()[0].partition(".0.")
         return bool(found) and not NUMBER.search(prefix) and self._names.segments(prefix) == ["0"]
 
 
-def folded(maps: Mapping[str, Map], names: Names, literal: Collection[str]) -> dict[str, str | Map]:
-    """The same rules, with placeholders. Sources in `literal` keep their numbers."""
+def fold_layers(
+    maps: Mapping[str, Map], names: NameIndex, literal: Collection[str]
+) -> dict[str, str | Map]:
+    """Fold the rules of all layers into rules with placeholders, but not those in `literal`."""
     alike = defaultdict(list)
     for target, rule in maps.items():
         given = [number for name in rule.names() for number in NUMBER.findall(name)]
-        row = _Row(target, rule, NUMBER.findall(target), given)
+        row = _NumberedRule(target, rule, NUMBER.findall(target), given)
         alike[kind_of(target), repr(_renamed(rule, kind_of))].append(row)
-    folder = _Folder(names, literal)
+    folder = _LayerFolding(names, literal)
     return {
         target: rule.names()[0] if list(rule.options()) == ["name"] else rule
         for rows in alike.values()

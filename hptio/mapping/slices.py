@@ -1,4 +1,4 @@
-"""Basic indices as parts of a tensor: how they are spelled, and what they leave out."""
+"""Basic indices such as `[:, 2:4]`: their text, the gaps they leave, and the shape they cut."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -12,8 +12,8 @@ from hptio.tensor.indexing import keeping_rank
 Index: TypeAlias = tuple[Any, ...]
 
 
-def spelled(index: Index) -> str:
-    """As it would be written in Python, such as `[:, 2:4]`."""
+def format_index(index: Index) -> str:
+    """Write an index as in Python, such as `[:, 2:4]`."""
 
     def text(item: Any) -> str:
         if not isinstance(item, slice):
@@ -24,8 +24,8 @@ def spelled(index: Index) -> str:
     return f"[{', '.join(map(text, index))}]"
 
 
-def parsed(text: str) -> Index:
-    """The inverse of `spelled`. Raises `ValueError`."""
+def parse_index(text: str) -> Index:
+    """Read what `format_index` wrote. Raises `ValueError`."""
 
     def item(word: str) -> Any:
         if word.count(":") in (1, 2):
@@ -36,20 +36,21 @@ def parsed(text: str) -> Index:
     return tuple(item(word.strip()) for word in words if word.strip())
 
 
-def _expanded(index: Index, spare: int) -> list[Any]:
+def _expand_ellipsis(index: Index, unnamed: int) -> list[Any]:
+    """Replace an index's `...`, written or implied, with so many full slices."""
     items: list[Any] = list(keeping_rank(index))
-    items[items.index(...) : items.index(...) + 1] = [slice(None)] * spare
+    items[items.index(...) : items.index(...) + 1] = [slice(None)] * unnamed
     return items
 
 
 def by_axis(index: Index, rank: int) -> list[int | slice]:
-    """What selects from each axis of a tensor of this rank."""
+    """The integer or the slice that an index applies to each axis of a tensor of this rank."""
     given = tuple(item for item in index if item is not None)
-    return _expanded(given, rank - sum(item is not ... for item in given))
+    return _expand_ellipsis(given, rank - sum(item is not ... for item in given))
 
 
-def overhang(index: Index, shape: Shape) -> int | None:
-    """A bound of a slice that NumPy would clip, and so hide that the tensor is too small."""
+def bound_past_end(index: Index, shape: Shape) -> int | None:
+    """Find a slice's bound beyond its axis. NumPy would clip it, and hide a too small tensor."""
     for item, length in zip(by_axis(index, len(shape)), shape, strict=True):
         if isinstance(item, slice):
             lowest = -length - ((item.step or 1) < 0)
@@ -60,7 +61,7 @@ def overhang(index: Index, shape: Shape) -> int | None:
 
 
 def first_gap(shape: Shape, indices: Sequence[Index]) -> tuple[int, ...] | None:
-    """An element that none of the indices takes."""
+    """Find an element that none of the indices takes. None if they cover the whole shape."""
     items = [by_axis(index, len(shape)) for index in indices]
     # The positions on an axis that the same indices take are alike, so one stands for them all.
     grid, positions = [], []
@@ -82,33 +83,36 @@ def first_gap(shape: Shape, indices: Sequence[Index]) -> tuple[int, ...] | None:
 
 
 def _counts_by_axis(index: Index, shape: Shape) -> list[tuple[int | slice, int]]:
-    """For each axis of the whole: what selects from it, and how many elements that gave."""
-    spare = len(shape) - sum(item is None or isinstance(item, slice) for item in index)
-    if spare < 0:
+    """For each axis of the whole tensor: its index, and its length in a part of this shape."""
+    unnamed = len(shape) - sum(item is None or isinstance(item, slice) for item in index)
+    if unnamed < 0:
         raise MismatchError(f"a part of shape {shape} has too few axes for its selection")
     lengths = iter(shape)
-    pairs = [(i, 1 if isinstance(i, int) else next(lengths)) for i in _expanded(index, spare)]
+    pairs = [
+        (i, 1 if isinstance(i, int) else next(lengths)) for i in _expand_ellipsis(index, unnamed)
+    ]
     return [(item, length) for item, length in pairs if item is not None]
 
 
 def _axis_length(uses: Sequence[tuple[int | slice, int]], hinted: list[int]) -> int:
+    """Find a length of an axis at which each (index, count) takes that many elements."""
+
     def fits(length: int) -> bool:
         return all(
             -length <= item < length if isinstance(item, int) else len(range(length)[item]) == count
             for item, count in uses
         )
 
+    # The candidates are the hint, the parts side by side, and the end of each part.
     side_by_side = sum({repr(item): count for item, count in uses}.values())
     ends = []
     for item, count in uses:
-        start, stop, step = (
-            (item, 0, 1)
-            if isinstance(item, int)
-            else (item.start or 0, item.stop or 0, item.step or 1)
-        )
-        ends += [
-            abs(start) + (count - 1) * abs(step) + 1 + skipped for skipped in (0, max(0, -stop))
-        ] + [abs(start)]
+        if isinstance(item, int):
+            start, stop, step = item, 0, 1
+        else:
+            start, stop, step = item.start or 0, item.stop or 0, item.step or 1
+        end = abs(start) + (count - 1) * abs(step) + 1
+        ends += [end, end + max(0, -stop), abs(start)]
     for length in (*hinted, side_by_side, *sorted(ends)):
         if fits(length):
             return length
@@ -116,7 +120,7 @@ def _axis_length(uses: Sequence[tuple[int | slice, int]], hinted: list[int]) -> 
 
 
 def whole_shape(parts: Sequence[tuple[Index, Shape]], hint: Shape | None) -> Shape:
-    """Of a tensor that gives parts of these shapes: the hint's lengths, where they fit."""
+    """Work out a tensor's shape from the (index, shape) of its parts, preferring the hint's."""
     axes = [_counts_by_axis(index, shape) for index, shape in parts]
     if len({len(each) for each in axes}) > 1:
         raise MismatchError("its parts differ in rank")

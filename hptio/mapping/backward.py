@@ -1,4 +1,4 @@
-"""Steps run backwards: from a model's tensors to those of the checkpoint that they came from."""
+"""Runs steps backwards: from a model's tensors to those of the checkpoint that they came from."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,26 +11,25 @@ from hptio.checkpoint.blocks import same_bits
 from hptio.checkpoint.computed import CastTensor
 from hptio.errors import Allow
 from hptio.formats.common.arranged import Arranged, Made, Viewed, in_memory
-from hptio.mapping.config import Config
+from hptio.mapping.config import ConfigChanges, LazyConfig
 from hptio.mapping.pattern import Pattern
-from hptio.mapping.regions import Index, by_axis, first_gap, whole_shape
-from hptio.mapping.sizes import Sizes
+from hptio.mapping.slices import Index, by_axis, first_gap, whole_shape
 from hptio.mapping.steps import (
     Concat,
     Findings,
     Forward,
     Function,
+    Lookup,
     Part,
     Rearrange,
     Select,
-    Source,
     Split,
     Stack,
     Step,
-    computed,
-    joined,
-    require_elements,
-    selected,
+    apply_function,
+    check_unpacked,
+    concatenate,
+    select_part,
 )
 from hptio.schema.values import MismatchError
 from hptio.tensor import DType
@@ -38,11 +37,12 @@ from hptio.tensor.dtype import Array, Shape
 from hptio.tensor.indexing import keeping_rank, shape_after
 from hptio.tensor.strided import copy_into, empty
 
+#: How many ways to cut a concatenated tensor are tried, after sizes have changed.
 _MOST_CUTS = 100_000
 
 
 class _Piece(NamedTuple):
-    """A step's tensor, or with `part` some of it, and the caller's name that it comes from."""
+    """A step's result, or the `part` of it that a model has. `label` is its name in the model."""
 
     label: str
     tensor: StoredTensor
@@ -50,37 +50,39 @@ class _Piece(NamedTuple):
 
 
 class Backward:
-    """Takes the tensors that steps gave, and puts their sources together again. Little is read.
+    """Rebuilds a checkpoint's tensors from the results of steps: `add` each, and then `finish`.
 
-    `original` runs over the checkpoint that they came from, or over what is known of its shapes.
-    With `is_whole` it is the former, and its values may be read.
+    `original` runs the steps on the checkpoint that the model was loaded from. Without
+    `has_values`, only the shapes and dtypes of its tensors are known.
     """
 
     def __init__(
         self,
-        config: Config,
+        config: LazyConfig,
         original: Forward,
         *,
-        is_whole: bool = False,
+        has_values: bool = False,
         is_ignored: Callable[[str], bool] = lambda name: False,
         dtype: DType | None = None,
         allow: Allow = (),
     ) -> None:
-        self._config, self._original, self._is_whole = config, original, is_whole
+        self._config, self._original, self._has_values = config, original, has_values
         self._is_ignored, self._dtype, self._allow = is_ignored, dtype, allow
         self._cache = original.cache
         #: How the config has changed since the original.
-        self.sizes = Sizes({}, {}, {})
+        self.config_changes = ConfigChanges({}, {}, {})
+        #: The steps that are yet to be undone, by their depth.
         self._waiting: dict[int, dict[Step, list[_Piece]]] = defaultdict(dict)
         self.problems: list[str] = []
         #: The names that the problems are about.
         self.failed: set[str] = set()
 
-    def give(self, step: Step, tensor: StoredTensor, label: str, part: Part | None = None) -> None:
+    def add(self, step: Step, tensor: StoredTensor, label: str, part: Part | None = None) -> None:
+        """Note that the model has this tensor as a step's result, or as a part of it."""
         self._waiting[step.depth].setdefault(step, []).append(_Piece(label, tensor, part))
 
-    def before(self, step: Step) -> StoredTensor | None:
-        """What the step gives for the original."""
+    def original_of(self, step: Step) -> StoredTensor | None:
+        """The step's result for the original checkpoint, if it has one."""
         with suppress(MismatchError):
             node = self._original.run(step, Findings())
             return node if isinstance(node, StoredTensor) else None
@@ -95,16 +97,16 @@ class Backward:
         self.failed.update(findings.used)
 
     def finish(self) -> dict[str, StoredTensor]:
-        """The sources by name. A step is undone only after all that are made from it."""
+        """Undo all steps, the outermost first, and return the checkpoint's tensors by name."""
         sources: dict[str, _Piece] = {}
         while self._waiting:
             steps = self._waiting.pop(max(self._waiting))
             for step in sorted(steps, key=lambda step: len(step.templates()) > 1):
                 labels = ", ".join(dict.fromkeys(piece.label for piece in steps[step]))
                 try:
-                    piece = _Piece(labels, self._whole(step, steps[step]))
-                    if isinstance(step, Source):
-                        self._name(step, piece, sources)
+                    piece = _Piece(labels, self._combine(step, steps[step]))
+                    if isinstance(step, Lookup):
+                        self._store(step, piece, sources)
                     else:
                         self._undo(step, piece.tensor, labels)
                 except MismatchError as error:
@@ -112,44 +114,46 @@ class Backward:
                     self.refuse(step, None if is_known else f"{step}, from {labels}: {error}")
         return {name: piece.tensor for name, piece in sources.items()}
 
-    def _name(self, source: Source, piece: _Piece, sources: dict[str, _Piece]) -> None:
-        """Of several names it takes the original's, or else the first unless it is tied to one."""
-        name = self._original.name_of(source) if self._is_whole else None
-        if name in sources and self.sizes.is_new_head(piece.tensor.shape):
+    def _store(self, source: Lookup, piece: _Piece, sources: dict[str, _Piece]) -> None:
+        """Add a tensor to the result, under the name that the original has, or else the first."""
+        name = self._original.name_of(source) if self._has_values else None
+        if name in sources and self.config_changes.is_new_head(piece.tensor.shape):
             name = source.names[0]
         others = [sources[each].tensor for each in source.names if each in sources]
         if name is None and any(_is_tied(piece.tensor, other) for other in others):
             return
         other = sources.setdefault(name or source.names[0], piece)
         if not same_bits(other.tensor, piece.tensor):
-            raise MismatchError(f"{other.label} has different values, but is the same tensor there")
+            raise MismatchError(f"{other.label} maps to the same tensor, but has different values")
 
     def _undo(self, step: Step, tensor: StoredTensor, label: str) -> None:
-        require_elements(tensor)
+        """Undo one step, and add the results for its inputs."""
+        check_unpacked(tensor)
         inner = step.inputs[0]
         if isinstance(step, Part):
-            self.give(inner, tensor, label, step)
+            self.add(inner, tensor, label, step)
         elif isinstance(step, Stack):
             if not tensor.shape or not tensor.shape[0]:
                 raise MismatchError(f"the shape {tensor.shape} has no items to unstack")
             for number in range(tensor.shape[0]):
-                self.give(step.item(number), selected(tensor, (number,), self._cache), label)
+                self.add(step.item(number), select_part(tensor, (number,), self._cache), label)
         elif isinstance(step, Concat):
-            for each, index in zip(step.inputs, self._cuts(step, tensor.shape), strict=True):
-                self.give(each, selected(tensor, index, self._cache), label)
+            for each, index in zip(step.inputs, self._cut_points(step, tensor.shape), strict=True):
+                self.add(each, select_part(tensor, index, self._cache), label)
         elif isinstance(step, Rearrange):
-            self.give(inner, self._rearranged(step, tensor), label)
+            self.add(inner, self._undo_rearrange(step, tensor), label)
         elif isinstance(step, Function):
-            self.give(inner, self._inverted(step, tensor, label), label)
+            self.add(inner, self._undo_function(step, tensor, label), label)
 
-    def _cuts(self, step: Concat, shape: Shape) -> list[Index]:
-        parts, whole = list(map(self.before, step.inputs)), self.before(step)
+    def _cut_points(self, step: Concat, shape: Shape) -> list[Index]:
+        """The index of each input of a concat, in a result of this shape."""
+        parts, whole = list(map(self.original_of, step.inputs)), self.original_of(step)
         if whole is None:
             raise MismatchError("the sizes of the parts are unknown; pass like=")
         lengths = [part.shape[step.axis] for part in parts if part]
         # Parts of one length are taken to have one size in the config.
         kinds = sorted(set(lengths))
-        choices = islice(product(*map(self.sizes.lengths, kinds)), _MOST_CUTS)
+        choices = islice(product(*map(self.config_changes.lengths, kinds)), _MOST_CUTS)
         ways = [[choice[kinds.index(n)] for n in lengths] for choice in choices]
         is_alike = len(shape) == len(whole.shape)
         ways = [way for way in ways if is_alike and sum(way) == shape[step.axis]]
@@ -160,9 +164,9 @@ class Backward:
         edges = accumulate(ways[0], initial=0)
         return [(*[slice(None)] * (step.axis % len(shape)), slice(*at)) for at in pairwise(edges)]
 
-    def _rearranged(self, step: Rearrange, tensor: StoredTensor) -> StoredTensor:
+    def _undo_rearrange(self, step: Rearrange, tensor: StoredTensor) -> StoredTensor:
         pattern, hints = Pattern.parse(step.text), None
-        if before := self.before(step.inputs[0]):
+        if before := self.original_of(step.inputs[0]):
             pattern, hints, _, _ = step.solve(before.shape, self._original.config)
         sizes = {name: self._config.size(size) for name, size in step.sizes}
         try:
@@ -173,49 +177,49 @@ class Backward:
             raise MismatchError(problem) from None
         return Viewed(tensor, *pattern.layout(lengths), self._cache)
 
-    def _inverted(self, step: Function, tensor: StoredTensor, label: str) -> StoredTensor:
+    def _undo_function(self, step: Function, tensor: StoredTensor, label: str) -> StoredTensor:
         if step.backward is None:
             raise MismatchError("its forward function cannot be undone; give the Map backward=")
         # Arithmetic rounds, so only the original itself has its exact bits.
-        if self._is_whole and (given := self.before(step)) and given.shape == tensor.shape:
+        if self._has_values and (given := self.original_of(step)) and given.shape == tensor.shape:
             unchanged = same_bits(self.cast(given, tensor.dtype, label), tensor)
-            if unchanged and (original := self.before(step.inputs[0])):
+            if unchanged and (original := self.original_of(step.inputs[0])):
                 return original
-        return computed(step.backward, tensor, label, self._cache)
+        return apply_function(step.backward, tensor, label, self._cache)
 
     def cast(self, tensor: StoredTensor, dtype: DType, name: str) -> StoredTensor:
-        """A floating tensor in another floating dtype, and any other as it is."""
+        """Cast a floating tensor to another floating dtype. Any other is returned as it is."""
         if tensor.dtype == dtype or not tensor.dtype.kind == dtype.kind == "float":
             return tensor
         return CastTensor(tensor, dtype, name, self._allow)
 
-    def _whole(self, step: Step, pieces: list[_Piece]) -> StoredTensor:
-        """A step's tensor from all that was given for it, which must agree and leave no gap."""
+    def _combine(self, step: Step, pieces: list[_Piece]) -> StoredTensor:
+        """Put a step's result together from its pieces, which must agree and leave no gap."""
         first = pieces[0]
         if all(piece.tensor is first.tensor and piece.part is None for piece in pieces):
             return first.tensor
-        before = self.before(step)
+        before = self.original_of(step)
         if len({piece.tensor.dtype for piece in pieces}) > 1 and before:
             dtype = self._dtype or before.dtype
             pieces = [p._replace(tensor=self.cast(p.tensor, dtype, p.label)) for p in pieces]
         if len({piece.tensor.dtype for piece in pieces}) > 1:
             raise MismatchError("its parts differ in dtype")
-        shape = self._shape_of(pieces, before.shape if before else None)
+        shape = self._combined_shape(pieces, before.shape if before else None)
         placed = [(p.part.index(shape, self._config) if p.part else (), p.tensor) for p in pieces]
         for piece, (index, tensor) in zip(pieces, placed, strict=True):
             if (expected := shape_after(shape, index)) != tensor.shape:
                 raise MismatchError(f"{piece.label} has the shape {tensor.shape}, not {expected}")
         if (gap := first_gap(shape, [index for index, _ in placed])) is not None:
-            is_ignored = self._is_whole and all(map(self._is_ignored, step.templates()))
+            is_ignored = self._has_values and all(map(self._is_ignored, step.templates()))
             if not (is_ignored and before and before.shape == shape):
                 raise MismatchError(
                     f"the parts leave a gap at {gap} of {shape}; map the rest of the tensor too"
                 )
             rest = self.cast(before, pieces[0].tensor.dtype, str(step))
-            return self._pasted(placed, shape, rest)
-        return self._side_by_side(placed, shape) or self._pasted(placed, shape, None)
+            return self._combine_in_memory(placed, shape, rest)
+        return self._combine_lazily(placed, shape) or self._combine_in_memory(placed, shape, None)
 
-    def _shape_of(self, pieces: list[_Piece], hint: Shape | None) -> Shape:
+    def _combined_shape(self, pieces: list[_Piece], hint: Shape | None) -> Shape:
         for _, tensor, part in pieces:
             if isinstance(part, Split):
                 return part.whole_shape(tensor.shape, self._config)
@@ -224,10 +228,10 @@ class Backward:
         parts = [(p.part.items, p.tensor.shape) for p in pieces if isinstance(p.part, Select)]
         return whole_shape(parts, hint)
 
-    def _side_by_side(
+    def _combine_lazily(
         self, placed: Sequence[tuple[Index, StoredTensor]], shape: Shape
     ) -> StoredTensor | None:
-        """The parts joined lazily, if they only follow each other along one axis."""
+        """Concatenate the parts, if they only follow each other along one axis. Else None."""
         starts, axes = [], set()
         for index, tensor in placed:
             items = by_axis(index, len(shape))
@@ -241,14 +245,14 @@ class Backward:
             return tensors[0]
         if len(axes) != 1 or sum(t.shape[min(axes)] for t in tensors) != shape[min(axes)]:
             return None
-        return joined(tensors, min(axes), self._cache)
+        return concatenate(tensors, min(axes), self._cache)
 
-    def _pasted(
+    def _combine_in_memory(
         self, placed: Sequence[tuple[Index, StoredTensor]], shape: Shape, rest: StoredTensor | None
     ) -> StoredTensor:
-        """Any parts, put together in memory: once now to see that they agree, and once to write."""
+        """Copy any parts over `rest`: once now to see that they agree, and again to write."""
         first = placed[0][1]
-        require_elements(first)
+        check_unpacked(first)
 
         def make() -> Array:
             whole = in_memory(rest).storage if rest else empty(shape, first.dtype.storage)
@@ -264,6 +268,6 @@ class Backward:
 
 
 def _is_tied(tensor: StoredTensor, other: StoredTensor) -> bool:
-    """A transposed copy cannot share memory with its source, so there the values decide."""
+    """Whether two tensors are one. A transposed copy shares no memory, so its values decide."""
     is_view = isinstance(tensor, Arranged) or isinstance(other, Arranged)
     return tensor is other or (is_view and same_bits(tensor, other))

@@ -1,4 +1,4 @@
-"""The files beside an export's weights: those that go along, and those that are in the way."""
+"""The other files of an export's folder: which are copied, and which old ones are in the way."""
 
 import posixpath
 from contextlib import suppress
@@ -12,7 +12,7 @@ from hptio.folders.plan import Present
 from hptio.storage.folder import Folder
 
 
-def _parts(folder: Folder, paths: list[str]) -> list[str]:
+def _component_folders(folder: Folder, paths: list[str]) -> list[str]:
     """The subfolders that a sentence-transformers or a diffusers model names as its own."""
     names: list[object] = []
     if "modules.json" in paths and isinstance(found := json_in(folder, "modules.json"), list):
@@ -24,16 +24,19 @@ def _parts(folder: Folder, paths: list[str]) -> list[str]:
 
 
 def without_old_weights(tree: Inventory) -> Inventory:
-    """Only the model's own parts go along with weights. Any others are the old ones, or may be."""
+    """Drop the original's other weights, such as ONNX copies, from the files to be copied.
+
+    They hold the values from before the fine-tuning. Only the model's own components stay.
+    """
     if tree.folder is None or not (main := tree.main).path:
         return tree
-    parts = tuple(_parts(tree.folder, tree.others))
+    parts = tuple(_component_folders(tree.folder, tree.others))
     weights = [path for each in tree.components for path in each.files]
     weights += [path for path in tree.others if not is_document(path)]
     # A folder with weights goes as a whole, since its config and tokenizer are theirs.
     left_out = {path.partition("/")[0] for path in weights if not path.startswith(parts)}
 
-    def goes_along(path: str) -> bool:
+    def is_copied(path: str) -> bool:
         return f"{path}/".startswith(parts) or path.partition("/")[0] not in left_out
 
     components = [
@@ -42,14 +45,14 @@ def without_old_weights(tree: Inventory) -> Inventory:
         if each.role in (Role.MODEL, Role.EXTRA) and each.path.startswith(parts)
     ]
     if listed := tree.listing:
-        links = {path: link for path, link in listed.links.items() if goes_along(path)}
-        listed = replace(listed, folders=list(filter(goes_along, listed.folders)), links=links)
-    others = list(filter(goes_along, tree.others))
+        links = {path: link for path, link in listed.links.items() if is_copied(path)}
+        listed = replace(listed, folders=list(filter(is_copied, listed.folders)), links=links)
+    others = list(filter(is_copied, tree.others))
     return replace(tree, components=[main, *components], others=others, listing=listed)
 
 
-def _is_sought(name: str) -> bool:
-    """Whether it is named as the weights are that some library loads from a folder."""
+def _is_loadable_weights(name: str) -> bool:
+    """Whether some library would load a file of this name as the folder's weights."""
     if file := parse(name):
         return file.model.is_usual
     is_model = is_export(name) and "model" in name
@@ -60,7 +63,7 @@ def refuse_leftovers(dest: Folder, origin: Folder | None, model: ModelName, forc
     """Refuse a folder where files of an earlier model would stay, to be loaded with the new one."""
     present = Present(dest)
     replaced = {file.name for file in present.models.get(model, ()) if file.is_saved}
-    weights = set(filter(_is_sought, present.names - replaced))
+    weights = set(filter(_is_loadable_weights, present.names - replaced))
     # Without force, the write itself says that the model exists.
     if not (force if replaced else weights):
         return

@@ -1,13 +1,44 @@
-"""NumPy arrays to and from the frameworks that only the drop-in serves."""
+"""What the drop-in needs to stand in for the library: its error, its helpers, its frameworks.
+
+TensorFlow, MLX and Paddle are served only here, through NumPy arrays.
+"""
 
 from collections.abc import Callable
 from importlib import import_module
+from types import ModuleType, TracebackType
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 
+from hptio.errors import HptioError
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array
+
+
+class as_safetensor_error:
+    """A context in which hptio's errors, and `others`, are raised as `SafetensorError`."""
+
+    def __init__(self, *others: type[Exception]) -> None:
+        self._caught: tuple[type[Exception], ...] = (HptioError, *others)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        if error is not None and isinstance(error, self._caught):
+            raise SafetensorError(str(error)) from error
+
+
+def private_names_of(library: ModuleType) -> Callable[[str], Any]:
+    """Make a module's `__getattr__` for the library's private helpers, which programs import."""
+
+    def private_name(name: str) -> Any:
+        if name.startswith("__") or not name.startswith("_"):
+            raise AttributeError(f"module 'hptio.{library.__name__}' has no attribute {name!r}")
+        return getattr(library, name)
+
+    return private_name
 
 
 def to_tensorflow(array: Array) -> Any:
@@ -29,7 +60,7 @@ def from_mlx(tensor: Any) -> Array:
 
 
 def to_paddle(array: Array, device: Any = None) -> Any:
-    """Paddle takes uint16 for bfloat16, and knows no 8-bit float of NumPy's."""
+    """Convert an array for Paddle, which takes uint16 for bfloat16 and lacks NumPy's float8."""
     paddle, dtype = import_module("paddle"), DType(array.dtype)
     if dtype is DType.uint16:
         raise TypeError("Paddle has no uint16, and would take these values for bfloat16")
@@ -44,8 +75,8 @@ def from_paddle(tensor: Any) -> Array:
     return array.view(DType(str(tensor.dtype).removeprefix("paddle.")).numpy)
 
 
-#: By the library's words for them.
-OTHERS: dict[str, Callable[[Array], Any]] = {
+#: The converters from NumPy, by the library's names for the frameworks.
+FROM_NUMPY: dict[str, Callable[[Array], Any]] = {
     "tf": to_tensorflow,
     "tensorflow": to_tensorflow,
     "mlx": to_mlx,
