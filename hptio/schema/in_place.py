@@ -174,7 +174,7 @@ def _shard_slot(tensor: Any) -> TensorSlot:
 def _memory_of(tensor: Any) -> Any:
     """An object that is the same for all views of one torch storage."""
     try:
-        return tensor.untyped_storage()
+        return (tensor.to_local() if _is_dtensor(tensor) else tensor).untyped_storage()
     except (RuntimeError, ValueError):  # Wrappers and lazy tensors have no storage.
         return id(tensor)
 
@@ -274,14 +274,10 @@ class Targets:
                 continue
             if name in owners:
                 self.values.append(ValueSlot((*path, name), None, owners[name].set_extra_state))
-            elif (
-                id(value) in objects
-                or _is_dtensor(value)
-                or (
-                    framework_of(type(value)) == "torch"
-                    and not value.is_meta
-                    and _memory_of(value) in memory
-                )
+            elif id(value) in objects or (
+                framework_of(type(value)) == "torch"
+                and not value.is_meta
+                and _memory_of(value) in memory
             ):
                 self._add_tensor(value, (*path, name))
             else:

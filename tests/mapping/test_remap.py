@@ -264,6 +264,25 @@ def test_each_rank_fills_its_shards(tmp_path):
     run(fill_shards, 2, tmp_path / "model.safetensors")
 
 
+def fill_hooked_shards(rank):
+    def hooked(change):
+        module = fully_shard(torch.nn.Linear(6, 4, bias=False), mesh=mesh_of())
+        module.register_state_dict_post_hook(
+            lambda _, state, *rest: state.update(weight=change(state["weight"]))
+        )
+        return module
+
+    data = saved({"weight": np.ones((4, 6), np.float32)})
+    hptio.load_into(module := hooked(torch.Tensor.detach), data)
+    assert module.weight.full_tensor().eq(1).all()
+    with pytest.raises(SchemaError, match="'weight': it is not a parameter or buffer"):
+        hptio.load_into(hooked(torch.Tensor.clone), data)
+
+
+def test_a_sharded_copy_from_a_state_dict_hook_is_refused():
+    run(fill_hooked_shards, 2)
+
+
 def test_convert_applies_the_rules_to_the_folders_own_model(tmp_path):
     folder_with(tmp_path / "in", {f"module.{name}": array for name, array in PARTS.items()})
     folder_with(tmp_path / "in/head", named("other"))
