@@ -178,10 +178,13 @@ def test_rules_go_through_json(tmp_path, encoding):
         ('{"rules": {"a": "b",}}', "line 1"),
         ('{"a": "b"}', 'with "rules"'),
         ('{"rules": {"a": "b", "a": "c"}}', "'a' is given twice"),
-        ('{"rules": {}, "ignored": []}', "'ignored' is none of"),
+        ('{"rules": {}, "ignored": []}', "'ignored' is not one of"),
         ('{"rules": {}, "version": 2}', "upgrade hptio"),
         ('{"rules": {}, "keep_others": "false"}', "True or False"),
-        ('{"rules": {"a": {"name": "b", "forward": "os.system"}}}', "for 'a', 'forward' is none"),
+        (
+            '{"rules": {"a": {"name": "b", "forward": "os.system"}}}',
+            "for 'a', 'forward' is not one of",
+        ),
         ('{"rules": {"a": {"name": "b", "select": "print(1)"}}}', "for 'a'"),
         ('{"rules": {"a": {"name": "b", "rearrange": null}}}', "'rearrange' is null"),
         ('{"rules": {"a": ["b"]}}', "expected a name or an object"),
@@ -259,6 +262,25 @@ def fill_shards(rank, file):
 def test_each_rank_fills_its_shards(tmp_path):
     hptio.save(PARTS | {"row": np.ones((1, 5), np.float32)}, tmp_path / "model.safetensors")
     run(fill_shards, 2, tmp_path / "model.safetensors")
+
+
+def fill_hooked_shards(rank):
+    def hooked(change):
+        module = fully_shard(torch.nn.Linear(6, 4, bias=False), mesh=mesh_of())
+        module.register_state_dict_post_hook(
+            lambda _, state, *rest: state.update(weight=change(state["weight"]))
+        )
+        return module
+
+    data = saved({"weight": np.ones((4, 6), np.float32)})
+    hptio.load_into(module := hooked(torch.Tensor.detach), data)
+    assert module.weight.full_tensor().eq(1).all()
+    with pytest.raises(SchemaError, match="'weight': it is not a parameter or buffer"):
+        hptio.load_into(hooked(torch.Tensor.clone), data)
+
+
+def test_a_sharded_copy_from_a_state_dict_hook_is_refused():
+    run(fill_hooked_shards, 2)
 
 
 def test_convert_applies_the_rules_to_the_folders_own_model(tmp_path):
