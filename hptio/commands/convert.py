@@ -1,3 +1,5 @@
+"""`convert`: a checkpoint or a tree of them, edited and written in another format."""
+
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -8,62 +10,74 @@ from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node, Tagged, dotted, leaves, like
 from hptio.commands.editing import (
     Renames,
-    filtered,
+    filter_names,
     has_match,
     has_subtree,
-    renamed,
-    subtree_of,
-    unwrapped,
+    remove_wrappers,
+    rename_all,
+    take_subtree,
 )
+from hptio.commands.reading import ComponentOpener
 from hptio.commands.verify import find_damage
 from hptio.errors import CorruptError, FormatError, SchemaError, listing, refuse_unless, warn
 from hptio.folders.inventory import Component, take_inventory
 from hptio.folders.options import LoadOptions
 from hptio.formats.registry import HPT, choose
 from hptio.mapping.remap import Rules, applied, as_remap, plan_for
-from hptio.output.inputs import Load, OpenInput
-from hptio.output.omitted import with_placeholders
-from hptio.output.output import Output, OutputKeywords, OutputOptions, Written, like_source
-from hptio.output.patterns import Globs, listed, matches
+from hptio.output.losses import with_placeholders
+from hptio.output.output import (
+    OpenInput,
+    OptionsFor,
+    Output,
+    OutputKeywords,
+    OutputOptions,
+    Written,
+    destination_like_source,
+)
+from hptio.output.patterns import Globs, as_list, matching_names
 from hptio.quantised.casting import for_convert
-from hptio.schema.bases import as_base
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
 
 
-def _require_a_fit(models: list[Component], load: Load, fits: Callable[[Node], bool]) -> None:
-    """Before any is written, since a choice that fits none of them is most likely mistyped."""
-    for each in models:
-        with suppress(FormatError, CorruptError), each.open(load(each)) as source:
-            if fits(source.root):
+def _require_any_selected(
+    models: list[Component], options_for: OptionsFor, selects_something: Callable[[Node], bool]
+) -> None:
+    """Raise if `subtree` and `include` select nothing in any model, as after a typing error."""
+    for model in models:
+        with suppress(FormatError, CorruptError), model.open(options_for(model)) as source:
+            if selects_something(source.root):
                 return
-    paths = [repr(each.path) for each in models]
+    paths = [repr(model.path) for model in models]
     raise SchemaError(listing("subtree and include choose nothing in any of these", paths))
 
 
-def _without(node: Node, damaged: set[StoredTensor], by_position: bool = False) -> Node:
-    """A damaged tensor leaves its dict. Anywhere else it becomes None, so that no index shifts."""
+def _without(node: Node, damaged: set[StoredTensor], keeps_keys: bool = False) -> Node:
+    """Remove tensors from their dicts. Anywhere else they become None, so that no index shifts."""
     if isinstance(node, Tagged) and node.has_children:
         return replace(node, value=_without(node.value, damaged, node.kind == "namedtuple"))
     if isinstance(node, dict):
-        items = ((key, old, _without(old, damaged)) for key, old in node.items())
-        return like(
-            node, ((k, n) for k, old, n in items if by_position or n is not None or old is None)
-        )
+        items = []
+        for key, old in node.items():
+            new = _without(old, damaged)
+            if keeps_keys or new is not None or old is None:
+                items.append((key, new))
+        return like(node, items)
     if isinstance(node, list | tuple):
         return type(node)(_without(item, damaged) for item in node)
     return None if isinstance(node, StoredTensor) and node in damaged else node
 
 
-def _intact_part(whole: Checkpoint, options: OutputOptions) -> Node:
+def _intact_part(checkpoint: Checkpoint, options: OutputOptions) -> Node:
+    """Read everything, and give the tree without its damaged tensors."""
     with options.workers("Verifying") as workers:
-        damage = find_damage(whole, workers)
+        damage = find_damage(checkpoint, workers)
     if damage is None:
-        return whole.root
-    if len(damage.tensors) == len(whole):
+        return checkpoint.root
+    if len(damage.tensors) == len(checkpoint):
         raise damage
     warn(f"damaged tensors are left out. {damage}")
-    return _without(whole.root, {whole[name] for name in damage.tensors})
+    return _without(checkpoint.root, {checkpoint[name] for name in damage.tensors})
 
 
 def convert(
@@ -131,73 +145,69 @@ def convert(
         {'w': array([1., 1.], dtype=float16)}
     """
     storage_options = options.get("storage_options")
-    dest = like_source(dest, src, storage_options)
-    base_is_the_sources = source_base is None and choose(dest, options.get("format")) is not HPT
-    if base_is_the_sources:
+    dest = destination_like_source(dest, src, storage_options)
+    base_is_for_source = source_base is None and choose(dest, options.get("format")) is not HPT
+    if base_is_for_source:
         base, source_base = None, base
-    removed = listed(remove_metadata)
+    removed = as_list(remove_metadata)
     output = Output(dest, OutputOptions(base=base, remove_metadata=removed, **options))
     allow = output.options.allow
-    keep, include, exclude = listed(keep), listed(include), listed(exclude)
+    keep, include, exclude = as_list(keep), as_list(include), as_list(exclude)
     rename = list(rename.items() if isinstance(rename, Mapping) else rename)
     rules = None if remap is None else as_remap(remap)
     if keep and dtype is None:
         warn("keep only leaves tensors out of a cast, and no dtype is given")
+    load_options = LoadOptions(
+        base=source_base,
+        dequantize=dequantize or dtype is not None,
+        salvage=skip_damaged,
+        rescue=skip_damaged,
+        storage_options=storage_options,
+    )
 
-    def load(component: Component) -> LoadOptions:
-        return LoadOptions(
-            base=bases.src_for(component) if bases else None,
-            dequantize=dequantize or dtype is not None,
-            salvage=skip_damaged,
-            rescue=skip_damaged,
-            storage_options=storage_options,
-        )
-
-    def fits(root: Node) -> bool:
+    def selects_something(root: Node) -> bool:
         if subtree is not None and not has_subtree(root, subtree):
             return False
-        root = root if subtree is None else subtree_of(root, subtree)
-        return not include or has_match(unwrapped(root) if unwrap else root, include)
+        root = root if subtree is None else take_subtree(root, subtree)
+        return not include or has_match(remove_wrappers(root) if unwrap else root, include)
 
     def edit(component: Component, source: Checkpoint, _: OpenInput) -> Node:
-        is_alone = len(models) == 1
-        if (
-            is_alone
-            and base_is_the_sources
-            and source_base is not None
-            and not source.lineage.links
-        ):
+        is_only_model = len(models) == 1
+        expects_delta = is_only_model and base_is_for_source and source_base is not None
+        if expects_delta and not source.lineage.links:
             raise FormatError(f"{source.name} is no delta, and only hpt can be stored over a base")
-        plain, kept = for_convert(source, dequantize, dtype is not None, keep)
-        root = source.root if plain is None else plain.root
+        dequantised, kept = for_convert(source, dequantize, dtype is not None, keep)
+        root = source.root if dequantised is None else dequantised.root
         if dequantize or dtype is not None:
-            output.follow(component, source, plain, dtype)
+            output.update_config(component, source, dequantised, dtype)
         if skip_damaged:
             # After dequantising, so that a weight goes with its damaged scale.
             whole = Checkpoint(root, format=source.format, name=source.name)
             root = _intact_part(whole, output.options)
         root = with_placeholders(root, source, allow)
-        if not (is_chosen := is_alone or fits(root)):
+        is_selected = is_only_model or selects_something(root)
+        if not is_selected:
             problem = f"subtree and include choose nothing in {component.path!r}, which stays whole"
             refuse_unless("unmatched", allow, problem, "Convert each model on its own")
-        root = subtree_of(root, subtree) if is_chosen and subtree is not None else root
-        root = unwrapped(root) if unwrap else root
-        root = renamed(filtered(root, include if is_chosen else (), exclude), rename)
-        if rules and (is_alone or component.is_main):
+        elif subtree is not None:
+            root = take_subtree(root, subtree)
+        if unwrap:
+            root = remove_wrappers(root)
+        root = filter_names(root, include if is_selected else (), exclude)
+        root = rename_all(root, rename)
+        if rules and (is_only_model or component.is_main):
             root = applied(plan_for(rules, root, source), source)
         for glob in keep:
-            matches("keep", glob, [dotted(path) for path, _ in leaves(root)])
+            matching_names("keep", glob, [dotted(path) for path, _ in leaves(root)])
         return cast_floats(root, dtype, allow, keep, kept)
 
     with output.locked():
         tree = take_inventory(src, storage_options, output.folder)
-        bases = (
-            None if source_base is None else take_inventory(as_base(source_base), storage_options)
-        )
+        options_for = ComponentOpener(load_options).options_for
         models = output.models_of(tree)
         if rules and len(models) > 1 and not any(each.is_main for each in models):
             paths = [repr(each.path) for each in models]
             raise SchemaError(listing("remap applies to one model, so name one of these", paths))
         if len(models) > 1 and (include or subtree is not None):
-            _require_a_fit(models, load, fits)
-        return output.write(tree, load, edit, "Converting")
+            _require_any_selected(models, options_for, selects_something)
+        return output.write(tree, options_for, edit, "Converting")

@@ -1,4 +1,4 @@
-"""Changes to the names in a tree. None reads a tensor, and none lets one name replace another."""
+"""`convert`'s edits of the names in a tree. None reads a tensor, or lets a name replace another."""
 
 import re
 from collections import Counter, OrderedDict
@@ -9,44 +9,45 @@ from typing import Any, TypeAlias
 
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, like, plain_key
 from hptio.errors import SchemaError, listing
-from hptio.output.patterns import Globs, listed, matches, require_match
+from hptio.output.patterns import Globs, as_list, matching_names, require_match
 
 Renames: TypeAlias = Mapping[str, str] | Iterable[tuple[str, str]]
-_Items: TypeAlias = list[tuple[Any, Node]]
+_Children: TypeAlias = list[tuple[Any, Node]]
 
 _WRAPPERS = ("module", "_orig_mod")
 _REMOVED = object()
 
 
-def _inside(node: Node) -> Node:
+def _untagged(node: Node) -> Node:
     while isinstance(node, Tagged) and node.has_children:
         node = node.value
     return node
 
 
-def _items(node: Node) -> _Items:
-    node = _inside(node)
+def _children(node: Node) -> _Children:
+    """The keys and values of a container. A leaf has none."""
+    node = _untagged(node)
     if isinstance(node, dict):
         return list(node.items())
     return list(enumerate(node)) if isinstance(node, list | tuple) else []
 
 
-def _entries(node: Node, path: Path = ()) -> Iterator[tuple[str, Node]]:
+def _named_leaves(node: Node, path: Path = ()) -> Iterator[tuple[str, Node]]:
     """Tensors, plain values and empty containers, by dotted name."""
-    if not (items := _items(node)):
+    if not (items := _children(node)):
         yield dotted(path), node
     for key, child in items:
-        yield from _entries(child, (*path, plain_key(key)))
+        yield from _named_leaves(child, (*path, plain_key(key)))
 
 
-def _rebuilt(node: Node, items: _Items) -> Node:
+def _with_children(node: Node, items: _Children) -> Node:
     """A container like `node`. A list that lost items becomes a dict, so that no index shifts."""
-    if [key for key, _ in items] != [key for key, _ in _items(node)]:
-        inner = _inside(node)
+    if [key for key, _ in items] != [key for key, _ in _children(node)]:
+        inner = _untagged(node)
         _refuse_repeats(repr(key) for key, _ in items)
         return like(inner if isinstance(inner, dict) else {}, items)
     if isinstance(node, Tagged):
-        return replace(node, value=_rebuilt(node.value, items))
+        return replace(node, value=_with_children(node.value, items))
     return like(node, items) if isinstance(node, dict) else type(node)(item for _, item in items)
 
 
@@ -59,28 +60,34 @@ def _refuse_repeats(names: Iterable[str]) -> None:
         raise SchemaError(listing("each of these names would stand for several values", repeats))
 
 
-def _with_prefixes(result: Node, model: Node, change: Callable[[str], str | None]) -> Node:
-    """A torch state dict's `_metadata` goes by the names of modules, which change with the rest."""
-    if isinstance(old := getattr(model, "_metadata", None), dict) and hasattr(result, "_metadata"):
+def _with_module_metadata(
+    result: Node, old_node: Node, change: Callable[[str], str | None]
+) -> Node:
+    """Apply a change of names to a torch state dict's `_metadata`, whose keys name modules."""
+    old = getattr(old_node, "_metadata", None)
+    if isinstance(old, dict) and hasattr(result, "_metadata"):
         changed = ((change(str(key)), value) for key, value in old.items())
         result._metadata = OrderedDict((key, value) for key, value in changed if key is not None)
     return result
 
 
 def _subtrees(node: Node, name: str) -> Iterator[Node]:
-    prefix, items = f"{name}.", _items(node)
+    """Each subtree that has this dotted name: nested, or as keys that start with it."""
+    prefix, items = f"{name}.", _children(node)
     for key, child in items:
-        if (text := str(plain_key(key))) == name:
+        text = str(plain_key(key))
+        if text == name:
             yield child
         elif name.startswith(f"{text}."):
             yield from _subtrees(child, name.removeprefix(f"{text}."))
-    if spelled := [
+    prefixed = [
         (key.removeprefix(prefix), child)
         for key, child in items
         if isinstance(key, str) and key.startswith(prefix)
-    ]:
-        yield _with_prefixes(
-            _rebuilt(node, spelled),
+    ]
+    if prefixed:
+        yield _with_module_metadata(
+            _with_children(node, prefixed),
             node,
             lambda key: key[len(prefix) :] if f"{key}.".startswith(prefix) else None,
         )
@@ -90,83 +97,90 @@ def has_subtree(root: Node, name: str) -> bool:
     return any(True for _ in _subtrees(root, name.removesuffix(".")))
 
 
-def subtree_of(root: Node, name: str) -> Node:
+def take_subtree(root: Node, name: str) -> Node:
     """What lies under a dotted name, whether the tree nests there or its keys spell it out."""
     found = list(_subtrees(root, name.removesuffix(".")))
     if len(found) > 1:
         raise SchemaError(f"the subtree {name!r} is ambiguous: {len(found)} places have that name")
     if not found:
-        tops = dict.fromkeys(repr(each.partition(".")[0]) for each, _ in _entries(root))
+        tops = dict.fromkeys(repr(each.partition(".")[0]) for each, _ in _named_leaves(root))
         raise SchemaError(f"there is no subtree {name!r}; the top has {', '.join(list(tops)[:20])}")
     return found[0]
 
 
-def _bare(name: str) -> str:
+def _without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def _unwrap(node: Node) -> Node:
-    items: _Items = []
-    for key, wrapped in _items(node):
+    items: _Children = []
+    for key, wrapped in _children(node):
         child = _unwrap(wrapped)
         if not isinstance(key, str):
             items.append((key, child))
-        elif not _items(child):
+        elif not _children(child):
             # A last segment names the value itself, and wraps nothing.
             prefix, _, last = key.rpartition(".")
-            is_wrapped = _bare(prefix) != prefix
-            items.append(
-                (f"{_bare(prefix)}.{last}".removeprefix(".") if is_wrapped else key, child)
-            )
-        elif _bare(key) or not key:
-            items.append((_bare(key), child))
-        elif len(_items(node)) == 1:
+            if _without_wrappers(prefix) != prefix:
+                key = f"{_without_wrappers(prefix)}.{last}".removeprefix(".")
+            items.append((key, child))
+        elif _without_wrappers(key) or not key:
+            items.append((_without_wrappers(key), child))
+        elif len(_children(node)) == 1:
             return child
         else:
-            items += _items(child)
-    return _with_prefixes(_rebuilt(node, items), node, _bare) if items else node
+            items += _children(child)
+    return (
+        _with_module_metadata(_with_children(node, items), node, _without_wrappers)
+        if items
+        else node
+    )
 
 
-def unwrapped(root: Node) -> Node:
-    """Without the segments that DataParallel and torch.compile add."""
+def remove_wrappers(root: Node) -> Node:
+    """Remove the segments of names that DataParallel and torch.compile add."""
     result = _unwrap(root)
-    before, after = ([name for name, _ in _entries(tree)] for tree in (root, result))
-    if len(set(after)) < len(set(before)):
-        _refuse_repeats(map(repr, after))
+    names = [name for name, _ in _named_leaves(result)]
+    if len(set(names)) < len(dict(_named_leaves(root))):
+        _refuse_repeats(map(repr, names))
     return result
 
 
 def _prune(node: Node, kept: set[str], path: Path = ()) -> Node:
-    if not (items := _items(node)):
+    """The tree with only the `kept` leaves, or `_REMOVED` if it has none of them."""
+    if not (items := _children(node)):
         return node if dotted(path) in kept else _REMOVED
     pruned = ((key, _prune(child, kept, (*path, plain_key(key)))) for key, child in items)
     left = [(key, child) for key, child in pruned if child is not _REMOVED]
-    return _rebuilt(node, left) if left else _REMOVED
+    return _with_children(node, left) if left else _REMOVED
 
 
 def has_match(root: Node, globs: Globs) -> bool:
-    return any(fnmatchcase(name, glob) for glob in listed(globs) for name, _ in _entries(root))
+    return any(
+        fnmatchcase(name, glob) for glob in as_list(globs) for name, _ in _named_leaves(root)
+    )
 
 
-def filtered(root: Node, include: Globs, exclude: Globs) -> Node:
-    include, exclude = listed(include), listed(exclude)
+def filter_names(root: Node, include: Globs, exclude: Globs) -> Node:
+    """Keep the leaves that `include` matches, or all if it is empty, but none of `exclude`."""
+    include, exclude = as_list(include), as_list(exclude)
     if not (include or exclude):
         return root
-    names = {name for name, _ in _entries(root)}
-    wanted = {name for glob in include for name in matches("include", glob, names)}
-    unwanted = {name for glob in exclude for name in matches("exclude", glob, names)}
+    names = {name for name, _ in _named_leaves(root)}
+    wanted = {name for glob in include for name in matching_names("include", glob, names)}
+    unwanted = {name for glob in exclude for name in matching_names("exclude", glob, names)}
     result = _prune(root, (wanted if include else names) - unwanted)
     if result is _REMOVED:
         raise SchemaError("include and exclude leave nothing to write")
     return result
 
 
-def renamed(root: Node, renames: Renames) -> Node:
-    """Each expression rewrites the dotted names in turn. A tree in which one changes turns flat."""
+def rename_all(root: Node, renames: Renames) -> Node:
+    """Apply regular expressions to the dotted names, in order. Any change makes the tree flat."""
     rules = list(renames.items() if isinstance(renames, Mapping) else renames)
     if not rules:
         return root
-    entries = list(_entries(root))
+    entries = list(_named_leaves(root))
     names = old = [name for name, _ in entries]
     for pattern, replacement in rules:
         try:
@@ -181,5 +195,5 @@ def renamed(root: Node, renames: Renames) -> Node:
     if repeats := set(_repeats(names)):
         clashes = [f"{a!r} -> {b!r}" for a, b in zip(old, names, strict=True) if b in repeats]
         raise SchemaError(listing("renaming would give several values one name", clashes))
-    model = root if hasattr(root, "_metadata") else {}
-    return like(model, zip(names, (value for _, value in entries), strict=True))
+    template = root if hasattr(root, "_metadata") else {}
+    return like(template, zip(names, (value for _, value in entries), strict=True))

@@ -1,4 +1,4 @@
-"""The way back: a model's tensors under the names, and in the layout, of the pretrained one."""
+"""`export`: a ported model's tensors, under the names and in the layout of the pretrained one."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -22,8 +22,8 @@ from hptio.mapping.config import Setting
 from hptio.mapping.exporting import Export
 from hptio.mapping.instances import Instance
 from hptio.mapping.remap import Remap, Rules, as_remap
-from hptio.output.inputs import OpenInput
-from hptio.output.output import Output, OutputKeywords, OutputOptions, Written
+from hptio.output.output import OpenInput, Output, OutputKeywords, OutputOptions, Written
+from hptio.output.patterns import as_list
 from hptio.storage import platform
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
@@ -31,7 +31,7 @@ from hptio.storage.urls import as_path
 
 
 def _as_destination(dest: Dest) -> tuple[Dest, bool]:
-    """A path is a folder unless it is named like a file. Also says whether it is so named."""
+    """Mark a path as a folder, unless it is named like a file. Also returns whether it is."""
     if not isinstance(dest, str | os.PathLike):
         return dest, False
     if (path := as_path(dest)).lower().endswith(SUFFIXES):
@@ -41,8 +41,9 @@ def _as_destination(dest: Dest) -> tuple[Dest, bool]:
 
 def _shards_of(source: Checkpoint, root: Node) -> dict[str, int] | None:
     """The number of each tensor's shard. One that the original lacks goes into the last."""
-    head = parse(name := os.path.basename(source.name))
-    if source.folder is None or head is None or head.kind != "index":
+    name = os.path.basename(source.name)
+    file = parse(name)
+    if source.folder is None or file is None or file.kind != "index":
         return None
     index = ShardIndex.at(source.folder, name)
     numbers = {shard: number for number, shard in enumerate(index.shards)}
@@ -98,13 +99,13 @@ def export(
     if path and not has_maps:
         raise ValueError("path is only for a FromSafeTensors instance, without remap")
     rules = Remap({}, keep_others=True) if remap is None else as_remap(remap)
-    ignored = (*rules.ignore, *([ignore] if isinstance(ignore, str) else ignore))
+    ignored = (*rules.ignore, *as_list(ignore))
     dtype = None if dtype is None else floating(dtype)
     settings = {key: Setting(value) for key, value in (config or {}).items()}
-    reading = LoadOptions(storage_options=options.get("storage_options"))
+    load_options = LoadOptions(storage_options=options.get("storage_options"))
     dest, is_file = _as_destination(dest)
     if not is_file and options.get("format") is None:
-        with open_checkpoint(like, reading) as original:
+        with open_checkpoint(like, load_options) as original:
             options["format"] = (TORCH if original.format == TORCH.name else SAFETENSORS).name
     output = Output(dest, OutputOptions(**options))
 
@@ -115,9 +116,9 @@ def export(
         if has_maps:
             job.take_instance(Instance(obj, path.removesuffix(".")), settings)
         elif isinstance(obj, str | os.PathLike | bytes | IOBase | Checkpoint):
-            held = obj if isinstance(obj, Checkpoint) else open_input(Component(cast(Src, obj)))
-            held.refuse_omitted(output.options.allow)
-            job.take_named(held, rules, settings)
+            ported = obj if isinstance(obj, Checkpoint) else open_input(Component(cast(Src, obj)))
+            ported.refuse_omitted(output.options.allow)
+            job.take_named(ported, rules, settings)
         else:
             job.take_named(obj, rules, settings)
         root = job.finish()
@@ -128,13 +129,15 @@ def export(
                 "export to a folder, like a model that has one"
             )
         if dtype is not None:
-            output.follow(component, source, None, dtype)
+            output.update_config(component, source, None, dtype)
         if output.folder is not None and output.options.max_shard_size is None:
             output.shards = _shards_of(source, root)
         return root
 
     with output.locked():
-        tree = without_old_weights(take_inventory(like, reading.storage_options, output.folder))
+        tree = without_old_weights(
+            take_inventory(like, load_options.storage_options, output.folder)
+        )
         if output.folder is None:  # A file stands for the object, and for nothing else of `like`.
             tree = replace(tree, components=[tree.main], others=[])
-        return output.write(tree, lambda _: reading, transform, "Exporting")
+        return output.write(tree, lambda _: load_options, transform, "Exporting")

@@ -1,4 +1,4 @@
-"""What a checkpoint's header says, as plain data."""
+"""`info`: what a checkpoint's header says, as plain data."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import dotted, leaves
-from hptio.commands.reading import Opener, require_any
+from hptio.commands.reading import ComponentOpener, require_any_weights
 from hptio.errors import CorruptError, FormatError, listing, warn
 from hptio.folders.inventory import Component, Inventory, take_inventory
 from hptio.folders.names import STEP_HEAD, newest_step
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def _summary(checkpoint: Checkpoint, workers: Workers | None) -> dict[str, Any]:
-    """With workers, the tensors are read and measured too."""
+    """Describe one checkpoint. With `workers`, its tensors are read and measured too."""
     first_names: dict[StoredTensor, str] = {}
     rows = []
     for path, leaf in leaves(checkpoint.root):
@@ -34,19 +34,19 @@ def _summary(checkpoint: Checkpoint, workers: Workers | None) -> dict[str, Any]:
             rows.append((leaf, row))
             first_names.setdefault(leaf, name)
     if workers:
-        from hptio.commands.statistics import statistics
+        from hptio.commands.statistics import statistics  # It needs NumPy.
 
         measured = statistics(first_names, workers)
         for tensor, row in rows:
             row["stats"] = vars(measured[tensor]) if tensor in measured else None
     own = [row for _, row in rows if row["tied_to"] is None]
-    dtypes: dict[str, int] = {}
+    dtypes: Counter[str] = Counter()
     for row in own:
-        dtypes[row["dtype"]] = dtypes.get(row["dtype"], 0) + math.prod(row["shape"])
+        dtypes[row["dtype"]] += math.prod(row["shape"])
     return {
         "format": checkpoint.format,
         "parameters": sum(dtypes.values()),
-        "dtypes": dtypes,
+        "dtypes": dict(dtypes),
         "nbytes": sum(row["nbytes"] for row in own),
         "stored_bytes": checkpoint.stored_bytes,
         "base": next((link.location or link.name for link in checkpoint.lineage.links), None),
@@ -57,7 +57,7 @@ def _summary(checkpoint: Checkpoint, workers: Workers | None) -> dict[str, Any]:
 
 
 def _total(summaries: dict[Component, dict[str, Any]]) -> dict[str, Any]:
-    """The format, the base and the metadata are those of the first."""
+    """Add up several summaries. The format, the base and the metadata are the first one's."""
     dtypes: Counter[str] = Counter()
     for summary in summaries.values():
         dtypes.update(summary["dtypes"])
@@ -74,7 +74,7 @@ def _total(summaries: dict[Component, dict[str, Any]]) -> dict[str, Any]:
     )
 
 
-def _family(tree: Inventory) -> "list[Member]":
+def _store_family(tree: Inventory) -> "list[Member]":
     """The objects of the source's stored files, with all that are joined to them by bases."""
     if folder := tree.folder:
         found = [folder.stored(path) for each in tree.components for path in each.files]
@@ -98,12 +98,14 @@ def summarise(
     progress: bool = False,
     storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
-    """Totals count tied tensors once, and a tree's models in one format each.
+    """Describe the tensors of a checkpoint or a tree. Only `stats` reads more than the headers.
 
-    Those of a folder of steps are the newest step's. Only `stats` reads more than the headers.
+    Totals count tied tensors once, each model in one format, and of a run's steps the newest.
     """
     tree = take_inventory(src, storage_options)
-    opener = Opener(LoadOptions(base=base, dequantize=True, storage_options=storage_options))
+    opener = ComponentOpener(
+        LoadOptions(base=base, dequantize=True, storage_options=storage_options)
+    )
     found: dict[Component, dict[str, Any]] = {}
     unreadable = []
     with Workers(threads, "Measuring" if progress and stats else None) as workers:
@@ -118,12 +120,12 @@ def summarise(
                 unreadable.append(str(error))
     if unreadable:
         warn(listing("these cannot be read", unreadable))
-    require_any(found, tree)
+    require_any_weights(found, tree)
     is_run = not tree.main.path or STEP_HEAD.fullmatch(tree.main.path)
     newest = is_run and newest_step(each.path for each in tree.models)
     models = [each for each in tree.models if each.path == newest] or tree.models
     total = _total({each: found[each] for each in models if each in found} or found)
-    if family := _family(tree):
+    if family := _store_family(tree):
         total["family"] = family
     if len(tree.components) > 1:
         total["components"] = {each.path: summary for each, summary in found.items()}

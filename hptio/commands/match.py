@@ -1,4 +1,4 @@
-"""`match`: the rules between two checkpoints of the same weights, and the account of them."""
+"""`match`: the rules between two checkpoints of the same weights, and a report on them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -8,63 +8,63 @@ from hptio.errors import Allow, listing, losses_in, refuse_unless, warn
 from hptio.folders.options import LoadOptions
 from hptio.mapping.content.matching import Match, find_match
 from hptio.mapping.remap import Remap
-from hptio.relatives.derivations import kind_of
-from hptio.relatives.search import CONSTANT
+from hptio.relatives.derivations import layer_pattern
+from hptio.relatives.exact import CONSTANT
 from hptio.runtime.workers import Workers
 from hptio.schema.sources import open_source
 from hptio.storage.folder import Src, StorageOptions
 
-_MOST_LISTED, _MOST_RIVALS = 30, 3
+_MAX_LISTED, _MAX_SOURCES = 30, 3
 
 
 def _section(heading: str, names: Iterable[str], remarks: Mapping[str, str]) -> list[str]:
-    """A list with one line for the same tensor of every layer, or nothing if it is empty."""
-    alike = defaultdict(list)
+    """A paragraph with one line for the same tensor of every layer, or nothing if it is empty."""
+    by_pattern = defaultdict(list)
     for name in names:
-        alike[kind_of(name)].append(name)
+        by_pattern[layer_pattern(name)].append(name)
     lines = [
         repr(first)
         + (f" and {len(rest):,} more like it" if rest else "")
         + (f": {remarks[first]}" if first in remarks else "")
-        for first, *rest in alike.values()
+        for first, *rest in by_pattern.values()
     ]
-    if more := sum(map(len, list(alike.values())[_MOST_LISTED:])):
-        lines[_MOST_LISTED:] = [f"and {more:,} more"]
+    if more := sum(map(len, list(by_pattern.values())[_MAX_LISTED:])):
+        lines[_MAX_LISTED:] = [f"and {more:,} more"]
     return [listing(heading, lines)] if lines else []
 
 
-def _some(names: list[str]) -> str:
-    more = len(names) - _MOST_RIVALS
-    return ", ".join(map(repr, names[:_MOST_RIVALS])) + (f" and {more:,} more" if more > 0 else "")
+def _first_few(names: list[str]) -> str:
+    more = len(names) - _MAX_SOURCES
+    return ", ".join(map(repr, names[:_MAX_SOURCES])) + (f" and {more:,} more" if more > 0 else "")
 
 
 def gaps(found: Match) -> list[str]:
     """The tensors of `b` that have no rule, in paragraphs."""
-    rivals = {name: f"equals {_some(sources)}" for name, sources in found.ambiguous.items()}
+    ambiguous = {name: f"equals {_first_few(sources)}" for name, sources in found.ambiguous.items()}
     return [
         *_section("In B, and not found in A", found.unexplained, found.unexplained),
-        *_section("In B, and neither values nor names tell its source", rivals, rivals),
+        *_section("In B, and neither values nor names tell its source", ambiguous, ambiguous),
     ]
 
 
 def remarks(found: Match) -> list[str]:
     """What there is to know about the rules that were found, in paragraphs."""
-    chosen = {name: f"from {_some(sources)}" for name, sources in found.chosen_by_name.items()}
+    chosen = {name: f"from {_first_few(sources)}" for name, sources in found.chosen_by_name.items()}
     roundings = [f"{cast}: {count:,} tensors" for cast, count in found.roundings.items()]
-    return [
+    paragraphs = [
         *_section("Chosen by name, since the values cannot tell; check these", chosen, chosen),
         *_section("In A, and unused", found.unused, {}),
         *_section("In A, and only partly used", found.partly_used, {}),
-        *(
-            [listing("A is rounded, and equals B only once B is cast", roundings)]
-            if roundings
-            else []
-        ),
-        *([listing("For other sizes of the model, check", found.doubts)] if found.doubts else []),
     ]
+    if roundings:
+        paragraphs.append(listing("A is rounded, and equals B only once B is cast", roundings))
+    if found.doubts:
+        paragraphs.append(listing("For other sizes of the model, check", found.doubts))
+    return paragraphs
 
 
 def remedy(found: Match) -> str:
+    """What to do about the tensors that have no rule."""
     if found.unexplained and found.proved + len(found.ambiguous) == 0:
         return "Check that both hold the very same weights"
     if found.ambiguous or any(CONSTANT in why for why in found.unexplained.values()):

@@ -1,4 +1,4 @@
-"""The distribution of a tensor's values, in two passes over it."""
+"""`info --stats`: the distribution of a tensor's values, in two passes over it."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -18,7 +18,7 @@ BINS = 8
 
 @dataclass
 class Statistics:
-    """All but the counts are of the finite values, and of the magnitudes of complex ones."""
+    """A summary of a tensor's finite values, or their magnitudes if they are complex."""
 
     min: float | None = None
     max: float | None = None
@@ -32,19 +32,21 @@ class Statistics:
 
 @dataclass
 class _Bounds:
+    """What the first pass finds."""
+
     low: float = math.inf
     high: float = -math.inf
     nan: int = 0
     inf: int = 0
 
     def scaled(self) -> tuple[int, float, float]:
-        """A power of two that brings both near 1, so that no square overflows or vanishes."""
+        """An exponent, and both bounds divided by 2 to it. So no square overflows or vanishes."""
         exponent = math.frexp(max(abs(self.low), abs(self.high)))[1]
         return exponent, math.ldexp(self.low, -exponent), math.ldexp(self.high, -exponent)
 
 
-class _Spread(NamedTuple):
-    """Of scaled values. `squares` sums their squared distances from the mean."""
+class _Moments(NamedTuple):
+    """What the second pass finds, of scaled values. `squares` sums (value - mean) ** 2."""
 
     size: int
     mean: float
@@ -52,13 +54,15 @@ class _Spread(NamedTuple):
     histogram: Array
 
 
-def _finite(data: memoryview, dtype: DType, counts: _Bounds) -> Iterator[Array]:
+def _finite_blocks(data: memoryview, dtype: DType, counts: _Bounds) -> Iterator[Array]:
+    """Yield the finite values as real numbers, and add the others to `counts`."""
     for block in blocks(data, dtype):
         if block.dtype.kind == "c":
             block = np.abs(block.astype(np.complex128))
         elif block.dtype.kind == "b":
             block = block.astype(np.uint8)
-        if not (finite := np.isfinite(block)).all():
+        finite = np.isfinite(block)
+        if not finite.all():
             nan = int(np.isnan(block).sum())
             counts.nan, counts.inf = counts.nan + nan, counts.inf + int((~finite).sum()) - nan
             block = block[finite]
@@ -68,13 +72,13 @@ def _finite(data: memoryview, dtype: DType, counts: _Bounds) -> Iterator[Array]:
 
 def _bounds(group: Group, data: list[memoryview]) -> _Bounds:
     found = _Bounds()
-    for block in _finite(data[0], group[0].dtype, found):
+    for block in _finite_blocks(data[0], group[0].dtype, found):
         found.low = min(found.low, block.min().item())
         found.high = max(found.high, block.max().item())
     return found
 
 
-def _widest(parts: list[_Bounds]) -> _Bounds:
+def _merge_bounds(parts: list[_Bounds]) -> _Bounds:
     return _Bounds(
         min((part.low for part in parts), default=math.inf),
         max((part.high for part in parts), default=-math.inf),
@@ -83,43 +87,47 @@ def _widest(parts: list[_Bounds]) -> _Bounds:
     )
 
 
-def _pooled(parts: list[_Spread]) -> _Spread:
+def _merge_moments(parts: list[_Moments]) -> _Moments:
     size, mean, squares, histogram = 0, 0.0, 0.0, np.zeros(BINS, np.int64)
     for part in parts:
         shift, share = part.mean - mean, part.size / (size + part.size or 1)
         squares += part.squares + shift * shift * size * share
         size, mean, histogram = size + part.size, mean + shift * share, histogram + part.histogram
-    return _Spread(size, mean, squares, histogram)
+    return _Moments(size, mean, squares, histogram)
 
 
-def _spread(bounds: dict[Group, _Bounds], group: Group, data: list[memoryview]) -> _Spread:
+def _moments(bounds: dict[Group, _Bounds], group: Group, data: list[memoryview]) -> _Moments:
     exponent, bottom, top = bounds[group].scaled()
     parts = []
-    for block in _finite(data[0], group[0].dtype, _Bounds()):
+    for block in _finite_blocks(data[0], group[0].dtype, _Bounds()):
         values = np.ldexp(block.astype(np.float64), -exponent)
         bins = ((values - bottom) * (BINS / (top - bottom or 1))).astype(np.intp)
         histogram = np.bincount(np.minimum(bins, BINS - 1), minlength=BINS)
         mean = float(values.mean())
-        parts.append(_Spread(values.size, mean, float(np.square(values - mean).sum()), histogram))
-    return _pooled(parts)
+        parts.append(_Moments(values.size, mean, float(np.square(values - mean).sum()), histogram))
+    return _merge_moments(parts)
 
 
-def _described(bounds: _Bounds, spread: _Spread) -> Statistics:
-    if not spread.size:
+def _statistics(bounds: _Bounds, moments: _Moments) -> Statistics:
+    if not moments.size:
         return Statistics(nan=bounds.nan, inf=bounds.inf)
     exponent, bottom, top = bounds.scaled()
-    mean = math.ldexp(min(max(spread.mean, bottom), top), exponent)
-    std = math.ldexp(min(math.sqrt(spread.squares / spread.size), (top - bottom) / 2), exponent)
-    histogram = spread.histogram.tolist()
+    mean = math.ldexp(min(max(moments.mean, bottom), top), exponent)
+    std = math.ldexp(min(math.sqrt(moments.squares / moments.size), (top - bottom) / 2), exponent)
+    histogram = moments.histogram.tolist()
     return Statistics(bounds.low, bounds.high, mean, std, bounds.nan, bounds.inf, histogram)
 
 
 def statistics(
     tensors: Collection[StoredTensor], workers: Workers
 ) -> dict[StoredTensor, Statistics]:
-    """There are none for a packed dtype, whose values hptio does not decode."""
+    """The statistics of each tensor, but for those of a packed dtype, which is not decoded."""
     groups: list[Group] = [(tensor,) for tensor in tensors if tensor.dtype.kind != "packed"]
     workers.expect(2 * sum(group[0].nbytes for group in groups))
-    bounds = {group: _widest(parts) for group, parts in survey(_bounds, groups, workers).items()}
-    spreads = survey(partial(_spread, bounds), groups, workers)
-    return {group[0]: _described(bounds[group], _pooled(spreads[group])) for group in groups}
+    bounds = {
+        group: _merge_bounds(parts) for group, parts in survey(_bounds, groups, workers).items()
+    }
+    moments = survey(partial(_moments, bounds), groups, workers)
+    return {
+        group[0]: _statistics(bounds[group], _merge_moments(moments[group])) for group in groups
+    }

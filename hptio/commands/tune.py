@@ -1,4 +1,4 @@
-"""Timing each choice's candidates in real saves and loads, and keeping the winners."""
+"""`tune`: timing each choice's candidates in real saves and loads, and keeping the winners."""
 
 import json
 import os
@@ -47,6 +47,8 @@ _TENSOR_SHAPE = (1024, 1024)
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result for one choice."""
+
     key: str
     default: int
     winner: int
@@ -56,12 +58,16 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Tuned:
+    """The results for this processor, and the file that keeps them."""
+
     cpu: str
     cache: str
     outcomes: list[Outcome]
 
 
-class _Contest(NamedTuple):
+class _Trial(NamedTuple):
+    """A job of `nbytes` on which to time the candidates of a choice."""
+
     choice: Choice
     nbytes: int
     job: Callable[[], object]
@@ -79,28 +85,28 @@ def _weights(nbytes: int) -> list[Tensor]:
     ]
 
 
-def _contests(path: Path, sizes: tuple[int, ...]) -> Iterator[_Contest]:
-    """As each is yielded, the file that it loads is in place."""
+def _cpu_trials(path: Path, sizes: tuple[int, ...]) -> Iterator[_Trial]:
+    """Yield the trials of saving and loading. The file that one loads is at `path` by then."""
     cpus, remove = usable_cpus(), partial(path.unlink, missing_ok=True)
     if _core.active_isa().startswith("avx"):
         save(_weights(sizes[0]), path, compress=Compress(level=9), durable=False)
-        yield _Contest(Gathers(), sizes[0], partial(load, path, threads=1))
+        yield _Trial(Gathers(), sizes[0], partial(load, path, threads=1))
     for nbytes in sizes:
         weights = _weights(nbytes)
         for algo, level in [("auto", 1), ("none", 0)]:
             write = partial(save, weights, path, compress=algo, durable=False)
-            yield _Contest(SaveThreads(nbytes, algo, level, cpus), nbytes, write, remove)
+            yield _Trial(SaveThreads(nbytes, algo, level, cpus), nbytes, write, remove)
             remove()
             write()
             # First, since the best number of threads depends on it.
             if algo == "auto":
-                yield _Contest(ReadSize(nbytes, cpus), nbytes, partial(load, path, threads=cpus))
-            yield _Contest(LoadThreads(nbytes, algo, level, cpus), nbytes, partial(load, path))
+                yield _Trial(ReadSize(nbytes, cpus), nbytes, partial(load, path, threads=cpus))
+            yield _Trial(LoadThreads(nbytes, algo, level, cpus), nbytes, partial(load, path))
 
 
-def gpu_contests(device: Any, sizes: tuple[int, ...]) -> Iterator[_Contest]:
+def gpu_trials(device: Any, sizes: tuple[int, ...]) -> Iterator[_Trial]:
     def add(x: Tensor) -> None:
-        # Enough of them that the clock sees the GPU, and not the first one's way there.
+        # Enough of them that the GPU's time outweighs the first launch's latency.
         for _ in range(8):
             total = x + x
         total[0].item()
@@ -109,31 +115,32 @@ def gpu_contests(device: Any, sizes: tuple[int, ...]) -> Iterator[_Contest]:
     for count in sizes:
         x = CudaTensor(torch.ones(count, dtype=torch.bfloat16, device=device))
         choice = LaunchShape(running.launch_context(x.data.device).model, count)
-        yield _Contest(choice, max(x.nbytes, _SAMPLE_BYTES), partial(add, x))
+        yield _Trial(choice, max(x.nbytes, _SAMPLE_BYTES), partial(add, x))
 
 
-def _seconds(contest: _Contest) -> float:
+def _seconds(trial: _Trial) -> float:
     total = 0.0
-    for _ in range(max(1, _SAMPLE_BYTES // contest.nbytes)):
-        contest.prepare()
+    for _ in range(max(1, _SAMPLE_BYTES // trial.nbytes)):
+        trial.prepare()
         started = time.perf_counter()
-        contest.job()
+        trial.job()
         total += time.perf_counter() - started
     return total
 
 
-def _time(contest: _Contest, winners: dict[str, Any]) -> dict[int, list[float]]:
-    """The candidates take turns, so that a drift in the machine's speed touches all alike."""
-    times: dict[int, list[float]] = {each: [] for each in contest.choice.candidates}
-    _seconds(contest)
+def _time_candidates(trial: _Trial, winners: dict[str, Any]) -> dict[int, list[float]]:
+    """Time the candidates in turns, so that a drift in the machine's speed affects all alike."""
+    times: dict[int, list[float]] = {each: [] for each in trial.choice.candidates}
+    _seconds(trial)
     for number in range(_ROUNDS):
         for candidate in reversed(times) if number % 2 else times:
-            with trying(winners | {str(contest.choice): candidate}):
-                times[candidate].append(_seconds(contest))
+            with trying(winners | {str(trial.choice): candidate}):
+                times[candidate].append(_seconds(trial))
     return times
 
 
-def judge(choice: Choice, times: dict[int, list[float]]) -> Outcome:
+def pick_winner(choice: Choice, times: dict[int, list[float]]) -> Outcome:
+    """Choose the fastest candidate that clearly beats the default, or else the default."""
     default = choice.candidates[0]
     gains = {default: 1.0}
     for candidate, own in times.items():
@@ -145,7 +152,7 @@ def judge(choice: Choice, times: dict[int, list[float]]) -> Outcome:
 
 
 def tune(*, progress: bool = False) -> Tuned:
-    """What the cache has for other processors, or for other numbers of them, stays."""
+    """Run all trials, and cache the winners. The entries for other processors stay."""
     cpu, cache = cpu_name(), cache_path()
     os.makedirs(os.path.dirname(cache), exist_ok=True)
     outcomes: list[Outcome] = []
@@ -156,13 +163,13 @@ def tune(*, progress: bool = False) -> Tuned:
         tempfile.TemporaryDirectory() as folder,
         Workers(1, "Tuning" if progress else None) as bar,
     ):
-        on_gpu = list(gpu_contests("cuda", GPU_JOB_SIZES)) if has_gpu() else []
-        bar.expect(5 * sum(JOB_SIZES) + sum(contest.nbytes for contest in on_gpu))
-        for contest in chain(_contests(Path(folder, "trial.hpt"), JOB_SIZES), on_gpu):
-            if len(contest.choice.candidates) > 1:
-                outcomes.append(judge(contest.choice, _time(contest, winners)))
+        on_gpu = list(gpu_trials("cuda", GPU_JOB_SIZES)) if has_gpu() else []
+        bar.expect(5 * sum(JOB_SIZES) + sum(trial.nbytes for trial in on_gpu))
+        for trial in chain(_cpu_trials(Path(folder, "trial.hpt"), JOB_SIZES), on_gpu):
+            if len(trial.choice.candidates) > 1:
+                outcomes.append(pick_winner(trial.choice, _time_candidates(trial, winners)))
                 winners[outcomes[-1].key] = outcomes[-1].winner
-            bar.advance(contest.nbytes)
+            bar.advance(trial.nbytes)
         kept = read_cache()
         kept[cpu] = kept.get(cpu, {}) | winners
         sink.write(json.dumps(kept, indent=2).encode() + b"\n")

@@ -1,3 +1,5 @@
+"""`verify`: reading and checking every byte of a checkpoint or a tree."""
+
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,18 +8,18 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.lineage import ChangedBaseError
 from hptio.checkpoint.ranges import MIB, ByteRange, batches
 from hptio.checkpoint.tree import tensors_of
-from hptio.commands.reading import Opener, require_any
+from hptio.commands.reading import ComponentOpener, require_any_weights
 from hptio.errors import BaseMismatchError, CorruptError, FormatError, listing
 from hptio.folders.inventory import Component, Inventory, take_inventory
 from hptio.folders.manifest import Digest
 from hptio.folders.options import LoadOptions
-from hptio.packing.survey import Survey
+from hptio.packing.packed_files import PackedFiles
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.digests import file_sha256
 from hptio.storage.folder import Src, StorageOptions
 
-_MOST_CAUSES = 3
+_MAX_CAUSES = 3
 
 
 @dataclass(frozen=True)
@@ -36,19 +38,19 @@ class Verified:
 
 
 class _DamagedBaseError(CorruptError, BaseMismatchError):
-    """Nothing tells a damaged base from a wrong one."""
+    """A base that is damaged or is the wrong one, which cannot be told apart."""
 
 
 def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None:
-    """Reads and decodes everything. The error's `tensors` are keys of the checkpoint."""
+    """Read and decode everything, and return any error. Its `tensors` are the checkpoint's keys."""
     tensors = tensors_of(checkpoint.root)
     stored = dict.fromkeys(tensors + checkpoint.lineage.packed)
     workers.expect(sum(tensor.nbytes for tensor in stored))
     causes: dict[StoredTensor, str] = {}
-    kind = CorruptError
+    error_type = CorruptError
 
     def check(batch: list[ByteRange[StoredTensor]], scratch: Scratch) -> None:
-        nonlocal kind
+        nonlocal error_type
         for tensor, start, size in batch:
             try:
                 if tensor not in causes:
@@ -56,7 +58,7 @@ def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None
             except CorruptError as error:
                 causes[tensor] = str(error)
             except ChangedBaseError as error:
-                causes[tensor], kind = str(error), _DamagedBaseError
+                causes[tensor], error_type = str(error), _DamagedBaseError
             workers.advance(size)
 
     workers.run(check, batches(stored, MIB, any_order=True))
@@ -64,15 +66,15 @@ def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None
         return None
     names: list[Any] = [name for name, tensor in checkpoint.items() if tensor in causes]
     if not names:  # Only what lies between the tensors of an original.
-        return kind(next(iter(causes.values())))
-    fault = "is damaged" if kind is CorruptError else "has a wrong or damaged base"
+        return error_type(next(iter(causes.values())))
+    fault = "is damaged" if error_type is CorruptError else "has a wrong or damaged base"
     count = len(causes.keys() & tensors)
     heading = f"{checkpoint.name} {fault}, in {count} of its {len(tensors)} tensors"
-    first_causes = list(dict.fromkeys(causes[checkpoint[name]] for name in names))[:_MOST_CAUSES]
-    return kind("\n".join([listing(heading, list(map(repr, names))), *first_causes]), names)
+    first_causes = list(dict.fromkeys(causes[checkpoint[name]] for name in names))[:_MAX_CAUSES]
+    return error_type("\n".join([listing(heading, list(map(repr, names))), *first_causes]), names)
 
 
-def _verified(checkpoint: Checkpoint, workers: Workers) -> Verified:
+def _verify_checkpoint(checkpoint: Checkpoint, workers: Workers) -> Verified:
     started = time.perf_counter()
     with checkpoint:
         if damage := find_damage(checkpoint, workers):
@@ -93,18 +95,15 @@ def _compare_with_manifests(tree: Inventory) -> tuple[set[str], list[str]]:
         return set(), []
     paths = [*tree.others, *(path for each in tree.components for path in each.files)]
     folders = tree.listing.folders if tree.listing else ()
-    survey, found = Survey(tree.folder, paths, tree.packed_folders, folders), {}
-    for path in set(paths).intersection(survey.listed):
-        if survey.was_copied(path):
-            found[path] = Digest(file_sha256(tree.folder.open, path))
-    lost = survey.lost()
-    return set(lost) - survey.damaged.keys(), [
-        *lost.values(),
-        *survey.changed(found, survey.listed),
-    ]
+    packed = PackedFiles(tree.folder, paths, tree.packed_folders, folders)
+    copied = filter(packed.was_copied, set(paths).intersection(packed.listed))
+    digests = {path: Digest(file_sha256(tree.folder.open, path)) for path in copied}
+    lost = packed.lost()
+    faults = [*lost.values(), *packed.changes(digests, packed.listed)]
+    return set(lost) - packed.damaged.keys(), faults
 
 
-def _joined(damaged: dict[Component, CorruptError], faults: list[str]) -> CorruptError:
+def _combined_error(damaged: dict[Component, CorruptError], faults: list[str]) -> CorruptError:
     if len(damaged) == 1 and next(iter(damaged)).is_main and not faults:
         return next(iter(damaged.values()))
     of_base = any(isinstance(error, _DamagedBaseError) for error in damaged.values())
@@ -148,7 +147,7 @@ def verify(
     started = time.perf_counter()
     options = LoadOptions(base=base, dequantize=True, salvage=True, storage_options=storage_options)
     workers = Workers(threads, "Verifying" if progress else None)
-    tree, opener = take_inventory(src, storage_options), Opener(options)
+    tree, opener = take_inventory(src, storage_options), ComponentOpener(options)
     intact: dict[Component, Verified] = {}
     damaged: dict[Component, CorruptError] = {}
     lost, faults = _compare_with_manifests(tree)
@@ -158,20 +157,19 @@ def verify(
     with workers:
         for each in components:
             try:
-                if (
-                    lost.isdisjoint(each.files)
-                    and (checkpoint := opener.open(each, tree)) is not None
-                ):
-                    intact[each] = _verified(checkpoint, workers)
+                checkpoint = opener.open(each, tree) if lost.isdisjoint(each.files) else None
+                if checkpoint is not None:
+                    intact[each] = _verify_checkpoint(checkpoint, workers)
             except CorruptError as error:
                 damaged[each] = error
             except FormatError as error:
                 if not faults and (each.is_certain or each.is_main or each.trouble):
                     raise
-                faults += [str(error)] * bool(each.path)
+                if each.path:
+                    faults.append(str(error))
     if damaged or faults:
-        raise _joined(damaged, faults)
-    require_any(intact, tree)
+        raise _combined_error(damaged, faults)
+    require_any_weights(intact, tree)
     models = [intact[each] for each in tree.models if each in intact] or list(intact.values())
     return Verified(
         models[0].format,

@@ -1,1 +1,1 @@
-"""The writing half of the commands that write models: `convert` and `merge`."""
+"""The writing half of the commands that write models: `convert`, `export` and `merge`."""

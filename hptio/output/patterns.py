@@ -20,43 +20,46 @@ Globs: TypeAlias = str | Iterable[str]
 ByGlob: TypeAlias = T | Mapping[str, T] | None
 
 
-def listed(globs: Globs) -> list[str]:
+def as_list(globs: Globs) -> list[str]:
     return [globs] if isinstance(globs, str) else list(globs)
 
 
 @dataclass
-class _Matching:
+class _PatternChecks:
+    """How `require_match` treats a pattern that matches nothing."""
+
     allow: Allow = ()
-    #: By the complaint about each pattern, whether it has matched. None to complain at once.
-    found: dict[str, bool] | None = None
+    #: By the error text for each pattern, whether it has matched yet. None to raise at once.
+    deferred: dict[str, bool] | None = None
 
 
-_matching: ContextVar[_Matching | None] = ContextVar("matching", default=None)
+_checks: ContextVar[_PatternChecks | None] = ContextVar("pattern_checks", default=None)
 
 
-def require_match(is_found: object, complaint: str, hint: str = "") -> None:
+def require_match(is_found: object, problem: str, hint: str = "") -> None:
     """Refuse a pattern that matches nothing, since it is most likely mistyped."""
-    state = _matching.get() or _Matching()
-    if state.found is not None:
-        state.found[complaint] = state.found.get(complaint) or bool(is_found)
+    checks = _checks.get() or _PatternChecks()
+    if checks.deferred is not None:
+        checks.deferred[problem] = checks.deferred.get(problem) or bool(is_found)
     elif not is_found:
-        refuse_unless("unmatched", state.allow, complaint + hint, "Correct it")
+        refuse_unless("unmatched", checks.allow, problem + hint, "Correct it")
 
 
 @contextmanager
-def checking_patterns(allow: Allow, together: bool) -> Iterator[None]:
-    """Say how the patterns inside are checked: `together`, one match in any checkpoint will do."""
-    found: dict[str, bool] = {}
-    token = _matching.set(_Matching(allow, found if together else None))
+def checking_patterns(allow: Allow, defer: bool) -> Iterator[None]:
+    """Set up `require_match`. With `defer`, a pattern need match in only one of several models."""
+    deferred: dict[str, bool] = {}
+    token = _checks.set(_PatternChecks(allow, deferred if defer else None))
     try:
         yield
     finally:
-        _matching.reset(token)
-    for complaint in (each for each, is_found in found.items() if not is_found):
-        refuse_unless("unmatched", allow, complaint, "Correct it")
+        _checks.reset(token)
+    for problem, is_found in deferred.items():
+        if not is_found:
+            refuse_unless("unmatched", allow, problem, "Correct it")
 
 
-def matches(option: str, glob: str, names: Collection[str]) -> list[str]:
+def matching_names(option: str, glob: str, names: Collection[str]) -> list[str]:
     """The names that a glob matches, of which there must be one."""
     found = [name for name in names if fnmatchcase(name, glob)]
     hint = ""
@@ -71,7 +74,10 @@ def _by_glob(option: Any) -> dict[str, Any]:
 
 
 class CompressionRules:
-    """Each setting is chosen on its own: `*` is the default, and the last glob to match wins."""
+    """The options `compress`, `level` and `endian`, by glob.
+
+    Each is chosen on its own: `*` is the default, and the last glob to match wins.
+    """
 
     def __init__(
         self,
@@ -87,13 +93,14 @@ class CompressionRules:
         }
         self._default = format.outermost(*(rule.pop("*", None) for rule in self._rules.values()))
         self.default = self._default.settings
+        # These calls raise for a value that the format does not have.
         for algo in self._rules["compress"].values():
             format.outermost(algo)
         for order in self._rules["endian"].values():
             format.outermost(None, None, order)
 
     def settings(self, root: Node) -> dict[StoredTensor, Settings]:
-        """Of the tensors that a glob matches, under any of their names."""
+        """The settings of the tensors that a glob matches, under any of their names."""
         if not any(self._rules.values()):
             return {}
         named: dict[str, list[StoredTensor]] = {}
@@ -103,7 +110,7 @@ class CompressionRules:
         chosen: dict[StoredTensor, dict[str, Any]] = {}
         for option, rule in self._rules.items():
             for glob, value in rule.items():
-                for name in matches(option, glob, named):
+                for name in matching_names(option, glob, named):
                     for tensor in named[name]:
                         chosen.setdefault(tensor, {})[option] = value
         return {tensor: self._resolve(**options) for tensor, options in chosen.items()}

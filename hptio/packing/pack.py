@@ -1,6 +1,8 @@
+"""`pack`: each weights file `X` of a tree becomes a smaller `X.hpt`."""
+
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 from hptio.checkpoint.lineage import BaseLink
@@ -11,23 +13,22 @@ from hptio.folders.bases import linked_base
 from hptio.folders.manifest import Digest
 from hptio.folders.packed import packed_name
 from hptio.folders.transaction import Transaction
-from hptio.formats.packing import Packing, repacking
+from hptio.formats.common.options import ReadOptions
+from hptio.formats.packing import Packing, external_layout, repacking
 from hptio.formats.registry import HPT
-from hptio.packing.finding import layout_in
-from hptio.packing.originals import gives_back, opened_original, write_packed
-from hptio.packing.report import FileReport, Report
-from hptio.packing.rewriting import LeftAsItIsError, Rewriter, Rewritten, TransferOptions
-from hptio.packing.survey import is_in_version_control
+from hptio.packing.originals import SkipFileError, decodes_to, open_envelope, write_packed
+from hptio.packing.packed_files import is_in_version_control
+from hptio.packing.rewriting import FileReport, Report, Rewriter, TransferOptions, has_manifest
 from hptio.packing.transfer import transfer
 from hptio.runtime.scratch import Scratch
 from hptio.storage.folder import LocalFolder, Location, StorageOptions
-from hptio.storage.source import open_path
+from hptio.storage.source import Source, open_path
 
-_DISK_BLOCK = 4096
+_DISK_BLOCK_BYTES = 4096
 
 
 def _is_intact(packing: Packing) -> bool:
-    """A zip archive's checksums are compared only as its tensors are read."""
+    """Whether every tensor can be read. A zip archive's checksums are compared only then."""
     scratch = Scratch()
     try:
         for tensor in packing.regions.values():
@@ -39,12 +40,14 @@ def _is_intact(packing: Packing) -> bool:
     return True
 
 
-def _blocks(nbytes: int) -> int:
-    return -(-nbytes // _DISK_BLOCK)
+def _disk_blocks(nbytes: int) -> int:
+    return -(-nbytes // _DISK_BLOCK_BYTES)
 
 
 class _Packer(Rewriter):
-    action, activity = "packed", "Packing"
+    """Packs originals, and packs again the packed files whose dependencies are to change."""
+
+    action, progress_label = "packed", "Packing"
     rename = staticmethod(packed_name)
 
     def __init__(self, src: Any, dest: Any, options: TransferOptions, compress: Any) -> None:
@@ -53,70 +56,66 @@ class _Packer(Rewriter):
         self.has_delta = False
 
     def _is_packable(self, path: str) -> bool:
-        if is_in_version_control(path):
+        if path in self.packed.readable or is_in_version_control(path):
             return False
         try:
-            with self.origin.packing(path, self._layouts, whole=False) as packing:
+            with self.input.parse(path, self._layouts, header_only=True) as packing:
                 return packing is not None
         except (HptioError, ImportError) as error:
             warn(f"{path} is not packed: {error}")
             return False
 
-    def choose(self) -> dict[str, str]:
-        """The originals, and the packed files that need others or are to become deltas."""
-        packed, self._layouts = self.survey.packed, self.origin.layouts(self.tree)
-        originals = {
-            p: packed_name(p) for p in self.tree.files if p not in packed and self._is_packable(p)
-        }
-        taken = set(originals.values())
-        self._has_originals = bool(originals)
-        return originals | {
-            path: path
-            for path, file in packed.items()
-            if path not in taken and not self.survey.was_copied(path)
-            if file.names_others or self.bases.of(path) is not None
-        }
+    def choose_files(self) -> dict[str, str]:
+        self._layouts = self.input.layouts(self.tree)
+        chosen = {path: packed_name(path) for path in self.tree.files if self._is_packable(path)}
+        self._has_originals, taken = bool(chosen), set(chosen.values())
+        for path, file in self.packed.readable.items():
+            should_change = file.refers_to_others or self.bases.of(path) is not None
+            if should_change and path not in taken and not self.packed.was_copied(path):
+                chosen[path] = path
+        return chosen
 
-    def raw_bytes(self, path: str) -> int:
-        is_repacked = path in self.renamed and path in self.survey.packed
-        return self.survey.packed[path].size if is_repacked else super().raw_bytes(path)
+    def reason_to_skip(self, hard_links: list[str]) -> str | None:
+        full_path = self.tree.path(hard_links[0])
+        has_other_name = os.lstat(full_path).st_nlink > len(hard_links) or os.path.islink(full_path)
+        if has_other_name and hard_links[0] not in self.packed.readable:
+            return "it has another name outside, so packing it would free no space"
+        return super().reason_to_skip(hard_links)
 
-    def why_left(self, paths: list[str]) -> str | None:
-        status = os.lstat(where := self.tree.path(paths[0]))
-        has_other_name = os.path.islink(where) or status.st_nlink > len(paths)
-        if has_other_name and paths[0] not in self.survey.packed:
-            return "it has another name outside, so its packed form would take room besides it"
-        return super().why_left(paths)
-
-    def _base(self, path: str, new: str, stack: ExitStack) -> BaseLink | None:
-        """None also for a file that is a part of the base, which is packed whole."""
-        if (over := self.bases.of(path)) is None:
+    def _open_base(self, path: str, stack: ExitStack) -> BaseLink | None:
+        """The base for a file. None if there is none, or the file is itself a part of it."""
+        if (src := self.bases.of(path)) is None:
             return None
-        home = self.target.at(os.path.dirname(new))
-        base = stack.enter_context(linked_base(over, home, self.options.storage_options))
-        own = self.origin.address(path)
+        folder = self.target.at(os.path.dirname(self.new_paths[path]))
+        base = stack.enter_context(linked_base(src, folder, self.options.storage_options))
+        own = self.input.address(path)
         return None if any(file.address == own for file in base.files) else base
 
-    def rewrite(self, path: str, new: str, change: Transaction, name: str) -> Rewritten:
-        where, options = self.tree.path(path), self.options
-        stamp, before = self.origin.stamp(path), self.origin.size(path)
+    def _open_original(self, path: str, stack: ExitStack) -> tuple[Packing, int, int, bytes | None]:
+        """Parse a file, or a packed file's original. Also gives its mode, time and any SHA-256."""
+        if path in self.packed.readable:
+            opened = open_envelope(self.input.locate(path), None, self.options.storage_options)
+            envelope = stack.enter_context(opened)
+            with closing(self.input.folder.open(path)) as source:
+                layout = external_layout(HPT.read(source, ReadOptions()))
+            parsed = repacking(envelope.original, layout)
+            return parsed, envelope.mode, envelope.mtime, envelope.sha256
+        stamp = self.input.stamp(path)
+        packing = stack.enter_context(self.input.parse(path, self._layouts, header_only=False))
+        if packing is None:
+            raise SkipFileError("it has changed")
         mode, mtime = (stamp.access.mode, stamp.mtime) if stamp else (0o644, time.time_ns())
-        sha256 = bytes(32) if options.dry_run else None
+        return packing, mode, mtime, bytes(32) if self.options.dry_run else None
+
+    def rewrite(self, path: str, change: Transaction, name: str) -> tuple[FileReport, Digest]:
+        stamp, size = self.input.stamp(path), self.input.size(path)
+        already_packed = self.packed.readable.get(path)
+        becomes_independent = already_packed and already_packed.refers_to_others
         with ExitStack() as stack:
-            base = self._base(path, new, stack)
-            if path in self.survey.packed:
-                if base is None and not self.survey.packed[path].names_others:
-                    raise LeftAsItIsError
-                envelope = stack.enter_context(
-                    opened_original(self.origin.locate(path), None, options.storage_options)
-                )
-                layout = layout_in(self.origin.folder, path)
-                packing: Packing | None = repacking(envelope.original, layout)
-                mode, mtime, sha256 = envelope.mode, envelope.mtime, envelope.sha256
-            else:
-                packing = stack.enter_context(self.origin.packing(path, self._layouts, whole=True))
-            if packing is None:
-                raise LeftAsItIsError("it has changed")
+            base = self._open_base(path, stack)
+            if already_packed and base is None and not becomes_independent:
+                raise SkipFileError
+            packing, mode, mtime, sha256 = self._open_original(path, stack)
             try:
                 with self.new_file(change, name, stamp) as sink:
                     digest, needed = write_packed(
@@ -129,55 +128,54 @@ class _Packer(Rewriter):
                         bases=[base] if base else [],
                         sha256=sha256,
                     )
-                    # Only to stand alone may a file grow where it lies.
-                    is_freed = path in self.survey.packed and self.survey.packed[path].names_others
-                    if self.in_place and _blocks(sink.position) > _blocks(before) and not is_freed:
-                        raise LeftAsItIsError
+                    grows = _disk_blocks(sink.position) > _disk_blocks(size)
+                    if grows and self.in_place and not becomes_independent:
+                        raise SkipFileError
             except CorruptError as error:
-                if path in self.survey.packed or _is_intact(packing):
+                if already_packed or _is_intact(packing):
                     raise
                 # Packed, its wrong values would have right checksums.
-                raise LeftAsItIsError(str(error)) from error
-            needs, is_delta = [each.location or each.name for each in needed], bool(needed)
-            self.has_delta |= is_delta
-            if base and is_delta and not options.dry_run:
-                change.add_base([name], base)
-            if self.in_place and not options.dry_run:
-                given = self.bases.of(path) if is_delta else None
-                home = LocalFolder(os.path.dirname(where))
-                staged = Location(open_path(change.staged(name)), home)
-                with opened_original(staged, given, options.storage_options) as written:
-                    if not gives_back(written.original, packing.source, options.threads):
-                        raise CorruptError(
-                            f"{where} stays, since its packed form does not give it back"
-                        )
-        return Rewritten(FileReport(path, new, "packed", before, sink.position, needs), digest)
+                raise SkipFileError(str(error)) from error
+            self.has_delta |= bool(needed)
+            if not self.options.dry_run:
+                if base and needed:
+                    change.add_base([name], base)
+                if self.in_place:
+                    self._check_round_trip(path, change.staged(name), packing.source, bool(needed))
+        needs = [each.location or each.name for each in needed]
+        return FileReport(path, self.new_paths[path], "packed", size, sink.position, needs), digest
 
-    def _stays_packed(self, path: str) -> bool:
-        """Whether `unpack` is to give a packed file back as it is, since the source had it so."""
-        is_among_originals = self._has_originals and not self.in_place
-        return self.survey.was_copied(path) or (
-            is_among_originals and path not in self.survey.listed
-        )
+    def _check_round_trip(self, path: str, staged: str, original: Source, is_delta: bool) -> None:
+        """Before an original is removed, decode its packed form and compare the two."""
+        full_path, base = self.tree.path(path), self.bases.of(path) if is_delta else None
+        location = Location(open_path(staged), LocalFolder(os.path.dirname(full_path)))
+        with open_envelope(location, base, self.options.storage_options) as envelope:
+            if not decodes_to(envelope.original, original, self.options.threads):
+                raise CorruptError(
+                    f"{full_path} stays, since its packed form does not give it back"
+                )
 
-    def is_hashed(self, path: str) -> bool:
-        has_packed = bool(self.renamed or self.survey.packed)
-        is_plain = path not in self.survey.packed or self._stays_packed(path)
-        return has_packed and is_plain and self.is_folder and self.has_manifest(path)
+    def needs_digest(self, path: str) -> bool:
+        has_packed_files = bool(self.new_paths or self.packed.readable)
+        if not (has_packed_files and self.is_folder and has_manifest(path)):
+            return False
+        if path not in self.packed.readable or self.packed.was_copied(path):
+            return True
+        # The input had it packed among originals, so `unpack` is to give it back packed.
+        return self._has_originals and not self.in_place and path not in self.packed.listed
 
-    def manifest_entries(self, others: list[str]) -> dict[str, Digest | None]:
+    def manifest_changes(self, others: list[str]) -> dict[str, Digest | None]:
         if not self.is_folder:
             return {}
-        survey = self.survey
+        readable = self.packed.readable
+        gone = self.packed.listed.keys() - self.new_paths.values()
+        changes: dict[str, Digest | None] = dict.fromkeys(gone)
+        for path in filter(has_manifest, others):
+            from_index = readable[path].digest if path in readable else None
+            changes[path] = self.other_digests.get(path) or from_index
         # A packed file that is lost stays listed, until the user says otherwise.
-        kept = {} if self.options.force else survey.lost()
-        gone = survey.listed.keys() - self.renamed.values()
-        entries: dict[str, Digest | None] = dict.fromkeys(gone)
-        for path in filter(self.has_manifest, others):
-            entries[path] = self.found.get(path) or (
-                survey.packed[path].digest if path in survey.packed else None
-            )
-        return {path: digest for path, digest in entries.items() if path not in kept}
+        lost = {} if self.options.force else self.packed.lost()
+        return {path: digest for path, digest in changes.items() if path not in lost}
 
 
 def pack(
@@ -232,7 +230,8 @@ def pack(
         progress=progress,
         storage_options=storage_options,
     )
-    report = transfer(packer := _Packer(src, dest, options, compress))
-    if base is not None and packer.renamed and not packer.has_delta:
+    packer = _Packer(src, dest, options, compress)
+    report = transfer(packer)
+    if base is not None and packer.new_paths and not packer.has_delta:
         warn("no file gains from a counterpart in the base, so all are whole")
     return report

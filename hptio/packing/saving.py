@@ -1,4 +1,4 @@
-"""A folder whose files are packed as they are made, so that no original reaches the disk."""
+"""Writes a new folder in packed form, so that no original reaches the disk."""
 
 import os
 import posixpath
@@ -27,37 +27,40 @@ from hptio.storage.source import BytesSource, Source, open_path
 
 
 class PackedFolder:
+    """Adds files to a transaction, and packs the weights among them on the way."""
+
     def __init__(self, change: Transaction, options: SaveOptions) -> None:
         self.change, self._options = change, options
         self._settings = HPT.outermost(options.compress).settings
         base = as_base(options.base)
         self._bases = None if base is None else take_inventory(base, options.storage_options)
         #: For each packed file, whether it is a delta.
-        self.deltas: list[bool] = []
+        self.are_deltas: list[bool] = []
 
     def pack(self, path: str, source: Source, format: Format, mode: int) -> None:
-        """`source` is what would have been written to `path`."""
-        (inside, name), change = posixpath.split(path), self.change
-        file, new = parse(name), posixpath.join(inside, packed_name(change.shard_name(name)))
-        model = Component(path, path, file.model if file else ModelName(name), is_main=not inside)
-        with ExitStack() as stack:
-            workers, base = stack.enter_context(Workers(self._options.threads)), None
-            if self._bases and (over := self._bases.src_for(model)) is not None:
-                home, options = change.folder.at(inside), self._options.storage_options
-                change.add_base(
-                    [new], base := stack.enter_context(linked_base(over, home, options))
-                )
-            change.check([new])
-            with change.new_file(new) as sink:
+        """Write the packed form of the file that `path` would be, whose bytes `source` has."""
+        change, options = self.change, self._options
+        subfolder, name = posixpath.split(path)
+        new_path = posixpath.join(subfolder, packed_name(change.shard_name(name)))
+        model_name = file.model if (file := parse(name)) else ModelName(name)
+        model = Component(path, path, model_name, is_main=not subfolder)
+        with Workers(options.threads) as workers, ExitStack() as stack:
+            bases = []
+            if self._bases and (src := self._bases.src_for(model)) is not None:
+                base = linked_base(src, change.folder.at(subfolder), options.storage_options)
+                bases.append(stack.enter_context(base))
+                change.add_base([new_path], bases[0])
+            change.check([new_path])
+            with change.new_file(new_path) as sink:
                 packing, now = Packing.of(source, format), time.time_ns()
                 digest, needed = write_packed(
-                    packing, sink, workers, self._settings, mode, now, bases=[base] if base else []
+                    packing, sink, workers, self._settings, mode, now, bases=bases
                 )
-        change.digests[new] = digest
-        self.deltas.append(bool(needed))
+        change.digests[new_path] = digest
+        self.are_deltas.append(bool(needed))
 
     def add_tree(self, root: str) -> None:
-        """The rest of the content, from a local folder. Any weights there are packed too."""
+        """Add all that a local folder holds. Any weights there are packed too."""
         tree, change = scan(root, lambda link, is_inside: True), self.change
         for path in tree.folders:
             change.add_folder(path)
@@ -79,10 +82,11 @@ class PackedFolder:
 def packed_folder(
     folder: WritableFolder, options: SaveOptions, any_format: bool = False
 ) -> Iterator[PackedFolder]:
-    """On a clean exit, each new model replaces the earlier weights of its name, packed or not."""
+    """Write into a folder. On a clean exit, each new model replaces the earlier one of its name."""
     with Transaction(
         folder, durable=options.durable, any_format=any_format, writes_manifests=True
     ) as change:
-        yield (packed := PackedFolder(change, options))
-        if options.base is not None and packed.deltas and not any(packed.deltas):
+        packed = PackedFolder(change, options)
+        yield packed
+        if options.base is not None and packed.are_deltas and not any(packed.are_deltas):
             warn("no file gains from a counterpart in the base, so all are whole")

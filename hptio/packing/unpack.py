@@ -1,3 +1,5 @@
+"""`unpack`: each packed file `X.hpt` of a tree becomes its original `X` again."""
+
 import os
 from typing import Any
 
@@ -7,77 +9,80 @@ from hptio.folders.names import unpacked
 from hptio.folders.packed import original_name
 from hptio.folders.staging import Stamp
 from hptio.folders.transaction import Transaction
-from hptio.packing.originals import opened_original, write_original
-from hptio.packing.report import FileReport, Report
-from hptio.packing.rewriting import Rewriter, Rewritten, TransferOptions
-from hptio.packing.survey import Survey
+from hptio.packing.originals import open_envelope, write_original
+from hptio.packing.packed_files import PackedFiles
+from hptio.packing.rewriting import FileReport, Report, Rewriter, TransferOptions
 from hptio.packing.transfer import transfer
 from hptio.storage.access import Access
 from hptio.storage.folder import StorageOptions
 
 # A download must not make a file that others can write.
-_FROM_A_STORE = Access(0o755, -1, -1, {})
+_DOWNLOAD_ACCESS = Access(0o755, -1, -1, {})
 
 
-def to_unpack(survey: Survey) -> list[str]:
-    paths = [path for path in survey.packed if not survey.was_copied(path)]
+def files_to_unpack(packed: PackedFiles) -> list[str]:
+    """The packed files, without those that were packed already when `pack` met them."""
+    paths = [path for path in packed.readable if not packed.was_copied(path)]
     for path in paths:
         if os.path.basename(original_name(path)) in ("", ".", ".."):
             raise FormatError(f"{path!r} is packed, but leaves no name for its original; rename it")
     return paths
 
 
-def original_mode(packed_with: int, mode_now: int) -> int:
-    """The mode of an original, less what its packed file has been closed to since."""
-    return packed_with & (mode_now | 0o711)
+def original_mode(recorded_mode: int, packed_file_mode: int) -> int:
+    """The mode for an original: as recorded, but no more public than its packed file is now."""
+    return recorded_mode & (packed_file_mode | 0o711)
 
 
 class _Unpacker(Rewriter):
-    action, activity = "unpacked", "Unpacking"
+    """Writes the originals of packed files."""
+
+    action, progress_label = "unpacked", "Unpacking"
     rename = staticmethod(original_name)
 
-    def choose(self) -> dict[str, str]:
-        survey = self.survey
-        for path, error in survey.damaged.items():
-            if survey.was_copied(path) or path in survey.listed:
+    def choose_files(self) -> dict[str, str]:
+        packed = self.packed
+        for path, error in packed.damaged.items():
+            if packed.was_copied(path) or path in packed.listed:
                 continue
             if unpacked(path) != path or not self.is_folder:
                 raise error
             warn(f"{path} is left as it is: {error}")
         if not self.options.force:
-            survey.require_whole()
-        if not (self.is_folder or survey.packed):
+            packed.refuse_lost()
+        if not (self.is_folder or packed.readable):
             raise FormatError(
                 f"{self.tree.path(self.tree.files[0])} is no packed file, which `hptio pack` makes "
                 "and names X.hpt; `hptio convert` gives any checkpoint in another format"
             )
-        return {path: original_name(path) for path in to_unpack(survey)}
+        return {path: original_name(path) for path in files_to_unpack(packed)}
 
-    def raw_bytes(self, path: str) -> int:
-        return self.survey.packed[path].size if path in self.renamed else super().raw_bytes(path)
-
-    def rewrite(self, path: str, new: str, change: Transaction, name: str) -> Rewritten:
-        size = self.survey.packed[path].size
+    def rewrite(self, path: str, change: Transaction, name: str) -> tuple[FileReport, None]:
+        size = self.original_bytes(path)
         if self.options.dry_run:
             self.workers.advance(size)
         else:
-            stamp, base = self.origin.stamp(path), self.bases.of(path)
-            access = stamp.access if stamp else _FROM_A_STORE
-            place = self.origin.locate(path)
-            with opened_original(place, base, self.options.storage_options) as envelope:
+            stamp, base = self.input.stamp(path), self.bases.of(path)
+            access = stamp.access if stamp else _DOWNLOAD_ACCESS
+            location = self.input.locate(path)
+            with open_envelope(location, base, self.options.storage_options) as envelope:
                 access = access._replace(mode=original_mode(envelope.mode, access.mode))
                 with self.new_file(change, name, Stamp(access, envelope.mtime)) as sink:
                     write_original(envelope, sink, self.workers)
-        return Rewritten(FileReport(path, new, "unpacked", self.origin.size(path), size), None)
+        return FileReport(path, self.new_paths[path], "unpacked", self.input.size(path), size), None
 
-    def is_hashed(self, path: str) -> bool:
-        return self.survey.was_copied(path)
+    def needs_digest(self, path: str) -> bool:
+        return self.packed.was_copied(path)
 
-    def manifest_entries(self, others: list[str]) -> dict[str, Digest | None]:
-        """None is left, but for the packed files that could not be replaced."""
-        left = {p: each.digest for p, each in self.survey.packed.items() if p not in self.renamed}
-        listed = self.survey.listed.items() if self.in_place else ()
-        return {path: digest if left.get(path) == digest else None for path, digest in listed}
+    def manifest_changes(self, others: list[str]) -> dict[str, Digest | None]:
+        """Remove every entry, but for the packed files that were skipped."""
+        if not self.in_place:
+            return {}
+        skipped = {p: f.digest for p, f in self.packed.readable.items() if p not in self.new_paths}
+        return {
+            path: digest if skipped.get(path) == digest else None
+            for path, digest in self.packed.listed.items()
+        }
 
 
 def unpack(

@@ -1,6 +1,6 @@
 """Finds each tensor's counterpart in the bases, whatever its name, dtype and layout there.
 
-The steps go from the cheap to the dear, and each looks only at what the earlier ones left.
+The steps go from cheap to costly, and each looks only at what the earlier ones left.
 """
 
 import math
@@ -14,29 +14,30 @@ from hptio.checkpoint.derived import DeviceTensor, MemoryTensor
 from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.tree import Node, Path, by_name, dotted, paths_by_tensor
+from hptio.relatives.approximate import ApproximateMatcher
 from hptio.relatives.predictions import (
     Leaf,
-    Match,
     Prediction,
+    ScoredPrediction,
     Zeros,
     can_cast,
-    concatenated,
+    concat_of,
+    first_leaf,
     leaves_of,
     value_count,
     values_of,
-    viewed,
+    view_of,
 )
 from hptio.relatives.samples import (
-    LENGTH,
-    NEAR,
-    UNREADABLE,
+    MAX_DISTANCE,
+    READ_ERRORS,
+    SAMPLE_LENGTH,
+    SamplePoint,
     Sampler,
-    Spot,
     can_sample,
     inner_starts,
-    look_alikes,
+    similar_rows,
 )
-from hptio.relatives.tiling import Tiling
 from hptio.runtime import _core
 from hptio.runtime.workers import Workers
 from hptio.tensor.dtype import Shape
@@ -44,49 +45,57 @@ from hptio.tensor.dtype import Shape
 #: For a piece of a larger tensor: the shape of the whole, and where the piece lies in it.
 Placement: TypeAlias = tuple[Shape, Selection]
 
-# Below this size a tensor's namesake is taken on trust, as a look would cost more than it can save.
-_LEAST_CHECKED_BYTES = 2048
-# A namesake that is this near ends the search.
-_CONVINCING = 0.05
+# A smaller tensor is matched by name alone, since a sample would cost more than it can save.
+_MIN_SAMPLED_BYTES = 2048
+# A tensor of the same name that is this close ends the search.
+_CONVINCING_DISTANCE = 0.05
 # One pair of unrelated tensors in a few million has the same first and last values.
-_PAIRS_FOR_A_COINCIDENCE = 1_000_000
-# Of the file or the base, whichever is smaller. One of several bases has to predict so much.
-_LEAST_SHARE = 0.01
+_PAIRS_PER_COINCIDENCE = 1_000_000
+# One of several bases must predict this share of the file, or of itself if it is smaller.
+_MIN_SHARE = 0.01
 
 
 def _has_name(path: Path) -> bool:
-    """Only strings and integers make a name: the text of other keys can change between runs."""
-    return all(type(step) in (str, int) for step in path)
+    """Whether all keys are strings or integers. The text of other keys can change between runs."""
+    return all(type(key) in (str, int) for key in path)
 
 
 def names_at(paths: Iterable[Path]) -> list[str]:
+    """The dotted names of the paths that have one."""
     return [dotted(path) for path in paths if _has_name(path)]
 
 
 def counterparts_in(base: Node) -> dict[str, StoredTensor]:
-    """The tensors of a base by their dotted names. A name that two places share names neither."""
-    found = [(at, t) for t, paths in paths_by_tensor(base).items() for at in paths if _has_name(at)]
-    return {name: tensor for name, tensor in by_name(found).items() if isinstance(name, str)}
+    """The tensors of a base by their dotted names. A name that two paths share is left out."""
+    pairs = [
+        (path, tensor)
+        for tensor, paths in paths_by_tensor(base).items()
+        for path in filter(_has_name, paths)
+    ]
+    return {name: tensor for name, tensor in by_name(pairs).items() if isinstance(name, str)}
 
 
 def address_in_memory(tensor: StoredTensor) -> int | None:
+    """The address of a tensor in host or device memory. None for one in a file."""
     if isinstance(tensor, MemoryTensor):
         return _core.address(tensor.memory)
     return tensor.memory.data_ptr() if isinstance(tensor, DeviceTensor) else None
 
 
 def _can_predict(source: StoredTensor, target: StoredTensor) -> bool:
-    """Values predict values and blocks. Blocks predict only blocks of their own type."""
+    """Whether the types fit. Quantised blocks predict only blocks of their own type."""
     if source.expanded:
         return bool(target.expanded and target.expanded.meta.algo == source.expanded.meta.algo)
     return can_cast(source.dtype, values_of(target).dtype)
 
 
-def _inside(node: Prediction) -> Spot:
+def _inner_point(node: Prediction) -> SamplePoint:
     return node, inner_starts(value_count(node))[0]
 
 
-class _Search:
+class _CounterpartSearch:
+    """The steps of `find_counterparts`. Each adds to `found`."""
+
     def __init__(
         self,
         names: Mapping[Leaf, list[str]],
@@ -96,19 +105,26 @@ class _Search:
     ) -> None:
         self._names, self._placements, self._bases = names, placements, bases
         self._sampler = Sampler(bases, workers)
-        self.found: dict[Leaf, Match] = {}
+        self.found: dict[Leaf, ScoredPrediction] = {}
+        sources: dict[StoredTensor, Leaf] = {}
+        for number, base in enumerate(bases):
+            for name, tensor in (base.tensors or {}).items():
+                if can_sample(stored := tensor.blocks or tensor):
+                    sources.setdefault(tensor, Leaf(number, name, stored))
+        #: Each tensor of the bases that can be sampled, once.
+        self._sources = list(sources.values())
 
-    def _fitted(self, source: Leaf, target: Leaf) -> Prediction | None:
-        """The source or the target's place in it, if that has as many values as the target."""
+    def _plain_prediction(self, source: Leaf, target: Leaf) -> Prediction | None:
+        """The source, or the target's piece of it, if the type and the number of values fit."""
         if not _can_predict(source.tensor, target.tensor):
             return None
-        if place := self._placements.get(target.tensor):
-            is_whole = value_count(source) == math.prod(place[0])
-            return viewed(source, place[1]) if is_whole else None
+        if placement := self._placements.get(target.tensor):
+            shape, piece = placement
+            return view_of(source, piece) if value_count(source) == math.prod(shape) else None
         return source if value_count(source) == value_count(target) else None
 
-    def _namesakes(self, target: Leaf) -> list[Leaf]:
-        """A base may hold tied tensors under one of their names."""
+    def _same_name(self, target: Leaf) -> list[Leaf]:
+        """The bases' tensors under any of the target's names. A tied tensor has several."""
         return [
             Leaf(number, name, tensor.blocks or tensor)
             for number, base in enumerate(self._bases)
@@ -116,148 +132,162 @@ class _Search:
             if (tensor := (base.tensors or {}).get(name))
         ]
 
-    def _offer(self, target: Leaf, distance: float, prediction: Prediction) -> None:
-        is_useless = distance and next(leaves_of(prediction)).tensor.expanded  # Other blocks.
-        best = self.found[target].distance if target in self.found else NEAR
+    def _keep_if_closer(self, target: Leaf, distance: float, prediction: Prediction) -> None:
+        # Quantised blocks predict only equal ones.
+        is_useless = distance and first_leaf(prediction).tensor.expanded
+        best = self.found[target].distance if target in self.found else MAX_DISTANCE
         if distance < best and not is_useless:
-            self.found[target] = Match(distance, prediction)
+            self.found[target] = ScoredPrediction(distance, prediction)
 
-    def by_name(self) -> None:
+    def _keep_if_types_fit(self, target: Leaf, scored: ScoredPrediction) -> None:
+        if all(_can_predict(leaf.tensor, target.tensor) for leaf in leaves_of(scored.prediction)):
+            self.found[target] = scored
+
+    def match_by_name(self) -> None:
+        """Try the tensors of the same name."""
         pairs = []
         for target in self._names:
-            for source in self._namesakes(target):
-                if (fitted := self._fitted(source, target)) is None:
+            for source in self._same_name(target):
+                if (prediction := self._plain_prediction(source, target)) is None:
                     continue
-                if target.tensor.nbytes >= _LEAST_CHECKED_BYTES and can_sample(target.tensor):
-                    pairs.append((target, fitted))
+                if target.tensor.nbytes >= _MIN_SAMPLED_BYTES and can_sample(target.tensor):
+                    pairs.append((target, prediction))
                 else:
-                    self._offer(target, 0, fitted)
-        self._sampler.rows([_inside(node) for pair in pairs for node in pair])
-        for target, node in pairs:
-            self._offer(target, self._sampler.distance(_inside(target), _inside(node)), node)
+                    self._keep_if_closer(target, 0, prediction)
+        self._sampler.read([_inner_point(node) for pair in pairs for node in pair])  # In one go.
+        for target, prediction in pairs:
+            distance = self._sampler.distance(_inner_point(target), _inner_point(prediction))
+            self._keep_if_closer(target, distance, prediction)
 
-    def by_size(self, sources: list[Leaf]) -> None:
-        """Those with as many values, in the same order."""
+    def _of_fitting_size(self, targets: list[Leaf]) -> list[Prediction]:
+        """The sources, or pieces of them, that have as many values as one of the targets."""
+        by_size = defaultdict(list)
+        for source in self._sources:
+            by_size[value_count(source)].append(source)
+        wanted = dict.fromkeys(self._placements.get(t.tensor) or value_count(t) for t in targets)
+        candidates: list[Prediction] = []
+        for size_or_placement in wanted:
+            if isinstance(size_or_placement, int):
+                candidates += by_size[size_or_placement]
+            else:
+                shape, piece = size_or_placement
+                candidates += [view_of(source, piece) for source in by_size[math.prod(shape)]]
+        return candidates
+
+    def match_by_size(self) -> None:
+        """Try the tensors of any name that have as many values, in the same order."""
         # With several bases, another may have the very same values under another name.
-        enough = _CONVINCING if len(self._bases) == 1 else 0
-        targets = [
-            each
-            for each in self._names
-            if each not in self.found or self.found[each].distance > enough
-            if can_sample(each.tensor)
-        ]
-        places = {self._placements.get(each.tensor) or value_count(each): None for each in targets}
-        sized = defaultdict(list)
-        for source in sources:
-            sized[value_count(source)].append(source)
-        anchors = [
-            each if isinstance(place, int) else viewed(each, place[1])
-            for place in places
-            for each in sized[place if isinstance(place, int) else math.prod(place[0])]
-        ]
-        sizes = set(map(value_count, anchors))
+        enough = _CONVINCING_DISTANCE if len(self._bases) == 1 else 0
+        done = {target for target, scored in self.found.items() if scored.distance <= enough}
+        targets = [each for each in self._names if each not in done and can_sample(each.tensor)]
+        candidates = self._of_fitting_size(targets)
+        sizes = set(map(value_count, candidates))
         targets = [each for each in targets if value_count(each) in sizes]
-        ours, theirs = (self._sampler.rows(list(map(_inside, side))) for side in (targets, anchors))
-        for number, alike in look_alikes(ours, theirs):
-            target = targets[number]
-            for anchor in (anchors[each] for each in alike):
-                if self._fitted(next(leaves_of(anchor)), target) == anchor:
-                    self._offer(target, self._sampler.distance_inside((target, 0), anchor), anchor)
+        ours = self._sampler.read(list(map(_inner_point, targets)))
+        theirs = self._sampler.read(list(map(_inner_point, candidates)))
+        for row, similar in similar_rows(ours, theirs):
+            target = targets[row]
+            for candidate in (candidates[number] for number in similar):
+                if self._plain_prediction(first_leaf(candidate), target) == candidate:
+                    distance = self._sampler.inner_distance((target, 0), candidate)
+                    self._keep_if_closer(target, distance, candidate)
 
-    def _left_over(self, sources: list[Leaf]) -> tuple[list[Leaf], list[Leaf]]:
-        """The targets without a counterpart, and the sources that they may yet have."""
+    def _unmatched(self) -> tuple[list[Leaf], list[Leaf]]:
+        """The targets without a good counterpart, and the sources that they may yet have."""
         found = {t: each for t, each in self.found.items() if each.distance < math.inf}
         targets = [each for each in self._names if each not in found]
         targets = [t for t in targets if can_sample(t.tensor) and t.tensor not in self._placements]
         used = {leaf.tensor for each in found.values() for leaf in leaves_of(each.prediction)}
         # A head may be the embedding again, transposed. An optimizer's moments come in pairs.
         shapes = Counter(values_of(each.tensor).shape for each in targets)
-        turned = {
+        transposed = {
             shape[::-1] for shape, count in shapes.items() if count == 1 and len(set(shape)) == 2
         }
-        spare = [each for each in sources if each.tensor not in used or each.tensor.shape in turned]
-        return targets, [each for each in spare if not each.tensor.expanded]
+        sources = [s for s in self._sources if s.tensor not in used or s.tensor.shape in transposed]
+        return targets, [each for each in sources if not each.tensor.expanded]
 
-    def _take(self, target: Leaf, match: Match) -> None:
-        if all(_can_predict(leaf.tensor, target.tensor) for leaf in leaves_of(match.prediction)):
-            self.found[target] = match
-
-    def by_layout(self, sources: list[Leaf]) -> None:
-        targets, spare = self._left_over(sources)
-        if not (targets and spare):
+    def match_by_layout(self) -> None:
+        """Try transposed, fused and split tensors: by samples, and on a hint by fingerprints."""
+        targets, sources = self._unmatched()
+        if not (targets and sources):
             return
         tensors = (each for base in self._bases for each in (base.tensors or {}).values())
-        tiling = Tiling(self._sampler, {each.shape[0] for each in tensors if len(each.shape) == 1})
-        for target, match in tiling.matches(targets, spare).items():
-            self._take(target, match)
-        targets, spare = self._left_over(sources)
+        vector_lengths = {each.shape[0] for each in tensors if len(each.shape) == 1}
+        matcher = ApproximateMatcher(self._sampler, vector_lengths)
+        for target, scored in matcher.match(targets, sources).items():
+            self._keep_if_types_fit(target, scored)
+        targets, sources = self._unmatched()
         targets = [each for each in targets if not each.tensor.expanded]
-        if targets and spare and (tiling.met_unknown_order or self._share_ends(targets, spare)):
-            self._by_fingerprint(targets, spare)
+        if not (targets and sources):
+            return
+        if matcher.met_unknown_order or self._have_equal_ends(targets, sources):
+            self._match_exactly(targets, sources)
 
-    def _share_ends(self, targets: list[Leaf], sources: list[Leaf]) -> bool:
-        """Whether some begin and end with the same values, as they do in any order of axes."""
+    def _ends(self, leaves: list[Leaf], sizes: set[int]) -> set[tuple[int, int, int]]:
+        """The size and the first and last values of each leaf that has one of these sizes."""
+        sized = [(leaf, size) for leaf in leaves if (size := value_count(leaf)) in sizes]
+        firsts = self._sampler.read([(leaf, 0) for leaf, _ in sized])[:, 0]
+        lasts = self._sampler.read([(leaf, size - SAMPLE_LENGTH) for leaf, size in sized])[:, -1]
+        # Rounded as to bfloat16, so that most casts pass.
+        rounded = (((values.view("u4") + 0x8000) >> 16).tolist() for values in (firsts, lasts))
+        return {(size, a, b) for (_, size), a, b in zip(sized, *rounded, strict=True) if a != b}
+
+    def _have_equal_ends(self, targets: list[Leaf], sources: list[Leaf]) -> bool:
+        """Whether some pairs begin and end with the same values, as after any permutation."""
         sizes = set(map(value_count, targets)) & set(map(value_count, sources))
-        ends = []
-        for side in targets, sources:
-            sized = [(each, size) for each in side if (size := value_count(each)) in sizes]
-            firsts = self._sampler.rows([(each, 0) for each, _ in sized])[:, 0]
-            lasts = self._sampler.rows([(each, size - LENGTH) for each, size in sized])[:, -1]
-            # Rounded as to bfloat16, so that most casts pass.
-            tops = (((each.view("u4") + 0x8000) >> 16).tolist() for each in (firsts, lasts))
-            ends.append({(n, a, b) for (_, n), a, b in zip(sized, *tops, strict=True) if a != b})
-        return len(ends[0] & ends[1]) > len(ends[0]) * len(ends[1]) // _PAIRS_FOR_A_COINCIDENCE
+        ours, theirs = self._ends(targets, sizes), self._ends(sources, sizes)
+        return len(ours & theirs) > len(ours) * len(theirs) // _PAIRS_PER_COINCIDENCE
 
-    def _by_fingerprint(self, targets: list[Leaf], sources: list[Leaf]) -> None:
-        """The matcher of `hptio match` knows every layout, but reads all and needs equal values."""
+    def _match_exactly(self, targets: list[Leaf], sources: list[Leaf]) -> None:
+        """Use the matcher of `hptio match`, which knows every layout but reads whole tensors."""
         from hptio.relatives.exact import ExactMatches, as_prediction
 
-        # With no braces, which it takes for placeholders.
-        named = {f"b{s.base}.{s.key}": s for s in sources if "{" not in str(s.key)}
-        wanted = {str(each.key): each for each in targets}
-        given, asked = (
-            {name: each.tensor for name, each in side.items()} for side in (named, wanted)
-        )
+        # It would take braces in a name for a placeholder.
+        named_sources = {f"b{s.base}.{s.key}": s for s in sources if "{" not in str(s.key)}
+        named_targets = {str(each.key): each for each in targets}
         derivations = {}
-        with Workers(self._sampler.workers.threads) as workers, suppress(*UNREADABLE):
-            derivations = ExactMatches(given, asked, workers).derivations
+        with Workers(self._sampler.workers.threads) as workers, suppress(*READ_ERRORS):
+            derivations = ExactMatches(
+                {name: leaf.tensor for name, leaf in named_sources.items()},
+                {name: leaf.tensor for name, leaf in named_targets.items()},
+                workers,
+            ).derivations
         for name, derivation in derivations.items():
-            self._take(wanted[name], Match(0, as_prediction(derivation, named.__getitem__)[0]))
+            prediction, _ = as_prediction(derivation, named_sources.__getitem__)
+            self._keep_if_types_fit(named_targets[name], ScoredPrediction(0, prediction))
 
-    def on_trust(self) -> None:
-        """A namesake that looks different may be the same elsewhere, or in its first rows."""
+    def _resized(self, source: Leaf, target: Leaf) -> Prediction | None:
+        """The source with rows cut off or zeros added, if only their numbers of rows differ."""
+        ours, theirs, size = target.tensor, source.tensor, value_count(target)
+        shared = min(size, value_count(source))
+        has_same_rows = len(ours.shape) > 1 and ours.shape[1:] == theirs.shape[1:]
+        is_quantised = ours.dtype.kind == "packed" or theirs.expanded
+        if not (has_same_rows and shared) or is_quantised or ours in self._placements:
+            return None
+        start = view_of(source, Selection(0, (shared,), (1,)))
+        return concat_of([start, Zeros(size - shared)] if shared < size else [start])
+
+    def fall_back_on_names(self) -> None:
+        """Use a tensor of the same name although its sample differs: other parts may be equal."""
         for target in self._names.keys() - self.found.keys():
-            ours, size = target.tensor, value_count(target)
-            for source in self._namesakes(target):
-                theirs, shared = source.tensor, min(size, value_count(source))
-                guess = self._fitted(source, target)
-                is_resized = len(ours.shape) > 1 and ours.shape[1:] == theirs.shape[1:]
-                if guess is None and is_resized and shared and ours not in self._placements:
-                    if ours.dtype.kind == "packed" or theirs.expanded:
-                        continue
-                    start = viewed(source, Selection(0, (shared,), (1,)))
-                    guess = concatenated([start, *[Zeros(size - shared)] * (shared < size)])
-                if guess is not None and target not in self.found:
-                    self._take(target, Match(math.inf, guess))
+            for source in self._same_name(target):
+                guess = self._plain_prediction(source, target) or self._resized(source, target)
+                if guess and target not in self.found:
+                    self._keep_if_types_fit(target, ScoredPrediction(math.inf, guess))
 
 
-def _sources(bases: Sequence[BaseLink]) -> list[Leaf]:
-    """Each tensor that can be sampled, once."""
-    found: dict[StoredTensor, Leaf] = {}
+def _without_minor_bases(
+    found: dict[Leaf, ScoredPrediction], bases: Sequence[BaseLink], total_bytes: int
+) -> dict[Leaf, ScoredPrediction]:
+    """Drop the predictions from bases that give too little to be worth depending on."""
+    needs = {t: {leaf.base for leaf in leaves_of(each.prediction)} for t, each in found.items()}
+    kept = set()
     for number, base in enumerate(bases):
-        for name, tensor in (base.tensors or {}).items():
-            if can_sample(stored := tensor.blocks or tensor):
-                found.setdefault(tensor, Leaf(number, name, stored))
-    return list(found.values())
-
-
-def _worth_needing(found: Mapping[Leaf, Match], bases: Sequence[BaseLink], total: int) -> set[int]:
-    shares = Counter[int | None]()
-    for target, match in found.items():
-        for base in {leaf.base for leaf in leaves_of(match.prediction)}:
-            shares[base] += target.tensor.nbytes
-    sizes = [sum(each.nbytes for each in (base.tensors or {}).values()) for base in bases]
-    return {n for n, size in enumerate(sizes) if shares[n] >= _LEAST_SHARE * min(size, total)}
+        predicted = sum(target.tensor.nbytes for target in found if number in needs[target])
+        base_bytes = sum(each.nbytes for each in (base.tensors or {}).values())
+        if predicted >= _MIN_SHARE * min(base_bytes, total_bytes):
+            kept.add(number)
+    return {target: scored for target, scored in found.items() if needs[target] <= kept}
 
 
 def find_counterparts(
@@ -265,19 +295,14 @@ def find_counterparts(
     placements: Mapping[StoredTensor, Placement],
     bases: Sequence[BaseLink],
     workers: Workers,
-) -> dict[StoredTensor, Match]:
-    """`names` has the tensors that are to be written, each with its dotted names."""
-    search, sources = _Search(names, placements, bases, workers), _sources(bases)
-    search.by_name()
-    search.by_size(sources)
-    search.by_layout(sources)
-    search.on_trust()
+) -> dict[StoredTensor, ScoredPrediction]:
+    """Predict tensors from the bases. `names` has those to be written, with their dotted names."""
+    search = _CounterpartSearch(names, placements, bases, workers)
+    search.match_by_name()
+    search.match_by_size()
+    search.match_by_layout()
+    search.fall_back_on_names()
     found = search.found
     if len(bases) > 1:
-        kept = _worth_needing(found, bases, sum(each.tensor.nbytes for each in names))
-        found = {
-            target: match
-            for target, match in found.items()
-            if all(leaf.base in kept for leaf in leaves_of(match.prediction))
-        }
-    return {target.tensor: match for target, match in found.items()}
+        found = _without_minor_bases(found, bases, sum(each.tensor.nbytes for each in names))
+    return {target.tensor: scored for target, scored in found.items()}

@@ -1,4 +1,4 @@
-"""Fingerprints of tensors that do not depend on the order of their elements.
+"""Fingerprints of tensors and of their slices, which do not depend on the order of the elements.
 
 A fingerprint is the sum, modulo 2**64, of a hash of each element's bits. So it is the same after
 any transposition or reordering, and that of a fused tensor is the sum of its parts'. Equal
@@ -22,14 +22,14 @@ from hptio.tensor.dtype import Array
 from hptio.tensor.strided import boxes
 
 MODULUS = 1 << 64
-#: A profile takes 8 bytes for each index, so a longer axis has none.
-LONGEST_AXIS = 1 << 20
+# The slices of a longer axis get no fingerprints, since each takes 8 bytes.
+_MAX_AXIS_LENGTH = 1 << 20
 # Short enough for the hashes to stay in the cache.
 _BLOCK = 1 << 16
 
 
-def _mixed(words: Array) -> Array:
-    """SplitMix64's finaliser, of each word. Zero does not give zero, so padding counts."""
+def _mix(words: Array) -> Array:
+    """Hash each word with SplitMix64's finaliser. Zero does not give zero, so padding counts."""
     mixed: Array = np.add(words, np.uint64(0x9E3779B97F4A7C15), dtype=np.uint64)
     for factor, shift in (0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31):
         mixed *= np.uint64(factor)
@@ -38,8 +38,8 @@ def _mixed(words: Array) -> Array:
 
 
 @cache
-def _table() -> Array:
-    return _mixed(np.arange(1 << 16, dtype=np.uint64))
+def _table_for_16_bits() -> Array:
+    return _mix(np.arange(1 << 16, dtype=np.uint64))
 
 
 def _hashes(data: memoryview, dtype: DType) -> Iterator[Array]:
@@ -47,10 +47,10 @@ def _hashes(data: memoryview, dtype: DType) -> Iterator[Array]:
     width = dtype.storage.itemsize
     words = np.frombuffer(data, f"u{min(width, 8)}")
     if width > 8:
-        words = _mixed(words[::2]) ^ words[1::2]
+        words = _mix(words[::2]) ^ words[1::2]
     for first in range(0, words.size, _BLOCK):
         block = words[first : first + _BLOCK]
-        yield _table().take(block, mode="wrap") if width <= 2 else _mixed(block)
+        yield _table_for_16_bits().take(block, mode="wrap") if width <= 2 else _mix(block)
 
 
 def fingerprints(tensors: Collection[StoredTensor], workers: Workers) -> dict[StoredTensor, int]:
@@ -65,34 +65,39 @@ def fingerprints(tensors: Collection[StoredTensor], workers: Workers) -> dict[St
     return found
 
 
-def if_constant(tensor: StoredTensor) -> int:
+def constant_fingerprint(tensor: StoredTensor) -> int:
     """The fingerprint that a tensor would have if all its elements equalled the first."""
     width = tensor.dtype.storage.itemsize
     (first,) = _hashes(tensor.view(0, width, Scratch()), tensor.dtype)
     return int(first[0]) * (tensor.nbytes // width) % MODULUS
 
 
-def profile(tensor: StoredTensor, workers: Workers) -> dict[int, Array]:
-    """By axis, the fingerprint of the slice at each index. A run of slices has their sum."""
+def slice_fingerprints(tensor: StoredTensor, workers: Workers) -> dict[int, Array]:
+    """By axis, the fingerprint of the slice at each index. A range of slices has their sum."""
     shape = tensor.shape
-    sums = {axis: np.zeros(n, np.uint64) for axis, n in enumerate(shape) if 1 < n <= LONGEST_AXIS}
-
-    def measure(group: Group, data: list[memoryview]) -> memoryview:
-        return data[0]
+    axes = [axis for axis, length in enumerate(shape) if 1 < length <= _MAX_AXIS_LENGTH]
+    sums = {axis: np.zeros(shape[axis], np.uint64) for axis in axes}
 
     def add(hashes: Array, box: tuple[slice, ...]) -> None:
         for axis in range(len(shape)):
-            place = box[axis] if axis < len(box) else slice(0, shape[axis])
-            rows = hashes.reshape(place.stop - place.start, -1)
+            indices = box[axis] if axis < len(box) else slice(0, shape[axis])
+            rows = hashes.reshape(indices.stop - indices.start, -1)
             if axis in sums:
-                sums[axis][place] += rows.sum(axis=1)
+                sums[axis][indices] += rows.sum(axis=1)
             hashes = rows.sum(axis=0)
 
     done = 0
-    for _, stretches in by_group(measure, [(tensor,)] if sums else [], workers):
-        for hashes in (block for data in stretches for block in _hashes(data, tensor.dtype)):
+    for _, pieces in by_group(lambda _, data: data[0], [(tensor,)] if sums else [], workers):
+        for hashes in (block for data in pieces for block in _hashes(data, tensor.dtype)):
             for box in boxes(shape, done, done + hashes.size):
                 size = math.prod([*(each.stop - each.start for each in box), *shape[len(box) :]])
                 add(hashes[:size], box)
                 hashes, done = hashes[size:], done + size
+    return sums
+
+
+def prefix_sums(slice_prints: Array, groups: int) -> Array:
+    """At each index, the fingerprint of all slices before it, in each of `groups` equal parts."""
+    sums = np.zeros(slice_prints.size // groups + 1, np.uint64)
+    np.cumsum(slice_prints.reshape(groups, -1).sum(axis=0), out=sums[1:])
     return sums

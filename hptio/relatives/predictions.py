@@ -1,6 +1,6 @@
-"""How a tensor is predicted from others: a `Map` with all its sizes filled in.
+"""Expressions that predict a tensor from others, like a `Map` with all its sizes filled in.
 
-A node stands for a flat run of elements. Its leaves are cast to the dtype that is wanted.
+Each node stands for a flat sequence of elements. Leaves are cast to the predicted tensor's dtype.
 """
 
 import math
@@ -13,12 +13,12 @@ from hptio.tensor import DType
 
 #: The dtypes between which a prediction casts. The specification fixes each cast to the bit.
 CASTABLE = frozenset(map(DType, ["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]))
-#: How many tensors of its own file may lie beneath a tensor, one under the other.
-DEEPEST_WITHIN = 2
+#: The longest chain of predictions from tensors of the same file.
+MAX_SAME_FILE_DEPTH = 2
 
 
 class Leaf(NamedTuple):
-    """A tensor of a base by its name, or with no base, one of the same file by its number."""
+    """A tensor of base number `base` by its name, or if that is None, of this file by number."""
 
     base: int | None
     key: str | int
@@ -26,7 +26,7 @@ class Leaf(NamedTuple):
 
 
 class View(NamedTuple):
-    """Some elements in some order, which is what `split` and `rearrange` come to."""
+    """A strided view of another node, which covers slices and permutations of axes."""
 
     of: "Prediction"
     selection: Selection
@@ -40,13 +40,13 @@ class Concat(NamedTuple):
 
 
 class Zeros(NamedTuple):
-    """What no relative has, such as the rows that were added to a vocabulary."""
+    """Zeros for elements that nothing predicts, such as the rows added to a vocabulary."""
 
     size: int
 
 
 class Quantised(NamedTuple):
-    """GGUF blocks of the type `kind`, from the values that they were made of."""
+    """GGUF blocks of the type `kind`, predicted by quantising another node's values."""
 
     of: "Prediction"
     kind: str
@@ -56,8 +56,9 @@ class Quantised(NamedTuple):
 Prediction: TypeAlias = Leaf | View | Concat | Zeros | Quantised
 
 
-class Match(NamedTuple):
-    #: As `samples.distance` has it.
+class ScoredPrediction(NamedTuple):
+    """A prediction and its error, as `Sampler.distance` measures that."""
+
     distance: float
     prediction: Prediction
 
@@ -67,12 +68,11 @@ def can_cast(source: DType, target: DType) -> bool:
 
 
 def values_of(tensor: StoredTensor) -> StoredTensor:
-    """What a tensor is compared by: itself, or for quantised blocks what they stand for."""
+    """The tensor itself, or for quantised blocks their dequantised values."""
     return tensor.expanded or tensor
 
 
 def value_count(node: Prediction) -> int:
-    """Its number of values."""
     if isinstance(node, Leaf):
         return math.prod(values_of(node.tensor).shape)
     if isinstance(node, View):
@@ -85,17 +85,24 @@ def value_count(node: Prediction) -> int:
 def leaves_of(node: Prediction) -> Iterator[Leaf]:
     if isinstance(node, Leaf):
         yield node
-    elif not isinstance(node, Zeros):
-        for part in node.parts if isinstance(node, Concat) else [node.of]:
+    elif isinstance(node, Concat):
+        for part in node.parts:
             yield from leaves_of(part)
+    elif not isinstance(node, Zeros):
+        yield from leaves_of(node.of)
 
 
-def viewed(node: Prediction, selection: Selection) -> Prediction:
-    """With no `View` where that would change nothing."""
+def first_leaf(node: Prediction) -> Leaf:
+    return next(leaves_of(node))
+
+
+def view_of(node: Prediction, selection: Selection) -> Prediction:
+    """A `View`, or the node itself if the selection takes all of it in order."""
     is_in_order = selection == Selection.everything(selection.shape)
     is_whole = is_in_order and math.prod(selection.shape) == value_count(node)
     return node if is_whole else View(node, selection)
 
 
-def concatenated(parts: list[Prediction], rows: int = 1) -> Prediction:
+def concat_of(parts: list[Prediction], rows: int = 1) -> Prediction:
+    """A `Concat`, or the only part."""
     return parts[0] if len(parts) == 1 else Concat(tuple(parts), rows)

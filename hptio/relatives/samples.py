@@ -1,6 +1,6 @@
-"""A few consecutive values stand for a tensor, in the search for those that are like it.
+"""Compares tensors by samples of a few consecutive values, without reading the rest.
 
-Samples only propose a prediction. What it misses is stored, so a bad one costs time and no more.
+Samples only propose a prediction. Its errors are stored, so a bad one costs time and no more.
 """
 
 import math
@@ -22,7 +22,7 @@ from hptio.relatives.predictions import (
     Leaf,
     Prediction,
     View,
-    leaves_of,
+    first_leaf,
     value_count,
     values_of,
 )
@@ -32,27 +32,32 @@ from hptio.tensor import DType
 from hptio.tensor.dtype import Array
 from hptio.tensor.strided import bytes_of
 
-LENGTH = 256
-#: The distance of a fine-tune is about a hundredth, of 2-bit blocks a tenth, and of a stranger 2.
-NEAR = 0.4
-# Of the 128 bits of a signature. Strangers differ in 64, give or take 6.
-_MOST_FLIPS = 32
-_MOST_CANDIDATES, _WINDOW, _PAIRS_AT_ONCE = 8, 2048, 1 << 18
-_BATCH = 32
-UNREADABLE = CorruptError, ChangedBaseError
+SAMPLE_LENGTH = 256
+#: A fine-tune's distance is about 0.01, that of 2-bit blocks 0.1, and an unrelated tensor's 2.
+MAX_DISTANCE = 0.4
+#: What reading a damaged tensor raises.
+READ_ERRORS = CorruptError, ChangedBaseError
+# Out of the 128 bits of a signature. Unrelated samples differ in 64, give or take 6.
+_MAX_DIFFERENT_BITS = 32
+_MAX_CANDIDATES, _WINDOW, _PAIRS_AT_ONCE = 8, 2048, 1 << 18
+_SAMPLES_PER_BATCH = 32
 
-#: A leaf or a view of one, and the number of a sample's first value in it.
-Spot: TypeAlias = tuple[Prediction, int]
+#: Where a sample lies: a leaf or a view of one, and the index of the first value.
+SamplePoint: TypeAlias = tuple[Prediction, int]
+#: The same in a tensor.
+_Request: TypeAlias = tuple[StoredTensor, int]
 
 
 def can_sample(tensor: StoredTensor) -> bool:
     values = values_of(tensor)
-    return values.dtype.kind not in ("packed", "complex") and math.prod(values.shape) >= LENGTH
+    is_real = values.dtype.kind not in ("packed", "complex")
+    return is_real and math.prod(values.shape) >= SAMPLE_LENGTH
 
 
 def inner_starts(size: int) -> tuple[int, int]:
-    """Two places to sample a run at. They are seldom padding, or the first row of a head."""
-    return (size - LENGTH) * 377 // 610, (size - LENGTH) * 144 // 610
+    """Two indices at which to sample `size` values. They seldom hit padding, or a head's start."""
+    last = size - SAMPLE_LENGTH
+    return last * 377 // 610, last * 144 // 610
 
 
 def _cast(data: memoryview, source: DType, target: DType) -> Array:
@@ -61,141 +66,145 @@ def _cast(data: memoryview, source: DType, target: DType) -> Array:
     return out
 
 
-def _read(batch: Sequence[tuple[StoredTensor, int]], scratch: Scratch) -> Array:
-    """A row of float32 for each tensor and start. What is not finite counts as 0."""
-    rows: dict[DType, list[int]] = defaultdict(list)
-    for number, (tensor, _) in enumerate(batch):
-        rows[tensor.dtype].append(number)
-    data, found = views(_ranges(batch), scratch), np.empty((len(batch), LENGTH), np.float32)
-    for dtype, numbers in rows.items():
-        joined = memoryview(b"".join([data[number] for number in numbers]))
-        is_wanted = dtype is DType.float32
-        values = (
-            np.frombuffer(joined, np.float32) if is_wanted else _cast(joined, dtype, DType.float32)
-        )
-        found[numbers] = values.reshape(-1, LENGTH)
-    found[~np.isfinite(found)] = 0
-    return found
+def _byte_ranges(requests: Iterable[_Request]) -> Iterator[ByteRange[StoredTensor]]:
+    for tensor, start in requests:
+        width = tensor.dtype.bits // 8
+        yield ByteRange(tensor, start * width, SAMPLE_LENGTH * width)
 
 
-def _read_sound(batch: Sequence[tuple[StoredTensor, int]], scratch: Scratch) -> Array:
-    """A damaged sample is zeros, which match nothing. If its tensor is needed, that will show."""
+def _read(requests: Sequence[_Request], scratch: Scratch) -> Array:
+    """Read each sample as a row of float32. NaN and infinities become 0."""
+    rows_by_dtype: dict[DType, list[int]] = defaultdict(list)
+    for row, (tensor, _) in enumerate(requests):
+        rows_by_dtype[tensor.dtype].append(row)
+    data = views(_byte_ranges(requests), scratch)
+    samples = np.empty((len(requests), SAMPLE_LENGTH), np.float32)
+    for dtype, rows in rows_by_dtype.items():
+        joined = memoryview(b"".join([data[row] for row in rows]))
+        if dtype is DType.float32:
+            values = np.frombuffer(joined, np.float32)
+        else:
+            values = _cast(joined, dtype, DType.float32)
+        samples[rows] = values.reshape(-1, SAMPLE_LENGTH)
+    samples[~np.isfinite(samples)] = 0
+    return samples
+
+
+def _read_or_zeros(requests: Sequence[_Request], scratch: Scratch) -> Array:
+    """`_read`, with zeros for a damaged sample. They match nothing, so its tensor is not used."""
     try:
-        return _read(batch, scratch)
-    except UNREADABLE:
-        if len(batch) == 1:
-            return np.zeros((1, LENGTH), np.float32)
-        return np.concatenate([_read_sound([each], scratch) for each in batch])
+        return _read(requests, scratch)
+    except READ_ERRORS:
+        if len(requests) == 1:
+            return np.zeros((1, SAMPLE_LENGTH), np.float32)
+        return np.concatenate([_read_or_zeros([each], scratch) for each in requests])
 
 
-def _ranges(batch: Iterable[tuple[StoredTensor, int]]) -> Iterator[ByteRange[StoredTensor]]:
-    for tensor, start in batch:
-        item = tensor.dtype.bits // 8
-        yield ByteRange(tensor, start * item, LENGTH * item)
+def read_samples(requests: Sequence[_Request], workers: Workers) -> Array:
+    """A row of float32 values for each pair of a tensor and an index."""
+    step = _SAMPLES_PER_BATCH
+    if len(requests) <= step or all(type(tensor) is MemoryTensor for tensor, _ in requests):
+        return _read_or_zeros(requests, Scratch())
+    batches = [requests[first : first + step] for first in range(0, len(requests), step)]
+    with closing(prefetch(_byte_ranges(requests))):
+        return np.concatenate(list(workers.stream(_read_or_zeros, batches)))
 
 
-def samples(wanted: Sequence[tuple[StoredTensor, int]], workers: Workers) -> Array:
-    """The values from each start on, as rows of float32."""
-    if len(wanted) <= _BATCH or all(type(tensor) is MemoryTensor for tensor, _ in wanted):
-        return _read_sound(wanted, Scratch())
-    batches = [wanted[at : at + _BATCH] for at in range(0, len(wanted), _BATCH)]
-    with closing(prefetch(_ranges(wanted))):
-        return np.concatenate(list(workers.stream(_read_sound, batches)))
+def first_sample(tensor: StoredTensor) -> Array | None:
+    """The first values of a tensor as float32, or None if it cannot be sampled."""
+    stored = tensor.blocks or tensor
+    return _read([(values_of(stored), 0)], Scratch())[0] if can_sample(stored) else None
 
 
-def sample(tensor: StoredTensor, start: int = 0) -> Array | None:
-    """`LENGTH` values of a tensor as float32, if it has so many."""
-    if not can_sample(stored := tensor.blocks or tensor):
-        return None
-    row: Array = _read([(values_of(stored), start)], Scratch())[0]
-    return row
+def _signatures(samples: Array) -> tuple[Array, Array]:
+    """The sorted signatures of the samples that are not constant, and those samples' row numbers.
+
+    A signature has a bit for each pair of neighbours, which says whether the first is greater.
+    That survives rounding, training and quantising.
+    """
+    signatures = np.packbits(samples[:, ::2] > samples[:, 1::2], axis=1).view(np.uint64)
+    rows = np.flatnonzero(samples.min(axis=1) < samples.max(axis=1))
+    rows = rows[np.argsort(signatures[rows, 0], kind="stable")]
+    return signatures[rows], rows
 
 
-def _lazy(node: Prediction) -> StoredTensor:
+def similar_rows(queries: Array, candidates: Array) -> Iterator[tuple[int, list[int]]]:
+    """Yield a row number of `queries` with those of the `candidates` that resemble it, best first.
+
+    No row is paired with itself. A query is compared only with a window of the sorted signatures,
+    so the time stays linear.
+    """
+    ours, our_rows = _signatures(queries)
+    theirs, their_rows = (ours, our_rows) if candidates is queries else _signatures(candidates)
+    nearest = theirs[:, 0].searchsorted(ours[:, 0])
+    step = _PAIRS_AT_ONCE // (len(theirs) + 1) + 1
+    for first in range(0, len(ours), step):
+        block, rows = ours[first : first + step], our_rows[first : first + step]
+        window = slice(max(0, nearest[first] - _WINDOW), nearest[first + len(block) - 1] + _WINDOW)
+        different_bits = np.bitwise_count(block[:, :1] ^ theirs[window, 0])
+        different_bits += np.bitwise_count(block[:, 1:] ^ theirs[window, 1])
+        is_close = different_bits <= _MAX_DIFFERENT_BITS
+        if candidates is queries:
+            is_close &= rows[:, None] != their_rows[window]
+        for query in np.flatnonzero(is_close.any(axis=1)):
+            close = their_rows[window][is_close[query]]
+            order = np.lexsort((close, different_bits[query, is_close[query]]))
+            yield int(rows[query]), close[order[:_MAX_CANDIDATES]].tolist()
+
+
+def _as_tensor(node: Prediction) -> StoredTensor:
     if isinstance(node, View):
-        return SelectedTensor(_lazy(node.of), node.selection)
+        return SelectedTensor(_as_tensor(node.of), node.selection)
     assert isinstance(node, Leaf)
     return values_of(node.tensor)
 
 
-def distance(target: Array, source: Array, dtype: DType) -> float:
-    """The squared error of predicting `target` from `source` in its dtype, over its variance."""
-    if dtype in CASTABLE and dtype is not DType.float32:
-        narrow = _cast(bytes_of(source), DType.float32, dtype)
-        source = _cast(bytes_of(narrow), dtype, DType.float32)
-    values = target.astype(np.float64)
-    if not (error := float(np.square(values - source).sum())):
-        return 0
-    spread = float(np.square(values - values.mean()).sum())
-    return error / spread if spread and math.isfinite(error) else math.inf
-
-
-def _signatures(rows: Array) -> tuple[Array, Array]:
-    """For each row that is not constant, which of each two neighbours is the greater.
-
-    That survives rounding, training and quantising. Returns those rows' numbers too.
-    """
-    words = np.packbits(rows[:, ::2] > rows[:, 1::2], axis=1).view(np.uint64)
-    numbers = np.flatnonzero(rows.min(axis=1) < rows.max(axis=1))
-    numbers = numbers[np.argsort(words[numbers, 0], kind="stable")]
-    return words[numbers], numbers
-
-
-def look_alikes(queries: Array, anchors: Array) -> Iterator[tuple[int, list[int]]]:
-    """The rows of `anchors` that each query may be near to. No row is paired with itself.
-
-    Among many, a query meets only those whose signatures begin like its own, so time stays linear.
-    """
-    ours, our_rows = _signatures(queries)
-    theirs, their_rows = (ours, our_rows) if anchors is queries else _signatures(anchors)
-    places, step = theirs[:, 0].searchsorted(ours[:, 0]), _PAIRS_AT_ONCE // (len(theirs) + 1) + 1
-    for first in range(0, len(ours), step):
-        block, rows = ours[first : first + step], our_rows[first : first + step]
-        window = slice(max(0, places[first] - _WINDOW), places[first + len(block) - 1] + _WINDOW)
-        flips = np.bitwise_count(block[:, :1] ^ theirs[window, 0])
-        flips += np.bitwise_count(block[:, 1:] ^ theirs[window, 1])
-        is_close = flips <= _MOST_FLIPS
-        if anchors is queries:
-            is_close &= rows[:, None] != their_rows[window]
-        for number in np.flatnonzero(is_close.any(axis=1)):
-            found, counts = their_rows[window][is_close[number]], flips[number, is_close[number]]
-            best = found[np.lexsort((found, counts))[:_MOST_CANDIDATES]]
-            yield int(rows[number]), best.tolist()
-
-
 class Sampler:
-    """Reads each sample once. Those of a base stay with it, for the next shard."""
+    """Reads, caches and compares samples. A base keeps its own cache, for the next shard."""
 
     def __init__(self, bases: Sequence[BaseLink], workers: Workers) -> None:
         self.workers, self._bases = workers, bases
-        self._own: dict[Spot, Array] = {}
+        self._own_cache: dict[SamplePoint, Array] = {}
 
-    def _store_of(self, spot: Spot) -> dict[Spot, Array]:
-        base = next(leaves_of(spot[0])).base
-        return self._own if base is None else self._bases[base].samples
+    def _cache_for(self, point: SamplePoint) -> dict[SamplePoint, Array]:
+        base = first_leaf(point[0]).base
+        return self._own_cache if base is None else self._bases[base].samples
 
-    def rows(self, spots: Sequence[Spot]) -> Array:
-        stores = [self._store_of(spot) for spot in spots]
-        new = {spot: store for spot, store in zip(spots, stores, strict=True) if spot not in store}
-        if new:
-            found = samples([(_lazy(node), start) for node, start in new], self.workers)
-            for (spot, store), row in zip(new.items(), found, strict=True):
-                store[spot] = row
-        rows = [store[spot] for spot, store in zip(spots, stores, strict=True)]
-        return np.array(rows, np.float32).reshape(-1, LENGTH)
+    def read(self, points: Sequence[SamplePoint]) -> Array:
+        """A row of float32 values for each point."""
+        with_caches = [(point, self._cache_for(point)) for point in points]
+        if unread := {point: cache for point, cache in with_caches if point not in cache}:
+            new = read_samples([(_as_tensor(node), start) for node, start in unread], self.workers)
+            for (point, cache), row in zip(unread.items(), new, strict=True):
+                cache[point] = row
+        rows = [cache[point] for point, cache in with_caches]
+        return np.array(rows, np.float32).reshape(-1, SAMPLE_LENGTH)
 
-    def distance(self, target: Spot, source: Spot) -> float:
-        ours, theirs = self.rows([target, source])
-        return distance(ours, theirs, values_of(next(leaves_of(target[0])).tensor).dtype)
+    def distance(self, target: SamplePoint, source: SamplePoint) -> float:
+        """The squared error of the source, cast to the target's dtype, over the target's variance.
 
-    def distance_inside(self, target: Spot, source: Prediction) -> float:
-        """How far all of `source` is from the run of the target that starts there.
+        It is 0 for equal samples.
+        """
+        actual, predicted = self.read([target, source])
+        dtype = values_of(first_leaf(target[0]).tensor).dtype
+        if dtype in CASTABLE and dtype is not DType.float32:
+            rounded = _cast(bytes_of(predicted), DType.float32, dtype)
+            predicted = _cast(bytes_of(rounded), dtype, DType.float32)
+        actual = actual.astype(np.float64)
+        error = float(np.square(actual - predicted).sum())
+        if not error:
+            return 0
+        spread = float(np.square(actual - actual.mean()).sum())
+        return error / spread if spread and math.isfinite(error) else math.inf
 
-        Two tensors may start alike and go on in different orders, so this looks at two places.
+    def inner_distance(self, target: SamplePoint, source: Prediction) -> float:
+        """The distance of all of `source` from the target's values that begin at that point.
+
+        It is the worse of two inner samples, since tensors may start alike and differ in order.
         """
         (node, start), worst = target, 0.0
-        for at in inner_starts(value_count(source)):
-            worst = max(worst, self.distance((node, start + at), (source, at)))
-            if worst >= NEAR:
+        for offset in inner_starts(value_count(source)):
+            worst = max(worst, self.distance((node, start + offset), (source, offset)))
+            if worst >= MAX_DISTANCE:
                 break
         return worst

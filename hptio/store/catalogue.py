@@ -1,4 +1,4 @@
-"""An index of a store's objects, in SQLite. It holds nothing that they do not say themselves."""
+"""An index of a store's objects, in SQLite. It can always be rebuilt from them."""
 
 import errno
 import os
@@ -11,10 +11,10 @@ from typing import Any
 from urllib.parse import quote
 
 from hptio.errors import CorruptError
-from hptio.store.objects import DAMAGE, Entry, Objects, Staged
+from hptio.store.objects import OBJECT_ERRORS, ObjectInfo, Objects, StagedObject
 from hptio.store.sketch import Sketch
 
-# A catalogue of another version is built anew.
+# A catalogue of another version is rebuilt.
 _VERSION = 1
 _SCHEMA = f"""
 BEGIN;
@@ -34,11 +34,13 @@ PRAGMA user_version = {_VERSION};
 COMMIT;
 """
 # Both keep a look-up short, however large a family is.
-_MOST_FOR_A_KEY = _MOST_RELATIVES = 32
-_PATIENCE_SECONDS = 60
+_MAX_PER_KEY = _MAX_RELATIVES = 32
+_TIMEOUT_SECONDS = 60
 
 
 class Catalogue:
+    """Each object's sizes, bases and sketch, and the search keys that lead to its relatives."""
+
     def __init__(self, database: sqlite3.Connection, objects: Objects) -> None:
         self._database, self.objects = database, objects
         self._run = database.execute
@@ -63,11 +65,12 @@ class Catalogue:
     def bases(self, id: str) -> list[str]:
         return self._column("SELECT base FROM bases WHERE id = ?", id)
 
-    def dependents(self, id: str, most: int = -1) -> list[str]:
-        return self._column("SELECT id FROM bases WHERE base = ? LIMIT ?", id, most)
+    def dependents(self, id: str, limit: int = -1) -> list[str]:
+        """The objects that have this one as a base."""
+        return self._column("SELECT id FROM bases WHERE base = ? LIMIT ?", id, limit)
 
     def sketch(self, id: str) -> Sketch:
-        """An empty one for an object that could not be read."""
+        """An object's sketch, which is empty if the object could not be read."""
         data = self._one("SELECT sketch FROM objects WHERE id = ?", id)
         return Sketch() if data is None else Sketch.from_bytes(data)
 
@@ -75,14 +78,16 @@ class Catalogue:
         """The objects that share the most keys with a sketch. A rare key counts for more."""
         query = "SELECT number FROM keys WHERE key = ? ORDER BY number DESC LIMIT ?"
         votes = defaultdict[int, float](float)
-        for key in sorted(sketch.keys(is_probe=True)):
-            for number in (numbers := self._column(query, key, _MOST_FOR_A_KEY)):
+        for key in sorted(sketch.search_keys(is_query=True)):
+            numbers = self._column(query, key, _MAX_PER_KEY)
+            for number in numbers:
                 votes[number] += 1 / len(numbers)
-        best = nlargest(_MOST_RELATIVES, votes, key=votes.__getitem__)
+        best = nlargest(_MAX_RELATIVES, votes, key=votes.__getitem__)
         query = "SELECT id FROM objects WHERE number = ?"
         return [self._one(query, number) for number in best]
 
     def pending(self) -> list[str]:
+        """The objects for which a better base may have arrived."""
         return self._column("SELECT id FROM objects WHERE is_pending")
 
     def set_pending(self, ids: list[str], is_pending: bool) -> None:
@@ -90,16 +95,17 @@ class Catalogue:
             for id in ids:
                 self._run("UPDATE objects SET is_pending = ? WHERE id = ?", [is_pending, id])
 
-    def _file(self, id: str, source_bytes: int, sketch: Sketch) -> None:
+    def _insert(self, id: str, source_bytes: int, sketch: Sketch) -> None:
         query = "INSERT OR IGNORE INTO objects VALUES (NULL, ?, ?, 0, 0, ?)"
-        if (added := self._run(query, [id, source_bytes, sketch.to_bytes()])).rowcount:
-            rows = ((key, added.lastrowid) for key in sketch.keys())  # noqa: SIM118
+        added = self._run(query, [id, source_bytes, sketch.to_bytes()])
+        if added.rowcount:
+            rows = ((key, added.lastrowid) for key in sketch.search_keys())
             self._database.executemany("INSERT INTO keys VALUES (?, ?)", rows)
 
-    def _set_entry(self, id: str, entry: Entry) -> None:
-        self._run("UPDATE objects SET stored_bytes = ? WHERE id = ?", [entry.stored_bytes, id])
+    def _set_info(self, id: str, info: ObjectInfo) -> None:
+        self._run("UPDATE objects SET stored_bytes = ? WHERE id = ?", [info.stored_bytes, id])
         self._run("DELETE FROM bases WHERE id = ?", [id])
-        for base in entry.bases:
+        for base in info.bases:
             self._run("INSERT OR IGNORE INTO bases VALUES (?, ?)", [id, base])
 
     def _mtime(self) -> int:
@@ -107,14 +113,14 @@ class Catalogue:
             return os.stat(self.objects.folder).st_mtime_ns
         return 0
 
-    def commit(self, id: str, staged: Staged, source_bytes: int, sketch: Sketch) -> None:
-        """Put an object in its place. After a kill in between, the next `refresh` sees to it."""
+    def commit(self, id: str, staged: StagedObject, source_bytes: int, sketch: Sketch) -> None:
+        """Move a staged object into the store and index it. After a kill, `refresh` indexes it."""
         with self._database:
             self._run("UPDATE state SET mtime = NULL")
         staged.commit()
         with self._database:
-            self._file(id, source_bytes, sketch)
-            self._set_entry(id, staged.entry)
+            self._insert(id, source_bytes, sketch)
+            self._set_info(id, staged.info)
             self._run("UPDATE state SET mtime = ?", [self._mtime()])
 
     def forget(self, id: str) -> None:
@@ -130,29 +136,34 @@ class Catalogue:
 
         What is known of a damaged or missing object stays, so that its bases count as needed.
         """
-        is_current = self._one("SELECT mtime FROM state") == (mtime := self._mtime())
+        recorded, mtime = self._one("SELECT mtime FROM state"), self._mtime()
+        is_current = recorded == mtime
         if is_current and not always:
             return
         with self._database:
             for id in self.objects.ids():
-                if not (sizes := self.sizes(id)):
-                    with suppress(*DAMAGE, ImportError), self.objects.original(id) as original:
-                        packing = original.packing
-                        self._file(id, packing.source.size, Sketch.of(packing.checkpoint))
-                with suppress(*DAMAGE):
-                    stored_bytes, bases = entry = self.objects.entry(id)
-                    if not sizes or (sizes[1], set(self.bases(id))) != (stored_bytes, set(bases)):
-                        self._set_entry(id, entry)
+                self._reindex(id)
             if not is_current:
                 self._run("UPDATE state SET mtime = ?", [mtime])
 
+    def _reindex(self, id: str) -> None:
+        sizes = self.sizes(id)
+        if not sizes:
+            with suppress(*OBJECT_ERRORS, ImportError), self.objects.open_original(id) as original:
+                packing = original.packing
+                self._insert(id, packing.source.size, Sketch.of(packing.checkpoint))
+        with suppress(*OBJECT_ERRORS):
+            info = self.objects.info(id)
+            if not sizes or sizes[1] != info.stored_bytes or {*self.bases(id)} != {*info.bases}:
+                self._set_info(id, info)
+
 
 def _connect(path: str) -> sqlite3.Connection | None:
-    """None if there is no usable catalogue."""
+    """Open the database, or give None if it is missing, damaged or of another version."""
     with suppress(FileNotFoundError):
         os.stat(path)
         uri = f"file:{quote(os.fsencode(path))}?mode=rw"
-        database = sqlite3.connect(uri, _PATIENCE_SECONDS, uri=True)
+        database = sqlite3.connect(uri, _TIMEOUT_SECONDS, uri=True)
         try:
             if database.execute("PRAGMA user_version").fetchone()[0] == _VERSION:
                 return database
@@ -164,30 +175,30 @@ def _connect(path: str) -> sqlite3.Connection | None:
     return None
 
 
-def _discard(path: str) -> None:
+def _delete_database(path: str) -> None:
     for name in (f"{path}-journal", path):
         with suppress(FileNotFoundError):
             os.unlink(name)
 
 
 @contextmanager
-def opened_catalogue(objects: Objects, *, is_copy: bool = False) -> Iterator[Catalogue]:
-    """Open the catalogue, up to date. That needs the store's lock, unless `is_copy`.
+def open_catalogue(objects: Objects, *, in_memory: bool = False) -> Iterator[Catalogue]:
+    """Open the catalogue, up to date. That needs the store's lock, unless `in_memory`.
 
-    A copy lies in memory, and leaves the store as it is.
+    With `in_memory` it is a copy, whose changes leave the store as it is.
     """
     path = os.path.join(objects.root, "catalogue.sqlite")
     try:
         database = _connect(path)
-        if is_copy:
-            kept, database = database, sqlite3.connect(":memory:")
-            if kept:
-                with closing(kept):
-                    kept.backup(database)
+        if in_memory:
+            on_disk, database = database, sqlite3.connect(":memory:")
+            if on_disk:
+                with closing(on_disk):
+                    on_disk.backup(database)
         elif database is None:
-            _discard(path)
+            _delete_database(path)
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
-            database = sqlite3.connect(path, _PATIENCE_SECONDS)
+            database = sqlite3.connect(path, _TIMEOUT_SECONDS)
         with closing(database):
             catalogue = Catalogue(database, objects)
             catalogue.refresh()
@@ -196,8 +207,8 @@ def opened_catalogue(objects: Objects, *, is_copy: bool = False) -> Iterator[Cat
         code = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
         raise OSError(code, str(error), path) from error
     except sqlite3.DatabaseError as error:
-        _discard(path)
+        _delete_database(path)
         raise CorruptError(
-            f"{path} was damaged ({error}), which costs no model. Run the command again, and it "
-            "is built anew from the objects"
+            f"{path} was damaged ({error}), but no model is lost. Run the command again, which "
+            "rebuilds it from the objects"
         ) from error

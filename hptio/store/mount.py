@@ -15,27 +15,26 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from hptio.packing.mount.serving import require_fuse, serve
-from hptio.packing.mount.view import Entry
+from hptio.packing.mount import MountEntry, require_fuse, serve
 from hptio.storage.publish.locks import folder_lock
 from hptio.storage.stored import Stored
 from hptio.store.reading import StoredFile
 
 _PATH = re.compile(r"([0-9a-f]{64})(/[^/]+)?")
-_FOLDER = stat.S_IFDIR | 0o555
-_MOST_OPEN = 32
+_FOLDER_MODE = stat.S_IFDIR | 0o555
+_MAX_OPEN = 32
 _POLL_SECONDS = 0.02
 
 
-class _Objects:
-    """The `Files` of a store. They are looked up when asked for, so nothing is ever out of date."""
+class _StoreView:
+    """The `MountedFiles` of a store. They are looked up on demand, and so never stale."""
 
-    lifetime = 1
+    cache_seconds = 1
 
     def __init__(self, root: str) -> None:
         self._root, self._mtime, self._lock = root, time.time_ns(), threading.Lock()
         #: By SHA-256: how often programs have it open, and the objects that were read last.
-        self._handles: Counter[str] = Counter()
+        self._open_counts: Counter[str] = Counter()
         self._open: OrderedDict[str, StoredFile] = OrderedDict()
 
     def _stored(self, path: str) -> Stored:
@@ -48,19 +47,19 @@ class _Objects:
     def _name(self, path: str) -> str:
         return os.path.join(self._root, "view", path)
 
-    def entry(self, path: str) -> Entry:
+    def entry(self, path: str) -> MountEntry:
         sha256, _, name = path.partition("/")
         # Like a deleted file, an object that is removed lasts for those who have it open.
         file = self._open.get(sha256)
         if not name:
             if path and not file:
                 self._stored(path)
-            return Entry(_FOLDER, self._mtime, 0)
+            return MountEntry(_FOLDER_MODE, self._mtime, 0)
         status = file.status if file else StoredFile.status_of(self._stored(path), self._name(path))
-        return Entry(status.st_mode, status.st_mtime_ns, status.st_size)
+        return MountEntry(status.st_mode, status.st_mtime_ns, status.st_size)
 
-    def modes_in(self, path: str) -> dict[str, int]:
-        """Nothing is listed, so that no backup or search decodes the store or copies the view."""
+    def list_folder(self, path: str) -> dict[str, int]:
+        """List nothing, so that no backup or search decodes the store or copies the view."""
         return {}
 
     def source(self, path: str) -> StoredFile:
@@ -69,14 +68,14 @@ class _Objects:
         with self._lock:
             file = self._open.setdefault(sha256, file)
             self._open.move_to_end(sha256)
-            if len(self._open) > _MOST_OPEN:
+            if len(self._open) > _MAX_OPEN:
                 self._open.popitem(last=False)  # It closes when its last read ends.
         return file
 
     def open(self, path: str) -> None:
         sha256 = self._stored(path).sha256
         with self._lock:
-            self._handles[sha256] += 1
+            self._open_counts[sha256] += 1
         try:
             self.source(path)
         except BaseException:
@@ -84,13 +83,13 @@ class _Objects:
             raise
 
     def release(self, path: str) -> StoredFile | None:
-        """An object that stayed open would keep its room on the disk after it is replaced."""
+        """Close an object with its last user: an open one keeps its disk space once replaced."""
         sha256 = path.partition("/")[0]
         with self._lock:
-            self._handles[sha256] -= 1
-            if self._handles[sha256]:
+            self._open_counts[sha256] -= 1
+            if self._open_counts[sha256]:
                 return None
-            del self._handles[sha256]
+            del self._open_counts[sha256]
             return self._open.pop(sha256, None)
 
 
@@ -106,7 +105,7 @@ def _is_served(view: str) -> bool | None:
     return os.path.ismount(view)
 
 
-def _unmounting(view: str) -> list[str]:
+def _unmount_command(view: str) -> list[str]:
     program = next(filter(shutil.which, ("fusermount3", "fusermount")), None)
     return [program, "-uz", view] if program else ["umount", "-f", view]
 
@@ -130,7 +129,7 @@ def _start_in_background(root: str, view: str, threads: int | None) -> None:
         )
     threading.Thread(target=server.wait, daemon=True).start()
     while True:
-        has_ended = server.returncode is not None  # As it does if another was quicker.
+        has_ended = server.returncode is not None  # It also ends if another server was quicker.
         if _is_served(view):
             return
         if has_ended:
@@ -152,18 +151,20 @@ def mount_store(
     require_fuse()
     root = os.path.realpath(root)
     view = os.path.join(root, "view")
-    remedy = f"`{shlex.join(_unmounting(view))}` unmounts it"
+    remedy = f"`{shlex.join(_unmount_command(view))}` unmounts it"
     os.makedirs(root, 0o700, exist_ok=True)
     if background:
-        if not (was_served := _is_served(view)):
+        was_served = _is_served(view)
+        if not was_served:
             _start_in_background(root, view, threads)
         say(f"Mounted on {view}{' already' if was_served else ''}. {remedy}.")
         return
     with ExitStack() as starting:
         starting.enter_context(folder_lock(root, f"mount on {os.uname().nodename}"))
-        if (is_served := _is_served(view)) is None:
-            subprocess.run(_unmounting(view), capture_output=True, check=False)
+        is_served = _is_served(view)
+        if is_served is None:
+            subprocess.run(_unmount_command(view), capture_output=True, check=False)
         elif is_served:
             raise OSError(errno.EBUSY, f"it is mounted already; {remedy}", view)
         os.makedirs(view, exist_ok=True)
-        serve(_Objects(root), view, say, threads=threads, on_start=starting.close)
+        serve(_StoreView(root), view, say, threads=threads, on_start=starting.close)

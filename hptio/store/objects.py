@@ -18,8 +18,7 @@ from hptio.formats.common.options import ReadOptions
 from hptio.formats.hpt.heading import read_heading
 from hptio.formats.packing import Packing, repacking
 from hptio.formats.registry import HPT
-from hptio.packing.originals import write_original, write_packed
-from hptio.packing.rewriting import Nowhere
+from hptio.packing.originals import NullFile, write_original, write_packed
 from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
@@ -29,9 +28,9 @@ from hptio.storage.publish.temporaries import work_folder
 from hptio.storage.source import open_path
 
 #: What reading a damaged or missing object raises.
-DAMAGE = (HptioError, OSError)
-#: Of an id.
-SHOWN_DIGITS = 12
+OBJECT_ERRORS = (HptioError, OSError)
+#: How many digits of an id are shown.
+SHORT_ID_LENGTH = 12
 
 
 class Original(NamedTuple):
@@ -43,35 +42,38 @@ class Original(NamedTuple):
     mtime: int
 
 
-class Entry(NamedTuple):
+class ObjectInfo(NamedTuple):
     """What an object takes on the disk, and which others it needs."""
 
     stored_bytes: int
     bases: tuple[str, ...]
 
 
-class Staged(NamedTuple):
-    """An object that has been written and checked, and is not in its place yet."""
+class StagedObject(NamedTuple):
+    """An object that has been written and checked, and that `commit` moves into the store."""
 
-    entry: Entry
+    info: ObjectInfo
     commit: Callable[[], None]
 
 
 def ids_in(folder: str, suffix: str) -> list[str]:
+    """The ids that name entries of a folder, before this suffix."""
     pattern = re.compile(f"([0-9a-f]{{64}}){re.escape(suffix)}")
     with suppress(FileNotFoundError):
         return sorted(match[1] for match in map(pattern.fullmatch, os.listdir(folder)) if match)
     return []
 
 
-def _forget_pages(path: str) -> None:
-    """So that the next read tests the disk, and not the page cache."""
+def _drop_page_cache(path: str) -> None:
+    """Make the next read of a file come from the disk."""
     if hasattr(os, "posix_fadvise"):
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class Objects:
+    """Reads, checks and writes the files in `<root>/objects`."""
+
     def __init__(self, root: str) -> None:
         self.root, self.folder = root, os.path.join(root, "objects")
 
@@ -81,88 +83,91 @@ class Objects:
     def ids(self) -> list[str]:
         return ids_in(self.folder, HPT.suffix)
 
-    def entry(self, id: str) -> Entry:
+    def info(self, id: str) -> ObjectInfo:
         with closing(open_path(self.path(id))) as source:
             needs = filter(None, read_heading(source).needs)
-            return Entry(source.size, tuple(each.removesuffix(HPT.suffix) for each in needs))
+            return ObjectInfo(source.size, tuple(each.removesuffix(HPT.suffix) for each in needs))
 
     def source_bytes(self, id: str) -> int:
         with closing(open_path(self.path(id))) as source:
             return envelope_of(HPT.read(source, ReadOptions()), id).original.size
 
     def _open(self, path: str) -> Checkpoint:
-        place = Location(open_path(path), LocalFolder(self.folder))
-        return open_packed(place, LoadOptions(), lambda _: None)
+        location = Location(open_path(path), LocalFolder(self.folder))
+        return open_packed(location, LoadOptions(), lambda _: None)
 
     @contextmanager
-    def opened(self, id: str) -> Iterator[Envelope]:
+    def open_envelope(self, id: str) -> Iterator[Envelope]:
         with self._open(self.path(id)) as packed:
             yield envelope_of(packed, id)
 
     @contextmanager
-    def original(self, id: str) -> Iterator[Original]:
-        with self.opened(id) as envelope:
+    def open_original(self, id: str) -> Iterator[Original]:
+        """Parse an object's original, to write the object again."""
+        with self.open_envelope(id) as envelope:
             packing = repacking(envelope.original, None)
             with packing.checkpoint:
                 yield Original(id, packing, envelope.mode, envelope.mtime)
 
     def check(self, id: str, workers: Workers, staged: str | None = None) -> None:
-        """Decode an object from the disk. Raises one of `DAMAGE` unless that gives its SHA-256."""
-        _forget_pages(path := staged or self.path(id))
+        """Decode an object, or its `staged` file, from the disk. Raises unless the SHA-256 fits."""
+        path = staged or self.path(id)
+        _drop_page_cache(path)
         with self._open(path) as packed:
-            # The old form would stand in for the new one until that replaces it.
+            # A staged file with such a circle would decode, but only until it replaces the old one.
             if any(id in os.path.basename(file.name) for file in packed.lineage.base_files):
                 raise CorruptError(f"{self.path(id)} would be its own base")
-            write_original(envelope_of(packed, id), Sink(Nowhere()), workers)
+            write_original(envelope_of(packed, id), Sink(NullFile()), workers)
 
-    def _offers(self, path: str) -> set[str]:
+    def _tensor_names(self, path: str) -> set[str]:
         """The names by which dependents know an object's tensors."""
-        with suppress(*DAMAGE), closing(open_path(path)) as source:
+        with suppress(*OBJECT_ERRORS), closing(open_path(path)) as source:
             return set(counterparts_in(HPT.read(source, ReadOptions()).root))
         return set()
 
     def _write(
         self, original: Original, bases: Sequence[str], sink: Sink, workers: Workers
-    ) -> Entry:
+    ) -> ObjectInfo:
         id, packing, mode, mtime = original
         with ExitStack() as stack:
             links: dict[BaseLink, str] = {}
             for base in bases:
-                with suppress(*DAMAGE):  # Also a part of a model, which does not open alone.
+                with suppress(*OBJECT_ERRORS):  # Or it is a shard, which does not open alone.
                     link = linked_base(self.path(base), LocalFolder(self.folder), None)
                     links[stack.enter_context(link)] = base
             settings, sha256 = HPT.outermost(None).settings, bytes.fromhex(id)
             _, needed = write_packed(
                 packing, sink, workers, settings, mode, mtime, bases=list(links), sha256=sha256
             )
-        return Entry(sink.position, tuple(links[each] for each in needed))
+        return ObjectInfo(sink.position, tuple(links[each] for each in needed))
 
     @contextmanager
-    def staged(
+    def stage(
         self, original: Original, bases: Sequence[str], workers: Workers
-    ) -> Iterator[Staged]:
+    ) -> Iterator[StagedObject]:
         """Write an object, sync it and check it. Without `commit`, it is gone at the exit."""
         with work_folder(self.root) as work:
             path = os.path.join(work, "object")
             with publish(path, durable=True) as sink:
-                entry = self._write(original, bases, sink, workers)
+                info = self._write(original, bases, sink, workers)
             os.chmod(path, 0o400)
             with Workers(workers.threads) as quiet:
                 self.check(original.id, quiet, path)
 
             # Another release may have parsed the same file into another tree.
-            if (names := self._offers(self.path(original.id))) and names - self._offers(path):
+            old_names = self._tensor_names(self.path(original.id))
+            if old_names and old_names - self._tensor_names(path):
                 raise FormatError(f"{self.path(original.id)} would lose tensors that others need")
 
             def commit() -> None:
                 os.replace(path, self.path(original.id))
                 platform.sync_folder(self.folder)
 
-            yield Staged(entry, commit)
+            yield StagedObject(info, commit)
 
 
-class TrialObjects(Objects):
-    """For a dry run. Objects are only measured, and their originals stand in for them."""
+class DryRunObjects(Objects):
+    """Objects that are only measured, and not written. Their originals stand in for them."""
 
     def __init__(self, root: str) -> None:
         super().__init__(root)
@@ -172,9 +177,9 @@ class TrialObjects(Objects):
         return self._files.get(id) or super().path(id)
 
     @contextmanager
-    def original(self, id: str) -> Iterator[Original]:
+    def open_original(self, id: str) -> Iterator[Original]:
         if id not in self._files:
-            with super().original(id) as original:
+            with super().open_original(id) as original:
                 yield original
             return
         with closing(open_path(self._files[id])) as source:
@@ -187,9 +192,9 @@ class TrialObjects(Objects):
             super().check(id, workers)
 
     @contextmanager
-    def staged(
+    def stage(
         self, original: Original, bases: Sequence[str], workers: Workers
-    ) -> Iterator[Staged]:
+    ) -> Iterator[StagedObject]:
         if not os.path.exists(self.path(original.id)):
             self._files[original.id] = original.packing.source.name
-        yield Staged(self._write(original, bases, Sink(Nowhere()), workers), lambda: None)
+        yield StagedObject(self._write(original, bases, Sink(NullFile()), workers), lambda: None)

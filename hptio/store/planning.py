@@ -1,7 +1,4 @@
-"""Which objects to store a file over, by the estimates of sketches.
-
-A plan is the bases of some objects, as they would be. All others keep those in the catalogue.
-"""
+"""Chooses the bases of a store's objects, by the sizes that their sketches estimate."""
 
 from collections.abc import Iterable, Sequence, Set
 from functools import cache
@@ -14,140 +11,159 @@ from hptio.store.catalogue import Catalogue
 from hptio.store.sketch import Sketch
 from hptio.tensor.dtype import Array
 
-Plan: TypeAlias = dict[str, Sequence[str]]
+#: The bases that some objects would have, by id. All others keep those in the catalogue.
+BasePlan: TypeAlias = dict[str, Sequence[str]]
 
 #: The most deltas in a chain. The last is for copies, so that each fine-tune has room for its own.
-MOST_DEPTH = 3
-# These are shares of a tensor's estimated size with no base. Among equals, the first two choose
-# the shorter chain, and the source before its export.
-_LEVEL_COST, _EXPORT_COST, _LEAST_GAIN, _MOST_FOR_A_COPY = 0.01, 0.04, 0.005, 0.25
+MAX_DEPTH = 3
+# The next four are shares of a tensor's estimated size without a base.
+# Among equal bases, these penalties choose the shorter chain, and a source before its export.
+_DEPTH_PENALTY, _EXPORT_PENALTY = 0.01, 0.04
+_MIN_GAIN = 0.005
+_MAX_SIZE_OF_COPY = 0.25
 # A second base for a tensor must be better by more than the noise of a sample.
-_CLEARLY_LESS = 0.7
+_CLEARLY_SMALLER = 0.7
 # In a plan, a base that is yet to be chosen. It only makes chains longer.
 _UNKNOWN_BASE = ""
 
 
 class Planner:
-    """Answers for the catalogue as it is now. Make a new one after a change."""
+    """Plans for the catalogue as it is now. Make a new one after a change."""
 
     def __init__(self, catalogue: Catalogue, new: dict[str, Sketch] | None = None) -> None:
-        self._catalogue, self._bases = catalogue, cache(catalogue.bases)
+        """`new` has the sketches of objects that are not in the catalogue yet."""
+        self._catalogue, self._current_bases = catalogue, cache(catalogue.bases)
         self._sketch = cache(lambda id: (new or {}).get(id) or catalogue.sketch(id))
-        self._over = cache(lambda id, base: self._sketch(id).over(self._sketch(base)))
+        self._sizes_over = cache(lambda id, base: self._sketch(id).sizes_over(self._sketch(base)))
 
-    def _chains(self, id: str, plan: Plan, above: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
-        """Every path from an object down to one that it needs. A circle ends where it closes."""
-        chain = (*above, id)
-        bases = () if id in above else plan[id] if id in plan else self._bases(id)
-        return [chain, *(each for base in bases for each in self._chains(base, plan, chain))]
-
-    def depth(self, id: str, plan: Plan | None = None) -> int:
+    def depth(self, id: str, plan: BasePlan | None = None) -> int:
+        """The number of deltas in an object's longest chain."""
         return max(map(len, self._chains(id, plan or {}))) - 1
 
-    def needed(self, id: str, plan: Plan | None = None) -> list[str]:
-        """An object, and all that it needs."""
-        return list(dict.fromkeys(chain[-1] for chain in self._chains(id, plan or {})))
-
-    def _fits(self, id: str, plan: Plan) -> bool:
-        """Whether the object, and all that lies over it, would stay within the limits."""
-        chains = self._chains(id, plan)
-        if len(chains) > limits.BASES.most or any(
-            len(chain) > MOST_DEPTH + 1 or id in chain[1:] for chain in chains
-        ):
-            return False
-        dependents = {each for each in self._catalogue.dependents(id) if each not in plan}
-        dependents.update(each for each, bases in plan.items() if id in bases)
-        return all(self._fits(each, plan) for each in dependents)
-
-    def _with_base(self, id: str, costs: Array, base: str, plan: Plan) -> Array:
-        """The cost of each tensor, once `base` has joined the bases that gave `costs`."""
-        whole, over, depth = self._sketch(id).whole, self._over(id, base), self.depth(base, plan)
-        is_last = depth == MOST_DEPTH - 1
-        if is_last and over[over < whole].sum() > _MOST_FOR_A_COPY * whole[over < whole].sum():
-            return costs
-        over = over + whole * (_LEVEL_COST * depth + _EXPORT_COST * self._sketch(base).is_export)
-        return np.where(over < np.where(costs < whole, _CLEARLY_LESS * costs, whole), over, costs)
-
-    def _cost(self, id: str, plan: Plan) -> float:
-        costs = self._sketch(id).whole
-        for base in plan[id] if id in plan else self._bases(id):
-            costs = self._with_base(id, costs, base, plan)
-        return float(costs.sum())
-
-    def _least_gain(self, id: str) -> float:
-        return _LEAST_GAIN * float(self._sketch(id).whole.sum())
-
-    def _choose(self, id: str, among: Iterable[str], plan: Plan) -> list[str]:
-        """The best base, then the one that adds the most to it, and so on."""
-        costs, chosen = self._sketch(id).whole, list[str]()
-        left = [each for each in dict.fromkeys(among) if id not in self.needed(each, plan)]
-        while left:
-            offers = {each: self._with_base(id, costs, each, plan) for each in left}
-            gains = {each: float((costs - offer).sum()) for each, offer in offers.items()}
-            left = [each for each in left if gains[each] > self._least_gain(id)]
-            if left:
-                left.remove(best := max(left, key=gains.__getitem__))
-                if self._fits(id, plan | {id: [*chosen, best]}):
-                    chosen, costs = [*chosen, best], offers[best]
-        return chosen
-
-    def _relatives(self, id: str) -> list[str]:
-        near = [id, *self._catalogue.relatives(self._sketch(id))]
-        family = dict.fromkeys(each for relative in near for each in self.needed(relative))
-        return [each for each in family if each != id]
-
     def best_bases(self, id: str, without: Set[str] = frozenset()) -> list[str]:
-        """None of them is in `without`, or needs one that is."""
-        among = (each for each in self._relatives(id) if without.isdisjoint(self.needed(each)))
-        return self._choose(id, among, {})
-
-    def _is_gain(self, id: str, bases: Sequence[str], plan: Plan) -> bool:
-        return self._cost(id, plan | {id: bases}) < self._cost(id, plan) - self._least_gain(id)
+        """The best bases for an object that neither are in `without` nor need one that is."""
+        candidates = [each for each in self._relatives(id) if without.isdisjoint(self._needs(each))]
+        return self._choose_bases(id, candidates, {})
 
     def better_bases(self, id: str) -> list[str] | None:
-        """Bases that would make an object smaller, and leave the head of its family room to move.
+        """Bases that would make an object smaller, if there are any.
 
-        The head moves last, and would stay whole if the chains above it were at their limit.
+        They leave room for the pending objects without a base to get one. Those are rebased last,
+        and could not be if the chains above them were at their limit.
         """
-        heads = (each for each in self._catalogue.pending() if not self._bases(each))
-        plan: Plan = {each: [_UNKNOWN_BASE] for each in heads if each != id}
-        bases = self._choose(id, self._relatives(id), plan)
+        roots = (each for each in self._catalogue.pending() if not self._current_bases(each))
+        plan: BasePlan = {each: [_UNKNOWN_BASE] for each in roots if each != id}
+        bases = self._choose_bases(id, self._relatives(id), plan)
         return bases if bases and self._is_gain(id, bases, plan) else None
 
-    def _taking_over(self, id: str, bases: Sequence[str], relatives: Sequence[str]) -> Plan:
-        """A new object over `bases`, and over it those relatives that gain by that."""
-        plan: Plan = {id: bases}
+    def plan_new_object(self, id: str) -> BasePlan:
+        """The bases for a new object, and for the relatives that should be rebased onto it.
+
+        It may lie over its best bases, or itself become the base of anything that those need.
+        """
+        relatives = self._relatives(id)
+        bases = self._choose_bases(id, relatives, {})
+        best = self._plan_with_dependents(id, bases, relatives)
+        for base in bases:
+            is_copy = self._sizes_over(id, base).sum() < self._min_gain(id)
+            if is_copy and not self._sketch(base).is_export:
+                return best  # As a base, a copy offers nothing that its source does not.
+
+        def total_cost(plan: BasePlan) -> float:
+            return sum(self._cost(each, plan) for each in (id, *relatives))
+
+        for replaced in dict.fromkeys(each for base in bases for each in self._needs(base)):
+            # The root of a family that is larger than `relatives` shows stays where it is.
+            if set(self._catalogue.dependents(replaced, len(relatives))) <= set(relatives):
+                others = (each for each in relatives if replaced not in self._needs(each))
+                plan = self._plan_with_dependents(id, self._choose_bases(id, others, {}), relatives)
+                if replaced in plan and total_cost(plan) < total_cost(best) - self._min_gain(id):
+                    best = plan
+        return best
+
+    def _plan_with_dependents(
+        self, id: str, bases: Sequence[str], relatives: Sequence[str]
+    ) -> BasePlan:
+        """Put a new object over `bases`, and over it those relatives that gain by that."""
+        plan: BasePlan = {id: bases}
         for each in sorted(relatives, key=self.depth, reverse=True):
-            # Asking whether it fits takes longer, so first whether it could gain at all.
-            old = self._bases(each)
+            # Checking the limits takes longer, so first ask whether it could gain at all.
+            old = self._current_bases(each)
             if self._is_gain(each, [id, *old], plan) or self._is_gain(each, [*old, id], plan):
-                new = self._choose(each, [id, *old], plan)
+                new = self._choose_bases(each, [id, *old], plan)
                 if id in new and self._is_gain(each, new, plan):
                     plan[each] = new
         return plan
 
-    def place(self, id: str) -> Plan:
-        """The bases for a new object, and the relatives that should then move over it.
+    def _choose_bases(self, id: str, candidates: Iterable[str], plan: BasePlan) -> list[str]:
+        """Choose greedily: the best base, then the one that adds the most to it, and so on."""
+        costs, chosen = self._sketch(id).sizes_alone, list[str]()
+        left = [each for each in dict.fromkeys(candidates) if id not in self._needs(each, plan)]
+        while True:
+            new_costs = {each: self._costs_with(each, id, costs, plan) for each in left}
+            gains = {each: float((costs - new_costs[each]).sum()) for each in left}
+            left = [each for each in left if gains[each] > self._min_gain(id)]
+            if not left:
+                return chosen
+            best = max(left, key=gains.__getitem__)
+            left.remove(best)
+            if self._is_within_limits(id, plan | {id: [*chosen, best]}):
+                chosen, costs = [*chosen, best], new_costs[best]
 
-        It may lie over its best bases, or take the place of anything that those need.
+    def _relatives(self, id: str) -> list[str]:
+        """The objects that resemble this one, and all that it and they need."""
+        similar = [id, *self._catalogue.relatives(self._sketch(id))]
+        family = dict.fromkeys(each for relative in similar for each in self._needs(relative))
+        return [each for each in family if each != id]
+
+    def _bases(self, id: str, plan: BasePlan) -> Sequence[str]:
+        return plan[id] if id in plan else self._current_bases(id)
+
+    def _chains(
+        self, id: str, plan: BasePlan, above: tuple[str, ...] = ()
+    ) -> list[tuple[str, ...]]:
+        """Every path from an object down to one that it needs. A circle ends where it closes."""
+        chain = (*above, id)
+        bases = () if id in above else self._bases(id, plan)
+        return [chain, *(each for base in bases for each in self._chains(base, plan, chain))]
+
+    def _needs(self, id: str, plan: BasePlan | None = None) -> list[str]:
+        """An object, its bases, their bases, and so on."""
+        return list(dict.fromkeys(chain[-1] for chain in self._chains(id, plan or {})))
+
+    def _is_within_limits(self, id: str, plan: BasePlan) -> bool:
+        """Whether the chains of an object and of its dependents would be few, short and open."""
+        chains = self._chains(id, plan)
+        if len(chains) > limits.BASES.most:
+            return False
+        if any(len(chain) > MAX_DEPTH + 1 or id in chain[1:] for chain in chains):
+            return False
+        dependents = {each for each in self._catalogue.dependents(id) if each not in plan}
+        dependents.update(each for each, bases in plan.items() if id in bases)
+        return all(self._is_within_limits(each, plan) for each in dependents)
+
+    def _costs_with(self, base: str, id: str, costs: Array, plan: BasePlan) -> Array:
+        """The cost of each of an object's tensors, once `base` joins the bases that gave `costs`.
+
+        A cost is an estimated size with the penalties.
         """
-        relatives = self._relatives(id)
-        bases = self._choose(id, relatives, {})
-        best = self._taking_over(id, bases, relatives)
-        if any(
-            self._over(id, base).sum() < self._least_gain(id) and not self._sketch(base).is_export
-            for base in bases
-        ):
-            return best  # One more copy, which can do nothing that its source cannot.
+        alone, over = self._sketch(id).sizes_alone, self._sizes_over(id, base)
+        depth, gains = self.depth(base, plan), over < alone
+        if depth == MAX_DEPTH - 1 and over[gains].sum() > _MAX_SIZE_OF_COPY * alone[gains].sum():
+            return costs
+        penalty = _DEPTH_PENALTY * depth + _EXPORT_PENALTY * self._sketch(base).is_export
+        new_costs = over + alone * penalty
+        to_beat = np.where(costs < alone, _CLEARLY_SMALLER * costs, alone)
+        return np.where(new_costs < to_beat, new_costs, costs)
 
-        def cost(plan: Plan) -> float:
-            return sum(self._cost(each, plan) for each in (id, *relatives))
+    def _cost(self, id: str, plan: BasePlan) -> float:
+        costs = self._sketch(id).sizes_alone
+        for base in self._bases(id, plan):
+            costs = self._costs_with(base, id, costs, plan)
+        return float(costs.sum())
 
-        for taken in dict.fromkeys(each for base in bases for each in self.needed(base)):
-            # The head of a family that is too large to be in view stays where it is.
-            if set(self._catalogue.dependents(taken, len(relatives))) <= set(relatives):
-                others = (each for each in relatives if taken not in self.needed(each))
-                plan = self._taking_over(id, self._choose(id, others, {}), relatives)
-                if taken in plan and cost(plan) < cost(best) - self._least_gain(id):
-                    best = plan
-        return best
+    def _min_gain(self, id: str) -> float:
+        return _MIN_GAIN * float(self._sketch(id).sizes_alone.sum())
+
+    def _is_gain(self, id: str, bases: Sequence[str], plan: BasePlan) -> bool:
+        return self._cost(id, plan | {id: bases}) < self._cost(id, plan) - self._min_gain(id)

@@ -1,4 +1,4 @@
-"""Reading a stored file from its object. `storage` imports this by name."""
+"""Reads the original that a link into a store stands for. `storage` imports this on demand."""
 
 import errno
 import os
@@ -25,11 +25,12 @@ from hptio.storage.listing import real_name
 from hptio.storage.source import Source, address_of, open_path
 from hptio.storage.stored import LostObjectError, Stored, stored_at
 
-_MOST_ATTEMPTS, _MOST_REMEMBERED = 10, 4096
+_MAX_ATTEMPTS, _MAX_CACHED_STATUSES = 10, 4096
 
 
 @contextmanager
-def _reporting_loss(stored: Stored, name: str) -> Iterator[None]:
+def _as_lost_object_error(stored: Stored, name: str) -> Iterator[None]:
+    """Turn the errors of a missing or damaged object into one that names its link."""
     try:
         if stored_at(stored.object) or not stat.S_ISREG(os.stat(stored.object).st_mode):
             raise FormatError(f"{stored.object} is no plain file")
@@ -37,7 +38,7 @@ def _reporting_loss(stored: Stored, name: str) -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError):
         raise LostObjectError(
             f"{name} is a link into the store {stored.root}, but its object {stored.sha256}.hpt is "
-            "gone. If the store has moved, `hptio store add --store NEW` mends the link"
+            "gone. If the store has moved, `hptio store add --store NEW` repairs the link"
         ) from None
     except (CorruptError, FormatError) as error:
         raise LostObjectError(
@@ -46,27 +47,30 @@ def _reporting_loss(stored: Stored, name: str) -> Iterator[None]:
 
 
 def _status(stored: Stored, size: int, stamp: Stamp) -> os.stat_result:
+    """Make up the `os.stat` result of an original."""
     (mode, uid, gid, _), mtime = stamp
-    # No real file has this device, and the inode stays when the object is stored anew.
+    # No real file has this device, and the inode stays when the object is rewritten.
     device, inode = -1, int(stored.sha256[:15], 16)
     fields = stat.S_IFREG | mode, inode, device, 1, uid, gid, size, *[mtime // 10**9] * 3
     return os.stat_result(fields, {f"st_{each}time_ns": mtime for each in "amc"})
 
 
-def _own_status(envelope: Envelope, stored: Stored) -> os.stat_result:
-    """What an object alone says. Its mode may be that of a more public copy, and is narrowed."""
+def _status_from_object(envelope: Envelope, stored: Stored) -> os.stat_result:
+    """The status without a link's record. It is owner-only: the mode may be a public copy's."""
     own = os.stat(stored.object)
     access = Access(envelope.mode & 0o700, own.st_uid, own.st_gid, {})
     return _status(stored, envelope.original.size, Stamp(access, envelope.mtime))
 
 
-@lru_cache(_MOST_REMEMBERED)
-def _read_status(stored: Stored, version: Hashable) -> os.stat_result:
+@lru_cache(_MAX_CACHED_STATUSES)
+def _cached_status(stored: Stored, version: Hashable) -> os.stat_result:
     with closing(open_path(stored.object)) as source:
-        return _own_status(envelope_of(HPT.read(source, LoadOptions()), stored.sha256), stored)
+        return _status_from_object(
+            envelope_of(HPT.read(source, LoadOptions()), stored.sha256), stored
+        )
 
 
-def _is_current(file: Source) -> bool:
+def _is_still_at_its_path(file: Source) -> bool:
     try:
         return file.address == address_of(os.stat(file.name))
     except FileNotFoundError:
@@ -74,16 +78,18 @@ def _is_current(file: Source) -> bool:
 
 
 def _open_object(stored: Stored) -> Checkpoint:
-    """Open an object with its bases, and again if one of them is stored anew meanwhile.
+    """Open an object with its bases, and again if one of them is rewritten meanwhile.
 
     The bases that it had until then may be gone by the time that they are looked for.
     """
-    home = LocalFolder(os.path.dirname(stored.object))
+    folder = LocalFolder(os.path.dirname(stored.object))
 
     def attempt() -> Checkpoint:
-        return open_packed(Location(open_path(stored.object), home), LoadOptions(), lambda _: None)
+        return open_packed(
+            Location(open_path(stored.object), folder), LoadOptions(), lambda _: None
+        )
 
-    for _ in range(_MOST_ATTEMPTS):
+    for _ in range(_MAX_ATTEMPTS):
         version = version_of(stored.object)
         try:
             packed = attempt()
@@ -91,22 +97,22 @@ def _open_object(stored: Stored) -> Checkpoint:
             if version_of(stored.object) == version:
                 raise
         else:
-            if all(map(_is_current, packed.lineage.files + packed.lineage.base_files)):
+            if all(map(_is_still_at_its_path, packed.lineage.files + packed.lineage.base_files)):
                 return packed
             packed.close()
     return attempt()
 
 
 def _is_mounted(view: str) -> bool:
-    """Without asking the mount itself where that can be avoided, since its server may hang."""
+    """Whether the view is mounted. The mount is asked only as a last resort: it may hang."""
     with suppress(OSError), open("/proc/self/mounts", "rb") as mounts:
         escaped = re.sub(rb"[ \t\n\\]", lambda each: b"\\%03o" % each[0][0], os.fsencode(view))
         return b" %s " % escaped in mounts.read()
     return os.path.ismount(view)
 
 
-def _written_through(stored: Stored) -> str | None:
-    """A real file where the link leads, which other programs would take for the model."""
+def _stray_file(stored: Stored) -> str | None:
+    """The real file, if any, that a program has written through the link, with no mount."""
     assert stored.link
     view = os.path.join(stored.root, "view")
     path = os.path.join(view, stored.sha256, os.path.basename(os.readlink(stored.link)))
@@ -120,7 +126,7 @@ class StoredFile(Source):
 
     def __init__(self, stored: Stored, name: str) -> None:
         self.name, self._stored = name, stored
-        if stored.link and (stray := _written_through(stored)):
+        if stored.link and (stray := _stray_file(stored)):
             raise LostObjectError(
                 f"a program wrote {stray} through the link {name}, with no mount. "
                 "Move that file over the link, or delete it to get the stored one again"
@@ -132,9 +138,9 @@ class StoredFile(Source):
     @staticmethod
     def status_of(stored: Stored, name: str) -> os.stat_result:
         """What `os.stat` would say of the original."""
-        with _reporting_loss(stored, name):
+        with _as_lost_object_error(stored, name):
             own = os.stat(stored.object)
-            status = _read_status(stored._replace(link=None), (own.st_ino, own.st_ctime_ns))
+            status = _cached_status(stored._replace(link=None), (own.st_ino, own.st_ctime_ns))
         stamp = StoredFile.stamp_of(stored)
         return _status(stored, status.st_size, stamp) if stamp else status
 
@@ -142,7 +148,7 @@ class StoredFile(Source):
     def stamp_of(stored: Stored) -> Stamp | None:
         """The access and the time of the very file that a link replaced, if they are on record."""
         if stored.link:
-            from hptio.store.links import Links  # A load has no use for it.
+            from hptio.store.links import Links  # Imported late, since a load does not need it.
 
             with suppress(OSError, CorruptError):
                 record = Links(stored.root).find(stored.sha256, real_name(stored.link))
@@ -150,12 +156,13 @@ class StoredFile(Source):
         return None
 
     def _open(self) -> None:
-        with _reporting_loss(self._stored, self.name):
+        with _as_lost_object_error(self._stored, self.name):
             packed = _open_object(self._stored)
-            self._closers.append(closer := weakref.finalize(self, packed.close))
+            closer = weakref.finalize(self, packed.close)
+            self._closers.append(closer)
             closer.atexit = False  # A save in the background may still be reading it.
             envelope = envelope_of(packed, self._stored.sha256)
-            self.status = _own_status(envelope, self._stored)
+            self.status = _status_from_object(envelope, self._stored)
         self._original = envelope.original
         self._files = packed.lineage.files + packed.lineage.base_files
 
@@ -168,21 +175,24 @@ class StoredFile(Source):
         except OSError as error:
             if error.errno != errno.ESTALE:
                 raise
-            # For want of descriptors the object was not kept open, and it has been stored anew.
+            # For want of descriptors the object was not kept open, and it has been rewritten.
             self._open()
             self._original.fill(offset, out, scratch)
 
     def _read_some(self, offset: int, out: memoryview) -> int:
-        self.fill(offset, out := out[: max(0, self.size - offset)], Scratch())
+        out = out[: max(0, self.size - offset)]
+        self.fill(offset, out, Scratch())
         return len(out)
 
     def view(self, offset: int, size: int, scratch: Scratch) -> memoryview:
-        self.fill(offset, out := scratch.take(size), scratch)
+        out = scratch.take(size)
+        self.fill(offset, out, scratch)
         return out
 
     def plan(self, offset: int, out: ReadTarget, fetch: Fetch) -> bool:
-        for file in self._files if self.direct is not None else ():
-            file.direct = self.direct
+        if self.direct is not None:
+            for file in self._files:
+                file.direct = self.direct
         try:
             return self._original.plan(offset, out, fetch)
         except OSError:  # `fill` opens it again, or says why not.

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from hptio.store.links import Link
+from hptio.store.links import LinkStatus
 
 
 @dataclass
 class FileReport:
+    """What became of one file."""
+
     #: As people know it: in a Hub cache, the snapshot's link to the blob.
     path: str
     #: "duplicate" is a file whose bytes were in the store, "learnt" a link that had been moved or
@@ -25,6 +27,8 @@ class FileReport:
 
 @dataclass
 class Report:
+    """What a call did, or after a dry run would do."""
+
     files: list[FileReport]
     seconds: float
     dry_run: bool = False
@@ -48,11 +52,13 @@ class Member:
     stored_bytes: int
     #: The ids of those that it is stored over.
     bases: list[str]
-    links: list[Link]
+    links: list[LinkStatus]
 
 
 @dataclass
 class Verified:
+    """A store without damage. `nbytes` counts the originals."""
+
     objects: int
     nbytes: int
     seconds: float

@@ -1,4 +1,4 @@
-"""`Store`, and what it does besides adding."""
+"""`Store`: adding, restoring, listing, removing and verifying."""
 
 import builtins
 import os
@@ -17,8 +17,8 @@ from typing import TypeVar
 
 from hptio.errors import CorruptError, FormatError, HptioError, listing
 from hptio.folders import registry
-from hptio.packing.originals import write_original
-from hptio.packing.transfer import Planned
+from hptio.packing.originals import SkipFileError, write_original
+from hptio.packing.rewriting import FixedTotalWorkers
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
 from hptio.storage.publish.file import blaming, publish
@@ -26,17 +26,24 @@ from hptio.storage.publish.locks import opened_with_lock, try_lock
 from hptio.storage.publish.temporaries import sweep
 from hptio.storage.stored import STORE_LOCK, Stored, real_path
 from hptio.store.adding import Adder, rebase
-from hptio.store.catalogue import Catalogue, opened_catalogue
-from hptio.store.finding import Path, find
-from hptio.store.links import LeftError, Link, Links, private_record, replacing, target_of
-from hptio.store.objects import DAMAGE, SHOWN_DIGITS, Objects, TrialObjects
-from hptio.store.planning import MOST_DEPTH, Planner
+from hptio.store.catalogue import Catalogue, open_catalogue
+from hptio.store.links import (
+    CHANGED,
+    Links,
+    LinkStatus,
+    owner_only_record,
+    replace_if_unchanged,
+    target_of,
+)
+from hptio.store.objects import OBJECT_ERRORS, SHORT_ID_LENGTH, DryRunObjects, Objects
+from hptio.store.planning import MAX_DEPTH, Planner
 from hptio.store.reading import StoredFile
 from hptio.store.report import FileReport, Member, Report, Verified
+from hptio.store.scanning import StrPath, scan_paths
 
 T = TypeVar("T")
 
-_SHORTEST_ID = 6
+_MIN_ID_LENGTH = 6
 
 
 def _default_root() -> str:
@@ -70,10 +77,10 @@ class Store:
         ['restored']
     """
 
-    def __init__(self, root: Path | None = None) -> None:
+    def __init__(self, root: StrPath | None = None) -> None:
         platform.require_posix("the store")
         self.root = os.path.realpath(os.path.expanduser(root or _default_root()))
-        self._is_chosen = bool(root)
+        self._is_root_given = bool(root)
         self._objects, self._links = Objects(self.root), Links(self.root)
         self._lock = os.path.join(self.root, STORE_LOCK)
 
@@ -91,17 +98,17 @@ class Store:
             for folder in (self.root, os.path.dirname(self.root)):
                 platform.sync_folder(folder)
 
-    def _is_ours(self) -> bool:
+    def _is_owner(self) -> bool:
         return not os.path.exists(self._lock) or os.stat(self._lock).st_uid == os.geteuid()
 
-    def _require(self) -> None:
+    def _require_store(self) -> None:
         if not os.path.isdir(self._objects.folder):
             raise FormatError(f"there is no store at {self.root}; name it with --store")
 
     @contextmanager
     def _locked(self) -> Iterator[Catalogue]:
-        """Let in one writer at a time. Readers need no lock."""
-        if not self._is_ours():
+        """Take the writers' lock, and give the catalogue. Readers need no lock."""
+        if not self._is_owner():
             raise FormatError(
                 f"the store {self.root} belongs to another user, who could not read what you put "
                 "there. Run this as that user, or name a store of your own with --store"
@@ -109,23 +116,23 @@ class Store:
         self.create()
         with opened_with_lock(self._lock):
             sweep(self.root)
-            with opened_catalogue(self._objects) as catalogue:
+            with open_catalogue(self._objects) as catalogue:
                 yield catalogue
 
     @contextmanager
-    def _unlocked(self) -> Iterator[Catalogue]:
-        """The catalogue, to read. It is a copy while a writer is at work, or the disk is full."""
+    def _read_only_catalogue(self) -> Iterator[Catalogue]:
+        """Give the catalogue without waiting: a copy, if a writer has it or the disk is full."""
         with ExitStack() as stack:
             try:
                 stack.enter_context(try_lock(self._lock))
-                is_copy = not self._is_ours()
-                catalogue = stack.enter_context(opened_catalogue(self._objects, is_copy=is_copy))
+                in_memory = not self._is_owner()
+                catalogue = stack.enter_context(open_catalogue(self._objects, in_memory=in_memory))
             except OSError:
-                catalogue = stack.enter_context(opened_catalogue(self._objects, is_copy=True))
+                catalogue = stack.enter_context(open_catalogue(self._objects, in_memory=True))
             yield catalogue
 
-    def _steadily(self, read: Callable[[], T]) -> T:
-        """A writer may remove a base while a chain is opened. So what fails is tried in peace."""
+    def _retry_under_lock(self, read: Callable[[], T]) -> T:
+        """Call `read`, and if it fails again under the lock: a writer may have removed a base."""
         try:
             return read()
         except (HptioError, FileNotFoundError):
@@ -136,7 +143,7 @@ class Store:
 
     def add(
         self,
-        *paths: Path,
+        *paths: StrPath,
         exclude: str | Collection[str] = (),
         dry_run: bool = False,
         threads: int | None = None,
@@ -161,8 +168,9 @@ class Store:
         Raises:
             FormatError: For a path on another disk than the store, unless `root` was given.
         """
-        started, device = time.perf_counter(), None if self._is_chosen else _device_of(self.root)
-        found = find(paths, self.root, exclude, tidy=not dry_run)
+        started = time.perf_counter()
+        device = None if self._is_root_given else _device_of(self.root)
+        scanned = scan_paths(paths, self.root, exclude, recover=not dry_run)
         for path in paths:
             if device not in (None, _device_of(real_path(path))):
                 raise FormatError(
@@ -172,48 +180,44 @@ class Store:
         with ExitStack() as stack:
             copy = None
             if dry_run:
-                copy = stack.enter_context(opened_catalogue(TrialObjects(self.root), is_copy=True))
+                copy = stack.enter_context(open_catalogue(DryRunObjects(self.root), in_memory=True))
 
             def locked() -> AbstractContextManager[Catalogue]:
                 return nullcontext(copy) if copy else self._locked()
 
-            adder = Adder(found, self._links, locked, device, dry_run)
-            for path, alias in found.links.items():
-                adder.learn(path, alias)
-            with Planned(threads, "Storing" if progress else None) as planned:
-                adder.add_files(planned)
-            with Workers(threads, "Moving relatives" if progress else None) as workers:
-                adder.settle(workers)
-            adder.account()
-        return Report(adder.reports, time.perf_counter() - started, dry_run)
+            reports = Adder(scanned, self._links, locked, device, dry_run).run(threads, progress)
+        return Report(reports, time.perf_counter() - started, dry_run)
 
-    def _restore(self, path: str, alias: str, made: dict[str, str], workers: Workers) -> FileReport:
-        """`made` has a restored file for each group of hard links."""
+    def _restore_file(
+        self, path: str, alias: str, restored: dict[str, str], workers: Workers
+    ) -> FileReport:
+        """Replace one link by its file. `restored` has a path for each group of hard links."""
         if not (target := target_of(path)):
-            raise LeftError("it changed meanwhile")
+            raise SkipFileError(CHANGED)
         root, id = target
         if not os.path.exists(self._objects.path(id)) and root != self.root:
-            raise LeftError(f"it is in the store {root}; name that with --store")
-        with self._objects.opened(id) as envelope:
-            record = self._links.find(id, path) or private_record(path, envelope)
+            raise SkipFileError(f"it is in the store {root}; name that with --store")
+        with self._objects.open_envelope(id) as envelope:
+            record = self._links.find(id, path) or owner_only_record(path, envelope)
 
             def stamped(finished: str) -> AbstractContextManager[None]:
                 record.stamp.apply(finished)
                 return nullcontext()
 
-            with replacing(path, lambda each: target_of(each) == target) as new:
+            with replace_if_unchanged(path, lambda each: target_of(each) == target) as new:
                 with suppress(KeyError, OSError):
-                    os.link(made[id + record.group], new)
-                if not (is_joined := os.path.exists(new)):
+                    os.link(restored[id + record.group], new)
+                is_hard_link = os.path.exists(new)
+                if not is_hard_link:
                     with blaming(path), publish(new, durable=True, around=stamped) as sink:
                         write_original(envelope, sink, workers)
         if record.group:
-            made[id + record.group] = path
-        return FileReport(alias, "restored", 0, 0 if is_joined else envelope.original.size, id)
+            restored[id + record.group] = path
+        return FileReport(alias, "restored", 0, 0 if is_hard_link else envelope.original.size, id)
 
     def restore(
         self,
-        *paths: Path,
+        *paths: StrPath,
         exclude: str | Collection[str] = (),
         threads: int | None = None,
         progress: bool = False,
@@ -233,21 +237,20 @@ class Store:
             CorruptError: At the end, naming each file that could not be restored.
         """
         started = time.perf_counter()
-        found = find(paths, self.root, exclude, tidy=True)
-        links, nbytes = found.links, 0
-        for target in filter(None, map(target_of, links if progress else ())):
-            with suppress(*DAMAGE):
-                nbytes += self._objects.source_bytes(target[1])
-        reports, made = [], dict[str, str]()
-        failures = [f"any in {path}: {why}" for path, why in found.unlisted.items()]
-        with Planned(threads, "Restoring" if progress else None) as workers:
-            workers.plan(nbytes)
+        scanned = scan_paths(paths, self.root, exclude, recover=True)
+        links, nbytes = scanned.links, 0
+        if progress:
+            for _, id in filter(None, map(target_of, links)):
+                with suppress(*OBJECT_ERRORS):
+                    nbytes += self._objects.source_bytes(id)
+        reports, restored = [], dict[str, str]()
+        failures = [f"any in {path}: {why}" for path, why in scanned.unlistable.items()]
+        with FixedTotalWorkers(threads, "Restoring" if progress else None, nbytes) as workers:
             for path, alias in links.items():
+                restore = partial(self._restore_file, path, alias, restored, workers)
                 try:
-                    reports.append(
-                        self._steadily(partial(self._restore, path, alias, made, workers))
-                    )
-                except (LeftError, HptioError, PermissionError, FileNotFoundError) as error:
+                    reports.append(self._retry_under_lock(restore))
+                except (SkipFileError, HptioError, PermissionError, FileNotFoundError) as error:
                     if target_of(path):
                         failures.append(f"{alias}: {getattr(error, 'strerror', None) or error}")
         if failures:
@@ -256,7 +259,7 @@ class Store:
         return Report(reports, time.perf_counter() - started)
 
     def _ids(self, catalogue: Catalogue) -> builtins.list[str]:
-        """Also those whose objects are missing."""
+        """The ids of all objects, also of those whose files are missing."""
         return [*dict.fromkeys([*catalogue.ids(), *self._objects.ids(), *self._links.ids()])]
 
     def _member(self, catalogue: Catalogue, id: str) -> Member:
@@ -265,12 +268,12 @@ class Store:
 
     def list(self) -> builtins.list[Member]:
         """Every object: its `id`, `name`, `source_bytes`, `stored_bytes`, `bases` and `links`."""
-        with self._unlocked() as catalogue:
+        with self._read_only_catalogue() as catalogue:
             return [self._member(catalogue, id) for id in self._ids(catalogue)]
 
     def family(self, id: str) -> builtins.list[Member]:
         """As `list`, but only the objects that are joined to this one by bases."""
-        with self._unlocked() as catalogue:
+        with self._read_only_catalogue() as catalogue:
             ids, seen = [id], {id}
             for each in ids:
                 new = {*catalogue.bases(each), *catalogue.dependents(each)} - seen
@@ -278,8 +281,8 @@ class Store:
                 seen |= new
             return [self._member(catalogue, each) for each in ids]
 
-    def _doubt_about(self, id: str, links: builtins.list[Link]) -> str | None:
-        """Why an object with no link in its place may be needed all the same."""
+    def _reason_to_keep(self, id: str, links: builtins.list[LinkStatus]) -> str | None:
+        """Why an object may still be needed, although none of its links is in its place."""
         if not os.path.exists(self._objects.path(id)):  # As after a removal that was cut short.
             return None
         remedy = "`hptio store add` finds the links in a folder"
@@ -287,34 +290,35 @@ class Store:
             return f"the link {moved[0]} was moved, or cannot be seen from here. {remedy}"
         if not links:
             return f"its links are not known. {remedy}"
-        with suppress(*DAMAGE), closing(StoredFile(Stored(self.root, id), id)) as original:
+        with suppress(*OBJECT_ERRORS), closing(StoredFile(Stored(self.root, id), id)) as original:
             for note in registry.notes_on(registry.key_of(original)):
                 if not os.path.isfile(note.base) and registry.key_at(note.delta) == note.key:
                     return f"{note.delta} is a delta over it, and {note.base} is gone"
         return None
 
-    def _removable(self, start: str, ids: builtins.list[str], force: bool) -> str:
-        """The id that starts so. Raises unless its object may go."""
+    def _id_to_remove(self, start: str, ids: builtins.list[str], force: bool) -> str:
+        """The full id for the `start` of one. Raises unless its object may be removed."""
         matches = [id for id in ids if id.startswith(start)]
-        if len(matches) != 1 or len(start) < _SHORTEST_ID:
+        if len(matches) != 1 or len(start) < _MIN_ID_LENGTH:
             raise FormatError(
-                f"expected {_SHORTEST_ID} or more digits that start the id of one object in "
+                f"expected {_MIN_ID_LENGTH} or more digits that start the id of one object in "
                 f"{self.root}, found {start!r}; `hptio store list` shows the ids"
             )
-        links = self._links.of(id := matches[0])
+        id = matches[0]
+        links = self._links.of(id)
         if there := [link.path for link in links if link.state == "there"]:
             heading = f"{start} is the only copy of these files. Restore or delete them first"
             raise FormatError(listing(heading, there))
-        if not force and (doubt := self._doubt_about(id, links)):
+        if not force and (reason := self._reason_to_keep(id, links)):
             raise FormatError(
-                f"{start} may still be in use, since {doubt}. --force removes it all the same"
+                f"{start} may still be in use, since {reason}. --force removes it all the same"
             )
         return id
 
     def remove(
         self, *ids: str, force: bool = False, threads: int | None = None, progress: bool = False
     ) -> Report:
-        """Delete objects for good, once those that lie over them have been stored anew.
+        """Delete objects for good, once those that lie over them have been rebased.
 
         Args:
             ids: As `list` gives them, or their first six digits or more.
@@ -326,35 +330,36 @@ class Store:
             FormatError: While a link to one of them remains. Nothing is removed then.
             CorruptError: If an object that stays needs one of them, and cannot be read.
         """
-        self._require()
+        self._require_store()
         started, label = time.perf_counter(), "Moving relatives" if progress else None
-        reports: dict[str, FileReport] = {}
+        reports = []
         with self._locked() as catalogue, Workers(threads, label) as workers:
             catalogue.refresh(always=True)
-            known, planner = self._ids(catalogue), Planner(catalogue)
-            going = {self._removable(start, known, force) for start in ids}
-            staying = {each for id in going for each in catalogue.dependents(id)} - going
-            members = {id: self._member(catalogue, id) for id in sorted(going | staying)}
-            ranks = {id: catalogue.sketch(id).rank(members[id].source_bytes) for id in staying}
-            for id in sorted(staying, key=lambda id: (ranks[id], id)):
-                bases = Planner(catalogue).best_bases(id, without=going)
-                rebase(catalogue, id, bases, workers, must_gain=False)
-                bases = builtins.list(map(self._links.name, catalogue.bases(id)))
-                after = self._member(catalogue, id).stored_bytes
-                reports[id] = FileReport(
-                    members[id].name, "rebased", members[id].stored_bytes, after, id, bases
-                )
-            # A kill must leave no object without its base.
-            for id in sorted(going, key=planner.depth, reverse=True):
+            known = self._ids(catalogue)
+            removed = {self._id_to_remove(start, known, force) for start in ids}
+            dependents = {each for id in removed for each in catalogue.dependents(id)} - removed
+            before = {id: self._member(catalogue, id) for id in removed | dependents}
+            order = {
+                id: catalogue.sketch(id).sort_key(before[id].source_bytes) for id in dependents
+            }
+            for id in sorted(dependents, key=lambda id: (order[id], id)):
+                bases = Planner(catalogue).best_bases(id, without=removed)
+                rebase(catalogue, id, bases, workers, may_grow=True)
+                old, new = before[id], self._member(catalogue, id)
+                names = [self._links.name(base) for base in new.bases]
+                sizes = old.stored_bytes, new.stored_bytes
+                reports.append(FileReport(old.name, "rebased", *sizes, id, names))
+            # The deepest go first, so that a kill leaves no object without its base.
+            for id in sorted(removed, key=Planner(catalogue).depth, reverse=True):
                 with suppress(FileNotFoundError):
                     os.unlink(self._objects.path(id))
                 platform.sync_folder(self._objects.folder)
                 catalogue.forget(id)
                 self._links.forget(id)
-                reports[id] = FileReport(
-                    members[id].name, "removed", members[id].stored_bytes, 0, id
+                reports.append(
+                    FileReport(before[id].name, "removed", before[id].stored_bytes, 0, id)
                 )
-        return Report([*reports.values()], time.perf_counter() - started)
+        return Report(reports, time.perf_counter() - started)
 
     def verify(self, *, threads: int | None = None, progress: bool = False) -> Verified:
         """Decode every object from the disk, and compare it with its SHA-256.
@@ -369,47 +374,40 @@ class Store:
         Raises:
             CorruptError: Naming each damaged or missing object, and every model that it costs.
         """
-        self._require()
+        self._require_store()
         started, members = time.perf_counter(), {member.id: member for member in self.list()}
         nbytes, errors = sum(each.source_bytes for each in members.values()), dict[str, object]()
-        with Planned(threads, "Verifying" if progress else None) as workers:
-            workers.plan(nbytes)
+        with FixedTotalWorkers(threads, "Verifying" if progress else None, nbytes) as workers:
             for id in members:
                 try:
-                    self._steadily(partial(self._objects.check, id, workers))
-                except DAMAGE as error:
+                    self._retry_under_lock(partial(self._objects.check, id, workers))
+                except OBJECT_ERRORS as error:
                     # One that is gone, and that nothing asks for, has been removed.
                     states = {link.state for link in self._links.of(id)} - {"gone"}
                     if states or os.path.exists(self._objects.path(id)):
                         errors[id] = error
-        lost = {base for id in errors for base in members[id].bases if base in members}
-        errors |= {id: "it is missing" for id in lost if not os.path.exists(self._objects.path(id))}
+        for base in {base for id in errors for base in members[id].bases if base in members}:
+            if not os.path.exists(self._objects.path(base)):
+                errors[base] = "it is missing"
         if errors:
-            raise CorruptError(_losses(members, errors))
+            raise CorruptError(_damage_message(members, errors))
         return Verified(len(members), nbytes, time.perf_counter() - started)
 
 
-def _losses(members: dict[str, Member], errors: dict[str, object]) -> str:
-    """Say which objects are at fault, and which models each of them costs."""
+def _damage_message(members: dict[str, Member], errors: dict[str, object]) -> str:
+    """Say which objects are damaged themselves, and which models are lost with each."""
     causes = {id: {id} for id in errors}
-    for _ in range(MOST_DEPTH):
+    for _ in range(MAX_DEPTH):
         for id in errors:
-            below = [causes[base] for base in members[id].bases if base in errors]
-            causes[id] = set[str]().union(*below) or {id}
-    parts = []
+            in_bases = [causes[base] for base in members[id].bases if base in errors]
+            causes[id] = set[str]().union(*in_bases) or {id}
+    paragraphs = []
     for cause in (id for id in errors if id in causes[id]):
-        lost = [members[id] for id in errors if cause in causes[id]]
-        names = [
-            f"{each.id[:SHOWN_DIGITS]}  {name}"
-            for each in lost
-            for name in [link.alias for link in each.links] or ["(no link is known)"]
-        ]
-        parts.append(
-            listing(
-                f"the object {cause[:SHOWN_DIGITS]} is damaged ({errors[cause]}). It costs", names
-            )
-        )
-    remedy = (
-        "Add a good copy of the damaged object's own file, or put the object back from a backup"
-    )
-    return "\n".join([*parts, remedy])
+        lines = []
+        for id in (id for id in errors if cause in causes[id]):
+            aliases = [link.alias for link in members[id].links] or ["(no link is known)"]
+            lines += [f"{id[:SHORT_ID_LENGTH]}  {alias}" for alias in aliases]
+        heading = f"the object {cause[:SHORT_ID_LENGTH]} is damaged ({errors[cause]})"
+        paragraphs.append(listing(f"{heading}. These models cannot be read", lines))
+    remedy = "Add a good copy of the damaged object's own file, or restore the object from a backup"
+    return "\n".join([*paragraphs, remedy])

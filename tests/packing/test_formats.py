@@ -14,7 +14,7 @@ from onnx import numpy_helper
 
 import hptio
 from hptio import CorruptError, FormatError, HptioWarning
-from hptio.packing.finding import external_layouts, open_packing
+from hptio.packing.originals import external_layouts, open_packing
 from tests.formats.test_bit_flips import flipped
 from tests.packing.test_mount import mounted, seen
 from tests.support import bits, weights, writers

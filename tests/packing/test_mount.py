@@ -16,8 +16,7 @@ import torch
 import hptio
 from hptio.checkpoint.assembled import Assembled
 from hptio.folders.options import CommonOptions
-from hptio.packing.mount import cache, serving
-from hptio.packing.mount.view import View
+from hptio.packing import mount
 from tests.cli.test_cli import run
 from tests.formats.test_bit_flips import flipped
 from tests.support import mounting
@@ -50,13 +49,13 @@ def folders(tmp_path_factory):
 def seen(src, **options):
     """Each file of the view, without FUSE."""
     with ExitStack() as stack:
-        entries = View(str(src), CommonOptions(**options), stack).entries
+        entries = mount.UnpackedView(str(src), CommonOptions(**options), stack).entries
         yield {path: entry.content for path, entry in entries.items() if entry.content is not None}
 
 
 def test_any_range_through_a_small_cache(folders, monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_BLOCKS", 2)
-    with seen(folders[1]) as files, closing(cache.BlockCache(2)) as blocks:
+    monkeypatch.setattr(mount, "_MAX_BLOCKS", 2)
+    with seen(folders[1]) as files, closing(mount.BlockCache(2)) as blocks:
 
         def read(seed):
             rng = random.Random(seed)
@@ -139,9 +138,9 @@ def test_refusals_say_what_to_do(folders, tmp_path, monkeypatch):
     def lack_the_library(*names):
         raise OSError("Unable to find libfuse")
 
-    monkeypatch.setattr(serving, "require", lack_the_library)
+    monkeypatch.setattr(mount, "require", lack_the_library)
     assert "apt install fuse3" in run("mount", folders[1], tmp_path).output
-    monkeypatch.setattr(serving, "require_fuse", lambda: None)
+    monkeypatch.setattr(mount, "require_fuse", lambda: None)
     assert "would hide" in run("mount", folders[1], folders[1].parent).output
     assert "would hide its files" in run("mount", folders[1], folders[0]).output
 

@@ -20,7 +20,7 @@ import torch
 from huggingface_hub import constants, errors, hf_hub_download, scan_cache_dir
 
 import hptio
-from hptio.packing.mount.serving import require_fuse
+from hptio.packing.mount import require_fuse
 from hptio.store import mount
 from tests.cli.test_cli import run
 from tests.formats.test_bit_flips import flipped
@@ -104,7 +104,7 @@ def test_a_reader_outlasts_storing_anew_and_removal(served, tmp_path):
         packed.unlink()
         with pytest.raises(FileNotFoundError):
             link.read_bytes()
-        time.sleep(mount._Objects.lifetime + 0.1)
+        time.sleep(mount._StoreView.cache_seconds + 0.1)
         assert file.read() == data
     wait_until(lambda: not link.exists())
 
@@ -127,10 +127,10 @@ def test_only_its_owner_may_use_it(served):
 
 
 def test_many_open_objects_take_few_descriptors(tmp_path, monkeypatch):
-    monkeypatch.setattr(mount, "_MOST_OPEN", 3)
+    monkeypatch.setattr(mount, "_MAX_OPEN", 3)
     files = [saved({"w": weights((99,), seed=n)}, format="safetensors") for n in range(12)]
     paths = [f"{put_object(tmp_path, data).stem}/name" for data in files]
-    objects, before = mount._Objects(str(tmp_path)), open_count()
+    objects, before = mount._StoreView(str(tmp_path)), open_count()
     for path in paths:
         objects.open(path)
     assert [objects.source(path).read(0, 9999) for path in paths] == files
@@ -164,7 +164,7 @@ def test_the_background_a_second_mount_and_a_stale_one(tmp_path, fuse):
         assert run(*command, "--background").exit_code == 0
         assert link.read_bytes() == data
     finally:
-        subprocess.run(mount._unmounting(str(root / "view")), check=True)
+        subprocess.run(mount._unmount_command(str(root / "view")), check=True)
     wait_until(lambda: not processes_with(str(root)))
     assert not link.exists()
 

@@ -122,8 +122,8 @@ def test_a_copy_with_transposed_matrices_is_found_by_the_others(store, tmp_path)
 def test_a_cast_finds_its_source_among_more_fine_tunes_than_are_ranked(
     store, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(catalogue, "_MOST_FOR_A_KEY", 3)
-    monkeypatch.setattr(catalogue, "_MOST_RELATIVES", 3)
+    monkeypatch.setattr(catalogue, "_MAX_PER_KEY", 3)
+    monkeypatch.setattr(catalogue, "_MAX_RELATIVES", 3)
     base = model(shape=(16, 256))
     for seed in range(7):
         tensors = tuned(base, seed, 0.01 * bool(seed)) | {"w0": base["w0"]}
@@ -155,8 +155,8 @@ def test_the_work_for_one_more_does_not_grow_with_the_store(
 
     monkeypatch.setattr(sqlite3, "connect", counting)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    monkeypatch.setattr(catalogue, "_MOST_FOR_A_KEY", 4)
-    monkeypatch.setattr(catalogue, "_MOST_RELATIVES", 4)
+    monkeypatch.setattr(catalogue, "_MAX_PER_KEY", 4)
+    monkeypatch.setattr(catalogue, "_MAX_RELATIVES", 4)
     for seed in range(60):
         steps.append(0)
         tensors = tuned(base, seed, 0.01 * bool(seed)) if is_family else model(seed, 2, (4, 256))

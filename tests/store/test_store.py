@@ -281,7 +281,9 @@ def test_verify_names_what_damage_costs_and_a_good_copy_repairs_it(store, models
     with pytest.raises(hptio.CorruptError) as caught:
         store.verify()
     message = str(caught.value)
-    assert message.count("It costs") == 1 and f"object {path.name[:12]} is damaged" in message
+    assert (
+        message.count("cannot be read:") == 1 and f"object {path.name[:12]} is damaged" in message
+    )
     assert all(name in message for name in ("base/model", "chat/model", "chat.gguf"))
     assert "other.safetensors" not in message
     with pytest.raises(hptio.CorruptError, match="restored 1 of 4"):

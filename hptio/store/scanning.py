@@ -1,4 +1,4 @@
-"""The files and the links under the paths that a command was given."""
+"""Lists the files and the store links under the paths that a command was given."""
 
 import errno
 import os
@@ -20,7 +20,7 @@ from hptio.storage.stored import exists, is_folder, is_store, real_path
 from hptio.storage.urls import is_url, redacted
 from hptio.store.links import target_of
 
-Path: TypeAlias = str | os.PathLike[str]
+StrPath: TypeAlias = str | os.PathLike[str]
 
 # A downloader may reserve the whole size at once, so such a file can parse while it has holes.
 _UNFINISHED = re.compile(
@@ -28,15 +28,15 @@ _UNFINISHED = re.compile(
 )
 
 
-def is_unfinished(path: str) -> bool:
+def is_unfinished_download(path: str) -> bool:
     return bool(_UNFINISHED.search(path)) or os.path.exists(f"{path}.aria2")
 
 
-def is_tracked(path: str) -> bool:
+def is_tracked_by_git(path: str) -> bool:
     """Whether git has a file in its index. `path` is absolute."""
     if not any((folder / ".git").exists() for folder in pathlib.Path(path).parents):
         return False
-    # The monitor is a program that a repository's own settings may name.
+    # A repository's own settings could make git run any program as its monitor.
     git = ["git", "-c", "core.fsmonitor=false", "--literal-pathspecs", "-C", os.path.dirname(path)]
     with suppress(FileNotFoundError):
         command = [*git, "ls-files", "--", os.path.basename(path)]
@@ -45,8 +45,11 @@ def is_tracked(path: str) -> bool:
 
 
 @dataclass
-class Found:
-    """Each is by its real path, with the name that people know it by."""
+class ScannedPaths:
+    """What lies under some paths. The first three map a real path to its alias.
+
+    An alias is the path that people know: in a Hub cache, the snapshot's link to a blob.
+    """
 
     files: dict[str, str] = field(default_factory=dict)
     #: Links into any store.
@@ -54,13 +57,13 @@ class Found:
     #: Files and folders that a link leads to, but that lie outside the paths.
     outside: dict[str, str] = field(default_factory=dict)
     #: Every entry that is no folder, as it was reached.
-    names: list[str] = field(default_factory=list)
+    all_paths: list[str] = field(default_factory=list)
     #: The folders that could not be listed, each with the reason.
-    unlisted: dict[str, str] = field(default_factory=dict)
+    unlistable: dict[str, str] = field(default_factory=dict)
 
 
 def _is_excluded(path: str, patterns: Collection[str]) -> bool:
-    """A pattern matches the last parts of a path, or the whole of it."""
+    """Whether a pattern matches the last parts of a path, or the whole of it."""
     return any(fnmatchcase(path, f"*/{os.path.normpath(each).strip('/')}") for each in patterns)
 
 
@@ -69,71 +72,86 @@ def _is_blob(path: str) -> bool:
 
 
 def _walk(
-    folder: str, root: str, exclude: Collection[str], tidy: bool, unlisted: dict[str, str]
+    folder: str, root: str, exclude: Collection[str], recover: bool, unlistable: dict[str, str]
 ) -> Iterator[tuple[str, bool]]:
-    """Each entry that is no folder, and whether it is excluded."""
+    """Yield each entry that is no folder, and whether it is excluded. `root` is the store's."""
     if is_store(folder):
         return
     try:
-        if tidy:
+        if recover:
             settle(folder)
         with os.scandir(folder) as listed:
             entries = sorted(listed, key=lambda entry: entry.name)
     except (PermissionError, FileNotFoundError) as error:
-        unlisted[folder] = str(error.strerror)
+        unlistable[folder] = str(error.strerror)
         return
-    if tidy and any(is_internal(entry.name) for entry in entries):
+    if recover and any(is_internal(entry.name) for entry in entries):
         temporaries.sweep(folder)
-    for entry in (each for each in entries if not (is_ignored(each.name) or each.path == root)):
+    for entry in entries:
+        if is_ignored(entry.name) or entry.path == root:
+            continue
         is_excluded = _is_excluded(entry.path, exclude)
         if not entry.is_dir(follow_symlinks=False):
             yield entry.path, is_excluded
         elif not is_excluded:
-            yield from _walk(entry.path, root, exclude, tidy, unlisted)
+            yield from _walk(entry.path, root, exclude, recover, unlistable)
         elif "/models--" in entry.path:  # Its blobs may lie outside it, and are excluded too.
-            yield from _walk(entry.path, root, ["*"], tidy, {})
+            yield from _walk(entry.path, root, ["*"], recover, {})
 
 
-def find(paths: Iterable[Path], root: str, exclude: str | Collection[str], *, tidy: bool) -> Found:
+def _checked_real_path(path: str, root: str) -> str:
+    if is_url(path):
+        raise FormatError(f"{redacted(path)} is not local; a store takes files and folders")
+    if not exists(path):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    real = real_path(path)
+    if os.path.commonpath([real, root]) == root:
+        raise FormatError(f"{path} lies inside the store {root}; name a model's own folder")
+    return real
+
+
+def scan_paths(
+    paths: Iterable[StrPath], root: str, exclude: str | Collection[str], *, recover: bool
+) -> ScannedPaths:
     """List files and folders. Within a folder, only a link to a Hub cache's blob is followed.
 
-    With `tidy`, what a killed write has left is finished or removed.
+    `root` is the store's. With `recover`, what a killed write has left is finished or removed.
     """
     patterns = [exclude] if isinstance(exclude, str) else exclude
-    found, excluded, aliases = Found(), set[str](), dict[str, str]()
+    found = ScannedPaths()
+    # These go by the path at which a chain of links ends.
+    aliases: dict[str, str] = {}
+    outside: dict[str, str] = {}
+    excluded: set[str] = set()
     for given in (os.fspath(path) for path in paths):
-        if is_url(given):
-            raise FormatError(f"{redacted(given)} is not local; a store takes files and folders")
-        if not exists(given):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), given)
-        if os.path.commonpath([real := real_path(given), root]) == root:
-            raise FormatError(f"{given} lies inside the store {root}; name a model's own folder")
-        if is_walked := is_folder(real):
-            entries = _walk(real, root, patterns, tidy, found.unlisted)
+        real = _checked_real_path(given, root)
+        if in_folder := is_folder(real):
+            entries = _walk(real, root, patterns, recover, found.unlistable)
         else:
-            entries = iter([(name := real_name(given), _is_excluded(name, patterns))])
-            if tidy:
+            path = real_name(given)
+            entries = iter([(path, _is_excluded(path, patterns))])
+            if recover:
                 temporaries.sweep(os.path.dirname(real))
-        for name, is_excluded in entries:
-            *way, end = names_used(name) if os.path.islink(name) else [name]
-            found.names.append(name)
+        for path, is_excluded in entries:
+            *links, end = names_used(path) if os.path.islink(path) else [path]
+            found.all_paths.append(path)
             if is_excluded:
                 excluded.add(end)
-            elif way and is_walked and not any(map(_is_blob, [*way[1:], end])):
-                found.outside[end] = name
-            elif end not in aliases or (way and (aliases[end] == end or _is_blob(aliases[end]))):
-                aliases[end] = name  # A blob's own name says nothing.
+            elif links and in_folder and not any(map(_is_blob, [*links[1:], end])):
+                outside[end] = path
+            elif end not in aliases or (links and (aliases[end] == end or _is_blob(aliases[end]))):
+                aliases[end] = path  # A link's name says more than a blob's own.
+
     for end, alias in aliases.items():
         if end not in excluded and os.path.commonpath([end, root]) != root:
             if target_of(end):
                 found.links[end] = alias
             elif os.path.isfile(end):
                 found.files[end] = alias
-    walked = {os.path.join(os.path.dirname(name), "") for name in found.names}
-    found.outside = {
-        end: name
-        for end, name in found.outside.items()
-        if not (end in aliases or end in excluded or os.path.islink(end)) and os.path.exists(end)
-        if os.path.isfile(end) or not any(each.startswith(end + os.sep) for each in walked)
-    }
+    walked = {os.path.join(os.path.dirname(path), "") for path in found.all_paths}
+    for end, alias in outside.items():
+        if end in aliases or end in excluded or os.path.islink(end) or not os.path.exists(end):
+            continue
+        if os.path.isfile(end) or not any(each.startswith(end + os.sep) for each in walked):
+            found.outside[end] = alias
     return found

@@ -1,1 +1,0 @@
-"""`hptio mount`: a read-only view of a folder as it would be unpacked."""
