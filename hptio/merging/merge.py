@@ -15,7 +15,7 @@ from hptio.merging.recipe import Recipe
 from hptio.output.inputs import OpenInput
 from hptio.output.output import Output, OutputKeywords, OutputOptions, Written, like_source
 from hptio.output.patterns import Globs
-from hptio.quantised.weights import plain_weights
+from hptio.quantised.weights import dequantise
 from hptio.schema.bases import as_base
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
@@ -134,7 +134,7 @@ def merge(
             if component not in groups:
                 if target is None:
                     return model.root
-                output.follow(component, model, plain := plain_weights(model), target)
+                output.follow(component, model, plain := dequantise(model), target)
                 return cast_floats(plain.root, target, allow)
             inputs = [
                 model if number == position else open_input(each)
@@ -149,11 +149,11 @@ def merge(
                         "the task method adds differences to a base"
                     )
             _share_bases(inputs, has_base)
-            output.follow(component, model, plain := plain_weights(model), target)
+            output.follow(component, model, plain := dequantise(model), target)
             if method == "lora":
                 adapters = dict(zip(groups[component], inputs[:-1], strict=False))
                 return cast_floats(adaptation.fold(component, plain, adapters), target, allow)
-            inputs = [plain if each is model else plain_weights(each) for each in inputs[:needed]]
+            inputs = [plain if each is model else dequantise(each) for each in inputs[:needed]]
             is_measured = method in ("slerp", "ties") and not output.options.dry_run
             with output.options.workers("Measuring") if is_measured else nullcontext() as workers:
                 blended = blend(inputs[:needed], recipe, component.label, workers)

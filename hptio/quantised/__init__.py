@@ -1,1 +1,1 @@
-"""Quantised weights, one module for each scheme. `weights.plain_weights` is the way in."""
+"""Dequantising the weights of other libraries. Start reading at `weights.dequantise`."""

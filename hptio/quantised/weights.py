@@ -1,95 +1,128 @@
-"""A checkpoint with its quantised weights expanded, or the reasons why they cannot be."""
+"""Dequantises a whole checkpoint, or lists the reasons why that cannot be done."""
 
 import re
 from dataclasses import replace
 from functools import cached_property
 
 from hptio.checkpoint import Checkpoint, StoredTensor
+from hptio.checkpoint.computed import matching
 from hptio.checkpoint.derived import LostTensor
 from hptio.checkpoint.tree import Node, Path, Tagged, dotted, like, plain_key
-from hptio.errors import CorruptError, FormatError, listing
-from hptio.quantised import (
-    awq,
-    bitsandbytes,
-    float8,
-    gguf,
-    gptq,
-    int8,
-    mxfp4,
-    nvfp4,
-    packed,
-    torchao,
+from hptio.errors import CorruptError, FormatError, listing, warn
+from hptio.quantised.layer import (
+    COMFY_KEY,
+    FLOAT8S,
+    DequantiseError,
+    QuantisedLayer,
+    QuantisedModel,
+    module_prefix,
 )
-from hptio.quantised.layer import COMFY_KEY, Layer, Model, Scheme, UnknownError, stem
-from hptio.quantised.unknown import comfy_marks, leftovers, unknown_method
+from hptio.quantised.schemes import SCHEMES, Scheme
+from hptio.quantised.unsupported import check_comfy_format, config_problem, leftover_problems
 
-#: The first that recognises a tensor has it.
-SCHEMES: tuple[Scheme, ...] = (
-    *(gguf, bitsandbytes, torchao, awq, gptq),
-    *(nvfp4, mxfp4, packed, int8, float8),
-)
-_MOST_LISTED = 20
-# What quantises activations and the cache of keys and values, which a plain model does not do.
-_OF_ACTIVATIONS = re.compile(
+#: By the name of its codes, each dequantised weight's name and tensor.
+_Replacements = dict[str, tuple[str, StoredTensor]]
+
+_MAX_PROBLEMS = 20
+# What quantises activations and the KV cache, which an unquantised model does not do.
+_ACTIVATION_QPARAM = re.compile(
     r"""((input|output)_(global_)?(scale(_ub)?|zero_point)
     | scale_input | activation_scale | comfy_quant)$""",
     re.VERBOSE,
 )
-_OF_THE_CACHE = re.compile(r"\.(q|k|v|kv)_(scale|zero_point)$")
-_METADATA = (COMFY_KEY, "general.file_type", "general.quantization_version")
+_KV_CACHE_QPARAM = re.compile(r"\.(q|k|v|kv)_(scale|zero_point)$")
+_STALE_METADATA = (COMFY_KEY, "general.file_type", "general.quantization_version")
 
 
-class Quantisation:
-    """The quantised weights of a checkpoint. Finding them reads only its config."""
+def dequantise(checkpoint: Checkpoint) -> Checkpoint:
+    """Give each quantised weight as float32 under its usual name, without its scales and the like.
+
+    A checkpoint with none comes back itself. GGUF must have been opened with `dequantize`, and a
+    delta must have its base by now.
+
+    Raises:
+        FormatError: If anything is quantised in a way that no scheme knows.
+    """
+    return _Dequantiser(checkpoint).run()
+
+
+def dequantise_for_convert(
+    source: Checkpoint, dequantize: bool, casts: bool, keep: list[str]
+) -> tuple[Checkpoint | None, list[StoredTensor]]:
+    """Give the dequantised checkpoint, or else None and the tensors that a cast must leave alone.
+
+    A cast dequantises too, unless the globs in `keep` match every quantised weight.
+    """
+    if not (dequantize or casts):
+        return None, []
+    dequantiser = _Dequantiser(source)
+    codes = [layer.names["codes"] for _, layer in dequantiser.layers]
+    kept = [] if dequantize else list(filter(matching(keep), codes))
+    if kept and len(kept) == len(codes) and source.format != "gguf":
+        return None, [source[name] for name in dequantiser.quantised_names if name in source]
+    if kept:
+        raise FormatError(
+            f"keep matches the quantised {kept[0]!r}, but a cast of {source.name} expands all its "
+            "quantised weights or none; with --dequantize, the kept ones come out as float32"
+        )
+    result = dequantiser.run()
+    unscaled = [repr(name) for name, tensor in result.items() if tensor.dtype in FLOAT8S]
+    if dequantize and unscaled:
+        warn(f"float8 tensors with no scale beside them keep their values: {', '.join(unscaled)}")
+    return result, []
+
+
+class _Dequantiser:
+    """Finds the quantised layers of a checkpoint, from names and its config, and replaces them."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._model = checkpoint, Model(checkpoint)
-        self._layers: list[tuple[Scheme, Layer]] = []
+        self._model = QuantisedModel(checkpoint)
+        self.layers: list[tuple[Scheme, QuantisedLayer]] = []
         for name in self._model.tensors:
-            found = ((scheme, scheme.recognise(name, self._model)) for scheme in SCHEMES)
-            self._layers += [(scheme, layer) for scheme, layer in found if layer][:1]
-
-    @property
-    def codes(self) -> list[str]:
-        return [layer.names["codes"] for _, layer in self._layers]
+            for scheme in SCHEMES:
+                if layer := scheme.find(name, self._model):
+                    self.layers.append((scheme, layer))
+                    break
 
     @cached_property
-    def parts(self) -> set[str]:
-        """The names of all that goes with the quantisation."""
-        names = {name for _, layer in self._layers for name in layer.names.values()}
-        starts = {_start(layer.weight) for _, layer in self._layers}
-        for name, tensor in self._model.tensors.items() if names or self._model.method else ():
-            of_activations = _OF_ACTIVATIONS.search(name)
-            if of_activations and name[: of_activations.start()] in starts:
+    def quantised_names(self) -> set[str]:
+        """The names of all tensors that only the quantised model has: codes, scales and so on."""
+        model = self._model
+        names = {name for _, layer in self.layers for name in layer.names.values()}
+        if not (names or model.method):
+            return names
+        prefixes = {_sibling_prefix(layer.weight) for _, layer in self.layers}
+        for name, tensor in model.tensors.items():
+            activation = _ACTIVATION_QPARAM.search(name)
+            if activation and name[: activation.start()] in prefixes:
                 names.add(name)
-            elif _OF_THE_CACHE.search(name) and self._model.method:
-                is_stated = self._model.settings.get("kv_cache_scheme")
-                names |= {name} if is_stated or tensor.shape in ((), (1,)) else set()
-            elif stem(name, "scaled_fp8") is not None:
+            elif model.method and _KV_CACHE_QPARAM.search(name):
+                if model.config.get("kv_cache_scheme") or tensor.shape in ((), (1,)):
+                    names.add(name)
+            elif module_prefix(name, "scaled_fp8") is not None:
                 names.add(name)
         return names
 
-    def plain(self) -> Checkpoint:
-        """Raises `FormatError` for whatever is quantised in a way that no scheme knows."""
-        source, model = self._checkpoint, self._model
-        if problem := unknown_method(model):
-            raise FormatError(f"cannot dequantise {source.name}: {problem}")
-        if model.method == "torchao" and not self._layers:
+    def run(self) -> Checkpoint:
+        model, source = self._model, self._model.checkpoint
+        heading = f"cannot dequantise {source.name}"
+        if problem := config_problem(model):
+            raise FormatError(f"{heading}: {problem}")
+        if model.method == "torchao" and not self.layers:
             raise FormatError(
-                f"cannot dequantise {source.name}: its config names torchao, whose tensors are "
-                "read only from safetensors"
+                f"{heading}: its config names torchao, whose tensors are read only from safetensors"
             )
-        weights, problems = self._expanded()
-        others = [name for name in model.tensors if name not in self.parts]
-        problems += leftovers(model, others, [layer.weight for _, layer in self._layers])
+        replacements, problems = self._dequantise_layers()
+        others = [name for name in model.tensors if name not in self.quantised_names]
+        problems += leftover_problems(model, others, [layer.weight for _, layer in self.layers])
+        if len(problems) > _MAX_PROBLEMS:
+            problems[_MAX_PROBLEMS:] = [f"and {len(problems) - _MAX_PROBLEMS:,} more"]
         if problems:
-            more = len(problems) - _MOST_LISTED
-            problems[_MOST_LISTED:] = [f"and {more:,} more"] if more > 0 else []
-            raise FormatError(listing(f"cannot dequantise {source.name}", problems))
-        if not self.parts:
+            raise FormatError(listing(heading, problems))
+        if not self.quantised_names:
             return source
         result = Checkpoint(
-            _rebuilt(source.root, weights, self.parts),
+            _replace_weights(source.root, replacements, self.quantised_names),
             format=source.format,
             name=source.name,
             metadata=self._metadata(),
@@ -100,76 +133,72 @@ class Quantisation:
         result.folder = source.folder
         return result
 
-    def _expanded(self) -> tuple[dict[str, tuple[str, StoredTensor]], list[str]]:
-        """By the name of its codes, each weight's name and values."""
-        weights, problems = {}, []
-        tied: dict[tuple[StoredTensor, ...], StoredTensor] = {}
-        for scheme, layer in self._layers:
+    def _dequantise_layers(self) -> tuple[_Replacements, list[str]]:
+        """Give the weights that can be dequantised, and the problems of the others."""
+        replacements, problems = {}, []
+        # Layers that are stored as the same tensors stay tied.
+        by_parts: dict[tuple[StoredTensor, ...], StoredTensor] = {}
+        for scheme, layer in self.layers:
+            parts = tuple(layer.parts)
             try:
                 if layer.weight != layer.names["codes"] and layer.weight in self._model.tensors:
-                    raise UnknownError("there is a plain tensor of that name too")
-                if (parts := tuple(layer.parts.values())) not in tied:
-                    tied[parts] = _values(scheme, layer)
-                weights[layer.names["codes"]] = layer.weight, tied[parts]
-            except UnknownError as error:
-                problems.append(f"{layer.weight!r} ({scheme.NAME}): {error}")
-        return weights, problems
+                    raise DequantiseError("there is a plain tensor of that name too")
+                if parts not in by_parts:
+                    by_parts[parts] = _dequantise_layer(scheme, layer)
+                replacements[layer.names["codes"]] = layer.weight, by_parts[parts]
+            except DequantiseError as error:
+                problems.append(f"{layer.weight!r} ({scheme.name}): {error}")
+        return replacements, problems
 
     def _metadata(self) -> dict[str, str]:
-        metadata, stale = self._checkpoint.metadata, set(_METADATA)
-        if any(scheme is torchao for scheme, _ in self._layers):
+        """Give the checkpoint's metadata without what describes its quantisation."""
+        metadata, stale = self._model.checkpoint.metadata, set(_STALE_METADATA)
+        if any(scheme.name == "torchao" for scheme, _ in self.layers):
             stale |= {"tensor_names", *self._model.tensors}
-            stale |= {layer.weight for _, layer in self._layers}
+            stale |= {layer.weight for _, layer in self.layers}
         return {key: value for key, value in metadata.items() if key not in stale}
 
 
-def _start(weight: str) -> str:
-    """Of the names that belong to it: `fc.` for `fc.weight`, and `up_proj_` for `up_proj`."""
-    module = stem(weight, "weight")
+def _sibling_prefix(weight: str) -> str:
+    """Give how the names beside a weight start: `fc.` for `fc.weight`, `up_` for `up`."""
+    module = module_prefix(weight, "weight")
     return f"{weight}_" if module is None else module
 
 
-def _values(scheme: Scheme, layer: Layer) -> StoredTensor:
-    """Damage shows when the weight is read, so that a rescue can leave out just that one."""
-    if lost := [part for part in layer.parts.values() if isinstance(part, LostTensor)]:
-        return lost[0]
+def _dequantise_layer(scheme: Scheme, layer: QuantisedLayer) -> StoredTensor:
+    """Give a layer's weight. Damage shows only when it is read, so that it can be skipped."""
+    for part in layer.parts:
+        if isinstance(part, LostTensor):
+            return part
     try:
-        if problem := comfy_marks(layer.model, layer):
-            raise UnknownError(problem)
-        values = scheme.expand(layer)
+        check_comfy_format(layer)
+        weight = scheme.dequantise(layer)
     except CorruptError as error:
         return LostTensor(str(error))
-    values.framework = layer.part("codes").framework
-    return values
+    weight.framework = layer.part("codes").framework
+    return weight
 
 
-def _rebuilt(
-    node: Node, weights: dict[str, tuple[str, StoredTensor]], parts: set[str], path: Path = ()
+def _replace_weights(
+    node: Node, replacements: _Replacements, dropped: set[str], path: Path = ()
 ) -> Node:
+    """Copy a tree, with each weight in the place of its codes, and without the `dropped` names."""
     if isinstance(node, Tagged) and node.has_children:
-        return replace(node, value=_rebuilt(node.value, weights, parts, path))
+        return replace(node, value=_replace_weights(node.value, replacements, dropped, path))
     if isinstance(node, list | tuple):
-        return type(node)(_rebuilt(x, weights, parts, (*path, n)) for n, x in enumerate(node))
+        return type(node)(
+            _replace_weights(child, replacements, dropped, (*path, index))
+            for index, child in enumerate(node)
+        )
     if not isinstance(node, dict):
         return node
     items = []
     for key, child in node.items():
         inner = (*path, plain_key(key))
-        if (name := dotted(inner)) in weights and isinstance(child, StoredTensor):
-            weight, values = weights[name]
-            items.append((key if weight == name else weight[len(name) - len(key) :], values))
-        elif name not in parts:
-            items.append((key, _rebuilt(child, weights, parts, inner)))
+        name = dotted(inner)
+        if name in replacements and isinstance(child, StoredTensor):
+            new_name, weight = replacements[name]
+            items.append((key if new_name == name else new_name[len(name) - len(key) :], weight))
+        elif name not in dropped:
+            items.append((key, _replace_weights(child, replacements, dropped, inner)))
     return like(node, items)
-
-
-def plain_weights(checkpoint: Checkpoint) -> Checkpoint:
-    """With each quantised weight as float32 under its plain name, and without its other parts.
-
-    A checkpoint with none comes back itself. GGUF must have been opened with `dequantize`, and a
-    delta must have its base by now.
-
-    Raises:
-        FormatError: If anything is quantised in a way that no scheme knows.
-    """
-    return Quantisation(checkpoint).plain()

@@ -10,7 +10,7 @@ import pytest
 import hptio
 from hptio import HptioWarning
 from hptio.formats.common import strided
-from hptio.quantised.weights import plain_weights
+from hptio.quantised.weights import dequantise
 from hptio.runtime.scratch import Scratch
 from tests.quantised.layers import FLOAT8, MAIN, MAKERS, assert_plain, made
 
@@ -29,7 +29,7 @@ def test_any_range_of_a_weight_can_be_read(tmp_path, kind, monkeypatch):
     layer, random = made(kind, 96, 160), np.random.default_rng(0)
     expected = layer.values.reshape(-1)
     with hptio.open(layer.write(tmp_path)) as source:
-        weight = plain_weights(source)[f"fc.{layer.leaf}"]
+        weight = dequantise(source)[f"fc.{layer.leaf}"]
         for count in 2 ** random.uniform(0, 12, 20):
             first = int(random.integers(expected.size - int(count) + 1))
             found = np.frombuffer(weight.view(4 * first, 4 * int(count), Scratch()), np.float32)
