@@ -1,13 +1,14 @@
+"""`save` and `load`, which every rank of a job calls."""
+
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 from hptio.compress import Compress
-from hptio.distributed.filling import Filling, left_by_all
 from hptio.distributed.ranks import Ranks
-from hptio.distributed.share import Share
-from hptio.distributed.writer import writable_place
+from hptio.distributed.reader import RankLoad, unexpected_keys
+from hptio.distributed.writer import RankSave, absolute_destination
 from hptio.errors import Allow
 from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.mapping.remap import Rules
@@ -69,8 +70,8 @@ def save(
         threads=threads,
         storage_options=storage_options,
     )
-    share = Share(Ranks(process_group), state, writable_place(folder), options)
-    share.write(share.take())
+    rank_save = RankSave(Ranks(process_group), state, absolute_destination(folder), options)
+    rank_save.write(rank_save.take())
 
 
 def load(
@@ -144,8 +145,10 @@ def load(
     ranks = Ranks(process_group)
     with ExitStack() as opened:
         checkpoint = ranks.on_each(lambda: opened.enter_context(open_source(folder, options)))
-        filling = ranks.on_each(lambda: Filling(state, checkpoint, options, remap))
-        unexpected = ranks.agree(filling.coverage, lambda each: left_by_all(each, options))
-        ranks.on_each(lambda: filling.read(options))
-        ranks.on_each(filling.assign)
-    return Unmatched(filling.missing, unexpected)
+        rank_load = ranks.on_each(lambda: RankLoad(state, checkpoint, options, remap))
+        unexpected = ranks.agree(
+            rank_load.summarise, lambda reports: unexpected_keys(reports, options)
+        )
+        ranks.on_each(lambda: rank_load.read(options))
+        ranks.on_each(rank_load.assign)
+    return Unmatched(rank_load.missing, unexpected)

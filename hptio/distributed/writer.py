@@ -1,107 +1,111 @@
-"""Writing a folder of ranks. No file is ever overwritten but the manifest, which comes last."""
+"""Writes a save from many ranks: a new file for each rank, and then the manifest.
+
+Only the manifest is ever overwritten, so the old checkpoint loads until the new one is complete.
+"""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+from torch.distributed.checkpoint.stateful import Stateful
 
 from hptio.checkpoint.lineage import BaseLink
 from hptio.checkpoint.selection import Selection
-from hptio.distributed.holdings import Holdings
-from hptio.distributed.joining import Task
+from hptio.distributed.ranks import Ranks
+from hptio.distributed.save_plan import LocalState, SavePlan, WriteTask
 from hptio.errors import warn
 from hptio.folders.bases import linked_base
 from hptio.folders.choosing import heads_in
 from hptio.folders.names import MANIFEST, RANK_FILE
+from hptio.folders.options import SaveOptions
 from hptio.folders.plan import Present
-from hptio.folders.ranks.manifest import Manifest, rank_file
+from hptio.folders.ranks.manifest import BASE, Manifest, new_save_id, rank_file, rank_metadata
 from hptio.folders.ranks.reader import open_rank_file
 from hptio.folders.transaction import Transaction
-from hptio.formats.common.content import Content
+from hptio.formats.common.content import Content, checked_metadata
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
 from hptio.storage.access import version_of
-from hptio.storage.folder import (
-    LocalFolder,
-    StorageOptions,
-    writable_folder,
-)
+from hptio.storage.folder import LocalFolder, writable_folder
 from hptio.storage.urls import is_url, writable_path
 from hptio.tensor.interop.torch_shards import slices
 
 
-def writable_place(folder: str | os.PathLike[str]) -> str:
-    """A URL or an absolute path, which means the same in a background process."""
+def absolute_destination(folder: str | os.PathLike[str]) -> str:
+    """Give a URL or an absolute path, which means the same in a background process."""
     path = writable_path(folder)
     return path if is_url(path) else platform.absolute(path)
 
 
-def content_of(holdings: Holdings, tasks: list[Task]) -> Content:
-    """The pieces of one rank's file."""
+def rank_content(local: LocalState, tasks: list[WriteTask]) -> Content:
+    """Collect the pieces that go into one rank's file."""
     pieces, settings, placements = {}, {}, {}
-    for place, task in enumerate(tasks):
+    for number, task in enumerate(tasks):
         name = task.name
         while name in pieces:
-            name = f"{name}#{place}"
-        piece, piece_settings = holdings.piece(task.number, task.box)
+            name = f"{name}#{number}"
+        piece, piece_settings = local.piece(task.tensor_index, task.box)
         pieces[name], settings[piece] = piece, piece_settings
         if piece.shape != task.shape:
-            selection = Selection.everything(task.shape).select(slices(task.place))
+            selection = Selection.everything(task.shape).select(slices(task.global_box))
             placements[piece] = task.shape, selection
     return Content(pieces, settings=settings, placements=placements)
 
 
 class RanksWriter:
-    def __init__(
-        self, place: str, base: Any, durable: bool, storage_options: StorageOptions
-    ) -> None:
-        self._durable, self._folder = durable, writable_folder(place, storage_options)
-        self._base, self._storage_options = base, storage_options
+    """The file operations of a save. They need no communication between ranks."""
 
-    def _opened_base(self) -> AbstractContextManager[BaseLink | None]:
-        if self._base is None:
+    def __init__(self, path: str, options: SaveOptions) -> None:
+        self._folder, self._options = writable_folder(path, options.storage_options), options
+
+    def _open_base(self) -> AbstractContextManager[BaseLink | None]:
+        if self._options.base is None:
             return nullcontext()
-        return linked_base(self._base, self._folder, self._storage_options)
+        return linked_base(self._options.base, self._folder, self._options.storage_options)
 
     def _transaction(self) -> Transaction:
-        return Transaction(self._folder, durable=self._durable, replaces_models=False)
+        return Transaction(self._folder, durable=self._options.durable, replaces_models=False)
 
     def check_base(self) -> dict[str, Hashable]:
         """Raise before any rank writes, if the save would remove its own base.
 
         Returns the `version_of` the base's local files, which must be the same at the commit.
         """
-        with self._opened_base() as base:
+        with self._open_base() as base:
             if base is None:
                 return {}
-            (change := self._transaction()).add_base([MANIFEST], base)
+            change = self._transaction()
+            change.add_base([MANIFEST], base)
             change.check([MANIFEST], filter(RANK_FILE.fullmatch, Present(self._folder).names))
             paths = (file.name for file in base.files if base.location and not is_url(file.name))
             return {path: version_of(path) for path in paths}
 
-    def write_rank(
-        self, save_id: bytes, rank: int, content: Content, workers: Workers
-    ) -> tuple[int, bytes]:
-        """Returns the file's size and its trailer."""
+    def write_rank(self, save_id: bytes, rank: int, content: Content) -> tuple[int, bytes]:
+        """Write one rank's file, and return its size and its trailer."""
         self._folder.create(durable=False)
         name = rank_file(save_id, rank)
-        with self._opened_base() as base, self._folder.new_file(name, self._durable) as sink:
+        with (
+            Workers(self._options.threads) as workers,
+            self._open_base() as base,
+            self._folder.new_file(name, self._options.durable) as sink,
+        ):
             trailer = HPT.write(replace(content, base=base or content.base), sink, workers)
         return sink.position, trailer
 
-    def commit(
-        self, manifest: Manifest, base_versions: dict[str, Hashable], workers: Workers
-    ) -> None:
-        """Once every rank has written its file. Then the files of all other saves are removed."""
+    def commit(self, manifest: Manifest, base_versions: dict[str, Hashable]) -> None:
+        """Write the manifest, once every rank has written, and remove other saves' files."""
         folder, ranks = self._folder, range(len(manifest.trailers))
         # Ranks with disks of their own would otherwise commit a checkpoint that none can load.
-        workers.run(lambda rank, _: open_rank_file(folder, manifest, rank).close(), ranks)
-        if self._durable and isinstance(folder, LocalFolder):
+        with Workers(self._options.threads) as workers:
+            workers.run(lambda rank, _: open_rank_file(folder, manifest, rank).close(), ranks)
+        if self._options.durable and isinstance(folder, LocalFolder):
             platform.sync_folder(os.path.dirname(platform.resolve(folder.name)))
         current = {rank_file(manifest.save_id, rank) for rank in ranks}
-        with self._opened_base() as base, self._transaction() as change:
+        with self._open_base() as base, self._transaction() as change:
             if base:
                 change.add_base(sorted(current), base)
                 change.depends_on(base_versions)
@@ -109,5 +113,61 @@ class RanksWriter:
                 sink.write(manifest.encode())
             for name in set(filter(RANK_FILE.fullmatch, folder.names())) - current:
                 change.remove(name)
-        if rivals := ", ".join(repr(name) for name in heads_in(folder) if name != MANIFEST):
-            warn(f"{folder.name} also holds {rivals}, so name {MANIFEST} when loading from it")
+        if others := ", ".join(repr(name) for name in heads_in(folder) if name != MANIFEST):
+            warn(f"{folder.name} also holds {others}, so name {MANIFEST} when loading from it")
+
+
+def _with_state_dicts(state: Any) -> Any:
+    """Replace the stateful objects at the top of a state by their state dicts, as DCP does."""
+    if not isinstance(state, Mapping):
+        return state
+    return {
+        key: each.state_dict() if isinstance(each, Stateful) else each
+        for key, each in state.items()
+    }
+
+
+class RankSave:
+    """One rank's part in a save. Every rank makes one, which plans, and then calls `write`."""
+
+    def __init__(self, ranks: Ranks, state: Any, path: str, options: SaveOptions) -> None:
+        self._ranks, self._path, self._options = ranks, path, options
+        self._metadata = checked_metadata(options.metadata)
+        local = ranks.on_each(
+            lambda: LocalState(_with_state_dicts(state), HPT.outermost(options.compress))
+        )
+        self._rank, tasks = ranks.scatter(lambda: local.tree, self._make_plan)
+        self._contents = [ranks.on_each(partial(rank_content, local, tasks))]
+
+    def take(self) -> Content:
+        """Give this rank's pieces, once, so that this object keeps no tensor alive."""
+        return self._contents.pop()
+
+    def _make_plan(self, trees: list[Any]) -> list[tuple[int, list[WriteTask]]]:
+        self._plan = SavePlan(trees, self._options.allow)
+        return list(enumerate(self._plan.tasks))
+
+    def write(
+        self, content: Content, base_link: AbstractContextManager[BaseLink] | None = None
+    ) -> None:
+        """Write what `take` gave, or a copy of that, and commit the folder.
+
+        `base_link` opens a base in place of that of the options. The metadata records its name.
+        """
+        ranks, metadata = self._ranks, dict(self._metadata)
+        options = replace(self._options, base=None) if base_link else self._options
+        writer = ranks.on_each(lambda: RanksWriter(self._path, options))
+        save_id, versions = ranks.on_first(lambda: (new_save_id(), writer.check_base()))
+
+        def write_own() -> bytes:
+            with base_link or nullcontext() as link:
+                if link:
+                    metadata[BASE] = link.name
+                own = replace(content, base=link, metadata=rank_metadata(save_id, self._rank))
+                return writer.write_rank(save_id, self._rank, own)[1]
+
+        def commit(trailers: list[bytes]) -> None:
+            grids, tree = self._plan.grids, self._plan.packed_tree
+            writer.commit(Manifest(save_id, trailers, grids, tree, metadata), versions)
+
+        ranks.agree(write_own, commit)

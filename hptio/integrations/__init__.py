@@ -1,1 +1,1 @@
-"""Other libraries at work on `.hpt` files. Each is imported only when it is used."""
+"""Plug-ins that let other libraries use `.hpt` files. Each is imported only when it is used."""

@@ -11,33 +11,34 @@ from hptio.folders.names import ModelName
 from hptio.folders.options import SaveOptions
 from hptio.folders.transaction import Transaction
 from hptio.folders.writing import write
-from hptio.integrations.optimizers import load_optimizer
+from hptio.integrations.resuming import base_to_resume, load_optimizer
 from hptio.runtime.workers import Workers
 from hptio.schema.bases import lasting_base
 from hptio.storage.folder import LocalFolder
-from hptio.training.bases import base_to_resume
 
 __all__ = ["register_hooks"]
 
 #: With these, accelerate has written the state before it calls a hook, or moves it by itself.
-_UNFIT = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "XLA")
+_UNSUPPORTED = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "XLA")
 
 
 def _stem(kind: str, number: int) -> str:
+    """Give accelerate's name for a model or an optimizer: `model`, `model_1` and so on."""
     return f"{kind}_{number}" if number else kind
 
 
 def _stock_names(stem: str) -> set[str]:
-    """What accelerate would call the file. Any others may be another hook's."""
+    """Give the names that accelerate itself would write. Other files may be another hook's."""
     if stem.startswith("model"):
         return {f"{stem}.safetensors", f"pytorch_{stem}.bin"}
     return {f"{stem}.bin"}
 
 
 def _take_optimizers(accelerator: Any) -> list[Any]:
-    """Keep the call in progress from handling the optimizers, which no hook is given.
+    """Give the optimizers, and keep accelerate's call in progress from handling them.
 
-    It holds the accelerator's own list. That is emptied, and the accelerator keeps a copy.
+    No hook is given them, but that call holds the accelerator's own list. So the list is emptied,
+    and the accelerator keeps a copy.
     """
     held = accelerator._optimizers
     accelerator._optimizers = list(held)
@@ -76,8 +77,9 @@ def register_hooks(
         >>> list(hptio.load("latest/model.hpt"))
         ['weight', 'bias']
     """
-    if (kind := accelerator.distributed_type.value) in _UNFIT:
-        raise ValueError(f"accelerate saves {kind} without its hooks; use hptio.distributed")
+    kind = accelerator.distributed_type.value
+    if kind in _UNSUPPORTED:
+        raise ValueError(f"accelerate's hooks cannot save under {kind}; use hptio.distributed")
     base = lasting_base(base, None)
 
     def on_save(models: list[Any], weights: list[Any], folder: str) -> None:
@@ -88,12 +90,16 @@ def register_hooks(
         on_each_node = accelerator.project_configuration.save_on_each_node
         if not (accelerator.is_local_main_process if on_each_node else accelerator.is_main_process):
             return
-        home, options = f"{folder}/", SaveOptions(compress=compress)
+        dest_folder, options = f"{folder}/", SaveOptions(compress=compress)
         # All or none, since new weights would resume with an old optimizer and no error.
-        with Transaction(LocalFolder(home), replaces_models=False) as change, Workers() as workers:
+        with (
+            Transaction(LocalFolder(dest_folder), replaces_models=False) as change,
+            Workers() as workers,
+        ):
             for stem, state in states.items():
-                saving, over = prepare(state, home, options), base if stem == "model" else None
-                dest = saving.destination.for_model(ModelName(stem), "", over)
+                saving = prepare(state, dest_folder, options)
+                model_base = base if stem == "model" else None
+                dest = saving.destination.for_model(ModelName(stem), "", model_base)
                 write(saving.content, dest, workers, change)
                 for name in _stock_names(stem):
                     change.remove(name)
@@ -104,7 +110,8 @@ def register_hooks(
         stems += [_stem("optimizer", number) for number in range(len(accelerator._optimizers))]
         if names.isdisjoint(f"{stem}.hpt" for stem in stems):
             return
-        if stock := ", ".join(sorted(name for s in stems for name in names & _stock_names(s))):
+        stock = ", ".join(sorted(name for stem in stems for name in names & _stock_names(stem)))
+        if stock:
             raise FormatError(
                 f"{folder} holds two checkpoints: .hpt files, and {stock}. Remove the older"
             )

@@ -21,8 +21,12 @@ from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.folders.order import anchored, wait_for_background
 from hptio.folders.transaction import Transaction
-from hptio.integrations import generators
-from hptio.integrations.pending import Pending
+from hptio.integrations.resuming import (
+    base_to_resume,
+    gather_rng_states,
+    holds_base,
+    restore_rng_states,
+)
 from hptio.schema import omega
 from hptio.schema.bases import lasting_base
 from hptio.schema.builders import TensorBuilder
@@ -33,15 +37,14 @@ from hptio.storage import platform
 from hptio.storage.folder import LocalFolder, StorageOptions
 from hptio.storage.stored import stored_at
 from hptio.storage.urls import is_url
-from hptio.training.background import start
-from hptio.training.bases import base_to_resume, holds_base
+from hptio.training.background import BackgroundJobs, start_save
 
 __all__ = ["CheckpointIO", "RandomStates", "load_from_checkpoint"]
 
 T = TypeVar("T")
 _Path = str | os.PathLike[str]
 #: How a zip file and a pickle start.
-_TORCH_HEADS = (b"PK", b"\x80")
+_TORCH_MAGIC = (b"PK", b"\x80")
 #: Beside hyperparameters that are an OmegaConf config, Lightning keeps that config's class.
 _CONFIG_KEYS = {
     each.CHECKPOINT_HYPER_PARAMS_KEY: each.CHECKPOINT_HYPER_PARAMS_TYPE
@@ -50,28 +53,30 @@ _CONFIG_KEYS = {
 
 
 def _is_stock(path: _Path) -> bool:
+    """Whether a file is one of `torch.save`, which Lightning's own loader can read."""
     wait_for_background(path)
     if os.path.islink(path):
         wait_for_background(platform.resolve(path))
     if stored_at(path) and not os.path.isfile(path):  # Lightning's loader needs the mount.
         return False
     files, inside = fsspec.url_to_fs(os.fspath(path))
-    return bool(files.cat_file(inside, 0, 2).startswith(_TORCH_HEADS))
+    return bool(files.cat_file(inside, 0, 2).startswith(_TORCH_MAGIC))
 
 
 def _named_classes(node: Node) -> list[str]:
-    """The classes of the records, enums and modules in a tree, which a plain load would lose."""
+    """List the classes of the records, enums and modules in a tree, which `load` would lose."""
     if isinstance(node, Tagged):
         is_named = node.kind in ("record", "namedtuple", "enum") and not node.standard_class
         return [node.tag] if is_named else _named_classes(node.value)
     if hasattr(node, "_metadata"):  # Only a module's state dict has that.
         return ["Module"]
+    if not isinstance(node, dict | list | tuple | set | frozenset):
+        return []
     children = node.values() if isinstance(node, dict) else node
-    is_container = isinstance(node, dict | list | tuple | set | frozenset)
-    return [name for each in children for name in _named_classes(each)] if is_container else []
+    return [name for each in children for name in _named_classes(each)]
 
 
-def _typed_arguments(
+def _plan_hyperparameters(
     stored: Node, cls: type, given: Container[str], builder: TensorBuilder
 ) -> dict[str, Build]:
     """Plan the hyperparameters that are instances of the program's classes, by `__init__`."""
@@ -94,9 +99,12 @@ def _typed_arguments(
 def _load(
     path: _Path, map_location: Any, cls: Any = None, given: Container[str] = (), base: Any = None
 ) -> Any:
-    """With `cls`, the hyperparameters that are not `given` come back as its constructor wants."""
+    """Load an `.hpt` checkpoint. With `cls`, give hyperparameters the types that it wants.
+
+    The hyperparameters that are `given` by the caller are left untyped.
+    """
     if not isinstance(map_location, str | torch.device | None):
-        raise TypeError("an .hpt checkpoint takes a device for map_location, no dict or function")
+        raise TypeError("map_location must be a device for an .hpt file, not a dict or a function")
     options = LoadOptions(device=map_location, base=base_to_resume(path, base))
     builder, builds = TensorBuilder(options), {}
     with open_checkpoint(path, options) as file:
@@ -104,7 +112,7 @@ def _load(
         build = plan_load(file, None, builder, options)
         if cls is not None and isinstance(file.root, dict):
             key = cls.CHECKPOINT_HYPER_PARAMS_KEY
-            builds = _typed_arguments(file.root.get(key), cls, given, builder)
+            builds = _plan_hyperparameters(file.root.get(key), cls, given, builder)
         checkpoint, typed = builder.complete(
             lambda: (build(), {name: make() for name, make in builds.items()})
         )
@@ -149,20 +157,21 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self._background, self._compress = background, compress
-        self._base, self._pending = lasting_base(base, None), Pending()
+        self._base, self._jobs = lasting_base(base, None), BackgroundJobs()
         #: The step of the pending work, and the files that it writes or removes.
         self._step: object = None
         self._paths: set[str] = set()
         #: For each `ModelCheckpoint` that has saved, its last file if it wrote that, or else "".
         self._last_paths: dict[str, str] = {}
 
-    def _can_appear_later(self, checkpoint: Mapping[str, Any], path: str) -> bool:
+    def _can_save_in_background(self, checkpoint: Mapping[str, Any], path: str) -> bool:
         """Whether it is `ModelCheckpoint` that saves, and it won't look for the file too soon."""
         callbacks = checkpoint.get("callbacks")
         for key, state in callbacks.items() if isinstance(callbacks, Mapping) else ():
             if not (isinstance(state, Mapping) and "best_k_models" in state):
                 continue
-            if path == (last := state.get("last_model_path") or ""):
+            last = state.get("last_model_path") or ""
+            if path == last:
                 self._last_paths[key] = last
                 return True
             if path in (state.get("best_model_path"), *state["best_k_models"]):
@@ -177,7 +186,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
 
     def wait(self) -> None:
         """Wait until all files are written and removed. If that failed, raise its error, once."""
-        self._pending.wait()
+        self._jobs.wait()
         self._paths.clear()
 
     def save_checkpoint(
@@ -192,13 +201,13 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
             os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
         background = self._background
         if background is None:
-            background = self._can_appear_later(checkpoint, path)
+            background = self._can_save_in_background(checkpoint, path)
         options: Any = {"compress": self._compress, "storage_options": storage_options}
         options |= {"format": "hpt", "base": self._base}
         if background:
             self._step = step
             self._paths.add(path)
-            self._pending.add(start(checkpoint, path, SaveOptions(**options)))
+            self._jobs.add(start_save(checkpoint, path, SaveOptions(**options)))
         else:
             save(checkpoint, path, **options)
 
@@ -211,25 +220,25 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         return _load(path, map_location, base=self._base)
 
     def _remove(self, path: str) -> None:
-        """Unless it is a base, or is write-protected."""
+        """Remove a checkpoint, unless it is a base or is write-protected."""
         if holds_base(path, self._base):
             return
         if is_url(path) or os.path.isdir(path):
             super().remove_checkpoint(path)
             return
-        home, name = os.path.split(path)
+        folder, name = os.path.split(path)
         try:
-            with Transaction(LocalFolder(home), durable=False, replaces_models=False) as change:
+            with Transaction(LocalFolder(folder), durable=False, replaces_models=False) as change:
                 change.remove(name)
         except (FormatError, PermissionError) as error:
             warn(f"{path} is kept beyond save_top_k: {error}")
 
     def remove_checkpoint(self, path: _Path) -> None:
-        """The file goes only once those that take its place are on the disk."""
+        """Remove a file, once those that take its place are on the disk."""
         remove = partial(self._remove, anchored(path))
-        if self._pending:
+        if self._jobs.is_running():
             self._paths.add(os.fspath(path))
-            self._pending.then(remove)
+            self._jobs.then(remove)
         else:
             self.wait()
             remove()
@@ -255,37 +264,39 @@ class RandomStates(Callback):  # type: ignore[misc]
         self._rank, self._is_fitting = trainer.global_rank, stage == "fit"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ranks": generators.states_by_rank()}
+        return {"ranks": gather_rng_states()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._is_fitting and self._rank < len(state_dict["ranks"]):
-            generators.restore(state_dict["ranks"][self._rank])
+            restore_rng_states(state_dict["ranks"][self._rank])
 
 
-_handed_over: dict[int, Any] = {}
+_checkpoints_by_id: dict[int, Any] = {}
 
 
-def _take(key: int) -> Any:
-    return _handed_over[key]
+def _get_checkpoint(key: int) -> Any:
+    return _checkpoints_by_id[key]
 
 
 class _Reference:
+    """Is pickled as a call that looks up a checkpoint in this process."""
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _take, (id(self),)
+        return _get_checkpoint, (id(self),)
 
 
 @contextmanager
 def _as_torch_file(checkpoint: Any) -> Iterator[io.BytesIO]:
-    """A few bytes for which `torch.load` gives this very object, so that nothing is copied."""
-    _handed_over[id(reference := _Reference())] = checkpoint
+    """Give a tiny file for which `torch.load` returns this very object, with no copy."""
+    _checkpoints_by_id[id(reference := _Reference())] = checkpoint
     try:
         torch.save(reference, file := io.BytesIO())
         file.seek(0)
-        # It stays allowed: another thread may be loading too, and it gives nothing but these.
-        torch.serialization.add_safe_globals([_take])
+        # It stays allowed: another thread may be loading too, and it gives only these checkpoints.
+        torch.serialization.add_safe_globals([_get_checkpoint])
         yield file
     finally:
-        del _handed_over[id(reference)]
+        del _checkpoints_by_id[id(reference)]
 
 
 def load_from_checkpoint(cls: type[T], path: _Path, map_location: Any = None, **kwargs: Any) -> T:

@@ -20,9 +20,18 @@ from vllm.model_executor.model_loader import (
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 
 if TYPE_CHECKING:
-    from hptio.integrations.vllm_sources import Weights
+    from hptio.integrations.vllm_weights import WeightsFolder
 
 _UNQUANTISED = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
+
+
+def _unquantised_weights(model: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the weights and biases of the linear and embedding layers that are not quantised."""
+    for prefix, module in model.named_modules():
+        if type(getattr(module, "quant_method", None)) in _UNQUANTISED:
+            for name, parameter in module.named_parameters(prefix, recurse=False):
+                if name.endswith(("weight", "bias")) and parameter.numel():
+                    yield name, parameter
 
 
 class HptModelLoader(DefaultModelLoader):  # type: ignore[misc]
@@ -37,14 +46,14 @@ class HptModelLoader(DefaultModelLoader):  # type: ignore[misc]
             raise ValueError(f"partial_reads must be true or false, not {self._reads_parts!r}")
         super().__init__(load_config)
 
-    def _weights(self, model_config: Any, source: Any = None) -> "Weights":
-        """The model's own, or those of one of its `secondary_weights`."""
-        from hptio.integrations.vllm_sources import Weights
+    def _weights(self, model_config: Any, source: Any = None) -> "WeightsFolder":
+        """Give the folder of the model's weights, or of one of its `secondary_weights`."""
+        from hptio.integrations.vllm_weights import WeightsFolder
 
         hub = {"cache_dir": self.load_config.download_dir, "token": model_config.hf_token}
         if source is None:
-            return Weights(model_config.model, model_config.revision, hub, base=self._base)
-        return Weights(source.model_or_path, source.revision, hub, subfolder=source.subfolder)
+            return WeightsFolder(model_config.model, model_config.revision, hub, base=self._base)
+        return WeightsFolder(source.model_or_path, source.revision, hub, subfolder=source.subfolder)
 
     def download_model(self, model_config: Any) -> None:
         self._weights(model_config).readers()
@@ -78,11 +87,11 @@ class HptModelLoader(DefaultModelLoader):  # type: ignore[misc]
         for source in getattr(model, "secondary_weights", ()):
             yield from self._tensors(self._weights(model_config, source), source)
 
-    def _tensors(self, weights: "Weights", source: Any) -> Iterator[tuple[str, Any]]:
-        from hptio.integrations.deferred import Deferred
+    def _tensors(self, weights: "WeightsFolder", source: Any) -> Iterator[tuple[str, Any]]:
+        from hptio.integrations.vllm_weights import DeferredTensor
 
         # One rank alone needs everything, which is read faster in batches.
-        is_shared = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+        has_ranks = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
         for reader in weights.readers(source.allow_patterns_overrides):
             for name, stored in sorted(reader.tensors.items()):
                 if should_skip_weight(name, self.local_expert_ids):
@@ -90,26 +99,20 @@ class HptModelLoader(DefaultModelLoader):  # type: ignore[misc]
                 if source.is_unused_weight and source.is_unused_weight(name):
                     continue
                 is_divisible = len(stored.shape) > 1 and stored.dtype.kind != "packed"
-                if is_shared and is_divisible and self._reads_parts:
-                    yield source.prefix + name, Deferred.of(stored, reader)
+                if has_ranks and is_divisible and self._reads_parts:
+                    yield source.prefix + name, DeferredTensor.of(stored, reader)
                 else:
                     yield source.prefix + name, reader.read(name)
 
     def track_weights_loading(
         self, model: Any, loaded_weights: set[str] | None, quantized: bool = False
     ) -> None:
-        """vLLM's own check lets a linear or embedding layer keep its uninitialised memory."""
+        """Refuse a linear or embedding layer that was not loaded, which vLLM's check allows."""
         if loaded_weights is not None:
             aliases = dict(model.named_parameters(remove_duplicate=False))
             filled = {id(aliases[name]) for name in loaded_weights & aliases.keys()}
-            if missing := [
-                name
-                for prefix, module in model.named_modules()
-                if type(getattr(module, "quant_method", None)) in _UNQUANTISED
-                for name, parameter in module.named_parameters(prefix, recurse=False)
-                if name.endswith(("weight", "bias")) and parameter.numel()
-                if id(parameter) not in filled
-            ]:
+            missing = [name for name, each in _unquantised_weights(model) if id(each) not in filled]
+            if missing:
                 raise ValueError(f"the checkpoint has no values for {', '.join(missing)}")
         super().track_weights_loading(model, loaded_weights, quantized)
 

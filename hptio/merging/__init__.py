@@ -1,7 +1,7 @@
-"""Combining checkpoints."""
+"""Merging models, and folding LoRA adapters into them. Start reading at `merge.merge`."""
 
 from typing import Literal, get_args
 
-# Here, so that the command line can list them without importing the work.
+# Here, so that the command line can list them without importing NumPy.
 Method = Literal["linear", "task", "lora", "slerp", "ties", "dare_linear", "dare_ties"]
 METHODS = get_args(Method)

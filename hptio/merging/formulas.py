@@ -1,4 +1,4 @@
-"""What each method makes of one element of every input."""
+"""The elementwise formulas of the merge methods. Each is traced once, and run by the core."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,29 +16,30 @@ from hptio.tensor.expression.values import Value, elementwise
 from hptio.tensor.promotion import computed_as
 
 
-def widened(value: Value) -> Any:
+def widen(value: Value) -> Any:
+    """Cast a value to the dtype that arithmetic on it uses: float32 or wider."""
     return value.astype(computed_as(value.dtype))
 
 
 def difference(value: Value, base: Value) -> Any:
-    """An attention mask of -inf is the same in every input, and must not turn into NaN."""
-    return elementwise("where", value == base, 0, widened(value) - widened(base))
+    """Give `value - base`, and 0 where they are equal, so that a mask of -inf gives no NaN."""
+    return elementwise("where", value == base, 0, widen(value) - widen(base))
 
 
-def magnitude(change: Value) -> Any:
-    return abs(change).astype(DType.float32)
+def magnitude(delta: Value) -> Any:
+    return abs(delta).astype(DType.float32)
 
 
 @dataclass(frozen=True)
-class Sum:
+class WeightedSum:
     """The weighted sum, or without weights the mean."""
 
     weights: tuple[float, ...] | None
-    #: Whether a value that all inputs share stands for itself, if the weights add up to 1.
+    #: Whether a value that all inputs share comes out exactly, if the weights add up to 1.
     may_be_mean: bool = True
 
     def __call__(self, *values: Value) -> Any:
-        first, wide, weights = values[0], map(widened, values), self.weights
+        first, wide, weights = values[0], map(widen, values), self.weights
         if weights is None:
             result = reduce(add, wide) / len(values)
         else:
@@ -51,25 +52,26 @@ class Sum:
 
 
 @dataclass(frozen=True)
-class Dora:
-    """The change to a weight after a DoRA adapter, which also scales the `earlier` ones' change."""
+class DoraUpdate:
+    """The total update of a weight after a DoRA adapter, which also scales `earlier` updates."""
 
     weight: float
 
     def __call__(self, start: Value, product: Value, gains: Value, *earlier: Value) -> Any:
-        before = reduce(add, earlier, widened(start))
+        before = reduce(add, earlier, widen(start))
         return reduce(add, earlier, self.weight * (gains * (before + product) - before))
 
 
 @dataclass(frozen=True)
 class TaskArithmetic:
-    """The base plus the weighted differences from it, sparsified in one of several ways.
+    """The base plus the weighted differences from it, which TIES and DARE sparsify.
 
-    It takes the tuned values, then the base's, then, if it thins out, a flag for each tuned value.
+    Its arguments are the tuned values, the base's value and, to sparsify, a mask for each tuned
+    one.
     """
 
     weights: tuple[float, ...]
-    #: Differences of a smaller magnitude are dropped. With these, a flag decides only for an equal.
+    #: For TIES. Smaller differences are dropped, and the mask decides only for equal ones.
     thresholds: tuple[float, ...] | None = None
     #: Whether a difference counts only where it has the sign of their sum.
     elects_sign: bool = False
@@ -78,39 +80,38 @@ class TaskArithmetic:
 
     def __call__(self, *values: Value) -> Any:
         count = len(self.weights)
-        base, flags = values[count], values[count + 1 :]
-        changes = [difference(value, base) for value in values[:count]]
-        for number, is_kept in enumerate(flags):
+        base, masks = values[count], values[count + 1 :]
+        deltas = [difference(value, base) for value in values[:count]]
+        for number, is_kept in enumerate(masks):
             if self.thresholds:
-                size, threshold = magnitude(changes[number]), self.thresholds[number]
-                # Put so that a NaN is kept, and shows in the result.
+                size, threshold = magnitude(deltas[number]), self.thresholds[number]
+                # Written so that a NaN is kept, and shows in the result.
                 is_kept = ~(size < threshold) & ((size != threshold) | is_kept)
-            changes[number] = elementwise("where", is_kept, changes[number], 0)
-        changes = [w * change for w, change in zip(self.weights, changes, strict=True)]
+            deltas[number] = elementwise("where", is_kept, deltas[number], 0)
+        deltas = [w * delta for w, delta in zip(self.weights, deltas, strict=True)]
         if not self.elects_sign:
-            return reduce(add, changes, widened(base))
-        is_up = reduce(add, changes) >= 0
-        agree = [(change != 0) & ((change > 0) == is_up) for change in changes]
-        total = reduce(
-            add, (elementwise("where", a, c, 0) for a, c in zip(agree, changes, strict=True))
-        )
+            return reduce(add, deltas, widen(base))
+        is_positive = reduce(add, deltas) >= 0
+        agree = [(delta != 0) & ((delta > 0) == is_positive) for delta in deltas]
+        kept = [elementwise("where", *pair, 0) for pair in zip(agree, deltas, strict=True)]
+        total = reduce(add, kept)
         if self.normalises:
-            share = reduce(
-                add, (w * a.astype(total.dtype) for w, a in zip(self.weights, agree, strict=True))
-            )
-            total = total / elementwise("where", share == 0, 1, share)
-        return widened(base) + total
+            counted = [w * a.astype(total.dtype) for w, a in zip(self.weights, agree, strict=True)]
+            weight_sum = reduce(add, counted)
+            total = total / elementwise("where", weight_sum == 0, 1, weight_sum)
+        return widen(base) + total
 
 
 @lru_cache
-def routine(formula: Callable[..., Any], dtypes: tuple[DType, ...]) -> Streaming:
+def compile_formula(formula: Callable[..., Any], dtypes: tuple[DType, ...]) -> Streaming:
     return Streaming(formula, dtypes)
 
 
-def computed(formula: Callable[..., Any], tensors: Sequence[StoredTensor]) -> StoredTensor:
-    """In float32, or wider if an input is."""
-    return ComputedTensor(routine(formula, tuple(each.dtype for each in tensors)), tensors)
+def apply_formula(formula: Callable[..., Any], tensors: Sequence[StoredTensor]) -> StoredTensor:
+    """Give the formula's result as a lazy tensor, in float32 or wider."""
+    return ComputedTensor(compile_formula(formula, tuple(each.dtype for each in tensors)), tensors)
 
 
-def rounded(tensor: StoredTensor, dtype: DType, name: str, allow: Allow = ()) -> StoredTensor:
+def round_to(tensor: StoredTensor, dtype: DType, name: str, allow: Allow = ()) -> StoredTensor:
+    """Cast a tensor, unless it has the dtype already. `name` is for an overflow's error."""
     return tensor if tensor.dtype == dtype else CastTensor(tensor, dtype, name, allow)

@@ -1,3 +1,5 @@
+"""`merge`: opens the sources, merges each model with its counterparts, and writes the result."""
+
 from collections.abc import Sequence
 from contextlib import nullcontext
 from os import PathLike
@@ -10,8 +12,7 @@ from hptio.folders.inventory import Component, take_inventory
 from hptio.folders.options import LoadOptions
 from hptio.merging import Method
 from hptio.merging.blend import blend
-from hptio.merging.counterparts import counterparts
-from hptio.merging.recipe import Recipe
+from hptio.merging.recipe import Recipe, group_models
 from hptio.output.inputs import OpenInput
 from hptio.output.output import Output, OutputKeywords, OutputOptions, Written, like_source
 from hptio.output.patterns import Globs
@@ -22,11 +23,12 @@ from hptio.storage.publish.file import Dest
 
 
 def _misses_base(checkpoint: Checkpoint) -> bool:
+    """Whether it is a delta whose base was not found."""
     return any(link.tensors is None for link in checkpoint.lineage.links)
 
 
 def _share_bases(inputs: list[Checkpoint], has_base: bool) -> None:
-    """The merge's base stands in for any that a delta misses, and no input's may be replaced."""
+    """Give the merge's base to each delta that misses one, and protect all bases' files."""
     needed = [file for each in inputs for file in each.lineage.base_files]
     for each in inputs:
         for link in each.lineage.links:
@@ -113,31 +115,33 @@ def merge(
     first = base if base is not None and method == "lora" else sources[0]
     dest = like_source(dest, first, storage_options)
     output = Output(dest, OutputOptions(**options))
-    target, load = recipe.dtype, LoadOptions(dequantize=True, storage_options=storage_options)
+    out_dtype = recipe.dtype
+    load = LoadOptions(dequantize=True, storage_options=storage_options)
     with output.locked():
-        trees = [
-            take_inventory(src, storage_options, output.folder)
-            for src in (*sources, *([] if base is None else [base]))
-        ]
-        position = len(sources) if method == "lora" else 0
+        paths = sources if base is None else [*sources, base]
+        trees = [take_inventory(src, storage_options, output.folder) for src in paths]
+        # `output` opens the models of the main tree, and a merge reads the first `needed` trees.
+        main_index = len(sources) if method == "lora" else 0
         needed = len(trees) if recipe.needs_base else len(sources)
         if method == "lora":
-            from hptio.merging.lora.trees import Adaptation  # pydantic is slow to import.
+            from hptio.merging.lora.folders import LoraMerge  # pydantic is slow to import.
 
-            adaptation = Adaptation(trees, recipe, output, load)
-            groups = adaptation.groups()
+            lora = LoraMerge(trees, recipe, output, load)
+            groups = lora.groups()
         else:
-            groups = counterparts(output.models_of(trees[0]), trees, needed, allow)
+            groups = group_models(output.models_of(trees[0]), trees, needed, allow)
+        # For linear and slerp: whether each model so far has needed the base to read a delta.
         uses_of_base: list[bool] = []
 
         def combine(component: Component, model: Checkpoint, open_input: OpenInput) -> Node:
             if component not in groups:
-                if target is None:
+                if out_dtype is None:
                     return model.root
-                output.follow(component, model, plain := dequantise(model), target)
-                return cast_floats(plain.root, target, allow)
+                dequantised = dequantise(model)
+                output.follow(component, model, dequantised, out_dtype)
+                return cast_floats(dequantised.root, out_dtype, allow)
             inputs = [
-                model if number == position else open_input(each)
+                model if number == main_index else open_input(each)
                 for number, each in groups[component].items()
             ]
             has_base = len(sources) in groups[component]
@@ -145,18 +149,20 @@ def merge(
                 uses_of_base.append(has_base and any(map(_misses_base, inputs[:-1])))
                 if len(uses_of_base) == len(groups) and not any(uses_of_base):
                     raise ValueError(
-                        f"the {method} method takes no base, unless a delta misses its own; "
+                        f"the {method} method takes no base, unless a delta lacks its own; "
                         "the task method adds differences to a base"
                     )
             _share_bases(inputs, has_base)
-            output.follow(component, model, plain := dequantise(model), target)
+            dequantised = dequantise(model)
+            output.follow(component, model, dequantised, out_dtype)
             if method == "lora":
                 adapters = dict(zip(groups[component], inputs[:-1], strict=False))
-                return cast_floats(adaptation.fold(component, plain, adapters), target, allow)
-            inputs = [plain if each is model else dequantise(each) for each in inputs[:needed]]
-            is_measured = method in ("slerp", "ties") and not output.options.dry_run
-            with output.options.workers("Measuring") if is_measured else nullcontext() as workers:
-                blended = blend(inputs[:needed], recipe, component.label, workers)
-            return cast_floats(blended, target, allow)
+                return cast_floats(lora.fold(component, dequantised, adapters), out_dtype, allow)
+            inputs = [dequantised, *map(dequantise, inputs[1:needed])]
+            needs_first_pass = method in ("slerp", "ties") and not output.options.dry_run
+            first_pass = output.options.workers("Measuring") if needs_first_pass else nullcontext()
+            with first_pass as workers:
+                blended = blend(inputs, recipe, component.label, workers)
+            return cast_floats(blended, out_dtype, allow)
 
-        return output.write(trees[position], lambda _: load, combine, "Merging")
+        return output.write(trees[main_index], lambda _: load, combine, "Merging")

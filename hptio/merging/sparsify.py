@@ -1,4 +1,4 @@
-"""Which differences from the base are kept: the largest for TIES, and a random share for DARE."""
+"""Chooses the differences from the base to keep: the largest for TIES, at random for DARE."""
 
 import hashlib
 import math
@@ -9,7 +9,7 @@ import numpy as np
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.blocks import Group, by_group
-from hptio.merging.formulas import difference, magnitude, routine
+from hptio.merging.formulas import compile_formula, difference, magnitude
 from hptio.runtime.scratch import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType
@@ -17,8 +17,8 @@ from hptio.tensor.dtype import Array, Shape
 from hptio.tensor.expression.values import Value
 
 
-class _Flags(StoredTensor):
-    """Any range of them follows from its position alone, whichever thread asks."""
+class _Mask(StoredTensor):
+    """A lazy boolean tensor. Each element follows from its position, whichever thread reads it."""
 
     __slots__ = ()
 
@@ -27,7 +27,9 @@ class _Flags(StoredTensor):
         self.nbytes = math.prod(shape)
 
 
-class Before(_Flags):
+class PrefixMask(_Mask):
+    """True for the elements before position `end`."""
+
     __slots__ = ("_end",)
 
     def __init__(self, shape: Shape, end: int) -> None:
@@ -35,12 +37,12 @@ class Before(_Flags):
         self._end = end
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
-        flags, count = np.frombuffer(out, bool), max(self._end - start, 0)
-        flags[:count], flags[count:] = True, False
+        mask, count = np.frombuffer(out, bool), max(self._end - start, 0)
+        mask[:count], mask[count:] = True, False
 
 
-class Drawn(_Flags):
-    """True with the probability `density`. Equal keys draw the same."""
+class RandomMask(_Mask):
+    """True with the probability `density`. Equal keys give equal masks."""
 
     __slots__ = ("_largest", "_seed")
 
@@ -56,29 +58,30 @@ class Drawn(_Flags):
         np.less_equal(draws, self._largest, out=np.frombuffer(out, bool))
 
 
-class Cut(NamedTuple):
+class Threshold(NamedTuple):
     """Keeps the larger magnitudes, and those equal to the threshold before position `end`."""
 
     threshold: float
     end: int
 
 
-KEEP_ALL = Cut(0.0, 0)
+KEEP_ALL = Threshold(0.0, 0)
 
 
 def _magnitude(value: Value, base: Value) -> Any:
     return magnitude(difference(value, base))
 
 
-def _bits(pair: Group, data: list[memoryview]) -> Array:
-    """Of the differences' magnitudes. As integers, they are in the same order."""
+def _magnitude_bits(pair: Group, data: list[memoryview]) -> Array:
+    """Give the float32 bits of each |tuned - base|, which sort as the magnitudes do."""
     bits = np.empty(len(data[0]) * 8 // pair[0].dtype.bits, np.uint32)
-    routine(_magnitude, (pair[0].dtype, pair[1].dtype))(bits.data, data, len(bits))
+    compile_formula(_magnitude, (pair[0].dtype, pair[1].dtype))(bits.data, data, len(bits))
     return bits
 
 
-def _high_halves(pair: Group, data: list[memoryview]) -> Array:
-    bits, counts = _bits(pair, data), np.zeros(1 << 15, np.int64)
+def _count_high_halves(pair: Group, data: list[memoryview]) -> Array:
+    """Give a histogram of the high 16 bits of the magnitudes in one block."""
+    bits, counts = _magnitude_bits(pair, data), np.zeros(1 << 15, np.int64)
     # bincount widens what it is given, so a part at a time stays in the cache.
     for first in range(0, len(bits), 1 << 16):
         found = np.bincount(bits[first : first + (1 << 16)] >> 16)
@@ -86,23 +89,23 @@ def _high_halves(pair: Group, data: list[memoryview]) -> Array:
     return counts
 
 
-def _from_top(counts: Array, wanted: int) -> tuple[int, int]:
-    """The bin that holds the `wanted` largest value, and how many to take from that bin."""
+def _find_bin(counts: Array, wanted: int) -> tuple[int, int]:
+    """Find the bin with the `wanted`th largest value, and how many to take from that bin."""
     above = np.cumsum(counts[::-1])
     place = int(np.searchsorted(above, wanted))
     return len(counts) - 1 - place, wanted - int(above[place] - counts[-1 - place])
 
 
-class _Stretch(NamedTuple):
-    """The distinct low halves of one bin's members, in a run of `length` elements."""
+class _BlockCounts(NamedTuple):
+    """How often each low half occurs in the threshold's bin, in a block of `length` elements."""
 
     length: int
     lows: Array
     counts: Array
 
 
-class _Last(NamedTuple):
-    """The last that is kept is the `number`th with these bits in the given run."""
+class _LastKept(NamedTuple):
+    """The last element to keep: the `number`th with these bits in the block from `first`."""
 
     pair: Group
     bits: int
@@ -110,28 +113,33 @@ class _Last(NamedTuple):
     length: int
     number: int
 
-    def cut(self, scratch: Scratch) -> Cut:
+    def locate(self, scratch: Scratch) -> Threshold:
+        """Read the block again, to find the element's position."""
         widths = [(each, each.dtype.bits // 8) for each in self.pair]
         data = [each.view(self.first * w, self.length * w, scratch) for each, w in widths]
-        places = np.flatnonzero(_bits(self.pair, data) == self.bits)
+        places = np.flatnonzero(_magnitude_bits(self.pair, data) == self.bits)
         threshold = float(np.uint32(self.bits).view(np.float32))
-        return Cut(threshold, self.first + int(places[self.number - 1]) + 1)
+        return Threshold(threshold, self.first + int(places[self.number - 1]) + 1)
 
 
-def _last(pair: Group, high: int, wanted: int, parts: Iterable[_Stretch]) -> _Last:
-    stretches, counts = list(parts), np.zeros(1 << 16, np.int64)
-    for each in stretches:
+def _find_last_kept(
+    pair: Group, high: int, wanted: int, parts: Iterable[_BlockCounts]
+) -> _LastKept:
+    blocks, counts = list(parts), np.zeros(1 << 16, np.int64)
+    for each in blocks:
         counts[each.lows] += each.counts
-    (low, wanted), first = _from_top(counts, wanted), 0
-    for each in stretches:
-        if wanted <= (held := int(each.counts[each.lows == low].sum())):
+    low, wanted = _find_bin(counts, wanted)
+    first = 0
+    for each in blocks:
+        held = int(each.counts[each.lows == low].sum())
+        if wanted <= held:
             break
         wanted, first = wanted - held, first + each.length
-    return _Last(pair, high << 16 | low, first, each.length, wanted)
+    return _LastKept(pair, high << 16 | low, first, each.length, wanted)
 
 
-def largest(densities: Mapping[Group, float], workers: Workers) -> dict[Group, Cut]:
-    """For pairs of a tuned tensor and its base, the cut that keeps exactly that share.
+def top_k_thresholds(densities: Mapping[Group, float], workers: Workers) -> dict[Group, Threshold]:
+    """For each pair of a tuned tensor and its base, find the threshold that keeps its density.
 
     Nothing is sorted or held whole: one pass counts the magnitudes by the high half of their bits,
     and a second those near the threshold by the low half. Pairs that keep all have no entry.
@@ -139,15 +147,18 @@ def largest(densities: Mapping[Group, float], workers: Workers) -> dict[Group, C
     pairs = [pair for pair, density in densities.items() if density < 1]
     workers.expect(2 * sum(tuned.nbytes for tuned, _ in pairs))
     bins = {}
-    for pair, parts in by_group(_high_halves, pairs, workers):
+    for pair, parts in by_group(_count_high_halves, pairs, workers):
         wanted = max(1, int(densities[pair] * math.prod(pair[0].shape)))
-        bins[pair] = _from_top(sum(parts, np.zeros(1, np.int64)), wanted)
+        bins[pair] = _find_bin(sum(parts, np.zeros(1, np.int64)), wanted)
 
-    def low_halves(pair: Group, data: list[memoryview]) -> _Stretch:
-        bits = _bits(pair, data)
+    def count_low_halves(pair: Group, data: list[memoryview]) -> _BlockCounts:
+        bits = _magnitude_bits(pair, data)
         members = bits[bits >> 16 == bins[pair][0]]
         lows, counts = np.unique(members, return_counts=True)
-        return _Stretch(len(bits), lows.astype(np.uint16), counts.astype(np.int32))
+        return _BlockCounts(len(bits), lows.astype(np.uint16), counts.astype(np.int32))
 
-    found = [_last(pair, *bins[pair], parts) for pair, parts in by_group(low_halves, bins, workers)]
-    return dict(zip(bins, workers.stream(_Last.cut, found), strict=True))
+    found = [
+        _find_last_kept(pair, *bins[pair], parts)
+        for pair, parts in by_group(count_low_halves, bins, workers)
+    ]
+    return dict(zip(bins, workers.stream(_LastKept.locate, found), strict=True))

@@ -1,1 +1,1 @@
-"""Background saves, a folder of steps, and loading in place."""
+"""Saving during training: `save_async` and `CheckpointManager`."""

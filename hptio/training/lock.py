@@ -1,4 +1,4 @@
-"""One writer for a folder of steps."""
+"""The lock that lets only one `CheckpointManager` save to a folder."""
 
 import os
 import threading
@@ -12,32 +12,33 @@ from hptio.storage import platform
 from hptio.storage.folder import LocalFolder, WritableFolder
 from hptio.storage.publish.locks import open_lock_file
 
-# Of the form that a sweep removes once its holder is dead.
-_NAME = ".hptio-00000000.lock"
+# Named like a temporary file, so that it is cleaned up once its holder has died.
+_LOCK_FILE = ".hptio-00000000.lock"
 
-#: Those that this process holds, by folder.
+#: The locks that this process holds, by folder.
 _held: weakref.WeakValueDictionary[str, "WriterLock"] = weakref.WeakValueDictionary()
-_changing = threading.RLock()
+_mutex = threading.RLock()
 
 
-def _leave_to_the_parent() -> None:
-    """A data loader's workers may outlive a run that is killed, and must not keep its lock."""
-    global _changing
-    _changing = threading.RLock()
+def _on_fork() -> None:
+    """Drop the locks in a child: a data loader's workers may outlive a run that is killed."""
+    global _mutex
+    _mutex = threading.RLock()
     for lock in list(_held.values()):
-        lock.disown()
+        lock.forget()
 
 
-platform.after_fork(_leave_to_the_parent)
+platform.after_fork(_on_fork)
 
 
-def _in_use(folder: WritableFolder, how: str = "is saving to") -> HptioError:
+def _in_use_error(folder: WritableFolder, how: str = "is saving to") -> HptioError:
     return HptioError(
         f"another CheckpointManager {how} {folder.name}; give each run a folder of its own"
     )
 
 
 def _unlock(descriptor: int, path: str) -> None:
+    """Remove the lock file, unless another has taken its place, and close it."""
     try:
         with suppress(OSError):
             if platform.is_at(descriptor, path):
@@ -46,69 +47,78 @@ def _unlock(descriptor: int, path: str) -> None:
         os.close(descriptor)
 
 
-class _LockedFile:
-    """The system frees it when its process ends, however that happens."""
+class _FileLock:
+    """A lock on a local file. The system frees it when its process ends, in whatever way."""
 
     def __init__(self, folder: WritableFolder) -> None:
-        self._path = platform.join(folder.name, _NAME)
+        self._path = platform.join(folder.name, _LOCK_FILE)
         while True:
             self._descriptor = open_lock_file(self._path)
             try:
                 platform.lock(self._descriptor, wait=False)
             except BlockingIOError:
                 os.close(self._descriptor)
-                raise _in_use(folder) from None
+                raise _in_use_error(folder) from None
             except OSError:
                 pass  # Where there are no locks, a run must still be able to save.
-            if self.holds():
+            if self.is_held():
                 break
             os.close(self._descriptor)
         self.release = weakref.finalize(self, _unlock, self._descriptor, self._path)
 
-    def holds(self) -> bool:
+    def is_held(self) -> bool:
+        """Whether the locked file is still the one at its path."""
         return platform.is_at(self._descriptor, self._path)
 
-    def disown(self) -> None:
+    def forget(self) -> None:
         if self.release.detach():
             os.close(self._descriptor)
 
 
-class _Token:
-    """A store cannot tell a dead run from a live one, so the later run wins and the other stops."""
+class _TokenLock:
+    """A lock for an object store: a file with a random token.
+
+    A store cannot tell a dead run from a live one, so the later run wins and the other stops.
+    """
 
     def __init__(self, folder: WritableFolder) -> None:
         self._folder, self._token = folder, os.urandom(16).hex().encode()
-        with folder.new_file(_NAME, durable=False) as sink:
+        with folder.new_file(_LOCK_FILE, durable=False) as sink:
             sink.write(self._token)
 
-    def holds(self) -> bool:
+    def is_held(self) -> bool:
+        """Return True, or raise if another run has replaced the token."""
         # A run that took over removes the file as it ends, so that counts against us too.
-        with suppress(FileNotFoundError), closing(self._folder.open(_NAME)) as source:
+        with suppress(FileNotFoundError), closing(self._folder.open(_LOCK_FILE)) as source:
             if source.read(0, len(self._token)) == self._token:
                 return True
-        raise _in_use(self._folder, "has taken over")
+        raise _in_use_error(self._folder, "has taken over")
 
     def release(self) -> None:
         with suppress(HptioError, OSError):
-            if self.holds():
-                self._folder.remove(_NAME)
+            if self.is_held():
+                self._folder.remove(_LOCK_FILE)
 
-    def disown(self) -> None:
+    def forget(self) -> None:
         pass
 
 
 class WriterLock:
-    """Within one process, a holder without `users` gives way once its save has ended."""
+    """A manager's lock on its folder.
+
+    Within one process, a holder that has no `users` gives way to another once its save has ended.
+    """
 
     def __init__(self, folder: WritableFolder) -> None:
         self._folder = folder
-        self._claim: _LockedFile | _Token | None = None
+        self._lock: _FileLock | _TokenLock | None = None
+        #: How many `with` blocks and calls of `save` are open, and the last save.
         self.users = 0
         self.saving: Future[None] | None = None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        with _changing:
+        with _mutex:
             self.users += 1
         try:
             yield
@@ -116,30 +126,30 @@ class WriterLock:
             self.users -= 1
 
     def acquire(self) -> bool:
-        """Returns whether anyone else may have written since the last call."""
-        if self._claim and self._claim.holds():
+        """Take the lock, and return whether another may have written since the last call."""
+        if self._lock and self._lock.is_held():
             return False
-        with _changing:
+        with _mutex:
             if holder := _held.get(self._folder.name):
                 if holder is not self and holder.users:
-                    raise _in_use(self._folder)
+                    raise _in_use_error(self._folder)
                 wait([holder.saving] if holder.saving else [])
                 holder.release()
             self._folder.create(durable=True)
             is_local = isinstance(self._folder, LocalFolder)
-            self._claim = _LockedFile(self._folder) if is_local else _Token(self._folder)
+            self._lock = _FileLock(self._folder) if is_local else _TokenLock(self._folder)
             _held[self._folder.name] = self
         return True
 
     def release(self) -> None:
-        with _changing:
-            if self._claim:
-                self._claim.release()
-                self.disown()
+        with _mutex:
+            if self._lock:
+                self._lock.release()
+                self.forget()
 
-    def disown(self) -> None:
-        """Forget it, without freeing it for whoever shares it."""
-        if self._claim:
-            self._claim.disown()
-            self._claim = self.saving = None
+    def forget(self) -> None:
+        """Forget the lock, without freeing it for another process that shares it."""
+        if self._lock:
+            self._lock.forget()
+            self._lock = self.saving = None
             del _held[self._folder.name]

@@ -1,4 +1,4 @@
-"""A folder of numbered checkpoints."""
+"""`CheckpointManager`: saves, rotates and restores the numbered checkpoints of a run."""
 
 import errno
 import json
@@ -9,7 +9,7 @@ import sys
 import threading
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -39,27 +39,35 @@ from hptio.storage.folder import StorageOptions
 from hptio.training import background
 from hptio.training.lock import WriterLock
 from hptio.training.retention import Retention
-from hptio.training.run_folder import RunFolder
-from hptio.training.steps import ABANDONED, BEST, METRICS, Steps, file_name, folder_name
+from hptio.training.steps import (
+    ABANDONED,
+    BEST_RULE_KEY,
+    METRICS_KEY,
+    RunFolder,
+    Steps,
+    file_name,
+    folder_name,
+)
 
 if TYPE_CHECKING:
     from hptio.distributed.ranks import Ranks
 
 T = TypeVar("T")
-#: Writes a step over the base that its argument opens, or else in full.
+#: Writes a step as a delta over the base that its argument opens, or for None in full.
 _Write = Callable[[AbstractContextManager[BaseLink] | None], None]
 
 # What reading a step raises if it is damaged, or one that it depends on.
-_DAMAGE = (CorruptError, FormatError, BaseMismatchError)
+_DAMAGE_ERRORS = (CorruptError, FormatError, BaseMismatchError)
 
 
-def _checked(step: int) -> int:
+def _checked_step(step: int) -> int:
     if (step := operator.index(step)) < 0:
-        raise ValueError(f"a step must not be negative, and this is {step}")
+        raise ValueError(f"step must be at least 0, not {step}")
     return step
 
 
-def _the_same(steps: list[T]) -> T:
+def _common_step(steps: list[T]) -> T:
+    """Give the step that all ranks name, or raise if they differ."""
     if len(set(steps)) > 1:
         raise ValueError(f"every rank must name the same step, but they name {steps}")
     return steps[0]
@@ -119,7 +127,7 @@ class CheckpointManager:
     ) -> None:
         if operator.index(full_every) < 1:
             raise ValueError(f"full_every must be at least 1, not {full_every}")
-        self._longest_chain = min(full_every, limits.BASES.most)
+        self._max_chain = min(full_every, limits.BASES.most)
         self._retention = Retention(keep, best, mode, keep_best)
         self._run_folder = RunFolder(folder, storage_options)
         self._name = self._run_folder.folder.name
@@ -134,9 +142,9 @@ class CheckpointManager:
         self._group = process_group
         self._ranks: Ranks | None = None
         self._lock = threading.RLock()
-        self._writer = WriterLock(self._run_folder.folder)
-        #: The save that nobody has waited for, by process: a forked child has none.
-        self._pending: dict[int, Future[None]] = {}
+        self._writer_lock = WriterLock(self._run_folder.folder)
+        #: Reading only joins these. A failed save is raised by the next `save` or `wait`.
+        self._jobs = background.BackgroundJobs()
         self._damaged: set[int] = set()
         #: What the writer knows of the folder, so that a save need not list it.
         self._steps = Steps(self._run_folder)
@@ -145,18 +153,18 @@ class CheckpointManager:
         self._current: int | None = None
 
     def __enter__(self) -> Self:
-        self._writer.users += 1
+        self._writer_lock.users += 1
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._writer.users -= 1
+        self._writer_lock.users -= 1
         self.close()
 
     def close(self) -> None:
         """Call `wait`, and leave the folder to another manager. A later `save` claims it again."""
         with self._lock:
-            self._settle()
-            self._writer.release()
+            self._jobs.join()
+            self._writer_lock.release()
             self.wait()
 
     def steps(self) -> list[int]:
@@ -164,18 +172,18 @@ class CheckpointManager:
         return Steps(self._run_folder).listed()
 
     def metrics(self, step: int) -> dict[str, float]:
-        """Those that were saved with this step."""
-        self._settle()
-        return Steps(self._run_folder).metrics(self._existing(step, self.steps()))
+        """The metrics that were saved with this step."""
+        self._jobs.join()
+        return Steps(self._run_folder).metrics(self._existing_step(step, self.steps()))
 
     def best_step(self) -> int:
-        """By the metric `best`, of those that are not known to be damaged."""
+        """The best step by the metric `best`, among those not known to be damaged."""
         if (rule := self._retention.rule) is None:
-            raise ValueError("no step is the best unless best= names a metric")
-        self._settle()
+            raise ValueError("best_step needs a metric; name one with CheckpointManager(best=...)")
+        self._jobs.join()
         steps = Steps(self._run_folder)
         for step in rule.ranked(steps.listed(), steps.metrics):
-            if self._is_sound(step, steps):
+            if self._seems_intact(step, steps):
                 return step
         found = f"no step has the metric {self._retention.best!r}"
         raise FileNotFoundError(errno.ENOENT, found, self._name)
@@ -183,14 +191,7 @@ class CheckpointManager:
     def wait(self) -> None:
         """Wait for the save in progress. If it failed, raise its error, once."""
         with self._lock:
-            self._settle()  # If this is interrupted, the save is still pending.
-            if future := self._pending.pop(os.getpid(), None):
-                future.result()
-
-    def _settle(self) -> None:
-        """A failed save is no obstacle to reading; the next `save` or `wait` raises it."""
-        if future := self._pending.get(os.getpid()):
-            wait([future])
+            self._jobs.wait()
 
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
         """Copy the state and write it in the background, with its metrics: numbers by name.
@@ -198,83 +199,86 @@ class CheckpointManager:
         This first calls `wait`, so there is never more than one copy in memory. Saving a step
         that is earlier than others rolls the run back: they move to the subfolder `abandoned`.
         """
-        with self._lock, self._writer.in_use():
+        with self._lock, self._writer_lock.in_use():
             if ranks := self._ranks_for(state):
-                future = self._start_together(ranks, step, state, metrics)
+                future = self._start_on_ranks(ranks, step, state, metrics)
             else:
-                future = self._start_alone(_checked(step), state, metrics)
-            self._pending[os.getpid()] = self._writer.saving = future
+                future = self._start_single(_checked_step(step), state, metrics)
+            self._writer_lock.saving = future
+            self._jobs.add(future)
 
     def _ranks_for(self, state: Any) -> "Ranks | None":
-        """None if this process saves and restores by itself."""
+        """Give the ranks that save together, or None if this process saves by itself."""
         dist = sys.modules.get("torch.distributed")
         if self._ranks is None and dist and dist.is_available() and dist.is_initialized():
-            from hptio.distributed.holdings import is_sharded
             from hptio.distributed.ranks import Ranks
+            from hptio.distributed.save_plan import is_sharded
 
             if self._group is not None or is_sharded(state):
-                self._ranks = Ranks(self._group).apart()
+                self._ranks = Ranks(self._group).in_new_group()
         return self._ranks
 
-    def _start_alone(
+    def _start_single(
         self, step: int, state: Any, metrics: Mapping[str, Any] | None
     ) -> Future[None]:
-        options = self._options_with(metrics)
+        """Start to save a step as one file."""
+        options = self._options_with_metrics(metrics)
         self.wait()
-        plan = self._plan(step)
+        plan = self._plan_save(step)
 
-        def write(saving: Saving, over: AbstractContextManager[BaseLink] | None) -> None:
-            with over or nullcontext() as link:
+        def write(saving: Saving, base_link: AbstractContextManager[BaseLink] | None) -> None:
+            with base_link or nullcontext() as link:
                 replace(saving, content=replace(saving.content, base=link)).write()
 
-        return background.start(
+        return background.start_save(
             state,
             self._run_folder.address(file_name(step)),
             options,
-            lambda saving: self._write(step, *plan, partial(write, saving)),
+            lambda saving: self._write_step(step, *plan, partial(write, saving)),
         )
 
-    def _start_together(
+    def _start_on_ranks(
         self, ranks: "Ranks", step: int, state: Any, metrics: Mapping[str, Any] | None
     ) -> Future[None]:
-        """The first rank holds the lock, and alone decides what is removed."""
-        from hptio.distributed.share import Share
+        """Start to save a step from all ranks. The first holds the lock, and removes old steps."""
+        from hptio.distributed.writer import RankSave
 
-        self._settle()  # Until then, the background is using the ranks' group.
+        self._jobs.join()  # Until then, the background is using the ranks' group.
         ranks.on_each(self.wait)
-        step = ranks.agree(lambda: _checked(step), _the_same)
+        step = ranks.agree(lambda: _checked_step(step), _common_step)
         # In a pipeline, only the last stage has the loss.
         given: dict[str, float] = ranks.agree(
             lambda: {name: float(value) for name, value in (metrics or {}).items()},
-            lambda offers: dict(ChainMap(*offers)),
+            lambda by_rank: dict(ChainMap(*by_rank)),
         )
         metadata, plan = ranks.on_first(
-            lambda: (dict(self._options_with(given).metadata or {}), self._plan(step))
+            lambda: (dict(self._options_with_metrics(given).metadata or {}), self._plan_save(step))
         )
-        place = self._run_folder.address(folder_name(step))
-        share = Share(ranks, state, place, replace(self._options, metadata=metadata))
-        snapshot = ranks.on_each(lambda: background.Snapshot(share.take(), self._options.threads))
+        path = self._run_folder.address(folder_name(step))
+        save = RankSave(ranks, state, path, replace(self._options, metadata=metadata))
+        snapshot = ranks.on_each(lambda: background.Snapshot(save.take(), self._options.threads))
 
         def run() -> None:
-            self._write(step, *plan, partial(share.write, snapshot.take()), ranks)
+            self._write_step(step, *plan, partial(save.write, snapshot.take()), ranks)
 
-        return background.run_in_turn(run, place, self._options.base)
+        return background.run_in_order(run, path, self._options.base)
 
-    def _options_with(self, metrics: Mapping[str, Any] | None) -> SaveOptions:
+    def _options_with_metrics(self, metrics: Mapping[str, Any] | None) -> SaveOptions:
+        """Give the options of a save, with the metrics and the rule for the best as metadata."""
         if not metrics:
             return self._options
         if not all(isinstance(name, str) for name in metrics):
             raise TypeError(f"the names of metrics must be strings, not {list(metrics)}")
         if (best := self._retention.best) is not None and best not in metrics:
-            self._check_is_recorded(best, list(metrics))
-        own = {METRICS: json.dumps({name: float(value) for name, value in metrics.items()})}
+            self._check_best_metric(best, list(metrics))
+        own = {METRICS_KEY: json.dumps({name: float(value) for name, value in metrics.items()})}
         if rule := self._retention.rule:
-            own[BEST] = json.dumps(rule._asdict())
+            own[BEST_RULE_KEY] = json.dumps(rule._asdict())
         return replace(self._options, metadata={**(self._options.metadata or {}), **own})
 
-    def _check_is_recorded(self, best: str, names: list[str]) -> None:
+    def _check_best_metric(self, best: str, names: list[str]) -> None:
         """Refuse a metric that no step has: if it is mistyped, the best step would be removed."""
-        self._settle()
+        self._jobs.join()
         steps = Steps(self._run_folder)
         if not any(best in steps.metrics(step) for step in reversed(steps.listed())):
             raise ValueError(
@@ -283,76 +287,80 @@ class CheckpointManager:
             )
         warn(f"the metrics {names} lack {best!r}, so this step cannot be the best")
 
-    def _plan(self, step: int) -> tuple[int | None, list[int]]:
-        """Claim the folder. Returns the step before this one, and those that make way for it."""
-        newest = None if self._writer.acquire() else self._newest
+    def _plan_save(self, step: int) -> tuple[int | None, list[int]]:
+        """Lock the folder. Give the step before this one, and the steps that this one replaces."""
+        newest = None if self._writer_lock.acquire() else self._newest
         self._newest = None  # Until this save has succeeded.
         if newest is not None and newest < step and not self._steps.name(step):
             return newest, []
         self._steps = Steps(self._run_folder)
-        steps = self._steps.swept()
-        if leaving := [each for each in steps if each >= step]:
-            for base, path in self._steps.needed_by_others(leaving).items():
+        steps = self._steps.clean_and_list()
+        if replaced := [each for each in steps if each >= step]:
+            for base, path in self._steps.needed_by_others(replaced).items():
                 raise FormatError(
                     f"step {step} would take the place of step {base}, which {path} needs as its "
                     "base; `hptio convert` makes that independent"
                 )
-            if leaving != [step]:
+            if replaced != [step]:
                 aside = self._run_folder.folder.at(ABANDONED).name
-                warn(f"step {step} rolls the run back, so the steps {leaving} will move to {aside}")
-        return max((each for each in steps if each < step), default=None), leaving
+                warn(f"step {step} rolls the run back: the steps {replaced} will move to {aside}")
+        return max((each for each in steps if each < step), default=None), replaced
 
-    def _write(
+    def _write_step(
         self,
         step: int,
         previous: int | None,
-        leaving: list[int],
+        replaced: list[int],
         write: _Write,
         ranks: "Ranks | None" = None,
     ) -> None:
-        """In the background. Wherever this is cut short, each step in the folder has its bases."""
-        once: Callable[[Callable[[], Any]], Any] = ranks.on_first if ranks else operator.call
-        chain = once(partial(self._make_way, step, previous, leaving))
-        if not (chain and self._write_over(chain, write, "../" if ranks else "")):
+        """Write a step in the background. However this is cut short, each step has its bases."""
+        on_first: Callable[[Callable[[], Any]], Any] = ranks.on_first if ranks else operator.call
+        chain = on_first(partial(self._make_room, step, previous, replaced))
+        if not (chain and self._write_delta(chain, write, "../" if ranks else "")):
             write(None)
-        once(partial(self._finish, step, leaving, is_folder=bool(ranks)))
+        on_first(partial(self._finish_save, step, replaced, is_folder=bool(ranks)))
 
-    def _make_way(self, step: int, previous: int | None, leaving: list[int]) -> list[int]:
-        """Returns the chain of steps to write over, which is empty if a full step is due."""
-        steps, later = self._steps, [each for each in leaving if each != step]
-        if later or (leaving and step != self._current):
-            steps.copy_aside(leaving)
+    def _make_room(self, step: int, previous: int | None, replaced: list[int]) -> list[int]:
+        """Set replaced steps aside. Give the chain of bases, which is empty for a full step."""
+        steps, later = self._steps, [each for each in replaced if each != step]
+        if later or (replaced and step != self._current):
+            steps.copy_to_abandoned(replaced)
         steps.remove([each for each in later if step in steps.chain(each)])
-        if previous is None or self._longest_chain == 1 or not self._is_sound(previous, steps):
+        if previous is None or self._max_chain == 1 or not self._seems_intact(previous, steps):
             return []
-        return chain if len(chain := steps.chain(previous)) < self._longest_chain else []
+        chain = steps.chain(previous)
+        return chain if len(chain) < self._max_chain else []
 
-    def _write_over(self, chain: list[int], write: _Write, way_up: str) -> bool:
-        """All that the delta needs is read, and so is checked."""
+    def _write_delta(self, chain: list[int], write: _Write, prefix: str) -> bool:
+        """Write a step over a chain of bases, or return False if those prove to be damaged.
+
+        `prefix` leads from the step's files to the run's folder.
+        """
         options = LoadOptions(
             base=self._options.base, storage_options=self._options.storage_options
         )
 
         @contextmanager
         def link() -> Iterator[BaseLink]:
-            with self._opened(chain, options) as base:
+            with self._open_chain(chain, options) as base:
                 name = self._steps.name(chain[0]) or file_name(chain[0])
-                yield BaseLink(way_up + name, name, counterparts_in(base.root))
+                yield BaseLink(prefix + name, name, counterparts_in(base.root))
 
         try:
             write(link())
-        except (*_DAMAGE, FileNotFoundError, LimitError) as error:
+        except (*_DAMAGE_ERRORS, FileNotFoundError, LimitError) as error:
             logging.getLogger("hptio").warning("step %d cannot be a base: %s", chain[0], error)
             self._damaged.add(chain[0])
             return False
         return True
 
-    def _finish(self, step: int, leaving: list[int], is_folder: bool) -> None:
-        """Once the step is durable, and every rank's file with it."""
-        steps, later = self._steps, set(leaving) - {step}
-        if step in leaving and is_folder:  # It may have been there in the other form.
+    def _finish_save(self, step: int, replaced: list[int], is_folder: bool) -> None:
+        """Remove the replaced steps and the old ones, once the new step is durable."""
+        steps, later = self._steps, set(replaced) - {step}
+        if step in replaced and is_folder:  # The old step may have been a single file.
             self._run_folder.remove([file_name(step)])
-        elif step in leaving:
+        elif step in replaced:
             steps.remove_folder(step)
         steps.forget(step)
         steps.remove(later)
@@ -360,23 +368,26 @@ class CheckpointManager:
         self._newest = self._current = step
         self._rotate(step)
 
-    def _is_sound(self, step: int, steps: Steps) -> bool:
-        """As far as is known without reading its tensors."""
+    def _seems_intact(self, step: int, steps: Steps) -> bool:
+        """Whether a step and its bases are intact, as far as is known without their tensors."""
         return all(steps.opens(each) and each not in self._damaged for each in steps.chain(step))
 
     def _rotate(self, saved: int) -> None:
+        """Remove the steps that are not kept, unless they are write-protected or are bases."""
         if self._retention.keep is None:
             return
         steps = self._steps
         listed = [step for step in steps.listed() if step <= saved]
-        sound = [step for step in listed if self._is_sound(step, steps)]
-        wanted = self._retention.wanted(listed, sound, steps.metrics, steps.rule)
-        if old := set(listed) - steps.with_bases(wanted):
-            paths = (
-                (step, self._run_folder.address(path)) for step in old for path in steps.files(step)
-            )
-            old -= {step for step, path in paths if is_write_protected(path)}
+        intact = [step for step in listed if self._seems_intact(step, steps)]
+        kept = self._retention.steps_to_keep(listed, intact, steps.metrics, steps.rule)
+        old = set(listed) - steps.with_bases(kept)
+        if old:
+            old = {step for step in old if not self._is_protected(step)}
             steps.remove(old - steps.with_bases(steps.needed_by_others(old)))
+
+    def _is_protected(self, step: int) -> bool:
+        paths = map(self._run_folder.address, self._steps.files(step))
+        return any(map(is_write_protected, paths))
 
     @overload
     def restore(
@@ -413,46 +424,53 @@ class CheckpointManager:
         options: dict[str, Any],
         ranks: "Ranks | None",
     ) -> tuple[int, T]:
+        """Call `read` on this step or the newest intact one. Give the step and the result."""
         options.setdefault("storage_options", self._options.storage_options)
         if options.get("base") is None:
             options["base"] = self._options.base
         listed = partial(ranks.on_first, self.steps) if ranks else self.steps
-        attempt = partial(self._load, read=read, options=options, ranks=ranks)
+        attempt = partial(self._load_step, read=read, options=options, ranks=ranks)
         with self._lock:
-            self._settle()
-            step = ranks.agree(lambda: step, _the_same) if ranks else step
-            if (steps := listed()) and step is None:
-                return self._newest_intact(steps, listed, attempt)
-            return (step := self._existing(step, steps)), attempt(step)
+            self._jobs.join()
+            step = ranks.agree(lambda: step, _common_step) if ranks else step
+            steps = listed()
+            if steps and step is None:
+                return self._restore_newest(steps, listed, attempt)
+            step = self._existing_step(step, steps)
+            return step, attempt(step)
 
-    def _existing(self, step: int | None, steps: list[int]) -> int:
+    def _existing_step(self, step: int | None, steps: list[int]) -> int:
         if step is None or step not in steps:
             found = f"there is no step {step}, only {steps}" if steps else "there are no steps"
             raise FileNotFoundError(errno.ENOENT, found, self._name)
         return operator.index(step)
 
-    def _newest_intact(
+    def _restore_newest(
         self, steps: list[int], listed: Callable[[], list[int]], attempt: Callable[[int], T]
     ) -> tuple[int, T]:
-        passed: dict[int, str] = {}
-        while untried := [step for step in steps if step not in passed]:
+        """Try the steps from the newest back, and warn of the damaged ones that are skipped."""
+        skipped: dict[int, str] = {}
+        while untried := [step for step in steps if step not in skipped]:
+            step = untried[-1]
             try:
-                state = attempt(step := untried[-1])
-            except (*_DAMAGE, FileNotFoundError) as error:
+                state = attempt(step)
+            except (*_DAMAGE_ERRORS, FileNotFoundError) as error:
                 # If it has gone, the writer has removed it, and has saved a newer one.
-                if step in (steps := listed()):
-                    passed[step] = f"step {step}: {error}"
+                steps = listed()
+                if step in steps:
+                    skipped[step] = f"step {step}: {error}"
             else:
-                self._damaged.update(passed)
-                if passed:
-                    warn(listing(f"restored step {step}, and passed over", [*passed.values()]))
+                self._damaged.update(skipped)
+                if skipped:
+                    warn(listing(f"restored step {step}, and passed over", [*skipped.values()]))
                 return step, state
-        self._damaged.update(passed)
-        raise CorruptError(listing(f"{self._name} has no intact step", [*passed.values()]))
+        self._damaged.update(skipped)
+        raise CorruptError(listing(f"{self._name} has no intact step", [*skipped.values()]))
 
-    def _load(
+    def _load_step(
         self, step: int, read: Callable[..., T], options: dict[str, Any], ranks: "Ranks | None"
     ) -> T:
+        """Call `read` on one step's path, with its chain of bases open if the run has a base."""
         opening = LoadOptions(
             base=as_base(options["base"]),
             direct=options.get("direct"),
@@ -463,7 +481,7 @@ class CheckpointManager:
             def locate() -> tuple[str, Any]:
                 # Without a fixed base, each file finds its own.
                 bases = [] if opening.base is None else Steps(self._run_folder).chain(step)[1:]
-                return self._path(step), stack.enter_context(self._opened(bases, opening))
+                return self._path(step), stack.enter_context(self._open_chain(bases, opening))
 
             path, base = ranks.on_each(locate) if ranks else locate()
             state = read(path, **{**options, "base": base})
@@ -471,8 +489,8 @@ class CheckpointManager:
         return state
 
     @contextmanager
-    def _opened(self, chain: list[int], options: LoadOptions) -> Iterator[Any]:
-        """The first of a chain of steps as a base, with `options.base` beneath the last."""
+    def _open_chain(self, chain: list[int], options: LoadOptions) -> Iterator[Any]:
+        """Open the first of a chain of steps as a base, with `options.base` beneath the last."""
         with ExitStack() as stack:
             for step in reversed(chain):
                 try:

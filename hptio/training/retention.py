@@ -1,4 +1,4 @@
-"""Which steps a run wants to keep."""
+"""Which steps a `CheckpointManager` keeps: the last ones and the best ones."""
 
 import math
 import operator
@@ -6,18 +6,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-Metrics: TypeAlias = Callable[[int], Mapping[str, float]]
+#: Gives the metrics of a step.
+MetricsOf: TypeAlias = Callable[[int], Mapping[str, float]]
 
 
-class Rule(NamedTuple):
+class BestRule(NamedTuple):
     """Which steps are the best, and how many of them stay."""
 
     metric: str
     mode: str
     keep: int
 
-    def ranked(self, steps: list[int], metrics: Metrics) -> list[int]:
-        """Those that have the metric as a number: the best first, and of equals the earliest."""
+    def ranked(self, steps: list[int], metrics: MetricsOf) -> list[int]:
+        """Sort the steps that have the metric: the best first, and of equals the earliest."""
         sign = 1 if self.mode == "min" else -1
         scores = [(sign * metrics(step).get(self.metric, math.nan), step) for step in steps]
         return [step for _, step in sorted(each for each in scores if not math.isnan(each[0]))]
@@ -25,6 +26,8 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True)
 class Retention:
+    """The manager's arguments of these names, checked."""
+
     keep: int | None
     best: str | None
     mode: str
@@ -41,29 +44,28 @@ class Retention:
             raise ValueError(f"keep_best must be at least 1, not {self.keep_best}")
 
     @property
-    def rule(self) -> Rule | None:
-        return None if self.best is None else Rule(self.best, self.mode, int(self.keep_best))
+    def rule(self) -> BestRule | None:
+        return None if self.best is None else BestRule(self.best, self.mode, int(self.keep_best))
 
-    def wanted(
+    def steps_to_keep(
         self,
         steps: list[int],
-        sound: list[int],
-        metrics: Metrics,
-        saved_under: Callable[[int], Rule | None],
+        intact: list[int],
+        metrics: MetricsOf,
+        rule_of: Callable[[int], BestRule | None],
     ) -> list[int]:
-        """The last steps and the best, by this rule and by any other that steps were saved under.
+        """Give the last steps and the best, by this rule and by any that a step was saved under.
 
-        Only the `sound` ones count. The others stay until they are older than all the last.
+        Only `intact` steps count. A damaged one stays until it is older than all the last.
         """
-        if self.keep is None or len(sound) < self.keep:
+        if self.keep is None or len(intact) < self.keep:
             return steps
-        candidates = {self.rule: sound} if self.rule else {}
-        for step in sound:
-            if (rule := saved_under(step)) and (rule.metric, rule.mode) != (self.best, self.mode):
+        candidates = {self.rule: intact} if self.rule else {}
+        for step in intact:
+            rule = rule_of(step)
+            if rule and (rule.metric, rule.mode) != (self.best, self.mode):
                 candidates.setdefault(rule, []).append(step)
-        last = steps[steps.index(sound[-self.keep]) :]
-        return last + [
-            step
-            for rule, among in candidates.items()
-            for step in rule.ranked(among, metrics)[: rule.keep]
-        ]
+        kept = steps[steps.index(intact[-self.keep]) :]
+        for rule, group in candidates.items():
+            kept += rule.ranked(group, metrics)[: rule.keep]
+        return kept

@@ -1,15 +1,18 @@
-"""The files of a run's steps: which needs which, and how they leave without breaking another.
+"""The files of a run's steps: listing them, finding their bases, and removing them safely.
 
-A step is one file, or a folder of ranks. Such a folder is a step only while it has its manifest.
+A step is one file, or a folder with a file for each rank. Such a folder counts as a step only while
+it has its manifest.
 """
 
 import itertools
 import json
+import os
 import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, suppress
+from itertools import groupby
 from typing import NamedTuple
 
 from hptio.errors import CorruptError, FormatError, LimitError
@@ -17,22 +20,26 @@ from hptio.folders.guard import dependents
 from hptio.folders.names import MANIFEST, RANK_FILE, STEP_HEAD
 from hptio.folders.ranks.manifest import BASE, read_manifest
 from hptio.folders.ranks.reader import open_rank_file
+from hptio.folders.transaction import Transaction
 from hptio.formats.hpt.container import MAGIC
 from hptio.formats.hpt.heading import read_heading
-from hptio.training.retention import Rule
-from hptio.training.run_folder import RunFolder
+from hptio.storage import platform
+from hptio.storage.folder import LocalFolder, StorageOptions, WritableFolder, writable_folder
+from hptio.storage.urls import is_url, writable_path
+from hptio.training.retention import BestRule
 
+#: The subfolder for the steps of a run that was rolled back.
 ABANDONED = "abandoned"
 #: The key in a step's metadata, so that the metrics appear and go with their step.
-METRICS = "hptio.metrics"
+METRICS_KEY = "hptio.metrics"
 #: Likewise for the rule that chose the best, so that a later manager keeps them too.
-BEST = "hptio.best"
+BEST_RULE_KEY = "hptio.best"
 
 _STEP = "step-([0-9]{8}|[1-9][0-9]{8,})"
 # With a suffix, since users give the bare name to folders of their own.
-_FOLDER = re.compile(rf"{_STEP}\.ranks")
-_NAME = re.compile(rf"{_STEP}\.(hpt|ranks)")
-_RANK = re.compile(rf"{_FOLDER.pattern}/{RANK_FILE.pattern}")
+_STEP_FOLDER = re.compile(rf"{_STEP}\.ranks")
+_STEP_NAME = re.compile(rf"{_STEP}\.(hpt|ranks)")
+_RANK_PATH = re.compile(rf"{_STEP_FOLDER.pattern}/{RANK_FILE.pattern}")
 _UNREADABLE = (FileNotFoundError, NotADirectoryError, CorruptError, FormatError, LimitError)
 
 
@@ -44,7 +51,7 @@ def file_name(step: int) -> str:
     return f"step-{step:08}.hpt"
 
 
-def _manifest(step: int) -> str:
+def _manifest_path(step: int) -> str:
     return f"{folder_name(step)}/{MANIFEST}"
 
 
@@ -52,106 +59,184 @@ def _steps_in(paths: Iterable[str], pattern: re.Pattern[str]) -> set[int]:
     return {int(match[1]) for match in map(pattern.fullmatch, paths) if match}
 
 
-class _Record(NamedTuple):
+class _StepInfo(NamedTuple):
+    """What a step's header or manifest says."""
+
+    #: The step that it is a delta over.
     base: int | None
     metrics: dict[str, float]
-    rule: Rule | None
+    rule: BestRule | None
 
 
-def _metrics_in(metadata: Mapping[str, str]) -> dict[str, float]:
+def _parse_metrics(metadata: Mapping[str, str]) -> dict[str, float]:
     with suppress(LookupError, ValueError, TypeError, AttributeError):
-        return {name: float(x) for name, x in json.loads(metadata[METRICS]).items()}
+        return {name: float(x) for name, x in json.loads(metadata[METRICS_KEY]).items()}
     return {}
 
 
-def _rule_in(metadata: Mapping[str, str]) -> Rule | None:
+def _parse_rule(metadata: Mapping[str, str]) -> BestRule | None:
     with suppress(LookupError, ValueError, TypeError, OverflowError):
-        fields = json.loads(metadata[BEST])
-        return Rule(str(fields["metric"]), str(fields["mode"]), int(fields["keep"]))
+        fields = json.loads(metadata[BEST_RULE_KEY])
+        return BestRule(str(fields["metric"]), str(fields["mode"]), int(fields["keep"]))
     return None
 
 
-def _record_of(base: str | None, metadata: Mapping[str, str]) -> _Record:
-    """`base` is a path from the run's folder."""
-    match = _NAME.fullmatch(posixpath.normpath(base or ""))
-    return _Record(int(match[1]) if match else None, _metrics_in(metadata), _rule_in(metadata))
+def _parse_info(base: str | None, metadata: Mapping[str, str]) -> _StepInfo:
+    """Parse a step's metadata. `base` is its base's path from the run's folder."""
+    match = _STEP_NAME.fullmatch(posixpath.normpath(base or ""))
+    return _StepInfo(
+        int(match[1]) if match else None, _parse_metrics(metadata), _parse_rule(metadata)
+    )
+
+
+class RunFolder:
+    """A `CheckpointManager`'s folder, on a disk or behind a URL."""
+
+    def __init__(self, folder: str | os.PathLike[str], options: StorageOptions) -> None:
+        # Refuses the Hub and web servers, which would seem to hold no steps.
+        path = writable_path(folder)
+        self._path = path if is_url(path) else platform.resolve(path)
+        self._options = options
+        self.folder = writable_folder(self._path, options)
+
+    def address(self, name: str) -> str:
+        """Give the path or URL of a file in the folder, for `save` and `load`."""
+        # In a chain such as "dir://run::s3://bucket", the first path is the folder's.
+        protocols, mark, rest = self._path.partition("://")
+        path, link, outer = rest.partition("::")
+        url = f"{protocols}://{posixpath.join(path, name)}{link}{outer}"
+        return url if mark else platform.join(self._path, name)
+
+    def at(self, subfolder: str) -> "RunFolder":
+        return RunFolder(self.address(subfolder), self._options)
+
+    def paths(self, subfolders: re.Pattern[str]) -> list[str]:
+        """List the folder's files, and at least those in the subfolders whose names match."""
+        with suppress(FileNotFoundError):
+            if not isinstance(self.folder, LocalFolder):
+                return self.folder.walk()
+            paths, inner = self.folder.names(), os.listdir(self.folder.name)
+            for inside in filter(subfolders.fullmatch, inner):
+                paths += [f"{inside}/{name}" for name in self.names_in(inside)]
+            return paths
+        return []
+
+    def names_in(self, subfolder: str) -> list[str]:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return self.folder.at(subfolder).names()
+        return []
+
+    def remove(self, names: Iterable[str], subfolder: str = "") -> None:
+        """Remove files, unless another needs them. A subfolder goes with its last file."""
+        folder = self.folder.at(subfolder)
+        with Transaction(folder, durable=False, replaces_models=False) as change:
+            for name in names:
+                change.remove(name)
+        if subfolder and isinstance(folder, LocalFolder):
+            with suppress(OSError):
+                os.rmdir(folder.name)
+
+    def copy(self, paths: Iterable[str], subfolder: str) -> None:
+        """Copy files into a subfolder, durably and in this order, as hard links if possible."""
+        for inside, group in groupby(paths, posixpath.dirname):
+            target = self.at(subfolder).folder.at(inside)
+            target.create(durable=True)
+            for path in group:
+                self._copy_file(path, target)
+            if isinstance(target, LocalFolder):
+                platform.sync_folder(target.name)
+
+    def _copy_file(self, path: str, target: WritableFolder) -> None:
+        name = posixpath.basename(path)
+        if isinstance(target, LocalFolder):
+            with suppress(OSError):
+                os.link(platform.resolve(self.address(path)), platform.join(target.name, name))
+                return
+        # By way of this process, since file systems differ in whether they can copy.
+        with closing(self.folder.open(path)) as source, target.new_file(name, True) as sink:
+            sink.copy(source)
 
 
 class Steps:
-    """It remembers what it has read, so only the folder's writer may keep one."""
+    """The steps in a run's folder. It caches their headers, so only the writer may keep one."""
 
     def __init__(self, run_folder: RunFolder) -> None:
         self._run_folder = run_folder
         #: None for a step that is absent or does not open.
-        self._records: dict[int, _Record | None] = {}
+        self._infos: dict[int, _StepInfo | None] = {}
 
     def listed(self) -> list[int]:
-        return sorted(_steps_in(self._run_folder.paths(_FOLDER), STEP_HEAD))
+        """Give the steps that are in the folder now, oldest first."""
+        return sorted(_steps_in(self._run_folder.paths(_STEP_FOLDER), STEP_HEAD))
 
     def name(self, step: int) -> str | None:
-        """Of its file or its folder, if it is there."""
+        """Give the name of the step's file or folder, or None if it is absent."""
         if self._run_folder.folder.has(file_name(step)):
             return file_name(step)
-        return folder_name(step) if self._run_folder.folder.has(_manifest(step)) else None
+        return folder_name(step) if self._run_folder.folder.has(_manifest_path(step)) else None
 
     def _rank_files(self, step: int) -> list[str]:
         return list(filter(RANK_FILE.fullmatch, self._run_folder.names_in(folder_name(step))))
 
     def files(self, step: int) -> list[str]:
-        """Their paths. Those that make it a step come last."""
+        """Give the paths of a step's files, with the manifest after the ranks' files."""
         ranks = [f"{folder_name(step)}/{name}" for name in self._rank_files(step)]
-        return [*ranks, *filter(self._run_folder.folder.has, [_manifest(step), file_name(step)])]
+        return [
+            *ranks,
+            *filter(self._run_folder.folder.has, [_manifest_path(step), file_name(step)]),
+        ]
 
-    def _read(self, step: int) -> _Record | None:
+    def _read_info(self, step: int) -> _StepInfo | None:
         folder = self._run_folder.folder
         with suppress(*_UNREADABLE), closing(folder.open(file_name(step))) as source:
             if source.read(0, len(MAGIC)) != MAGIC:
                 return None
             heading = read_heading(source)
-            return _record_of(heading.base, heading.metadata)
-        with suppress(*_UNREADABLE), closing(folder.open(_manifest(step))) as source:
+            return _parse_info(heading.base, heading.metadata)
+        with suppress(*_UNREADABLE), closing(folder.open(_manifest_path(step))) as source:
             manifest, inside = read_manifest(source), folder.at(folder_name(step))
             for rank in range(len(manifest.trailers)):
                 open_rank_file(inside, manifest, rank).close()
-            return _record_of(manifest.metadata.get(BASE), manifest.metadata)
+            return _parse_info(manifest.metadata.get(BASE), manifest.metadata)
         return None
 
-    def _record(self, step: int) -> _Record | None:
-        if step not in self._records:
-            self._records[step] = self._read(step)
-        return self._records[step]
+    def _info(self, step: int) -> _StepInfo | None:
+        if step not in self._infos:
+            self._infos[step] = self._read_info(step)
+        return self._infos[step]
 
     def forget(self, step: int) -> None:
-        self._records.pop(step, None)
+        self._infos.pop(step, None)
 
     def opens(self, step: int) -> bool:
-        return self._record(step) is not None
+        """Whether the step is there, and its headers can be read."""
+        return self._info(step) is not None
 
     def metrics(self, step: int) -> dict[str, float]:
-        return record.metrics if (record := self._record(step)) else {}
+        return info.metrics if (info := self._info(step)) else {}
 
-    def rule(self, step: int) -> Rule | None:
-        return record.rule if (record := self._record(step)) else None
+    def rule(self, step: int) -> BestRule | None:
+        return info.rule if (info := self._info(step)) else None
 
     def chain(self, step: int) -> list[int]:
-        """The step, its base, that one's base and so on. The last may be absent."""
+        """Give the step, its base, that one's base and so on. The last may be absent."""
         chain = [step]
-        while (record := self._record(chain[-1])) and record.base not in (None, *chain):
-            assert record.base is not None
-            chain.append(record.base)
+        while (info := self._info(chain[-1])) and info.base not in (None, *chain):
+            assert info.base is not None
+            chain.append(info.base)
         return chain
 
     def with_bases(self, steps: Iterable[int]) -> set[int]:
         return {link for step in steps for link in self.chain(step)}
 
     def needed_by_others(self, steps: Collection[int]) -> dict[int, str]:
-        """Those of the steps that another file needs, each with the name of one such file."""
+        """Find the steps that another file has as its base, each with the name of that file."""
         names = {path: step for step in steps for path in self.files(step)}
         found = dependents(self._run_folder.folder, names, search=True)
         return {names[name]: delta for name, delta in found.items()}
 
     def remove(self, steps: Collection[int]) -> None:
-        """Oldest first, but a delta before its base: if this is cut short, what is left loads."""
+        """Remove steps, each delta before its base, so that what an interruption leaves loads."""
         deltas = defaultdict(list)
         for step in sorted(steps):
             deltas[self.chain(step)[-1]].append(step)
@@ -162,27 +247,26 @@ class Steps:
                 self.forget(step)
 
     def remove_folder(self, step: int) -> None:
-        """If it has one. The manifest goes first, so no step is ever listed without its ranks."""
-        if self._run_folder.folder.has(_manifest(step)):
+        """Remove a step's folder of ranks, if any. The manifest goes first, which unlists it."""
+        if self._run_folder.folder.has(_manifest_path(step)):
             self._run_folder.remove([MANIFEST], folder_name(step))
         if ranks := self._rank_files(step):
             self._run_folder.remove(ranks, folder_name(step))
 
-    def swept(self) -> list[int]:
-        """`listed`, after removing the ranks' files of saves and removals that were cut short."""
-        paths = self._run_folder.paths(_FOLDER)
-        for step in sorted(_steps_in(paths, _RANK), reverse=True):  # A delta before its base.
-            if not self._run_folder.folder.has(_manifest(step)):
-                with suppress(FormatError, PermissionError):  # Somebody wants them.
+    def clean_and_list(self) -> list[int]:
+        """Remove the ranks' files of interrupted saves and removals, and list the steps."""
+        paths = self._run_folder.paths(_STEP_FOLDER)
+        for step in sorted(_steps_in(paths, _RANK_PATH), reverse=True):  # A delta before its base.
+            if not self._run_folder.folder.has(_manifest_path(step)):
+                with suppress(FormatError, PermissionError):  # They are a base, or protected.
                     self._run_folder.remove(self._rank_files(step), folder_name(step))
         return sorted(_steps_in(paths, STEP_HEAD))
 
-    def copy_aside(self, steps: Iterable[int]) -> None:
-        """With the bases that they need, into the first subfolder that has none of their names."""
+    def copy_to_abandoned(self, steps: Iterable[int]) -> None:
+        """Copy steps and their bases into the first such subfolder that has none of them."""
         needed = sorted(self.with_bases(steps) & set(self.listed()))
         for number in itertools.count(1):
-            aside = ABANDONED if number == 1 else f"{ABANDONED}/{number}"
-            if not set(needed) & set(Steps(self._run_folder.at(aside)).listed()):
-                return self._run_folder.copy(
-                    (p for step in needed for p in self.files(step)), aside
-                )
+            subfolder = ABANDONED if number == 1 else f"{ABANDONED}/{number}"
+            if not set(needed) & set(Steps(self._run_folder.at(subfolder)).listed()):
+                break
+        self._run_folder.copy((path for step in needed for path in self.files(step)), subfolder)

@@ -11,13 +11,13 @@ from tests.support import MIB, CountingFile, saved
 
 @pytest.fixture
 def defer():
-    module = pytest.importorskip("hptio.integrations.deferred", exc_type=ModuleNotFoundError)
+    module = pytest.importorskip("hptio.integrations.vllm_weights", exc_type=ModuleNotFoundError)
 
     def defer(tensor):
         file = CountingFile(saved({"w": tensor}, compress="none"))
         checkpoint = hptio.open(file)
         file.ranges.clear()
-        return module.Deferred.of(checkpoint["w"], checkpoint), file
+        return module.DeferredTensor.of(checkpoint["w"], checkpoint), file
 
     return defer
 

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM as Auto
 
 import hptio
-from hptio.integrations.pretrained.mirror import Mirror
+from hptio.integrations.pretrained.proxy import ProxyFolder
 from tests.integrations import models
 from tests.integrations.models import assert_bit_equal, files_in, image, logits
 from tests.support.faults import before_each_call
@@ -169,12 +169,12 @@ def test_a_load_does_not_pair_the_old_config_with_weights_that_arrive_meanwhile(
     tmp_path, monkeypatch
 ):
     hptio.save_pretrained(models.llama(0), tmp_path)
-    new, handle = models.llama(1), Mirror.handle
+    new, open_weights = models.llama(1), ProxyFolder.open_weights
 
     def late(*args):
         hptio.save_pretrained(new, tmp_path)
-        return handle(*args)
+        return open_weights(*args)
 
-    monkeypatch.setattr(Mirror, "handle", late)
+    monkeypatch.setattr(ProxyFolder, "open_weights", late)
     with pytest.raises(hptio.CorruptError, match="changed while"):
         hptio.from_pretrained(Auto, tmp_path)

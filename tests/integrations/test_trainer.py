@@ -13,7 +13,7 @@ import transformers
 
 import hptio
 from hptio import CorruptError, HptioWarning
-from hptio.integrations.transformers.draft import Draft
+from hptio.integrations.transformers.staging import StagedCheckpoint
 from tests.integrations import models
 from tests.support import ranks
 
@@ -117,17 +117,17 @@ def test_damaged_weights_stop_the_resume(ours, tmp_path):
 def test_training_goes_on_and_the_old_checkpoint_stays_until_the_new_is_whole(
     tmp_path, monkeypatch
 ):
-    commit, may_go, seen = Draft._commit, threading.Event(), []
+    commit, may_go, seen = StagedCheckpoint._commit, threading.Event(), []
 
-    def held(draft):
-        assert draft.folder.name != "checkpoint-4" or may_go.wait(60)
-        commit(draft)
+    def held(staged):
+        assert staged.folder.name != "checkpoint-4" or may_go.wait(60)
+        commit(staged)
 
     def look():
         seen.extend(name for name in names_in(tmp_path) if not name.startswith("."))
         may_go.set()
 
-    monkeypatch.setattr(Draft, "_commit", held)
+    monkeypatch.setattr(StagedCheckpoint, "_commit", held)
     trainer_for(tmp_path, callbacks=[At(5, look)], save_total_limit=1).train()
     assert (seen, names_in(tmp_path)) == (["checkpoint-2"], ["checkpoint-6"])
 
@@ -239,7 +239,7 @@ def train_on_a_rank(rank, folder):
     assert_same_weights(found.model, expected.model)
     assert names_in(folder / "ours") == ["checkpoint-2", "checkpoint-6"]
     for source in ("ours", "stock"):
-        with mock.patch("hptio.integrations.optimizers.load", wraps=hptio.load) as load:
+        with mock.patch("hptio.integrations.resuming.load", wraps=hptio.load) as load:
             assert losses_of(differing({}, source), folder / source / "checkpoint-2") == losses
         assert load.call_args.kwargs == {"device": found.model.device}
 

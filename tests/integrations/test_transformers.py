@@ -10,7 +10,7 @@ import transformers
 from transformers import AutoModelForCausalLM as Auto
 
 import hptio
-from hptio.integrations.pretrained import stand_ins
+from hptio.integrations.pretrained import intercept
 from hptio.safetensors import reader
 from tests.integrations import models
 from tests.integrations.models import assert_bit_equal, copied, damage, logits, packed
@@ -74,8 +74,8 @@ def test_a_model_class_and_shards(shards, tmp_path, route):
 
 
 @needs_5
-def test_the_public_hook_needs_no_stand_in(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(stand_ins.StandIn, "serving", None)
+def test_the_public_hook_needs_no_interception(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(intercept.Interceptor, "redirect", None)
     for cls in (Auto, transformers.LlamaForCausalLM):
         assert_as_stock(llama, packed(llama, tmp_path / cls.__name__), cls, dtype="bfloat16")
 

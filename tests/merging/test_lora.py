@@ -171,7 +171,7 @@ def test_every_table_and_the_head_must_grow(name, copied, lacking):
     base = saved_base(name, "base", tie_word_embeddings=False)
     base.resize_token_embeddings(TOKENS + 2, mean_resizing=False)
     saved_adapter(base, "adapter", False, target_modules=["q_proj"], modules_to_save=copied)
-    assert_refused(f"from 60 to 62, but the adapter has no such '{lacking}.weight'")
+    assert_refused(f"from 60 to 62, but the adapter has no resized '{lacking}.weight'")
 
 
 def test_the_biases_of_a_copied_module_are_written_once():
@@ -207,7 +207,7 @@ def test_several_adapters_add_up_as_products():
 
 def test_adapters_that_disagree_on_a_whole_tensor_or_the_tokenizer_are_refused():
     two_adapters(modules_to_save=["lm_head"])
-    assert_refused("'lm_head.weight' is replaced, and otherwise", "base", "one", "two")
+    assert_refused("'lm_head.weight' is replaced, and another adapter", "base", "one", "two")
     two_adapters()
     for folder in ("one", "two"):
         tokenizer(folder).save_pretrained(folder)

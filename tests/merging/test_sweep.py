@@ -19,7 +19,9 @@ from tests.support.adapters import (
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-CAUSES = "loaded as one tensor|cannot untie them|gains a bias by lora_bias|the adapter has no such"
+CAUSES = (
+    "loaded as one tensor|cannot untie them|gains a bias by lora_bias|the adapter has no resized"
+)
 
 
 def outcome(name, seed, folder):

@@ -169,7 +169,11 @@ manager.save(1, 1)
         (f"try: {FAILING}.result()\nexcept OSError: pass", False),
         (f"{FAILING_MANAGER}try: manager.restore()\nexcept OSError: pass", True),
         (f"{FAILING_MANAGER}try: manager.close()\nexcept ArithmeticError: pass", False),
-        ("from hptio.integrations.pending import Pending\nPending().then(lambda: 1 / 0)", True),
+        (
+            "from hptio.integrations.pending import BackgroundJobs\n"
+            "BackgroundJobs().then(lambda: 1 / 0)",
+            True,
+        ),
         (
             "from multiprocessing import get_context\n"
             f"child = get_context('fork').Process(target=lambda: {FAILING})\n"

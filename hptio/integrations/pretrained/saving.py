@@ -1,3 +1,5 @@
+"""`save_pretrained`: lets a library save a model, and packs its weights straight from memory."""
+
 import ctypes
 import errno
 import json
@@ -17,8 +19,8 @@ from hptio.formats.common.raw import RawTensor
 from hptio.formats.registry import SAFETENSORS
 from hptio.formats.safetensors import header
 from hptio.formats.safetensors.writer import as_source
+from hptio.integrations.pretrained.intercept import SERIALIZE_FILE
 from hptio.integrations.pretrained.sources import hub_url
-from hptio.integrations.pretrained.stand_ins import SERIALIZE_FILE
 from hptio.packing.saving import packed_folder
 from hptio.storage import platform
 from hptio.storage.folder import LocalFolder, StorageOptions, WritableFolder, writable_folder
@@ -29,20 +31,20 @@ from hptio.storage.stored import is_file
 from hptio.storage.urls import writable_path
 
 # Each would have the library use weights on the disk, which it has not written.
-_REFUSED = ("push_to_hub", "distributed_checkpoint", "use_flashpack")
-#: PEFT adds to the one that it finds.
+_REFUSED_KEYWORDS = ("push_to_hub", "distributed_checkpoint", "use_flashpack")
+#: PEFT adds to the model card that it finds in the folder.
 _MODEL_CARD = "README.md"
 
 
-def tensor_of(spec: Any) -> StoredTensor:
-    """Over the memory of a `TensorSpec`, which is valid during the call that gave it."""
+def tensor_from_spec(spec: Any) -> StoredTensor:
+    """Wrap the memory of safetensors' `TensorSpec`, which is valid only during its call."""
     memory = (ctypes.c_ubyte * spec.data_len).from_address(spec.data_ptr) if spec.data_len else b""
     dtype = header.DTYPES[spec.dtype]
     return RawTensor(BytesSource(memoryview(memory)), 0, dtype, tuple(spec.shape), spec.data_len)
 
 
 def _stock_header(tensors: Mapping[str, StoredTensor], metadata: dict[str, str] | None) -> bytes:
-    """What safetensors would write. It is asked for its order, with tensors that are empty."""
+    """Give the header that safetensors would write. It is asked for its order of tensors."""
     empty = {
         name: safetensors.TensorSpec(
             dtype=str(tensor.dtype.torch).removeprefix("torch."), shape=[0], data_ptr=8, data_len=0
@@ -58,26 +60,27 @@ def _stock_header(tensors: Mapping[str, StoredTensor], metadata: dict[str, str] 
     return text + b" " * (-len(text) % 8)
 
 
-def stock_file(
+def virtual_safetensors(
     tensors: dict[str, StoredTensor], metadata: dict[str, str] | None, name: str
 ) -> Source:
-    """The bytes that safetensors would write, without a copy of the tensors."""
+    """Give the bytes that safetensors would write, without a copy of the tensors."""
     layout = _stock_header(tensors, metadata)
     return as_source(Content(tensors, dict(metadata or {}), safetensors_header=layout), name)
 
 
-def _usual_mode(folder: str) -> int:
-    """That of a new file, from that of a new folder."""
+def _new_file_mode(folder: str) -> int:
+    """Give the permissions of a new file, from those of a new folder."""
     return os.stat(folder).st_mode & 0o666
 
 
 def _work_folder(dest: WritableFolder, stack: ExitStack) -> str:
-    """For the library to write in. It has the name of `dest`, and for a path the same disk."""
+    """Make a folder for the library to write in, with the name of `dest` and on its disk."""
     if isinstance(dest, LocalFolder):
-        home = stack.enter_context(staged(dest.name, durable=False))
+        parent = stack.enter_context(staged(dest.name, durable=False))
     else:
-        home = stack.enter_context(work_folder())
-    os.mkdir(work := os.path.join(home, os.path.basename(os.path.abspath(dest.name)) or "model"))
+        parent = stack.enter_context(work_folder())
+    work = os.path.join(parent, os.path.basename(os.path.abspath(dest.name)) or "model")
+    os.mkdir(work)
     with suppress(FileNotFoundError), closing(dest.open(_MODEL_CARD)) as source:
         Path(work, _MODEL_CARD).write_bytes(source.read(0, source.size))
     return work
@@ -118,9 +121,10 @@ def save_pretrained(
     """
     if not hasattr(obj, "save_pretrained") or isinstance(obj, type):
         raise TypeError(f"expected a model that has save_pretrained, found a {type(obj).__name__}")
-    for keyword in filter(kwargs.get, _REFUSED):
+    for keyword in filter(kwargs.get, _REFUSED_KEYWORDS):
         raise ValueError(f"{keyword}=True cannot be used with hptio.save_pretrained")
-    folder = writable_folder(path := writable_path(dest), storage_options)
+    path = writable_path(dest)
+    folder = writable_folder(path, storage_options)
     if is_file(path):
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path)
     base = None if base is None else hub_url(base)
@@ -129,10 +133,15 @@ def save_pretrained(
         work = _work_folder(folder, stack)
 
         def serialize_file(tensor_dict: Any, filename: Any, metadata: Any = None) -> None:
-            tensors = {name: tensor_of(spec) for name, spec in tensor_dict.items()}
+            tensors = {name: tensor_from_spec(spec) for name, spec in tensor_dict.items()}
             name = platform.slashed(os.path.relpath(filename, work))
-            packed.pack(name, stock_file(tensors, metadata, name), SAFETENSORS, _usual_mode(work))
+            packed.pack(
+                name,
+                virtual_safetensors(tensors, metadata, name),
+                SAFETENSORS,
+                _new_file_mode(work),
+            )
 
-        with SERIALIZE_FILE.serving(work, serialize_file):
+        with SERIALIZE_FILE.redirect(work, serialize_file):
             obj.save_pretrained(work, **kwargs)
         packed.add_tree(work)

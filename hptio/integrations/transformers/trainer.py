@@ -1,4 +1,7 @@
-"""The stock class still decides what a checkpoint holds, and how weights get into the model."""
+"""transformers' trainers, with their methods for saving and loading replaced.
+
+The stock class still decides what a checkpoint holds, and how weights get into the model.
+"""
 
 import os
 from collections.abc import Iterator
@@ -14,40 +17,41 @@ from hptio.api.loading import load
 from hptio.compress import Compress
 from hptio.errors import warn
 from hptio.folders.bases import linked_base
-from hptio.integrations import generators
-from hptio.integrations.optimizers import load_optimizer
-from hptio.integrations.pending import Pending
-from hptio.integrations.pretrained.handles import Failures
 from hptio.integrations.pretrained.loading import from_pretrained
-from hptio.integrations.pretrained.mirror import Mirror
-from hptio.integrations.pretrained.sources import Request, find_origin, hub_url
-from hptio.integrations.pretrained.stand_ins import SAFE_OPEN
+from hptio.integrations.pretrained.proxy import ProxyFolder
+from hptio.integrations.pretrained.sources import LoadRequest, find_model_folder, hub_url
+from hptio.integrations.pretrained.tensor_file import FirstError
+from hptio.integrations.resuming import (
+    base_to_resume,
+    gather_rng_states,
+    load_optimizer,
+    restore_rng_states,
+)
 from hptio.integrations.transformers import folders
-from hptio.integrations.transformers.draft import Draft
-from hptio.integrations.transformers.frozen import untrained
+from hptio.integrations.transformers.staging import StagedCheckpoint, untrained_tensors
 from hptio.schema.bases import lasting_base
-from hptio.training.bases import base_to_resume
+from hptio.training.background import BackgroundJobs
 
 
 @contextmanager
-def _unpacked(folder: str, base: Any) -> Iterator[str]:
-    """A folder in which the stock class finds the weights."""
-    request, failures = Request(depth=1, base=base_to_resume(folder, base)), Failures()
-    if not (folders.has_packed_weights(folder) and (origin := find_origin(folder, request))):
+def _readable_folder(folder: str, base: Any) -> Iterator[str]:
+    """Give a folder in which the stock class finds the weights: this one, or its proxy."""
+    request, first_error = LoadRequest(depth=1, base=base_to_resume(folder, base)), FirstError()
+    if not (folders.has_packed_weights(folder) and (source := find_model_folder(folder, request))):
         yield folder
         return
     with (
-        failures.raised(),
-        Mirror(origin, request, failures) as mirror,
-        SAFE_OPEN.serving(mirror.root, mirror.safe_open),
+        first_error.reraise(),
+        ProxyFolder(source, request, first_error) as proxy,
+        proxy.redirect_safe_open(),
     ):
-        yield mirror.root
+        yield proxy.root
 
 
 def _load_renamed(model: Any, folder: str, names: list[str], base: Any) -> Any:
-    """Saving undoes the fusing and renaming of some models' weights, such as Mixtral's experts.
+    """Load the weights that saving has renamed or split, such as Mixtral's experts.
 
-    The stock class then resumes without them. Only `from_pretrained` can redo it.
+    The stock class would resume without them. Only `from_pretrained` can convert them back.
     """
     own = model.state_dict()
     floats = [own[name].dtype for name in names if own[name].is_floating_point()]
@@ -63,7 +67,7 @@ def _load_renamed(model: Any, folder: str, names: list[str], base: Any) -> Any:
     )
 
 
-def _uses_the_folder(callback: Any) -> bool:
+def _has_on_save(callback: Any) -> bool:
     return type(callback).on_save is not transformers.TrainerCallback.on_save
 
 
@@ -112,14 +116,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self._base is not None:
             with linked_base(self._base, None, None):
                 pass  # One that does not open fails now, and not at the first checkpoint.
-        self._pending = Pending()
+        self._jobs = BackgroundJobs()
         #: While a checkpoint is being made: its hidden folder, and the states by file.
-        self._draft: Draft | None = None
+        self._staged: StagedCheckpoint | None = None
         self._states: dict[str, Any] = {}
         #: The checkpoint whose weights were loaded last.
-        self._source: str | None = None
+        self._loaded_from: str | None = None
         super().__init__(*args, **kwargs)
-        unfit = {
+        unsupported = {
             "DeepSpeed": self.is_deepspeed_enabled,
             "FSDP": self.is_fsdp_enabled,
             "XLA": self.args.device.type == "xla",
@@ -129,18 +133,20 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             'push_to_hub=True, unless hub_strategy="end"': self.args.push_to_hub
             and self.args.hub_strategy != "end",
         }
-        for what in filter(unfit.get, unfit):
+        for what in filter(unsupported.get, unsupported):
             raise ValueError(f"hptio's Trainer cannot save with {what}; use the stock class")
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in the stock class. It returns once the last checkpoint is on the disk."""
         if resume_from_checkpoint is True:
             run, is_full = Path(self.args.output_dir), not self.args.save_only_model
-            resume_from_checkpoint = str(folders.newest(run, is_full))
+            resume_from_checkpoint = str(folders.newest_resumable(run, is_full))
         elif resume_from_checkpoint:
             resume_from_checkpoint = os.fspath(resume_from_checkpoint)
-            if flaw := folders.flaw_of(Path(resume_from_checkpoint), needs_all_states=False):
-                raise ValueError(f"cannot resume from {resume_from_checkpoint}: {flaw}")
+            if problem := folders.resume_problem(
+                Path(resume_from_checkpoint), needs_all_states=False
+            ):
+                raise ValueError(f"cannot resume from {resume_from_checkpoint}: {problem}")
         try:
             result = super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
@@ -150,26 +156,26 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def wait(self) -> None:
         """Wait for the checkpoint that this process is writing. If it failed, raise that, once."""
-        self._pending.wait()
+        self._jobs.wait()
 
     def _wait_for_all_ranks(self) -> None:
-        """Afterwards every rank sees all checkpoints."""
+        """Wait until every rank sees all checkpoints."""
         self.wait()
         self.accelerator.wait_for_everyone()
 
     def _get_output_dir(self, trial: Any) -> Any:
-        if self._draft:
-            return str(self._draft.run)
+        if self._staged:
+            return str(self._staged.run)
         self.wait()  # Whoever asks is about to look at the checkpoints.
         return super()._get_output_dir(trial)
 
-    def _new_draft(self, dest: Path) -> Draft:
+    def _stage(self, dest: Path) -> StagedCheckpoint:
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        kinds = untrained(model, self.optimizer) if self._base is None else {}
-        return Draft(dest, self._compress, self._base, kinds)
+        kinds = untrained_tensors(model, self.optimizer) if self._base is None else {}
+        return StagedCheckpoint(dest, self._compress, self._base, kinds)
 
     def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
-        """With a limit of one, the stock class would remove all but the best, even a base."""
+        """Keep the base, which with a limit of one the stock class would remove as not the best."""
         limit, self.args.save_total_limit = self.args.save_total_limit, None
         try:
             result = super()._finalize_training(trial, *args, **kwargs)
@@ -188,27 +194,28 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             found = os.path.join(run, f"checkpoint-{best_step}")
             best = found if best_step == state.global_step or os.path.isdir(found) else best
         dest = Path(run, f"checkpoint-{state.global_step}").absolute()
-        draft = self._draft = self._new_draft(dest) if self.args.should_save else None
+        staged = self._staged = self._stage(dest) if self.args.should_save else None
         try:
-            with draft.filling() if draft else nullcontext():
+            with staged.capture_weights() if staged else nullcontext():
                 super()._save_checkpoint(model, trial)
-                state.best_model_checkpoint = best  # Not the draft.
-                if draft:
-                    state.save_to_json(draft.folder / folders.MARKER)
-                    (draft.folder / "training_args.bin").unlink(missing_ok=True)
-                    (draft.folder / "training_args.json").write_bytes(
-                        self.args.to_json_string().encode()
-                    )
-            if draft:
-                draft.publish(self._states, self._pending, self.args.save_total_limit, best)
+                state.best_model_checkpoint = best  # Not the hidden folder.
+                if staged:
+                    state.save_to_json(staged.folder / folders.TRAINER_STATE)
+                    (staged.folder / "training_args.bin").unlink(missing_ok=True)
+                    arguments = self.args.to_json_string().encode()
+                    (staged.folder / "training_args.json").write_bytes(arguments)
+            if staged:
+                staged.publish(self._states, self._jobs, self.args.save_total_limit, best)
         finally:
-            self._draft, self._states, state.best_model_checkpoint = None, {}, best
-        is_awaited = any(map(_uses_the_folder, self.callback_handler.callbacks))
-        if not (self._background or (self._background is None and not is_awaited)):
+            self._staged, self._states, state.best_model_checkpoint = None, {}, best
+        background = self._background
+        if background is None:
+            background = not any(map(_has_on_save, self.callback_handler.callbacks))
+        if not background:
             self._wait_for_all_ranks()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self._draft:
+        if self._staged:
             self._states["scheduler"] = self.lr_scheduler.state_dict()
             self._states["optimizer"] = self.optimizer.state_dict()
 
@@ -220,19 +227,19 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return f"rng_state_{rank}" if self.args.world_size > 1 else "rng_state"
 
     def _save_rng_state(self, output_dir: str) -> None:
-        for rank, states in enumerate(generators.states_by_rank()):
+        for rank, states in enumerate(gather_rng_states()):
             self._states[self._rng_stem(rank)] = states
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        self._source = resume_from_checkpoint
-        with _unpacked(resume_from_checkpoint, self._base) as folder:
+        self._loaded_from = resume_from_checkpoint
+        with _readable_folder(resume_from_checkpoint, self._base) as folder:
             super()._load_from_checkpoint(folder, model)
 
     def _load_best_model(self) -> None:
         self._wait_for_all_ranks()
-        best = self._source = self.state.best_model_checkpoint
+        best = self._loaded_from = self.state.best_model_checkpoint
         try:
-            with _unpacked(best, self._base) as self.state.best_model_checkpoint:
+            with _readable_folder(best, self._base) as self.state.best_model_checkpoint:
                 super()._load_best_model()
         finally:
             self.state.best_model_checkpoint = best
@@ -240,8 +247,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _issue_warnings_after_load(self, load_result: Any) -> None:
         missing, unexpected = load_result
         is_pretrained = isinstance(self.model, transformers.PreTrainedModel)
-        if missing and unexpected and is_pretrained and self._source:
-            load_result = _load_renamed(self.model, self._source, missing, self._base)
+        if missing and unexpected and is_pretrained and self._loaded_from:
+            load_result = _load_renamed(self.model, self._loaded_from, missing, self._base)
         super()._issue_warnings_after_load(load_result)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -251,22 +258,23 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             warn(f"{checkpoint} holds only a model, so the optimizer and the schedule start anew")
             return
         load_optimizer(self.optimizer, path, self.args.world_size)
-        self.lr_scheduler.load_state_dict(_state(checkpoint, "scheduler"))
+        self.lr_scheduler.load_state_dict(_load_state(checkpoint, "scheduler"))
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         scaler = getattr(self.accelerator, "scaler", None)
-        if scaler is not None and (state := _state(checkpoint, "scaler")):
+        if scaler is not None and (state := _load_state(checkpoint, "scaler")):
             scaler.load_state_dict(state)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         stem = self._rng_stem(self.args.process_index)
-        if states := _state(checkpoint, stem):
-            generators.restore(states)
+        if states := _load_state(checkpoint, stem):
+            restore_rng_states(states)
         elif checkpoint and folders.state_file(checkpoint, "optimizer"):
             warn(f"{checkpoint} has no {stem}, so random numbers will differ from the first run's")
 
 
-def _state(folder: str | None, stem: str) -> Any:
+def _load_state(folder: str | None, stem: str) -> Any:
+    """Load a state such as "scheduler" from a checkpoint, or give None if it has none."""
     path = folder and folders.state_file(folder, stem)
     return load(path) if path else None
 

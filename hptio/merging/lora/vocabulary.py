@@ -1,4 +1,4 @@
-"""What must follow when an adapter brings a vocabulary of its own."""
+"""Follows an adapter that brings its own vocabulary: resized tensors, config and tokenizer."""
 
 import posixpath
 import re
@@ -13,13 +13,13 @@ from hptio.checkpoint.derived import MemoryTensor
 from hptio.errors import SchemaError, listing, warn
 from hptio.folders.config import Config, sections
 from hptio.folders.plan import Present
-from hptio.merging.structure.structure import Structure
+from hptio.merging.lora.base_weights import BaseWeights
 from hptio.runtime import limits
 from hptio.storage.folder import Folder
 
-_WORDS = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|.*\.(model|spm|tiktoken)")
+_VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|.*\.(model|spm|tiktoken)")
 _TOKENIZER = re.compile(
-    rf"{_WORDS.pattern}|merges\.txt|chat_template\.jinja"
+    rf"{_VOCABULARY.pattern}|merges\.txt|chat_template\.jinja"
     r"|(tokenizer_config|special_tokens_map|added_tokens)\.json"
 )
 _SIZE_KEYS = ("vocab_size", "decoder_vocab_size")
@@ -27,36 +27,36 @@ _SIZE_KEYS = ("vocab_size", "decoder_vocab_size")
 _LOGITS_BIAS = "final_logits_bias"
 
 
-def set_size(old: int, new: int, config: Config) -> None:
+def set_vocab_size(old: int, new: int, config: Config) -> None:
     for part in sections(config):
         part |= {key: new for key in _SIZE_KEYS if part.get(key) == old}
 
 
-def sizes(base: Structure, changed: dict[str, StoredTensor]) -> tuple[int, int]:
-    """The number of tokens before and after, if the table or the head is changed at all."""
-    ends = [base.ties.table, *base.ties.head[:1]] if base.ties.table else []
-    found = [changed[name].shape[0] for name in ends if name in changed and changed[name].shape]
-    return (base.tensors[ends[0]].shape[0], found[0]) if found else (0, 0)
+def vocab_sizes(base: BaseWeights, changed: dict[str, StoredTensor]) -> tuple[int, int]:
+    """Give the number of tokens before and after, or zeros if embedding and head stay."""
+    names = [base.ties.embedding, *base.ties.head[:1]] if base.ties.embedding else []
+    found = [changed[name].shape[0] for name in names if name in changed and changed[name].shape]
+    return (base.tensors[names[0]].shape[0], found[0]) if found else (0, 0)
 
 
-def resize(base: Structure, changed: dict[str, StoredTensor]) -> list[str]:
-    """Brings `changed` in line with a resized table, and gives what does not fit."""
-    (old, new), ties, problems = sizes(base, changed), base.ties, []
+def apply_resize(base: BaseWeights, changed: dict[str, StoredTensor]) -> list[str]:
+    """Bring `changed` in line with a resized embedding, and list what does not fit."""
+    old, new = vocab_sizes(base, changed)
+    ties, problems = base.ties, []
     for name in filter(changed.__contains__, base.names):
         before, after = ties.tensor(name).shape, changed[name].shape
         if after != before and not (before[:1] == (old,) and after == (new, *before[1:])):
             problems.append(f"{name!r} has the shape {after}, not {before}")
     if old == new:
         return problems
+    embeddings = [name for name in ties.embeddings if ties.tensor(name).shape[0] == old]
     problems += [
-        f"the vocabulary goes from {old} to {new}, but the adapter has no such {name!r}"
-        for name in [
-            *(each for each in ties.tables if ties.tensor(each).shape[0] == old),
-            *ties.head,
-        ]
+        f"the vocabulary goes from {old} to {new}, but the adapter has no resized {name!r}"
+        for name in [*embeddings, *ties.head]
         if changed.get(name, ties.tensor(name)).shape[0] != new
     ]
-    if (bias := base.tensors.get(_LOGITS_BIAS)) is not None and bias.shape == (1, old):
+    bias = base.tensors.get(_LOGITS_BIAS)
+    if bias is not None and bias.shape == (1, old):
         padded = np.pad(np.asarray(bias)[:, :new], ((0, 0), (0, max(new - old, 0))))
         changed.setdefault(_LOGITS_BIAS, MemoryTensor(padded, bias.framework))
     if base.config and all(part.get("vocab_size") != old for part in sections(base.config)):
@@ -64,7 +64,8 @@ def resize(base: Structure, changed: dict[str, StoredTensor]) -> list[str]:
     return problems
 
 
-def _tokenizer(folder: Folder | None) -> dict[str, bytes]:
+def _read_tokenizer(folder: Folder | None) -> dict[str, bytes]:
+    """Read the tokenizer's files in a folder, by name."""
     if folder is None:
         return {}
     files = {}
@@ -78,27 +79,27 @@ def _tokenizer(folder: Folder | None) -> dict[str, bytes]:
 def tokenizer_files(
     adapters: Sequence[Checkpoint], base: Checkpoint, dest: Folder | None, inside: str
 ) -> tuple[dict[str, bytes], list[str]]:
-    """By path in `dest`: the adapters' files, and those of the base that they outdate."""
+    """Give the adapters' tokenizer files, and the base's that they outdate, by path in `dest`."""
     if dest is None:
         return {}, []
-    found = {each.name: files for each in adapters if (files := _tokenizer(each.folder))}
-    own = _tokenizer(base.folder) if found else {}
-    news = [files for files in found.values() if not files.items() <= own.items()]
-    if not news:
+    found = {each.name: files for each in adapters if (files := _read_tokenizer(each.folder))}
+    own = _read_tokenizer(base.folder) if found else {}
+    differing = [files for files in found.values() if not files.items() <= own.items()]
+    if not differing:
         return {}, []
-    files, *others = news
+    files, *others = differing
     if any(each != files for each in others):
         why = "these adapters bring different tokenizers; remove all but the one to keep"
         raise SchemaError(listing(why, list(found)))
-    # Of a mixture, a loader might take the base's vocabulary or chat template.
-    is_whole = any(map(_WORDS.fullmatch, files))
+    # From a mixture of both, a loader might take the base's vocabulary or chat template.
+    is_whole = any(map(_VOCABULARY.fullmatch, files))
 
     def outdated(names: Sequence[str]) -> list[str]:
         return [n for n in names if is_whole and _TOKENIZER.fullmatch(n) and n not in files]
 
-    if there := outdated(sorted(Present(dest.at(inside) if inside else dest).names)):
+    if present := outdated(sorted(Present(dest.at(inside) if inside else dest).names)):
         why = f"{dest.name} holds files of another tokenizer than the adapter's; remove them first"
-        raise SchemaError(listing(why, list(map(repr, there))))
+        raise SchemaError(listing(why, list(map(repr, present))))
     if stale := outdated(list(own)):
         warn(listing("the adapter's tokenizer replaces the base's, so these are left out", stale))
     path = partial(posixpath.join, inside)

@@ -1,7 +1,7 @@
-"""Stand-ins for two of safetensors' public functions, for libraries that have no hook.
+"""Intercepts two of safetensors' public functions, for libraries that have no hook.
 
-They serve only the files of a temporary folder, which nobody else knows. Any other call goes to the
-real function. That needs no notion of a thread, and the libraries read from threads of their own.
+Only calls for the files of a temporary folder, which nobody else knows, are redirected. Any other
+call goes to the real function. So it does not matter from which thread a library calls.
 """
 
 import os
@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import safetensors
@@ -19,22 +20,22 @@ LIBRARIES = (
 )
 
 
-class StandIn:
-    """Has the place of a function in the libraries' modules, while any folder is served."""
+class Interceptor:
+    """Replaces a function in the libraries' modules, as long as any folder is redirected."""
 
     def __init__(self, name: str, position: int) -> None:
         """`position` is that of the argument `filename`."""
         self._name, self._position = name, position
         self.__wrapped__ = getattr(safetensors, name)
-        self._served: dict[str, Callable[..., Any]] = {}
+        self._handlers: dict[str, Callable[..., Any]] = {}
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         path = args[self._position] if len(args) > self._position else kwargs.get("filename")
         if isinstance(path, str | os.PathLike):
-            for folder, serve in self._served.items():
+            for folder, handler in self._handlers.items():
                 if os.path.normpath(os.fsdecode(path)).startswith(folder):
-                    return serve(*args, **kwargs)
+                    return handler(*args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
 
     def __instancecheck__(self, value: object) -> bool:
@@ -44,35 +45,34 @@ class StandIn:
         return getattr(self.__wrapped__, name)
 
     def _swap(self, old: object, new: object, libraries: tuple[str, ...]) -> None:
+        """Replace `old` by `new` in the imported modules whose names have these prefixes."""
         for name, module in sys.modules.copy().items():
-            if name.startswith(libraries):
+            if name.startswith(libraries) and issubclass(type(module), ModuleType):
                 # Not `getattr` or `vars`, which would make a lazy module import things.
-                names = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
+                names = object.__getattribute__(module, "__dict__")
                 if names.get(self._name) is old:
                     names[self._name] = new
 
     @contextmanager
-    def serving(self, folder: str, serve: Callable[..., Any]) -> Iterator[None]:
-        """`serve` gets the calls for the files in `folder`."""
+    def redirect(self, folder: str, handler: Callable[..., Any]) -> Iterator[None]:
+        """Send the calls for the files in `folder` to `handler`, within this context."""
         key = os.path.join(os.path.normpath(folder), "")
         try:
             with self._lock:
-                self._served = {**self._served, key: serve}  # Readers take no lock.
-                # As prefixes, these cover the packages that a model's own code is imported into.
+                self._handlers = {**self._handlers, key: handler}  # Readers take no lock.
+                # As prefixes, these also cover the packages of a model's own code.
                 self._swap(self.__wrapped__, self, LIBRARIES)
             yield
         finally:
             with self._lock:
-                self._served = {each: call for each, call in self._served.items() if each != key}
-                if not self._served:
-                    # Any module that was imported meanwhile may have taken the stand-in.
+                self._handlers = {
+                    each: call for each, call in self._handlers.items() if each != key
+                }
+                if not self._handlers:
+                    # Any module that was imported meanwhile may have imported the interceptor.
                     self._swap(self, self.__wrapped__, ("",))
 
 
-def _is_module(value: object) -> bool:
-    return issubclass(type(value), type(sys))
-
-
-SAFE_OPEN = StandIn("safe_open", 0)
+SAFE_OPEN = Interceptor("safe_open", 0)
 #: What `save_file` and `save_model` end in.
-SERIALIZE_FILE = StandIn("serialize_file", 1)
+SERIALIZE_FILE = Interceptor("serialize_file", 1)

@@ -1,4 +1,4 @@
-"""`safe_open` for the libraries that load a model, which get ties and hptio's own errors."""
+"""The `safe_open` that libraries get during `from_pretrained`. It keeps ties and errors."""
 
 import re
 import threading
@@ -22,8 +22,8 @@ def _natural_order(name: str) -> list[tuple[bool, int, str]]:
     return [(True, 0, p) if re.search(r"[^0-9]", p) else (False, len(p), p) for p in parts]
 
 
-class Failures:
-    """Notes the first error of a read. The libraries blur it, or carry on without the weights."""
+class FirstError:
+    """Records the first error of a read, since the libraries hide it or go on without weights."""
 
     def __init__(self) -> None:
         self._first: BaseException | None = None
@@ -36,8 +36,8 @@ class Failures:
             self._first = self._first or error
 
     @contextmanager
-    def raised(self) -> Iterator[None]:
-        """The first failure, in place of whatever came of it."""
+    def reraise(self) -> Iterator[None]:
+        """Raise the recorded error at the end, in place of whatever the library made of it."""
         try:
             yield
         except Exception:
@@ -50,11 +50,13 @@ class Failures:
 class _TiedFile(File):
     """Reads a tensor with several names once, and gives each name an object of its own."""
 
-    def __init__(self, checkpoint: Checkpoint, options: LoadOptions, failures: Failures) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, options: LoadOptions, first_error: FirstError
+    ) -> None:
         firsts: dict[StoredTensor, str] = {}
         self._first_name = {name: firsts.setdefault(t, name) for name, t in checkpoint.items()}
         checkpoint.names_by_offset = list(firsts.values())
-        super().__init__(Reader(checkpoint, options, background=True), failures, is_torchs=True)
+        super().__init__(Reader(checkpoint, options, background=True), first_error, is_torchs=True)
         uses = Counter(self._first_name.values())
         self.tied: dict[str, Any] = {name: None for name in uses if uses[name] > 1}
         self._lock = threading.Lock()
@@ -73,8 +75,8 @@ class _TiedFile(File):
         return {name: tensors[first].detach() for name, first in self._first_name.items()}
 
 
-class Handle(safe_open):
-    """Gives tensors that are open already as torch's, and reads them while the library works."""
+class TensorFile(safe_open):
+    """A `safe_open` over tensors that are open already. It reads ahead as the library works."""
 
     _opened: _TiedFile
 
@@ -82,7 +84,7 @@ class Handle(safe_open):
         self,
         tensors: Mapping[str, StoredTensor],
         metadata: Mapping[str, str],
-        failures: Failures,
+        first_error: FirstError,
         device: Any = "cpu",
         decode: Decode = "auto",
     ) -> None:
@@ -91,7 +93,7 @@ class Handle(safe_open):
         # The library's threads, which do the reading, have a current GPU of their own.
         device = None if device in (None, "cpu") else with_index(device)
         options = LoadOptions(framework="torch", device=device, decode=decode)
-        self._opened = _TiedFile(checkpoint, options, failures)
+        self._opened = _TiedFile(checkpoint, options, first_error)
         self.reader = self._opened.reader
 
     def __exit__(self, *exception: object) -> None:
@@ -104,11 +106,11 @@ class Handle(safe_open):
     offset_keys = keys
 
     def get_slice(self, name: str) -> Slice:
-        return LazyTensor(self._opened, self._opened.checked(name))
+        return LazySlice(self._opened, self._opened.checked(name))
 
 
-class LazyTensor(Slice):
-    """A slice that also describes itself as a tensor of torch does."""
+class LazySlice(Slice):
+    """A slice that also has the `shape` and the `dtype` of a torch tensor."""
 
     def __init__(self, file: File, name: str) -> None:
         super().__init__(file, name)
