@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from hptio.checkpoint.held import HeldBase
 from hptio.compress import Compress
 from hptio.distributed.ranks import Ranks
 from hptio.distributed.reader import RankLoad, unexpected_keys
@@ -12,7 +13,7 @@ from hptio.distributed.writer import RankSave, absolute_destination
 from hptio.errors import Allow
 from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.mapping.remap import Rules
-from hptio.schema.bases import as_base
+from hptio.schema.bases import as_base, lasting_base
 from hptio.schema.in_place import Unmatched
 from hptio.schema.sources import open_source
 from hptio.schema.targets import is_plain
@@ -102,7 +103,8 @@ def load(
         strict: Whether to refuse names that only the state has, and tensors that no rank takes.
         allow: As for `hptio.load`. "drop" also passes over tensors that no rank takes.
         device: Where unsharded tensors on the meta device get their memory.
-        base: Stands in for the base that the checkpoint records, as for `hptio.load`.
+        base: Stands in for the base that the checkpoint records, as for `hptio.load`. With `remap`,
+            one in memory is copied first.
         direct: As for `hptio.load`.
         decode: As for `hptio.load`.
         verify: Whether to check the checksums.
@@ -129,6 +131,9 @@ def load(
     """
     if isinstance(folder, Mapping) and not is_plain(folder):
         raise TypeError("expected a checkpoint or a part of its .tree, found tensors in memory")
+    if remap is not None and not (isinstance(base, HeldBase) or is_plain(base)):
+        # It may be the state's own memory, which a remap would overwrite before it is read.
+        base = lasting_base(base, threads)
     options = LoadOptions(
         strict=strict,
         allow=allow,

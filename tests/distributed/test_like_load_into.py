@@ -131,6 +131,18 @@ def test_a_target_that_is_its_own_base_is_patched(tmp_path):
     assert_equal(model.state_dict(), net(1).state_dict())
 
 
+def test_a_target_may_be_its_own_base_under_a_remap(tmp_path):
+    state = {"a": torch.randn(4, 4), "b": torch.randn(4, 4)}
+    tuned = {name: tensor * 1.001 for name, tensor in state.items()}
+    hptio.save(tuned, path := tmp_path / "delta.hpt", base=state)
+    rules = {
+        "a": hptio.Map("b", rearrange="x y -> y x"),
+        "b": hptio.Map("a", rearrange="x y -> y x"),
+    }
+    hd.load(state, path, base=state, remap=hptio.Remap(rules))
+    assert torch.equal(state["a"], tuned["b"].T) and torch.equal(state["b"], tuned["a"].T)
+
+
 def test_torchs_own_load_cannot_give_memory_to_a_module(tmp_path):
     hd.save({"model": net(0)}, tmp_path)
     with pytest.raises(dcp.CheckpointException, match="to_empty"):
