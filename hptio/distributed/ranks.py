@@ -35,9 +35,7 @@ class Ranks:
         self._count = dist.get_world_size(group) if dist.is_initialized() else 1
         self._rank = dist.get_rank(group) if dist.is_initialized() else 0
         if self._rank < 0:
-            raise ValueError(
-                "this rank is not in process_group; make this call only on its members"
-            )
+            raise ValueError("this rank is not in process_group; call this only on its members")
 
     def in_new_group(self) -> "Ranks":
         """Give the same ranks in a new group, for a thread to use while training uses the old."""

@@ -40,7 +40,7 @@ _LORA_FACTOR = re.compile(
 _MAX_COSINE = 0.9995
 
 
-def is_mergeable(tensor: StoredTensor) -> bool:
+def _is_mergeable(tensor: StoredTensor) -> bool:
     return tensor.dtype.kind in ("float", "complex")
 
 
@@ -50,7 +50,7 @@ def incompatibility(first: StoredTensor, other: StoredTensor) -> str | None:
         return f"has the shape {other.shape}, not {first.shape}"
     if other.dtype.kind in ("float", "packed") and other.dtype.bits <= 8:
         return f"is quantised as {other.dtype}; convert with --dequantize first"
-    if other.dtype.kind != first.dtype.kind and (is_mergeable(first) or is_mergeable(other)):
+    if other.dtype.kind != first.dtype.kind and (_is_mergeable(first) or _is_mergeable(other)):
         return f"is {other.dtype}, not {first.dtype}"
     return None
 
@@ -153,9 +153,8 @@ def _dot_products(pair: Group, data: list[memoryview]) -> list[float]:
     count = len(data[0]) * 8 // pair[0].dtype.bits
     partials, found = np.empty(-(-count // _core.BLOCK_ELEMENTS)), []
     for i, j in ((0, 0), (1, 1), (0, 1)):
-        compile_formula(_dot, (pair[i].dtype, pair[j].dtype))(
-            partials.data, [data[i], data[j]], count
-        )
+        dot = compile_formula(_dot, (pair[i].dtype, pair[j].dtype))
+        dot(partials.data, [data[i], data[j]], count)
         found.append(sum(partials.tolist()))
     return found
 
@@ -213,12 +212,11 @@ def blend(
     first, skipped = inputs[0], recipe.skipped_names(_tied_names(inputs), label)
     refuse_problems(_problems(inputs, recipe, skipped))
     # Names stay tied only if they are tied in every input.
-    groups = {
-        key: tuple(each[key] for each in inputs)
-        for key, tensor in first.items()
-        if is_mergeable(tensor)
-        and not (_name_of(key) in skipped or is_counter(_name_of(key), tensor))
-    }
+    groups = {}
+    for key, tensor in first.items():
+        name = _name_of(key)
+        if _is_mergeable(tensor) and name not in skipped and not is_counter(name, tensor):
+            groups[key] = tuple(each[key] for each in inputs)
     names = {group: _name_of(key) for key, group in groups.items()}
     merged = {
         group: round_to(tensor, recipe.dtype_of(group[0]), names[group], recipe.allow)

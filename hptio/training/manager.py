@@ -62,7 +62,7 @@ _DAMAGE_ERRORS = (CorruptError, FormatError, BaseMismatchError)
 
 def _checked_step(step: int) -> int:
     if (step := operator.index(step)) < 0:
-        raise ValueError(f"step must be at least 0, not {step}")
+        raise ValueError(f"step must not be negative, but is {step}")
     return step
 
 

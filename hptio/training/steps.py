@@ -12,7 +12,6 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, suppress
-from itertools import groupby
 from typing import NamedTuple
 
 from hptio.errors import CorruptError, FormatError, LimitError
@@ -84,9 +83,8 @@ def _parse_rule(metadata: Mapping[str, str]) -> BestRule | None:
 def _parse_info(base: str | None, metadata: Mapping[str, str]) -> _StepInfo:
     """Parse a step's metadata. `base` is its base's path from the run's folder."""
     match = _STEP_NAME.fullmatch(posixpath.normpath(base or ""))
-    return _StepInfo(
-        int(match[1]) if match else None, _parse_metrics(metadata), _parse_rule(metadata)
-    )
+    base_step = int(match[1]) if match else None
+    return _StepInfo(base_step, _parse_metrics(metadata), _parse_rule(metadata))
 
 
 class RunFolder:
@@ -138,7 +136,7 @@ class RunFolder:
 
     def copy(self, paths: Iterable[str], subfolder: str) -> None:
         """Copy files into a subfolder, durably and in this order, as hard links if possible."""
-        for inside, group in groupby(paths, posixpath.dirname):
+        for inside, group in itertools.groupby(paths, posixpath.dirname):
             target = self.at(subfolder).folder.at(inside)
             target.create(durable=True)
             for path in group:
@@ -181,10 +179,8 @@ class Steps:
     def files(self, step: int) -> list[str]:
         """Give the paths of a step's files, with the manifest after the ranks' files."""
         ranks = [f"{folder_name(step)}/{name}" for name in self._rank_files(step)]
-        return [
-            *ranks,
-            *filter(self._run_folder.folder.has, [_manifest_path(step), file_name(step)]),
-        ]
+        entries = filter(self._run_folder.folder.has, [_manifest_path(step), file_name(step)])
+        return [*ranks, *entries]
 
     def _read_info(self, step: int) -> _StepInfo | None:
         folder = self._run_folder.folder
@@ -263,7 +259,7 @@ class Steps:
         return sorted(_steps_in(paths, STEP_HEAD))
 
     def copy_to_abandoned(self, steps: Iterable[int]) -> None:
-        """Copy steps and their bases into the first such subfolder that has none of them."""
+        """Copy steps and their bases to `abandoned`, or to a numbered folder in it on a clash."""
         needed = sorted(self.with_bases(steps) & set(self.listed()))
         for number in itertools.count(1):
             subfolder = ABANDONED if number == 1 else f"{ABANDONED}/{number}"

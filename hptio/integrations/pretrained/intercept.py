@@ -65,9 +65,7 @@ class Interceptor:
             yield
         finally:
             with self._lock:
-                self._handlers = {
-                    each: call for each, call in self._handlers.items() if each != key
-                }
+                self._handlers = {k: v for k, v in self._handlers.items() if k != key}
                 if not self._handlers:
                     # Any module that was imported meanwhile may have imported the interceptor.
                     self._swap(self, self.__wrapped__, ("",))

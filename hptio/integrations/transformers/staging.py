@@ -64,7 +64,7 @@ def untrained_tensors(model: Any, optimizer: Any) -> dict[str, str]:
             kinds["frozen" if id(tensor) in parameters else "buffer"][name] = tensor
     found = {name: kind for kind, tensors in kinds.items() for name in tensors}
     if isinstance(model, transformers.PreTrainedModel):
-        # Saving renames and splits some weights. A failure to foresee that costs only room.
+        # Saving renames and splits some weights. A wrong guess costs only disk space.
         for kind, tensors in kinds.items():
             with suppress(Exception):
                 empty = {name: tensor.detach().to("meta") for name, tensor in tensors.items()}
@@ -76,9 +76,9 @@ def untrained_tensors(model: Any, optimizer: Any) -> dict[str, str]:
 def _link_shards(previous: Path, into: Path, mode: int) -> Iterator[Path]:
     """Hard-link a checkpoint's shards into a folder, so that what is compared stays the same."""
     folder = LocalFolder(str(previous))
-    for number, name in enumerate(
-        ShardIndex.at(folder, _INDEX).shards if folder.has(_INDEX) else ()
-    ):
+    if not folder.has(_INDEX):
+        return
+    for number, name in enumerate(ShardIndex.at(folder, _INDEX).shards):
         with suppress(OSError):
             path, link = previous / packed_name(name), into / f"linked-{number}.hpt"
             # Links share their permissions, and one that the user has changed is theirs.
@@ -115,12 +115,11 @@ def _reshard_frozen(
             unchanged |= same
             if same and len(same) == len(old) and old.metadata == (metadata or {}):
                 digest = Digest(old.envelope.sha256.hex(), is_packed=True)
-                # Damage to the header would be inherited too.
+                # This read checks the stored header, whose damage a link would inherit.
                 old.envelope.original.read(0, old.envelope.original.ranges[0].size)
-                linked.append(
-                    _ShardContent({n: tensors.pop(n) for n in old}, metadata, (link, digest))
-                )
-    # What has changed although it is not trained may do so again, and must not cost the rest.
+                taken = {name: tensors.pop(name) for name in old}
+                linked.append(_ShardContent(taken, metadata, (link, digest)))
+    # An untrained tensor that has changed may do so again, so it is kept from the unchanged ones.
     groups: dict[Hashable, _ShardContent] = {}
     for number, shard in enumerate(shards):
         for name in filter(tensors.__contains__, shard.tensors):
@@ -154,11 +153,10 @@ class StagedCheckpoint:
         self._weights: dict[str, _ShardContent] = {}
 
     def _serialize_file(self, tensor_dict: Any, filename: Any, metadata: Any = None) -> None:
-        tensors = _copy_tensors(
-            {name: tensor_from_spec(spec) for name, spec in tensor_dict.items()}
-        )
+        """Stand in for safetensors' `serialize_file`, and keep a copy of the tensors."""
+        tensors = {name: tensor_from_spec(spec) for name, spec in tensor_dict.items()}
         name = platform.slashed(os.path.relpath(filename, self.folder))
-        self._weights[name] = _ShardContent(tensors, metadata)
+        self._weights[name] = _ShardContent(_copy_tensors(tensors), metadata)
 
     @contextmanager
     def capture_weights(self) -> Iterator[None]:
@@ -181,9 +179,8 @@ class StagedCheckpoint:
         try:
             self._states_folder.mkdir()
             for stem, state in states.items():
-                jobs.add(
-                    save_async(state, self._states_folder / f"{stem}.hpt", compress=self._compress)
-                )
+                path = self._states_folder / f"{stem}.hpt"
+                jobs.add(save_async(state, path, compress=self._compress))
         except BaseException:
             jobs.then(lambda: None, self._cleanup)
             raise
@@ -215,9 +212,8 @@ class StagedCheckpoint:
                     packed.change.add_entry(packed_name(name), link[0].rename)
                     packed.change.digests[packed_name(name)] = link[1]
                 else:
-                    packed.pack(
-                        name, virtual_safetensors(tensors, metadata, name), SAFETENSORS, mode
-                    )
+                    file = virtual_safetensors(tensors, metadata, name)
+                    packed.pack(name, file, SAFETENSORS, mode)
             for state in self._states_folder.iterdir():
                 packed.change.add_entry(state.name, state.rename)
             packed.add_tree(str(self.folder))

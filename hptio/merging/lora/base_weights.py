@@ -83,7 +83,7 @@ class _NameIndex:
         return Counter(path[0] for path in self._by_path if path)
 
     def _candidate_paths(self, path: tuple[str, ...]) -> Iterable[tuple[str, ...]]:
-        """Yield the path, then with its first segment dropped or added: `transformer.h.0`."""
+        """Yield the path, and then without or with a first segment such as `transformer`."""
         yield path
         if len(path) < 2 or path[0] in self._first_segments:
             return
@@ -163,6 +163,7 @@ class Orientation:
                 self.record(name, bias.shape == shape[1:])
 
     def record(self, name: str, is_transposed: bool) -> None:
+        """Note a layer whose orientation is known."""
         self._seen[_conv1d_family(name)].add(is_transposed)
 
     def is_transposed(self, name: str, is_any_transposed: bool) -> bool | None:
@@ -173,7 +174,8 @@ class Orientation:
         family = _conv1d_family(name)
         seen = self._seen[family]
         if family is not None and seen:
-            return True in seen if len(seen) == 1 else None
+            return (True in seen) if len(seen) == 1 else None
+        # The config's flag says nothing about other layers if some `Conv1D` accounts for it.
         is_explained = any(True in each for key, each in self._seen.items() if key is not None)
         if family is None and (is_explained or self._is_of_transformers) and True not in seen:
             return None if is_any_transposed and not is_explained else False

@@ -85,6 +85,7 @@ _PREFIX = re.compile(
     r"lora_(?P<kohya>unet|transformer|te[123]?)_"
     r"|(?P<diffusers>unet|diffusion_model|transformer(?:_2)?|text_encoder(?:_[23])?)\."
 )
+#: The part that each prefix of a key adapts, where that is not the prefix itself.
 _PARTS = dict.fromkeys(("", "unet", "transformer", "diffusion_model"), _DENOISER) | {
     "te": "text_encoder",
     "te1": "text_encoder",
@@ -96,6 +97,7 @@ _ROOTS = {
     _DENOISER: ("model.diffusion_model.",),
     "text_encoder": ("cond_stage_model.transformer.", "conditioner.embedders.0.transformer."),
 }
+#: The role of a tensor, by the end of its key.
 _ROLES = (
     PEFT_ROLES
     | {"alpha": "alpha", "dora_scale": "magnitude"}

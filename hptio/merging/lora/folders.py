@@ -48,9 +48,8 @@ class LoraMerge:
             raise ValueError("a pipeline has several models: write to a folder, or merge into one")
         with tree.main.open(self._load) as adapter:
             parts = [] if _peft_config(adapter) else diffusion.adapted_parts(adapter)
-        present = {
-            diffusion.pipeline_part(model.inside) for model in self._base.models if model.inside
-        }
+        subfolders = [model.inside for model in self._base.models if model.inside]
+        present = set(map(diffusion.pipeline_part, subfolders))
         refuse_problems(
             [
                 f"{adapter.name} also adapts the {part!r}, which the pipeline lacks"
@@ -64,11 +63,8 @@ class LoraMerge:
         """Find a model's adapter in a tree: that for its part, or that in the same subfolder."""
         beside = [each for each in tree.models if each.inside == model.inside]
         if parts:
-            return (
-                tree.main
-                if model.inside and diffusion.pipeline_part(model.inside) in parts
-                else None
-            )
+            is_adapted = model.inside and diffusion.pipeline_part(model.inside) in parts
+            return tree.main if is_adapted else None
         if model.inside:
             return beside[0] if len(beside) == 1 else None
         is_own = model.name.stem == self._base.main.name.stem
@@ -89,7 +85,7 @@ class LoraMerge:
         paths = ", ".join(repr(model.path) for model in models)
         refuse_problems(
             [
-                f"adapter {number + 1} lies beside none of {paths}; name that model's folder"
+                f"adapter {number + 1} is for none of {paths}; name its model's folder as the base"
                 for number in adapters
                 if not any(number in group for group in groups.values())
             ]
@@ -115,9 +111,8 @@ class LoraMerge:
                 peft_sources.append(source)
             else:
                 is_only_model = not (self._is_pipeline and model.inside)
-                found = diffusion.read_diffusion(
-                    source, list(map(str, base)), folder, is_only_model
-                )
+                names = list(map(str, base))
+                found = diffusion.read_diffusion(source, names, folder, is_only_model)
             if not len(source):
                 refuse_problems([f"{source.name} holds no tensors"])
             adapters += [(each, weights[number]) for each in found]

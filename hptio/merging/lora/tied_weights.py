@@ -10,11 +10,13 @@ from hptio.folders.config import Config
 from hptio.schema.values import MismatchError
 
 _TIE_FLAG = "tie_word_embeddings"
+#: The parts of a config that describe its text model.
 _TEXT_SECTIONS = ("text_config", "decoder", "llm_config", "language_config")
 _EMBEDDING = re.compile(
     r"(?:[^\W\d]\w*\.)*(?:embed_tokens|wte|word_embeddings?|embed_in|shared|tok_embeddings"
     r"|tokens_embed|embeddings|w)\.weight"
 )
+#: The weight of a head that predicts tokens.
 _HEAD = re.compile(
     r"(?:[^\W\d]\w*\.)*(?:\w*lm_head|embed_out|proj_out|output_projection|vocab_projector"
     r"|(?:predictions|lm_head)\.decoder)\.weight|(?:decoder|head|output)\.weight"
@@ -52,8 +54,10 @@ def untie(config: Config) -> None:
 
 
 def _token_embedding(embeddings: list[str]) -> str | None:
+    """Choose the embedding of the tokens among several by its name, if that is clear."""
     for mark in ("shared.", "decoder.", "language_model.", "text_model.", ""):
-        if len(marked := [name for name in embeddings if mark in name]) == 1:
+        marked = [name for name in embeddings if mark in name]
+        if len(marked) == 1:
             return marked[0]
     return None
 
@@ -71,10 +75,8 @@ class TiedWeights:
         self._names_of: dict[StoredTensor, list[str]] = defaultdict(list)
         for name, tensor in tensors.items():
             self._names_of[tensor].append(name)
-        self.embeddings = [
-            n for n, t in tensors.items() if len(t.shape) == 2 and _EMBEDDING.fullmatch(n)
-        ]
-        #: Which of those is the embedding of the tokens, if that is clear.
+        matrices = [name for name, tensor in tensors.items() if len(tensor.shape) == 2]
+        self.embeddings = list(filter(_EMBEDDING.fullmatch, matrices))
         self.embedding = _token_embedding(self.embeddings)
         #: The weight and the biases that give each token its score, in the file or not.
         self.head: list[str] = []
@@ -112,7 +114,7 @@ class TiedWeights:
         for name, tensor in tensors.items():
             if tensor.shape[:1] == shape[:1] and _HEAD.fullmatch(name):
                 return name.removesuffix(".weight")
-        # A head with a bias leaves that behind, in BERT one module further out.
+        # A head whose weight is left out may still have its bias, in BERT one module further out.
         for name, tensor in tensors.items():
             module = name.removesuffix(".bias")
             if tensor.shape == shape[:1] and module != name and f"{module}.weight" not in tensors:
@@ -145,6 +147,7 @@ class TiedWeights:
                 if name in declared:
                     names += [n for n in declared if all_same_bits([(self.tensor(n), tensor)], 1)]
             if self._is_declared_untied and self.head and self.head[0] in self._tensors:
+                # The config parts the head from the others, even if the file ties them.
                 names = [each for each in names if (each == self.head[0]) == (name == self.head[0])]
             self._tied_to[name] = list(dict.fromkeys(names))
         return self._tied_to[name]
