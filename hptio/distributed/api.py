@@ -1,17 +1,19 @@
+"""`save` and `load`, which every rank of a job calls."""
+
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from hptio.checkpoint.held import HeldBase
 from hptio.compress import Compress
-from hptio.distributed.filling import Filling, left_by_all
 from hptio.distributed.ranks import Ranks
-from hptio.distributed.share import Share
-from hptio.distributed.writer import writable_place
+from hptio.distributed.reader import RankLoad, unexpected_keys
+from hptio.distributed.writer import RankSave, absolute_destination
 from hptio.errors import Allow
 from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.mapping.remap import Rules
-from hptio.schema.bases import as_base
+from hptio.schema.bases import as_base, lasting_base
 from hptio.schema.in_place import Unmatched
 from hptio.schema.sources import open_source
 from hptio.schema.targets import is_plain
@@ -69,8 +71,8 @@ def save(
         threads=threads,
         storage_options=storage_options,
     )
-    share = Share(Ranks(process_group), state, writable_place(folder), options)
-    share.write(share.take())
+    rank_save = RankSave(Ranks(process_group), state, absolute_destination(folder), options)
+    rank_save.write(rank_save.take())
 
 
 def load(
@@ -101,7 +103,8 @@ def load(
         strict: Whether to refuse names that only the state has, and tensors that no rank takes.
         allow: As for `hptio.load`. "drop" also passes over tensors that no rank takes.
         device: Where unsharded tensors on the meta device get their memory.
-        base: Stands in for the base that the checkpoint records, as for `hptio.load`.
+        base: Stands in for the base that the checkpoint records, as for `hptio.load`. With `remap`,
+            one in memory is copied first.
         direct: As for `hptio.load`.
         decode: As for `hptio.load`.
         verify: Whether to check the checksums.
@@ -128,6 +131,9 @@ def load(
     """
     if isinstance(folder, Mapping) and not is_plain(folder):
         raise TypeError("expected a checkpoint or a part of its .tree, found tensors in memory")
+    if remap is not None and not (isinstance(base, HeldBase) or is_plain(base)):
+        # It may be the state's own memory, which a remap would overwrite before it is read.
+        base = lasting_base(base, threads)
     options = LoadOptions(
         strict=strict,
         allow=allow,
@@ -144,8 +150,10 @@ def load(
     ranks = Ranks(process_group)
     with ExitStack() as opened:
         checkpoint = ranks.on_each(lambda: opened.enter_context(open_source(folder, options)))
-        filling = ranks.on_each(lambda: Filling(state, checkpoint, options, remap))
-        unexpected = ranks.agree(filling.coverage, lambda each: left_by_all(each, options))
-        ranks.on_each(lambda: filling.read(options))
-        ranks.on_each(filling.assign)
-    return Unmatched(filling.missing, unexpected)
+        rank_load = ranks.on_each(lambda: RankLoad(state, checkpoint, options, remap))
+        unexpected = ranks.agree(
+            rank_load.summarise, lambda reports: unexpected_keys(reports, options)
+        )
+        ranks.on_each(lambda: rank_load.read(options))
+        ranks.on_each(rank_load.assign)
+    return Unmatched(rank_load.missing, unexpected)
