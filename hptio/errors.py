@@ -1,10 +1,10 @@
-"""What hptio raises. Failures of the operating system stay `OSError`."""
+"""hptio's exceptions and its warning. Failures of the operating system stay `OSError`."""
 
 import warnings
 from collections.abc import Collection, Sequence
 from typing import Literal, TypeAlias, get_args
 
-#: What a call refuses unless its `allow=` names it.
+#: A kind of data loss, which a call refuses unless its `allow=` names it.
 Loss: TypeAlias = Literal["drop", "overflow", "unmatched"]
 Allow: TypeAlias = Loss | Collection[Loss]
 LOSSES: tuple[Loss, ...] = get_args(Loss)
@@ -102,10 +102,11 @@ class HptioWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    """Issue an `HptioWarning`."""
     warnings.warn(message, HptioWarning, stacklevel=2)
 
 
-def losses_in(allow: Allow) -> Collection[Loss]:
+def parse_allow(allow: Allow) -> Collection[Loss]:
     """The value of `allow=` as a collection. Raises `ValueError` for an unknown word."""
     losses = (allow,) if isinstance(allow, str) else allow
     if not (isinstance(losses, Collection) and all(each in LOSSES for each in losses)):
@@ -117,10 +118,11 @@ def refuse_unless(
     loss: Loss, allow: Allow, problem: str, remedy: str, error: type[HptioError] = SchemaError
 ) -> None:
     """Raise `error`, or only warn of the problem if the caller has allowed this kind of loss."""
-    if loss not in losses_in(allow):
+    if loss not in parse_allow(allow):
         raise error(f'{problem}\n{remedy}, or accept this with allow="{loss}" (--allow {loss})')
     warn(problem)
 
 
-def listing(heading: str, items: Sequence[str]) -> str:
+def format_list(heading: str, items: Sequence[str]) -> str:
+    """A heading and its items for a message, with each item on an indented line."""
     return "\n  ".join([f"{heading}:", *items])

@@ -7,7 +7,7 @@ from typing import Any
 
 from hptio.checkpoint.ranges import MIB, ByteRange, Piece, read_pieces
 from hptio.checkpoint.stored import StoredTensor
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source

@@ -11,7 +11,7 @@ import numpy as np
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.ranges import MIB, ByteRange, prefetch
 from hptio.runtime import _core
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array

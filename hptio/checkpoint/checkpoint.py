@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from hptio.checkpoint.lineage import Lineage
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.tree import Node, Path, by_name, dotted, is_flat, leaves, plain
-from hptio.errors import Allow, FormatError, SchemaError, listing, refuse_unless
+from hptio.errors import Allow, FormatError, SchemaError, format_list, refuse_unless
 from hptio.storage.folder import Folder
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ class Checkpoint(Mapping[Any, StoredTensor]):
 
     def describe_omitted(self) -> str:
         heading = f"{self.name} has weights that cannot be read"
-        return listing(heading, omitted_lines(self.omitted.items()))
+        return format_list(heading, omitted_lines(self.omitted.items()))
 
     def refuse_omitted(self, allow: Allow) -> None:
         """Raise if weights are missing from the tree, unless they may be dropped."""

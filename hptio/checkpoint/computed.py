@@ -13,7 +13,7 @@ from hptio.checkpoint.ranges import MIB, TASK_BYTES, ByteRange, batches
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.tree import Node, dotted, leaves, map_tensors
 from hptio.errors import Allow, refuse_unless
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.tensor import DType, Tensor

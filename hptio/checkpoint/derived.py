@@ -11,7 +11,7 @@ from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.tree import Node, Tagged, plain
 from hptio.errors import CorruptError
 from hptio.runtime.lazy import np
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.storage.prefetch import Extent
 from hptio.tensor import DType
 from hptio.tensor.frameworks import Framework

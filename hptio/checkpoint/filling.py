@@ -20,7 +20,7 @@ from hptio.checkpoint.reading import fetch_whole, tapered
 from hptio.checkpoint.stored import StoredTensor
 from hptio.gpu import ring
 from hptio.gpu.ring import Rings
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.tensor import Tensor

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.prefetch import OPEN_SOURCES, Extent, Plan
 from hptio.tensor.dtype import DType, Shape

@@ -19,8 +19,7 @@ from hptio.checkpoint.ranges import (
     read_pieces,
 )
 from hptio.errors import LimitError
-from hptio.runtime.collector import collector_paused
-from hptio.runtime.scratch import Scratch, allocate
+from hptio.runtime.memory import Scratch, allocate, gc_paused
 from hptio.runtime.workers import Workers
 from hptio.storage.prefetch import OPEN_SOURCES
 
@@ -77,8 +76,7 @@ def read_all(
 
     In a large job, one of the threads gives `meanwhile` the buffers, perhaps unfilled.
     """
-    from hptio.tuning.choices import ReadSize
-    from hptio.tuning.winners import chosen
+    from hptio.tuning import ReadSize, tuned_value
 
     results: dict[T, memoryview] = {}
     nbytes = sum([tensor.nbytes for tensor in tensors])
@@ -91,7 +89,7 @@ def read_all(
                 results[tensor] = mapped
                 workers.advance(len(mapped))
         tensors = [tensor for tensor in tensors if tensor not in results]
-    with collector_paused():
+    with gc_paused():
         results.update(zip(tensors, room := _room_for(tensors), strict=True))
 
     early = [meanwhile] if meanwhile else []
@@ -109,7 +107,7 @@ def read_all(
         read_pieces(pieces, scratch)
         workers.advance(sum([each.size for each in batch]))
 
-    size = chosen(ReadSize(nbytes, workers.threads))
+    size = tuned_value(ReadSize(nbytes, workers.threads))
     if not (rest := fetch_whole(zip(tensors, room, strict=True), workers, size, call_once)):
         return results
     cut = tapered(cut_up(rest, size, False, size), workers.threads)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hptio.checkpoint.ranges import TASK_BYTES, Ranges
 from hptio.runtime.lazy import np
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.tensor.dtype import Array, Shape
 from hptio.tensor.indexing import basic_index, keeping_rank, shape_after
 from hptio.tensor.strided import bytes_of, copy_into

@@ -7,7 +7,7 @@ from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from typing import Any, NamedTuple, TypeAlias
 
 from hptio.errors import SchemaError
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 
 Parts: TypeAlias = tuple[Any, ...]
 

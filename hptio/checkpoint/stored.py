@@ -7,7 +7,7 @@ from hptio.checkpoint.reading import read_all
 from hptio.checkpoint.selection import Selection, windows
 from hptio.runtime import limits
 from hptio.runtime.lazy import np
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.prefetch import OPEN_SOURCES
 from hptio.tensor import DType, Tensor

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hptio.checkpoint.ranges import MIB, Ranges
 from hptio.gpu.decoder import Read
 from hptio.gpu.ring import SLOT_BYTES, Ring
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import Fetch
 

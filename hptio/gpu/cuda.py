@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hptio.gpu.runtime import Argument, KernelError, Memory, built, expanded, kept_path, packed
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 
 # Without fused multiply-add, as in the host's core, so that both round alike.
 _OPTIONS = ["--std=c++20", "--fmad=false", "--device-as-default-execution-space"]

@@ -12,7 +12,7 @@ from hptio.gpu.batch import ROOM_BYTES, TABLE_BYTES, Batch, fitting
 from hptio.gpu.ring import LINKS, Ring
 from hptio.gpu.runtime import Memory
 from hptio.gpu.steps import Step, Steps
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 
 LANES = 4
 #: The raw bytes of a batch. Python takes less time to plan so many than the bus does to move them.

@@ -13,7 +13,7 @@ import numpy as np
 
 from hptio.gpu.cuda import Gpu, gpu
 from hptio.runtime import _core
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 from hptio.tensor.strided import boxes, copy_into
 
 SLOTS, SLOT_BYTES = 16, 4 << 20

@@ -33,7 +33,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hptio.tuning.winners import cache_path
+from hptio.tuning import cache_path
 
 _KERNELS = Path(__file__).with_name("kernels")
 _INCLUDE = re.compile(r'^[ \t]*(?:#include "(.+)"|#include <.+>|#pragma once)[ \t]*$', re.MULTILINE)

@@ -16,7 +16,7 @@ from hptio.gpu.ring import Ring
 from hptio.gpu.runtime import KernelError, Memory
 from hptio.gpu.steps import FLOATS, Action, Fault, OnHost, Step, Steps
 from hptio.runtime import _core
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 from hptio.tensor import DType, Tensor
 from hptio.tensor.cuda_tensor import has_gpu
 from hptio.tensor.dtype import Array

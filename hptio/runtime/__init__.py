@@ -1,4 +1,4 @@
-"""The compiled core, threads, progress, limits and optional dependencies."""
+"""What every other package needs: the compiled core, threads, buffers, limits and imports."""
 
 import importlib.util
 import os

@@ -1,4 +1,4 @@
-"""Bounds on what a checkpoint may ask of us, each well above anything real."""
+"""Limits on the sizes and counts that a file may declare, each well above any real model's."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,8 @@ from hptio.errors import LimitError
 
 
 class Limit(NamedTuple):
+    """The greatest value that is accepted for `what`."""
+
     what: str
     most: int
 
@@ -14,7 +16,7 @@ class Limit(NamedTuple):
             raise LimitError(f"{where}: {self.what} is {found:,}; the limit is {self.most:,}")
 
     def exceeded(self, where: str) -> LimitError:
-        """For when the counting stopped before the end."""
+        """The error for a count that was stopped at the limit, and so is not known."""
         return LimitError(f"{where}: {self.what} is over the limit of {self.most:,}")
 
 

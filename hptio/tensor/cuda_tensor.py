@@ -4,8 +4,7 @@ import sys
 from functools import cache
 from typing import Any, Self
 
-from hptio.runtime.extras import require
-from hptio.runtime.lazy import np
+from hptio.runtime.lazy import np, require
 from hptio.tensor.dtype import Array, DType, Shape
 from hptio.tensor.interop import torch_interop
 from hptio.tensor.tensor import Tensor

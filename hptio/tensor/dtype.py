@@ -7,8 +7,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from hptio.runtime.extras import require
-from hptio.runtime.lazy import np
+from hptio.runtime.lazy import np, require
 
 if TYPE_CHECKING:
     Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]

@@ -5,8 +5,7 @@ from collections.abc import Hashable
 from typing import Any, Literal, TypeAlias, get_args
 
 from hptio.runtime import _core
-from hptio.runtime.extras import require
-from hptio.runtime.lazy import np
+from hptio.runtime.lazy import np, require
 from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.interop import torch_interop

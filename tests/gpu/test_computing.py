@@ -21,8 +21,7 @@ from hptio.gpu.computing.source import NAME
 from hptio.gpu.runtime import KernelError
 from hptio.tensor import cuda_tensor
 from hptio.tensor.cuda_tensor import CudaTensor
-from hptio.tuning.choices import LaunchShape
-from hptio.tuning.winners import trying
+from hptio.tuning import LaunchShape, temporary_tuning
 from tests.gpu.expressions import CASES, TABLE, A, B, N, X, awkward, blend
 from tests.support import NUMERIC, bits, round_trip
 from tests.support.emulator import Emulator
@@ -213,7 +212,7 @@ def test_a_dlpack_producer_on_a_gpu_is_taken_in_place(emulator, monkeypatch):
 
 @pytest.mark.parametrize("threads", LaunchShape("emulated", 1).candidates)
 def test_the_tuned_launch_shape_is_used(emulator, threads):
-    with trying({str(LaunchShape("emulated", 1)): threads}):
+    with temporary_tuning({str(LaunchShape("emulated", 1)): threads}):
         for name in ("contiguous", "strided", "sum of 3093"):
             assert_equal(call(CASES[name], emulated), call(CASES[name], Tensor))
     assert {each.args[2][1] for each in emulator.launch.call_args_list} == {threads}
@@ -229,7 +228,7 @@ def test_a_grid_smaller_than_the_work_covers_it(emulator, monkeypatch):
 
 def test_tuning_times_launches_under_its_key(emulator):
     contest = next(gpu_contests("cpu", (99,)))
-    with trying({str(contest.choice): 128}):
+    with temporary_tuning({str(contest.choice): 128}):
         contest.job()
     assert {each.args[2][1] for each in emulator.launch.call_args_list} == {128}
 

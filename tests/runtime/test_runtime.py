@@ -4,7 +4,7 @@ import gc
 import threading
 from contextlib import ExitStack
 
-from hptio.runtime.collector import collector_paused
+from hptio.runtime.memory import gc_paused
 from hptio.runtime.workers import Workers
 
 
@@ -35,8 +35,8 @@ def test_each_job_runs_once_when_the_system_is_out_of_threads(monkeypatch):
 def test_a_pause_that_ends_as_another_begins_leaves_the_collector_on(monkeypatch):
     is_enabled = gc.isenabled
     with ExitStack() as other_thread:
-        other_thread.enter_context(collector_paused())
+        other_thread.enter_context(gc_paused())
         monkeypatch.setattr(gc, "isenabled", lambda: (is_enabled(), other_thread.close())[0])
-        with collector_paused():
+        with gc_paused():
             pass
     assert is_enabled()

@@ -18,9 +18,17 @@ from hptio.cli import main
 from hptio.commands import tune
 from hptio.runtime import _core
 from hptio.runtime.workers import Workers
-from hptio.tuning import winners
-from hptio.tuning.choices import Gathers, LoadThreads, ReadSize, SaveThreads
-from hptio.tuning.winners import chosen, cpu_name, read_cache, trying
+from hptio.tuning import (
+    Gathers,
+    LoadThreads,
+    ReadSize,
+    SaveThreads,
+    cpu_name,
+    read_cache,
+    temporary_tuning,
+    tuned_value,
+    use_tuned_values,
+)
 from tests.support import assert_same, run_python, weights
 
 MIB = 1 << 20
@@ -37,7 +45,7 @@ class Matmul(AutotuneKey):
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HPTIO_CACHE", str(tmp_path))
-    with trying({}):
+    with temporary_tuning({}):
         yield tmp_path / "tuning.json"
 
 
@@ -129,9 +137,8 @@ calls = []
 _core.use_gathers = calls.append
 from hptio import load
 print(calls, end=" ")
-from hptio.tuning import choices
-from hptio.tuning import winners
-print(winners.chosen(choices.ReadSize(10**7, 2)) >> 20)
+from hptio.tuning import ReadSize, tuned_value
+print(tuned_value(ReadSize(10**7, 2)) >> 20)
 """
     assert run_python(code, check=True).stdout.strip() == expected
 
@@ -151,8 +158,8 @@ def holding(value):
 )
 def test_a_damaged_or_absurd_cache_gives_the_defaults(cache, content):
     cache.write_bytes(content)
-    winners.adopt(read_cache().get(cpu_name(), {}))
-    assert chosen(READ_SIZE) == 8 * MIB
+    use_tuned_values(read_cache().get(cpu_name(), {}))
+    assert tuned_value(READ_SIZE) == 8 * MIB
 
 
 @pytest.mark.parametrize(
@@ -176,7 +183,7 @@ def test_threads_are_the_callers_or_the_winners_within_the_affinity(path, many_c
     # A winner beyond the affinity is void, and a save then takes what the memory budget allows.
     for winner, asked, expected in [(4, None, [4, 4]), (4, 9, [9, 9]), (128, None, [53, 64])]:
         threads_used.clear()
-        with trying(dict.fromkeys(map(str, keys), winner)):
+        with temporary_tuning(dict.fromkeys(map(str, keys), winner)):
             hptio.save(tree, path, threads=asked)
             hptio.load(path, threads=asked)
         assert threads_used == expected
@@ -198,7 +205,7 @@ def test_a_load_reads_by_the_winning_size(path, read_size, monkeypatch):
     hptio.save(tree, path)
     sizes, fetching = [], _core.Fetching
     monkeypatch.setattr(_core, "Fetching", lambda *args: sizes.append(args[1]) or fetching(*args))
-    with trying({str(READ_SIZE): read_size}):
+    with temporary_tuning({str(READ_SIZE): read_size}):
         assert_same(hptio.load(path, threads=2), tree)
     assert sizes == [read_size]
 
@@ -211,7 +218,7 @@ def test_tuning_never_changes_a_files_bytes(path, level, is_delta, many_cpus):
     tree, base = {"x": (values * 1.02).astype(values.dtype)}, path if is_delta else None
     key, files = SaveThreads(4 * MIB, "auto", level, 64), set()
     for gathers, threads in [(False, 64), (True, 64), (True, 1), (False, 2)]:
-        with trying({"Gathers": gathers, str(key): threads}):
+        with temporary_tuning({"Gathers": gathers, str(key): threads}):
             hptio.save(tree, file := io.BytesIO(), compress=Compress(level=level), base=base)
             assert_same(hptio.load(file.getvalue(), base=base), tree)
         files.add(file.getvalue())

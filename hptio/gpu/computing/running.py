@@ -12,13 +12,12 @@ from hptio.gpu.computing import self_check
 from hptio.gpu.computing.layout import Column, memory_of
 from hptio.gpu.computing.source import NAME, Bound, generate, is_supported, tables
 from hptio.gpu.runtime import KernelError, Runtime
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 from hptio.tensor import DType, Tensor
 from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tensor.dtype import Shape
 from hptio.tensor.expression.lowering import Routine, Slot
-from hptio.tuning.choices import LaunchShape
-from hptio.tuning.winners import chosen
+from hptio.tuning import LaunchShape, tuned_value
 
 _MOST_BLOCKS = 2**31 - 1
 #: By device and source: on how many elements a kernel has agreed with the host. None if it failed.
@@ -66,7 +65,7 @@ def _launch(routine: Routine, tensors: Sequence[Tensor], shape: Shape, out: Cuda
     touched = [each for each in (out, fault, *held) if isinstance(each, CudaTensor)]
     try:
         runtime, stream, model = launch_context(device)
-        threads = chosen(LaunchShape(model, count))
+        threads = tuned_value(LaunchShape(model, count))
         runtime.launch(
             kernel.source,
             NAME,

@@ -17,7 +17,7 @@ from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tensor.dtype import Shape
 from hptio.tensor.expression.lowering import Routine, Slot, Step
 from hptio.tensor.expression.values import FLOAT_OUT
-from hptio.tuning.choices import LaunchShape
+from hptio.tuning import LaunchShape
 
 NAME = "compute"
 #: A `Tensor` is a table, or a single value. Only a single value may be on the host.

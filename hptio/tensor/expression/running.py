@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hptio.runtime import _core
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tensor.dtype import Array, DType, Shape

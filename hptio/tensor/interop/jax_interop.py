@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 
 _WEAK, _KEY = "jax.weak", "jax.key:"
 _PYTHON_SCALARS = {"i": 0, "f": 0.0, "c": 0j}

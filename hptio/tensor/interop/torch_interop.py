@@ -11,8 +11,7 @@ from functools import cache
 from operator import attrgetter
 from typing import Any
 
-from hptio.runtime.extras import require
-from hptio.runtime.lazy import np
+from hptio.runtime.lazy import np, require
 from hptio.tensor.dtype import Array, DType, Shape
 from hptio.tensor.interop import dlpack
 

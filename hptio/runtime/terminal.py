@@ -1,10 +1,17 @@
+"""Output for a terminal: escaping untrusted text, and the progress bar."""
+
 import sys
 
-from hptio.runtime.text import printable
+
+def printable(text: str) -> str:
+    """The text with control and formatting characters escaped, so no terminal acts on them."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 class ProgressBar:
-    """Bytes done, drawn on standard error if that is a terminal."""
+    """A bar on standard error that shows how many bytes are done."""
 
     def __init__(self, label: str) -> None:
         from rich import progress
@@ -24,11 +31,8 @@ class ProgressBar:
         self._total = 0
         self._bar.start()
 
-    @classmethod
-    def on_terminal(cls, label: str) -> "ProgressBar | None":
-        return cls(label) if sys.stderr.isatty() else None
-
     def expect(self, nbytes: int) -> None:
+        """Add to the total."""
         self._total += nbytes
         self._bar.update(self._task, total=self._total)
 
