@@ -17,8 +17,8 @@ from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.tensor import DType, Tensor
-from hptio.tensor.expression.running import Streaming
-from hptio.tensor.expression.values import Value, elementwise, largest
+from hptio.tensor.expression.evaluation import ElementwiseFunction
+from hptio.tensor.expression.values import Value, elementwise, largest_finite
 
 _COUNTER = re.compile(r"(^|[._/])(step|count|epoch|iter|iteration|update)s?$")
 
@@ -28,7 +28,7 @@ class ComputedTensor(StoredTensor):
 
     __slots__ = ("_function", "inputs")
 
-    def __init__(self, function: Streaming, inputs: Sequence[StoredTensor]) -> None:
+    def __init__(self, function: ElementwiseFunction, inputs: Sequence[StoredTensor]) -> None:
         self._function, self.inputs = function, inputs
         self.dtype, self.shape, self.framework = (
             function.dtype,
@@ -75,8 +75,8 @@ def _are_finite(values: Tensor) -> bool:
 
 
 @cache
-def cast_routine(source: DType, target: DType) -> Streaming:
-    return Streaming(lambda value: value.astype(target), [source])
+def cast_routine(source: DType, target: DType) -> ElementwiseFunction:
+    return ElementwiseFunction(lambda value: value.astype(target), [source])
 
 
 class _Cast(ComputedTensor):
@@ -105,10 +105,14 @@ def in_dtype(tensor: StoredTensor, dtype: DType) -> StoredTensor:
 
 
 @cache
-def _routines(source: DType, target: DType) -> tuple[Streaming, Streaming | None]:
+def _routines(
+    source: DType, target: DType
+) -> tuple[ElementwiseFunction, ElementwiseFunction | None]:
     """The cast, and where it can overflow, a test of its input and output for that."""
-    can_overflow = largest(target) <= largest(source) or target is DType.float8_e8m0fnu
-    test = Streaming(_is_lost, [source, target]) if can_overflow else None
+    can_overflow = (
+        largest_finite(target) <= largest_finite(source) or target is DType.float8_e8m0fnu
+    )
+    test = ElementwiseFunction(_is_lost, [source, target]) if can_overflow else None
     return cast_routine(source, target), test
 
 
@@ -126,7 +130,7 @@ class CastTensor(ComputedTensor):
     def narrows_range(self) -> bool:
         """Whether exponents are lost, as they are to float16 but not from float32 to bfloat16."""
         is_unsigned = self.dtype is DType.float8_e8m0fnu
-        return is_unsigned or largest(self.dtype) < largest(self.inputs[0].dtype) / 2
+        return is_unsigned or largest_finite(self.dtype) < largest_finite(self.inputs[0].dtype) / 2
 
     def _compute(
         self, out: memoryview, inputs: list[memoryview], count: int, scratch: Scratch

@@ -54,8 +54,8 @@ class DeviceTensor(StoredTensor):
     __slots__ = ("_ring", "_tensor")
 
     def __init__(self, value: Any, ring: Ring) -> None:
-        self._ring, self._tensor = ring, ring.admit(torch_interop.resolved(value))
-        self.dtype, self.shape = torch_interop.layout(value)
+        self._ring, self._tensor = ring, ring.admit(torch_interop.resolve_lazy(value))
+        self.dtype, self.shape = torch_interop.dtype_and_shape(value)
         self.nbytes, self.framework = self.dtype.nbytes(self.shape), "torch"
 
     @property

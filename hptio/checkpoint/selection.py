@@ -10,8 +10,7 @@ from hptio.checkpoint.ranges import TASK_BYTES, Ranges
 from hptio.runtime.lazy import np
 from hptio.runtime.memory import Scratch
 from hptio.tensor.dtype import Array, Shape
-from hptio.tensor.indexing import basic_index, keeping_rank, shape_after
-from hptio.tensor.strided import bytes_of, copy_into
+from hptio.tensor.strided import basic_index, bytes_of, copy_into, indexed_shape, with_ellipsis
 
 
 class Selection(NamedTuple):
@@ -27,10 +26,10 @@ class Selection(NamedTuple):
         return cls(0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
     def select(self, index: Any) -> "Selection":
-        items = keeping_rank(basic_index(index))
+        items = with_ellipsis(basic_index(index))
         skipped = len(self.shape) - len(items) + items.count(None) + 1
         if skipped < 0 or items.count(...) > 1:
-            shape_after(self.shape, items)  # Raises as NumPy does.
+            indexed_shape(self.shape, items)  # Raises as NumPy does.
         axes = zip(self.shape, self.strides, strict=True)
         offset, kept = self.offset, list[tuple[int, int]]()
         for item in items:
@@ -47,7 +46,7 @@ class Selection(NamedTuple):
                 elif -length <= item < length:
                     offset += item % length * stride
                 else:
-                    shape_after(self.shape, items)
+                    indexed_shape(self.shape, items)
         shape, strides = zip(*kept, strict=True) if kept else ((), ())
         return Selection(offset, shape, strides)
 

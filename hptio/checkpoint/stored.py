@@ -12,9 +12,8 @@ from hptio.runtime.workers import Workers
 from hptio.storage.prefetch import OPEN_SOURCES
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array, Shape
-from hptio.tensor.frameworks import Framework, export
-from hptio.tensor.indexing import basic_index
-from hptio.tensor.strided import empty
+from hptio.tensor.frameworks import Framework, to_framework
+from hptio.tensor.strided import basic_index, empty
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class StoredTensor(Ranges):
         return np.asarray(self._read_whole().numpy(), dtype)
 
     def read(self) -> Any:
-        return export(self._read_whole(), self.default_framework)
+        return to_framework(self._read_whole(), self.default_framework)
 
     def _read_whole(self) -> Tensor:
         with Workers() as workers:
@@ -91,7 +90,7 @@ class StoredTensor(Ranges):
         return read_selection(self, selection)
 
     def __getitem__(self, index: Any) -> Any:
-        result = export(self.select(index), self.default_framework)
+        result = to_framework(self.select(index), self.default_framework)
         is_scalar = (
             isinstance(result, np.ndarray) and not result.ndim and ... not in basic_index(index)
         )

@@ -14,7 +14,7 @@ _DLPACK_CUDA = 2
 
 @cache
 def has_gpu() -> bool:
-    """Whether there is one, and all that computing on it takes."""
+    """Whether there is an NVIDIA GPU, and the libraries that computing on it needs."""
     import ctypes
 
     try:
@@ -26,60 +26,64 @@ def has_gpu() -> bool:
     return bool(torch.version.cuda and torch.cuda.is_available())
 
 
-def _is_torch(thing: Any) -> bool:
-    return (torch := sys.modules.get("torch")) is not None and isinstance(thing, torch.Tensor)
+def _is_torch(value: Any) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor)
 
 
-def is_on_gpu(thing: Any) -> bool:
-    if _is_torch(thing):
-        return thing.is_cuda and has_gpu()
-    if isinstance(thing, np.ndarray | type) or not hasattr(thing, "__dlpack_device__"):
+def is_on_gpu(value: Any) -> bool:
+    """Whether the value is a tensor, of any framework, on a GPU that we can compute on."""
+    if _is_torch(value):
+        return value.is_cuda and has_gpu()
+    if isinstance(value, np.ndarray | type) or not hasattr(value, "__dlpack_device__"):
         return False
     try:
-        return thing.__dlpack_device__()[0] == _DLPACK_CUDA and has_gpu()
+        return value.__dlpack_device__()[0] == _DLPACK_CUDA and has_gpu()
     except BufferError:  # A JAX array that is spread over several devices.
         return False
 
 
-def as_operand(thing: Any) -> Tensor:
-    """As `Tensor(thing)`, except that what is on a GPU stays there."""
-    if isinstance(thing, Tensor):
-        return thing
-    if not is_on_gpu(thing):
-        return Tensor(thing)
-    if _is_torch(thing):
-        torch_interop.check_dense(thing)
-        return CudaTensor(torch_interop.resolved(thing))
+def as_operand(value: Any) -> Tensor:
+    """Like `Tensor(value)`, except that what is on a GPU stays there."""
+    if isinstance(value, Tensor):
+        return value
+    if not is_on_gpu(value):
+        return Tensor(value)
+    if _is_torch(value):
+        torch_interop.check_dense(value)
+        return CudaTensor(torch_interop.resolve_lazy(value))
     # This makes torch's current stream wait for the producer's.
-    return CudaTensor(require("torch", "torch").from_dlpack(thing), borrowed=True)
+    return CudaTensor(require("torch", "torch").from_dlpack(value), is_foreign=True)
 
 
 class CudaTensor(Tensor):
-    """Views and arithmetic stay on the device. What needs the host gets a read-only copy."""
+    """A `Tensor` over a torch tensor on a GPU.
 
-    __slots__ = ("borrowed", "data")
+    Views and arithmetic stay on the device. What needs the host gets a read-only copy.
+    """
 
-    def __init__(self, data: Any, borrowed: bool = False) -> None:
+    __slots__ = ("data", "is_foreign")
+
+    def __init__(self, data: Any, is_foreign: bool = False) -> None:
         #: Whether another library owns the memory, and may reuse it regardless of torch's stream.
-        self.data, self.borrowed = data, borrowed
-        self.dtype, self.shape = torch_interop.layout(data)
+        self.data, self.is_foreign = data, is_foreign
+        self.dtype, self.shape = torch_interop.dtype_and_shape(data)
 
     @classmethod
-    def moved(cls, tensor: Tensor, device: Any) -> "CudaTensor":
-        """The tensor itself, if it is there already."""
+    def on_device(cls, tensor: Tensor, device: Any) -> "CudaTensor":
+        """Copy a tensor to a device, unless it is there already."""
         if isinstance(tensor, CudaTensor) and tensor.data.device == device:
             return tensor
         return cls(tensor.torch().to(device))
 
     @property
-    def bits(self) -> Any:
-        """The data in a dtype of its size that all of torch's kernels take."""
+    def as_integers(self) -> Any:
+        """A view of the data as integers, which all of torch's kernels take."""
         dtype = self.dtype if self.dtype.bits > 64 else DType(f"int{max(self.dtype.bits, 8)}")
         return self.data.view(dtype.torch)
 
     @property
     def storage(self) -> Array:  # type: ignore[override]
-        storage = Tensor(self.bits).storage.view(self.dtype.storage)
+        storage = Tensor(self.as_integers).storage.view(self.dtype.storage)
         storage.flags.writeable = False
         return storage
 
@@ -107,8 +111,8 @@ class CudaTensor(Tensor):
         kind, number = self.data.__dlpack_device__()
         return int(kind), number
 
-    def _with_bits(self, bits: Any) -> Self:
-        return type(self)(bits.view(self.dtype.torch), self.borrowed)
+    def _from_integers(self, integers: Any) -> Self:
+        return type(self)(integers.view(self.dtype.torch), self.is_foreign)
 
     def copy(self) -> Self:
         return self.astype(self.dtype)
@@ -116,16 +120,18 @@ class CudaTensor(Tensor):
     def _view(self, items: tuple[Any, ...]) -> Self:
         if any(isinstance(item, slice) and (item.step or 1) < 0 for item in items):
             return super()._view(items)  # torch has no such view.
-        return self._with_bits(self.bits[items])
+        return self._from_integers(self.as_integers[items])
 
     def transpose(self, *axes: Any) -> Self:
         order = axes[0] if len(axes) == 1 and np.ndim(axes[0]) else axes
-        return self._with_bits(self.bits.permute(tuple(order or reversed(range(self.ndim)))))
+        return self._from_integers(
+            self.as_integers.permute(tuple(order or reversed(range(self.ndim))))
+        )
 
     T = property(transpose)
 
     def reshape(self, *shape: Any) -> Self:
-        return self._with_bits(self.bits.reshape(*shape))
+        return self._from_integers(self.as_integers.reshape(*shape))
 
     def broadcast_to(self, shape: Shape) -> Self:
-        return self._with_bits(self.bits.broadcast_to(shape))
+        return self._from_integers(self.as_integers.broadcast_to(shape))

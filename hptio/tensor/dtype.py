@@ -1,10 +1,10 @@
-"""The one dtype table."""
+"""The table of dtypes, and the rules that promote operands to a common one."""
 
 from __future__ import annotations
 
 import math
 from enum import StrEnum
-from functools import cached_property
+from functools import cache, cached_property, reduce
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from hptio.runtime.lazy import np, require
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 else:
     Array = Any
 Shape: TypeAlias = tuple[int, ...]
+Number: TypeAlias = bool | int | float | complex
+#: A "packed" dtype has elements of less than a byte.
 Kind: TypeAlias = Literal["bool", "int", "uint", "float", "complex", "packed"]
 
 
@@ -41,6 +43,7 @@ class DType(StrEnum):
         vars(member).update(kind=kind, bits=bits, _stored=stored, safetensors=code or None)
         return member
 
+    # The name, the kind, the bits, NumPy's code for the storage, and the name in safetensors.
     bool = "bool", "bool", 8, "?", "BOOL"
     int8 = "int8", "int", 8, "i1", "I8"
     int16 = "int16", "int", 16, "i2", "I16"
@@ -87,7 +90,7 @@ class DType(StrEnum):
 
     @cached_property
     def word(self) -> int:
-        """The bytes that a change of byte order reverses."""
+        """The size in bytes of the unit that a change of byte order reverses."""
         return max(1, self.bits // 8) // (2 if self.kind == "complex" else 1)
 
     @cached_property
@@ -109,8 +112,64 @@ class DType(StrEnum):
         return dtype
 
     def nbytes(self, shape: Shape) -> int:
-        """Raises `ValueError` if packed elements do not fill whole bytes."""
-        nbytes, spare_bits = divmod(math.prod(shape) * self.bits, 8)
-        if spare_bits:
+        """The size of a tensor. Raises `ValueError` if it does not fill whole bytes."""
+        nbytes, extra_bits = divmod(math.prod(shape) * self.bits, 8)
+        if extra_bits:
             raise ValueError(f"{self} of shape {shape} does not fill whole bytes")
         return nbytes
+
+
+_KIND_ORDER = {"bool": 0, "uint": 1, "int": 1, "float": 2, "complex": 3}
+_NUMBER_DTYPES = {
+    bool: DType.bool,
+    int: DType.int64,
+    float: DType.float32,
+    complex: DType.complex64,
+}
+
+
+def check_numeric(*dtypes: DType) -> None:
+    for dtype in dtypes:
+        if dtype.kind == "packed":
+            raise TypeError(f"{dtype} is a packed dtype, which has no casts and no arithmetic")
+
+
+def kind_order(dtype: DType) -> int:
+    """0 for bool, 1 for integers, 2 for floats and 3 for complex numbers."""
+    check_numeric(dtype)
+    return _KIND_ORDER[dtype.kind]
+
+
+def compute_dtype(dtype: DType) -> DType:
+    """The dtype in which this one's arithmetic is done: float32 for narrower floats."""
+    return DType.float32 if dtype.kind == "float" and dtype.bits < 32 else dtype
+
+
+@cache
+def promote(a: DType, b: DType) -> DType:
+    """The common dtype of two operands: torch's choice where it has one, and else NumPy's."""
+    widened = [
+        DType.float32 if each.kind == "float" and each.bits == 8 else each for each in (a, b)
+    ]
+    low, high = sorted(widened, key=kind_order)
+    if low == high:
+        return high
+    if {low.kind, high.kind} == {"int", "uint"} and DType.uint64 in (low, high):
+        raise TypeError(f"no integer dtype holds both {a} and {b}; cast one of them")
+    wide_unsigned = low.kind == "uint" and low.bits > 8
+    if kind_order(low) < 2 <= kind_order(high) and not (wide_unsigned and high.kind == "complex"):
+        return high
+    return DType(np.promote_types(compute_dtype(low).numpy, compute_dtype(high).numpy))
+
+
+def result_type(dtypes: list[DType], numbers: list[Number]) -> DType:
+    """The common dtype of tensors and Python numbers.
+
+    A number counts only if it is of a higher kind than every tensor.
+    """
+    result = reduce(promote, dtypes, dtypes[0]) if dtypes else DType.bool
+    for number in numbers:
+        default = _NUMBER_DTYPES[type(number)]
+        if kind_order(default) > kind_order(result):
+            result = DType.complex128 if result is DType.float64 else default
+    return result

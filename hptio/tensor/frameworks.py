@@ -1,4 +1,7 @@
-"""Which library a tensor belongs to, without importing any that the program has not."""
+"""Telling which framework a tensor belongs to, and converting tensors to each.
+
+No framework is imported to recognise a tensor.
+"""
 
 import sys
 from collections.abc import Hashable
@@ -13,6 +16,7 @@ from hptio.tensor.tensor import Tensor
 
 Framework: TypeAlias = Literal["numpy", "torch", "jax", "hptio"]
 FRAMEWORKS: tuple[Framework, ...] = get_args(Framework)
+#: Where the chunks of a tensor that is bound for a GPU are decoded.
 Decode: TypeAlias = Literal["auto", "host", "device"]
 
 
@@ -27,6 +31,7 @@ def check_decode(decode: Any) -> None:
 
 
 def framework_of(cls: type) -> Framework | None:
+    """The framework whose tensor class this is, or None for any other class."""
     if issubclass(cls, np.ndarray):
         return "numpy"
     if issubclass(cls, Tensor):
@@ -38,28 +43,28 @@ def framework_of(cls: type) -> Framework | None:
     return None
 
 
-def framework_for(device: Any) -> Framework:
-    """The library that a device belongs to. A name is torch's, unless only JAX knows it."""
+def framework_of_device(device: Any) -> Framework:
+    """The framework of a device. A name is torch's, unless only JAX knows it."""
     if isinstance(device, str):
         return "jax" if device.partition(":")[0] in ("gpu", "tpu") else "torch"
     jax = sys.modules.get("jax")
     return "jax" if jax and isinstance(device, jax.Device | jax.sharding.Sharding) else "torch"
 
 
-def identity(value: Any, framework: Framework) -> Hashable:
-    """Equal for two non-empty tensors just when they are the same view of the same memory."""
+def memory_key(value: Any, framework: Framework) -> Hashable:
+    """A key that two non-empty tensors share if they are the same view of one memory."""
     if framework == "torch":
-        return torch_interop.identity(value)
+        return torch_interop.memory_key(value)
     if framework == "numpy":
         return _core.address(value), value.strides, value.shape, value.dtype
     if isinstance(value, CudaTensor):
-        return framework, torch_interop.identity(value.data)
+        return framework, torch_interop.memory_key(value.data)
     if framework == "hptio":
-        return identity(value.storage, "numpy"), value.dtype, value.shape
+        return memory_key(value.storage, "numpy"), value.dtype, value.shape
     return id(value)
 
 
-def check_holds(framework: Framework, dtype: DType, shape: Shape) -> None:
+def check_representable(framework: Framework, dtype: DType, shape: Shape) -> None:
     """Raises `TypeError` if the framework cannot hold such a tensor exactly."""
     if framework == "torch":
         torch_interop.torch_shape(dtype, shape)
@@ -72,13 +77,14 @@ def check_holds(framework: Framework, dtype: DType, shape: Shape) -> None:
         raise TypeError(f"JAX would narrow {dtype} to 32 bits; set jax_enable_x64")
 
 
-def export(tensor: Tensor, framework: Framework, device: Any = None) -> Any:
+def to_framework(tensor: Tensor, framework: Framework, device: Any = None) -> Any:
+    """The tensor as that framework's, on `device` if one is given."""
     if framework == "numpy":
         return tensor.numpy()
     if framework == "torch":
         return tensor.torch() if device is None else tensor.torch().to(device)
     if framework == "jax":
-        check_holds(framework, tensor.dtype, tensor.shape)
+        check_representable(framework, tensor.dtype, tensor.shape)
         jax = require("jax", "jax")
         if isinstance(device, str):
             platform, _, number = device.partition(":")
@@ -90,8 +96,9 @@ def export(tensor: Tensor, framework: Framework, device: Any = None) -> Any:
 def from_bytes(
     data: memoryview, dtype: DType, shape: Shape, framework: Framework, device: Any
 ) -> Any:
+    """A framework's tensor from bytes in C order, which it shares if it can."""
     if framework == "numpy":
         return np.ndarray(shape, dtype.numpy, data)
     if framework == "torch" and device is None and dtype.kind != "packed":
         return torch_interop.wrap(np.ndarray(shape, dtype.storage, data), dtype, shape)
-    return export(Tensor.frombuffer(data, dtype, shape), framework, device)
+    return to_framework(Tensor.frombuffer(data, dtype, shape), framework, device)

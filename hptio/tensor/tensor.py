@@ -1,16 +1,91 @@
+"""`Tensor`, and the Python operators that it shares with the traced values of `fuse`."""
+
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, Self
 
-from hptio.runtime.lazy import np
+from hptio.runtime.lazy import lazy_module, np
 from hptio.tensor.dtype import Array, DType, Shape
-from hptio.tensor.indexing import basic_index, keeping_rank
 from hptio.tensor.interop import dlpack, torch_interop
-from hptio.tensor.operators import Operators
-from hptio.tensor.strided import bytes_of, packed_copy
+from hptio.tensor.strided import basic_index, bytes_of, contiguous_copy, with_ellipsis
 
+# It carries out the operators. It imports this module, and NumPy, so it is loaded at first use.
+_eager = lazy_module("hptio.tensor.expression.eager")
 _dtype_of = cache(DType)
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "Operators", *other: Any) -> Any:
+        if not all(map(_eager.is_operand, other)):
+            return NotImplemented
+        operands = (*other, self) if reflected else (self, *other)
+        return _eager.apply(name, *operands)
+
+    return method
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    def method(self: "Operators") -> Any:
+        return _eager.apply(name, self)
+
+    return method
+
+
+class Operators:
+    """Python's operators, for anything that has a `dtype` and a `shape`."""
+
+    __slots__ = ()
+    # NumPy then leaves `array + tensor` to us.
+    __array_priority__ = 100
+    __hash__ = object.__hash__
+
+    dtype: DType
+    shape: Shape
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
+    __lshift__, __rlshift__ = _operator("left_shift"), _operator("left_shift", True)
+    __rshift__, __rrshift__ = _operator("right_shift"), _operator("right_shift", True)
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("bitwise_not")
+    sum, min, max = _reduction("sum"), _reduction("min"), _reduction("max")
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor of rank 0 has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Self:
+        """A view for a basic index; for a tensor of integers, those rows."""
+        result: Self = _eager.index(self, index)
+        return result
+
+    def astype(self, dtype: Any, *, saturate: bool = False) -> Self:
+        """A copy, rounded once to nearest even. With `saturate`, a float never overflows."""
+        result: Self = _eager.apply("cast", self, dtype=DType(dtype), saturate=saturate)
+        return result
 
 
 def _unwrap_numpy(array: Array) -> tuple[Array, DType, Shape]:
@@ -39,7 +114,7 @@ def unwrap(data: Any) -> tuple[Array, DType, Shape]:
 
 def _in_place(name: str) -> Callable[..., Any]:
     def method(self: "Tensor", other: Any) -> "Tensor":
-        self._evaluator.apply_in_place(name, self, other)
+        _eager.apply_in_place(name, self, other)
         return self
 
     return method
@@ -74,15 +149,15 @@ class Tensor(Operators):
         dtype, shape, view = DType(dtype), tuple(shape), memoryview(buffer)
         if view.nbytes != dtype.nbytes(shape):
             raise ValueError(
-                f"{dtype} {shape} takes {dtype.nbytes(shape)} bytes, not {view.nbytes}"
+                f"expected {dtype.nbytes(shape)} bytes for {dtype} {shape}, found {view.nbytes}"
             )
         stored_shape = view.nbytes if dtype.kind == "packed" else shape
-        return cls.from_storage(
-            np.frombuffer(view, dtype.storage).reshape(stored_shape), dtype, shape
-        )
+        storage = np.frombuffer(view, dtype.storage).reshape(stored_shape)
+        return cls.from_storage(storage, dtype, shape)
 
     @classmethod
     def from_storage(cls, storage: Array, dtype: DType, shape: Shape | None = None) -> Self:
+        """Wrap an array of `dtype.storage`. Only a packed dtype needs a `shape`."""
         tensor = cls.__new__(cls)
         tensor.storage, tensor.dtype = storage, dtype
         tensor.shape = storage.shape if shape is None else shape
@@ -100,11 +175,11 @@ class Tensor(Operators):
 
     def copy(self) -> Self:
         """The same values in memory of their own, in C order and native byte order."""
-        return self.from_storage(packed_copy(self.storage), self.dtype, self.shape)
+        return self.from_storage(contiguous_copy(self.storage), self.dtype, self.shape)
 
     def tobytes(self) -> bytes:
         """The elements in C order and native byte order."""
-        return bytes(bytes_of(packed_copy(self.storage)))
+        return bytes(bytes_of(contiguous_copy(self.storage)))
 
     def numpy(self) -> Array:
         """A NumPy array over the same memory."""
@@ -115,7 +190,7 @@ class Tensor(Operators):
         return (self if self.storage.dtype.isnative else self.copy()).storage.view(dtype)
 
     def _is_shareable(self) -> bool:
-        """Whether other libraries have such a view."""
+        """Whether torch and DLPack can describe this memory, and so need no copy."""
         storage = self.storage
         return (
             storage.flags.writeable
@@ -126,7 +201,7 @@ class Tensor(Operators):
 
     def torch(self) -> Any:
         """A torch tensor over the same memory, or over a copy where torch has no such view."""
-        storage = self.storage if self._is_shareable() else packed_copy(self.storage)
+        storage = self.storage if self._is_shareable() else contiguous_copy(self.storage)
         return torch_interop.wrap(storage, self.dtype, self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -156,14 +231,14 @@ class Tensor(Operators):
     @property
     def _elements(self) -> Array:
         if self.dtype.kind == "packed":
-            raise TypeError(f"{self.dtype} is opaque data, with no views")
+            raise TypeError(f"{self.dtype} is a packed dtype, which has no views")
         return self.storage
 
     def _view(self, items: tuple[Any, ...]) -> Self:
-        return self.from_storage(self._elements[keeping_rank(items)], self.dtype)
+        return self.from_storage(self._elements[with_ellipsis(items)], self.dtype)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._evaluator.assign(self._view(basic_index(index)), value)
+        _eager.assign(self._view(basic_index(index)), value)
 
     def transpose(self, *axes: Any) -> Self:
         """A view with the axes in this order, as in NumPy; reversed if none are given."""
@@ -176,7 +251,7 @@ class Tensor(Operators):
         try:
             return self.from_storage(self._elements.reshape(*shape, copy=False), self.dtype)
         except ValueError:
-            return self.from_storage(packed_copy(self._elements).reshape(*shape), self.dtype)
+            return self.from_storage(contiguous_copy(self._elements).reshape(*shape), self.dtype)
 
     def broadcast_to(self, shape: Shape) -> Self:
         """A read-only view."""
@@ -185,9 +260,6 @@ class Tensor(Operators):
     __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
     __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")
     __imod__, __ipow__ = _in_place("remainder"), _in_place("pow")
-    __iand__, __ior__, __ixor__ = (
-        _in_place("bitwise_and"),
-        _in_place("bitwise_or"),
-        _in_place("bitwise_xor"),
-    )
+    __iand__, __ior__ = _in_place("bitwise_and"), _in_place("bitwise_or")
+    __ixor__ = _in_place("bitwise_xor")
     __ilshift__, __irshift__ = _in_place("left_shift"), _in_place("right_shift")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hptio import DType, Tensor, ops
-from hptio.tensor.promotion import computed_as
+from hptio.tensor.dtype import compute_dtype
 from tests.support import NUMERIC, noise, weights
 from tests.support.control_flow import PROGRAMS
 
@@ -126,7 +126,7 @@ CASES = {
     **{
         f"{dtype} arithmetic": arithmetic_in(dtype)
         for dtype in NUMERIC
-        if computed_as(dtype) is dtype
+        if compute_dtype(dtype) is dtype
     },
     **{f"{dtype} functions": functions_in(dtype) for dtype in ("float32", "float64")},
     **{each.__name__: Case(partial(each, ops), [X, N, TABLE]) for each in PROGRAMS},

@@ -20,7 +20,7 @@ from hptio.distributed.parts import part_of
 from hptio.gpu import decoder, ring
 from hptio.integrations.optimizers import load_optimizer
 from hptio.runtime.workers import Workers
-from hptio.tensor.interop.torch_shards import shape_of, slices
+from hptio.tensor.interop.torch_shards import box_shape, box_slices
 from tests.support import MIB, chunk_ranges, chunks_read, noise, run_python, saved
 
 
@@ -264,9 +264,9 @@ def test_sharded_tensors_under_nccl(tmp_path):
 @pytest.mark.parametrize("box", [((0, 700), (450, 900)), ((349, 700), (0, 900)), ((3, 4), (5, 9))])
 def test_a_box_of_a_tensor_fills_a_shard(device, box):
     values = random_tensor((700, 900))
-    target = torch.empty(shape_of(box), device=device)
+    target = torch.empty(box_shape(box), device=device)
     fill([(part_of(MemoryTensor(values, None), box), target)], Workers(2), "auto")
-    assert described({"": target}) == described({"": values[slices(box)]})
+    assert described({"": target}) == described({"": values[box_slices(box)]})
 
 
 @pytest.mark.gpu

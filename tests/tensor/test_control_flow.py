@@ -163,7 +163,7 @@ def leaking(x):
         (lambda: ops.cond(True, lambda: N, lambda: 0.5), "one dtype"),
         (lambda: ops.cond(True, lambda: X > 0, lambda: 2), "one dtype"),
         (lambda: ops.cond(True, lambda: (X, X), lambda: X), "nest alike"),
-        (lambda: ops.cond(True, lambda: ops.break_if(True, X), lambda: X), "found Break"),
+        (lambda: ops.cond(True, lambda: ops.break_if(True, X), lambda: X), "found break_if"),
         (lambda: ops.fori_loop(0, 2.5, lambda i, x: x, X), "must be integers"),
         (lambda: ops.fori_loop(0, 2, lambda i, n: n / 2, N), "keep its dtype"),
         (lambda: ops.fori_loop(0, 2, lambda i, x: (x,), X), "keep its nesting"),

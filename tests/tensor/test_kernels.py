@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from hptio import DType
 from hptio.runtime import _core
-from hptio.tensor.expression.kernels import all_kernels
-from hptio.tensor.expression.values import REDUCTIONS
+from hptio.tensor.expression.values import REDUCTIONS, all_kernels
 from hptio.tensor.strided import empty
 from tests.support import bits, noise
 

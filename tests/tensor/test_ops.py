@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 from hptio import DType, Tensor, ops
-from hptio.tensor.promotion import promote
+from hptio.tensor.dtype import promote
 from tests.support import NUMERIC, arrays, bits, noise, views, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

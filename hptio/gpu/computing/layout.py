@@ -9,8 +9,8 @@ from hptio.gpu.runtime import Memory
 from hptio.tensor import DType, Tensor
 from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tensor.dtype import Array, Shape
-from hptio.tensor.expression.lowering import Leaf
-from hptio.tensor.indexing import keeping_rank
+from hptio.tensor.expression.compiler import Input
+from hptio.tensor.strided import with_ellipsis
 
 
 def _span(tensor: CudaTensor) -> int:
@@ -31,12 +31,12 @@ class Column(NamedTuple):
     strides: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: CudaTensor, leaf: Leaf, shape: Shape) -> "Column":
+    def of(cls, tensor: CudaTensor, leaf: Input, shape: Shape) -> "Column":
         # NumPy works out the view, on bytes that stand for the elements and are never read.
         base = np.empty(1, np.uint8)
         probe = np.lib.stride_tricks.as_strided(base, tensor.shape, tensor.data.stride())
         for seen_as, index in leaf.views:
-            probe = np.broadcast_to(probe, seen_as)[keeping_rank(index)]
+            probe = np.broadcast_to(probe, seen_as)[with_ellipsis(index)]
         probe = np.broadcast_to(probe, shape)
         return cls(tensor, probe.ctypes.data - base.ctypes.data, probe.strides)
 
@@ -49,7 +49,7 @@ class Column(NamedTuple):
         offsets = np.full(places.shape, self.offset, DType.int64.storage)
         for along, stride in zip(np.unravel_index(places, shape or 1), self.strides, strict=False):
             offsets += along * stride
-        flat = self.tensor.bits.as_strided((_span(self.tensor),), (1,))
+        flat = self.tensor.as_integers.as_strided((_span(self.tensor),), (1,))
         picked = flat[Tensor(offsets).torch().to(flat.device)]
         return Tensor(picked).storage.view(self.tensor.dtype.storage)
 

@@ -16,7 +16,7 @@ from hptio.runtime.lazy import require
 from hptio.tensor import DType, Tensor
 from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tensor.dtype import Shape
-from hptio.tensor.expression.lowering import Routine, Slot
+from hptio.tensor.expression.compiler import Register, Routine
 from hptio.tuning import LaunchShape, tuned_value
 
 _MOST_BLOCKS = 2**31 - 1
@@ -38,15 +38,15 @@ def launch_context(device: Any) -> LaunchContext:
 
 def _bound(
     routine: Routine, tensors: Sequence[Tensor], shape: Shape, device: Any
-) -> dict[Slot, Bound]:
-    operands: dict[Slot, Bound] = {}
+) -> dict[Register, Bound]:
+    operands: dict[Register, Bound] = {}
     looked_up = tables(routine)
-    for (slot, leaf), tensor in zip(routine.leaves.items(), tensors, strict=True):
-        if leaf.whole and slot not in looked_up and not isinstance(tensor, CudaTensor):
+    for (slot, leaf), tensor in zip(routine.inputs.items(), tensors, strict=True):
+        if leaf.is_whole and slot not in looked_up and not isinstance(tensor, CudaTensor):
             operands[slot] = tensor
             continue
-        there = CudaTensor.moved(tensor, device)
-        if not leaf.whole:
+        there = CudaTensor.on_device(tensor, device)
+        if not leaf.is_whole:
             operands[slot] = Column.of(there, leaf, shape)
         else:
             operands[slot] = there if there.data.is_contiguous() else there.copy()
@@ -92,6 +92,8 @@ def run(routine: Routine, tensors: Sequence[Tensor], shape: Shape, out: CudaTens
     if not math.prod(shape) or not is_supported(routine):
         return False
     done = _launch(routine, tensors, shape, out)
-    if done and any(isinstance(each, CudaTensor) and each.borrowed for each in tensors):
-        out.bits.reshape(-1)[0].item()  # Waits, since the owner may reuse the memory on return.
+    if done and any(isinstance(each, CudaTensor) and each.is_foreign for each in tensors):
+        out.as_integers.reshape(-1)[
+            0
+        ].item()  # Waits, since the owner may reuse the memory on return.
     return done

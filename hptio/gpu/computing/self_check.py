@@ -14,14 +14,13 @@ from hptio.runtime import _core
 from hptio.tensor import DType, Tensor
 from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tensor.dtype import Array, Shape
-from hptio.tensor.expression.assembly import assemble
-from hptio.tensor.expression.lowering import Routine, Slot
-from hptio.tensor.expression.values import FLOAT_OUT
-from hptio.tensor.strided import packed_copy
+from hptio.tensor.expression.compiler import Register, Routine, assemble
+from hptio.tensor.expression.values import FLOAT_VALUED
+from hptio.tensor.strided import contiguous_copy
 
 #: A kernel is checked again when it meets more elements than before, up to this many.
 ENOUGH_ELEMENTS = 3 * _core.BLOCK_ELEMENTS
-_FROM_LIBRARY = FLOAT_OUT - {"divide", "sqrt"}
+_FROM_LIBRARY = FLOAT_VALUED - {"divide", "sqrt"}
 
 
 def _is_exact(routine: Routine) -> bool:
@@ -29,7 +28,7 @@ def _is_exact(routine: Routine) -> bool:
     return not any(
         step.kernel.operation in _FROM_LIBRARY
         or (step.kernel.operation == "abs" and step.inputs[0].dtype.kind == "complex")
-        for step in routine.steps
+        for step in routine.instructions
     )
 
 
@@ -58,14 +57,16 @@ def alike(found: Array, expected: Array, dtype: DType, exact: bool) -> bool:
     return bool(same.all() if exact else same.mean() >= 0.99)
 
 
-def agrees(routine: Routine, operands: Mapping[Slot, Bound], shape: Shape, out: CudaTensor) -> bool:
+def agrees(
+    routine: Routine, operands: Mapping[Register, Bound], shape: Shape, out: CudaTensor
+) -> bool:
     count, length = math.prod(shape), _core.BLOCK_ELEMENTS
     last = (count - 1) // length
     blocks = np.unique([0, last // 2, last])
     places = (blocks[:, None] * length + np.arange(length)).reshape(-1)
     places = places[places < count]
     inputs = [
-        each.fetch(shape, places) if isinstance(each, Column) else packed_copy(each.storage)
+        each.fetch(shape, places) if isinstance(each, Column) else contiguous_copy(each.storage)
         for each in operands.values()
     ]
     found = Column(out, 0, (1,)).fetch((out.size,), blocks if routine.reduces else places)

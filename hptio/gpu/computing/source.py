@@ -15,8 +15,8 @@ from hptio.runtime import _core
 from hptio.tensor import DType, Tensor
 from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tensor.dtype import Shape
-from hptio.tensor.expression.lowering import Routine, Slot, Step
-from hptio.tensor.expression.values import FLOAT_OUT
+from hptio.tensor.expression.compiler import Instruction, Register, Routine
+from hptio.tensor.expression.values import FLOAT_VALUED
 from hptio.tuning import LaunchShape
 
 NAME = "compute"
@@ -60,16 +60,16 @@ def _stored(dtype: DType) -> str:
 def is_supported(routine: Routine) -> bool:
     """NVRTC has no library of complex functions."""
     return not any(
-        step.kernel.operation in FLOAT_OUT and step.out.dtype.kind == "complex"
-        for step in routine.steps
+        step.kernel.operation in FLOAT_VALUED and step.out.dtype.kind == "complex"
+        for step in routine.instructions
     )
 
 
-def tables(routine: Routine) -> set[Slot]:
-    return {step.inputs[1] for step in routine.steps if step.kernel.operation == "take"}
+def tables(routine: Routine) -> set[Register]:
+    return {step.inputs[1] for step in routine.instructions if step.kernel.operation == "take"}
 
 
-def _statement(step: Step, names: Mapping[Slot, str]) -> str:
+def _statement(step: Instruction, names: Mapping[Register, str]) -> str:
     operation, out = step.kernel.operation, names[step.out]
     inputs = [names[slot] for slot in step.inputs]
     if operation == "take":
@@ -87,14 +87,14 @@ def _statement(step: Step, names: Mapping[Slot, str]) -> str:
     return text
 
 
-def _body(routine: Routine, names: dict[Slot, str]) -> Iterator[str]:
-    *steps, last = routine.steps
+def _body(routine: Routine, names: dict[Register, str]) -> Iterator[str]:
+    *steps, last = routine.instructions
     # A reduction is the frame's work, and so is a final copy.
     is_copy = last.kernel.operation == "cast" and last.kernel.inputs[0] == last.kernel.out
     if routine.reduces or is_copy:
         result = last.inputs[0]
     else:
-        steps, result = routine.steps, last.out
+        steps, result = routine.instructions, last.out
     for step in steps:
         if step.out not in names:
             names[step.out] = f"v{len(names)}"
@@ -121,7 +121,7 @@ def _width(out: CudaTensor, columns: list[Column], axes: list[tuple[int, list[in
 
 def generate(
     routine: Routine,
-    operands: Mapping[Slot, Bound],
+    operands: Mapping[Register, Bound],
     shape: Shape,
     out: CudaTensor,
     fault: CudaTensor | None,
@@ -177,7 +177,7 @@ def generate(
             "};",
         ]
         if routine.reduces:
-            combining = _COMBINING[routine.steps[-1].kernel.operation]
+            combining = _COMBINING[routine.instructions[-1].kernel.operation]
             combine = f"[](auto a, auto b) {{ return op::{combining}(a, b); }}"
             lines.append(f"reduce<{_core.BLOCK_ELEMENTS}>({target}, element_at, {combine});")
             threads = 16 * out.size

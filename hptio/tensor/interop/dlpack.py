@@ -1,4 +1,7 @@
-"""DLPack. NumPy makes and owns the capsules; for dtypes that it lacks, they pass as integers."""
+"""Exchanging tensors by DLPack.
+
+NumPy makes and owns the capsules. Dtypes that it lacks pass through it as unsigned integers.
+"""
 
 from typing import Any
 
@@ -6,6 +9,7 @@ from hptio.runtime import _core
 from hptio.runtime.lazy import np
 from hptio.tensor.dtype import Array, DType
 
+# DLPack's type codes.
 _UNSIGNED = 1
 _CODES = {
     DType.bfloat16: 4,
@@ -19,8 +23,9 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
 def export(storage: Array, dtype: DType, *, copy: bool, **options: Any) -> Any:
+    """A DLPack capsule of the storage, labelled with its true dtype."""
     if dtype.kind == "packed":
-        raise BufferError(f"{dtype} is opaque data")
+        raise BufferError(f"{dtype} is a packed dtype, which DLPack cannot describe")
     if copy:
         # NumPy flags the capsule only if it makes the copy itself, and does not swap bytes for it.
         storage = storage.astype(dtype.storage, copy=False)
@@ -30,7 +35,9 @@ def export(storage: Array, dtype: DType, *, copy: bool, **options: Any) -> Any:
     return capsule
 
 
-class _IntegerStandIn:
+class _AsIntegers:
+    """Wraps a producer, and relabels a dtype that NumPy lacks as unsigned integers."""
+
     def __init__(self, producer: Any) -> None:
         self._producer = producer
         self.dtype: DType | None = None
@@ -44,6 +51,7 @@ class _IntegerStandIn:
 
 
 def unwrap(producer: Any) -> tuple[Array, DType, tuple[int, ...]]:
-    stand_in: Any = _IntegerStandIn(producer)
-    storage = np.from_dlpack(stand_in)
-    return storage, stand_in.dtype or DType(storage.dtype), storage.shape
+    """The storage, dtype and shape of a DLPack producer."""
+    relabelled: Any = _AsIntegers(producer)
+    storage = np.from_dlpack(relabelled)
+    return storage, relabelled.dtype or DType(storage.dtype), storage.shape

@@ -1,4 +1,4 @@
-"""What a JAX array is besides its elements: weakly typed, or a PRNG key. A tag records that."""
+"""Tags that record whether a JAX array is weakly typed, or is a PRNG key."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def is_key(array: Any) -> bool:
 
 
 def untag(array: Any) -> tuple[Any, str | None]:
-    """The elements as an ordinary array, and the tag if there is more to it."""
+    """Split an array into an ordinary array and its tag, which is None if it needs none."""
     jax = require("jax", "jax")
     if array.is_deleted():
         raise TypeError("the array has been deleted, perhaps by donating it to a jitted function")

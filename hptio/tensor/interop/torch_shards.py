@@ -1,4 +1,4 @@
-"""Which parts of a tensor this rank holds."""
+"""Finding the shards of a distributed torch tensor that this rank holds."""
 
 import math
 from typing import Any, NamedTuple, TypeAlias
@@ -15,24 +15,26 @@ Box: TypeAlias = tuple[tuple[int, int], ...]
 
 
 class Shard(NamedTuple):
+    """A rectangular part of a tensor, and the local tensor that holds it."""
+
     box: Box
     values: Any
 
 
-def whole(shape: Shape) -> Box:
+def whole_box(shape: Shape) -> Box:
     return tuple((0, length) for length in shape)
 
 
-def shape_of(box: Box) -> Shape:
+def box_shape(box: Box) -> Shape:
     return tuple(stop - start for start, stop in box)
 
 
-def slices(box: Box) -> tuple[slice, ...]:
+def box_slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(*ends) for ends in box)
 
 
-def _check_boxes(tensor: Any) -> None:
-    """torch describes a strided shard as one box even where its rows are not neighbours."""
+def _refuse_interleaved(tensor: Any) -> None:
+    """Refuse shards with rows that are apart, which torch calls one box."""
     placements, mesh = tensor.placements, tensor.device_mesh
     for axis, placement in enumerate(placements):
         inner = math.prod(
@@ -45,11 +47,14 @@ def _check_boxes(tensor: Any) -> None:
 
 
 def local_shards(tensor: Any) -> list[Shard]:
-    """Those that are not empty, sharing the tensor's memory. Raises `ValueError` or `TypeError`."""
+    """This rank's non-empty shards, which share the tensor's memory.
+
+    Raises `ValueError` or `TypeError` if they are not plain rectangular parts.
+    """
     if isinstance(tensor, DTensor):
         if any(placement.is_partial() for placement in tensor.placements):
             raise ValueError("it holds partial results; redistribute it first")
-        _check_boxes(tensor)
+        _refuse_interleaved(tensor)
     shards = []
     for item in create_default_local_save_plan({"": tensor}, False).items:
         offsets, sizes = item.tensor_data.chunk.offsets, item.tensor_data.chunk.sizes
