@@ -20,9 +20,9 @@ from hptio.tensor.strided import boxes, bytes_of, gather
 from hptio.tensor.tensor import unwrap
 
 if TYPE_CHECKING:
-    from hptio.gpu.ring import Ring, Rings
-    from hptio.gpu.runtime import Memory
-    from hptio.gpu.steps import Steps
+    from hptio.gpu.cuda import DeviceMemory
+    from hptio.gpu.decoder import DecodeSteps
+    from hptio.gpu.ring import StagingRing, StagingRings
 
 
 class MemoryTensor(StoredTensor):
@@ -53,8 +53,8 @@ class DeviceTensor(StoredTensor):
 
     __slots__ = ("_ring", "_tensor")
 
-    def __init__(self, value: Any, ring: Ring) -> None:
-        self._ring, self._tensor = ring, ring.admit(torch_interop.resolve_lazy(value))
+    def __init__(self, value: Any, ring: StagingRing) -> None:
+        self._ring, self._tensor = ring, ring.prepare(torch_interop.resolve_lazy(value))
         self.dtype, self.shape = torch_interop.dtype_and_shape(value)
         self.nbytes, self.framework = self.dtype.nbytes(self.shape), "torch"
 
@@ -65,16 +65,16 @@ class DeviceTensor(StoredTensor):
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         self._ring.download(self._tensor, start, out)
 
-    def plan_on_device(self, start: int, values: Memory, steps: Steps) -> None:
+    def plan_on_device(self, start: int, values: DeviceMemory, steps: DecodeSteps) -> None:
         if self._tensor.device == steps.device and self._tensor.is_contiguous():
             from hptio.gpu.decoder import memory_of
 
-            steps.duplicate(values, memory_of(self._tensor).part(start, values.size))
+            steps.copy_on_device(values, memory_of(self._tensor).part(start, values.size))
         else:
             super().plan_on_device(start, values, steps)
 
 
-def callers_tensor(value: Any, framework: Framework, rings: Rings) -> StoredTensor:
+def callers_tensor(value: Any, framework: Framework, rings: StagingRings) -> StoredTensor:
     if framework == "torch" and (ring := rings.of(value.device)):
         torch_interop.check_dense(value)
         return DeviceTensor(value, ring)

@@ -19,7 +19,7 @@ from hptio.checkpoint.ranges import (
 from hptio.checkpoint.reading import fetch_whole, tapered
 from hptio.checkpoint.stored import StoredTensor
 from hptio.gpu import ring
-from hptio.gpu.ring import Rings
+from hptio.gpu.ring import StagingRings
 from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import Fetch, ReadTarget
@@ -31,10 +31,10 @@ from hptio.tensor.strided import bytes_of, copy_into, scatter
 class _Route(Ranges):
     """A stored tensor and the place for it. One tensor may go to several places."""
 
-    def __init__(self, source: StoredTensor, target: Any, rings: Rings) -> None:
+    def __init__(self, source: StoredTensor, target: Any, rings: StagingRings) -> None:
         self.source, self.nbytes, self.inputs = source, source.nbytes, (source,)
         self._ring = rings.of(target.device) if framework_of(type(target)) == "torch" else None
-        self._target = self._ring.admit(target) if self._ring else Tensor(target).storage
+        self._target = self._ring.prepare(target) if self._ring else Tensor(target).storage
         is_plain = not self._ring and self._target.flags.carray and self._target.dtype.isnative
         #: The target's memory, if the source can be read straight into it.
         self.memory = bytes_of(self._target) if is_plain else None

@@ -11,11 +11,10 @@ from hptio.checkpoint.ranges import MIB, ByteRange, Ranges, batches, cut_up
 from hptio.checkpoint.stored import StoredTensor
 from hptio.checkpoint.uploading import FOR_DECODING, FOR_READING, Upload, Uploads
 from hptio.gpu import decoder
-from hptio.gpu.decoder import Read
-from hptio.gpu.ring import LINKS, Rings
-from hptio.gpu.runtime import Memory
-from hptio.gpu.self_check import is_ready, is_trusted
-from hptio.gpu.steps import FLOATS, Steps
+from hptio.gpu.cuda import DeviceMemory
+from hptio.gpu.decoder import FLOATS, DecodeSteps, UploadRequest
+from hptio.gpu.ring import STREAM_CLASSES, StagingRings
+from hptio.gpu.self_check import are_kernels_compiled, passes_self_check
 from hptio.runtime.workers import Workers
 from hptio.tensor.frameworks import Decode, framework_of
 
@@ -38,7 +37,7 @@ def _is_plain(source: StoredTensor, target: Any) -> bool:
     """Whether the target is on a linked device, and lies there as the source's bytes do."""
     return (
         framework_of(type(target)) == "torch"
-        and target.device.type in LINKS
+        and target.device.type in STREAM_CLASSES
         and target.nbytes == source.nbytes > 0
         and target.is_contiguous()
         and not (target.is_conj() or target.is_neg())
@@ -55,7 +54,7 @@ def can_decode(source: StoredTensor, target: Any, decode: Decode) -> bool:
         decode == "device"
         and _is_plain(source, target)
         and _suits_kernels(source, target)
-        and is_trusted(target.device)
+        and passes_self_check(target.device)
     )
 
 
@@ -68,7 +67,7 @@ def _pays(pairs: list[_Pair], threads: int) -> bool:
         cast_bytes += stored.nbytes if stored is not source else 0
     least = min(threads, FOR_DECODING.most_threads) * _AUTO_BYTES_FOR_THREAD
     is_large = nbytes >= least or min(nbytes, cast_bytes) >= _AUTO_CAST_BYTES
-    return is_large and is_ready(pairs[0][1].device)
+    return is_large and are_kernels_compiled(pairs[0][1].device)
 
 
 class _Route(Ranges):
@@ -83,7 +82,7 @@ class _Route(Ranges):
     def granule(self) -> int:
         return self._stored.granule
 
-    def add_steps(self, start: int, size: int, steps: Steps, scratch: Memory) -> int:
+    def add_steps(self, start: int, size: int, steps: DecodeSteps, scratch: DeviceMemory) -> int:
         """Returns how much of the scratch memory they use."""
         if not self.cast:
             self._stored.plan_on_device(start, self._target.part(start, size), steps)
@@ -106,7 +105,7 @@ class _Whole(Ranges):
         return self.source.granule
 
 
-def _plan(batch: list[ByteRange[_Route]], steps: Steps, scratch: Memory) -> None:
+def _plan(batch: list[ByteRange[_Route]], steps: DecodeSteps, scratch: DeviceMemory) -> None:
     used = 0
     for route, start, size in batch:
         used += route.add_steps(start, size, steps, scratch.part(used, scratch.size - used))
@@ -117,7 +116,7 @@ class OnDevices(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self.rings = Rings()
+        self.rings = StagingRings()
         # Also after a failure: a copy in flight must not outlive the memory at its ends.
         self.callback(self.rings.drain)
 
@@ -131,9 +130,9 @@ class OnDevices(ExitStack):
             for pair in plain:
                 (suited if decode != "host" and _suits_kernels(*pair) else others).append(pair)
             is_wanted = suited and (decode == "device" or _pays(suited, workers.threads))
-            if is_wanted and is_trusted(device):
+            if is_wanted and passes_self_check(device):
                 # The host needs no memory on the device.
-                with suppress(decoder.NoRoomError):
+                with suppress(decoder.DeviceMemoryError):
                     self.decode(suited, workers)
                     plain = others
             rest += self._upload(device, plain, workers)
@@ -164,13 +163,16 @@ class OnDevices(ExitStack):
         if not pairs:
             return []
         ring, routes = self.rings[device], [_Whole(*pair) for pair in pairs]
-        ring.link.follow_caller()
+        ring.stream.wait_for_caller()
         workers.expect(nbytes := sum(route.nbytes for route in routes))
         shared = Uploads(ring, workers, FOR_DECODING, nbytes)
-        started, left = deque[Upload](), list[Read]()
+        started, left = deque[Upload](), list[UploadRequest]()
         try:
             for batch in cut_up(routes, decoder.BATCH_BYTES, False, decoder.BATCH_BYTES):
-                reads = [Read(each.source, at, size, each.target, at) for each, at, size in batch]
+                reads = [
+                    UploadRequest(each.source, at, size, each.target, at)
+                    for each, at, size in batch
+                ]
                 started.append(Upload(shared, reads))
                 if len(started) > _UPLOADS_AHEAD:
                     left += started.popleft().wait(workers.advance)

@@ -13,8 +13,8 @@ from hptio.storage.prefetch import OPEN_SOURCES, Extent, Plan
 from hptio.tensor.dtype import DType, Shape
 
 if TYPE_CHECKING:
-    from hptio.gpu.runtime import Memory
-    from hptio.gpu.steps import Steps
+    from hptio.gpu.cuda import DeviceMemory
+    from hptio.gpu.decoder import DecodeSteps
 
 MIB = 1 << 20
 # What a thread takes on at once. For fresh memory, `ReadSize` decides instead.
@@ -66,7 +66,7 @@ class Ranges:
         """Leave `read_into` to the core, if it can do all of that. If not, steps may be left."""
         return False
 
-    def plan_on_device(self, start: int, values: Memory, steps: Steps) -> None:
+    def plan_on_device(self, start: int, values: DeviceMemory, steps: DecodeSteps) -> None:
         """Add the steps that fill a device's memory with a range."""
         steps.upload(values, self, start)
 

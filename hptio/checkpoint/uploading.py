@@ -6,8 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 from hptio.checkpoint.ranges import MIB, Ranges
-from hptio.gpu.decoder import Read
-from hptio.gpu.ring import SLOT_BYTES, Ring
+from hptio.gpu.decoder import UploadRequest
+from hptio.gpu.ring import SLOT_BYTES, StagingRing
 from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import Fetch
@@ -28,7 +28,7 @@ FOR_DECODING, FOR_READING = Slots(16, 2 * MIB), Slots(10, 3 * MIB)
 class Uploads:
     """What the uploads of one job of `nbytes` share."""
 
-    def __init__(self, ring: Ring, workers: Workers, slots: Slots, nbytes: int) -> None:
+    def __init__(self, ring: StagingRing, workers: Workers, slots: Slots, nbytes: int) -> None:
         self.ring, self.workers = ring, workers
         threads = min(workers.threads, slots.most_threads, nbytes // slots.size + 1)
         self.uploader = partial(ring.uploader, threads, slots.size)
@@ -39,10 +39,10 @@ class Uploads:
 class Upload:
     """Starts at once on those reads that the core can do by itself."""
 
-    def __init__(self, shared: Uploads, reads: list[Read]) -> None:
+    def __init__(self, shared: Uploads, reads: list[UploadRequest]) -> None:
         self._shared, self._fetch = shared, (fetch := Fetch())
-        self._planned: list[Read] = []
-        self._rest: list[Read] = []
+        self._planned: list[UploadRequest] = []
+        self._rest: list[UploadRequest] = []
         self._ends = [0]
         for read in reads:
             address = read.target.data_ptr() + read.at
@@ -58,7 +58,7 @@ class Upload:
         if fetch.steps and (uploader := shared.uploader()):
             self._job = fetch.upload(uploader, self._scratch)
 
-    def wait(self, advance: Callable[[int], object]) -> list[Read]:
+    def wait(self, advance: Callable[[int], object]) -> list[UploadRequest]:
         """Returns the reads that are left, for which a plain read can say what the damage is."""
         done = self._fetch.finish(self._job, advance) if self._job else 0
         self._shared.spare.append(self._scratch)
@@ -67,7 +67,7 @@ class Upload:
     def finish(self) -> None:
         """`wait`, and then take the rest through Python. The targets are tensors of bytes."""
         parts = [
-            Read(source, start + skip, min(SLOT_BYTES, size - skip), target, at + skip)
+            UploadRequest(source, start + skip, min(SLOT_BYTES, size - skip), target, at + skip)
             for source, start, size, target, at in self.wait(lambda nbytes: None)
             for skip in range(0, size, SLOT_BYTES)
         ]
@@ -78,7 +78,7 @@ class Upload:
         if self._job:
             self._job.stop()
 
-    def _relay(self, read: Read, scratch: Scratch) -> None:
+    def _relay(self, read: UploadRequest, scratch: Scratch) -> None:
         source: Ranges = read.source
 
         def fill(at: int, out: memoryview) -> None:

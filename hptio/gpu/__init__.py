@@ -1,1 +1,1 @@
-"""Moving bytes to and from accelerators."""
+"""GPUs: copying to and from them, and the CUDA kernels that decode and compute there."""

@@ -1,42 +1,155 @@
-"""The `Runtime` of an NVIDIA GPU: NVRTC compiles, and the driver launches."""
+"""Compiling CUDA C++ at run time with NVRTC, and launching it through the driver.
+
+    source = '''
+    #include "narrow_floats.h"
+    extern "C" __global__ void halve(hptio::BFloat16* x, uint64_t n) {
+      const uint64_t i = uint64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+      if (i < n) x[i] = hptio::BFloat16::from(x[i].widened() / 2);
+    }'''
+    x = DeviceMemory(tensor.data_ptr(), tensor.nbytes, tensor)
+    gpu(0).launch(source, "halve", (blocks, 256), [x, np.uint64(n)], stream)
+
+A source is C++20, and its functions need no `__device__`. It starts with `kernels/prelude.cuh`,
+and `#include "name"` takes a file from that folder. There is no standard library, so
+`#include <name>` is dropped; call `sqrtf` and the like by their C names. Products and sums are
+never fused. Launches have one dimension, and shared memory is static.
+
+Without a GPU, the tests run kernels in `tests/support/emulator`, whose `cuda.h` lists the CUDA
+functions that it has.
+"""
 
 import ctypes
+import hashlib
+import os
+import re
 import sys
-import weakref
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from hptio.gpu.runtime import Argument, KernelError, Memory, built, expanded, kept_path, packed
-from hptio.runtime.lazy import require
+import numpy as np
 
+from hptio.runtime.lazy import require
+from hptio.tuning import cache_path
+
+_KERNELS = Path(__file__).with_name("kernels")
+_INCLUDE = re.compile(r'^[ \t]*(?:#include "(.+)"|#include <.+>|#pragma once)[ \t]*$', re.MULTILINE)
 # Without fused multiply-add, as in the host's core, so that both round alike.
 _OPTIONS = ["--std=c++20", "--fmad=false", "--device-as-default-execution-space"]
 
 
+class KernelError(RuntimeError):
+    """A kernel could not be compiled or run."""
+
+
+# Not frozen, which would treble the time to make one. A load makes one for each chunk.
+@dataclass(slots=True, weakref_slot=True)
+class DeviceMemory:
+    """A range of a device's addresses."""
+
+    address: int
+    size: int
+    #: Whatever keeps them allocated.
+    owner: Any = field(default=None, compare=False, repr=False)
+
+    def part(self, start: int, size: int) -> "DeviceMemory":
+        if not 0 <= start <= start + size <= self.size:
+            raise ValueError(f"{size} bytes from {start} do not lie within {self.size}")
+        return DeviceMemory(self.address + start, size, self)
+
+    def parts(self, size: int) -> "Iterator[tuple[int, DeviceMemory]]":
+        """Split it into parts of `size` bytes, or fewer at the end, each with its start."""
+        for start in range(0, self.size, size):
+            yield start, DeviceMemory(self.address + start, min(size, self.size - start), self)
+
+
+#: A kernel's argument: memory for a pointer, or else a NumPy scalar with the parameter's bytes.
+Argument = DeviceMemory | np.generic
+
+
+def inline_includes(source: str) -> str:
+    """The source with its includes in place, so that it alone decides the result."""
+    seen: set[str | None] = {None}
+
+    def content(match: re.Match[str]) -> str:
+        if match[1] in seen:
+            return ""
+        seen.add(match[1])
+        return _INCLUDE.sub(content, (_KERNELS / match[1]).read_text())
+
+    return _INCLUDE.sub(content, f'#include "prelude.cuh"\n{source}')
+
+
+def pack_arguments(arguments: Sequence[Argument]) -> tuple[Any, list[Any]]:
+    """An array of pointers to the arguments for `cuLaunchKernel`, and their buffers."""
+    values = [
+        np.uint64(each.address) if isinstance(each, DeviceMemory) else each for each in arguments
+    ]
+    buffers = [ctypes.create_string_buffer(each.tobytes(), each.nbytes) for each in values]
+    return (ctypes.c_void_p * len(buffers))(*map(ctypes.addressof, buffers)), buffers
+
+
+def kernel_cache_path(inputs: Sequence[str], suffix: str) -> Path:
+    """The file in which what is built from these inputs is kept."""
+    return _cache_folder() / (hashlib.sha256(repr(inputs).encode()).hexdigest()[:32] + suffix)
+
+
+def build_once(path: Path, build: Callable[[Path], object]) -> Path:
+    """Have `build` write the file, atomically, unless it is there already."""
+    if not path.is_file():
+        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+            staged = Path(staging, path.name)
+            build(staged)
+            with open(staged, "rb") as file:
+                os.fsync(file.fileno())
+            staged.replace(path)
+    return path
+
+
+def _cache_folder() -> Path:
+    folder = Path(cache_path()).with_name("kernels")
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError:
+        return Path(_temporary_folder().name)
+    return folder if os.access(folder, os.W_OK) else Path(_temporary_folder().name)
+
+
+@cache
+def _temporary_folder() -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(prefix="hptio-")
+
+
 def _cubin_path(source: str, arch: str) -> Path:
-    return kept_path([expanded(source), arch, *_OPTIONS, repr(_nvrtc("nvrtcVersion"))], ".cubin")
+    return kernel_cache_path(
+        [inline_includes(source), arch, *_OPTIONS, repr(_nvrtc("nvrtcVersion"))], ".cubin"
+    )
 
 
 def cubin(source: str, arch: str) -> bytes:
-    """Machine code for an architecture such as `sm_90`. This needs no GPU."""
+    """The machine code for an architecture such as `sm_90`. This needs no GPU."""
 
     def build(path: Path) -> None:
-        path.write_bytes(_compiled(expanded(source), [*_OPTIONS, f"--gpu-architecture={arch}"]))
+        path.write_bytes(
+            _compile(inline_includes(source), [*_OPTIONS, f"--gpu-architecture={arch}"])
+        )
 
     try:
-        return built(_cubin_path(source, arch), build).read_bytes()
+        return build_once(_cubin_path(source, arch), build).read_bytes()
     except (OSError, RuntimeError) as error:  # The bindings raise the latter for a missing library.
         raise KernelError(f"NVRTC could not compile a kernel for {arch}: {error}") from error
 
 
-def _compiled(text: str, options: list[str]) -> bytearray:
+def _compile(text: str, options: list[str]) -> bytearray:
     program = _nvrtc("nvrtcCreateProgram", text.encode(), b"kernel.cu", 0, [], [])
     try:
         _nvrtc("nvrtcCompileProgram", program, len(options), [each.encode() for each in options])
-        _nvrtc("nvrtcGetCUBIN", program, code := bytearray(_nvrtc("nvrtcGetCUBINSize", program)))
+        code = bytearray(_nvrtc("nvrtcGetCUBINSize", program))
+        _nvrtc("nvrtcGetCUBIN", program, code)
         return code
     except KernelError as error:
         log = bytearray(_nvrtc("nvrtcGetProgramLogSize", program))
@@ -47,6 +160,7 @@ def _compiled(text: str, options: list[str]) -> bytearray:
 
 
 def _call(library: str, name: str, *arguments: Any) -> Any:
+    """Call a function of NVIDIA's bindings, and raise `KernelError` if it fails."""
     status, *results = getattr(require(library, "cuda"), name)(*arguments)
     if status:
         raise KernelError(f"{name} failed with {status.name}")
@@ -58,7 +172,10 @@ _nvrtc = partial(_call, "cuda.bindings.nvrtc")
 
 
 class Gpu:
-    """Works in the device's primary context, as torch and JAX do."""
+    """One NVIDIA GPU, used through its primary context, as torch and JAX use it.
+
+    It is thread-safe. A `stream` is the address of a `CUstream`, or 0 for the default one.
+    """
 
     def __init__(self, index: int) -> None:
         if sys.platform == "win32":
@@ -91,50 +208,30 @@ class Gpu:
         shape: tuple[int, int],
         arguments: Sequence[Argument],
         stream: int = 0,
-        reaches: Sequence[Memory] = (),
+        reaches: Sequence[DeviceMemory] = (),
     ) -> None:
-        pointers, _kept_alive = packed(arguments)
+        """Queue the kernel `name`. `shape` is the number of blocks, and of threads in each.
+
+        `reaches` is the memory that it may touch through addresses that it is given as numbers.
+        Only the emulator checks that.
+        """
+        pointers, _kept_alive = pack_arguments(arguments)
         dimensions = (shape[0], 1, 1, shape[1], 1, 1)
-        with self._current():
+        with self._in_context():
             if (kernel := self._kernels.get((source, name))) is None:
                 module = _driver("cuModuleLoadData", cubin(source, self.arch))
                 kernel = _driver("cuModuleGetFunction", module, name.encode())
                 self._kernels[source, name] = kernel
             _driver("cuLaunchKernel", kernel, *dimensions, 0, stream, ctypes.addressof(pointers), 0)
 
-    def allocate(self, size: int, stream: int = 0) -> Memory:
-        with self._current():
-            address = int(_driver("cuMemAllocAsync", max(size, 1), stream))
-        memory = Memory(address, size)
-        weakref.finalize(memory, self._free, address, stream).atexit = False
-        return memory
-
-    def upload(self, target: Memory, data: bytes, stream: int = 0) -> None:
-        if len(data) > target.size:
-            raise ValueError("the data is larger than its target")
-        with self._current():
-            # From pageable memory, this returns once the driver has its own copy.
-            _driver("cuMemcpyHtoDAsync", target.address, data, len(data), stream)
-
-    def download(self, source: Memory, stream: int = 0) -> bytes:
-        data = bytearray(source.size)
-        with self._current():
-            _driver("cuMemcpyDtoHAsync", data, source.address, source.size, stream)
-            _driver("cuStreamSynchronize", stream)
-        return bytes(data)
-
-    def copy(self, target: Memory, source: Memory, stream: int) -> None:
+    def copy(self, target: DeviceMemory, source: DeviceMemory, stream: int) -> None:
         """Queue a copy between the device's memory and pinned memory, in either direction."""
-        with self._current():
+        with self._in_context():
             _driver("cuMemcpyAsync", target.address, source.address, target.size, stream)
 
-    def _free(self, address: int, stream: int) -> None:
-        with self._current():
-            _driver("cuMemFreeAsync", address, stream)
-
     @contextmanager
-    def _current(self) -> Iterator[None]:
-        """Leaves the thread on whichever device it was."""
+    def _in_context(self) -> Iterator[None]:
+        """Make this GPU's context current, and then restore the thread's own."""
         _driver("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -144,4 +241,5 @@ class Gpu:
 
 @cache
 def gpu(index: int) -> Gpu:
+    """The GPU with this index."""
     return Gpu(index)

@@ -14,11 +14,10 @@ import pytest
 import hptio
 from hptio import DType, HptioWarning, Tensor, ops
 from hptio.commands.tune import gpu_contests
-from hptio.gpu import cuda
-from hptio.gpu.computing import running
-from hptio.gpu.computing.self_check import alike
-from hptio.gpu.computing.source import NAME
-from hptio.gpu.runtime import KernelError
+from hptio.gpu import computing, cuda
+from hptio.gpu.codegen import KERNEL_NAME
+from hptio.gpu.computing import are_close
+from hptio.gpu.cuda import KernelError
 from hptio.tensor import cuda_tensor
 from hptio.tensor.cuda_tensor import CudaTensor
 from hptio.tuning import LaunchShape, temporary_tuning
@@ -36,10 +35,10 @@ MOST_WORDS = 128
 @contextmanager
 def running_on(launch, stream=0):
     """CPU memory stands in for the GPU's."""
-    context = running.LaunchContext(mock.Mock(launch=launch), stream, "emulated")
+    context = computing.LaunchContext(mock.Mock(launch=launch), stream, "emulated")
     with (
-        mock.patch.object(running, "launch_context", lambda device: context),
-        mock.patch.object(running, "CHECKED", {}),
+        mock.patch.object(computing, "launch_context", lambda device: context),
+        mock.patch.object(computing, "CHECKED", {}),
     ):
         yield context.runtime
 
@@ -84,7 +83,7 @@ def all_sources():
 
 def together():
     return HEADER + "".join(
-        source.removeprefix(HEADER).replace(f"void {NAME}(", f"void kernel{number}(")
+        source.removeprefix(HEADER).replace(f"void {KERNEL_NAME}(", f"void kernel{number}(")
         for number, source in enumerate(all_sources())
     )
 
@@ -219,7 +218,7 @@ def test_the_tuned_launch_shape_is_used(emulator, threads):
 
 
 def test_a_grid_smaller_than_the_work_covers_it(emulator, monkeypatch):
-    monkeypatch.setattr(running, "_MOST_BLOCKS", 1)
+    monkeypatch.setattr(computing, "_MAX_BLOCKS", 1)
     for name in ("contiguous", "strided"):
         assert_equal(call(CASES[name], emulated), call(CASES[name], Tensor))
     x = np.random.default_rng(0).standard_normal(20_000)
@@ -249,7 +248,7 @@ def test_a_wrong_kernel_is_given_up_with_one_warning(emulator, byte):
 
 
 def test_a_kernel_that_has_agreed_is_not_checked_again(emulator):
-    with mock.patch.object(running.self_check, "agrees", return_value=True) as agrees:
+    with mock.patch.object(computing, "agrees_with_host", return_value=True) as agrees:
         for share in (0.1, 0.2):
             hptio.fuse(blend)(emulated(A), emulated(B), share)
     assert (emulator.launch.call_count, agrees.call_count) == (2, 1)
@@ -257,10 +256,10 @@ def test_a_kernel_that_has_agreed_is_not_checked_again(emulator):
 
 def test_only_library_functions_may_differ_and_only_a_little():
     next_up = np.nextafter(X, 1)
-    assert alike(next_up, X, DType.float32, exact=False)
-    assert not alike(next_up, X, DType.float32, exact=True)
-    assert not alike(X * 1.001, X, DType.float32, exact=False)
-    assert not alike(X * np.nan, X, DType.float32, exact=False)
+    assert are_close(next_up, X, DType.float32, exact=False)
+    assert not are_close(next_up, X, DType.float32, exact=True)
+    assert not are_close(X * 1.001, X, DType.float32, exact=False)
+    assert not are_close(X * np.nan, X, DType.float32, exact=False)
 
 
 @pytest.mark.gpu

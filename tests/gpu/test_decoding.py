@@ -14,8 +14,8 @@ from hptio.checkpoint import on_device
 from hptio.checkpoint.filling import fill
 from hptio.compress.codecs import Codec
 from hptio.formats.hpt.tensor import HptTensor
-from hptio.gpu import batch, cuda, decoder, ring, self_check
-from hptio.gpu.steps import FLOATS, Steps
+from hptio.gpu import cuda, decoder, ring, self_check
+from hptio.gpu.decoder import FLOATS, DecodeSteps
 from hptio.runtime import _core
 from hptio.runtime.workers import Workers
 from tests.support import MIB, chunk_ranges, index_of, noise, saved, with_index
@@ -30,7 +30,7 @@ ON_HOST = {Codec.zstd, Codec.gzip, Codec.deflate, Codec.zlib, Codec.entropy}
 @pytest.fixture
 def emulated(gpu, monkeypatch):
     """With small batches, and without the self-check, which has tests of its own."""
-    monkeypatch.setattr(on_device, "is_trusted", lambda device: True)
+    monkeypatch.setattr(on_device, "passes_self_check", lambda device: True)
     monkeypatch.setattr(ring, "SLOT_BYTES", MIB)
     monkeypatch.setattr(decoder, "BATCH_BYTES", MIB)
     return gpu
@@ -41,14 +41,14 @@ def device(request, monkeypatch):
     """Fails the test if the host is given a chunk that the device should decode."""
     if request.param == "cpu":
         request.getfixturevalue("emulated")
-    upload = Steps.upload
+    upload = DecodeSteps.upload
 
     def checked(steps, values, source, start):
         if isinstance(source, HptTensor):
             assert source._chunks.codec[source._first + start // source.granule] in ON_HOST
         upload(steps, values, source, start)
 
-    monkeypatch.setattr(Steps, "upload", checked)
+    monkeypatch.setattr(DecodeSteps, "upload", checked)
     return request.param
 
 
@@ -117,7 +117,7 @@ def test_casts_equal_those_of_the_host(device, dtype):
 
 
 def test_a_cast_that_overflows_warns_once(device, monkeypatch):
-    monkeypatch.setattr("hptio.gpu.steps.STEP_BYTES", 4096)
+    monkeypatch.setattr("hptio.gpu.decoder.STEP_BYTES", 4096)
     data = saved({"w": torch.full((3000,), 1e9), "fine": torch.tensor([torch.inf, 1])})
     for source, dtype in (data, "float16"), (saved(torch.tensor([torch.inf])), "float8_e4m3fn"):
         with pytest.raises(hptio.SchemaError, match="--allow overflow"):
@@ -156,7 +156,7 @@ def steps_of_training(device):
 def test_a_delta_is_applied_to_weights_that_never_leave_the_device(device, monkeypatch):
     torch.manual_seed(0)
     model, new, delta = steps_of_training(device)
-    monkeypatch.setattr(ring.Ring, "download", None)
+    monkeypatch.setattr(ring.StagingRing, "download", None)
     assert bits(hptio.load(delta, base=model, device=device, decode="device")) == bits(new)
     hptio.load_into(model, delta, base=model, decode="device")
     assert bits(model) == bits(new)
@@ -199,7 +199,7 @@ def test_buffers_are_bounded_and_reading_goes_on_while_kernels_are_queued(emulat
     )
     assert bits(found) == bits(tensors)
     slots = 2 * threads * on_device.FOR_READING.size
-    assert emulated.pinned_bytes == slots + decoder.LANES * batch.TABLE_BYTES
+    assert emulated.pinned_bytes == slots + decoder.LANES * decoder.TABLE_BYTES
     assert emulated.copied_by_core == tensors["w"].nbytes
     # For each of two lanes a wait, two kernels and a copy.
     assert emulated.most_in_flight >= 8
@@ -207,7 +207,7 @@ def test_buffers_are_bounded_and_reading_goes_on_while_kernels_are_queued(emulat
 
 def test_tensors_of_all_sizes_and_codecs_in_many_batches(device, monkeypatch, path):
     monkeypatch.setattr(decoder, "BATCH_BYTES", MIB)
-    monkeypatch.setattr(batch, "TABLE_BYTES", 500)
+    monkeypatch.setattr(decoder, "TABLE_BYTES", 500)
     tensors = {str(n): torch.randn(n * n * 37 + 1).bfloat16() for n in range(25)}
     tensors["large"] = torch.from_numpy(noise((3 * MIB + 1,), "uint8"))
     with hptio.Writer(path) as writer:
@@ -263,7 +263,7 @@ def test_auto_means_the_device_where_that_pays(
     tensor = torch.randn(9000)
     monkeypatch.setattr(on_device, "_AUTO_BYTES_FOR_THREAD", tensor.nbytes)
     monkeypatch.setattr(on_device, "_AUTO_CAST_BYTES", tensor.nbytes)
-    monkeypatch.setattr(on_device, "is_ready", lambda device: is_ready)
+    monkeypatch.setattr(on_device, "are_kernels_compiled", lambda device: is_ready)
     found = hptio.load(saved(tensor, compress=compress), device="cpu", **options)
     assert torch.equal(found, tensor.to(found.dtype)) and bool(emulated.launched) == is_on_device
 
@@ -272,10 +272,10 @@ def test_auto_means_the_device_where_that_pays(
 def test_auto_never_waits_for_the_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("HPTIO_CACHE", str(tmp_path))
     monkeypatch.setattr(self_check, "gpu", cuda.Gpu)  # As in a new process.
-    for source in batch.KERNELS.values():
-        assert not self_check.is_ready(torch.device("cuda", 0))
+    for source in decoder.KERNELS.values():
+        assert not self_check.are_kernels_compiled(torch.device("cuda", 0))
         cuda.cubin(source, cuda.gpu(0).arch)
-    assert self_check.is_ready(torch.device("cuda", 0))
+    assert self_check.are_kernels_compiled(torch.device("cuda", 0))
 
 
 def test_decode_is_checked():
@@ -285,17 +285,17 @@ def test_decode_is_checked():
 
 @pytest.fixture
 def first_use():
-    self_check.trouble.cache_clear()
+    self_check.find_failure.cache_clear()
     yield
-    self_check.trouble.cache_clear()
+    self_check.find_failure.cache_clear()
 
 
 def test_the_self_check_runs_every_kernel_once_and_passes(gpu, first_use):
     data = saved(torch.ones(9))
     hptio.load(data, device="cpu", decode="device")
-    assert gpu.launched == [*batch.KERNELS, "check", "copy"]
+    assert gpu.launched == [*decoder.KERNELS, "check", "copy"]
     hptio.load(data, device="cpu", decode="device")
-    assert len(gpu.launched) == len(batch.KERNELS) + 4
+    assert len(gpu.launched) == len(decoder.KERNELS) + 4
 
 
 @pytest.mark.parametrize(
@@ -308,7 +308,7 @@ def test_the_self_check_runs_every_kernel_once_and_passes(gpu, first_use):
 def test_a_device_that_fails_it_is_not_used(gpu, first_use, monkeypatch, source, message):
     copies = [case for case in self_check.cases() if case.action == "copy"]
     monkeypatch.setattr(self_check, "cases", lambda: copies)
-    monkeypatch.setitem(batch.KERNELS, "copy", source)
+    monkeypatch.setitem(decoder.KERNELS, "copy", source)
     with pytest.warns(hptio.HptioWarning, match=f"decoding on the host.*{message}"):
         found = hptio.load(saved(torch.ones(9)), device="cpu", decode="device")
     assert found.tolist() == [1] * 9

@@ -85,7 +85,7 @@ def test_loading(device, threads, format, is_file, path):
 @pytest.mark.parametrize("kind", ["model.hpt", "model.safetensors", "delta.hpt"])
 def test_the_core_uploads_local_files_by_itself(device, monkeypatch, tmp_path, kind, direct):
     monkeypatch.setattr(decoder, "BATCH_BYTES", 5 * MIB)
-    monkeypatch.setattr(ring.Ring, "upload", None)
+    monkeypatch.setattr(ring.StagingRing, "upload", None)
     sizes = [1, 700_001, 3, 5_000_003, *range(1000, 90_000, 7001), 1 << 19]
     base = {str(n): torch.randn(size) for n, size in enumerate(sizes)}
     hptio.save(base, tmp_path / "base.hpt")

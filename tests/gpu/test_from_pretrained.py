@@ -29,10 +29,10 @@ def test_from_pretrained(request, monkeypatch, tmp_path, model, device, options,
     pytest.importorskip("accelerate")
     if device == "cpu":
         request.getfixturevalue("gpu").any_thread = True
-        monkeypatch.setattr(on_device, "is_trusted", lambda device: True)
+        monkeypatch.setattr(on_device, "passes_self_check", lambda device: True)
     monkeypatch.setattr("hptio.schema.builders.from_bytes", None)
     monkeypatch.setattr(decoder, "Decoder", spy := mock.Mock(wraps=decoder.Decoder))
-    monkeypatch.setattr("hptio.gpu.ring.Ring.upload", None)
+    monkeypatch.setattr("hptio.gpu.ring.StagingRing.upload", None)
     found = hptio.from_pretrained(
         transformers.AutoModel, tmp_path, device_map=device, decode=decode, **options
     )

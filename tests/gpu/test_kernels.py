@@ -10,8 +10,15 @@ import hptio
 from hptio.compress.codecs import DELTA, SPARSE, WEIGHTS, Codec
 from hptio.formats.hpt.chunks import DECODINGS
 from hptio.gpu import cuda, self_check
-from hptio.gpu.batch import KERNELS, ROOM_BYTES, Batch, staged_bytes
-from hptio.gpu.steps import Fault, OnHost, Step
+from hptio.gpu.decoder import (
+    KERNELS,
+    WORKSPACE_BYTES,
+    Batch,
+    DecodeStep,
+    Fault,
+    HostRange,
+    staged_bytes,
+)
 from hptio.runtime import _core
 from tests.support.faults import SCALE
 from tests.support.golden import FOLDER
@@ -31,7 +38,7 @@ def on_device(runtime, action, stored, before, room=None, start=0, **sums):
     """The values and the faults. The kernels are given no byte beyond the chunk and its values."""
     faults, values = [], runtime.allocate(len(before))
     runtime.upload(values, before)
-    step = Step(action, values, OnHost(stored, start, len(stored)), faults.append, **sums)
+    step = DecodeStep(action, values, HostRange(stored, start, len(stored)), faults.append, **sums)
     staging = runtime.allocate(staged_bytes(step))
     ends = [at + size for *_, size, at in Batch([step], staging).reads]
     staging = staging.part(0, max(ends, default=staging.size))
@@ -95,7 +102,7 @@ def spoilt(rng, stored, before):
 
 def test_a_spoilt_chunk_is_refused_or_decoded_just_as_on_the_host(runtime):
     """The checksum is no help against whoever can make one, so here there is none."""
-    rng, room, outcomes = random.Random(0), runtime.allocate(ROOM_BYTES), set()
+    rng, room, outcomes = random.Random(0), runtime.allocate(WORKSPACE_BYTES), set()
     for turn in range(100 * SCALE):
         codec, *chunk = rng.choice(small_golden_chunks())
         stored, before = spoilt(rng, *chunk)

@@ -7,7 +7,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from hptio.gpu import cuda
-from hptio.gpu.runtime import KernelError
+from hptio.gpu.cuda import KernelError
 from tests.support.emulator import Emulator, memory_of
 
 pytestmark = pytest.mark.posix("refused")

@@ -1,4 +1,4 @@
-// The forms of the weights codec that are blocks of planes. A part is a block.
+// Decodes the forms of the weights codec that are blocks of planes. A part is a block.
 #include "planes.cuh"
 
 inline uint32_t decode_block(const Task& task, unsigned number) {

@@ -1,4 +1,4 @@
-// From one float to another, by the conversions of the host's core.
+// Casts from one float to another, by the conversions of the host's core.
 #include "narrow_floats.h"
 #include "task.cuh"
 
@@ -9,7 +9,7 @@ struct Float32 {
   float widened() const { return value; }
 };
 
-// In the order of FLOATS in steps.py.
+// In the order of FLOATS in decoder.py.
 template <class Work>
 void as_floats(unsigned dtype, const uint8_t* bytes, Work work) {
   using namespace hptio;

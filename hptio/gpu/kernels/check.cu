@@ -1,4 +1,5 @@
-// CRC32C. A checksum is a sum of words, each times a power of x, so threads take the words in turn.
+// Checks the CRC32C of each chunk and of its base. A checksum is a sum of words, each times a power
+// of x, so the threads can share the words.
 #include "task.cuh"
 
 // Polynomials have x^0 in the top bit.

@@ -1,4 +1,4 @@
-// Raw bytes to their place. Those of each `task.from` bytes are reversed.
+// Copies raw bytes, and reverses each group of `task.from` of them.
 #include "task.cuh"
 
 inline uint32_t copy_part(const Task& task, unsigned number) {

@@ -1,4 +1,4 @@
-// The frames around a generated function of one element: which thread takes which elements.
+// The loops around a generated function of one element: which thread takes which elements.
 #pragma once
 
 #include "operations.cuh"
@@ -57,7 +57,7 @@ void map(Out* out, int64_t count, Element element_at) {
   for (int64_t i = thread_number(); i < count; i += thread_count()) out[i] = element_at(i);
 }
 
-// Moved by one instruction.
+// Elements that one instruction loads or stores.
 template <class T, int width>
 struct alignas(sizeof(T) * width) Pack {
   T at[width];

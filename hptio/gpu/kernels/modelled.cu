@@ -1,9 +1,9 @@
-// The forms of the weights codec that have a model. A part is a span.
+// Decodes the forms of the weights codec that have a model. A part is a span.
 #include "tokens.cuh"
 
 constexpr unsigned kSpanValues = 4 * kBlockValues, kPlaneTables = 7;
-// For each block, as in batch.py. A chunk with the longest rows has 17 of them.
-constexpr unsigned kRoomBytes = kBlockValues + 64;
+// Room for a block's row and column terms, as in decoder.py. A chunk has 17 of the longest rows.
+constexpr unsigned kWorkspaceBytes = kBlockValues + 64;
 
 struct Model {
   bool over_base;
@@ -61,7 +61,7 @@ inline void add_plane_tokens(Reader& span, const Model& model, ExtraBits& extra,
   __syncthreads();
 }
 
-inline uint32_t decode_span(const Task& task, unsigned number, uint8_t* room) {
+inline uint32_t decode_span(const Task& task, unsigned number, uint8_t* workspace) {
   Reader input{task.stored, task.stored_bytes};
   const Layout layout(input, task);
   Model model{.over_base = task.over_base, .width = layout.width, .values = task.values};
@@ -73,9 +73,9 @@ inline uint32_t decode_span(const Task& task, unsigned number, uint8_t* room) {
     return kMalformed;
   const unsigned count = task.bytes / layout.width;
   const unsigned rows = ceil_div(model.first + count, model.columns);
-  if (rows + model.columns > kRoomBytes) return kMalformed;
-  model.row_terms = read_terms(input, rows, room);
-  model.column_terms = read_terms(input, model.columns, room + rows);
+  if (rows + model.columns > kWorkspaceBytes) return kMalformed;
+  model.row_terms = read_terms(input, rows, workspace);
+  model.column_terms = read_terms(input, model.columns, workspace + rows);
   const bool is_rans = layout.form == Layout::kRansTokens;
   const Tables tables = is_rans ? read_tables(input) : Tables{kPlaneTables};
   model.tables = tables.count;
@@ -104,4 +104,4 @@ inline uint32_t decode_span(const Task& task, unsigned number, uint8_t* room) {
 }
 
 KERNEL(modelled, parts_of_weights(task, true, kSpanValues),
-       decode_span(task, number, room + blockIdx.x * kRoomBytes))
+       decode_span(task, number, workspace + blockIdx.x * kWorkspaceBytes))

@@ -1,4 +1,4 @@
-// The planes of the weights codec. docs/reference/format.md specifies the bytes.
+// Decodes the planes of the weights codec. docs/reference/format.md specifies the bytes.
 //
 // Each thread owns 128 symbols in a row, and keeps the set of those that pass through the node at
 // hand. A prefix sum of the sets' sizes says where its bits lie in the node's bitmap, and how long
@@ -18,7 +18,7 @@ __shared__ uint8_t ranked_symbols[256], ranked_lengths[256];
 
 inline uint8_t& symbol_at(unsigned i) { return symbols[i + i / kOwned * 4]; }
 
-// Some of this thread's symbols.
+// A subset of this thread's symbols, with a bit for each.
 struct Set {
   uint32_t words[kWords];
 
@@ -192,9 +192,9 @@ struct Cut {
   }
 };
 
-// Into `symbols`.
+// Decodes a plane of `n` bytes into `symbols`.
 __noinline__ void decode_plane(Reader& given, unsigned n) {
-  Reader input = given;  // In registers.
+  Reader input = given;  // A copy stays in registers.
   Set set;
 #pragma unroll
   for (unsigned word = 0; word < kWords; ++word) {

@@ -1,4 +1,4 @@
-// Sparse changes to a base. They are one run of tokens, so a chunk has one part.
+// Applies sparse changes to a base. They are one run of tokens, so a chunk has one part.
 #include "tokens.cuh"
 
 inline uint32_t decode_changes(const Task& task) {

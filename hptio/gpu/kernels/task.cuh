@@ -1,14 +1,14 @@
 // What the decoder's kernels share. A block of threads works on one part of a chunk. All of them
-// parse the same bytes, so they take the same turns and give up together.
+// parse the same bytes, so they take the same branches and give up together.
 #pragma once
 
 constexpr unsigned kThreads = 256, kBlockValues = 32768, kMostChunkBytes = 1 << 20;
 
-// As in steps.py.
+// As in decoder.py.
 enum Fault : uint32_t { kChecksum = 1, kWrongBase = 2, kMalformed = 4, kOverflow = 8 };
 enum class Action : uint8_t { kKeep, kCopy, kWeights, kSparse, kCast };
 
-// As in batch.py. `values` is aligned to 16.
+// One row of a batch's table, as in decoder.py. `values` is aligned to 16.
 struct Task {
   const uint8_t* stored;
   uint8_t* values;
@@ -18,11 +18,11 @@ struct Task {
   uint8_t from, to;
 };
 
-// `parts` is how many parts `task` has for this kernel, and `shares` blocks take those in turn.
-// `work` does the part `number`, and returns the faults that it found. `room` is memory to work in.
+// Defines a kernel over a table of tasks. `parts` is how many parts `task` has for this kernel, and
+// `shares` blocks divide those. `work` does the part `number`, and returns the faults it found.
 #define KERNEL(name, parts, work)                                                         \
   extern "C" __global__ void __launch_bounds__(kThreads)                                  \
-      name(Task* tasks, uint32_t count, uint32_t shares, uint8_t* room) {                 \
+      name(Task* tasks, uint32_t count, uint32_t shares, uint8_t* workspace) {            \
     for (uint32_t i = blockIdx.x; i < count * shares; i += gridDim.x) {                   \
       Task* const at = tasks + i / shares;                                                \
       const Task task = *at;                                                              \
@@ -35,7 +35,7 @@ struct Task {
 
 constexpr unsigned ceil_div(unsigned a, unsigned b) { return (a + b - 1) / b; }
 
-// The only way to a chunk's bytes. After a failure it is empty, and what it gave must not be used.
+// Reads a chunk's bytes within bounds. After a failure it is empty, and its results are not valid.
 struct Reader {
   const uint8_t* at;
   uint32_t left;
@@ -77,7 +77,7 @@ struct Reader {
   uint32_t faults_at_end() const { return ok && left == 0 ? 0 : kMalformed; }
 };
 
-// At most 32, with whatever follows them in their last byte. It touches no other bytes.
+// Reads at most 32 bits, and whatever follows them in their last byte. It touches no other bytes.
 inline uint32_t bits_at(const uint8_t* bytes, unsigned first, unsigned count) {
   uint64_t bits = 0;
   for (unsigned i = 0; count && 8 * i < first % 8 + count; ++i)
@@ -85,7 +85,7 @@ inline uint32_t bits_at(const uint8_t* bytes, unsigned first, unsigned count) {
   return bits >> first % 8;
 }
 
-// Of the threads before this one, and of all.
+// A prefix sum: over the threads before this one, and over all.
 struct Sums {
   unsigned before, total;
 };

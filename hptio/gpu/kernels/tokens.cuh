@@ -1,4 +1,4 @@
-// Tokens and their residuals. The 32 lanes of the format's rANS are those of a warp.
+// Decodes tokens and their residuals. The 32 lanes of the format's rANS are those of a warp.
 #pragma once
 
 #include "planes.cuh"
@@ -13,7 +13,7 @@ struct Tables {
   unsigned count, precision;
 };
 
-// A thread takes a token.
+// Reads the frequency tables into `starts` and `symbols`. Each thread takes one token.
 inline Tables read_tables(Reader& input) {
   const unsigned count = input.read(1), precision = input.read(1), token = threadIdx.x;
   if (!input.expect(count >= 1 && count <= kMostTables && precision >= 9 && precision <= 11))
@@ -39,13 +39,13 @@ inline Tables read_tables(Reader& input) {
   return {count, precision};
 }
 
-// Past their end come zeros, until `is_used_up` tells.
+// The raw bits that complete tokens. Past their end it reads zeros, and `is_used_up` is then false.
 struct ExtraBits {
   Reader bytes;
   bool is_rans;
   unsigned used = 0;
 
-  // Of each band from 8 on, four bits apiece.
+  // The number of extra bits of a token. The constants have a hex digit for each band from 8 on.
   unsigned count_of(unsigned token) const {
     return token < 128 ? 9 : (is_rans ? 0x02345577 : 0x02345677) >> (token / 16 - 8) * 4 & 15;
   }
@@ -62,7 +62,7 @@ struct ExtraBits {
   }
 };
 
-// For the first warp alone.
+// The rANS decoder, which only the first warp runs.
 class Rans {
  public:
   Rans(Tables tables, const uint8_t* first_states, Reader words, ExtraBits extra)

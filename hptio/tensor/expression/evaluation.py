@@ -27,7 +27,7 @@ _TASK_ELEMENTS, _GATHERED_ELEMENTS = 2 << 20, 256 << 10
 # Operands of up to so many elements are copied whole.
 _COPIED_ELEMENTS = 4 << 10
 # The GPU back end lies above this package, and is imported only once a tensor is on a GPU.
-_GPU_BACK_END = "hptio.gpu.computing.running:run"
+_GPU_BACK_END = "hptio.gpu.computing:run"
 
 
 def _is_contiguous(array: Array) -> bool:
