@@ -1,3 +1,5 @@
+"""`Checkpoint`: an open checkpoint of any format."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -5,21 +7,30 @@ from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
-from hptio.checkpoint.lineage import Lineage
+from hptio.checkpoint.dependencies import Dependencies
 from hptio.checkpoint.stored import StoredTensor
-from hptio.checkpoint.tree import Node, Path, by_name, dotted, is_flat, leaves, plain
+from hptio.checkpoint.tree import (
+    KEYS_COLLIDE,
+    Node,
+    Path,
+    dotted,
+    index_by_name,
+    is_flat,
+    leaves,
+    to_plain,
+)
 from hptio.errors import Allow, FormatError, SchemaError, format_list, refuse_unless
 from hptio.storage.folder import Folder
 
 if TYPE_CHECKING:
-    from hptio.checkpoint.envelope import Envelope
+    from hptio.checkpoint.virtual_file import Envelope
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 def omitted_lines(omitted: Collection[tuple[Path, str]]) -> list[str]:
-    """The first of these names with their reasons, for a message."""
-    lines = [f"{dotted(path)!r:.200}: {why}" for path, why in islice(omitted, _MOST_LISTED)]
+    """A line of a message for each of the first omitted paths, with its reason."""
+    lines = [f"{dotted(path)!r:.200}: {why}" for path, why in islice(omitted, _MAX_LISTED)]
     more = len(omitted) - len(lines)
     return [*lines, f"and {more:,} more"] if more else lines
 
@@ -51,7 +62,7 @@ class Checkpoint(Mapping[Any, StoredTensor]):
         flat: bool = False,
         checksums: bool = False,
         safetensors_header: bytes | None = None,
-        lineage: Lineage | None = None,
+        dependencies: Dependencies | None = None,
         omitted: dict[Path, str] | None = None,
         close: Callable[[], object] = lambda: None,
     ) -> None:
@@ -72,28 +83,30 @@ class Checkpoint(Mapping[Any, StoredTensor]):
         self.omitted = omitted or {}
         # Other data that could not be read, such as arrays of text.
         self.omitted_values: dict[Path, str] = {}
-        # What the reader passed over, as the texts of warnings.
+        # Warnings about what the reader skipped.
         self.notices: list[str] = []
         self.on_close = close
         self.folder: Folder | None = None
+        # For a packed file, the original that it was packed from.
         self.envelope: Envelope | None = None
-        self.lineage = lineage or Lineage()
+        self.dependencies = dependencies or Dependencies()
 
     @cached_property
     def tree(self) -> Any:
         """The plain tree, with a `StoredTensor` for each tensor."""
-        return plain(self.root)
+        return to_plain(self.root)
 
     @cached_property
     def _by_path(self) -> dict[Path, StoredTensor]:
         found = [pair for pair in leaves(self.root) if isinstance(pair[1], StoredTensor)]
-        if len(by_path := dict(found)) < len(found):
-            raise SchemaError("two keys are equal without their classes; load with a class")
+        by_path = dict(found)
+        if len(by_path) < len(found):
+            raise SchemaError(KEYS_COLLIDE)
         return by_path
 
     @cached_property
     def _by_name(self) -> dict[Any, StoredTensor]:
-        return dict(self.root) if is_flat(self.root) else by_name(self._by_path.items())
+        return dict(self.root) if is_flat(self.root) else index_by_name(self._by_path.items())
 
     def __getitem__(self, key: Any) -> StoredTensor:
         return (self._by_path if isinstance(key, tuple) else self._by_name)[key]
@@ -108,7 +121,7 @@ class Checkpoint(Mapping[Any, StoredTensor]):
         return f"<Checkpoint {self.name!r}: {self.format}, {len(self)} tensors>"
 
     def with_root(self, root: Node) -> Checkpoint:
-        """The same files under another tree. Closing it closes this one."""
+        """A checkpoint of the same files with another tree. Closing it closes this."""
         other = Checkpoint(
             root,
             format=self.format,
@@ -117,7 +130,7 @@ class Checkpoint(Mapping[Any, StoredTensor]):
             stored_bytes=self.stored_bytes,
             flat=self.is_flat,
             checksums=self.has_checksums,
-            lineage=self.lineage,
+            dependencies=self.dependencies,
             omitted=self.omitted,
             close=self.close,
         )
@@ -125,6 +138,7 @@ class Checkpoint(Mapping[Any, StoredTensor]):
         return other
 
     def describe_omitted(self) -> str:
+        """A message that lists the weights that could not be read."""
         heading = f"{self.name} has weights that cannot be read"
         return format_list(heading, omitted_lines(self.omitted.items()))
 
@@ -142,3 +156,12 @@ class Checkpoint(Mapping[Any, StoredTensor]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class LoadedBase(Checkpoint):
+    """A base that the caller has in memory or has opened. It is neither looked for nor closed."""
+
+    def __init__(
+        self, root: Node, name: str = "tensors in memory", dependencies: Dependencies | None = None
+    ) -> None:
+        super().__init__(root, format="memory", name=name, dependencies=dependencies)

@@ -1,4 +1,4 @@
-"""NumPy's basic indexing over a tensor that is not in memory."""
+"""Slicing a tensor that is not in memory, by reading only the ranges that the slice needs."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
-from hptio.checkpoint.ranges import TASK_BYTES, Ranges
+from hptio.checkpoint.ranges import TASK_BYTES, TensorSource
 from hptio.runtime.lazy import np
 from hptio.runtime.memory import Scratch
 from hptio.tensor.dtype import Array, Shape
@@ -14,7 +14,7 @@ from hptio.tensor.strided import basic_index, bytes_of, copy_into, indexed_shape
 
 
 class Selection(NamedTuple):
-    """Elements of a tensor in C order: where the first lies, and each axis's length and stride."""
+    """A strided view of a tensor. The offset and the strides count elements in C order."""
 
     offset: int
     shape: Shape
@@ -23,35 +23,39 @@ class Selection(NamedTuple):
     @classmethod
     @lru_cache(256)
     def everything(cls, shape: Shape) -> "Selection":
+        """The selection of a whole tensor."""
         return cls(0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
     def select(self, index: Any) -> "Selection":
+        """The part of this selection that a basic index picks."""
         items = with_ellipsis(basic_index(index))
-        skipped = len(self.shape) - len(items) + items.count(None) + 1
-        if skipped < 0 or items.count(...) > 1:
+        ellipsis_axes = len(self.shape) - len(items) + items.count(None) + 1
+        if ellipsis_axes < 0 or items.count(...) > 1:
             indexed_shape(self.shape, items)  # Raises as NumPy does.
         axes = zip(self.shape, self.strides, strict=True)
-        offset, kept = self.offset, list[tuple[int, int]]()
+        offset, new_axes = self.offset, list[tuple[int, int]]()
         for item in items:
             if item is None:
-                kept.append((1, 0))
+                new_axes.append((1, 0))
             elif item is ...:
-                kept += islice(axes, skipped)
+                new_axes += islice(axes, ellipsis_axes)
             else:
                 length, stride = next(axes)
                 if type(item) is slice:
-                    chosen = range(length)[item]
-                    kept.append((len(chosen), chosen.step * stride if len(chosen) > 1 else 0))
-                    offset += chosen.start * stride
+                    indices = range(length)[item]
+                    new_axes.append(
+                        (len(indices), indices.step * stride if len(indices) > 1 else 0)
+                    )
+                    offset += indices.start * stride
                 elif -length <= item < length:
                     offset += item % length * stride
                 else:
                     indexed_shape(self.shape, items)
-        shape, strides = zip(*kept, strict=True) if kept else ((), ())
+        shape, strides = zip(*new_axes, strict=True) if new_axes else ((), ())
         return Selection(offset, shape, strides)
 
     def transposed(self) -> "Selection":
-        """With the last two axes swapped."""
+        """This selection with its last two axes swapped."""
         *shape, rows, columns = self.shape
         *strides, row_stride, column_stride = self.strides
         return Selection(
@@ -60,7 +64,7 @@ class Selection(NamedTuple):
 
 
 class Window(NamedTuple):
-    """A selection that one range covers without waste, and the array that it is to fill."""
+    """A part of a selection that one range covers with little waste, and the array for it."""
 
     offset: int
     strides: tuple[int, ...]
@@ -71,7 +75,8 @@ class Window(NamedTuple):
         item = self.out.itemsize
         return self.offset * item, _spans(self.out.shape, self.strides)[0] * item
 
-    def read(self, tensor: Ranges, scratch: Scratch) -> None:
+    def read(self, tensor: TensorSource, scratch: Scratch) -> None:
+        """Fill `out` from the tensor."""
         item, out = self.out.itemsize, self.out
         start, size = self.covered()
         if size == out.nbytes and out.flags.c_contiguous:
@@ -83,57 +88,56 @@ class Window(NamedTuple):
 
 
 def _spans(shape: Shape, strides: tuple[int, ...]) -> list[int]:
-    """The elements from first to last of the whole, of one row, and so on down to one element."""
+    """How many elements the whole spans, then one row, and so on down to one element."""
     spans = [1]
     for length, stride in zip(reversed(shape), reversed(strides), strict=True):
         spans.insert(0, spans[0] + (length - 1) * stride)
     return spans
 
 
-def windows(tensor: Ranges, selection: Selection, out: Array) -> Iterator[Window]:
-    """Cut a selection so that no window is large, or covers a granule that it does not need."""
+def windows(tensor: TensorSource, selection: Selection, out: Array) -> Iterator[Window]:
+    """Split a selection into windows that are not large, and cover no needless granule."""
     if not out.size:
         return
     item = out.itemsize
-    most, granule = max(TASK_BYTES, tensor.granule) // item, tensor.granule // item
+    max_elements, granule = max(TASK_BYTES, tensor.granule) // item, tensor.granule // item
     if out.flags.c_contiguous and selection.strides == Selection.everything(out.shape).strides:
-        yield from _cut(Window(selection.offset, (1,), out.reshape(-1)), most, granule)
+        yield from _split_window(
+            Window(selection.offset, (1,), out.reshape(-1)), max_elements, granule
+        )
         return
-    # Walk the tensor forwards and outermost axis first, turning `out` to match.
+    # Walk the tensor forwards and outermost axis first, flipping and transposing `out` to match.
     offset, shape, strides = selection
     offset += sum(
         (length - 1) * stride for length, stride in zip(shape, strides, strict=True) if stride < 0
     )
     order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
-    out = (
-        np.flip(out, tuple(axis for axis in order if strides[axis] < 0)).transpose(order)
-        if shape
-        else out
-    )
+    if shape:
+        out = np.flip(out, tuple(axis for axis in order if strides[axis] < 0)).transpose(order)
     forwards = tuple(abs(strides[axis]) for axis in order if shape[axis] > 1)
     whole = Window(offset, forwards, out.squeeze())
     if out.flags.c_contiguous and _spans(whole.out.shape, forwards)[0] == out.size:
         whole = Window(offset, (1,), out.reshape(-1))
-    yield from _cut(whole, most, granule)
+    yield from _split_window(whole, max_elements, granule)
 
 
-def _cut(window: Window, most: int, granule: int) -> Iterator[Window]:
+def _split_window(window: Window, max_elements: int, granule: int) -> Iterator[Window]:
     offset, strides, out = window
     spans = _spans(out.shape, strides)
     gaps = [stride - span for stride, span in zip(strides, spans[1:], strict=True)]
     dense = max(gaps, default=0) < granule
-    if dense and spans[0] <= most:
+    if dense and spans[0] <= max_elements:
         yield window
-    elif dense and spans[1] <= most:
-        # Cuts fall where the tensor reaches a multiple of `most`, between two chunks if they can.
+    elif dense and spans[1] <= max_elements:
+        # Cuts fall at multiples of `max_elements` in the tensor, and so between chunks if they can.
         row = 0
         while row < len(out):
             start = offset + row * strides[0]
-            count = -(-(most - start % most) // strides[0])
+            count = -(-(max_elements - start % max_elements) // strides[0])
             yield Window(start, strides, out[row : row + count])
             row += count
     else:
         for row in range(len(out)):
-            yield from _cut(
-                Window(offset + row * strides[0], strides[1:], out[row, ...]), most, granule
+            yield from _split_window(
+                Window(offset + row * strides[0], strides[1:], out[row, ...]), max_elements, granule
             )

@@ -1,19 +1,23 @@
+"""`StoredTensor`: a tensor of an open checkpoint, which is read only when it is asked for."""
+
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from hptio.checkpoint.ranges import ByteRange, Ranges, prefetch
-from hptio.checkpoint.reading import read_all
-from hptio.checkpoint.selection import Selection, windows
+from hptio.checkpoint.ranges import ByteRange, TensorSource, prefetch, read_all
+from hptio.checkpoint.selection import Selection, Window, windows
+from hptio.errors import CorruptError
 from hptio.runtime import limits
 from hptio.runtime.lazy import np
 from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
-from hptio.storage.prefetch import OPEN_SOURCES
+from hptio.storage.prefetch import OPEN_SOURCES, Extent
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array, Shape
 from hptio.tensor.frameworks import Framework, to_framework
-from hptio.tensor.strided import basic_index, empty
+from hptio.tensor.strided import basic_index, boxes, empty
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class TensorMeta:
     endian: str = "little"
 
 
-class StoredTensor(Ranges):
+class StoredTensor(TensorSource):
     """A tensor that is read when asked: whole with `read()`, or in part by basic indexing.
 
     Raises:
@@ -52,11 +56,11 @@ class StoredTensor(Ranges):
 
     __slots__ = ("framework",)
 
-    #: The kind that it is read as. None where the format records none.
+    #: The framework whose tensor it is read as. None if the format records none.
     framework: Framework | None
-    #: For quantised values, the bytes of their blocks. For those bytes, if they can be predicted
-    #: from values, what they expand to.
+    #: If these are dequantised values, the bytes of their quantised blocks.
     blocks: "StoredTensor | None" = None
+    #: If these are quantised blocks that can be predicted from values, the values that they give.
     expanded: "StoredTensor | None" = None
 
     @property
@@ -81,6 +85,7 @@ class StoredTensor(Ranges):
             return Tensor.frombuffer(read_all([self], workers)[self], self.dtype, self.shape)
 
     def select(self, index: Any) -> Tensor:
+        """Read the part that a basic index picks, as an `hptio.Tensor`."""
         everything = Selection.everything(self.shape)
         selection = everything.select(index)
         if self.dtype.kind == "packed":
@@ -97,7 +102,63 @@ class StoredTensor(Ranges):
         return result[()] if is_scalar else result
 
 
+class UnreadableTensor(StoredTensor):
+    """A placeholder for a tensor whose file cannot be opened. Reading it raises."""
+
+    __slots__ = ("why",)
+
+    def __init__(self, why: str) -> None:
+        self.why = why
+        self.dtype, self.shape, self.nbytes, self.framework = DType.uint8, (1,), 1, None
+
+    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        raise CorruptError(self.why)
+
+
+class SelectedTensor(StoredTensor):
+    """A slice or a transpose of another tensor."""
+
+    __slots__ = ("base", "selection")
+
+    def __init__(self, base: StoredTensor, selection: Selection) -> None:
+        if base.dtype.kind == "packed":
+            raise TypeError(f"{base.dtype} is packed and cannot be sliced or transposed")
+        self.base, self.selection = base, selection
+        self.dtype, self.shape, self.framework = base.dtype, selection.shape, base.framework
+        self.nbytes = self.dtype.nbytes(self.shape)
+
+    @property
+    def granule(self) -> int:
+        # Every range of a transpose draws on all of the base.
+        steps = [abs(stride) for stride in self.selection.strides if stride]
+        in_order = steps == sorted(steps, reverse=True)
+        return self.base.granule if in_order else self.nbytes
+
+    def extents(self, start: int, size: int) -> Iterable[Extent]:
+        for window in self._windows(start, dummy_buffer(size)):
+            yield from self.base.extents(*window.covered())
+
+    def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
+        for window in self._windows(start, out):
+            window.read(self.base, scratch)
+
+    def _windows(self, start: int, out: memoryview) -> Iterator[Window]:
+        target = np.frombuffer(out, self.dtype.storage)
+        first = start // target.itemsize
+        for box in boxes(self.shape, first, first + target.size):
+            part = self.selection.select(box)
+            size = math.prod(part.shape)
+            yield from windows(self.base, part, target[:size].reshape(part.shape))
+            target = target[size:]
+
+
+def dummy_buffer(size: int) -> memoryview:
+    """A target for a read that is only planned. Unwritten pages take no memory."""
+    return np.empty(size, np.uint8).data
+
+
 def read_selection(tensor: StoredTensor, selection: Selection) -> Tensor:
+    """Read some elements of a tensor into new memory."""
     out = empty(selection.shape, tensor.dtype.storage)
     parts = list(windows(tensor, selection, out))
     if len(parts) == 1 and not OPEN_SOURCES:
@@ -110,14 +171,14 @@ def read_selection(tensor: StoredTensor, selection: Selection) -> Tensor:
 
 
 def check_shape(shape: Any, where: str) -> None:
-    """Raises `ValueError` unless it is a tuple of lengths, and `LimitError` if it is absurd."""
+    """Check a shape from a file. Raises `ValueError`, or `LimitError` if it is too large."""
     if type(shape) is not tuple:
-        raise ValueError("a shape is not a list")
+        raise ValueError(f"expected a list for a shape, found {type(shape).__name__}")
     limits.RANK.check(len(shape), where)
     # Zeros are passed over: NumPy cannot make an empty array whose other axes overflow.
     elements = 1
     for length in shape:
         if type(length) is not int or length < 0:
-            raise ValueError(f"a shape has the length {length!r:.40}")
+            raise ValueError(f"expected a length of 0 or more in a shape, found {length!r:.40}")
         elements *= length or 1
         limits.TENSOR_BYTES.check(elements, where)

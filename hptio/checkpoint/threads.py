@@ -1,4 +1,7 @@
-"""The number of threads for a job. In tuning, its largest tensor stands for its compression."""
+"""Choosing how many threads a load or a save uses.
+
+A job's tuned number is looked up by its size, and by the compression of its largest tensor.
+"""
 
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
@@ -10,28 +13,28 @@ from hptio.runtime.workers import Workers
 from hptio.tuning import TUNED_VALUES, LoadThreads, SaveThreads, tuned_value
 
 _nbytes = attrgetter("nbytes")
-# With smaller tensors the time goes on Python, and threads would only wait for its lock.
+# With smaller tensors the time goes on Python, and threads would only wait for the GIL.
 _LEAST_MEAN_BYTES = 1024
 
 
-def _fit_to_sizes(workers: Workers, tensors: Sequence[StoredTensor]) -> int:
-    """Returns the job's size in bytes."""
+def _limit_if_tiny(workers: Workers, tensors: Sequence[StoredTensor]) -> int:
+    """Use one thread if the tensors are tiny. Returns the job's size in bytes."""
     nbytes: int = sum(map(_nbytes, tensors))
     if nbytes < _LEAST_MEAN_BYTES * len(tensors):
         workers.at_most(1)
     return nbytes
 
 
-def fit_to_load(workers: Workers, tensors: Sequence[StoredTensor]) -> None:
-    nbytes = _fit_to_sizes(workers, tensors)
+def limit_load_threads(workers: Workers, tensors: Sequence[StoredTensor]) -> None:
+    nbytes = _limit_if_tiny(workers, tensors)
     if TUNED_VALUES and tensors:
         meta = max(tensors, key=_nbytes).meta
         workers.at_most(tuned_value(LoadThreads(nbytes, meta.algo, meta.level, usable_cpus())))
 
 
-def fit_to_save(workers: Workers, settings: Mapping[StoredTensor, Settings]) -> None:
+def limit_save_threads(workers: Workers, settings: Mapping[StoredTensor, Settings]) -> None:
     tensors = list(settings)
-    nbytes = _fit_to_sizes(workers, tensors)
+    nbytes = _limit_if_tiny(workers, tensors)
     if TUNED_VALUES and tensors:
         algo, level, _ = settings[max(tensors, key=_nbytes)]
         workers.at_most(tuned_value(SaveThreads(nbytes, algo, level, usable_cpus())))

@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 
 import hptio
-from hptio.checkpoint import on_device
-from hptio.checkpoint.filling import fill
+from hptio.checkpoint import transfer
+from hptio.checkpoint.transfer import read_into_tensors
 from hptio.compress.codecs import Codec
 from hptio.formats.hpt.tensor import HptTensor
 from hptio.gpu import cuda, decoder, ring, self_check
@@ -30,7 +30,7 @@ ON_HOST = {Codec.zstd, Codec.gzip, Codec.deflate, Codec.zlib, Codec.entropy}
 @pytest.fixture
 def emulated(gpu, monkeypatch):
     """With small batches, and without the self-check, which has tests of its own."""
-    monkeypatch.setattr(on_device, "passes_self_check", lambda device: True)
+    monkeypatch.setattr(transfer, "passes_self_check", lambda device: True)
     monkeypatch.setattr(ring, "SLOT_BYTES", MIB)
     monkeypatch.setattr(decoder, "BATCH_BYTES", MIB)
     return gpu
@@ -69,7 +69,7 @@ def decoded(path, device, decode="device"):
         places = {
             n: torch.ones(t.nbytes, dtype=torch.uint8, device=device) for n, t in tensors.items()
         }
-        fill(((tensors[name], places[name]) for name in tensors), Workers(2), decode)
+        read_into_tensors(((tensors[name], places[name]) for name in tensors), Workers(2), decode)
     return {name: place.cpu().numpy().tobytes() for name, place in places.items()}
 
 
@@ -198,7 +198,7 @@ def test_buffers_are_bounded_and_reading_goes_on_while_kernels_are_queued(emulat
         path, device="cpu", decode="device", threads=threads, direct=True, framework="torch"
     )
     assert bits(found) == bits(tensors)
-    slots = 2 * threads * on_device.FOR_READING.size
+    slots = 2 * threads * transfer._FOR_READING.size
     assert emulated.pinned_bytes == slots + decoder.LANES * decoder.TABLE_BYTES
     assert emulated.copied_by_core == tensors["w"].nbytes
     # For each of two lanes a wait, two kernels and a copy.
@@ -220,7 +220,9 @@ def test_a_file_that_is_cut_short_meanwhile_is_corrupt(device, path):
     hptio.save({"w": torch.randn(9001)}, path)
     with hptio.open(path) as checkpoint, pytest.raises(hptio.CorruptError, match="cut short"):
         os.truncate(path, 5000)
-        fill([(checkpoint["w"], torch.empty(9001, device=device))], Workers(2), "device")
+        read_into_tensors(
+            [(checkpoint["w"], torch.empty(9001, device=device))], Workers(2), "device"
+        )
 
 
 def test_without_room_on_the_device_the_host_decodes(emulated, monkeypatch):
@@ -261,9 +263,9 @@ def test_auto_means_the_device_where_that_pays(
     emulated, monkeypatch, options, compress, is_ready, is_on_device
 ):
     tensor = torch.randn(9000)
-    monkeypatch.setattr(on_device, "_AUTO_BYTES_FOR_THREAD", tensor.nbytes)
-    monkeypatch.setattr(on_device, "_AUTO_CAST_BYTES", tensor.nbytes)
-    monkeypatch.setattr(on_device, "are_kernels_compiled", lambda device: is_ready)
+    monkeypatch.setattr(transfer, "_AUTO_BYTES_FOR_THREAD", tensor.nbytes)
+    monkeypatch.setattr(transfer, "_AUTO_CAST_BYTES", tensor.nbytes)
+    monkeypatch.setattr(transfer, "are_kernels_compiled", lambda device: is_ready)
     found = hptio.load(saved(tensor, compress=compress), device="cpu", **options)
     assert torch.equal(found, tensor.to(found.dtype)) and bool(emulated.launched) == is_on_device
 

@@ -11,11 +11,11 @@ import hptio
 import hptio.distributed
 import hptio.safetensors
 from hptio import DType
-from hptio.checkpoint.derived import MemoryTensor, SelectedTensor
-from hptio.checkpoint.filling import fill
-from hptio.checkpoint.ranges import Ranges
-from hptio.checkpoint.reading import read_all
+from hptio.checkpoint.in_memory import MemoryTensor
+from hptio.checkpoint.ranges import TensorSource, read_all
 from hptio.checkpoint.selection import Selection
+from hptio.checkpoint.stored import SelectedTensor
+from hptio.checkpoint.transfer import read_into_tensors
 from hptio.distributed.parts import part_of
 from hptio.gpu import decoder, ring
 from hptio.integrations.optimizers import load_optimizer
@@ -114,7 +114,7 @@ def test_a_transposed_tensor_is_read_once(device, is_strided):
     values, sizes = random_tensor((2500, 1031)), []
 
     class Counted(MemoryTensor):
-        view = Ranges.view
+        view = TensorSource.view
 
         def read_into(self, start, out, scratch):
             sizes.append(len(out))
@@ -122,7 +122,7 @@ def test_a_transposed_tensor_is_read_once(device, is_strided):
 
     source = SelectedTensor(Counted(values, None), Selection.everything(values.shape).transposed())
     target = torch.empty(1031, 2500, 1 + is_strided, device=device)[..., 0]
-    fill([(source, target)], Workers(2), "auto")
+    read_into_tensors([(source, target)], Workers(2), "auto")
     assert described({"": target}) == described({"": values.T})
     assert sum(sizes) == values.nbytes
 
@@ -132,7 +132,9 @@ def test_a_ranks_part_of_a_transposed_tensor_is_read_once(device, path):
     turned = hptio.Remap({"w": hptio.Map("w", rearrange="a b -> b a")})
     target = torch.empty(1024, 2500, device=device)
     with hptio.open(path, remap=turned) as checkpoint, chunks_read() as sizes:
-        fill([(part_of(checkpoint["w"], ((1024, 2048), (0, 2500))), target)], Workers(2), "auto")
+        read_into_tensors(
+            [(part_of(checkpoint["w"], ((1024, 2048), (0, 2500))), target)], Workers(2), "auto"
+        )
     assert described({"": target}) == described({"": values.T[1024:]})
     assert values.nbytes // 2 < sum(sizes) < 1.5 * values.nbytes
 
@@ -265,7 +267,7 @@ def test_sharded_tensors_under_nccl(tmp_path):
 def test_a_box_of_a_tensor_fills_a_shard(device, box):
     values = random_tensor((700, 900))
     target = torch.empty(box_shape(box), device=device)
-    fill([(part_of(MemoryTensor(values, None), box), target)], Workers(2), "auto")
+    read_into_tensors([(part_of(MemoryTensor(values, None), box), target)], Workers(2), "auto")
     assert described({"": target}) == described({"": values[box_slices(box)]})
 
 

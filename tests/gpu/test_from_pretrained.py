@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import hptio
-from hptio.checkpoint import on_device
+from hptio.checkpoint import transfer
 from hptio.gpu import decoder
 from hptio.integrations.pretrained import loading
 
@@ -29,7 +29,7 @@ def test_from_pretrained(request, monkeypatch, tmp_path, model, device, options,
     pytest.importorskip("accelerate")
     if device == "cpu":
         request.getfixturevalue("gpu").any_thread = True
-        monkeypatch.setattr(on_device, "passes_self_check", lambda device: True)
+        monkeypatch.setattr(transfer, "passes_self_check", lambda device: True)
     monkeypatch.setattr("hptio.schema.builders.from_bytes", None)
     monkeypatch.setattr(decoder, "Decoder", spy := mock.Mock(wraps=decoder.Decoder))
     monkeypatch.setattr("hptio.gpu.ring.StagingRing.upload", None)

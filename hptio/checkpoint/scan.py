@@ -1,4 +1,4 @@
-"""Tensors' values, a block at a time, for measuring and comparing."""
+"""Going through the values of tensors a stretch at a time, to measure or to compare them."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
@@ -16,17 +16,17 @@ from hptio.runtime.workers import Workers
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array
 
-#: Tensors of one length, which are read side by side.
-Group: TypeAlias = tuple[StoredTensor, ...]
+#: Tensors with equally many elements, which are read side by side.
+TensorGroup: TypeAlias = tuple[StoredTensor, ...]
 _Stretch: TypeAlias = list[ByteRange[StoredTensor]]
 R = TypeVar("R")
 
 # Short enough for NumPy to stay in the cache.
-_BLOCK = 1 << 15
+_ARRAY_ELEMENTS = 1 << 15
 
 
-def _stretches(groups: Collection[Group]) -> Iterator[_Stretch]:
-    """The same elements of each tensor in a group, as whole chunks of every one."""
+def _stretches(groups: Collection[TensorGroup]) -> Iterator[_Stretch]:
+    """Cut each group into stretches: the same elements of each tensor, in whole chunks."""
     for group in groups:
         widths = [tensor.dtype.storage.itemsize for tensor in group]
         length, step = group[0].nbytes // widths[0], MIB // min(widths)
@@ -35,12 +35,17 @@ def _stretches(groups: Collection[Group]) -> Iterator[_Stretch]:
             yield [ByteRange(t, first * w, count * w) for t, w in zip(group, widths, strict=True)]
 
 
-def by_group(
-    measure: Callable[[Group, list[memoryview]], R], groups: Collection[Group], workers: Workers
-) -> Iterator[tuple[Group, Iterator[R]]]:
-    """The results for each stretch, in order. Threads share even a single large tensor."""
+def scan_groups(
+    measure: Callable[[TensorGroup, list[memoryview]], R],
+    groups: Collection[TensorGroup],
+    workers: Workers,
+) -> Iterator[tuple[TensorGroup, Iterator[R]]]:
+    """Call `measure` on each stretch of each group, and yield the results by group.
 
-    def work(stretch: _Stretch, scratch: Scratch) -> tuple[Group, R]:
+    They come in order. Threads share the work of even a single large tensor.
+    """
+
+    def work(stretch: _Stretch, scratch: Scratch) -> tuple[TensorGroup, R]:
         group = tuple(tensor for tensor, _, _ in stretch)
         result = measure(group, [t.view(start, size, scratch) for t, start, size in stretch])
         workers.advance(stretch[0].size)
@@ -51,16 +56,18 @@ def by_group(
             yield group, map(itemgetter(1), results)
 
 
-def survey(
-    measure: Callable[[Group, list[memoryview]], R], groups: Collection[Group], workers: Workers
-) -> dict[Group, list[R]]:
-    """All the results of `by_group`, and none for empty tensors."""
-    found = {group: list(results) for group, results in by_group(measure, groups, workers)}
+def scan_all(
+    measure: Callable[[TensorGroup, list[memoryview]], R],
+    groups: Collection[TensorGroup],
+    workers: Workers,
+) -> dict[TensorGroup, list[R]]:
+    """All results of `scan_groups`, in lists. That of a group of empty tensors is empty."""
+    found = {group: list(results) for group, results in scan_groups(measure, groups, workers)}
     return {group: found.get(group, []) for group in groups}
 
 
 def all_same_bits(
-    pairs: Iterable[Group], threads: int | None = None, *, fetch_ahead: bool = True
+    pairs: Iterable[TensorGroup], threads: int | None = None, *, fetch_ahead: bool = True
 ) -> bool:
     """Whether the two tensors of each pair are equal in dtype, shape and bytes."""
 
@@ -80,10 +87,10 @@ def same_bits(first: StoredTensor, second: StoredTensor) -> bool:
     return first is second or all_same_bits([(first, second)], 1, fetch_ahead=False)
 
 
-def blocks(data: memoryview, dtype: DType) -> Iterator[Array]:
-    """Floats that NumPy lacks come as float32."""
+def value_arrays(data: memoryview, dtype: DType) -> Iterator[Array]:
+    """The values in some bytes, as short arrays. Floats that NumPy lacks become float32."""
     values = np.frombuffer(data, dtype.storage)
     if dtype.kind == "float" and dtype.storage.kind != "f":
         values = Tensor.frombuffer(data, dtype, values.shape).astype(DType.float32).numpy()
-    for first in range(0, values.size, _BLOCK):
-        yield values[first : first + _BLOCK]
+    for first in range(0, values.size, _ARRAY_ELEMENTS):
+        yield values[first : first + _ARRAY_ELEMENTS]
