@@ -10,10 +10,10 @@ if importlib.util.find_spec("hptio.runtime._core") is None:
         "`pip install .`, start Python from another folder."
     )
 
-from hptio.runtime import _core
+from hptio.runtime._core import select_isa
 
 if isa := os.environ.get("HPTIO_ISA"):
     try:
-        _core.select_isa(isa)
+        select_isa(isa)
     except ValueError as error:
         raise ImportError(f"HPTIO_ISA: {error}") from None
