@@ -122,6 +122,7 @@ def windows(tensor: TensorSource, selection: Selection, out: Array) -> Iterator[
 
 
 def _split_window(window: Window, max_elements: int, granule: int) -> Iterator[Window]:
+    """Split a window along its first axis, until no part is large or has a long gap."""
     offset, strides, out = window
     spans = _spans(out.shape, strides)
     gaps = [stride - span for stride, span in zip(strides, spans[1:], strict=True)]

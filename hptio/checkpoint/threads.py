@@ -26,6 +26,7 @@ def _limit_if_tiny(workers: Workers, tensors: Sequence[StoredTensor]) -> int:
 
 
 def limit_load_threads(workers: Workers, tensors: Sequence[StoredTensor]) -> None:
+    """Lower the number of threads to what suits a load of these tensors."""
     nbytes = _limit_if_tiny(workers, tensors)
     if TUNED_VALUES and tensors:
         meta = max(tensors, key=_nbytes).meta
@@ -33,6 +34,7 @@ def limit_load_threads(workers: Workers, tensors: Sequence[StoredTensor]) -> Non
 
 
 def limit_save_threads(workers: Workers, settings: Mapping[StoredTensor, Settings]) -> None:
+    """Lower the number of threads to what suits a save with these settings."""
     tensors = list(settings)
     nbytes = _limit_if_tiny(workers, tensors)
     if TUNED_VALUES and tensors:

@@ -111,6 +111,7 @@ def build_once(path: Path, build: Callable[[Path], object]) -> Path:
 
 
 def _cache_folder() -> Path:
+    """The folder of compiled kernels: beside the tuning cache, or a temporary one."""
     folder = Path(cache_path()).with_name("kernels")
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -129,6 +129,7 @@ _NUMBER_DTYPES = {
 
 
 def check_numeric(*dtypes: DType) -> None:
+    """Raise `TypeError` for a packed dtype."""
     for dtype in dtypes:
         if dtype.kind == "packed":
             raise TypeError(f"{dtype} is a packed dtype, which has no casts and no arithmetic")

@@ -138,6 +138,7 @@ def as_value(operand: Operand) -> Value:
 
 
 def _common_dtype(name: str, operands: tuple[Operand, ...]) -> DType:
+    """The dtype to which an operation promotes its operands."""
     numbers = [each for each in operands if not isinstance(each, Value)]
     dtype = result_type([each.dtype for each in operands if isinstance(each, Value)], numbers)
     if name in FLOAT_VALUED and kind_order(dtype) < 2:
