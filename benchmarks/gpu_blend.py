@@ -10,9 +10,8 @@ import torch
 
 import hptio
 from benchmarks.method import Trial, insist, median_seconds, table
-from hptio.gpu.computing.running import launch_context
-from hptio.tuning.choices import LaunchShape
-from hptio.tuning.winners import chosen, trying
+from hptio.gpu.computing import launch_context
+from hptio.tuning import LaunchShape, temporary_tuning, tuned_value
 
 ELEMENTS = 1 << 30
 #: Calls are queued one behind another, as a program would queue them.
@@ -21,7 +20,7 @@ QUEUED = 20
 
 def _queued(call: Callable[[], object], winners: dict[str, int] | None = None) -> Trial:
     def run() -> None:
-        with trying(winners or {}):
+        with temporary_tuning(winners or {}):
             for _ in range(QUEUED):
                 call()
         torch.cuda.synchronize()
@@ -40,7 +39,7 @@ def report() -> Iterator[str]:
     trials = {"copy": _queued(lambda: out.copy_(a))}
     trials["torch.lerp"] = _queued(lambda: torch.lerp(a, b, 0.3))
     for threads in key.candidates:
-        name = f"hptio, {threads} threads a block{' (in use)' * (threads == chosen(key))}"
+        name = f"hptio, {threads} threads a block{' (in use)' * (threads == tuned_value(key))}"
         trials[name] = _queued(lambda: blend(a, b), {str(key): threads})
     speeds = {
         name: (2 if name == "copy" else 3) * a.nbytes * QUEUED / seconds / 1e9

@@ -16,11 +16,17 @@ from safetensors.torch import load_file, save_file
 import hptio
 from benchmarks.drawn import MEDIUM, Tensors, are_equal
 from benchmarks.method import Trial, in_new_process, insist, median_seconds, scratch_folder, table
-from hptio.gpu.batch import ROOM_BYTES, Batch, staged_bytes
-from hptio.gpu.decoder import BATCH_BYTES, memory_of
-from hptio.gpu.ring import LINKS
-from hptio.gpu.steps import STEP_BYTES, Steps
-from hptio.runtime.scratch import Scratch
+from hptio.gpu.decoder import (
+    BATCH_BYTES,
+    STEP_BYTES,
+    WORKSPACE_BYTES,
+    Batch,
+    DecodeSteps,
+    memory_of,
+    staged_bytes,
+)
+from hptio.gpu.ring import STREAM_CLASSES
+from hptio.runtime.memory import Scratch
 
 _PINNED_BYTES = 1 << 30
 _PEERS = "safetensors", "safetensors, pread"
@@ -28,7 +34,7 @@ _PEERS = "safetensors", "safetensors, pread"
 
 def _kernels(path: Path, tensors: Tensors, device: torch.device) -> Trial:
     """Checksums and decoding alone, of batches that are on the device already."""
-    link, steps, batches = LINKS[device.type](device), Steps(device), []
+    link, steps, batches = STREAM_CLASSES[device.type](device), DecodeSteps(device), []
     targets = {name: torch.zeros_like(each) for name, each in tensors.items()}
     with hptio.open(path) as checkpoint:
         for name, target in targets.items():
@@ -42,13 +48,13 @@ def _kernels(path: Path, tensors: Tensors, device: torch.device) -> Trial:
             for source, start, size, at in batch.reads:
                 source.read_into(start, view[at : at + size], Scratch())
             staging.copy_(host)
-    room = memory_of(torch.empty(ROOM_BYTES, dtype=torch.uint8, device=device))
-    link.follow_caller()
+    room = memory_of(torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device))
+    link.wait_for_caller()
 
     def decode() -> Tensors:
         for batch in batches:
-            batch.launch(link.runtime(), link.stream, room, False)
-        link.mark().synchronize()
+            batch.launch(link.runtime(), link.handle, room, False)
+        link.record_event().synchronize()
         return targets
 
     return Trial(decode, check=partial(are_equal, tensors))
@@ -56,10 +62,10 @@ def _kernels(path: Path, tensors: Tensors, device: torch.device) -> Trial:
 
 def _pinned_copy(nbytes: int, device: torch.device) -> Trial:
     """From one buffer again and again, which is far larger than any cache."""
-    link = LINKS[device.type](device)
+    link = STREAM_CLASSES[device.type](device)
     host = link.pinned(min(nbytes, _PINNED_BYTES)).random_()
     parts = torch.empty(nbytes, dtype=torch.uint8, device=device).split(len(host))
-    link.follow_caller()
+    link.wait_for_caller()
     return Trial(lambda: [link.copy(each, host[: len(each)]) for each in parts][-1].synchronize())
 
 

@@ -20,13 +20,12 @@ from benchmarks.method import (
     scratch_folder,
     table,
 )
-from hptio.checkpoint.ranges import Ranges
-from hptio.checkpoint.reading import read_all
+from hptio.checkpoint.ranges import TensorSource, read_all
 from hptio.folders.opening import open_packed
 from hptio.folders.options import LoadOptions
-from hptio.formats.hpt import predicting
+from hptio.formats.hpt import encoder
 from hptio.runtime.workers import Workers
-from hptio.storage.folder import locate
+from hptio.storage.locating import locate
 
 Tensors = dict[str, torch.Tensor]
 
@@ -53,7 +52,7 @@ def _write_onnx(tensors: Tensors, path: Path) -> None:
     onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], weights)), path)
 
 
-def _stored(checkpoint: hptio.Checkpoint) -> list[Ranges]:
+def _stored(checkpoint: hptio.Checkpoint) -> list[TensorSource]:
     """The tensors of a packed file in their original's order, without what lies between them."""
     between, *_ = tensors = [each.tensor for each in checkpoint.envelope.original.ranges]
     return [tensor for tensor in tensors if tensor is not between]
@@ -138,11 +137,11 @@ def _rebuild(path: Path) -> object:
 
 
 def _save_without_looking(tensors: Tensors, path: Path) -> None:
-    look, predicting.matches_within = predicting.matches_within, lambda *_: {}
+    look, encoder.matches_within = encoder.matches_within, lambda *_: {}
     try:
         hptio.save(tensors, path, threads=THREADS, durable=False)
     finally:
-        predicting.matches_within = look
+        encoder.matches_within = look
 
 
 def report_speed(model: str) -> str:

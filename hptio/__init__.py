@@ -80,10 +80,10 @@ _EXPORTS = {
     "api.loading": ["load", "load_into", "open"],
     "api.saving": ["save"],
     "schema.custom": ["register"],
-    "schema.markers": ["Renamed", "Skip"],
+    "schema.hints": ["Renamed", "Skip"],
     "api.mixins": ["Load", "Savable", "Save"],
     "tensor": ["DType", "Tensor"],
-    "tuning.keys": ["Anchor", "AutotuneKey"],
+    "tuning": ["Anchor", "AutotuneKey"],
     "tensor.expression.fuse": ["fuse"],
     "commands.convert": ["convert"],
     "commands.diff": ["diff"],
@@ -122,13 +122,13 @@ if TYPE_CHECKING:
     from hptio.packing.unpack import unpack
     from hptio.safetensors.mixin import FromSafeTensors
     from hptio.schema.custom import register
-    from hptio.schema.markers import Renamed, Skip
+    from hptio.schema.hints import Renamed, Skip
     from hptio.store.store import Store
     from hptio.tensor import DType, Tensor
     from hptio.tensor.expression.fuse import fuse
     from hptio.training.background import save_async
     from hptio.training.manager import CheckpointManager
-    from hptio.tuning.keys import Anchor, AutotuneKey
+    from hptio.tuning import Anchor, AutotuneKey
 else:
 
     def __getattr__(name):

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.held import HeldBase
+from hptio.checkpoint.checkpoint import LoadedBase
 from hptio.checkpoint.tree import tensors_of
 from hptio.errors import Allow
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.mapping.remap import Rules, remap_checkpoint
-from hptio.runtime.collector import collector_paused_if_short
+from hptio.runtime.memory import gc_paused_if_small
 from hptio.schema.builders import TensorBuilder
 from hptio.schema.in_place import InPlaceLoad, Targets, Unmatched, has_nothing_to_fill
 from hptio.schema.matching import plan_load
@@ -115,7 +115,7 @@ def load(
     )
     builder = TensorBuilder(options)
     checkpoint = _open(src, options, remap, cls)
-    with collector_paused_if_short(checkpoint.stored_bytes), checkpoint:
+    with gc_paused_if_small(checkpoint.stored_bytes), checkpoint:
         checkpoint.refuse_omitted(allow)
         build = plan_load(checkpoint, cls, builder, options)  # Checks all, and reads no tensor.
         result = builder.complete(build)
@@ -229,7 +229,7 @@ def load_into(
         progress=progress,
         storage_options=storage_options,
     )
-    is_base_in_memory = isinstance(options.base, HeldBase) and not isinstance(base, Checkpoint)
+    is_base_in_memory = isinstance(options.base, LoadedBase) and not isinstance(base, Checkpoint)
     if remap is not None and is_base_in_memory:
         # It might be the target's own memory, which a patch reads in the order that it writes.
         raise TypeError("with remap, base must be a checkpoint, and not tensors in memory")

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.threads import fit_to_save
+from hptio.checkpoint.threads import limit_save_threads
 from hptio.compress import Compress
 from hptio.errors import Allow, FormatError, refuse_unless
 from hptio.folders.destination import Destination
 from hptio.folders.options import SaveOptions
-from hptio.folders.order import wait_for_background
+from hptio.folders.save_queue import wait_for_background
 from hptio.folders.writing import write
-from hptio.formats.common.content import Content, checked_metadata
-from hptio.runtime.collector import collector_paused, collector_paused_if_short
+from hptio.formats.common.writing import Content, validate_metadata
+from hptio.runtime.memory import gc_paused, gc_paused_if_small
 from hptio.schema.encode import Encoder
 from hptio.schema.records import cleared_fields
 from hptio.schema.sources import as_base
@@ -103,27 +103,27 @@ class PreparedSave:
     def write(self) -> None:
         nbytes = sum([tensor.nbytes for tensor in self.content.settings])
         options = self.destination.options
-        with collector_paused_if_short(nbytes), options.workers("Saving") as workers:
-            fit_to_save(workers, self.content.settings)
+        with gc_paused_if_small(nbytes), options.workers("Saving") as workers:
+            limit_save_threads(workers, self.content.settings)
             write(self.content, self.destination, workers)
 
 
 def prepare_save(obj: Any, dest: Dest, options: SaveOptions) -> PreparedSave:
     """Check the destination and options, and convert the object to a tree. Nothing is written."""
     destination = Destination(dest, options)
-    with collector_paused():  # The encoder makes many objects, which are freed at the end.
+    with gc_paused():  # The encoder makes many objects, which are freed at the end.
         return PreparedSave(destination, _content(obj, destination, options))
 
 
 def _content(obj: Any, destination: Destination, options: SaveOptions) -> Content:
     """Gather what the format's writer needs: the tree, the metadata and the compression."""
     encoder = Encoder()
-    root = encoder.encode(obj, destination.format.outermost(options.compress))
+    root = encoder.encode(obj, destination.format.default_compression(options.compress))
     if isinstance(obj, Checkpoint):
         destination.keep_source(obj, is_update=True)
         obj.refuse_omitted(options.allow)
     kept = obj.metadata if isinstance(obj, Checkpoint) else {}
-    metadata = kept | checked_metadata(options.metadata)
+    metadata = kept | validate_metadata(options.metadata)
     if not destination.format.holds_metadata:
         _check_nothing_is_lost(encoder, destination)
     return Content(

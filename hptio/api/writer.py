@@ -8,24 +8,24 @@ from typing import Any, Self, Unpack
 
 from hptio.api.saving import SaveKeywords
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import MemoryTensor, callers_tensor
+from hptio.checkpoint.in_memory import MemoryTensor, wrap_tensor
 from hptio.compress import Compress
-from hptio.compress.settings import Inherited, Settings
-from hptio.errors import HptioError, SchemaError, losses_in
+from hptio.compress.settings import InheritedSettings, Settings
+from hptio.errors import HptioError, SchemaError, parse_allow
 from hptio.folders.destination import Destination
 from hptio.folders.options import SaveOptions
 from hptio.folders.writing import check_destination, opened_base, single_file, write
-from hptio.formats.common.content import Content, checked_metadata
-from hptio.formats.common.flat import check_metadata
-from hptio.formats.common.options import ReadOptions
+from hptio.formats.common.reading import ReadOptions
+from hptio.formats.common.writing import Content, refuse_metadata, validate_metadata
 from hptio.formats.hpt.nodes import pack_flat
 from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.registry import HPT
-from hptio.gpu.ring import Rings
+from hptio.gpu.ring import StagingRings
 from hptio.runtime.workers import Workers
 from hptio.schema.sources import as_base
 from hptio.storage.publish import temporaries
-from hptio.storage.publish.file import Dest, Sink
+from hptio.storage.publish.file import Dest
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.source import FileSource
 from hptio.tensor import Tensor
 from hptio.tensor.frameworks import framework_of
@@ -61,12 +61,12 @@ class Writer:
         self._is_one_plain_file = self._destination.limit is None and self._options.base is None
         # Then, and for formats that start with their header, tensors wait in a temporary .hpt.
         self._spools = self._format is not HPT or not self._is_one_plain_file
-        self._compress = self._format.outermost(self._options.compress)
-        self._metadata = checked_metadata(self._options.metadata)
-        if not self._format.holds_metadata and "drop" not in losses_in(self._options.allow):
+        self._compress = self._format.default_compression(self._options.compress)
+        self._metadata = validate_metadata(self._options.metadata)
+        if not self._format.holds_metadata and "drop" not in parse_allow(self._options.allow):
             # A refusal at the exit would cost the whole file.
-            check_metadata(Content({}, self._metadata), self._format.name)
-        self._rings = Rings()
+            refuse_metadata(Content({}, self._metadata), self._format.name)
+        self._rings = StagingRings()
         self._lock = threading.Lock()
         self._file: HptWriter | None = None
 
@@ -93,7 +93,7 @@ class Writer:
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be a string, not {name!r}")
         name = str.__str__(name)  # A subclass, such as an enum, is stored as a plain string.
-        self._format.outermost(compress)  # Refuses a compression that the format lacks.
+        self._format.default_compression(compress)  # Refuses a compression that the format lacks.
         settings = self._compress.then(compress).settings
         stored = _as_stored(name, tensor, self._rings)
         if self._format is not HPT:
@@ -107,7 +107,7 @@ class Writer:
                 raise SchemaError(f"the tensor {name!r} has been added already")
             # Half a tensor cannot be taken back, so a failure here spoils the file for good.
             file, self._file = self._file, None
-            now = Inherited("none").settings if self._spools else settings
+            now = InheritedSettings("none").settings if self._spools else settings
             file.add([(stored, now)], {stored: [(name,)]})
             self._file, self._settings[name] = file, settings
 
@@ -147,12 +147,12 @@ class Writer:
             write(content, self._destination, self._workers)
 
 
-def _as_stored(name: str, tensor: Any, rings: Rings) -> StoredTensor:
+def _as_stored(name: str, tensor: Any, rings: StagingRings) -> StoredTensor:
     if isinstance(tensor, StoredTensor):
         return tensor
     try:
         if not (framework := framework_of(type(tensor))):
             raise TypeError(f"expected a tensor, found {type(tensor).__name__}")
-        return callers_tensor(tensor, framework, rings)
+        return wrap_tensor(tensor, framework, rings)
     except (TypeError, ValueError) as error:
         raise SchemaError(f"cannot save {name!r}: {error}") from error

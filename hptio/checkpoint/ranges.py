@@ -20,7 +20,7 @@ from hptio.errors import LimitError
 from hptio.runtime.memory import Scratch, allocate, gc_paused
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import Fetch, ReadTarget
-from hptio.storage.prefetch import OPEN_SOURCES, Extent, Plan
+from hptio.storage.prefetch import OPEN_SOURCES, Extent, PrefetchPlan
 from hptio.tensor.dtype import DType, Shape
 
 if TYPE_CHECKING:
@@ -194,10 +194,12 @@ def view_ranges(batch: Iterable[ByteRange[Any]], scratch: Scratch) -> list[memor
     return views
 
 
-def prefetch(ranges: Iterable[ByteRange[Any]]) -> Plan:
+def prefetch(ranges: Iterable[ByteRange[Any]]) -> PrefetchPlan:
     """Start downloading the remote ones of these ranges, which are to be read in this order."""
     ranges = ranges if OPEN_SOURCES else ()
-    return Plan(extent for tensor, start, size in ranges for extent in tensor.extents(start, size))
+    return PrefetchPlan(
+        extent for tensor, start, size in ranges for extent in tensor.extents(start, size)
+    )
 
 
 def batch_ranges(

@@ -16,8 +16,8 @@ import click
 
 from hptio.compress.settings import ENDIANS, LEVELS
 from hptio.errors import LOSSES, HptioError
-from hptio.formats.registry import FORMATS
-from hptio.runtime.text import printable
+from hptio.formats.registry import WRITABLE
+from hptio.runtime.terminal import printable
 from hptio.storage.fetch import DIRECT_VARIABLE
 
 T = TypeVar("T")
@@ -205,7 +205,7 @@ common_options = combine(storage_option, speed_options, json_option)
 output_options = combine(
     click.option(
         "--format",
-        type=click.Choice(list(FORMATS), case_sensitive=False),
+        type=click.Choice(list(WRITABLE), case_sensitive=False),
         help="Format to write.  [default: by suffix, else hpt]",
     ),
     _glob_option(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from hptio.runtime.text import printable
+from hptio.runtime.terminal import printable
 
 if TYPE_CHECKING:
     from hptio.commands.diff import Difference

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import click
 
 from hptio.cli.display import natural_sort_key
-from hptio.runtime.text import printable
+from hptio.runtime.terminal import printable
 
 if TYPE_CHECKING:
     from hptio.commands.diff import Difference

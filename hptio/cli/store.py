@@ -22,7 +22,7 @@ from hptio.cli.common import (
     terminal_width,
 )
 from hptio.errors import CorruptError
-from hptio.runtime.text import printable
+from hptio.runtime.terminal import printable
 
 if TYPE_CHECKING:
     from hptio.store.report import FileReport, Member, Report

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import cast_floats
-from hptio.checkpoint.tree import Node, Tagged, dotted, leaves, like
+from hptio.checkpoint.tree import Node, Tagged, dict_like, dotted, leaves
 from hptio.commands.editing import (
     Renames,
     filter_names,
@@ -19,11 +19,11 @@ from hptio.commands.editing import (
 )
 from hptio.commands.reading import ComponentOpener
 from hptio.commands.verify import find_damage
-from hptio.errors import CorruptError, FormatError, SchemaError, listing, refuse_unless, warn
+from hptio.errors import CorruptError, FormatError, SchemaError, format_list, refuse_unless, warn
 from hptio.folders.inventory import Component, take_inventory
 from hptio.folders.options import LoadOptions
-from hptio.formats.registry import HPT, choose
-from hptio.mapping.remap import Rules, applied, as_remap, plan_for
+from hptio.formats.registry import HPT, choose_format
+from hptio.mapping.remap import Rules, as_remap, checked_tree, plan_remap
 from hptio.output.losses import with_placeholders
 from hptio.output.output import (
     OpenInput,
@@ -35,7 +35,7 @@ from hptio.output.output import (
     destination_like_source,
 )
 from hptio.output.patterns import Globs, as_list, matching_names
-from hptio.quantised.casting import for_convert
+from hptio.quantised.weights import dequantise_for_convert
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
 
@@ -49,7 +49,7 @@ def _require_any_selected(
             if selects_something(source.root):
                 return
     paths = [repr(model.path) for model in models]
-    raise SchemaError(listing("subtree and include choose nothing in any of these", paths))
+    raise SchemaError(format_list("subtree and include choose nothing in any of these", paths))
 
 
 def _without(node: Node, damaged: set[StoredTensor], keeps_keys: bool = False) -> Node:
@@ -62,7 +62,7 @@ def _without(node: Node, damaged: set[StoredTensor], keeps_keys: bool = False) -
             new = _without(old, damaged)
             if keeps_keys or new is not None or old is None:
                 items.append((key, new))
-        return like(node, items)
+        return dict_like(node, items)
     if isinstance(node, list | tuple):
         return type(node)(_without(item, damaged) for item in node)
     return None if isinstance(node, StoredTensor) and node in damaged else node
@@ -146,7 +146,9 @@ def convert(
     """
     storage_options = options.get("storage_options")
     dest = destination_like_source(dest, src, storage_options)
-    base_is_for_source = source_base is None and choose(dest, options.get("format")) is not HPT
+    base_is_for_source = (
+        source_base is None and choose_format(dest, options.get("format")) is not HPT
+    )
     if base_is_for_source:
         base, source_base = None, base
     removed = as_list(remove_metadata)
@@ -174,9 +176,9 @@ def convert(
     def edit(component: Component, source: Checkpoint, _: OpenInput) -> Node:
         is_only_model = len(models) == 1
         expects_delta = is_only_model and base_is_for_source and source_base is not None
-        if expects_delta and not source.lineage.links:
+        if expects_delta and not source.dependencies.links:
             raise FormatError(f"{source.name} is no delta, and only hpt can be stored over a base")
-        dequantised, kept = for_convert(source, dequantize, dtype is not None, keep)
+        dequantised, kept = dequantise_for_convert(source, dequantize, dtype is not None, keep)
         root = source.root if dequantised is None else dequantised.root
         if dequantize or dtype is not None:
             output.update_config(component, source, dequantised, dtype)
@@ -196,7 +198,7 @@ def convert(
         root = filter_names(root, include if is_selected else (), exclude)
         root = rename_all(root, rename)
         if rules and (is_only_model or component.is_main):
-            root = applied(plan_for(rules, root, source), source)
+            root = checked_tree(plan_remap(rules, root, source), source)
         for glob in keep:
             matching_names("keep", glob, [dotted(path) for path, _ in leaves(root)])
         return cast_floats(root, dtype, allow, keep, kept)
@@ -207,7 +209,9 @@ def convert(
         models = output.models_of(tree)
         if rules and len(models) > 1 and not any(each.is_main for each in models):
             paths = [repr(each.path) for each in models]
-            raise SchemaError(listing("remap applies to one model, so name one of these", paths))
+            raise SchemaError(
+                format_list("remap applies to one model, so name one of these", paths)
+            )
         if len(models) > 1 and (include or subtree is not None):
             _require_any_selected(models, options_for, selects_something)
         return output.write(tree, options_for, edit, "Converting")

@@ -12,23 +12,23 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.blocks import Group, blocks, survey
-from hptio.checkpoint.derived import scalar_as_tensor
-from hptio.checkpoint.tree import Node, by_name, leaves, plain
+from hptio.checkpoint.in_memory import scalar_as_tensor
+from hptio.checkpoint.scan import TensorGroup, scan_all, value_arrays
+from hptio.checkpoint.tree import Node, index_by_name, leaves, to_plain
 from hptio.commands.reading import ComponentOpener
 from hptio.errors import CorruptError, FormatError, HptioError
 from hptio.folders.index import json_in
 from hptio.folders.inventory import Component, Inventory, Role, take_inventory
 from hptio.folders.names import is_config, unpacked
 from hptio.folders.options import LoadOptions
-from hptio.formats.outline import with_values
+from hptio.formats.outline import with_outline_values
 from hptio.runtime.workers import Workers
-from hptio.storage.digests import file_sha256
 from hptio.storage.folder import Folder, Src, StorageOptions
+from hptio.storage.source import file_sha256
 from hptio.tensor.dtype import Array, Shape
 
 _Pair: TypeAlias = tuple[Component | None, Component | None]
-_Measure: TypeAlias = Callable[[list[Group]], dict[Group, "Change"]]
+_Measure: TypeAlias = Callable[[list[TensorGroup]], dict[TensorGroup, "Change"]]
 
 
 @dataclass
@@ -110,10 +110,14 @@ class _PieceErrors:
     norm_of_b: float = 0.0
 
 
-def _piece_errors(atol: float, rtol: float, pair: Group, data: list[memoryview]) -> _PieceErrors:
+def _piece_errors(
+    atol: float, rtol: float, pair: TensorGroup, data: list[memoryview]
+) -> _PieceErrors:
     found, (a, b) = _PieceErrors(), pair
     with np.errstate(all="ignore"):
-        for x, y in zip(blocks(data[0], a.dtype), blocks(data[1], b.dtype), strict=True):
+        for x, y in zip(
+            value_arrays(data[0], a.dtype), value_arrays(data[1], b.dtype), strict=True
+        ):
             if a.dtype.kind == "packed":
                 found.changed += int(np.count_nonzero(x != y))
                 continue
@@ -146,31 +150,33 @@ def _change(tensor: StoredTensor, parts: list[_PieceErrors]) -> Change:
     )
 
 
-def _changes(pairs: list[Group], atol: float, rtol: float, workers: Workers) -> dict[Group, Change]:
+def _changes(
+    pairs: list[TensorGroup], atol: float, rtol: float, workers: Workers
+) -> dict[TensorGroup, Change]:
     """Compare pairs of tensors. The result has only those with changed elements."""
     errors = partial(_piece_errors, atol, rtol)
 
-    def unless_identical(pair: Group, data: list[memoryview]) -> _PieceErrors | None:
+    def unless_identical(pair: TensorGroup, data: list[memoryview]) -> _PieceErrors | None:
         x, y = (np.frombuffer(each, np.uint8) for each in data)
         is_identical = pair[0].dtype == pair[1].dtype and np.array_equal(x, y)
         return None if is_identical else errors(pair, data)
 
     workers.expect(sum(a.nbytes for a, _ in pairs))
-    found = survey(unless_identical, pairs, workers)
+    found = scan_all(unless_identical, pairs, workers)
     changed = [pair for pair in pairs if any(part and part.changed for part in found[pair])]
     # The relative error needs the norm of the identical pieces too.
     again = [pair for pair in changed if None in found[pair]]
     workers.expect(sum(a.nbytes for a, _ in again))
-    found.update(survey(errors, again, workers))
+    found.update(scan_all(errors, again, workers))
     return {pair: _change(pair[0], list(filter(None, found[pair]))) for pair in changed}
 
 
 def _leaves_by_name(checkpoint: Checkpoint) -> dict[str, Node]:
     """The leaves as a flat format would hold them, so that a tree equals its conversion."""
-    root = with_values(checkpoint, checkpoint.root)
+    root = with_outline_values(checkpoint, checkpoint.root)
     return {
-        key if isinstance(key, str) else repr(key): plain(scalar_as_tensor(leaf))
-        for key, leaf in by_name(list(leaves(root))).items()
+        key if isinstance(key, str) else repr(key): to_plain(scalar_as_tensor(leaf))
+        for key, leaf in index_by_name(list(leaves(root))).items()
     }
 
 
@@ -239,7 +245,7 @@ def _compare_leaves(
     """Add the differences of one pair of checkpoints to `result`."""
     result.only_in_a += [name for name in left if name not in right and left[name] is not None]
     result.only_in_b += [name for name in right if name not in left and right[name] is not None]
-    pairs: dict[str, Group] = {}
+    pairs: dict[str, TensorGroup] = {}
     for name in filter(right.__contains__, left):
         x, y = left[name], right[name]
         if not (isinstance(x, StoredTensor) and isinstance(y, StoredTensor)):

@@ -7,8 +7,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
-from hptio.checkpoint.tree import Node, Path, Tagged, dotted, like, plain_key
-from hptio.errors import SchemaError, listing
+from hptio.checkpoint.tree import Node, Path, Tagged, dict_like, dotted, plain_key
+from hptio.errors import SchemaError, format_list
 from hptio.output.patterns import Globs, as_list, matching_names, require_match
 
 Renames: TypeAlias = Mapping[str, str] | Iterable[tuple[str, str]]
@@ -45,10 +45,12 @@ def _with_children(node: Node, items: _Children) -> Node:
     if [key for key, _ in items] != [key for key, _ in _children(node)]:
         inner = _untagged(node)
         _refuse_repeats(repr(key) for key, _ in items)
-        return like(inner if isinstance(inner, dict) else {}, items)
+        return dict_like(inner if isinstance(inner, dict) else {}, items)
     if isinstance(node, Tagged):
         return replace(node, value=_with_children(node.value, items))
-    return like(node, items) if isinstance(node, dict) else type(node)(item for _, item in items)
+    return (
+        dict_like(node, items) if isinstance(node, dict) else type(node)(item for _, item in items)
+    )
 
 
 def _repeats(names: Iterable[str]) -> list[str]:
@@ -57,7 +59,9 @@ def _repeats(names: Iterable[str]) -> list[str]:
 
 def _refuse_repeats(names: Iterable[str]) -> None:
     if repeats := _repeats(names):
-        raise SchemaError(listing("each of these names would stand for several values", repeats))
+        raise SchemaError(
+            format_list("each of these names would stand for several values", repeats)
+        )
 
 
 def _with_module_metadata(
@@ -194,6 +198,6 @@ def rename_all(root: Node, renames: Renames) -> Node:
         return root
     if repeats := set(_repeats(names)):
         clashes = [f"{a!r} -> {b!r}" for a, b in zip(old, names, strict=True) if b in repeats]
-        raise SchemaError(listing("renaming would give several values one name", clashes))
+        raise SchemaError(format_list("renaming would give several values one name", clashes))
     template = root if hasattr(root, "_metadata") else {}
-    return like(template, zip(names, (value for _, value in entries), strict=True))
+    return dict_like(template, zip(names, (value for _, value in entries), strict=True))

@@ -7,21 +7,21 @@ from io import IOBase
 from typing import Any, Unpack, cast
 
 from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.computed import floating
+from hptio.checkpoint.computed import float_dtype
 from hptio.checkpoint.tree import Node, is_flat
 from hptio.errors import FormatError
 from hptio.folders.config import CONFIG
 from hptio.folders.index import ShardIndex
 from hptio.folders.inventory import Component, take_inventory
-from hptio.folders.names import parse
+from hptio.folders.names import parse_name
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
 from hptio.formats.registry import SAFETENSORS, SUFFIXES, TORCH
-from hptio.mapping.companions import refuse_leftovers, without_old_weights
-from hptio.mapping.config import Setting
+from hptio.mapping.config import ConfigValue
 from hptio.mapping.exporting import Export
-from hptio.mapping.instances import Instance
+from hptio.mapping.instances import MappedInstance
 from hptio.mapping.remap import Remap, Rules, as_remap
+from hptio.mapping.sidecars import refuse_leftovers, without_old_weights
 from hptio.output.output import OpenInput, Output, OutputKeywords, OutputOptions, Written
 from hptio.output.patterns import as_list
 from hptio.storage import platform
@@ -42,7 +42,7 @@ def _as_destination(dest: Dest) -> tuple[Dest, bool]:
 def _shards_of(source: Checkpoint, root: Node) -> dict[str, int] | None:
     """The number of each tensor's shard. One that the original lacks goes into the last."""
     name = os.path.basename(source.name)
-    file = parse(name)
+    file = parse_name(name)
     if source.folder is None or file is None or file.kind != "index":
         return None
     index = ShardIndex.at(source.folder, name)
@@ -100,8 +100,8 @@ def export(
         raise ValueError("path is only for a FromSafeTensors instance, without remap")
     rules = Remap({}, keep_others=True) if remap is None else as_remap(remap)
     ignored = (*rules.ignore, *as_list(ignore))
-    dtype = None if dtype is None else floating(dtype)
-    settings = {key: Setting(value) for key, value in (config or {}).items()}
+    dtype = None if dtype is None else float_dtype(dtype)
+    settings = {key: ConfigValue(value) for key, value in (config or {}).items()}
     load_options = LoadOptions(storage_options=options.get("storage_options"))
     dest, is_file = _as_destination(dest)
     if not is_file and options.get("format") is None:
@@ -114,13 +114,13 @@ def export(
             refuse_leftovers(output.folder, source.folder, component.name, output.options.force)
         job = Export(source, output.configs.edit("", source), ignored, dtype, output.options.allow)
         if has_maps:
-            job.take_instance(Instance(obj, path.removesuffix(".")), settings)
+            job.add_instance(MappedInstance(obj, path.removesuffix(".")), settings)
         elif isinstance(obj, str | os.PathLike | bytes | IOBase | Checkpoint):
             ported = obj if isinstance(obj, Checkpoint) else open_input(Component(cast(Src, obj)))
             ported.refuse_omitted(output.options.allow)
-            job.take_named(ported, rules, settings)
+            job.add_model(ported, rules, settings)
         else:
-            job.take_named(obj, rules, settings)
+            job.add_model(obj, rules, settings)
         root = job.finish()
         source.metadata = job.metadata
         if job.changes and (output.folder is None or not output.configs.changed()):

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import dotted, leaves
 from hptio.commands.reading import ComponentOpener, require_any_weights
-from hptio.errors import CorruptError, FormatError, listing, warn
+from hptio.errors import CorruptError, FormatError, format_list, warn
 from hptio.folders.inventory import Component, Inventory, take_inventory
-from hptio.folders.names import STEP_HEAD, newest_step
+from hptio.folders.names import STEP_ENTRY_FILE, newest_step
 from hptio.folders.options import LoadOptions
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import Src, StorageOptions
@@ -49,8 +49,10 @@ def _summary(checkpoint: Checkpoint, workers: Workers | None) -> dict[str, Any]:
         "dtypes": dict(dtypes),
         "nbytes": sum(row["nbytes"] for row in own),
         "stored_bytes": checkpoint.stored_bytes,
-        "base": next((link.location or link.name for link in checkpoint.lineage.links), None),
-        "needs": sorted({link.location for link in checkpoint.lineage.siblings if link.location}),
+        "base": next((link.location or link.name for link in checkpoint.dependencies.links), None),
+        "needs": sorted(
+            {link.location for link in checkpoint.dependencies.siblings if link.location}
+        ),
         "metadata": checkpoint.metadata,
         "tensors": [row for _, row in rows],
     }
@@ -119,9 +121,9 @@ def summarise(
                     raise
                 unreadable.append(str(error))
     if unreadable:
-        warn(listing("these cannot be read", unreadable))
+        warn(format_list("these cannot be read", unreadable))
     require_any_weights(found, tree)
-    is_run = not tree.main.path or STEP_HEAD.fullmatch(tree.main.path)
+    is_run = not tree.main.path or STEP_ENTRY_FILE.fullmatch(tree.main.path)
     newest = is_run and newest_step(each.path for each in tree.models)
     models = [each for each in tree.models if each.path == newest] or tree.models
     total = _total({each: found[each] for each in models if each in found} or found)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from hptio.errors import Allow, listing, losses_in, refuse_unless, warn
+from hptio.errors import Allow, format_list, parse_allow, refuse_unless, warn
 from hptio.folders.options import LoadOptions
 from hptio.mapping.content.matching import Match, find_match
 from hptio.mapping.remap import Remap
@@ -30,7 +30,7 @@ def _section(heading: str, names: Iterable[str], remarks: Mapping[str, str]) -> 
     ]
     if more := sum(map(len, list(by_pattern.values())[_MAX_LISTED:])):
         lines[_MAX_LISTED:] = [f"and {more:,} more"]
-    return [listing(heading, lines)] if lines else []
+    return [format_list(heading, lines)] if lines else []
 
 
 def _first_few(names: list[str]) -> str:
@@ -57,9 +57,9 @@ def remarks(found: Match) -> list[str]:
         *_section("In A, and only partly used", found.partly_used, {}),
     ]
     if roundings:
-        paragraphs.append(listing("A is rounded, and equals B only once B is cast", roundings))
+        paragraphs.append(format_list("A is rounded, and equals B only once B is cast", roundings))
     if found.doubts:
-        paragraphs.append(listing("For other sizes of the model, check", found.doubts))
+        paragraphs.append(format_list("For other sizes of the model, check", found.doubts))
     return paragraphs
 
 
@@ -83,7 +83,7 @@ def compare(
     storage_options: StorageOptions = None,
 ) -> Match:
     """All that `match` finds, with nothing refused for want of a rule."""
-    options = LoadOptions(allow=losses_in(allow), storage_options=storage_options)
+    options = LoadOptions(allow=parse_allow(allow), storage_options=storage_options)
     with Workers(threads) as workers, open_source(a, options) as x, open_source(b, options) as y:
         x.refuse_omitted(allow)
         y.refuse_omitted(allow)

@@ -32,7 +32,7 @@ class ComponentOpener:
     def __init__(self, options: LoadOptions) -> None:
         self._options, self._bases = options, None
         if options.base is not None:
-            from hptio.schema.bases import as_base  # `info` should start quickly.
+            from hptio.schema.sources import as_base  # `info` should start quickly.
 
             self._bases = take_inventory(as_base(options.base), options.storage_options)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.blocks import Group, blocks, survey
+from hptio.checkpoint.scan import TensorGroup, scan_all, value_arrays
 from hptio.runtime.workers import Workers
 from hptio.tensor.dtype import Array, DType
 
@@ -56,7 +56,7 @@ class _Moments(NamedTuple):
 
 def _finite_blocks(data: memoryview, dtype: DType, counts: _Bounds) -> Iterator[Array]:
     """Yield the finite values as real numbers, and add the others to `counts`."""
-    for block in blocks(data, dtype):
+    for block in value_arrays(data, dtype):
         if block.dtype.kind == "c":
             block = np.abs(block.astype(np.complex128))
         elif block.dtype.kind == "b":
@@ -70,7 +70,7 @@ def _finite_blocks(data: memoryview, dtype: DType, counts: _Bounds) -> Iterator[
             yield block
 
 
-def _bounds(group: Group, data: list[memoryview]) -> _Bounds:
+def _bounds(group: TensorGroup, data: list[memoryview]) -> _Bounds:
     found = _Bounds()
     for block in _finite_blocks(data[0], group[0].dtype, found):
         found.low = min(found.low, block.min().item())
@@ -96,7 +96,9 @@ def _merge_moments(parts: list[_Moments]) -> _Moments:
     return _Moments(size, mean, squares, histogram)
 
 
-def _moments(bounds: dict[Group, _Bounds], group: Group, data: list[memoryview]) -> _Moments:
+def _moments(
+    bounds: dict[TensorGroup, _Bounds], group: TensorGroup, data: list[memoryview]
+) -> _Moments:
     exponent, bottom, top = bounds[group].scaled()
     parts = []
     for block in _finite_blocks(data[0], group[0].dtype, _Bounds()):
@@ -122,12 +124,12 @@ def statistics(
     tensors: Collection[StoredTensor], workers: Workers
 ) -> dict[StoredTensor, Statistics]:
     """The statistics of each tensor, but for those of a packed dtype, which is not decoded."""
-    groups: list[Group] = [(tensor,) for tensor in tensors if tensor.dtype.kind != "packed"]
+    groups: list[TensorGroup] = [(tensor,) for tensor in tensors if tensor.dtype.kind != "packed"]
     workers.expect(2 * sum(group[0].nbytes for group in groups))
     bounds = {
-        group: _merge_bounds(parts) for group, parts in survey(_bounds, groups, workers).items()
+        group: _merge_bounds(parts) for group, parts in scan_all(_bounds, groups, workers).items()
     }
-    moments = survey(partial(_moments, bounds), groups, workers)
+    moments = scan_all(partial(_moments, bounds), groups, workers)
     return {
         group[0]: _statistics(bounds[group], _merge_moments(moments[group])) for group in groups
     }

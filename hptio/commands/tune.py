@@ -17,25 +17,29 @@ import numpy as np
 from hptio.api.loading import load
 from hptio.api.saving import save
 from hptio.compress import Compress
-from hptio.gpu.computing import running
+from hptio.gpu import computing
 from hptio.runtime import _core
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 from hptio.runtime.machine import usable_cpus
 from hptio.runtime.workers import Workers
 from hptio.storage.publish.file import publish
 from hptio.tensor import DType, Tensor
 from hptio.tensor.cuda_tensor import CudaTensor, has_gpu
-from hptio.tuning.choices import (
+from hptio.tuning import (
     GPU_JOB_SIZES,
     JOB_SIZES,
-    Choice,
     Gathers,
     LaunchShape,
     LoadThreads,
     ReadSize,
     SaveThreads,
+    TunedSetting,
+    cache_path,
+    cpu_name,
+    read_cache,
+    temporary_tuning,
+    use_tuned_values,
 )
-from hptio.tuning.winners import adopt, cache_path, cpu_name, read_cache, trying
 
 _ROUNDS = 9
 # To replace the default, a candidate must be this much faster in all rounds but one.
@@ -68,7 +72,7 @@ class Tuned:
 class _Trial(NamedTuple):
     """A job of `nbytes` on which to time the candidates of a choice."""
 
-    choice: Choice
+    choice: TunedSetting
     nbytes: int
     job: Callable[[], object]
     #: Runs before each job, outside the clock.
@@ -114,7 +118,7 @@ def gpu_trials(device: Any, sizes: tuple[int, ...]) -> Iterator[_Trial]:
     torch = require("torch", "torch")
     for count in sizes:
         x = CudaTensor(torch.ones(count, dtype=torch.bfloat16, device=device))
-        choice = LaunchShape(running.launch_context(x.data.device).model, count)
+        choice = LaunchShape(computing.launch_context(x.data.device).model, count)
         yield _Trial(choice, max(x.nbytes, _SAMPLE_BYTES), partial(add, x))
 
 
@@ -134,12 +138,12 @@ def _time_candidates(trial: _Trial, winners: dict[str, Any]) -> dict[int, list[f
     _seconds(trial)
     for number in range(_ROUNDS):
         for candidate in reversed(times) if number % 2 else times:
-            with trying(winners | {str(trial.choice): candidate}):
+            with temporary_tuning(winners | {str(trial.choice): candidate}):
                 times[candidate].append(_seconds(trial))
     return times
 
 
-def pick_winner(choice: Choice, times: dict[int, list[float]]) -> Outcome:
+def pick_winner(choice: TunedSetting, times: dict[int, list[float]]) -> Outcome:
     """Choose the fastest candidate that clearly beats the default, or else the default."""
     default = choice.candidates[0]
     gains = {default: 1.0}
@@ -173,5 +177,5 @@ def tune(*, progress: bool = False) -> Tuned:
         kept = read_cache()
         kept[cpu] = kept.get(cpu, {}) | winners
         sink.write(json.dumps(kept, indent=2).encode() + b"\n")
-    adopt(kept[cpu])
+    use_tuned_values(kept[cpu])
     return Tuned(cpu, cache, outcomes)

@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.lineage import ChangedBaseError
-from hptio.checkpoint.ranges import MIB, ByteRange, batches
+from hptio.checkpoint.dependencies import ChangedBaseError
+from hptio.checkpoint.ranges import MIB, ByteRange, batch_ranges
 from hptio.checkpoint.tree import tensors_of
 from hptio.commands.reading import ComponentOpener, require_any_weights
-from hptio.errors import BaseMismatchError, CorruptError, FormatError, listing
+from hptio.errors import BaseMismatchError, CorruptError, FormatError, format_list
 from hptio.folders.inventory import Component, Inventory, take_inventory
-from hptio.folders.manifest import Digest
 from hptio.folders.options import LoadOptions
+from hptio.folders.packed import Digest
 from hptio.packing.packed_files import PackedFiles
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
-from hptio.storage.digests import file_sha256
 from hptio.storage.folder import Src, StorageOptions
+from hptio.storage.source import file_sha256
 
 _MAX_CAUSES = 3
 
@@ -44,7 +44,7 @@ class _DamagedBaseError(CorruptError, BaseMismatchError):
 def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None:
     """Read and decode everything, and return any error. Its `tensors` are the checkpoint's keys."""
     tensors = tensors_of(checkpoint.root)
-    stored = dict.fromkeys(tensors + checkpoint.lineage.packed)
+    stored = dict.fromkeys(tensors + checkpoint.dependencies.packed)
     workers.expect(sum(tensor.nbytes for tensor in stored))
     causes: dict[StoredTensor, str] = {}
     error_type = CorruptError
@@ -61,7 +61,7 @@ def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None
                 causes[tensor], error_type = str(error), _DamagedBaseError
             workers.advance(size)
 
-    workers.run(check, batches(stored, MIB, any_order=True))
+    workers.run(check, batch_ranges(stored, MIB, any_order=True))
     if not causes:
         return None
     names: list[Any] = [name for name, tensor in checkpoint.items() if tensor in causes]
@@ -71,7 +71,9 @@ def find_damage(checkpoint: Checkpoint, workers: Workers) -> CorruptError | None
     count = len(causes.keys() & tensors)
     heading = f"{checkpoint.name} {fault}, in {count} of its {len(tensors)} tensors"
     first_causes = list(dict.fromkeys(causes[checkpoint[name]] for name in names))[:_MAX_CAUSES]
-    return error_type("\n".join([listing(heading, list(map(repr, names))), *first_causes]), names)
+    return error_type(
+        "\n".join([format_list(heading, list(map(repr, names))), *first_causes]), names
+    )
 
 
 def _verify_checkpoint(checkpoint: Checkpoint, workers: Workers) -> Verified:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from hptio.compress.settings import Settings
 from hptio.runtime import _core
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.tensor import DType
 from hptio.tensor.dtype import Shape
 from hptio.tensor.strided import swap_words

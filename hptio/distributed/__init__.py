@@ -1,6 +1,6 @@
 """Saving and loading the sharded state of many ranks, alone or with torch's DCP."""
 
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 
 require("torch", "torch")
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from hptio.checkpoint.held import HeldBase
+from hptio.checkpoint.checkpoint import LoadedBase
 from hptio.compress import Compress
 from hptio.distributed.ranks import Ranks
 from hptio.distributed.reader import RankLoad, unexpected_keys
@@ -13,10 +13,8 @@ from hptio.distributed.writer import RankSave, absolute_destination
 from hptio.errors import Allow
 from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.mapping.remap import Rules
-from hptio.schema.bases import as_base, lasting_base
-from hptio.schema.in_place import Unmatched
-from hptio.schema.sources import open_source
-from hptio.schema.targets import is_plain
+from hptio.schema.in_place import Unmatched, has_nothing_to_fill
+from hptio.schema.sources import as_base, open_source, snapshot_base
 from hptio.storage.folder import Src, StorageOptions
 from hptio.tensor.frameworks import Decode
 
@@ -129,11 +127,11 @@ def load(
         >>> state
         {'w': tensor([1., 1.])}
     """
-    if isinstance(folder, Mapping) and not is_plain(folder):
+    if isinstance(folder, Mapping) and not has_nothing_to_fill(folder):
         raise TypeError("expected a checkpoint or a part of its .tree, found tensors in memory")
-    if remap is not None and not (isinstance(base, HeldBase) or is_plain(base)):
+    if remap is not None and not (isinstance(base, LoadedBase) or has_nothing_to_fill(base)):
         # It may be the state's own memory, which a remap would overwrite before it is read.
-        base = lasting_base(base, threads)
+        base = snapshot_base(base, threads)
     options = LoadOptions(
         strict=strict,
         allow=allow,

@@ -16,18 +16,18 @@ from torch.distributed.checkpoint.storage import WriteResult
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import Node, dotted, leaves
 from hptio.compress import Compress
-from hptio.compress.settings import Inherited
+from hptio.compress.settings import InheritedSettings
 from hptio.distributed.reader import LoadReport, RankLoad, unexpected_keys
 from hptio.distributed.save_plan import LocalState, SavePlan
 from hptio.distributed.writer import RanksWriter, absolute_destination, rank_content
-from hptio.errors import Allow, losses_in
+from hptio.errors import Allow, parse_allow
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.folders.ranks.manifest import Grid, Manifest, new_save_id, rank_file, rank_metadata
-from hptio.formats.common.content import checked_metadata
+from hptio.formats.common.writing import validate_metadata
 from hptio.formats.registry import HPT
 from hptio.mapping.remap import Rules
-from hptio.schema.bases import as_base, lasting_base
+from hptio.schema.sources import as_base, snapshot_base
 from hptio.storage.folder import StorageOptions
 from hptio.tensor.frameworks import Decode
 
@@ -56,7 +56,7 @@ def _completed(result: Any) -> Any:
 class _WriterMeta(StorageMeta):  # type: ignore[misc]
     """What the writer tells the planner. Its class shows that the two go together."""
 
-    compress: Inherited = field(default_factory=Inherited)
+    compress: InheritedSettings = field(default_factory=InheritedSettings)
 
 
 class _LocalPlan(NamedTuple):
@@ -90,7 +90,7 @@ class SavePlanner(dcp.SavePlanner):  # type: ignore[misc]
     """
 
     def __init__(self, *, allow: Allow = ()) -> None:
-        self._allow = losses_in(allow)
+        self._allow = parse_allow(allow)
 
     def set_up_planner(
         self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False
@@ -142,10 +142,13 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         threads: int | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._compress, self._metadata = HPT.outermost(compress), checked_metadata(metadata)
+        self._compress, self._metadata = (
+            HPT.default_compression(compress),
+            validate_metadata(metadata),
+        )
         self._path = absolute_destination(folder)
         self._options = SaveOptions(
-            base=lasting_base(base, threads),
+            base=snapshot_base(base, threads),
             durable=durable,
             threads=threads,
             storage_options=storage_options,

@@ -15,48 +15,53 @@ from torch.distributed.tensor import DTensor
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import CastTensor
-from hptio.checkpoint.derived import MemoryTensor, untouched
-from hptio.checkpoint.reading import read_all
+from hptio.checkpoint.in_memory import MemoryTensor
+from hptio.checkpoint.ranges import read_all
 from hptio.checkpoint.selection import Selection
+from hptio.checkpoint.stored import dummy_buffer
 from hptio.checkpoint.tree import Node, Path, dotted, leaves, tensors_of
 from hptio.distributed.save_plan import is_sharded, torch_tensors
 from hptio.errors import Allow, CorruptError, SchemaError, refuse_unless
 from hptio.folders.options import LoadOptions
 from hptio.folders.ranks.reader import RanksCheckpoint
-from hptio.folders.ranks.tensor import JoinedTensor, Read, reads, run_reads
-from hptio.formats.common.arranged import Arranged
+from hptio.folders.ranks.tensor import JoinedTensor, WindowRead, reads_of_box, run_reads
+from hptio.formats.common.rearranged import RearrangedTensor
 from hptio.formats.outline import Outline
-from hptio.gpu.ring import is_linked
-from hptio.mapping.remap import Rules
-from hptio.mapping.targets import remapped_for
+from hptio.gpu.ring import has_staging_ring
+from hptio.mapping.remap import Rules, remap_checkpoint
 from hptio.runtime import _core
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.schema import modules, patching
 from hptio.schema.builders import TensorBuilder
-from hptio.schema.children import children_of, stored_children, stored_key, tensor_class
-from hptio.schema.choices import is_stored_record
 from hptio.schema.decode import Build
 from hptio.schema.hints import ANY, Hint
+from hptio.schema.in_place import overlaps_itself
 from hptio.schema.matching import ABSENT, Matcher
-from hptio.schema.optimizers import is_optimizer, load_state
-from hptio.schema.records import is_record
-from hptio.schema.targets import overlaps_itself
+from hptio.schema.modules import is_optimizer, load_optimizer_state
+from hptio.schema.records import (
+    children_of,
+    is_record,
+    is_stored_record,
+    stored_children,
+    stored_key,
+    tensor_class,
+)
 from hptio.schema.values import MismatchError, describe
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array
 from hptio.tensor.frameworks import from_bytes
 from hptio.tensor.interop import torch_interop
-from hptio.tensor.interop.torch_shards import Box, Shard, local_shards, shape_of, slices
+from hptio.tensor.interop.torch_shards import Box, Shard, box_shape, box_slices, local_shards
 from hptio.tensor.strided import boxes
 
 
-def _box_reads(tensor: StoredTensor, box: Box, out: Array) -> Iterator[Read]:
+def _box_reads(tensor: StoredTensor, box: Box, out: Array) -> Iterator[WindowRead]:
     """Give the reads that fill a contiguous array with a box of a tensor, and no others."""
-    if isinstance(tensor, Arranged):
-        selection = Selection.everything(tensor.shape).select(slices(box))
-        return (Read(*each) for each in tensor.reads(selection, out))
-    return reads(tensor, slices(box), out)
+    if isinstance(tensor, RearrangedTensor):
+        selection = Selection.everything(tensor.shape).select(box_slices(box))
+        return (WindowRead(*each) for each in tensor.reads(selection, out))
+    return reads_of_box(tensor, box_slices(box), out)
 
 
 class _ShardView(StoredTensor):
@@ -66,7 +71,7 @@ class _ShardView(StoredTensor):
 
     def __init__(self, whole: StoredTensor, box: Box) -> None:
         self._whole, self._box = whole, box
-        self.dtype, self.shape, self.framework = whole.dtype, shape_of(box), whole.framework
+        self.dtype, self.shape, self.framework = whole.dtype, box_shape(box), whole.framework
         self.nbytes = self.dtype.nbytes(self.shape)
 
     @property
@@ -81,8 +86,10 @@ class _ShardView(StoredTensor):
             axes = [range(*ends) for ends in self._box]
             axes[: len(inside)] = [axis[cut] for axis, cut in zip(axes, inside, strict=False)]
             box = tuple((axis.start, axis.stop) for axis in axes)
-            size = math.prod(shape_of(box))
-            for piece, window in _box_reads(self._whole, box, target[:size].reshape(shape_of(box))):
+            size = math.prod(box_shape(box))
+            for piece, window in _box_reads(
+                self._whole, box, target[:size].reshape(box_shape(box))
+            ):
                 window.read(piece, scratch)
             target = target[size:]
 
@@ -90,10 +97,10 @@ class _ShardView(StoredTensor):
 def stored_shard(tensor: StoredTensor, box: Box) -> StoredTensor:
     """Give a box of a tensor. If it was saved as one piece, give that, which reads faster."""
     part = _ShardView(tensor, box)
-    if isinstance(tensor, Arranged):  # What it reads from is in another order.
+    if isinstance(tensor, RearrangedTensor):  # What it reads from is in another order.
         return tensor if part.shape == tensor.shape else part
-    buffer = np.ndarray(part.shape, part.dtype.storage, untouched(part.nbytes))
-    pieces = {read.tensor for read in reads(tensor, slices(box), buffer)}
+    buffer = np.ndarray(part.shape, part.dtype.storage, dummy_buffer(part.nbytes))
+    pieces = {read.tensor for read in reads_of_box(tensor, box_slices(box), buffer)}
     if len(pieces) != 1:
         return part
     (piece,) = pieces
@@ -193,7 +200,7 @@ def _update_in_place(old: Any, new: Any, done: set[int]) -> Any:
     elif type(new) is not type(old):
         return new
     elif modules.is_module(type(old)):
-        modules.give_state(old, modules.state_of(new))
+        modules.set_state(old, modules.state_of(new))
     elif _is_mutable_record(old):
         _copy_fields(old, new)
     else:
@@ -233,12 +240,12 @@ def _tie_key(tensor: Any) -> Hashable:
     """Give a key that is equal for tied tensors. One with no local elements is tied to none."""
     with suppress(TypeError, ValueError):
         if shards := local_shards(tensor):
-            return tuple((shard.box, torch_interop.identity(shard.values)) for shard in shards)
+            return tuple((shard.box, torch_interop.memory_key(shard.values)) for shard in shards)
     return id(tensor)
 
 
 def _as_bytes(values: Any) -> Any:
-    return torch_interop.resolved(values).contiguous().reshape(-1).view(torch.uint8)
+    return torch_interop.resolve_lazy(values).contiguous().reshape(-1).view(torch.uint8)
 
 
 class RankLoad(Matcher):
@@ -260,7 +267,7 @@ class RankLoad(Matcher):
         self._whole_state, self._name, self._options = state, checkpoint.name, options
         self._save_id = checkpoint.save_id if isinstance(checkpoint, RanksCheckpoint) else None
         if remap is not None:
-            checkpoint = remapped_for(
+            checkpoint = remap_checkpoint(
                 checkpoint, remap, state, needs_all=options.strict, takes_all=False
             )
         checkpoint.refuse_omitted(options.allow)
@@ -349,7 +356,9 @@ class RankLoad(Matcher):
                     del saved[name]  # A field of the module's class.
             if is_optimizer(target):
                 parameters = (each for group in target.param_groups for each in group["params"])
-                load_state(target, {id(p) for p in parameters if _tie_key(p) in self._cast}, saved)
+                load_optimizer_state(
+                    target, {id(p) for p in parameters if _tie_key(p) in self._cast}, saved
+                )
             else:
                 target.load_state_dict(saved)
             return target
@@ -426,7 +435,7 @@ class RankLoad(Matcher):
             if source.dtype != dtype:
                 self._cast.add(_tie_key(values))
             for shard in shards:
-                key = torch_interop.identity(shard.values)
+                key = torch_interop.memory_key(shard.values)
                 self._targets.setdefault(key, (source, shard, path))
                 first, first_shard, first_path = self._targets[key]
                 if first is not source or first_shard.box != shard.box:
@@ -448,13 +457,13 @@ class RankLoad(Matcher):
         allow = self._options.allow
         # `whole` tensors are read as by `load_into`, `direct` ones piece by piece into their own
         # memory, and `indirect` ones by way of a buffer.
-        direct: list[Read] = []
+        direct: list[WindowRead] = []
         indirect, whole = [], []
         for tensor, shard, path in self._targets.values():
             values, part = shard.values, stored_shard(tensor, shard.box)
             is_lazy, dtype = values.is_conj() or values.is_neg(), DType(values.dtype)
             is_on_host = values.is_cpu and not is_lazy
-            is_on_gpu = is_linked(values.device) and not is_lazy
+            is_on_gpu = has_staging_ring(values.device) and not is_lazy
             if is_on_gpu or (is_on_host and not isinstance(part, _ShardView)):
                 cast = part if dtype == part.dtype else CastTensor(part, dtype, dotted(path), allow)
                 whole.append((cast, values))
@@ -464,7 +473,7 @@ class RankLoad(Matcher):
                 indirect.append((tensor, shard, path))
             # Autograd must learn that values which it has saved are gone.
             torch.autograd.graph.increment_version(values)
-        patching.Filling(whole, options).carry_out()
+        patching.FillPlan(whole, options).run()
         with Workers(options.threads) as workers, torch.no_grad():
             run_reads(direct, workers)
             for tensor, shard, path in indirect:
@@ -482,7 +491,7 @@ class RankLoad(Matcher):
     def assign(self) -> None:
         """After `read`, hand over the plain values, and the states of modules and optimizers."""
         for tensor, memory in self._on_meta.values():
-            modules.give_memory(tensor, memory, tensor.requires_grad)
+            modules.replace_data(tensor, memory, tensor.requires_grad)
         result = self._build()
         if is_record(type(self._whole_state)) and not isinstance(self._whole_state, tuple):
             _copy_fields(self._whole_state, result)

@@ -18,26 +18,32 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import callers_tensor
+from hptio.checkpoint.in_memory import wrap_tensor
 from hptio.checkpoint.ranges import TASK_BYTES
-from hptio.checkpoint.tree import Node, Path, Tagged, dotted, like, map_tensors, plain_key
-from hptio.compress.settings import Inherited, Settings
-from hptio.errors import Allow, SchemaError, listing, refuse_unless
+from hptio.checkpoint.tree import Node, Path, Tagged, dict_like, dotted, map_tensors, plain_key
+from hptio.compress.settings import InheritedSettings, Settings
+from hptio.errors import Allow, SchemaError, format_list, refuse_unless
 from hptio.folders.ranks.manifest import Grid
-from hptio.formats.common.bounds import check_writable
+from hptio.formats.common.tree_limits import check_writable
 from hptio.formats.hpt import nodes
-from hptio.gpu.ring import Rings
+from hptio.gpu.ring import StagingRings
 from hptio.runtime import _core, limits
-from hptio.runtime.collector import collector_paused
-from hptio.runtime.scratch import Scratch
-from hptio.schema.children import children_of
+from hptio.runtime.memory import Scratch, gc_paused
 from hptio.schema.encode import Encoder
+from hptio.schema.records import children_of
 from hptio.schema.values import describe
 from hptio.tensor import DType
 from hptio.tensor.dtype import Shape
 from hptio.tensor.frameworks import Framework
 from hptio.tensor.interop import torch_interop
-from hptio.tensor.interop.torch_shards import Box, Shard, local_shards, shape_of, slices, whole
+from hptio.tensor.interop.torch_shards import (
+    Box,
+    Shard,
+    box_shape,
+    box_slices,
+    local_shards,
+    whole_box,
+)
 
 #: Replicas up to this size, such as generators' states and running statistics, come from one rank.
 _SMALL_BYTES = 64 << 10
@@ -81,7 +87,7 @@ class _TorchTensor(StoredTensor):
 class _ShardEncoder(Encoder):
     """An encoder that leaves torch's tensors as they are, since they may be sharded."""
 
-    def tensor(self, value: Any, framework: Framework, compress: Inherited) -> Node:
+    def tensor(self, value: Any, framework: Framework, compress: InheritedSettings) -> Node:
         if framework != "torch":
             return super().tensor(value, framework, compress)
         pending = _TorchTensor(value)
@@ -110,10 +116,10 @@ def is_sharded(state: Any) -> bool:
 class LocalState:
     """One rank's tensors, and its `tree`, which has a `TensorLayout` in the place of each."""
 
-    def __init__(self, state: Any, compress: Inherited) -> None:
+    def __init__(self, state: Any, compress: InheritedSettings) -> None:
         encoder = _ShardEncoder()
         root = encoder.encode(state, compress)
-        self._settings, self._rings = encoder.settings, Rings()
+        self._settings, self._rings = encoder.settings, StagingRings()
         self._indices: dict[Hashable, int] = {}
         #: By index: a shard of a torch tensor, or any other tensor whole.
         self._local_tensors: list[tuple[Any, Settings]] = []
@@ -125,7 +131,7 @@ class LocalState:
         values, settings = self._local_tensors[index]
         if isinstance(values, StoredTensor):
             return values, settings
-        return callers_tensor(values[slices(box)], "torch", self._rings), settings
+        return wrap_tensor(values[box_slices(box)], "torch", self._rings), settings
 
     def _describe(self, path: Path, tensor: StoredTensor) -> TensorLayout:
         try:
@@ -135,7 +141,7 @@ class LocalState:
                 shards = local_shards(tensor.value)
             else:
                 dtype, shape, framework = tensor.dtype, tensor.shape, tensor.framework
-                shards = [Shard(whole(shape), tensor)] if tensor.nbytes else []
+                shards = [Shard(whole_box(shape), tensor)] if tensor.nbytes else []
             if dtype.kind == "packed":
                 raise TypeError(f"{dtype} is packed, and cannot be cut; view it as uint8")
         except (TypeError, ValueError) as error:
@@ -146,14 +152,14 @@ class LocalState:
         described = []
         for box, values in shards:
             index = self._local_index(values, self._settings[tensor])
-            is_compared = shape_of(box) == shape and not is_trusted
+            is_compared = box_shape(box) == shape and not is_trusted
             checksums = self._checksums(index, box) if is_compared else None
             described.append(LocalShard(box, index, checksums))
         return TensorLayout(dtype, shape, framework, tuple(described))
 
     def _local_index(self, values: Any, settings: Settings) -> int:
         """Add a local tensor, unless one with the same memory is there, and give its index."""
-        key = values if isinstance(values, StoredTensor) else torch_interop.identity(values)
+        key = values if isinstance(values, StoredTensor) else torch_interop.memory_key(values)
         index = self._indices.setdefault(key, len(self._indices))
         if index == len(self._local_tensors):
             self._local_tensors.append((values, settings))
@@ -212,10 +218,10 @@ class SavePlan:
         self._tied: dict[Hashable, TensorLayout] = {}
         self._problems: list[str] = []
         self._differing: list[str] = []
-        with collector_paused():
+        with gc_paused():
             self.root = self._join(dict(enumerate(trees)), ())
         if self._problems:
-            raise SchemaError(listing("the ranks' states do not fit together", self._problems))
+            raise SchemaError(format_list("the ranks' states do not fit together", self._problems))
         check_writable(self.root, keeps_ties=True)
         if self._differing:
             problem = (
@@ -254,7 +260,7 @@ class SavePlan:
         items = []
         for key, values in entries.values():
             items.append((key, self._join(values, (*path, plain_key(key)))))
-        joined = like(first, items)
+        joined = dict_like(first, items)
         if len(joined) != len(entries):
             self._problems.append(f"{dotted(path)!r}: the ranks give one key different types")
         return joined
@@ -316,7 +322,7 @@ class SavePlan:
                 for (start, stop), (corner, _) in zip(box, shard.box, strict=True)
             )
             self.tasks[rank].append(WriteTask(name, shard.tensor_index, inside, tensor.shape, box))
-            self._bytes_by_rank[rank] += tensor.dtype.nbytes(shape_of(box))
+            self._bytes_by_rank[rank] += tensor.dtype.nbytes(box_shape(box))
             ranks.append(rank)
         cuts = tuple(tuple(stop - start for start, stop in pairwise(axis)) for axis in edges)
         return Grid(tensor.dtype, tensor.framework, cuts, np.array(ranks, np.uint32))

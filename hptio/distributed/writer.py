@@ -12,27 +12,34 @@ from typing import Any
 
 from torch.distributed.checkpoint.stateful import Stateful
 
-from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.dependencies import BaseLink
 from hptio.checkpoint.selection import Selection
 from hptio.distributed.ranks import Ranks
 from hptio.distributed.save_plan import LocalState, SavePlan, WriteTask
 from hptio.errors import warn
 from hptio.folders.bases import linked_base
-from hptio.folders.choosing import heads_in
-from hptio.folders.names import MANIFEST, RANK_FILE
+from hptio.folders.choosing import entry_files_in
+from hptio.folders.names import RANK_FILE, RANKS_MANIFEST
 from hptio.folders.options import SaveOptions
-from hptio.folders.plan import Present
-from hptio.folders.ranks.manifest import BASE, Manifest, new_save_id, rank_file, rank_metadata
+from hptio.folders.plan import ExistingFiles
+from hptio.folders.ranks.manifest import (
+    BASE_STEP_KEY,
+    Manifest,
+    new_save_id,
+    rank_file,
+    rank_metadata,
+)
 from hptio.folders.ranks.reader import open_rank_file
 from hptio.folders.transaction import Transaction
-from hptio.formats.common.content import Content, checked_metadata
+from hptio.formats.common.writing import Content, validate_metadata
 from hptio.formats.registry import HPT
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
 from hptio.storage.access import version_of
-from hptio.storage.folder import LocalFolder, writable_folder
+from hptio.storage.folder import LocalFolder
+from hptio.storage.locating import writable_folder
 from hptio.storage.urls import is_url, writable_path
-from hptio.tensor.interop.torch_shards import slices
+from hptio.tensor.interop.torch_shards import box_slices
 
 
 def absolute_destination(folder: str | os.PathLike[str]) -> str:
@@ -51,7 +58,7 @@ def rank_content(local: LocalState, tasks: list[WriteTask]) -> Content:
         piece, piece_settings = local.piece(task.tensor_index, task.box)
         pieces[name], settings[piece] = piece, piece_settings
         if piece.shape != task.shape:
-            selection = Selection.everything(task.shape).select(slices(task.global_box))
+            selection = Selection.everything(task.shape).select(box_slices(task.global_box))
             placements[piece] = task.shape, selection
     return Content(pieces, settings=settings, placements=placements)
 
@@ -79,8 +86,10 @@ class RanksWriter:
             if base is None:
                 return {}
             change = self._transaction()
-            change.add_base([MANIFEST], base)
-            change.check([MANIFEST], filter(RANK_FILE.fullmatch, Present(self._folder).names))
+            change.add_base([RANKS_MANIFEST], base)
+            change.check(
+                [RANKS_MANIFEST], filter(RANK_FILE.fullmatch, ExistingFiles(self._folder).names)
+            )
             paths = (file.name for file in base.files if base.location and not is_url(file.name))
             return {path: version_of(path) for path in paths}
 
@@ -109,12 +118,16 @@ class RanksWriter:
             if base:
                 change.add_base(sorted(current), base)
                 change.depends_on(base_versions)
-            with change.new_file(MANIFEST) as sink:
+            with change.new_file(RANKS_MANIFEST) as sink:
                 sink.write(manifest.encode())
             for name in set(filter(RANK_FILE.fullmatch, folder.names())) - current:
                 change.remove(name)
-        if others := ", ".join(repr(name) for name in heads_in(folder) if name != MANIFEST):
-            warn(f"{folder.name} also holds {others}, so name {MANIFEST} when loading from it")
+        if others := ", ".join(
+            repr(name) for name in entry_files_in(folder) if name != RANKS_MANIFEST
+        ):
+            warn(
+                f"{folder.name} also holds {others}, so name {RANKS_MANIFEST} when loading from it"
+            )
 
 
 def _with_state_dicts(state: Any) -> Any:
@@ -132,9 +145,9 @@ class RankSave:
 
     def __init__(self, ranks: Ranks, state: Any, path: str, options: SaveOptions) -> None:
         self._ranks, self._path, self._options = ranks, path, options
-        self._metadata = checked_metadata(options.metadata)
+        self._metadata = validate_metadata(options.metadata)
         local = ranks.on_each(
-            lambda: LocalState(_with_state_dicts(state), HPT.outermost(options.compress))
+            lambda: LocalState(_with_state_dicts(state), HPT.default_compression(options.compress))
         )
         self._rank, tasks = ranks.scatter(lambda: local.tree, self._make_plan)
         self._contents = [ranks.on_each(partial(rank_content, local, tasks))]
@@ -162,7 +175,7 @@ class RankSave:
         def write_own() -> bytes:
             with base_link or nullcontext() as link:
                 if link:
-                    metadata[BASE] = link.name
+                    metadata[BASE_STEP_KEY] = link.name
                 own = replace(content, base=link, metadata=rank_metadata(save_id, self._rank))
                 return writer.write_rank(save_id, self._rank, own)[1]
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import IO, cast
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.held import HeldBase
-from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.checkpoint import LoadedBase
+from hptio.checkpoint.dependencies import BaseLink
 from hptio.checkpoint.tree import Node, paths_by_tensor
 from hptio.errors import FormatError, warn
 from hptio.folders.opening import open_base
@@ -87,11 +87,11 @@ def _recorded_name(base: Location, entry_file: str) -> str:
 
 @contextmanager
 def linked_base(
-    src: Src | HeldBase, home: Folder | None, storage_options: StorageOptions
+    src: Src | LoadedBase, home: Folder | None, storage_options: StorageOptions
 ) -> Iterator[BaseLink]:
     """Open a base for a delta that will lie in `home`."""
-    if isinstance(src, HeldBase):
-        files = src.lineage.files + src.lineage.base_files
+    if isinstance(src, LoadedBase):
+        files = src.dependencies.files + src.dependencies.base_files
         yield BaseLink(None, src.name, counterparts_in(src.root), files=files)
         return
     if isinstance(src, str | os.PathLike) and (stored := stored_at(src)) and not stored.link:
@@ -103,7 +103,9 @@ def linked_base(
             finish_enclosing_commits(os.path.dirname(platform.join(platform.resolve(src), "")))
     located = locate_packed(src, storage_options)
     with open_base(located, storage_options) as base, ExitStack() as stack:
-        files = base.lineage.files + base.lineage.base_files + _file_behind(src, base.name)
+        files = (
+            base.dependencies.files + base.dependencies.base_files + _file_behind(src, base.name)
+        )
         folder, file = located.folder, os.path.basename(base.name)
         if folder and base.name not in (each.name for each in files):
             with suppress(OSError):  # An index or a manifest is closed by now.

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.tree import leaves
-from hptio.errors import FormatError, HptioError, listing
+from hptio.errors import FormatError, HptioError, format_list
 from hptio.folders.names import (
     ENTRY_MARKER,
     KERAS_INDEX,
@@ -30,8 +30,8 @@ from hptio.folders.names import (
     unpacked,
 )
 from hptio.folders.packed import packed_name
-from hptio.formats.common.external import EXTERNAL_DATA
-from hptio.formats.common.options import ReadOptions
+from hptio.formats.common.reading import ReadOptions
+from hptio.formats.common.sources import EXTERNAL_DATA
 from hptio.formats.registry import HPT, ONNX, SAFETENSORS, SUFFIXES
 from hptio.storage import platform
 from hptio.storage.folder import Folder, LocalFolder
@@ -156,7 +156,7 @@ def _outline(checkpoint: Checkpoint) -> object:
 
 
 def _have_same_content(a: Checkpoint, b: Checkpoint) -> bool:
-    from hptio.checkpoint.blocks import all_same_bits  # It imports NumPy.
+    from hptio.checkpoint.scan import all_same_bits  # It imports NumPy.
 
     return _outline(a) == _outline(b) and all_same_bits((a[name], b[name]) for name in a)
 
@@ -203,7 +203,7 @@ def check_duplicates(folder: Folder, pairs: Collection[tuple[str, str]], read: R
             a, b = (stack.enter_context(read(folder.open(name))) for name in (first, second))
             if not _have_same_content(a, b):
                 why = f"{folder.name} holds several checkpoints, which differ; name one"
-                raise FormatError(listing(why, [repr(first), repr(second)]))
+                raise FormatError(format_list(why, [repr(first), repr(second)]))
 
 
 def exports_among(names: Collection[str]) -> list[str]:
@@ -239,7 +239,9 @@ def read_model(folder: Folder, present: list[str], read: ReadFile) -> Checkpoint
         raise FormatError(f"{folder.name} holds no weights: expected one of {' '.join(SUFFIXES)}")
     if len(names) > 1:
         raise FormatError(
-            listing(f"{folder.name} holds several checkpoints; name one", list(map(repr, names)))
+            format_list(
+                f"{folder.name} holds several checkpoints; name one", list(map(repr, names))
+            )
         )
     if missing := [name for name in gguf_parts_of(names[0]) if not folder.has(name)]:
         raise FormatError(f"{folder.name} lacks the shard {missing[0]!r}; download the rest")

@@ -18,7 +18,14 @@ from hptio.errors import FormatError
 from hptio.folders.names import ModelName, WeightsFile, parse_name
 from hptio.folders.options import SaveOptions
 from hptio.folders.transaction import SingleFileTransaction, Transaction
-from hptio.formats.registry import HPT, SAFETENSORS, TORCH, Format, choose, refuse_foreign_suffix
+from hptio.formats.registry import (
+    HPT,
+    SAFETENSORS,
+    TORCH,
+    Format,
+    choose_format,
+    refuse_foreign_suffix,
+)
 from hptio.storage import platform
 from hptio.storage.access import Access
 from hptio.storage.folder import LocalFolder, RemoteFolder, Src, WritableFolder
@@ -73,7 +80,7 @@ class Destination:
             from hptio.storage.remote import backend_at
 
             backend, path = backend_at(path, options.storage_options)
-        self.format = choose(dest if path is None else path, options.format)
+        self.format = choose_format(dest if path is None else path, options.format)
         if options.base is not None and self.format is not HPT:
             raise FormatError(f"only hpt can be stored over a base, not {self.format.name}")
         #: The most bytes in a shard, if there are to be shards.
@@ -161,7 +168,10 @@ class Destination:
             return
         if file and file.is_model and file.model == self.model:
             self.kept_entry_files = [*self.kept_entry_files, file]
-        self.kept |= {entry_file, *(os.path.basename(each.name) for each in source.lineage.files)}
+        self.kept |= {
+            entry_file,
+            *(os.path.basename(each.name) for each in source.dependencies.files),
+        }
 
     def spool_folder(self) -> str | None:
         """A folder for temporary data that is on the destination's disk, if that is local."""

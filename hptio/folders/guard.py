@@ -18,8 +18,8 @@ from hptio.folders.delta_notes import Note, full_name, has_any_notes, key_at, no
 from hptio.folders.names import parse_name
 from hptio.folders.opening import open_base
 from hptio.folders.packed import locate_recorded
-from hptio.formats.hpt.container import MAGIC
-from hptio.formats.hpt.heading import read_heading
+from hptio.formats.hpt.framing import MAGIC
+from hptio.formats.hpt.reader import read_index_summary
 from hptio.formats.registry import HPT
 from hptio.storage import platform
 from hptio.storage.access import is_write_protected, version_of
@@ -39,7 +39,7 @@ _Candidate = tuple[Folder, str]
 def _read_needs(folder: Folder, name: str) -> tuple[str | None, ...]:
     with suppress(OSError, HptioError), closing(folder.open(name)) as source:
         if source.read(0, len(MAGIC)) == MAGIC:
-            return read_heading(source).needs
+            return read_index_summary(source).needs
     return ()
 
 
@@ -79,7 +79,7 @@ def _resolve_target(location: str | None, delta: str, folder: Folder) -> _Target
             with closing(source):
                 return _Target(link_chain(source.name), is_exact)
         with open_base(located, None) as base:
-            paths = [base.name, *(file.name for file in base.lineage.files)]
+            paths = [base.name, *(file.name for file in base.dependencies.files)]
             return _Target([name for path in paths for name in link_chain(path)], is_exact)
     except (OSError, UnicodeError, HptioError):
         return None

@@ -39,7 +39,7 @@ from hptio.folders.names import (
 from hptio.folders.opening import open_checkpoint, read_in
 from hptio.folders.options import LoadOptions
 from hptio.folders.packed import PACK_MANIFEST
-from hptio.formats.registry import HEAD_BYTES, HPT, SAFETENSORS, detect
+from hptio.formats.registry import HEAD_BYTES, HPT, SAFETENSORS, detect_format
 from hptio.storage.folder import FileIn, Folder, LocalFolder, Src, StorageOptions
 from hptio.storage.listing import Listing, link_chain, scan
 from hptio.storage.locating import folder_at, relative_path
@@ -372,7 +372,7 @@ def may_follow(link: str) -> bool:
     if any(os.path.basename(os.path.dirname(name)) == "blobs" for name in link_chain(link)[1:]):
         return True
     with suppress(OSError, HptioError, ImportError), closing(open_path(link)) as source:
-        return detect(source, source.read(0, HEAD_BYTES)).name not in ("gzip", "zstd")
+        return detect_format(source, source.read(0, HEAD_BYTES)).name not in ("gzip", "zstd")
     return False
 
 

@@ -17,9 +17,9 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.assembled import Assembled
-from hptio.checkpoint.held import HeldBase
-from hptio.checkpoint.lineage import BaseLink, ChangedBaseError, SiblingLink
+from hptio.checkpoint.checkpoint import LoadedBase
+from hptio.checkpoint.dependencies import BaseLink, ChangedBaseError, SiblingLink
+from hptio.checkpoint.virtual_file import VirtualFile
 from hptio.errors import CorruptError, FormatError, HptioError, LimitError
 from hptio.folders.choosing import read_model, read_with_retries
 from hptio.folders.delta_notes import note_open
@@ -31,11 +31,11 @@ from hptio.folders.packed import locate_packed, locate_recorded
 from hptio.folders.ranks.reader import is_manifest, read_ranks
 from hptio.formats.common.raw import RawTensor
 from hptio.formats.hpt.tensor import HptTensor
-from hptio.formats.packing import contents_of
-from hptio.formats.registry import HEAD_BYTES, HPT, detect
+from hptio.formats.packing import unwrap_opaque
+from hptio.formats.registry import HEAD_BYTES, HPT, detect_format
 from hptio.runtime import limits
-from hptio.runtime.collector import collector_paused
-from hptio.runtime.text import printable
+from hptio.runtime.memory import gc_paused
+from hptio.runtime.terminal import printable
 from hptio.storage.fetch import choose_direct
 from hptio.storage.folder import Folder, Location, Src, StorageOptions
 from hptio.storage.source import Source
@@ -44,7 +44,7 @@ from hptio.storage.source import Source
 _OPEN_ERRORS = (OSError, UnicodeError, HptioError)
 
 
-def _own_tensor(original: Assembled, offset: int, like: StoredTensor) -> StoredTensor:
+def _own_tensor(original: VirtualFile, offset: int, like: StoredTensor) -> StoredTensor:
     """The tensor that a packed file shares with itself: the one at this offset of its original."""
     tensor = original.tensor_at(offset, like.nbytes)
     if not isinstance(tensor, HptTensor) or tensor.is_shared:
@@ -75,7 +75,7 @@ class _Sibling:
     def lend(self, offset: int, like: StoredTensor) -> StoredTensor:
         """The tensor at this offset of the original, with the size of `like`."""
         original, tensor = self.find(), None
-        if isinstance(original, Assembled):
+        if isinstance(original, VirtualFile):
             tensor = original.tensor_at(offset, like.nbytes)
         elif isinstance(original, Source) and 0 <= offset <= original.size - like.nbytes:
             tensor = RawTensor(original, offset, like.dtype, like.shape, like.nbytes)
@@ -91,7 +91,7 @@ class _Sibling:
 
 
 #: Gives the base that the user has named for a delta's file, or None for the one that it records.
-GivenBase: TypeAlias = Callable[[Source], Src | HeldBase | None]
+GivenBase: TypeAlias = Callable[[Source], Src | LoadedBase | None]
 
 
 class _Base(NamedTuple):
@@ -136,7 +136,7 @@ class _Opener:
                 checkpoint = self._read_entry_file(source, folder)
             failing.callback(checkpoint.on_close)
             checkpoint.on_close = failing.pop_all().close
-        checkpoint.folder, checkpoint.lineage.base_files = folder, self.needed
+        checkpoint.folder, checkpoint.dependencies.base_files = folder, self.needed
         return checkpoint
 
     def _read_folder(self, folder: Folder, names: list[str]) -> Checkpoint:
@@ -163,23 +163,23 @@ class _Opener:
         """Read one file of any format, and open its bases and siblings."""
         source.direct = choose_direct(self.options.direct)
         try:
-            with collector_paused():
+            with gc_paused():
                 head = source.read(0, HEAD_BYTES)
                 if is_manifest(source, head):
                     return read_ranks(source, folder, self.options, partial(self._link, folder))
-                checkpoint = detect(source, head).read(source, self.options)
-            checkpoint.lineage.files.append(source)
+                checkpoint = detect_format(source, head).read(source, self.options)
+            checkpoint.dependencies.files.append(source)
             self._link(folder, checkpoint, source)
-            return contents_of(checkpoint, self.options) if self.reads_contents else checkpoint
+            return unwrap_opaque(checkpoint, self.options) if self.reads_contents else checkpoint
         except BaseException:
             source.close()
             raise
 
     def _link(self, folder: Folder | None, checkpoint: Checkpoint, source: Source) -> None:
         with self._lock:
-            for link in checkpoint.lineage.links:
+            for link in checkpoint.dependencies.links:
                 self._link_base(link, source, folder)
-            for sibling in checkpoint.lineage.siblings:
+            for sibling in checkpoint.dependencies.siblings:
                 self._link_sibling(sibling, checkpoint, folder)
 
     def _open_dependency(self, opener: _Opener, located: Location, dependent: Source) -> Checkpoint:
@@ -187,8 +187,8 @@ class _Opener:
         opener.options = replace(self.options, dequantize=False, lazy=False)
         opener.needed = self.needed
         other = self._opened.enter_context(opener.open(located))
-        self.needed += other.lineage.files
-        note_open(dependent, other.lineage.files)
+        self.needed += other.dependencies.files
+        note_open(dependent, other.dependencies.files)
         return other
 
     def _link_base(self, link: BaseLink, delta: Source, folder: Folder | None) -> None:
@@ -205,9 +205,9 @@ class _Opener:
             if given is None:
                 opener.deltas_above = self.deltas_above | {delta.address}
                 self._bases[key] = self._recorded_base(opener, link, delta, folder)
-            elif isinstance(given, HeldBase):
-                self.needed += given.lineage.files + given.lineage.base_files
-                note_open(delta, given.lineage.files)
+            elif isinstance(given, LoadedBase):
+                self.needed += given.dependencies.files + given.dependencies.base_files
+                note_open(delta, given.dependencies.files)
                 self._bases[key] = _Base(counterparts_in(given.root))
             else:
                 base = self._open_dependency(
@@ -247,18 +247,18 @@ class _Opener:
         self._opened.callback(setattr, link, "lend", None)
         if link.location is None:
             if packed.envelope:
-                link.lend = partial(_own_tensor, packed.envelope.original)
+                link.resolve_reference = partial(_own_tensor, packed.envelope.original)
             return
         key = posixpath.normpath(posixpath.join(folder.name if folder else "", link.location))
         if key not in self._siblings:
-            find = partial(self._open_sibling, link.location, packed.lineage.files[0], folder)
+            find = partial(self._open_sibling, link.location, packed.dependencies.files[0], folder)
             sibling = self._siblings[key] = _Sibling(link.location, packed.name, find)
             self._opened.callback(sibling.release)
             # The nearest are opened now, so that they are noted as needed. Beyond those,
             # files may share with each other, and are opened as their tensors are read.
             if not self.sibling_depth:
                 sibling.find()
-        link.lend = self._siblings[key].lend
+        link.resolve_reference = self._siblings[key].lend
 
     def _open_sibling(self, location: str, dependent: Source, folder: Folder | None) -> Source:
         """The original bytes of a sibling, whether it is packed or not."""
@@ -279,9 +279,9 @@ class _Opener:
         raise FormatError("it is no longer a packed file")
 
 
-def open_checkpoint(src: Src | HeldBase, options: LoadOptions) -> Checkpoint:
+def open_checkpoint(src: Src | LoadedBase, options: LoadOptions) -> Checkpoint:
     """Open whatever a user may name as a checkpoint. Only its index is read."""
-    if isinstance(src, HeldBase):
+    if isinstance(src, LoadedBase):
         return src
     opener = _Opener(options, lambda source: options.base)
     return opener.open(locate_packed(src, options.storage_options))

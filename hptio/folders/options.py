@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hptio.errors import Allow, losses_in
-from hptio.formats.common.options import ReadOptions
+from hptio.errors import Allow, parse_allow
+from hptio.formats.common.reading import ReadOptions
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import StorageOptions
 from hptio.tensor.frameworks import Decode, Framework, check_decode
@@ -23,7 +23,7 @@ class CommonOptions:
     allow: Allow = ()
 
     def __post_init__(self) -> None:
-        losses_in(self.allow)
+        parse_allow(self.allow)
 
     def workers(self, activity: str) -> Workers:
         """The threads for one call. `activity` labels its progress bar."""

@@ -16,7 +16,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.envelope import Envelope
+from hptio.checkpoint.virtual_file import Envelope
 from hptio.errors import CorruptError, FormatError, HptioError
 from hptio.folders.index import json_in
 from hptio.formats.registry import HPT, SUFFIXES

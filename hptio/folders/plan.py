@@ -10,7 +10,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
-from hptio.errors import FormatError, listing
+from hptio.errors import FormatError, format_list
 from hptio.folders.choosing import entry_files_among, without_external_data
 from hptio.folders.index import ShardIndex
 from hptio.folders.names import (
@@ -161,7 +161,9 @@ def _check_unambiguous(where: str, model: ModelName, new: list[str], others: set
 
 def _ambiguity_error(where: str, competing: list[str]) -> FormatError:
     why = f"{where} holds weights that a load could take for the new ones"
-    return FormatError(listing(f"{why}. Remove them, or write elsewhere", [*map(repr, competing)]))
+    return FormatError(
+        format_list(f"{why}. Remove them, or write elsewhere", [*map(repr, competing)])
+    )
 
 
 def _with_unique_names(model: NewModel, staged: str, durable: bool) -> tuple[list[FileStep], bool]:

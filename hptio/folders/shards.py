@@ -10,14 +10,14 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.derived import LostTensor
+from hptio.checkpoint.stored import UnreadableTensor
 from hptio.checkpoint.tree import Node, dotted, leaves
-from hptio.errors import CorruptError, FormatError, HptioError, listing, warn
+from hptio.errors import CorruptError, FormatError, HptioError, format_list, warn
 from hptio.folders.index import ShardIndex
 from hptio.folders.multifile.parts import joined_lineage
 from hptio.folders.packed import open_or_packed
-from hptio.formats.hpt.container import END_MAGIC, trailer_of
-from hptio.runtime.workers import fulfil
+from hptio.formats.hpt.framing import END_MAGIC, read_trailer
+from hptio.runtime.workers import run_into_future
 from hptio.storage import platform
 from hptio.storage.folder import Folder, LocalFolder, RemoteFolder
 from hptio.storage.prefetch import IN_FLIGHT, in_background
@@ -70,7 +70,7 @@ def _open_shard(
         inner = posixpath.dirname(name)
         shard = failing.enter_context(read(source, folder.at(inner) if inner else folder))
         # One that has lost its trailer opens only to be rescued.
-        trailer = trailer_of(source) if name in trailers else b""
+        trailer = read_trailer(source) if name in trailers else b""
         is_cut = shard.format == "hpt" and not trailer.endswith(END_MAGIC)
         if name in trailers and trailer.hex() != trailers[name] and not is_cut:
             raise CorruptError(
@@ -103,7 +103,7 @@ def _start_opening(
 
 def _on_this_thread(call: Callable[[], Checkpoint]) -> Future[Checkpoint]:
     opening: Future[Checkpoint] = Future()
-    fulfil(opening, call)
+    run_into_future(opening, call)
     return opening
 
 
@@ -135,12 +135,14 @@ def _join(index: Source, folder: Folder, read: _ReadShard, salvage: bool) -> Che
             weight_map |= extras
         else:
             problems += [f"{shard!r} holds the unlisted {name!r}" for name, shard in unlisted]
-        why = listing(f"{index.name} does not describe its shards", problems)
+        why = format_list(f"{index.name} does not describe its shards", problems)
         # Only a lost tensor would carry the news to a salvager.
         if problems and not (salvage and listed - held):
             raise CorruptError(why)
         tensors = {
-            name: shards[shard][name] if (name, shard) in held else LostTensor(lost.get(shard, why))
+            name: shards[shard][name]
+            if (name, shard) in held
+            else UnreadableTensor(lost.get(shard, why))
             for name, shard in weight_map.items()
         }
         values = _plain_values(index, shards.values())
@@ -154,7 +156,7 @@ def _join(index: Source, folder: Folder, read: _ReadShard, salvage: bool) -> Che
             stored_bytes=sum(shard.stored_bytes for shard in shards.values()),
             flat=not values,
             checksums=all(shard.has_checksums for shard in shards.values()),
-            lineage=joined_lineage(list(shards.values())),
+            dependencies=joined_lineage(list(shards.values())),
             omitted={at: why for shard in shards.values() for at, why in shard.omitted.items()},
             close=opened.pop_all().close,
         )

@@ -14,7 +14,7 @@ from functools import cached_property, partial
 from types import TracebackType
 from typing import NamedTuple, Self
 
-from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.dependencies import BaseLink
 from hptio.errors import FormatError, HptioError, warn
 from hptio.folders import delta_notes
 from hptio.folders.guard import base_in_use, check_replaceable

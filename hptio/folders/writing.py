@@ -6,18 +6,17 @@ from dataclasses import replace
 from typing import Never
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.dependencies import BaseLink
 from hptio.checkpoint.ranges import MIB
-from hptio.checkpoint.tree import leaves, like, tensors_of
+from hptio.checkpoint.tree import dict_like, leaves, tensors_of
 from hptio.errors import warn
 from hptio.folders.bases import linked_base, without_saved_tensors
 from hptio.folders.destination import Destination
 from hptio.folders.index import ShardIndex
 from hptio.folders.names import ModelName
 from hptio.folders.transaction import Transaction
-from hptio.formats.common.content import Content
-from hptio.formats.common.flat import flatten
-from hptio.formats.outline import flattened
+from hptio.formats.common.writing import Content, flatten
+from hptio.formats.outline import flatten_with_outline
 from hptio.formats.registry import HPT, Format
 from hptio.runtime.workers import Workers
 from hptio.storage.publish.file import publish
@@ -50,7 +49,7 @@ def _split(
     if not (content.shards or (limit and any(_shard_numbers(found, limit, keeps_ties)))):
         return {model.file(format): content}, {}
     if format.holds_metadata:
-        content = flattened(content, "a sharded checkpoint")
+        content = flatten_with_outline(content, "a sharded checkpoint")
     tensors = flatten(content.root, "a sharded checkpoint", content.allow)
     if content.shards:
         numbers = [content.shards.get(name, 0) for name in tensors]
@@ -62,7 +61,7 @@ def _split(
         for name, number in zip(tensors, numbers, strict=True)
     }
     kind = root if hasattr(root, "_metadata") else {}
-    shards = {file: like(kind, ()) for file in dict.fromkeys(weight_map.values())}
+    shards = {file: dict_like(kind, ()) for file in dict.fromkeys(weight_map.values())}
     for name, file in weight_map.items():
         shards[file][name] = tensors[name]
     stored = set(tensors.values()) if keeps_ties else tensors.values()

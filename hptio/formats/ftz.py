@@ -18,7 +18,7 @@ from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.stored import check_shape
-from hptio.checkpoint.tree import Node, Path, Tagged, dotted, is_flat, plain, plain_key
+from hptio.checkpoint.tree import Node, Path, Tagged, dotted, is_flat, plain_key, to_plain
 from hptio.errors import CorruptError, FormatError, refuse_unless, warn
 from hptio.formats.common.raw import DenseTensor
 from hptio.formats.common.reading import (
@@ -41,7 +41,7 @@ from hptio.formats.common.writing import (
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
 from hptio.storage.publish import temporaries
-from hptio.storage.publish.file import Sink
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.source import Source
 from hptio.tensor import DType
 
@@ -267,11 +267,11 @@ class _Document:
             self.halves.append((path, node.tag))
             return int.from_bytes(node.value, "little")
         if node.kind == "scalar":
-            return plain(node).item()
+            return to_plain(node).item()
         if node.kind in ("dtype", "path", "standard"):
             self.changed.append(f"{dotted(path)!r} as a string")
         if node.kind == "standard":
-            return str(plain(node))
+            return str(to_plain(node))
         return node.value[1] if node.kind == "enum" else node.value
 
     def _object(self, node: dict[Any, Node], path: Path) -> dict[str, Any]:

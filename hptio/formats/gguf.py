@@ -21,9 +21,8 @@ from hptio.formats.common.reading import ReadOptions, check_size, errors_as_dama
 from hptio.formats.common.sources import Cursor, Span
 from hptio.formats.common.survey import survey
 from hptio.runtime import limits
-from hptio.runtime.extras import require
-from hptio.runtime.lazy import np
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.lazy import np, require
+from hptio.runtime.memory import Scratch
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
 from hptio.tensor.dtype import DType, Shape

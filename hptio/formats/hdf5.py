@@ -34,9 +34,9 @@ from hptio.formats.common.sources import SourceFile
 from hptio.formats.common.tree_limits import check_tree
 from hptio.formats.registry import KERAS_SHARD
 from hptio.runtime import limits
-from hptio.runtime.extras import require
-from hptio.runtime.scratch import Scratch
-from hptio.runtime.text import printable
+from hptio.runtime.lazy import require
+from hptio.runtime.memory import Scratch
+from hptio.runtime.terminal import printable
 from hptio.storage.source import Source
 from hptio.tensor import DType
 from hptio.tensor.strided import boxes

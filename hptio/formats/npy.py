@@ -34,7 +34,7 @@ from hptio.formats.pickle.reader import PickleTree, checkpoint_with_arrays, read
 from hptio.formats.pickle.unpickle import Opcodes
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
-from hptio.storage.publish.file import Sink
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.source import Source
 from hptio.tensor.dtype import DType, Shape
 

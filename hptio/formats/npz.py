@@ -7,7 +7,7 @@ from itertools import chain
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.tree import Node
-from hptio.errors import FormatError, listing
+from hptio.errors import FormatError, format_list
 from hptio.formats import npy
 from hptio.formats.common.numpy_dtypes import dtype_of, is_text_or_time
 from hptio.formats.common.reading import Omissions, ReadOptions, damage_error, file_checkpoint
@@ -26,8 +26,8 @@ from hptio.formats.containers.zip import (
 from hptio.formats.npy import flatten_to_arrays, read_array, read_objects
 from hptio.formats.pickle.unpickle import Opcodes
 from hptio.runtime.workers import Workers
-from hptio.storage.prefetch import Extent, Plan
-from hptio.storage.publish.file import Sink
+from hptio.storage.prefetch import Extent, PrefetchPlan
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.source import Source
 
 
@@ -41,13 +41,13 @@ def recognises(source: Source, head: bytes) -> bool:
     return not first or has_member(source, b".npy")
 
 
-def _prefetch_headers(source: Source, archive: ZipArchive) -> Plan:
+def _prefetch_headers(source: Source, archive: ZipArchive) -> PrefetchPlan:
     """Start to fetch the header of each member, if the archive is remote."""
     extents: list[Extent] = []
     for member in archive.members.values():
         size = 4096 if member.algo == "none" else 32 << 10
         extents += source.extents(member.offset, min(member.stored_bytes, size))
-    return Plan(extents)
+    return PrefetchPlan(extents)
 
 
 class _Members:
@@ -116,7 +116,7 @@ def _check_names(tensors: dict[str, StoredTensor]) -> None:
         or (name.endswith(".npy") and name.removesuffix(".npy") in tensors)
     ]
     if refused:
-        raise FormatError(listing("npz cannot hold these names (.hpt can)", refused))
+        raise FormatError(format_list("npz cannot hold these names (.hpt can)", refused))
 
 
 def write(content: Content, sink: Sink, workers: Workers) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.in_memory import MemoryTensor
 from hptio.checkpoint.stored import check_shape
 from hptio.errors import FormatError
 from hptio.formats.common import survey
@@ -37,7 +37,7 @@ from hptio.formats.common.sources import (
     Span,
 )
 from hptio.runtime import limits
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
 from hptio.tensor import DType

@@ -13,7 +13,8 @@ from dataclasses import replace
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.derived import LostTensor, scalar_as_tensor
+from hptio.checkpoint.in_memory import scalar_as_tensor
+from hptio.checkpoint.stored import UnreadableTensor
 from hptio.checkpoint.tree import (
     Node,
     Path,
@@ -125,7 +126,7 @@ class Outline:
 
     def __init__(self, checkpoint: Checkpoint, tensors: dict[str, StoredTensor]) -> None:
         self._tensors, where = tensors, checkpoint.name
-        placeholders = [LostTensor(where) for _ in _FRAMEWORKS]
+        placeholders = [UnreadableTensor(where) for _ in _FRAMEWORKS]
         for placeholder, framework in zip(placeholders, _FRAMEWORKS, strict=True):
             placeholder.framework = framework
         try:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.assembled import Assembled
 from hptio.checkpoint.ranges import ByteRange
 from hptio.checkpoint.tree import paths_by_tensor
+from hptio.checkpoint.virtual_file import VirtualFile
 from hptio.errors import FormatError, HptioError
 from hptio.formats.common.raw import RawTensor
 from hptio.formats.common.reading import ReadOptions, check_size
@@ -56,7 +56,7 @@ def unwrap_opaque(packed: Checkpoint, options: ReadOptions) -> Checkpoint:
     original = packed.envelope.original
     inner = _format_of_original(original, packed.name).read(original, options)
     inner.format, inner.stored_bytes, inner.has_checksums = packed.format, packed.stored_bytes, True
-    inner.envelope, inner.lineage = packed.envelope, packed.lineage
+    inner.envelope, inner.dependencies = packed.envelope, packed.dependencies
     close_inner = inner.on_close
     inner.on_close = lambda: (close_inner(), packed.on_close())
     return inner
@@ -150,7 +150,7 @@ class Packing:
         )
         return cls(source, checkpoint, regions)
 
-    def assembled(self) -> tuple[StoredTensor, Assembled]:
+    def assembled(self) -> tuple[StoredTensor, VirtualFile]:
         """Give the bytes between the tensors as one tensor, and the file as ranges of tensors."""
         source, offsets = self.source, [*self.regions, self.source.size]
         ends = [0, *(offset + tensor.nbytes for offset, tensor in self.regions.items())]
@@ -164,4 +164,4 @@ class Packing:
             used += gap.size
             if tensor := self.regions.get(offset):
                 ranges.append(ByteRange(tensor, 0, tensor.nbytes))
-        return rest, Assembled(ranges, source.name)
+        return rest, VirtualFile(ranges, source.name)

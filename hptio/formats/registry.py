@@ -27,7 +27,8 @@ from hptio.formats.common.tree_limits import check_writable
 from hptio.formats.common.writing import Content
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
-from hptio.storage.publish.file import Dest, Sink
+from hptio.storage.publish.file import Dest
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.source import FileSource, Source
 
 #: How much of the start of a file is read to recognise its format.

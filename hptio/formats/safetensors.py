@@ -11,10 +11,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.assembled import Assembled
-from hptio.checkpoint.derived import LostTensor
-from hptio.checkpoint.ranges import ByteRange, new_record
-from hptio.checkpoint.stored import check_shape
+from hptio.checkpoint.ranges import ByteRange, new_tuple
+from hptio.checkpoint.stored import UnreadableTensor, check_shape
+from hptio.checkpoint.virtual_file import VirtualFile
 from hptio.errors import CorruptError, FormatError, HptioError
 from hptio.formats.common.raw import RawTensor
 from hptio.formats.common.reading import Omissions, ReadOptions, check_size, errors_as_damage
@@ -23,7 +22,7 @@ from hptio.formats.common.writing import Content, check_dtypes, validate_metadat
 from hptio.formats.outline import flatten_with_outline
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
-from hptio.storage.publish.file import Sink
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.source import BytesSource, Source
 from hptio.tensor.dtype import DType, Shape
 
@@ -61,7 +60,7 @@ def _entry(name: str, fields: Any, where: str) -> Entry:
         )
     if type(start) is not int or type(end) is not int or type(shape) is not list:
         raise ValueError(f"tensor {name!r} has a malformed shape or offsets")
-    return new_record(Entry, (start, end, DTYPES[dtype], tuple(shape)))
+    return new_tuple(Entry, (start, end, DTYPES[dtype], tuple(shape)))
 
 
 def _check_strictly(text: str) -> None:
@@ -132,7 +131,7 @@ def lay_out(tensors: Mapping[str, StoredTensor], order: Iterable[str]) -> dict[s
     for name in order:
         tensor, start = tensors[name], end
         end += tensor.nbytes
-        entries[name] = new_record(Entry, (start, end, tensor.dtype, tensor.shape))
+        entries[name] = new_tuple(Entry, (start, end, tensor.dtype, tensor.shape))
     return entries
 
 
@@ -175,7 +174,7 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
             raise
         for name, (start, end, _, _) in entries.items():
             if start < end and data_start + end > source.size:
-                tensors[name] = LostTensor(str(cut))
+                tensors[name] = UnreadableTensor(str(cut))
     if metadata.get("znn_compressed_vectors", "{}") != "{}":
         raise FormatError(
             f"{source.name} holds ZipNN's compressed bytes, not weights; decompress it with ZipNN"
@@ -253,11 +252,11 @@ def _head_and_tensors(content: Content) -> tuple[bytes, list[StoredTensor]]:
     return LENGTH.pack(len(text)) + text, [tensors[name] for name in order]
 
 
-def virtual_file(content: Content, name: str) -> Assembled:
+def virtual_file(content: Content, name: str) -> VirtualFile:
     """Give the file that `write` would make, as a source that reads the tensors on demand."""
     head, tensors = _head_and_tensors(replace(content, allow="drop"))
     first = RawTensor(BytesSource(head), 0, DType.uint8, (len(head),), len(head))
-    return Assembled((ByteRange(each, 0, each.nbytes) for each in [first, *tensors]), name)
+    return VirtualFile((ByteRange(each, 0, each.nbytes) for each in [first, *tensors]), name)
 
 
 def write(content: Content, sink: Sink, workers: Workers) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from hptio.api.loading import load_into
-from hptio.api.saving import prepare
+from hptio.api.saving import prepare_save
 from hptio.compress import Compress
 from hptio.errors import FormatError
 from hptio.folders.names import ModelName
@@ -13,7 +13,7 @@ from hptio.folders.transaction import Transaction
 from hptio.folders.writing import write
 from hptio.integrations.resuming import base_to_resume, load_optimizer
 from hptio.runtime.workers import Workers
-from hptio.schema.bases import lasting_base
+from hptio.schema.sources import snapshot_base
 from hptio.storage.folder import LocalFolder
 
 __all__ = ["register_hooks"]
@@ -80,7 +80,7 @@ def register_hooks(
     kind = accelerator.distributed_type.value
     if kind in _UNSUPPORTED:
         raise ValueError(f"accelerate's hooks cannot save under {kind}; use hptio.distributed")
-    base = lasting_base(base, None)
+    base = snapshot_base(base, None)
 
     def on_save(models: list[Any], weights: list[Any], folder: str) -> None:
         states = {_stem("model", number): state for number, state in enumerate(weights)}
@@ -97,7 +97,7 @@ def register_hooks(
             Workers() as workers,
         ):
             for stem, state in states.items():
-                saving = prepare(state, dest_folder, options)
+                saving = prepare_save(state, dest_folder, options)
                 model_base = base if stem == "model" else None
                 dest = saving.destination.for_model(ModelName(stem), "", model_base)
                 write(saving.content, dest, workers, change)

@@ -16,10 +16,10 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from hptio.api.saving import save
 from hptio.checkpoint.tree import Node, Tagged
 from hptio.compress import Compress
-from hptio.errors import FormatError, SchemaError, listing, warn
+from hptio.errors import FormatError, SchemaError, format_list, warn
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions, SaveOptions
-from hptio.folders.order import anchored, wait_for_background
+from hptio.folders.save_queue import absolute_location, wait_for_background
 from hptio.folders.transaction import Transaction
 from hptio.integrations.resuming import (
     base_to_resume,
@@ -27,12 +27,12 @@ from hptio.integrations.resuming import (
     holds_base,
     restore_rng_states,
 )
-from hptio.schema import omega
-from hptio.schema.bases import lasting_base
+from hptio.schema import custom
 from hptio.schema.builders import TensorBuilder
 from hptio.schema.decode import Build, Decoder
 from hptio.schema.matching import plan_load
 from hptio.schema.records import argument_hint
+from hptio.schema.sources import snapshot_base
 from hptio.storage import platform
 from hptio.storage.folder import LocalFolder, StorageOptions
 from hptio.storage.stored import stored_at
@@ -66,7 +66,7 @@ def _is_stock(path: _Path) -> bool:
 def _named_classes(node: Node) -> list[str]:
     """List the classes of the records, enums and modules in a tree, which `load` would lose."""
     if isinstance(node, Tagged):
-        is_named = node.kind in ("record", "namedtuple", "enum") and not node.standard_class
+        is_named = node.kind in ("record", "namedtuple", "enum") and not node.container_class
         return [node.tag] if is_named else _named_classes(node.value)
     if hasattr(node, "_metadata"):  # Only a module's state dict has that.
         return ["Module"]
@@ -92,7 +92,7 @@ def _plan_hyperparameters(
         builds[name] = decoder.plan(node, hint, (name,))
     if decoder.problems:
         heading = f"the hyperparameters do not fit {cls.__name__}.__init__"
-        raise SchemaError(listing(heading, decoder.problems))
+        raise SchemaError(format_list(heading, decoder.problems))
     return builds
 
 
@@ -119,7 +119,7 @@ def _load(
     if typed:
         checkpoint[key].update(typed)
     for values, kind in _CONFIG_KEYS.items():
-        if isinstance(checkpoint, dict) and omega.is_config(type(checkpoint.get(values))):
+        if isinstance(checkpoint, dict) and custom.is_omegaconf(type(checkpoint.get(values))):
             checkpoint[kind] = type(checkpoint[values])
     return checkpoint
 
@@ -157,7 +157,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self._background, self._compress = background, compress
-        self._base, self._jobs = lasting_base(base, None), BackgroundJobs()
+        self._base, self._jobs = snapshot_base(base, None), BackgroundJobs()
         #: The step of the pending work, and the files that it writes or removes.
         self._step: object = None
         self._paths: set[str] = set()
@@ -193,7 +193,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         self, checkpoint: dict[str, Any], path: _Path, storage_options: StorageOptions = None
     ) -> None:
         path, step = os.fspath(path), checkpoint.get("global_step")
-        checkpoint = {k: v for k, v in checkpoint.items() if not omega.is_config(v)}
+        checkpoint = {k: v for k, v in checkpoint.items() if not custom.is_omegaconf(v)}
         # The best and the last of one step are written side by side. No older copy stays in memory.
         if step is None or step != self._step or path in self._paths:
             self.wait()
@@ -235,7 +235,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
 
     def remove_checkpoint(self, path: _Path) -> None:
         """Remove a file, once those that take its place are on the disk."""
-        remove = partial(self._remove, anchored(path))
+        remove = partial(self._remove, absolute_location(path))
         if self._jobs.is_running():
             self._paths.add(os.fspath(path))
             self._jobs.then(remove)

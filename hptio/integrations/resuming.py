@@ -17,7 +17,7 @@ from hptio.folders.options import LoadOptions
 from hptio.folders.packed import packed_name
 from hptio.storage import platform
 from hptio.storage.folder import Src
-from hptio.storage.listing import names_used
+from hptio.storage.listing import link_chain
 from hptio.storage.urls import is_url
 
 
@@ -26,7 +26,7 @@ def holds_base(path: str | os.PathLike[str], base: object) -> bool:
     if not isinstance(base, str) or is_url(base):
         return base == os.fspath(path)
     removed = Path(platform.resolve(os.path.dirname(path)), os.path.basename(path))
-    names = [*names_used(base), *names_used(packed_name(base)), platform.resolve(base)]
+    names = [*link_chain(base), *link_chain(packed_name(base)), platform.resolve(base)]
     return any(Path(name).is_relative_to(removed) for name in names)
 
 
@@ -35,7 +35,7 @@ def base_to_resume(checkpoint: Src, base: Any) -> Any:
     if base is None:
         return None
     with suppress(OSError, HptioError), open_checkpoint(checkpoint, LoadOptions()) as opened:
-        if all(link.is_open for link in opened.lineage.links):
+        if all(link.is_open for link in opened.dependencies.links):
             return None
     return base
 

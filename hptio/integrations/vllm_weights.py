@@ -19,10 +19,10 @@ from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.stored import read_selection
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
+from hptio.formats import safetensors as safetensors_format
 from hptio.formats.registry import HPT
-from hptio.formats.safetensors import header
 from hptio.safetensors.reader import Reader
-from hptio.storage.folder import folder_at
+from hptio.storage.locating import folder_at
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -72,13 +72,15 @@ class WeightsFolder:
     def headers(self, patterns: Sequence[str] | None = None) -> Iterator[str]:
         """Give a temporary folder whose safetensors file has the header, but no data."""
         entries = {
-            name: header.Entry(0, 0, tensor.dtype, tensor.shape)
+            name: safetensors_format.Entry(0, 0, tensor.dtype, tensor.shape)
             for reader in self.readers(patterns)
             for name, tensor in reader.tensors.items()
         }
-        text = header.render(entries, None)
+        text = safetensors_format.render_header(entries, None)
         with TemporaryDirectory() as folder:
-            Path(folder, "model.safetensors").write_bytes(header.LENGTH.pack(len(text)) + text)
+            Path(folder, "model.safetensors").write_bytes(
+                safetensors_format.LENGTH.pack(len(text)) + text
+            )
             yield folder
 
 

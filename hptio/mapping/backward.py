@@ -7,10 +7,15 @@ from itertools import accumulate, islice, pairwise, product
 from typing import NamedTuple
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.blocks import same_bits
 from hptio.checkpoint.computed import CastTensor
+from hptio.checkpoint.scan import same_bits
 from hptio.errors import Allow
-from hptio.formats.common.arranged import Arranged, Made, Viewed, in_memory
+from hptio.formats.common.rearranged import (
+    FunctionTensor,
+    RearrangedTensor,
+    ViewTensor,
+    read_on_this_thread,
+)
 from hptio.mapping.config import ConfigChanges, LazyConfig
 from hptio.mapping.pattern import Pattern
 from hptio.mapping.slices import Index, by_axis, first_gap, whole_shape
@@ -34,8 +39,7 @@ from hptio.mapping.steps import (
 from hptio.schema.values import MismatchError
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array, Shape
-from hptio.tensor.indexing import keeping_rank, shape_after
-from hptio.tensor.strided import copy_into, empty
+from hptio.tensor.strided import copy_into, empty, indexed_shape, with_ellipsis
 
 #: How many ways to cut a concatenated tensor are tried, after sizes have changed.
 _MOST_CUTS = 100_000
@@ -175,7 +179,7 @@ class Backward:
         except MismatchError as error:
             problem = f"{step.text!r} cannot be undone for the shape {tensor.shape}: {error}"
             raise MismatchError(problem) from None
-        return Viewed(tensor, *pattern.layout(lengths), self._cache)
+        return ViewTensor(tensor, *pattern.layout(lengths), self._cache)
 
     def _undo_function(self, step: Function, tensor: StoredTensor, label: str) -> StoredTensor:
         if step.backward is None:
@@ -207,7 +211,7 @@ class Backward:
         shape = self._combined_shape(pieces, before.shape if before else None)
         placed = [(p.part.index(shape, self._config) if p.part else (), p.tensor) for p in pieces]
         for piece, (index, tensor) in zip(pieces, placed, strict=True):
-            if (expected := shape_after(shape, index)) != tensor.shape:
+            if (expected := indexed_shape(shape, index)) != tensor.shape:
                 raise MismatchError(f"{piece.label} has the shape {tensor.shape}, not {expected}")
         if (gap := first_gap(shape, [index for index, _ in placed])) is not None:
             is_ignored = self._has_values and all(map(self._is_ignored, step.templates()))
@@ -255,8 +259,10 @@ class Backward:
         check_unpacked(first)
 
         def make() -> Array:
-            whole = in_memory(rest).storage if rest else empty(shape, first.dtype.storage)
-            parts = [(whole[keeping_rank(index)], in_memory(t).storage) for index, t in placed]
+            whole = read_on_this_thread(rest).storage if rest else empty(shape, first.dtype.storage)
+            parts = [
+                (whole[with_ellipsis(index)], read_on_this_thread(t).storage) for index, t in placed
+            ]
             for place, values in parts:
                 copy_into(place, values)
             if any(place.tobytes() != values.tobytes() for place, values in parts):
@@ -264,10 +270,10 @@ class Backward:
             return whole
 
         make()
-        return Made(make, first.dtype, shape, first, self._cache)
+        return FunctionTensor(make, first.dtype, shape, first, self._cache)
 
 
 def _is_tied(tensor: StoredTensor, other: StoredTensor) -> bool:
     """Whether two tensors are one. A transposed copy shares no memory, so its values decide."""
-    is_view = isinstance(tensor, Arranged) or isinstance(other, Arranged)
+    is_view = isinstance(tensor, RearrangedTensor) or isinstance(other, RearrangedTensor)
     return tensor is other or (is_view and same_bits(tensor, other))

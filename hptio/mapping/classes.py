@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Union
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.computed import matching
+from hptio.checkpoint.computed import glob_matcher
 from hptio.checkpoint.tree import Node
 from hptio.errors import SchemaError
 from hptio.mapping.map import Map
@@ -90,7 +90,7 @@ class ClassMatcher:
 
     def typos(self, ignore: Iterable[str]) -> list[str]:
         """A problem for each field that would take its default beside a nearly equal name."""
-        used, is_ignored = set(self.findings.used), matching(ignore)
+        used, is_ignored = set(self.findings.used), glob_matcher(ignore)
         unused = (name for name in self._names.leaves if not (name in used or is_ignored(name)))
         return [
             f"{name!r} is missing, and {other!r} is unused. Correct the name, or ignore the other"
@@ -100,7 +100,7 @@ class ClassMatcher:
     def unused(self, path: str, ignore: Iterable[str]) -> list[str]:
         """A problem for each tensor under `path` that no field has taken."""
         names = [n for n in self._names.tensor_names() if not path or n.startswith(f"{path}.")]
-        return self.findings.unused(names, matching(ignore))
+        return self.findings.unused(names, glob_matcher(ignore))
 
     def _try(self, attempt: Callable[[], Node]) -> tuple[Node, Findings]:
         """Run an attempt with findings of its own, which the caller may keep or drop."""

@@ -7,20 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.blocks import same_bits
-from hptio.checkpoint.computed import cast_floats, matching
+from hptio.checkpoint.computed import cast_floats, glob_matcher
+from hptio.checkpoint.scan import same_bits
 from hptio.checkpoint.tree import (
     Node,
     Tagged,
+    dict_like,
     dotted,
     is_flat,
-    like,
     map_tensors,
-    plain,
     plain_key,
     tensors_of,
+    to_plain,
 )
-from hptio.errors import Allow, SchemaError, listing, losses_in, warn
+from hptio.errors import Allow, SchemaError, format_list, parse_allow, warn
 from hptio.formats.outline import Outline, outline_metadata
 from hptio.mapping.backward import Backward
 from hptio.mapping.config import ConfigChanges, ConfigValue, LazyConfig, update_config
@@ -28,7 +28,7 @@ from hptio.mapping.instances import MappedInstance, fields_at_default
 from hptio.mapping.names import NameIndex, join, missing_lines
 from hptio.mapping.remap import Remap, RemapPlan
 from hptio.mapping.steps import Concat, Forward, Lookup, Step
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.schema import modules, records
 from hptio.schema.encode import as_tree
 from hptio.schema.records import children_of, is_tensor, named_leaves, stored_key
@@ -48,7 +48,7 @@ class Export:
     ) -> None:
         """Start an export like a pretrained checkpoint. `config` is its config, and is changed."""
         self._like, self._config, self._ignore = like, config, ignore
-        self._dtype, self._allow, self._is_ignored = dtype, allow, matching(ignore)
+        self._dtype, self._allow, self._is_ignored = dtype, allow, glob_matcher(ignore)
         before = self._old_config = deepcopy(config)
         self._original = Forward(NameIndex(like.root), LazyConfig(lambda: before))
         self._backward = Backward(
@@ -94,7 +94,7 @@ class Export:
             model, outline = model.tree, Outline.of(model, model.root)
             tensors = self._named_tensors(model)
             # A file does not tell a module's architecture from its state.
-            self._values.add(plain(outline.root) if outline else model, is_needed=False)
+            self._values.add(to_plain(outline.root) if outline else model, is_needed=False)
         else:
             tensors = self._named_tensors(model)
             self._values.add(model)
@@ -325,13 +325,13 @@ class Export:
     def _refuse(self, problems: list[str]) -> None:
         """Raise all problems as one `SchemaError`, or warn of what may be dropped."""
         heading = f"cannot export like {self._like.name}"
-        if self._extra and "drop" not in losses_in(self._allow):
+        if self._extra and "drop" not in parse_allow(self._allow):
             remedy = 'To leave out what has no place, pass allow="drop" (--allow drop)'
-            raise SchemaError(f"{listing(heading, problems + self._extra)}\n{remedy}")
+            raise SchemaError(f"{format_list(heading, problems + self._extra)}\n{remedy}")
         if problems:
-            raise SchemaError(listing(heading, problems))
+            raise SchemaError(format_list(heading, problems))
         if self._extra:
-            warn(listing("these are left out of the export", self._extra))
+            warn(format_list("these are left out of the export", self._extra))
 
 
 def _first_bytes(tensor: StoredTensor) -> bytes:
@@ -432,12 +432,12 @@ class PlainValues:
                 pass  # A module's functions cannot be saved, but the values beside them can.
             else:
                 self._placed.add(name)
-                return node if repr(plain(new)) == repr(plain(node)) else new
+                return node if repr(to_plain(new)) == repr(to_plain(node)) else new
         if isinstance(node, Tagged) and node.has_children:
             return replace(node, value=self.put_into(node.value, name))
         if isinstance(node, dict):
             inner = (self.put_into(v, join(name, str(plain_key(k)))) for k, v in node.items())
-            return like(node, zip(node, inner, strict=True))
+            return dict_like(node, zip(node, inner, strict=True))
         if isinstance(node, list | tuple):
             return type(node)(self.put_into(v, join(name, str(n))) for n, v in enumerate(node))
         is_gone = name not in self._by_name and any(p in self._by_name for p in _prefixes(name))

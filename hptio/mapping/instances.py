@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import LostTensor
+from hptio.checkpoint.stored import UnreadableTensor
 from hptio.mapping.classes import DEFAULT_MAP, child_name, field_step, map_for
 from hptio.mapping.config import ConfigValue, RecordJson
 from hptio.mapping.map import Map
@@ -36,7 +36,7 @@ class SourceShapes(NamedTuple):
         blanks: dict[str, StoredTensor] = {}
         for name in used:
             if isinstance(tensor := names[name], StoredTensor):
-                blank = blanks[name] = LostTensor("only its shape was kept")
+                blank = blanks[name] = UnreadableTensor("only its shape was kept")
                 blank.dtype, blank.shape, blank.nbytes = tensor.dtype, tensor.shape, tensor.nbytes
         return cls(blanks, sizes)
 

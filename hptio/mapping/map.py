@@ -6,7 +6,7 @@ from typing import Any
 
 from hptio.mapping.names import placeholders
 from hptio.mapping.pattern import Pattern
-from hptio.tensor.indexing import basic_index
+from hptio.tensor.strided import basic_index
 
 _UNSET: Any = object()
 _SOURCES = ("name", "tensor_name", "concat", "value", "config")

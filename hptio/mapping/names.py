@@ -8,7 +8,7 @@ from functools import lru_cache
 from heapq import nsmallest
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.tree import Node, by_name, dotted, leaves
+from hptio.checkpoint.tree import Node, dotted, index_by_name, leaves
 from hptio.errors import SchemaError
 
 # Comparing every missing name with every real one is quadratic, so suggestions stop here.
@@ -47,7 +47,7 @@ class NameIndex:
     """The leaves of a tree by dotted name, sorted so that a prefix is quickly found."""
 
     def __init__(self, root: Node) -> None:
-        named = by_name([pair for pair in leaves(root) if pair[1] is not None])
+        named = index_by_name([pair for pair in leaves(root) if pair[1] is not None])
         self._ambiguous = {dotted(key) for key in named if isinstance(key, tuple)}
         #: Tensors, and plain values where the format has them.
         self.leaves = {k if isinstance(k, str) else dotted(k): leaf for k, leaf in named.items()}

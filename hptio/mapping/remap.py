@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.computed import matching
+from hptio.checkpoint.computed import glob_matcher
 from hptio.checkpoint.tree import Node, dotted
-from hptio.errors import FormatError, SchemaError, listing
+from hptio.errors import FormatError, SchemaError, format_list
 from hptio.mapping.config import LazyConfig
 from hptio.mapping.map import Map, as_map
 from hptio.mapping.names import NameIndex, fill_placeholders, missing_lines, placeholders
@@ -225,7 +225,7 @@ class RemapPlan:
 
     def __init__(self, remap: Remap, forward: Forward) -> None:
         self.forward, self.findings = forward, Findings()
-        self.is_ignored = forward.is_ignored = matching(remap.ignore)
+        self.is_ignored = forward.is_ignored = glob_matcher(remap.ignore)
         #: By wanted name. A step that cannot be run has no node.
         self.steps: dict[str, Step] = {}
         self.nodes: dict[str, Node] = {}
@@ -288,7 +288,7 @@ def checked_tree(
 ) -> dict[str, Node]:
     """Return the plan's tensors by name. Raises one `SchemaError` for all that does not fit."""
     if problems := [*plan.misfits(), *plan.unused(), *more_problems]:
-        raise SchemaError(listing(f"{source.name} does not fit the rules", problems))
+        raise SchemaError(format_list(f"{source.name} does not fit the rules", problems))
     return plan.nodes
 
 

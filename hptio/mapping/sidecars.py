@@ -4,11 +4,18 @@ import posixpath
 from contextlib import suppress
 from dataclasses import replace
 
-from hptio.errors import FormatError, listing
+from hptio.errors import FormatError, format_list
 from hptio.folders.index import json_in
 from hptio.folders.inventory import Inventory, Role
-from hptio.folders.names import RUNTIME_STEMS, ModelName, is_config, is_document, is_export, parse
-from hptio.folders.plan import Present
+from hptio.folders.names import (
+    RUNTIME_STEMS,
+    ModelName,
+    is_config,
+    is_document,
+    is_export,
+    parse_name,
+)
+from hptio.folders.plan import ExistingFiles
 from hptio.storage.folder import Folder
 
 
@@ -53,7 +60,7 @@ def without_old_weights(tree: Inventory) -> Inventory:
 
 def _is_loadable_weights(name: str) -> bool:
     """Whether some library would load a file of this name as the folder's weights."""
-    if file := parse(name):
+    if file := parse_name(name):
         return file.model.is_usual
     is_model = is_export(name) and "model" in name
     return not is_document(name) and (is_model or name.partition(".")[0] in RUNTIME_STEMS)
@@ -61,7 +68,7 @@ def _is_loadable_weights(name: str) -> bool:
 
 def refuse_leftovers(dest: Folder, origin: Folder | None, model: ModelName, force: bool) -> None:
     """Refuse a folder where files of an earlier model would stay, to be loaded with the new one."""
-    present = Present(dest)
+    present = ExistingFiles(dest)
     replaced = {file.name for file in present.models.get(model, ()) if file.is_saved}
     weights = set(filter(_is_loadable_weights, present.names - replaced))
     # Without force, the write itself says that the model exists.
@@ -70,4 +77,6 @@ def refuse_leftovers(dest: Folder, origin: Folder | None, model: ModelName, forc
     configs = {n for n in present.names if is_config(n) and not (origin and origin.has(n))}
     if left := sorted(weights | configs):
         why = f"{dest.name} holds files of another model, which loaders would take with the new one"
-        raise FormatError(listing(f"{why}. Remove them, or write elsewhere", [*map(repr, left)]))
+        raise FormatError(
+            format_list(f"{why}. Remove them, or write elsewhere", [*map(repr, left)])
+        )

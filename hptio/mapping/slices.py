@@ -7,7 +7,7 @@ import numpy as np
 
 from hptio.schema.values import MismatchError
 from hptio.tensor.dtype import Shape
-from hptio.tensor.indexing import keeping_rank
+from hptio.tensor.strided import with_ellipsis
 
 Index: TypeAlias = tuple[Any, ...]
 
@@ -38,7 +38,7 @@ def parse_index(text: str) -> Index:
 
 def _expand_ellipsis(index: Index, unnamed: int) -> list[Any]:
     """Replace an index's `...`, written or implied, with so many full slices."""
-    items: list[Any] = list(keeping_rank(index))
+    items: list[Any] = list(with_ellipsis(index))
     items[items.index(...) : items.index(...) + 1] = [slice(None)] * unnamed
     return items
 

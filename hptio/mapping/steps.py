@@ -14,7 +14,13 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.tree import Node
 from hptio.errors import SchemaError
-from hptio.formats.common.arranged import Cache, Joined, Made, Viewed, in_memory
+from hptio.formats.common.rearranged import (
+    ConcatTensor,
+    FunctionTensor,
+    RangeCache,
+    ViewTensor,
+    read_on_this_thread,
+)
 from hptio.mapping.config import LazyConfig
 from hptio.mapping.map import Map
 from hptio.mapping.names import NameIndex, fill_placeholders, placeholders
@@ -55,7 +61,7 @@ class Step:
         return 1 + sum(each.size for each in self.inputs)
 
     def apply(
-        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: Cache
+        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: RangeCache
     ) -> StoredTensor:
         """Make the lazy result from the inputs' tensors. Raises `MismatchError`."""
         raise NotImplementedError
@@ -102,19 +108,19 @@ def _check_alike(tensors: Sequence[StoredTensor], axis: int | None, verb: str) -
             )
 
 
-def concatenate(tensors: Sequence[StoredTensor], axis: int, cache: Cache) -> StoredTensor:
+def concatenate(tensors: Sequence[StoredTensor], axis: int, cache: RangeCache) -> StoredTensor:
     """Join tensors lazily along an axis."""
     shape = list(tensors[0].shape)
     axis = _axis_in(tensors[0].shape, axis)
     _check_alike(tensors, axis, f"join along axis {axis}")
     shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
-    return Joined(tensors, axis, tuple(shape), cache)
+    return ConcatTensor(tensors, axis, tuple(shape), cache)
 
 
-def select_part(tensor: StoredTensor, index: Index, cache: Cache) -> StoredTensor:
+def select_part(tensor: StoredTensor, index: Index, cache: RangeCache) -> StoredTensor:
     """Index a tensor lazily."""
     selection = Selection.everything(tensor.shape).select(index)
-    return Viewed(tensor, selection, selection.shape, cache)
+    return ViewTensor(tensor, selection, selection.shape, cache)
 
 
 @dataclass(frozen=True)
@@ -124,7 +130,7 @@ class Concat(Step):
     axis: int
 
     def apply(
-        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: Cache
+        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: RangeCache
     ) -> StoredTensor:
         return concatenate(tensors, self.axis, cache)
 
@@ -139,10 +145,10 @@ class Stack(Step):
         return self.inputs[0].with_placeholders({self.placeholder: str(number)})
 
     def apply(
-        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: Cache
+        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: RangeCache
     ) -> StoredTensor:
         _check_alike(tensors, None, "stack")
-        return Joined(tensors, 0, (len(tensors), *tensors[0].shape), cache)
+        return ConcatTensor(tensors, 0, (len(tensors), *tensors[0].shape), cache)
 
 
 @dataclass(frozen=True)
@@ -154,7 +160,7 @@ class Part(Step):
         raise NotImplementedError
 
     def apply(
-        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: Cache
+        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: RangeCache
     ) -> StoredTensor:
         return select_part(tensors[0], self.index(tensors[0].shape, config), cache)
 
@@ -216,10 +222,10 @@ class Rearrange(Step):
         return _solve(self.text, shape, tuple((n, config.size(size)) for n, size in self.sizes))
 
     def apply(
-        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: Cache
+        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: RangeCache
     ) -> StoredTensor:
         solution = self.solve(tensors[0].shape, config)
-        return Viewed(tensors[0], solution.selection, solution.shape, cache)
+        return ViewTensor(tensors[0], solution.selection, solution.shape, cache)
 
 
 class _Solution(NamedTuple):
@@ -250,13 +256,13 @@ class Function(Step):
     backward: Callable[[Any], Any] | None
 
     def apply(
-        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: Cache
+        self, tensors: Sequence[StoredTensor], config: LazyConfig, cache: RangeCache
     ) -> StoredTensor:
         return apply_function(self.forward, tensors[0], str(self), cache)
 
 
 def apply_function(
-    function: Callable[[Any], Any], tensor: StoredTensor, name: str, cache: Cache
+    function: Callable[[Any], Any], tensor: StoredTensor, name: str, cache: RangeCache
 ) -> StoredTensor:
     """Apply a function to a whole tensor lazily. A trial on ones gives the shape and the dtype."""
     # Arithmetic in a narrow float would lose most of a small weight that 1 is added to.
@@ -267,7 +273,7 @@ def apply_function(
     expected = trial.dtype, trial.shape
 
     def make() -> Array:
-        result = Tensor(np.asarray(function(in_memory(tensor).astype(dtype).numpy())))
+        result = Tensor(np.asarray(function(read_on_this_thread(tensor).astype(dtype).numpy())))
         if (result.dtype, result.shape) != expected:
             raise SchemaError(
                 f"the function for {name} gave the shape {result.shape} and {result.dtype}, but "
@@ -275,7 +281,7 @@ def apply_function(
             )
         return result.storage
 
-    return Made(make, *expected, tensor, cache)
+    return FunctionTensor(make, *expected, tensor, cache)
 
 
 def step_for(rule: Map, absolute: Callable[[str], tuple[str, ...]] = lambda name: (name,)) -> Step:
@@ -352,8 +358,10 @@ class Findings:
 class Forward:
     """Runs steps on one checkpoint, which gives lazy tensors."""
 
-    def __init__(self, names: NameIndex, config: LazyConfig, cache: Cache | None = None) -> None:
-        self.names, self.config, self.cache = names, config, cache or Cache()
+    def __init__(
+        self, names: NameIndex, config: LazyConfig, cache: RangeCache | None = None
+    ) -> None:
+        self.names, self.config, self.cache = names, config, cache or RangeCache()
         self.made: dict[tuple[Step, tuple[StoredTensor, ...]], StoredTensor] = {}
         #: Which names a stack leaves out. `RemapPlan` sets it.
         self.is_ignored: Callable[[str], bool] = lambda name: False

@@ -1,6 +1,6 @@
 """Merges models that have the same tensors, by any method but lora.
 
-A `Group` is the tensors of one name in all inputs, with the base's last.
+A `TensorGroup` is the tensors of one name in all inputs, with the base's last.
 """
 
 import math
@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.blocks import Group, by_group
 from hptio.checkpoint.computed import is_counter
+from hptio.checkpoint.scan import TensorGroup, scan_groups
 from hptio.checkpoint.tree import Node, Path, dotted, map_tensors
-from hptio.errors import SchemaError, listing
-from hptio.folders.config import ADAPTER_CONFIG, read_object
+from hptio.errors import SchemaError, format_list
+from hptio.folders.config import ADAPTER_CONFIG, read_json_beside
 from hptio.merging.formulas import (
     TaskArithmetic,
     WeightedSum,
@@ -57,7 +57,7 @@ def incompatibility(first: StoredTensor, other: StoredTensor) -> str | None:
 
 def refuse_problems(problems: list[str]) -> None:
     if problems:
-        raise SchemaError(listing("cannot merge these checkpoints", problems))
+        raise SchemaError(format_list("cannot merge these checkpoints", problems))
 
 
 def _name_of(key: Any) -> str:
@@ -78,7 +78,7 @@ def _adapter_tensor(checkpoint: Checkpoint, keys: list[Any]) -> str | None:
     names = list(map(_name_of, keys))
     found = [name for name in names if _LORA_FACTOR.search(name)]
     if not found and any(name.startswith("base_model.") for name in names):
-        found = names if read_object(checkpoint, ADAPTER_CONFIG) else []
+        found = names if read_json_beside(checkpoint, ADAPTER_CONFIG) else []
     return next(iter(found), None)
 
 
@@ -111,12 +111,15 @@ def _problems(inputs: list[Checkpoint], recipe: Recipe, skipped: set[str]) -> li
 
 
 def _ties(
-    groups: Collection[Group], recipe: Recipe, weights: tuple[float, ...], workers: Workers | None
-) -> dict[Group, StoredTensor]:
+    groups: Collection[TensorGroup],
+    recipe: Recipe,
+    weights: tuple[float, ...],
+    workers: Workers | None,
+) -> dict[TensorGroup, StoredTensor]:
     """Merge by TIES. With workers, this reads each source to find its thresholds."""
-    found: list[dict[Group, Threshold]] = []
+    found: list[dict[TensorGroup, Threshold]] = []
     for source, density in enumerate(recipe.densities):
-        pairs: dict[Group, float] = {(group[source], group[-1]): density for group in groups}
+        pairs: dict[TensorGroup, float] = {(group[source], group[-1]): density for group in groups}
         found.append(top_k_thresholds(pairs, workers) if workers else {})
     merged = {}
     for group in groups:
@@ -129,8 +132,8 @@ def _ties(
 
 
 def _dare(
-    names: dict[Group, str], recipe: Recipe, weights: tuple[float, ...]
-) -> dict[Group, StoredTensor]:
+    names: dict[TensorGroup, str], recipe: Recipe, weights: tuple[float, ...]
+) -> dict[TensorGroup, StoredTensor]:
     """Merge by DARE. Each mask follows from the seed, the source's index and the tensor's name."""
     merged, densities = {}, recipe.densities
     rescaled = tuple(weight / density for weight, density in zip(weights, densities, strict=True))
@@ -148,7 +151,7 @@ def _dot(a: Value, b: Value) -> Any:
     return reduction("sum", widen(a) * widen(b))
 
 
-def _dot_products(pair: Group, data: list[memoryview]) -> list[float]:
+def _dot_products(pair: TensorGroup, data: list[memoryview]) -> list[float]:
     """Give a·a, b·b and a·b for one block. Unlike BLAS, the core sums in a fixed order."""
     count = len(data[0]) * 8 // pair[0].dtype.bits
     partials, found = np.empty(-(-count // _core.BLOCK_ELEMENTS)), []
@@ -176,18 +179,20 @@ def _slerp_weights(t: float, aa: float, bb: float, ab: float) -> WeightedSum:
     return WeightedSum(tuple(weights), may_be_mean=False)
 
 
-def _slerp(pairs: Collection[Group], t: float, workers: Workers) -> dict[Group, WeightedSum]:
+def _slerp(
+    pairs: Collection[TensorGroup], t: float, workers: Workers
+) -> dict[TensorGroup, WeightedSum]:
     """Read the pairs once, and give each one's formula. Empty tensors have no entry."""
     workers.expect(sum(a.nbytes for a, _ in pairs))
     return {
         pair: _slerp_weights(t, *map(sum, zip(*parts, strict=True)))
-        for pair, parts in by_group(_dot_products, pairs, workers)
+        for pair, parts in scan_groups(_dot_products, pairs, workers)
     }
 
 
 def _merge_groups(
-    names: dict[Group, str], recipe: Recipe, workers: Workers | None
-) -> dict[Group, StoredTensor]:
+    names: dict[TensorGroup, str], recipe: Recipe, workers: Workers | None
+) -> dict[TensorGroup, StoredTensor]:
     """Apply the method to each group. `names` has the name of each."""
     weights = recipe.weights
     if recipe.method == "slerp":

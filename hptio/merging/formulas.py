@@ -11,14 +11,14 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.computed import CastTensor, ComputedTensor
 from hptio.errors import Allow
 from hptio.tensor import DType
-from hptio.tensor.expression.running import Streaming
+from hptio.tensor.dtype import compute_dtype
+from hptio.tensor.expression.evaluation import ElementwiseFunction
 from hptio.tensor.expression.values import Value, elementwise
-from hptio.tensor.promotion import computed_as
 
 
 def widen(value: Value) -> Any:
     """Cast a value to the dtype that arithmetic on it uses: float32 or wider."""
-    return value.astype(computed_as(value.dtype))
+    return value.astype(compute_dtype(value.dtype))
 
 
 def difference(value: Value, base: Value) -> Any:
@@ -103,8 +103,8 @@ class TaskArithmetic:
 
 
 @lru_cache
-def compile_formula(formula: Callable[..., Any], dtypes: tuple[DType, ...]) -> Streaming:
-    return Streaming(formula, dtypes)
+def compile_formula(formula: Callable[..., Any], dtypes: tuple[DType, ...]) -> ElementwiseFunction:
+    return ElementwiseFunction(formula, dtypes)
 
 
 def apply_formula(formula: Callable[..., Any], tensors: Sequence[StoredTensor]) -> StoredTensor:

@@ -13,29 +13,35 @@ from hptio.folders.options import LoadOptions
 from hptio.merging import Method
 from hptio.merging.blend import blend
 from hptio.merging.recipe import Recipe, group_models
-from hptio.output.inputs import OpenInput
-from hptio.output.output import Output, OutputKeywords, OutputOptions, Written, like_source
+from hptio.output.output import (
+    OpenInput,
+    Output,
+    OutputKeywords,
+    OutputOptions,
+    Written,
+    destination_like_source,
+)
 from hptio.output.patterns import Globs
 from hptio.quantised.weights import dequantise
-from hptio.schema.bases import as_base
+from hptio.schema.sources import as_base
 from hptio.storage.folder import Src
 from hptio.storage.publish.file import Dest
 
 
 def _misses_base(checkpoint: Checkpoint) -> bool:
     """Whether it is a delta whose base was not found."""
-    return any(link.tensors is None for link in checkpoint.lineage.links)
+    return any(link.tensors is None for link in checkpoint.dependencies.links)
 
 
 def _share_bases(inputs: list[Checkpoint], has_base: bool) -> None:
     """Give the merge's base to each delta that misses one, and protect all bases' files."""
-    needed = [file for each in inputs for file in each.lineage.base_files]
+    needed = [file for each in inputs for file in each.dependencies.base_files]
     for each in inputs:
-        for link in each.lineage.links:
+        for link in each.dependencies.links:
             if has_base and link.tensors is None and each is not inputs[-1]:
                 link.tensors = inputs[-1]
-                needed += inputs[-1].lineage.files
-        each.lineage.base_files = needed
+                needed += inputs[-1].dependencies.files
+        each.dependencies.base_files = needed
 
 
 def merge(
@@ -113,7 +119,7 @@ def merge(
     storage_options = options.get("storage_options")
     # The output has the form of this input, and its metadata and companions.
     first = base if base is not None and method == "lora" else sources[0]
-    dest = like_source(dest, first, storage_options)
+    dest = destination_like_source(dest, first, storage_options)
     output = Output(dest, OutputOptions(**options))
     out_dtype = recipe.dtype
     load = LoadOptions(dequantize=True, storage_options=storage_options)
@@ -138,7 +144,7 @@ def merge(
                 if out_dtype is None:
                     return model.root
                 dequantised = dequantise(model)
-                output.follow(component, model, dequantised, out_dtype)
+                output.update_config(component, model, dequantised, out_dtype)
                 return cast_floats(dequantised.root, out_dtype, allow)
             inputs = [
                 model if number == main_index else open_input(each)
@@ -154,7 +160,7 @@ def merge(
                     )
             _share_bases(inputs, has_base)
             dequantised = dequantise(model)
-            output.follow(component, model, dequantised, out_dtype)
+            output.update_config(component, model, dequantised, out_dtype)
             if method == "lora":
                 adapters = dict(zip(groups[component], inputs[:-1], strict=False))
                 return cast_floats(lora.fold(component, dequantised, adapters), out_dtype, allow)

@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.computed import floating, matching
-from hptio.errors import Allow, SchemaError, listing, refuse_unless
+from hptio.checkpoint.computed import float_dtype, glob_matcher
+from hptio.errors import Allow, SchemaError, format_list, refuse_unless
 from hptio.folders.inventory import Component, Inventory, Role
 from hptio.folders.names import ModelName
 from hptio.merging import METHODS, Method
-from hptio.output.patterns import Globs, listed, matches
+from hptio.output.patterns import Globs, as_list, matching_names
 from hptio.tensor import DType
 
 _METHODS_BY_SETTING = {
@@ -86,9 +86,9 @@ class Recipe:
             float(t),
             densities,
             int(seed),
-            listed(include),
-            listed(exclude),
-            None if dtype is None else floating(dtype),
+            as_list(include),
+            as_list(exclude),
+            None if dtype is None else float_dtype(dtype),
             allow,
         )
 
@@ -102,7 +102,7 @@ class Recipe:
         return self.dtype if self.dtype and first.dtype.kind == "float" else first.dtype
 
     def excludes(self, name: str) -> bool:
-        return matching(self.exclude)(name)
+        return glob_matcher(self.exclude)(name)
 
     def skipped_names(
         self, tied_names: Collection[list[str]], label: Callable[[str], str]
@@ -117,7 +117,9 @@ class Recipe:
 
         def matched(option: str, globs: list[str]) -> set[str]:
             return {
-                by_spelling[text] for glob in globs for text in matches(option, glob, by_spelling)
+                by_spelling[text]
+                for glob in globs
+                for text in matching_names(option, glob, by_spelling)
             }
 
         included, excluded = matched("include", self.include), matched("exclude", self.exclude)
@@ -143,7 +145,7 @@ def _counterpart(tree: Inventory, model: Component) -> Component | None:
 def refuse_unmerged(heading: str, paths: list[str], allow: Allow) -> None:
     """Refuse weights that the result would lack, or would have from only one source."""
     if paths:
-        refuse_unless("unmatched", allow, listing(heading, paths), "Name the files to merge")
+        refuse_unless("unmatched", allow, format_list(heading, paths), "Name the files to merge")
 
 
 def refuse_unused(groups: ModelGroups, trees: dict[int, Inventory], allow: Allow) -> None:
@@ -170,7 +172,7 @@ def group_models(
             groups[model] = {number: each for number, each in enumerate(found) if each}
     unmerged = [repr(model.path) for model in models if model not in groups]
     if not groups:
-        raise SchemaError(listing("cannot merge: none of these is in every source", unmerged))
+        raise SchemaError(format_list("cannot merge: none of these is in every source", unmerged))
     if len(models) == len(trees[0].models):
         unmerged += [repr(each.path) for each in trees[0].components if each.role is Role.EXTRA]
         refuse_unused(groups, dict(list(enumerate(trees))[1:needed]), allow)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.blocks import Group, by_group
+from hptio.checkpoint.scan import TensorGroup, scan_groups
 from hptio.merging.formulas import compile_formula, difference, magnitude
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array, Shape
@@ -72,14 +72,14 @@ def _magnitude(value: Value, base: Value) -> Any:
     return magnitude(difference(value, base))
 
 
-def _magnitude_bits(pair: Group, data: list[memoryview]) -> Array:
+def _magnitude_bits(pair: TensorGroup, data: list[memoryview]) -> Array:
     """Give the float32 bits of each |tuned - base|, which sort as the magnitudes do."""
     bits = np.empty(len(data[0]) * 8 // pair[0].dtype.bits, np.uint32)
     compile_formula(_magnitude, (pair[0].dtype, pair[1].dtype))(bits.data, data, len(bits))
     return bits
 
 
-def _count_high_halves(pair: Group, data: list[memoryview]) -> Array:
+def _count_high_halves(pair: TensorGroup, data: list[memoryview]) -> Array:
     """Give a histogram of the high 16 bits of the magnitudes in one block."""
     bits, counts = _magnitude_bits(pair, data), np.zeros(1 << 15, np.int64)
     # bincount widens what it is given, so a part at a time stays in the cache.
@@ -107,7 +107,7 @@ class _BlockCounts(NamedTuple):
 class _LastKept(NamedTuple):
     """The last element to keep: the `number`th with these bits in the block from `first`."""
 
-    pair: Group
+    pair: TensorGroup
     bits: int
     first: int
     length: int
@@ -123,7 +123,7 @@ class _LastKept(NamedTuple):
 
 
 def _find_last_kept(
-    pair: Group, high: int, wanted: int, parts: Iterable[_BlockCounts]
+    pair: TensorGroup, high: int, wanted: int, parts: Iterable[_BlockCounts]
 ) -> _LastKept:
     blocks, counts = list(parts), np.zeros(1 << 16, np.int64)
     for each in blocks:
@@ -138,7 +138,9 @@ def _find_last_kept(
     return _LastKept(pair, high << 16 | low, first, each.length, wanted)
 
 
-def top_k_thresholds(densities: Mapping[Group, float], workers: Workers) -> dict[Group, Threshold]:
+def top_k_thresholds(
+    densities: Mapping[TensorGroup, float], workers: Workers
+) -> dict[TensorGroup, Threshold]:
     """For each pair of a tuned tensor and its base, find the threshold that keeps its density.
 
     Nothing is sorted or held whole: one pass counts the magnitudes by the high half of their bits,
@@ -147,11 +149,11 @@ def top_k_thresholds(densities: Mapping[Group, float], workers: Workers) -> dict
     pairs = [pair for pair, density in densities.items() if density < 1]
     workers.expect(2 * sum(tuned.nbytes for tuned, _ in pairs))
     bins = {}
-    for pair, parts in by_group(_count_high_halves, pairs, workers):
+    for pair, parts in scan_groups(_count_high_halves, pairs, workers):
         wanted = max(1, int(densities[pair] * math.prod(pair[0].shape)))
         bins[pair] = _find_bin(sum(parts, np.zeros(1, np.int64)), wanted)
 
-    def count_low_halves(pair: Group, data: list[memoryview]) -> _BlockCounts:
+    def count_low_halves(pair: TensorGroup, data: list[memoryview]) -> _BlockCounts:
         bits = _magnitude_bits(pair, data)
         members = bits[bits >> 16 == bins[pair][0]]
         lows, counts = np.unique(members, return_counts=True)
@@ -159,6 +161,6 @@ def top_k_thresholds(densities: Mapping[Group, float], workers: Workers) -> dict
 
     found = [
         _find_last_kept(pair, *bins[pair], parts)
-        for pair, parts in by_group(count_low_halves, bins, workers)
+        for pair, parts in scan_groups(count_low_halves, bins, workers)
     ]
     return dict(zip(bins, workers.stream(_LastKept.locate, found), strict=True))

@@ -14,22 +14,21 @@ from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.checkpoint import omitted_lines
-from hptio.checkpoint.derived import LostTensor
-from hptio.checkpoint.tree import Node, Path, dotted, leaves, like
-from hptio.errors import Allow, FormatError, HptioError, listing, losses_in, refuse_unless
+from hptio.checkpoint.stored import UnreadableTensor
+from hptio.checkpoint.tree import Node, Path, dict_like, dotted, leaves
+from hptio.errors import Allow, FormatError, HptioError, format_list, parse_allow, refuse_unless
 from hptio.folders.choosing import exports_among
 from hptio.folders.inventory import Component, Inventory, Role
 from hptio.folders.names import (
     RUNTIME_STEMS,
-    STEP_HEAD,
+    STEP_ENTRY_FILE,
     is_document,
     is_export,
     is_training_state,
     keras_index_of,
-    parse,
+    parse_name,
 )
-from hptio.formats.common.omissions import NoArraysError
-from hptio.formats.common.options import ReadOptions
+from hptio.formats.common.reading import NoArraysError, ReadOptions
 from hptio.formats.registry import HEAD_BYTES, HPT, READABLE
 from hptio.storage.folder import Folder
 
@@ -58,7 +57,7 @@ def _holds_tensors(folder: Folder, path: str, has_weights_name: bool = True) -> 
     """Whether a file holds tensors. If its content does not tell, its name decides."""
     if path.endswith(_COMPRESSED):  # Looking inside would decompress all of it.
         name = posixpath.splitext(posixpath.basename(path))[0]
-        return bool(parse(name)) or is_export(name)
+        return bool(parse_name(name)) or is_export(name)
     if path.endswith(HPT.suffix) or _WEIGHTS_PART.fullmatch(path):
         return True
     with closing(folder.open(path)) as source:
@@ -78,16 +77,16 @@ def _holds_tensors(folder: Folder, path: str, has_weights_name: bool = True) -> 
 def _is_same_model(main: Component, path: str) -> bool:
     """Whether a file is another form of the model that is read: a variant, a step or an export."""
     subfolder, name = posixpath.split(path)
-    own = parse(posixpath.basename(main.path))
+    own = parse_name(posixpath.basename(main.path))
     if own is None:  # A checkpoint of several files, or an export.
         return bool(main.path and _ZERO.fullmatch(path))
     if own.model.is_usual and any(each.fullmatch(path) for each in (_ZERO, _MADE_FROM, _EXPORTED)):
         return True
-    if STEP_HEAD.fullmatch(path) and STEP_HEAD.fullmatch(own.name):
+    if STEP_ENTRY_FILE.fullmatch(path) and STEP_ENTRY_FILE.fullmatch(own.name):
         return True
     if subfolder:
         return False
-    if file := parse(name):
+    if file := parse_name(name):
         is_usual = own.model.is_usual and file.model.stem in ("consolidated", *RUNTIME_STEMS[1:])
         return file.model.stem == own.model.stem or is_usual
     stem = re.sub(r"-\d+-of-\d+$", "", name.partition(".")[0])
@@ -129,16 +128,16 @@ def refuse_other_weights(tree: Inventory, allow: Allow) -> None:
             paths[_MAX_LISTED:] = [f"and {len(paths) - _MAX_LISTED:,} more"]
         heading = f"one file holds one model, so these in {tree.folder.name} are left out"
         remedy = "Write to a folder, name the model's file"
-        refuse_unless("drop", allow, listing(heading, paths), remedy, FormatError)
+        refuse_unless("drop", allow, format_list(heading, paths), remedy, FormatError)
 
 
-class _OmittedTensor(LostTensor):
+class _OmittedTensor(UnreadableTensor):
     """The placeholder for weights that could not be read."""
 
     __slots__ = ()
 
 
-class _OmittedValue(LostTensor):
+class _OmittedValue(UnreadableTensor):
     """The placeholder for any other value that could not be read."""
 
     __slots__ = ()
@@ -146,21 +145,23 @@ class _OmittedValue(LostTensor):
 
 def with_placeholders(root: Node, source: Checkpoint, allow: Allow) -> Node:
     """Move what `source` lists as omitted into the tree, as placeholders."""
-    omitted: dict[Path, LostTensor] = {p: _OmittedTensor(why) for p, why in source.omitted.items()}
-    if "drop" not in losses_in(allow):
+    omitted: dict[Path, UnreadableTensor] = {
+        p: _OmittedTensor(why) for p, why in source.omitted.items()
+    }
+    if "drop" not in parse_allow(allow):
         omitted |= {path: _OmittedValue(why) for path, why in source.omitted_values.items()}
     source.omitted = {}
     return _insert(root, omitted)
 
 
-def _insert(node: Node, placeholders: Mapping[Path, LostTensor]) -> Node:
+def _insert(node: Node, placeholders: Mapping[Path, UnreadableTensor]) -> Node:
     """A copy of the tree with placeholders at their paths, or beside a value that is there."""
     if not placeholders:
         return node
     if not isinstance(node, dict | list | tuple):
         node = {"": node}
     children: dict[Any, Node] = dict(node.items() if isinstance(node, dict) else enumerate(node))
-    deeper: dict[Any, dict[Path, LostTensor]] = defaultdict(dict)
+    deeper: dict[Any, dict[Path, UnreadableTensor]] = defaultdict(dict)
     for path, placeholder in placeholders.items():
         if len(path) > 1 and isinstance(children.get(path[0]), dict | list | tuple):
             deeper[path[0]][path[1:]] = placeholder
@@ -172,7 +173,7 @@ def _insert(node: Node, placeholders: Mapping[Path, LostTensor]) -> Node:
     for key, inner in deeper.items():
         children[key] = _insert(children[key], inner)
     if isinstance(node, dict):
-        return like(node, children.items())
+        return dict_like(node, children.items())
     return type(node)(children.values()) if len(children) == len(node) else children
 
 
@@ -181,14 +182,14 @@ def refuse_missing_data(root: Node, sources: Sequence[Checkpoint]) -> None:
     for each in sources:
         if each.omitted:
             heading = f"{each.name} has weights that would be lost; convert it with --exclude first"
-            raise FormatError(listing(heading, omitted_lines(list(each.omitted.items()))))
+            raise FormatError(format_list(heading, omitted_lines(list(each.omitted.items()))))
     name = sources[0].name
     tensors = [pair for pair in leaves(root) if isinstance(pair[1], StoredTensor)]
     if weights := [(path, leaf.why) for path, leaf in tensors if isinstance(leaf, _OmittedTensor)]:
         heading = f"{name} has weights that would be lost; --exclude them to go on"
-        raise FormatError(listing(heading, omitted_lines(weights)))
+        raise FormatError(format_list(heading, omitted_lines(weights)))
     if values := [(path, leaf.why) for path, leaf in tensors if isinstance(leaf, _OmittedValue)]:
-        problem = listing(f"{name} has values that cannot be read", omitted_lines(values))
+        problem = format_list(f"{name} has values that cannot be read", omitted_lines(values))
         refuse_unless("drop", (), problem, "Leave them out with --exclude", FormatError)
     are_empty = all(leaf.shape == (0,) for _, leaf in tensors)
     if are_empty and any(dotted(path).endswith(".weight") for path, _ in tensors):

@@ -13,24 +13,24 @@ from hptio.checkpoint.tree import Node, dotted, leaves, tensors_of
 from hptio.compress import Compress
 from hptio.compress.settings import Settings
 from hptio.errors import Allow, CorruptError, FormatError, warn
-from hptio.folders.config import Configs
+from hptio.folders.config import ConfigEdits
 from hptio.folders.destination import Destination
 from hptio.folders.inventory import Component, Inventory, take_inventory
 from hptio.folders.options import LoadOptions, SaveOptions
-from hptio.folders.plan import Present
+from hptio.folders.plan import ExistingFiles
 from hptio.folders.writing import dry_run, write
-from hptio.formats.common.content import Content, checked_metadata
+from hptio.formats.common.writing import Content, validate_metadata
 from hptio.formats.registry import HPT, SAFETENSORS, SUFFIXES, TORCH_TAR
 from hptio.output.losses import refuse_missing_data, refuse_other_weights
 from hptio.output.patterns import ByGlob, CompressionRules, checking_patterns, require_match
 from hptio.output.sidecars import SidecarFiles, access_limits
-from hptio.schema.bases import as_base
+from hptio.schema.sources import as_base
 from hptio.storage import platform
 from hptio.storage.access import access_if_any, version_of
-from hptio.storage.folder import LocalFolder, Src, StorageOptions, folder_at
+from hptio.storage.folder import LocalFolder, Src, StorageOptions
+from hptio.storage.locating import folder_at, is_same_file, relative_path
 from hptio.storage.publish.file import Dest
 from hptio.storage.publish.locks import folder_lock
-from hptio.storage.relative import is_same_file, relative_path
 from hptio.storage.stored import real_path
 from hptio.storage.urls import as_path, is_url
 
@@ -88,9 +88,9 @@ class OutputKeywords(TypedDict, total=False):
 def _exists(path: str, storage_options: StorageOptions) -> bool:
     if not is_url(path):
         return os.path.lexists(path)
-    from hptio.storage.remote import store_at
+    from hptio.storage.remote import backend_at
 
-    store, path = store_at(path, storage_options)
+    store, path = backend_at(path, storage_options)
     return store.kind(path) is not None
 
 
@@ -116,7 +116,7 @@ class _Inputs:
         source = self._stack.enter_context(component.open(self._options_for(component)))
         self._dest.keep_source(source, is_update=bool(component.path))
         self.sources.append(source)
-        files = [file.name for file in source.lineage.files if not is_url(file.name)]
+        files = [file.name for file in source.dependencies.files if not is_url(file.name)]
         self._dest.limits += filter(None, map(access_if_any, files))
         return source
 
@@ -142,12 +142,12 @@ def _keep_source_beside_result(dest: Destination, is_changed: bool, is_in_place:
 
     Raises if loaders would then take the source for weights that have changed.
     """
-    if not (dest.kept_heads and dest.folder):
+    if not (dest.kept_entry_files and dest.folder):
         return
     folder = dest.folder.name
     # Other loaders know no .hpt, and in place they get the new config.
     hides_source = dest.format is SAFETENSORS or (dest.format is HPT and not is_in_place)
-    for source in dest.kept_heads:
+    for source in dest.kept_entry_files:
         if is_changed and (source.is_preferred or not hides_source):
             raise FormatError(
                 f"the source {source.name!r} would stay in {folder}, and loaders would take it for "
@@ -160,17 +160,17 @@ def _keep_source_beside_result(dest: Destination, is_changed: bool, is_in_place:
                 "both until one is removed. To keep only a smaller form, use hptio pack"
             )
     if not is_changed:  # Its other formats stay too.
-        files = Present(dest.folder).models[dest.model]
+        files = ExistingFiles(dest.folder).models[dest.model]
         dest.kept |= {file.name for file in files if file.suffix not in dest.format.suffixes}
 
 
 def _keep_as_delta(content: Content, source: Checkpoint, dest: Destination) -> Content:
     """If a delta is replaced by the same tensors, give them its base and its settings again."""
-    lineage, home = source.lineage, dest.home
-    if not (lineage.links and content.root is source.root and dest.format is HPT and home):
+    dependencies, home = source.dependencies, dest.home
+    if not (dependencies.links and content.root is source.root and dest.format is HPT and home):
         return content
     if dest.folder is None:
-        is_replaced = is_same_file(home, dest.name, lineage.files[0])
+        is_replaced = is_same_file(home, dest.name, dependencies.files[0])
     else:
         is_same_folder = bool(source.folder and relative_path(home, source.folder) == ".")
         is_replaced = is_same_folder and not dest.kept
@@ -178,7 +178,7 @@ def _keep_as_delta(content: Content, source: Checkpoint, dest: Destination) -> C
         return content
     metas = {tensor: tensor.meta for tensor in tensors_of(content.root)}
     settings = {t: Settings(meta.algo, meta.level, meta.endian) for t, meta in metas.items()}
-    return replace(content, base=lineage.links[0], settings=settings)
+    return replace(content, base=dependencies.links[0], settings=settings)
 
 
 def _plan(content: Content, component: Component) -> list[dict[str, Any]]:
@@ -203,11 +203,11 @@ class Output:
         self._rules = CompressionRules(
             self._destination.format, options.compress, options.level, options.endian
         )
-        self._metadata = checked_metadata(options.metadata)
+        self._metadata = validate_metadata(options.metadata)
         self._edits_metadata = bool(self._metadata or options.remove_metadata)
         #: By path in the destination: content to write instead of a copied file's, or besides.
         self.replacements: dict[str, bytes] = {}
-        self.configs = Configs()
+        self.configs = ConfigEdits()
         #: The number of each name's shard, where they are to be cut as another model's are.
         self.shards: Mapping[str, int] | None = None
         self._change = self._destination.transaction(any_format=True)
@@ -307,7 +307,9 @@ class Output:
         if self._change and self.folder is None and isinstance(dest.home, LocalFolder):
             path = platform.join(dest.home.name, dest.name)
             if real_path(path) == real_path(source.name):
-                is_read = any(is_same_file(dest.home, dest.name, f) for f in source.lineage.files)
+                is_read = any(
+                    is_same_file(dest.home, dest.name, f) for f in source.dependencies.files
+                )
                 self._change.depends_on({path: version_of(path) if is_read else None})
 
     def _content(self, root: Node, source: Checkpoint, dest: Destination) -> Content:

@@ -91,13 +91,15 @@ class CompressionRules:
             "level": _by_glob(level),
             "endian": _by_glob(endian),
         }
-        self._default = format.outermost(*(rule.pop("*", None) for rule in self._rules.values()))
+        self._default = format.default_compression(
+            *(rule.pop("*", None) for rule in self._rules.values())
+        )
         self.default = self._default.settings
         # These calls raise for a value that the format does not have.
         for algo in self._rules["compress"].values():
-            format.outermost(algo)
+            format.default_compression(algo)
         for order in self._rules["endian"].values():
-            format.outermost(None, None, order)
+            format.default_compression(None, None, order)
 
     def settings(self, root: Node) -> dict[StoredTensor, Settings]:
         """The settings of the tensors that a glob matches, under any of their names."""

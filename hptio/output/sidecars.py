@@ -8,19 +8,18 @@ from contextlib import suppress
 from functools import partial
 
 from hptio.checkpoint import Checkpoint
-from hptio.errors import FormatError, listing
-from hptio.folders.choosing import heads_in
-from hptio.folders.config import Configs
+from hptio.errors import FormatError, format_list
+from hptio.folders.choosing import entry_files_in
+from hptio.folders.config import ConfigEdits
 from hptio.folders.inventory import Component, Inventory, Role, may_follow
 from hptio.folders.names import is_config
-from hptio.folders.staging import Stamp
 from hptio.folders.transaction import Transaction
 from hptio.packing.copying import Copier, indexes_last
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
-from hptio.storage.access import Access, access_if_any
+from hptio.storage.access import Access, Stamp, access_if_any
 from hptio.storage.folder import Folder, LocalFolder
-from hptio.storage.relative import relative_path
+from hptio.storage.locating import relative_path
 from hptio.storage.stored import is_file
 
 
@@ -70,7 +69,7 @@ class SidecarFiles:
         if self._tree.folder or not (folder and dest) or relative_path(dest, folder) == ".":
             return
         names = folder.names()
-        if os.path.basename(source.name.partition("::")[0]) not in heads_in(folder, names):
+        if os.path.basename(source.name.partition("::")[0]) not in entry_files_in(folder, names):
             return
         self._folder, self._paths = folder, list(filter(is_config, names))
         if isinstance(folder, LocalFolder):
@@ -87,9 +86,9 @@ class SidecarFiles:
         ]
         if clashes:
             heading = "converted weights would take the name of others"
-            raise FormatError(listing(heading, list(map(repr, clashes))))
+            raise FormatError(format_list(heading, list(map(repr, clashes))))
 
-    def apply_config_edits(self, configs: Configs) -> dict[str, bytes]:
+    def apply_config_edits(self, configs: ConfigEdits) -> dict[str, bytes]:
         """Leave out the files that have become stale. Returns the new text of each edited one."""
         if self.is_in_place:
             self.stale = sorted(configs.stale.intersection(self._tree.others))

@@ -5,31 +5,32 @@ from collections.abc import Iterable
 from contextlib import closing, suppress
 
 from hptio.checkpoint import Checkpoint
-from hptio.compress.settings import Inherited
+from hptio.compress.settings import InheritedSettings
 from hptio.errors import HptioError, warn
 from hptio.folders.index import ShardIndex
-from hptio.folders.manifest import Digest
-from hptio.folders.names import MANIFEST, parse
+from hptio.folders.names import RANKS_MANIFEST, parse_name
 from hptio.folders.opening import open_packed
 from hptio.folders.options import LoadOptions
+from hptio.folders.packed import Digest
 from hptio.folders.ranks.manifest import Manifest, rank_file, read_manifest
-from hptio.formats.common.content import Content
-from hptio.formats.packing import external_layout, repacking
+from hptio.formats.common.writing import Content
+from hptio.formats.packing import external_layout, reparse_packed
 from hptio.formats.registry import HPT
 from hptio.packing.originals import write_packed
 from hptio.packing.packed_files import is_in_version_control
 from hptio.runtime.workers import Workers
-from hptio.storage.digests import sha256_of
-from hptio.storage.folder import FileIn, Folder, locate
-from hptio.storage.prefetch import Plan
-from hptio.storage.publish.file import Sink
+from hptio.storage.folder import FileIn, Folder
+from hptio.storage.locating import locate
+from hptio.storage.prefetch import PrefetchPlan
+from hptio.storage.publish.sinks import Sink
+from hptio.storage.source import sha256_of
 
 
 def _is_index(path: str) -> bool:
     """Whether a file lists a model's shards, or its ranks' files."""
     name = posixpath.basename(path)
-    file = parse(name)
-    return file.kind == "index" if file else name == MANIFEST
+    file = parse_name(name)
+    return file.kind == "index" if file else name == RANKS_MANIFEST
 
 
 def indexes_last(paths: Iterable[str]) -> list[str]:
@@ -56,7 +57,7 @@ class Copier:
             with checkpoint:
                 if self._needs_files_left_behind(path, checkpoint):
                     return self._rewrite(path, checkpoint, sink)
-                if checkpoint.lineage.links:
+                if checkpoint.dependencies.links:
                     self.deltas.append(path)
         if self._trailers and _is_index(path) and (index := self._updated_index(path)):
             sink.write(index.encode())
@@ -68,7 +69,7 @@ class Copier:
 
         with (
             closing(self._folder.open(path)) as source,
-            closing(Plan(source.extents(0, source.size))),
+            closing(PrefetchPlan(source.extents(0, source.size))),
         ):
             if hashed:
                 return Digest(sha256_of(source, write))
@@ -84,22 +85,22 @@ class Copier:
         return None
 
     def _needs_files_left_behind(self, path: str, checkpoint: Checkpoint) -> bool:
-        if not all(link.is_open for link in checkpoint.lineage.links):
+        if not all(link.is_open for link in checkpoint.dependencies.links):
             warn(
                 f"{checkpoint.name} is a delta whose base cannot be opened, and is copied as it is"
             )
             return False
-        for link in checkpoint.lineage.links:
+        for link in checkpoint.dependencies.links:
             base = posixpath.normpath(posixpath.join(posixpath.dirname(path), link.location or ""))
             if base.split("/")[0] == ".." or not self._copies_whole_tree:
                 return True
-        return any(sibling.location for sibling in checkpoint.lineage.siblings)
+        return any(sibling.location for sibling in checkpoint.dependencies.siblings)
 
     def _rewrite(self, path: str, old: Checkpoint, sink: Sink) -> Digest | None:
         """Write an .hpt file with all of its data. Returns the digest if it is a packed file."""
         if envelope := old.envelope:
-            packing = repacking(envelope.original, external_layout(old))
-            settings = Inherited().settings
+            packing = reparse_packed(envelope.original, external_layout(old))
+            settings = InheritedSettings().settings
             mode, mtime, sha256 = envelope.mode, envelope.mtime, envelope.sha256
             digest, _ = write_packed(
                 packing, sink, self._workers, settings, mode, mtime, sha256=sha256
@@ -112,7 +113,7 @@ class Copier:
     def _updated_index(self, path: str) -> ShardIndex | Manifest | None:
         """The index with the trailers of its rewritten files. None if it can be copied as it is."""
         subfolder, name = posixpath.split(path)
-        if name == MANIFEST:
+        if name == RANKS_MANIFEST:
             with closing(self._folder.open(path)) as source:
                 manifest = read_manifest(source)
             for rank in range(len(manifest.trailers)):

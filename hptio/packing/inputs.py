@@ -12,17 +12,16 @@ from functools import cache
 from hptio.errors import FormatError
 from hptio.folders.choosing import exports_among
 from hptio.folders.inventory import may_follow, take_inventory
-from hptio.folders.manifest import PACK_MANIFEST, folders_above
 from hptio.folders.names import unpacked
 from hptio.folders.options import CommonOptions
-from hptio.folders.staging import Stamp
-from hptio.formats.common.external import Layout
+from hptio.folders.packed import PACK_MANIFEST, folders_above
+from hptio.formats.common.sources import ExternalLayout
 from hptio.formats.packing import Packing
 from hptio.packing.originals import external_layouts, open_packing, parse_original, remote_layouts
 from hptio.packing.packed_files import PackedFiles, is_in_version_control
-from hptio.schema.bases import as_base
+from hptio.schema.sources import as_base
 from hptio.storage import hub, platform
-from hptio.storage.access import version_of
+from hptio.storage.access import Stamp, version_of
 from hptio.storage.folder import (
     FileIn,
     Folder,
@@ -32,11 +31,11 @@ from hptio.storage.folder import (
     Src,
     StorageOptions,
 )
-from hptio.storage.listing import Link, Listing, names_used, real_name, scan
-from hptio.storage.names import content_of
-from hptio.storage.prefetch import Plan
-from hptio.storage.publish.file import Sink
-from hptio.storage.publish.journal import settle
+from hptio.storage.listing import Link, Listing, link_chain, real_name, scan
+from hptio.storage.names import safe_paths
+from hptio.storage.prefetch import PrefetchPlan
+from hptio.storage.publish.folder import finish_pending_commit
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.source import FileSource, Source, address_of, open_path
 from hptio.storage.stored import is_file, size_of, status_of
 from hptio.storage.urls import as_path, is_chain, is_url, redacted
@@ -45,7 +44,7 @@ from hptio.storage.urls import as_path, is_chain, is_url, redacted
 def entry_key(folder: Folder, path: str) -> Hashable:
     """Identify an entry of any folder, however its path is spelled. A link is not followed."""
     if isinstance(folder, RemoteFolder):
-        return folder.store.identity, folder.store.join(folder.path, path)
+        return folder.backend.identity, folder.backend.join(folder.path, path)
     return real_name(platform.join(folder.name, path))
 
 
@@ -81,7 +80,7 @@ class LocalInput:
         if self.is_folder:
             tree = scan(self.src, follows, with_version_control=True)
         else:
-            settle(self.folder.name)
+            finish_pending_commit(self.folder.name)
             if status_of(self.src) and not is_file(self.src):
                 raise FormatError(f"{self.src} is neither a file nor a folder")
             name = os.path.basename(self.src)
@@ -100,15 +99,15 @@ class LocalInput:
 
     def entry_keys(self, path: str) -> Iterable[Hashable]:
         """The `entry_key` of a file, and of each link that it is read through."""
-        return names_used(self._full_path(path))
+        return link_chain(self._full_path(path))
 
-    def layouts(self, tree: Listing) -> dict[str, Layout]:
+    def layouts(self, tree: Listing) -> dict[str, ExternalLayout]:
         """The layouts of ONNX data files. A single file's model lies beside it."""
         names = tree.files if self.is_folder else os.listdir(tree.root or ".")
         return external_layouts(map(tree.path, [*names, *tree.links]))
 
     def parse(
-        self, path: str, layouts: dict[str, Layout], header_only: bool
+        self, path: str, layouts: dict[str, ExternalLayout], header_only: bool
     ) -> AbstractContextManager[Packing | None]:
         """Find a file's tensors, as `parse_original` does."""
         return open_packing(self._full_path(path), layouts)
@@ -123,12 +122,12 @@ class RemoteInput:
     """The same for a URL, which has only files: no links, modes or times."""
 
     def __init__(self, url: str, storage_options: StorageOptions) -> None:
-        from hptio.storage.remote import HttpStore, store_at
+        from hptio.storage.remote import HttpBackend, backend_at
 
-        store, path = store_at(url, storage_options)
+        store, path = backend_at(url, storage_options)
         kind = store.kind(path)
         self.src, self.is_folder = url, kind == "directory"
-        if isinstance(store, HttpStore):
+        if isinstance(store, HttpBackend):
             store.keeps_download = True
             if self.is_folder:
                 raise FormatError(
@@ -148,9 +147,9 @@ class RemoteInput:
             self.size(self._name)  # It raises if there is no such file.
             return _with_packed_files(folder, Listing(folder.name, [self._name]))
         files = folder.walk(complete=True)
-        everything = folder.store.walk(folder.path, with_version_control=True)
+        everything = folder.backend.walk(folder.path, with_version_control=True)
         history = [path for path in everything if is_in_version_control(path)]
-        content_of(folder.name, history, complete=True)  # It raises for a path that is not plain.
+        safe_paths(folder.name, history, complete=True)  # It raises for a path that is not plain.
         files = sorted(files + history)
         subfolders = sorted({"", *(each for path in files for each in folders_above(path))})
         return _with_packed_files(folder, Listing(folder.name, files, subfolders))
@@ -168,7 +167,7 @@ class RemoteInput:
     def entry_keys(self, path: str) -> Iterable[Hashable]:
         return [self.address(path)]
 
-    def layouts(self, tree: Listing) -> dict[str, Layout]:
+    def layouts(self, tree: Listing) -> dict[str, ExternalLayout]:
         names = tree.files
         if not self.is_folder:
             with suppress(PermissionError):
@@ -179,7 +178,7 @@ class RemoteInput:
         """Copy a file to a temporary one, since it is read out of order and more than once."""
         with closing(self.folder.open(path)) as source, ExitStack() as on_failure:
             temporary = on_failure.enter_context(tempfile.TemporaryFile())
-            with closing(Plan(source.extents(0, source.size))):
+            with closing(PrefetchPlan(source.extents(0, source.size))):
                 Sink(temporary).copy(source)
             temporary.flush()
             on_failure.pop_all()
@@ -188,7 +187,7 @@ class RemoteInput:
         return copy
 
     def parse(
-        self, path: str, layouts: dict[str, Layout], header_only: bool
+        self, path: str, layouts: dict[str, ExternalLayout], header_only: bool
     ) -> AbstractContextManager[Packing | None]:
         source = self.folder.open(path) if header_only else self._download(path)
         return parse_original(source, layouts.get(path))

@@ -26,25 +26,25 @@ import numpy as np
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.tree import is_flat
 from hptio.errors import CorruptError, FormatError, HptioError, warn
-from hptio.folders.choosing import check_forms
+from hptio.folders.choosing import check_duplicates
 from hptio.folders.index import ShardIndex
 from hptio.folders.inventory import Component, take_inventory
-from hptio.folders.names import is_config, parse, unpacked
+from hptio.folders.names import is_config, parse_name, unpacked
 from hptio.folders.opening import open_checkpoint, read_in
 from hptio.folders.options import CommonOptions, LoadOptions
 from hptio.folders.packed import original_name, packed_name
-from hptio.formats.common.content import Content
+from hptio.formats.common.writing import Content
 from hptio.formats.registry import HPT, SAFETENSORS
-from hptio.formats.safetensors.writer import as_source
+from hptio.formats.safetensors import virtual_file
 from hptio.packing.inputs import FileBases, LocalInput, input_at, renamed_links
 from hptio.packing.originals import open_envelope
 from hptio.packing.packed_files import PackedFiles
 from hptio.packing.unpack import files_to_unpack, original_mode
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 from hptio.runtime.machine import usable_cpus
-from hptio.runtime.scratch import Scratch
-from hptio.runtime.text import printable
-from hptio.runtime.workers import fulfil
+from hptio.runtime.memory import Scratch
+from hptio.runtime.terminal import printable
+from hptio.runtime.workers import run_into_future
 from hptio.storage import hub, platform
 from hptio.storage.folder import LocalFolder
 from hptio.storage.listing import Link
@@ -193,7 +193,7 @@ class UnpackedView:
         if has_packed_form:
             try:
                 read = partial(read_in, folder, LoadOptions())
-                check_forms(folder, [(name, packed_name(name))], read)
+                check_duplicates(folder, [(name, packed_name(name))], read)
             except HptioError as error:
                 warn(f"reading {path} will fail: {error}")
                 return self._entry(path, error)
@@ -211,7 +211,7 @@ class UnpackedView:
             models = [Component(src, name, files=[name]) for name in self._tree.files]
         converted: set[str] = set()
         for model in models:
-            file = parse(posixpath.basename(model.path))
+            file = parse_name(posixpath.basename(model.path))
             if not (file and file.suffix == HPT.suffix and available.issuperset(model.files)):
                 continue
             new_paths = map(_safetensors_name, model.files)
@@ -239,7 +239,7 @@ class UnpackedView:
             if path.endswith(HPT.suffix):
                 header = checkpoint.safetensors_header
                 content = Content(checkpoint.root, checkpoint.metadata, safetensors_header=header)
-                sources[path] = as_source(content, checkpoint.name)
+                sources[path] = virtual_file(content, checkpoint.name)
             else:
                 checkpoint.close()  # Opening the index has shown that the shards belong together.
                 index = ShardIndex.at(LocalFolder(self._tree.root), path)._replace(trailers={})
@@ -321,7 +321,7 @@ class BlockCache:
         block = self._blocks[file, number] = _Block(cuts[number + 1] - cuts[number], self._free)
         if len(self._blocks) > _MAX_BLOCKS:
             self._blocks.popitem(last=False)
-        return lambda: fulfil(
+        return lambda: run_into_future(
             block.filled, lambda: file.fill(cuts[number], block.bytes, block.scratch)
         )
 

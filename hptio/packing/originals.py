@@ -9,32 +9,31 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from itertools import pairwise
 
-from hptio.checkpoint.assembled import Assembled
-from hptio.checkpoint.envelope import Envelope
-from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.dependencies import BaseLink
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.tree import paths_by_tensor
+from hptio.checkpoint.virtual_file import Envelope, VirtualFile
 from hptio.compress.settings import Settings
 from hptio.errors import CorruptError, FormatError, HptioError
-from hptio.folders.manifest import Digest
+from hptio.folders.multifile.parts import path_inside
 from hptio.folders.names import unpacked
 from hptio.folders.opening import open_packed
 from hptio.folders.options import LoadOptions
-from hptio.folders.sets.inside import path_inside
-from hptio.formats.common.external import ExternalFile, Layout, external_files
-from hptio.formats.common.options import ReadOptions
+from hptio.folders.packed import Digest
+from hptio.formats.common.reading import ReadOptions
+from hptio.formats.common.sources import ExternalFile, ExternalLayout, external_files
 from hptio.formats.hpt import nodes
-from hptio.formats.hpt.envelope import OPAQUE, pack_envelope
+from hptio.formats.hpt.index import OPAQUE, pack_envelope
 from hptio.formats.hpt.writer import HptWriter
 from hptio.formats.packing import Packing, find_packing
 from hptio.formats.registry import HEAD_BYTES, HPT, ONNX
 from hptio.runtime import _core
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
 from hptio.storage.folder import Folder, LocalFolder, Location, Src, StorageOptions
 from hptio.storage.prefetch import in_background
-from hptio.storage.publish.file import Sink
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.source import Source, open_path
 
 _BLOCK_BYTES = 2 * MIB
@@ -64,7 +63,7 @@ def _onnx_data_files(model: Source, folder: Folder) -> list[ExternalFile]:
             return external_files(ONNX.parse(packed.envelope.original, ReadOptions()))
 
 
-def _data_layouts(folder: Folder, name: str) -> Iterator[tuple[str, Layout]]:
+def _data_layouts(folder: Folder, name: str) -> Iterator[tuple[str, ExternalLayout]]:
     """If `name` is an ONNX model, the path in `folder` and the layout of each of its data files."""
     files = []
     if unpacked(name).lower().endswith(ONNX.suffix):
@@ -75,21 +74,21 @@ def _data_layouts(folder: Folder, name: str) -> Iterator[tuple[str, Layout]]:
             yield path_inside(folder, file.location, name), file.layout
 
 
-def external_layouts(paths: Iterable[str]) -> dict[str, Layout]:
+def external_layouts(paths: Iterable[str]) -> dict[str, ExternalLayout]:
     """Where the tensors lie in the data files of the ONNX models among `paths`, by real path.
 
     Such a file has no header of its own. In a Hub cache, give the links, which have the suffixes.
     """
-    layouts: dict[str, Layout] = {}
+    layouts: dict[str, ExternalLayout] = {}
     for folder, name in map(os.path.split, paths):
         for data_file, layout in _data_layouts(LocalFolder(folder), name):
             layouts.setdefault(platform.resolve(platform.join(folder, data_file)), layout)
     return layouts
 
 
-def remote_layouts(folder: Folder, paths: Iterable[str]) -> dict[str, Layout]:
+def remote_layouts(folder: Folder, paths: Iterable[str]) -> dict[str, ExternalLayout]:
     """`external_layouts` for a remote folder, by paths relative to it."""
-    layouts: dict[str, Layout] = {}
+    layouts: dict[str, ExternalLayout] = {}
     for subfolder, name in map(posixpath.split, paths):
         for data_file, layout in _data_layouts(folder.at(subfolder), name):
             layouts.setdefault(posixpath.join(subfolder, data_file), layout)
@@ -97,7 +96,7 @@ def remote_layouts(folder: Folder, paths: Iterable[str]) -> dict[str, Layout]:
 
 
 @contextmanager
-def parse_original(source: Source, layout: Layout | None) -> Iterator[Packing | None]:
+def parse_original(source: Source, layout: ExternalLayout | None) -> Iterator[Packing | None]:
     """Find a file's tensors, or give None if it has nothing to pack. Closes `source` at the end."""
     with closing(source), ExitStack() as stack:
         if packing := find_packing(source, layout):
@@ -106,7 +105,7 @@ def parse_original(source: Source, layout: Layout | None) -> Iterator[Packing | 
 
 
 def open_packing(
-    path: str, layouts: Mapping[str, Layout]
+    path: str, layouts: Mapping[str, ExternalLayout]
 ) -> AbstractContextManager[Packing | None]:
     """`parse_original` for a local file of any name. `layouts` is from `external_layouts`."""
     return parse_original(open_path(path), layouts.get(platform.resolve(path)))
@@ -191,7 +190,7 @@ def open_envelope(
         yield packed.envelope
 
 
-def decodes_to(original: Assembled, expected: Source, threads: int | None) -> bool:
+def decodes_to(original: VirtualFile, expected: Source, threads: int | None) -> bool:
     """Whether a packed file's original has the bytes of `expected`."""
 
     def compare(span: tuple[int, int], scratch: Scratch) -> bool:

@@ -5,22 +5,21 @@ import time
 from contextlib import ExitStack, closing
 from typing import Any
 
-from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.dependencies import BaseLink
 from hptio.checkpoint.ranges import MIB
 from hptio.compress import Compress
 from hptio.errors import CorruptError, HptioError, warn
 from hptio.folders.bases import linked_base
-from hptio.folders.manifest import Digest
-from hptio.folders.packed import packed_name
+from hptio.folders.packed import Digest, packed_name
 from hptio.folders.transaction import Transaction
-from hptio.formats.common.options import ReadOptions
-from hptio.formats.packing import Packing, external_layout, repacking
+from hptio.formats.common.reading import ReadOptions
+from hptio.formats.packing import Packing, external_layout, reparse_packed
 from hptio.formats.registry import HPT
 from hptio.packing.originals import SkipFileError, decodes_to, open_envelope, write_packed
 from hptio.packing.packed_files import is_in_version_control
 from hptio.packing.rewriting import FileReport, Report, Rewriter, TransferOptions, has_manifest
 from hptio.packing.transfer import transfer
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.storage.folder import LocalFolder, Location, StorageOptions
 from hptio.storage.source import Source, open_path
 
@@ -51,7 +50,7 @@ class _Packer(Rewriter):
     rename = staticmethod(packed_name)
 
     def __init__(self, src: Any, dest: Any, options: TransferOptions, compress: Any) -> None:
-        self._settings = HPT.outermost(compress).settings
+        self._settings = HPT.default_compression(compress).settings
         super().__init__(src, dest, options)
         self.has_delta = False
 
@@ -98,7 +97,7 @@ class _Packer(Rewriter):
             envelope = stack.enter_context(opened)
             with closing(self.input.folder.open(path)) as source:
                 layout = external_layout(HPT.read(source, ReadOptions()))
-            parsed = repacking(envelope.original, layout)
+            parsed = reparse_packed(envelope.original, layout)
             return parsed, envelope.mode, envelope.mtime, envelope.sha256
         stamp = self.input.stamp(path)
         packing = stack.enter_context(self.input.parse(path, self._layouts, header_only=False))

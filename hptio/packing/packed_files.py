@@ -6,10 +6,16 @@ from collections.abc import Collection, Iterable
 from contextlib import closing
 from typing import NamedTuple
 
-from hptio.errors import CorruptError, FormatError, HptioError, listing
-from hptio.folders.manifest import Digest, folders_above, home_of, read_manifest, weights_folders
-from hptio.folders.packed import original_name
-from hptio.formats.common.options import ReadOptions
+from hptio.errors import CorruptError, FormatError, HptioError, format_list
+from hptio.folders.packed import (
+    Digest,
+    folders_above,
+    manifest_folder_of,
+    original_name,
+    read_manifest,
+    weights_folders,
+)
+from hptio.formats.common.reading import ReadOptions
 from hptio.formats.registry import HEAD_BYTES, HPT
 from hptio.storage.folder import Folder
 from hptio.storage.names import is_version_control
@@ -68,7 +74,10 @@ class PackedFiles:
         owners = weights_folders(self._paths).union(self.manifest_folders)
         for owner in self.manifest_folders:
             for path, digest in (read_manifest(self._folder, owner) or {}).items():
-                if posixpath.dirname(path) in existing and home_of(path, owners) == owner:
+                if (
+                    posixpath.dirname(path) in existing
+                    and manifest_folder_of(path, owners) == owner
+                ):
                     self.listed[path] = digest
                 else:
                     self.outdated[owner].append(path)
@@ -80,7 +89,7 @@ class PackedFiles:
             checkpoint = HPT.read(source, ReadOptions())
         if not (envelope := checkpoint.envelope):
             return
-        shares = any(sibling.location for sibling in checkpoint.lineage.siblings)
+        shares = any(sibling.location for sibling in checkpoint.dependencies.siblings)
         digest, size = Digest(envelope.sha256.hex(), is_packed=True), envelope.original.size
         self.readable[path] = PackedFile(digest, size, shares or bool(envelope.copied))
         if len(self._paths) > 1:
@@ -112,7 +121,7 @@ class PackedFiles:
     def refuse_lost(self) -> None:
         if lost := self.lost():
             why = f"{self._folder.name} has lost packed files. Restore them, or go on with --force"
-            raise CorruptError(listing(why, list(lost.values())))
+            raise CorruptError(format_list(why, list(lost.values())))
 
     def changes(self, actual: dict[str, Digest], expected: dict[str, Digest]) -> list[str]:
         """A sentence for each file whose digest has changed, and each copied file that is gone.

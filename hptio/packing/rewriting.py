@@ -11,19 +11,18 @@ from functools import partial
 from typing import Literal, TypeAlias
 
 from hptio.errors import FormatError, warn
-from hptio.folders.manifest import Digest, folders_above
 from hptio.folders.options import CommonOptions
-from hptio.folders.staging import Stamp
+from hptio.folders.packed import Digest, folders_above
 from hptio.folders.transaction import Transaction
 from hptio.packing.inputs import FileBases, input_at, renamed_links
 from hptio.packing.originals import NullFile, SkipFileError
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
-from hptio.storage.access import Access, access_if_any, is_open_for_writing
-from hptio.storage.folder import LocalFolder, RemoteFolder, WritableFolder, writable_folder
+from hptio.storage.access import Access, Stamp, access_if_any, is_open_for_writing
+from hptio.storage.folder import LocalFolder, RemoteFolder, WritableFolder
 from hptio.storage.listing import Link
-from hptio.storage.publish.file import Sink
-from hptio.storage.relative import relative_path
+from hptio.storage.locating import relative_path, writable_folder
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.urls import as_path, is_url, redacted, writable_path
 
 Action: TypeAlias = Literal["packed", "unpacked", "copied", "kept"]
@@ -126,9 +125,9 @@ class Rewriter(ABC):
         """The folder that `dest` names, or else the one above it and the file's name."""
         target = writable_folder(dest, self.options.storage_options)
         if isinstance(target, RemoteFolder):
-            kind = target.store.kind(target.path)
+            kind = target.backend.kind(target.path)
             above, name = posixpath.split(target.path)
-            parent: WritableFolder = RemoteFolder(target.store, above)
+            parent: WritableFolder = RemoteFolder(target.backend, above)
         else:
             kind = "directory" if os.path.isdir(dest) else "file" if os.path.lexists(dest) else None
             above, name = os.path.split(dest)

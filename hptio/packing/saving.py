@@ -10,20 +10,18 @@ from hptio.errors import warn
 from hptio.folders.bases import linked_base
 from hptio.folders.index import ShardIndex
 from hptio.folders.inventory import Component, take_inventory
-from hptio.folders.manifest import Digest
-from hptio.folders.names import ModelName, parse
+from hptio.folders.names import ModelName, parse_name
 from hptio.folders.options import SaveOptions
-from hptio.folders.packed import packed_name
+from hptio.folders.packed import Digest, packed_name
 from hptio.folders.transaction import Transaction
 from hptio.formats.packing import Packing, packable_format
 from hptio.formats.registry import HPT, Format
 from hptio.packing.originals import write_packed
 from hptio.runtime.workers import Workers
-from hptio.schema.bases import as_base
-from hptio.storage.digests import sha256_of
+from hptio.schema.sources import as_base
 from hptio.storage.folder import WritableFolder
 from hptio.storage.listing import scan
-from hptio.storage.source import BytesSource, Source, open_path
+from hptio.storage.source import BytesSource, Source, open_path, sha256_of
 
 
 class PackedFolder:
@@ -31,7 +29,7 @@ class PackedFolder:
 
     def __init__(self, change: Transaction, options: SaveOptions) -> None:
         self.change, self._options = change, options
-        self._settings = HPT.outermost(options.compress).settings
+        self._settings = HPT.default_compression(options.compress).settings
         base = as_base(options.base)
         self._bases = None if base is None else take_inventory(base, options.storage_options)
         #: For each packed file, whether it is a delta.
@@ -42,7 +40,7 @@ class PackedFolder:
         change, options = self.change, self._options
         subfolder, name = posixpath.split(path)
         new_path = posixpath.join(subfolder, packed_name(change.shard_name(name)))
-        model_name = file.model if (file := parse(name)) else ModelName(name)
+        model_name = file.model if (file := parse_name(name)) else ModelName(name)
         model = Component(path, path, model_name, is_main=not subfolder)
         with Workers(options.threads) as workers, ExitStack() as stack:
             bases = []
@@ -66,7 +64,7 @@ class PackedFolder:
             change.add_folder(path)
         for path in tree.files:
             with closing(open_path(tree.path(path))) as source:
-                file = parse(posixpath.basename(path))
+                file = parse_name(posixpath.basename(path))
                 if file and file.is_model and (format := packable_format(source)):
                     self.pack(path, source, format, os.stat(source.name).st_mode & 0o777)
                     continue

@@ -11,13 +11,12 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import groupby
 
-from hptio.errors import FormatError, HptioError, listing, warn
+from hptio.errors import FormatError, HptioError, format_list, warn
 from hptio.folders.guard import check_replaceable
-from hptio.folders.manifest import Digest, home_of, weights_folders
-from hptio.folders.names import parse
+from hptio.folders.names import parse_name
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
-from hptio.folders.packed import original_name
+from hptio.folders.packed import Digest, manifest_folder_of, original_name, weights_folders
 from hptio.folders.transaction import Transaction
 from hptio.formats.registry import HPT
 from hptio.packing.copying import Copier, indexes_last
@@ -26,13 +25,12 @@ from hptio.packing.packed_files import PackedFiles
 from hptio.packing.rewriting import FixedTotalWorkers, Report, Rewriter
 from hptio.storage import platform
 from hptio.storage.access import is_write_protected, version_of
-from hptio.storage.digests import file_sha256
 from hptio.storage.folder import FileIn, LocalFolder, RemoteFolder
 from hptio.storage.listing import Listing
 from hptio.storage.publish import temporaries
-from hptio.storage.publish.journal import settle_from_above
+from hptio.storage.publish.folder import finish_enclosing_commits
 from hptio.storage.publish.locks import folder_lock
-from hptio.storage.source import address_of, open_path
+from hptio.storage.source import address_of, file_sha256, open_path
 
 _HUB_CACHE = re.compile(r"/(models|datasets|spaces)--[^/]+/(snapshots|blobs)/")
 # In place, small files are committed together, so that a manifest is not written again for each.
@@ -46,7 +44,7 @@ def transfer(job: Rewriter) -> Report:
         if job.in_place and not options.dry_run:
             _refuse_hub_cache(job.target.name, [""])
             stack.enter_context(folder_lock(job.target.name))
-            settle_from_above(job.target.name)
+            finish_enclosing_commits(job.target.name)
         job.list_files()
         label = job.progress_label if options.progress else None
         total_bytes = sum(map(job.original_bytes, job.tree.files))
@@ -60,7 +58,7 @@ def transfer(job: Rewriter) -> Report:
                 with suppress(HptioError, OSError):
                     open_checkpoint(FileIn(job.target, path), LoadOptions()).close()
     if changes := job.packed.changes(job.other_digests, job.packed.expected):
-        warn(listing("these files are not as they were when the folder was packed", changes))
+        warn(format_list("these files are not as they were when the folder was packed", changes))
     files = sorted(job.reports, key=lambda each: each.path)
     before, after = sum(f.source_bytes for f in files), sum(f.stored_bytes for f in files)
     return Report(files, before, after, time.perf_counter() - started, options.dry_run)
@@ -200,7 +198,7 @@ def _update_links_and_manifests(job: Rewriter, others: list[str], duplicates: se
     owners = owners.union(job.packed.manifest_folders)
     by_folder: dict[str, list[str]] = {subfolder: [] for subfolder in job.packed.outdated}
     for path in {*digests, *links}:
-        subfolder = os.path.dirname(path) if path in links else home_of(path, owners)
+        subfolder = os.path.dirname(path) if path in links else manifest_folder_of(path, owners)
         by_folder.setdefault(subfolder, []).append(path)
     for subfolder, paths in by_folder.items():
         # A folder may have gone meanwhile, and one that is read-only has had nothing packed.
@@ -246,7 +244,7 @@ def _write_copy(job: Rewriter, change: Transaction) -> list[str]:
         change.remove(path)
     change.digests |= job.manifest_changes(others)
     # Weights that are copied as they are must belong to the config that is copied too.
-    change.depends_on(job.versions(path for path in others if parse(os.path.basename(path))))
+    change.depends_on(job.versions(path for path in others if parse_name(os.path.basename(path))))
     return copier.deltas
 
 
@@ -279,7 +277,7 @@ def _check_destination(job: Rewriter, change: Transaction) -> list[str]:
                 change.repack(new_paths[path], new_paths[path])
     stale = []
     for path in set(map(original_name, job.new_paths.values())).difference(new_paths.values()):
-        if (parse(os.path.basename(path)) or not job.dest_name) and is_other_file(path):
+        if (parse_name(os.path.basename(path)) or not job.dest_name) and is_other_file(path):
             stale.append(path)
     change.check(new_paths.values(), stale)
     return stale
@@ -319,7 +317,7 @@ def _check_upload(job: Rewriter, new_paths: Iterable[str]) -> None:
         return
     # An index must come back as it was, so the shards cannot take new names as a save's do.
     for subfolder, name in map(posixpath.split, new_paths):
-        file = parse(name)
+        file = parse_name(name)
         if file and file.kind == "index" and job.target.at(subfolder).has(name):
             raise FormatError(
                 f"{job.target.at(subfolder).name} holds a model in shards, which a load could mix "

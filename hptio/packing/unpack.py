@@ -4,16 +4,14 @@ import os
 from typing import Any
 
 from hptio.errors import FormatError, warn
-from hptio.folders.manifest import Digest
 from hptio.folders.names import unpacked
-from hptio.folders.packed import original_name
-from hptio.folders.staging import Stamp
+from hptio.folders.packed import Digest, original_name
 from hptio.folders.transaction import Transaction
 from hptio.packing.originals import open_envelope, write_original
 from hptio.packing.packed_files import PackedFiles
 from hptio.packing.rewriting import FileReport, Report, Rewriter, TransferOptions
 from hptio.packing.transfer import transfer
-from hptio.storage.access import Access
+from hptio.storage.access import Access, Stamp
 from hptio.storage.folder import StorageOptions
 
 # A download must not make a file that others can write.

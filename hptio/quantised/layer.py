@@ -18,12 +18,12 @@ from hptio.folders.config import (
     CONFIG,
     QUANTISATION_FILES,
     QUANTISATION_KEYS,
-    read_object,
+    read_json_beside,
     sections,
 )
-from hptio.folders.names import parse
-from hptio.formats.common.strided import Bands, view_of
-from hptio.runtime.scratch import Scratch
+from hptio.folders.names import parse_name
+from hptio.formats.common.strided import BandCache, view_of
+from hptio.runtime.memory import Scratch
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array, Shape
 
@@ -66,16 +66,18 @@ def is_size_list(value: Any) -> bool:
 
 def _find_config(checkpoint: Checkpoint) -> QuantConfig:
     """Read the quantisation config from config.json, or else from a file of its own."""
-    file = parse(os.path.basename(checkpoint.name))
+    file = parse_name(os.path.basename(checkpoint.name))
     if checkpoint.format == "gguf" or (file and file.is_training_state):
         return {}
-    for part in sections(read_object(checkpoint, CONFIG) or {}):
+    for part in sections(read_json_beside(checkpoint, CONFIG) or {}):
         for key in QUANTISATION_KEYS:
             if found := subconfig(part, key):
                 return found
     if all(each.dtype.kind == "float" and each.dtype.bits > 8 for each in checkpoint.values()):
         return {}
-    return next(filter(None, (read_object(checkpoint, name) for name in QUANTISATION_FILES)), {})
+    return next(
+        filter(None, (read_json_beside(checkpoint, name) for name in QUANTISATION_FILES)), {}
+    )
 
 
 def _quant_method(config: QuantConfig) -> str:
@@ -103,12 +105,12 @@ class QuantisedModel:
         #: The `quant_method`, in lower case and with hyphens. None if there is no config.
         self.method = _quant_method(self.config).lower().replace("_", "-") if self.config else None
         #: A cache of transposed rows for each role, since codes and scales are read side by side.
-        self.transpose_caches: dict[str, Bands] = defaultdict(Bands)
+        self.transpose_caches: dict[str, BandCache] = defaultdict(BandCache)
 
     @cached_property
     def model_types(self) -> list[str]:
         """Each `model_type` in config.json."""
-        parts = sections(read_object(self.checkpoint, CONFIG) or {})
+        parts = sections(read_json_beside(self.checkpoint, CONFIG) or {})
         return [str(part["model_type"]) for part in parts if "model_type" in part]
 
     @cached_property

@@ -38,7 +38,7 @@ from hptio.quantised.tensors import (
 )
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array, Shape
-from hptio.tensor.expression.running import Streaming
+from hptio.tensor.expression.evaluation import ElementwiseFunction
 
 
 def _affine(codes: Any, scales: Any, zeros: Any) -> Any:
@@ -341,8 +341,8 @@ def _gptq_layout(model: QuantisedModel) -> str:
 
 
 @cache
-def _compile_masked_add(dtype: DType, addend: int, mask: int) -> Streaming:
-    return Streaming(lambda value: (value + addend) & mask, [dtype])
+def _compile_masked_add(dtype: DType, addend: int, mask: int) -> ElementwiseFunction:
+    return ElementwiseFunction(lambda value: (value + addend) & mask, [dtype])
 
 
 def _gptq_zeros(layer: QuantisedLayer, layout: str, bits: int, shape: Shape) -> StoredTensor:

@@ -12,11 +12,11 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.computed import ComputedTensor
 from hptio.checkpoint.ranges import MIB
 from hptio.quantised.layer import DequantiseError
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.storage.prefetch import Extent
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array, Shape
-from hptio.tensor.expression.running import Streaming
+from hptio.tensor.expression.evaluation import ElementwiseFunction
 from hptio.tensor.expression.values import Value, constant, take
 from hptio.tensor.strided import boxes, copy_into
 
@@ -37,7 +37,7 @@ class Reshaped(StoredTensor):
 
 
 @cache
-def _compile_unpack(bits: int, order: tuple[int, ...]) -> Streaming:
+def _compile_unpack(bits: int, order: tuple[int, ...]) -> ElementwiseFunction:
     """Compile a function that moves each of a word's 8 lowest bit fields into a byte of its own."""
 
     def move(word: Value, field: int, byte: int) -> Any:
@@ -45,7 +45,7 @@ def _compile_unpack(bits: int, order: tuple[int, ...]) -> Streaming:
         shifted = word << distance if distance >= 0 else word >> -distance
         return shifted & ((2**bits - 1) << 8 * byte)
 
-    return Streaming(
+    return ElementwiseFunction(
         lambda word: reduce(or_, (move(word, field, byte) for byte, field in enumerate(order))),
         [DType.uint64],
     )
@@ -222,14 +222,14 @@ class _Dequantised(ComputedTensor):
 @lru_cache(64)
 def _compile(
     formula: Callable[..., Any], dtypes: tuple[DType, ...], table: bytes, *numbers: float
-) -> Streaming:
+) -> ElementwiseFunction:
     def traced(*inputs: Value) -> Any:
         values = [each.astype(DType.float32) for each in inputs]
         if table:
             values[0] = take(constant(Tensor(np.frombuffer(table, np.float32).copy())), inputs[0])
         return formula(*values, *numbers)
 
-    return Streaming(traced, dtypes)
+    return ElementwiseFunction(traced, dtypes)
 
 
 def in_float32(

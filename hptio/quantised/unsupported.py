@@ -13,7 +13,7 @@ from hptio.quantised.layer import (
     QuantisedModel,
     subconfig,
 )
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.tensor import DType
 
 _KNOWN_METHODS = {

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.computed import matching
-from hptio.checkpoint.derived import LostTensor
-from hptio.checkpoint.tree import Node, Path, Tagged, dotted, like, plain_key
-from hptio.errors import CorruptError, FormatError, listing, warn
+from hptio.checkpoint.computed import glob_matcher
+from hptio.checkpoint.stored import UnreadableTensor
+from hptio.checkpoint.tree import Node, Path, Tagged, dict_like, dotted, plain_key
+from hptio.errors import CorruptError, FormatError, format_list, warn
 from hptio.quantised.layer import (
     COMFY_KEY,
     FLOAT8S,
@@ -57,7 +57,7 @@ def dequantise_for_convert(
         return None, []
     dequantiser = _Dequantiser(source)
     codes = [layer.names["codes"] for _, layer in dequantiser.layers]
-    kept = [] if dequantize else list(filter(matching(keep), codes))
+    kept = [] if dequantize else list(filter(glob_matcher(keep), codes))
     if kept and len(kept) == len(codes) and source.format != "gguf":
         return None, [source[name] for name in dequantiser.quantised_names if name in source]
     if kept:
@@ -118,7 +118,7 @@ class _Dequantiser:
         if len(problems) > _MAX_PROBLEMS:
             problems[_MAX_PROBLEMS:] = [f"and {len(problems) - _MAX_PROBLEMS:,} more"]
         if problems:
-            raise FormatError(listing(heading, problems))
+            raise FormatError(format_list(heading, problems))
         if not self.quantised_names:
             return source
         result = Checkpoint(
@@ -128,7 +128,7 @@ class _Dequantiser:
             metadata=self._metadata(),
             stored_bytes=source.stored_bytes,
             flat=source.is_flat,
-            lineage=source.lineage,
+            dependencies=source.dependencies,
         )
         result.folder = source.folder
         return result
@@ -168,13 +168,13 @@ def _sibling_prefix(weight: str) -> str:
 def _dequantise_layer(scheme: Scheme, layer: QuantisedLayer) -> StoredTensor:
     """Give a layer's weight. Damage shows only when it is read, so that it can be skipped."""
     for part in layer.parts:
-        if isinstance(part, LostTensor):
+        if isinstance(part, UnreadableTensor):
             return part
     try:
         check_comfy_format(layer)
         weight = scheme.dequantise(layer)
     except CorruptError as error:
-        return LostTensor(str(error))
+        return UnreadableTensor(str(error))
     weight.framework = layer.part("codes").framework
     return weight
 
@@ -201,4 +201,4 @@ def _replace_weights(
             items.append((key if new_name == name else new_name[len(name) - len(key) :], weight))
         elif name not in dropped:
             items.append((key, _replace_weights(child, replacements, dropped, inner)))
-    return like(node, items)
+    return dict_like(node, items)

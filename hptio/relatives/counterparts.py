@@ -10,10 +10,10 @@ from contextlib import suppress
 from typing import TypeAlias
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import DeviceTensor, MemoryTensor
-from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.dependencies import BaseLink
+from hptio.checkpoint.in_memory import DeviceTensor, MemoryTensor
 from hptio.checkpoint.selection import Selection
-from hptio.checkpoint.tree import Node, Path, by_name, dotted, paths_by_tensor
+from hptio.checkpoint.tree import Node, Path, dotted, index_by_name, paths_by_tensor
 from hptio.relatives.approximate import ApproximateMatcher
 from hptio.relatives.predictions import (
     Leaf,
@@ -72,7 +72,7 @@ def counterparts_in(base: Node) -> dict[str, StoredTensor]:
         for tensor, paths in paths_by_tensor(base).items()
         for path in filter(_has_name, paths)
     ]
-    return {name: tensor for name, tensor in by_name(pairs).items() if isinstance(name, str)}
+    return {name: tensor for name, tensor in index_by_name(pairs).items() if isinstance(name, str)}
 
 
 def address_in_memory(tensor: StoredTensor) -> int | None:

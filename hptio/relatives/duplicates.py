@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.in_memory import MemoryTensor
 from hptio.checkpoint.ranges import MIB
 from hptio.relatives.predictions import (
     MAX_SAME_FILE_DEPTH,

@@ -15,11 +15,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.computed import in_dtype
-from hptio.checkpoint.derived import SelectedTensor
-from hptio.checkpoint.ranges import MIB
-from hptio.checkpoint.reading import read_all
+from hptio.checkpoint.computed import cast_unchecked
+from hptio.checkpoint.ranges import MIB, read_all
 from hptio.checkpoint.selection import Selection
+from hptio.checkpoint.stored import SelectedTensor
 from hptio.relatives.arrangements import Arrangement, divisors, find_arrangements
 from hptio.relatives.derivations import (
     Alternatives,
@@ -41,7 +40,7 @@ from hptio.relatives.fingerprints import (
     slice_fingerprints,
 )
 from hptio.relatives.predictions import Leaf, Prediction, concat_of, view_of
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array, Shape
@@ -513,7 +512,7 @@ def _may_convert(source: DType, target: DType) -> bool:
 
 def _cast_all(tensors: _Tensors, dtype: DType) -> dict[str, StoredTensor]:
     """Cast the tensors lazily. Tied ones stay tied."""
-    casts = {tensor: in_dtype(tensor, dtype) for tensor in tensors.values()}
+    casts = {tensor: cast_unchecked(tensor, dtype) for tensor in tensors.values()}
     return {name: casts[tensor] for name, tensor in tensors.items()}
 
 

@@ -14,8 +14,8 @@ from functools import cache
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.blocks import Group, by_group
-from hptio.runtime.scratch import Scratch
+from hptio.checkpoint.scan import TensorGroup, scan_groups
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array
@@ -56,11 +56,11 @@ def _hashes(data: memoryview, dtype: DType) -> Iterator[Array]:
 def fingerprints(tensors: Collection[StoredTensor], workers: Workers) -> dict[StoredTensor, int]:
     """The fingerprint of each tensor."""
 
-    def measure(group: Group, data: list[memoryview]) -> int:
+    def measure(group: TensorGroup, data: list[memoryview]) -> int:
         return sum(int(block.sum()) for block in _hashes(data[0], group[0].dtype))
 
     found = dict.fromkeys(tensors, 0)
-    for (tensor,), sums in by_group(measure, [(tensor,) for tensor in found], workers):
+    for (tensor,), sums in scan_groups(measure, [(tensor,) for tensor in found], workers):
         found[tensor] = sum(sums) % MODULUS
     return found
 
@@ -87,7 +87,7 @@ def slice_fingerprints(tensor: StoredTensor, workers: Workers) -> dict[int, Arra
             hashes = rows.sum(axis=0)
 
     done = 0
-    for _, pieces in by_group(lambda _, data: data[0], [(tensor,)] if sums else [], workers):
+    for _, pieces in scan_groups(lambda _, data: data[0], [(tensor,)] if sums else [], workers):
         for hashes in (block for data in pieces for block in _hashes(data, tensor.dtype)):
             for box in boxes(shape, done, done + hashes.size):
                 size = math.prod([*(each.stop - each.start for each in box), *shape[len(box) :]])

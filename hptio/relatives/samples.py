@@ -12,10 +12,11 @@ from typing import TypeAlias
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.computed import cast_routine
-from hptio.checkpoint.derived import MemoryTensor, SelectedTensor
-from hptio.checkpoint.lineage import BaseLink, ChangedBaseError
-from hptio.checkpoint.ranges import ByteRange, prefetch, views
+from hptio.checkpoint.computed import cast_function
+from hptio.checkpoint.dependencies import BaseLink, ChangedBaseError
+from hptio.checkpoint.in_memory import MemoryTensor
+from hptio.checkpoint.ranges import ByteRange, prefetch, view_ranges
+from hptio.checkpoint.stored import SelectedTensor
 from hptio.errors import CorruptError
 from hptio.relatives.predictions import (
     CASTABLE,
@@ -26,7 +27,7 @@ from hptio.relatives.predictions import (
     value_count,
     values_of,
 )
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array
@@ -62,7 +63,7 @@ def inner_starts(size: int) -> tuple[int, int]:
 
 def _cast(data: memoryview, source: DType, target: DType) -> Array:
     out = np.empty(len(data) // source.storage.itemsize, target.storage)
-    cast_routine(source, target)(bytes_of(out), [data], out.size)
+    cast_function(source, target)(bytes_of(out), [data], out.size)
     return out
 
 
@@ -77,7 +78,7 @@ def _read(requests: Sequence[_Request], scratch: Scratch) -> Array:
     rows_by_dtype: dict[DType, list[int]] = defaultdict(list)
     for row, (tensor, _) in enumerate(requests):
         rows_by_dtype[tensor.dtype].append(row)
-    data = views(_byte_ranges(requests), scratch)
+    data = view_ranges(_byte_ranges(requests), scratch)
     samples = np.empty((len(requests), SAMPLE_LENGTH), np.float32)
     for dtype, rows in rows_by_dtype.items():
         joined = memoryview(b"".join([data[row] for row in rows]))

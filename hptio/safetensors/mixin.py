@@ -12,13 +12,13 @@ from hptio.api.saving import prepare_save
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node, tensors_of
-from hptio.errors import Allow, SchemaError, listing
-from hptio.folders.config import CONFIG, Configs
+from hptio.errors import Allow, SchemaError, format_list
+from hptio.folders.config import CONFIG, ConfigEdits
 from hptio.folders.destination import Destination
 from hptio.folders.options import LoadOptions, SaveOptions
-from hptio.folders.order import wait_for_background
+from hptio.folders.save_queue import wait_for_background
 from hptio.folders.writing import write
-from hptio.formats.outline import is_of_record, outline_metadata, with_values
+from hptio.formats.outline import outline_metadata, was_saved_from_class, with_outline_values
 from hptio.mapping.backward import Backward
 from hptio.mapping.classes import ClassMatcher
 from hptio.mapping.config import ConfigValue, LazyConfig, update_config
@@ -98,12 +98,16 @@ class FromSafeTensors(MixinBase):
         hint, builder, path = hint_for(cls), TensorBuilder(options), path.removesuffix(".")
         with open_source(src, options) as checkpoint:
             checkpoint.refuse_omitted(allow)
-            names = NameIndex(with_values(checkpoint, cast_floats(checkpoint.root, dtype, allow)))
+            names = NameIndex(
+                with_outline_values(checkpoint, cast_floats(checkpoint.root, dtype, allow))
+            )
             forward = Forward(
                 names, LazyConfig(lambda: read_config(checkpoint) if config is None else config)
             )
             matcher = ClassMatcher(forward)
-            decoder = Decoder(builder, unnamed="saved" if is_of_record(checkpoint) else "raw")
+            decoder = Decoder(
+                builder, unnamed="saved" if was_saved_from_class(checkpoint) else "raw"
+            )
             build = decoder.plan(matcher.match(hint, path), hint)
             problems = matcher.findings.problems + decoder.problems + matcher.missing(path)
             problems += matcher.typos(ignore)
@@ -111,7 +115,7 @@ class FromSafeTensors(MixinBase):
                 problems += matcher.unused(path, ignore)
             if problems:
                 raise SchemaError(
-                    listing(f"{checkpoint.name} does not fit {cls.__name__}", problems)
+                    format_list(f"{checkpoint.name} does not fit {cls.__name__}", problems)
                 )
             instance: Self = builder.complete(build)
             if checkpoint is not src:
@@ -190,8 +194,8 @@ def _write_without_original(
     instance, destination = MappedInstance(value, path), Destination(dest, options)
     shapes = recall_shapes([value, *(tensor for _, tensor in instance.tensors.values())])
     settings = instance.settings | {key: ConfigValue(each) for key, each in keys.items()}
-    # `Configs` finds a config beside a checkpoint, so an empty one stands for the new file.
-    configs, beside = Configs(), Checkpoint({}, format="safetensors", name=destination.name)
+    # `ConfigEdits` finds a config beside a checkpoint, so an empty one stands for the new file.
+    configs, beside = ConfigEdits(), Checkpoint({}, format="safetensors", name=destination.name)
     beside.folder = destination.home if destination.stream is None else None
     sizes = shapes.sizes | {key: each.value for key, each in settings.items()}
     known = LazyConfig(lambda: configs.edit("", beside) | sizes)
@@ -199,7 +203,7 @@ def _write_without_original(
     root = _undo_maps(instance, Backward(known, original))
     if instance.problems:
         heading = f"cannot write this {type(value).__name__} as flat tensors"
-        raise SchemaError(listing(heading, instance.problems))
+        raise SchemaError(format_list(heading, instance.problems))
     settings = {key: ConfigValue(size) for key, size in known.sizes.items()} | settings
     text = _config_text(configs, beside, destination, settings, dtype)
     if values := {k: v for k, v in (instance.values | instance.empty).items() if k not in root}:
@@ -230,7 +234,7 @@ def _undo_maps(instance: MappedInstance, backward: Backward) -> dict[str, Node]:
 
 
 def _config_text(
-    configs: Configs,
+    configs: ConfigEdits,
     beside: Checkpoint,
     destination: Destination,
     settings: Mapping[str, ConfigValue],
@@ -247,7 +251,9 @@ def _config_text(
             lines = [
                 f"{key!r} is {old!r:.80}, not {new!r:.80}" for key, (old, new) in changes.items()
             ]
-            problem = listing(f"the {CONFIG} beside {destination.name} disagrees with it", lines)
+            problem = format_list(
+                f"the {CONFIG} beside {destination.name} disagrees with it", lines
+            )
             raise SchemaError(f"{problem}\nWrite to a folder, where the config is updated too")
         return None
     configs.follow("", beside, dtype, False)

@@ -14,12 +14,12 @@ from safetensors import SafetensorError
 from hptio.checkpoint.selection import Selection
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
-from hptio.gpu.ring import with_index
-from hptio.runtime.extras import require
-from hptio.runtime.scratch import Scratch
+from hptio.gpu.ring import resolve_device
+from hptio.runtime.lazy import require
+from hptio.runtime.memory import Scratch
 from hptio.safetensors.compat import FROM_NUMPY, as_safetensor_error, to_paddle
 from hptio.safetensors.reader import Reader
-from hptio.tensor.frameworks import Framework, export
+from hptio.tensor.frameworks import Framework, to_framework
 
 Filename: TypeAlias = str | os.PathLike[str]
 
@@ -51,7 +51,7 @@ def _checked_device(device: Any, framework: Framework) -> Any:
         checked = require("torch", "torch").device(device)
     except (RuntimeError, TypeError) as error:
         raise SafetensorError(f"device {device} is invalid") from error
-    return with_index(checked)  # Other threads may do the reading.
+    return resolve_device(checked)  # Other threads may do the reading.
 
 
 def _open(src: str | bytes, framework: str, device: Any, backend: str) -> "OpenFile":
@@ -117,7 +117,7 @@ class OpenFile:
             return self.read_tensor(name)
         with self.errors:
             part = tensor.select(index)
-            return self._converted(export(part, options.framework or "numpy", options.device))
+            return self._converted(to_framework(part, options.framework or "numpy", options.device))
 
 
 def _is_basic(item: Any) -> bool:

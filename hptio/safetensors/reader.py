@@ -15,9 +15,9 @@ from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.tree import is_flat
 from hptio.errors import FormatError, HptioError
 from hptio.folders.options import LoadOptions
-from hptio.formats.common.flat import flatten
-from hptio.formats.safetensors.header import METADATA_KEY
-from hptio.runtime.collector import collector_paused_if_short
+from hptio.formats.common.writing import flatten
+from hptio.formats.safetensors import METADATA_KEY
+from hptio.runtime.memory import gc_paused_if_small
 from hptio.schema.builders import TensorBuilder
 from hptio.schema.values import MismatchError
 from hptio.tensor.frameworks import from_bytes
@@ -122,7 +122,7 @@ class Reader:
             if number == len(rounds):
                 rounds.append({})
             rounds[number][name] = tensor
-        with collector_paused_if_short(sum([tensor.nbytes for tensor in uses])):
+        with gc_paused_if_small(sum([tensor.nbytes for tensor in uses])):
             for tensors in rounds:
                 results |= _load_distinct(tensors, self._load_options)
         return results

@@ -11,10 +11,10 @@ from safetensors import SafetensorError, TensorSpec
 from hptio.api.saving import prepare_save
 from hptio.checkpoint.tree import is_flat
 from hptio.folders.options import SaveOptions
-from hptio.folders.order import wait_for_background
-from hptio.formats.common.flat import check_dtypes, flatten
+from hptio.folders.save_queue import wait_for_background
+from hptio.formats import safetensors as safetensors_format
+from hptio.formats.common.writing import check_dtypes, flatten
 from hptio.formats.registry import HPT, SAFETENSORS
-from hptio.formats.safetensors import header
 from hptio.safetensors.compat import as_safetensor_error
 from hptio.safetensors.opening import Filename, as_filename
 from hptio.storage import platform
@@ -30,7 +30,7 @@ _DTYPE_ORDER = [
     *("F8_E5M2FNUZ", "F8_E4M3FNUZ", "F8_E8M0", "F8_E4M3", "F8_E5M2", "I8", "U8"),
     *("F6_E3M2", "F6_E2M3", "F4", "BOOL"),
 ]
-_RANKS = {header.DTYPES[code]: rank for rank, code in enumerate(_DTYPE_ORDER)}
+_RANKS = {safetensors_format.DTYPES[code]: rank for rank, code in enumerate(_DTYPE_ORDER)}
 
 
 def _save(tensors: Mapping[str, Any], dest: Dest, metadata: Metadata, format: str) -> None:
@@ -39,8 +39,8 @@ def _save(tensors: Mapping[str, Any], dest: Dest, metadata: Metadata, format: st
             raise TypeError(f"a tensor's name must be a str, not {name!r}")
         if not framework_of(type(value)):
             raise TypeError(f"{name!r} must be a tensor, not a {type(value).__name__}")
-    if header.METADATA_KEY in tensors:
-        raise SafetensorError(f"safetensors reserves the name {header.METADATA_KEY!r}")
+    if safetensors_format.METADATA_KEY in tensors:
+        raise SafetensorError(f"safetensors reserves the name {safetensors_format.METADATA_KEY!r}")
     with as_safetensor_error(OSError):
         # The library does not wait for the disk either.
         options = SaveOptions(format=format, metadata=metadata, durable=False)
@@ -49,8 +49,8 @@ def _save(tensors: Mapping[str, Any], dest: Dest, metadata: Metadata, format: st
         stored = content.root if is_flat(content.root) else flatten(content.root, "safetensors")
         check_dtypes(stored, _RANKS, "safetensors")
         order = sorted(sorted(stored), key=lambda name: _RANKS[stored[name].dtype])
-        content.names_by_offset, entries = order, header.lay_out(stored, order)
-        content.safetensors_header = header.render(
+        content.names_by_offset, entries = order, safetensors_format.lay_out(stored, order)
+        content.safetensors_header = safetensors_format.render_header(
             entries, None if metadata is None else content.metadata
         )
         saving.write()
@@ -73,7 +73,7 @@ def to_file(tensors: Mapping[str, Any], filename: Filename, metadata: Metadata) 
 
 def _at_address(spec: TensorSpec) -> Tensor:
     """A tensor over the raw memory that a spec points to."""
-    dtype, shape = header.DTYPES[spec.dtype], tuple(spec.shape)
+    dtype, shape = safetensors_format.DTYPES[spec.dtype], tuple(spec.shape)
     if dtype.nbytes(shape) != spec.data_len:
         raise SafetensorError(f"{spec.data_len:,} bytes do not fit {spec.dtype} of shape {shape}")
     data = (ctypes.c_ubyte * spec.data_len).from_address(spec.data_ptr) if spec.data_len else b""

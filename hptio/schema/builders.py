@@ -16,14 +16,14 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.filling import fill
-from hptio.checkpoint.reading import read_all
-from hptio.checkpoint.threads import fit_to_load
+from hptio.checkpoint.ranges import read_all
+from hptio.checkpoint.threads import limit_load_threads
+from hptio.checkpoint.transfer import read_into_tensors
 from hptio.errors import SchemaError, warn
 from hptio.folders.options import LoadOptions
-from hptio.gpu.ring import is_linked
+from hptio.gpu.ring import has_staging_ring
 from hptio.runtime import _core
-from hptio.runtime.collector import collector_paused
+from hptio.runtime.memory import gc_paused
 from hptio.schema import custom, modules, records
 from hptio.schema.custom import FROZEN
 from hptio.schema.hints import Hint
@@ -32,9 +32,9 @@ from hptio.schema.values import MismatchError
 from hptio.tensor.frameworks import (
     Framework,
     check_framework,
-    check_holds,
-    framework_for,
+    check_representable,
     framework_of,
+    framework_of_device,
     from_bytes,
 )
 from hptio.tensor.interop import jax_interop, torch_interop
@@ -106,7 +106,9 @@ class TensorBuilder(MetaBuilder):
         check_framework(options.framework)
         self.options, self._framework, self._device = options, options.framework, options.device
         #: For the tensors whose framework nothing else decides.
-        self._device_framework = None if options.device is None else framework_for(options.device)
+        self._device_framework = (
+            None if options.device is None else framework_of_device(options.device)
+        )
         self._bytes: dict[StoredTensor, memoryview] = {}
         #: By stored tensor and framework. Each is made once, which keeps tied tensors tied.
         self.made: dict[tuple[StoredTensor, Hashable], Any] = {}
@@ -117,7 +119,7 @@ class TensorBuilder(MetaBuilder):
         # Only JAX and the packed dtypes can fail.
         if framework == "jax" or (framework and tensor.dtype.kind == "packed"):
             try:
-                check_holds(framework, tensor.dtype, tensor.shape)
+                check_representable(framework, tensor.dtype, tensor.shape)
             except TypeError as error:
                 raise MismatchError(str(error)) from error
         self._requested.append((tensor, framework))
@@ -128,10 +130,10 @@ class TensorBuilder(MetaBuilder):
             self._send_to_device()
         tensors = list(dict.fromkeys([tensor for tensor, _ in self._requested]))
         with self.options.workers("Loading") as workers:
-            fit_to_load(workers, tensors)
+            limit_load_threads(workers, tensors)
             mmap = self.options.mmap
             self._bytes = read_all(tensors, workers, mmap=mmap, meanwhile=self._wrap_early)
-        with collector_paused():
+        with gc_paused():
             result = build()
         # NumPy arrays stay in host memory, which is expected only beside tensors that do move.
         on_host = self._device is None or str(self._device) == "cpu"
@@ -142,9 +144,9 @@ class TensorBuilder(MetaBuilder):
     def _send_to_device(self) -> None:
         """Read torch tensors straight to a GPU, so that they are never whole on the host."""
         tensors = dict.fromkeys(tensor for tensor, kind in self._requested if kind == "torch")
-        if tensors and is_linked(self._device):
+        if tensors and has_staging_ring(self._device):
             sent = {t: torch_interop.empty(t.dtype, t.shape, self._device) for t in tensors}
-            fill(sent.items(), self.options.workers("Loading"), self.options.decode)
+            read_into_tensors(sent.items(), self.options.workers("Loading"), self.options.decode)
             self.made.update({(tensor, "torch"): value for tensor, value in sent.items()})
             self._requested = [each for each in self._requested if each[1] != "torch"]
 
@@ -152,7 +154,7 @@ class TensorBuilder(MetaBuilder):
         """Make the tensors while their buffers are being filled. JAX copies, so it must wait."""
         self._bytes = buffers
         if self._device is None:
-            with collector_paused():
+            with gc_paused():
                 for tensor, framework in self._requested:
                     if framework != "jax":
                         self.tensor(tensor, framework)

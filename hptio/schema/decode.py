@@ -11,22 +11,22 @@ from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias, Union
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import scalar_as_tensor
+from hptio.checkpoint.in_memory import scalar_as_tensor
 from hptio.checkpoint.tree import (
     SCALARS,
     Node,
     Path,
     Size,
     Tagged,
+    dict_like,
     dotted,
     leaves,
-    like,
     maxlen_of,
-    plain,
     plain_key,
     tensors_of,
+    to_plain,
 )
-from hptio.runtime.text import printable
+from hptio.runtime.terminal import printable
 from hptio.schema import custom, modules, records
 from hptio.schema.builders import MetaBuilder, Provenance
 from hptio.schema.custom import is_tagged_array
@@ -138,7 +138,7 @@ class Decoder:
         if hint.origin is Any:
             if self._owners and (code := next(modules.code_in(node), None)):
                 raise MismatchError(_needs_template(code))
-            if hint.unbound and is_stored_record(node) and not node.standard_class:
+            if hint.unbound and is_stored_record(node) and not node.container_class:
                 raise MismatchError(
                     "its type is a type variable; give it, as in hptio.load(src, Box[Layer])"
                 )
@@ -166,7 +166,7 @@ class Decoder:
         if hint.origin is StoredTensor and isinstance(node, StoredTensor):
             lazy = self._builder.lazy_tensor(node)
             return lambda: lazy
-        if is_stored_record(node) and hint.origin is node.standard_class:
+        if is_stored_record(node) and hint.origin is node.container_class:
             return self._untyped(node, path)
         if hint.framework:
             return self._tensor(node, hint)
@@ -210,7 +210,7 @@ class Decoder:
                 self.report(path + inner, str(error))
                 break
         make_tensor = partial(builder.tensor, framework=framework) if framework else builder.tensor
-        return lambda: plain(node, make_tensor, builder.custom)
+        return lambda: to_plain(node, make_tensor, builder.custom)
 
     def _omegaconf(self, node: Node, hint: Hint, path: Path) -> Build:
         node = node.value if custom.is_omegaconf_node(node) or is_stored_record(node) else node
@@ -300,7 +300,7 @@ class Decoder:
             and not (isinstance(node, dict) and _typos(fields, *records.match_fields(fields, node)))
         ):
             # Plain data is left to pydantic, with its own conversions and aliases.
-            return _validate_now(lambda: cls.model_validate(plain(node), by_name=True))
+            return _validate_now(lambda: cls.model_validate(to_plain(node), by_name=True))
         elif (
             records.is_named_tuple(cls)
             and isinstance(node, list | tuple)
@@ -378,7 +378,9 @@ class Decoder:
             raise MismatchError(f"two keys are the same {hint.arg(0)}")
 
         def build() -> Any:
-            result = like(node, ((key(), value()) for key, value in zip(keys, values, strict=True)))
+            result = dict_like(
+                node, ((key(), value()) for key, value in zip(keys, values, strict=True))
+            )
             if isinstance(result, hint.origin):
                 return result
             return defaultdict(None, result) if hint.origin is defaultdict else hint.origin(result)

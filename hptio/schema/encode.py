@@ -11,30 +11,31 @@ from typing import Any, Union
 import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.derived import callers_tensor
-from hptio.checkpoint.standard import STANDARD, class_name
+from hptio.checkpoint.in_memory import wrap_tensor
 from hptio.checkpoint.tree import (
     DEFAULT_FACTORIES,
     NAMESPACES,
+    STANDARD_CLASSES,
     Node,
     Size,
     Tagged,
     TagKind,
+    class_name,
     deque_node,
+    dict_like,
     dotted,
-    like,
     tensors_of,
 )
-from hptio.compress.settings import Compress, Inherited, Settings
+from hptio.compress.settings import Compress, InheritedSettings, Settings
 from hptio.errors import HptioError, LimitError, SchemaError
-from hptio.gpu.ring import Rings
+from hptio.gpu.ring import StagingRings
 from hptio.runtime import limits
-from hptio.runtime.collector import collector_paused
+from hptio.runtime.memory import gc_paused
 from hptio.schema import custom, modules, records
 from hptio.schema.custom import FROZEN
 from hptio.schema.hints import ANY, Hint, is_subclass
 from hptio.tensor import DType
-from hptio.tensor.frameworks import Framework, framework_of, identity
+from hptio.tensor.frameworks import Framework, framework_of, memory_key
 from hptio.tensor.interop import jax_interop
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
@@ -66,7 +67,7 @@ class Encoder:
         self._seen: dict[Hashable, Node] = {}
         # While these live, no other tensor can take their address.
         self._kept: list[Any] = []
-        self._rings = Rings()
+        self._rings = StagingRings()
         #: Whether names and values alone would not bring the object back.
         self.needs_classes = False
         #: These two tell whether a format without metadata would lose something.
@@ -74,16 +75,16 @@ class Encoder:
         self.records: list[Any] = []
         self._is_in_equinox = False
 
-    def encode(self, value: Any, compress: Inherited) -> Node:
+    def encode(self, value: Any, compress: InheritedSettings) -> Node:
         """Return the tree. Raises `SchemaError` with the path of a value that cannot be saved."""
         try:
-            with collector_paused():
+            with gc_paused():
                 return self._node(value, ANY, compress, 0)
         except _RefusedError as refusal:
             where = repr(dotted(refusal.path)) if refusal.path else "the object"
             raise refusal.kind(f"cannot save {where}: {refusal.reason}") from refusal.__cause__
 
-    def _node(self, value: Any, hint: Hint, compress: Inherited, depth: int) -> Node:
+    def _node(self, value: Any, hint: Hint, compress: InheritedSettings, depth: int) -> Node:
         cls = type(value)
         if cls in _PLAIN:
             return value
@@ -146,14 +147,16 @@ class Encoder:
         except (TypeError, ValueError) as error:
             raise _RefusedError(error) from error
 
-    def _module_state(self, module: Any, hint: Hint, compress: Inherited, depth: int) -> Node:
+    def _module_state(
+        self, module: Any, hint: Hint, compress: InheritedSettings, depth: int
+    ) -> Node:
         # Only a class that declares the module can make it again, and needs to know what is frozen.
         is_declared = modules.is_torch_module(hint.origin)
         entries = Hint(dict, (ANY, records.parameter_hint())) if is_declared else ANY
         self.needs_classes |= hint is not ANY
         return self._node(modules.state_of(module), entries, compress, _deeper(depth))
 
-    def _omegaconf(self, config: Any, compress: Inherited, depth: int) -> Node:
+    def _omegaconf(self, config: Any, compress: InheritedSettings, depth: int) -> Node:
         try:
             values = custom.omegaconf_values(config)
         except ValueError as error:
@@ -161,7 +164,7 @@ class Encoder:
         return Tagged("custom", custom.OMEGACONF, self._node(values, ANY, compress, _deeper(depth)))
 
     def _children(
-        self, children: Iterable[tuple[Any, Any, Hint]], compress: Inherited, depth: int
+        self, children: Iterable[tuple[Any, Any, Hint]], compress: InheritedSettings, depth: int
     ) -> list[Node]:
         """Convert each (key, value, hint). The key is only for the path in an error."""
         nodes = []
@@ -174,14 +177,14 @@ class Encoder:
                 raise
         return nodes
 
-    def tensor(self, value: Any, framework: Framework, compress: Inherited) -> Node:
+    def tensor(self, value: Any, framework: Framework, compress: InheritedSettings) -> Node:
         """The node for a tensor in memory. It is the same node for each name of a tied one."""
         try:
-            key = identity(value, framework)
+            key = memory_key(value, framework)
             if (known := self._seen.get(key)) is not None:
                 return known
             elements, tag = jax_interop.untag(value) if framework == "jax" else (value, None)
-            tensor = callers_tensor(elements, framework, self._rings)
+            tensor = wrap_tensor(elements, framework, self._rings)
         except (TypeError, ValueError) as error:
             raise _RefusedError(error) from error
         node = Tagged("custom", tag, tensor) if tag else tensor
@@ -193,13 +196,13 @@ class Encoder:
 
     def _key(self, value: Any, depth: int) -> Node:
         """Convert a value that may hold no tensor, such as a key of a dict."""
-        node = self._node(value, ANY, Inherited(), depth)
+        node = self._node(value, ANY, InheritedSettings(), depth)
         if type(node) not in _PLAIN and tensors_of(node):
             raise _RefusedError("a tensor cannot be a key, a member of a set or an enum's value")
         return node
 
     def _mapping(
-        self, value: Mapping[Any, Any], hint: Hint, compress: Inherited, depth: int
+        self, value: Mapping[Any, Any], hint: Hint, compress: InheritedSettings, depth: int
     ) -> Node:
         keys = [key if type(key) is str else self._key(key, _deeper(depth)) for key in value]
         hints = repeat(ANY) if hint is ANY else map(hint.entry, value)
@@ -214,9 +217,9 @@ class Encoder:
             if hasattr(value, "_metadata"):
                 ordered._metadata = self._key(value._metadata, _deeper(depth))  # type: ignore[attr-defined]
             return ordered
-        return like(Counter(), items) if isinstance(value, Counter) else dict(items)
+        return dict_like(Counter(), items) if isinstance(value, Counter) else dict(items)
 
-    def _record(self, value: Any, hint: Hint, compress: Inherited, depth: int) -> Node:
+    def _record(self, value: Any, hint: Hint, compress: InheritedSettings, depth: int) -> Node:
         cls: type = type(value)
         fields = records.saved_fields(value, hint)
         if stray := records.stray_weights(value):
@@ -237,7 +240,7 @@ class Encoder:
 
 def as_tree(value: Any) -> Node:
     """Convert an object to a tree that is not going to be compressed."""
-    return Encoder().encode(value, Inherited())
+    return Encoder().encode(value, InheritedSettings())
 
 
 def _deeper(depth: int) -> int:
@@ -255,8 +258,8 @@ def _leaf(value: Any) -> Node:
             return Tagged("path", "local", value.as_posix())
         flavour = "windows" if isinstance(value, pathlib.PureWindowsPath) else "posix"
         return Tagged("path", flavour, str(value))
-    if (name := class_name(type(value))) in STANDARD:
-        return Tagged("standard", name, STANDARD[name].parts_of(value))
+    if (name := class_name(type(value))) in STANDARD_CLASSES:
+        return Tagged("standard", name, STANDARD_CLASSES[name].parts_of(value))
     if node := _dtype_node(value):
         return node
     for cls, as_plain in _AS_PLAIN.items():

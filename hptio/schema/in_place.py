@@ -8,18 +8,27 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.blocks import all_same_bits
-from hptio.checkpoint.computed import CastTensor, read_through
+from hptio.checkpoint.computed import CastTensor, check_readable
+from hptio.checkpoint.scan import all_same_bits
 from hptio.checkpoint.selection import Selection
-from hptio.checkpoint.tree import Node, Path, by_name, dotted, is_flat, leaves, plain, tensors_of
-from hptio.errors import losses_in, warn
+from hptio.checkpoint.tree import (
+    Node,
+    Path,
+    dotted,
+    index_by_name,
+    is_flat,
+    leaves,
+    tensors_of,
+    to_plain,
+)
+from hptio.errors import parse_allow, warn
 from hptio.folders.options import LoadOptions
-from hptio.formats.common.arranged import Cache, Viewed
+from hptio.formats.common.rearranged import RangeCache, ViewTensor
 from hptio.formats.outline import Outline
-from hptio.gpu.ring import is_linked
+from hptio.gpu.ring import has_staging_ring
 from hptio.runtime import limits
-from hptio.runtime.extras import require
-from hptio.runtime.scratch import allocate
+from hptio.runtime.lazy import require
+from hptio.runtime.memory import allocate
 from hptio.schema import custom, modules, records
 from hptio.schema.builders import TensorBuilder
 from hptio.schema.decode import Build
@@ -30,7 +39,7 @@ from hptio.schema.records import children_of, stored_children, stored_key, tenso
 from hptio.schema.values import describe
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Shape
-from hptio.tensor.frameworks import framework_of, from_bytes, identity
+from hptio.tensor.frameworks import framework_of, from_bytes, memory_key
 from hptio.tensor.interop import jax_interop, torch_interop
 
 Assign = Callable[[Any], object]
@@ -135,7 +144,7 @@ def _writable_layout(value: Any) -> tuple[Hashable, DType, Shape]:
     if framework == "torch":
         if sys.modules["torch"].nn.parameter.is_lazy(value):
             raise TypeError("it has no shape yet; run the lazy module once")
-        dtype, shape = torch_interop.layout(value)
+        dtype, shape = torch_interop.dtype_and_shape(value)
         if value.is_meta:
             torch_interop.check_plain(value)
             return id(value), dtype, shape
@@ -151,7 +160,7 @@ def _writable_layout(value: Any) -> tuple[Hashable, DType, Shape]:
         return id(value), dtype, shape
     if not writable or overlaps_itself(held, strides):
         raise TypeError("it is read-only, broadcast, overlapping or a lazy view; pass a copy")
-    return identity(value, framework), dtype, shape
+    return memory_key(value, framework), dtype, shape
 
 
 def _is_dtensor(value: Any) -> bool:
@@ -160,12 +169,12 @@ def _is_dtensor(value: Any) -> bool:
 
 def _shard_slot(tensor: Any) -> TensorSlot:
     """The slot for this rank's part of a `DTensor`. Raises `TypeError` or `ValueError`."""
-    from hptio.tensor.interop.torch_shards import local_shards, slices
+    from hptio.tensor.interop.torch_shards import box_slices, local_shards
 
     if tensor.is_meta:
         raise TypeError("it is sharded and on the meta device; call the module's to_empty first")
     if shards := local_shards(tensor):
-        index, part = slices(shards[0].box), shards[0].values
+        index, part = box_slices(shards[0].box), shards[0].values
     else:
         index, part = (slice(0),), tensor.to_local().new_empty(0, *tensor.shape[1:])
     return TensorSlot(part, DType(part.dtype), tuple(tensor.shape), [], index)
@@ -296,7 +305,7 @@ class _StoredIndex:
 
     def __init__(self, root: Node) -> None:
         self._root, self._by_path = root, dict(_nodes(root))
-        self._by_name = by_name([(path, path) for path in self._by_path])
+        self._by_name = index_by_name([(path, path) for path in self._by_path])
         self._taken: set[Path] = set()
 
     def take(self, path: Path) -> Node:
@@ -344,7 +353,7 @@ class InPlaceLoad(Matcher):
         if outline := Outline.of(checkpoint, root):
             root = outline.tree() or outline.by_name()
         self._targets, self._stored, self._options = targets, _StoredIndex(root), options
-        self._has_only_tensors, self._cache = is_flat(root), Cache()
+        self._has_only_tensors, self._cache = is_flat(root), RangeCache()
         self._missing: list[str] = []
         self._tensors: list[tuple[StoredTensor, TensorSlot]] = []
         self._values: list[tuple[Assign, Build]] = []
@@ -379,7 +388,7 @@ class InPlaceLoad(Matcher):
             if source := self.source_for(node, slot.dtype, slot.shape, path):
                 if slot.shard is not None:
                     selection = Selection.everything(source.shape).select(slot.shard)
-                    source = Viewed(source, selection, selection.shape, self._cache)
+                    source = ViewTensor(source, selection, selection.shape, self._cache)
                 sources.append((path, self._as_dtype(source, slot.dtype, path)))
         if not sources:
             return
@@ -421,18 +430,18 @@ class InPlaceLoad(Matcher):
             else:
                 build = self.match(node, slot.template, slot.path)
             self._values.append((slot.assign, build))
-        elif tensors_of(node) or plain(node) != stored_key(slot.template):
+        elif tensors_of(node) or to_plain(node) != stored_key(slot.template):
             self.report(slot.path, f"cannot become {describe(node)} in an immutable container")
 
     def _check_casts(self) -> None:
         """Read the tensors that are likely to overflow, so that a refusal changes nothing."""
-        if "overflow" in losses_in(self._options.allow):
+        if "overflow" in parse_allow(self._options.allow):
             return
         casts = [t for t, _ in self._tensors if isinstance(t, CastTensor) and t.narrows_range]
         # Meta tensors get their values only once all has been read.
         if casts and not all(slot.is_meta for _, slot in self._tensors):
             with self._options.workers("Checking") as workers:
-                read_through(casts, workers)
+                check_readable(casts, workers)
 
     def run(self) -> Unmatched:
         """Fill the target."""
@@ -468,9 +477,9 @@ def _destinations(slots: list[TensorSlot], device: Any) -> list[Any]:
     """For each slot, the memory to read into: its own if possible, or else a new tensor."""
     destinations, on_host = [slot.tensor for slot in slots], []
     for number, slot in enumerate(slots):
-        if slot.is_meta and is_linked(device):
+        if slot.is_meta and has_staging_ring(device):
             destinations[number] = torch_interop.empty(slot.dtype, slot.shape, device)
-        elif slot.is_torch and not (slot.tensor.is_cpu or is_linked(slot.tensor.device)):
+        elif slot.is_torch and not (slot.tensor.is_cpu or has_staging_ring(slot.tensor.device)):
             on_host.append((number, slot))
     buffers = allocate([slot.dtype.nbytes(slot.local_shape) for _, slot in on_host])
     for (number, slot), buffer in zip(on_host, buffers, strict=True):

@@ -7,9 +7,9 @@ from typing import Any, cast
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import cast_floats
-from hptio.checkpoint.derived import scalar_as_tensor
-from hptio.checkpoint.tree import Node, Path, Tagged, dotted, is_flat, like, tensors_of
-from hptio.errors import SchemaError, listing
+from hptio.checkpoint.in_memory import scalar_as_tensor
+from hptio.checkpoint.tree import Node, Path, Tagged, dict_like, dotted, is_flat, tensors_of
+from hptio.errors import SchemaError, format_list
 from hptio.folders.options import LoadOptions
 from hptio.formats.outline import Outline
 from hptio.schema import custom, modules, records
@@ -126,7 +126,7 @@ class Matcher(Decoder):
     def refuse_problems(self, heading: str) -> None:
         """Raise one `SchemaError` for all the mismatches, if there are any."""
         if self.problems:
-            raise SchemaError(listing(heading, self.problems))
+            raise SchemaError(format_list(heading, self.problems))
 
     def match(self, node: Node, target: Any, path: Path = ()) -> Build:
         """Plan a value like `target` from a node. This is `plan`, for an instance."""
@@ -258,7 +258,7 @@ class Matcher(Decoder):
         if modules.is_module(cls):
             return modules.with_state(template, values, self._builder.tied)
         if isinstance(template, dict):
-            return like(template, values.items())
+            return dict_like(template, values.items())
         if isinstance(template, MutableMapping):
             # An `nnx.State` unwraps an inner one on assignment, but not in its constructor.
             (result := cls({})).update(values)

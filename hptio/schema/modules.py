@@ -10,9 +10,8 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
-from hptio.checkpoint.standard import class_name
-from hptio.checkpoint.tree import Node, Tagged
-from hptio.errors import SchemaError, listing
+from hptio.checkpoint.tree import Node, Tagged, class_name
+from hptio.errors import SchemaError, format_list
 from hptio.schema import custom
 from hptio.schema.hints import is_subclass
 from hptio.tensor.frameworks import framework_of
@@ -162,7 +161,7 @@ def _check_fit(cls: type, own: dict[str, object], stored: dict[str, object]) -> 
     ]
     problems += [f"{name!r}: is only in the file" for name in stored if name not in own]
     if problems:
-        raise SchemaError(listing(f"the weights do not fit a new {cls.__name__}", problems))
+        raise SchemaError(format_list(f"the weights do not fit a new {cls.__name__}", problems))
 
 
 def is_optimizer(value: Any) -> bool:

@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import DeviceTensor, MemoryTensor
-from hptio.checkpoint.filling import fill
-from hptio.checkpoint.on_device import OnDevices, can_decode
-from hptio.checkpoint.ranges import Ranges
-from hptio.checkpoint.reading import read_all
+from hptio.checkpoint.in_memory import DeviceTensor, MemoryTensor
+from hptio.checkpoint.ranges import TensorSource, read_all
+from hptio.checkpoint.transfer import DeviceLoader, can_decode_on_device, read_into_tensors
 from hptio.folders.options import LoadOptions
-from hptio.formats.hpt.patch import bases_of, check, patch
+from hptio.formats.hpt.patch import bases_of, patch, verify_stored
 from hptio.formats.hpt.tensor import HptTensor
 from hptio.runtime import _core
 from hptio.runtime.workers import Workers
@@ -56,14 +54,14 @@ def _region_of(tensor: Any) -> _Region:
     return _Region(device, low, high, extents, is_native)
 
 
-def _dependencies(tensor: Ranges) -> list[tuple[Ranges, int]]:
+def _dependencies(tensor: TensorSource) -> list[tuple[TensorSource, int]]:
     """List a tensor and all that a read of it would read, each with a depth.
 
     The depth is 0 for the tensor, 1 for an input that it uses byte for byte, and 2 for any other.
     """
-    found, seen = [(tensor, 0)], set[tuple[Ranges, int]]()
+    found, seen = [(tensor, 0)], set[tuple[TensorSource, int]]()
     for above, depth in found:
-        inputs: Iterable[tuple[Ranges, bool]] = [(each, True) for each in above.inputs]
+        inputs: Iterable[tuple[TensorSource, bool]] = [(each, True) for each in above.inputs]
         if isinstance(above, HptTensor):
             inputs = bases_of(above)
         for each, is_plain in inputs:
@@ -97,7 +95,7 @@ def _overlapping(accesses: list[_Access]) -> Iterator[list[_Access]]:
     yield group
 
 
-def _plain_memory(base: Ranges) -> memoryview | None:
+def _plain_memory(base: TensorSource) -> memoryview | None:
     """The memory of a base, if a chunk can be decoded straight into it."""
     if isinstance(base, MemoryTensor) and base.memory.flags.carray and base.memory.dtype.isnative:
         return bytes_of(base.memory)
@@ -123,18 +121,18 @@ class FillPlan:
             if depth and isinstance(each, MemoryTensor | DeviceTensor)
         ]
         if reads:
-            with OnDevices() as on_devices, Workers(options.threads) as workers:
+            with DeviceLoader() as on_devices, Workers(options.threads) as workers:
                 sources = [source for source, _ in self._pairs.values()]
                 endangered = self._find_patches(reads, dependencies)
                 stored = dict.fromkeys(
                     each.underlying for n, each in enumerate(sources) if n not in self._on_devices
                 )
-                check([each for each in stored if isinstance(each, HptTensor)], workers)
+                verify_stored([each for each in stored if isinstance(each, HptTensor)], workers)
                 on_devices.decode(self._on_devices.values(), workers, only_check=True)
                 self._read_now(endangered, workers)
 
     def _find_patches(
-        self, reads: list[_Access], dependencies: list[list[tuple[Ranges, int]]]
+        self, reads: list[_Access], dependencies: list[list[tuple[TensorSource, int]]]
     ) -> set[int]:
         """Set the patches apart. Returns the sources whose bases other writes would destroy."""
         pairs, endangered = self._pairs, set[int]()
@@ -149,7 +147,7 @@ class FillPlan:
                 if memory := _plain_memory(bases[0][0]):
                     self._patches[source] = memory
                     del pairs[first.number]
-                elif can_decode(*pairs[first.number], self._options.decode):
+                elif can_decode_on_device(*pairs[first.number], self._options.decode):
                     self._on_devices[first.number] = pairs[first.number]
             elif not all(access.depth for access in (first, *others)):
                 endangered.update(access.number for access in (first, *others) if access.depth)
@@ -168,4 +166,6 @@ class FillPlan:
             with self._options.workers("Patching") as workers:
                 patch(self._patches, workers)
         if self._pairs:
-            fill(self._pairs.values(), self._options.workers("Loading"), self._options.decode)
+            read_into_tensors(
+                self._pairs.values(), self._options.workers("Loading"), self._options.decode
+            )

@@ -7,19 +7,19 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.derived import MemoryTensor, callers_tensor
-from hptio.checkpoint.held import HeldBase
-from hptio.checkpoint.reading import read_all
+from hptio.checkpoint.checkpoint import LoadedBase
+from hptio.checkpoint.in_memory import MemoryTensor, wrap_tensor
+from hptio.checkpoint.ranges import read_all
 from hptio.checkpoint.tree import Node, Path, dotted, map_tensors, tensors_of
 from hptio.errors import FormatError, SchemaError
 from hptio.folders.index import read_json
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions
-from hptio.folders.order import anchored
-from hptio.formats.safetensors.header import DTYPES
-from hptio.gpu.ring import Rings
+from hptio.folders.save_queue import absolute_location
+from hptio.formats.safetensors import DTYPES
+from hptio.gpu.ring import StagingRings
 from hptio.runtime import limits
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.schema import custom, modules
 from hptio.schema.encode import as_tree
@@ -90,27 +90,27 @@ def read_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
     return config
 
 
-_NEEDS_NO_CONVERSION = str, os.PathLike, bytes, bytearray, memoryview, FileIn, HeldBase
+_NEEDS_NO_CONVERSION = str, os.PathLike, bytes, bytearray, memoryview, FileIn, LoadedBase
 
 
 def as_base(base: Any) -> Any:
-    """Convert a `base=` argument. A module, a tree or an open checkpoint becomes a `HeldBase`."""
+    """Convert a `base=` argument. A module, a tree or an open checkpoint becomes a `LoadedBase`."""
     if base is None or isinstance(base, _NEEDS_NO_CONVERSION):
         return base
     if isinstance(base, Checkpoint):
-        return HeldBase(base.root, os.path.basename(base.name), base.lineage)
-    if hasattr(base, "read") or (root := _tensors_in(base, (), Rings())) is None:
+        return LoadedBase(base.root, os.path.basename(base.name), base.dependencies)
+    if hasattr(base, "read") or (root := _tensors_in(base, (), StagingRings())) is None:
         return base
-    return HeldBase(root)
+    return LoadedBase(root)
 
 
-def _tensors_in(value: Any, path: Path, rings: Rings) -> Node:
+def _tensors_in(value: Any, path: Path, rings: StagingRings) -> Node:
     """The tensors of a base as a tree, under the names that a save gives them."""
     limits.NESTING.check(len(path), "the base")
     if framework := framework_of(type(value)):
         try:
             elements = jax_interop.untag(value)[0] if framework == "jax" else value
-            return callers_tensor(elements, framework, rings)
+            return wrap_tensor(elements, framework, rings)
         except (TypeError, ValueError) as error:
             raise SchemaError(f"{dotted(path)!r} cannot be a base: {error}") from error
     if isinstance(value, StoredTensor):
@@ -132,11 +132,13 @@ def _tensors_in(value: Any, path: Path, rings: Rings) -> Node:
 
 def snapshot_base(base: Any, threads: int | None) -> Any:
     """Convert a base for a background save: copy its tensors, or make its path absolute."""
-    if not isinstance(base := as_base(base), HeldBase):
-        return anchored(base)
+    if not isinstance(base := as_base(base), LoadedBase):
+        return absolute_location(base)
     with Workers(threads) as workers:
         copies = as_memory_tensors(read_all(tensors_of(base.root), workers))
-    return HeldBase(map_tensors(base.root, lambda _, old: copies[old]), base.name, base.lineage)
+    return LoadedBase(
+        map_tensors(base.root, lambda _, old: copies[old]), base.name, base.dependencies
+    )
 
 
 def as_memory_tensors(data: dict[StoredTensor, memoryview]) -> dict[StoredTensor, StoredTensor]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.tree import Node, Size, Tagged, plain, tensors_of
+from hptio.checkpoint.tree import Node, Size, Tagged, tensors_of, to_plain
 from hptio.schema import custom, records
 from hptio.schema.custom import is_tagged_array
 from hptio.schema.hints import Hint
@@ -73,7 +73,7 @@ def _enum_member(node: Node, cls: type[enum.Enum]) -> enum.Enum:
         if name not in cls.__members__:
             raise MismatchError(f"{cls.__name__} has no member {name!r:.60}")
         return cls[name]
-    return cls(plain(node))
+    return cls(to_plain(node))
 
 
 def _literal(node: Node, choices: tuple[Any, ...]) -> Any:
@@ -81,7 +81,9 @@ def _literal(node: Node, choices: tuple[Any, ...]) -> Any:
     for choice in choices:
         try:
             value = (
-                _enum_member(node, type(choice)) if isinstance(choice, enum.Enum) else plain(node)
+                _enum_member(node, type(choice))
+                if isinstance(choice, enum.Enum)
+                else to_plain(node)
             )
         except (MismatchError, ValueError):
             continue
@@ -154,7 +156,7 @@ def fit_value(node: Node, hint: Hint) -> Any:
             return _literal(node, hint.raw_args)
         if hint.is_a(enum.Enum):
             return _enum_member(node, hint.origin)
-        value = plain(node)
+        value = to_plain(node)
         return value if isinstance(value, hint.origin) else _convert(value, hint)
     except (TypeError, ValueError, OverflowError) as error:
         raise MismatchError from error
@@ -205,13 +207,13 @@ def is_exact_type(node: Node, member: Hint) -> bool:
     if isinstance(node, StoredTensor):
         return member.framework == node.default_framework
     if isinstance(node, Size):
-        return member.is_a(tuple) and member.origin in (tuple, type(plain(node)))
+        return member.is_a(tuple) and member.origin in (tuple, type(to_plain(node)))
     if not isinstance(node, Tagged):
         return member.origin is type(node) or (
             member.origin is Literal and any(_equals(node, c) for c in member.raw_args)
         )
-    if node.standard_class:
-        return member.origin is node.standard_class
+    if node.container_class:
+        return member.origin is node.container_class
     if node.kind == "enum":
         return member.is_a(enum.Enum) and member.origin.__name__ == node.tag
     if custom.is_omegaconf_node(node):
@@ -221,8 +223,8 @@ def is_exact_type(node: Node, member: Hint) -> bool:
     if node.kind == "custom":
         return node.tag in custom.BY_TAG and custom.BY_TAG[node.tag].cls is member.origin
     if node.kind == "scalar":
-        return member.origin is type(plain(node))
-    return not node.has_children and member.origin in type(plain(node)).__mro__
+        return member.origin is type(to_plain(node))
+    return not node.has_children and member.origin in type(to_plain(node)).__mro__
 
 
 def _equals(value: Any, choice: Any) -> bool:

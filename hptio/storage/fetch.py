@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 
 from hptio.runtime import _core
 from hptio.runtime.machine import may_share_host, memory_budget
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 
 #: What the core makes of stored bytes. For a delta, sparse or not, the buffer holds the base.

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from hptio.errors import warn
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 from hptio.storage import platform
 from hptio.storage.folder import Folder
 from hptio.storage.names import USUAL_WEIGHTS, safe_paths

@@ -15,9 +15,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
-from hptio.runtime.interrupts import WAKE_SECONDS, uninterrupted
-from hptio.runtime.scratch import allocate
-from hptio.runtime.workers import INTERRUPTED, fulfil
+from hptio.runtime.memory import allocate
+from hptio.runtime.workers import INTERRUPTED, WAKE_SECONDS, defer_interrupts, run_into_future
 
 R = TypeVar("R")
 
@@ -59,9 +58,9 @@ def in_background(call: Callable[[], R]) -> Future[R]:
     A thread costs little beside a request. A pool would outlive the call, and break at a `fork`.
     """
     future: Future[R] = Future()
-    run = partial(fulfil, future, call)
+    run = partial(run_into_future, future, call)
     try:
-        with uninterrupted():
+        with defer_interrupts():
             threading.Thread(target=run, name="hptio-request", daemon=True).start()
     except RuntimeError:  # The interpreter is exiting, and a last save must still finish.
         run()

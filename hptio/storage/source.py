@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from typing import IO, Any, Self
 
 from hptio.errors import CorruptError
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.storage import platform
 from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.prefetch import Extent

@@ -8,15 +8,13 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from typing import NamedTuple
 
 from hptio.errors import HptioError
-from hptio.folders.staging import Stamp
-from hptio.formats.common.external import external_files
-from hptio.formats.hpt.container import MAGIC
+from hptio.formats.common.sources import external_files
+from hptio.formats.hpt.framing import MAGIC
 from hptio.packing.originals import SkipFileError, external_layouts, open_packing
 from hptio.packing.rewriting import FixedTotalWorkers
 from hptio.runtime.workers import Workers
-from hptio.storage.access import is_open_for_writing, version_of
-from hptio.storage.digests import sha256_of
-from hptio.storage.source import open_path
+from hptio.storage.access import Stamp, is_open_for_writing, version_of
+from hptio.storage.source import open_path, sha256_of
 from hptio.store.catalogue import Catalogue
 from hptio.store.links import CHANGED, LinkRecord, Links, owner_only_record, target_of
 from hptio.store.objects import OBJECT_ERRORS, Objects, Original, StagedObject

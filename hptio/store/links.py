@@ -21,13 +21,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from hptio.checkpoint.envelope import Envelope
+from hptio.checkpoint.virtual_file import Envelope
 from hptio.errors import warn
-from hptio.folders.registry import registry_lock
-from hptio.folders.staging import Stamp
+from hptio.folders.delta_notes import notes_lock
 from hptio.packing.originals import SkipFileError
 from hptio.storage import platform
-from hptio.storage.access import Access
+from hptio.storage.access import Access, Stamp
 from hptio.storage.folder import LocalFolder
 from hptio.storage.publish import temporaries
 from hptio.storage.publish.file import publish
@@ -95,7 +94,7 @@ def replace_if_unchanged(path: str, is_unchanged: Callable[[str], bool]) -> Iter
         temporary = os.path.join(work, "entry")
         yield temporary
         platform.sync_folder(work)
-        with folder_lock(folder), registry_lock(LocalFolder(folder)):
+        with folder_lock(folder), notes_lock(LocalFolder(folder)):
             if not is_unchanged(path):
                 raise SkipFileError(CHANGED)
             if _exchange(temporary, path):

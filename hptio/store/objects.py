@@ -7,23 +7,24 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple
 
 from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.envelope import Envelope
-from hptio.checkpoint.lineage import BaseLink
+from hptio.checkpoint.dependencies import BaseLink
+from hptio.checkpoint.virtual_file import Envelope
 from hptio.errors import CorruptError, FormatError, HptioError
 from hptio.folders.bases import linked_base
 from hptio.folders.opening import open_packed
 from hptio.folders.options import LoadOptions
 from hptio.folders.packed import envelope_of
-from hptio.formats.common.options import ReadOptions
-from hptio.formats.hpt.heading import read_heading
-from hptio.formats.packing import Packing, repacking
+from hptio.formats.common.reading import ReadOptions
+from hptio.formats.hpt.reader import read_index_summary
+from hptio.formats.packing import Packing, reparse_packed
 from hptio.formats.registry import HPT
 from hptio.packing.originals import NullFile, write_original, write_packed
 from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
 from hptio.storage.folder import LocalFolder, Location
-from hptio.storage.publish.file import Sink, publish
+from hptio.storage.publish.file import publish
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.publish.temporaries import work_folder
 from hptio.storage.source import open_path
 
@@ -85,7 +86,7 @@ class Objects:
 
     def info(self, id: str) -> ObjectInfo:
         with closing(open_path(self.path(id))) as source:
-            needs = filter(None, read_heading(source).needs)
+            needs = filter(None, read_index_summary(source).needs)
             return ObjectInfo(source.size, tuple(each.removesuffix(HPT.suffix) for each in needs))
 
     def source_bytes(self, id: str) -> int:
@@ -105,7 +106,7 @@ class Objects:
     def open_original(self, id: str) -> Iterator[Original]:
         """Parse an object's original, to write the object again."""
         with self.open_envelope(id) as envelope:
-            packing = repacking(envelope.original, None)
+            packing = reparse_packed(envelope.original, None)
             with packing.checkpoint:
                 yield Original(id, packing, envelope.mode, envelope.mtime)
 
@@ -115,7 +116,7 @@ class Objects:
         _drop_page_cache(path)
         with self._open(path) as packed:
             # A staged file with such a circle would decode, but only until it replaces the old one.
-            if any(id in os.path.basename(file.name) for file in packed.lineage.base_files):
+            if any(id in os.path.basename(file.name) for file in packed.dependencies.base_files):
                 raise CorruptError(f"{self.path(id)} would be its own base")
             write_original(envelope_of(packed, id), Sink(NullFile()), workers)
 
@@ -135,7 +136,7 @@ class Objects:
                 with suppress(*OBJECT_ERRORS):  # Or it is a shard, which does not open alone.
                     link = linked_base(self.path(base), LocalFolder(self.folder), None)
                     links[stack.enter_context(link)] = base
-            settings, sha256 = HPT.outermost(None).settings, bytes.fromhex(id)
+            settings, sha256 = HPT.default_compression(None).settings, bytes.fromhex(id)
             _, needed = write_packed(
                 packing, sink, workers, settings, mode, mtime, bases=list(links), sha256=sha256
             )
@@ -183,7 +184,7 @@ class DryRunObjects(Objects):
                 yield original
             return
         with closing(open_path(self._files[id])) as source:
-            packing = repacking(source, None)
+            packing = reparse_packed(source, None)
             with packing.checkpoint:
                 yield Original(id, packing, 0, 0)
 

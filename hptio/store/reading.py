@@ -10,15 +10,14 @@ from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 
 from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.envelope import Envelope
+from hptio.checkpoint.virtual_file import Envelope
 from hptio.errors import CorruptError, FormatError, HptioError
 from hptio.folders.opening import open_packed
 from hptio.folders.options import LoadOptions
 from hptio.folders.packed import envelope_of
-from hptio.folders.staging import Stamp
 from hptio.formats.registry import HPT
-from hptio.runtime.scratch import Scratch
-from hptio.storage.access import Access, version_of
+from hptio.runtime.memory import Scratch
+from hptio.storage.access import Access, Stamp, version_of
 from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.folder import LocalFolder, Location
 from hptio.storage.listing import real_name
@@ -97,7 +96,12 @@ def _open_object(stored: Stored) -> Checkpoint:
             if version_of(stored.object) == version:
                 raise
         else:
-            if all(map(_is_still_at_its_path, packed.lineage.files + packed.lineage.base_files)):
+            if all(
+                map(
+                    _is_still_at_its_path,
+                    packed.dependencies.files + packed.dependencies.base_files,
+                )
+            ):
                 return packed
             packed.close()
     return attempt()
@@ -164,7 +168,7 @@ class StoredFile(Source):
             envelope = envelope_of(packed, self._stored.sha256)
             self.status = _status_from_object(envelope, self._stored)
         self._original = envelope.original
-        self._files = packed.lineage.files + packed.lineage.base_files
+        self._files = packed.dependencies.files + packed.dependencies.base_files
 
     def cuts(self, step: int) -> list[int]:
         return self._original.cuts(step)

@@ -12,10 +12,10 @@ from fnmatch import fnmatchcase
 from typing import TypeAlias
 
 from hptio.errors import FormatError
-from hptio.storage.listing import names_used, real_name
+from hptio.storage.listing import link_chain, real_name
 from hptio.storage.names import is_ignored, is_internal
 from hptio.storage.publish import temporaries
-from hptio.storage.publish.journal import settle
+from hptio.storage.publish.folder import finish_pending_commit
 from hptio.storage.stored import exists, is_folder, is_store, real_path
 from hptio.storage.urls import is_url, redacted
 from hptio.store.links import target_of
@@ -79,7 +79,7 @@ def _walk(
         return
     try:
         if recover:
-            settle(folder)
+            finish_pending_commit(folder)
         with os.scandir(folder) as listed:
             entries = sorted(listed, key=lambda entry: entry.name)
     except (PermissionError, FileNotFoundError) as error:
@@ -133,7 +133,7 @@ def scan_paths(
             if recover:
                 temporaries.sweep(os.path.dirname(real))
         for path, is_excluded in entries:
-            *links, end = names_used(path) if os.path.islink(path) else [path]
+            *links, end = link_chain(path) if os.path.islink(path) else [path]
             found.all_paths.append(path)
             if is_excluded:
                 excluded.add(end)

@@ -15,13 +15,13 @@ from contextlib import (
 from functools import partial
 from typing import TypeVar
 
-from hptio.errors import CorruptError, FormatError, HptioError, listing
-from hptio.folders import registry
+from hptio.errors import CorruptError, FormatError, HptioError, format_list
+from hptio.folders import delta_notes
 from hptio.packing.originals import SkipFileError, write_original
 from hptio.packing.rewriting import FixedTotalWorkers
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
-from hptio.storage.publish.file import blaming, publish
+from hptio.storage.publish.file import errors_with_path, publish
 from hptio.storage.publish.locks import opened_with_lock, try_lock
 from hptio.storage.publish.temporaries import sweep
 from hptio.storage.stored import STORE_LOCK, Stored, real_path
@@ -209,7 +209,7 @@ class Store:
                     os.link(restored[id + record.group], new)
                 is_hard_link = os.path.exists(new)
                 if not is_hard_link:
-                    with blaming(path), publish(new, durable=True, around=stamped) as sink:
+                    with errors_with_path(path), publish(new, durable=True, around=stamped) as sink:
                         write_original(envelope, sink, workers)
         if record.group:
             restored[id + record.group] = path
@@ -255,7 +255,7 @@ class Store:
                         failures.append(f"{alias}: {getattr(error, 'strerror', None) or error}")
         if failures:
             heading = f"restored {len(reports)} of {len(links)} files. These are still links"
-            raise CorruptError(listing(heading, failures))
+            raise CorruptError(format_list(heading, failures))
         return Report(reports, time.perf_counter() - started)
 
     def _ids(self, catalogue: Catalogue) -> builtins.list[str]:
@@ -291,8 +291,8 @@ class Store:
         if not links:
             return f"its links are not known. {remedy}"
         with suppress(*OBJECT_ERRORS), closing(StoredFile(Stored(self.root, id), id)) as original:
-            for note in registry.notes_on(registry.key_of(original)):
-                if not os.path.isfile(note.base) and registry.key_at(note.delta) == note.key:
+            for note in delta_notes.notes_on(delta_notes.key_of(original)):
+                if not os.path.isfile(note.base) and delta_notes.key_at(note.delta) == note.key:
                     return f"{note.delta} is a delta over it, and {note.base} is gone"
         return None
 
@@ -308,7 +308,7 @@ class Store:
         links = self._links.of(id)
         if there := [link.path for link in links if link.state == "there"]:
             heading = f"{start} is the only copy of these files. Restore or delete them first"
-            raise FormatError(listing(heading, there))
+            raise FormatError(format_list(heading, there))
         if not force and (reason := self._reason_to_keep(id, links)):
             raise FormatError(
                 f"{start} may still be in use, since {reason}. --force removes it all the same"
@@ -408,6 +408,6 @@ def _damage_message(members: dict[str, Member], errors: dict[str, object]) -> st
             aliases = [link.alias for link in members[id].links] or ["(no link is known)"]
             lines += [f"{id[:SHORT_ID_LENGTH]}  {alias}" for alias in aliases]
         heading = f"the object {cause[:SHORT_ID_LENGTH]} is damaged ({errors[cause]})"
-        paragraphs.append(listing(f"{heading}. These models cannot be read", lines))
+        paragraphs.append(format_list(f"{heading}. These models cannot be read", lines))
     remedy = "Add a good copy of the damaged object's own file, or restore the object from a backup"
     return "\n".join([*paragraphs, remedy])

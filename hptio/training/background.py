@@ -14,19 +14,18 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
-from hptio.api.keywords import SaveKeywords
-from hptio.api.saving import Saving, prepare
-from hptio.checkpoint.held import HeldBase
-from hptio.checkpoint.reading import read_all
+from hptio.api.saving import PreparedSave, SaveKeywords, prepare_save
+from hptio.checkpoint.checkpoint import LoadedBase
+from hptio.checkpoint.ranges import read_all
 from hptio.checkpoint.tree import map_tensors, tensors_of
 from hptio.errors import HptioError
-from hptio.folders.bases import not_being_saved
+from hptio.folders.bases import usable_base_tensors
 from hptio.folders.options import SaveOptions
-from hptio.folders.order import Turn, anchored
-from hptio.formats.common.content import Content
+from hptio.folders.save_queue import QueuedSave, absolute_location
+from hptio.formats.common.writing import Content
 from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime.workers import Workers
-from hptio.schema.bases import as_base, as_copies, lasting_base
+from hptio.schema.sources import as_base, as_memory_tensors, snapshot_base
 from hptio.storage import platform
 from hptio.storage.publish.file import Dest
 from hptio.storage.urls import redacted
@@ -147,7 +146,7 @@ def run_in_order(save: Callable[[], None], dest: Dest, base: Any) -> Future[None
 
     def job() -> None:
         try:
-            with turn.taken():
+            with turn.running():
                 save()
         except BaseException as error:
             # The future may never be looked at, or only after days of training.
@@ -155,7 +154,7 @@ def run_in_order(save: Callable[[], None], dest: Dest, base: Any) -> Future[None
             logging.getLogger("hptio").error("the background save to %r failed: %r", where, error)
             raise
 
-    turn = Turn(dest, base)
+    turn = QueuedSave(dest, base)
     return _run_on_thread(job)
 
 
@@ -169,7 +168,7 @@ class Snapshot:
     def take(self) -> Content:
         """Give the content with the copies, once, so that this object keeps no tensor alive."""
         content, data = self._parts.pop()
-        copies = as_copies(data)
+        copies = as_memory_tensors(data)
         return replace(
             content,
             root=map_tensors(content.root, lambda _, old: copies[old]),
@@ -182,13 +181,15 @@ def start_save(
     obj: Any,
     dest: Dest,
     options: SaveOptions,
-    write: Callable[[Saving], None] = lambda saving: saving.write(),
+    write: Callable[[PreparedSave], None] = lambda saving: saving.write(),
 ) -> Future[None]:
     """Copy `obj`, and `write` the copy in the background. A base must be a `lasting_base`."""
-    dest = anchored(dest)
-    saving = prepare(obj, dest, options)
+    dest = absolute_location(dest)
+    saving = prepare_save(obj, dest, options)
     destination, snapshot = saving.destination, Snapshot(saving.content, options.threads)
-    return run_in_order(lambda: write(Saving(destination, snapshot.take())), dest, options.base)
+    return run_in_order(
+        lambda: write(PreparedSave(destination, snapshot.take())), dest, options.base
+    )
 
 
 def save_async(obj: Any, dest: Dest, **options: Unpack[SaveKeywords]) -> Future[None]:
@@ -217,11 +218,13 @@ def save_async(obj: Any, dest: Dest, **options: Unpack[SaveKeywords]) -> Future[
         >>> hptio.load("weight.hpt")
         array([0., 0.])
     """
-    if isinstance(base := as_base(options.get("base")), HeldBase):
+    if isinstance(base := as_base(options.get("base")), LoadedBase):
         # Once both are copied, nothing would show which tensors were the same.
-        tensors = not_being_saved(counterparts_in(base.root), getattr(as_base(obj), "root", None))
-        base = None if tensors is None else HeldBase(tensors, base.name, base.lineage)
-    options["base"] = lasting_base(base, options.get("threads"))
+        tensors = usable_base_tensors(
+            counterparts_in(base.root), getattr(as_base(obj), "root", None)
+        )
+        base = None if tensors is None else LoadedBase(tensors, base.name, base.dependencies)
+    options["base"] = snapshot_base(base, options.get("threads"))
     return start_save(obj, dest, SaveOptions(**options))
 
 

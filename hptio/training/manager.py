@@ -15,10 +15,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
-from hptio.api.keywords import LoadKeywords
-from hptio.api.loading import load, load_into
-from hptio.api.saving import Saving
-from hptio.checkpoint.lineage import BaseLink
+from hptio.api.loading import LoadKeywords, load, load_into
+from hptio.api.saving import PreparedSave
+from hptio.checkpoint.dependencies import BaseLink
 from hptio.compress import Compress
 from hptio.errors import (
     Allow,
@@ -26,14 +25,14 @@ from hptio.errors import (
     CorruptError,
     FormatError,
     LimitError,
-    listing,
+    format_list,
     warn,
 )
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime import limits
-from hptio.schema.bases import as_base, lasting_base
+from hptio.schema.sources import as_base, snapshot_base
 from hptio.storage.access import is_write_protected
 from hptio.storage.folder import StorageOptions
 from hptio.training import background
@@ -132,7 +131,7 @@ class CheckpointManager:
         self._run_folder = RunFolder(folder, storage_options)
         self._name = self._run_folder.folder.name
         self._options = SaveOptions(
-            base=lasting_base(base, threads),
+            base=snapshot_base(base, threads),
             compress=compress,
             metadata=metadata,
             threads=threads,
@@ -226,7 +225,7 @@ class CheckpointManager:
         self.wait()
         plan = self._plan_save(step)
 
-        def write(saving: Saving, base_link: AbstractContextManager[BaseLink] | None) -> None:
+        def write(saving: PreparedSave, base_link: AbstractContextManager[BaseLink] | None) -> None:
             with base_link or nullcontext() as link:
                 replace(saving, content=replace(saving.content, base=link)).write()
 
@@ -462,10 +461,10 @@ class CheckpointManager:
             else:
                 self._damaged.update(skipped)
                 if skipped:
-                    warn(listing(f"restored step {step}, and passed over", [*skipped.values()]))
+                    warn(format_list(f"restored step {step}, and passed over", [*skipped.values()]))
                 return step, state
         self._damaged.update(skipped)
-        raise CorruptError(listing(f"{self._name} has no intact step", [*skipped.values()]))
+        raise CorruptError(format_list(f"{self._name} has no intact step", [*skipped.values()]))
 
     def _load_step(
         self, step: int, read: Callable[..., T], options: dict[str, Any], ranks: "Ranks | None"

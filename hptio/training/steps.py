@@ -16,14 +16,15 @@ from typing import NamedTuple
 
 from hptio.errors import CorruptError, FormatError, LimitError
 from hptio.folders.guard import dependents
-from hptio.folders.names import MANIFEST, RANK_FILE, STEP_HEAD
-from hptio.folders.ranks.manifest import BASE, read_manifest
+from hptio.folders.names import RANK_FILE, RANKS_MANIFEST, STEP_ENTRY_FILE
+from hptio.folders.ranks.manifest import BASE_STEP_KEY, read_manifest
 from hptio.folders.ranks.reader import open_rank_file
 from hptio.folders.transaction import Transaction
-from hptio.formats.hpt.container import MAGIC
-from hptio.formats.hpt.heading import read_heading
+from hptio.formats.hpt.framing import MAGIC
+from hptio.formats.hpt.reader import read_index_summary
 from hptio.storage import platform
-from hptio.storage.folder import LocalFolder, StorageOptions, WritableFolder, writable_folder
+from hptio.storage.folder import LocalFolder, StorageOptions, WritableFolder
+from hptio.storage.locating import writable_folder
 from hptio.storage.urls import is_url, writable_path
 from hptio.training.retention import BestRule
 
@@ -51,7 +52,7 @@ def file_name(step: int) -> str:
 
 
 def _manifest_path(step: int) -> str:
-    return f"{folder_name(step)}/{MANIFEST}"
+    return f"{folder_name(step)}/{RANKS_MANIFEST}"
 
 
 def _steps_in(paths: Iterable[str], pattern: re.Pattern[str]) -> set[int]:
@@ -165,7 +166,7 @@ class Steps:
 
     def listed(self) -> list[int]:
         """Give the steps that are in the folder now, oldest first."""
-        return sorted(_steps_in(self._run_folder.paths(_STEP_FOLDER), STEP_HEAD))
+        return sorted(_steps_in(self._run_folder.paths(_STEP_FOLDER), STEP_ENTRY_FILE))
 
     def name(self, step: int) -> str | None:
         """Give the name of the step's file or folder, or None if it is absent."""
@@ -187,13 +188,13 @@ class Steps:
         with suppress(*_UNREADABLE), closing(folder.open(file_name(step))) as source:
             if source.read(0, len(MAGIC)) != MAGIC:
                 return None
-            heading = read_heading(source)
-            return _parse_info(heading.base, heading.metadata)
+            summary = read_index_summary(source)
+            return _parse_info(summary.base, summary.metadata)
         with suppress(*_UNREADABLE), closing(folder.open(_manifest_path(step))) as source:
             manifest, inside = read_manifest(source), folder.at(folder_name(step))
             for rank in range(len(manifest.trailers)):
                 open_rank_file(inside, manifest, rank).close()
-            return _parse_info(manifest.metadata.get(BASE), manifest.metadata)
+            return _parse_info(manifest.metadata.get(BASE_STEP_KEY), manifest.metadata)
         return None
 
     def _info(self, step: int) -> _StepInfo | None:
@@ -245,7 +246,7 @@ class Steps:
     def remove_folder(self, step: int) -> None:
         """Remove a step's folder of ranks, if any. The manifest goes first, which unlists it."""
         if self._run_folder.folder.has(_manifest_path(step)):
-            self._run_folder.remove([MANIFEST], folder_name(step))
+            self._run_folder.remove([RANKS_MANIFEST], folder_name(step))
         if ranks := self._rank_files(step):
             self._run_folder.remove(ranks, folder_name(step))
 
@@ -256,7 +257,7 @@ class Steps:
             if not self._run_folder.folder.has(_manifest_path(step)):
                 with suppress(FormatError, PermissionError):  # They are a base, or protected.
                     self._run_folder.remove(self._rank_files(step), folder_name(step))
-        return sorted(_steps_in(paths, STEP_HEAD))
+        return sorted(_steps_in(paths, STEP_ENTRY_FILE))
 
     def copy_to_abandoned(self, steps: Iterable[int]) -> None:
         """Copy steps and their bases to `abandoned`, or to a numbered folder in it on a clash."""

@@ -141,7 +141,7 @@ def test_a_patch_changes_the_target_in_place_and_only_once(path, is_file, thread
 
 
 def test_a_patch_does_not_copy_its_base(monkeypatch):
-    from hptio.checkpoint.derived import MemoryTensor
+    from hptio.checkpoint.in_memory import MemoryTensor
 
     target = copy.deepcopy(OLD)
     monkeypatch.delattr(MemoryTensor, "read_into")

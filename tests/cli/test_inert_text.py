@@ -13,7 +13,7 @@ from click.testing import CliRunner
 import hptio
 from hptio.cli import display, main
 from hptio.commands.info import summarise
-from hptio.runtime.progress import ProgressBar
+from hptio.runtime.terminal import ProgressBar
 from tests.support import excessive, saved
 from tests.support.foreign import write_gguf
 from tests.support.mutation import ESCAPES, zipped

@@ -12,7 +12,7 @@ import hptio
 from hptio import HptioWarning
 from hptio.commands.info import summarise
 from hptio.folders.inventory import take_inventory
-from hptio.folders.names import ModelName, parse
+from hptio.folders.names import ModelName, parse_name
 from hptio.folders.options import LoadOptions
 from hptio.output.output import Output, OutputOptions
 from tests.cli.test_cli import run
@@ -68,7 +68,7 @@ def out(tmp_path):
     ],
 )
 def test_names_that_loaders_give(name, model, kind):
-    assert (parse(name).model, parse(name).kind) == (ModelName(*model.split(".")), kind)
+    assert (parse_name(name).model, parse_name(name).kind) == (ModelName(*model.split(".")), kind)
 
 
 def test_everything_is_carried_but_version_control_and_replaced_weights(src, out):

@@ -7,7 +7,7 @@ import pytest
 from hptio import DType
 from hptio.compress import codecs
 from hptio.compress.codecs import BLOCKS, DecodeError
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from tests.support.plain import quantised as plain
 
 SIMPLE = [kind for kind in BLOCKS if not kind.endswith("K")]

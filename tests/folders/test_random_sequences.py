@@ -19,7 +19,7 @@ from typing import NamedTuple
 import pytest
 
 import hptio
-from hptio.integrations.transformers.folders import MARKER, rotate
+from hptio.integrations.transformers.folders import TRAINER_STATE, rotate
 from tests.support import bits, weights
 from tests.support.faults import SCALE, fork, killed, wait
 
@@ -270,7 +270,7 @@ class World:
 
     def write_config(self, place):
         (self.root / place / "config.json").write_text(str(version := self.models[place].weights))
-        (self.root / place / MARKER).write_text("{}")
+        (self.root / place / TRAINER_STATE).write_text("{}")
         self.models[place] = self.models[place]._replace(config=version)
 
     def live(self):

@@ -21,7 +21,7 @@ from hptio import CorruptError, FormatError, HptioWarning
 from hptio.formats.common import strided
 from hptio.formats.containers import zip as zip_writer
 from hptio.runtime import limits
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from tests.support import CountingFile, assert_same, bits, noise, run_python, saved
 from tests.support.foreign import ALL, LEGACY, from_torch, to_torch, torch_bytes
 

@@ -13,7 +13,7 @@ import pytest
 
 import hptio
 from hptio import DType, HptioWarning, Tensor, ops
-from hptio.commands.tune import gpu_contests
+from hptio.commands.tune import gpu_trials
 from hptio.gpu import computing, cuda
 from hptio.gpu.codegen import KERNEL_NAME
 from hptio.gpu.computing import are_close
@@ -77,7 +77,7 @@ def all_sources():
             call(case, emulated)
         change_in_place(emulated)
         ops.take(emulated(TABLE), emulated(N % 16))
-        next(gpu_contests("cpu", (99,))).job()
+        next(gpu_trials("cpu", (99,))).job()
     return [each.args[0] for each in refuse.call_args_list]
 
 
@@ -226,7 +226,7 @@ def test_a_grid_smaller_than_the_work_covers_it(emulator, monkeypatch):
 
 
 def test_tuning_times_launches_under_its_key(emulator):
-    contest = next(gpu_contests("cpu", (99,)))
+    contest = next(gpu_trials("cpu", (99,)))
     with temporary_tuning({str(contest.choice): 128}):
         contest.job()
     assert {each.args[2][1] for each in emulator.launch.call_args_list} == {128}

@@ -16,9 +16,9 @@ from hptio.checkpoint.ranges import TensorSource, read_all
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.stored import SelectedTensor
 from hptio.checkpoint.transfer import read_into_tensors
-from hptio.distributed.parts import part_of
+from hptio.distributed.reader import stored_shard
 from hptio.gpu import decoder, ring
-from hptio.integrations.optimizers import load_optimizer
+from hptio.integrations.resuming import load_optimizer
 from hptio.runtime.workers import Workers
 from hptio.tensor.interop.torch_shards import box_shape, box_slices
 from tests.support import MIB, chunk_ranges, chunks_read, noise, run_python, saved
@@ -133,7 +133,7 @@ def test_a_ranks_part_of_a_transposed_tensor_is_read_once(device, path):
     target = torch.empty(1024, 2500, device=device)
     with hptio.open(path, remap=turned) as checkpoint, chunks_read() as sizes:
         read_into_tensors(
-            [(part_of(checkpoint["w"], ((1024, 2048), (0, 2500))), target)], Workers(2), "auto"
+            [(stored_shard(checkpoint["w"], ((1024, 2048), (0, 2500))), target)], Workers(2), "auto"
         )
     assert described({"": target}) == described({"": values.T[1024:]})
     assert values.nbytes // 2 < sum(sizes) < 1.5 * values.nbytes
@@ -226,8 +226,8 @@ def test_a_distributed_load_goes_through_the_ring(device, monkeypatch, tmp_path)
         "cast": torch.empty(700, 900, device=device, dtype=torch.bfloat16),
         "strided": torch.empty(900, 700, device=device).T,
     }
-    monkeypatch.setattr("hptio.distributed.filling._in_memory", None)
-    monkeypatch.setattr("hptio.distributed.filling.run_reads", lambda reads, workers: None)
+    monkeypatch.setattr("hptio.distributed.reader._read_shard", None)
+    monkeypatch.setattr("hptio.distributed.reader.run_reads", lambda reads, workers: None)
     hptio.distributed.load(state, tmp_path / "run")
     assert described(state) == described(tensors | {"cast": tensors["cast"].bfloat16()})
 
@@ -267,7 +267,7 @@ def test_sharded_tensors_under_nccl(tmp_path):
 def test_a_box_of_a_tensor_fills_a_shard(device, box):
     values = random_tensor((700, 900))
     target = torch.empty(box_shape(box), device=device)
-    read_into_tensors([(part_of(MemoryTensor(values, None), box), target)], Workers(2), "auto")
+    read_into_tensors([(stored_shard(MemoryTensor(values, None), box), target)], Workers(2), "auto")
     assert described({"": target}) == described({"": values[box_slices(box)]})
 
 

@@ -46,7 +46,7 @@ def test_cuda_means_the_device_of_this_rank(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     for given, index in ("cuda", 2), ({"": "cuda"}, 3), ("cuda:1", 1):
-        found = loading._only_gpu(transformers.AutoModel, {"device_map": given}, "auto")
+        found = loading._target_gpu(transformers.AutoModel, {"device_map": given}, "auto")
         assert found == torch.device("cuda", index)
 
 

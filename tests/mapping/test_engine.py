@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import basic_indices
 
 import hptio
 from hptio import Map, Remap
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from tests.support import CountingFile, assert_same, bits, noise, peak_mebibytes, saved, weights
 from tests.support.servers import WebServer
 
@@ -170,13 +170,13 @@ def test_each_byte_is_read_once(way, kind, large, tmp_path):
 
 @pytest.mark.parametrize("kind", ["transposed", "stacked"])
 def test_a_transpose_too_large_to_keep_is_read_once_too(kind, large, tmp_path, monkeypatch):
-    monkeypatch.setattr("hptio.formats.common.arranged.BLOCK_BYTES", 1 << 20)
-    monkeypatch.setattr("hptio.formats.common.arranged.BAND_BYTES", 0)
+    monkeypatch.setattr("hptio.formats.common.rearranged.BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr("hptio.formats.common.rearranged.BAND_BYTES", 0)
     assert_read_once(by_convert, kind, large, tmp_path)
 
 
 def test_columns_too_large_to_keep_take_one_pass_for_each_part(tmp_path, monkeypatch):
-    monkeypatch.setattr("hptio.formats.common.arranged.BLOCK_BYTES", 2 << 20)
+    monkeypatch.setattr("hptio.formats.common.rearranged.BLOCK_BYTES", 2 << 20)
     file = CountingFile(saved(LARGE, format="safetensors"))
     found = by_convert(file, rules_of("columns"), tmp_path)
     assert [bits(found[name]) for name in KINDS["columns"]] == list(map(bits, EXPECTED["columns"]))

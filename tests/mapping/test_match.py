@@ -13,12 +13,12 @@ import pytest
 from click.testing import CliRunner
 
 import hptio
-from hptio.checkpoint.computed import in_dtype
-from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.computed import cast_unchecked
+from hptio.checkpoint.in_memory import MemoryTensor
 from hptio.cli import main
 from hptio.commands.match import compare
 from hptio.mapping.content import matching
-from hptio.relatives.fingerprints import MODULUS, fingerprints, profile
+from hptio.relatives.fingerprints import MODULUS, fingerprints, slice_fingerprints
 from hptio.runtime.workers import Workers
 
 BF16 = ml_dtypes.bfloat16
@@ -62,7 +62,7 @@ def test_a_fingerprint_ignores_order_and_adds_up(dtype, noise):
     assert whole == fingerprint(array.transpose(2, 0, 1)[::-1])
     assert whole == (fingerprint(array[:, :9]) + fingerprint(array[:, 9:])) % MODULUS
     with Workers() as workers:
-        sums = profile(MemoryTensor(array, None), workers)
+        sums = slice_fingerprints(MemoryTensor(array, None), workers)
     for axis, index in (0, 2), (1, 217), (2, 300):
         assert sums[axis][index] == fingerprint(array.take(index, axis))
     assert whole != fingerprint(np.append(array, np.zeros(1, dtype)))
@@ -72,7 +72,7 @@ def test_a_fingerprint_ignores_order_and_adds_up(dtype, noise):
 
 def test_a_cast_copy_has_the_fingerprint_of_its_original_in_that_dtype(noise):
     array = noise(1000)
-    cast = in_dtype(MemoryTensor(array, None), hptio.DType.float16)
+    cast = cast_unchecked(MemoryTensor(array, None), hptio.DType.float16)
     with Workers() as workers:
         assert fingerprints([cast], workers)[cast] == fingerprint(array.astype(np.float16))
 
@@ -81,7 +81,7 @@ def test_fingerprints_take_little_memory():
     tensor = MemoryTensor(np.broadcast_to(np.arange(4096, dtype=np.float32), (8192, 4096)), None)
     tracemalloc.start()
     with Workers(2) as workers:
-        fingerprints([tensor], workers), profile(tensor, workers)
+        fingerprints([tensor], workers), slice_fingerprints(tensor, workers)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < tensor.nbytes // 8

@@ -121,7 +121,7 @@ def test_an_encoder_that_errs_costs_no_original(source, monkeypatch):
         raws = [memoryview(bytes(raw)[::-1]) if c.dtype.bits > 8 else raw for c, raw in pairs]
         return encode_all(codecs, raws, *rest)
 
-    monkeypatch.setattr("hptio.formats.hpt.predicting.encode_all", wrong)
+    monkeypatch.setattr("hptio.formats.hpt.encoder.encode_all", wrong)
     with pytest.raises(CorruptError, match="does not give"):
         hptio.pack(source)
     assert snapshot(source) == before

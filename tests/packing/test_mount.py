@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 import hptio
-from hptio.checkpoint.assembled import Assembled
+from hptio.checkpoint.virtual_file import VirtualFile
 from hptio.folders.options import CommonOptions
 from hptio.packing import mount
 from tests.cli.test_cli import run
@@ -82,7 +82,7 @@ def test_saved_models_show_as_safetensors(tmp_path):
     with seen(tmp_path) as files:
         assert files.pop("latest.safetensors") == "model.safetensors"
         assert {"optimizer.hpt", "both.hpt", "vae/model.safetensors.index.json"} < files.keys()
-        assert not isinstance(files["both.safetensors"], Assembled)
+        assert not isinstance(files["both.safetensors"], VirtualFile)
         copy = build(tmp_path / "copy", {path: f.read(0, f.size) for path, f in files.items()})
     assert_equal_states(safetensors.torch.load_file(copy / "model.safetensors"), state())
     assert_equal_states(hptio.load(copy / "vae", framework="torch"), state(1))

@@ -10,7 +10,7 @@ import pytest
 
 from hptio import DType
 from hptio.cli import main
-from hptio.tensor.promotion import promote
+from hptio.tensor.dtype import promote
 from tests.project.test_docstrings import PUBLIC
 
 ROOT = Path(__file__).parents[2]

@@ -34,7 +34,7 @@ TRAINERS = "hptio.integrations."
 DROP_IN = "hptio.safetensors."
 # What hptio's own packages use of each other, and users may not.
 INTERNAL = {
-    "Checkpoint": "__init__ envelope folder has_checksums is_flat lineage name on_close root "
+    "Checkpoint": "__init__ envelope folder has_checksums is_flat dependencies name on_close root "
     "describe_omitted notices omitted_values refuse_omitted safetensors_header stored_bytes "
     "names_by_offset with_root",
     "DType": "kind nbytes safetensors storage word",
@@ -45,8 +45,8 @@ INTERNAL = {
     "Renamed": "names",
     "Store": "create family",
     "StoredTensor": "blocks default_framework expanded extents framework granule inputs "
-    "has_chunks is_quick_on_device mapped origin plan plan_on_device read_into read_pieces select "
-    "underlying view",
+    "has_chunks is_quick_on_device mapped origin plan plan_on_device read_into read_requests "
+    "select underlying view",
     "Tensor": "from_storage storage",
     "TensorMeta": "__init__",
 }

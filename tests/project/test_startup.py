@@ -21,7 +21,7 @@ def test_a_bare_import_takes_only_the_runtime():
     modules = imported_by("import hptio")
     assert not modules & {"numpy", *HEAVY}
     ours = {name.split(".")[1] for name in modules if name.startswith("hptio.")}
-    assert ours == {"_core", "errors", "runtime"}
+    assert ours == {"errors", "runtime"}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

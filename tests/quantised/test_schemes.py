@@ -11,7 +11,7 @@ import hptio
 from hptio import HptioWarning
 from hptio.formats.common import strided
 from hptio.quantised.weights import dequantise
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from tests.quantised.layers import FLOAT8, MAIN, MAKERS, assert_plain, made
 
 

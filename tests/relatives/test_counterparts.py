@@ -13,20 +13,21 @@ import torch
 
 import hptio
 from hptio import BaseMismatchError, HptioWarning
-from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.in_memory import MemoryTensor
 from hptio.checkpoint.selection import Selection
 from hptio.commands.info import summarise
-from hptio.compress.settings import Inherited
+from hptio.compress.settings import InheritedSettings
 from hptio.folders.bases import linked_base
-from hptio.formats.common.content import Content
-from hptio.formats.hpt.heading import read_heading
+from hptio.formats.common.writing import Content
+from hptio.formats.hpt.reader import read_index_summary
 from hptio.formats.packing import Packing
 from hptio.formats.registry import HPT, SAFETENSORS
 from hptio.packing.originals import write_packed
 from hptio.runtime.workers import Workers
 from hptio.schema import patching
 from hptio.storage.folder import LocalFolder
-from hptio.storage.publish.file import Sink, publish
+from hptio.storage.publish.file import publish
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.source import BytesSource, open_path
 from tests.folders.test_deltas import tuned_from
 from tests.support import MIB, assert_same, chunk_ranges, index_of, saved, weights
@@ -147,7 +148,7 @@ def test_a_resized_vocabulary(name, rows):
 
 
 def test_large_transposes_within_transposes(monkeypatch):
-    monkeypatch.setattr("hptio.formats.common.arranged.BLOCK_BYTES", MIB)
+    monkeypatch.setattr("hptio.formats.common.rearranged.BLOCK_BYTES", MIB)
     base = {name: weights((700, 900), seed=n) for n, name in enumerate("ab")}
     tree = {"fused": np.concatenate(list(base.values()), axis=1)}
     assert over(tree, saved(base)) == {"fused": 0}
@@ -279,11 +280,11 @@ def test_several_bases(tmp_path):
         packing = Packing.of(source := open_path(str(original)), SAFETENSORS)
         given = [far, near, one, two]
         _, needed = write_packed(
-            packing, sink, Workers(1), Inherited().settings, 0o600, 0, bases=given
+            packing, sink, Workers(1), InheritedSettings().settings, 0o600, 0, bases=given
         )
         source.close()
     assert needed == [one, two] and set(shares_of(packed).values()) == {0}
-    assert set(read_heading(BytesSource(packed.read_bytes())).needs) == {"one.hpt", "two.hpt"}
+    assert set(read_index_summary(BytesSource(packed.read_bytes())).needs) == {"one.hpt", "two.hpt"}
     assert_same(dict(sorted(hptio.load(packed).items())), dict(sorted(tree.items())))
     for name in "one", "two":
         with pytest.raises(hptio.FormatError, match=r"packed\.hpt"):

@@ -48,7 +48,7 @@ def test_a_delta_meets_its_base_on_one_thread(tmp_path, monkeypatch, direct, thr
 
 def test_a_base_with_smaller_chunks_stays_with_its_delta(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("hptio.formats.hpt.container.CHUNK_BYTES", 4096)
+        patch.setattr("hptio.formats.hpt.framing.CHUNK_BYTES", 4096)
         hptio.save(tree := weights(scale=2), tmp_path / "base.hpt", durable=False)
     tree["w5"][::3] *= 1.001
     hptio.save(tree, tmp_path / "a.hpt", base=tmp_path / "base.hpt", durable=False)

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import hptio
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.storage import prefetch
 from hptio.storage.locating import locate
 from hptio.storage.urls import redacted

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 import hptio
-from hptio.formats.hpt.heading import read_heading
+from hptio.formats.hpt.reader import read_index_summary
 from hptio.storage import platform
 from hptio.storage.source import open_path
 from tests.support import run_python, saved
@@ -155,7 +155,7 @@ def test_a_delta_names_its_base_with_slashes_and_guards_it_under_any_case():
     hptio.save(OLD, "bases\\one\\")
     hptio.save(OLD | {"w0": NEW["w0"]}, "deltas\\two\\", base="bases\\one\\model.hpt")
     with closing(open_path("deltas/two/model.hpt")) as source:
-        assert read_heading(source).base == "../../bases/one/model.hpt"
+        assert read_index_summary(source).base == "../../bases/one/model.hpt"
     with pytest.raises(hptio.FormatError, match="needs as its base"):
         hptio.save(THIRD, "BASES\\One\\MODEL.hpt")
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import hptio
 from hptio import Compress, DType
-from hptio.formats.hpt.chunks import Chunks
+from hptio.formats.hpt.chunks import ChunkTable
 from hptio.runtime import _core
 from hptio.storage.fetch import Fetch
 
@@ -147,7 +147,7 @@ def chunk_ranges(data):
 @contextmanager
 def chunks_read():
     """The stored sizes of the chunks that are read meanwhile, in any way."""
-    sizes, fetch, read_blocks, start = [], Chunks.fetch, Chunks.read_blocks, Fetch._started
+    sizes, fetch, read_blocks, start = [], ChunkTable.fetch, ChunkTable.read_blocks, Fetch._started
 
     def fetching(chunks, requests, *args):
         sizes.extend(request[0].stored for request in requests)
@@ -164,8 +164,8 @@ def chunks_read():
         return start(batch, *args)
 
     with (
-        mock.patch.object(Chunks, "fetch", fetching),
-        mock.patch.object(Chunks, "read_blocks", in_part),
+        mock.patch.object(ChunkTable, "fetch", fetching),
+        mock.patch.object(ChunkTable, "read_blocks", in_part),
         mock.patch.object(Fetch, "_started", running),
     ):
         yield sizes

@@ -54,6 +54,6 @@ def depths(store):
     objects = Objects(store.root)
 
     def depth(id):
-        return max((1 + depth(base) for base in objects.entry(id).bases), default=0)
+        return max((1 + depth(base) for base in objects.info(id).bases), default=0)
 
     return [depth(id) for id in objects.ids()]

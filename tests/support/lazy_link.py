@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from hptio.gpu.ring import addresses
+from hptio.gpu.ring import function_addresses
 from tests.support.emulator import Emulator
 
 WORD, OUT = ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t)
@@ -24,18 +24,18 @@ class LazyLink:
         self.queued = self.done = 0
 
     @property
-    def stream(self):
+    def handle(self):
         return id(self)
 
     def runtime(self):
         return SimpleNamespace(launch=self.launch, copy=self.copy_memory)
 
     def copy_memory(self, target, source, stream):
-        (link,) = (each for each in self.gpu.links if each.stream == stream)
+        (link,) = (each for each in self.gpu.links if each.handle == stream)
         link.enqueue(lambda: ctypes.memmove(target.address, source.address, target.size))
 
     def launch(self, source, name, shape, arguments, stream, reaches):
-        assert stream == self.stream
+        assert stream == self.handle
         self.gpu.launched.append(name)
         self.enqueue(lambda: Emulator().launch(source, name, shape, arguments, 0, reaches))
 
@@ -63,26 +63,28 @@ class LazyLink:
             exported(lambda stream, context: None, WORD, OUT),
             exported(lambda context: None, WORD),
             exported(create_event, OUT, ctypes.c_uint),
-            exported(lambda event, stream: events.__setitem__(event, self.mark()), WORD, WORD),
+            exported(
+                lambda event, stream: events.__setitem__(event, self.record_event()), WORD, WORD
+            ),
             exported(lambda event: events[event] and events[event].synchronize(), WORD),
             exported(lambda event: None, WORD),
             exported(copy, WORD, WORD, WORD, WORD),
         ]
-        return addresses(self.functions)
+        return function_addresses(self.functions)
 
     def pinned(self, size):
         self.gpu.pinned_bytes += size
         return torch.full((size,), 0xAB, dtype=torch.uint8)
 
-    def follow_caller(self):
+    def wait_for_caller(self):
         assert self.gpu.any_thread or threading.current_thread() is threading.main_thread()
         while self.gpu.callers_work:
             self.enqueue(self.gpu.callers_work.pop(0))
 
-    def follow(self, other):
-        self.enqueue(other.mark().synchronize)
+    def wait_for(self, other):
+        self.enqueue(other.record_event().synchronize)
 
-    def mark(self):
+    def record_event(self):
         number = self.queued
         return SimpleNamespace(synchronize=lambda: self.run_until(number))
 
@@ -94,7 +96,7 @@ class LazyLink:
             self.queue.append(work)
             self.queued += 1
             self.gpu.most_in_flight = max(self.gpu.most_in_flight, len(self.queue))
-            return self.mark()
+            return self.record_event()
 
     def run_until(self, number):
         with self.lock, torch.inference_mode():

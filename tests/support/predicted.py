@@ -4,12 +4,12 @@ from contextlib import ExitStack
 from unittest import mock
 
 import hptio
-from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.in_memory import MemoryTensor
 from hptio.checkpoint.selection import Selection
-from hptio.compress.settings import Inherited
+from hptio.compress.settings import InheritedSettings
 from hptio.folders.bases import linked_base
-from hptio.formats.hpt import nodes, predicting, writer
-from hptio.relatives.predictions import Leaf, Match, View
+from hptio.formats.hpt import encoder, nodes, writer
+from hptio.relatives.predictions import Leaf, ScoredPrediction, View
 from hptio.runtime.workers import Workers
 from hptio.storage.folder import LocalFolder
 from hptio.storage.publish.file import publish
@@ -22,7 +22,7 @@ def view(node, offset, lengths, strides):
 def save_predicted(tree, path, predictions, bases=(), compress=None):
     """`predictions` takes `leaf(name, base=None)`, and gives predictions by name."""
     tensors = {name: MemoryTensor(value, None) for name, value in tree.items()}
-    settings = Inherited().then(compress).settings
+    settings = InheritedSettings().then(compress).settings
     with ExitStack() as stack:
         home = LocalFolder(str(path.parent))
         links = [stack.enter_context(linked_base(each, home, None)) for each in bases]
@@ -33,8 +33,10 @@ def save_predicted(tree, path, predictions, bases=(), compress=None):
             return Leaf(base, name, links[base].tensors[name])
 
         def chosen(numbers, codecs, *_):
-            found = {tensors[name]: Match(0, each) for name, each in predictions(leaf).items()}
-            return predicting.Encoder(codecs, found)
+            found = {
+                tensors[name]: ScoredPrediction(0, each) for name, each in predictions(leaf).items()
+            }
+            return encoder.PredictingEncoder(codecs, found)
 
         stack.enter_context(mock.patch.object(writer, "choose_encoder", chosen))
         sink = stack.enter_context(publish(path, durable=False))

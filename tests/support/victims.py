@@ -82,7 +82,7 @@ def safetensors_target(path, held, lost):
 
 def save(tree, dest, **options):
     """With the smallest chunks, so that a small tensor has several."""
-    with mock.patch("hptio.formats.hpt.container.CHUNK_BYTES", CHUNK_BYTES):
+    with mock.patch("hptio.formats.hpt.framing.CHUNK_BYTES", CHUNK_BYTES):
         hptio.save(tree, dest, durable=False, **options)
 
 

@@ -14,7 +14,7 @@ import torch
 
 import hptio
 from hptio import CheckpointManager, Compress
-from hptio.api.saving import Saving
+from hptio.api.saving import PreparedSave
 from tests.support import MIB, assert_same, chunk_ranges, noise, run_python, saved, weights
 from tests.support.servers import HOST, KEY, SECRET, s3_server
 
@@ -22,14 +22,14 @@ from tests.support.servers import HOST, KEY, SECRET, s3_server
 @pytest.fixture
 def gate(monkeypatch):
     """The first write in the background waits until this is set."""
-    gate, first, write = threading.Event(), threading.Lock(), Saving.write
+    gate, first, write = threading.Event(), threading.Lock(), PreparedSave.write
 
     def gated(saving):
         if threading.current_thread().name == "hptio-save" and first.acquire(blocking=False):
             assert gate.wait(60)
         write(saving)
 
-    monkeypatch.setattr(Saving, "write", gated)
+    monkeypatch.setattr(PreparedSave, "write", gated)
     yield gate
     gate.set()
 
@@ -75,13 +75,13 @@ class FullDisk(io.RawIOBase):
 
 @pytest.mark.parametrize("file", [io.BytesIO, FullDisk])
 def test_a_finished_save_holds_no_tensor(file, monkeypatch):
-    held, write = [], Saving.write
+    held, write = [], PreparedSave.write
 
     def spy(saving):
         held.append(weakref.ref(saving.content.root._storage))
         write(saving)
 
-    monkeypatch.setattr(Saving, "write", spy)
+    monkeypatch.setattr(PreparedSave, "write", spy)
     array = np.ones(5)
     held.append(weakref.ref(array))
     future = hptio.save_async(array, file())
@@ -97,7 +97,7 @@ def test_a_failure_is_raised_and_logged(caplog):
 
 
 def test_the_log_has_no_password(caplog, monkeypatch):
-    monkeypatch.setattr(Saving, "write", lambda saving: FullDisk().write(b""))
+    monkeypatch.setattr(PreparedSave, "write", lambda saving: FullDisk().write(b""))
     assert hptio.save_async(1, "memory://user:secret@host/a.hpt").exception()
     assert "'memory://host/a.hpt' failed" in caplog.text
 
@@ -128,10 +128,10 @@ def test_a_relative_path_survives_chdir(tmp_path, gate, monkeypatch):
 
 SLOWLY = """
 import atexit, os, sys, threading, time, numpy, hptio
-from hptio.api.saving import Saving
+from hptio.api.saving import PreparedSave
 os.chdir(sys.argv[1])
-write = Saving.write
-Saving.write = lambda saving: (time.sleep(0.2), write(saving))
+write = PreparedSave.write
+PreparedSave.write = lambda saving: (time.sleep(0.2), write(saving))
 """
 
 
@@ -152,7 +152,7 @@ hptio.save_async(0, "absent/lost.hpt")
 
 FAILING = 'hptio.save_async(0, "absent/lost.hpt")'
 FAILING_MANAGER = """
-Saving.write = lambda self: 1 / 0
+PreparedSave.write = lambda self: 1 / 0
 manager = hptio.CheckpointManager("run")
 manager.save(1, 1)
 """

@@ -104,7 +104,7 @@ def test_a_key_is_frozen_anchored_and_printed():
     ],
 )
 def test_only_a_clear_winner_replaces_the_default(times, winner):
-    assert tune.judge(Gathers(), {False: [1] * 9, True: times}).winner is winner
+    assert tune.pick_winner(Gathers(), {False: [1] * 9, True: times}).winner is winner
 
 
 def test_tune_keeps_its_winners_beside_those_of_other_machines(cache, monkeypatch):

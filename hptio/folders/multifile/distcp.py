@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.derived import MemoryTensor, SelectedTensor
-from hptio.checkpoint.lineage import Lineage
+from hptio.checkpoint.dependencies import Dependencies
+from hptio.checkpoint.in_memory import MemoryTensor
 from hptio.checkpoint.selection import Selection
-from hptio.checkpoint.stored import check_shape
+from hptio.checkpoint.stored import SelectedTensor, check_shape
 from hptio.checkpoint.tree import Node, Path, is_flat
 from hptio.errors import CorruptError, FormatError
 from hptio.folders.choosing import ReadFile
@@ -29,17 +29,13 @@ from hptio.folders.names import SLICES_FILE
 from hptio.folders.packed import original_name
 from hptio.folders.ranks.manifest import Grid
 from hptio.folders.ranks.tensor import BandCache, JoinedTensor
-from hptio.formats.common.bounds import check_tree
-from hptio.formats.common.damage import check_size, parsing
-from hptio.formats.common.omissions import Omissions
-from hptio.formats.common.options import ReadOptions
-from hptio.formats.common.parts import Span
-from hptio.formats.pickle.opcodes import Opcodes
-from hptio.formats.pickle.spelling import fields_of, name_of, pairs_of
+from hptio.formats.common.reading import Omissions, ReadOptions, check_size, errors_as_damage
+from hptio.formats.common.sources import Span
+from hptio.formats.common.tree_limits import check_tree
 from hptio.formats.pickle.storages import DTYPES, check_pickled_shape
-from hptio.formats.pickle.unpickle import unpickle
+from hptio.formats.pickle.unpickle import Opcodes, fields_of, name_of, pairs_of, unpickle
 from hptio.formats.registry import HEAD_BYTES, SAFETENSORS
-from hptio.formats.torch.reader import contents_of
+from hptio.formats.torch.reader import read_torch_tree
 from hptio.runtime import limits
 from hptio.storage.folder import Folder
 from hptio.storage.source import Source
@@ -109,7 +105,7 @@ def _slices_in(part: Checkpoint) -> dict[str, _Chunk]:
     """Each tensor of one safetensors file, with its offsets in the whole."""
     if _OFFSETS_KEY not in part.metadata:
         raise FormatError(f"{part.name} has no {_OFFSETS_KEY}, so its slices cannot be placed")
-    with parsing(part.name, f"its {_OFFSETS_KEY}"):
+    with errors_as_damage(part.name, f"its {_OFFSETS_KEY}"):
         stated = json.loads(part.metadata[_OFFSETS_KEY])
         boxes = {name: (tuple(stated[name]["saved_offsets"]), part[name]) for name in part}
         for offsets, _ in boxes.values():
@@ -132,7 +128,7 @@ def read_slices(folder: Folder, names: list[str], read: ReadFile) -> Checkpoint:
     files = [match for name in names if (match := SLICES_FILE.fullmatch(name))]
     if len(counts := {int(each["count"]) for each in files}) > 1:
         raise FormatError(f"{where} mixes several saves; move the older files away")
-    with ExitStack() as opened, parsing(where, "their layout"):
+    with ExitStack() as opened, errors_as_damage(where, "their layout"):
         parts = [opened.enter_context(read(folder.open(name))) for name in names]
         boxes: dict[str, list[_Chunk]] = defaultdict(list)
         for part in parts:
@@ -227,7 +223,7 @@ class _DistcpReader:
         if self._unread_bytes < 0:
             raise ValueError("its chunks overlap in their files")
         try:
-            contents = contents_of(
+            contents = read_torch_tree(
                 Span(file, start, size, f"{file.name}, {name!r},"), self._options
             )
         except FormatError as error:
@@ -272,7 +268,7 @@ def read_distcp(folder: Folder, options: ReadOptions) -> Checkpoint:
             f"{where} has no {_METADATA}: its save never finished or had no collectives, or a copy "
             "passed over that hidden file"
         )
-    with ExitStack() as opened, parsing(where, f"its {_METADATA}"):
+    with ExitStack() as opened, errors_as_damage(where, f"its {_METADATA}"):
         with closing(folder.open(_METADATA)) as source:
             opcodes = Opcodes()
             metadata = _fields(unpickle(opcodes.cursor(source), opcodes))
@@ -286,7 +282,7 @@ def read_distcp(folder: Folder, options: ReadOptions) -> Checkpoint:
             stored_bytes=source.size + sum(file.size for file in content.files.values()),
             flat=is_flat(root),
             checksums=content.checksums and options.verify,
-            lineage=Lineage(list(content.files.values())),
+            dependencies=Dependencies(list(content.files.values())),
             close=opened.pop_all().close,
         )
-        return content.omissions.noted_in(checkpoint)
+        return content.omissions.attach_to(checkpoint)

@@ -23,7 +23,7 @@ from hptio.folders.names import (
 )
 from hptio.folders.options import LoadOptions
 from hptio.folders.packed import original_name
-from hptio.formats.registry import with_warnings
+from hptio.formats.registry import warn_of_notices
 from hptio.storage.folder import Folder
 
 _ZERO_FILE = re.compile(r".*zero_pp_rank_\d+.*_states\.pt(\.hpt)?")
@@ -146,4 +146,4 @@ def read_multifile(found: MultiFile, options: LoadOptions, read: ReadFile) -> Ch
         checkpoint = zarr.read_zarr(folder, paths)
     else:
         checkpoint = orbax.read_orbax(folder, paths, is_step=kind == "orbax step")
-    return with_warnings(checkpoint)
+    return warn_of_notices(checkpoint)

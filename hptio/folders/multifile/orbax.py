@@ -17,7 +17,7 @@ from hptio.folders.index import read_json
 from hptio.folders.multifile.parts import insert_at
 from hptio.folders.multifile.zarr import Entries, ZarrArrays
 from hptio.folders.names import ORBAX_STEP, ORBAX_TREE, orbax_items
-from hptio.formats.common.damage import parsing
+from hptio.formats.common.reading import errors_as_damage
 from hptio.runtime import limits
 from hptio.storage.folder import Folder
 
@@ -116,7 +116,7 @@ def read_orbax(folder: Folder, paths: list[str], is_step: bool) -> Checkpoint:
     where = f"the Orbax checkpoint in {folder.name or '.'}"
     if ".orbax-checkpoint-tmp" in os.path.basename(os.path.abspath(folder.name)):
         raise CorruptError(f"{where} was never finished; use an earlier step")
-    with ExitStack() as opened, parsing(where, "its metadata"):
+    with ExitStack() as opened, errors_as_damage(where, "its metadata"):
         arrays = ZarrArrays(folder, where, opened)
         if is_step:
             return arrays.checkpoint(_read_step(arrays, folder, paths, where), "orbax")

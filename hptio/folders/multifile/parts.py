@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from hptio.checkpoint import Checkpoint
-from hptio.checkpoint.lineage import Lineage
+from hptio.checkpoint.dependencies import Dependencies
 from hptio.checkpoint.tree import Node, Path, is_flat
 from hptio.errors import CorruptError, FormatError
 from hptio.folders.packed import packed_name
@@ -49,13 +49,13 @@ def open_inside(folder: Folder, location: str, named_by: str) -> Source:
     return folder.open(path_inside(folder, location, named_by))
 
 
-def joined_lineage(parts: Sequence[Checkpoint]) -> Lineage:
+def joined_lineage(parts: Sequence[Checkpoint]) -> Dependencies:
     """The files, bases and siblings of all the parts together."""
-    return Lineage(
-        [file for each in parts for file in each.lineage.files],
-        [link for each in parts for link in each.lineage.links],
-        siblings=[link for each in parts for link in each.lineage.siblings],
-        packed=[file for each in parts for file in each.lineage.packed],
+    return Dependencies(
+        [file for each in parts for file in each.dependencies.files],
+        [link for each in parts for link in each.dependencies.links],
+        siblings=[link for each in parts for link in each.dependencies.siblings],
+        packed=[file for each in parts for file in each.dependencies.packed],
     )
 
 
@@ -76,7 +76,7 @@ def join_checkpoints(
         stored_bytes=sum(each.stored_bytes for each in parts),
         flat=is_flat(root),
         checksums=all(each.has_checksums for each in parts),
-        lineage=joined_lineage(parts),
+        dependencies=joined_lineage(parts),
         omitted={path: why for each in parts for path, why in each.omitted.items()},
         close=opened.pop_all().close,
     )

@@ -17,8 +17,8 @@ from hptio.folders.multifile.parts import insert_at, join_checkpoints, path_insi
 from hptio.folders.names import SLICES_FILE, gguf_parts_of, keras_index_of
 from hptio.folders.options import LoadOptions
 from hptio.folders.packed import original_name
-from hptio.formats.common.damage import check_size, parsing
-from hptio.formats.common.external import CheckpointWithExternalData, external_files
+from hptio.formats.common.reading import check_size, errors_as_damage
+from hptio.formats.common.sources import CheckpointWithExternalData, external_files
 from hptio.storage.folder import Folder
 from hptio.storage.source import Source
 
@@ -71,9 +71,9 @@ def _packed_external_data(model: Checkpoint, packed: Checkpoint) -> Source:
     """The original bytes of packed external data, whose bases and siblings become the model's."""
     if packed.envelope is None:
         raise FormatError(f"{packed.name} is not a packed file, so {model.name} lacks its weights")
-    model.lineage.links += packed.lineage.links
-    model.lineage.siblings += packed.lineage.siblings
-    model.lineage.packed += packed.lineage.packed
+    model.dependencies.links += packed.dependencies.links
+    model.dependencies.siblings += packed.dependencies.siblings
+    model.dependencies.packed += packed.dependencies.packed
     return packed.envelope.original
 
 
@@ -96,7 +96,7 @@ def _open_external_data(checkpoint: Checkpoint, folder: Folder | None, read: Rea
                 opened.callback(source.close)
             check_size(file.found, file.size)
             checkpoint.stored_bytes += source.size
-            checkpoint.lineage.files.append(source)
+            checkpoint.dependencies.files.append(source)
         checkpoint.on_close = opened.pop_all().close
 
 
@@ -147,7 +147,7 @@ def _join_gguf_parts(part: Checkpoint, folder: Folder | None, read: ReadFile) ->
 def _groups_by_shard(index: Source) -> dict[str, set[str]]:
     """The HDF5 groups that each shard holds, from Keras's JSON index. The index is closed."""
     shards: dict[str, set[str]] = {}
-    with closing(index), parsing(index.name, "its weight_map"):
+    with closing(index), errors_as_damage(index.name, "its weight_map"):
         for group, names in read_json(index)["weight_map"].items():
             for name in names if isinstance(names, list) else [names]:
                 shards.setdefault(str(name), set()).add(group)
@@ -156,10 +156,10 @@ def _groups_by_shard(index: Source) -> dict[str, set[str]]:
 
 def read_keras(index: Source, folder: Folder, read: ReadFile) -> Checkpoint:
     """Read Keras's sharded weights, which are HDF5 files, by their index."""
-    from hptio.formats.hdf5.reader import OTHER_SHARDS
+    from hptio.formats.hdf5 import OTHER_SHARDS
 
     root: dict[str, Node] = {}
-    with ExitStack() as opened, parsing(index.name, "the tree of its shards"):
+    with ExitStack() as opened, errors_as_damage(index.name, "the tree of its shards"):
         parts = []
         for name, groups in sorted(_groups_by_shard(index).items()):
             source = folder.open(path_inside(folder, name, index.name, or_packed=True))

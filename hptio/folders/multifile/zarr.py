@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from hptio.checkpoint import Checkpoint, StoredTensor, TensorMeta
-from hptio.checkpoint.lineage import Lineage
+from hptio.checkpoint.dependencies import Dependencies
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, Path, is_flat
@@ -25,14 +25,13 @@ from hptio.errors import CorruptError
 from hptio.folders.multifile.parts import open_inside
 from hptio.folders.names import OCDBT_MANIFEST, ZARR_CHUNK, ZARR_HEADERS, enclosing_folder
 from hptio.folders.ranks.tensor import BandCache
-from hptio.formats.common.bounds import check_tree
-from hptio.formats.common.damage import check_size, parsing
-from hptio.formats.common.dtypes import BY_NAME
-from hptio.formats.common.omissions import Omissions
-from hptio.formats.common.parts import Span
+from hptio.formats.common.numpy_dtypes import BY_NAME
+from hptio.formats.common.reading import Omissions, check_size, errors_as_damage
+from hptio.formats.common.sources import Span
+from hptio.formats.common.tree_limits import check_tree
 from hptio.runtime import limits
-from hptio.runtime.extras import require
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.lazy import require
+from hptio.runtime.memory import Scratch
 from hptio.storage.folder import Folder
 from hptio.storage.source import BytesSource, Source
 from hptio.tensor.strided import bytes_of
@@ -98,7 +97,7 @@ class _ZarrTensor(StoredTensor):
         return replace(super().meta, stored_bytes=self._stored_bytes, algo="zarr")
 
     def _decode_band(self, number: int) -> memoryview:
-        with parsing(self._where, "a chunk"):
+        with errors_as_damage(self._where, "a chunk"):
             array = self._open(self._chunks_by_band.get(number, {}))
             if self.shape:
                 array = array[number * self._rows : min((number + 1) * self._rows, self.shape[0])]
@@ -220,16 +219,16 @@ class ZarrArrays:
             name=self._folder.name,
             stored_bytes=self._stored_bytes,
             flat=is_flat(root),
-            lineage=Lineage(list(self._files.values())),
+            dependencies=Dependencies(list(self._files.values())),
             close=self._opened.pop_all().close,
         )
-        return self.omissions.noted_in(checkpoint)
+        return self.omissions.attach_to(checkpoint)
 
 
 def read_zarr(folder: Folder, paths: list[str]) -> Checkpoint:
     """Read Megatron's and NeMo's folder, in which each array is named for its weight."""
     where = f"the zarr checkpoint in {folder.name or '.'}"
-    with ExitStack() as opened, parsing(where, "an array's header"):
+    with ExitStack() as opened, errors_as_damage(where, "an array's header"):
         arrays = ZarrArrays(folder, where, opened)
         found = arrays.entries("", paths).items()
         root = {name: arrays.tensor(name, each, (name,), is_dense=True) for name, each in found}

@@ -11,17 +11,15 @@ from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.checkpoint.computed import CastTensor
-from hptio.checkpoint.lineage import Lineage
+from hptio.checkpoint.dependencies import Dependencies
 from hptio.checkpoint.ranges import ByteRange
 from hptio.checkpoint.stored import check_shape
 from hptio.errors import CorruptError, FormatError
 from hptio.folders.choosing import ReadFile
-from hptio.formats.common.bounds import check_tree
-from hptio.formats.common.damage import parsing
-from hptio.formats.common.omissions import Omissions
-from hptio.formats.common.options import ReadOptions
-from hptio.formats.torch.reader import contents_of
-from hptio.runtime.scratch import Scratch
+from hptio.formats.common.reading import Omissions, ReadOptions, errors_as_damage
+from hptio.formats.common.tree_limits import check_tree
+from hptio.formats.torch.reader import read_torch_tree
+from hptio.runtime.memory import Scratch
 from hptio.storage.folder import Folder
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
@@ -166,7 +164,7 @@ def read_zero(folder: Folder, names: list[str], options: ReadOptions, read: Read
             f"{where} also has {others[0]!r}. hptio joins data-parallel ranks, but not those of "
             "tensors, pipelines or experts; use DeepSpeed's ds_to_universal.py"
         )
-    with ExitStack() as opened, parsing(where, "its description of the parameters"):
+    with ExitStack() as opened, errors_as_damage(where, "its description of the parameters"):
         sources: list[Source] = []
 
         def root(kind: str, rank: int) -> Any:
@@ -177,7 +175,7 @@ def read_zero(folder: Folder, names: list[str], options: ReadOptions, read: Read
             sources.append(source)
             opened.callback(source.close)
             if name.endswith(".pt"):  # Whatever else it holds is not wanted, and not reported.
-                return contents_of(source, options).root
+                return read_torch_tree(source, options).root
             return opened.enter_context(read(source)).root
 
         optimizers = [root("optim", 0)["optimizer_state_dict"]]
@@ -197,10 +195,10 @@ def read_zero(folder: Folder, names: list[str], options: ReadOptions, read: Read
             name=folder.name,
             stored_bytes=sum(source.size for source in sources),
             flat=True,
-            lineage=Lineage(sources),
+            dependencies=Dependencies(sources),
             close=opened.pop_all().close,
         )
-        return omissions.noted_in(checkpoint)
+        return omissions.attach_to(checkpoint)
 
 
 def note_zero_part(checkpoint: Checkpoint) -> None:

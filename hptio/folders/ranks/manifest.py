@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hptio.checkpoint.stored import check_shape
-from hptio.formats.common.content import checked_metadata
-from hptio.formats.common.damage import damaged, parsing, read_exactly, too_new
+from hptio.formats.common.reading import damage_error, errors_as_damage, read_exactly, too_new_error
+from hptio.formats.common.writing import validate_metadata
 from hptio.formats.hpt import nodes
-from hptio.formats.hpt.container import TRAILER_BYTES, sealed
+from hptio.formats.hpt.framing import TRAILER_BYTES, with_crc
 from hptio.formats.hpt.index import Index
-from hptio.formats.hpt.nodes import UnknownIdError, expect, known
+from hptio.formats.hpt.nodes import UnknownIdError, expect, expect_known
 from hptio.runtime import _core, limits
 from hptio.runtime.lazy import np
 from hptio.storage.source import Source
@@ -26,7 +26,7 @@ VERSION = 1
 BASE_STEP_KEY = "hptio.base"
 
 _FIELDS = struct.Struct("<8sIQI")
-_HEADER_BYTES = len(sealed(bytes(_FIELDS.size)))
+_HEADER_BYTES = len(with_crc(bytes(_FIELDS.size)))
 _ID_BYTES = 8
 _DTYPES = {dtype.value for dtype in DType if dtype.kind != "packed"}
 
@@ -93,28 +93,28 @@ class Manifest:
         )
         limits.INDEX_BYTES.check(len(body), "the checkpoint (store large values as tensors)")
         fields = _FIELDS.pack(MAGIC, VERSION, len(body), _core.crc32c(body))
-        return sealed(fields) + body
+        return with_crc(fields) + body
 
 
 def _read_body(source: Source) -> bytes:
     header = read_exactly(source, 0, _HEADER_BYTES)
     fields = header[: _FIELDS.size]
     magic, version, size, crc = _FIELDS.unpack(fields)
-    if magic != MAGIC or header != sealed(fields):
-        raise damaged(source.name, "its header fails its checksum")
+    if magic != MAGIC or header != with_crc(fields):
+        raise damage_error(source.name, "its header fails its checksum")
     if version != VERSION:
-        raise too_new(source, f"manifest version {version}")
+        raise too_new_error(source, f"manifest version {version}")
     limits.INDEX_BYTES.check(size, source.name)
     if source.size != (expected := _HEADER_BYTES + size):
-        raise damaged(source.name, f"expected {expected:,} bytes, found {source.size:,}")
+        raise damage_error(source.name, f"expected {expected:,} bytes, found {source.size:,}")
     body = source.read(_HEADER_BYTES, size)
     if _core.crc32c(body) != crc:
-        raise damaged(source.name, "it fails its checksum")
+        raise damage_error(source.name, "it fails its checksum")
     return body
 
 
 def _read_grid(fields: Any, rank_count: int, where: str) -> Grid:
-    dtype = DType(known(fields["dtype"], _DTYPES, "dtype"))
+    dtype = DType(expect_known(fields["dtype"], _DTYPES, "dtype"))
     cuts = expect(fields["cuts"], tuple)
     if any(expect(length, int) < 1 for axis in cuts for length in expect(axis, tuple)):
         raise ValueError("a piece is empty")
@@ -133,10 +133,10 @@ def read_manifest(source: Source) -> Manifest:
     """Read a manifest and check all but its tree, which is checked as it is unpacked."""
     body = _read_body(source)
     try:
-        with parsing(source.name, "its content"):
+        with errors_as_damage(source.name, "its content"):
             fields = Index(body, source.name)
             for feature in expect(fields["requires"], tuple):
-                known(feature, (), "feature")
+                expect_known(feature, (), "feature")
             if len(save_id := expect(fields["save"], bytes)) != _ID_BYTES:
                 raise ValueError(f"the id of the save has {len(save_id)} bytes")
             trailers = [expect(each, bytes) for each in expect(fields["trailers"], tuple)]
@@ -147,7 +147,7 @@ def read_manifest(source: Source) -> Manifest:
             grids = [_read_grid(each, len(trailers), source.name) for each in tensors]
             nbytes = sum(grid.dtype.nbytes(grid.shape) for grid in grids)
             limits.TENSOR_BYTES.check(nbytes, source.name)
-            metadata = checked_metadata(expect(fields["metadata"], dict))
+            metadata = validate_metadata(expect(fields["metadata"], dict))
             return Manifest(save_id, trailers, grids, fields["tree"], metadata)
     except UnknownIdError as error:
-        raise too_new(source, str(error)) from None
+        raise too_new_error(source, str(error)) from None

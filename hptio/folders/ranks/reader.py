@@ -8,16 +8,16 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.lineage import BaseLink, Lineage
+from hptio.checkpoint.dependencies import BaseLink, Dependencies
 from hptio.errors import CorruptError, FormatError
 from hptio.folders.names import RANKS_MANIFEST
 from hptio.folders.options import LoadOptions
 from hptio.folders.ranks import manifest as manifests
 from hptio.folders.ranks.manifest import MAGIC, Grid, Manifest
-from hptio.formats.common.bounds import check_tree
-from hptio.formats.common.damage import damaged, parsing, too_new
+from hptio.formats.common.reading import damage_error, errors_as_damage, too_new_error
+from hptio.formats.common.tree_limits import check_tree
 from hptio.formats.hpt import nodes
-from hptio.formats.hpt.container import trailer_of
+from hptio.formats.hpt.framing import read_trailer
 from hptio.formats.registry import HPT
 from hptio.runtime.lazy import np
 from hptio.runtime.workers import Workers
@@ -46,14 +46,14 @@ def open_rank_file(folder: Folder, manifest: Manifest, rank: int) -> Source:
         ) from error
     with ExitStack() as failing:
         failing.callback(source.close)
-        if trailer_of(source) != manifest.trailers[rank]:
+        if read_trailer(source) != manifest.trailers[rank]:
             raise _wrong_file(source, rank)
         failing.pop_all()
     return source
 
 
 def _wrong_file(source: Source, rank: int) -> CorruptError:
-    return damaged(
+    return damage_error(
         source.name,
         f"it is not what rank {rank} wrote for {RANKS_MANIFEST}: it is cut short, changed, or from "
         "another rank or save",
@@ -132,7 +132,7 @@ class _RankFiles:
             raise _wrong_file(source, rank)
         self._link(file, source)
         self.sources.append(source)
-        self.links += file.lineage.links
+        self.links += file.dependencies.links
         return pieces
 
     def piece(self, grid: Grid, first: int, number: int) -> StoredTensor:
@@ -144,7 +144,7 @@ class _RankFiles:
             number, stretch = divmod(number, len(lengths))
             shape = (lengths[stretch], *shape)
         if (piece.dtype, piece.shape) != (grid.dtype, shape):
-            raise damaged(
+            raise damage_error(
                 f"the checkpoint in {self._folder.name or '.'}",
                 f"expected a {grid.dtype} piece of shape {shape} from rank {rank}, found "
                 f"{piece.dtype} of shape {piece.shape}",
@@ -177,11 +177,11 @@ def read_ranks(
         tensors.append(JoinedTensor(grid, partial(files.piece, grid, first), bands))
         first += len(grid.ranks)
     try:
-        with parsing(source.name, "its tree"):
+        with errors_as_damage(source.name, "its tree"):
             root = nodes.Unpacker(tensors, source.name).node(manifest.packed_tree)
             check_tree(root, source.name)
     except nodes.UnknownIdError as error:
-        raise too_new(source, str(error)) from None
+        raise too_new_error(source, str(error)) from None
     with ExitStack() as opened:
         opened.callback(files.close)
         opened.callback(bands.clear)
@@ -197,7 +197,7 @@ def read_ranks(
             metadata=manifest.metadata,
             stored_bytes=source.size + sum(file.size for file in files.sources),
             checksums=True,
-            lineage=Lineage(files.sources, files.links),
+            dependencies=Dependencies(files.sources, files.links),
             close=opened.pop_all().close,
         )
     checkpoint.save_id = manifest.save_id

@@ -13,18 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hptio.checkpoint import StoredTensor, TensorMeta
-from hptio.checkpoint.derived import untouched
 from hptio.checkpoint.ranges import MIB
 from hptio.checkpoint.selection import Selection, Window, windows
+from hptio.checkpoint.stored import dummy_buffer
 from hptio.errors import CorruptError
 from hptio.folders.ranks.manifest import Grid
-from hptio.runtime.scratch import Scratch, allocate
+from hptio.runtime.memory import Scratch, allocate
 from hptio.runtime.workers import Workers
 from hptio.storage.prefetch import Extent
 from hptio.tensor import Tensor
 from hptio.tensor.dtype import Array, Shape
-from hptio.tensor.indexing import basic_index
-from hptio.tensor.strided import boxes, empty
+from hptio.tensor.strided import basic_index, boxes, empty
 
 # Enough for threads that read a little ahead of each other.
 _KEPT_BANDS = 4
@@ -148,7 +147,7 @@ class JoinedTensor(StoredTensor):
             start, stop = (min(at + -at % granule, self.nbytes) for at in (start, start + size))
             size = stop - start
         with suppress(CorruptError):  # That is for the read to report.
-            for piece, window in self._range_reads(start, untouched(size)):
+            for piece, window in self._range_reads(start, dummy_buffer(size)):
                 yield from piece.extents(*window.covered())
 
     def mapped(self) -> memoryview | None:

@@ -7,7 +7,7 @@ from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import MIB
 from hptio.formats.common.sources import ConcatSource
 from hptio.runtime.lazy import np
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source

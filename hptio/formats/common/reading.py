@@ -10,7 +10,7 @@ from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import Node, Path, dotted, is_flat
 from hptio.errors import CorruptError, FormatError, HptioError
 from hptio.runtime import limits
-from hptio.runtime.text import printable
+from hptio.runtime.terminal import printable
 from hptio.storage.source import Source
 
 

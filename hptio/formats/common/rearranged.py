@@ -16,12 +16,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.in_memory import MemoryTensor
 from hptio.checkpoint.ranges import MIB, ByteRange, prefetch
 from hptio.checkpoint.selection import Selection, Window, windows
 from hptio.formats.common.strided import BAND_BYTES, BandCache, TransposedTensor
 from hptio.formats.common.strided_copy import StridedCopy, split_at_rows
-from hptio.runtime.scratch import Scratch, allocate
+from hptio.runtime.memory import Scratch, allocate
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.prefetch import Extent

@@ -18,9 +18,9 @@ from hptio.checkpoint import StoredTensor, TensorMeta
 from hptio.checkpoint.ranges import MIB, TASK_BYTES
 from hptio.checkpoint.selection import Selection
 from hptio.formats.common.raw import DenseTensor
-from hptio.runtime.scratch import Scratch, allocate
+from hptio.runtime.memory import Scratch, allocate
 from hptio.storage.prefetch import Extent
-from hptio.storage.publish.file import Sink
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.source import FileSource
 from hptio.tensor.dtype import Array, Shape
 from hptio.tensor.strided import boxes, bytes_of, copy_into

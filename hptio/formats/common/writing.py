@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import scalar_as_tensor
-from hptio.checkpoint.lineage import BaseLink
-from hptio.checkpoint.ranges import MIB, batches, views
+from hptio.checkpoint.dependencies import BaseLink
+from hptio.checkpoint.in_memory import scalar_as_tensor
+from hptio.checkpoint.ranges import MIB, batch_ranges, view_ranges
 from hptio.checkpoint.tree import Node, Path, dotted, leaves, tensors_of
 from hptio.compress.codecs import WINDOW_BITS
 from hptio.compress.settings import InheritedSettings, Settings
-from hptio.errors import Allow, FormatError, listing, refuse_unless
+from hptio.errors import Allow, FormatError, format_list, refuse_unless
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
 from hptio.storage.publish.sinks import Sink
@@ -106,7 +106,7 @@ def check_dtypes(root: Node, supported: Container[DType], format: str) -> None:
         for path, leaf in leaves(root)
         if isinstance(leaf, StoredTensor) and leaf.dtype not in supported
     ]
-    raise FormatError(listing(f"{format} cannot hold these tensors (.hpt can)", refused))
+    raise FormatError(format_list(f"{format} cannot hold these tensors (.hpt can)", refused))
 
 
 def write_tensors(tensors: Collection[StoredTensor], sink: Sink, workers: Workers) -> None:
@@ -119,7 +119,9 @@ def write_tensors(tensors: Collection[StoredTensor], sink: Sink, workers: Worker
         workers.advance(sum(map(len, parts)))
         return parts
 
-    sink.write_batches(batches(tensors, MIB, gathered=size), views, count, workers, copies * size)
+    sink.write_batches(
+        batch_ranges(tensors, MIB, gathered=size), view_ranges, count, workers, copies * size
+    )
 
 
 def _read_ahead(tensors: Collection[StoredTensor], workers: Workers) -> Iterator[list[memoryview]]:
@@ -127,7 +129,7 @@ def _read_ahead(tensors: Collection[StoredTensor], workers: Workers) -> Iterator
     nbytes = sum(tensor.nbytes for tensor in tensors)
     workers.expect(nbytes)
     size = workers.batch_bytes(nbytes, MIB, copies=2)
-    return workers.stream(views, batches(tensors, MIB, gathered=size), 2 * size)
+    return workers.stream(view_ranges, batch_ranges(tensors, MIB, gathered=size), 2 * size)
 
 
 class TensorStream:

@@ -26,8 +26,8 @@ from hptio.formats.common.sources import Bookmarks, DerivedSource, InflatedSourc
 from hptio.formats.common.writing import compress_stream
 from hptio.runtime import limits
 from hptio.storage.fetch import Fetch, ReadTarget
-from hptio.storage.prefetch import Plan
-from hptio.storage.publish.file import Sink
+from hptio.storage.prefetch import PrefetchPlan
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.source import Source
 
 STORED, DEFLATED = 0, 8
@@ -243,7 +243,7 @@ def _members(source: Source, directory: bytes, most: int) -> list[Member]:
     """List up to `most` members, with the offsets of their data."""
     entries = list(islice(_entries(source, directory), most))
     headers = ((member.offset, LOCAL.size + len(name)) for member, name in entries)
-    with closing(Plan(extent for each in headers for extent in source.extents(*each))):
+    with closing(PrefetchPlan(extent for each in headers for extent in source.extents(*each))):
         return [
             member._replace(offset=_data_offset(source, member.offset, name))
             for member, name in entries

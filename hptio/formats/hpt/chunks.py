@@ -12,8 +12,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.lineage import Lineage
-from hptio.checkpoint.ranges import ByteRange, Ranges, new_record
+from hptio.checkpoint.dependencies import Dependencies
+from hptio.checkpoint.ranges import ByteRange, TensorSource, new_tuple
 from hptio.checkpoint.tree import Node, leaves, names_by_tensor
 from hptio.compress.codecs import (
     DELTA,
@@ -29,7 +29,7 @@ from hptio.errors import CorruptError, HptioError
 from hptio.formats.common.reading import errors_as_damage
 from hptio.formats.hpt.delta import BaseResolver, SharedResolver
 from hptio.runtime import _core
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.storage.fetch import (
     AS_DELTA,
     AS_ENTROPY,
@@ -110,7 +110,7 @@ class Blocks(NamedTuple):
 Request = tuple[Chunk, int, memoryview]
 
 
-class _FileBytes(Ranges):
+class _FileBytes(TensorSource):
     """The bytes of a whole file as they are stored, with no checksums compared."""
 
     __slots__ = ("_source",)
@@ -157,14 +157,14 @@ class ChunkTable:
             return dict(self.index.get("blocks", ()))
 
     @cached_property
-    def file(self) -> Ranges:
+    def file(self) -> TensorSource:
         """The stored bytes, for a GPU, which checks the chunks by itself."""
         return _FileBytes(self.source)
 
-    def lineage(self) -> Lineage:
+    def dependencies(self) -> Dependencies:
         """Give the other files that this one needs."""
         shared = self.resolvers.get(SHARED)
-        return Lineage(
+        return Dependencies(
             links=list(self.delta.links) if self.delta else [],
             siblings=shared.links if isinstance(shared, SharedResolver) else [],
         )
@@ -184,7 +184,7 @@ class ChunkTable:
             n = first + at // step
             codec, raw = self.codec[n], min(step, nbytes - at)
             resolver = self.resolvers.get(codec)
-            yield new_record(
+            yield new_tuple(
                 Chunk, (tensor, n, codec, at, raw, self.offset[n], self.size[n], resolver)
             )
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.lineage import BaseLink, ChangedBaseError, SiblingLink
+from hptio.checkpoint.dependencies import BaseLink, ChangedBaseError, SiblingLink
 from hptio.errors import BaseMismatchError, CorruptError, HptioError
 from hptio.formats.hpt.index import unpack_int64_columns
 from hptio.formats.hpt.nodes import expect
@@ -23,7 +23,7 @@ from hptio.formats.hpt.predictions import (
     is_quantised,
     leaves_in,
 )
-from hptio.relatives.predictions import DEEPEST_WITHIN, Leaf, Prediction, leaves_of
+from hptio.relatives.predictions import MAX_SAME_FILE_DEPTH, Leaf, Prediction, leaves_of
 from hptio.runtime import limits
 from hptio.runtime.lazy import np
 from hptio.tensor import DType
@@ -104,7 +104,7 @@ class OwnTensors:
     def check(self) -> None:
         """Refuse tensors that are predicted from each other in a circle, or too long a chain."""
         deep = self.sources
-        for _ in range(DEEPEST_WITHIN):
+        for _ in range(MAX_SAME_FILE_DEPTH):
             deep = {n: each for n, each in deep.items() if any(map(deep.__contains__, each))}
         if deep:
             raise ValueError("tensors are predicted in a circle, or in too long a chain")
@@ -152,7 +152,7 @@ class BaseResolver:
 
     def _base_tensor(self, base: int, name: str) -> StoredTensor | None:
         """Look a tensor up in a base. Raises if the base could not be opened."""
-        from hptio.checkpoint.derived import LostTensor
+        from hptio.checkpoint.stored import UnreadableTensor
 
         link = self.links[base]
         if link.tensors is None:
@@ -160,7 +160,7 @@ class BaseResolver:
                 f"{self._where} is a delta over {link.name!r:.200}, but {link.trouble}. Name the "
                 "base with base= or --base (in a conversion to .hpt, --source-base)"
             )
-        if isinstance(found := link.tensors.get(name), LostTensor):
+        if isinstance(found := link.tensors.get(name), UnreadableTensor):
             raise ChangedBaseError(found.why)
         return found
 
@@ -246,11 +246,11 @@ class SharedResolver:
 
     def counterpart(self, tensor: StoredTensor, number: int) -> StoredTensor:
         link, offset = self._targets[number]
-        if link.lend is None:
+        if link.resolve_reference is None:
             raise ChangedBaseError(
                 f"{self._where} shares tensors with {_file_name(link)}, which cannot be reached"
             )
-        return link.lend(offset, tensor)
+        return link.resolve_reference(offset, tensor)
 
     def mismatch(self, number: int, expected: str) -> ChangedBaseError:
         link, offset = self._targets[number]

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.lineage import BaseLink
-from hptio.checkpoint.ranges import ByteRange, cut_up, views
+from hptio.checkpoint.dependencies import BaseLink
+from hptio.checkpoint.ranges import ByteRange, split_ranges, view_ranges
 from hptio.checkpoint.tree import Path
 from hptio.compress.codecs import (
     QUANTISED,
@@ -21,11 +21,11 @@ from hptio.formats.common.rearranged import RangeCache
 from hptio.formats.hpt import framing
 from hptio.formats.hpt.predictions import BlockValues, entry_of, evaluate_entry
 from hptio.relatives.counterparts import Placement, address_in_memory, find_counterparts, names_at
-from hptio.relatives.predictions import Leaf, Match, Prediction, Quantised, leaves_of
-from hptio.relatives.samples import NEAR
-from hptio.relatives.within import matches_within
+from hptio.relatives.duplicates import find_near_duplicates
+from hptio.relatives.predictions import Leaf, Prediction, Quantised, ScoredPrediction, leaves_of
+from hptio.relatives.samples import MAX_DISTANCE
 from hptio.runtime import _core
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType
 
@@ -98,7 +98,9 @@ class PredictingEncoder:
     """Encodes ranges of tensors, each over its prediction if it has one."""
 
     def __init__(
-        self, codecs: Mapping[StoredTensor, ChunkCodec], matches: Mapping[StoredTensor, Match]
+        self,
+        codecs: Mapping[StoredTensor, ChunkCodec],
+        matches: Mapping[StoredTensor, ScoredPrediction],
     ) -> None:
         self._codecs = codecs
         self.predictions = {t: _with_quantiser(t, each.prediction) for t, each in matches.items()}
@@ -122,7 +124,7 @@ class PredictingEncoder:
     ) -> EncodedChunks:
         known, (tensors, starts, _) = self.counterparts, zip(*batch, strict=True)
         over = [each._replace(tensor=known[each.tensor]) for each in batch if each[0] in known]
-        found = iter(views(over, scratch))
+        found = iter(view_ranges(over, scratch))
         bases = [next(found) if tensor in known else b"" for tensor in tensors]
         codecs = list(map(self._codecs.__getitem__, tensors))
         return encode_all(codecs, raws, bases, starts, framing.CHUNK_BYTES, scratch)
@@ -161,7 +163,7 @@ def _is_base_worthwhile(
 
     def measure(batch: Batch, scratch: Scratch) -> tuple[int, int, int]:
         """Give a batch's raw size, its stored size without the base, and what the base saves."""
-        raws = views(batch, scratch)
+        raws = view_ranges(batch, scratch)
         encoders = (alone, over) if batch[0].tensor in using_base else (alone,)
         sizes = [encoder.encode(batch, raws, scratch).nbytes for encoder in encoders]
         return sum(each.size for each in batch), sizes[0], sizes[0] - sizes[-1]
@@ -170,7 +172,7 @@ def _is_base_worthwhile(
     whole, saved = sum(tensor.nbytes for tensor in tensors), 0
     order = sorted(tensors, key=lambda tensor: tensor not in using_base) if using_base else []
     step = framing.CHUNK_BYTES
-    for raw, stored, saving in workers.stream(measure, cut_up(order, step, True, step)):
+    for raw, stored, saving in workers.stream(measure, split_ranges(order, step, True, step)):
         whole, saved = whole - raw + stored, saved + saving
         if saved and saved >= _LEAST_SAVING * whole:
             return True
@@ -191,7 +193,7 @@ def choose_encoder(
     """
     # An uncompressed tensor is meant to lie in the file as it does in memory.
     compressed = {t: n for t, n in numbers.items() if codecs[t].settings.algo != "none"}
-    within = matches_within(compressed, workers)
+    within = find_near_duplicates(compressed, workers)
     alone = PredictingEncoder(codecs, within)
     if not bases:
         return alone
@@ -201,12 +203,12 @@ def choose_encoder(
     for leaf in (leaf for match in found.values() for leaf in leaves_of(match.prediction)):
         bases[leaf.base or 0].has_counterparts = True
 
-    def is_better(tensor: StoredTensor, match: Match) -> bool:
+    def is_better(tensor: StoredTensor, match: ScoredPrediction) -> bool:
         if tensor not in within or match.distance < within[tensor].distance:
             return True
         # Prefer a base in memory, since whoever patches that may hold only some of the tensors.
         is_in_memory = address_in_memory(next(leaves_of(match.prediction)).tensor) is not None
-        return is_in_memory and match.distance < NEAR
+        return is_in_memory and match.distance < MAX_DISTANCE
 
     nearer = {tensor: match for tensor, match in found.items() if is_better(tensor, match)}
     over = PredictingEncoder(codecs, within | nearer)

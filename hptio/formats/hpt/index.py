@@ -8,9 +8,8 @@ from typing import Any
 import msgpack
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.assembled import Assembled
-from hptio.checkpoint.envelope import Envelope
 from hptio.checkpoint.ranges import ByteRange
+from hptio.checkpoint.virtual_file import Envelope, VirtualFile
 from hptio.formats.common.survey import survey
 from hptio.formats.hpt import nodes
 from hptio.formats.hpt.nodes import expect
@@ -127,5 +126,5 @@ def read_envelope(
         raise ValueError("the envelope has an impossible mode or time")
     copied = {path: _digest(each) for path, each in expect(fields["copied"], dict).items()}
     return Envelope(
-        Assembled(ranges, where), _digest(fields["sha256"]), mode, mtime, is_opaque, copied
+        VirtualFile(ranges, where), _digest(fields["sha256"]), mode, mtime, is_opaque, copied
     )

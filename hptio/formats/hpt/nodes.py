@@ -12,16 +12,17 @@ from typing import Any, cast, get_args
 import msgpack
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.standard import STANDARD, check_parts
 from hptio.checkpoint.tree import (
     DEFAULT_FACTORIES,
     DTYPE_FORMS,
     PATH_CLASSES,
     SCALARS,
+    STANDARD_CLASSES,
     Node,
     Size,
     Tagged,
     TagKind,
+    check_standard_parts,
     deque_node,
     maxlen_of,
     tensors_of,
@@ -125,8 +126,9 @@ def _checked(node: Tagged) -> Node:
     elif node.kind == "deque":
         return deque_node(expect(value, list), maxlen_of(node))
     elif node.kind == "standard":
-        check_parts(
-            expect_known(node.tag, STANDARD, "class"), _without_tensors(expect(value, tuple))
+        check_standard_parts(
+            expect_known(node.tag, STANDARD_CLASSES, "class"),
+            _without_tensors(expect(value, tuple)),
         )
     elif node.kind == "enum":
         name, _ = expect(value, tuple)

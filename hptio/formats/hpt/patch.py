@@ -5,11 +5,11 @@ from itertools import groupby
 from typing import cast
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.ranges import TASK_BYTES, ByteRange, Piece, batches, read_pieces
+from hptio.checkpoint.ranges import TASK_BYTES, ByteRange, ReadRequest, batch_ranges, read_requests
 from hptio.compress.codecs import PREDICTED, SHARED
 from hptio.formats.hpt.chunks import DECODINGS, Chunk, ChunkTable, Request
 from hptio.formats.hpt.tensor import HptTensor
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.storage.fetch import AS_STORED
 
@@ -54,7 +54,7 @@ def _check_batch(batch: list[ByteRange[HptTensor]], scratch: Scratch) -> None:
 
 def verify_stored(tensors: Iterable[HptTensor], workers: Workers) -> None:
     """Compare every checksum of the tensors and their bases, and decode nothing."""
-    workers.run(_check_batch, batches(tensors, TASK_BYTES, exact=False))
+    workers.run(_check_batch, batch_ranges(tensors, TASK_BYTES, exact=False))
 
 
 def patch(memory: Mapping[HptTensor, memoryview], workers: Workers) -> None:
@@ -67,12 +67,12 @@ def patch(memory: Mapping[HptTensor, memoryview], workers: Workers) -> None:
             for chunk in wanted:
                 out = memory[cast(HptTensor, chunk.tensor)][chunk.start : chunk.start + chunk.size]
                 if not chunk.resolver:
-                    whole.append(Piece(chunk.tensor, chunk.start, out))
+                    whole.append(ReadRequest(chunk.tensor, chunk.start, out))
                 elif chunk.stored:
                     requests.append((chunk, DECODINGS[chunk.codec], out))
             chunks.fetch(requests, scratch)
-            read_pieces(whole, scratch)
+            read_requests(whole, scratch)
         workers.advance(sum([each.size for each in batch]))
 
     workers.expect(sum([tensor.nbytes for tensor in memory]))
-    workers.run(apply, batches(memory, TASK_BYTES, exact=False))
+    workers.run(apply, batch_ranges(memory, TASK_BYTES, exact=False))

@@ -18,7 +18,7 @@ from hptio.formats.hpt.nodes import expect, expect_known
 from hptio.relatives.predictions import Concat, Leaf, Prediction, View, Zeros, can_cast
 from hptio.runtime import limits
 from hptio.runtime.lazy import np
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.tensor import DType, Tensor
 
 if TYPE_CHECKING:
@@ -128,15 +128,17 @@ def _by_chunks(tensor: StoredTensor, cache: RangeCache) -> StoredTensor:
 
 def _predicted(entry: Entry, dtype: DType, resolve: Resolve, cache: RangeCache) -> StoredTensor:
     """Make the tensor that a checked entry stands for. Only the order of its values matters."""
-    from hptio.checkpoint.computed import in_dtype
-    from hptio.checkpoint.derived import MemoryTensor
+    from hptio.checkpoint.computed import cast_unchecked
+    from hptio.checkpoint.in_memory import MemoryTensor
     from hptio.formats.common.rearranged import ConcatTensor, ViewTensor
 
     kind, first, *rest = entry
     if kind == "tensor":
         key, source, size = rest
         found = resolve(first, key, DType(source), size)
-        return in_dtype(_by_chunks(found, cache) if found.dtype.bits < dtype.bits else found, dtype)
+        return cast_unchecked(
+            _by_chunks(found, cache) if found.dtype.bits < dtype.bits else found, dtype
+        )
     if kind == "zeros":
         zeros = np.broadcast_to(np.zeros((), dtype.storage), (first,))
         return MemoryTensor(Tensor.from_storage(zeros, dtype), None)

@@ -72,11 +72,11 @@ def _read_by_index(
         flat=envelope is not None and is_flat(chunks.root),
         checksums=True,
         safetensors_header=header or None,
-        lineage=chunks.lineage(),
+        dependencies=chunks.dependencies(),
         close=chunks.close,
     )
     if envelope:
-        checkpoint.envelope, checkpoint.lineage.packed = envelope, list(tensors)
+        checkpoint.envelope, checkpoint.dependencies.packed = envelope, list(tensors)
     return checkpoint
 
 

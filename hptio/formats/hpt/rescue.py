@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.derived import LostTensor
-from hptio.checkpoint.lineage import Lineage
+from hptio.checkpoint.dependencies import Dependencies
 from hptio.checkpoint.ranges import MIB
+from hptio.checkpoint.stored import UnreadableTensor
 from hptio.checkpoint.tree import Node, Path
 from hptio.errors import CorruptError, warn
 from hptio.formats.common.reading import errors_as_damage
@@ -85,7 +85,7 @@ def _put(top: dict[Any, Node], path: Path, tensor: StoredTensor) -> None:
 def read_by_records(source: Source, damage: CorruptError) -> Checkpoint:
     """Open a file by its records, as nested dicts. Reading a tensor that is cut short raises."""
     top: dict[Any, Node] = {}
-    lineage, tables, count, own = Lineage(), [], 0, OwnTensors()
+    dependencies, tables, count, own = Dependencies(), [], 0, OwnTensors()
     with errors_as_damage(source.name, "a rescue record"):
         for at, length, body in _records(source):
             fields = dict(Index(body, source.name))
@@ -100,13 +100,13 @@ def read_by_records(source: Source, damage: CorruptError) -> Checkpoint:
             limits.TENSORS.check(count, source.name)
             for tensor, start, paths in zip(tensors, starts, fields["paths"], strict=True):
                 is_cut = tensor.nbytes and start + tensor.meta.stored_bytes > source.size
-                leaf = LostTensor(str(damage)) if is_cut else tensor
+                leaf = UnreadableTensor(str(damage)) if is_cut else tensor
                 for path in paths:
                     limits.NESTING.check(len(path), source.name)
                     _put(top, ("root", *_storable(nodes.expect(path, tuple))), leaf)
             tables.append(chunks)
-            lineage.links += chunks.lineage().links
-            lineage.siblings += chunks.lineage().siblings
+            dependencies.links += chunks.dependencies().links
+            dependencies.siblings += chunks.dependencies().siblings
         if not top:
             raise damage
         own.check()
@@ -126,6 +126,6 @@ def read_by_records(source: Source, damage: CorruptError) -> Checkpoint:
         name=source.name,
         stored_bytes=source.size,
         checksums=True,
-        lineage=lineage,
+        dependencies=dependencies,
         close=closing.close,
     )

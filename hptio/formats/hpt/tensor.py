@@ -1,7 +1,7 @@
 """The tensors of an `.hpt` file, and the reading of the index's tables into them.
 
 The core reads whole chunks of its own codecs by itself (`plan`). Other reads go through Python in
-batches (`read_pieces`), or are decoded on a GPU (`plan_on_device`).
+batches (`read_requests`), or are decoded on a GPU (`plan_on_device`).
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hptio.checkpoint import StoredTensor, TensorMeta
-from hptio.checkpoint.ranges import MIB, Piece, Ranges, read_pieces
+from hptio.checkpoint.ranges import MIB, ReadRequest, TensorSource, read_requests
 from hptio.checkpoint.stored import check_shape
 from hptio.compress.codecs import (
     DELTA,
@@ -38,7 +38,7 @@ from hptio.formats.hpt.delta import BaseResolver, OwnTensors, SharedResolver
 from hptio.formats.hpt.index import unpack_columns
 from hptio.formats.hpt.nodes import expect, expect_known
 from hptio.runtime import _core, limits
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.storage.fetch import AS_STORED, Fetch, ReadTarget
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
@@ -46,8 +46,8 @@ from hptio.tensor.dtype import DType, Shape
 from hptio.tensor.frameworks import FRAMEWORKS, Framework
 
 if TYPE_CHECKING:
-    from hptio.gpu.runtime import Memory
-    from hptio.gpu.steps import Action, Fault, Steps
+    from hptio.gpu.cuda import DeviceMemory
+    from hptio.gpu.decoder import Action, DecodeSteps, Fault
 
 # From this level on, a GPU decodes with only one warp in eight.
 _FIRST_SLOW_LEVEL_ON_GPU = 5
@@ -87,7 +87,7 @@ class HptTensor(StoredTensor):
         return is_weights and self._codec.settings.level < _FIRST_SLOW_LEVEL_ON_GPU
 
     @property
-    def origin(self) -> Ranges:
+    def origin(self) -> TensorSource:
         delta = self._chunks.delta
         source = delta.source_within(self._first) if delta and self.nbytes else None
         return source.origin if source else self
@@ -140,8 +140,8 @@ class HptTensor(StoredTensor):
 
     def read_into(self, start: int, out: memoryview, scratch: Scratch) -> None:
         if self._is_aligned(start, len(out)) or len(out) > 2 * self.granule:
-            return read_pieces([Piece(self, start, out)], scratch)
-        self.read_pieces([Piece(self, start, out)], scratch)
+            return read_requests([ReadRequest(self, start, out)], scratch)
+        self.read_requests([ReadRequest(self, start, out)], scratch)
 
     def plan(self, start: int, out: ReadTarget, fetch: Fetch) -> bool:
         chunks, size = self._chunks, len(out)
@@ -183,8 +183,8 @@ class HptTensor(StoredTensor):
                 fetch.check(part)
         return True
 
-    def plan_on_device(self, start: int, values: Memory, steps: Steps) -> None:
-        from hptio.gpu.steps import OnHost, Step
+    def plan_on_device(self, start: int, values: DeviceMemory, steps: DecodeSteps) -> None:
+        from hptio.gpu.decoder import DecodeStep, HostRange
 
         if not self._is_aligned(start, values.size):
             return steps.upload(values, self, start)
@@ -197,13 +197,15 @@ class HptTensor(StoredTensor):
                 continue
             if chunk.resolver:
                 chunk.base.tensor.plan_on_device(chunk.start, part, steps.earlier)
-            stored = OnHost(chunks.file, chunk.offset, chunk.stored)
+            stored = HostRange(chunks.file, chunk.offset, chunk.stored)
             report = partial(_raise_fault, chunks, chunk)
             crc = None if action == "keep" else chunks.crc[chunk.number]
-            steps.append(Step(action, part, stored, report, crc, chunk.base_crc, (swapped, 0)))
+            steps.append(
+                DecodeStep(action, part, stored, report, crc, chunk.base_crc, (swapped, 0))
+            )
 
     @classmethod
-    def read_pieces(cls, pieces: Sequence[Piece[Any]], scratch: Scratch) -> None:
+    def read_requests(cls, pieces: Sequence[ReadRequest[Any]], scratch: Scratch) -> None:
         for chunks, of_one_file in groupby(pieces, attrgetter("tensor._chunks")):
             batch: list[_ChunkPart] = []
             held = 0
@@ -250,7 +252,9 @@ def _read_batch(chunks: ChunkTable, batch: list[_ChunkPart], scratch: Scratch) -
                 requests.append((chunk, AS_STORED, stored))
                 undecoded.append((chunk, stored, raw))
         if over_bases:
-            read_pieces([Piece(c.base.tensor, c.start, raw) for c, raw in over_bases], scratch)
+            read_requests(
+                [ReadRequest(c.base.tensor, c.start, raw) for c, raw in over_bases], scratch
+            )
             for chunk, raw in over_bases:
                 chunk.check_base(raw)
         if requests:
@@ -291,7 +295,7 @@ _ACTIONS: dict[int, Action] = {
 
 
 def _raise_fault(chunks: ChunkTable, chunk: Chunk, fault: Fault) -> None:
-    from hptio.gpu.steps import Fault
+    from hptio.gpu.decoder import Fault
 
     if Fault.wrong_base in fault:
         raise chunk.wrong_base()

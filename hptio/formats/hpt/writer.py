@@ -6,8 +6,8 @@ from itertools import count, repeat
 from typing import Any, NamedTuple
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.lineage import BaseLink
-from hptio.checkpoint.ranges import MIB, ByteRange, batches, prefetch, views
+from hptio.checkpoint.dependencies import BaseLink
+from hptio.checkpoint.ranges import MIB, ByteRange, batch_ranges, prefetch, view_ranges
 from hptio.checkpoint.stored import check_shape
 from hptio.checkpoint.tree import Node, Path, paths_by_tensor
 from hptio.compress.codecs import NONE, PREDICTED, ChunkCodec, EncodedChunks
@@ -20,11 +20,9 @@ from hptio.formats.hpt.index import pack_column
 from hptio.formats.hpt.predictions import PREDICTIONS
 from hptio.relatives.counterparts import Placement
 from hptio.runtime import limits
-from hptio.runtime.collector import collector_paused
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch, gc_paused
 from hptio.runtime.workers import Workers
-from hptio.storage.publish.file import Sink
-from hptio.storage.publish.sinks import Parts
+from hptio.storage.publish.sinks import Parts, Sink
 
 
 @dataclass
@@ -215,7 +213,7 @@ class HptWriter:
             prefetch(ByteRange(each, 0, each.nbytes) for each in encoder.counterparts.values())
 
         def encode(batch: Batch, scratch: Scratch) -> _EncodedBatch:
-            raws = views(batch, scratch)
+            raws = view_ranges(batch, scratch)
             encoded = encoder.encode(batch, raws, scratch)
             self._workers.advance(sum(map(len, raws)))
             return _EncodedBatch(batch, [numbers[each[0]] for each in batch], encoded)
@@ -225,7 +223,7 @@ class HptWriter:
         encoder_bytes = _LARGE_TABLE_BYTES * self._has_large_tables
         step = tables.chunk_bytes
         size = self._workers.batch_bytes(nbytes, step, copies, encoder_bytes)
-        cut = batches(numbers, size - size % step, gathered=size)
+        cut = batch_ranges(numbers, size - size % step, gathered=size)
         self._sink.write_batches(cut, encode, self._placer.place, self._workers, copies * size)
         return numbers
 
@@ -276,11 +274,11 @@ class HptWriter:
 def write(content: Content, sink: Sink, workers: Workers) -> bytes:
     writer = HptWriter(sink, workers, [content.base] if content.base else [])
     settings, default = content.settings, content.default
-    with collector_paused():
+    with gc_paused():
         paths = paths_by_tensor(content.root)
     tensors = zip(paths, map(settings.get, paths, repeat(default)), strict=True)
     numbers = writer.add(tensors, paths, content.placements)
-    with collector_paused():
+    with gc_paused():
         return writer.finish(
             nodes.pack_tree(content.root, numbers),
             content.metadata,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.in_memory import MemoryTensor
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.tree import Node, Path, Tagged
 from hptio.formats.common.numpy_dtypes import is_text_or_time

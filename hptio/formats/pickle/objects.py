@@ -11,16 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hptio.checkpoint.derived import MemoryTensor
-from hptio.checkpoint.standard import DEVICE, STANDARD, check_parts
+from hptio.checkpoint.in_memory import MemoryTensor
 from hptio.checkpoint.tree import (
     DEFAULT_FACTORIES,
+    DEVICE,
     NAMESPACES,
+    STANDARD_CLASSES,
     Node,
     Path,
     Tagged,
+    check_standard_parts,
     deque_node,
-    plain,
+    to_plain,
 )
 from hptio.formats.common.reading import UnreadableError
 from hptio.formats.pickle.builder import VALUE_BYTES, Builder, Rebuilder
@@ -242,8 +244,8 @@ def _standard_value(builder: Builder, call: Call, path: Path) -> Node:
         if name == DEVICE:
             parts = (*args, None)[:2]
         else:
-            parts = STANDARD[name].parts_of(_CLASSES[name](*plain(args)))
-        check_parts(name, parts)
+            parts = STANDARD_CLASSES[name].parts_of(_CLASSES[name](*to_plain(args)))
+        check_standard_parts(name, parts)
     except (TypeError, ValueError, OverflowError):
         raise UnreadableError(name) from None
     return Tagged("standard", name, parts)
@@ -262,7 +264,7 @@ def _namespace(builder: Builder, call: Call, path: Path) -> Node:
 
 
 REBUILDERS: dict[str, Rebuilder] = {
-    **dict.fromkeys([*STANDARD, "builtins.xrange"], _standard_value),
+    **dict.fromkeys([*STANDARD_CLASSES, "builtins.xrange"], _standard_value),
     **dict.fromkeys(NAMESPACES, _namespace),
     **dict.fromkeys(_MAPPINGS, _mapping),
     **{f"{module}.{name}": _path for module in ("pathlib", "pathlib._local") for name in _PATHS},

@@ -18,7 +18,7 @@ from hptio.formats.common.sources import Span
 from hptio.formats.common.strided import BandCache, is_contiguous, is_dense, span, view_of
 from hptio.formats.pickle.unpickle import Call, Global, Opcodes, unpickle
 from hptio.runtime import limits
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.storage.source import Source
 from hptio.tensor import DType
 

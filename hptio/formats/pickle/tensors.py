@@ -10,7 +10,7 @@ import numpy as np
 
 from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.computed import CastTensor
-from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.in_memory import MemoryTensor
 from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.tree import Node, Path, Size, dotted
 from hptio.formats.common.reading import UnreadableError

@@ -22,7 +22,7 @@ from hptio.formats.common.reading import UnreadableError, damage_error
 from hptio.formats.common.sources import Cursor, DerivedSource
 from hptio.formats.common.survey import Syntax, survey
 from hptio.runtime import limits
-from hptio.runtime.text import printable
+from hptio.runtime.terminal import printable
 from hptio.storage.prefetch import Extent
 from hptio.storage.source import Source
 from hptio.tensor import DType

@@ -10,10 +10,20 @@ from collections.abc import Iterable
 from typing import Any
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.derived import MemoryTensor
+from hptio.checkpoint.in_memory import MemoryTensor
 from hptio.checkpoint.selection import Selection
-from hptio.checkpoint.standard import DEVICE, STANDARD, class_name
-from hptio.checkpoint.tree import Node, Path, Size, Tagged, dotted, maxlen_of, plain
+from hptio.checkpoint.tree import (
+    DEVICE,
+    STANDARD_CLASSES,
+    Node,
+    Path,
+    Size,
+    Tagged,
+    class_name,
+    dotted,
+    maxlen_of,
+    to_plain,
+)
 from hptio.errors import FormatError, warn
 from hptio.formats.common.writing import Content, TensorStream, check_dtypes, refuse_metadata
 from hptio.formats.containers.zip import ZipWriter
@@ -21,7 +31,7 @@ from hptio.formats.pickle.storages import DTYPES, STORAGE_CLASSES
 from hptio.formats.pickle.unpickle import Opcodes
 from hptio.runtime import limits
 from hptio.runtime.workers import Workers
-from hptio.storage.publish.file import Sink
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.source import BytesSource
 
 _FOLDER = "archive/"
@@ -116,7 +126,7 @@ class _Pickler:
 
     def _standard(self, value: Any, path: Path) -> bytes:
         """Pickle a date, a time, a duration or a range as a call of its class."""
-        if (name := class_name(type(value))) not in STANDARD:
+        if (name := class_name(type(value))) not in STANDARD_CLASSES:
             return self.dump(value, path)
         args = value.__reduce_ex__(4)[1]  # Earlier protocols drop the `fold` of a time.
         return self._instance(name, *(self._standard(arg, path) for arg in args))
@@ -126,15 +136,15 @@ class _Pickler:
             case "standard" if node.tag == DEVICE:
                 return _call(DEVICE, *(self.dump(p, path) for p in node.value if p is not None))
             case "standard":
-                return self._standard(plain(node), path)
+                return self._standard(to_plain(node), path)
             case "deque":
                 parts = self.dump(node.value, path), self.dump(maxlen_of(node), path)
                 return self._instance("collections.deque", *parts)
-            case "record" if node.standard_class:
+            case "record" if node.container_class:
                 return self._instance(node.tag) + self.dump(node.value, path) + pickle.BUILD
             case "scalar":
                 self._report(path, "a tensor")
-                return self._tensor(MemoryTensor(plain(node), "numpy"), path)
+                return self._tensor(MemoryTensor(to_plain(node), "numpy"), path)
             case "dtype" if f"torch.{node.value}" in DTYPES:
                 if node.tag != "torch":
                     self._report(path, "a torch dtype")
@@ -154,7 +164,7 @@ class _Pickler:
         if isinstance(node, Tagged) and node.kind == "enum":
             return self._key(node.value[1], path)
         if isinstance(node, Tagged) and node.kind == "scalar":
-            key = plain(node).item()
+            key = to_plain(node).item()
             self._report((*path, key), "a Python number, in the key")
             return key
         if isinstance(node, Tagged | frozenset | list | dict | set):

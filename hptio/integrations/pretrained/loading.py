@@ -14,7 +14,7 @@ from hptio.folders.index import json_in
 from hptio.folders.names import ModelName
 from hptio.folders.packed import packed_name
 from hptio.formats.registry import HPT
-from hptio.gpu.ring import is_linked, with_index
+from hptio.gpu.ring import has_staging_ring, resolve_device
 from hptio.integrations.pretrained.intercept import LIBRARIES
 from hptio.integrations.pretrained.proxy import Placeholder, ProxyFolder
 from hptio.integrations.pretrained.sources import (
@@ -27,7 +27,7 @@ from hptio.integrations.pretrained.sources import (
     model_name,
 )
 from hptio.integrations.pretrained.tensor_file import FirstError
-from hptio.schema.bases import as_base
+from hptio.schema.sources import as_base
 from hptio.storage import platform
 from hptio.storage.folder import LocalFolder, StorageOptions
 from hptio.storage.urls import as_path, is_url
@@ -100,8 +100,8 @@ def _target_gpu(cls: Any, kwargs: dict[str, Any], decode: Decode) -> Any:
     if is_lazy or decode == "device":
         with suppress(RuntimeError, TypeError, ValueError):
             places = given.values() if isinstance(given, dict) else [given]
-            (device,) = set(map(with_index, places))
-            if is_linked(device):
+            (device,) = set(map(resolve_device, places))
+            if has_staging_ring(device):
                 return device
     if decode == "device":
         warn(f'decoding on the host: decode="device" needs one GPU as device_map, not {given!r}')

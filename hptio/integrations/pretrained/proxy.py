@@ -20,11 +20,11 @@ from hptio.checkpoint.ranges import MIB
 from hptio.errors import CorruptError, FormatError
 from hptio.folders.index import ShardIndex
 from hptio.folders.inventory import Component, take_inventory
-from hptio.folders.names import parse, unpacked
+from hptio.folders.names import parse_name, unpacked
 from hptio.folders.opening import open_checkpoint, open_packed
 from hptio.folders.options import LoadOptions
 from hptio.folders.packed import original_name
-from hptio.formats.common.flat import flatten
+from hptio.formats.common.writing import flatten
 from hptio.formats.registry import HPT, SAFETENSORS
 from hptio.integrations.pretrained.intercept import SAFE_OPEN
 from hptio.integrations.pretrained.sources import (
@@ -39,10 +39,11 @@ from hptio.packing.originals import write_original
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
 from hptio.storage.access import version_of
-from hptio.storage.folder import FileIn, LocalFolder, Src, locate
-from hptio.storage.hub.folder import HubFolder
-from hptio.storage.publish.file import Sink
-from hptio.storage.publish.journal import settle
+from hptio.storage.folder import FileIn, LocalFolder, Src
+from hptio.storage.hub import HubFolder
+from hptio.storage.locating import locate
+from hptio.storage.publish.folder import finish_pending_commit
+from hptio.storage.publish.sinks import Sink
 from hptio.storage.publish.temporaries import work_folder
 from hptio.storage.stored import is_file, is_folder
 
@@ -117,7 +118,7 @@ class ProxyFolder:
         folder = self.source.folder
         if not isinstance(folder, LocalFolder):
             return None
-        settle(os.path.join(folder.name, model.inside))
+        finish_pending_commit(os.path.join(folder.name, model.inside))
         return version_of(os.path.join(folder.name, model.path))
 
     def __enter__(self) -> Self:
@@ -149,7 +150,7 @@ class ProxyFolder:
         chosen = {(model.inside, model_name(model)): model for model in source.models}
         for path in source.paths:
             inside, name = posixpath.split(path)
-            file = parse(name)
+            file = parse_name(name)
             if file and file.is_model and (owner := chosen.get((inside, file.model))):
                 is_visible = path in unpacked_files.get(owner, ())
             else:
@@ -214,7 +215,7 @@ class ProxyFolder:
             self._link_or_copy(path)
 
     def _link(self, target: str, proxy_path: str) -> None:
-        platform.show(target, proxy_path)
+        platform.link_or_copy(target, proxy_path)
         self._links[os.path.normpath(proxy_path)] = target
 
     def _link_subfolders(self, inside: str) -> None:

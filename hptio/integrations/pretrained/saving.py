@@ -14,17 +14,18 @@ import safetensors
 from hptio.checkpoint import StoredTensor
 from hptio.compress import Compress
 from hptio.folders.options import SaveOptions
-from hptio.formats.common.content import Content
+from hptio.formats import safetensors as safetensors_format
 from hptio.formats.common.raw import RawTensor
+from hptio.formats.common.writing import Content
 from hptio.formats.registry import SAFETENSORS
-from hptio.formats.safetensors import header
-from hptio.formats.safetensors.writer import as_source
+from hptio.formats.safetensors import virtual_file
 from hptio.integrations.pretrained.intercept import SERIALIZE_FILE
 from hptio.integrations.pretrained.sources import hub_url
 from hptio.packing.saving import packed_folder
 from hptio.storage import platform
-from hptio.storage.folder import LocalFolder, StorageOptions, WritableFolder, writable_folder
-from hptio.storage.publish.folder import staged
+from hptio.storage.folder import LocalFolder, StorageOptions, WritableFolder
+from hptio.storage.locating import writable_folder
+from hptio.storage.publish.folder import staging_folder
 from hptio.storage.publish.temporaries import work_folder
 from hptio.storage.source import BytesSource, Source
 from hptio.storage.stored import is_file
@@ -39,7 +40,7 @@ _MODEL_CARD = "README.md"
 def tensor_from_spec(spec: Any) -> StoredTensor:
     """Wrap the memory of safetensors' `TensorSpec`, which is valid only during its call."""
     memory = (ctypes.c_ubyte * spec.data_len).from_address(spec.data_ptr) if spec.data_len else b""
-    dtype = header.DTYPES[spec.dtype]
+    dtype = safetensors_format.DTYPES[spec.dtype]
     return RawTensor(BytesSource(memoryview(memory)), 0, dtype, tuple(spec.shape), spec.data_len)
 
 
@@ -51,7 +52,9 @@ def _stock_header(tensors: Mapping[str, StoredTensor], metadata: dict[str, str] 
         )
         for name, tensor in tensors.items()
     }
-    fields = json.loads(safetensors.serialize(empty, metadata=metadata)[header.LENGTH.size :])
+    fields = json.loads(
+        safetensors.serialize(empty, metadata=metadata)[safetensors_format.LENGTH.size :]
+    )
     position = 0
     for name in filter(tensors.__contains__, fields):
         start, position = position, position + tensors[name].nbytes
@@ -65,7 +68,7 @@ def virtual_safetensors(
 ) -> Source:
     """Give the bytes that safetensors would write, without a copy of the tensors."""
     layout = _stock_header(tensors, metadata)
-    return as_source(Content(tensors, dict(metadata or {}), safetensors_header=layout), name)
+    return virtual_file(Content(tensors, dict(metadata or {}), safetensors_header=layout), name)
 
 
 def _new_file_mode(folder: str) -> int:
@@ -76,7 +79,7 @@ def _new_file_mode(folder: str) -> int:
 def _work_folder(dest: WritableFolder, stack: ExitStack) -> str:
     """Make a folder for the library to write in, with the name of `dest` and on its disk."""
     if isinstance(dest, LocalFolder):
-        parent = stack.enter_context(staged(dest.name, durable=False))
+        parent = stack.enter_context(staging_folder(dest.name, durable=False))
     else:
         parent = stack.enter_context(work_folder())
     work = os.path.join(parent, os.path.basename(os.path.abspath(dest.name)) or "model")

@@ -17,22 +17,23 @@ from hptio.errors import FormatError, HptioError
 from hptio.folders.index import ShardIndex, json_in
 from hptio.folders.inventory import Component, Role, components_among
 from hptio.folders.names import (
-    MANIFEST,
+    RANKS_MANIFEST,
     RUNTIME_STEMS,
     ModelName,
     is_export,
     is_training_state,
-    parse,
+    parse_name,
 )
 from hptio.folders.options import LoadOptions
 from hptio.formats.registry import HPT, SAFETENSORS, TORCH
-from hptio.runtime.extras import require
-from hptio.storage.folder import Folder, LocalFolder, RemoteFolder, Src, StorageOptions, folder_at
-from hptio.storage.hub.folder import HubFolder
-from hptio.storage.names import USUAL_COMPANIONS, content_of
+from hptio.runtime.lazy import require
+from hptio.storage.folder import Folder, LocalFolder, RemoteFolder, Src, StorageOptions
+from hptio.storage.hub import HubFolder
+from hptio.storage.locating import folder_at
+from hptio.storage.names import USUAL_COMPANIONS, safe_paths
 from hptio.storage.prefetch import IN_FLIGHT, in_background
-from hptio.storage.publish.journal import settle
-from hptio.storage.remote.http import HttpStore
+from hptio.storage.publish.folder import finish_pending_commit
+from hptio.storage.remote.http import HttpBackend
 from hptio.storage.stored import exists, is_file, stored_at
 from hptio.storage.urls import as_path, is_url, redacted
 from hptio.tensor.frameworks import Decode
@@ -59,7 +60,7 @@ _COMPANIONS = (
 
 def _list_local(root: str, inside: str, depth: int) -> Iterator[str]:
     """Yield a local folder's files. Unreadable ones are skipped: the library may need none."""
-    settle(os.path.join(root, inside))
+    finish_pending_commit(os.path.join(root, inside))
     with suppress(OSError), os.scandir(os.path.join(root, inside)) as entries:
         for entry in entries:
             path = posixpath.join(inside, entry.name)
@@ -113,7 +114,7 @@ def _probe(folder: Folder, inside: str, variant: str, depth: int) -> Iterator[st
         if ".index." in posixpath.basename(path):
             shards = (posixpath.join(inside, each) for each in ShardIndex.at(folder, path).shards)
             yield from _existing(folder, [s + end for s in shards for end in ("", HPT.suffix)])
-        for part in content_of(folder.name, _named_subfolders(folder, path)) if depth else ():
+        for part in safe_paths(folder.name, _named_subfolders(folder, path)) if depth else ():
             yield from _probe(folder, posixpath.join(inside, part), variant, depth - 1)
 
 
@@ -124,7 +125,7 @@ def _list_files(folder: Folder, inside: str, variant: str, depth: int) -> list[s
         return sorted(path for each in depths.items() for path in _list_local(folder.name, *each))
     if isinstance(folder, HubFolder):
         paths, is_complete = folder.known()
-    elif isinstance(folder, RemoteFolder) and isinstance(folder.store, HttpStore):
+    elif isinstance(folder, RemoteFolder) and isinstance(folder.backend, HttpBackend):
         paths, is_complete = [], False
     else:
         paths, is_complete = folder.walk(), True
@@ -176,7 +177,7 @@ def hub_url(src: Src) -> Src:
 
 
 def model_name(model: Component) -> ModelName:
-    file = parse(posixpath.basename(model.path))
+    file = parse_name(posixpath.basename(model.path))
     return file.model if file else ModelName()
 
 
@@ -202,15 +203,15 @@ def _find_models(folder: Folder, paths: list[str], prefers_torch: bool) -> list[
     models = []
     for model in components_among(folder, paths):
         name = posixpath.basename(model.path)
-        file = parse(name)
-        if model.role is Role.MODEL and (name == MANIFEST or (file and file.is_model)):
+        file = parse_name(name)
+        if model.role is Role.MODEL and (name == RANKS_MANIFEST or (file and file.is_model)):
             copies = model.copies if prefers_torch else []
             models.append(next((c for c in copies if _is_torch(c.path)), model))
     return [model for model in models if not model.trouble]
 
 
 def _is_torch(path: str) -> bool:
-    file = parse(posixpath.basename(path))
+    file = parse_name(posixpath.basename(path))
     return file is not None and file.suffix in TORCH.suffixes
 
 
@@ -242,7 +243,7 @@ def _extra_files(source: ModelFolder, request: LoadRequest) -> list[str]:
 
     def is_extra(path: str) -> bool:
         inside, name = posixpath.split(path)
-        file = parse(name)
+        file = parse_name(name)
         stem = file.model.stem if file and file.is_model else name.partition(".")[0]
         is_loaded = (inside, stem) in loaded and (file.is_model if file else is_export(name))
         return not (is_loaded or is_training_state(stem) or _NOT_FOR_LOADING.match(path))
@@ -280,7 +281,9 @@ def find_model_folder(src: str | os.PathLike[str], request: LoadRequest) -> Mode
     is_needed = is_url(name) or any(map(_is_hpt, paths)) or any(map(folder.stored, paths))
     models = _find_models(folder, paths, request.prefers_torch) if is_needed else []
     for model in models:
-        model.check_rivals(LoadOptions(storage_options=request.storage_for(with_revision=False)))
+        model.check_duplicate_formats(
+            LoadOptions(storage_options=request.storage_for(with_revision=False))
+        )
     source = ModelFolder(redacted(name), folder, paths, models)
     if _runs_own_code(source, request):
         source.extras = _extra_files(source, request)

@@ -10,8 +10,8 @@ from typing import Any
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.errors import HptioError
 from hptio.folders.options import LoadOptions
-from hptio.gpu.ring import with_index
-from hptio.safetensors.opening import File, Slice, safe_open
+from hptio.gpu.ring import resolve_device
+from hptio.safetensors.opening import OpenFile, Slice, safe_open
 from hptio.safetensors.reader import Reader
 from hptio.tensor.frameworks import Decode
 
@@ -47,7 +47,7 @@ class FirstError:
             raise self._first
 
 
-class _TiedFile(File):
+class _TiedFile(OpenFile):
     """Reads a tensor with several names once, and gives each name an object of its own."""
 
     def __init__(
@@ -56,22 +56,24 @@ class _TiedFile(File):
         firsts: dict[StoredTensor, str] = {}
         self._first_name = {name: firsts.setdefault(t, name) for name, t in checkpoint.items()}
         checkpoint.names_by_offset = list(firsts.values())
-        super().__init__(Reader(checkpoint, options, background=True), first_error, is_torchs=True)
+        super().__init__(
+            Reader(checkpoint, options, background=True), first_error, indexes_like_torch=True
+        )
         uses = Counter(self._first_name.values())
         self.tied: dict[str, Any] = {name: None for name in uses if uses[name] > 1}
         self._lock = threading.Lock()
 
-    def whole(self, name: str) -> Any:
+    def read_tensor(self, name: str) -> Any:
         tied = self.tied
         if (first := self._first_name[name]) not in tied:
-            return super().whole(first)
+            return super().read_tensor(first)
         with self._lock:
             if tied[first] is None:
-                tied[first] = super().whole(first)
+                tied[first] = super().read_tensor(first)
             return tied[first].detach()
 
-    def everything(self) -> dict[str, Any]:
-        tensors = super().everything()
+    def read_tensors(self) -> dict[str, Any]:
+        tensors = super().read_tensors()
         return {name: tensors[first].detach() for name, first in self._first_name.items()}
 
 
@@ -91,7 +93,7 @@ class TensorFile(safe_open):
         root = {name: tensors[name] for name in sorted(tensors, key=_natural_order)}
         checkpoint = Checkpoint(root, format="", name="", metadata={"format": "pt", **metadata})
         # The library's threads, which do the reading, have a current GPU of their own.
-        device = None if device in (None, "cpu") else with_index(device)
+        device = None if device in (None, "cpu") else resolve_device(device)
         options = LoadOptions(framework="torch", device=device, decode=decode)
         self._opened = _TiedFile(checkpoint, options, first_error)
         self.reader = self._opened.reader
@@ -112,7 +114,7 @@ class TensorFile(safe_open):
 class LazySlice(Slice):
     """A slice that also has the `shape` and the `dtype` of a torch tensor."""
 
-    def __init__(self, file: File, name: str) -> None:
+    def __init__(self, file: OpenFile, name: str) -> None:
         super().__init__(file, name)
         tensor = file.reader.tensors[name]
         self.shape, self._dtype = tensor.shape, tensor.dtype

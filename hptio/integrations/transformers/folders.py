@@ -6,10 +6,10 @@ from pathlib import Path
 
 from hptio.api.loading import open as open_checkpoint
 from hptio.errors import CorruptError, FormatError, warn
-from hptio.folders.names import parse
+from hptio.folders.names import parse_name
 from hptio.folders.transaction import remove_folder
 from hptio.integrations.resuming import holds_base
-from hptio.storage.publish.journal import settle
+from hptio.storage.publish.folder import finish_pending_commit
 from hptio.storage.stored import is_file, stored_at
 
 TRAINER_STATE = "trainer_state.json"
@@ -46,7 +46,7 @@ def state_file(folder: str | Path, stem: str) -> Path | None:
 def _weight_files(folder: Path) -> list[Path]:
     """List the weight files of the model, or of each adapter."""
     paths = [*folder.glob("*"), *folder.glob("[!.]*/adapter_model*")]
-    files = ((path, parse(path.name)) for path in paths)
+    files = ((path, parse_name(path.name)) for path in paths)
     return [
         path for path, file in files if file and file.is_model and file.model.stem in _MODEL_STEMS
     ]
@@ -58,7 +58,7 @@ def has_packed_weights(folder: str) -> bool:
 
 def resume_problem(folder: Path, needs_all_states: bool) -> str | None:
     """Say why a checkpoint cannot be resumed from, as far as names and headers tell."""
-    settle(str(folder))
+    finish_pending_commit(str(folder))
     if (folder / _INCOMPLETE).exists():
         return f"it has a {_INCOMPLETE}"
     try:
@@ -97,7 +97,9 @@ def newest_resumable(run: Path, needs_all_states: bool) -> Path:
 
 def stale_files(folder: Path) -> list[str]:
     """List the weights and training states of an earlier checkpoint of the same step."""
-    states = [p for p in folder.glob("*") if (file := parse(p.name)) and file.is_training_state]
+    states = [
+        p for p in folder.glob("*") if (file := parse_name(p.name)) and file.is_training_state
+    ]
     return [path.relative_to(folder).as_posix() for path in [*_weight_files(folder), *states]]
 
 

@@ -16,16 +16,15 @@ from typing import Any, NamedTuple
 import transformers
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.blocks import all_same_bits
-from hptio.checkpoint.reading import read_all
+from hptio.checkpoint.ranges import read_all
+from hptio.checkpoint.scan import all_same_bits
 from hptio.compress import Compress
 from hptio.errors import HptioError
 from hptio.folders.index import ShardIndex
-from hptio.folders.manifest import Digest
-from hptio.folders.names import ModelName, parse
+from hptio.folders.names import ModelName, parse_name
 from hptio.folders.opening import open_checkpoint
 from hptio.folders.options import LoadOptions, SaveOptions
-from hptio.folders.packed import packed_name
+from hptio.folders.packed import Digest, packed_name
 from hptio.formats.common.raw import RawTensor
 from hptio.formats.registry import SAFETENSORS
 from hptio.integrations.pretrained.intercept import SERIALIZE_FILE
@@ -35,7 +34,7 @@ from hptio.packing.saving import packed_folder
 from hptio.runtime.workers import Workers
 from hptio.storage import platform
 from hptio.storage.folder import LocalFolder
-from hptio.storage.publish.folder import staged
+from hptio.storage.publish.folder import staging_folder
 from hptio.storage.source import BytesSource
 from hptio.training.background import BackgroundJobs, save_async
 
@@ -108,7 +107,7 @@ def _reshard_frozen(
     linked, unchanged, metadata = [], set[str](), shards[0].metadata
     for link in _link_shards(previous, work, mode) if previous else ():
         with suppress(OSError, HptioError), open_checkpoint(link, LoadOptions()) as old:
-            if not old.envelope or old.lineage.links or old.lineage.base_files:
+            if not old.envelope or old.dependencies.links or old.dependencies.base_files:
                 continue
             same = {n for n in old if n in untrained and _is_equal(untrained[n], old[n])}
             same -= unchanged
@@ -148,7 +147,7 @@ class StagedCheckpoint:
         self._cleanup = ExitStack()
         dest.parent.mkdir(parents=True, exist_ok=True)
         #: What the stock class takes for the run's folder, and for the checkpoint's in it.
-        self.run = Path(self._cleanup.enter_context(staged(str(dest.parent), durable=True)))
+        self.run = Path(self._cleanup.enter_context(staging_folder(str(dest.parent), durable=True)))
         self.folder, self._states_folder = self.run / dest.name, self.run / "new"
         self._weights: dict[str, _ShardContent] = {}
 
@@ -189,7 +188,7 @@ class StagedCheckpoint:
     def _separate_frozen(self, mode: int) -> None:
         """Reshard the model, and write its index. PEFT reads no shards, so adapters stay whole."""
         model, previous = ModelName(), folders.previous_checkpoint(self._dest)
-        own = [name for name in self._weights if (file := parse(name)) and file.model == model]
+        own = [name for name in self._weights if (file := parse_name(name)) and file.model == model]
         stock = [self._weights[name] for name in own]
         if not (shards := _reshard_frozen(stock, self._untrained, previous, self.run, mode)):
             return

@@ -29,7 +29,7 @@ from hptio.integrations.resuming import (
 )
 from hptio.integrations.transformers import folders
 from hptio.integrations.transformers.staging import StagedCheckpoint, untrained_tensors
-from hptio.schema.bases import lasting_base
+from hptio.schema.sources import snapshot_base
 from hptio.training.background import BackgroundJobs
 
 
@@ -112,7 +112,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         self._background, self._compress = background, compress
-        self._base = lasting_base(hub_url(base), None)
+        self._base = snapshot_base(hub_url(base), None)
         if self._base is not None:
             with linked_base(self._base, None, None):
                 pass  # One that does not open fails now, and not at the first checkpoint.

@@ -11,13 +11,13 @@ from typing import NamedTuple, TypeAlias
 
 from hptio.relatives.arrangements import Arrangement
 from hptio.relatives.derivations import (
-    Choice,
-    Cut,
+    Alternatives,
+    AxisSlice,
     Derivation,
-    Taken,
-    choices_in,
-    kind_of,
-    with_choices,
+    SourceView,
+    alternatives_in,
+    layer_pattern,
+    map_alternatives,
 )
 
 #: A target's name, and the number of one of its choices: a fused target has one for each part.
@@ -54,34 +54,38 @@ class _Evidence:
         # For each module of the targets, the modules that hold all of its sources.
         self._scopes: dict[str, set[str]] = {}
         self._kinds: dict[str, set[str]] = defaultdict(set)
-        self._taken: set[Taken] = set()
+        self._taken: set[SourceView] = set()
         # The sources' modules with a reordered tensor, and the targets' with a fused or split one.
         self._reordered: set[str] = set()
         self._fused: set[str] = set()
         self._joined: set[str] = set()
 
-    def add(self, choice_id: _ChoiceId, source: Taken) -> None:
+    def add(self, choice_id: _ChoiceId, source: SourceView) -> None:
         """Record that a choice has been settled on this source."""
         target, number = choice_id
         if number:
             self._joined.add(target)
-        if number or any(isinstance(step, Cut) for step in source.steps):
+        if number or any(isinstance(step, AxisSlice) for step in source.steps):
             self._fused.add(_scopes(target)[0])
         self._taken.add(source)
-        self._kinds[kind_of(target)].add(kind_of(source.name))
+        self._kinds[layer_pattern(target)].add(layer_pattern(source.name))
         holders = set(_scopes(source.name))
         for scope in _scopes(target):
             self._scopes[scope] = self._scopes.get(scope, holders) & holders
         if any(isinstance(step, Arrangement) and step.divides_an_axis for step in source.steps):
             self._reordered.add(_scopes(source.name)[0])
 
-    def best(self, target: str, choice: Choice) -> tuple[_Score, Taken] | None:
+    def best(self, target: str, choice: Alternatives) -> tuple[_Score, SourceView] | None:
         """Find the one option that the names favour, with its score. None if there is a draw."""
         near = next((self._scopes[s] for s in _scopes(target)[:-1] if s in self._scopes), {""})
-        kinds = self._kinds.get(kind_of(target), set())
+        kinds = self._kinds.get(layer_pattern(target), set())
 
         def nearness(name: str) -> _Score:
-            return name == target, kind_of(name) in kinds, len(near.intersection(_scopes(name)))
+            return (
+                name == target,
+                layer_pattern(name) in kinds,
+                len(near.intersection(_scopes(name))),
+            )
 
         nearest = max(nearness(option.name) for option in choice.options)
         options = [option for option in choice.options if nearness(option.name) == nearest]
@@ -101,12 +105,14 @@ class _Evidence:
             return None
         return (*nearest, *top), winners[0]
 
-    def _has_known_order(self, target: str, choice: Choice, option: Taken) -> bool:
+    def _has_known_order(self, target: str, choice: Alternatives, option: SourceView) -> bool:
         """Whether the order of an option's elements is certain.
 
         A bias of zeros must be reordered as its weight is, but its values cannot show that.
         """
-        is_part = target in self._joined or any(isinstance(step, Cut) for step in option.steps)
+        is_part = target in self._joined or any(
+            isinstance(step, AxisSlice) for step in option.steps
+        )
         is_fused = target.endswith("bias") and _scopes(target)[0] in self._fused and not is_part
         return not (choice.hides_order and (is_fused or _scopes(option.name)[0] in self._reordered))
 
@@ -117,10 +123,10 @@ def choose_sources(derivations: Mapping[str, Derivation], ties: Mapping[str, obj
     `ties` gives the same object for the names of sources that are tied.
     """
     evidence = _Evidence(ties)
-    settled: dict[_ChoiceId, Taken] = {}
-    waiting: dict[_ChoiceId, Choice] = {}
+    settled: dict[_ChoiceId, SourceView] = {}
+    waiting: dict[_ChoiceId, Alternatives] = {}
     for target, derivation in derivations.items():
-        for number, choice in enumerate(choices_in(derivation)):
+        for number, choice in enumerate(alternatives_in(derivation)):
             if len(choice.options) == 1 and not choice.hides_order:
                 settled[target, number] = choice.options[0]
                 evidence.add((target, number), choice.options[0])
@@ -148,10 +154,10 @@ def choose_sources(derivations: Mapping[str, Derivation], ties: Mapping[str, obj
 
 
 def _best_claims(
-    waiting: Mapping[_ChoiceId, Choice], evidence: _Evidence
-) -> dict[_ChoiceId, Taken]:
+    waiting: Mapping[_ChoiceId, Alternatives], evidence: _Evidence
+) -> dict[_ChoiceId, SourceView]:
     """Give each source to the target with the best score for it, or to none after a draw."""
-    claims: dict[Taken, list[tuple[_Score, _ChoiceId]]] = defaultdict(list)
+    claims: dict[SourceView, list[tuple[_Score, _ChoiceId]]] = defaultdict(list)
     for choice_id, choice in waiting.items():
         if best := evidence.best(choice_id[0], choice):
             claims[best[1]].append((best[0], choice_id))
@@ -164,7 +170,7 @@ def _best_claims(
 
 
 def _with_chosen(
-    target: str, derivation: Derivation, settled: Mapping[_ChoiceId, Taken]
+    target: str, derivation: Derivation, settled: Mapping[_ChoiceId, SourceView]
 ) -> Derivation:
-    options = (settled[target, number] for number, _ in enumerate(choices_in(derivation)))
-    return with_choices(derivation, lambda _: Choice((next(options),)))
+    options = (settled[target, number] for number, _ in enumerate(alternatives_in(derivation)))
+    return map_alternatives(derivation, lambda _: Alternatives((next(options),)))

@@ -9,18 +9,18 @@ from fractions import Fraction
 import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.blocks import same_bits
-from hptio.checkpoint.computed import in_dtype
-from hptio.folders.config import CONFIG, read_object
+from hptio.checkpoint.computed import cast_unchecked
+from hptio.checkpoint.scan import same_bits
+from hptio.folders.config import CONFIG, read_json_beside
 from hptio.mapping.content.choosing import choose_sources
 from hptio.mapping.content.rules import fold_layers, globs_for, maps_for
 from hptio.mapping.content.sizes import ConfigSizes
 from hptio.mapping.names import NameIndex, placeholders
 from hptio.mapping.remap import Remap, plan_remap
 from hptio.relatives.arrangements import Arrangement
-from hptio.relatives.derivations import Cut, Derivation, Pick, Step, sources_of
+from hptio.relatives.derivations import AxisIndex, AxisSlice, Derivation, Step, sources_of
 from hptio.relatives.exact import ExactMatches
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.runtime.workers import Workers
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array, Shape
@@ -75,9 +75,9 @@ def _used_fractions(derivations: Collection[Derivation]) -> dict[str, Fraction]:
 
 
 def _fraction(step: Step) -> Fraction:
-    if isinstance(step, Cut):
+    if isinstance(step, AxisSlice):
         return Fraction(step.stop - step.start, step.length)
-    return Fraction(1, step.length if isinstance(step, Pick) else 1)
+    return Fraction(1, step.length if isinstance(step, AxisIndex) else 1)
 
 
 def _verify(
@@ -88,7 +88,9 @@ def _verify(
 
     def check(name: str, scratch: Scratch) -> None:
         made, expected = plan.nodes[name], wanted[name]
-        if isinstance(made, StoredTensor) and same_bits(in_dtype(made, expected.dtype), expected):
+        if isinstance(made, StoredTensor) and same_bits(
+            cast_unchecked(made, expected.dtype), expected
+        ):
             proved[name] = made.dtype
 
     workers.run(check, [name for name in plan.nodes if name in wanted])
@@ -101,7 +103,7 @@ def _sample(tensor: StoredTensor) -> Array | None:
     if tensor.dtype.kind != "float" or size < _FEWEST_ELEMENTS:
         return None
     count = min(size, _SAMPLE_ELEMENTS)
-    data = in_dtype(tensor, DType.float64).view((size - count) // 2 * 8, count * 8, Scratch())
+    data = cast_unchecked(tensor, DType.float64).view((size - count) // 2 * 8, count * 8, Scratch())
     values = np.frombuffer(data, np.float64).copy()
     return values if (abs(values) < 1e100).all() and values.std() > 0 else None
 
@@ -144,7 +146,7 @@ def find_match(a: Checkpoint, b: Checkpoint, workers: Workers) -> Match:
     found = ExactMatches(sources, targets, workers)
     in_order = {name: found.derivations[name] for name in targets if name in found.derivations}
     derivations, by_name, ambiguous = choose_sources(in_order, sources)
-    config = read_object(a, CONFIG) or {}
+    config = read_json_beside(a, CONFIG) or {}
 
     # A derivation whose rule fails the check is dropped, and the rules are written again.
     while True:
@@ -155,7 +157,7 @@ def find_match(a: Checkpoint, b: Checkpoint, workers: Workers) -> Match:
         partly_used = [name for name in sources if fractions.get(name, 1) < 1]
         rules = fold_layers(maps_for(derivations, sizes), names, set(partly_used))
         remap = Remap(rules, ignore=globs_for(unused + partly_used, names.leaves))
-        wanted = {name: in_dtype(targets[name], found.dtypes[name]) for name in derivations}
+        wanted = {name: cast_unchecked(targets[name], found.dtypes[name]) for name in derivations}
         proved = _verify(remap, a, wanted, workers)
         if len(proved) == len(derivations):
             break

@@ -13,14 +13,14 @@ from hptio.mapping.names import NameIndex
 from hptio.relatives.arrangements import Arrangement
 from hptio.relatives.derivations import (
     NUMBER,
-    Choice,
-    Cut,
+    Alternatives,
+    AxisIndex,
+    AxisSlice,
+    Concatenation,
     Derivation,
-    Joined,
-    Pick,
     Step,
-    choices_in,
-    kind_of,
+    alternatives_in,
+    layer_pattern,
 )
 
 #: The order in which a `Map` applies these.
@@ -47,36 +47,36 @@ class _MapWriter:
         # A split names all parts of a tensor, so it needs the cuts of every rule.
         self._edges: dict[object, set[int]] = defaultdict(set)
         for derivation in derivations:
-            for name, steps in (choice.options[0] for choice in choices_in(derivation)):
+            for name, steps in (choice.options[0] for choice in alternatives_in(derivation)):
                 for done, step in enumerate(steps):
-                    if isinstance(step, Cut):
+                    if isinstance(step, AxisSlice):
                         self._edges[name, steps[:done], step.axis] |= {step.start, step.stop}
 
     def rule(self, derivation: Derivation, target: str) -> Map:
         tensor_names = " ".join(
-            [target, *(choice.options[0].name for choice in choices_in(derivation))]
+            [target, *(choice.options[0].name for choice in alternatives_in(derivation))]
         )
         steps: tuple[Step, ...]
-        if isinstance(derivation, Choice):
+        if isinstance(derivation, Alternatives):
             name, steps = derivation.options[0]
             rule = Map(name)
-        elif isinstance(derivation, Joined):
+        elif isinstance(derivation, Concatenation):
             parts = [self.rule(part, target) for part in derivation.parts]
             rule, steps = Map(concat=parts, axis=derivation.axis), derivation.steps
         else:
             each, length, steps = derivation.each, derivation.length, derivation.steps
             # Where it can, the pattern comes after the stack, which keeps the rule flat.
-            if isinstance(each, Choice) and not steps:
+            if isinstance(each, Alternatives) and not steps:
                 name, inner = each.options[0]
                 if inner and isinstance(last := inner[-1], Arrangement):
-                    each = Choice((each.options[0]._replace(steps=inner[:-1]),))
+                    each = Alternatives((each.options[0]._replace(steps=inner[:-1]),))
                     steps = (last.batched(length),)
             rule = _add_step(self.rule(each, target), stack=derivation.placeholder)
         for done, step in enumerate(steps):
             if isinstance(step, Arrangement):
                 pattern, sizes = self._sizes.pattern(step, tensor_names)
                 rule = _add_step(rule, rearrange=pattern, sizes=sizes)
-            elif isinstance(step, Pick):
+            elif isinstance(step, AxisIndex):
                 if not any(isinstance(each, Arrangement) for each in steps[:done]):
                     self._sizes.doubts[_UNSTACKED] = None
                 rule = _add_step(rule, select=(*[slice(None)] * step.axis, step.at))
@@ -177,7 +177,7 @@ def fold_layers(
     for target, rule in maps.items():
         given = [number for name in rule.names() for number in NUMBER.findall(name)]
         row = _NumberedRule(target, rule, NUMBER.findall(target), given)
-        alike[kind_of(target), repr(_renamed(rule, kind_of))].append(row)
+        alike[layer_pattern(target), repr(_renamed(rule, layer_pattern))].append(row)
     folder = _LayerFolding(names, literal)
     return {
         target: rule.names()[0] if list(rule.options()) == ["name"] else rule

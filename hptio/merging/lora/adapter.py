@@ -13,7 +13,7 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 from hptio.checkpoint import Checkpoint, StoredTensor
 from hptio.errors import FormatError
 from hptio.merging.lora.tied_weights import has_lm_head
-from hptio.runtime.text import printable
+from hptio.runtime.terminal import printable
 
 # Options that are named like a variant, but only say how training starts or goes.
 _HARMLESS_OPTIONS = ("use_dora", "use_rslora", "eva_config", "runtime_config", "megatron_config")

@@ -12,9 +12,9 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.derived import SelectedTensor
 from hptio.checkpoint.selection import Selection
-from hptio.folders.config import CONFIG, Config, read_object
+from hptio.checkpoint.stored import SelectedTensor
+from hptio.folders.config import CONFIG, Config, read_json_beside
 from hptio.merging.lora.tied_weights import TiedWeights, has_lm_head
 from hptio.schema.values import MismatchError
 from hptio.tensor.dtype import Shape
@@ -191,7 +191,7 @@ class BaseWeights:
 
     def __init__(self, checkpoint: Checkpoint, uses_lm_head: bool = False) -> None:
         self.tensors = {key: tensor for key, tensor in checkpoint.items() if isinstance(key, str)}
-        self.config = read_object(checkpoint, CONFIG) or {}
+        self.config = read_json_beside(checkpoint, CONFIG) or {}
         uses_lm_head = uses_lm_head or has_lm_head(str(self.config.get("architectures")))
         self.ties = TiedWeights(self.tensors, self.config, uses_lm_head)
         self.orientation = Orientation(self.tensors, self.config)

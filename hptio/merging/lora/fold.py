@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.blocks import all_same_bits
+from hptio.checkpoint.scan import all_same_bits
 from hptio.checkpoint.tree import Node, dotted, map_tensors
 from hptio.errors import warn
 from hptio.folders.config import Config

@@ -3,7 +3,7 @@
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.tree import Node
 from hptio.errors import FormatError, refuse_unless
-from hptio.folders.config import ADAPTER_CONFIG, read_object
+from hptio.folders.config import ADAPTER_CONFIG, read_json_beside
 from hptio.folders.inventory import Component, Inventory, Role
 from hptio.folders.options import LoadOptions
 from hptio.merging.blend import refuse_problems
@@ -19,7 +19,7 @@ _PIPELINE = "model_index.json"
 
 def _peft_config(adapter: Checkpoint) -> dict[str, object] | None:
     """Read an adapter's config. A file of kohya's or diffusers' needs none, and gives None."""
-    config = read_object(adapter, ADAPTER_CONFIG)
+    config = read_json_beside(adapter, ADAPTER_CONFIG)
     if diffusion.is_for_pipeline(adapter) and not (config and diffusion.may_be_peft(adapter)):
         return None
     if config is None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from hptio.checkpoint import StoredTensor
-from hptio.checkpoint.blocks import all_same_bits
+from hptio.checkpoint.scan import all_same_bits
 from hptio.folders.config import Config
 from hptio.schema.values import MismatchError
 

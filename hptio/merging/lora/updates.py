@@ -13,7 +13,7 @@ from hptio.folders.config import sections
 from hptio.merging.formulas import WeightedSum, apply_formula, round_to
 from hptio.merging.lora.adapter import Adapter, LoraLayer
 from hptio.merging.lora.base_weights import BaseWeights, ParameterLayout
-from hptio.runtime.scratch import Scratch
+from hptio.runtime.memory import Scratch
 from hptio.schema.values import MismatchError
 from hptio.tensor import DType
 from hptio.tensor.dtype import Array, Shape

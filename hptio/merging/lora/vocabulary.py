@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 
 from hptio.checkpoint import Checkpoint, StoredTensor
-from hptio.checkpoint.derived import MemoryTensor
-from hptio.errors import SchemaError, listing, warn
+from hptio.checkpoint.in_memory import MemoryTensor
+from hptio.errors import SchemaError, format_list, warn
 from hptio.folders.config import Config, sections
-from hptio.folders.plan import Present
+from hptio.folders.plan import ExistingFiles
 from hptio.merging.lora.base_weights import BaseWeights
 from hptio.runtime import limits
 from hptio.storage.folder import Folder
@@ -90,17 +90,19 @@ def tokenizer_files(
     files, *others = differing
     if any(each != files for each in others):
         why = "these adapters bring different tokenizers; remove all but the one to keep"
-        raise SchemaError(listing(why, list(found)))
+        raise SchemaError(format_list(why, list(found)))
     # From a mixture of both, a loader might take the base's vocabulary or chat template.
     is_whole = any(map(_VOCABULARY.fullmatch, files))
 
     def outdated(names: Sequence[str]) -> list[str]:
         return [n for n in names if is_whole and _TOKENIZER.fullmatch(n) and n not in files]
 
-    if present := outdated(sorted(Present(dest.at(inside) if inside else dest).names)):
+    if present := outdated(sorted(ExistingFiles(dest.at(inside) if inside else dest).names)):
         why = f"{dest.name} holds files of another tokenizer than the adapter's; remove them first"
-        raise SchemaError(listing(why, list(map(repr, present))))
+        raise SchemaError(format_list(why, list(map(repr, present))))
     if stale := outdated(list(own)):
-        warn(listing("the adapter's tokenizer replaces the base's, so these are left out", stale))
+        warn(
+            format_list("the adapter's tokenizer replaces the base's, so these are left out", stale)
+        )
     path = partial(posixpath.join, inside)
     return {path(name): content for name, content in files.items()}, list(map(path, stale))

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hptio.errors import CorruptError, HptioError
-from hptio.runtime.interrupts import uninterrupted
+from hptio.runtime.workers import defer_interrupts
 from hptio.storage import platform
 from hptio.storage.access import is_open_for_writing
 from hptio.storage.names import JOURNAL
@@ -171,7 +171,7 @@ def commit(journal: Journal, staged: str, folder: str, durable: bool, replace: b
                     platform.sync_folder(folder)
         return
     _write_steps(journal, staged, folder, durable)
-    with _locked_steps(platform.join(staged, _STEPS_FILE), folder) as text, uninterrupted():
+    with _locked_steps(platform.join(staged, _STEPS_FILE), folder) as text, defer_interrupts():
         platform.rename(staged, platform.join(folder, JOURNAL))
         if durable:
             platform.sync_folder(folder)

@@ -8,9 +8,8 @@ from functools import partial
 from typing import IO, Any, TypeAlias, TypeVar
 
 from hptio.runtime import _core
-from hptio.runtime.scratch import Scratch, allocate
-from hptio.runtime.turns import Turns
-from hptio.runtime.workers import Workers
+from hptio.runtime.memory import Scratch, allocate
+from hptio.runtime.workers import Sequencer, Workers
 from hptio.storage import platform
 from hptio.storage.fetch import direct_by_environment
 from hptio.storage.source import Source
@@ -105,7 +104,7 @@ class FileSink(Sink):
         """Each thread writes the batch that it has made, and waits only to learn the offset."""
         if self._is_in_order:
             return super().write_batches(batches, make, place, workers, room)
-        turns, writing = Turns(), dict[int, threading.Lock]()
+        turns, writing = Sequencer(), dict[int, threading.Lock]()
         write_behind: _core.WriteBehind | None = None
 
         def reserve(made: R) -> Callable[[], object]:
@@ -127,7 +126,7 @@ class FileSink(Sink):
             try:
                 made = make(batch, scratch)
                 with writing.setdefault(threading.get_ident(), threading.Lock()):
-                    if write := turns.take(number, partial(reserve, made)):
+                    if write := turns.run_in_order(number, partial(reserve, made)):
                         write()
             except BaseException:
                 cancel()

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import IO
 
-from hptio.runtime.interrupts import uninterrupted
+from hptio.runtime.workers import defer_interrupts
 from hptio.storage import platform
 from hptio.storage.names import host_mark, temporary_name
 from hptio.storage.publish.locks import try_lock, wait_for_lock
@@ -163,7 +163,7 @@ class deferred_close:
             return
         closer = threading.Thread(target=self._close, name="hptio-free", daemon=True)
         try:
-            with uninterrupted():
+            with defer_interrupts():
                 closer.start()
         except RuntimeError:  # The interpreter is exiting.
             self._close()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 from hptio.storage.remote.azure import AzureBackend
 from hptio.storage.remote.backend import Backend
 from hptio.storage.remote.http import HttpBackend

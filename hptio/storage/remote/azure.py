@@ -7,7 +7,7 @@ import errno
 import os
 from typing import Any
 
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 from hptio.storage.remote.backend import Backend, Upload
 from hptio.storage.remote.multipart import Multipart
 

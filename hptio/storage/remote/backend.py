@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 from hptio.storage.names import JOURNAL, is_ignored, is_internal
 from hptio.storage.remote.source import RemoteSource
 from hptio.storage.source import Source

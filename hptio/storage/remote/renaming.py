@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from hptio.errors import warn
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 from hptio.storage.prefetch import BLOCK_BYTES
 from hptio.storage.remote.backend import Backend, Upload, version_in
 from hptio.storage.urls import remote_errors

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from hptio.runtime.extras import require
+from hptio.runtime.lazy import require
 from hptio.storage.remote.backend import Backend, Upload
 from hptio.storage.remote.multipart import Multipart
 from hptio.storage.retries import retried

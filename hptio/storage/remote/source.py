@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import closing
 
 from hptio.runtime.lazy import np
-from hptio.runtime.scratch import Scratch, allocate
+from hptio.runtime.memory import Scratch, allocate
 from hptio.storage.prefetch import BLOCK_BYTES, OPEN_SOURCES, Extent, PrefetchPlan
 from hptio.storage.source import Source
 from hptio.storage.urls import remote_errors

@@ -4,7 +4,7 @@ Each thread of a block is a fiber, which runs until it waits at a barrier or for
 goes as far as it can before the next one starts, and every other block takes its threads in
 reverse, so that a missing barrier gives wrong results. Shared memory starts out as garbage.
 
-These raise `KernelError`: an access outside the launch's `Memory`, a misaligned one, an index
+These raise `KernelError`: an access outside the launch's `DeviceMemory`, a misaligned one, an index
 outside an array, a division by zero, a shift beyond the width of its type, and threads that wait
 at different barriers or warp operations.
 
@@ -22,7 +22,15 @@ from pathlib import Path
 
 import numpy as np
 
-from hptio.gpu.runtime import Argument, KernelError, Memory, built, expanded, kept_path, packed
+from hptio.gpu.cuda import (
+    Argument,
+    DeviceMemory,
+    KernelError,
+    build_once,
+    inline_includes,
+    kernel_cache_path,
+    pack_arguments,
+)
 from hptio.tensor.dtype import Array
 
 _HERE = Path(__file__).parent
@@ -39,10 +47,10 @@ _KERNEL_FLAGS = [
 _RUNNING = threading.Lock()
 
 
-def memory_of(array: Array) -> Memory:
+def memory_of(array: Array) -> DeviceMemory:
     """From its lowest byte to its highest."""
     low, high = np.lib.array_utils.byte_bounds(array)
-    return Memory(low, high - low, array)
+    return DeviceMemory(low, high - low, array)
 
 
 class Emulator:
@@ -55,12 +63,12 @@ class Emulator:
         shape: tuple[int, int],
         arguments: Sequence[Argument],
         stream: int = 0,
-        reaches: Sequence[Memory] = (),
+        reaches: Sequence[DeviceMemory] = (),
     ) -> None:
         if not (0 < shape[0] < 1 << 31 and 0 < shape[1] <= 1024):
             raise KernelError(f"{name} cannot run on {shape[0]} blocks of {shape[1]} threads")
-        pointers, buffers = packed(arguments)
-        allowed = [each for each in (*arguments, *reaches) if isinstance(each, Memory)]
+        pointers, buffers = pack_arguments(arguments)
+        allowed = [each for each in (*arguments, *reaches) if isinstance(each, DeviceMemory)]
         bounds = np.array([(each.address, each.address + each.size) for each in allowed], np.uint64)
         sizes = np.array([*map(len, buffers), 0], np.uint64)
         with _RUNNING:
@@ -70,24 +78,24 @@ class Emulator:
         if fault:
             raise KernelError(f"{name}: {fault.decode()}")
 
-    def allocate(self, size: int, stream: int = 0) -> Memory:
+    def allocate(self, size: int, stream: int = 0) -> DeviceMemory:
         """Aligned as on a GPU, and not zeroed."""
         array = np.full(size + 256, 0xA5, np.uint8)
-        return Memory(array.ctypes.data + -array.ctypes.data % 256, size, array)
+        return DeviceMemory(array.ctypes.data + -array.ctypes.data % 256, size, array)
 
-    def upload(self, target: Memory, data: bytes, stream: int = 0) -> None:
+    def upload(self, target: DeviceMemory, data: bytes, stream: int = 0) -> None:
         if len(data) > target.size:
             raise ValueError("the data is larger than its target")
         ctypes.memmove(target.address, data, len(data))
 
-    def download(self, source: Memory, stream: int = 0) -> bytes:
+    def download(self, source: DeviceMemory, stream: int = 0) -> bytes:
         return ctypes.string_at(source.address, source.size)
 
 
 @cache
 def _library(source: str, name: str) -> ctypes.CDLL:
     scheduler = _compiled((_HERE / "scheduler.cpp").read_text(), ["-O2", "-fcf-protection=none"])
-    text = f"{(_HERE / 'cuda.h').read_text()}\n{expanded(source)}\nEMULATE({name})\n"
+    text = f"{(_HERE / 'cuda.h').read_text()}\n{inline_includes(source)}\nEMULATE({name})\n"
     return ctypes.CDLL(_compiled(text, [*_KERNEL_FLAGS, scheduler, "-lm", "-lc", "-lgcc"]))
 
 
@@ -100,4 +108,8 @@ def _compiled(text: str, flags: list[str]) -> str:
             raise KernelError(f"g++ could not compile a kernel:\n{done.stderr}")
 
     header = (_HERE / "scheduler.h").read_text()
-    return str(built(kept_path([text, header, platform.machine(), *_FLAGS, *flags], ".so"), build))
+    return str(
+        build_once(
+            kernel_cache_path([text, header, platform.machine(), *_FLAGS, *flags], ".so"), build
+        )
+    )

@@ -22,8 +22,8 @@ from torch.distributed.tensor import Replicate, Shard
 import hptio
 import hptio.distributed
 from hptio import Compress
-from hptio.compress.quantised import BLOCKS
-from hptio.relatives.predictions import Concat, Leaf, Match, Zeros
+from hptio.compress.codecs import BLOCKS
+from hptio.relatives.predictions import Concat, Leaf, ScoredPrediction, Zeros
 from tests.support import index_of, ranks, saved, with_index
 from tests.support.golden import FOLDER, PINS, by_hand, digests, pinned, tensors, trees
 from tests.support.golden.formulas import below
@@ -244,12 +244,12 @@ def make_blocks(folder):
 
     def named(names, placements, bases, workers):
         pairs = ((leaf.tensor, sources[each[0]]) for leaf, each in names.items() if each)
-        return {t: Match(0, Leaf(0, name, bases[0].tensors[name])) for t, name in pairs}
+        return {t: ScoredPrediction(0, Leaf(0, name, bases[0].tensors[name])) for t, name in pairs}
 
     with (
-        mock.patch("hptio.formats.hpt.container.CHUNK_BYTES", 4096),
-        mock.patch("hptio.formats.hpt.predicting.find_counterparts", named),
-        mock.patch("hptio.formats.hpt.predicting.matches_within", lambda *_: {}),
+        mock.patch("hptio.formats.hpt.framing.CHUNK_BYTES", 4096),
+        mock.patch("hptio.formats.hpt.encoder.find_counterparts", named),
+        mock.patch("hptio.formats.hpt.encoder.matches_within", lambda *_: {}),
     ):
         for name in tensors.BLOCK_FOLDERS:
             (folder / name).mkdir()
