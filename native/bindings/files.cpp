@@ -1,6 +1,5 @@
 // Positioned reads and writes, which Python lacks on Windows.
 #include "pipeline/files.h"
-
 #include "bindings/buffer.h"
 
 namespace hptio {

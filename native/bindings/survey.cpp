@@ -1,10 +1,9 @@
-#include "survey/survey.h"
-
 #include <nanobind/stl/string_view.h>
 
 #include <map>
 
 #include "bindings/buffer.h"
+#include "survey/survey.h"
 
 namespace hptio {
 namespace {

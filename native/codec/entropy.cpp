@@ -3,7 +3,7 @@
 #include "codec/modelled.h"
 #include "codec/per_thread.h"
 #include "codec/token_code.h"
-#include "kernels/pick.h"
+#include "kernels/filter.h"
 
 namespace hptio {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kLeastSlots = 3;
 
 struct Buffers {
-  uint8_t escaped[kMostChunkBytes + kPickSlack];
+  uint8_t escaped[kMostChunkBytes + kFilterSlack];
   uint8_t stored[2 * kMostChunkBytes];
 };
 
@@ -34,7 +34,7 @@ Bytes encode_entropy(Bytes values) {
     token_counts[token_of[value]] += counts[value];
   }
   Buffers& buffers = of_this_thread<Buffers>();
-  const size_t n_escaped = pick_bytes(values.data(), values.size(), is_escaped, buffers.escaped);
+  const size_t n_escaped = filter_bytes(values.data(), values.size(), is_escaped, buffers.escaped);
 
   Output out(buffers.stored);
   const TokenCode code = TokenCode::fit(token_counts, kMostPrecision);

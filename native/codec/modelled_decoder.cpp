@@ -34,7 +34,7 @@ class SpanDecoder {
         input_(stored),
         extra_{model.slots ? kRansBands : kPlaneBands, {}} {
     lanes_.states.fill(kLeastState);
-    if (model.slots) lanes_ = {input_.read<States>(), input_.take_sized()};
+    if (model.slots) lanes_ = {input_.read<RansStates>(), input_.take_sized()};
     extra_.bytes = input_.take_sized();
   }
 
@@ -72,13 +72,13 @@ class SpanDecoder {
     alignas(64) uint8_t tokens[kStripValues];
     const TableChoice& choice = model_.choice;
     if (model_.slots) {
-      model_.scales.for_runs(first, n, [&](size_t i, const Run& run) {
+      model_.scales.for_runs(first, n, [&](size_t i, const RowSegment& run) {
         if (over_base_) return kernels_.classify(run, choice, bases + 2 * i, tables + i);
         kernels_.predict(run, choice, tables + i, predicted + 2 * i);
       });
       kernels_.decode(lanes_, model_.slots.get(), choice.stride_bits, tables, n, tokens);
     } else {
-      model_.scales.for_runs(first, n, [&](size_t i, const Run& run) {
+      model_.scales.for_runs(first, n, [&](size_t i, const RowSegment& run) {
         kernels_.restore_tokens(run, choice, bases + 2 * i, symbols_ + i, tokens + i);
       });
       symbols_ += n;
@@ -107,7 +107,7 @@ class SpanDecoder {
   size_t width_;
   bool over_base_;
   Reader input_;
-  Lanes lanes_;
+  RansStream lanes_;
   ExtraBits extra_;
   const uint8_t* symbols_ = nullptr;  // What is left of the block's plane of tokens.
 };

@@ -106,7 +106,7 @@ class ModelEncoder {
           options_.base.empty()
               ? nullptr
               : tops_of(options_.base.subspan(at * width_, n * width_), width_, tops);
-      scales_.for_runs(at, n, [&](size_t i, const Run& run) {
+      scales_.for_runs(at, n, [&](size_t i, const RowSegment& run) {
         if (bases) return kernels.classify(run, choice, bases + 2 * i, &symbols[done + i]);
         kernels.predict(run, choice, &symbols[done + i], predicted + 2 * i);
       });

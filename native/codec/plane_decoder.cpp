@@ -63,27 +63,27 @@ const uint8_t* decode_unsifted(uint8_t mode, Reader& input, size_t n, uint8_t* b
 
 // A sifted plane, decoded but for the last step. Its other symbols are in the caller's scratch.
 struct Sifted {
-  Commonest commonest;
-  size_t n_others;
+  CommonSymbols common;
+  size_t n_rare;
   const uint8_t* digits;
 
   void expect_used(size_t used) const {
-    if (used != n_others)
+    if (used != n_rare)
       throw DecodeError("a plane's digits disagree with its number of rare symbols");
   }
 };
 
 Sifted read_sifted(Reader& input, size_t n, uint8_t* buffer, uint8_t* scratch) {
-  const Sifted plane{input.read<Commonest>(), input.read<uint16_t>(),
+  const Sifted plane{input.read<CommonSymbols>(), input.read<uint16_t>(),
                      input.take(digit_bytes(n)).data()};
-  if (plane.n_others > n) throw DecodeError("a plane has more rare symbols than symbols");
+  if (plane.n_rare > n) throw DecodeError("a plane has more rare symbols than symbols");
   for (size_t i = n; i % kDigitGroup != 0; ++i) {
     if (digit_at(plane.digits, i) != 0) throw DecodeError("a spare digit is set");
   }
-  const uint8_t* others =
-      decode_unsifted(input.read<uint8_t>(), input, plane.n_others, scratch, buffer);
+  const uint8_t* rare =
+      decode_unsifted(input.read<uint8_t>(), input, plane.n_rare, scratch, buffer);
   // Wrong digits could ask for any number of others, so those must lie in a full-size buffer.
-  if (others != scratch) std::copy_n(others, plane.n_others, scratch);
+  if (rare != scratch) std::copy_n(rare, plane.n_rare, scratch);
   return plane;
 }
 
@@ -91,7 +91,7 @@ const uint8_t* decode_uncut(uint8_t mode, Reader& input, size_t n, uint8_t* buff
   uint8_t* const scratch = workspace().scratch;
   if (mode != kSifted) return decode_unsifted(mode, input, n, buffer, scratch);
   const Sifted plane = read_sifted(input, n, buffer, scratch);
-  plane.expect_used(plane_kernels().unsift(plane.digits, ceil_div(n, kDigitGroup), plane.commonest,
+  plane.expect_used(plane_kernels().unsift(plane.digits, ceil_div(n, kDigitGroup), plane.common,
                                            scratch, buffer));
   return buffer;
 }
@@ -129,7 +129,7 @@ void decode_block(Reader& input, ValueLayout layout, MutableBytes values) {
     Workspace& work = workspace();
     const Sifted plane = read_sifted(input = ahead, n, work.planes[last], work.scratch);
     planes[last] = work.scratch;
-    return plane.expect_used(kernels.unsift_floats(plane.digits, n / kDigitGroup, plane.commonest,
+    return plane.expect_used(kernels.unsift_floats(plane.digits, n / kDigitGroup, plane.common,
                                                    planes, layout.width, values.data()));
   }
   planes[last] = decode_plane(input, n, last);

@@ -135,7 +135,7 @@ std::optional<uint8_t> nearly_all(const Histogram& counts) {
 
 // The three commonest symbols, if they and the rest make four parts so even that two bits to tell
 // them apart waste little. Exponents of bell-shaped values nearly always do.
-std::optional<Commonest> even_quarters(const Histogram& counts) {
+std::optional<CommonSymbols> even_quarters(const Histogram& counts) {
   uint32_t top[3] = {};
   int64_t total = 0;
   for (uint32_t symbol = 0; symbol < 256; ++symbol) {
@@ -151,8 +151,8 @@ std::optional<Commonest> even_quarters(const Histogram& counts) {
   int64_t unevenness = 0;
   for (int64_t part : parts) unevenness += (4 * part - total) * (4 * part - total);
   if (unevenness * 3 > total * total) return std::nullopt;  // About 0.06 bits a symbol.
-  return Commonest{static_cast<uint8_t>(top[0]), static_cast<uint8_t>(top[1]),
-                   static_cast<uint8_t>(top[2])};
+  return CommonSymbols{static_cast<uint8_t>(top[0]), static_cast<uint8_t>(top[1]),
+                       static_cast<uint8_t>(top[2])};
 }
 
 // `ranks` is used up. Everything from `spare` on is free.
@@ -201,16 +201,16 @@ uint8_t* encode_unsifted(const uint8_t* symbols, size_t n, std::optional<Survey>
   return encode_stored(symbols, n, out);
 }
 
-uint8_t* encode_sifted(uint8_t* symbols, size_t n, Commonest commonest, uint8_t* scratch,
+uint8_t* encode_sifted(uint8_t* symbols, size_t n, CommonSymbols common, uint8_t* scratch,
                        uint8_t* out) {
   const size_t groups = ceil_div(n, kDigitGroup);
-  std::fill(symbols + n, symbols + groups * kDigitGroup, commonest[0]);
-  uint8_t* digits = out + 1 + sizeof commonest + sizeof(uint16_t);
-  const size_t n_others = plane_kernels().sift(symbols, groups, commonest, digits, scratch);
+  std::fill(symbols + n, symbols + groups * kDigitGroup, common[0]);
+  uint8_t* digits = out + 1 + sizeof common + sizeof(uint16_t);
+  const size_t n_rare = plane_kernels().sift(symbols, groups, common, digits, scratch);
   out[0] = kSifted;
-  store(out + 1, commonest);
-  store(out + 1 + sizeof commonest, static_cast<uint16_t>(n_others));
-  return encode_unsifted(scratch, n_others, survey(scratch, n_others, false), n_others,
+  store(out + 1, common);
+  store(out + 1 + sizeof common, static_cast<uint16_t>(n_rare));
+  return encode_unsifted(scratch, n_rare, survey(scratch, n_rare, false), n_rare,
                          scratch + kPlaneBytes, digits + digit_bytes(n));
 }
 
@@ -246,8 +246,8 @@ uint8_t* encode_uncut(uint8_t* symbols, size_t n, const std::optional<Survey>& f
     if (uint8_t* end = encode_sparse(symbols, n, *usual, out)) return end;
   }
   if (found && !thorough && n >= kLeastSampled) {
-    if (const std::optional<Commonest> commonest = even_quarters(found->counts)) {
-      uint8_t* end = encode_sifted(symbols, n, *commonest, scratch, out);
+    if (const std::optional<CommonSymbols> common = even_quarters(found->counts)) {
+      uint8_t* end = encode_sifted(symbols, n, *common, scratch, out);
       if (end <= out + n) return end;
     }
   }

@@ -20,7 +20,7 @@ constexpr size_t kStrip = BlockNumbers::kValues, kMostGroups = kStrip / 16, kTab
 constexpr uint16_t kNoMiss = 0x0808;
 
 float inverse_of(float step) { return step != 0 ? 1 / step : 0; }
-float value_of(uint16_t half) { return tamed(Float16{half}.widened()); }
+float value_of(uint16_t half) { return flush_extremes(Float16{half}.widened()); }
 
 // The first of the greatest magnitude.
 float peak_of(const float* values, size_t n) {
@@ -78,8 +78,8 @@ class Predictor {
     const Rounding rounding{is_mirrored() ? 0x1.fffffep-2f : static_cast<float>(codes.zero) + 0.5f,
                             static_cast<float>(codes.most + codes.zero) + 0.5f, is_mirrored(),
                             table_shift};
-    rounding_kernels().round(values_, count_ * type_.values, type_.group, wanted_[1], wanted_[0],
-                             rounding, out, tables);
+    rounding_kernels().round_to_codes(values_, count_ * type_.values, type_.group, wanted_[1],
+                                      wanted_[0], rounding, out, tables);
   }
 
  private:

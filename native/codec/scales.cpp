@@ -61,7 +61,7 @@ Scales Scales::fit(Bytes values, Bytes base, size_t width, int mantissa_bits, Gr
   grid = usable(grid);
   const size_t count = values.size() / width;
   const int exponent = typical_exponent(values, width, mantissa_bits);
-  const Relative relative(exponent, mantissa_bits);
+  const MagnitudeRange relative(exponent, mantissa_bits);
   // Each column starts as if it had one ordinary value, so that none is left without.
   std::vector<float> rows, columns(grid.columns, 1), row(grid.columns);
   std::vector<uint8_t> tops(2 * grid.columns), base_tops(2 * grid.columns);

@@ -29,8 +29,8 @@ class Scales {
     size_t row = (first_column_ + first) / columns_.size();
     size_t column = (first_column_ + first) % columns_.size();
     for (size_t i = 0; i < n; ++row, column = 0) {
-      const Run run{static_cast<uint16_t>(origin_ + rows_[row]), &columns_[column],
-                    std::min(n - i, columns_.size() - column)};
+      const RowSegment run{static_cast<uint16_t>(origin_ + rows_[row]), &columns_[column],
+                           std::min(n - i, columns_.size() - column)};
       use(i, run);
       i += run.n;
     }

@@ -4,7 +4,7 @@
 #include "codec/per_thread.h"
 #include "codec/sparse.h"
 #include "codec/token_code.h"
-#include "kernels/pick.h"
+#include "kernels/filter.h"
 
 namespace hptio {
 namespace {
@@ -12,8 +12,8 @@ namespace {
 constexpr size_t kBatch = 8 * kLanes;
 
 struct StripBuffers {
-  alignas(64) uint16_t words[kSparseStrip + kPickSlack];
-  alignas(64) uint16_t places[kSparseStrip + kPickSlack];
+  alignas(64) uint16_t words[kSparseStrip + kFilterSlack];
+  alignas(64) uint16_t places[kSparseStrip + kFilterSlack];
   alignas(64) uint16_t tables[kBatch];
   alignas(64) uint8_t tokens[kBatch];
 };
@@ -30,7 +30,7 @@ class SparseDecoder {
   SparseDecoder(const TokenCode& code, Reader& input, MutableBytes values)
       : slots_(code.slots()),
         precision_(code.precision()),
-        lanes_{input.read<States>(), input.take_sized()},
+        lanes_{input.read<RansStates>(), input.take_sized()},
         stored_bits_(input.take_sized()),
         padded_bits_(padded(stored_bits_)),
         extra_{kRansBands, padded_bits_},
@@ -40,7 +40,8 @@ class SparseDecoder {
     for (size_t at = 0; at < values_.size(); at += 2 * kSparseStrip) {
       uint8_t* const strip = &values_[at];
       const size_t count = std::min(kSparseStrip, (values_.size() - at) / 2);
-      const size_t found = pick_small(strip, count, small.limit(), buffers_.words, buffers_.places);
+      const size_t found =
+          filter_small(strip, count, small.limit(), buffers_.words, buffers_.places);
       const size_t next = std::min(2 * kSparseStrip, values_.size() - at - 2 * count);
       for (size_t first = 0, asked = 0; first < found; first += kBatch) {
         const size_t n = std::min(kBatch, found - first);
@@ -87,7 +88,7 @@ class SparseDecoder {
   void add_residuals(uint16_t* to, size_t n) {
     kernels_.decode(lanes_, slots_.get(), precision_, buffers_.tables, n, buffers_.tokens);
     // The kernel always starts with its first lane.
-    States& states = lanes_.states;
+    RansStates& states = lanes_.states;
     std::rotate(states.begin(), states.begin() + n % kLanes, states.end());
     uint8_t* const words = reinterpret_cast<uint8_t*>(to);
     kernels_.expand(buffers_.tokens, n, extra_, words, words);
@@ -97,7 +98,7 @@ class SparseDecoder {
   StripBuffers& buffers_ = of_this_thread<StripBuffers>();
   std::unique_ptr<uint32_t[]> slots_;
   int precision_;
-  Lanes lanes_;
+  RansStream lanes_;
   Bytes stored_bits_;
   std::vector<uint8_t> padded_bits_;
   ExtraBits extra_;

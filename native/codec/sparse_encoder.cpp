@@ -4,7 +4,7 @@
 #include "codec/per_thread.h"
 #include "codec/sparse.h"
 #include "codec/token_code.h"
-#include "kernels/pick.h"
+#include "kernels/filter.h"
 
 namespace hptio {
 namespace {
@@ -26,8 +26,8 @@ constexpr size_t kLeastDeltaBytes = 1024;
 // A thread pays only for the pages that it uses.
 struct EncoderBuffers {
   alignas(64) uint16_t marks[kSparseStrip];
-  alignas(64) uint16_t words[kSparseStrip + kPickSlack];
-  alignas(64) uint16_t places[kSparseStrip + kPickSlack];
+  alignas(64) uint16_t words[kSparseStrip + kFilterSlack];
+  alignas(64) uint16_t places[kSparseStrip + kFilterSlack];
   alignas(64) uint16_t residuals[kMostOfAStrip];
   alignas(64) uint16_t symbols[kMostTokens];
   alignas(64) uint8_t extra_bits[kMostTokens * 9 / 8 + 16];
@@ -103,7 +103,7 @@ class SparseEncoder {
           (word == load<uint16_t>(now + 2 * i)) | (static_cast<int16_t>(word & 0x7FFF) < limit);
     }
     const auto* const words = reinterpret_cast<const uint8_t*>(marks);
-    return {buffers_.places, pick_small(words, n, 1, buffers_.words, buffers_.places)};
+    return {buffers_.places, filter_small(words, n, 1, buffers_.words, buffers_.places)};
   }
 
   // The bound on exponents at which saying which values change costs least.
@@ -138,8 +138,8 @@ class SparseEncoder {
 
   void tokenise_small() {
     for (size_t first = 0; first < count_; first += kSparseStrip) {
-      const size_t n = pick_small(&base_[2 * first], std::min(kSparseStrip, count_ - first),
-                                  small_.limit(), buffers_.words, buffers_.places);
+      const size_t n = filter_small(&base_[2 * first], std::min(kSparseStrip, count_ - first),
+                                    small_.limit(), buffers_.words, buffers_.places);
       small_.classify(buffers_.words, n, std::countr_zero(kTokens), buffers_.symbols + used_);
       for (size_t i = 0; i < n; ++i) buffers_.residuals[i] = change(first + buffers_.places[i]);
       tokenise(n);

@@ -41,7 +41,7 @@ void write_lanes(size_t n, Output& out, auto encode) {
   const size_t room = 2 * n + 16;
   const auto words = std::make_unique_for_overwrite<uint8_t[]>(room);
   uint8_t* const end = words.get() + room;
-  States states;
+  RansStates states;
   states.fill(kLeastState);
   const uint8_t* begin = encode(states, end);
   out.write(states);
@@ -95,14 +95,14 @@ void TokenCode::write(Output& out) const {
 std::vector<uint32_t> TokenCode::steps() const {
   std::vector<uint32_t> steps;
   for (uint32_t start = 0; const uint32_t frequency : frequencies_) {
-    steps.push_back(make_step(start % (1 << precision_), frequency));
+    steps.push_back(make_encoder_entry(start % (1 << precision_), frequency));
     start += frequency;
   }
   return steps;
 }
 
 void TokenCode::encode(std::span<const uint16_t> symbols, Output& out) const {
-  write_lanes(symbols.size(), out, [&](States& states, uint8_t* end) {
+  write_lanes(symbols.size(), out, [&](RansStates& states, uint8_t* end) {
     return token_kernels().encode(states, steps().data(), precision_, symbols.data(),
                                   symbols.size(), end);
   });
@@ -113,7 +113,7 @@ void TokenCode::encode(Bytes bytes, const std::array<uint8_t, kTokens>& token_of
   const std::vector<uint32_t> by_token = steps();
   uint32_t by_byte[kTokens];
   for (size_t byte = 0; byte < kTokens; ++byte) by_byte[byte] = by_token[token_of[byte]];
-  write_lanes(bytes.size(), out, [&](States& states, uint8_t* end) {
+  write_lanes(bytes.size(), out, [&](RansStates& states, uint8_t* end) {
     uint16_t strip[64 * kLanes];
     for (size_t k = ceil_div(bytes.size(), std::size(strip)); k-- > 0;) {
       const size_t at = k * std::size(strip), n = std::min(std::size(strip), bytes.size() - at);
@@ -140,7 +140,7 @@ TokenReader::TokenReader(Reader& input, int tables) {
   if (code.tables() != tables) throw DecodeError("the tables have an impossible size");
   precision_ = code.precision();
   slots_ = code.slots();
-  lanes_ = {input.read<States>(), input.take_sized()};
+  lanes_ = {input.read<RansStates>(), input.take_sized()};
 }
 
 void TokenReader::expect_end() const {

@@ -54,7 +54,7 @@ class TokenReader {
  private:
   int precision_;
   std::unique_ptr<uint32_t[]> slots_;
-  Lanes lanes_;
+  RansStream lanes_;
 };
 
 }  // namespace hptio

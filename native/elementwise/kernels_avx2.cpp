@@ -138,5 +138,5 @@ void declare_kernels(Kernels& kernels) {
 }
 
 }  // namespace hptio::avx2
-HPTIO_END_AVX2
+HPTIO_END_TARGET
 #endif

@@ -1,4 +1,4 @@
-// Little-endian loads and stores at any alignment.
+// Spans of bytes, and little-endian loads and stores at any alignment.
 #pragma once
 
 #include <bit>

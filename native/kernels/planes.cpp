@@ -1,4 +1,4 @@
-// The portable reference.
+// The portable plane kernels, which the others must match byte for byte.
 #include "kernels/planes.h"
 
 #include <algorithm>
@@ -11,7 +11,6 @@ namespace {
 
 bool bit_at(const uint8_t* bitmap, size_t i) { return (bitmap[i / 8] >> (i % 8)) & 1; }
 
-// Its own inverse.
 void exchange_top_bits(uint8_t& a, uint8_t& b) {
   const uint8_t difference = (a ^ b) & 0x80;
   a ^= difference;
@@ -40,29 +39,29 @@ void join(const uint8_t* const* planes, size_t n, ValueLayout layout, uint8_t* v
     exchange_top_bits(values[end - 2], values[end - 1]);
 }
 
-size_t sift(const uint8_t* symbols, size_t groups, Commonest commonest, uint8_t* digits,
-            uint8_t* others) {
+size_t sift(const uint8_t* symbols, size_t groups, CommonSymbols common, uint8_t* digits,
+            uint8_t* rare) {
   ByteMap digit_of;
   digit_of.fill(3);
-  for (uint8_t digit = 0; digit < 3; ++digit) digit_of[commonest[digit]] = digit;
+  for (uint8_t digit = 0; digit < 3; ++digit) digit_of[common[digit]] = digit;
   std::fill_n(digits, digit_bytes(groups * kDigitGroup), 0);
   size_t moved = 0;
   for (size_t i = 0; i < groups * kDigitGroup; ++i) {
     const uint8_t digit = digit_of[symbols[i]];
     digits[digit_byte(i)] |= static_cast<uint8_t>(digit << digit_shift(i));
-    others[moved] = symbols[i];
+    rare[moved] = symbols[i];
     moved += digit == 3;
   }
   return moved;
 }
 
-size_t unsift(const uint8_t* digits, size_t groups, Commonest commonest, const uint8_t* others,
+size_t unsift(const uint8_t* digits, size_t groups, CommonSymbols common, const uint8_t* rare,
               uint8_t* out) {
-  uint8_t choices[] = {commonest[0], commonest[1], commonest[2], 0};
+  uint8_t choices[] = {common[0], common[1], common[2], 0};
   size_t taken = 0;
   for (size_t i = 0; i < groups * kDigitGroup; ++i) {
     const int digit = digit_at(digits, i);
-    choices[3] = others[taken];
+    choices[3] = rare[taken];
     out[i] = choices[digit];
     taken += digit == 3;
   }
@@ -134,14 +133,6 @@ const PlaneKernels kPlaneKernels = {split,     join,       sift,  unsift, count_
 
 }  // namespace scalar
 
-const PlaneKernels& plane_kernels() {
-#if defined(__x86_64__)
-  if (may_use(Isa::kAvx512)) return avx512::kPlaneKernels;
-  if (may_use(Isa::kAvx2)) return avx2::kPlaneKernels;
-#elif defined(__aarch64__)
-  if (may_use(Isa::kNeon)) return neon::kPlaneKernels;
-#endif
-  return scalar::kPlaneKernels;
-}
+const PlaneKernels& plane_kernels() { return HPTIO_IN_ACTIVE_ISA(kPlaneKernels); }
 
 }  // namespace hptio

@@ -7,6 +7,7 @@
 
 namespace hptio {
 
+// One axis of a copy.
 struct CopyAxis {
   ptrdiff_t length, to_stride, from_stride;  // Strides are in bytes.
 };

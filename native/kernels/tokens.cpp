@@ -1,4 +1,4 @@
-// The portable reference.
+// The portable token kernels, which the others must match byte for byte.
 #include "kernels/tokens.h"
 
 #include <algorithm>
@@ -9,6 +9,7 @@ namespace hptio {
 namespace scalar {
 namespace {
 
+// Loads a value, with zeros for what lies past the end.
 template <class T>
 T load_padded(Bytes bytes, size_t at) {
   if (at + sizeof(T) <= bytes.size()) return load<T>(&bytes[at]);
@@ -17,44 +18,47 @@ T load_padded(Bytes bytes, size_t at) {
   return value;
 }
 
-float measure(Relative relative, const uint8_t* tops, const uint8_t* bases, size_t n, float* row,
+float measure(MagnitudeRange range, const uint8_t* tops, const uint8_t* bases, size_t n, float* row,
               float* columns) {
-  magnitudes_of(relative, tops, bases, n, row);
+  magnitudes_of(range, tops, bases, n, row);
   return add_to_columns(row, n, columns);
 }
 
-void predict(const Run& given, const TableChoice& chosen, uint16_t* tables, uint8_t* predicted) {
-  // Copies, which no store can change, so that the loop is vectorised.
-  const auto [run, choice] = std::pair(given, chosen);
-  for (size_t i = 0; i < run.n; ++i) {
-    const auto scale = static_cast<int16_t>(run.row_term + run.column_terms[i]);
+void predict(const RowSegment& original, const TableChoice& original_choice, uint16_t* tables,
+             uint8_t* predicted) {
+  // No store can change these copies, so the loop can be vectorised.
+  const auto [segment, choice] = std::pair(original, original_choice);
+  for (size_t i = 0; i < segment.n; ++i) {
+    const auto scale = static_cast<int16_t>(segment.row_term + segment.column_terms[i]);
     tables[i] = static_cast<uint16_t>(std::min(scale & 3, choice.last_table) << choice.stride_bits);
     store(predicted + 2 * i, static_cast<uint16_t>(scale >> 2 << choice.mantissa_bits));
   }
 }
 
-int table_over_base(const Run& run, const TableChoice& choice, const uint8_t* bases, size_t i) {
-  const auto scale = static_cast<int16_t>(run.row_term + run.column_terms[i]);
+int table_over_base(const RowSegment& segment, const TableChoice& choice, const uint8_t* bases,
+                    size_t i) {
+  const auto scale = static_cast<int16_t>(segment.row_term + segment.column_terms[i]);
   const int exponent = (load<uint16_t>(bases + 2 * i) & 0x7FFF) >> choice.mantissa_bits;
   return std::min(std::max(exponent - (scale >> 2), 0), choice.last_table) << choice.stride_bits;
 }
 
-void classify(const Run& given, const TableChoice& chosen, const uint8_t* bases, uint16_t* tables) {
-  const auto [run, choice] = std::pair(given, chosen);
-  for (size_t i = 0; i < run.n; ++i)
-    tables[i] = static_cast<uint16_t>(table_over_base(run, choice, bases, i));
+void classify(const RowSegment& original, const TableChoice& original_choice, const uint8_t* bases,
+              uint16_t* tables) {
+  const auto [segment, choice] = std::pair(original, original_choice);
+  for (size_t i = 0; i < segment.n; ++i)
+    tables[i] = static_cast<uint16_t>(table_over_base(segment, choice, bases, i));
 }
 
-void restore_tokens(const Run& given, const TableChoice& chosen, const uint8_t* bases,
-                    const uint8_t* symbols, uint8_t* tokens) {
-  const auto [run, choice] = std::pair(given, chosen);
-  for (size_t i = 0; i < run.n; ++i)
-    tokens[i] = static_cast<uint8_t>(symbols[i] + table_over_base(run, choice, bases, i));
+void restore_tokens(const RowSegment& original, const TableChoice& original_choice,
+                    const uint8_t* bases, const uint8_t* symbols, uint8_t* tokens) {
+  const auto [segment, choice] = std::pair(original, original_choice);
+  for (size_t i = 0; i < segment.n; ++i)
+    tokens[i] = static_cast<uint8_t>(symbols[i] + table_over_base(segment, choice, bases, i));
 }
 
-void tokenise(const BandChoice& chosen, const uint8_t* tops, const uint8_t* predicted, size_t n,
-              uint16_t* symbols, BitWriter& given) {
-  auto [choice, extra] = std::pair(chosen, given);
+void tokenise(const BandChoice& original_choice, const uint8_t* tops, const uint8_t* predicted,
+              size_t n, uint16_t* symbols, BitWriter& original) {
+  auto [choice, extra] = std::pair(original_choice, original);
   for (size_t i = 0; i < n; ++i) {
     const auto residual =
         static_cast<uint16_t>(load<uint16_t>(tops + 2 * i) - load<uint16_t>(predicted + 2 * i));
@@ -67,13 +71,13 @@ void tokenise(const BandChoice& chosen, const uint8_t* tops, const uint8_t* pred
     symbols[i] |= static_cast<uint16_t>(band << 4 | ((residual >> count) + 8) % 16);
     extra.put(residual & ((1u << count) - 1), count);
   }
-  given = extra;
+  original = extra;
 }
 
-uint8_t* encode(States& states, const uint32_t* steps, int precision, const uint16_t* symbols,
+uint8_t* encode(RansStates& states, const uint32_t* entries, int precision, const uint16_t* symbols,
                 size_t n, uint8_t* end) {
   for (size_t i = n; i-- > 0;) {
-    const uint32_t start = steps[symbols[i]] >> 16, frequency = steps[symbols[i]] & 0xFFFF;
+    const uint32_t start = entries[symbols[i]] >> 16, frequency = entries[symbols[i]] & 0xFFFF;
     uint32_t state = states[i % kLanes];
     const uint32_t is_full = state >> (32 - precision) >= frequency;
     store(end - 2, static_cast<uint16_t>(state));
@@ -84,20 +88,20 @@ uint8_t* encode(States& states, const uint32_t* steps, int precision, const uint
   return end;
 }
 
-void decode(Lanes& lanes, const uint32_t* slots, int precision, const uint16_t* tables, size_t n,
-            uint8_t* tokens) {
-  auto [states, words, used] = lanes;
+void decode(RansStream& stream, const uint32_t* slots, int precision, const uint16_t* tables,
+            size_t n, uint8_t* tokens) {
+  auto [states, words, used] = stream;
   for (size_t i = 0; i < n; ++i) {
     uint32_t& state = states[i % kLanes];
     const uint32_t slot = slots[tables[i] + (state & ((1u << precision) - 1))];
     tokens[i] = static_cast<uint8_t>(slot >> 12);
     state = (slot & 0xFFF) * (state >> precision) + (slot >> 20);
-    // Arithmetic, since a branch here could not be predicted.
+    // Refills the state by arithmetic, since a branch here could not be predicted.
     const uint32_t is_low = state < kLeastState;
     state = state << 16 * is_low | load_padded<uint16_t>(words, used) * is_low;
     used += 2 * is_low;
   }
-  lanes = {states, words, used};
+  stream = {states, words, used};
 }
 
 void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* predicted,
@@ -107,7 +111,7 @@ void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* pr
     const unsigned count = bands.extra_bits(tokens[i]);
     const uint32_t bits = load_padded<uint16_t>(bytes, used / 8) >> used % 8 & ((1u << count) - 1);
     store(tops + 2 * i, static_cast<uint16_t>(load<uint16_t>(predicted + 2 * i) +
-                                              bands.least_residual(tokens[i]) + bits));
+                                              bands.lowest_residual(tokens[i]) + bits));
     used += count;
   }
   extra.used_bits = used;
@@ -123,14 +127,15 @@ const TokenKernels kTokenKernels = {measure,  predict, classify, restore_tokens,
 const TokenKernels& token_kernels() {
 #if defined(__x86_64__)
   if (may_use(Isa::kAvx512)) {
-    static const TokenKernels plain = avx512::token_kernels_over(avx2::kTokenKernels),
-                              gathering = avx512::token_kernels_over(avx2::kGatheringTokenKernels);
+    static const TokenKernels plain = avx512::with_own_kernels(avx2::kTokenKernels),
+                              gathering = avx512::with_own_kernels(avx2::kGatheringTokenKernels);
     return uses_gathers() ? gathering : plain;
   }
   if (may_use(Isa::kAvx2))
     return uses_gathers() ? avx2::kGatheringTokenKernels : avx2::kTokenKernels;
 #elif defined(__aarch64__)
-  if (may_use(Isa::kNeon)) return neon::kTokenKernels;
+  static const TokenKernels with_neon = neon::with_own_kernels(scalar::kTokenKernels);
+  if (may_use(Isa::kNeon)) return with_neon;
 #endif
   return scalar::kTokenKernels;
 }

@@ -1,3 +1,5 @@
+// The token kernels for NEON. The compiler vectorises the other portable ones well enough, or no
+// load needs them.
 #if defined(__aarch64__)
 #include <arm_neon.h>
 
@@ -6,58 +8,31 @@
 namespace hptio::neon {
 namespace {
 
-// The compiler vectorises the portable forms of these well enough, or they are not on the way of a
-// load.
-float measure(Relative relative, const uint8_t* tops, const uint8_t* bases, size_t n, float* row,
-              float* columns) {
-  magnitudes_of(relative, tops, bases, n, row);
-  return add_to_columns(row, n, columns);
-}
-
-void predict(const Run& run, const TableChoice& choice, uint16_t* tables, uint8_t* predicted) {
-  scalar::kTokenKernels.predict(run, choice, tables, predicted);
-}
-void classify(const Run& run, const TableChoice& choice, const uint8_t* bases, uint16_t* tables) {
-  scalar::kTokenKernels.classify(run, choice, bases, tables);
-}
-void restore_tokens(const Run& run, const TableChoice& choice, const uint8_t* bases,
-                    const uint8_t* symbols, uint8_t* tokens) {
-  scalar::kTokenKernels.restore_tokens(run, choice, bases, symbols, tokens);
-}
-void tokenise(const BandChoice& choice, const uint8_t* tops, const uint8_t* predicted, size_t n,
-              uint16_t* symbols, BitWriter& extra) {
-  scalar::kTokenKernels.tokenise(choice, tops, predicted, n, symbols, extra);
-}
-uint8_t* encode(States& states, const uint32_t* steps, int precision, const uint16_t* symbols,
-                size_t n, uint8_t* end) {
-  return scalar::kTokenKernels.encode(states, steps, precision, symbols, n, end);
-}
-
-void decode(Lanes& lanes, const uint32_t* slots, int precision, const uint16_t* tables, size_t n,
-            uint8_t* tokens) {
-  const uint32x4_t mask = vdupq_n_u32((1u << precision) - 1), lane_bits = {1, 2, 4, 8};
-  const Bytes stream = lanes.words;
-  States states = lanes.states;
-  size_t i = 0, used = lanes.used_bytes;
-  for (; i + kLanes <= n && used + 2 * kLanes + 8 <= stream.size(); i += kLanes) {
+void decode(RansStream& stream, const uint32_t* slots, int precision, const uint16_t* tables,
+            size_t n, uint8_t* tokens) {
+  const uint32x4_t slot_bits = vdupq_n_u32((1u << precision) - 1), lane_bits = {1, 2, 4, 8};
+  const Bytes input = stream.words;
+  RansStates states = stream.states;
+  size_t i = 0, used = stream.used_bytes;
+  for (; i + kLanes <= n && used + 2 * kLanes + 8 <= input.size(); i += kLanes) {
 #pragma GCC unroll 8
     for (size_t k = 0; k < kLanes; k += 4) {
       uint32x4_t state = vld1q_u32(&states[k]);
-      const uint32x4_t place = vmovl_u16(vld1_u16(tables + i + k)) | (state & mask);
+      const uint32x4_t place = vmovl_u16(vld1_u16(tables + i + k)) | (state & slot_bits);
       const uint32x4_t slot = {slots[place[0]], slots[place[1]], slots[place[2]], slots[place[3]]};
       state = (slot & 0xFFF) * (state >> precision) + (slot >> 20);
       const uint32x4_t is_low = vcltq_u32(state, vdupq_n_u32(kLeastState));
-      const unsigned marks = vaddvq_u32(is_low & lane_bits);
-      const uint8x16_t deal = vreinterpretq_u8_u32(vld1q_u32(kDealWords[marks].data()));
-      const uint32x4_t next = vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(&stream[used]), deal));
+      const unsigned mask = vaddvq_u32(is_low & lane_bits);
+      const uint8x16_t deal = vreinterpretq_u8_u32(vld1q_u32(kRefillShuffles[mask].data()));
+      const uint32x4_t next = vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(&input[used]), deal));
       vst1q_u32(&states[k], vbslq_u32(is_low, state << 16 | next, state));
-      used += 2 * std::popcount(marks);
+      used += 2 * std::popcount(mask);
       const uint16x4_t found = vshrn_n_u32(slot, 12);
       store(tokens + i + k, vreinterpret_u32_u8(vmovn_u16(vcombine_u16(found, found)))[0]);
     }
   }
-  lanes = {states, stream, used};
-  scalar::kTokenKernels.decode(lanes, slots, precision, tables + i, n - i, tokens + i);
+  stream = {states, input, used};
+  scalar::kTokenKernels.decode(stream, slots, precision, tables + i, n - i, tokens + i);
 }
 
 uint16x8_t look_up(const WordTable& table, uint8x8_t index) {
@@ -65,13 +40,13 @@ uint16x8_t look_up(const WordTable& table, uint8x8_t index) {
          vshll_n_u8(vqtbl1_u8(vld1q_u8(table.high), index), 8);
 }
 
-// The extra bits of eight tokens lie within 16 bytes.
+// Expands eight tokens at a time. Their extra bits lie within 16 bytes.
 void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* predicted,
             uint8_t* tops) {
   const Bytes bytes = extra.bytes;
   size_t i = 0, used = extra.used_bits;
   for (; i + 8 <= n && used / 8 + 16 <= bytes.size(); i += 8) {
-    __builtin_prefetch(tops + 2 * i + kTopsAhead);
+    __builtin_prefetch(tops + 2 * i + kPrefetchBytes);
     const uint8x8_t token = vld1_u8(tokens + i), band = token >> 4;
     const uint64_t counts = vreinterpret_u64_u8(vqtbl1_u8(vld1q_u8(extra.bands.bits.low), band))[0];
     const uint64_t ends = (counts + used % 8) * 0x0101010101010101u;
@@ -91,8 +66,11 @@ void expand(const uint8_t* tokens, size_t n, ExtraBits& extra, const uint8_t* pr
 
 }  // namespace
 
-const TokenKernels kTokenKernels = {measure,  predict, classify, restore_tokens,
-                                    tokenise, encode,  decode,   expand};
+TokenKernels with_own_kernels(TokenKernels kernels) {
+  kernels.decode = decode;
+  kernels.expand = expand;
+  return kernels;
+}
 
 }  // namespace hptio::neon
 #endif
