@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "bindings/buffer.h"
-#include "codec/quantised.h"
-#include "codec/weights.h"
+#include "codec/codecs.h"
 #include "kernels/crc32c.h"
 #include "kernels/isa.h"
 

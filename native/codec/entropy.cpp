@@ -1,8 +1,8 @@
-#include "codec/entropy.h"
-
-#include "codec/modelled.h"
-#include "codec/per_thread.h"
-#include "codec/token_code.h"
+// The `entropy` codec: each byte is a token, and all are coded by one rANS table.
+#include "codec/buffers.h"
+#include "codec/codecs.h"
+#include "codec/plane.h"
+#include "codec/rans.h"
 #include "kernels/filter.h"
 
 namespace hptio {
@@ -12,7 +12,7 @@ namespace {
 // So bytes that would earn fewer slots than this share one token, the escape, and follow in planes.
 constexpr size_t kLeastSlots = 3;
 
-struct Buffers {
+struct EntropyBuffers {
   uint8_t escaped[kMostChunkBytes + kFilterSlack];
   uint8_t stored[2 * kMostChunkBytes];
 };
@@ -21,7 +21,7 @@ struct Buffers {
 
 Bytes encode_entropy(Bytes values) {
   if (values.empty() || values.size() > kMostChunkBytes)
-    throw std::invalid_argument("the data does not fit a chunk");
+    throw std::invalid_argument("expected a chunk of 1 byte to 1 MiB");
   const Histogram counts = count_bytes(values);
   const auto escape = static_cast<uint8_t>(std::ranges::min_element(counts) - counts.begin());
   Histogram token_counts = {};
@@ -33,23 +33,23 @@ Bytes encode_entropy(Bytes values) {
     token_of[value] = is_escaped[value] ? escape : static_cast<uint8_t>(value);
     token_counts[token_of[value]] += counts[value];
   }
-  Buffers& buffers = of_this_thread<Buffers>();
+  EntropyBuffers& buffers = thread_buffers<EntropyBuffers>();
   const size_t n_escaped = filter_bytes(values.data(), values.size(), is_escaped, buffers.escaped);
 
-  Output out(buffers.stored);
-  const TokenCode code = TokenCode::fit(token_counts, kMostPrecision);
+  ByteWriter out(buffers.stored);
+  const RansCode code = RansCode::fit(token_counts);
   code.write(out);
   code.encode(values, token_of, out);
   out.write(escape);
   out.write(static_cast<uint32_t>(n_escaped));
-  for (size_t at = 0; at < n_escaped; at += kBlockValues)
-    write_plane({buffers.escaped + at, std::min(kBlockValues, n_escaped - at)}, out);
+  write_planes({buffers.escaped, n_escaped}, out);
   return {buffers.stored, out.size()};
 }
 
 void decode_entropy(Bytes stored, MutableBytes values) {
-  Reader input(stored);
-  TokenReader tokens(input, 1);
+  ByteReader input(stored);
+  RansDecoder tokens(RansCode::read(input, 1, 1), input);
+  constexpr size_t kStripValues = 2048;
   static constexpr uint16_t kOnlyTable[kStripValues] = {};
   for (size_t at = 0; at < values.size(); at += kStripValues)
     tokens.read(kOnlyTable, std::min(kStripValues, values.size() - at), &values[at]);

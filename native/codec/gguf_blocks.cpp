@@ -7,16 +7,17 @@
 namespace hptio {
 namespace {
 
-// Holds `bits` bits, from bit `shift` up, of `count` numbers from `first` on. They fill bit `start`
-// and those above it in `run` bytes from `offset` on, then the next bits of the same bytes, and
-// when those are full, the next `run` bytes.
+// Where some bits of a block's numbers are stored: `bits` bits, from bit `shift` up, of `count`
+// numbers from `first` on. They fill the bits from `start` up in `run` bytes from `offset` on, then
+// the next bits of the same bytes, and when those are full, the next `run` bytes.
 struct Field {
   size_t offset = 0, bits = 0, run = 1, shift = 0, first = 0, count = 0, start = 0;
 };
 
+// Where a type stores its float16s, codes and factors.
 struct Layout {
   BlockType type;
-  std::array<size_t, 2> halves;
+  std::array<size_t, 2> float16s;
   // Without a count, a field is for all the codes, or all the factors.
   std::array<Field, 2> codes;
   std::array<Field, 6> factors = {};
@@ -47,7 +48,7 @@ constexpr Layout kLayouts[] = {
 };
 // clang-format on
 
-// Adds the field's bits to `to`: from the numbers to the block if it `packs`, or else back.
+// Copies a field's bits into `to`: from the numbers to the block if it `packs`, or else back.
 template <bool packs, Field field, size_t all>
 void move_field(const uint8_t* __restrict from, uint8_t* __restrict to) {
   constexpr size_t count = field.count ? field.count : all;
@@ -64,8 +65,8 @@ void move_field(const uint8_t* __restrict from, uint8_t* __restrict to) {
       store(to + field.offset, static_cast<uint32_t>(eight(0) | eight(8) | eight(16) | eight(24)));
     } else {
       for (size_t i = 0; i < count / 8; ++i) {
-        const uint64_t marks = (from[field.offset + i] * kOnes & 0x8040201008040201) + 127 * kOnes;
-        store(to + 8 * i, load<uint64_t>(to + 8 * i) | (marks >> 7 & kOnes) << field.shift);
+        const uint64_t spread = (from[field.offset + i] * kOnes & 0x8040201008040201) + 127 * kOnes;
+        store(to + 8 * i, load<uint64_t>(to + 8 * i) | (spread >> 7 & kOnes) << field.shift);
       }
     }
   } else if constexpr (field.bits > 0) {
@@ -101,8 +102,8 @@ void unpack(const uint8_t* blocks, size_t count, BlockNumbers& numbers) {
   std::fill_n(numbers.codes, count * values, 0);
   std::fill_n(numbers.factors, count * factors, 0);
   for (size_t b = 0; b < count; ++b, blocks += layout.type.bytes) {
-    for (size_t k = 0; k < layout.type.halves(); ++k)
-      numbers.halves[k][b] = load<uint16_t>(blocks + layout.halves[k]);
+    for (size_t k = 0; k < layout.type.float16_count(); ++k)
+      numbers.float16s[k][b] = load<uint16_t>(blocks + layout.float16s[k]);
     move_fields<false, layout.codes, values>(blocks, numbers.codes + b * values);
     move_fields<false, layout.factors, factors>(blocks, numbers.factors + b * factors);
   }
@@ -116,8 +117,8 @@ void pack(const BlockNumbers& numbers, size_t count, uint8_t* blocks) {
   for (size_t b = 0; b < count; ++b, blocks += layout.type.bytes) {
     move_fields<true, layout.codes, values>(numbers.codes + b * values, blocks);
     move_fields<true, layout.factors, factors>(numbers.factors + b * factors, blocks);
-    for (size_t k = 0; k < layout.type.halves(); ++k)
-      store(blocks + layout.halves[k], numbers.halves[k][b]);
+    for (size_t k = 0; k < layout.type.float16_count(); ++k)
+      store(blocks + layout.float16s[k], numbers.float16s[k][b]);
   }
 }
 

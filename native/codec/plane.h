@@ -1,28 +1,35 @@
-// One plane of one block: stored, constant, sparse, Huffman-coded with a bitmap for each tree node,
-// sifted: two bits a symbol for the three commonest, and a plane of the others,
-// or cut: the bits that are noise as they are, and a plane of the others.
+// Codes the planes of a block of values. Plane k holds byte k of each value, and has one of these
+// modes:
+//
+//   stored    its bytes, called symbols, as they are
+//   constant  one symbol
+//   sparse    the usual symbol, and a list of the exceptions
+//   tree      a Huffman code, with a bitmap for each node of its tree
+//   sifted    two bits a symbol to name one of three common ones, and a plane of the rest
+//   cut       the bits that are noise as they are, and a plane of the other bits
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "codec/prefix_code.h"
+#include "codec/huffman.h"
 
 namespace hptio {
 
+// A chunk is cut into blocks of this many values, each of which can be decoded alone.
 constexpr size_t kBlockValues = 32768;
 
-// A plane takes at most n + 1 bytes, but an attempt that is then dropped can reach this far.
+// Returns how far encoding `n` symbols may write. The result takes at most n + 1 bytes, but an
+// attempt that is dropped can take more.
 constexpr size_t plane_attempt_bytes(size_t n) { return 3 * n + 1024; }
 
 enum class Effort {
-  kFastWithCuts,
-  // Judges by a sample, and passes over gains that are slow to decode.
-  kFast,
-  kThorough
+  kFast,          // Judges by a sample, and passes over gains that are slow to decode.
+  kFastWithCuts,  // The same, and may cut planes.
+  kThorough,      // Counts every symbol.
 };
 
-// Of a symbol that is rotated left so far, so many of the lowest bits are noise.
+// Which bits of a symbol are noise: the lowest `bits`, once it is rotated left by `rotation`.
 struct Cut {
   uint8_t rotation = 0, bits = 0;
 };
@@ -33,28 +40,30 @@ class PlaneEncoder {
   PlaneEncoder(ValueLayout layout, size_t planes, Effort effort)
       : layout_(layout), planes_(planes), effort_(effort) {}
 
-  void encode(Bytes values, Output& out);
+  void encode(Bytes values, ByteWriter& out);
   bool has_cut() const { return has_cut_; }
 
  private:
   ValueLayout layout_;
   size_t planes_;
   Effort effort_;
-  size_t noisy_ = 0;  // How many planes, from the lowest on, the last block stored as they were.
+  // How many planes, from the lowest on, the last block stored as they were.
+  size_t stored_planes_ = 0;
   std::optional<Cut> cuts_[kMaxWidth];  // For each plane, what the last search found.
   bool has_cut_ = false;
 };
 
 // Decodes all planes of a block.
-void decode_block(Reader& input, ValueLayout layout, MutableBytes values);
+void decode_block(ByteReader& input, ValueLayout layout, MutableBytes values);
 
-// Plane `k` of a block alone. The symbols last until this thread next decodes a plane `k`.
-const uint8_t* decode_plane(Reader& input, size_t n, size_t k);
+// Decodes plane `k` of a block. The symbols last until this thread next decodes a plane `k`.
+const uint8_t* decode_plane(ByteReader& input, size_t n, size_t k);
 
 Histogram count_bytes(Bytes bytes);
 
-// A list of at most kBlockValues bytes, as a plane.
-void write_plane(Bytes symbols, Output& out);
-std::vector<uint8_t> read_plane(Reader& input, size_t n);
+// Writes a list of bytes, as one plane for each kBlockValues of them.
+void write_planes(Bytes symbols, ByteWriter& out);
+// Reads such a list, which must fit one plane.
+std::vector<uint8_t> read_plane(ByteReader& input, size_t n);
 
 }  // namespace hptio

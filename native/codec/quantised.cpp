@@ -1,20 +1,26 @@
-#include "codec/quantised.h"
-
+// The `quantised` codec. It quantises the source weights again to predict each number of a GGUF
+// block, and stores only the misses: the differences between the true numbers and the predicted.
 #include <cmath>
 #include <optional>
 
-#include "codec/entropy.h"
-#include "codec/per_thread.h"
+#include "codec/buffers.h"
+#include "codec/codecs.h"
 #include "codec/plane.h"
-#include "codec/token_code.h"
+#include "codec/rans.h"
 
 namespace hptio {
 namespace {
 
 // The bits of a chunk's first byte.
-enum Flags : uint8_t { kHalved = 1, kUnrounded = 2, kTokenMisses = 4, kAllFlags = 7 };
+enum Flags : uint8_t {
+  kViaFloat16 = 1,   // The weights are rounded to float16 first.
+  kUnrounded = 2,    // Codes are predicted from the exact scales, and not from the stored ones.
+  kTokenMisses = 4,  // The misses of the codes are rANS tokens, and not planes.
+  kAllFlags = 7
+};
 
-constexpr size_t kStrip = BlockNumbers::kValues, kMostGroups = kStrip / 16, kTables = 16;
+constexpr size_t kStripValues = BlockNumbers::kValues, kMostGroups = kStripValues / 16,
+                 kTables = 16;
 // The miss of a float16 is this much more than the difference, and is then rotated by four bits. So
 // one byte says roughly how large it is, and the other has the noise.
 constexpr uint16_t kNoMiss = 0x0808;
@@ -22,96 +28,98 @@ constexpr uint16_t kNoMiss = 0x0808;
 float inverse_of(float step) { return step != 0 ? 1 / step : 0; }
 float value_of(uint16_t half) { return flush_extremes(Float16{half}.widened()); }
 
-// The first of the greatest magnitude.
+// Returns the first value of the greatest magnitude.
 float peak_of(const float* values, size_t n) {
   float peak = values[0];
   for (size_t i = 1; i < n; ++i) peak = std::abs(values[i]) > std::abs(peak) ? values[i] : peak;
   return peak;
 }
 
-// Predicts the numbers of one strip of blocks after another. Each stage is given the true numbers
-// of the stages before it, so a quantiser's search for scales need not be repeated.
+// Predicts the numbers of one strip of blocks after another: the float16s, then the factors, then
+// the codes. Each stage is given the true numbers of the stages before it, so a quantiser's search
+// for scales need not be repeated.
 class Predictor {
  public:
   Predictor(const QuantisedChunk& chunk, uint8_t flags)
       : chunk_(chunk), type_(chunk.type), flags_(flags) {}
 
-  void predict_halves(size_t first, size_t count, BlockNumbers& out) {
+  // Starts on the `count` blocks from `first` on, and predicts their scales and minimums.
+  void predict_float16s(size_t first, size_t count, BlockNumbers& out) {
     count_ = count;
     measure(first);
     const size_t groups = type_.groups();
     const auto divisor =
-        static_cast<float>(type_.has_minimum() ? type_.factors.most : type_.factors.least);
-    for (size_t k = 0; k < type_.halves(); ++k) {
-      const float* wanted = wanted_[k];
-      float scales[kStrip / 256];
+        static_cast<float>(type_.has_minimum() ? type_.factors.max : type_.factors.min);
+    for (size_t k = 0; k < type_.float16_count(); ++k) {
+      const float* ideal = scales_[k];
+      float scales[kStripValues / 256];
       if (groups > 1) {
         for (size_t b = 0; b < count; ++b)
-          scales[b] = peak_of(wanted + b * groups, groups) / divisor;
-        wanted = scales;
+          scales[b] = peak_of(ideal + b * groups, groups) / divisor;
+        ideal = scales;
       }
-      for (size_t b = 0; b < count; ++b) out.halves[k][b] = Float16::from(wanted[b]).bits;
+      for (size_t b = 0; b < count; ++b) out.float16s[k][b] = Float16::from(ideal[b]).bits;
     }
   }
 
+  // Predicts the factors of a K-quant's groups, from the blocks' true float16s.
   void predict_factors(const BlockNumbers& known, uint8_t* out) const {
-    const auto [least, most, zero] = type_.factors;
-    const float bias = 0.5f - static_cast<float>(least), limit = static_cast<float>(most - least);
+    const auto [min, max, zero] = type_.factors;
+    const float bias = 0.5f - static_cast<float>(min), limit = static_cast<float>(max - min);
     const size_t groups = type_.groups();
     for (size_t b = 0; groups > 1 && b < count_; ++b) {
-      for (size_t k = 0; k < type_.halves(); ++k, out += groups) {
-        const float inverse = inverse_of(value_of(known.halves[k][b]));
+      for (size_t k = 0; k < type_.float16_count(); ++k, out += groups) {
+        const float inverse = inverse_of(value_of(known.float16s[k][b]));
         for (size_t g = 0; g < groups; ++g) {
-          const float place = std::clamp(wanted_[k][b * groups + g] * inverse + bias, 0.0f, limit);
-          out[g] = static_cast<uint8_t>(static_cast<int>(place) + least + zero);
+          const float place = std::clamp(scales_[k][b * groups + g] * inverse + bias, 0.0f, limit);
+          out[g] = static_cast<uint8_t>(static_cast<int>(place) + min + zero);
         }
       }
     }
   }
 
+  // Predicts the codes. Unless `tables` is null, it gets the frequency table for each one's miss.
   void predict_codes(const BlockNumbers& known, uint8_t* out, uint16_t* tables, int table_shift) {
     if (!(flags_ & kUnrounded)) read_scales(known);
     const size_t groups = count_ * type_.groups();
-    for (size_t g = 0; g < groups; ++g) wanted_[0][g] = inverse_of(wanted_[0][g]);
+    for (size_t g = 0; g < groups; ++g) scales_[0][g] = inverse_of(scales_[0][g]);
     const Levels codes = type_.codes;
     // With the float below a half, rounding down gives what C's `roundf` does.
     const Rounding rounding{is_mirrored() ? 0x1.fffffep-2f : static_cast<float>(codes.zero) + 0.5f,
-                            static_cast<float>(codes.most + codes.zero) + 0.5f, is_mirrored(),
+                            static_cast<float>(codes.max + codes.zero) + 0.5f, is_mirrored(),
                             table_shift};
-    rounding_kernels().round_to_codes(values_, count_ * type_.values, type_.group, wanted_[1],
-                                      wanted_[0], rounding, out, tables);
+    rounding_kernels().round_to_codes(values_, count_ * type_.values, type_.group, scales_[1],
+                                      scales_[0], rounding, out, tables);
   }
 
  private:
-  bool is_mirrored() const { return type_.codes.least == -type_.codes.most; }
+  bool is_mirrored() const { return type_.codes.min == -type_.codes.max; }
 
   // Finds the step and the origin that would just span each group.
   void measure(size_t first) {
     const size_t n = count_ * type_.values, padded = ceil_div(n, 256) * 256,
                  groups = n / type_.group;
     rounding_kernels().widen(&chunk_.values[first * type_.values * width_of(chunk_.values_type)],
-                             chunk_.values_type, flags_ & kHalved, n, values_);
+                             chunk_.values_type, flags_ & kViaFloat16, n, values_);
     std::fill(values_ + n, values_ + padded, 0.0f);
-    float lows[kMostGroups], highs[kMostGroups], *steps = wanted_[0], *origins = wanted_[1];
+    float lows[kMostGroups], highs[kMostGroups], *steps = scales_[0], *origins = scales_[1];
     rounding_kernels().extremes(values_, padded, type_.group, lows, highs);
-    const auto least = static_cast<float>(type_.codes.least),
-               most = static_cast<float>(type_.codes.most);
+    const auto min = static_cast<float>(type_.codes.min), max = static_cast<float>(type_.codes.max);
     std::fill_n(origins, groups, 0.0f);
     if (is_mirrored()) {
-      for (size_t g = 0; g < groups; ++g) steps[g] = std::max(highs[g], 0 - lows[g]) / most;
+      for (size_t g = 0; g < groups; ++g) steps[g] = std::max(highs[g], 0 - lows[g]) / max;
     } else if (!type_.has_minimum()) {
       for (size_t g = 0; g < groups; ++g)
-        steps[g] = (highs[g] > -lows[g] ? highs[g] : lows[g]) / least;
+        steps[g] = (highs[g] > -lows[g] ? highs[g] : lows[g]) / min;
       for (size_t g = 0; g < groups; ++g) {
-        if (highs[g] == -lows[g])
-          steps[g] = peak_of(values_ + g * type_.group, type_.group) / least;
+        if (highs[g] == -lows[g]) steps[g] = peak_of(values_ + g * type_.group, type_.group) / min;
       }
     } else {
       // A K-quant's origin is never positive, and is stored negated.
       const bool negates = type_.groups() > 1;
       for (size_t g = 0; g < groups; ++g) {
         const float low = negates ? std::min(lows[g], 0.0f) : lows[g];
-        steps[g] = (highs[g] - low) / most;
+        steps[g] = (highs[g] - low) / max;
         origins[g] = negates ? 0 - low : low;
       }
     }
@@ -119,18 +127,18 @@ class Predictor {
 
   // Replaces the steps and origins with those that the blocks hold.
   void read_scales(const BlockNumbers& known) {
-    const size_t groups = type_.groups(), halves = type_.halves(), count = count_;
+    const size_t groups = type_.groups(), per_block = type_.float16_count(), count = count_;
     const Levels levels = type_.factors;
-    for (size_t k = 0; k < halves; ++k) {
+    for (size_t k = 0; k < per_block; ++k) {
       if (groups == 1) {
-        for (size_t b = 0; b < count; ++b) wanted_[k][b] = value_of(known.halves[k][b]);
+        for (size_t b = 0; b < count; ++b) scales_[k][b] = value_of(known.float16s[k][b]);
         continue;
       }
       for (size_t b = 0; b < count; ++b) {
-        const float scale = value_of(known.halves[k][b]) * (k ? -1.0f : 1.0f);
-        const uint8_t* factors = known.factors + (b * halves + k) * groups;
+        const float scale = value_of(known.float16s[k][b]) * (k ? -1.0f : 1.0f);
+        const uint8_t* factors = known.factors + (b * per_block + k) * groups;
         for (size_t g = 0; g < groups; ++g)
-          wanted_[k][b * groups + g] = scale * static_cast<float>(levels.integer(factors[g]));
+          scales_[k][b * groups + g] = scale * static_cast<float>(levels.integer(factors[g]));
       }
     }
   }
@@ -139,28 +147,28 @@ class Predictor {
   const BlockType& type_;
   uint8_t flags_;
   size_t count_ = 0;
-  alignas(64) float values_[kStrip];
-  alignas(64) float wanted_[2][kMostGroups];  // The groups' steps, and their origins.
+  alignas(64) float values_[kStripValues];
+  alignas(64) float scales_[2][kMostGroups];  // The groups' steps, and their origins.
 };
 
 // The misses of all the scales in a chunk, as lists of bytes: two for each float16, then the
 // factors.
 struct ScaleMisses {
   ScaleMisses(const BlockType& type, size_t blocks) {
-    for (size_t k = 0; k < 2 * type.halves(); ++k) lists[k].resize(blocks);
+    for (size_t k = 0; k < 2 * type.float16_count(); ++k) lists[k].resize(blocks);
     lists[4].resize(blocks * type.factor_count());
   }
 
   std::vector<uint8_t> lists[5];
 };
 
-void write_list(Bytes list, Output& out) {
+// Writes a list of bytes as planes (form 0), or with the entropy codec (form 1) if that is smaller.
+void write_list(Bytes list, ByteWriter& out) {
   if (list.empty()) return;
-  uint8_t* const start = out.room(1);
+  uint8_t* const start = out.reserve(1);
   out.write(uint8_t{0});
   const size_t begin = out.size();
-  for (size_t at = 0; at < list.size(); at += kBlockValues)
-    write_plane(list.subspan(at, std::min(kBlockValues, list.size() - at)), out);
+  write_planes(list, out);
   const size_t as_planes = out.size() - begin;
   if (as_planes < 256 + list.size() / 16) return;
   const Bytes coded = encode_entropy(list);
@@ -170,10 +178,10 @@ void write_list(Bytes list, Output& out) {
   out.write_sized(coded);
 }
 
-void read_list(Reader& input, MutableBytes list) {
+void read_list(ByteReader& input, MutableBytes list) {
   if (list.empty()) return;
   const uint8_t form = input.read<uint8_t>();
-  if (form > 1) throw DecodeError("a list has an unknown form");
+  if (form > 1) throw DecodeError("a list of scales has the unknown form " + std::to_string(form));
   if (form == 1) return decode_entropy(input.take_sized(), list);
   for (size_t at = 0; at < list.size(); at += kBlockValues) {
     const size_t n = std::min(kBlockValues, list.size() - at);
@@ -183,20 +191,20 @@ void read_list(Reader& input, MutableBytes list) {
 
 // Finds the misses of the strip of `count` blocks from `first` on. A code's symbol is its table
 // times kTokens plus its miss. Returns how many codes were missed.
-size_t miss_strip(const uint8_t* blocks, const QuantisedChunk& chunk, uint8_t flags, size_t first,
-                  size_t count, ScaleMisses& scales, uint16_t* symbols) {
+size_t find_misses(const uint8_t* blocks, const QuantisedChunk& chunk, uint8_t flags, size_t first,
+                   size_t count, ScaleMisses& scales, uint16_t* symbols) {
   const BlockType& type = chunk.type;
   Predictor predictor(chunk, flags);
   BlockNumbers actual, predicted;
   type.unpack(blocks + first * type.bytes, count, actual);
-  predictor.predict_halves(first, count, predicted);
+  predictor.predict_float16s(first, count, predicted);
   predictor.predict_factors(actual, predicted.factors);
   predictor.predict_codes(actual, predicted.codes, symbols, std::countr_zero(kTokens));
-  for (size_t k = 0; k < type.halves(); ++k) {
+  for (size_t k = 0; k < type.float16_count(); ++k) {
     uint8_t *coarse = &scales.lists[2 * k][first], *fine = &scales.lists[2 * k + 1][first];
     for (size_t b = 0; b < count; ++b) {
       const auto miss =
-          static_cast<uint16_t>(actual.halves[k][b] - predicted.halves[k][b] + kNoMiss);
+          static_cast<uint16_t>(actual.float16s[k][b] - predicted.float16s[k][b] + kNoMiss);
       coarse[b] = static_cast<uint8_t>(miss >> 4);
       fine[b] = static_cast<uint8_t>(miss << 4 | miss >> 12);
     }
@@ -217,17 +225,17 @@ size_t miss_strip(const uint8_t* blocks, const QuantisedChunk& chunk, uint8_t fl
 // Tries each way of predicting on a few strips. A tie goes to the way that is faster to decode.
 uint8_t choose_flags(const uint8_t* blocks, size_t count, const QuantisedChunk& chunk,
                      ScaleMisses& scales, uint16_t* symbols) {
-  const size_t step = kStrip / chunk.type.values, stride = std::max(step, count / 4);
+  const size_t step = kStripValues / chunk.type.values, stride = std::max(step, count / 4);
   uint8_t best = 0;
   size_t fewest = SIZE_MAX;
-  for (const int tried : {+kUnrounded, 0, kUnrounded | kHalved, +kHalved}) {
+  for (const int tried : {+kUnrounded, 0, kUnrounded | kViaFloat16, +kViaFloat16}) {
     const auto flags = static_cast<uint8_t>(tried);
     if (flags & kUnrounded && chunk.type.groups() > 1) continue;
-    if (flags & kHalved && chunk.values_type == FloatType::kFloat16) continue;
+    if (flags & kViaFloat16 && chunk.values_type == FloatType::kFloat16) continue;
     size_t missed = 0;
     for (size_t first = 0; first < count && missed < fewest; first += stride)
       missed +=
-          miss_strip(blocks, chunk, flags, first, std::min(step, count - first), scales, symbols);
+          find_misses(blocks, chunk, flags, first, std::min(step, count - first), scales, symbols);
     if (missed < fewest) {
       best = flags;
       fewest = missed;
@@ -236,15 +244,13 @@ uint8_t choose_flags(const uint8_t* blocks, size_t count, const QuantisedChunk& 
   return best;
 }
 
-void write_as_tokens(std::span<const uint16_t> symbols, Output& out) {
-  std::vector<uint32_t> counts(kTables * kTokens);
-  for (const uint16_t symbol : symbols) ++counts[symbol];
-  const TokenCode code = TokenCode::fit(counts, kMostPrecision);
+void write_as_tokens(std::span<const uint16_t> symbols, ByteWriter& out) {
+  const RansCode code = RansCode::fit(symbols, kTables);
   code.write(out);
   code.encode(symbols, out);
 }
 
-void write_as_planes(std::span<const uint16_t> symbols, Output& out) {
+void write_as_planes(std::span<const uint16_t> symbols, ByteWriter& out) {
   std::vector<uint8_t> misses(kBlockValues);
   PlaneEncoder encoder({1, false}, 1, Effort::kFast);
   for (size_t at = 0; at < symbols.size(); at += kBlockValues) {
@@ -260,13 +266,14 @@ struct Symbols {
   uint16_t all[kMostChunkBytes / 84 * 256];
 };
 
+// Counts the whole blocks of a chunk, and checks that it has a source value for each of theirs.
 size_t whole_blocks(const QuantisedChunk& chunk, size_t raw_bytes) {
   if (raw_bytes <= kMostChunkBytes && chunk.lead <= raw_bytes) {
     const size_t count = (raw_bytes - chunk.lead) / chunk.type.bytes;
     if (chunk.values.size() == count * chunk.type.values * width_of(chunk.values_type))
       return count;
   }
-  throw std::invalid_argument("the values do not fit the chunk's blocks");
+  throw std::invalid_argument("the source weights do not fit the chunk's blocks");
 }
 
 }  // namespace
@@ -277,23 +284,23 @@ size_t quantised_bound(size_t raw_bytes) {
 
 size_t encode_quantised(Bytes raw, const QuantisedChunk& chunk, MutableBytes buffer) {
   const BlockType& type = chunk.type;
-  const size_t count = whole_blocks(chunk, raw.size()), step = kStrip / type.values;
+  const size_t count = whole_blocks(chunk, raw.size()), step = kStripValues / type.values;
   const uint8_t* blocks = raw.data() + chunk.lead;
   ScaleMisses scales(type, count);
-  const std::span<uint16_t> symbols(of_this_thread<Symbols>().all, count * type.values);
+  const std::span<uint16_t> symbols(thread_buffers<Symbols>().all, count * type.values);
   const uint8_t flags = choose_flags(blocks, count, chunk, scales, symbols.data());
   size_t missed = 0;
   for (size_t first = 0; first < count; first += step) {
-    missed += miss_strip(blocks, chunk, flags, first, std::min(step, count - first), scales,
-                         &symbols[first * type.values]);
+    missed += find_misses(blocks, chunk, flags, first, std::min(step, count - first), scales,
+                          &symbols[first * type.values]);
   }
   // Planes take up to four bytes a miss, but need no tables and are much faster.
   const bool as_tokens = missed > 200 + symbols.size() / 4096;
 
-  Output out(buffer);
+  ByteWriter out(buffer);
   out.write(static_cast<uint8_t>(flags | (as_tokens ? kTokenMisses : 0)));
-  for (const Bytes part : {raw.first(chunk.lead), raw.subspan(chunk.lead + count * type.bytes)})
-    out.end_at(std::ranges::copy(part, out.room(part.size())).out);
+  out.write_bytes(raw.first(chunk.lead));
+  out.write_bytes(raw.subspan(chunk.lead + count * type.bytes));
   for (const std::vector<uint8_t>& list : scales.lists) write_list(list, out);
   (as_tokens ? write_as_tokens : write_as_planes)(symbols, out);
   return out.size();
@@ -301,31 +308,31 @@ size_t encode_quantised(Bytes raw, const QuantisedChunk& chunk, MutableBytes buf
 
 void decode_quantised(Bytes stored, const QuantisedChunk& chunk, MutableBytes raw) {
   const BlockType& type = chunk.type;
-  const size_t count = whole_blocks(chunk, raw.size()), step = kStrip / type.values;
-  Reader input(stored);
+  const size_t count = whole_blocks(chunk, raw.size()), step = kStripValues / type.values;
+  ByteReader input(stored);
   const uint8_t flags = input.read<uint8_t>();
   if (flags > kAllFlags || (flags & kUnrounded && type.groups() > 1))
-    throw DecodeError("the flags do not fit the type of block");
+    throw DecodeError("its flags, " + std::to_string(flags) + ", are not valid for its block type");
   for (const auto part : {raw.first(chunk.lead), raw.subspan(chunk.lead + count * type.bytes)})
     std::ranges::copy(input.take(part.size()), part.begin());
   ScaleMisses scales(type, count);
   for (std::vector<uint8_t>& list : scales.lists) read_list(input, list);
-  std::optional<TokenReader> tokens;
-  if (flags & kTokenMisses) tokens.emplace(input, kTables);
+  std::optional<RansDecoder> tokens;
+  if (flags & kTokenMisses) tokens.emplace(RansCode::read(input, kTables, kTables), input);
 
   Predictor predictor(chunk, flags);
   BlockNumbers numbers;
-  uint16_t tables[kStrip];
-  uint8_t decoded[kStrip];
+  uint16_t tables[kStripValues];
+  uint8_t decoded[kStripValues];
   const uint8_t *plane = nullptr, *factors = scales.lists[4].data();
   for (size_t first = 0; first < count; first += step) {
     const size_t blocks = std::min(step, count - first), at = first * type.values,
                  n = blocks * type.values;
-    predictor.predict_halves(first, blocks, numbers);
-    for (size_t k = 0; k < type.halves(); ++k) {
+    predictor.predict_float16s(first, blocks, numbers);
+    for (size_t k = 0; k < type.float16_count(); ++k) {
       const uint8_t *coarse = &scales.lists[2 * k][first], *fine = &scales.lists[2 * k + 1][first];
       for (size_t b = 0; b < blocks; ++b)
-        numbers.halves[k][b] += (fine[b] << 12 | coarse[b] << 4 | fine[b] >> 4) - kNoMiss;
+        numbers.float16s[k][b] += (fine[b] << 12 | coarse[b] << 4 | fine[b] >> 4) - kNoMiss;
     }
     predictor.predict_factors(numbers, numbers.factors);
     for (uint8_t& factor : std::span(numbers.factors, blocks * type.factor_count()))

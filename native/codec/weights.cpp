@@ -1,11 +1,10 @@
-#include "codec/weights.h"
-
+// The `weights` codec: chooses a chunk's form, and codes the forms that are blocks of planes.
 #include <algorithm>
 
+#include "codec/buffers.h"
+#include "codec/codecs.h"
 #include "codec/modelled.h"
-#include "codec/per_thread.h"
 #include "codec/plane.h"
-#include "codec/residual.h"
 #include "platform/platform.h"
 
 namespace hptio {
@@ -24,22 +23,24 @@ struct ChunkBuffers {
   alignas(64) uint8_t attempt[2 * kMostChunkBytes];
 };
 
-bool fits(size_t width, bool are_floats, size_t raw_bytes) {
+// Whether a chunk of that size can hold values of that width.
+bool is_valid_width(size_t width, bool are_floats, size_t raw_bytes) {
   return std::has_single_bit(width) && width <= kMaxWidth && !(are_floats && width == 1) &&
          raw_bytes % width == 0 && raw_bytes <= kMostChunkBytes;
 }
 
-// Over `base`, if that is not empty.
+// Writes a chunk as blocks of planes: of the values, or of their differences from `base` if that is
+// not empty.
 EncodedWeights encode_blocks(Bytes values, Bytes base, const EncodeOptions& options, Effort effort,
                              MutableBytes buffer) {
   const ValueLayout layout{options.width, options.mantissa_bits != 0 && base.empty()};
-  Output out(buffer);
+  ByteWriter out(buffer);
   out.write(static_cast<uint8_t>(layout.width | (layout.move_sign ? kMovedSign : kBlocks)));
   PlaneEncoder encoder(layout, layout.width, effort);
   for (size_t at = 0, step = kBlockValues * layout.width; at < values.size(); at += step) {
     Bytes block = values.subspan(at, std::min(step, values.size() - at));
     if (!base.empty()) {
-      uint8_t* residuals = of_this_thread<ChunkBuffers>().residuals;
+      uint8_t* residuals = thread_buffers<ChunkBuffers>().residuals;
       subtract_base(block, base.subspan(at), layout.width, residuals);
       block = {residuals, block.size()};
     }
@@ -50,9 +51,9 @@ EncodedWeights encode_blocks(Bytes values, Bytes base, const EncodeOptions& opti
   return {out.size(), encoder.has_cut()};
 }
 
-// What encode_blocks would about return, judged by runs from all over the chunk.
+// Estimates the size that encode_blocks gives, from runs all over the chunk.
 size_t estimate_blocks(Bytes values, Bytes base, const EncodeOptions& options) {
-  ChunkBuffers& buffers = of_this_thread<ChunkBuffers>();
+  ChunkBuffers& buffers = thread_buffers<ChunkBuffers>();
   const size_t width = options.width, stride = values.size() / width / kSampleRuns * width;
   const size_t run = std::min(stride, kSampleRunValues * width);
   const auto sample = [&](Bytes all, uint8_t* to) {
@@ -60,18 +61,18 @@ size_t estimate_blocks(Bytes values, Bytes base, const EncodeOptions& options) {
     for (size_t k = 0; k < kSampleRuns; ++k) std::memcpy(to + k * run, &all[k * stride], run);
     return Bytes(to, kSampleRuns * run);
   };
-  const Bytes some = sample(values, buffers.samples[0]);
-  const Bytes beneath = sample(base, buffers.samples[1]);
-  return encode_blocks(some, beneath, options, Effort::kFast, buffers.attempt).size *
-         values.size() / some.size();
+  const Bytes value_sample = sample(values, buffers.samples[0]);
+  const Bytes base_sample = sample(base, buffers.samples[1]);
+  return encode_blocks(value_sample, base_sample, options, Effort::kFast, buffers.attempt).size *
+         values.size() / value_sample.size();
 }
 
-void decode_blocks(Reader& input, ValueLayout layout, bool over_base, MutableBytes values) {
+void decode_blocks(ByteReader& input, ValueLayout layout, bool over_base, MutableBytes values) {
   const size_t step = kBlockValues * layout.width;
-  uint8_t* const residuals = over_base ? of_this_thread<ChunkBuffers>().residuals : nullptr;
+  uint8_t* const residuals = over_base ? thread_buffers<ChunkBuffers>().residuals : nullptr;
   for (size_t at = 0; at < values.size(); at += step) {
     const MutableBytes block = values.subspan(at, std::min(step, values.size() - at));
-    Reader stored(input.take_sized());
+    ByteReader stored(input.take_sized());
     decode_block(stored, layout, over_base ? MutableBytes(residuals, block.size()) : block);
     stored.expect_end();
     if (over_base) add_residuals(residuals, layout.width, block);
@@ -89,10 +90,10 @@ size_t weights_bound(size_t raw_bytes) {
 EncodedWeights encode_weights(Bytes values, const EncodeOptions& options, MutableBytes out) {
   const size_t width = options.width;
   const bool are_floats = options.mantissa_bits != 0, over_base = !options.base.empty();
-  if (!fits(width, are_floats, values.size()) || options.mantissa_bits < 0 ||
+  if (!is_valid_width(width, are_floats, values.size()) || options.mantissa_bits < 0 ||
       options.mantissa_bits > kMostMantissaBits ||
       (over_base && options.base.size() != values.size()))
-    throw std::invalid_argument("the options do not fit the data");
+    throw std::invalid_argument("the width, the mantissa bits or the base do not fit the chunk");
   const Effort effort = options.thorough ? Effort::kThorough
                         : over_base      ? Effort::kFast
                                          : Effort::kFastWithCuts;
@@ -107,11 +108,11 @@ EncodedWeights encode_weights(Bytes values, const EncodeOptions& options, Mutabl
                        : estimate_blocks(values, options.base, options);
   if (8 * expected < kLeastModelledBitsPerValue * count) return as_planes();
 
-  uint8_t* const attempt = of_this_thread<ChunkBuffers>().attempt;
-  Output modelled({attempt, sizeof(ChunkBuffers::attempt)});
+  uint8_t* const attempt = thread_buffers<ChunkBuffers>().attempt;
+  ByteWriter modelled({attempt, sizeof(ChunkBuffers::attempt)});
   encode_modelled(values, options, modelled);
   if (modelled.size() >= std::min(expected, values.size())) return as_planes();
-  std::copy_n(attempt, modelled.size(), Output(out).room(modelled.size()));
+  ByteWriter(out).write_bytes({attempt, modelled.size()});
   return {modelled.size()};
 }
 
@@ -120,13 +121,14 @@ size_t estimate_weights(Bytes values, const EncodeOptions& options) {
 }
 
 void decode_weights(Bytes stored, bool over_base, MutableBytes values) {
-  Reader input(stored);
+  ByteReader input(stored);
   const uint8_t header = input.read<uint8_t>();
   const auto form = static_cast<Form>(header & ~kWidthMask);
   const size_t width = header & kWidthMask;
-  if (!fits(width, form != kBlocks, values.size()) ||
+  if (!is_valid_width(width, form != kBlocks, values.size()) ||
       form > (over_base ? kPlaneTokens : kRansTokens))
-    throw DecodeError("the value layout does not fit the chunk");
+    throw DecodeError("its first byte, " + std::to_string(header) +
+                      ", names a form or a value width that this chunk cannot have");
   if (form >= kRansTokens) {
     decode_modelled(input, form, width, over_base, values);
   } else {
@@ -136,7 +138,7 @@ void decode_weights(Bytes stored, bool over_base, MutableBytes values) {
 }
 
 bool looks_repetitive(Bytes data) {
-  // Repeated rows, masks and runs all bring the last few values round again; trained weights never
+  // Repeated rows, masks and runs make the last few values occur earlier too. Trained weights never
   // do.
   constexpr size_t kProbe = 16, kReach = 64 << 10;
   if (data.size() < 2 * kProbe) return false;

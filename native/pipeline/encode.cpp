@@ -4,8 +4,7 @@
 #include <array>
 #include <bit>
 
-#include "codec/entropy.h"
-#include "codec/sparse.h"
+#include "codec/codecs.h"
 #include "kernels/crc32c.h"
 
 namespace hptio {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "codec/weights.h"
+#include "codec/codecs.h"
 
 namespace hptio {
 

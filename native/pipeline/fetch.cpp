@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <memory>
 
-#include "codec/entropy.h"
-#include "codec/sparse.h"
-#include "codec/weights.h"
+#include "codec/codecs.h"
 #include "kernels/crc32c.h"
 
 namespace hptio {

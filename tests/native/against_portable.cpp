@@ -80,19 +80,19 @@ Buffer handmade_block(const Buffer& plane) {
 // Corners of the specification that the encoder never visits.
 void check_handmade() {
   expect(decoded(handmade_model(1, 0), {}, 2).values == Buffer{0xFE, 0xFF}, "a negative scale");
-  expect(decoded(handmade_model(1, 2), {}, 2).error == "a spare bit is set", "spare extra bits");
+  expect(decoded(handmade_model(1, 2), {}, 2).error == "a padding bit is set", "spare extra bits");
 
   const auto tree = [](uint8_t bitmap) {
     return decoded(handmade_block({2, 0, 1, 0x11, bitmap}), {}, 2);
   };
   expect(tree(0b010).values == Buffer{0, 0x80}, "a tree");
-  expect(tree(0b110).error == "a spare bit is set", "spare bits of a bitmap");
+  expect(tree(0b110).error == "a padding bit is set", "spare bits of a bitmap");
 
   const auto three_lengths = [](uint8_t last) {
     return decoded(handmade_block({2, 0, 2, 0x01, last, 0b10}), {}, 2);
   };
   expect(three_lengths(0x01).values == Buffer{0, 1}, "an odd number of lengths");
-  expect(three_lengths(0x11).error == "a spare bit is set", "a spare length");
+  expect(three_lengths(0x11).error == "a padding bit is set", "a spare length");
 
   const auto sifted = [](uint8_t first_digits) {
     Buffer plane = {3, 7, 8, 9, 0, 0, first_digits};
@@ -100,14 +100,15 @@ void check_handmade() {
     return decoded(handmade_block(plane), {}, 1);
   };
   expect(sifted(0b0001).values == Buffer{8}, "a sifted plane");
-  expect(sifted(0b0101).error == "a spare digit is set", "spare digits");
+  expect(sifted(0b0101).error == "a padding digit is set", "spare digits");
 
   const auto cut = [](uint8_t rotation, uint8_t bits) {
     return decoded(handmade_block({5, rotation, bits, 0b01, 0b11, 0, 0x10, 0xC1}), {}, 2);
   };
   expect(cut(1, 2).values == Buffer{0xA1, 0x03}, "a plane cut over a stored one");
-  for (const Decoded& refused : {cut(8, 2), cut(0, 0), cut(0, 5)})
-    expect(refused.error == "a plane is cut outside its symbols", "the limits of a cut");
+  expect(cut(8, 2).error == "expected 0 to 7 bits of rotation, found 8", "too long a rotation");
+  expect(cut(0, 0).error == "expected 1 to 4 bits cut off, found 0", "an empty cut");
+  expect(cut(0, 5).error == "expected 1 to 4 bits cut off, found 5", "too wide a cut");
 }
 
 void check_entropy() {

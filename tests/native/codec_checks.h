@@ -4,12 +4,13 @@
 #include <cstdio>
 #include <cstdlib>
 #include <string>
+#include <vector>
 
-#include "codec/entropy.h"
+#include "codec/codecs.h"
 #include "codec/modelled.h"
-#include "codec/quantised.h"
-#include "codec/sparse.h"
+#include "codec/plane.h"
 #include "kernels/isa.h"
+#include "kernels/tokens.h"
 
 namespace hptio {
 
@@ -47,19 +48,35 @@ struct Decoded {
   bool operator==(const Decoded&) const = default;
 };
 
-inline Decoded decoded(Bytes stored, Bytes base, size_t size) {
+// Decodes into a copy of `initial` with every variant, and returns the values or the error.
+Decoded decoded_by(Bytes stored, const Buffer& initial, auto decode) {
   // Buffers have their exact sizes, for a sanitiser to watch.
   const Buffer input(stored.begin(), stored.end());
   return agreed("every variant decodes alike", [&] {
-    Decoded found{base.empty() ? Buffer(size) : Buffer(base.begin(), base.end()), ""};
+    Decoded found{initial, ""};
     try {
-      decode_weights(input, !base.empty(), found.values);
+      decode(input, found.values);
     } catch (const DecodeError& error) {
       found.error = error.what();
-      // Damaged tokens are noticed only once they are decoded, and must agree too.
-      if (input.empty() || !(input[0] & kModelledForm)) found.values.clear();
     }
     return found;
+  });
+}
+
+// Returns the buffer that decoding starts from: the base, or zeros.
+inline Buffer before_load(Bytes base, size_t size) {
+  return base.empty() ? Buffer(size) : Buffer(base.begin(), base.end());
+}
+
+inline Decoded decoded(Bytes stored, Bytes base, size_t size) {
+  return decoded_by(stored, before_load(base, size), [&](Bytes input, Buffer& values) {
+    try {
+      decode_weights(input, !base.empty(), values);
+    } catch (const DecodeError&) {
+      // Damaged tokens are noticed only once they are decoded, and must agree too.
+      if (input.empty() || !(input[0] & kModelledForm)) values.clear();
+      throw;
+    }
   });
 }
 
@@ -72,23 +89,14 @@ inline Buffer encoded(Bytes values, const EncodeOptions& options) {
 // Even where the encoder would choose planes.
 inline Buffer encoded_with_model(Bytes values, const EncodeOptions& options) {
   Buffer stored(2 * values.size() + (128 << 10));
-  Output out(stored);
+  ByteWriter out(stored);
   encode_modelled(values, options, out);
   stored.resize(out.size());
   return stored;
 }
 
 inline Decoded decoded_sparse(Bytes stored, Bytes base) {
-  const Buffer input(stored.begin(), stored.end());
-  return agreed("every variant decodes sparse changes alike", [&] {
-    Decoded found{Buffer(base.begin(), base.end()), ""};
-    try {
-      decode_sparse(input, found.values);
-    } catch (const DecodeError& error) {
-      found.error = error.what();
-    }
-    return found;
-  });
+  return decoded_by(stored, {base.begin(), base.end()}, decode_sparse);
 }
 
 // Even where the encoder would choose another codec.
@@ -124,16 +132,8 @@ inline Buffer check_entropy_round_trip(const Buffer& values) {
 }
 
 inline Decoded decoded_quantised(Bytes stored, const QuantisedChunk& chunk, size_t size) {
-  const Buffer input(stored.begin(), stored.end());
-  return agreed("every variant decodes blocks alike", [&] {
-    Decoded found{Buffer(size), ""};
-    try {
-      decode_quantised(input, chunk, found.values);
-    } catch (const DecodeError& error) {
-      found.error = error.what();
-    }
-    return found;
-  });
+  return decoded_by(stored, Buffer(size),
+                    [&](Bytes input, Buffer& raw) { decode_quantised(input, chunk, raw); });
 }
 
 inline Buffer check_quantised_round_trip(const Buffer& raw, const QuantisedChunk& chunk) {

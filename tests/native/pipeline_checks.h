@@ -50,11 +50,6 @@ inline Stored stored_by_pipeline(Bytes values, const EncodeOptions& options) {
   std::abort();
 }
 
-// The buffer that a load starts from.
-inline Buffer before_load(Bytes base, size_t size) {
-  return base.empty() ? Buffer(size) : Buffer(base.begin(), base.end());
-}
-
 inline Stored check_pipeline_round_trip(const Buffer& values, const EncodeOptions& options) {
   const Stored stored = stored_by_pipeline(values, options);
   Buffer out = before_load(options.base, values.size());

@@ -116,7 +116,7 @@ inline BlockSample random_blocks(const BlockType& type, size_t count, size_t noi
     if (size && is_list) stored.push_back(0);
     for (size_t at = 0; at < size; at += 32768) stored.insert(stored.end(), {1, symbol});
   };
-  for (size_t k = 0; k < 2 * type.halves(); ++k) add_planes(count, 0x80, true);
+  for (size_t k = 0; k < 2 * type.float16_count(); ++k) add_planes(count, 0x80, true);
   add_planes(count * type.factor_count(), 0, true);
   add_planes(n, 0, false);
   const Decoded found = decoded_quantised(stored, sample.chunk(), sample.raw.size());

@@ -1,4 +1,4 @@
-#include "codec/prefix_code.h"
+#include "codec/huffman.h"
 
 #include <algorithm>
 #include <numeric>
@@ -6,11 +6,12 @@
 namespace hptio {
 namespace {
 
-// Symbols are listed with their top bit counting least. That is where an exponent's lowest bit lies
-// once the sign has moved, so a plane of exponents needs only a short list.
+// Returns the symbol at a place of the stored list. The list is rotated by one bit: once the sign
+// has moved, an exponent's lowest bit is on top, and so a plane of exponents needs only a short
+// list.
 uint8_t symbol_at(int place) { return std::rotr(static_cast<uint8_t>(place), 1); }
 
-// For many leaves a radix sort is the faster, since it has no branches to mispredict.
+// Sorts the leaves. For many, a radix sort is faster, since it has no branches to mispredict.
 void sort_by_count(std::span<uint32_t> leaves) {
   if (leaves.size() < 32) return std::sort(leaves.begin(), leaves.end());
   const int bits = std::bit_width(std::ranges::max(leaves));
@@ -23,14 +24,14 @@ void sort_by_count(std::span<uint32_t> leaves) {
   }
 }
 
-// Huffman's algorithm with two queues. `leaves` holds count << 8 | place, sorted.
-// Returns the greatest length.
-int assign_lengths(std::span<const uint32_t> leaves, uint32_t least_count, ByteMap& lengths) {
+// Finds the code lengths by Huffman's algorithm with two queues, and returns the greatest. `leaves`
+// holds count << 8 | place, sorted.
+int assign_lengths(std::span<const uint32_t> leaves, uint32_t min_count, ByteMap& lengths) {
   const size_t n = leaves.size(), root = 2 * n - 2;
   // Each queue ends with a weight that is never taken, so that choosing needs no branch.
   uint32_t leaf_weight[257], inner_weight[256];
   uint16_t parent[511];
-  for (size_t i = 0; i < n; ++i) leaf_weight[i] = std::max(leaves[i] >> 8, least_count);
+  for (size_t i = 0; i < n; ++i) leaf_weight[i] = std::max(leaves[i] >> 8, min_count);
   leaf_weight[n] = UINT32_MAX;
   for (size_t node = 0, leaf = 0, inner = 0; node + 1 < n; ++node) {
     inner_weight[node] = UINT32_MAX;
@@ -53,10 +54,10 @@ int assign_lengths(std::span<const uint32_t> leaves, uint32_t least_count, ByteM
 
 }  // namespace
 
-PrefixCode::PrefixCode(const ByteMap& lengths, int lowest, int highest)
+HuffmanCode::HuffmanCode(const ByteMap& lengths, int lowest, int highest)
     : lengths_(lengths), lowest_(lowest), highest_(highest) {
   int per_length[kMaxLength + 1] = {}, next_rank[kMaxLength + 1], code_space = 0;
-  // Without a branch, since the gaps in a list cannot be predicted.
+  // Lists the used places without a branch, since the gaps cannot be predicted.
   uint8_t places[256];
   size_t used = 0;
   for (int place = lowest; place <= highest; ++place) {
@@ -69,7 +70,8 @@ PrefixCode::PrefixCode(const ByteMap& lengths, int lowest, int highest)
     size_ += per_length[length];
     code_space += per_length[length] << (kMaxLength - length);
   }
-  if (code_space != 1 << kMaxLength) throw DecodeError("the code lengths form no complete code");
+  if (code_space != 1 << kMaxLength)
+    throw DecodeError("the lengths of a Huffman code do not form a complete tree");
   for (const uint8_t place : Bytes(places, used)) {
     const int rank = next_rank[lengths[place]]++;
     symbols_[rank] = symbol_at(place);
@@ -77,7 +79,7 @@ PrefixCode::PrefixCode(const ByteMap& lengths, int lowest, int highest)
   }
 }
 
-PrefixCode PrefixCode::fit(const Histogram& counts) {
+HuffmanCode HuffmanCode::fit(const Histogram& counts) {
   uint32_t leaves[256];
   size_t n = 0;
   for (int place = 0; place < 256; ++place) {
@@ -87,22 +89,23 @@ PrefixCode PrefixCode::fit(const Histogram& counts) {
   sort_by_count({leaves, n});
   // Overrating the rarest symbols costs almost nothing, and gathers them in a few flat subtrees.
   ByteMap lengths{};
-  for (uint32_t least = 4; assign_lengths({leaves, n}, least, lengths) > kMaxLength;) least *= 2;
+  for (uint32_t min_count = 4; assign_lengths({leaves, n}, min_count, lengths) > kMaxLength;)
+    min_count *= 2;
   return {lengths, lowest, highest};
 }
 
-PrefixCode PrefixCode::read(Reader& input) {
+HuffmanCode HuffmanCode::read(ByteReader& input) {
   const int lowest = input.read<uint8_t>(), highest = input.read<uint8_t>();
-  if (highest <= lowest) throw DecodeError("a code has fewer than two symbols");
+  if (highest <= lowest) throw DecodeError("a Huffman code has fewer than two symbols");
   const Bytes nibbles = input.take((highest - lowest) / 2 + 1);
-  expect_zero_fill(nibbles, 4 * (highest - lowest + 1));
+  expect_zero_padding(nibbles, 4 * (highest - lowest + 1));
   ByteMap lengths{};
   for (int i = 0; i <= highest - lowest; ++i)
     lengths[lowest + i] = (nibbles[i / 2] >> (i % 2 * 4)) & 15;
   return {lengths, lowest, highest};
 }
 
-uint8_t* PrefixCode::write(uint8_t* out) const {
+uint8_t* HuffmanCode::write(uint8_t* out) const {
   *out++ = static_cast<uint8_t>(lowest_);
   *out++ = static_cast<uint8_t>(highest_);
   for (int place = lowest_; place <= highest_; place += 2) {
@@ -112,19 +115,19 @@ uint8_t* PrefixCode::write(uint8_t* out) const {
   return out;
 }
 
-size_t PrefixCode::coded_bits(const Histogram& counts) const {
+size_t HuffmanCode::coded_bits(const Histogram& counts) const {
   size_t bits = 0;
   for (int rank = 0; rank < size_; ++rank) bits += counts[symbols_[rank]] * length(rank);
   return bits;
 }
 
-ByteMap PrefixCode::ranks() const {
+ByteMap HuffmanCode::ranks() const {
   ByteMap ranks{};
   for (int rank = 0; rank < size_; ++rank) ranks[symbols_[rank]] = static_cast<uint8_t>(rank);
   return ranks;
 }
 
-std::pair<PrefixCode::Node, PrefixCode::Node> PrefixCode::children(Node node) const {
+std::pair<HuffmanCode::Node, HuffmanCode::Node> HuffmanCode::children(Node node) const {
   int middle = node.first;
   for (int space = 1 << (kMaxLength - node.depth - 1); space > 0; ++middle) {
     space -= 1 << (kMaxLength - length(middle));
