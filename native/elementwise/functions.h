@@ -33,20 +33,21 @@ T nearest_whole(T x) {
   return x + kRounder<T> - kRounder<T>;
 }
 
-// For whole exponents of normal numbers.
+// Computes 2^exponent, for a whole exponent in the range of normal numbers.
 template <Real T>
 T power_of_two(T exponent) {
   return std::bit_cast<T>(std::bit_cast<Bits<T>>(exponent + (kRounder<T> + kBias<T>))
                           << kMantissaBits<T>);
 }
 
-// NaN stays.
+// Caps `x` at `limit`. NaN stays.
 template <Real T>
 T at_most(T x, T limit) {
   return limit < x ? limit : x;
 }
 
-// The even and the odd terms apart, since one chain of operations would leave the processor idle.
+// Evaluates a polynomial. Its even and odd terms go apart, since one chain of operations would
+// leave the processor idle.
 template <auto coefficients, size_t first = 0, size_t step = 1, Real T>
 T polynomial(T x) {
   if constexpr (first + step >= coefficients.size()) {
@@ -57,7 +58,7 @@ T polynomial(T x) {
   }
 }
 
-// 1 / first!, 1 / (first + step)!, and so on.
+// Lists 1 / first!, 1 / (first + step)!, and so on.
 template <size_t terms>
 constexpr auto inverse_factorials(int first, int step) {
   std::array<double, terms> result;
@@ -97,7 +98,7 @@ T tanh(T x) {
   return std::copysign(expm1 / (expm1 + 2), x);
 }
 
-// The logarithm of x * 2^shift, for a positive, normal x.
+// Computes the logarithm of x * 2^shift, for a positive, normal x.
 template <Real T, size_t terms = sizeof(T) == 4 ? 4 : 10>
 T log_of_normal(T x, T shift = 0) {
   // The series of 2 * atanh(s), from its second term on.
@@ -146,17 +147,17 @@ inline float erf(float x) {
   return std::copysign(size < 1 ? small : large, x);
 }
 
-// The rest are computed in double. For rare operands they give NaN, and leave them to the C
-// library.
+// The rest are fast paths, computed in double. For the operands named, they give NaN, and the
+// caller falls back on the C library.
 
-// Only for positive, finite operands.
+// Gives NaN unless both operands are positive and finite.
 inline float log_base(float x, float base) {
   const double result = log_of_normal<double, 5>(x) * (1 / log_of_normal<double, 5>(base));
   return x > 0 && base > 0 && x + base < kInfinity<float> ? static_cast<float>(result)
                                                           : kNan<float>;
 }
 
-// Not for a base of 0, or an infinite operand.
+// Gives NaN for a base of 0, or an infinite operand.
 inline float pow(float base, float power) {
   const double logarithm = power * log_of_normal<double, 6>(std::abs(base));
   const auto [exponent, excess] = exponential<double, 7>(-at_most(-at_most(logarithm, 99.), 120.));
@@ -168,7 +169,7 @@ inline float pow(float base, float power) {
   return is_usual ? float_of(bits_of(size) | (bits_of(base) & odd)) : kNan<float>;
 }
 
-// The sine of x, or with a phase of 1/2 the cosine. Not for a million radians or more.
+// Computes the sine of x, or with a phase of 1/2 the cosine. Gives NaN from a million radians on.
 inline float sine(float x, double phase) {
   const double shifted = (x * std::numbers::inv_pi + phase) + kRounder<double>;
   const double half_turns = shifted - kRounder<double> - phase;
@@ -180,14 +181,15 @@ inline float sine(float x, double phase) {
   return std::abs(x) < 1e6f ? result : kNan<float>;
 }
 
-// With the sign of the divisor. Not for quotients so large that the product would be rounded.
+// Computes the remainder with the divisor's sign. Gives NaN for quotients so large that the product
+// would be rounded.
 inline float remainder(float a, float b) {
   const double quotient = std::floor(double{a} / b);
   const float rest = std::copysign(static_cast<float>(a - quotient * b), b);
   return std::abs(static_cast<float>(quotient)) < 0x1p28f ? rest : kNan<float>;
 }
 
-// Not for an infinity beside a NaN.
+// Gives NaN for an infinity beside a NaN.
 inline float hypot(float a, float b) {
   return static_cast<float>(std::sqrt(double{a} * a + double{b} * b));
 }

@@ -1,7 +1,10 @@
+// The elementwise kernels for AVX2: the portable loops compiled for it, and some casts, products
+// and sums written with intrinsics.
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#include "elementwise/loops.h"
+#include "elementwise/operations.h"
+#include "elementwise/registry.h"
 
 HPTIO_BEGIN_AVX2
 namespace hptio::avx2 {
@@ -11,7 +14,6 @@ constexpr Isa kIsa = Isa::kAvx2;
 constexpr size_t kWidth = 32, kAlignment = 32;
 #include "elementwise/loops.inc"
 #include "elementwise/reductions.inc"
-#include "elementwise/vector_casts.inc"
 
 bool any_nan(__m256 a, __m256 b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)); }
 
@@ -46,8 +48,7 @@ bool bfloat16_to_float16(Float16* to, const BFloat16* from) {
   return widen_bfloat16(wide, from) && narrow_to_float16(to, wide);
 }
 
-// The halves of all 16 values are separated first, so that rounding takes one vector instead of
-// two.
+// Separates the high and low halves of all 16 values first, so that rounding takes one vector.
 bool narrow_to_bfloat16(BFloat16* to, const float* from) {
   const __m256 a = _mm256_loadu_ps(from), b = _mm256_loadu_ps(from + 8);
   const __m256i by_half = _mm256_broadcastsi128_si256(
@@ -63,6 +64,7 @@ bool narrow_to_bfloat16(BFloat16* to, const float* from) {
   return !any_nan(a, b);
 }
 
+// Multiplies bfloat16 values by one float, and perhaps adds a float to each.
 template <bool adds>
 void scale_bfloat16(void* out, const void* const* inputs, size_t n) {
   const auto* halves = static_cast<const __m128i*>(inputs[0]);
@@ -93,21 +95,23 @@ void declare_scaling(Kernels& kernels, std::string_view name) {
                      .scalars = 0b10});
 }
 
-__m128 four(const float* at) { return _mm_loadu_ps(at); }
-__m128 four(const Float16* at) { return _mm_cvtph_ps(_mm_loadu_si64(at)); }
-__m128 four(const BFloat16* at) {
+__m128 load_four_floats(const float* at) { return _mm_loadu_ps(at); }
+__m128 load_four_floats(const Float16* at) { return _mm_cvtph_ps(_mm_loadu_si64(at)); }
+__m128 load_four_floats(const BFloat16* at) {
   return _mm_castsi128_ps(_mm_unpacklo_epi16(__m128i{}, _mm_loadu_si64(at)));
 }
 
-// Compilers would load eight values at once, and lose time in splitting them.
+// Sums four values at a time. Compilers would load eight, and lose time in splitting them.
 template <class In>
 double sum(const In* values, size_t n) {
-  if (n % kLanes) return in_order<op::add, double>(values, n);
+  if (n % kLanes) return reduce_in_order<op::add, double>(values, n);
   __m256d totals[kLanes / 4];
-  for (size_t k = 0; k < kLanes; k += 4) totals[k / 4] = _mm256_cvtps_pd(four(values + k));
+  for (size_t k = 0; k < kLanes; k += 4)
+    totals[k / 4] = _mm256_cvtps_pd(load_four_floats(values + k));
   for (size_t i = kLanes; i < n; i += kLanes) {
     __builtin_prefetch(values + i + kBytesAhead / sizeof(In));
-    for (size_t k = 0; k < kLanes; k += 4) totals[k / 4] += _mm256_cvtps_pd(four(values + i + k));
+    for (size_t k = 0; k < kLanes; k += 4)
+      totals[k / 4] += _mm256_cvtps_pd(load_four_floats(values + i + k));
   }
   double total = totals[0][0];
   for (size_t k = 1; k < kLanes; ++k) total += totals[k / 4][k % 4];

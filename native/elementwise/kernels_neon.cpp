@@ -1,18 +1,20 @@
-// NEON is part of every 64-bit Arm, so compilers vectorise the portable kernels with it already.
-// Only the half-precision conversions have instructions that they would not find.
+// The elementwise kernels for NEON. Every 64-bit Arm has NEON, so compilers already vectorise the
+// portable kernels with it. Only the 16-bit float casts have instructions that they would not find.
 #if defined(__aarch64__)
 #include <arm_neon.h>
 
-#include "elementwise/loops.h"
+#include "elementwise/operations.h"
+#include "elementwise/registry.h"
 
 namespace hptio::neon {
 namespace {
 
 constexpr Isa kIsa = Isa::kNeon;
-constexpr size_t kAlignment = 16;
-#include "elementwise/vector_casts.inc"
+constexpr size_t kWidth = 16, kAlignment = 16;
+#include "elementwise/loops.inc"
 
-// Calls `convert` for each four of 16 elements. It returns them as floats; false if one is NaN.
+// Calls `convert` for each four of 16 elements, which gives them as floats. Returns false if one is
+// NaN.
 template <class Convert>
 bool in_fours(Convert convert) {
   uint32x4_t ordered = vdupq_n_u32(~0u);

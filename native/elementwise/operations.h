@@ -1,10 +1,16 @@
-// What each operation does to one element. It exists for just the types that it can be called with.
+// What each operation and cast does to one element. An operation exists for just those types that
+// it can be called with.
 #pragma once
 
 #include <cmath>
+#include <cstring>
+#include <limits>
+#include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "elementwise/functions.h"
+#include "elementwise/types.h"
 
 namespace hptio::op {
 
@@ -17,7 +23,7 @@ concept Ordered = std::integral<T> || Real<T>;
 template <class T>
 concept Signable = Integer<T> || Inexact<T>;
 
-// One operation from functions for different types.
+// Makes one operation from functions for different types.
 template <class... Function>
 struct Overloads : Function... {
   using Function::operator()...;
@@ -25,14 +31,16 @@ struct Overloads : Function... {
 template <class... Function>
 Overloads(Function...) -> Overloads<Function...>;
 
-// For float, `usual` is tried first, and `general` gets only the elements for which that gives NaN.
+// An operation with a fast path. For float, `fast` is tried first, and `general` gets only the
+// elements for which that gives NaN.
 template <class Usual, class General>
-struct Shortcut : General {
-  constexpr Shortcut(Usual, General general) : General(general) {}
-  static constexpr Usual usual{};
+struct WithFastPath : General {
+  constexpr WithFastPath(Usual, General general) : General(general) {}
+  static constexpr Usual fast{};
 };
 
-// Integers wrap around. Unsigned arithmetic, at least as wide as an int, makes that defined.
+// Converts an integer to an unsigned type at least as wide as an int, in which overflow is defined
+// to wrap around.
 template <class T>
 constexpr auto wrapping(T x) {
   if constexpr (Integer<T>) {
@@ -66,14 +74,14 @@ constexpr auto negative = []<Signable T>(T x) { return static_cast<T>(-wrapping(
 constexpr auto minimum = []<Ordered T>(T a, T b) { return a < b || a != a ? a : b; };
 constexpr auto maximum = []<Ordered T>(T a, T b) { return a > b || a != a ? a : b; };
 
-// Between -bound and bound. NaN stays.
+// Clamps to the range from -bound to bound. NaN stays.
 constexpr auto clamp = []<Real T>(T x, T bound) {
   const T capped = bound < x ? bound : x;
   return -bound > capped ? -bound : capped;
 };
 
-// With the sign of the divisor, as in Python. An integer divisor of 0 gives 0.
-constexpr Shortcut remainder{
+// The remainder has the sign of the divisor, as in Python. An integer divisor of 0 gives 0.
+constexpr WithFastPath remainder{
     [](float a, float b) { return math::remainder(a, b); },
     []<Ordered T>(T a, T b) -> T
       requires(!Boolean<T>)
@@ -117,8 +125,8 @@ inline constexpr Overloads tanh{[]<Real T>(T x) { return math::tanh(x); },
 constexpr auto log1p = []<Real T>(T x) { return math::log1p(x); };
 inline constexpr Overloads erf{[]<std::same_as<float> T>(T x) { return math::erf(x); },
                                []<std::same_as<double> T>(T x) { return std::erf(x); }};
-// Powers of 2 and of 10 give whole numbers.
-constexpr Shortcut log_base{
+// The logarithm to any base. Powers of 2 and of 10 give whole numbers.
+constexpr WithFastPath log_base{
     [](float x, float base) { return math::log_base(x, base); },
     []<Inexact T>(T x, T base) -> T {
       if constexpr (Complex<T>) {
@@ -128,14 +136,15 @@ constexpr Shortcut log_base{
                                          : std::log2(double{x}) / std::log2(double{base}));
       }
     }};
-constexpr Shortcut pow{[](float a, float b) { return math::pow(a, b); },
-                       []<Inexact T>(T a, T b) -> T { return b == T{0} ? T{1} : std::pow(a, b); }};
-constexpr Shortcut hypot{[](float a, float b) { return math::hypot(a, b); },
-                         []<Real T>(T a, T b) { return std::hypot(a, b); }};
-constexpr Shortcut sin{[](float x) { return math::sine(x, 0); },
-                       []<Inexact T>(T x) { return std::sin(x); }};
-constexpr Shortcut cos{[](float x) { return math::sine(x, 0.5); },
-                       []<Inexact T>(T x) { return std::cos(x); }};
+constexpr WithFastPath pow{
+    [](float a, float b) { return math::pow(a, b); },
+    []<Inexact T>(T a, T b) -> T { return b == T{0} ? T{1} : std::pow(a, b); }};
+constexpr WithFastPath hypot{[](float a, float b) { return math::hypot(a, b); },
+                             []<Real T>(T a, T b) { return std::hypot(a, b); }};
+constexpr WithFastPath sin{[](float x) { return math::sine(x, 0); },
+                           []<Inexact T>(T x) { return std::sin(x); }};
+constexpr WithFastPath cos{[](float x) { return math::sine(x, 0.5); },
+                           []<Inexact T>(T x) { return std::cos(x); }};
 
 constexpr auto bitwise_and = []<Bitwise T>(T a, T b) { return static_cast<T>(a & b); };
 constexpr auto bitwise_or = []<Bitwise T>(T a, T b) { return static_cast<T>(a | b); };
@@ -160,10 +169,10 @@ constexpr auto isinf = []<class T>(T x) -> bool {
   return false;
 };
 
-// Two steps of a weighted sum in one pass. Both are rounded, as they would be apart.
+// Does two steps of a weighted sum in one pass. Both are rounded, as they would be apart.
 constexpr auto multiply_add = []<Real T>(T x, T factor, T addend) { return x * factor + addend; };
 
-// The same two for bfloat16 weights, which saves the pass that would widen them.
+// These two take bfloat16 weights, which saves the pass that would widen them.
 constexpr auto widen_multiply = [](BFloat16 x, float factor) { return x.widened() * factor; };
 constexpr auto widen_multiply_add = [](BFloat16 x, float factor, float addend) {
   return x.widened() * factor + addend;
@@ -172,3 +181,54 @@ constexpr auto widen_multiply_add = [](BFloat16 x, float factor, float addend) {
 constexpr auto where = []<class T>(bool condition, T a, T b) { return condition ? a : b; };
 
 }  // namespace hptio::op
+
+namespace hptio {
+
+// Converts one element to another type.
+template <class To>
+struct Cast {
+  template <class From>
+  To operator()(From x) const {
+    if constexpr (requires { x.widened(); }) {
+      return (*this)(x.widened());
+    } else if constexpr (requires { To::kName; }) {
+      return To::from(x);
+    } else if constexpr (std::same_as<To, Bool>) {
+      return {x != From{}};
+    } else if constexpr (Complex<To> && !Complex<From>) {
+      return To(static_cast<typename To::value_type>(x));
+    } else if constexpr (Complex<From> && !Complex<To>) {
+      return (*this)(x.real());
+    } else if constexpr (Real<From> && Integer<To>) {
+      // C++ leaves values out of range undefined. Here they saturate, and NaN gives 0.
+      using Limits = std::numeric_limits<To>;
+      if (x != x) return 0;
+      if (x <= static_cast<From>(Limits::min())) return Limits::min();
+      return x >= static_cast<From>(Limits::max()) ? Limits::max() : static_cast<To>(x);
+    } else {
+      return static_cast<To>(x);
+    }
+  }
+};
+
+// Converts to float, towards zero, with the lowest bit set if anything was lost. Rounding that
+// again to a narrow float gives what one direct rounding would.
+struct RoundToOdd {
+  float operator()(double x) const {
+    const float nearest = static_cast<float>(x);
+    if (nearest == x || x != x) return nearest;
+    return float_of((bits_of(nearest) - (std::abs(nearest) > std::abs(x))) | 1);
+  }
+
+  template <Integer T>
+  float operator()(T x) const {
+    const bool negative = std::is_signed_v<T> && static_cast<int64_t>(x) < 0;
+    const uint64_t magnitude = negative ? 0 - static_cast<uint64_t>(x) : x;
+    const int excess = std::max(0, 40 - std::countl_zero(magnitude));
+    const uint64_t kept = magnitude >> excess << excess;
+    const float result = static_cast<float>(kept | uint64_t{kept != magnitude} << excess);
+    return negative ? -result : result;
+  }
+};
+
+}  // namespace hptio

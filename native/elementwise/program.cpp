@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <stdexcept>
+#include <string>
 
 namespace hptio {
 namespace {
@@ -16,6 +17,7 @@ struct Cursor {
   size_t stride;
 };
 
+// A step with the addresses of its operands.
 struct BoundStep {
   const Kernel* kernel;
   bool once;
@@ -39,19 +41,22 @@ Program::Program(std::vector<Step> steps, size_t buffers)
         step.inputs.size() != all_kernels()[step.kernel].inputs.size() ||
         (step.out > 0 && step.out < buffers) ||
         std::ranges::max(step.inputs) >= buffers + registers_) {
-      throw std::invalid_argument("a step does not fit its kernel");
+      throw std::invalid_argument("a step names an unknown kernel, or operands that do not fit it");
     }
     const Kernel& kernel = all_kernels()[step.kernel];
     if (std::max(step.if_any, step.if_none) > steps_.size() ||
         (step.if_any != step.if_none && (kernel.reduces || kernel.out.name != "bool"))) {
-      throw std::invalid_argument("a step has no next one");
+      throw std::invalid_argument(
+          "a step jumps past the end, or branches on a result that is not bool");
     }
     loops_ |= std::min(step.if_any, step.if_none) <= static_cast<size_t>(&step - steps_.data());
   }
 }
 
 void Program::run(std::span<const MutableBytes> buffers, size_t n) const {
-  if (buffers.size() != buffers_) throw std::invalid_argument("the number of buffers is wrong");
+  if (buffers.size() != buffers_)
+    throw std::invalid_argument("expected " + std::to_string(buffers_) + " buffers, found " +
+                                std::to_string(buffers.size()));
   if (n == 0) return;
   const size_t blocks = ceil_div(n, kBlockElements);
   const std::unique_ptr<Register[]> registers(new Register[registers_]);

@@ -9,7 +9,8 @@ namespace hptio {
 
 constexpr size_t kBlockElements = 1024;
 
-// Slots are numbered through the buffers first, and then through the registers.
+// One call of a kernel. Its operands are slots, which are numbered through the caller's buffers
+// first, and then through the registers, which each hold one block.
 struct Step {
   size_t kernel;
   // Whether all its operands are single values, so that it computes only one.
@@ -21,15 +22,18 @@ struct Step {
   size_t if_any, if_none;
 };
 
+// A list of steps that computes an expression.
 class Program {
  public:
-  // Throws std::invalid_argument if a step does not fit its kernel, or leads nowhere.
+  // Checks the steps. Throws std::invalid_argument if one does not fit its kernel, or leads
+  // nowhere.
   Program(std::vector<Step> steps, size_t buffers);
 
-  // Buffer 0 is the output: n elements, or one for each block if the last kernel reduces. No other
-  // is written to. Throws std::invalid_argument if a buffer is too small.
+  // Computes `n` elements. Only buffer 0 is written to: it gets them all, or one for each block if
+  // the last kernel reduces. Throws std::invalid_argument if a buffer is too small.
   void run(std::span<const MutableBytes> buffers, size_t n) const;
 
+  // Whether any step can jump backwards.
   bool loops() const { return loops_; }
 
  private:

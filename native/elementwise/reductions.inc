@@ -1,12 +1,13 @@
-// Kernels that combine their elements into one, included like loops.inc.
+// The kernels that reduce their elements to one: sum, min and max. Included like loops.inc.
 
-// The order matters for floats. It is that of so many running totals, which can share vectors.
+// Floats are reduced in this many running totals, which fixes the order for all instruction sets.
 constexpr size_t kLanes = 16;
-// How far to prefetch. Powers of two measured slower.
+// How far to prefetch. Powers of two are slower.
 constexpr size_t kBytesAhead = 6144;
 
+// Reduces `n` values in the fixed order.
 template <auto operation, class Total, class In>
-[[gnu::flatten]] Total in_order(const In* values, size_t n) {
+[[gnu::flatten]] Total reduce_in_order(const In* values, size_t n) {
   const auto widened = [](In x) { return Cast<Total>{}(to_value(x)); };
   Total total = widened(values[0]);
   size_t i = 1;
@@ -24,13 +25,14 @@ template <auto operation, class Total, class In>
   return total;
 }
 
-// The extreme of floats, found among their bits as integers, which may come in any order.
-template <bool least, class In>
+// Finds the minimum or maximum of floats by comparing their bits as integers, which needs no fixed
+// order.
+template <bool is_min, class In>
 [[gnu::flatten]] float extreme(const In* values, size_t n) {
   using Bits = std::conditional_t<sizeof(In) == 2, uint16_t, uint32_t>;
   using Signed = std::make_signed_t<Bits>;
   constexpr Signed kMinusZero = std::numeric_limits<Signed>::min();
-  constexpr Bits kFlip = least ? kMinusZero : 0;  // The least is the greatest of the negated.
+  constexpr Bits kFlip = is_min ? kMinusZero : 0;  // The least is the greatest of the negated.
   constexpr size_t kBytes = std::max<size_t>(16, kAlignment), kCount = kBytes / sizeof(In);
   typedef Bits Vector __attribute__((vector_size(kBytes)));
   typedef Signed SignedVector __attribute__((vector_size(kBytes)));
@@ -60,16 +62,16 @@ template <bool least, class In>
   // Only the order decides among NaNs, and between the two zeros.
   if (n % kCount || std::isnan(value_of(high)) || std::isnan(value_of(top)) ||
       (high == 0 && low == kMinusZero)) {
-    return least ? in_order<op::minimum, float>(values, n)
-                 : in_order<op::maximum, float>(values, n);
+    return is_min ? reduce_in_order<op::minimum, float>(values, n)
+                  : reduce_in_order<op::maximum, float>(values, n);
   }
   return value_of(high >= 0 ? high : low);
 }
 
-// Compilers vectorise this for bytes, but not for bools.
+// Finds the minimum or maximum of bools as bytes, which compilers can vectorise.
 template <auto operation>
 Bool extreme_flag(const Bool* values, size_t n) {
-  return {in_order<operation, uint8_t>(&values->byte, n) != 0};
+  return {reduce_in_order<operation, uint8_t>(&values->byte, n) != 0};
 }
 
 template <class Total, class In, Total (*reduce)(const In*, size_t)>
@@ -82,23 +84,23 @@ void declare_reduction(Kernels& kernels, std::string_view name) {
 
 template <class Total, class... In>
 void declare_sums(Kernels& kernels) {
-  (declare_reduction<Total, In, in_order<op::add, Total, In>>(kernels, "sum"), ...);
+  (declare_reduction<Total, In, reduce_in_order<op::add, Total, In>>(kernels, "sum"), ...);
 }
 
-template <auto operation, bool least, class... T>
+template <auto operation, bool is_min, class... T>
 void declare_extremes(Kernels& kernels, std::string_view name, Types<Bool, T...>) {
   const auto declare_for = [&]<class In>(In) {
     if constexpr (Integer<In> || std::same_as<In, double>) {
-      declare_reduction<In, In, in_order<operation, In, In>>(kernels, name);
+      declare_reduction<In, In, reduce_in_order<operation, In, In>>(kernels, name);
     } else {
-      declare_reduction<float, In, extreme<least, In>>(kernels, name);
+      declare_reduction<float, In, extreme<is_min, In>>(kernels, name);
     }
   };
   (declare_for(T{}), ...);
   declare_reduction<Bool, Bool, extreme_flag<operation>>(kernels, name);
 }
 
-// Those that widen their elements save the pass of a cast.
+// Registers all reductions. Those that widen their elements save the pass of a cast.
 void declare_reductions(Kernels& kernels) {
   declare_sums<int64_t, int64_t>(kernels);
   declare_sums<uint64_t, uint64_t>(kernels);

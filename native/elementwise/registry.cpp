@@ -21,7 +21,7 @@ void run_padded(const Kernel& kernel, uint8_t* out, const void* const* inputs, s
                 size_t end) {
   for (size_t n; first < end; first += n) {
     n = std::min(kernel.width, end - first);
-    alignas(kMostAlignment) uint8_t padded[kMostInputs + 1][kMostWidth * kMostItemBytes] = {};
+    alignas(kMostAlignment) uint8_t padded[kMostInputs + 1][kMostKernelWidth * kMostItemBytes] = {};
     const void* copies[kMostInputs];
     for (size_t i = 0; i < kernel.inputs.size(); ++i) {
       const size_t bytes = kernel.inputs[i].bytes;
@@ -42,7 +42,8 @@ void Kernel::run(void* result, const void* const* operands, size_t n) const {
   auto* bytes = static_cast<uint8_t*>(result);
   const size_t gap = -reinterpret_cast<uintptr_t>(result) & (alignment - 1);
   if (gap == 0 && (n & (width - 1)) == 0) return loop(result, operands, n);
-  const size_t head = gap == 0 ? 0 : gap % out.bytes ? n : std::min(n, gap / out.bytes);
+  // The head reaches the first aligned output, and is everything if no element is aligned.
+  const size_t head = gap % out.bytes ? n : std::min(n, gap / out.bytes);
   const size_t body = (n - head) & ~(width - 1);
   run_padded(*this, bytes, operands, 0, head);
   if (body) run_whole(*this, bytes, operands, head, body);
@@ -52,9 +53,7 @@ void Kernel::run(void* result, const void* const* operands, size_t n) const {
 const Kernels& all_kernels() {
   static const Kernels all = [] {
     Kernels kernels;
-    scalar::declare_arithmetic(kernels);
-    scalar::declare_casts(kernels);
-    scalar::declare_gathers_and_reductions(kernels);
+    scalar::declare_kernels(kernels);
 #if defined(__x86_64__)
     if (supported_isas().back() >= Isa::kAvx2) avx2::declare_kernels(kernels);
 #elif defined(__aarch64__)

@@ -1,5 +1,5 @@
-// Every elementwise kernel is one entry here. Listing it is all that it takes for programs to use
-// it, and for the tests to compare it with the portable kernel of the same signature.
+// The list of elementwise kernels. To add a kernel, append a Kernel in a `declare_kernels`.
+// Programs then use it, and the tests compare it with the portable kernel of the same signature.
 #pragma once
 
 #include <span>
@@ -10,7 +10,7 @@
 
 namespace hptio {
 
-constexpr size_t kMostInputs = 3, kMostItemBytes = 16, kMostWidth = 32, kMostAlignment = 64;
+constexpr size_t kMostInputs = 3, kMostItemBytes = 16, kMostKernelWidth = 32, kMostAlignment = 64;
 
 struct ElementType {
   std::string_view name;
@@ -22,9 +22,10 @@ constexpr ElementType kElementType{type_name<T>(), sizeof(T)};
 template <class... T>
 constexpr ElementType kElementTypes[] = {kElementType<T>...};
 
-// `out` may be the very same memory as an input of the same type.
+// Computes `n` elements. `out` may be the very same memory as an input of the same type.
 using Loop = void (*)(void* out, const void* const* inputs, size_t n);
 
+// One operation, for given types and one instruction set.
 struct Kernel {
   std::string_view operation;
   ElementType out;
@@ -40,20 +41,18 @@ struct Kernel {
   bool reduces = false;
 
   bool is_scalar(size_t input) const { return (scalars >> input) & 1; }
-  // For any n, and buffers aligned only for their elements.
+  // Runs the loop for any `n`, on buffers that are aligned only for their elements.
   void run(void* result, const void* const* operands, size_t n) const;
 };
 
 using Kernels = std::vector<Kernel>;
 
-// Those that this machine can run. Of two with one signature, the later is the faster.
+// Lists the kernels that this machine can run. Of two with one signature, the later is faster.
 const Kernels& all_kernels();
 
 namespace scalar {
-void declare_arithmetic(Kernels& kernels);
-void declare_casts(Kernels& kernels);
-void declare_gathers_and_reductions(Kernels& kernels);
-}  // namespace scalar
+void declare_kernels(Kernels& kernels);
+}
 namespace neon {
 void declare_kernels(Kernels& kernels);
 }

@@ -9,13 +9,15 @@
 
 namespace hptio {
 
-// A byte, since a file may hold values other than 0 and 1, which a C++ bool must not.
+// A stored bool. It is a byte, since a file may hold values other than 0 and 1, and a C++ bool must
+// not.
 struct Bool {
   uint8_t byte;
 };
 using Complex64 = std::complex<float>;
 using Complex128 = std::complex<double>;
 
+// A list of types.
 template <class... T>
 struct Types {
   template <class... More>
@@ -54,7 +56,7 @@ constexpr std::string_view type_name() {
   }
 }
 
-// Operations see a Bool as a bool.
+// These convert between stored elements and the values that operations see. Only Bool differs.
 template <class T>
 constexpr T to_value(T stored) {
   return stored;
