@@ -1,11 +1,11 @@
+// Bindings for checksums, and for the codecs on single chunks.
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
 
-#include "bindings/buffer.h"
+#include "bindings/bindings.h"
 #include "codec/codecs.h"
 #include "kernels/crc32c.h"
-#include "kernels/isa.h"
 
 namespace hptio {
 namespace {
@@ -16,9 +16,10 @@ auto call_quantised(std::string_view kind, nb::handle from, size_t lead, nb::han
                     unsigned values_type, nb::handle to) {
   const auto type = std::ranges::find(block_types(), kind, &BlockType::name);
   if (type == block_types().end() || values_type > static_cast<unsigned>(FloatType::kFloat32))
-    throw std::invalid_argument("the type of the blocks or of their values is unknown");
+    throw std::invalid_argument(
+        "the quantised codec does not support this block type or source dtype");
   const Buffer input(from, PyBUF_SIMPLE), source(values, PyBUF_SIMPLE), output(to, PyBUF_WRITABLE);
-  const Unlocked unlocked(source->len);
+  const ReleaseGil unlocked(source->len);
   return code(input.bytes(), {*type, lead, source.bytes(), static_cast<FloatType>(values_type)},
               output.bytes());
 }
@@ -30,7 +31,7 @@ void bind_codec(nb::module_& module) {
       "crc32c",
       [](nb::handle data, uint32_t before) {
         const Buffer input(data, PyBUF_SIMPLE);
-        const Unlocked unlocked(input->len);
+        const ReleaseGil unlocked(input->len);
         return crc32c(input.bytes(), before);
       },
       nb::arg(), nb::arg() = 0);
@@ -41,7 +42,7 @@ void bind_codec(nb::module_& module) {
                                   size_t columns, size_t first, nb::handle base, nb::handle out) {
     const Buffer input(values, PyBUF_SIMPLE), before(base, PyBUF_SIMPLE),
         output(out, PyBUF_WRITABLE);
-    const Unlocked unlocked(input->len);
+    const ReleaseGil unlocked(input->len);
     const EncodeOptions options{width, mantissa_bits, thorough, {columns, first}, before.bytes()};
     return encode_weights(input.bytes(), options, output.bytes()).size;
   });
@@ -58,11 +59,9 @@ void bind_codec(nb::module_& module) {
 
   module.def("same_bytes", [](nb::handle a, nb::handle b) {
     const Buffer first(a, PyBUF_SIMPLE), second(b, PyBUF_SIMPLE);
-    const Unlocked unlocked(first->len);
+    const ReleaseGil unlocked(first->len);
     return std::ranges::equal(first.bytes(), second.bytes());
   });
-
-  module.def("use_gathers", use_gathers);
 
   module.def("looks_repetitive",
              [](nb::handle data) { return looks_repetitive(Buffer(data, PyBUF_SIMPLE).bytes()); });

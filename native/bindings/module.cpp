@@ -1,10 +1,13 @@
+// The module `_core` itself: its errors, the choice of instruction set, and reads and writes at an
+// offset, which Python lacks on Windows.
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <system_error>
 
-#include "bindings/buffer.h"
+#include "bindings/bindings.h"
 #include "kernels/isa.h"
+#include "pipeline/files.h"
 
 NB_MODULE(_core, module) {
   using namespace hptio;
@@ -25,12 +28,22 @@ NB_MODULE(_core, module) {
     for (Isa isa : supported_isas()) names.push_back(name_of(isa));
     return names;
   });
+  module.def("use_gathers", use_gathers);
+
+  module.def("read_at", [](int file, nb::handle out, uint64_t offset) {
+    const Buffer buffer(out, PyBUF_WRITABLE);
+    const nb::gil_scoped_release unlocked;
+    return read_some(file, offset, buffer.bytes());
+  });
+  module.def("write_at", [](int file, nb::handle data, uint64_t offset) {
+    const Buffer buffer(data, PyBUF_SIMPLE);
+    const nb::gil_scoped_release unlocked;
+    write_all(file, offset, buffer.bytes());
+  });
+
+  bind_arrays(module);
   bind_codec(module);
-  bind_elementwise(module);
-  bind_files(module);
+  bind_indexes(module);
   bind_loading(module);
-  bind_memory(module);
   bind_saving(module);
-  bind_survey(module);
-  bind_tables(module);
 }

@@ -1,15 +1,16 @@
-// Each call takes many chunks, so that the interpreter's lock changes hands once for them.
+// Bindings for saves. Each call takes many chunks, so that the GIL changes hands once for them all.
 #include <deque>
 #include <utility>
 #include <vector>
 
-#include "bindings/buffer.h"
+#include "bindings/bindings.h"
 #include "pipeline/encode.h"
 #include "pipeline/write_behind.h"
 
 namespace hptio {
 namespace {
 
+// Collects one member of each chunk, as the bytes of an array.
 template <class T>
 nb::bytes column(const std::vector<EncodedChunk>& chunks, T EncodedChunk::* member) {
   std::vector<T> values;
@@ -17,18 +18,23 @@ nb::bytes column(const std::vector<EncodedChunk>& chunks, T EncodedChunk::* memb
   return nb::bytes(values.data(), values.size() * sizeof(T));
 }
 
-nb::object part_of(nb::handle view, size_t start, size_t size) {
+nb::object slice_of(nb::handle view, size_t start, size_t size) {
   PyObject* const part = PySequence_GetSlice(view.ptr(), start, start + size);
   if (!part) throw nb::python_error();
   return nb::steal(part);
 }
 
-// A job is a view of raw bytes, their base, where in their tensor they start, and what the values
-// are like, with a Coding. The view `out` needs room for all chunks, and for the last what
-// encode_chunk needs. The stored bytes of a chunk are a part of `out`, or of its raw bytes.
+// Cuts ranges of tensors into chunks, and encodes them into `out`.
+//
+// A job is (raw bytes, base, offset in the tensor, (width, mantissa bits, thorough, columns,
+// Coding)). `out` must hold all chunks, and behind the last what encode_chunk needs.
+//
+// Returns the bytes of `out` that are used; each chunk's stored bytes, as a view of `out` or of its
+// raw bytes; the codecs, checksums and base checksums; the tables of blocks; and which chunks look
+// repetitive.
 nb::tuple encode_ranges(nb::iterable jobs, size_t chunk_bytes, nb::handle out) {
   std::deque<Buffer> buffers;
-  std::vector<ToEncode> chunks;
+  std::vector<RawChunk> chunks;
   std::vector<const Buffer*> owners;
   size_t bytes = 0;
   for (nb::handle each : jobs) {
@@ -48,10 +54,10 @@ nb::tuple encode_ranges(nb::iterable jobs, size_t chunk_bytes, nb::handle out) {
   std::vector<EncodedChunk> encoded;
   std::vector<uint8_t> look_repetitive;
   {
-    const Unlocked unlocked(bytes);
-    for (MutableBytes room = output.bytes(); const ToEncode& chunk : chunks) {
-      encoded.push_back(encode_chunk(chunk, room));
-      if (encoded.back().codec != Codec::kNone) room = room.subspan(encoded.back().size);
+    const ReleaseGil unlocked(bytes);
+    for (MutableBytes rest = output.bytes(); const RawChunk& chunk : chunks) {
+      encoded.push_back(encode_chunk(chunk, rest));
+      if (encoded.back().codec != Codec::kNone) rest = rest.subspan(encoded.back().size);
       look_repetitive.push_back(chunk.coding == Coding::kSmallest && looks_repetitive(chunk.raw));
     }
   }
@@ -62,9 +68,10 @@ nb::tuple encode_ranges(nb::iterable jobs, size_t chunk_bytes, nb::handle out) {
     const EncodedChunk& chunk = encoded[n];
     if (chunk.codec == Codec::kNone) {
       const Buffer& raw = *owners[n];
-      stored.append(part_of(raw->obj, chunks[n].raw.data() - raw.data(), chunk.size));
+      stored.append(slice_of(raw->obj, chunks[n].raw.data() - raw.data(), chunk.size));
     } else {
-      stored.append(part_of(out, std::exchange(used, used + chunk.size), chunk.size));
+      stored.append(slice_of(out, used, chunk.size));
+      used += chunk.size;
     }
     if (!chunk.blocks.empty())
       blocks[nb::int_(n)] = nb::bytes(chunk.blocks.data(), chunk.blocks.size());
@@ -75,44 +82,44 @@ nb::tuple encode_ranges(nb::iterable jobs, size_t chunk_bytes, nb::handle out) {
                         nb::bytes(look_repetitive.data(), look_repetitive.size()));
 }
 
-// A WriteBehind, with its room.
-class Writing {
+// Python's `WriteBehind`: one with its ring buffer.
+class PyWriteBehind {
  public:
-  Writing(int file, uint64_t start, nb::handle room)
-      : room_(room, PyBUF_WRITABLE), behind_(file, start, room_.bytes()) {}
+  PyWriteBehind(int file, uint64_t start, nb::handle ring)
+      : ring_(ring, PyBUF_WRITABLE), writer_(file, start, ring_.bytes()) {}
 
-  bool is_direct() const { return behind_.is_direct(); }
+  bool is_direct() const { return writer_.is_direct(); }
   void write(uint64_t offset, nb::handle parts) {
     std::deque<Buffer> buffers;
     std::vector<Bytes> all;
     for (nb::handle part : parts) all.push_back(buffers.emplace_back(part, PyBUF_SIMPLE).bytes());
-    without_lock([&] { behind_.write(offset, all); });
+    without_gil([&] { writer_.write(offset, all); });
   }
   void finish(uint64_t end) {
-    without_lock([&] { behind_.finish(end); });
+    without_gil([&] { writer_.finish(end); });
   }
-  void cancel() { behind_.cancel(); }
+  void cancel() { writer_.cancel(); }
   void stop() {
-    without_lock([&] { behind_.stop(); });
+    without_gil([&] { writer_.stop(); });
   }
 
  private:
-  Buffer room_;
-  WriteBehind behind_;
+  Buffer ring_;
+  WriteBehind writer_;
 };
 
 }  // namespace
 
 void bind_saving(nb::module_& module) {
-  module.attr("LEAST_WORTH_CODING") = kLeastWorthCoding;
+  module.attr("LEAST_WORTH_CODING") = kMinWorthCoding;
   module.def("encode_ranges", encode_ranges);
-  nb::class_<Writing>(module, "WriteBehind")
+  nb::class_<PyWriteBehind>(module, "WriteBehind")
       .def(nb::init<int, uint64_t, nb::handle>())
-      .def_prop_ro("is_direct", &Writing::is_direct)
-      .def("write", &Writing::write)
-      .def("finish", &Writing::finish)
-      .def("cancel", &Writing::cancel)
-      .def("stop", &Writing::stop);
+      .def_prop_ro("is_direct", &PyWriteBehind::is_direct)
+      .def("write", &PyWriteBehind::write)
+      .def("finish", &PyWriteBehind::finish)
+      .def("cancel", &PyWriteBehind::cancel)
+      .def("stop", &PyWriteBehind::stop);
 }
 
 }  // namespace hptio

@@ -13,8 +13,8 @@
 
 namespace hptio {
 
-constexpr size_t kMostChunkBytes = 1 << 20;
-constexpr int kMostMantissaBits = 12;
+constexpr size_t kMaxChunkBytes = 1 << 20;
+constexpr int kMaxMantissaBits = 12;
 
 // The `weights` codec, for any values, alone or as differences from a base. ----------------------
 

@@ -10,17 +10,17 @@ namespace {
 
 // A table gives each of its tokens a slot at least, which wastes much on the long tail of a float8.
 // So bytes that would earn fewer slots than this share one token, the escape, and follow in planes.
-constexpr size_t kLeastSlots = 3;
+constexpr size_t kMinSlots = 3;
 
 struct EntropyBuffers {
-  uint8_t escaped[kMostChunkBytes + kFilterSlack];
-  uint8_t stored[2 * kMostChunkBytes];
+  uint8_t escaped[kMaxChunkBytes + kFilterSlack];
+  uint8_t stored[2 * kMaxChunkBytes];
 };
 
 }  // namespace
 
 Bytes encode_entropy(Bytes values) {
-  if (values.empty() || values.size() > kMostChunkBytes)
+  if (values.empty() || values.size() > kMaxChunkBytes)
     throw std::invalid_argument("expected a chunk of 1 byte to 1 MiB");
   const Histogram counts = count_bytes(values);
   const auto escape = static_cast<uint8_t>(std::ranges::min_element(counts) - counts.begin());
@@ -29,7 +29,7 @@ Bytes encode_entropy(Bytes values) {
   std::bitset<kTokens> is_escaped;
   for (size_t value = 0; value < kTokens; ++value) {
     is_escaped[value] =
-        value == escape || size_t{counts[value]} << kMostPrecision < kLeastSlots * values.size();
+        value == escape || size_t{counts[value]} << kMaxPrecision < kMinSlots * values.size();
     token_of[value] = is_escaped[value] ? escape : static_cast<uint8_t>(value);
     token_counts[token_of[value]] += counts[value];
   }

@@ -49,14 +49,14 @@ const uint8_t* tops_of(Bytes values, size_t width, uint8_t* buffer) {
 }
 
 // Shorter rows would cost more to describe than they save, and there would be too many.
-constexpr size_t kLeastColumns = 32, kDefaultColumns = 1024;
+constexpr size_t kMinColumns = 32, kDefaultColumns = 1024;
 // The stored term of a typical row or column.
 constexpr int kMiddleTerm = 128;
 
 // Joins rows that are too short, and makes up rows where there are none or they are too long.
 Grid usable_grid(Grid grid) {
   if (grid.columns == 0 || grid.columns > kBlockValues) return {kDefaultColumns, 0};
-  return {grid.columns * ceil_div(kLeastColumns, grid.columns), grid.first % grid.columns};
+  return {grid.columns * ceil_div(kMinColumns, grid.columns), grid.first % grid.columns};
 }
 
 // Returns a high exponent from a sample, which neither many zeros nor a few outliers move.
@@ -163,7 +163,7 @@ Scales Scales::read(ByteReader& input, size_t count) {
   scales.origin_ = input.read<uint16_t>();
   const size_t columns = input.read<uint16_t>();
   scales.first_column_ = input.read<uint16_t>();
-  expect_range("columns", columns, kLeastColumns, kBlockValues);
+  expect_range("columns", columns, kMinColumns, kBlockValues);
   expect_range("columns before the first value", scales.first_column_, 0, columns - 1);
   scales.rows_ = read_plane(input, ceil_div(scales.first_column_ + count, columns));
   scales.columns_ = read_plane(input, columns);
@@ -221,11 +221,11 @@ ModelPlan plan_for(const EncodeOptions& options) {
           {kPlaneBands, kPlaneBands.finest(16), kFirstTablesBand}};
 }
 
-constexpr size_t kMostValues = kMostChunkBytes / 2, kMostSpans = kMostValues / kSpanValues;
+constexpr size_t kMaxValues = kMaxChunkBytes / 2, kMaxSpans = kMaxValues / kSpanValues;
 
 struct SpanBuffers {
-  alignas(64) uint16_t symbols[kMostValues];
-  alignas(64) uint8_t extra_bits[kMostSpans][kSpanValues * 9 / 8 + sizeof(uint64_t)];
+  alignas(64) uint16_t symbols[kMaxValues];
+  alignas(64) uint8_t extra_bits[kMaxSpans][kSpanValues * 9 / 8 + sizeof(uint64_t)];
   alignas(64) uint8_t block[kBlockValues * kMaxWidth];
 };
 
@@ -352,7 +352,7 @@ struct Model {
 
 Model read_model(ByteReader& input, Form form, size_t count) {
   const int mantissa_bits = input.read<uint8_t>();
-  expect_range("mantissa bits", mantissa_bits, 1, kMostMantissaBits);
+  expect_range("mantissa bits", mantissa_bits, 1, kMaxMantissaBits);
   Scales scales = Scales::read(input, count);
   if (form == kPlaneTokens)
     return {std::move(scales), {mantissa_bits, kPlaneTables - 1, kPlaneStrideBits}, nullptr};
@@ -368,7 +368,7 @@ class SpanDecoder {
         over_base_(over_base),
         input_(stored),
         extra_{model.slots ? kRansBands : kPlaneBands, {}} {
-    stream_.states.fill(kLeastState);
+    stream_.states.fill(kMinState);
     if (model.slots) stream_ = read_stream(input_);
     extra_.bytes = input_.take_sized();
   }

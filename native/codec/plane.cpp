@@ -39,11 +39,11 @@ constexpr uint64_t rotate_bytes(uint64_t bytes, int by) {
 inline Workspace& workspace() { return thread_buffers<Workspace>(); }
 
 // The stride is prime, so that the sample does not fall into step with the rows of a matrix.
-constexpr size_t kSampleRun = 8, kSampleStride = 127, kLeastSampled = 4096;
+constexpr size_t kSampleRun = 8, kSampleStride = 127, kMinSampled = 4096;
 // With more symbols than this, a sample says too little about each.
-constexpr size_t kMostSampledSymbols = 40;
+constexpr size_t kMaxSampledSymbols = 40;
 // With fewer symbols than this, a Huffman tree is shallow enough, and a cut gains nothing.
-constexpr size_t kLeastCutSymbols = 24;
+constexpr size_t kMinCutSymbols = 24;
 
 // Counts runs of kSampleRun symbols, one every `stride`. With four tables, repeated symbols need
 // not wait for each other's increments. Counts of 32 bits are twice as fast as those of 16.
@@ -92,7 +92,7 @@ struct Counts {
 
 // Counts a plane's symbols, or a sample of them. Returns nothing if they are noise.
 std::optional<Counts> count_if_worth_coding(const uint8_t* symbols, size_t n, bool thorough) {
-  const bool sampled = !thorough && n >= kLeastSampled;
+  const bool sampled = !thorough && n >= kMinSampled;
   Counts found{count_runs(symbols, n, sampled ? kSampleStride : kSampleRun), sampled};
   if (!thorough && is_noise(found.counts)) return std::nullopt;
   return found;
@@ -100,7 +100,7 @@ std::optional<Counts> count_if_worth_coding(const uint8_t* symbols, size_t n, bo
 
 // Turns a sample into counts for the whole plane, in which no symbol is missing.
 void complete_sample(const uint8_t* symbols, size_t n, Histogram& counts) {
-  if (count_distinct(counts) > kMostSampledSymbols) {
+  if (count_distinct(counts) > kMaxSampledSymbols) {
     counts = count_runs(symbols, n, kSampleRun);
     return;
   }
@@ -279,7 +279,7 @@ uint8_t* encode_uncut(uint8_t* symbols, size_t n, const std::optional<Counts>& f
   if (usual) {
     if (uint8_t* end = encode_sparse_plane(symbols, n, *usual, out)) return end;
   }
-  if (found && !thorough && n >= kLeastSampled) {
+  if (found && !thorough && n >= kMinSampled) {
     if (const std::optional<CommonSymbols> common = symbols_to_sift(found->counts)) {
       uint8_t* end = encode_sifted(symbols, n, *common, scratch, out);
       if (end <= out + n) return end;
@@ -311,7 +311,7 @@ uint8_t* encode_plane(uint8_t* symbols, size_t n, Effort effort, std::optional<C
   const bool thorough = effort == Effort::kThorough;
   const std::optional<Counts> found = count_if_worth_coding(symbols, n, thorough);
   if (effort == Effort::kFastWithCuts && found && found->sampled &&
-      count_distinct(found->counts) >= kLeastCutSymbols) {
+      count_distinct(found->counts) >= kMinCutSymbols) {
     if (!cut || (cut->bits && !cuts_off_noise(found->counts, *cut)))
       cut = widest_cut(found->counts);
     if (cut->bits) {

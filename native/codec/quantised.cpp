@@ -19,8 +19,7 @@ enum Flags : uint8_t {
   kAllFlags = 7
 };
 
-constexpr size_t kStripValues = BlockNumbers::kValues, kMostGroups = kStripValues / 16,
-                 kTables = 16;
+constexpr size_t kStripValues = BlockNumbers::kValues, kMaxGroups = kStripValues / 16, kTables = 16;
 // The miss of a float16 is this much more than the difference, and is then rotated by four bits. So
 // one byte says roughly how large it is, and the other has the noise.
 constexpr uint16_t kNoMiss = 0x0808;
@@ -102,7 +101,7 @@ class Predictor {
     rounding_kernels().widen(&chunk_.values[first * type_.values * width_of(chunk_.values_type)],
                              chunk_.values_type, flags_ & kViaFloat16, n, values_);
     std::fill(values_ + n, values_ + padded, 0.0f);
-    float lows[kMostGroups], highs[kMostGroups], *steps = scales_[0], *origins = scales_[1];
+    float lows[kMaxGroups], highs[kMaxGroups], *steps = scales_[0], *origins = scales_[1];
     rounding_kernels().extremes(values_, padded, type_.group, lows, highs);
     const auto min = static_cast<float>(type_.codes.min), max = static_cast<float>(type_.codes.max);
     std::fill_n(origins, groups, 0.0f);
@@ -148,7 +147,7 @@ class Predictor {
   uint8_t flags_;
   size_t count_ = 0;
   alignas(64) float values_[kStripValues];
-  alignas(64) float scales_[2][kMostGroups];  // The groups' steps, and their origins.
+  alignas(64) float scales_[2][kMaxGroups];  // The groups' steps, and their origins.
 };
 
 // The misses of all the scales in a chunk, as lists of bytes: two for each float16, then the
@@ -263,12 +262,12 @@ void write_as_planes(std::span<const uint16_t> symbols, ByteWriter& out) {
 
 // Q2_K has the most values to a byte.
 struct Symbols {
-  uint16_t all[kMostChunkBytes / 84 * 256];
+  uint16_t all[kMaxChunkBytes / 84 * 256];
 };
 
 // Counts the whole blocks of a chunk, and checks that it has a source value for each of theirs.
 size_t whole_blocks(const QuantisedChunk& chunk, size_t raw_bytes) {
-  if (raw_bytes <= kMostChunkBytes && chunk.lead <= raw_bytes) {
+  if (raw_bytes <= kMaxChunkBytes && chunk.lead <= raw_bytes) {
     const size_t count = (raw_bytes - chunk.lead) / chunk.type.bytes;
     if (chunk.values.size() == count * chunk.type.values * width_of(chunk.values_type))
       return count;

@@ -44,7 +44,7 @@ void write_stream(size_t n, ByteWriter& out, auto encode) {
   const auto words = std::make_unique_for_overwrite<uint8_t[]>(capacity);
   uint8_t* const end = words.get() + capacity;
   RansStates states;
-  states.fill(kLeastState);
+  states.fill(kMinState);
   const uint8_t* begin = encode(states, end);
   out.write(states);
   out.write_sized({begin, end});
@@ -76,8 +76,8 @@ RansCode::RansCode(std::vector<uint8_t> grades, int precision)
 RansCode RansCode::fit(std::span<const uint32_t> counts) {
   std::vector<uint8_t> grades(counts.size());
   for (size_t first = 0; first < counts.size(); first += kTokens)
-    fit_table(&counts[first], kMostPrecision, &grades[first]);
-  return {std::move(grades), kMostPrecision};
+    fit_table(&counts[first], kMaxPrecision, &grades[first]);
+  return {std::move(grades), kMaxPrecision};
 }
 
 RansCode RansCode::fit(std::span<const uint16_t> symbols, size_t tables) {
@@ -90,7 +90,7 @@ RansCode RansCode::read(ByteReader& input, size_t min_tables, size_t max_tables)
   const size_t tables = input.read<uint8_t>();
   const int precision = input.read<uint8_t>();
   expect_range("frequency tables", tables, min_tables, max_tables);
-  expect_range("bits of precision", precision, kLeastPrecision, kMostPrecision);
+  expect_range("bits of precision", precision, kMinPrecision, kMaxPrecision);
   return {read_plane(input, tables * kTokens), precision};
 }
 
@@ -147,7 +147,7 @@ RansStream read_stream(ByteReader& input) { return {input.read<RansStates>(), in
 
 void expect_used_up(const RansStream& stream) {
   if (stream.used_bytes != stream.words.size() ||
-      std::ranges::count(stream.states, kLeastState) != kLanes)
+      std::ranges::count(stream.states, kMinState) != kLanes)
     throw DecodeError("the coded data does not end with its last token");
 }
 

@@ -12,13 +12,13 @@ namespace hptio {
 // A set of frequency tables, each of which shares 2^precision slots among the tokens.
 class RansCode {
  public:
-  static constexpr size_t kMostTables = 16;
-  static constexpr int kLeastPrecision = 9;
+  static constexpr size_t kMaxTables = 16;
+  static constexpr int kMinPrecision = 9;
 
   // Builds the tables from a count for each symbol. A symbol is table * kTokens + token.
   static RansCode fit(std::span<const uint32_t> counts);
   static RansCode fit(std::span<const uint16_t> symbols, size_t tables);
-  static RansCode read(ByteReader& input, size_t min_tables = 1, size_t max_tables = kMostTables);
+  static RansCode read(ByteReader& input, size_t min_tables = 1, size_t max_tables = kMaxTables);
   void write(ByteWriter& out) const;
 
   int tables() const { return static_cast<int>(grades_.size() / kTokens); }

@@ -37,29 +37,29 @@ struct SmallValues {
   }
 };
 
-constexpr size_t kMostValues = kMostChunkBytes / 2, kMostGap = 0xFFFF;
+constexpr size_t kMaxValues = kMaxChunkBytes / 2, kMaxGap = 0xFFFF;
 // A listed value takes two tokens. A change of 0 is listed to bridge a long gap, and its value may
 // have a token as a small one too.
-constexpr size_t kMostBridges = kMostValues / kMostGap;
-constexpr size_t kMostTokens = 2 * (kMostValues + kMostBridges);
-constexpr size_t kMostStripTokens = 2 * (kStripValues + kMostBridges);
+constexpr size_t kMaxBridges = kMaxValues / kMaxGap;
+constexpr size_t kMaxTokens = 2 * (kMaxValues + kMaxBridges);
+constexpr size_t kMaxStripTokens = 2 * (kStripValues + kMaxBridges);
 constexpr size_t kExponents = 256, kSampleStep = 13;
 // What the time to decode a token is worth, in bits.
 constexpr double kTokenCost = 0.1;
 // Fewer values would not pay for a table of their own.
-constexpr size_t kLeastTableValues = 150;
+constexpr size_t kMinTableValues = 150;
 
 // A smaller delta has too little to gain.
-constexpr size_t kLeastDeltaBytes = 1024;
+constexpr size_t kMinDeltaBytes = 1024;
 
 struct EncoderBuffers {
   alignas(64) uint16_t is_skipped[kStripValues];
   alignas(64) uint16_t words[kStripValues + kFilterSlack];
   alignas(64) uint16_t indices[kStripValues + kFilterSlack];
-  alignas(64) uint16_t residuals[kMostStripTokens];
-  alignas(64) uint16_t symbols[kMostTokens];
-  alignas(64) uint8_t extra_bits[kMostTokens * 9 / 8 + 16];
-  alignas(64) uint8_t stored[kMostTokens * 25 / 8 + (32 << 10)];
+  alignas(64) uint16_t residuals[kMaxStripTokens];
+  alignas(64) uint16_t symbols[kMaxTokens];
+  alignas(64) uint8_t extra_bits[kMaxTokens * 9 / 8 + 16];
+  alignas(64) uint8_t stored[kMaxTokens * 25 / 8 + (32 << 10)];
 };
 
 // Approximates log2, in arithmetic that gives the same on every machine.
@@ -161,9 +161,9 @@ class SparseEncoder {
     size_t left = 0;
     for (int e = 0; e < small_.exponents; ++e) {
       left += all[e];
-      small_.tables += left >= kLeastTableValues || e + 1 == small_.exponents;
+      small_.tables += left >= kMinTableValues || e + 1 == small_.exponents;
     }
-    small_.tables = std::min<int>(small_.tables, RansCode::kMostTables - kListTables);
+    small_.tables = std::min<int>(small_.tables, RansCode::kMaxTables - kListTables);
   }
 
   void tokenise_small() {
@@ -190,7 +190,7 @@ class SparseEncoder {
         next += gap + 1;
       };
       for (const uint16_t index : changed_in(first)) {
-        while (first + index - next > kMostGap) list(kMostGap, 0);
+        while (first + index - next > kMaxGap) list(kMaxGap, 0);
         list(first + index - next, change(first + index));
       }
       tokenise(n);
@@ -201,7 +201,7 @@ class SparseEncoder {
   // Tokenises the first `n` residuals, whose symbols already hold their tables.
   void tokenise(size_t n) {
     static constexpr BandChoice kBands{kRansBands, kRansBands.finest(16), 15};
-    static uint8_t zeros[2 * kMostStripTokens];  // Not const, to take no room in the library.
+    static uint8_t zeros[2 * kMaxStripTokens];  // Not const, to take no room in the library.
     token_kernels().tokenise(kBands, reinterpret_cast<const uint8_t*>(buffers_.residuals), zeros, n,
                              buffers_.symbols + used_, extra_);
     used_ += n;
@@ -217,15 +217,15 @@ class SparseEncoder {
 }  // namespace
 
 Bytes encode_sparse(Bytes values, Bytes base, int mantissa_bits) {
-  if (values.size() != base.size() || values.size() % 2 != 0 || values.size() > kMostChunkBytes ||
-      mantissa_bits < 1 || mantissa_bits > kMostMantissaBits)
+  if (values.size() != base.size() || values.size() % 2 != 0 || values.size() > kMaxChunkBytes ||
+      mantissa_bits < 1 || mantissa_bits > kMaxMantissaBits)
     throw std::invalid_argument("the mantissa bits or the base do not fit the chunk");
   return SparseEncoder(values, base, mantissa_bits).encode();
 }
 
 std::optional<Bytes> sparse_if_better(Bytes values, const EncodeOptions& options,
                                       size_t delta_bytes) {
-  if (options.width != 2 || options.mantissa_bits == 0 || delta_bytes < kLeastDeltaBytes ||
+  if (options.width != 2 || options.mantissa_bits == 0 || delta_bytes < kMinDeltaBytes ||
       !mostly_unchanged(values, options.base))
     return std::nullopt;
   const Bytes sparse = encode_sparse(values, options.base, options.mantissa_bits);
@@ -335,7 +335,7 @@ void decode_sparse(Bytes stored, MutableBytes values) {
   const int tables = code.tables() - kListTables;
   if (values.size() % 2 != 0) throw DecodeError("sparse changes need values of 2 bytes");
   expect_range("listed changes", listed, 0, values.size() / 2);
-  expect_range("mantissa bits", mantissa_bits, 1, kMostMantissaBits);
+  expect_range("mantissa bits", mantissa_bits, 1, kMaxMantissaBits);
   expect_range("small exponents", exponents, 0, 0x7FFF >> mantissa_bits);
   SparseDecoder decoder(code, input, values);
   input.expect_end();

@@ -12,7 +12,7 @@ namespace {
 
 constexpr uint8_t kWidthMask = 0x0F;
 // A model takes some hundreds of bytes, and its decoder is slow on what is nearly constant.
-constexpr size_t kLeastModelledValues = 2048, kLeastModelledBitsPerValue = 1;
+constexpr size_t kMinModelledValues = 2048, kMinModelledBitsPerValue = 1;
 
 constexpr size_t kSampleRuns = 32, kSampleRunValues = 256;
 
@@ -20,13 +20,13 @@ struct ChunkBuffers {
   alignas(64) uint8_t residuals[kBlockValues * kMaxWidth];
   alignas(64) uint8_t samples[2][kSampleRuns * kSampleRunValues * kMaxWidth];
   // A token and its extra bits can take more than the 16 bits that they stand for.
-  alignas(64) uint8_t attempt[2 * kMostChunkBytes];
+  alignas(64) uint8_t attempt[2 * kMaxChunkBytes];
 };
 
 // Whether a chunk of that size can hold values of that width.
 bool is_valid_width(size_t width, bool are_floats, size_t raw_bytes) {
   return std::has_single_bit(width) && width <= kMaxWidth && !(are_floats && width == 1) &&
-         raw_bytes % width == 0 && raw_bytes <= kMostChunkBytes;
+         raw_bytes % width == 0 && raw_bytes <= kMaxChunkBytes;
 }
 
 // Writes a chunk as blocks of planes: of the values, or of their differences from `base` if that is
@@ -91,7 +91,7 @@ EncodedWeights encode_weights(Bytes values, const EncodeOptions& options, Mutabl
   const size_t width = options.width;
   const bool are_floats = options.mantissa_bits != 0, over_base = !options.base.empty();
   if (!is_valid_width(width, are_floats, values.size()) || options.mantissa_bits < 0 ||
-      options.mantissa_bits > kMostMantissaBits ||
+      options.mantissa_bits > kMaxMantissaBits ||
       (over_base && options.base.size() != values.size()))
     throw std::invalid_argument("the width, the mantissa bits or the base do not fit the chunk");
   const Effort effort = options.thorough ? Effort::kThorough
@@ -99,14 +99,14 @@ EncodedWeights encode_weights(Bytes values, const EncodeOptions& options, Mutabl
                                          : Effort::kFastWithCuts;
   const auto as_planes = [&] { return encode_blocks(values, options.base, options, effort, out); };
   const size_t count = values.size() / width;
-  if (!are_floats || !(options.thorough || over_base) || count < kLeastModelledValues)
+  if (!are_floats || !(options.thorough || over_base) || count < kMinModelledValues)
     return as_planes();
 
   // A sample tells whether planes stand a chance, unless every byte counts.
   const size_t expected =
       options.thorough ? encode_blocks(values, options.base, options, Effort::kFast, out).size
                        : estimate_blocks(values, options.base, options);
-  if (8 * expected < kLeastModelledBitsPerValue * count) return as_planes();
+  if (8 * expected < kMinModelledBitsPerValue * count) return as_planes();
 
   uint8_t* const attempt = thread_buffers<ChunkBuffers>().attempt;
   ByteWriter modelled({attempt, sizeof(ChunkBuffers::attempt)});

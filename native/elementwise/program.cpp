@@ -7,8 +7,8 @@
 namespace hptio {
 namespace {
 
-struct alignas(kMostAlignment) Register {
-  uint8_t bytes[kBlockElements * kMostItemBytes + 3 * kMostAlignment];  // Odd, for the cache sets.
+struct alignas(kMaxAlignment) Register {
+  uint8_t bytes[kBlockElements * kMaxItemBytes + 3 * kMaxAlignment];  // Odd, for the cache sets.
 };
 
 // Where an operand is for the first block, and how far it moves with each.
@@ -21,7 +21,7 @@ struct Cursor {
 struct BoundStep {
   const Kernel* kernel;
   bool once;
-  Cursor out, inputs[kMostInputs];
+  Cursor out, inputs[kMaxInputs];
   size_t if_any, if_none;
 };
 
@@ -86,8 +86,8 @@ void Program::run(std::span<const MutableBytes> buffers, size_t n) const {
     const size_t count = std::min(kBlockElements, n - block * kBlockElements);
     for (size_t at = 0; at < bound.size();) {
       const BoundStep& step = bound[at];
-      const void* inputs[kMostInputs];
-      for (size_t i = 0; i < kMostInputs; ++i)
+      const void* inputs[kMaxInputs];
+      for (size_t i = 0; i < kMaxInputs; ++i)
         inputs[i] = step.inputs[i].start + block * step.inputs[i].stride;
       uint8_t* out = step.out.start + block * step.out.stride;
       const size_t length = step.once ? 1 : count;

@@ -8,7 +8,7 @@ namespace {
 // Runs elements [first, first + n), which the loop can take as they lie.
 void run_whole(const Kernel& kernel, uint8_t* out, const void* const* inputs, size_t first,
                size_t n) {
-  const void* moved[kMostInputs];
+  const void* moved[kMaxInputs];
   for (size_t i = 0; i < kernel.inputs.size(); ++i) {
     moved[i] = static_cast<const uint8_t*>(inputs[i]) +
                (kernel.is_scalar(i) ? 0 : first * kernel.inputs[i].bytes);
@@ -21,8 +21,8 @@ void run_padded(const Kernel& kernel, uint8_t* out, const void* const* inputs, s
                 size_t end) {
   for (size_t n; first < end; first += n) {
     n = std::min(kernel.width, end - first);
-    alignas(kMostAlignment) uint8_t padded[kMostInputs + 1][kMostKernelWidth * kMostItemBytes] = {};
-    const void* copies[kMostInputs];
+    alignas(kMaxAlignment) uint8_t padded[kMaxInputs + 1][kMaxKernelWidth * kMaxItemBytes] = {};
+    const void* copies[kMaxInputs];
     for (size_t i = 0; i < kernel.inputs.size(); ++i) {
       const size_t bytes = kernel.inputs[i].bytes;
       copies[i] =
@@ -31,8 +31,8 @@ void run_padded(const Kernel& kernel, uint8_t* out, const void* const* inputs, s
               : std::memcpy(padded[i], static_cast<const uint8_t*>(inputs[i]) + first * bytes,
                             n * bytes);
     }
-    kernel.loop(padded[kMostInputs], copies, kernel.width);
-    std::memcpy(out + first * kernel.out.bytes, padded[kMostInputs], n * kernel.out.bytes);
+    kernel.loop(padded[kMaxInputs], copies, kernel.width);
+    std::memcpy(out + first * kernel.out.bytes, padded[kMaxInputs], n * kernel.out.bytes);
   }
 }
 

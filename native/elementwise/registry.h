@@ -10,7 +10,7 @@
 
 namespace hptio {
 
-constexpr size_t kMostInputs = 3, kMostItemBytes = 16, kMostKernelWidth = 32, kMostAlignment = 64;
+constexpr size_t kMaxInputs = 3, kMaxItemBytes = 16, kMaxKernelWidth = 32, kMaxAlignment = 64;
 
 struct ElementType {
   std::string_view name;

@@ -97,7 +97,7 @@ void decode(RansStream& stream, const uint32_t* slots, int precision, const uint
     tokens[i] = static_cast<uint8_t>(slot >> 12);
     state = (slot & 0xFFF) * (state >> precision) + (slot >> 20);
     // Refills the state by arithmetic, since a branch here could not be predicted.
-    const uint32_t is_low = state < kLeastState;
+    const uint32_t is_low = state < kMinState;
     state = state << 16 * is_low | load_padded<uint16_t>(words, used) * is_low;
     used += 2 * is_low;
   }

@@ -164,8 +164,8 @@ constexpr size_t kPrefetchBytes = 4096;
 
 // rANS runs this many states side by side, each on every 32nd token. A table has 2^precision slots.
 constexpr size_t kLanes = 32;
-constexpr uint32_t kLeastState = 1 << 16;
-constexpr int kMostPrecision = 11;
+constexpr uint32_t kMinState = 1 << 16;
+constexpr int kMaxPrecision = 11;
 
 // For each mask of eight bits, the byte shuffle that hands consecutive 16-bit words to the selected
 // lanes.

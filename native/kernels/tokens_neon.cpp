@@ -21,7 +21,7 @@ void decode(RansStream& stream, const uint32_t* slots, int precision, const uint
       const uint32x4_t place = vmovl_u16(vld1_u16(tables + i + k)) | (state & slot_bits);
       const uint32x4_t slot = {slots[place[0]], slots[place[1]], slots[place[2]], slots[place[3]]};
       state = (slot & 0xFFF) * (state >> precision) + (slot >> 20);
-      const uint32x4_t is_low = vcltq_u32(state, vdupq_n_u32(kLeastState));
+      const uint32x4_t is_low = vcltq_u32(state, vdupq_n_u32(kMinState));
       const unsigned mask = vaddvq_u32(is_low & lane_bits);
       const uint8x16_t deal = vreinterpretq_u8_u32(vld1q_u32(kRefillShuffles[mask].data()));
       const uint32x4_t next = vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(&input[used]), deal));

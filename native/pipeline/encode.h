@@ -1,4 +1,5 @@
-// The inner loop of a save: choose a chunk's codec, encode it, and sum it while it is in the cache.
+// The inner loop of a save: chooses a chunk's codec, encodes it, and checksums it while it is in
+// the cache.
 #pragma once
 
 #include <vector>
@@ -7,7 +8,7 @@
 
 namespace hptio {
 
-// Those of the format's ids that the core can choose.
+// The format's ids for those codecs that the core can choose.
 enum class Codec : uint8_t {
   kNone = 0,
   kWeights = 1,
@@ -18,13 +19,19 @@ enum class Codec : uint8_t {
   kCutWeights = 12
 };
 
-// What a chunk may become, if it does not equal its base. Each allows more than the one before.
-enum class Coding { kRaw, kRawOrDelta, kSmallest, kNeverRaw };
+// Which codecs a chunk may have, unless it equals its base.
+enum class Coding {
+  kRaw,
+  kRawOrDelta,
+  kSmallest,  // Any codec, or raw bytes if those are smaller.
+  kNeverRaw,  // The weights codec or a delta, even if raw bytes are smaller.
+};
 
 // Coding a smaller chunk would cost more than it saves, so kSmallest does not.
-constexpr size_t kLeastWorthCoding = 512;
+constexpr size_t kMinWorthCoding = 512;
 
-struct ToEncode {
+// Some raw bytes of a tensor, and how to encode them.
+struct RawChunk {
   Bytes raw;
   EncodeOptions options;
   Coding coding;
@@ -32,18 +39,19 @@ struct ToEncode {
 
 struct EncodedChunk {
   Codec codec;
-  // For kNone, these are of the raw bytes, which are not copied.
+  // For kNone, the size and checksum are those of the raw bytes, which are not copied.
   size_t size;
   uint32_t crc;
   uint32_t base_crc = 0;
-  // If its blocks can be read alone: its first byte, and where each ends with the checksum so far.
+  // The table that lets its blocks be read alone, if it gets one: the chunk's first byte, and for
+  // each block where it ends and the checksum so far.
   std::vector<uint8_t> blocks = {};
 };
 
-// `out` needs twice the weights_bound of the chunk.
-EncodedChunk encode_chunk(const ToEncode& chunk, MutableBytes out);
+// Encodes a chunk into `out`, which needs twice its weights_bound.
+EncodedChunk encode_chunk(const RawChunk& chunk, MutableBytes out);
 
 // Cuts a range of a tensor into chunks, and appends them.
-void cut_into_chunks(const ToEncode& range, size_t chunk_bytes, std::vector<ToEncode>& chunks);
+void cut_into_chunks(const RawChunk& range, size_t chunk_bytes, std::vector<RawChunk>& chunks);
 
 }  // namespace hptio

@@ -1,4 +1,5 @@
-// The inner loop of a load: read a chunk, check it and decode it while it is still in the cache.
+// The inner loop of a load: reads a chunk, then checks and decodes it while it is still in the
+// cache.
 #pragma once
 
 #include <atomic>
@@ -10,51 +11,51 @@
 
 namespace hptio {
 
-struct Damage {
+// Which request found a damaged chunk, and what is wrong with it.
+struct DamagedChunk {
   size_t request;
   std::string what;
 };
 
-// Both do the requests in order, and stop at the first damaged chunk.
+// Does the requests in order, through the page cache, and stops at the first damaged chunk. Throws
+// std::system_error if a read fails.
+std::optional<DamagedChunk> fetch_chunks(std::span<const ChunkRequest> requests);
 
-// From their files, through the page cache. Throws std::system_error if a read fails.
-std::optional<Damage> fetch_chunks(std::span<const ChunkRequest> requests);
+// Does the same from memory that holds every requested range.
+std::optional<DamagedChunk> fetch_chunks(std::span<const ChunkRequest> requests, FileRange held);
 
-// From memory that holds every requested range.
-std::optional<Damage> fetch_chunks(std::span<const ChunkRequest> requests, Fetched held);
-
-// Requests that any number of threads work on together. A request may build on what those just
-// before it have left in its memory.
-class Fetching {
+// A list of requests that any number of threads work on together. A request may build on what those
+// just before it have left in its output.
+class FetchJob {
  public:
-  // Does requests, and says whether all were sound.
+  // Does some requests, and returns whether all were undamaged.
   using Fill = std::function<bool(std::span<const ChunkRequest>)>;
-  // Has a task's requests done by a Fill, in other memory than they name.
-  using Relay = std::function<bool(std::span<const ChunkRequest>, const Fill&)>;
+  // Points a task's requests at other memory, and passes them to the Fill. Uploads use this.
+  using Redirect = std::function<bool(std::span<const ChunkRequest>, const Fill&)>;
 
-  // Direct reads go into `room`. Without that, all goes through the page cache.
-  Fetching(std::span<const ChunkRequest> requests, size_t task_bytes, size_t threads,
-           MutableBytes room);
+  // Cuts the requests into tasks. Direct reads go into `ring`; if it is empty, there are none.
+  FetchJob(std::span<const ChunkRequest> requests, size_t task_bytes, size_t threads,
+           MutableBytes ring);
 
   // Does tasks for about that long. Throws std::system_error if a read fails.
-  void work(std::chrono::duration<double> time, const Relay& relay = {});
-  // The bytes that any thread has filled since the last call.
+  void work(std::chrono::duration<double> time, const Redirect& redirect = {});
+  // Returns how many bytes all threads have filled since the last call.
   size_t take_progress() { return progress_.exchange(0); }
   // Whether another call of `work` would find a task. After damage or an error, none does.
   bool has_work() const { return next_ < tasks_.size(); }
-  // How many requests are done, with all before them.
+  // Returns how many requests from the start are done.
   size_t done() const;
 
-  // No more tasks are started.
+  // Stops new tasks from starting.
   void cancel();
-  // Also waits for the reads that are in flight. For one thread at a time.
+  // Cancels, and waits for the reads in flight. Only one thread at a time may call it.
   void stop();
 
  private:
-  bool run(size_t task, const Relay& relay);
+  bool run(size_t task, const Redirect& redirect);
 
   std::span<const ChunkRequest> requests_;
-  MutableBytes room_;
+  MutableBytes ring_;
   std::vector<Task> tasks_;
   ReadAhead ahead_;
   std::atomic<size_t> next_ = 0, progress_ = 0;

@@ -1,4 +1,4 @@
-// The direct reads of all tasks, kept in flight by threads that do nothing else.
+// Does the direct reads of a load ahead of its decoding, on threads that do nothing else.
 #pragma once
 
 #include <condition_variable>
@@ -7,54 +7,55 @@
 
 #include "pipeline/files.h"
 #include "pipeline/tasks.h"
-#include "pipeline/threads.h"
 
 namespace hptio {
 
-// Tasks must be taken in order, by any threads. `room` is used as a ring.
+// Reads tasks into a ring buffer. They must be taken in order, but by any threads.
 class ReadAhead {
  public:
-  // `room` begins with a page, and every task's reads fit it.
-  ReadAhead(std::span<const Task> tasks, MutableBytes room);
+  // Starts reading. `ring` must be page-aligned, and large enough for each task's reads.
+  ReadAhead(std::span<const Task> tasks, MutableBytes ring);
   ~ReadAhead() { stop(); }
 
-  // What each of a task's reads gave, which falls short where the file does. Nothing once stopped.
-  // Throws std::system_error.
-  std::optional<std::vector<Fetched>> take(size_t task);
-  // Frees the task's room.
+  // Waits for a task's reads, and returns what each gave, which is short if the file is. Returns
+  // nothing once stopped. Throws std::system_error.
+  std::optional<std::vector<FileRange>> take(size_t task);
+  // Frees the task's part of the ring.
   void finish(size_t task);
-  // How many tasks are finished, with all before them.
+  // Returns how many tasks from the start are finished.
   size_t finished() const;
 
-  // Wakes whoever waits, and returns once no read is in flight. For one thread at a time.
-  void stop();
-  // The first half of that, for any thread.
+  // Stops reading, and wakes whoever waits.
   void cancel();
+  // Cancels, and waits for the reads in flight. Only one thread at a time may call it.
+  void stop();
 
  private:
+  // The state of one task.
   struct Slot {
-    // In a ring that never wraps.
+    // Its part of the ring, before taking the offsets modulo the ring's size.
     uint64_t begin, end;
     bool is_read, is_finished = false;
-    std::vector<Fetched> fetched = {};
+    std::vector<FileRange> fetched = {};
     std::exception_ptr error = {};
   };
 
   bool may_read() const;
-  // A thread keeps only the `last` file open that it read, however many a load has.
+  // Reads the next task. A thread keeps only the `last` file open that it read, however many a load
+  // has.
   void read_next(std::unique_lock<std::mutex>& lock, std::optional<DirectFile>& last);
   void skip_to_unread();
   void keep_reading();
 
   std::span<const Task> tasks_;
-  MutableBytes room_;
+  MutableBytes ring_;
   std::vector<Slot> slots_;
 
   mutable std::mutex mutex_;
-  std::condition_variable room_freed_, changed_;
+  std::condition_variable ring_freed_, changed_;
   size_t next_ = 0, finished_ = 0;
   bool is_stopped_ = false;
-  Threads readers_;
+  IoThreads readers_;
 };
 
 }  // namespace hptio

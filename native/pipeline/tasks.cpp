@@ -9,9 +9,9 @@
 namespace hptio {
 namespace {
 
-constexpr size_t kLeastTaskBytes = 1 << 20, kMostGap = 32 << 10, kProbedBytes = 16 << 20;
+constexpr size_t kMinTaskBytes = 1 << 20, kMaxGap = 32 << 10, kProbedBytes = 16 << 20;
 // A task's reads are made one after another, and it cannot start before the last has ended.
-constexpr size_t kEnoughRoom = 2 << 20, kEnoughReads = 8;
+constexpr size_t kEnoughBufferBytes = 2 << 20, kEnoughReads = 8;
 
 bool lies_in(Bytes part, Bytes whole) {
   const auto distance =
@@ -19,8 +19,8 @@ bool lies_in(Bytes part, Bytes whole) {
   return distance < whole.size();
 }
 
-// Looks at the page cache once for many requests.
-class Router {
+// Decides which requests to read directly. It probes the page cache once for many requests.
+class DirectReadChooser {
  public:
   bool is_direct(const ChunkRequest& request) {
     if (request.size == 0 || request.direct == Direct::kNever) return false;
@@ -37,12 +37,14 @@ class Router {
   std::map<std::pair<int, uint64_t>, bool> cached_;
 };
 
-void add_read(Task& task, const ChunkRequest& request, size_t room) {
+// Extends one of the task's direct reads to cover a request, or adds one, unless that would exceed
+// `ring_bytes`.
+void add_read(Task& task, const ChunkRequest& request, size_t ring_bytes) {
   const uint64_t end = request.offset + request.size;
-  if (task.room() + request.size + kMostGap + 2 * kPage > room) return;
+  if (task.ring_bytes() + request.size + kMaxGap + 2 * kPage > ring_bytes) return;
   for (DirectRead& read : task.reads) {
     if (read.file == request.file && request.offset >= read.begin &&
-        request.offset <= read.end + kMostGap) {
+        request.offset <= read.end + kMaxGap) {
       read.end = std::max(read.end, end);
       return;
     }
@@ -52,7 +54,7 @@ void add_read(Task& task, const ChunkRequest& request, size_t room) {
 
 }  // namespace
 
-std::vector<Task> inseparable(std::span<const ChunkRequest> requests) {
+std::vector<Task> group_by_output(std::span<const ChunkRequest> requests) {
   std::vector<Task> groups;
   for (size_t end = requests.size(), first; end > 0; end = first) {
     const Bytes out = requests[end - 1].out;
@@ -63,29 +65,29 @@ std::vector<Task> inseparable(std::span<const ChunkRequest> requests) {
   return groups;
 }
 
-size_t Task::room() const {
+size_t Task::ring_bytes() const {
   size_t sum = 0;
-  for (const DirectRead& read : reads) sum += read.room();
+  for (const DirectRead& read : reads) sum += read.ring_bytes();
   return sum;
 }
 
 std::vector<Task> cut_into_tasks(std::span<const ChunkRequest> requests, TaskSizes sizes) {
-  const std::vector<Task> groups = inseparable(requests);
+  const std::vector<Task> groups = group_by_output(requests);
   size_t left = 0;
   for (const Task& group : groups) left += group.bytes;
-  Router router;
+  DirectReadChooser chooser;
   std::vector<Task> tasks;
   const auto is_full = [&](const Task& task) {
-    const size_t share = std::max(kLeastTaskBytes, left / (2 * sizes.threads));
+    const size_t share = std::max(kMinTaskBytes, left / (2 * sizes.threads));
     return task.bytes >= std::min(sizes.bytes, share) || task.reads.size() >= kEnoughReads ||
-           task.room() >= kEnoughRoom;
+           task.ring_bytes() >= kEnoughBufferBytes;
   };
   for (const Task& group : groups) {
     if (tasks.empty() || is_full(tasks.back())) tasks.push_back({group.first, group.first});
     Task& task = tasks.back();
     for (; task.end < group.end; ++task.end) {
       const ChunkRequest& request = requests[task.end];
-      if (sizes.room && router.is_direct(request)) add_read(task, request, sizes.room);
+      if (sizes.ring_bytes && chooser.is_direct(request)) add_read(task, request, sizes.ring_bytes);
     }
     task.bytes += group.bytes;
     left -= group.bytes;

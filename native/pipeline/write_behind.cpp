@@ -6,28 +6,29 @@
 namespace hptio {
 namespace {
 
-constexpr size_t kLeastReserved = 8 << 20, kMostReserved = 128 << 20;
+constexpr size_t kMinReserved = 8 << 20, kMaxReserved = 128 << 20;
 constexpr size_t kBlocksBetweenSyncs = 32;
 
-MutableBytes whole_blocks(MutableBytes room) {
-  room = whole_pages(room);
-  if (room.size() < WriteBehind::kBlockBytes) throw std::invalid_argument("the room is too small");
-  return room.first(room.size() - room.size() % WriteBehind::kBlockBytes);
+MutableBytes whole_blocks(MutableBytes ring) {
+  ring = whole_pages(ring);
+  if (ring.size() < WriteBehind::kBlockBytes)
+    throw std::invalid_argument("expected a ring buffer of at least 2 MiB");
+  return ring.first(ring.size() - ring.size() % WriteBehind::kBlockBytes);
 }
 
 }  // namespace
 
-WriteBehind::WriteBehind(int file, uint64_t start, MutableBytes room)
-    : own_(file),
-      file_(own_.file, Access::kWrite),
+WriteBehind::WriteBehind(int file, uint64_t start, MutableBytes ring)
+    : descriptor_(file),
+      file_(descriptor_.file, Access::kWrite),
       start_(start),
-      room_(whole_blocks(room)),
-      slots_(room_.size() / kBlockBytes),
+      ring_(whole_blocks(ring)),
+      slots_(ring_.size() / kBlockBytes),
       reserved_(start) {
   const uint64_t first = start / kBlockBytes;
   for (uint64_t block = first; block < first + slots_.size(); ++block) slot_of(block).block = block;
   slot_of(first).filled = start % kBlockBytes;
-  // Half of the room is on its way to the disk while the rest fills.
+  // Half of the ring is on its way to the disk while the rest fills.
   writers_.start(is_direct() ? slots_.size() / 2 : 0, [this] { keep_writing(); });
 }
 
@@ -35,15 +36,15 @@ void WriteBehind::write(uint64_t offset, std::span<const Bytes> parts) {
   for (Bytes rest : parts) {
     while (!rest.empty()) {
       const size_t size = std::min<size_t>(rest.size(), kBlockBytes - offset % kBlockBytes);
-      if (!take(offset, rest.first(size))) return;
+      if (!copy_in(offset, rest.first(size))) return;
       offset += size;
       rest = rest.subspan(size);
     }
   }
 }
 
-// `part` lies within one block. Returns false once stopped.
-bool WriteBehind::take(uint64_t offset, Bytes part) {
+// Copies a part that lies within one block into the ring. Returns false once stopped.
+bool WriteBehind::copy_in(uint64_t offset, Bytes part) {
   const uint64_t block = offset / kBlockBytes;
   Slot& slot = slot_of(block);
   std::unique_lock lock(mutex_);
@@ -51,10 +52,11 @@ bool WriteBehind::take(uint64_t offset, Bytes part) {
   if (error_) std::rethrow_exception(error_);
   if (is_stopped_) return false;
   lock.unlock();
-  std::ranges::copy(part, place_of(offset));
+  std::ranges::copy(part, address_of(offset));
   lock.lock();
-  taken_ += part.size();
-  if ((slot.filled += part.size()) == kBlockBytes) {
+  copied_bytes_ += part.size();
+  slot.filled += part.size();
+  if (slot.filled == kBlockBytes) {
     full_.push_back(block);
     ++unwritten_;
     if (writers_.empty()) write_next(lock);
@@ -100,15 +102,15 @@ void WriteBehind::free_slot(uint64_t block) {
 
 void WriteBehind::write_range(uint64_t begin, uint64_t end) {
   begin = std::max(begin, start_);
-  file_.write(begin, {place_of(begin), end - begin});
+  file_.write(begin, {address_of(begin), end - begin});
 }
 
-// File systems let only one write at a time make a file longer. Little is taken in advance, since
-// others may need it.
+// Allocates the file ahead of the writes, since file systems let only one write at a time make it
+// longer. It takes little in advance, since others may need the space.
 void WriteBehind::reserve(uint64_t end) {
   const std::lock_guard lock(reserving_);
-  const uint64_t ahead = std::min<uint64_t>((end - start_) / 4, kMostReserved);
-  if (end <= reserved_ || ahead < kLeastReserved) return;
+  const uint64_t ahead = std::min<uint64_t>((end - start_) / 4, kMaxReserved);
+  if (end <= reserved_ || ahead < kMinReserved) return;
   file_.try_to_allocate(std::max(reserved_, end - kBlockBytes), end + ahead);
   reserved_ = end + ahead;
 }
@@ -118,8 +120,8 @@ void WriteBehind::finish(uint64_t end) {
     std::unique_lock lock(mutex_);
     block_written_.wait(lock, [&] { return is_stopped_ || unwritten_ == 0; });
     if (error_) std::rethrow_exception(error_);
-    if (is_stopped_ || start_ + taken_ != end)
-      throw std::logic_error("a range of the file is missing");
+    if (is_stopped_ || start_ + copied_bytes_ != end)
+      throw std::logic_error("a range of the file was never written");
   }
   write_range(end - end % kBlockBytes, end);
   if (reserved_ > end) file_.truncate(end);

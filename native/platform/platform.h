@@ -8,7 +8,7 @@ namespace hptio {
 
 size_t page_bytes();
 
-// Each moves as many bytes as one call of the system does. A read gives none only at the end.
+// These read or write as many bytes as one system call does. A read gives none only at the end.
 size_t read_some(int file, uint64_t offset, MutableBytes out);
 size_t write_some(int file, uint64_t offset, Bytes bytes);
 
@@ -20,7 +20,7 @@ void preallocate(int file, uint64_t begin, uint64_t end);
 
 enum class Access { kRead, kWrite };
 
-// The same file once more, for whole pages that pass by the page cache. -1 if that is refused.
+// Opens the same file again for direct I/O, which bypasses the page cache. Returns -1 if refused.
 int open_direct(int file, Access access);
 // Syncs the data of a file from open_direct.
 void sync_direct(int file);
@@ -30,13 +30,14 @@ bool is_in_memory(int file);
 // Whether the page cache holds most of a range. True where the system does not tell.
 bool is_cached(int file, uint64_t offset, size_t size);
 
-// Fresh pages. Throws std::bad_alloc.
+// Maps fresh pages. Throws std::bad_alloc.
 void* map_pages(size_t size);
 void unmap_pages(void* start, size_t size);
 void prefer_huge_pages(void* start, size_t size);
 // Gives back a part of a mapping, which must not be touched again.
 void release_pages(void* start, size_t size);
 
+// Whether `part` occurs in `bytes`.
 bool contains(Bytes bytes, Bytes part);
 
 // Whether an Arm processor has the CRC32 instructions.

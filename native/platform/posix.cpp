@@ -26,14 +26,14 @@ namespace hptio {
 namespace {
 
 // Makes a call until no signal interrupts it, and throws if it fails.
-auto checked(auto call) {
+auto call_or_throw(auto call) {
   while (true) {
     if (const auto result = call(); result >= 0) return result;
     if (errno != EINTR) throw std::system_error(errno, std::generic_category());
   }
 }
 
-// macOS refuses a request of 2 GiB.
+// Caps the size of a request, since macOS refuses one of 2 GiB.
 size_t capped(size_t size) { return std::min<size_t>(size, 1 << 30); }
 
 }  // namespace
@@ -41,23 +41,23 @@ size_t capped(size_t size) { return std::min<size_t>(size, 1 << 30); }
 size_t page_bytes() { return sysconf(_SC_PAGESIZE); }
 
 size_t read_some(int file, uint64_t offset, MutableBytes out) {
-  return checked(
+  return call_or_throw(
       [&] { return pread(file, out.data(), capped(out.size()), static_cast<off_t>(offset)); });
 }
 
 size_t write_some(int file, uint64_t offset, Bytes bytes) {
-  return checked(
+  return call_or_throw(
       [&] { return pwrite(file, bytes.data(), capped(bytes.size()), static_cast<off_t>(offset)); });
 }
 
 int duplicate_file(int file) {
-  return checked([&] { return fcntl(file, F_DUPFD_CLOEXEC, 0); });
+  return call_or_throw([&] { return fcntl(file, F_DUPFD_CLOEXEC, 0); });
 }
 
 void close_file(int file) { close(file); }
 
 void truncate_file(int file, uint64_t size) {
-  checked([&] { return ftruncate(file, static_cast<off_t>(size)); });
+  call_or_throw([&] { return ftruncate(file, static_cast<off_t>(size)); });
 }
 
 void* map_pages(size_t size) {
@@ -76,7 +76,8 @@ bool contains(Bytes bytes, Bytes part) {
 
 #ifdef __linux__
 
-// A miss brings a few pages in, so the place changes from call to call.
+// Whether a random byte of a range is missing from the page cache. It is random because a miss
+// brings a few pages in.
 static bool probe_misses(int file, uint64_t offset, size_t size) {
   const uint64_t now = std::chrono::steady_clock::now().time_since_epoch().count();
   uint8_t byte;

@@ -8,7 +8,7 @@
 namespace hptio {
 namespace {
 
-constexpr size_t kMostKeys = 30'000'000, kBucketBits = 20;
+constexpr size_t kMaxKeys = 30'000'000, kBucketBits = 20;
 // Python's own parsers give up before this.
 constexpr unsigned kDeepest = 1000;
 
@@ -76,7 +76,7 @@ void Tree::add_key(Value& parent, const Value& key) {
   parent.values = saturated(uint64_t{parent.values} + key.values);
   parent.height = std::clamp<int>(key.height + 1, parent.height, UINT8_MAX);
   found_.has_long_key |= key.kind == Kind::long_integer && parent.kind == Kind::mapping;
-  if (key.kind != Kind::text && fingerprints_.size() < kMostKeys)
+  if (key.kind != Kind::text && fingerprints_.size() < kMaxKeys)
     fingerprints_.push_back(combine(combine(combine(0, parent.hash), key.hash), 0) >> 32);
 }
 

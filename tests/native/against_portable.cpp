@@ -1,5 +1,5 @@
-// Each instruction set against the portable kernels, without Python, so that it can run under
-// sanitisers or an emulator.
+// Compares each instruction set with the portable kernels. It needs no Python, so that it can run
+// under sanitisers or an emulator.
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -14,21 +14,26 @@
 namespace hptio {
 namespace {
 
-// Returns whether the chunk is modelled.
+// Flips a random bit, most often near the start, where the headers are.
+void flip_a_bit(Buffer& stored) {
+  stored[generator() % std::min<size_t>(stored.size(), 1 << generator() % 20)] ^=
+      1 << generator() % 8;
+}
+
+// Checks a round trip and a damaged copy. Returns whether the chunk is modelled.
 bool check_codec(const Sample& sample) {
   Buffer stored = check_round_trips(sample.values, sample.options());
   const bool is_modelled = stored[0] & kModelledForm;
-  agreed("CRC32C", [&] { return crc32c(Bytes(stored).subspan(1)); });
-  stored[generator() % std::min<size_t>(stored.size(), 1 << generator() % 20)] ^=
-      1 << generator() % 8;
+  same_on_every_isa("CRC32C", [&] { return crc32c(Bytes(stored).subspan(1)); });
+  flip_a_bit(stored);
   decoded(stored, sample.base, sample.values.size());
   return is_modelled;
 }
 
-// The shortest and longest rows in the shortest and longest chunks, with the fewest and most
+// Checks the shortest and longest rows in the shortest and longest chunks, with the fewest and most
 // tokens.
 void check_extremes() {
-  for (const size_t count : {size_t{2048}, kMostChunkBytes / 2}) {
+  for (const size_t count : {size_t{2048}, kMaxChunkBytes / 2}) {
     for (const size_t columns : {32, 32768}) {
       for (const unsigned kind : {kNoise, kConstant}) {
         const Buffer values = symbols(kind, 2 * count), base = symbols(kind, 2 * count);
@@ -39,12 +44,11 @@ void check_extremes() {
   }
 }
 
-// Returns whether any value is small.
+// Checks a round trip and a damaged copy. Returns whether any value is small.
 bool check_sparse(const Sample& step) {
   Buffer stored = check_sparse_round_trip(step.values, step.base, step.without_base.mantissa_bits);
   const bool has_small = stored[1] != 0;
-  stored[generator() % std::min<size_t>(stored.size(), 1 << generator() % 20)] ^=
-      1 << generator() % 8;
+  flip_a_bit(stored);
   decoded_sparse(stored, step.base);
   return has_small;
 }
@@ -55,14 +59,15 @@ void check_sparse_chunks() {
     with_small += check_sparse(random_step(generator() % (round % 10 ? 3000 : 80'000)));
   expect(with_small >= 10 && with_small <= 55, "chunks with small values and without");
   // The most tokens and extra bits that a chunk can take, and the longest gap.
-  const Buffer noise = symbols(kNoise, kMostChunkBytes);
-  check_sparse_round_trip(noise, Buffer(kMostChunkBytes, 0xFF), 7);
-  Buffer last(kMostChunkBytes, 0x7F);
+  const Buffer noise = symbols(kNoise, kMaxChunkBytes);
+  check_sparse_round_trip(noise, Buffer(kMaxChunkBytes, 0xFF), 7);
+  Buffer last(kMaxChunkBytes, 0x7F);
   last.back() = 0;
-  check_sparse_round_trip(last, Buffer(kMostChunkBytes, 0x7F), 7);
+  check_sparse_round_trip(last, Buffer(kMaxChunkBytes, 0x7F), 7);
 }
 
-// One value of scale -4. Its token, the only one, has nine extra bits and a least residual of 0.
+// Builds a chunk of one value of scale -4. Its only token has nine extra bits and a lowest residual
+// of 0.
 Buffer handmade_model(uint8_t mantissa_bits, uint8_t extra_high_byte) {
   Buffer chunk = {0x22, mantissa_bits, 0xFC, 0xFF, 32, 0, 0, 0, 1, 0, 1, 0, 1, 9};
   chunk.insert(chunk.end(), {4, 0, 1, 0, 0x08, 255, 138, 0, 0, 0});
@@ -77,7 +82,7 @@ Buffer handmade_block(const Buffer& plane) {
   return chunk;
 }
 
-// Corners of the specification that the encoder never visits.
+// Checks corners of the specification that the encoder never visits.
 void check_handmade() {
   expect(decoded(handmade_model(1, 0), {}, 2).values == Buffer{0xFE, 0xFF}, "a negative scale");
   expect(decoded(handmade_model(1, 2), {}, 2).error == "a padding bit is set", "spare extra bits");
@@ -148,7 +153,7 @@ void check_quantised() {
   }
   // The most values that a chunk can hold, all missed.
   const BlockType& densest = *std::ranges::find(block_types(), "Q2_K", &BlockType::name);
-  const Buffer raw = symbols(kNoise, kMostChunkBytes),
+  const Buffer raw = symbols(kNoise, kMaxChunkBytes),
                zeros(2 * (raw.size() / densest.bytes * densest.values));
   Buffer room(quantised_bound(raw.size()));
   encode_quantised(raw, {densest, 0, zeros, FloatType::kFloat16}, room);
@@ -157,7 +162,7 @@ void check_quantised() {
 void check_pipeline() {
   std::vector<Saved> chunks;
   for (int round = 0; round < 60; ++round) {
-    Sample sample = random_sample(round % 4 ? 10'000 : kMostChunkBytes);
+    Sample sample = random_sample(round % 4 ? 10'000 : kMaxChunkBytes);
     if (round % 20 == 1) sample.base = sample.values;
     chunks.push_back(
         {sample.values, sample.base, check_pipeline_round_trip(sample.values, sample.options())});
@@ -195,7 +200,7 @@ int main() {
   check_quantised();
   int modelled = 0;
   for (int round = 0; round < 200; ++round)
-    modelled += check_codec(random_sample(round % 8 ? 10'000 : kMostChunkBytes / 6));
+    modelled += check_codec(random_sample(round % 8 ? 10'000 : kMaxChunkBytes / 6));
   expect(modelled >= 5, "enough chunks are modelled");
   for (const Kernel& kernel : all_kernels()) {
     if (kernel.isa != Isa::kScalar && kernel.operation == "cast") check_cast(kernel);

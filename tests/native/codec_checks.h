@@ -25,8 +25,8 @@ inline void expect(bool holds, std::string_view what) {
   std::abort();
 }
 
-// The result of `work`, which must be the same with every variant.
-auto agreed(std::string_view what, auto work) {
+// Runs `work` with every variant of the kernels, checks that all agree, and returns the result.
+auto same_on_every_isa(std::string_view what, auto work) {
   select_isa(name_of(Isa::kScalar));
   const auto expected = work();
   for (const Isa isa : supported_isas()) {
@@ -52,7 +52,7 @@ struct Decoded {
 Decoded decoded_by(Bytes stored, const Buffer& initial, auto decode) {
   // Buffers have their exact sizes, for a sanitiser to watch.
   const Buffer input(stored.begin(), stored.end());
-  return agreed("every variant decodes alike", [&] {
+  return same_on_every_isa("every variant decodes alike", [&] {
     Decoded found{initial, ""};
     try {
       decode(input, found.values);
@@ -86,7 +86,7 @@ inline Buffer encoded(Bytes values, const EncodeOptions& options) {
   return stored;
 }
 
-// Even where the encoder would choose planes.
+// Encodes with a model, even where the encoder would choose planes.
 inline Buffer encoded_with_model(Bytes values, const EncodeOptions& options) {
   Buffer stored(2 * values.size() + (128 << 10));
   ByteWriter out(stored);
@@ -99,9 +99,9 @@ inline Decoded decoded_sparse(Bytes stored, Bytes base) {
   return decoded_by(stored, {base.begin(), base.end()}, decode_sparse);
 }
 
-// Even where the encoder would choose another codec.
+// Checks the sparse codec, even where the encoder would choose another. Returns the chunk.
 inline Buffer check_sparse_round_trip(const Buffer& values, Bytes base, int mantissa_bits) {
-  Buffer stored = agreed("every variant encodes sparse changes alike", [&] {
+  Buffer stored = same_on_every_isa("every variant encodes sparse changes alike", [&] {
     const Bytes chunk = encode_sparse(values, base, mantissa_bits);
     return Buffer(chunk.begin(), chunk.end());
   });
@@ -109,10 +109,12 @@ inline Buffer check_sparse_round_trip(const Buffer& values, Bytes base, int mant
   return stored;
 }
 
-// Returns the chunk in the form that the encoder chose.
+// Checks the weights codec, with and without a model. Returns the chunk in the form that the
+// encoder chose.
 inline Buffer check_round_trips(const Buffer& values, const EncodeOptions& options) {
   const auto round_trip = [&](auto encode) {
-    Buffer stored = agreed("every variant encodes alike", [&] { return encode(values, options); });
+    Buffer stored =
+        same_on_every_isa("every variant encodes alike", [&] { return encode(values, options); });
     expect(decoded(stored, options.base, values.size()) == Decoded{values, ""}, "a round trip");
     return stored;
   };
@@ -121,7 +123,7 @@ inline Buffer check_round_trips(const Buffer& values, const EncodeOptions& optio
 }
 
 inline Buffer check_entropy_round_trip(const Buffer& values) {
-  return agreed("every variant codes bytes alike", [&] {
+  return same_on_every_isa("every variant codes bytes alike", [&] {
     Buffer found(values.size());
     const Bytes coded = encode_entropy(values);
     Buffer stored(coded.begin(), coded.end());
@@ -137,7 +139,7 @@ inline Decoded decoded_quantised(Bytes stored, const QuantisedChunk& chunk, size
 }
 
 inline Buffer check_quantised_round_trip(const Buffer& raw, const QuantisedChunk& chunk) {
-  Buffer stored = agreed("every variant encodes blocks alike", [&] {
+  Buffer stored = same_on_every_isa("every variant encodes blocks alike", [&] {
     Buffer room(quantised_bound(raw.size()));
     room.resize(encode_quantised(raw, chunk, room));
     return room;

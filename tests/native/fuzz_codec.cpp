@@ -7,12 +7,12 @@ namespace {
 
 constexpr int kDecodings = static_cast<int>(Decoding::kSparse) + 1;
 
-// The body is the chunk, and then its base if it has one. A base that is not there is all zeros.
+// Decodes the body, which is a chunk and then its base if it has one. A missing base is all zeros.
 // With `thorough`, the pipeline takes it instead, in the decoding that `width` gives.
 void decode(FuzzHeader header, Bytes body) {
   // Long chunks are slow, so most mutations of the size should not lead to one.
   const size_t size =
-      header.raw_bytes <= kMostChunkBytes ? header.raw_bytes : header.raw_bytes % 5000;
+      header.raw_bytes <= kMaxChunkBytes ? header.raw_bytes : header.raw_bytes % 5000;
   if (header.thorough % 2)
     return check_pipeline_survives(body, static_cast<Decoding>(header.width % kDecodings), size);
   Buffer base(header.over_base % 2 || header.is_sparse % 2 ? size : 0);
@@ -22,19 +22,19 @@ void decode(FuzzHeader header, Bytes body) {
   header.is_sparse % 2 ? decoded_sparse(chunk, base) : decoded(chunk, base, size);
 }
 
-// The body is the values, and then their base if they have one.
+// Encodes and decodes the body, which is the values and then their base if they have one.
 void round_trip(FuzzHeader header, Bytes body) {
   if (header.is_sparse % 2) {
     const size_t half = body.size() / 4 * 2;
     check_sparse_round_trip({body.begin(), body.begin() + half}, body.last(half),
-                            1 + (header.mantissa_bits + kMostMantissaBits - 1) % kMostMantissaBits);
+                            1 + (header.mantissa_bits + kMaxMantissaBits - 1) % kMaxMantissaBits);
     return;
   }
   const size_t width = std::bit_floor(header.width % 15 + 1u);
   const bool over_base = header.over_base % 2;
   const size_t size = body.size() / (1 + over_base) / width * width;
   const Bytes base = body.last(over_base ? size : 0);
-  const int mantissa_bits = width > 1 ? header.mantissa_bits % (kMostMantissaBits + 1) : 0;
+  const int mantissa_bits = width > 1 ? header.mantissa_bits % (kMaxMantissaBits + 1) : 0;
   const Buffer values(body.begin(), body.begin() + size);
   const EncodeOptions options{
       width, mantissa_bits, header.thorough % 2 == 1, {header.columns, header.first}, base};
@@ -43,7 +43,8 @@ void round_trip(FuzzHeader header, Bytes body) {
   if (width == 1 && size > 0) check_entropy_round_trip(values);
 }
 
-// The body is the chunk or the raw bytes, and then the values. Values that are not there are zeros.
+// Runs the quantised codec. The body is the chunk or the raw bytes, and then the values. Missing
+// values are zeros.
 void try_blocks(FuzzHeader header, Bytes body) {
   const BlockType& type = block_types()[header.columns % block_types().size()];
   const auto values_type = static_cast<FloatType>(header.width % 3);

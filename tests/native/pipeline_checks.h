@@ -55,18 +55,18 @@ inline Stored check_pipeline_round_trip(const Buffer& values, const EncodeOption
   Buffer out = before_load(options.base, values.size());
   const ChunkRequest request{-1,         Direct::kNever,  7,  stored.bytes.size(),
                              stored.crc, stored.decoding, out};
-  expect(!fetch_chunks({&request, 1}, Fetched{7, stored.bytes}) && out == values,
+  expect(!fetch_chunks({&request, 1}, FileRange{7, stored.bytes}) && out == values,
          "a round trip through the pipeline");
   return stored;
 }
 
-// Any bytes, in any decoding, are decoded or refused.
+// Checks that any bytes, in any decoding, are decoded or refused.
 inline void check_pipeline_survives(Bytes stored, Decoding decoding, size_t size) {
   const Buffer input(stored.begin(), stored.end());
-  agreed("every variant fetches alike", [&] {
+  same_on_every_isa("every variant fetches alike", [&] {
     Buffer out(decoding == Decoding::kNone ? input.size() : size);
     const ChunkRequest request{-1, Direct::kNever, 0, input.size(), std::nullopt, decoding, out};
-    const std::optional<Damage> damage = fetch_chunks({&request, 1}, Fetched{0, input});
+    const std::optional<DamagedChunk> damage = fetch_chunks({&request, 1}, FileRange{0, input});
     return damage ? Decoded{{}, damage->what} : Decoded{out, ""};
   });
 }
@@ -95,7 +95,7 @@ inline void check_pipeline_on_a_file(const std::vector<Saved>& chunks) {
   later.join();
   behind.finish(end);
 
-  const auto fetch = [&](Direct direct, size_t room_bytes, size_t threads) {
+  const auto fetch = [&](Direct direct, size_t ring_bytes, size_t threads) {
     std::vector<Buffer> outs;
     std::vector<ChunkRequest> requests;
     for (uint64_t at = kStart; const auto& [values, base, stored] : chunks) {
@@ -104,8 +104,8 @@ inline void check_pipeline_on_a_file(const std::vector<Saved>& chunks) {
           {file, direct, at, stored.bytes.size(), stored.crc, stored.decoding, outs.back()});
       at += stored.bytes.size();
     }
-    Buffer room(room_bytes);
-    Fetching job(requests, 64 << 10, threads, room);
+    Buffer ring_memory(ring_bytes);
+    FetchJob job(requests, 64 << 10, threads, ring_memory);
     std::vector<std::thread> helpers;
     while (helpers.size() < threads) {
       helpers.emplace_back([&] {
@@ -117,21 +117,22 @@ inline void check_pipeline_on_a_file(const std::vector<Saved>& chunks) {
     for (size_t i = 0; i < job.done(); ++i)
       expect(outs[i] == chunks[i].values, "a file gives its values");
     if (job.done() == requests.size()) return true;
-    const std::optional<Damage> damage = fetch_chunks(std::span(requests).subspan(job.done()));
+    const std::optional<DamagedChunk> damage =
+        fetch_chunks(std::span(requests).subspan(job.done()));
     expect(damage && damage->what == "the file was cut short while being read", "a cut file");
     return false;
   };
   // A device's memory is the host's here, and each copy is over when it returns.
   const auto upload = [&](size_t slot, size_t threads) {
-    const Driver driver{[](void*, void**) { return 0; },
-                        [](void*) { return 0; },
-                        [](void** event, unsigned) { return *event = event, 0; },
-                        [](void*, void*) { return 0; },
-                        [](void*) { return 0; },
-                        [](void*) { return 0; },
-                        [](uint64_t device, const void* host, size_t size, void*) {
-                          return std::memcpy(reinterpret_cast<void*>(device), host, size), 0;
-                        }};
+    const CudaDriver driver{[](void*, void**) { return 0; },
+                            [](void*) { return 0; },
+                            [](void** event, unsigned) { return *event = event, 0; },
+                            [](void*, void*) { return 0; },
+                            [](void*) { return 0; },
+                            [](void*) { return 0; },
+                            [](uint64_t device, const void* host, size_t size, void*) {
+                              return std::memcpy(reinterpret_cast<void*>(device), host, size), 0;
+                            }};
     std::deque<Buffer> outs;
     std::vector<ChunkRequest> requests;
     for (uint64_t at = kStart; const Saved& chunk : chunks) {
@@ -141,23 +142,25 @@ inline void check_pipeline_on_a_file(const std::vector<Saved>& chunks) {
                             outs.emplace_back(size)});
       at += size;
     }
-    Buffer pinned(2 * threads * slot), room(12 << 20);
-    Fetching job(requests, slot, 1, room), dropped({}, slot, 1, {});
+    Buffer pinned(2 * threads * slot), ring_memory(12 << 20);
+    FetchJob job(requests, slot, 1, ring_memory), dropped({}, slot, 1, {});
     Uploader uploader(driver, nullptr, pinned, slot);
-    uploader.add(job), uploader.add(dropped), uploader.remove(dropped);
+    uploader.add(job);
+    uploader.add(dropped);
+    uploader.remove(dropped);
     while (!uploader.wait(job, std::chrono::milliseconds(1))) {
     }
     for (size_t i = 0; i < job.done(); ++i)
       expect(crc32c(outs[i]) == requests[i].crc, "an upload gives the stored bytes");
     return job.done() == requests.size();
   };
-  expect(upload(kMostStoredBytes, 1) && upload(kMostStoredBytes, 3), "a whole file is uploaded");
+  expect(upload(kMaxStoredBytes, 1) && upload(kMaxStoredBytes, 3), "a whole file is uploaded");
   expect(!upload(1, 2), "a chunk that is larger than a slot ends the job");
   const auto fetch_in_every_way = [&](bool is_whole) {
     for (const Direct direct : {Direct::kIfUncached, Direct::kAlways}) {
-      for (const size_t room : {0, 100'000, 300'000, 12 << 20}) {
+      for (const size_t ring_memory : {0, 100'000, 300'000, 12 << 20}) {
         for (const size_t threads : {1, 3})
-          expect(fetch(direct, room, threads) == is_whole, "a file is read if it is whole");
+          expect(fetch(direct, ring_memory, threads) == is_whole, "a file is read if it is whole");
       }
     }
   };

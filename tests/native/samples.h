@@ -11,7 +11,7 @@ inline std::mt19937 generator(1);
 
 constexpr unsigned kNoise = 0, kConstant = 1, kKinds = 8;
 
-// Each of the kinds leads to another mode of plane, or another shape of tree.
+// Draws a byte. Each kind leads to another mode of plane, or another shape of tree.
 inline uint8_t symbol(unsigned kind) {
   const unsigned r = generator(), rare = std::countr_zero(r >> 2 | 1u << 28);
   const unsigned by_kind[kKinds] = {r,
@@ -45,7 +45,7 @@ struct Sample {
 inline Sample random_sample(size_t most_values) {
   const size_t width = size_t{1} << generator() % 4;
   size_t count =
-      generator() % std::min(generator() % 4 ? most_values : 300, kMostChunkBytes / width);
+      generator() % std::min(generator() % 4 ? most_values : 300, kMaxChunkBytes / width);
   // Whole groups of digits take a path of their own.
   if (generator() % 3 == 0) count -= count % 128;
   const unsigned kind = generator() % kKinds;
@@ -69,9 +69,10 @@ inline Sample random_sample(size_t most_values) {
   return {values, base, {width, mantissa_bits, generator() % 2 == 0, grid}};
 }
 
-// 16-bit floats after a step, which changes the small ones and perhaps some others.
+// Draws 16-bit floats after a step of training, which changes the small ones and perhaps some
+// others.
 inline Sample random_step(size_t count) {
-  const int mantissa_bits = generator() % 2 ? 7 : 1 + generator() % kMostMantissaBits;
+  const int mantissa_bits = generator() % 2 ? 7 : 1 + generator() % kMaxMantissaBits;
   const unsigned top = generator() % (0x8000 >> mantissa_bits), reach = generator() % 6;
   const unsigned kind = generator() % kKinds, every = 1 << generator() % 19;
   Buffer base(2 * count), values(2 * count);
@@ -97,8 +98,8 @@ struct BlockSample {
   QuantisedChunk chunk() const { return {type, lead, values, values_type}; }
 };
 
-// Blocks that the values predict, until `noise` of their bytes are overwritten. Half of the samples
-// have any bits for values, and the others have those of weights.
+// Draws blocks that the values predict, and then overwrites `noise` of their bytes. Half of the
+// samples have any bits for values, and the others have those of weights.
 inline BlockSample random_blocks(const BlockType& type, size_t count, size_t noise) {
   const auto values_type = static_cast<FloatType>(generator() % 3);
   const size_t lead = generator() % type.bytes, width = width_of(values_type),

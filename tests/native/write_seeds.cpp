@@ -4,7 +4,7 @@
 #include <set>
 
 #include "fuzz_input.h"
-#include "pipeline/request.h"
+#include "pipeline/tasks.h"
 #include "samples.h"
 
 int main(int, char** arguments) {

@@ -1,4 +1,4 @@
-// Python's buffer protocol, which costs less per call than an array conversion.
+// What the bindings share. hptio/runtime/_core.pyi declares all that they give to Python.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -11,6 +11,8 @@ namespace hptio {
 
 namespace nb = nanobind;
 
+// Holds an object's bytes by Python's buffer protocol, which costs less per call than an array
+// conversion.
 class Buffer {
  public:
   Buffer(nb::handle object, int flags) {
@@ -27,11 +29,11 @@ class Buffer {
   Py_buffer view_;
 };
 
-// Lets other threads run, unless the job is over sooner than the interpreter lock could change
+// Releases the GIL for a job of that many bytes, unless it is over sooner than the GIL could change
 // hands.
-class Unlocked {
+class ReleaseGil {
  public:
-  explicit Unlocked(size_t bytes) {
+  explicit ReleaseGil(size_t bytes) {
     if (bytes >= 16 << 10) released_.emplace();
   }
 
@@ -39,18 +41,16 @@ class Unlocked {
   std::optional<nb::gil_scoped_release> released_;
 };
 
-auto without_lock(auto work) {
+auto without_gil(auto work) {
   const nb::gil_scoped_release released;
   return work();
 }
 
+// Each adds the functions and classes of one file to the module.
+void bind_arrays(nb::module_& module);
 void bind_codec(nb::module_& module);
-void bind_elementwise(nb::module_& module);
-void bind_files(nb::module_& module);
+void bind_indexes(nb::module_& module);
 void bind_loading(nb::module_& module);
-void bind_memory(nb::module_& module);
 void bind_saving(nb::module_& module);
-void bind_survey(nb::module_& module);
-void bind_tables(nb::module_& module);
 
 }  // namespace hptio

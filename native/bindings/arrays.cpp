@@ -1,15 +1,54 @@
+// Bindings for arrays: elementwise programs, allocation, strided copies and DLPack.
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <deque>
 #include <string_view>
 
-#include "bindings/buffer.h"
+#include "bindings/bindings.h"
+#include "elementwise/program.h"
 #include "kernels/strided.h"
 #include "memory/arena.h"
 
 namespace hptio {
 namespace {
 
+nb::list describe_kernels() {
+  nb::list described;
+  for (const Kernel& kernel : all_kernels()) {
+    nb::list inputs;
+    for (ElementType input : kernel.inputs) inputs.append(input.name);
+    described.append(nb::make_tuple(kernel.operation, nb::tuple(inputs), kernel.scalars,
+                                    kernel.out.name, name_of(kernel.isa), kernel.width,
+                                    kernel.alignment));
+  }
+  return described;
+}
+
+using StepFields = std::tuple<size_t, bool, size_t, std::vector<size_t>, size_t, size_t>;
+
+void construct_program(Program* program, const std::vector<StepFields>& steps, size_t buffers) {
+  std::vector<Step> parsed;
+  for (const auto& [kernel, once, out, inputs, if_any, if_none] : steps)
+    parsed.push_back({kernel, once, out, inputs, if_any, if_none});
+  new (program) Program(std::move(parsed), buffers);
+}
+
+void run_program(const Program& program, nb::list objects, size_t n) {
+  std::deque<Buffer> held;
+  std::vector<MutableBytes> buffers;
+  for (nb::handle object : objects) {
+    buffers.push_back(
+        held.emplace_back(object, buffers.empty() ? PyBUF_WRITABLE : PyBUF_SIMPLE).bytes());
+  }
+  // A loop may take any time, however few its elements.
+  const ReleaseGil unlocked(program.loops() ? SIZE_MAX : 4 * n);
+  program.run(buffers, n);
+}
+
+// Gives a Block the buffer protocol.
 int export_block(PyObject* self, Py_buffer* view, int flags) {
   const MutableBytes bytes = nb::inst_ptr<Block>(self)->bytes();
   return PyBuffer_FillInfo(view, self, bytes.data(), static_cast<Py_ssize_t>(bytes.size()), 0,
@@ -25,12 +64,12 @@ void copy(nb::handle target, nb::handle source, bool swap) {
   std::vector<CopyAxis> axes;
   for (int i = 0; i < to->ndim; ++i)
     axes.push_back({to->shape[i], to->strides[i], from->strides[i]});
-  const Unlocked unlocked(to->len);
+  const ReleaseGil unlocked(to->len);
   copy_strided(to.data(), from.data(), std::move(axes), to->itemsize, swap);
 }
 
-// The type code of the tensor in an unused DLPack capsule. dlpack.h fixes these offsets: the code
-// follows a pointer and three ints, and a versioned tensor follows 32 bytes of its own.
+// Finds the type code of the tensor in an unused DLPack capsule. dlpack.h fixes these offsets: the
+// code follows a pointer and three ints, and a versioned tensor follows 32 bytes of its own.
 uint8_t& dlpack_code(nb::capsule capsule) {
   const std::string_view name = capsule.name() ? capsule.name() : "";
   if (name != "dltensor" && name != "dltensor_versioned")
@@ -44,7 +83,11 @@ uint8_t& dlpack_code(nb::capsule capsule) {
 
 }  // namespace
 
-void bind_memory(nb::module_& module) {
+void bind_arrays(nb::module_& module) {
+  module.attr("BLOCK_ELEMENTS") = kBlockElements;
+  module.def("kernels", describe_kernels);
+  nb::class_<Program>(module, "Program").def("__init__", construct_program).def("run", run_program);
+
   static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_block)},
                                 {0, nullptr}};
   nb::class_<Block>(module, "Block", nb::type_slots(slots));
