@@ -94,13 +94,14 @@ Survey survey(std::string_view syntax, nb::callable fetch, uint64_t size, uint64
       {"pickles", survey_pickles},
   };
   std::optional<Buffer> window;
-  Input input([&](uint64_t offset) { return window.emplace(fetch(offset), PyBUF_SIMPLE).bytes(); },
-              size, index_bytes);
+  SurveyInput input(
+      [&](uint64_t offset) { return window.emplace(fetch(offset), PyBUF_SIMPLE).bytes(); }, size,
+      index_bytes);
   Survey found;
   try {
     const std::string bound(long_integer.c_str(), long_integer.size());
     surveys.at(syntax)(input, {opcodes, free_name_length, free_views, bound}, found);
-  } catch (const Abandoned&) {
+  } catch (const StopSurvey&) {
   }
   found.end = input.position();
   found.index_bytes = input.bytes_read();

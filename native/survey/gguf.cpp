@@ -1,66 +1,65 @@
-// The header of a GGUF file.
+// The survey of a GGUF file's header.
 #include <iterator>
 
-#include "survey/tree.h"
+#include "survey/scanner.h"
 
 namespace hptio {
 namespace {
 
 constexpr uint64_t kString = 8, kArray = 9;
-// By the number of the type.
+// The size of a value, by the number of its type.
 constexpr uint8_t kWidths[] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
-class Header {
+class GgufScanner : Scanner {
  public:
-  Header(Input& input, const Bounds& bounds, Survey& found)
-      : input_(input), found_(found), tree_(input, bounds, found) {}
+  using Scanner::Scanner;
 
   void survey() {
-    input_.skip(4);
+    input_.skip(4);  // The magic.
     big_endian_ = !input_.peek();
-    input_.skip(4);
-    const uint64_t tensors = number(8);
-    for (uint64_t fields = number(8); fields; --fields) {
-      values(kString, 1, 0);
-      values(number(4), 1, 0);
+    input_.skip(4);  // The version.
+    const uint64_t tensors = read_number(8);
+    for (uint64_t fields = read_number(8); fields; --fields) {
+      skip_values(kString, 1, 0);
+      skip_values(read_number(4), 1, 0);
     }
     for (uint64_t i = 0; i < tensors; ++i) {
-      values(kString, 1, 0);
+      skip_values(kString, 1, 0);
       Shape shape;
-      for (uint64_t axes = number(4); axes; --axes) shape.add(static_cast<double>(number(8)));
-      tree_.note(shape);
-      input_.skip(12);
+      for (uint64_t axes = read_number(4); axes; --axes)
+        shape.add(static_cast<double>(read_number(8)));
+      record_shape(shape);
+      input_.skip(12);  // The type and the offset.
     }
   }
 
  private:
-  uint64_t number(unsigned width) { return big_endian_ ? input_.big(width) : input_.little(width); }
+  uint64_t read_number(unsigned width) {
+    return big_endian_ ? input_.big_endian(width) : input_.little_endian(width);
+  }
 
-  void values(uint64_t type, uint64_t count, unsigned depth) {
+  void skip_values(uint64_t type, uint64_t count, unsigned depth) {
     found_.depth = std::max<uint64_t>(found_.depth, depth);
-    tree_.descend(depth);
-    if (type >= std::size(kWidths) || count > input_.left()) throw Abandoned{};
+    check_depth(depth);
+    if (type >= std::size(kWidths) || count > input_.left()) throw StopSurvey{};
     if (kWidths[type]) return input_.skip(count * kWidths[type]);
     for (; count; --count) {
       if (type == kArray) {
-        const uint64_t inner = number(4);
-        values(inner, number(8), depth + 1);
+        const uint64_t inner = read_number(4);
+        skip_values(inner, read_number(8), depth + 1);
       } else {
-        input_.skip(number(8));
+        input_.skip(read_number(8));
       }
     }
   }
 
-  Input& input_;
-  Survey& found_;
-  Tree tree_;
   bool big_endian_ = false;
 };
 
 }  // namespace
 
-void survey_gguf(Input& input, const Bounds& bounds, Survey& found) {
-  Header(input, bounds, found).survey();
+void survey_gguf(SurveyInput& input, const SurveyLimits& limits, Survey& found) {
+  GgufScanner(input, limits, found).survey();
 }
 
 }  // namespace hptio

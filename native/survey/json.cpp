@@ -1,26 +1,27 @@
-// The header of a safetensors file, or the index of an .ftz file.
-#include "survey/tree.h"
+// Surveys of the formats that use JSON: the header of a safetensors file, and the index of an .ftz
+// file.
+#include "survey/scanner.h"
 
 namespace hptio {
 namespace {
 
-class Document {
+class JsonScanner : Scanner {
  public:
-  Document(Input& input, const Bounds& bounds, Survey& found)
-      : input_(input), found_(found), tree_(input, bounds, found) {}
+  using Scanner::Scanner;
 
-  void survey_ftz() { tree_.finish(value(0)); }
+  void survey_ftz() { finish(value(0)); }
 
-  // What lies deeper than a tensor's fields is no part of the tree.
+  // Scans a safetensors header. What lies deeper than a tensor's fields is no part of the tree.
   void survey_safetensors() {
     expect('{');
-    members([&](const Value& name) {
+    members([&](const Summary& name) {
       if (name.hash == hash_of("__metadata__")) return void(value(1));
       ++found_.tensors;
-      if (!takes('{')) return void(value(1));
+      if (!accept('{')) return void(value(1));
       Shape shape;
-      members([&](const Value& key) { value(2, key.hash == hash_of("shape") ? &shape : nullptr); });
-      tree_.note(shape);
+      members(
+          [&](const Summary& key) { value(2, key.hash == hash_of("shape") ? &shape : nullptr); });
+      record_shape(shape);
     });
   }
 
@@ -30,15 +31,15 @@ class Document {
     return input_.peek();
   }
 
-  bool takes(char expected) { return peek() == expected && input_.byte(); }
+  bool accept(char expected) { return peek() == expected && input_.byte(); }
 
   void expect(char expected) {
-    if (!takes(expected)) throw Abandoned{};
+    if (!accept(expected)) throw StopSurvey{};
   }
 
-  // After its first quote. An escape counts for nothing.
-  Value text() {
-    Value result{.hash = kEmptyText, .kind = Kind::text};
+  // Reads a string from after its first quote. An escape adds nothing to its length.
+  Summary read_string() {
+    Summary result{.hash = kEmptyText, .kind = Kind::text};
     for (uint8_t byte; (byte = input_.byte()) != '"';) {
       result.hash = hash_next(result.hash, byte);
       if (byte == '\\') {
@@ -50,8 +51,8 @@ class Document {
     return result;
   }
 
-  // The value of a natural number, and 0 for any other word.
-  double word() {
+  // Reads a number or a literal. Returns its value if it is a natural number, and else 0.
+  double read_word() {
     double natural = 0;
     bool is_natural = true;
     for (uint8_t byte; (byte = input_.peek()) != ',' && byte != ']' && byte != '}'; input_.byte()) {
@@ -64,40 +65,41 @@ class Document {
     return is_natural ? natural : 0;
   }
 
-  Value value(unsigned depth, Shape* shape = nullptr) {
-    if (takes('"')) return text();
-    if (takes('[')) return array(depth + 1, shape);
-    if (takes('{')) return object(depth + 1);
-    word();
+  Summary value(unsigned depth, Shape* shape = nullptr) {
+    if (accept('"')) return read_string();
+    if (accept('[')) return array(depth + 1, shape);
+    if (accept('{')) return object(depth + 1);
+    read_word();
     return {};
   }
 
-  Value array(unsigned depth, Shape* shape) {
-    tree_.descend(depth);
-    Value result = tree_.container(Kind::list);
-    if (takes(']')) return result;
+  Summary array(unsigned depth, Shape* shape) {
+    check_depth(depth);
+    Summary result = container(Kind::list);
+    if (accept(']')) return result;
     do {
       const bool is_length = shape && peek() >= '0' && peek() <= '9';
-      if (is_length) shape->add(word());
-      tree_.add(result, is_length ? Value{} : value(depth));
-    } while (takes(','));
+      if (is_length) shape->add(read_word());
+      add(result, is_length ? Summary{} : value(depth));
+    } while (accept(','));
     expect(']');
     return result;
   }
 
-  // After the first brace. `read` takes the value of each key.
+  // Scans an object from after its first brace. `read(key)` must consume each value.
   void members(const auto& read) {
-    if (takes('}')) return;
+    if (accept('}')) return;
     do {
       expect('"');
-      const Value key = text();
+      const Summary key = read_string();
       expect(':');
       read(key);
-    } while (takes(','));
+    } while (accept(','));
     expect('}');
   }
 
-  // A bit for each field that the record of an .ftz tensor needs, if it has the right type.
+  // Returns a bit for each field that the record of an .ftz tensor needs, if the first character of
+  // its value fits its type.
   static unsigned record_field(uint64_t key, uint8_t first) {
     switch (key) {
       case hash_of("shape"):
@@ -117,33 +119,29 @@ class Document {
     return 0;
   }
 
-  Value object(unsigned depth) {
-    tree_.descend(depth);
-    Value result = tree_.container(Kind::mapping);
+  Summary object(unsigned depth) {
+    check_depth(depth);
+    Summary result = container(Kind::mapping);
     Shape shape;
     unsigned fields = 0;
-    members([&](const Value& key) {
+    members([&](const Summary& key) {
       fields |= record_field(key.hash, peek());
-      tree_.add(result, value(depth, key.hash == hash_of("shape") ? &shape : nullptr), key.length);
+      add(result, value(depth, key.hash == hash_of("shape") ? &shape : nullptr), key.length);
     });
     if (fields != 0b111111) return result;
-    tree_.note(shape);
-    return tree_.tensor();
+    record_shape(shape);
+    return tensor();
   }
-
-  Input& input_;
-  Survey& found_;
-  Tree tree_;
 };
 
 }  // namespace
 
-void survey_safetensors(Input& input, const Bounds& bounds, Survey& found) {
-  Document(input, bounds, found).survey_safetensors();
+void survey_safetensors(SurveyInput& input, const SurveyLimits& limits, Survey& found) {
+  JsonScanner(input, limits, found).survey_safetensors();
 }
 
-void survey_ftz(Input& input, const Bounds& bounds, Survey& found) {
-  Document(input, bounds, found).survey_ftz();
+void survey_ftz(SurveyInput& input, const SurveyLimits& limits, Survey& found) {
+  JsonScanner(input, limits, found).survey_ftz();
 }
 
 }  // namespace hptio

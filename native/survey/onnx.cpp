@@ -1,8 +1,11 @@
-// The protobuf messages of an ONNX model that can lead to weights.
-#include "survey/tree.h"
+// The survey of an ONNX model: those of its protobuf messages that can lead to weights.
+#include "survey/scanner.h"
 
 namespace hptio {
 namespace {
+
+// Protobuf's wire types.
+constexpr uint64_t kVarint = 0, kFixed64 = 1, kSized = 2, kFixed32 = 5;
 
 enum class Message {
   other,
@@ -17,7 +20,7 @@ enum class Message {
   initialiser
 };
 
-// By the numbers in onnx.proto.
+// Returns which message a field of another holds, by the numbers in onnx.proto.
 Message inner(Message outer, uint64_t field) {
   using enum Message;
   switch (outer) {
@@ -41,39 +44,38 @@ Message inner(Message outer, uint64_t field) {
   }
 }
 
-class Model {
+class OnnxScanner : Scanner {
  public:
-  Model(Input& input, const Bounds& bounds, Survey& found)
-      : input_(input), bounds_(bounds), found_(found), tree_(input, bounds, found) {}
+  using Scanner::Scanner;
 
-  // `graphs` is the number of those that enclose it.
+  // Scans a message of `size` bytes, which lies inside so many `graphs`.
   void message(Message kind, uint64_t size, unsigned graphs) {
-    if (size > input_.left()) throw Abandoned{};
+    if (size > input_.left()) throw StopSurvey{};
     if (kind == Message::graph) {
       found_.depth = std::max<uint64_t>(found_.depth, graphs);
-      tree_.descend(3 * ++graphs);
+      check_depth(3 * ++graphs);
     }
     found_.tensors += kind == Message::initialiser;
     Shape shape;
     for (const uint64_t end = input_.position() + size; input_.position() < end;) {
-      if (++found_.opcodes > bounds_.opcodes) throw Abandoned{};
+      if (++found_.opcodes > limits_.opcodes) throw StopSurvey{};
       const uint64_t key = varint(), field = key >> 3, type = key & 7;
-      if (!field) throw Abandoned{};
-      if (type == 0) {
+      if (!field) throw StopSurvey{};
+      if (type == kVarint) {
         const uint64_t value = varint();
         if (kind == Message::initialiser && field == 1)
           shape.add(static_cast<double>(static_cast<int64_t>(value)));
-      } else if (type == 1 || type == 5) {
-        input_.pass_over(type == 1 ? 8 : 4);
-      } else if (type != 2) {
-        throw Abandoned{};
+      } else if (type == kFixed64 || type == kFixed32) {
+        input_.skip_data(type == kFixed64 ? 8 : 4);
+      } else if (type != kSized) {
+        throw StopSurvey{};
       } else if (const Message child = inner(kind, field); child != Message::other) {
         message(child, varint(), graphs);
       } else {
-        input_.pass_over(varint());
+        input_.skip_data(varint());
       }
     }
-    tree_.note(shape);
+    record_shape(shape);
   }
 
  private:
@@ -84,19 +86,14 @@ class Model {
       value |= uint64_t{byte & 0x7Fu} << shift;
       if (byte < 0x80) return value;
     }
-    throw Abandoned{};
+    throw StopSurvey{};
   }
-
-  Input& input_;
-  const Bounds& bounds_;
-  Survey& found_;
-  Tree tree_;
 };
 
 }  // namespace
 
-void survey_onnx(Input& input, const Bounds& bounds, Survey& found) {
-  Model(input, bounds, found).message(Message::model, input.left(), 0);
+void survey_onnx(SurveyInput& input, const SurveyLimits& limits, Survey& found) {
+  OnnxScanner(input, limits, found).message(Message::model, input.left(), 0);
 }
 
 }  // namespace hptio

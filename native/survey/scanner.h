@@ -1,4 +1,5 @@
-// The totals of a tree, which are all that is kept of each value in it.
+// The base of each format's scanner. Instead of the tree of values that an index describes, it
+// keeps only a summary of each value: totals, and the hash that Python would give it.
 #pragma once
 
 #include <deque>
@@ -8,6 +9,7 @@
 
 namespace hptio {
 
+// What a value is.
 enum class Kind : uint8_t {
   other,
   integer,
@@ -22,21 +24,22 @@ enum class Kind : uint8_t {
   tensor,
 };
 
-// Counts saturate.
-struct Value {
-  // Python's, but for text. That of an integer below 2^61 is its value.
+// The summary of a value and all that it holds. Its counts saturate.
+struct Summary {
+  // Python's hash, except for text. That of an integer below 2^61 is its value.
   uint64_t hash = 0;
   uint32_t values = 1, tensors = 0, entries = 0, repeated_names = 0;
-  // The characters of a text. A pickle has other uses for it.
+  // The number of characters of a text. pickle.cpp has other uses for it.
   uint32_t length = 0;
   uint8_t height = 0;
   Kind kind = Kind::other;
-  // Whether it is or holds something that a pickle makes by a call. It may then be no key.
+  // Whether it is or holds something that a pickle makes by a call, and so has no known hash.
   bool is_opaque = false;
 };
 
 inline constexpr uint64_t kEmptyText = 0xCBF29CE484222325, kNone = 0xFCA86420;
 
+// These hash text with FNV-1a, so that names can be compared without being kept.
 constexpr uint64_t hash_next(uint64_t hash, uint8_t byte) { return (hash ^ byte) * 0x100000001B3; }
 
 constexpr uint64_t hash_of(std::string_view text) {
@@ -47,35 +50,36 @@ constexpr uint64_t hash_of(std::string_view text) {
 
 constexpr uint32_t saturated(uint64_t count) { return std::min<uint64_t>(count, UINT32_MAX); }
 
-// As CPython combines the hashes of a tuple's items, but for a constant.
+// Adds an item to the hash of a tuple, as CPython does but for a constant.
 constexpr uint64_t combine(uint64_t hash, uint64_t item) {
   return std::rotl(hash + item * 14029467366897019727u, 31) * 11400714785074694791u;
 }
 inline constexpr uint64_t kEmptyTuple = 2870177450012600261;
 
-// CPython hashes a number to its residue.
+// CPython hashes a number to its residue modulo this.
 constexpr uint64_t kModulus = (uint64_t{1} << 61) - 1;
 
 inline uint64_t signed_hash(uint64_t residue, bool negative) {
   return !negative ? residue : residue == 1 ? -2 : -residue;
 }
 
-inline Value integer(uint64_t magnitude, bool negative) {
+inline Summary integer(uint64_t magnitude, bool negative) {
   return {.hash = signed_hash(magnitude % kModulus, negative), .kind = Kind::integer};
 }
 
-inline Value signed_integer(int64_t value) {
+inline Summary signed_integer(int64_t value) {
   const auto bits = static_cast<uint64_t>(value);
   return integer(value < 0 ? -bits : bits, value < 0);
 }
 
-Value number(double value, uint64_t place);
+// Summarises a float. One that is not finite gets the hash `place`, and so equals no other.
+Summary number(double value, uint64_t place);
 
-inline bool is_natural(const Value& value) {
+inline bool is_natural(const Summary& value) {
   return value.kind == Kind::integer && !(value.hash >> 63);
 }
 
-// The lengths of a shape, one by one.
+// The rank and size of a shape, built up one length at a time.
 struct Shape {
   uint64_t rank = 0;
   double elements = 1;
@@ -86,30 +90,34 @@ struct Shape {
   }
 };
 
-class Tree {
+// What the scanners of all formats share: their input, their results, and ways to make summaries.
+class Scanner {
  public:
-  Tree(Input& input, const Bounds& bounds, Survey& found, bool has_blobs = false)
-      : input_(input), bounds_(bounds), found_(found), has_blobs_(has_blobs) {}
+  Scanner(SurveyInput& input, const SurveyLimits& limits, Survey& found, bool has_blobs = false)
+      : input_(input), limits_(limits), found_(found), has_blobs_(has_blobs) {}
 
-  // A value that equals no other.
-  Value unique(Kind kind = Kind::other) const { return {.hash = input_.position(), .kind = kind}; }
-  Value container(Kind kind) const {
+ protected:
+  // These summarise a value that equals no other. Its position in the file serves as its hash.
+  Summary unique(Kind kind = Kind::other) const {
+    return {.hash = input_.position(), .kind = kind};
+  }
+  Summary container(Kind kind) const {
     return {.hash = input_.position(), .height = 1, .kind = kind};
   }
-  Value opaque(Kind kind = Kind::other) const {
+  Summary opaque(Kind kind = Kind::other) const {
     return {.hash = input_.position(), .kind = kind, .is_opaque = true};
   }
-  Value tensor() const {
+  Summary tensor() const {
     return {.hash = input_.position(), .tensors = 1, .kind = Kind::tensor, .is_opaque = true};
   }
 
-  // These read so many bytes: UTF-8, and two's complement.
-  Value text(uint64_t size) {
+  // Reads `size` bytes of UTF-8.
+  Summary text(uint64_t size) {
     // Longer texts are not read.
     constexpr uint64_t kLongText = 1024;
-    Value value = unique(Kind::text);
+    Summary value = unique(Kind::text);
     if (size >= kLongText) {
-      has_blobs_ ? input_.pass_over(size) : input_.skip(size);
+      has_blobs_ ? input_.skip_data(size) : input_.skip(size);
       value.length = saturated(size / 4);
       return value;
     }
@@ -121,10 +129,12 @@ class Tree {
     }
     return value;
   }
-  Value long_integer(uint64_t size);
+  // Reads an integer of `size` bytes, in little-endian two's complement.
+  Summary long_integer(uint64_t size);
 
-  void add(Value& parent, const Value& child, uint32_t name_length = 0) const {
-    const uint64_t prefix = uint64_t{name_length} + 1, free = bounds_.free_name_length;
+  // Adds a child's totals to those of its container.
+  void add(Summary& parent, const Summary& child, uint32_t name_length = 0) const {
+    const uint64_t prefix = uint64_t{name_length} + 1, free = limits_.free_name_length;
     const uint64_t repeats = prefix > free ? saturated((prefix - free) * child.entries) : 0;
     parent.repeated_names = saturated(repeats + parent.repeated_names + child.repeated_names);
     parent.values = saturated(uint64_t{parent.values} + child.values);
@@ -132,27 +142,30 @@ class Tree {
     parent.entries = saturated(uint64_t{parent.entries} + child.entries + 1);
     parent.height = std::clamp<int>(child.height + 1, parent.height, UINT8_MAX);
   }
-  // To a tuple, which has a hash.
-  void add_item(Value& tuple, const Value& item) const {
+  // Adds an item to a tuple, and to the tuple's hash.
+  void add_item(Summary& tuple, const Summary& item) const {
     add(tuple, item);
     tuple.hash = combine(tuple.hash, item.hash);
     tuple.is_opaque |= item.is_opaque;
     if (item.kind == Kind::long_integer) tuple.kind = item.kind;
   }
-  // To a mapping or a set.
-  void add_key(Value& parent, const Value& key);
-  void note(const Shape& shape);
-  // Before each level of recursion.
-  void descend(unsigned depth);
-  void finish(const Value& root);
+  // Adds a key to a mapping or a set.
+  void add_key(Summary& parent, const Summary& key);
+  void record_shape(const Shape& shape);
+  // Ends the survey if the nesting is too deep. Call it before each level of recursion.
+  void check_depth(unsigned depth);
+  // Records the totals of the whole tree.
+  void finish(const Summary& root);
+
+  SurveyInput& input_;
+  const SurveyLimits& limits_;
+  Survey& found_;
 
  private:
-  Input& input_;
-  const Bounds& bounds_;
-  Survey& found_;
   // Whether a long text may be an array, and so no part of the index.
   bool has_blobs_;
-  // Of each key's hash together with its container.
+  // For each key, a digest of its hash and its container. Equal ones are keys that collide in a
+  // dict.
   std::deque<uint32_t> fingerprints_;
 };
 
