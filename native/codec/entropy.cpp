@@ -1,27 +1,27 @@
-#include "codec/entropy.h"
-
-#include "codec/modelled.h"
-#include "codec/per_thread.h"
-#include "codec/token_code.h"
-#include "kernels/pick.h"
+// The `entropy` codec: each byte is a token, and all are coded by one rANS table.
+#include "codec/buffers.h"
+#include "codec/codecs.h"
+#include "codec/plane.h"
+#include "codec/rans.h"
+#include "kernels/filter.h"
 
 namespace hptio {
 namespace {
 
 // A table gives each of its tokens a slot at least, which wastes much on the long tail of a float8.
 // So bytes that would earn fewer slots than this share one token, the escape, and follow in planes.
-constexpr size_t kLeastSlots = 3;
+constexpr size_t kMinSlots = 3;
 
-struct Buffers {
-  uint8_t escaped[kMostChunkBytes + kPickSlack];
-  uint8_t stored[2 * kMostChunkBytes];
+struct EntropyBuffers {
+  uint8_t escaped[kMaxChunkBytes + kFilterSlack];
+  uint8_t stored[2 * kMaxChunkBytes];
 };
 
 }  // namespace
 
 Bytes encode_entropy(Bytes values) {
-  if (values.empty() || values.size() > kMostChunkBytes)
-    throw std::invalid_argument("the data does not fit a chunk");
+  if (values.empty() || values.size() > kMaxChunkBytes)
+    throw std::invalid_argument("expected a chunk of 1 byte to 1 MiB");
   const Histogram counts = count_bytes(values);
   const auto escape = static_cast<uint8_t>(std::ranges::min_element(counts) - counts.begin());
   Histogram token_counts = {};
@@ -29,27 +29,27 @@ Bytes encode_entropy(Bytes values) {
   std::bitset<kTokens> is_escaped;
   for (size_t value = 0; value < kTokens; ++value) {
     is_escaped[value] =
-        value == escape || size_t{counts[value]} << kMostPrecision < kLeastSlots * values.size();
+        value == escape || size_t{counts[value]} << kMaxPrecision < kMinSlots * values.size();
     token_of[value] = is_escaped[value] ? escape : static_cast<uint8_t>(value);
     token_counts[token_of[value]] += counts[value];
   }
-  Buffers& buffers = of_this_thread<Buffers>();
-  const size_t n_escaped = pick_bytes(values.data(), values.size(), is_escaped, buffers.escaped);
+  EntropyBuffers& buffers = thread_buffers<EntropyBuffers>();
+  const size_t n_escaped = filter_bytes(values.data(), values.size(), is_escaped, buffers.escaped);
 
-  Output out(buffers.stored);
-  const TokenCode code = TokenCode::fit(token_counts, kMostPrecision);
+  ByteWriter out(buffers.stored);
+  const RansCode code = RansCode::fit(token_counts);
   code.write(out);
   code.encode(values, token_of, out);
   out.write(escape);
   out.write(static_cast<uint32_t>(n_escaped));
-  for (size_t at = 0; at < n_escaped; at += kBlockValues)
-    write_plane({buffers.escaped + at, std::min(kBlockValues, n_escaped - at)}, out);
+  write_planes({buffers.escaped, n_escaped}, out);
   return {buffers.stored, out.size()};
 }
 
 void decode_entropy(Bytes stored, MutableBytes values) {
-  Reader input(stored);
-  TokenReader tokens(input, 1);
+  ByteReader input(stored);
+  RansDecoder tokens(RansCode::read(input, 1, 1), input);
+  constexpr size_t kStripValues = 2048;
   static constexpr uint16_t kOnlyTable[kStripValues] = {};
   for (size_t at = 0; at < values.size(); at += kStripValues)
     tokens.read(kOnlyTable, std::min(kStripValues, values.size() - at), &values[at]);

@@ -2,12 +2,13 @@
 
 #include <memory>
 #include <stdexcept>
+#include <string>
 
 namespace hptio {
 namespace {
 
-struct alignas(kMostAlignment) Register {
-  uint8_t bytes[kBlockElements * kMostItemBytes + 3 * kMostAlignment];  // Odd, for the cache sets.
+struct alignas(kMaxAlignment) Register {
+  uint8_t bytes[kBlockElements * kMaxItemBytes + 3 * kMaxAlignment];  // Odd, for the cache sets.
 };
 
 // Where an operand is for the first block, and how far it moves with each.
@@ -16,10 +17,11 @@ struct Cursor {
   size_t stride;
 };
 
+// A step with the addresses of its operands.
 struct BoundStep {
   const Kernel* kernel;
   bool once;
-  Cursor out, inputs[kMostInputs];
+  Cursor out, inputs[kMaxInputs];
   size_t if_any, if_none;
 };
 
@@ -39,19 +41,22 @@ Program::Program(std::vector<Step> steps, size_t buffers)
         step.inputs.size() != all_kernels()[step.kernel].inputs.size() ||
         (step.out > 0 && step.out < buffers) ||
         std::ranges::max(step.inputs) >= buffers + registers_) {
-      throw std::invalid_argument("a step does not fit its kernel");
+      throw std::invalid_argument("a step names an unknown kernel, or operands that do not fit it");
     }
     const Kernel& kernel = all_kernels()[step.kernel];
     if (std::max(step.if_any, step.if_none) > steps_.size() ||
         (step.if_any != step.if_none && (kernel.reduces || kernel.out.name != "bool"))) {
-      throw std::invalid_argument("a step has no next one");
+      throw std::invalid_argument(
+          "a step jumps past the end, or branches on a result that is not bool");
     }
     loops_ |= std::min(step.if_any, step.if_none) <= static_cast<size_t>(&step - steps_.data());
   }
 }
 
 void Program::run(std::span<const MutableBytes> buffers, size_t n) const {
-  if (buffers.size() != buffers_) throw std::invalid_argument("the number of buffers is wrong");
+  if (buffers.size() != buffers_)
+    throw std::invalid_argument("expected " + std::to_string(buffers_) + " buffers, found " +
+                                std::to_string(buffers.size()));
   if (n == 0) return;
   const size_t blocks = ceil_div(n, kBlockElements);
   const std::unique_ptr<Register[]> registers(new Register[registers_]);
@@ -81,8 +86,8 @@ void Program::run(std::span<const MutableBytes> buffers, size_t n) const {
     const size_t count = std::min(kBlockElements, n - block * kBlockElements);
     for (size_t at = 0; at < bound.size();) {
       const BoundStep& step = bound[at];
-      const void* inputs[kMostInputs];
-      for (size_t i = 0; i < kMostInputs; ++i)
+      const void* inputs[kMaxInputs];
+      for (size_t i = 0; i < kMaxInputs; ++i)
         inputs[i] = step.inputs[i].start + block * step.inputs[i].stride;
       uint8_t* out = step.out.start + block * step.out.stride;
       const size_t length = step.once ? 1 : count;

@@ -1,5 +1,5 @@
-// Each instruction set against the portable kernels, without Python, so that it can run under
-// sanitisers or an emulator.
+// Compares each instruction set with the portable kernels. It needs no Python, so that it can run
+// under sanitisers or an emulator.
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -14,21 +14,26 @@
 namespace hptio {
 namespace {
 
-// Returns whether the chunk is modelled.
+// Flips a random bit, most often near the start, where the headers are.
+void flip_a_bit(Buffer& stored) {
+  stored[generator() % std::min<size_t>(stored.size(), 1 << generator() % 20)] ^=
+      1 << generator() % 8;
+}
+
+// Checks a round trip and a damaged copy. Returns whether the chunk is modelled.
 bool check_codec(const Sample& sample) {
   Buffer stored = check_round_trips(sample.values, sample.options());
   const bool is_modelled = stored[0] & kModelledForm;
-  agreed("CRC32C", [&] { return crc32c(Bytes(stored).subspan(1)); });
-  stored[generator() % std::min<size_t>(stored.size(), 1 << generator() % 20)] ^=
-      1 << generator() % 8;
+  same_on_every_isa("CRC32C", [&] { return crc32c(Bytes(stored).subspan(1)); });
+  flip_a_bit(stored);
   decoded(stored, sample.base, sample.values.size());
   return is_modelled;
 }
 
-// The shortest and longest rows in the shortest and longest chunks, with the fewest and most
+// Checks the shortest and longest rows in the shortest and longest chunks, with the fewest and most
 // tokens.
 void check_extremes() {
-  for (const size_t count : {size_t{2048}, kMostChunkBytes / 2}) {
+  for (const size_t count : {size_t{2048}, kMaxChunkBytes / 2}) {
     for (const size_t columns : {32, 32768}) {
       for (const unsigned kind : {kNoise, kConstant}) {
         const Buffer values = symbols(kind, 2 * count), base = symbols(kind, 2 * count);
@@ -39,12 +44,11 @@ void check_extremes() {
   }
 }
 
-// Returns whether any value is small.
+// Checks a round trip and a damaged copy. Returns whether any value is small.
 bool check_sparse(const Sample& step) {
   Buffer stored = check_sparse_round_trip(step.values, step.base, step.without_base.mantissa_bits);
   const bool has_small = stored[1] != 0;
-  stored[generator() % std::min<size_t>(stored.size(), 1 << generator() % 20)] ^=
-      1 << generator() % 8;
+  flip_a_bit(stored);
   decoded_sparse(stored, step.base);
   return has_small;
 }
@@ -55,14 +59,15 @@ void check_sparse_chunks() {
     with_small += check_sparse(random_step(generator() % (round % 10 ? 3000 : 80'000)));
   expect(with_small >= 10 && with_small <= 55, "chunks with small values and without");
   // The most tokens and extra bits that a chunk can take, and the longest gap.
-  const Buffer noise = symbols(kNoise, kMostChunkBytes);
-  check_sparse_round_trip(noise, Buffer(kMostChunkBytes, 0xFF), 7);
-  Buffer last(kMostChunkBytes, 0x7F);
+  const Buffer noise = symbols(kNoise, kMaxChunkBytes);
+  check_sparse_round_trip(noise, Buffer(kMaxChunkBytes, 0xFF), 7);
+  Buffer last(kMaxChunkBytes, 0x7F);
   last.back() = 0;
-  check_sparse_round_trip(last, Buffer(kMostChunkBytes, 0x7F), 7);
+  check_sparse_round_trip(last, Buffer(kMaxChunkBytes, 0x7F), 7);
 }
 
-// One value of scale -4. Its token, the only one, has nine extra bits and a least residual of 0.
+// Builds a chunk of one value of scale -4. Its only token has nine extra bits and a lowest residual
+// of 0.
 Buffer handmade_model(uint8_t mantissa_bits, uint8_t extra_high_byte) {
   Buffer chunk = {0x22, mantissa_bits, 0xFC, 0xFF, 32, 0, 0, 0, 1, 0, 1, 0, 1, 9};
   chunk.insert(chunk.end(), {4, 0, 1, 0, 0x08, 255, 138, 0, 0, 0});
@@ -77,22 +82,22 @@ Buffer handmade_block(const Buffer& plane) {
   return chunk;
 }
 
-// Corners of the specification that the encoder never visits.
+// Checks corners of the specification that the encoder never visits.
 void check_handmade() {
   expect(decoded(handmade_model(1, 0), {}, 2).values == Buffer{0xFE, 0xFF}, "a negative scale");
-  expect(decoded(handmade_model(1, 2), {}, 2).error == "a spare bit is set", "spare extra bits");
+  expect(decoded(handmade_model(1, 2), {}, 2).error == "a padding bit is set", "spare extra bits");
 
   const auto tree = [](uint8_t bitmap) {
     return decoded(handmade_block({2, 0, 1, 0x11, bitmap}), {}, 2);
   };
   expect(tree(0b010).values == Buffer{0, 0x80}, "a tree");
-  expect(tree(0b110).error == "a spare bit is set", "spare bits of a bitmap");
+  expect(tree(0b110).error == "a padding bit is set", "spare bits of a bitmap");
 
   const auto three_lengths = [](uint8_t last) {
     return decoded(handmade_block({2, 0, 2, 0x01, last, 0b10}), {}, 2);
   };
   expect(three_lengths(0x01).values == Buffer{0, 1}, "an odd number of lengths");
-  expect(three_lengths(0x11).error == "a spare bit is set", "a spare length");
+  expect(three_lengths(0x11).error == "a padding bit is set", "a spare length");
 
   const auto sifted = [](uint8_t first_digits) {
     Buffer plane = {3, 7, 8, 9, 0, 0, first_digits};
@@ -100,14 +105,15 @@ void check_handmade() {
     return decoded(handmade_block(plane), {}, 1);
   };
   expect(sifted(0b0001).values == Buffer{8}, "a sifted plane");
-  expect(sifted(0b0101).error == "a spare digit is set", "spare digits");
+  expect(sifted(0b0101).error == "a padding digit is set", "spare digits");
 
   const auto cut = [](uint8_t rotation, uint8_t bits) {
     return decoded(handmade_block({5, rotation, bits, 0b01, 0b11, 0, 0x10, 0xC1}), {}, 2);
   };
   expect(cut(1, 2).values == Buffer{0xA1, 0x03}, "a plane cut over a stored one");
-  for (const Decoded& refused : {cut(8, 2), cut(0, 0), cut(0, 5)})
-    expect(refused.error == "a plane is cut outside its symbols", "the limits of a cut");
+  expect(cut(8, 2).error == "expected 0 to 7 bits of rotation, found 8", "too long a rotation");
+  expect(cut(0, 0).error == "expected 1 to 4 bits cut off, found 0", "an empty cut");
+  expect(cut(0, 5).error == "expected 1 to 4 bits cut off, found 5", "too wide a cut");
 }
 
 void check_entropy() {
@@ -147,7 +153,7 @@ void check_quantised() {
   }
   // The most values that a chunk can hold, all missed.
   const BlockType& densest = *std::ranges::find(block_types(), "Q2_K", &BlockType::name);
-  const Buffer raw = symbols(kNoise, kMostChunkBytes),
+  const Buffer raw = symbols(kNoise, kMaxChunkBytes),
                zeros(2 * (raw.size() / densest.bytes * densest.values));
   Buffer room(quantised_bound(raw.size()));
   encode_quantised(raw, {densest, 0, zeros, FloatType::kFloat16}, room);
@@ -156,7 +162,7 @@ void check_quantised() {
 void check_pipeline() {
   std::vector<Saved> chunks;
   for (int round = 0; round < 60; ++round) {
-    Sample sample = random_sample(round % 4 ? 10'000 : kMostChunkBytes);
+    Sample sample = random_sample(round % 4 ? 10'000 : kMaxChunkBytes);
     if (round % 20 == 1) sample.base = sample.values;
     chunks.push_back(
         {sample.values, sample.base, check_pipeline_round_trip(sample.values, sample.options())});
@@ -194,7 +200,7 @@ int main() {
   check_quantised();
   int modelled = 0;
   for (int round = 0; round < 200; ++round)
-    modelled += check_codec(random_sample(round % 8 ? 10'000 : kMostChunkBytes / 6));
+    modelled += check_codec(random_sample(round % 8 ? 10'000 : kMaxChunkBytes / 6));
   expect(modelled >= 5, "enough chunks are modelled");
   for (const Kernel& kernel : all_kernels()) {
     if (kernel.isa != Isa::kScalar && kernel.operation == "cast") check_cast(kernel);
