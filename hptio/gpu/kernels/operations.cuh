@@ -1,5 +1,5 @@
-// What each operation does to one element: the rules of native/elementwise/operations.h and
-// casts.h, without the standard library.
+// What each operation does to one element: the rules of native/elementwise/operations.h,
+// without the standard library.
 #pragma once
 
 #include "narrow_floats.h"
