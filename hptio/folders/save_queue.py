@@ -40,10 +40,9 @@ def _queue_key(dest: object) -> Hashable:
     path = as_path(dest).rstrip("/")
     if is_url(path):
         return path
-    if os.path.isdir(path):
-        return platform.resolve(path)
     # A link to a file is replaced, not followed.
-    return real_name(path)
+    real = platform.resolve(path) if os.path.isdir(path) else real_name(path)
+    return real.lower()  # The disk may ignore case. If it does not, two saves merely take turns.
 
 
 def wait_for_background(dest: object) -> None:

@@ -194,6 +194,8 @@ class LocalStaging:
             seen.add(real)
             self._check_reachable(inside)
             self._check_spelling(inside, plan.new)
+            for name in plan.new + plan.removed:  # Or the commit would stop halfway.
+                platform.refuse_if_in_use(self._final_path(inside, name))
             mtimes = self._mtimes(inside, plan, originals)
             part = journal.at(inside)
             part.phases = plan.phases(self.path_of(inside), self._durable, mtimes)

@@ -19,6 +19,7 @@ from hptio.runtime.lazy import require
 from hptio.runtime.memory import Scratch
 from hptio.safetensors.compat import FROM_NUMPY, as_safetensor_error, to_paddle
 from hptio.safetensors.reader import Reader
+from hptio.storage import platform
 from hptio.tensor.frameworks import Framework, to_framework
 
 Filename: TypeAlias = str | os.PathLike[str]
@@ -70,7 +71,7 @@ def _open(src: str | bytes, framework: str, device: Any, backend: str) -> "OpenF
     options = LoadOptions(
         framework="torch" if kind == "torch" else "numpy",
         device=device,
-        mmap=indexes_like_torch and device is None,
+        mmap=indexes_like_torch and device is None and platform.HAS_CHEAP_MAPPINGS,
     )
     with _LIBRARY_ERRORS:
         reader = Reader(open_checkpoint(src, _OPEN_OPTIONS), options)

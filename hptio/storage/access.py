@@ -56,13 +56,21 @@ class Access(NamedTuple):
             with suppress(OSError):
                 platform.set_owner(path, self.uid, -1)
 
+    def for_copy(self) -> "Access":
+        """The same access without its owner, since a copy belongs to whoever makes it."""
+        attributes = dict(self.attributes)
+        if platform.ACL in attributes:
+            attributes[platform.ACL] = platform.acl_for_copy(attributes[platform.ACL])
+        return self._replace(uid=-1, attributes=attributes)
+
     def restrict(self, path: str) -> None:
         """Make `path` unreadable to those who cannot read the file that has this access."""
         status = os.stat(path)
         public = 0o055 if stat.S_ISDIR(status.st_mode) else 0o044
         if self.mode & public != public or platform.ACL in self.attributes:
             acl = {name: value for name, value in self.attributes.items() if name == platform.ACL}
-            Access(status.st_mode & (self.mode | 0o2700) & 0o2777, -1, self.gid, acl).apply(path)
+            mode = status.st_mode & (self.mode | 0o2700) & 0o2777
+            self._replace(mode=mode, attributes=acl).for_copy().apply(path)
 
 
 class Stamp(NamedTuple):
@@ -76,8 +84,7 @@ class Stamp(NamedTuple):
         return cls(Access.of(path), status_of(path).st_mtime_ns)
 
     def for_copy(self) -> "Stamp":
-        """The same stamp without its owner, since a copy belongs to whoever makes it."""
-        return self._replace(access=self.access._replace(uid=-1))
+        return self._replace(access=self.access.for_copy())
 
     def set_time(self, path: str) -> None:
         with suppress(OSError):  # Some file systems keep no time, which is no reason to fail.

@@ -42,7 +42,7 @@ def real_name(path: str) -> str:
 def link_chain(path: str) -> list[str]:
     """The entries that a path leads through: each link, and last the file itself."""
     names, end = [real_name(path)], real_path(path)
-    while (last := names[-1]) != end and os.path.islink(last) and len(names) < MOST_LINKS:
+    while (last := names[-1]) != end and platform.is_link(last) and len(names) < MOST_LINKS:
         names.append(real_name(platform.join(os.path.dirname(last), os.readlink(last))))
     return names
 
@@ -123,7 +123,8 @@ class Listing:
             if is_version_control(entry.name) and not with_version_control:
                 continue
             relative = posixpath.join(inside, entry.name)
-            if entry.is_symlink() and not self._is_followed(relative, follows, above):
+            is_link = entry.is_symlink() or (entry.is_dir() and platform.is_link(entry.path))
+            if is_link and not self._is_followed(relative, follows, above):
                 self.links[relative] = self._link(relative)
             elif leads_to_folder(entry) and not is_store(entry.path):
                 self._add(relative, follows, with_version_control, above)

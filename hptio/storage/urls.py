@@ -4,7 +4,7 @@ import errno
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import unquote
 
 from hptio.errors import FormatError, HptioError
@@ -37,12 +37,31 @@ def is_chain(url: str) -> bool:
     return bool(_CHAIN.search(url))
 
 
+def _as_listed(path: str) -> str:
+    """Spell a file's name as its folder lists it or its packed form, on a disk that ignores case.
+
+    Names are compared with listings everywhere, so another spelling would pass for another file.
+    """
+    folder, name = os.path.split(path)
+    if name == (other_case := name.swapcase()):
+        return path
+    start = path.removesuffix(name)
+    for suffix in ("", ".hpt"):
+        with suppress(OSError, ValueError):
+            if os.access(start + other_case + suffix, os.F_OK) and os.path.exists(path + suffix):
+                names = os.listdir(folder or ".")
+                wanted = (name + suffix).lower()
+                same = [each[: len(name)] for each in names if each.lower() == wanted]
+                return start + same[0] if len(same) == 1 else path
+    return path
+
+
 def as_path(name: str | os.PathLike[str]) -> str:
     """A user's path or URL as a string. A file:// URL becomes its local path."""
     path = os.fspath(name)
     if match := _FILE_URL.match(path):
         path = platform.url_path(unquote(path[match.end() :], errors="surrogateescape"))
-    return path if is_url(path) else platform.native(path)
+    return path if is_url(path) else _as_listed(platform.native(path))
 
 
 def writable_path(name: str | os.PathLike[str]) -> str:

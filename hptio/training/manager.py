@@ -33,6 +33,7 @@ from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.relatives.counterparts import counterparts_in
 from hptio.runtime import limits
 from hptio.schema.sources import as_base, snapshot_base
+from hptio.storage import platform
 from hptio.storage.access import is_write_protected
 from hptio.storage.folder import StorageOptions
 from hptio.training import background
@@ -372,7 +373,7 @@ class CheckpointManager:
         return all(steps.opens(each) and each not in self._damaged for each in steps.chain(step))
 
     def _rotate(self, saved: int) -> None:
-        """Remove the steps that are not kept, unless they are write-protected or are bases."""
+        """Remove the steps that are not kept, unless they are write-protected, in use or bases."""
         if self._retention.keep is None:
             return
         steps = self._steps
@@ -385,7 +386,13 @@ class CheckpointManager:
             steps.remove(old - steps.with_bases(steps.needed_by_others(old)))
 
     def _is_protected(self, step: int) -> bool:
-        paths = map(self._run_folder.address, self._steps.files(step))
+        """Whether a step is write-protected, or another program keeps Windows from removing it."""
+        paths = list(map(self._run_folder.address, self._steps.files(step)))
+        try:
+            for path in filter(os.path.exists, paths):
+                platform.refuse_if_in_use(path)
+        except PermissionError:
+            return True
         return any(map(is_write_protected, paths))
 
     @overload

@@ -5,9 +5,13 @@ import os
 import stat
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+import threading
+import time
+from contextlib import closing, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import hptio
@@ -193,13 +197,17 @@ def test_a_read_only_file_is_kept_from_a_save_and_can_be_packed():
     assert not os.access("b.safetensors", os.W_OK)
 
 
-def test_a_replaced_file_keeps_its_acl():
+def set_acl(path, text):
     advapi32, security = ctypes.windll.advapi32, ctypes.c_void_p()
     convert = advapi32.ConvertStringSecurityDescriptorToSecurityDescriptorW
+    assert convert(text, 1, ctypes.byref(security), None)
+    assert advapi32.SetFileSecurityW(path, 4, security)
+
+
+def test_a_replaced_file_keeps_its_acl():
     hptio.save(OLD, "a.hpt")
     usual = platform.attributes_of("a.hpt")
-    assert convert("D:P(A;;FA;;;SY)(A;;FA;;;BA)(A;;FA;;;OW)", 1, ctypes.byref(security), None)
-    assert advapi32.SetFileSecurityW("a.hpt", 4, security)
+    set_acl("a.hpt", "D:P(A;;FA;;;SY)(A;;FA;;;BA)(A;;FA;;;OW)")
     private = platform.attributes_of("a.hpt")
     hptio.save(NEW, "a.hpt")
     assert platform.attributes_of("a.hpt") == private != usual
@@ -231,3 +239,100 @@ def test_a_pattern_of_tensors_is_not_matched_against_files():
 def test_the_store_and_the_mount_are_refused_by_name(command):
     result = subprocess.run([*HPTIO, *command], capture_output=True, text=True)
     assert result.returncode == 2 and "does not work on Windows" in result.stderr
+
+
+def test_a_copys_acl_lets_its_owner_do_everything():
+    for name, more in {"source": "", "copy": "(A;OICI;FA;;;OW)"}.items():
+        os.mkdir(name)
+        set_acl(name, f"D:P(A;OICI;FA;;;SY)(A;OICI;FR;;;WD){more}")
+    source, copy = (platform.attributes_of(name)[platform.ACL] for name in ("source", "copy"))
+    assert platform.acl_for_copy(source) == platform.acl_for_copy(copy) == copy
+
+
+@pytest.fixture
+def folder():
+    hptio.save(OLD, "d/", format="safetensors")
+    return Path("d")
+
+
+@pytest.mark.parametrize("command", [["convert", "d/"], ["merge", "other.hpt", "-o", "d/"]])
+def test_a_source_that_is_typed_in_another_case_stays(folder, command):
+    hptio.save(NEW, "other.hpt")
+    name, *rest = command
+    subprocess.run([*HPTIO, name, "d/Model.safetensors", *rest, "--force", "--dtype", "float16"])
+    assert which(hptio.load(folder / "model.safetensors")) == "old"
+
+
+def test_a_packed_file_is_known_under_any_case(folder):
+    hptio.pack(folder)
+    with suppress(hptio.FormatError):
+        hptio.save(NEW, "d/Model.safetensors")
+        assert which(hptio.load(folder)) == "new"
+    hptio.pack(folder)
+    hptio.unpack("d/MODEL.safetensors.hpt")
+    assert "model.safetensors" in os.listdir(folder)
+    assert subprocess.run([*HPTIO, "verify", "d"]).returncode == 0
+
+
+def test_a_file_keeps_its_spelling(folder):
+    hptio.save(NEW, "a.hpt", base="d/model.safetensors")
+    hptio.save(NEW, "b.hpt", base="d/MODEL.safetensors")
+    assert Path("a.hpt").read_bytes() == Path("b.hpt").read_bytes()
+    with hptio.open("a.hpt"):
+        hptio.save(THIRD, "A.hpt")
+    assert "a.hpt" in os.listdir()
+
+
+def test_background_saves_land_in_order_under_any_case():
+    slow = OLD | {"large": np.arange(1 << 21, dtype="float32")}
+    for each in [hptio.save_async(slow, "A.hpt"), hptio.save_async(NEW, "a.hpt")]:
+        each.result()
+    assert which(hptio.load("a.hpt")) == "new"
+
+
+def test_a_junction_is_a_link(folder):
+    import _winapi
+
+    hptio.save(NEW, "tree/", format="safetensors")
+    with suppress(OSError):
+        _winapi.CreateJunction(os.path.abspath(folder), "tree/shared")
+    if not os.path.exists("tree/shared/model.safetensors"):
+        pytest.skip("makes a junction, which Wine cannot")
+    hptio.pack("tree")
+    assert os.listdir(folder) == ["model.safetensors"]
+
+
+def test_an_old_step_that_another_program_holds_costs_no_new_one():
+    with hptio.CheckpointManager("run", keep=1) as manager:
+        manager.save(1, OLD)
+        manager.wait()
+        with held_by_another_program("run/step-00000001.hpt"):
+            manager.save(2, NEW)
+            manager.save(3, THIRD)
+            manager.wait()
+        assert manager.steps() == [1, 3]
+
+
+@pytest.mark.parametrize("held", ["model.safetensors", ".hptio.json"])
+def test_a_pack_that_meets_a_held_file_changes_nothing(folder, held):
+    hptio.save(NEW, "new/", format="safetensors")
+    if held == ".hptio.json":
+        hptio.pack(folder)
+    before, source = sorted(os.listdir(folder)), ["new"] * (held == ".hptio.json")
+    with held_by_another_program(folder / held):
+        with pytest.raises(PermissionError, match="another program"):
+            hptio.pack(*source, folder, force=True)
+        assert sorted(os.listdir(folder)) == before
+    assert which(hptio.load(folder)) == "old"
+
+
+def test_the_old_file_keeps_its_name_while_a_scanner_holds_the_new():
+    hptio.save(OLD, "old.hpt")
+    hptio.save(NEW, "new.hpt")
+    paths = [os.path.abspath(name) for name in ("new.hpt", "old.hpt")]
+    with open("new.hpt", "rb"):
+        (replacing := threading.Thread(target=platform.replace, args=paths)).start()
+        time.sleep(0.2)
+        assert os.path.exists("old.hpt")
+    replacing.join()
+    assert which(hptio.load("old.hpt")) == "new"

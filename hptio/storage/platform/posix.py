@@ -18,6 +18,8 @@ from typing import IO, Any
 MOVES_OPEN_FILES = True
 #: Whether a write beyond a file's end is cheap, so that threads may write in any order.
 HAS_SPARSE_WRITES = True
+#: Whether a private mapping of a file costs memory only for the pages that are written.
+HAS_CHEAP_MAPPINGS = True
 #: What may end the path of a folder.
 SEPARATORS = ("/",)
 PRIVATE_FOLDER_MODE = 0o700
@@ -83,6 +85,8 @@ def most_descriptors() -> int:
 join = os.path.join
 #: As `os.path.realpath`. Each file has one such path.
 resolve = os.path.realpath
+#: Whether a path is any kind of link that `os.readlink` reads.
+is_link = os.path.islink
 
 
 def native(path: str) -> str:
@@ -371,6 +375,11 @@ def attributes_of(path: str) -> dict[str, bytes]:
 
 def set_attribute(path: str, name: str, value: bytes) -> None:
     os.setxattr(path, name, value)
+
+
+def acl_for_copy(acl: bytes) -> bytes:
+    """A source's ACL, changed so that it cannot lock out the owner of a copy."""
+    return acl  # The mode decides the owner's rights.
 
 
 def drop_inherited_acl(path: str) -> None:

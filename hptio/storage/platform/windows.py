@@ -29,6 +29,8 @@ assert sys.platform == "win32"
 MOVES_OPEN_FILES = False
 # A write beyond the end would first fill the gap with zeros.
 HAS_SPARSE_WRITES = False
+# All of a private mapping counts against the limit of committed memory at once.
+HAS_CHEAP_MAPPINGS = False
 SEPARATORS = ("/", "\\")
 # For 0o700, Python makes an ACL that the files would take along when they move out.
 PRIVATE_FOLDER_MODE = 0o777
@@ -42,6 +44,9 @@ _OVERLAPPED, _DELETE_ON_CLOSE, _FOLDERS_TOO, _NO_FOLLOW = 1 << 30, 1 << 26, 1 <<
 _ACCESS_DENIED, _SHARING_VIOLATION, _LOCK_VIOLATION = 5, 32, 33
 _FILE_RENAME_INFO_EX, _REPLACE_AS_POSIX = 22, 3
 _DACL, _DACL_PROTECTED, _INHERITED = 4, 0x1000, 0x10
+_FILE_OBJECT, _SET_PROTECTED, _SET_UNPROTECTED = 1, 1 << 31, 1 << 29
+# An entry that allows everything to OWNER RIGHTS (S-1-3-4), and that a folder hands down.
+_ALL_FOR_OWNER = struct.pack("<BBHIBB5xBI", 0, 3, 20, 0x1F01FF, 1, 1, 3, 4)
 _EXCLUSIVE_AT_ONCE = 3
 # A lock keeps others from its bytes, so it lies beyond any file's end. This is an OVERLAPPED.
 _LOCKED_BYTE = struct.pack("4Q", 0, 0, 1 << 62, 0)
@@ -81,7 +86,9 @@ _set_info = _declare(_kernel32.SetFileInformationByHandle, BOOL, HANDLE, DWORD, 
 _lock = _declare(_kernel32.LockFileEx, BOOL, HANDLE, DWORD, DWORD, DWORD, DWORD, LPVOID)
 _unlock = _declare(_kernel32.UnlockFileEx, BOOL, HANDLE, DWORD, DWORD, DWORD, LPVOID)
 _get_security = _declare(_advapi32.GetFileSecurityW, BOOL, LPCWSTR, DWORD, LPVOID, DWORD, LPVOID)
-_set_security = _declare(_advapi32.SetFileSecurityW, BOOL, LPCWSTR, DWORD, LPVOID)
+# Unlike SetFileSecurityW, this reaches the files that a folder has already. It returns its error.
+_set_security = _advapi32.SetNamedSecurityInfoW
+_set_security.argtypes = LPCWSTR, DWORD, DWORD, LPVOID, LPVOID, LPVOID, LPVOID
 
 
 def _descriptor(handle: int) -> int:
@@ -188,8 +195,14 @@ def relative(path: str, start: str) -> str | None:
     return None
 
 
+def is_link(path: str) -> bool:
+    with suppress(OSError):  # `islink` misses junctions.
+        return os.path.islink(path) or (os.path.isdir(path) and not is_real_folder(path))
+    return False
+
+
 def entry_name(path: str) -> str:
-    if os.path.islink(path) or not os.path.basename(path):
+    if is_link(path) or not os.path.basename(path):
         return path
     return resolve(path)
 
@@ -397,6 +410,7 @@ def replace(source: str, dest: str) -> None:
     if not os.path.lexists(dest) or is_real_folder(dest):
         return rename(source, dest)
     refuse_if_in_use(dest)
+    refuse_if_in_use(source)  # Or the old file would be out of its place while a scanner reads.
     with suppress(OSError):
         return _replace_as_posix(source, dest)
     _replace_in_two_steps(source, dest)
@@ -499,22 +513,37 @@ def attributes_of(path: str) -> dict[str, bytes]:
         _get_security(path, _DACL, room, len(room), ctypes.byref(size))
     except OSError:
         return {}
-    security = ctypes.string_at(room, size.value)
-    control, start = struct.unpack_from("<2xH12xI", security)
-    if control & _DACL_PROTECTED:
-        return {ACL: security}
-    (count,) = struct.unpack_from("<4xH", security, start) if start else (0,)
-    at = start + 8
+    control, start = struct.unpack_from("<2xH12xI", room)
+    if not start:
+        return {}
+    (count,) = struct.unpack_from("<4xH", room, start)
+    entries, at = [], start + 8
     for _ in range(count):
-        flags, length = struct.unpack_from("<xBH", security, at)
-        if not flags & _INHERITED:
-            return {_ADDED_ACL: security}
+        (length,) = struct.unpack_from("<2xH", room, at)
+        entries.append(ctypes.string_at(ctypes.addressof(room) + at, length))
         at += length
-    return {}
+    if control & _DACL_PROTECTED:
+        return {ACL: _acl_of(count, b"".join(entries))}
+    own = [entry for entry in entries if not entry[1] & _INHERITED]
+    return {_ADDED_ACL: _acl_of(len(own), b"".join(own))} if own else {}
+
+
+def _acl_of(count: int, entries: bytes) -> bytes:
+    """An ACL structure with so many entries."""
+    return struct.pack("<BxHH2x", 2, 8 + len(entries), count) + entries
 
 
 def set_attribute(path: str, name: str, value: bytes) -> None:
-    _set_security(path, _DACL, value)
+    what = _DACL | (_SET_PROTECTED if name == ACL else _SET_UNPROTECTED)
+    if error := _set_security(path, _FILE_OBJECT, what, None, None, value, None):
+        raise ctypes.WinError(error)
+
+
+def acl_for_copy(acl: bytes) -> bytes:
+    if acl.endswith(_ALL_FOR_OWNER[4:]):
+        return acl
+    (count,) = struct.unpack_from("<4xH", acl)
+    return _acl_of(count + 1, acl[8:] + _ALL_FOR_OWNER)
 
 
 def drop_inherited_acl(path: str) -> None:
