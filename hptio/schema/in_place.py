@@ -23,7 +23,7 @@ from hptio.runtime.scratch import allocate
 from hptio.schema import custom, modules, records
 from hptio.schema.builders import TensorBuilder
 from hptio.schema.decode import Build
-from hptio.schema.hints import ANY, Hint, is_subclass
+from hptio.schema.hints import ANY, Hint
 from hptio.schema.matching import ABSENT, Matcher, as_key_for
 from hptio.schema.patching import FillPlan
 from hptio.schema.records import children_of, stored_children, stored_key, tensor_class
@@ -155,7 +155,8 @@ def _writable_layout(value: Any) -> tuple[Hashable, DType, Shape]:
 
 
 def _is_dtensor(value: Any) -> bool:
-    return is_subclass(type(value), "torch.distributed.tensor", "DTensor")
+    library = sys.modules.get("torch.distributed.tensor")
+    return library is not None and isinstance(value, library.DTensor)
 
 
 def _shard_slot(tensor: Any) -> TensorSlot:

@@ -84,7 +84,8 @@ def _is_type(value: object) -> bool:
 
 
 def is_pydantic(cls: Any) -> bool:
-    return is_subclass(cls, "pydantic.main", "BaseModel")
+    # This is asked of every value, and few programs have imported pydantic.
+    return "pydantic.main" in sys.modules and is_subclass(cls, "pydantic.main", "BaseModel")
 
 
 def is_named_tuple(cls: Any) -> bool:
