@@ -69,6 +69,7 @@ class Checkpoint(Mapping[Any, StoredTensor]):
         self.format = format
         self.metadata = metadata or {}
         # The rest is for hptio's own packages, and is no part of the public API.
+        # The tree as it is stored, with tags where `tree` has plain values.
         self.root = root
         self.name = name
         self.stored_bytes = stored_bytes
@@ -89,6 +90,7 @@ class Checkpoint(Mapping[Any, StoredTensor]):
         self.folder: Folder | None = None
         # For a packed file, the original that it was packed from.
         self.envelope: Envelope | None = None
+        # The files that it reads, and its links to bases and to files that it shares tensors with.
         self.dependencies = dependencies or Dependencies()
 
     @cached_property
@@ -159,7 +161,7 @@ class Checkpoint(Mapping[Any, StoredTensor]):
 
 
 class LoadedBase(Checkpoint):
-    """A base that the caller has in memory or has opened. It is neither looked for nor closed."""
+    """A delta's base that the caller has in memory or open. It is neither looked for nor closed."""
 
     def __init__(
         self, root: Node, name: str = "tensors in memory", dependencies: Dependencies | None = None

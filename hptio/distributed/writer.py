@@ -49,7 +49,7 @@ def absolute_destination(folder: str | os.PathLike[str]) -> str:
 
 
 def rank_content(local: LocalState, tasks: list[WriteTask]) -> Content:
-    """Collect the pieces that go into one rank's file."""
+    """Collect the pieces that go into one rank's file: a box of a tensor for each task."""
     pieces, settings, placements = {}, {}, {}
     for number, task in enumerate(tasks):
         name = task.name
@@ -80,7 +80,7 @@ class RanksWriter:
     def check_base(self) -> dict[str, Hashable]:
         """Raise before any rank writes, if the save would remove its own base.
 
-        Returns the `version_of` the base's local files, which must be the same at the commit.
+        Returns a stamp for each of the base's local files, by which `commit` notices a change.
         """
         with self._open_base() as base:
             if base is None:
@@ -94,7 +94,7 @@ class RanksWriter:
             return {path: version_of(path) for path in paths}
 
     def write_rank(self, save_id: bytes, rank: int, content: Content) -> tuple[int, bytes]:
-        """Write one rank's file, and return its size and its trailer."""
+        """Write one rank's file, and return its size and its trailer, which identifies the file."""
         self._folder.create(durable=False)
         name = rank_file(save_id, rank)
         with (
@@ -131,7 +131,7 @@ class RanksWriter:
 
 
 def _with_state_dicts(state: Any) -> Any:
-    """Replace the stateful objects at the top of a state by their state dicts, as DCP does."""
+    """Replace the stateful objects at the top of a state by their state dicts, as torch does."""
     if not isinstance(state, Mapping):
         return state
     return {
@@ -141,7 +141,10 @@ def _with_state_dicts(state: Any) -> Any:
 
 
 class RankSave:
-    """One rank's part in a save. Every rank makes one, which plans, and then calls `write`."""
+    """One rank's part in a save. Every rank makes one, which plans, and then calls `write`.
+
+    Both steps are collective, and an error on one rank is raised on all.
+    """
 
     def __init__(self, ranks: Ranks, state: Any, path: str, options: SaveOptions) -> None:
         self._ranks, self._path, self._options = ranks, path, options

@@ -34,7 +34,10 @@ def _misses_base(checkpoint: Checkpoint) -> bool:
 
 
 def _share_bases(inputs: list[Checkpoint], has_base: bool) -> None:
-    """Give the merge's base to each delta that misses one, and protect all bases' files."""
+    """Give the merge's base to each delta that misses one, and protect all bases' files.
+
+    With `has_base`, that base is the last of `inputs`.
+    """
     needed = [file for each in inputs for file in each.dependencies.base_files]
     for each in inputs:
         for link in each.dependencies.links:
@@ -126,7 +129,8 @@ def merge(
     with output.locked():
         paths = sources if base is None else [*sources, base]
         trees = [take_inventory(src, storage_options, output.folder) for src in paths]
-        # `output` opens the models of the main tree, and a merge reads the first `needed` trees.
+        # A tree lists one input's models, and the base's is last. `output` opens the models of the
+        # main tree, and a merge reads the first `needed` trees.
         main_index = len(sources) if method == "lora" else 0
         needed = len(trees) if recipe.needs_base else len(sources)
         if method == "lora":
@@ -140,7 +144,8 @@ def merge(
         uses_of_base: list[bool] = []
 
         def combine(component: Component, model: Checkpoint, open_input: OpenInput) -> Node:
-            if component not in groups:
+            """Give what to write for one model of the main tree, which is open as `model`."""
+            if component not in groups:  # It is not merged, and at most cast.
                 if out_dtype is None:
                     return model.root
                 dequantised = dequantise(model)

@@ -1,4 +1,8 @@
-"""Which files of a tree are packed, and whether they are those that its manifests list."""
+"""Which files of a tree are packed, and whether they are those that its manifests list.
+
+`pack` turns each weights file `X`, the original, into `X.hpt`, and copies the other files. It lists
+them all with their SHA-256 in manifests, one for each folder with weights.
+"""
 
 import posixpath
 from collections import defaultdict
@@ -48,7 +52,10 @@ class PackedFiles:
         manifest_folders: Collection[str] = (),
         subfolders: Iterable[str] = (),
     ) -> None:
-        """`subfolders` needs to name only those without files."""
+        """`paths` are the tree's files, and `manifest_folders` its folders that have a manifest.
+
+        `subfolders` needs to name only those without files, since `paths` imply the others.
+        """
         self._folder, self._paths = folder, dict.fromkeys(paths)
         self.manifest_folders = manifest_folders
         #: The digests that the manifests list.
@@ -58,6 +65,7 @@ class PackedFiles:
         self._read_manifests(subfolders)
         #: `listed`, and the digests that older packed files hold for the files beside them.
         self.expected = dict(self.listed)
+        #: The packed files that open.
         self.readable: dict[str, PackedFile] = {}
         #: The files that start like .hpt files, and do not open.
         self.damaged: dict[str, HptioError] = {}
@@ -126,7 +134,8 @@ class PackedFiles:
     def changes(self, actual: dict[str, Digest], expected: dict[str, Digest]) -> list[str]:
         """A sentence for each file whose digest has changed, and each copied file that is gone.
 
-        `actual` has the digests of the copied files that were hashed.
+        `actual` has the digests of the copied files that were hashed. `expected` is `self.listed`
+        or `self.expected`.
         """
         actual = {path: each.digest for path, each in self.readable.items()} | actual
         sentences = []

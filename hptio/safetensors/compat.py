@@ -1,4 +1,4 @@
-"""What the drop-in needs to stand in for the library: its error, its helpers, its frameworks.
+"""What hptio needs to stand in for the safetensors library: its error, helpers and frameworks.
 
 TensorFlow, MLX and Paddle are served only here, through NumPy arrays.
 """

@@ -1,4 +1,7 @@
-"""The index, which is a msgpack map: its entries, its binary columns, and the `envelope` entry."""
+"""The index, which is a msgpack map: its entries, its binary columns, and the `envelope` entry.
+
+Only a file from `pack` has an envelope, which says how to put its original together again.
+"""
 
 import io
 from array import array
@@ -22,7 +25,7 @@ class Index(Mapping[str, Any]):
     """The entries of an index. Each is unpacked when asked for, so limits can be checked first.
 
     msgpack allocates an array's declared length before it reads the items, at every level of
-    nesting. So every entry is skip_value first, which allocates nothing and fails unless the items
+    nesting. So every entry is skipped first, which allocates nothing and fails unless the items
     exist.
     """
 
@@ -77,7 +80,7 @@ def unpack_columns(table: Any, **codes: str) -> "list[array[int]]":
 
 
 def unpack_int64_columns(table: Any, **codes: str) -> list[Array]:
-    """Unpack columns as `values_of` does, into int64 arrays for arithmetic."""
+    """Unpack columns as `unpack_columns` does, into int64 arrays for arithmetic."""
     return [np.asarray(each).astype(np.int64) for each in unpack_columns(table, **codes)]
 
 

@@ -160,7 +160,9 @@ def _without_tensors(node: Node) -> Node:
 class Unpacker:
     """Undoes `pack_tree`. A malformed tree raises `ValueError`, `TypeError` or `LookupError`."""
 
+    #: The file's tensors, by the numbers that the tree has for them.
     tensors: Sequence[StoredTensor]
+    #: The file's name, for errors.
     where: str
 
     def node(self, item: Any, depth: int = 0) -> Node:
@@ -175,7 +177,8 @@ class Unpacker:
             if item[1] < 0:
                 raise ValueError("a tensor's number is negative")
             return self.tensors[item[1]]
-        # A record takes two levels here for one in the object that it came from.
+        # An instance is a tagged node around a dict of its fields: two levels here, but one in the
+        # object that it came from.
         limits.NESTING.check(depth // 2, self.where)
         depth += 1
         if kind in _DICTS:
