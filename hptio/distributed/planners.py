@@ -27,6 +27,7 @@ from hptio.folders.ranks.manifest import Grid, Manifest, new_save_id, rank_file,
 from hptio.formats.common.writing import validate_metadata
 from hptio.formats.registry import HPT
 from hptio.mapping.remap import Rules
+from hptio.schema.in_place import has_nothing_to_fill
 from hptio.schema.sources import as_base, snapshot_base
 from hptio.storage.folder import StorageOptions
 from hptio.tensor.frameworks import Decode
@@ -271,6 +272,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         storage_options: StorageOptions = None,
     ) -> None:
         self._folder = folder
+        self._is_base_in_memory = not (isinstance(base, Checkpoint) or has_nothing_to_fill(base))
         self._options = LoadOptions(
             base=as_base(base),
             direct=direct,
@@ -316,6 +318,9 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
 
     def read_data(self, plan: Any, planner: LoadPlanner) -> Any:
         try:
+            if planner._remap is not None and self._is_base_in_memory:
+                # It may be the state's own memory, which would be overwritten before it is read.
+                raise TypeError("with remap, base must be a checkpoint, and not tensors in memory")
             planner._load.read(self._options)
             planner._load.assign()
         finally:

@@ -130,9 +130,10 @@ class Destination:
     def for_model(self, model: ModelName, inside: str, base: Src | None) -> Destination:
         """The destination of one model of a tree, by its name and its subfolder."""
         part = copy.copy(self)
-        part.model, part.inside, part.kept, part.limits = model, inside, set(), []
+        part.model, part.kept, part.limits = model, set(), []
         part.options = dataclasses.replace(self.options, base=base)
         if self.folder and inside:
+            part.inside = inside
             part.home = part.folder = self.folder.at(inside)
         return part
 

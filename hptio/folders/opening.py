@@ -244,7 +244,7 @@ class _Opener:
 
     def _link_sibling(self, link: SiblingLink, packed: Checkpoint, folder: Folder | None) -> None:
 
-        self._opened.callback(setattr, link, "lend", None)
+        self._opened.callback(setattr, link, "resolve_reference", None)
         if link.location is None:
             if packed.envelope:
                 link.resolve_reference = partial(_own_tensor, packed.envelope.original)

@@ -252,7 +252,7 @@ class Transaction:
             for name in plan.replaced if isinstance(self.folder, LocalFolder) else ():
                 refuse_object(self._full_path(posixpath.join(inside, name)))
         if replaced and not self._replace:
-            why = "it exists, and only --force replaces it"
+            why = "it exists, and only --force (force=True) replaces it"
             raise FileExistsError(errno.EEXIST, why, self._full_path(replaced[0]))
         for path in replaced if self._bases else ():
             if (name := delta_notes.full_name(self.folder, path)) in self._base_names:

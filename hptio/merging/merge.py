@@ -8,6 +8,7 @@ from typing import Any, Unpack
 from hptio.checkpoint import Checkpoint
 from hptio.checkpoint.computed import cast_floats
 from hptio.checkpoint.tree import Node
+from hptio.folders.delta_notes import note_open
 from hptio.folders.inventory import Component, take_inventory
 from hptio.folders.options import LoadOptions
 from hptio.merging import Method
@@ -44,6 +45,8 @@ def _share_bases(inputs: list[Checkpoint], has_base: bool) -> None:
             if has_base and link.tensors is None and each is not inputs[-1]:
                 link.tensors = inputs[-1]
                 needed += inputs[-1].dependencies.files
+                for delta in each.dependencies.files:
+                    note_open(delta, inputs[-1].dependencies.files)
         each.dependencies.base_files = needed
 
 

@@ -1,7 +1,6 @@
 """Writes each model of a tree through a command's transform, and copies the other files along."""
 
 import os
-import posixpath
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
@@ -349,6 +348,6 @@ class Output:
             source.stored_bytes,
             sum(sizes.values()),
             0.0,
-            [posixpath.join(component.inside, name) for name in sizes],
+            [dest.path(name) for name in sizes],
             _plan(content, component) if self.options.dry_run else None,
         )

@@ -56,6 +56,8 @@ class TensorSlot:
     paths: list[Path]
     #: For a `DTensor`: where this rank's part lies. `tensor` is that part, and `shape` the whole's.
     shard: tuple[slice, ...] | None = None
+    #: The `DTensor`. It is kept, since ties are found by its id, which a new one could reuse.
+    whole: Any = None
 
     @property
     def local_shape(self) -> Shape:
@@ -178,7 +180,7 @@ def _shard_slot(tensor: Any) -> TensorSlot:
         index, part = box_slices(shards[0].box), shards[0].values
     else:
         index, part = (slice(0),), tensor.to_local().new_empty(0, *tensor.shape[1:])
-    return TensorSlot(part, DType(part.dtype), tuple(tensor.shape), [], index)
+    return TensorSlot(part, DType(part.dtype), tuple(tensor.shape), [], index, tensor)
 
 
 def _memory_of(tensor: Any) -> Any:

@@ -183,7 +183,7 @@ def start_save(
     options: SaveOptions,
     write: Callable[[PreparedSave], None] = lambda saving: saving.write(),
 ) -> Future[None]:
-    """Copy `obj`, and `write` the copy in the background. A base must be a `lasting_base`."""
+    """Copy `obj`, and `write` the copy in the background. A base must be a `snapshot_base`."""
     dest = absolute_location(dest)
     saving = prepare_save(obj, dest, options)
     destination, snapshot = saving.destination, Snapshot(saving.content, options.threads)

@@ -141,6 +141,9 @@ def test_a_target_may_be_its_own_base_under_a_remap(tmp_path):
     }
     hd.load(state, path, base=state, remap=hptio.Remap(rules))
     assert torch.equal(state["a"], tuned["b"].T) and torch.equal(state["b"], tuned["a"].T)
+    reader, planner = hd.StorageReader(path, base=state), hd.LoadPlanner(remap=hptio.Remap(rules))
+    with pytest.raises(dcp.CheckpointException, match="base must be a checkpoint"):
+        dcp.load(state, storage_reader=reader, planner=planner)
 
 
 def test_torchs_own_load_cannot_give_memory_to_a_module(tmp_path):

@@ -135,6 +135,13 @@ def test_a_whole_model_beside_the_ranks_comes_first(tmp_path):
     assert list(hptio.load(folder)) == ["whole"]
 
 
+def test_a_model_from_a_subfolder_goes_to_the_file_that_is_named(tmp_path):
+    (tmp_path / "global_step1").mkdir()
+    written = hptio.convert(FIXTURES / "zero1", tmp_path / "out.hpt")
+    assert [path.name for path in tmp_path.rglob("*.hpt")] == written.files == ["out.hpt"]
+    assert not hptio.diff(FIXTURES / "zero1", tmp_path / "out.hpt")
+
+
 @pytest.fixture
 def split(tmp_path):
     arrays = {name: weights(8, seed=ord(name)) for name in "abcde"}

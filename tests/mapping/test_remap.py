@@ -275,6 +275,10 @@ def fill_hooked_shards(rank):
     data = saved({"weight": np.ones((4, 6), np.float32)})
     hptio.load_into(module := hooked(torch.Tensor.detach), data)
     assert module.weight.full_tensor().eq(1).all()
+    # The tensors that one module's hook makes are freed before the next makes its own.
+    many = {str(n): hooked(torch.Tensor.detach) for n in range(16)}
+    hptio.load_into(many, saved({n: {"weight": np.ones((4, 6), np.float32)} for n in many}))
+    assert all(each.weight.to_local().eq(1).all() for each in many.values())
     with pytest.raises(SchemaError, match="'weight': it is not a parameter or buffer"):
         hptio.load_into(hooked(torch.Tensor.clone), data)
 

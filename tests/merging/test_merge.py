@@ -229,3 +229,14 @@ def test_lora_matches_peft_on_real_models(tmp_path, path, name):
         torch.testing.assert_close(
             merged[key.removeprefix("transformer.")], expected[key], rtol=1e-6, atol=1e-7
         )
+
+
+def test_the_base_that_a_source_is_given_is_not_replaced(tmp_path):
+    tensors, paths = {"w": weights((64, 64))}, [tmp_path / f"{n}.hpt" for n in "abc"]
+    base, delta, other = paths
+    hptio.save(tensors, base)
+    hptio.save({"w": tensors["w"] * np.float32(1.0001)}, delta, base=tensors)
+    hptio.save({"w": tensors["w"] * 2}, other)
+    with pytest.raises(hptio.FormatError, match="needs as its base"):
+        hptio.merge([other, delta], base, base=base, force=True)
+    assert hptio.load(delta, base=base)["w"].shape == (64, 64)

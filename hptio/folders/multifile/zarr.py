@@ -39,9 +39,9 @@ from hptio.tensor.strided import bytes_of
 #: An array's header and chunks, by their keys below it.
 Entries = dict[str, Source]
 _CHUNK_KEY = re.compile(r"c|(?:c[./])?([0-9]+)(?:[./][0-9]+)*")
+# How many decoded bands of chunks an array keeps. A read may span the edge between two.
 _KEPT_BANDS = 2
-
-
+#: The id of the process that first used TensorStore.
 _first_process = cache(os.getpid)
 
 

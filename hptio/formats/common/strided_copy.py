@@ -92,7 +92,7 @@ class StridedCopy(NamedTuple):
     def through(self, start: int, position: Callable[[int], int]) -> "StridedCopy":
         """Give the same copy from a tensor that has element n at `start + position(n)`.
 
-        `position` must be linear over this copy, which `within_rows` ensures.
+        `position` must be linear over this copy, which `split_at_rows` ensures.
         """
         axes = [(length, position(stride), out) for length, stride, out in self.axes]
         return StridedCopy.of(start + position(self.offset), self.at, axes)

@@ -1,6 +1,6 @@
 """A file's chunk table: finds the chunks that hold a range of a tensor, and fetches them.
 
-Every way of reading starts from `Chunks.walk`, whether the core, Python or a GPU does the work.
+Every way of reading starts from `ChunkTable.walk`, whether the core, Python or a GPU does the work.
 """
 
 import struct

@@ -1,4 +1,7 @@
-"""Linux and macOS. Each wait for the disk is short, since Ctrl-C cannot end one."""
+"""Linux and macOS. Each wait for the disk is short, since Ctrl-C cannot end one.
+
+This module defines the interface. A function that does nothing here has work to do on Windows.
+"""
 
 import errno
 import fcntl
