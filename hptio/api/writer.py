@@ -94,7 +94,7 @@ class Writer:
             raise TypeError(f"a tensor's name must be a string, not {name!r}")
         name = str.__str__(name)  # A subclass, such as an enum, is stored as a plain string.
         self._format.default_compression(compress)  # Refuses a compression that the format lacks.
-        settings = self._compress.then(compress).settings
+        settings = self._compress.overridden_by(compress).settings
         stored = _as_stored(name, tensor, self._rings)
         if self._format is not HPT:
             # A dry run without the data: a refusal at the exit would cost the whole file.

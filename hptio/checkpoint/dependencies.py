@@ -24,7 +24,7 @@ class BaseLink:
     #: None until the base is open. Only reading a tensor needs it.
     tensors: Mapping[str, StoredTensor] | None = None
     #: Why the base is not open, for an error message.
-    trouble: str = "it was not looked for"
+    problem: str = "it was not looked for"
     #: Whether the base was found, but is too damaged to open.
     is_damaged: bool = False
 
@@ -42,7 +42,7 @@ class BaseLink:
 
     def release(self) -> None:
         """Drop the base's tensors, and with them their buffers and temporary files."""
-        self.tensors, self.trouble = None, "it has been closed"
+        self.tensors, self.problem = None, "it has been closed"
 
 
 @dataclass(eq=False)

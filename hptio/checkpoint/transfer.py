@@ -262,7 +262,7 @@ class DeviceLoader(ExitStack):
             staging, nbytes = self.rings[device], sum(each.nbytes for each in transfers)
             start_upload = partial(_Upload, _UploadJob(staging, workers, _FOR_READING, nbytes))
             casts = any(each.cast for each in transfers)
-            pipeline = decoder.Decoder(staging, start_upload, nbytes, casts, only_check)
+            pipeline = decoder.DeviceDecoder(staging, start_upload, nbytes, casts, only_check)
             self.callback(pipeline.close)
             workers.expect(nbytes)
             size = decoder.BATCH_BYTES

@@ -18,7 +18,7 @@ _WEIGHTS_MAGIC = re.compile(rb"PK|\x80[\2-\5]|GGUF|\x93NUMPY|version https://git
 
 def _is_damaged_weights(component: Component) -> bool:
     """Whether a file that does not parse is a checkpoint that was cut off, emptied or zeroed."""
-    if component.trouble or not isinstance(component.src, FileIn):
+    if component.problem or not isinstance(component.src, FileIn):
         return False
     with closing(component.src.folder.open(component.path)) as source:
         head = source.read(0, HEAD_BYTES)

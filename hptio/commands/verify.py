@@ -165,7 +165,7 @@ def verify(
             except CorruptError as error:
                 damaged[each] = error
             except FormatError as error:
-                if not faults and (each.is_certain or each.is_main or each.trouble):
+                if not faults and (each.is_certain or each.is_main or each.problem):
                     raise
                 if each.path:
                     faults.append(str(error))

@@ -134,12 +134,15 @@ def _zstd_decompress(stored: memoryview, size: int) -> bytes:
         raise DecodeError(str(error)) from error
 
 
-def _deflate(data: memoryview, algo: str, level: int) -> bytes:
-    stream = zlib.compress(data, level, WINDOW_BITS[algo])
-    # A gzip header names the operating system. Say Unix (3), so that all write the same bytes.
+def as_on_unix(stream: bytes, algo: str) -> bytes:
+    """Make a gzip header name Unix (3) as its system, so that all systems write the same bytes."""
     if algo == "gzip" and stream[9] != 3:
-        stream = stream[:9] + b"\3" + stream[10:]
+        return stream[:9] + b"\3" + stream[10:]
     return stream
+
+
+def _deflate(data: memoryview, algo: str, level: int) -> bytes:
+    return as_on_unix(zlib.compress(data, level, WINDOW_BITS[algo]), algo)
 
 
 def _inflate(stored: memoryview, size: int, window_bits: int) -> bytes:
@@ -274,7 +277,7 @@ def encode_all(
     return encoded
 
 
-class Block(NamedTuple):
+class BlockSize(NamedTuple):
     """How many values a GGUF block holds, and in how many bytes."""
 
     values: int
@@ -282,7 +285,7 @@ class Block(NamedTuple):
 
 
 #: The types of blocks that the quantised codec knows, by GGUF's name.
-BLOCKS = {name: Block(values, nbytes) for name, values, nbytes in _core.block_types()}
+BLOCKS = {name: BlockSize(values, nbytes) for name, values, nbytes in _core.block_types()}
 #: The dtypes that blocks can be predicted from, in the order in which the core numbers them.
 SOURCE_DTYPES = DType.bfloat16, DType.float16, DType.float32
 

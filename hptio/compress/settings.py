@@ -87,7 +87,7 @@ class InheritedSettings:
     level: int | None = None
     endian: str = "little"
 
-    def then(self, inner: Compress | str | None) -> "InheritedSettings":
+    def overridden_by(self, inner: Compress | str | None) -> "InheritedSettings":
         """Apply a marker that lies further in."""
         if inner is None:
             return self

@@ -75,7 +75,7 @@ class Component:
     #: Whether its name leaves no doubt that it holds weights, so that failing to open is a fault.
     is_certain: bool = True
     #: Why it cannot be opened, if its files' names tell.
-    trouble: str = ""
+    problem: str = ""
     #: The same model in other formats.
     copies: list["Component"] = field(default_factory=list)
     #: Its `duplicate_formats`: pairs of files that must agree, since either may be stale.
@@ -99,8 +99,8 @@ class Component:
             check_duplicates(home, self.duplicates, partial(read_in, home, options))
 
     def open(self, options: LoadOptions) -> Checkpoint:
-        if self.trouble:
-            raise FormatError(self.trouble)
+        if self.problem:
+            raise FormatError(self.problem)
         if not self.is_main:  # That one opens by way of its folder, which checks them.
             self.check_duplicate_formats(options)
         return open_checkpoint(self.src, options)
@@ -222,7 +222,7 @@ class _ComponentFinder:
         found += self._multifile
         if not any(each.role is Role.MODEL for each in found):
             # With no model of a usual form, the checkpoints that there are take their place.
-            extras = [each for each in found if each.role is Role.EXTRA and not each.trouble]
+            extras = [each for each in found if each.role is Role.EXTRA and not each.problem]
             extras = [each for each in extras if each in self._multifile] or extras
             for each in {(each.inside, each.name): each for each in extras[::-1]}.values():
                 each.role = Role.MODEL
@@ -254,7 +254,7 @@ class _ComponentFinder:
             found = self._component(inside, RANKS_MANIFEST, name, main)
             found.files = [posixpath.join(inside, each) for each in ranks]
             if RANKS_MANIFEST not in ranks:
-                found.trouble = (
+                found.problem = (
                     f"{self._where(inside)} holds the files of ranks but no {RANKS_MANIFEST}"
                 )
                 found.role = Role.EXTRA
@@ -298,7 +298,7 @@ class _ComponentFinder:
             if parts := gguf_parts_of(file.name):
                 found.files = [posixpath.join(inside, name) for name in parts if name in names]
             elif file.kind == "shard" and found is model:
-                found.trouble = (
+                found.problem = (
                     f"{self._where(inside)} holds the shard {file.name!r} but no index; "
                     "download the rest"
                 )

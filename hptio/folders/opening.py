@@ -98,7 +98,7 @@ class _Base(NamedTuple):
     """The tensors of a base, or why it could not be opened. These are fields of a `BaseLink`."""
 
     tensors: dict[str, StoredTensor] | None
-    trouble: str = ""
+    problem: str = ""
     is_damaged: bool = False
 
 
@@ -214,7 +214,7 @@ class _Opener:
                     opener, locate_packed(given, self.options.storage_options), delta
                 )
                 self._bases[key] = _Base(counterparts_in(base.root))
-        link.tensors, link.trouble, link.is_damaged = self._bases[key]
+        link.tensors, link.problem, link.is_damaged = self._bases[key]
         self._opened.callback(link.release)
         self._opened.callback(self._bases.pop, key, None)
 
@@ -239,8 +239,8 @@ class _Opener:
             raise
         except (*_OPEN_ERRORS, ValueError, ImportError) as error:
             what = "its copy in the Hub's cache" if location is None else f"{location!r:.200}"
-            trouble = f"{what} cannot be opened ({printable(str(error))})"
-            return _Base(None, trouble, isinstance(error, CorruptError))
+            problem = f"{what} cannot be opened ({printable(str(error))})"
+            return _Base(None, problem, isinstance(error, CorruptError))
 
     def _link_sibling(self, link: SiblingLink, packed: Checkpoint, folder: Folder | None) -> None:
 

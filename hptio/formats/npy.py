@@ -22,7 +22,7 @@ from hptio.formats.common.reading import (
     read_exactly,
 )
 from hptio.formats.common.sources import Span
-from hptio.formats.common.strided import BandCache, is_contiguous, view_of
+from hptio.formats.common.strided import TransposeCache, is_contiguous, view_of
 from hptio.formats.common.writing import (
     Content,
     TensorStream,
@@ -91,7 +91,7 @@ def render_header(dtype: DType, shape: Shape) -> bytes:
 
 
 def read_array(
-    source: Source, array: Header, bands: BandCache, algo: str = "none", stored_bytes: int = 0
+    source: Source, array: Header, bands: TransposeCache, algo: str = "none", stored_bytes: int = 0
 ) -> StoredTensor:
     """Make the tensor for the array of numbers that `array` describes."""
     if (dtype := dtype_of(array.descr)) is None:
@@ -129,7 +129,7 @@ def read(source: Source, options: ReadOptions) -> Checkpoint:
     if array.descr == OBJECTS:
         rebuilt = read_objects(source, array, Opcodes(blobs=True))
         return checkpoint_with_arrays(source, rebuilt, "npy", "an array of Python objects")
-    tensor = read_array(source, array, BandCache())
+    tensor = read_array(source, array, TransposeCache())
     omissions = Omissions(stray_bytes=source.size - array.data_offset - tensor.nbytes)
     return omissions.attach_to(file_checkpoint(source, tensor, "npy"))
 

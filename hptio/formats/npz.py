@@ -11,14 +11,14 @@ from hptio.errors import FormatError, format_list
 from hptio.formats import npy
 from hptio.formats.common.numpy_dtypes import dtype_of, is_text_or_time
 from hptio.formats.common.reading import Omissions, ReadOptions, damage_error, file_checkpoint
-from hptio.formats.common.strided import BandCache
+from hptio.formats.common.strided import TransposeCache
 from hptio.formats.common.tree_limits import check_tree
 from hptio.formats.common.writing import Content, TensorStream
 from hptio.formats.containers.zip import (
     LONGEST_NAME,
     ZIP_MAGICS,
-    Member,
     ZipArchive,
+    ZipMember,
     ZipWriter,
     first_member_name,
     has_member,
@@ -55,12 +55,12 @@ class _Members:
 
     def __init__(self, archive: ZipArchive, verify: bool) -> None:
         self._archive, self._verify = archive, verify
-        self._bands, self._opcodes = BandCache(), Opcodes(blobs=True)
+        self._bands, self._opcodes = TransposeCache(), Opcodes(blobs=True)
         self.values: dict[str, Node] = {}
         self.omissions = Omissions()
         self.has_objects = False
 
-    def add(self, member: Member) -> None:
+    def add(self, member: ZipMember) -> None:
         data, name = self._archive.open(member, self._verify), member.name.removesuffix(".npy")
         array = npy.parse_header(data) if member.name.endswith(".npy") else None
         if array is None or is_text_or_time(array.descr):

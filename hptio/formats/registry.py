@@ -106,9 +106,11 @@ class Format(NamedTuple):
         Raises:
             FormatError: If this format cannot be written with them.
         """
-        inherited = InheritedSettings(self.algos[0]).then(compress)
+        inherited = InheritedSettings(self.algos[0]).overridden_by(compress)
         if level is not None or endian is not None:
-            inherited = inherited.then(Compress(inherited.algo, level=level, endian=endian))
+            inherited = inherited.overridden_by(
+                Compress(inherited.algo, level=level, endian=endian)
+            )
         if inherited.algo not in self.algos or (inherited.endian == "big" and self is not HPT):
             raise FormatError(
                 f"{self.name} is written {' or '.join(['uncompressed', *self.algos[1:]])}, and "

@@ -1,8 +1,8 @@
 """Decoding chunks on a GPU.
 
-A format plans a `DecodeStep` for each chunk. The steps are packed into batches, and a `Decoder`
-runs those as a pipeline: one thread plans and launches, while the stored bytes of the newest
-batches cross the bus and the kernels decode the oldest.
+A format plans a `DecodeStep` for each chunk. The steps are packed into batches, and a
+`DeviceDecoder` runs those as a pipeline: one thread plans and launches, while the stored bytes of
+the newest batches cross the bus and the kernels decode the oldest.
 """
 
 import struct
@@ -258,7 +258,7 @@ class _Lane:
         self.done: Any = None
 
 
-class Decoder:
+class DeviceDecoder:
     """Runs steps on a device, after the work that the creating thread has queued there.
 
     `start_upload` sends ranges through the ring. `nbytes` is the size of the whole job. With

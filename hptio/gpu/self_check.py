@@ -14,9 +14,9 @@ from hptio.gpu.decoder import (
     FLOATS,
     KERNELS,
     Action,
-    Decoder,
     DecodeStep,
     DecodeSteps,
+    DeviceDecoder,
     Fault,
     HostRange,
     UploadRequest,
@@ -139,7 +139,7 @@ def run(device: Any, cases: list[Case]) -> list[tuple[bytes, Fault]]:
             steps.append(DecodeStep(case.action, *where, report, *sums, case.settings))
 
     ring = StagingRing(device)
-    with closing(Decoder(ring, partial(_UploadFromMemory, ring), nbytes=0)) as decoder:
+    with closing(DeviceDecoder(ring, partial(_UploadFromMemory, ring), nbytes=0)) as decoder:
         decoder.run(plan)
         decoder.finish()
     return [

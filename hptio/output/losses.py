@@ -101,7 +101,7 @@ def _other_weights(tree: Inventory, folder: Folder) -> Iterator[str]:
             continue
         if _is_same_model(main, each.path):
             continue
-        if each.is_certain or each.trouble or _holds_tensors(folder, each.path):
+        if each.is_certain or each.problem or _holds_tensors(folder, each.path):
             yield each.path
     for path in tree.others:
         subfolder, name = posixpath.split(path)

@@ -118,5 +118,5 @@ class CompressionRules:
         return {tensor: self._resolve(**options) for tensor, options in chosen.items()}
 
     def _resolve(self, compress: Compress | str | None = None, **more: Any) -> Settings:
-        inherited = self._default.then(compress)
-        return inherited.then(Compress(inherited.algo, **more)).settings
+        inherited = self._default.overridden_by(compress)
+        return inherited.overridden_by(Compress(inherited.algo, **more)).settings

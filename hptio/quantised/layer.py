@@ -22,7 +22,7 @@ from hptio.folders.config import (
     sections,
 )
 from hptio.folders.names import parse_name
-from hptio.formats.common.strided import BandCache, view_of
+from hptio.formats.common.strided import TransposeCache, view_of
 from hptio.runtime.memory import Scratch
 from hptio.tensor import DType, Tensor
 from hptio.tensor.dtype import Array, Shape
@@ -105,7 +105,7 @@ class QuantisedModel:
         #: The `quant_method`, in lower case and with hyphens. None if there is no config.
         self.method = _quant_method(self.config).lower().replace("_", "-") if self.config else None
         #: A cache of transposed rows for each role, since codes and scales are read side by side.
-        self.transpose_caches: dict[str, BandCache] = defaultdict(BandCache)
+        self.transpose_caches: dict[str, TransposeCache] = defaultdict(TransposeCache)
 
     @cached_property
     def model_types(self) -> list[str]:

@@ -32,7 +32,7 @@ class View(NamedTuple):
     selection: Selection
 
 
-class Concat(NamedTuple):
+class ConcatPrediction(NamedTuple):
     """Parts side by side, each cut into the same number of rows. With one row, end to end."""
 
     parts: tuple["Prediction", ...]
@@ -53,7 +53,7 @@ class Quantised(NamedTuple):
     dtype: DType
 
 
-Prediction: TypeAlias = Leaf | View | Concat | Zeros | Quantised
+Prediction: TypeAlias = Leaf | View | ConcatPrediction | Zeros | Quantised
 
 
 class ScoredPrediction(NamedTuple):
@@ -77,7 +77,7 @@ def value_count(node: Prediction) -> int:
         return math.prod(values_of(node.tensor).shape)
     if isinstance(node, View):
         return math.prod(node.selection.shape)
-    if isinstance(node, Concat):
+    if isinstance(node, ConcatPrediction):
         return sum(map(value_count, node.parts))
     return node.size if isinstance(node, Zeros) else value_count(node.of)
 
@@ -85,7 +85,7 @@ def value_count(node: Prediction) -> int:
 def leaves_of(node: Prediction) -> Iterator[Leaf]:
     if isinstance(node, Leaf):
         yield node
-    elif isinstance(node, Concat):
+    elif isinstance(node, ConcatPrediction):
         for part in node.parts:
             yield from leaves_of(part)
     elif not isinstance(node, Zeros):
@@ -104,5 +104,5 @@ def view_of(node: Prediction, selection: Selection) -> Prediction:
 
 
 def concat_of(parts: list[Prediction], rows: int = 1) -> Prediction:
-    """A `Concat`, or the only part."""
-    return parts[0] if len(parts) == 1 else Concat(tuple(parts), rows)
+    """A `ConcatPrediction`, or the only part."""
+    return parts[0] if len(parts) == 1 else ConcatPrediction(tuple(parts), rows)

@@ -30,7 +30,7 @@ from hptio.runtime.terminal import printable
 from hptio.schema import custom, modules, records
 from hptio.schema.builders import MetaBuilder, Provenance
 from hptio.schema.custom import is_tagged_array
-from hptio.schema.dimensions import Axis, Owner, axes_of, disagreements
+from hptio.schema.dimensions import NamedAxis, Owner, axes_of, disagreements
 from hptio.schema.flat import FlatGroup, find_typos, typo_message
 from hptio.schema.hints import ANY, Hint, is_subclass
 from hptio.schema.records import is_stored_record
@@ -89,7 +89,7 @@ class Decoder:
         self._exact = False
         self._halves_as_bits, self._unnamed = halves_as_bits, unnamed
         # jaxtyping's named axes are compared when the outermost `plan` ends.
-        self._axes: list[Axis] = []
+        self._axes: list[NamedAxis] = []
         self._owners: tuple[Owner, ...] = ()
         self._depth = 0
 

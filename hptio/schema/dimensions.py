@@ -18,7 +18,7 @@ class Owner(NamedTuple):
     path: Path
 
 
-class Axis(NamedTuple):
+class NamedAxis(NamedTuple):
     """A named axis of one tensor. `dim` is jaxtyping's description of it."""
 
     dim: Any
@@ -29,7 +29,7 @@ class Axis(NamedTuple):
     owners: tuple[Owner, ...]
 
 
-def axes_of(node: Node, annotation: Any, path: Path, owners: tuple[Owner, ...]) -> list[Axis]:
+def axes_of(node: Node, annotation: Any, path: Path, owners: tuple[Owner, ...]) -> list[NamedAxis]:
     """Check a tensor's dtype, rank and fixed lengths, and give its other axes.
 
     Raises:
@@ -46,7 +46,7 @@ def axes_of(node: Node, annotation: Any, path: Path, owners: tuple[Owner, ...]) 
         end = star + len(shape) - len(dims) + 1
         lengths[star:end] = [shape[star:end]]
     axes = [
-        Axis(dim, length, path, owners)
+        NamedAxis(dim, length, path, owners)
         for dim, length in zip(dims, lengths, strict=False)
         if not (getattr(dim, "broadcastable", False) and (length == 1 or type(length) is tuple))
     ]
@@ -64,7 +64,7 @@ def axes_of(node: Node, annotation: Any, path: Path, owners: tuple[Owner, ...]) 
     return axes
 
 
-def _declarer(axis: Axis) -> Owner:
+def _declarer(axis: NamedAxis) -> Owner:
     """The record whose field has this axis."""
     return axis.owners[-1] if axis.owners else Owner(None, ())
 
@@ -76,14 +76,14 @@ class _Lengths:
     like the "in" of a linear layer, has one in each instance.
     """
 
-    def __init__(self, named: list[Axis]) -> None:
+    def __init__(self, named: list[NamedAxis]) -> None:
         self._classes: dict[str, set[Any]] = defaultdict(set)
         for axis in named:
             if not axis.dim.treepath:
                 self._classes[axis.dim.name].add(_declarer(axis).cls)
-        self._first: dict[tuple[str, Path | None], Axis] = {}
+        self._first: dict[tuple[str, Path | None], NamedAxis] = {}
 
-    def bind(self, axis: Axis) -> Axis:
+    def bind(self, axis: NamedAxis) -> NamedAxis:
         """Record an axis, and return the first one that must have the same length."""
         name, scope = axis.dim.name, _declarer(axis).path
         if axis.dim.treepath:
@@ -92,7 +92,7 @@ class _Lengths:
         is_shared = len(self._classes[name]) > 1
         return self._first.setdefault((name, None if is_shared else scope), axis)
 
-    def evaluate(self, axis: Axis) -> Any:
+    def evaluate(self, axis: NamedAxis) -> Any:
         """The length of an axis such as "3*d", or None if not all of its names are known."""
         names = {}
         for name in re.findall(r"[^\W\d]\w*", axis.dim.elem):
@@ -106,7 +106,7 @@ class _Lengths:
             return None
 
 
-def disagreements(axes: list[Axis]) -> Iterator[tuple[Path, str]]:
+def disagreements(axes: list[NamedAxis]) -> Iterator[tuple[Path, str]]:
     """Find the axes whose lengths contradict those of earlier tensors."""
     named = [axis for axis in axes if hasattr(axis.dim, "name")]
     lengths = _Lengths(named)

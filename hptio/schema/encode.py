@@ -94,7 +94,7 @@ class Encoder:
             if member is not hint:
                 markers += member.marked(Compress)
             for marker in markers:
-                compress = compress.then(marker)
+                compress = compress.overridden_by(marker)
             hint = member
         if registered := custom.BY_CLASS.get(cls):
             content = self._node(registered.encode(value), ANY, compress, _deeper(depth))

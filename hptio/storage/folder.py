@@ -17,7 +17,7 @@ from hptio.storage.publish.file import publish
 from hptio.storage.publish.folder import finish_pending_commit, make_folders
 from hptio.storage.publish.sinks import Sink
 from hptio.storage.source import Source, open_path
-from hptio.storage.stored import Stored, is_file, stored_at
+from hptio.storage.stored import StoreAddress, is_file, stored_at
 
 
 class Folder(ABC):
@@ -46,7 +46,7 @@ class Folder(ABC):
     def open(self, name: str) -> Source:
         """Open a file, or raise `FileNotFoundError`."""
 
-    def stored(self, name: str) -> Stored | None:
+    def stored(self, name: str) -> StoreAddress | None:
         """The object that a file stands for, if the file is a link into a store."""
         return None
 
@@ -120,7 +120,7 @@ class LocalFolder(WritableFolder):
     def has(self, name: str) -> bool:
         return not platform.name_fault(name) and is_file(self.path(name))
 
-    def stored(self, name: str) -> Stored | None:
+    def stored(self, name: str) -> StoreAddress | None:
         return stored_at(platform.join(self.name, name))
 
     def open(self, name: str) -> Source:

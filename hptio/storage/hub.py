@@ -19,7 +19,7 @@ from hptio.storage.names import USUAL_WEIGHTS, safe_paths
 from hptio.storage.publish.file import publish, refuse_name
 from hptio.storage.retries import retried, retry_delay
 from hptio.storage.source import Source, open_path
-from hptio.storage.stored import Stored, is_file, is_folder, size_of, stored_at
+from hptio.storage.stored import StoreAddress, is_file, is_folder, size_of, stored_at
 
 # The Hub's client parses these differently from version to version, and only with the network.
 _URL = re.compile(
@@ -280,7 +280,7 @@ class HubFolder(Folder):
     def has(self, name: str) -> bool:
         return self._repo.has(posixpath.normpath(self._prefix + name))
 
-    def stored(self, name: str) -> Stored | None:
+    def stored(self, name: str) -> StoreAddress | None:
         return stored_at(self._repo.snapshot / self._prefix / name)
 
     def open(self, name: str) -> Source:

@@ -23,7 +23,7 @@ class LostObjectError(CorruptError, OSError):
     """A stored file's object is gone or does not open. This differs from an absent file."""
 
 
-class Stored(NamedTuple):
+class StoreAddress(NamedTuple):
     """The store and the object in it that a path stands for."""
 
     root: str
@@ -37,7 +37,7 @@ class Stored(NamedTuple):
         return platform.join(self.root, "objects", f"{self.sha256}.hpt")
 
 
-def stored_at(path: str | os.PathLike[str]) -> Stored | None:
+def stored_at(path: str | os.PathLike[str]) -> StoreAddress | None:
     """The object that a path stands for, or None if its links do not lead into a store's view."""
     path, link = os.fsdecode(path), None
     for _ in range(MOST_LINKS):
@@ -45,7 +45,7 @@ def stored_at(path: str | os.PathLike[str]) -> Stored | None:
             root = match[1] or "."
             # Another program's folder may have such names. A store on an absent disk has nothing.
             if os.path.isdir(platform.join(root, "objects")) or not os.path.exists(path):
-                return Stored(platform.resolve(root), match[2], link)
+                return StoreAddress(platform.resolve(root), match[2], link)
         try:
             target = os.readlink(path)
         except (OSError, ValueError):

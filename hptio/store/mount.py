@@ -17,7 +17,7 @@ from functools import partial
 
 from hptio.packing.mount import MountEntry, require_fuse, serve
 from hptio.storage.publish.locks import folder_lock
-from hptio.storage.stored import Stored
+from hptio.storage.stored import StoreAddress
 from hptio.store.reading import StoredFile
 
 _PATH = re.compile(r"([0-9a-f]{64})(/[^/]+)?")
@@ -37,9 +37,9 @@ class _StoreView:
         self._open_counts: Counter[str] = Counter()
         self._open: OrderedDict[str, StoredFile] = OrderedDict()
 
-    def _stored(self, path: str) -> Stored:
+    def _stored(self, path: str) -> StoreAddress:
         if match := _PATH.fullmatch(path):
-            stored = Stored(self._root, match[1])
+            stored = StoreAddress(self._root, match[1])
             if os.path.lexists(stored.object):
                 return stored
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))

@@ -22,13 +22,13 @@ from hptio.storage.fetch import Fetch, ReadTarget
 from hptio.storage.folder import LocalFolder, Location
 from hptio.storage.listing import real_name
 from hptio.storage.source import Source, address_of, open_path
-from hptio.storage.stored import LostObjectError, Stored, stored_at
+from hptio.storage.stored import LostObjectError, StoreAddress, stored_at
 
 _MAX_ATTEMPTS, _MAX_CACHED_STATUSES = 10, 4096
 
 
 @contextmanager
-def _as_lost_object_error(stored: Stored, name: str) -> Iterator[None]:
+def _as_lost_object_error(stored: StoreAddress, name: str) -> Iterator[None]:
     """Turn the errors of a missing or damaged object into one that names its link."""
     try:
         if stored_at(stored.object) or not stat.S_ISREG(os.stat(stored.object).st_mode):
@@ -45,7 +45,7 @@ def _as_lost_object_error(stored: Stored, name: str) -> Iterator[None]:
         ) from error
 
 
-def _status(stored: Stored, size: int, stamp: Stamp) -> os.stat_result:
+def _status(stored: StoreAddress, size: int, stamp: Stamp) -> os.stat_result:
     """Make up the `os.stat` result of an original."""
     (mode, uid, gid, _), mtime = stamp
     # No real file has this device, and the inode stays when the object is rewritten.
@@ -54,7 +54,7 @@ def _status(stored: Stored, size: int, stamp: Stamp) -> os.stat_result:
     return os.stat_result(fields, {f"st_{each}time_ns": mtime for each in "amc"})
 
 
-def _status_from_object(envelope: Envelope, stored: Stored) -> os.stat_result:
+def _status_from_object(envelope: Envelope, stored: StoreAddress) -> os.stat_result:
     """The status without a link's record. It is owner-only: the mode may be a public copy's."""
     own = os.stat(stored.object)
     access = Access(envelope.mode & 0o700, own.st_uid, own.st_gid, {})
@@ -62,7 +62,7 @@ def _status_from_object(envelope: Envelope, stored: Stored) -> os.stat_result:
 
 
 @lru_cache(_MAX_CACHED_STATUSES)
-def _cached_status(stored: Stored, version: Hashable) -> os.stat_result:
+def _cached_status(stored: StoreAddress, version: Hashable) -> os.stat_result:
     with closing(open_path(stored.object)) as source:
         return _status_from_object(
             envelope_of(HPT.read(source, LoadOptions()), stored.sha256), stored
@@ -76,7 +76,7 @@ def _is_still_at_its_path(file: Source) -> bool:
         return False
 
 
-def _open_object(stored: Stored) -> Checkpoint:
+def _open_object(stored: StoreAddress) -> Checkpoint:
     """Open an object with its bases, and again if one of them is rewritten meanwhile.
 
     The bases that it had until then may be gone by the time that they are looked for.
@@ -115,7 +115,7 @@ def _is_mounted(view: str) -> bool:
     return os.path.ismount(view)
 
 
-def _stray_file(stored: Stored) -> str | None:
+def _stray_file(stored: StoreAddress) -> str | None:
     """The real file, if any, that a program has written through the link, with no mount."""
     assert stored.link
     view = os.path.join(stored.root, "view")
@@ -128,7 +128,7 @@ class StoredFile(Source):
 
     has_checksums = True
 
-    def __init__(self, stored: Stored, name: str) -> None:
+    def __init__(self, stored: StoreAddress, name: str) -> None:
         self.name, self._stored = name, stored
         if stored.link and (stray := _stray_file(stored)):
             raise LostObjectError(
@@ -140,7 +140,7 @@ class StoredFile(Source):
         self.size, self.address = self.status.st_size, address_of(self.status)
 
     @staticmethod
-    def status_of(stored: Stored, name: str) -> os.stat_result:
+    def status_of(stored: StoreAddress, name: str) -> os.stat_result:
         """What `os.stat` would say of the original."""
         with _as_lost_object_error(stored, name):
             own = os.stat(stored.object)
@@ -149,7 +149,7 @@ class StoredFile(Source):
         return _status(stored, status.st_size, stamp) if stamp else status
 
     @staticmethod
-    def stamp_of(stored: Stored) -> Stamp | None:
+    def stamp_of(stored: StoreAddress) -> Stamp | None:
         """The access and the time of the very file that a link replaced, if they are on record."""
         if stored.link:
             from hptio.store.links import Links  # Imported late, since a load does not need it.

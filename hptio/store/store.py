@@ -24,7 +24,7 @@ from hptio.storage import platform
 from hptio.storage.publish.file import errors_with_path, publish
 from hptio.storage.publish.locks import opened_with_lock, try_lock
 from hptio.storage.publish.temporaries import sweep
-from hptio.storage.stored import STORE_LOCK, Stored, real_path
+from hptio.storage.stored import STORE_LOCK, StoreAddress, real_path
 from hptio.store.adding import Adder, rebase
 from hptio.store.catalogue import Catalogue, open_catalogue
 from hptio.store.links import (
@@ -290,7 +290,10 @@ class Store:
             return f"the link {moved[0]} was moved, or cannot be seen from here. {remedy}"
         if not links:
             return f"its links are not known. {remedy}"
-        with suppress(*OBJECT_ERRORS), closing(StoredFile(Stored(self.root, id), id)) as original:
+        with (
+            suppress(*OBJECT_ERRORS),
+            closing(StoredFile(StoreAddress(self.root, id), id)) as original,
+        ):
             for note in delta_notes.notes_on(delta_notes.key_of(original)):
                 if not os.path.isfile(note.base) and delta_notes.key_at(note.delta) == note.key:
                     return f"{note.delta} is a delta over it, and {note.base} is gone"

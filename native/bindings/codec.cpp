@@ -62,9 +62,6 @@ void bind_codec(nb::module_& module) {
     const ReleaseGil unlocked(first->len);
     return std::ranges::equal(first.bytes(), second.bytes());
   });
-
-  module.def("looks_repetitive",
-             [](nb::handle data) { return looks_repetitive(Buffer(data, PyBUF_SIMPLE).bytes()); });
 }
 
 }  // namespace hptio

@@ -25,6 +25,7 @@ def write_all(folder):
         hptio.save(tuned, f"{folder}/deltas/{level}/", compress=compress, base=base)
     for suffix in ("safetensors", "pt", "npz", "ftz"):
         hptio.convert(WEIGHTS, folder / f"wide.{suffix}", dtype="float32")
+    hptio.save(tree, folder / "gzip.ftz", compress="gzip")
     hptio.convert(WEIGHTS, folder / "narrow.hpt", dtype="float8_e4m3fn")
     hptio.merge([folder / "base/1", folder / "deltas/1"], folder / "merged.hpt", method="slerp")
     # A packed file records the mode and the time of its original.

@@ -31,7 +31,7 @@ def test_from_pretrained(request, monkeypatch, tmp_path, model, device, options,
         request.getfixturevalue("gpu").any_thread = True
         monkeypatch.setattr(transfer, "passes_self_check", lambda device: True)
     monkeypatch.setattr("hptio.schema.builders.from_bytes", None)
-    monkeypatch.setattr(decoder, "Decoder", spy := mock.Mock(wraps=decoder.Decoder))
+    monkeypatch.setattr(decoder, "DeviceDecoder", spy := mock.Mock(wraps=decoder.DeviceDecoder))
     monkeypatch.setattr("hptio.gpu.ring.StagingRing.upload", None)
     found = hptio.from_pretrained(
         transformers.AutoModel, tmp_path, device_map=device, decode=decode, **options

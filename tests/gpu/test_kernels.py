@@ -72,8 +72,8 @@ def small_golden_chunks():
                     if 0 < tensor.nbytes <= 40_000 and chunks.codec[n] in (*WEIGHTS, DELTA):
                         stored = chunks.source.read(chunks.offset[n], chunks.size[n])
                         before = bytes(tensor.nbytes)
-                        if lender := chunks.lenders.get(chunks.codec[n]):
-                            before = lender.counterpart(tensor, n).select(...).tobytes()
+                        if resolver := chunks.resolvers.get(chunks.codec[n]):
+                            before = resolver.counterpart(tensor, n).select(...).tobytes()
                         found[len(stored), stored[0]] = chunks.codec[n], stored, before
     (sparse,) = (case for case in self_check.cases() if case.action == "sparse")
     cut = [each for each in found.values() if each[0] == Codec.cut_weights]

@@ -13,7 +13,7 @@ import hptio
 from hptio import CorruptError, DType, FormatError, LimitError
 from hptio.checkpoint.selection import Selection
 from hptio.relatives.arrangements import divisors
-from hptio.relatives.predictions import CASTABLE, Concat, View, Zeros
+from hptio.relatives.predictions import CASTABLE, ConcatPrediction, View, Zeros
 from tests.support import assert_same, noise, plain, saved, weights, with_index
 from tests.support.plain.predictions import cast
 from tests.support.predicted import save_predicted, shares_of
@@ -49,7 +49,9 @@ def predictions(draw, depth=3):
         rows = draw(st.sampled_from(divisors(math.gcd(values.size, more.size))))
         parts = [each.reshape(rows, -1) for each in (values, np.zeros(2 * rows, "f4"), more)]
         whole = np.concatenate(parts, axis=1).ravel()
-        return lambda leaf: Concat((make(leaf), Zeros(2 * rows), other(leaf)), rows), whole
+        return lambda leaf: ConcatPrediction(
+            (make(leaf), Zeros(2 * rows), other(leaf)), rows
+        ), whole
     shape = [values.size]
     for _ in range(draw(st.integers(0, 3))):
         length = draw(st.sampled_from(divisors(shape[-1])))

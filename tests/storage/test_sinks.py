@@ -115,7 +115,7 @@ def test_a_file_that_lacks_a_range_is_not_finished(tmp_path):
     with open(tmp_path / "a", "wb") as file:
         behind = _core.WriteBehind(file.fileno(), 0, bytearray(5 * BLOCK))
         behind.write(10, [bytes(BLOCK)])
-        with pytest.raises(RuntimeError, match="missing"):
+        with pytest.raises(RuntimeError, match="never written"):
             behind.finish(BLOCK + 10)
 
 

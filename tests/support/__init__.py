@@ -87,7 +87,7 @@ def run_python(code, *args, **options):
         [sys.executable, "-c", code, *map(str, args)],
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=600 if sys.platform == "win32" else 120,  # Wine is slow to look for a file.
         **options,
     )
 

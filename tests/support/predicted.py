@@ -22,7 +22,7 @@ def view(node, offset, lengths, strides):
 def save_predicted(tree, path, predictions, bases=(), compress=None):
     """`predictions` takes `leaf(name, base=None)`, and gives predictions by name."""
     tensors = {name: MemoryTensor(value, None) for name, value in tree.items()}
-    settings = InheritedSettings().then(compress).settings
+    settings = InheritedSettings().overridden_by(compress).settings
     with ExitStack() as stack:
         home = LocalFolder(str(path.parent))
         links = [stack.enter_context(linked_base(each, home, None)) for each in bases]

@@ -123,7 +123,7 @@ def test_tune_keeps_its_winners_beside_those_of_other_machines(cache, monkeypatc
 def test_tune_says_at_once_that_it_cannot_keep_anything(cache, monkeypatch):
     cache.touch()
     monkeypatch.setenv("HPTIO_CACHE", str(cache / "below a file"))
-    monkeypatch.delattr(tune, "_contests")
+    monkeypatch.delattr(tune, "_cpu_trials")
     result = CliRunner().invoke(main, ["tune"])
     assert result.exit_code == 2 and "below a file" in result.stderr
 

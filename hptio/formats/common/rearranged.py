@@ -19,7 +19,7 @@ from hptio.checkpoint import StoredTensor
 from hptio.checkpoint.in_memory import MemoryTensor
 from hptio.checkpoint.ranges import MIB, ByteRange, prefetch
 from hptio.checkpoint.selection import Selection, Window, windows
-from hptio.formats.common.strided import BAND_BYTES, BandCache, TransposedTensor
+from hptio.formats.common.strided import BAND_BYTES, TransposeCache, TransposedTensor
 from hptio.formats.common.strided_copy import StridedCopy, split_at_rows
 from hptio.runtime.memory import Scratch, allocate
 from hptio.runtime.workers import Workers
@@ -51,7 +51,7 @@ class RangeCache:
     """Keeps ranges that several reads need, from the first read until all their bytes are used."""
 
     def __init__(self) -> None:
-        self.bands = BandCache()
+        self.bands = TransposeCache()
         self._lock = threading.Lock()
         self._blocks: dict[ByteRange[Any], _Block] = {}
 

@@ -149,7 +149,7 @@ class StridedTensor(StoredTensor):
         return self._whole.base
 
 
-class BandCache:
+class TransposeCache:
     """A cache of the few bands that the transposed tensors of one file keep in memory."""
 
     def __init__(self) -> None:
@@ -177,7 +177,11 @@ class TransposedTensor(StridedTensor):
     )
 
     def __init__(
-        self, base: StoredTensor, layout: Selection, bands: BandCache, passes: int = _MOST_PASSES
+        self,
+        base: StoredTensor,
+        layout: Selection,
+        bands: TransposeCache,
+        passes: int = _MOST_PASSES,
     ) -> None:
         super().__init__(base, layout)
         self._bands, self._key, self._most_passes = bands, object(), passes
@@ -248,7 +252,7 @@ class TransposedTensor(StridedTensor):
         return slabs
 
 
-def view_of(base: StoredTensor, layout: Selection, bands: BandCache) -> StoredTensor:
+def view_of(base: StoredTensor, layout: Selection, bands: TransposeCache) -> StoredTensor:
     """Make the tensor that `layout` selects from `base`, of the class that suits its strides."""
     steps = [stride for stride, _ in _long_axes(layout) if stride]
     if steps == sorted(steps, reverse=True):

@@ -12,7 +12,7 @@ from hptio.checkpoint.dependencies import BaseLink
 from hptio.checkpoint.in_memory import scalar_as_tensor
 from hptio.checkpoint.ranges import MIB, batch_ranges, view_ranges
 from hptio.checkpoint.tree import Node, Path, dotted, leaves, tensors_of
-from hptio.compress.codecs import WINDOW_BITS
+from hptio.compress.codecs import WINDOW_BITS, as_on_unix
 from hptio.compress.settings import InheritedSettings, Settings
 from hptio.errors import Allow, FormatError, format_list, refuse_unless
 from hptio.runtime import limits
@@ -158,5 +158,6 @@ def compress_stream(
         yield from parts
     else:
         compressor = zlib.compressobj(level, wbits=WINDOW_BITS[algo])
+        yield as_on_unix(compressor.compress(b""), algo)  # The header.
         yield from map(compressor.compress, parts)
         yield compressor.flush()

@@ -151,7 +151,7 @@ _LONGEST_COMMENT = 0xFFFF
 _ALGOS = {STORED: "none", DEFLATED: "deflate"}
 
 
-class Member(NamedTuple):
+class ZipMember(NamedTuple):
     """A file in an archive."""
 
     name: str
@@ -214,7 +214,7 @@ def _data_offset(source: Source, header: int, name: bytes) -> int:
     return header + len(local) + int(extra_length)
 
 
-def _entries(source: Source, directory: bytes) -> Iterator[tuple[Member, bytes]]:
+def _entries(source: Source, directory: bytes) -> Iterator[tuple[ZipMember, bytes]]:
     """Yield each member, with the offset of its local header, and its encoded name."""
     at = 0
     while at < len(directory):
@@ -236,10 +236,10 @@ def _entries(source: Source, directory: bytes) -> Iterator[tuple[Member, bytes]]
             )
         if method == STORED and stored != size:
             raise ValueError(f"{name!r} is uncompressed, but takes {stored:,} bytes for {size:,}")
-        yield Member(name, _ALGOS[method], crc, header, stored, size), encoded
+        yield ZipMember(name, _ALGOS[method], crc, header, stored, size), encoded
 
 
-def _members(source: Source, directory: bytes, most: int) -> list[Member]:
+def _members(source: Source, directory: bytes, most: int) -> list[ZipMember]:
     """List up to `most` members, with the offsets of their data."""
     entries = list(islice(_entries(source, directory), most))
     headers = ((member.offset, LOCAL.size + len(name)) for member, name in entries)
@@ -292,7 +292,7 @@ class ZipArchive:
                     raise ValueError(f"{member.name!r} overlaps what follows it")
                 end = member.offset
 
-    def open(self, member: Member, verify: bool) -> Source:
+    def open(self, member: ZipMember, verify: bool) -> Source:
         """Give a member's decompressed bytes as a source, which with `verify` checks the CRC."""
         name = f"{self._source.name}, member {member.name!r},"
         data: Source = Span(self._source, member.offset, member.stored_bytes, name)

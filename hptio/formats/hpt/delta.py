@@ -157,7 +157,7 @@ class BaseResolver:
         link = self.links[base]
         if link.tensors is None:
             raise (ChangedBaseError if link.is_damaged else BaseMismatchError)(
-                f"{self._where} is a delta over {link.name!r:.200}, but {link.trouble}. Name the "
+                f"{self._where} is a delta over {link.name!r:.200}, but {link.problem}. Name the "
                 "base with base= or --base (in a conversion to .hpt, --source-base)"
             )
         if isinstance(found := link.tensors.get(name), UnreadableTensor):

@@ -15,7 +15,7 @@ from hptio.checkpoint.selection import Selection
 from hptio.checkpoint.stored import check_shape
 from hptio.compress.codecs import BLOCKS, SOURCE_DTYPES
 from hptio.formats.hpt.nodes import expect, expect_known
-from hptio.relatives.predictions import Concat, Leaf, Prediction, View, Zeros, can_cast
+from hptio.relatives.predictions import ConcatPrediction, Leaf, Prediction, View, Zeros, can_cast
 from hptio.runtime import limits
 from hptio.runtime.lazy import np
 from hptio.runtime.memory import Scratch
@@ -39,7 +39,7 @@ def entry_of(node: Prediction, number_of: Callable[[int], int]) -> Entry:
         return "tensor", base, node.key, dtype.value, math.prod(node.tensor.shape)
     if isinstance(node, View):
         return "view", entry_of(node.of, number_of), *node.selection
-    if isinstance(node, Concat):
+    if isinstance(node, ConcatPrediction):
         return "concat", tuple(entry_of(part, number_of) for part in node.parts), node.rows
     if isinstance(node, Zeros):
         return "zeros", node.size

@@ -15,7 +15,7 @@ from hptio.errors import FormatError
 from hptio.formats.common.raw import DenseTensor
 from hptio.formats.common.reading import check_size, read_exactly
 from hptio.formats.common.sources import Span
-from hptio.formats.common.strided import BandCache, is_contiguous, is_dense, span, view_of
+from hptio.formats.common.strided import TransposeCache, is_contiguous, is_dense, span, view_of
 from hptio.formats.pickle.unpickle import Call, Global, Opcodes, unpickle
 from hptio.runtime import limits
 from hptio.runtime.memory import Scratch
@@ -146,7 +146,7 @@ class Storages:
         self.data: dict[str, StorageData] = {}
         self.where = where
         self._tensors: dict[tuple[Any, ...], StoredTensor] = {}
-        self._bands = BandCache()
+        self._bands = TransposeCache()
         #: The tensors that hold all of a storage, and its key.
         self._covers: dict[StoredTensor, str] = {}
         #: The bytes of all views, less the allowance for the size of their storages.

@@ -207,7 +207,7 @@ def _find_models(folder: Folder, paths: list[str], prefers_torch: bool) -> list[
         if model.role is Role.MODEL and (name == RANKS_MANIFEST or (file and file.is_model)):
             copies = model.copies if prefers_torch else []
             models.append(next((c for c in copies if _is_torch(c.path)), model))
-    return [model for model in models if not model.trouble]
+    return [model for model in models if not model.problem]
 
 
 def _is_torch(path: str) -> bool:

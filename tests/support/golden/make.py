@@ -23,7 +23,7 @@ import hptio
 import hptio.distributed
 from hptio import Compress
 from hptio.compress.codecs import BLOCKS
-from hptio.relatives.predictions import Concat, Leaf, ScoredPrediction, Zeros
+from hptio.relatives.predictions import ConcatPrediction, Leaf, ScoredPrediction, Zeros
 from tests.support import index_of, ranks, saved, with_index
 from tests.support.golden import FOLDER, PINS, by_hand, digests, pinned, tensors, trees
 from tests.support.golden.formulas import below
@@ -203,7 +203,7 @@ def make_predicted(folder):
             "half of the average": leaf("average"),
             "average": leaf("turned"),
             "turned": view(leaf("grid", 0), 0, (50, 24), (1, 50)),
-            "joined": Concat((columns, Zeros(10), leaf("a", 1)), 5),
+            "joined": ConcatPrediction((columns, Zeros(10), leaf("a", 1)), 5),
         }
 
     bases = [folder / "predicted_base.hpt", folder / "base.safetensors"]
