@@ -12,7 +12,7 @@ from hptio.folders.options import LoadOptions
 from hptio.mapping.remap import Rules, remap_checkpoint
 from hptio.runtime.memory import gc_paused_if_small
 from hptio.schema.builders import TensorBuilder
-from hptio.schema.in_place import InPlaceLoad, Targets, Unmatched, has_nothing_to_fill
+from hptio.schema.in_place import InPlaceLoad, Targets, Unmatched, refuse_source_in_memory
 from hptio.schema.matching import plan_load
 from hptio.schema.sources import as_base, open_source
 from hptio.storage.folder import Src, StorageOptions
@@ -214,9 +214,7 @@ def load_into(
         >>> hptio.load_into(target, "model.hpt").missing_keys, target["weight"]
         ([], array([1., 1.]))
     """
-    if isinstance(src, Mapping) and not has_nothing_to_fill(src):
-        # They might be the target's own, and be overwritten before they are read.
-        raise TypeError("expected a checkpoint or a part of its .tree, found tensors in memory")
+    refuse_source_in_memory(src)
     options = LoadOptions(
         strict=strict,
         allow=allow,

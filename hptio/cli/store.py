@@ -25,7 +25,7 @@ from hptio.errors import CorruptError
 from hptio.runtime.terminal import printable
 
 if TYPE_CHECKING:
-    from hptio.store.report import FileReport, Member, Report
+    from hptio.store.report import FileOutcome, Member, StoreReport
 
 _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{7})[0-9a-f]{33}/(.+)")
 
@@ -40,7 +40,7 @@ def _short_path(path: str) -> str:
     return path
 
 
-def _outcome(file: "FileReport") -> str:
+def _outcome(file: "FileOutcome") -> str:
     """The column "why" of a file's row."""
     if file.action in ("stored", "rebased"):
         over = f"over {_short_path(file.bases[0])}" if file.bases else "alone"
@@ -51,7 +51,7 @@ def _outcome(file: "FileReport") -> str:
     return reasons.get(file.action, file.action)
 
 
-def _say_files(report: "Report") -> None:
+def _say_files(report: "StoreReport") -> None:
     """Print a table of the files that have changed, and a line for each one that was left."""
     if files := [file for file in report.files if file.action != "left"]:
         rows = [["file", "before", "after", "saved"]]
@@ -65,7 +65,7 @@ def _say_files(report: "Report") -> None:
             say(printable(f"{_short_path(file.path)} is left as it is: {file.why}"))
 
 
-def _say_total(report: "Report", verb: str, noun: str, *actions: str) -> None:
+def _say_total(report: "StoreReport", verb: str, noun: str, *actions: str) -> None:
     """Print the last line, which counts the files with one of these actions."""
     done = display.count(sum(file.action in actions for file in report.files), noun)
     if report.dry_run:

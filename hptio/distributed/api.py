@@ -13,7 +13,7 @@ from hptio.distributed.writer import RankSave, absolute_destination
 from hptio.errors import Allow
 from hptio.folders.options import LoadOptions, SaveOptions
 from hptio.mapping.remap import Rules
-from hptio.schema.in_place import Unmatched, has_nothing_to_fill
+from hptio.schema.in_place import Unmatched, has_nothing_to_fill, refuse_source_in_memory
 from hptio.schema.sources import as_base, open_source, snapshot_base
 from hptio.storage.folder import Src, StorageOptions
 from hptio.tensor.frameworks import Decode
@@ -127,8 +127,7 @@ def load(
         >>> state
         {'w': tensor([1., 1.])}
     """
-    if isinstance(folder, Mapping) and not has_nothing_to_fill(folder):
-        raise TypeError("expected a checkpoint or a part of its .tree, found tensors in memory")
+    refuse_source_in_memory(folder)
     if remap is not None and not (isinstance(base, LoadedBase) or has_nothing_to_fill(base)):
         # It may be the state's own memory, which a remap would overwrite before it is read.
         base = snapshot_base(base, threads)

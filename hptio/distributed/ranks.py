@@ -12,7 +12,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class _Failure(NamedTuple):
+class _RankFailure(NamedTuple):
     """What a rank sends in place of its result, if its call has raised."""
 
     rank: int
@@ -56,20 +56,20 @@ class Ranks:
                 return call()
             except Exception as error:
                 raised.append(error)
-                return _Failure(self._rank, _picklable(error))
+                return _RankFailure(self._rank, _picklable(error))
 
         first = dist.get_global_rank(self.group or dist.group.WORLD, 0)
         results: Any = None if self._rank else [None] * self._count
         dist.gather_object(attempt(local), results, first, self.group)
         answers, received = None, [None]
         if results:
-            failures = [each for each in results if isinstance(each, _Failure)]
+            failures = [each for each in results if isinstance(each, _RankFailure)]
             answers = failures[0] if failures else attempt(lambda: combine(results))
-            if isinstance(answers, _Failure):
+            if isinstance(answers, _RankFailure):
                 answers = [answers] * self._count
         dist.scatter_object_list(received, answers, first, self.group)
         answer: Any = received[0]
-        if isinstance(answer, _Failure):
+        if isinstance(answer, _RankFailure):
             error = raised.pop() if answer.rank == self._rank else answer.error
             error.add_note(f"This happened on rank {answer.rank}.")
             raise error

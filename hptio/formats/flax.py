@@ -74,7 +74,7 @@ _START = re.compile(
 )
 
 
-class _TreeReader:
+class _TokenReader:
     """Builds the tree from the tokens, and leaves the arrays' bytes in the file."""
 
     def __init__(self, source: Source) -> None:
@@ -175,7 +175,7 @@ def recognises(source: Source, head: bytes) -> bool:
 
 
 def read(source: Source, options: ReadOptions) -> Checkpoint:
-    reader = _TreeReader(source)
+    reader = _TokenReader(source)
     with errors_as_damage(source.name, "its msgpack"):
         root = reader.item(())
         if stray := source.size - reader.cursor.position:

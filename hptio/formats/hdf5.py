@@ -138,7 +138,7 @@ _USER_BLOCK_BYTES = 512
 OTHER_SHARDS = ("<other shards>",)
 
 
-class _TreeReader:
+class _GroupReader:
     """Builds the tree from the groups, and follows no link to another file."""
 
     def __init__(self, source: Source) -> None:
@@ -210,7 +210,7 @@ def recognises(source: Source, head: bytes) -> bool:
 
 
 def read(source: Source, options: ReadOptions) -> Checkpoint:
-    reader = _TreeReader(source)
+    reader = _GroupReader(source)
     with ExitStack() as opened, _hdf5_errors(source.name):
         opened.callback(source.close)
         file = opened.enter_context(_h5py().File(SourceFile(source), "r", rdcc_nbytes=MIB))

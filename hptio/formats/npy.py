@@ -47,8 +47,8 @@ _ALIGNMENT = 64
 _LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}
 
 
-class Header(NamedTuple):
-    """A parsed header."""
+class ArrayHeader(NamedTuple):
+    """The dtype, order and shape that a `.npy` header gives, and where its data starts."""
 
     #: NumPy's description of the dtype, such as `<f4`.
     descr: str
@@ -57,7 +57,7 @@ class Header(NamedTuple):
     data_offset: int
 
 
-def parse_header(source: Source) -> Header:
+def parse_header(source: Source) -> ArrayHeader:
     """Read and check the header at the start of a source."""
     with errors_as_damage(source.name, "its header"):
         start = read_exactly(source, 0, len(MAGIC) + 2)
@@ -80,7 +80,9 @@ def parse_header(source: Source) -> Header:
         if type(fields["fortran_order"]) is not bool:
             raise ValueError("expected True or False for fortran_order")
         data_offset = len(start) + width + length
-        return Header(str(fields["descr"]), fields["fortran_order"], fields["shape"], data_offset)
+        return ArrayHeader(
+            str(fields["descr"]), fields["fortran_order"], fields["shape"], data_offset
+        )
 
 
 def render_header(dtype: DType, shape: Shape) -> bytes:
@@ -91,7 +93,11 @@ def render_header(dtype: DType, shape: Shape) -> bytes:
 
 
 def read_array(
-    source: Source, array: Header, bands: TransposeCache, algo: str = "none", stored_bytes: int = 0
+    source: Source,
+    array: ArrayHeader,
+    bands: TransposeCache,
+    algo: str = "none",
+    stored_bytes: int = 0,
 ) -> StoredTensor:
     """Make the tensor for the array of numbers that `array` describes."""
     if (dtype := dtype_of(array.descr)) is None:
@@ -114,7 +120,7 @@ def read_array(
     return view_of(tensor, columns, bands) if is_transposed else tensor
 
 
-def read_objects(source: Source, array: Header, opcodes: Opcodes) -> PickleTree:
+def read_objects(source: Source, array: ArrayHeader, opcodes: Opcodes) -> PickleTree:
     """Read an array of objects, which is a pickle. NumPy makes one when asked to save a dict."""
     size = source.size - array.data_offset
     return read_pickles(Span(source, array.data_offset, size, source.name), opcodes)

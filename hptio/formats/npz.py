@@ -79,7 +79,7 @@ class _Members:
                 raise damage_error(data.name, "it is longer than its array")
             self.values[name] = tensor
 
-    def _add_objects(self, name: str, data: Source, array: npy.Header) -> None:
+    def _add_objects(self, name: str, data: Source, array: npy.ArrayHeader) -> None:
         self.has_objects = True
         try:
             self.values[name], omissions, _ = read_objects(data, array, self._opcodes)

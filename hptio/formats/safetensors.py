@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 
 
 class Header(NamedTuple):
-    """A parsed header."""
+    """The tensors and metadata that a safetensors header lists."""
 
     entries: dict[str, Entry]
     metadata: dict[str, str]

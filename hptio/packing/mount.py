@@ -257,7 +257,7 @@ class EncodedFile(Protocol):
         """Decode the bytes from `offset` on into `out`."""
 
 
-class _Block:
+class _DecodedBlock:
     """Decoded bytes. Their memory returns to `free`: fresh pages cost more than decoding."""
 
     def __init__(self, size: int, free: list[Scratch]) -> None:
@@ -287,7 +287,7 @@ class BlockCache:
         threads = min(threads or usable_cpus(), _MAX_READ_AHEAD)
         self._pool = ThreadPoolExecutor(threads, "hptio")
         self._ahead = min(threads + 1, _MAX_READ_AHEAD)
-        self._blocks: OrderedDict[tuple[EncodedFile, int], _Block] = OrderedDict()
+        self._blocks: OrderedDict[tuple[EncodedFile, int], _DecodedBlock] = OrderedDict()
         self._files = weakref.WeakKeyDictionary[EncodedFile, _ReadState]()
         self._free: list[Scratch] = []
         self._lock = threading.Lock()
@@ -318,14 +318,16 @@ class BlockCache:
 
     def _add(self, file: EncodedFile, cuts: list[int], number: int) -> Callable[[], None]:
         """Make room for a block. Returns the call that decodes it."""
-        block = self._blocks[file, number] = _Block(cuts[number + 1] - cuts[number], self._free)
+        block = self._blocks[file, number] = _DecodedBlock(
+            cuts[number + 1] - cuts[number], self._free
+        )
         if len(self._blocks) > _MAX_BLOCKS:
             self._blocks.popitem(last=False)
         return lambda: run_into_future(
             block.filled, lambda: file.fill(cuts[number], block.bytes, block.scratch)
         )
 
-    def _block(self, file: EncodedFile, state: _ReadState, number: int) -> _Block:
+    def _block(self, file: EncodedFile, state: _ReadState, number: int) -> _DecodedBlock:
         """Wait for a block, and start on the next ones if the file is read in order."""
         key, cuts = (file, number), state.cuts
         with self._lock:

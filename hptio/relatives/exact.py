@@ -100,7 +100,7 @@ class _Band(NamedTuple):
         return SelectedTensor(tensor, _select(shape, axis, slice(self.start, self.stop)))
 
 
-class _Part(NamedTuple):
+class _SourcePart(NamedTuple):
     """A source tensor or a part of one, with the steps that lead to it."""
 
     view: SourceView
@@ -110,7 +110,7 @@ class _Part(NamedTuple):
     def name(self) -> str:
         return self.view.name
 
-    def band(self, band: _Band) -> "_Part":
+    def band(self, band: _Band) -> "_SourcePart":
         """A band of this part. One of a single index loses its axis."""
         shape, tensor = self.tensor.shape, band.of(self.tensor)
         grouping = band.grouping(shape)
@@ -118,9 +118,9 @@ class _Part(NamedTuple):
         step: Step = AxisSlice(axis, band.start, band.stop, length)
         if band.stop - band.start == 1:
             step, tensor = AxisIndex(axis, band.start, length), _at_index(tensor, axis, 0)
-        return _Part(SourceView(self.name, (*self.view.steps, *grouping, step)), tensor)
+        return _SourcePart(SourceView(self.name, (*self.view.steps, *grouping, step)), tensor)
 
-    def slices(self, axes: tuple[int, ...]) -> Iterator["_Part"]:
+    def slices(self, axes: tuple[int, ...]) -> Iterator["_SourcePart"]:
         """Each slice along the first of the axes, itself sliced along the others."""
         if not axes:
             yield self
@@ -132,7 +132,7 @@ class _Part(NamedTuple):
 class _BandSeries(NamedTuple):
     """Bands of one source that lie `step` indices apart, and their fingerprints."""
 
-    source: _Part
+    source: _SourcePart
     first: _Band
     step: int
     prints: Array
@@ -148,7 +148,7 @@ class _BandIndex:
         self._order = np.argsort(prints, kind="stable")
         self._sorted = prints[self._order]
 
-    def find(self, fingerprint: int) -> Iterator[_Part]:
+    def find(self, fingerprint: int) -> Iterator[_SourcePart]:
         key = np.uint64(fingerprint)
         start, stop = self._sorted.searchsorted(key), self._sorted.searchsorted(key, "right")
         for position in self._order[start:stop].tolist():
@@ -195,12 +195,12 @@ class _SameDtypeSearch:
     def __init__(self, sources: _Tensors, all_names: Collection[str], workers: Workers) -> None:
         """`all_names` are those of every dtype, since a stack takes each name that fits it."""
         self._all_names, self._workers = all_names, workers
-        self._sources = [_Part(SourceView(name), tensor) for name, tensor in sources.items()]
-        self._unread_by_size: dict[int, list[_Part]] = defaultdict(list)
+        self._sources = [_SourcePart(SourceView(name), tensor) for name, tensor in sources.items()]
+        self._unread_by_size: dict[int, list[_SourcePart]] = defaultdict(list)
         for source in self._sources:
             self._unread_by_size[_size(source.tensor)].append(source)
         self._sizes = sorted(self._unread_by_size, reverse=True)
-        self._by_fingerprint: dict[int, list[_Part]] = defaultdict(list)
+        self._by_fingerprint: dict[int, list[_SourcePart]] = defaultdict(list)
         #: The fingerprints of the targets that may yet be compounds.
         self._unmatched: dict[str, int] = {}
         self._slice_prints: dict[StoredTensor, dict[int, Array]] = {}
@@ -231,7 +231,7 @@ class _SameDtypeSearch:
         waiting = {name: tensor for name, tensor in targets.items() if name in self._unmatched}
         found: dict[str, Derivation] = {}
 
-        def derive_from(sources: list[_Part], depth: int) -> dict[str, Derivation]:
+        def derive_from(sources: list[_SourcePart], depth: int) -> dict[str, Derivation]:
             self._search_inside(sources)
             derived = {n: self._derive(t, depth, self._unmatched[n]) for n, t in waiting.items()}
             return {name: derivation for name, derivation in derived.items() if derivation}
@@ -267,7 +267,7 @@ class _SameDtypeSearch:
                 if sources := self._by_fingerprint.get(fingerprints([rows], self._workers)[rows]):
                     self.remarks[name] = _PADDED.format(shape[0], sources[0].name)
 
-    def _search_inside(self, sources: Sequence[_Part]) -> None:
+    def _search_inside(self, sources: Sequence[_SourcePart]) -> None:
         """Choose the sources whose bands are looked up from now on."""
         self._divisible = [source for source in sources if _is_divisible(source.tensor)]
         self._band_indexes: dict[int, _BandIndex] = {}
@@ -297,7 +297,9 @@ class _SameDtypeSearch:
             self._digests[tensor] = hashlib.sha256(self._read_bits(tensor).tobytes()).digest()
         return self._digests[tensor]
 
-    def _confirm(self, target: StoredTensor, candidates: Sequence[_Part]) -> Alternatives | None:
+    def _confirm(
+        self, target: StoredTensor, candidates: Sequence[_SourcePart]
+    ) -> Alternatives | None:
         """Those of the candidates that some arrangement turns into the target."""
         same_shape = [each for each in candidates if each.tensor.shape == target.shape]
         if target.dtype.kind == "packed":
@@ -318,12 +320,12 @@ class _SameDtypeSearch:
                 options.append(SourceView(name, steps + more_steps))
         return Alternatives(tuple(options), hides_order) if options else None
 
-    def _slice_prints_of(self, source: _Part) -> dict[int, Array]:
+    def _slice_prints_of(self, source: _SourcePart) -> dict[int, Array]:
         if source.tensor not in self._slice_prints:
             self._slice_prints[source.tensor] = slice_fingerprints(source.tensor, self._workers)
         return self._slice_prints[source.tensor]
 
-    def _bands(self, source: _Part, size: int) -> Iterator[_BandSeries]:
+    def _bands(self, source: _SourcePart, size: int) -> Iterator[_BandSeries]:
         """The bands of a source that have `size` elements, along any axis."""
         for axis, length in enumerate(source.tensor.shape):
             count, rest = divmod(size * length, _size(source.tensor))
@@ -388,7 +390,7 @@ class _SameDtypeSearch:
 
     def _tile(
         self, size: int, axis: int, groups: int, prefixes: Array
-    ) -> list[tuple[_Band, list[_Part]]]:
+    ) -> list[tuple[_Band, list[_SourcePart]]]:
         """Cut a target into bands that have the fingerprints of sources. Empty if that fails."""
         length = prefixes.size - 1
         per_index = size // length
@@ -406,7 +408,7 @@ class _SameDtypeSearch:
         return tiles
 
     def _from_tiles(
-        self, target: StoredTensor, tiles: list[tuple[_Band, list[_Part]]]
+        self, target: StoredTensor, tiles: list[tuple[_Band, list[_SourcePart]]]
     ) -> Derivation | None:
         """Confirm the sources of each band, and join them."""
         first = tiles[0][0]

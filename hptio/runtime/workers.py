@@ -73,7 +73,7 @@ def run_into_future(future: Future[R], call: Callable[[], R]) -> None:
             future.set_exception(error)
 
 
-class _Failure(list[BaseException]):
+class _JobFailure(list[BaseException]):
     """Holds the exception of a job, until `pop` takes it out."""
 
 
@@ -85,7 +85,7 @@ class _Job(Generic[R]):
 
     def __init__(self, call: Callable[[], R]) -> None:
         self._call, self._claimed = call, threading.Lock()
-        self._outcome: SimpleQueue[R | _Failure] = SimpleQueue()
+        self._outcome: SimpleQueue[R | _JobFailure] = SimpleQueue()
 
     def claim(self) -> bool:
         """Returns True to the first thread that asks, and to no other."""
@@ -101,7 +101,7 @@ class _Job(Generic[R]):
         try:
             self.try_run()
         except BaseException as error:
-            self._outcome.put(_Failure([error]))
+            self._outcome.put(_JobFailure([error]))
 
     def is_done(self) -> bool:
         return not self._outcome.empty()
@@ -114,7 +114,7 @@ class _Job(Generic[R]):
                 break
             except Empty:
                 pass
-        if isinstance(outcome, _Failure):
+        if isinstance(outcome, _JobFailure):
             raise outcome.pop()  # Which leaves no reference cycle through this frame.
         return outcome
 

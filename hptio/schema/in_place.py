@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -103,6 +103,12 @@ def has_nothing_to_fill(value: Any, depth: int = 0) -> bool:
     """Whether a value holds no tensor in memory, and nothing with a state dict."""
     parts = records.walk(value, "the target", depth)
     return not any(tensor_class(modules.unbox(part)) or _is_stateful(part) for part in parts)
+
+
+def refuse_source_in_memory(src: Any) -> None:
+    """Refuse tensors in memory as a source: they might be the target's own, and be overwritten."""
+    if isinstance(src, Mapping) and not has_nothing_to_fill(src):
+        raise TypeError("expected a checkpoint or a part of its .tree, found tensors in memory")
 
 
 def _setter(

@@ -68,7 +68,7 @@ def in_background(call: Callable[[], R]) -> Future[R]:
 
 
 @dataclass(eq=False)
-class _Block:
+class _FetchedBlock:
     """The range that one request fetches."""
 
     source: SlowSource
@@ -86,9 +86,9 @@ class _Block:
         self.unread -= stop - start - sum(min(end, stop) - begin for begin, end in gaps)
 
 
-def _groups(extents: Iterable[Extent]) -> Iterator[list[_Block]]:
+def _groups(extents: Iterable[Extent]) -> Iterator[list[_FetchedBlock]]:
     """Cut extents into blocks, and gather those that are read at about the same time."""
-    group: list[_Block] = []
+    group: list[_FetchedBlock] = []
     held = 0
     for source, start, size in extents:
         end = start + size
@@ -101,7 +101,7 @@ def _groups(extents: Iterable[Extent]) -> Iterator[list[_Block]]:
             ):
                 yield group
                 group, held = [], 0
-            group.append(_Block(source, start, stop, len(group), stop - start))
+            group.append(_FetchedBlock(source, start, stop, len(group), stop - start))
             held, start = held + stop - start, stop
     yield group
 
@@ -111,9 +111,9 @@ def _page(source: SlowSource, offset: int) -> tuple[int, int]:
     return id(source), offset // BLOCK_BYTES
 
 
-def _joined(group: list[_Block]) -> list[_Block]:
+def _joined(group: list[_FetchedBlock]) -> list[_FetchedBlock]:
     """Join the blocks that lie close together in one page, and keep the order of reading."""
-    blocks: list[_Block] = []
+    blocks: list[_FetchedBlock] = []
     for block in sorted(group, key=lambda block: (id(block.source), block.start)):
         last = blocks[-1] if blocks else None
         if (
@@ -136,12 +136,12 @@ class PrefetchPlan:
     def __init__(self, extents: Iterable[Extent]) -> None:
         self._lock = threading.Lock()
         self._blocks = [block for group in _groups(extents) for block in _joined(group)]
-        self._pages: dict[tuple[int, int], list[_Block]] = defaultdict(list)
+        self._pages: dict[tuple[int, int], list[_FetchedBlock]] = defaultdict(list)
         for position, block in enumerate(self._blocks):
             block.position = position
             self._pages[_page(block.source, block.start)].append(block)
         self._remaining = set(self._blocks)
-        self._requests: dict[_Block, Future[memoryview]] = {}
+        self._requests: dict[_FetchedBlock, Future[memoryview]] = {}
         self._held = 0
         self._free_buffers: list[memoryview] = []
         self._sources = {block.source for block in self._blocks}
@@ -172,7 +172,7 @@ class PrefetchPlan:
             if not self._remaining:
                 self.close()
 
-    def _request(self, wanted: _Block) -> Future[memoryview]:
+    def _request(self, wanted: _FetchedBlock) -> Future[memoryview]:
         """Start the requests for a block and for those that follow it, and give the first."""
         ahead = self._blocks[wanted.position : wanted.position + IN_FLIGHT]
         for block in ahead:
@@ -183,7 +183,7 @@ class PrefetchPlan:
                 self._trim(ahead)
         return self._requests[wanted]
 
-    def _buffer_for(self, block: _Block) -> memoryview:
+    def _buffer_for(self, block: _FetchedBlock) -> memoryview:
         """Memory for a request. A full block's is used again once no reader has a view of it."""
         import ctypes
 
@@ -194,12 +194,12 @@ class PrefetchPlan:
         weakref.finalize(lent, self._free_buffers.append, memory)
         return memoryview(lent).cast("B")
 
-    def _trim(self, kept: list[_Block]) -> None:
+    def _trim(self, kept: list[_FetchedBlock]) -> None:
         """Drop the oldest blocks, to bound the memory of a reader that skips what it announced."""
         while self._held > _MOST_HELD:
             self._drop(next(block for block in self._requests if block not in kept))
 
-    def _drop(self, block: _Block) -> None:
+    def _drop(self, block: _FetchedBlock) -> None:
         self._remaining.remove(block)
         self._pages[_page(block.source, block.start)].remove(block)
         del self._requests[block]

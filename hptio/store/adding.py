@@ -19,7 +19,7 @@ from hptio.store.catalogue import Catalogue
 from hptio.store.links import CHANGED, LinkRecord, Links, owner_only_record, target_of
 from hptio.store.objects import OBJECT_ERRORS, Objects, Original, StagedObject
 from hptio.store.planning import Planner
-from hptio.store.report import FileReport
+from hptio.store.report import FileOutcome
 from hptio.store.scanning import ScannedPaths, is_tracked_by_git, is_unfinished_download
 from hptio.store.sketch import Sketch
 
@@ -85,11 +85,11 @@ class Adder:
         self._scanned, self._links, self._locked = scanned, links, locked
         self._device, self._dry_run = device, dry_run
         self._layouts = external_layouts(scanned.all_paths)
-        self._reports = [FileReport(p, "left", why=why) for p, why in scanned.unlistable.items()]
+        self._reports = [FileOutcome(p, "left", why=why) for p, why in scanned.unlistable.items()]
         #: For each object that was written, the report that counts its bytes.
-        self._written: dict[str, FileReport] = {}
+        self._written: dict[str, FileOutcome] = {}
 
-    def run(self, threads: int | None, progress: bool) -> list[FileReport]:
+    def run(self, threads: int | None, progress: bool) -> list[FileOutcome]:
         for path, alias in self._scanned.links.items():
             self._register_link(path, alias)
         files = self._weights_files()
@@ -103,7 +103,7 @@ class Adder:
 
     @contextmanager
     def _skip_on_error(self, alias: str) -> Iterator[None]:
-        """Report an error that concerns only one file, and go on. Other errors pass."""
+        """StoreReport an error that concerns only one file, and go on. Other errors pass."""
         try:
             yield
         except (
@@ -114,7 +114,7 @@ class Adder:
             FileNotFoundError,
         ) as error:
             why = getattr(error, "strerror", None) or str(error)
-            self._reports.append(FileReport(alias, "left", why=why))
+            self._reports.append(FileOutcome(alias, "left", why=why))
 
     def _register_link(self, path: str, alias: str) -> None:
         """Record a link that was moved or copied. One to the store's old path is repaired."""
@@ -135,7 +135,7 @@ class Adder:
                 self._links.create(id, record, lambda each: target_of(each) == target)
             elif not self._links.register(id, path, alias, known):
                 return
-            self._reports.append(FileReport(alias, "learnt", id=id))
+            self._reports.append(FileOutcome(alias, "learnt", id=id))
 
     def _weights_files(self) -> list[_WeightsFile]:
         """The files to add, in the order to add them in."""
@@ -153,7 +153,7 @@ class Adder:
             with suppress(*OBJECT_ERRORS, ImportError), ExitStack() as stack:
                 if os.path.isdir(path) or stack.enter_context(open_packing(path, {})):
                     why = f"it is a link to {path}, which was not named"
-                    self._reports.append(FileReport(alias, "left", why=why))
+                    self._reports.append(FileOutcome(alias, "left", why=why))
         return sorted(files)
 
     def _inspect(self, hard_links: list[str]) -> _WeightsFile | None:
@@ -240,7 +240,7 @@ class Adder:
                 if not self._dry_run:
                     record = LinkRecord(path, alias, stamp, inode_group)
                     self._links.create(id, record, is_unchanged)
-                report = FileReport(
+                report = FileOutcome(
                     alias, "duplicate", status.st_size if path == first else 0, id=id
                 )
                 if is_new and path == first:
@@ -279,7 +279,7 @@ class Adder:
                     with suppress(HptioError, ImportError, FileNotFoundError):
                         rebase(catalogue, id, bases, workers, may_grow=False)
                     if id not in self._written and catalogue.sizes(id) != before:
-                        report = FileReport(self._links.name(id), "rebased", before[1], id=id)
+                        report = FileOutcome(self._links.name(id), "rebased", before[1], id=id)
                         self._written[id] = report
                         self._reports.append(report)
                 catalogue.set_pending([id], False)

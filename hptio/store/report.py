@@ -7,7 +7,7 @@ from hptio.store.links import LinkStatus
 
 
 @dataclass
-class FileReport:
+class FileOutcome:
     """What became of one file."""
 
     #: As people know it: in a Hub cache, the snapshot's link to the blob.
@@ -26,10 +26,10 @@ class FileReport:
 
 
 @dataclass
-class Report:
+class StoreReport:
     """What a call did, or after a dry run would do."""
 
-    files: list[FileReport]
+    files: list[FileOutcome]
     seconds: float
     dry_run: bool = False
     source_bytes: int = field(init=False)
@@ -56,7 +56,7 @@ class Member:
 
 
 @dataclass
-class Verified:
+class VerifiedStore:
     """A store without damage. `nbytes` counts the originals."""
 
     objects: int

@@ -38,7 +38,7 @@ from hptio.store.links import (
 from hptio.store.objects import OBJECT_ERRORS, SHORT_ID_LENGTH, DryRunObjects, Objects
 from hptio.store.planning import MAX_DEPTH, Planner
 from hptio.store.reading import StoredFile
-from hptio.store.report import FileReport, Member, Report, Verified
+from hptio.store.report import FileOutcome, Member, StoreReport, VerifiedStore
 from hptio.store.scanning import StrPath, scan_paths
 
 T = TypeVar("T")
@@ -148,7 +148,7 @@ class Store:
         dry_run: bool = False,
         threads: int | None = None,
         progress: bool = False,
-    ) -> Report:
+    ) -> StoreReport:
         """Take in each weights file under the paths, and leave a link in its place.
 
         A file goes only once its object is on the disk and has decoded to the file's SHA-256. After
@@ -186,11 +186,11 @@ class Store:
                 return nullcontext(copy) if copy else self._locked()
 
             reports = Adder(scanned, self._links, locked, device, dry_run).run(threads, progress)
-        return Report(reports, time.perf_counter() - started, dry_run)
+        return StoreReport(reports, time.perf_counter() - started, dry_run)
 
     def _restore_file(
         self, path: str, alias: str, restored: dict[str, str], workers: Workers
-    ) -> FileReport:
+    ) -> FileOutcome:
         """Replace one link by its file. `restored` has a path for each group of hard links."""
         if not (target := target_of(path)):
             raise SkipFileError(CHANGED)
@@ -213,7 +213,7 @@ class Store:
                         write_original(envelope, sink, workers)
         if record.group:
             restored[id + record.group] = path
-        return FileReport(alias, "restored", 0, 0 if is_hard_link else envelope.original.size, id)
+        return FileOutcome(alias, "restored", 0, 0 if is_hard_link else envelope.original.size, id)
 
     def restore(
         self,
@@ -221,7 +221,7 @@ class Store:
         exclude: str | Collection[str] = (),
         threads: int | None = None,
         progress: bool = False,
-    ) -> Report:
+    ) -> StoreReport:
         """Put the real files back for the links under the paths, each with its own access and time.
 
         The objects stay until they are removed. A file that cannot be restored keeps its link, and
@@ -256,7 +256,7 @@ class Store:
         if failures:
             heading = f"restored {len(reports)} of {len(links)} files. These are still links"
             raise CorruptError(format_list(heading, failures))
-        return Report(reports, time.perf_counter() - started)
+        return StoreReport(reports, time.perf_counter() - started)
 
     def _ids(self, catalogue: Catalogue) -> builtins.list[str]:
         """The ids of all objects, also of those whose files are missing."""
@@ -320,7 +320,7 @@ class Store:
 
     def remove(
         self, *ids: str, force: bool = False, threads: int | None = None, progress: bool = False
-    ) -> Report:
+    ) -> StoreReport:
         """Delete objects for good, once those that lie over them have been rebased.
 
         Args:
@@ -351,7 +351,7 @@ class Store:
                 old, new = before[id], self._member(catalogue, id)
                 names = [self._links.name(base) for base in new.bases]
                 sizes = old.stored_bytes, new.stored_bytes
-                reports.append(FileReport(old.name, "rebased", *sizes, id, names))
+                reports.append(FileOutcome(old.name, "rebased", *sizes, id, names))
             # The deepest go first, so that a kill leaves no object without its base.
             for id in sorted(removed, key=Planner(catalogue).depth, reverse=True):
                 with suppress(FileNotFoundError):
@@ -360,11 +360,11 @@ class Store:
                 catalogue.forget(id)
                 self._links.forget(id)
                 reports.append(
-                    FileReport(before[id].name, "removed", before[id].stored_bytes, 0, id)
+                    FileOutcome(before[id].name, "removed", before[id].stored_bytes, 0, id)
                 )
-        return Report(reports, time.perf_counter() - started)
+        return StoreReport(reports, time.perf_counter() - started)
 
-    def verify(self, *, threads: int | None = None, progress: bool = False) -> Verified:
+    def verify(self, *, threads: int | None = None, progress: bool = False) -> VerifiedStore:
         """Decode every object from the disk, and compare it with its SHA-256.
 
         Args:
@@ -394,7 +394,7 @@ class Store:
                 errors[base] = "it is missing"
         if errors:
             raise CorruptError(_damage_message(members, errors))
-        return Verified(len(members), nbytes, time.perf_counter() - started)
+        return VerifiedStore(len(members), nbytes, time.perf_counter() - started)
 
 
 def _damage_message(members: dict[str, Member], errors: dict[str, object]) -> str:

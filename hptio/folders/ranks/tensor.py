@@ -82,7 +82,7 @@ def _overlaps(edges: list[int], chosen: range) -> Iterator[tuple[int, slice, sli
         first = last
 
 
-class _Band:
+class _BandBytes:
     """The bytes of a band, once they have been read."""
 
     def __init__(self) -> None:
@@ -97,7 +97,7 @@ class BandCache:
     """
 
     def __init__(self, size: int = _KEPT_BANDS) -> None:
-        self._band = lru_cache(size)(lambda key: _Band())
+        self._band = lru_cache(size)(lambda key: _BandBytes())
 
     def get(self, key: Hashable, read: Callable[[], memoryview]) -> memoryview:
         band = self._band(key)

@@ -38,7 +38,7 @@ _SourceCopy: TypeAlias = tuple[StoredTensor, StridedCopy]
 _Fill: TypeAlias = Callable[[memoryview], object]
 
 
-class _Block:
+class _CachedRange:
     """A cached range of a tensor, and how many of its bytes have not been used yet."""
 
     def __init__(self, size: int) -> None:
@@ -53,12 +53,12 @@ class RangeCache:
     def __init__(self) -> None:
         self.bands = TransposeCache()
         self._lock = threading.Lock()
-        self._blocks: dict[ByteRange[Any], _Block] = {}
+        self._blocks: dict[ByteRange[Any], _CachedRange] = {}
 
     def take(self, key: ByteRange[Any], used: int, fill: _Fill) -> memoryview:
         """Give a range's bytes, and count `used` of them as used. `fill` reads them if need be."""
         with self._lock:
-            block = self._blocks.pop(key, None) or _Block(key.size)
+            block = self._blocks.pop(key, None) or _CachedRange(key.size)
             block.unused -= used
             if block.unused > 0:
                 room = max(_ROOM_BYTES - key.size, key.size if key.size > BLOCK_BYTES else 0)

@@ -28,7 +28,7 @@ def part_bytes(number: int) -> int:
     return _FIRST_PART_BYTES << min(max(0, (number - 4501) // 500), 9)
 
 
-class _Part(NamedTuple):
+class _SentPart(NamedTuple):
     """A part that has been sent."""
 
     size: int
@@ -51,8 +51,8 @@ class Multipart(Upload, Generic[S]):
         # It gives `bytes` without a copy, and botocore copies any other kind of body.
         self._buffer = io.BytesIO()
         self._created: Future[Any] | None = None
-        self._sending: deque[Future[_Part]] = deque()
-        self._parts: list[_Part] = []
+        self._sending: deque[Future[_SentPart]] = deque()
+        self._parts: list[_SentPart] = []
 
     @abstractmethod
     def put(self, body: bytes, replace: bool) -> None:
@@ -102,8 +102,8 @@ class Multipart(Upload, Generic[S]):
         self._sending.append(in_background(send))
         self._buffer = io.BytesIO()
 
-    def _send_part(self, upload: Any, number: int, body: bytes) -> _Part:
-        return _Part(len(body), _core.crc32c(body), self.send(upload, number, body))
+    def _send_part(self, upload: Any, number: int, body: bytes) -> _SentPart:
+        return _SentPart(len(body), _core.crc32c(body), self.send(upload, number, body))
 
     def _wait_for_parts(self, left: int) -> None:
         """Wait until no more than `left` parts are being sent."""
@@ -119,7 +119,7 @@ class Multipart(Upload, Generic[S]):
     def commit(self, replace: bool) -> None:
         if self._created is None:
             body = self._buffer.getvalue()
-            finish, parts = partial(self.put, body), [_Part(len(body), _core.crc32c(body))]
+            finish, parts = partial(self.put, body), [_SentPart(len(body), _core.crc32c(body))]
         else:
             self.flush()
             receipts, parts = [part.receipt for part in self._parts], self._parts
@@ -137,7 +137,7 @@ class Multipart(Upload, Generic[S]):
         self._created = None
         self.backend.fs.invalidate_cache(self.path)
 
-    def _is_in_place(self, parts: list[_Part]) -> bool:
+    def _is_in_place(self, parts: list[_SentPart]) -> bool:
         """Whether the file holds these very parts. An ETag need not be a digest, so it is read."""
         starts = list(accumulate((part.size for part in parts), initial=0))
         with suppress(OSError), closing(self.backend.open(self.path)) as source:
