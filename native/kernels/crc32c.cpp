@@ -131,7 +131,7 @@ uint64_t update_stripes(Folded, uint64_t crc, Bytes& data) {
 
 uint32_t crc32c_update(uint32_t start, Bytes data) {
   uint64_t crc = start;
-  // Zen 3 and Alder Lake multiply two pairs at once, although they have no AVX-512.
+  // From Zen 3 and Ice Lake on, a processor multiplies two pairs at once.
   if (kHasWideClmul) crc = update_stripes<40>(Vector{}, crc, data);
   crc = update_stripes<24>(__m128i{}, crc, data);
   for (; data.size() >= 8; data = data.subspan(8)) {
@@ -144,42 +144,9 @@ uint32_t crc32c_update(uint32_t start, Bytes data) {
 }  // namespace hptio::avx2
 HPTIO_END_TARGET
 
-HPTIO_BEGIN_AVX512
 namespace hptio::avx512 {
-namespace {
-
-// All of the input is folded into four vectors, by carry-less multiplication.
-constexpr size_t kVectors = 4, kStripeBytes = kVectors * kVectorBytes;
-
-template <size_t bytes>
-Vector fold(Vector value, Vector next) {
-  constexpr uint32_t low = kCrcShift<bytes + 8>, high = kCrcShift<bytes>;
-  const Vector factors = _mm512_set4_epi64(high, low, high, low);
-  return _mm512_clmulepi64_epi128(value, factors, 0x00) ^
-         _mm512_clmulepi64_epi128(value, factors, 0x11) ^ next;
+using avx2::crc32c_update;  // Folding wider vectors gains a load or a save only 1%.
 }
-
-}  // namespace
-
-uint32_t crc32c_update(uint32_t crc, Bytes data) {
-  if (data.size() < kStripeBytes) return avx2::crc32c_update(crc, data);
-  Vector folded[kVectors];
-  for (size_t k = 0; k < kVectors; ++k) folded[k] = load_vector(&data[k * kVectorBytes]);
-  folded[0] ^= Vector{crc};
-  while ((data = data.subspan(kStripeBytes)).size() >= kStripeBytes) {
-    for (size_t k = 0; k < kVectors; ++k) {
-      __builtin_prefetch(&data[k * kVectorBytes] + 2048);
-      folded[k] = fold<kStripeBytes>(folded[k], load_vector(&data[k * kVectorBytes]));
-    }
-  }
-  uint8_t last[kVectorBytes];
-  store_vector(last, fold<2 * kVectorBytes>(fold<kVectorBytes>(folded[0], folded[1]),
-                                            fold<kVectorBytes>(folded[2], folded[3])));
-  return avx2::crc32c_update(avx2::crc32c_update(0, last), data);
-}
-
-}  // namespace hptio::avx512
-HPTIO_END_TARGET
 
 #elif defined(__aarch64__)
 namespace hptio::neon {

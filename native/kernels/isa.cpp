@@ -65,7 +65,7 @@ std::vector<Isa> supported_isas() {
     isas.push_back(Isa::kAvx2);
     // From Ice Lake and Zen 4 on. Earlier AVX-512 cannot compress or permute single bytes.
     if (has_all(cpu.saved_registers, kZmmState) && has_all(cpu.ebx, bit_AVX512BW | bit_AVX512VL) &&
-        has_all(cpu.ecx, bit_AVX512VBMI | bit_AVX512VBMI2 | bit_AVX512VPOPCNTDQ | bit_VPCLMULQDQ)) {
+        has_all(cpu.ecx, bit_AVX512VBMI | bit_AVX512VBMI2 | bit_AVX512VPOPCNTDQ)) {
       isas.push_back(Isa::kAvx512);
     }
   }

@@ -17,10 +17,9 @@
 #define HPTIO_END_TARGET HPTIO_PRAGMA(GCC pop_options)
 #endif
 #define HPTIO_BEGIN_AVX2 HPTIO_BEGIN_TARGET("avx2,bmi,bmi2,f16c,pclmul,popcnt")
-#define HPTIO_BEGIN_AVX512                                                                   \
-  HPTIO_BEGIN_TARGET(                                                                        \
-      "avx512bw,avx512vl,avx512vbmi,avx512vbmi2,avx512vpopcntdq,vpclmulqdq,pclmul,bmi,bmi2," \
-      "popcnt")
+#define HPTIO_BEGIN_AVX512 \
+  HPTIO_BEGIN_TARGET(      \
+      "avx512bw,avx512vl,avx512vbmi,avx512vbmi2,avx512vpopcntdq,pclmul,bmi,bmi2,popcnt")
 
 // Evaluates an expression in the namespace of the active instruction set, such as `avx2::`.
 #if defined(__x86_64__)
@@ -45,7 +44,7 @@ std::string_view name_of(Isa isa);
 // Lists the instruction sets that this machine can run, the best last.
 std::vector<Isa> supported_isas();
 
-// Whether an x86 processor has VPCLMULQDQ, as some do without AVX-512.
+// Whether an x86 processor has VPCLMULQDQ, which goes with no one instruction set.
 extern const bool kHasWideClmul;
 
 Isa active_isa();

@@ -126,11 +126,6 @@ const TokenKernels kTokenKernels = {measure,  predict, classify, restore_tokens,
 
 const TokenKernels& token_kernels() {
 #if defined(__x86_64__)
-  if (may_use(Isa::kAvx512)) {
-    static const TokenKernels plain = avx512::with_own_kernels(avx2::kTokenKernels),
-                              gathering = avx512::with_own_kernels(avx2::kGatheringTokenKernels);
-    return uses_gathers() ? gathering : plain;
-  }
   if (may_use(Isa::kAvx2))
     return uses_gathers() ? avx2::kGatheringTokenKernels : avx2::kTokenKernels;
 #elif defined(__aarch64__)

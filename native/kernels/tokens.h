@@ -276,11 +276,8 @@ namespace avx2 {
 extern const TokenKernels kTokenKernels, kGatheringTokenKernels;
 }
 
-// These sets have only some kernels of their own, which they put into a narrower set's table.
+// NEON has only some kernels of its own, which it puts into the portable table.
 namespace neon {
-TokenKernels with_own_kernels(TokenKernels kernels);
-}
-namespace avx512 {
 TokenKernels with_own_kernels(TokenKernels kernels);
 }
 

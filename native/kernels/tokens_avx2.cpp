@@ -46,17 +46,49 @@ float measure(MagnitudeRange range, const uint8_t* tops, const uint8_t* bases, s
   return add_to_columns(row, n, columns);
 }
 
-// The operations on 16-bit lanes for tokens_x86.inc. AVX2 shifts them fastest by multiplying.
-Vector load_widened(const uint8_t* bytes) { return _mm256_cvtepu8_epi16(load_128_bits(bytes)); }
-Vector add16(Vector a, Vector b) { return _mm256_add_epi16(a, b); }
-Vector sub16(Vector a, Vector b) { return _mm256_sub_epi16(a, b); }
-Vector min16(Vector a, Vector b) { return _mm256_min_epi16(a, b); }
-Vector max16(Vector a, Vector b) { return _mm256_max_epi16(a, b); }
+// AVX2 shifts 16-bit lanes fastest by multiplying.
 Vector shift_left16(Vector v, int by) { return _mm256_mullo_epi16(v, splat16(1 << by)); }
 Vector shift_right16(Vector v, int by) { return _mm256_mulhi_epu16(v, splat16(1 << (16 - by))); }
+
+Vector load_widened(const uint8_t* bytes) { return _mm256_cvtepu8_epi16(load_128_bits(bytes)); }
 Vector whole_octaves(Vector scale) { return _mm256_srai_epi16(scale, 2); }
 
-#include "kernels/tokens_x86.inc"
+// Calls `work(index, scales)` for each vector of values. The last call overlaps the one before it.
+template <class Work>
+void for_scales(const RowSegment& segment, Work work) {
+  const Vector row = splat16(segment.row_term);
+  const auto at = [=, terms = segment.column_terms](size_t i) {
+    work(i, _mm256_add_epi16(row, load_widened(terms + i)));
+  };
+  const size_t last = segment.n - 16;
+#pragma GCC unroll 2
+  for (size_t i = 0; i < last; i += 16) at(i);
+  at(last);
+}
+
+void predict(const RowSegment& segment, const TableChoice& choice, uint16_t* tables,
+             uint8_t* predicted) {
+  if (segment.n < 16) return scalar::kTokenKernels.predict(segment, choice, tables, predicted);
+  const Vector last = splat16(choice.last_table);
+  for_scales(segment, [=, how = choice](size_t i, Vector scale) {
+    const Vector table = _mm256_min_epi16(scale & splat16(3), last);
+    store_vector(tables + i, shift_left16(table, how.stride_bits));
+    store_vector(predicted + 2 * i, shift_left16(whole_octaves(scale), how.mantissa_bits));
+  });
+}
+
+void classify(const RowSegment& segment, const TableChoice& choice, const uint8_t* bases,
+              uint16_t* tables) {
+  if (segment.n < 16) return scalar::kTokenKernels.classify(segment, choice, bases, tables);
+  const Vector last = splat16(choice.last_table);
+  for_scales(segment, [=, how = choice](size_t i, Vector scale) {
+    const Vector magnitude = load_vector(bases + 2 * i) & splat16(0x7FFF);
+    const Vector above =
+        _mm256_sub_epi16(shift_right16(magnitude, how.mantissa_bits), whole_octaves(scale));
+    const Vector table = _mm256_min_epi16(_mm256_max_epi16(above, Vector{}), last);
+    store_vector(tables + i, shift_left16(table, how.stride_bits));
+  });
+}
 
 void restore_tokens(const RowSegment& segment, const TableChoice& choice, const uint8_t* bases,
                     const uint8_t* symbols, uint8_t* tokens) {
@@ -67,7 +99,8 @@ void restore_tokens(const RowSegment& segment, const TableChoice& choice, const 
   const Vector stride = splat16(1 << choice.stride_bits);
   const auto above = [=, terms = segment.column_terms, bits = choice.mantissa_bits](size_t i) {
     const Vector exponent = shift_right16(load_vector(bases + 2 * i) & splat16(0x7FFF), bits);
-    return sub16(exponent, whole_octaves(add16(row, load_widened(terms + i))));
+    return _mm256_sub_epi16(exponent,
+                            whole_octaves(_mm256_add_epi16(row, load_widened(terms + i))));
   };
   const auto at = [=](size_t i) {
     const Vector table = _mm256_min_epu8(_mm256_packus_epi16(above(i), above(i + 16)), last);

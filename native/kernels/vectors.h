@@ -125,7 +125,6 @@ constexpr size_t kVectorBytes = sizeof(Vector);
 
 inline Vector load_vector(const void* from) { return _mm512_loadu_si512(from); }
 inline void store_vector(void* to, Vector value) { _mm512_storeu_si512(to, value); }
-inline Vector splat16(int value) { return _mm512_set1_epi16(static_cast<short>(value)); }
 inline Vector splat(int byte) { return _mm512_set1_epi8(static_cast<char>(byte)); }
 
 // These load 32 bytes into both halves, and extract one half. The masks do nothing, but GCC 12
