@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from benchmarks.contenders import MAPPED, Weights, as_bytes, enter
+from benchmarks.contenders import MAPPED, Tensors, Weights, as_bytes, enter
 from benchmarks.method import insist, model_file, scratch_folder, table
 from benchmarks.speed import compare
 
@@ -30,6 +30,11 @@ SCHEMES = {
 }
 
 
+def quantisable(weights: Weights) -> Tensors:
+    """The matrices that every scheme takes."""
+    return {name: w for name, w in weights.tensors.items() if w.ndim == 2 and w.shape[1] % 64 == 0}
+
+
 def _entropy_bytes(tensor: torch.Tensor) -> float:
     counts = np.bincount(as_bytes(tensor))
     counts = counts[counts > 0]
@@ -45,8 +50,7 @@ def _speeds(weights: Weights) -> list[str]:
 
 def report(model: str) -> Iterator[str]:
     """The sizes and speeds of float8 and integer weights, beside the entropy of their bytes."""
-    tensors, sizes, speeds = Weights.read(model_file(model)).tensors, [], []
-    matrices = {name: w for name, w in tensors.items() if w.ndim == 2 and w.shape[1] % 64 == 0}
+    matrices, sizes, speeds = quantisable(Weights.read(model_file(model))), [], []
     for scheme, quantise in SCHEMES.items():
         weights = Weights({name: quantise(matrix) for name, matrix in matrices.items()})
         with scratch_folder() as folder:
