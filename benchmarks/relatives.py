@@ -4,6 +4,7 @@ import random
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -137,11 +138,8 @@ def _rebuild(path: Path) -> object:
 
 
 def _save_without_looking(tensors: Tensors, path: Path) -> None:
-    look, encoder.matches_within = encoder.matches_within, lambda *_: {}
-    try:
+    with patch.object(encoder, "find_near_duplicates", lambda *_: {}):
         hptio.save(tensors, path, threads=THREADS, durable=False)
-    finally:
-        encoder.matches_within = look
 
 
 def report_speed(model: str) -> str:
