@@ -56,6 +56,7 @@ const Kernels& all_kernels() {
     scalar::declare_kernels(kernels);
 #if defined(__x86_64__)
     if (supported_isas().back() >= Isa::kAvx2) avx2::declare_kernels(kernels);
+    if (supported_isas().back() >= Isa::kAvx512) avx512::declare_kernels(kernels);
 #elif defined(__aarch64__)
     neon::declare_kernels(kernels);
 #endif

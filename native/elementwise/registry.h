@@ -59,5 +59,8 @@ void declare_kernels(Kernels& kernels);
 namespace avx2 {
 void declare_kernels(Kernels& kernels);
 }
+namespace avx512 {
+void declare_kernels(Kernels& kernels);
+}
 
 }  // namespace hptio
