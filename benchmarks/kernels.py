@@ -1,7 +1,6 @@
 """Loads and saves with each of this processor's vector instruction sets."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -9,20 +8,11 @@ from benchmarks.contenders import LEVEL_9, Contender, Weights, with_hptio
 from benchmarks.method import Trial, median_seconds, model_file, scratch_folder, table
 from benchmarks.narrow import SCHEMES, quantisable
 from hptio.runtime import _core
-
-
-@contextmanager
-def _using(isa: str) -> Iterator[None]:
-    before = _core.active_isa()
-    _core.select_isa(isa)
-    try:
-        yield
-    finally:
-        _core.select_isa(before)
+from tests.support import using_isa
 
 
 def _cells(trial: Trial, nbytes: int, isas: list[str]) -> list[str]:
-    trials = {isa: replace(trial, around=partial(_using, isa)) for isa in isas}
+    trials = {isa: replace(trial, around=partial(using_isa, isa)) for isa in isas}
     seconds = list(median_seconds(trials).values())
     return [*(f"{nbytes / 1e9 / each:.2f}" for each in seconds), f"{seconds[0] / seconds[-1]:.2f}"]
 
