@@ -42,17 +42,15 @@ def _as_listed(path: str) -> str:
 
     Names are compared with listings everywhere, so another spelling would pass for another file.
     """
-    folder, name = os.path.split(path)
+    name = os.path.basename(path)
     if name == (other_case := name.swapcase()):
         return path
     start = path.removesuffix(name)
     for suffix in ("", ".hpt"):
         with suppress(OSError, ValueError):
             if os.access(start + other_case + suffix, os.F_OK) and os.path.exists(path + suffix):
-                names = os.listdir(folder or ".")
-                wanted = (name + suffix).lower()
-                same = [each[: len(name)] for each in names if each.lower() == wanted]
-                return start + same[0] if len(same) == 1 else path
+                same = platform.spellings(path + suffix)
+                return start + same[0][: len(name)] if len(same) == 1 else path
     return path
 
 

@@ -46,7 +46,8 @@ def test_a_reserved_name_is_refused(tmp_path, source, name):
 def test_unpack_replaces_no_file_of_another_spelling(tmp_path, force):
     hptio.save(OLD, tmp_path / "net.safetensors")
     hptio.pack(tmp_path)
-    hptio.save(NEW, tmp_path / "NET.safetensors")
+    # As another program would write it. A save would take the packed file's spelling.
+    (tmp_path / "NET.safetensors").write_bytes(saved(NEW, format="safetensors"))
     with pytest.raises((FileExistsError, hptio.FormatError)):
         hptio.unpack(tmp_path, force=force)
     assert which(hptio.load(tmp_path / "NET.safetensors")) == "new"

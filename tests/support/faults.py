@@ -16,6 +16,7 @@ import pytest
 
 import hptio
 from hptio.storage import platform
+from hptio.training import background
 from tests.support import bits, saved, weights
 
 SCALE = int(os.environ.get("HPTIO_FAULT_SCALE", "1"))
@@ -189,6 +190,8 @@ def _cut_off(work, when):
     with suppress(_Dead), before_each_call(check):
         work()
     gc.collect()  # Which closes its files.
+    if is_dead:
+        background._unseen_failures.clear()  # Or they would fail the exit of the tests' process.
     return is_dead
 
 

@@ -122,6 +122,12 @@ def entry_name(path: str) -> str:
     return path
 
 
+def spellings(path: str) -> list[str]:
+    """The names in a path's folder that differ from its own in nothing but case."""
+    folder, name = os.path.split(path)
+    return [each for each in os.listdir(folder or ".") if each.lower() == name.lower()]
+
+
 def name_fault(path: str) -> str | None:
     """The reason why the system forbids a name in a path with slashes, or None if it does not."""
     return None

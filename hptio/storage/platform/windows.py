@@ -18,7 +18,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, LPVOID
+from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, LPVOID, WIN32_FIND_DATAW
 from typing import IO, Any
 
 from hptio.runtime import _core
@@ -81,6 +81,8 @@ _create = _declare(
     _kernel32.CreateFileW, HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE
 )
 _reopen = _declare(_kernel32.ReOpenFile, HANDLE, HANDLE, DWORD, DWORD, DWORD)
+_find_first = _declare(_kernel32.FindFirstFileW, HANDLE, LPCWSTR, LPVOID)
+_find_close = _declare(_kernel32.FindClose, BOOL, HANDLE)
 _get_info = _declare(_kernel32.GetFileInformationByHandleEx, BOOL, HANDLE, DWORD, LPVOID, DWORD)
 _set_info = _declare(_kernel32.SetFileInformationByHandle, BOOL, HANDLE, DWORD, LPVOID, DWORD)
 _lock = _declare(_kernel32.LockFileEx, BOOL, HANDLE, DWORD, DWORD, DWORD, DWORD, LPVOID)
@@ -205,6 +207,12 @@ def entry_name(path: str) -> str:
     if is_link(path) or not os.path.basename(path):
         return path
     return resolve(path)
+
+
+def spellings(path: str) -> list[str]:
+    _find_close(_find_first(path, ctypes.byref(found := WIN32_FIND_DATAW())))
+    # A short name, such as MODEL~1.HPT, finds the long one.
+    return [found.cFileName] if found.cFileName.lower() == os.path.basename(path).lower() else []
 
 
 def name_fault(path: str) -> str | None:
