@@ -56,7 +56,8 @@ size_t transfer(auto call, int file, uint64_t offset, auto bytes) {
   OVERLAPPED request{};
   request.Offset = static_cast<DWORD>(offset);
   request.OffsetHigh = static_cast<DWORD>(offset >> 32);
-  request.hEvent = event.handle;
+  // The low bit says that no completion port wants word of this, which spares Wine a server call.
+  request.hEvent = reinterpret_cast<HANDLE>(reinterpret_cast<uintptr_t>(event.handle) | 1);
   DWORD count = 0;
   const auto size = static_cast<DWORD>(std::min(bytes.size(), kMostBytes));
   if (call(handle, bytes.data(), size, nullptr, &request) || GetLastError() == ERROR_IO_PENDING) {
